@@ -72,6 +72,7 @@ Result: TypeAlias = Ok | Logprobs | Stepped | Stored | Samples | Usage
 class Call(Record, frozen=True):
     id: int
     command: Command
+    user: str = ""  # whose work it is; empty for the server's own, such as `Inspect`
 
 
 class Reply(Record, frozen=True):
