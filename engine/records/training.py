@@ -113,4 +113,4 @@ class Logprobs(Record, frozen=True):
 
 class Stepped(Record, frozen=True):
     step: int
-    grad_norm: float  # before clipping
+    grad_norm: float  # before clipping; if it is not finite, the gradient was dropped and no step taken

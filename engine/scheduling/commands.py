@@ -1,9 +1,10 @@
 """Turns a run's request into the worker's command, and the worker's result into the request's outcome."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
-from engine.records.errors import WarmloopError
+from engine.records.errors import Failure, WarmloopError
 from engine.records.requests import (
     CheckpointSaved,
     LoadCheckpoint,
@@ -21,6 +22,11 @@ from engine.store import Run, Sampler, Store
 from engine.store.checkpoints import checkpoint_path
 from engine.store.journal import Entry
 from engine.store.samplers import sampler_id
+
+_NOT_FINITE = (
+    "optim_step was not applied, because the gradient is not finite: check the logprobs, advantages and weights sent "
+    "since the last step. That gradient is dropped; the weights and the optimizer's state are as they were"
+)
 
 
 def changes_run(request: Request) -> bool:
@@ -86,6 +92,9 @@ def conclude(
             )
             return SamplerReady(sampler.id), partial(_add_sampler, sampler, store)
     assert isinstance(result, Logprobs | Stepped)
+    if isinstance(result, Stepped) and not math.isfinite(result.grad_norm):
+        # An outcome rather than an error of the worker's: a replay has to drop that gradient again.
+        return Failure("user", _NOT_FINITE), None
     return result, None
 
 

@@ -48,6 +48,15 @@ def test_a_policy_loss_is_its_formula(new_run, reference, loss, config, formula)
     assert_same(result.loss_fn_outputs[0]["logprobs"].to_numpy(), expected)
 
 
+def test_a_step_on_a_gradient_that_is_not_finite_fails_by_name_and_the_run_goes_on(new_run):
+    run, twin = new_run(), new_run()
+    run.forward_backward([datum(logprobs=[-100.0] * 7, advantages=[1.0] * 7)], "importance_sampling").result()
+    with pytest.raises(Exception, match="the gradient is not finite"):
+        run.optim_step(adam()).result()
+    assert_same(logprobs(run), logprobs(twin))
+    assert train(run, 2)[1] < -logprobs(twin).sum()
+
+
 def test_several_targets_per_position_dense_or_sparse_beside_a_flat_datum(new_run, reference):
     import torch
 

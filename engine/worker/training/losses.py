@@ -11,20 +11,24 @@ def cross_entropy(lp: Tensor, weights: Tensor) -> Tensor:
 
 
 def importance_sampling(lp: Tensor, logprobs: Tensor, advantages: Tensor) -> Tensor:
-    return -(lp - logprobs).exp() * advantages
+    return -_ratio(lp, logprobs, advantages != 0) * advantages
 
 
 def ppo(
     lp: Tensor, logprobs: Tensor, advantages: Tensor, clip_low_threshold: float, clip_high_threshold: float
 ) -> Tensor:
-    ratio = (lp - logprobs).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(clip_low_threshold, clip_high_threshold) * advantages)
+    ratio = _ratio(lp.detach(), logprobs, advantages != 0)
+    clipped = ratio.clamp(clip_low_threshold, clip_high_threshold)
+    is_clipped = clipped * advantages < ratio * advantages
+    return -torch.where(is_clipped, clipped, _ratio(lp, logprobs, (advantages != 0) & ~is_clipped)) * advantages
 
 
 def cispo(
     lp: Tensor, logprobs: Tensor, advantages: Tensor, clip_low_threshold: float, clip_high_threshold: float
 ) -> Tensor:
-    return -(lp - logprobs).exp().clamp(clip_low_threshold, clip_high_threshold).detach() * lp * advantages
+    return (
+        -_ratio(lp.detach(), logprobs, advantages != 0).clamp(clip_low_threshold, clip_high_threshold) * lp * advantages
+    )
 
 
 def dro(lp: Tensor, logprobs: Tensor, advantages: Tensor, beta: float) -> Tensor:
@@ -36,6 +40,11 @@ def gspo(lp: Tensor, logprobs: Tensor, advantages: Tensor, sequence_ratio_mask: 
     marked = sequence_ratio_mask != 0
     log_ratio = torch.where(marked, lp.detach() - logprobs, 0).sum() / marked.sum()
     return ppo(lp, lp.detach() - log_ratio, advantages, **clipping)
+
+
+def _ratio(lp: Tensor, logprobs: Tensor, counts: Tensor) -> Tensor:
+    """1 where it does not count: a placeholder logprob such as -100 overflows, and infinity times zero is NaN."""
+    return torch.where(counts, lp - logprobs, 0).exp()
 
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {

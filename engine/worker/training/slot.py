@@ -24,7 +24,9 @@ def slot_bytes(model: Model, spec: AdapterSpec) -> int:
 class Slot:
     def __init__(self, model: Model, spec: AdapterSpec, rows: Tensor, step: int = 0) -> None:
         """`rows` are the first of ROWS, on any device; the rest start at zero."""
-        self.spec, self.step = spec, step
+        self.spec = spec
+        # On the device, which alone knows in time whether a step was applied.
+        self.step = torch.full((), float(step), device=model.device.where)
         self.has_gradient = len(rows) == len(ROWS)
         self.buffer = torch.zeros(len(ROWS), model.layout.size(spec), device=model.device.where)
         self.buffer[: len(rows)].copy_(rows)
@@ -51,14 +53,18 @@ class Slot:
             step = checkpoints.read_state(model, folder, spec, wanted)
             if step is None and optimizer:
                 raise UserError("the checkpoint holds no optimizer state: load it without the optimizer")
-            slot.step, slot.has_gradient = step or 0, bool(slot.gradient.any())
+            slot.step.fill_(step or 0)
+            slot.has_gradient = bool(slot.gradient.any())
         return slot
 
     def live_rows(self) -> Tensor:
         return self.buffer if self.has_gradient else self.buffer[:-1]
 
     def apply_adam(self, adam: AdamParams) -> Tensor:
-        """Returns the gradient's norm before clipping, without waiting for the device."""
+        """Returns the gradient's norm before clipping, without waiting for the device.
+
+        If that is not finite, the gradient is dropped and all else stays as it is.
+        """
         # In two stages: a CPU sums a long float32 vector too coarsely in one.
         parts = self.gradient.split(1 << (30 if self.gradient.is_cuda else 16))
         norm: Tensor = torch.stack([part.norm() for part in parts]).norm()
@@ -69,9 +75,10 @@ class Slot:
             [self._exp_avg],
             [self._exp_avg_sq],
             [],
-            [norm.new_full((), self.step)],
+            [self.step],
             fused=True,
             grad_scale=shrink,
+            found_inf=(~norm.isfinite()).float(),
             amsgrad=False,
             beta1=adam.beta1,
             beta2=adam.beta2,
@@ -80,7 +87,7 @@ class Slot:
             eps=adam.eps,
             maximize=False,
         )
-        self.step, self.has_gradient = self.step + 1, False
+        self.has_gradient = False
         self.gradient.zero_()
         self._refresh()
         return norm

@@ -99,7 +99,7 @@ class Slots:
     def _page_out(self, tenant: str) -> None:
         slot = self.resident[tenant]
         rows = slot.live_rows()
-        host = _OnHost(self._model.device.fetch_later(rows)() if rows.is_cuda else rows.clone(), slot.step)
+        host = _OnHost(self._model.device.fetch_later(rows)() if rows.is_cuda else rows.clone(), int(slot.step))
         self._vacate(tenant)
         self._on_host[tenant] = host
         self._host_bytes += host.rows.nbytes

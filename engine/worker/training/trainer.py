@@ -154,8 +154,8 @@ class Trainer:
     def _step(self, command: OptimStep, answer: Answer) -> None:
         slot, device = self.slots.get(command.tenant), self._model.device
         self._peers.sum_to_all(slot.gradient)
-        norm, step = device.download(slot.apply_adam(command.adam)), slot.step
-        device.then(lambda: answer(Stepped(step, float(norm))))
+        norm, step = device.download(torch.stack([slot.apply_adam(command.adam), slot.step]))
+        device.then(lambda: answer(Stepped(int(step), float(norm))))
 
     def _save(self, command: Save, answer: Answer) -> None:
         slot = self.slots.get(command.tenant)
@@ -167,7 +167,8 @@ class Trainer:
         copy = slot.live_rows()[: _SAVED_ROWS[command.contents]].clone()
         budget = {"none": 0, "recent": max(copy.nbytes, _RECENT_VERSION_BYTES), "all": float("inf")}[command.versions]
         versions = self._versions.write_recent(command.tenant, budget)
-        fetch, spec, step = [self._model.device.fetch_later(copy)], slot.spec, torch.tensor(slot.step)
+        step = self._model.device.download(slot.step.long())
+        fetch, spec = [self._model.device.fetch_later(copy)], slot.spec
 
         def write() -> Stored:
             weights, *rest = fetch.pop()()  # popped, to free the device's copy before the slow part

@@ -47,6 +47,35 @@ def test_all_losses_in_one_pass_match_their_formulas(rig, monkeypatch):
         assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-4, command.loss
 
 
+@pytest.mark.parametrize("loss", ["importance_sampling", "ppo", "cispo", "gspo"])
+def test_a_placeholder_logprob_without_an_advantage_adds_nothing(rig, loss):
+    results = []
+    for placeholder in (-100.0, 0.0):
+        name, _ = rig.tenant()
+        command = train(name, [9], loss=loss)
+        command.batch.inputs["advantages"][::3], command.batch.inputs["logprobs"][::3] = 0, placeholder
+        results.append((rig.do(command).loss, rig.gradients(name)))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_a_clipped_ratio_adds_no_gradient_even_if_it_overflows(rig):
+    name, _ = rig.tenant()
+    command = train(name, [9], loss="ppo")
+    command.batch.inputs["advantages"][:], command.batch.inputs["logprobs"][:] = 1, -100
+    assert rig.do(command).loss == pytest.approx(-9 * 1.2)
+    assert rig.do(OptimStep(name, AdamParams())).grad_norm == 0
+
+
+@pytest.mark.parametrize("clip", [0, 1])
+def test_a_gradient_that_is_not_finite_is_dropped_and_changes_nothing(rig, clip):
+    name, _ = rig.tenant()
+    before, command = rig.state(name), train(name, [9], loss="importance_sampling")
+    command.batch.inputs["logprobs"][4] = -100
+    stepped = rig.do(command, OptimStep(name, AdamParams(weight_decay=0.5, grad_clip_norm=clip)))
+    assert (stepped.step, np.isfinite(stepped.grad_norm)) == (1, False)
+    torch.testing.assert_close(rig.state(name), before, atol=0, rtol=0)
+
+
 def test_several_targets_for_a_position_may_repeat(rig):
     tenant, neighbour = rig.tenant(), rig.tenant()
     command = train(tenant[0], [12, 5], width=3)
