@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: serve demo test quick lint install constraints
+.PHONY: serve demo test test-gpu quick lint install constraints
 
 serve: $(VENV)/.server
 	$(BIN)/warmloop serve --prewarm-inference $(FLAGS)
@@ -17,6 +17,10 @@ demo: $(VENV)/.server
 
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(FLAGS)
+
+# Only the files with such tests are collected, so this needs neither Ray nor a browser.
+test-gpu: install
+	$(BIN)/python -m pytest -m gpu --numprocesses 4 $$(grep -rl --include='test_*.py' 'mark\.gpu' tests) $(FLAGS)
 
 quick: install
 	$(BIN)/pytest -m "not slow" $(FLAGS)
@@ -31,7 +35,7 @@ install: $(VENV)/.dev
 
 # Pins what is installed now. torch's own CUDA libraries follow its build, so they are left out.
 constraints: install
-	$(BIN)/python -m pip freeze --exclude-editable | grep -Eiv '^(nvidia-|cuda-|triton=|uv=)' | sed 's/+.*//' > constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable | grep -Eiv '^(nvidia-|cuda-|uv=)' | sed 's/+.*//' > constraints.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "warmloop needs Python 3.11 or newer: pass PYTHON=python3.12")'
