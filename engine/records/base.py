@@ -1,6 +1,7 @@
 """What all records share: they are frozen, tagged by class name, and encode to msgpack.
 
-Journals and results are stored in this encoding, so class and field names are part of the stored format.
+Journals and results are stored in this encoding, so class and field names are part of the stored format. So are
+defaults: a field that has its default is left out, and changing that default would change what was stored.
 """
 
 from functools import cache

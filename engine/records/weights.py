@@ -1,5 +1,7 @@
 """Names for weights: the shape of an adapter, and where a copy of one lies."""
 
+from typing import Literal
+
 from engine.records.base import Record
 
 LORA_ALPHA = 32
@@ -18,6 +20,8 @@ class AdapterSpec(Record, frozen=True):
     train_attn: bool = True
     train_mlp: bool = True
     train_unembed: bool = True
+    # "shared_outer": one A of gate and up, and one B of down, serve all of a layer's experts.
+    expert_layout: Literal["per_expert", "shared_outer"] = "per_expert"
 
 
 class Stored(Record, frozen=True):

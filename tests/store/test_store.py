@@ -80,6 +80,16 @@ async def test_an_import_survives_a_server_that_starts_meanwhile_and_is_seen_by_
             assert os.listdir(stored.folder) == ["weights"]
 
 
+@pytest.mark.parametrize("layout", ["per_expert", "shared_outer"])
+async def test_a_run_and_its_checkpoints_keep_their_expert_layout(tmp_path, layout):
+    spec = AdapterSpec(4, 0, expert_layout=layout)
+    run = Run(id="run", session_id=None, owner="ada", base_model="tiny", spec=spec)
+    with Store.open(tmp_path) as store:
+        [path] = await store.checkpoints.adopt(run, [SaveCheckpoint("weights", "a")], written(store))
+    with Store.open(tmp_path) as store:
+        assert store.runs.get("run").spec == store.checkpoints.get(path).spec == spec
+
+
 async def test_a_folder_lives_as_long_as_any_copy_names_it(tmp_path):
     with Store.open(tmp_path) as store:
         first = await imported(store)
