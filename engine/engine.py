@@ -30,7 +30,7 @@ from engine.scheduling import Tenant
 from engine.service import open_service
 from engine.store import Run
 from statemachine import Create, Delete, Expire, Kind, State
-from statemachine.data import Service
+from statemachine.data import ServicePhase
 from statemachine.events import Request
 
 DEFAULT_RANK = 32
@@ -189,7 +189,7 @@ class Engine:
 
     async def _outcome(self, request_id: str, kind: type[T]) -> T:
         while (outcome := (await self._scheduler.futures.wait(request_id, None, _POLL_S)).outcome) is None:
-            if self._lifecycle.data.service is Service.CLOSED:
+            if self._lifecycle.data.service is ServicePhase.CLOSED:
                 raise OverloadedError("the engine has shut down; the next one on this data folder runs the request")
         if isinstance(outcome, Failure):
             raise outcome.error()

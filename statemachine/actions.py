@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from statemachine.data import Data, Service, Trainer
+from statemachine.data import Data, ServicePhase, TrainerPhase
 from statemachine.effects import (
     Attach,
     Backoff,
@@ -11,16 +11,17 @@ from statemachine.effects import (
     Exit,
     Forget,
     IdleTimer,
-    Job,
     PublishUrl,
     Release,
     Reply,
     RetractUrl,
+    SlowEffect,
     StartRuntime,
     StartTrainer,
     StopTrainer,
 )
-from statemachine.events import Create, Delete, Done, Event, Expire, Failed, Prewarm, Request, Resume, Shutdown, Unload
+from statemachine.events import Create, Delete, Event, Expire, Prewarm, Request, Resume, Shutdown, Unload
+from statemachine.reports import Done, Failed
 from statemachine.tenants import Phase, Tenant
 from statemachine.terms import Kind, Outcome
 
@@ -111,7 +112,7 @@ def attach_lora(data: Data, _: Event) -> None:
 
 
 def attach_full(data: Data, _: Event) -> None:
-    data.tainted = True
+    data.dedicated = True
     _attach(data, data.tenants.queued_full.first())
 
 
@@ -121,16 +122,16 @@ def _attach(data: Data, tenant: Tenant) -> None:
 
 
 def note_attached(data: Data, done: Done[Attach]) -> None:
-    data.end(done.job)
+    data.end(done.effect)
     data.faults = 0
-    data.tenants.change(done.job.tenant, phase=Phase.ATTACHED, ever_attached=True)
-    _answer_waiters(data, done.job.tenant, Outcome.OK)
+    data.tenants.change(done.effect.tenant, phase=Phase.ATTACHED, ever_attached=True)
+    _answer_waiters(data, done.effect.tenant, Outcome.OK)
 
 
 def fail_tenant(data: Data, failed: Failed[Attach]) -> None:
-    data.end(failed.job)
-    data.tenants.change(failed.job.tenant, phase=Phase.PARKED)
-    _give_up(data, data.tenants[failed.job.tenant], failed.cause)
+    data.end(failed.effect)
+    data.tenants.change(failed.effect.tenant, phase=Phase.PARKED)
+    _give_up(data, data.tenants[failed.effect.tenant], failed.cause)
 
 
 def _give_up(data: Data, tenant: Tenant, cause: str) -> None:
@@ -146,8 +147,8 @@ def detach(data: Data, _: Event) -> None:
 
 
 def note_detached(data: Data, done: Done[Detach]) -> None:
-    data.end(done.job)
-    data.tenants.change(done.job.tenant, phase=Phase.PARKED)
+    data.end(done.effect)
+    data.tenants.change(done.effect.tenant, phase=Phase.PARKED)
 
 
 def forget(data: Data, _: Event) -> None:
@@ -161,23 +162,23 @@ def forget(data: Data, _: Event) -> None:
 
 
 def start_trainer(data: Data, _: Event) -> None:
-    data.trainer = Trainer.STARTING
+    data.trainer = TrainerPhase.STARTING
     data.begin(StartTrainer)
 
 
 def note_trainer_up(data: Data, done: Done[StartTrainer]) -> None:
-    data.end(done.job)
-    data.trainer = Trainer.UP
+    data.end(done.effect)
+    data.trainer = TrainerPhase.UP
 
 
 def stop_trainer(data: Data, _: Event) -> None:
-    data.trainer = Trainer.STOPPING
+    data.trainer = TrainerPhase.STOPPING
     data.begin(StopTrainer)
 
 
 def note_trainer_off(data: Data, done: Done[StopTrainer]) -> None:
-    data.end(done.job)
-    data.trainer = Trainer.OFF
+    data.end(done.effect)
+    data.trainer = TrainerPhase.OFF
 
 
 # The runtime
@@ -202,14 +203,14 @@ def start_runtime(data: Data, _: Event) -> None:
 
 def publish(data: Data, done: Done[StartRuntime]) -> None:
     assert done.runtime is not None
-    data.end(done.job)
+    data.end(done.effect)
     data.runtime = done.runtime
     data.emit(PublishUrl(done.runtime))
     start_lingering(data, done)
 
 
-def discard(data: Data, done: Done[Job]) -> None:
-    data.emit(Discard(done.job.epoch))
+def discard(data: Data, done: Done[SlowEffect]) -> None:
+    data.emit(Discard(done.effect.epoch))
 
 
 def start_lingering(data: Data, _: Event) -> None:
@@ -219,7 +220,7 @@ def start_lingering(data: Data, _: Event) -> None:
 
 
 def stop_lingering(data: Data, done: Done[IdleTimer]) -> None:
-    data.end(done.job)
+    data.end(done.effect)
     data.lingering = False
 
 
@@ -227,16 +228,16 @@ def disarm_timer(data: Data, _: Event) -> None:
     data.cancel(IdleTimer)
 
 
-def note_ended(data: Data, done: Done[Job]) -> None:
-    data.end(done.job)
+def note_ended(data: Data, done: Done[SlowEffect]) -> None:
+    data.end(done.effect)
 
 
 def drain(data: Data, _: Event) -> None:
     _drain(data, save=True)
 
 
-def fail_runtime(data: Data, failed: Failed[Job]) -> None:
-    data.end(failed.job)
+def fail_runtime(data: Data, failed: Failed[SlowEffect]) -> None:
+    data.end(failed.effect)
     drain_and_strike(data, failed)
 
 
@@ -258,10 +259,10 @@ def drain_and_strike(data: Data, fault: Event) -> None:
 def _drain(data: Data, *, save: bool) -> None:
     if data.runtime is not None:
         data.emit(RetractUrl(data.runtime.epoch))
-    data.cancel(Job)
+    data.cancel(SlowEffect)
     for tenant in list(data.tenants.in_runtime):
         data.tenants.change(tenant.id, phase=Phase.PARKED)
-    data.runtime, data.trainer, data.tainted = None, Trainer.OFF, False
+    data.runtime, data.trainer, data.dedicated = None, TrainerPhase.OFF, False
     data.begin(Release, save=save)
 
 
@@ -269,7 +270,7 @@ def _drain(data: Data, *, save: bool) -> None:
 
 
 def close(data: Data, request: Shutdown) -> None:
-    data.service = Service.CLOSING
+    data.service = ServicePhase.CLOSING
     for tenant in list(data.tenants.waiting):
         _answer_waiters(data, tenant.id, Outcome.UNAVAILABLE, _CLOSING)
     _answer_prewarms(data, Outcome.UNAVAILABLE, _CLOSING)
@@ -277,6 +278,6 @@ def close(data: Data, request: Shutdown) -> None:
 
 
 def exit_service(data: Data, _: Event) -> None:
-    data.service = Service.CLOSED
+    data.service = ServicePhase.CLOSED
     data.cancel(Backoff)
     data.emit(Exit())

@@ -4,19 +4,19 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any
 
-from statemachine.effects import Cancel, Effect, Job, StartRuntime
+from statemachine.effects import Cancel, Effect, SlowEffect, StartRuntime
 from statemachine.events import Prewarm, Request
 from statemachine.tenants import Tenants
-from statemachine.terms import Policy, Runtime, State
+from statemachine.terms import Policy, RuntimeInfo, State
 
 
-class Service(StrEnum):
+class ServicePhase(StrEnum):
     OPEN = auto()
     CLOSING = auto()
     CLOSED = auto()
 
 
-class Trainer(StrEnum):
+class TrainerPhase(StrEnum):
     OFF = auto()
     STARTING = auto()
     UP = auto()
@@ -30,36 +30,38 @@ class Data:
     epoch: int = 0  # of the latest start, whether or not it succeeded
 
     state: State = State.COLD
-    service: Service = Service.OPEN
-    runtime: Runtime | None = None  # set by C1, cleared by a drain, and written by nothing else
-    trainer: Trainer = Trainer.OFF
+    service: ServicePhase = ServicePhase.OPEN
+    runtime: RuntimeInfo | None = None  # set by C1, cleared by a drain, and written by nothing else
+    trainer: TrainerPhase = TrainerPhase.OFF
     pinned: bool = False  # the service itself wants inference up
     lingering: bool = False  # keep-warm is on, and the idle timer has not fired
-    tainted: bool = False  # full fine-tuning has touched this runtime's base weights
+    dedicated: bool = False  # this runtime was given to a full fine-tune, and ends with it
     faults: int = 0  # since a tenant was last attached
 
     prewarms: dict[Prewarm, int] = field(default_factory=dict)  # each with its strikes
     unloads: list[Request] = field(default_factory=list)  # shutdowns too: all are answered in COLD
-    awaited: dict[int, Job] = field(default_factory=dict)  # by ticket; a completion counts only if its job is here
+    awaited: dict[int, SlowEffect] = field(
+        default_factory=dict
+    )  # by ticket; a completion counts only if its effect is here
     tickets: int = 0
     outbox: list[Effect] = field(default_factory=list)
 
     @property
     def starting(self) -> bool:
-        return any(isinstance(job, StartRuntime) for job in self.awaited.values())
+        return any(isinstance(effect, StartRuntime) for effect in self.awaited.values())
 
     def emit(self, effect: Effect) -> None:
         self.outbox.append(effect)
 
-    def begin(self, kind: type[Job], /, **details: Any) -> None:
+    def begin(self, kind: type[SlowEffect], /, **details: Any) -> None:
         self.tickets += 1
-        job = self.awaited[self.tickets] = kind(self.tickets, self.epoch, **details)
-        self.emit(job)
+        effect = self.awaited[self.tickets] = kind(self.tickets, self.epoch, **details)
+        self.emit(effect)
 
-    def end(self, job: Job) -> None:
-        del self.awaited[job.ticket]
+    def end(self, effect: SlowEffect) -> None:
+        del self.awaited[effect.ticket]
 
-    def cancel(self, kind: type[Job]) -> None:
-        for job in [job for job in self.awaited.values() if isinstance(job, kind)]:
-            self.end(job)
-            self.emit(Cancel(job))
+    def cancel(self, kind: type[SlowEffect]) -> None:
+        for effect in [effect for effect in self.awaited.values() if isinstance(effect, kind)]:
+            self.end(effect)
+            self.emit(Cancel(effect))

@@ -1,46 +1,44 @@
 """Orders to the world. Effects are the machine's only output, and are carried out in the order given."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
-from statemachine.terms import Outcome, Runtime
-
-if TYPE_CHECKING:
-    from statemachine.events import Request
+from statemachine.events import Request
+from statemachine.terms import Outcome, RuntimeInfo
 
 
 @dataclass(frozen=True)
-class Job:
-    """A slow effect, which ends in `Done` or `Failed`. Its ticket tells it from every other job, however alike."""
+class SlowEffect:
+    """Runs in the background, and ends in `Done` or `Failed`. Its ticket tells it from every other, however alike."""
 
     ticket: int
     epoch: int
 
 
 @dataclass(frozen=True)
-class StartRuntime(Job):
+class StartRuntime(SlowEffect):
     """Reserve a placement group and start base inference in it."""
 
 
 @dataclass(frozen=True)
-class StartTrainer(Job):
+class StartTrainer(SlowEffect):
     """Start the trainer inside this epoch's placement group."""
 
 
 @dataclass(frozen=True)
-class StopTrainer(Job):
+class StopTrainer(SlowEffect):
     """Free all that training holds. Inference, the placement group and the proxy URL stay."""
 
 
 @dataclass(frozen=True)
-class Attach(Job):
+class Attach(SlowEffect):
     """Give a tenant a slot and open its lane. The slot holds the tenant's own stored state, or else is pristine."""
 
     tenant: str
 
 
 @dataclass(frozen=True)
-class Detach(Job):
+class Detach(SlowEffect):
     """Close a tenant's lane, drop its slot, and take its adapters out of the sampler."""
 
     tenant: str
@@ -48,27 +46,27 @@ class Detach(Job):
 
 
 @dataclass(frozen=True)
-class Release(Job):
+class Release(SlowEffect):
     """Close every lane and free the runtime. It never fails: past a deadline it kills."""
 
     save: bool
 
 
 @dataclass(frozen=True)
-class IdleTimer(Job):
+class IdleTimer(SlowEffect):
     delay_s: float
 
 
 @dataclass(frozen=True)
-class Backoff(Job):
+class Backoff(SlowEffect):
     delay_s: float
 
 
 @dataclass(frozen=True)
 class Cancel:
-    """Stop a job. It may finish all the same."""
+    """Stop a slow effect. It may finish all the same."""
 
-    job: Job
+    effect: SlowEffect
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ class Discard:
 
 @dataclass(frozen=True)
 class PublishUrl:
-    runtime: Runtime
+    runtime: RuntimeInfo
 
 
 @dataclass(frozen=True)
@@ -97,7 +95,7 @@ class Forget:
 
 @dataclass(frozen=True)
 class Reply:
-    request: "Request"
+    request: Request
     outcome: Outcome
     detail: str = ""
 
@@ -107,4 +105,4 @@ class Exit:
     pass
 
 
-Effect: TypeAlias = Job | Cancel | Discard | PublishUrl | RetractUrl | Forget | Reply | Exit
+Effect: TypeAlias = SlowEffect | Cancel | Discard | PublishUrl | RetractUrl | Forget | Reply | Exit

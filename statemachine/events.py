@@ -1,12 +1,8 @@
-"""What was asked for, and what happened. Events are the machine's only input."""
+"""Events are the machine's only input. These come from clients and operators; `reports.py` has the rest."""
 
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
-from statemachine.effects import Job
-from statemachine.terms import Kind, Runtime
-
-JobT = TypeVar("JobT", bound=Job, covariant=True)
+from statemachine.terms import Kind
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,24 +59,6 @@ class Expire(Event):
     """A tenant's client has fallen silent."""
 
     tenant: str
-
-
-@dataclass(frozen=True, eq=False)
-class Done(Event, Generic[JobT]):
-    job: JobT
-    runtime: Runtime | None = None  # what a `StartRuntime` made
-
-
-@dataclass(frozen=True, eq=False)
-class Failed(Event, Generic[JobT]):
-    job: JobT
-
-
-@dataclass(frozen=True, eq=False)
-class RuntimeLost(Event):
-    """A process or the placement group of this epoch went away unasked."""
-
-    epoch: int
 
 
 @dataclass(frozen=True, eq=False)

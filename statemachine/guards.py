@@ -1,8 +1,9 @@
 """The questions that the table asks. None changes anything, and none depends on the number of tenants."""
 
-from statemachine.data import Data, Service, Trainer
-from statemachine.effects import Job
-from statemachine.events import Create, Delete, Done, Event, Expire, Failed, Resume, RuntimeLost
+from statemachine.data import Data, ServicePhase, TrainerPhase
+from statemachine.effects import SlowEffect
+from statemachine.events import Create, Delete, Event, Expire, Resume
+from statemachine.reports import Done, Failed, RuntimeLost
 from statemachine.tenants import Phase
 from statemachine.terms import Kind
 
@@ -25,7 +26,7 @@ def awaits_attach(data: Data, event: Expire) -> bool:
     return bool(data.tenants[event.tenant].waiters)
 
 
-def meets_full(data: Data, event: Create | Resume) -> bool:
+def conflicts_with_full(data: Data, event: Create | Resume) -> bool:
     """Another tenant is present, and one of the two is full fine-tuning."""
     tenants = data.tenants
     kind = event.kind if isinstance(event, Create) and not known(data, event) else tenants[event.tenant].kind
@@ -36,12 +37,12 @@ def meets_full(data: Data, event: Create | Resume) -> bool:
 # About a report
 
 
-def awaited(data: Data, event: Done[Job] | Failed[Job]) -> bool:
-    return event.job.ticket in data.awaited
+def awaited(data: Data, event: Done[SlowEffect] | Failed[SlowEffect]) -> bool:
+    return event.effect.ticket in data.awaited
 
 
-def of_live_epoch(data: Data, event: Done[Job]) -> bool:
-    return data.runtime is not None and data.runtime.epoch == event.job.epoch
+def of_live_epoch(data: Data, event: Done[SlowEffect]) -> bool:
+    return data.runtime is not None and data.runtime.epoch == event.effect.epoch
 
 
 def of_latest_epoch(data: Data, event: RuntimeLost) -> bool:
@@ -52,11 +53,11 @@ def of_latest_epoch(data: Data, event: RuntimeLost) -> bool:
 
 
 def closing(data: Data, _: Event) -> bool:
-    return data.service is not Service.OPEN
+    return data.service is not ServicePhase.OPEN
 
 
 def closed(data: Data, _: Event) -> bool:
-    return data.service is Service.CLOSED
+    return data.service is ServicePhase.CLOSED
 
 
 def live_or_starting(data: Data, _: Event) -> bool:
@@ -75,16 +76,16 @@ def lingering(data: Data, _: Event) -> bool:
     return data.lingering
 
 
-def tainted(data: Data, _: Event) -> bool:
-    return data.tainted
+def dedicated(data: Data, _: Event) -> bool:
+    return data.dedicated
 
 
 def trainer_off(data: Data, _: Event) -> bool:
-    return data.trainer is Trainer.OFF
+    return data.trainer is TrainerPhase.OFF
 
 
 def trainer_up(data: Data, _: Event) -> bool:
-    return data.trainer is Trainer.UP
+    return data.trainer is TrainerPhase.UP
 
 
 def prewarm_waits(data: Data, _: Event) -> bool:

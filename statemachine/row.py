@@ -17,7 +17,7 @@ class Row:
     """In a state of `at`, an event of `on` for which all of `when` and none of `unless` hold does `do`."""
 
     id: str
-    on: Sequence[Any]  # event types; a report names its job, as in `Done[Attach]`
+    on: Sequence[Any]  # event types; a report names its effect, as in `Done[Attach]`
     at: Sequence[State]
     do: Action
     why: str
@@ -31,8 +31,8 @@ class Row:
 
 
 def trigger_of(event: Event) -> str:
-    job = getattr(event, "job", None)
-    return _name(type(event), type(job)) if job else _name(type(event))
+    effect = getattr(event, "effect", None)
+    return _name(type(event), type(effect)) if effect else _name(type(event))
 
 
 def _name(*types: type) -> str:

@@ -3,19 +3,8 @@
 from statemachine import actions as do
 from statemachine import guards as g
 from statemachine.effects import Attach, Backoff, Detach, IdleTimer, Release, StartRuntime, StartTrainer, StopTrainer
-from statemachine.events import (
-    Create,
-    Delete,
-    Done,
-    Expire,
-    Failed,
-    Prewarm,
-    Resume,
-    RuntimeLost,
-    Settle,
-    Shutdown,
-    Unload,
-)
+from statemachine.events import Create, Delete, Expire, Prewarm, Resume, Settle, Shutdown, Unload
+from statemachine.reports import Done, Failed, RuntimeLost
 from statemachine.row import Row
 from statemachine.terms import State
 
@@ -34,9 +23,9 @@ REQUESTS = (
         why="A deleted tenant never comes back."),
     Row("R4", [Create, Resume], ANY, when=[g.attached], do=do.answer_ok,
         why="The tenant is in the runtime already."),
-    Row("R5", [Create], ANY, when=[g.meets_full], unless=[g.known], do=do.refuse_tenant,
-        why="Full fine-tuning meets no other present tenant, parked ones included."),
-    Row("R6", [Create, Resume], ANY, when=[g.meets_full], do=do.answer_conflict,
+    Row("R5", [Create], ANY, when=[g.conflicts_with_full], unless=[g.known], do=do.refuse_tenant,
+        why="Full fine-tuning conflicts with every other present tenant, parked ones included."),
+    Row("R6", [Create, Resume], ANY, when=[g.conflicts_with_full], do=do.answer_conflict,
         why="Nor may a tenant that was away return into such a clash."),
     Row("R7", [Create], ANY, unless=[g.known], do=do.add_tenant,
         why="A new tenant waits for a slot."),
@@ -47,7 +36,7 @@ REQUESTS = (
     Row("R10", [Delete], ANY, do=do.answer_ok,
         why="The tenant is gone already."),
     Row("R11", [Expire], ANY, when=[g.known], unless=[g.awaits_attach], do=do.mark_away,
-        why="A silent client's tenant stands in nobody's way."),
+        why="A silent client's tenant is to give up its slot, and conflicts with nobody."),
     Row("R12", [Prewarm], ANY, do=do.pin,
         why="The service itself wants inference up."),
     Row("R13", [Shutdown], ANY, unless=[g.closing], do=do.close,
@@ -88,8 +77,8 @@ REPORTS = (
 SETTLING = (
     Row("S1", [Settle], NOT_DRAINING, when=[g.unload_waits, g.live_or_starting], do=do.drain, to=DRAINING,
         why="An unload or a shutdown was asked for."),
-    Row("S2", [Settle], [SERVING], when=[g.tainted, g.empty], do=do.drain, to=DRAINING,
-        why="Trained base weights must not meet the next tenant."),
+    Row("S2", [Settle], [SERVING], when=[g.dedicated, g.empty], do=do.drain, to=DRAINING,
+        why="A full fine-tune took memory that was planned for all. Only new workers are sure to have it back."),
     Row("S3", [Settle], NOT_DRAINING, when=[g.deleted_parked], do=do.forget,
         why="The deleted tenant holds no slot, and is not being saved."),
     Row("S4", [Settle], [COLD], when=[g.unload_waits], do=do.answer_unloads,
@@ -112,10 +101,10 @@ SETTLING = (
         why="A deleted or away tenant gives up its slot."),
     Row("S13", [Settle], [SERVING], when=[g.training_queued, g.trainer_off], do=do.start_trainer,
         why="A tenant needs the trainer, and the last one has stopped."),
-    Row("S14", [Settle], [SERVING], when=[g.sampler_queued], unless=[g.tainted], do=do.attach_sampler,
-        why="Sampling needs only the original base weights."),
-    Row("S15", [Settle], [SERVING], when=[g.lora_queued, g.trainer_up], unless=[g.tainted], do=do.attach_lora,
-        why="LoRA needs the trainer and the original base weights."),
+    Row("S14", [Settle], [SERVING], when=[g.sampler_queued], unless=[g.dedicated], do=do.attach_sampler,
+        why="Sampling needs no trainer."),
+    Row("S15", [Settle], [SERVING], when=[g.lora_queued, g.trainer_up], unless=[g.dedicated], do=do.attach_lora,
+        why="LoRA needs the trainer, and a runtime that is shared."),
     Row("S16", [Settle], [SERVING], when=[g.full_queued, g.trainer_up, g.empty], do=do.attach_full,
         why="Full fine-tuning needs the trainer, and the runtime to itself."),
     Row("S17", [Settle], [SERVING], when=[g.empty], unless=[g.tenant_waits], do=do.start_lingering, to=WARM_IDLE,

@@ -1,6 +1,6 @@
-"""The tenants, and the groups of them that guards ask about.
+"""The tenants, and the subsets of them that guards ask about.
 
-Each group is defined by one predicate and kept up to date on every change, so no guard ever scans the tenants.
+Each subset is defined by one predicate and kept up to date on every change, so no guard ever scans the tenants.
 """
 
 from collections import OrderedDict
@@ -41,7 +41,7 @@ class Tenant:
         return self.phase is Phase.PARKED and bool(self.waiters)
 
 
-class Group:
+class Subset:
     """The tenants that meet a condition, in the order they came to meet it."""
 
     def __init__(self, condition: Callable[[Tenant], bool]) -> None:
@@ -58,7 +58,7 @@ class Group:
     def first(self) -> Tenant:
         return next(iter(self))
 
-    def review(self, tenant: Tenant) -> None:
+    def update(self, tenant: Tenant) -> None:
         if self._condition(tenant):
             self._members[tenant.id] = tenant
         else:
@@ -71,31 +71,31 @@ class Group:
 class Tenants:
     def __init__(self, tenants: Iterable[Tenant] = ()) -> None:
         self._by_id: dict[str, Tenant] = {}
-        self._groups: list[Group] = []
-        self.present = self._group(lambda t: t.present)
-        self.present_full = self._group(lambda t: t.present and t.kind is Kind.FULL)
-        self.in_runtime = self._group(lambda t: t.phase is not Phase.PARKED)
-        self.waiting = self._group(lambda t: bool(t.waiters))
-        self.queued_samplers = self._group(lambda t: t.queued and t.kind is Kind.SAMPLER)
-        self.queued_loras = self._group(lambda t: t.queued and t.kind is Kind.LORA)
-        self.queued_full = self._group(lambda t: t.queued and t.kind is Kind.FULL)
-        self.leaving = self._group(lambda t: t.phase is Phase.ATTACHED and not t.present)
-        self.forgettable = self._group(lambda t: t.phase is Phase.PARKED and t.deleted)
+        self._subsets: list[Subset] = []
+        self.present = self._subset(lambda t: t.present)
+        self.present_full = self._subset(lambda t: t.present and t.kind is Kind.FULL)
+        self.in_runtime = self._subset(lambda t: t.phase is not Phase.PARKED)
+        self.waiting = self._subset(lambda t: bool(t.waiters))
+        self.queued_samplers = self._subset(lambda t: t.queued and t.kind is Kind.SAMPLER)
+        self.queued_loras = self._subset(lambda t: t.queued and t.kind is Kind.LORA)
+        self.queued_full = self._subset(lambda t: t.queued and t.kind is Kind.FULL)
+        self.leaving = self._subset(lambda t: t.phase is Phase.ATTACHED and not t.present)
+        self.forgettable = self._subset(lambda t: t.phase is Phase.PARKED and t.deleted)
         for tenant in tenants:
             self.put(tenant)
 
     @classmethod
     def restored(cls, kinds: Mapping[str, Kind]) -> "Tenants":
-        """Those that an earlier server left, all parked.
+        """The tenants that an earlier server stored, all parked.
 
         If full fine-tuning is stored beside others, some were away. All count as away then, until they ask again.
         """
         away = len(kinds) > 1 and Kind.FULL in kinds.values()
         return cls(Tenant(tenant, kind, ever_attached=True, away=away) for tenant, kind in kinds.items())
 
-    def _group(self, condition: Callable[[Tenant], bool]) -> Group:
-        self._groups.append(Group(condition))
-        return self._groups[-1]
+    def _subset(self, condition: Callable[[Tenant], bool]) -> Subset:
+        self._subsets.append(Subset(condition))
+        return self._subsets[-1]
 
     def __contains__(self, tenant_id: str) -> bool:
         return tenant_id in self._by_id
@@ -111,13 +111,13 @@ class Tenants:
 
     def put(self, tenant: Tenant) -> None:
         self._by_id[tenant.id] = tenant
-        for group in self._groups:
-            group.review(tenant)
+        for subset in self._subsets:
+            subset.update(tenant)
 
     def change(self, tenant_id: str, **changes: Any) -> None:
         self.put(replace(self._by_id[tenant_id], **changes))
 
     def remove(self, tenant_id: str) -> None:
         del self._by_id[tenant_id]
-        for group in self._groups:
-            group.drop(tenant_id)
+        for subset in self._subsets:
+            subset.drop(tenant_id)

@@ -14,7 +14,7 @@ class State(Enum):
 class Kind(StrEnum):
     SAMPLER = auto()  # all of one client session's sampling
     LORA = auto()
-    FULL = auto()  # full fine-tuning, which changes the base weights
+    FULL = auto()  # full fine-tuning, which trains every weight
 
 
 class Outcome(StrEnum):
@@ -26,8 +26,8 @@ class Outcome(StrEnum):
 
 
 @dataclass(frozen=True)
-class Runtime:
-    """One life of the workers."""
+class RuntimeInfo:
+    """What identifies a runtime, which is one life of the workers."""
 
     epoch: int
     placement_group: str

@@ -56,4 +56,4 @@ def _tenant_of(event: Event, transition: Transition) -> str | None:
     for effect in transition.effects:
         if isinstance(effect, Attach | Detach | Forget):
             return effect.tenant
-    return getattr(getattr(event, "job", event), "tenant", None)
+    return getattr(getattr(event, "effect", event), "tenant", None)

@@ -5,7 +5,7 @@ import anyio
 from engine.lifecycle.queue import EventQueue
 from engine.lifecycle.settings import LifecycleSettings
 from engine.records.errors import OverloadedError, WarmloopError
-from engine.scheduling import Scheduler, Want
+from engine.scheduling import LifecycleRequest, Scheduler
 from engine.scheduling.tenants import Tenants
 from statemachine import Create, Delete, Expire, Kind, Resume
 
@@ -15,7 +15,7 @@ _LONGEST_SWEEP_GAP_S = 5
 async def relay_wants(tenants: Tenants, queue: EventQueue) -> None:
     """A lane with work and no slot asks for one, and fails its requests if it is refused."""
 
-    async def ask(want: Want) -> None:
+    async def ask(want: LifecycleRequest) -> None:
         try:
             await queue.submit(Create(want.tenant, Kind(want.kind)) if want.action == "create" else Resume(want.tenant))
         except OverloadedError:
@@ -24,7 +24,7 @@ async def relay_wants(tenants: Tenants, queue: EventQueue) -> None:
             tenants.fail_lane(want.tenant, error)
 
     async with anyio.create_task_group() as asking:
-        async for want in tenants.wanted:
+        async for want in tenants.lifecycle_requests:
             if want.action == "delete":
                 queue.post(Delete(want.tenant, cause="the run's first request failed"))
             else:

@@ -1,6 +1,6 @@
 """Carries out effects, and decides nothing.
 
-Quick effects run in the consumer, in order. Each job runs beside it, and reports back through the queue.
+Quick effects run in the consumer, in order. Each slow one runs beside it, and reports back through the queue.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,9 @@ from engine.records.errors import ServerError, WarmloopError, WorkerLostError
 from engine.scheduling.tenants import Tenants
 from engine.store.proxy import Proxy
 from statemachine import effects as fx
-from statemachine import terms
-from statemachine.events import Done, Event, Failed, RuntimeLost
+from statemachine.events import Event
+from statemachine.reports import Done, Failed, RuntimeLost
+from statemachine.terms import RuntimeInfo
 
 log = structlog.get_logger()
 
@@ -28,7 +29,7 @@ class _Running:
 
 
 @dataclass
-class _Held:
+class _Allocation:
     runtime: Runtime
     watcher: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     trainer: Link | None = None
@@ -51,21 +52,21 @@ class EffectRunner:
         self._post = post
         self._tasks = tasks
         self._drain_timeout_s = drain_timeout_s
-        self._running: dict[fx.Job, _Running] = {}
-        self._held: dict[int, _Held] = {}  # by epoch, from the end of a start until it is freed
+        self._running: dict[fx.SlowEffect, _Running] = {}
+        self._allocations: dict[int, _Allocation] = {}  # by epoch, from the end of a start until it is freed
         self._freeing = anyio.Lock()
 
     def runtime(self, epoch: int) -> Runtime | None:
-        held = self._held.get(epoch)
-        return held.runtime if held else None
+        allocation = self._allocations.get(epoch)
+        return allocation.runtime if allocation else None
 
     def carry_out(self, effect: fx.Effect) -> None:
         match effect:
-            case fx.Job():
+            case fx.SlowEffect():
                 self._running[effect] = _Running()
                 self._tasks.start_soon(self._run, effect)
-            case fx.Cancel(job):
-                if running := self._running.get(job):
+            case fx.Cancel(slow):
+                if running := self._running.get(slow):
                     running.scope.cancel()
             case fx.Discard(epoch):
                 self._tasks.start_soon(self._discard, epoch)
@@ -76,13 +77,13 @@ class EffectRunner:
             case fx.Forget(tenant):
                 self._tasks.start_soon(self._tenants.forget, tenant)  # closes it at once, then removes files
 
-    def _publish(self, runtime: terms.Runtime) -> None:
+    def _publish(self, runtime: RuntimeInfo) -> None:
         try:
             self._proxy.publish(runtime.epoch, runtime.proxy_url)
         except ServerError as error:
             self._post(RuntimeLost(runtime.epoch, cause=f"the proxy URL could not be published: {error}"))
         else:
-            self._tenants.route_samples(runtime.epoch, self._held[runtime.epoch].runtime.sampler)
+            self._tenants.route_samples(runtime.epoch, self._allocations[runtime.epoch].runtime.sampler)
 
     def _retract(self) -> None:
         self._tenants.stop_samples()
@@ -91,57 +92,57 @@ class EffectRunner:
         except ServerError as error:  # samples have stopped all the same, and the next publish overwrites it
             log.warning("the old proxy URL is still in the store", reason=str(error))
 
-    async def _run(self, job: fx.Job) -> None:
-        running = self._running[job]
+    async def _run(self, effect: fx.SlowEffect) -> None:
+        running = self._running[effect]
         try:
             with running.scope:
-                self._post(Done(job, await self._do(job)))
+                self._post(Done(effect, await self._do(effect)))
         except WorkerLostError as error:
-            self._post(RuntimeLost(job.epoch, cause=str(error)))
+            self._post(RuntimeLost(effect.epoch, cause=str(error)))
         except WarmloopError as error:
-            self._post(Failed(job, cause=str(error)))
+            self._post(Failed(effect, cause=str(error)))
         except Exception as error:
-            if isinstance(job, fx.Release):
+            if isinstance(effect, fx.Release):
                 raise  # the machine would wait in DRAINING for ever
-            log.exception("a job crashed", job=job)
-            self._post(Failed(job, cause=f"the server failed unexpectedly: {error!r}"))
+            log.exception("an effect crashed", effect=effect)
+            self._post(Failed(effect, cause=f"the server failed unexpectedly: {error!r}"))
         finally:
-            del self._running[job]
+            del self._running[effect]
             running.ended.set()
 
-    async def _do(self, job: fx.Job) -> terms.Runtime | None:
-        match job:
+    async def _do(self, effect: fx.SlowEffect) -> RuntimeInfo | None:
+        match effect:
             case fx.StartRuntime():
-                return await self._start(job.epoch)
+                return await self._start(effect.epoch)
             case fx.StartTrainer():
-                held = self._held[job.epoch]
-                held.trainer = await held.runtime.start_trainer()
+                allocation = self._allocations[effect.epoch]
+                allocation.trainer = await allocation.runtime.start_trainer()
             case fx.StopTrainer():
-                held = self._held[job.epoch]
-                held.trainer = None
-                await held.runtime.stop_trainer()
+                allocation = self._allocations[effect.epoch]
+                allocation.trainer = None
+                await allocation.runtime.stop_trainer()
             case fx.Attach():
-                await self._tenants.attach(job.tenant, self._held[job.epoch].trainer)
+                await self._tenants.attach(effect.tenant, self._allocations[effect.epoch].trainer)
             case fx.Detach():
-                await self._tenants.detach(job.tenant, save=job.save)
+                await self._tenants.detach(effect.tenant, save=effect.save)
             case fx.Release():
-                await self._release(job)
+                await self._release(effect)
             case fx.IdleTimer() | fx.Backoff():
-                await anyio.sleep(job.delay_s)
+                await anyio.sleep(effect.delay_s)
         return None
 
-    async def _start(self, epoch: int) -> terms.Runtime:
-        held = self._held[epoch] = _Held(await self._placement.start(epoch))
-        self._tasks.start_soon(self._watch, held)
-        return terms.Runtime(epoch, held.runtime.placement_group, held.runtime.proxy_url)
+    async def _start(self, epoch: int) -> RuntimeInfo:
+        allocation = self._allocations[epoch] = _Allocation(await self._placement.start(epoch))
+        self._tasks.start_soon(self._watch, allocation)
+        return RuntimeInfo(epoch, allocation.runtime.placement_group, allocation.runtime.proxy_url)
 
-    async def _watch(self, held: _Held) -> None:
-        with held.watcher:
-            self._post(RuntimeLost(held.runtime.epoch, cause=await held.runtime.lost()))
+    async def _watch(self, allocation: _Allocation) -> None:
+        with allocation.watcher:
+            self._post(RuntimeLost(allocation.runtime.epoch, cause=await allocation.runtime.lost()))
 
     async def _release(self, release: fx.Release) -> None:
         async with self._freeing:
-            # Cancelled jobs first, so that none of them allocates or attaches behind this one's back.
+            # Cancelled effects first, so that none of them allocates or attaches behind this one's back.
             for running in [running for running in self._running.values() if running.scope.cancel_called]:
                 await running.ended.wait()
             with anyio.move_on_after(self._drain_timeout_s) as deadline:
@@ -155,6 +156,6 @@ class EffectRunner:
             await self._free(epoch)
 
     async def _free(self, epoch: int) -> None:
-        if held := self._held.pop(epoch, None):
-            held.watcher.cancel()
-            await held.runtime.release()
+        if allocation := self._allocations.pop(epoch, None):
+            allocation.watcher.cancel()
+            await allocation.runtime.release()

@@ -9,7 +9,7 @@ from pathlib import Path
 from engine.placement.group import Cluster
 from engine.placement.interface import Placement, Runtime
 from engine.placement.local import LocalCluster
-from engine.placement.plan import Plan
+from engine.placement.plan import PlacementPlan
 from engine.placement.ray.connection import open_ray
 from engine.placement.runtime import BuiltinRuntime
 from engine.placement.settings import PlacementSettings
@@ -26,7 +26,7 @@ async def open_placement(
 
     It empties `scratch_dir`, so hold the data folder's lock first. Release every runtime before leaving.
     """
-    plan = Plan.of(settings, worker, versions_dir, scratch_dir)
+    plan = PlacementPlan.of(settings, worker, versions_dir, scratch_dir)
     if settings.sampler == "vllm" and not settings.ray_address:
         find_vllm(settings.vllm_executable)
     shutil.rmtree(plan.scratch_dir, ignore_errors=True)
@@ -39,7 +39,7 @@ async def open_placement(
 
 @dataclass(frozen=True)
 class _Placement:
-    plan: Plan
+    plan: PlacementPlan
     cluster: Cluster
     can_prewarm = True
 

@@ -1,4 +1,4 @@
-"""A placement group is a row of seats. A seat is room for one copy of the model: some devices on one machine."""
+"""A placement group is a list of bundles. A bundle is the devices for one copy of the model, on one machine."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 COLLECTIVES_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE, "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE}
 
 
-class Seat(Protocol):
+class DeviceBundle(Protocol):
     """Runs `Child` processes, by name, on its machine."""
 
     @property
@@ -34,12 +34,12 @@ class Seat(Protocol):
         """Never fails, and takes bounded time. An unknown name is fine."""
 
 
-class Group(Protocol):
+class PlacementGroup(Protocol):
     @property
     def id(self) -> str: ...
 
     @property
-    def seats(self) -> Sequence[Seat]: ...
+    def bundles(self) -> Sequence[DeviceBundle]: ...
 
     async def lost(self) -> str: ...
 
@@ -48,5 +48,5 @@ class Group(Protocol):
 
 
 class Cluster(Protocol):
-    async def reserve(self) -> Group:
+    async def reserve(self) -> PlacementGroup:
         """Raises `StartupError`. Failed or cancelled, it leaves nothing reserved."""

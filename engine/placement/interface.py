@@ -16,8 +16,10 @@ class Pending(Protocol):
 
 
 class Link(Protocol):
-    def send(self, command: Command, on_progress: Callable[[Progress], None] | None = None) -> Pending:
-        """Never waits, so commands arrive in the order of these calls."""
+    def send(
+        self, command: Command, on_progress: Callable[[Progress], None] | None = None, *, user: str = ""
+    ) -> Pending:
+        """Never waits, so commands arrive in the order of these calls. `user` is whose work it is."""
 
 
 class Runtime(Protocol):

@@ -63,9 +63,11 @@ class TcpLink(asyncio.Protocol):
         link._transport.write(frame(secret.encode()))
         return link
 
-    def send(self, command: Command, on_progress: Callable[[Progress], None] | None = None) -> PendingCall:
-        call = Call(next(self._ids), command)
-        pending = PendingCall(on_progress, partial(self._cancel, call.id))
+    def send(
+        self, command: Command, on_progress: Callable[[Progress], None] | None = None, *, user: str = ""
+    ) -> PendingCall:
+        call = Call(next(self._ids), command, user)
+        pending = PendingCall(on_progress, partial(self._cancel, call.id, user))
         if self._transport.is_closing():
             pending.settle(WorkerLostError(self._reason))
         else:
@@ -106,5 +108,5 @@ class TcpLink(asyncio.Protocol):
         elif on_progress := self._calls[reply.id].on_progress:
             on_progress(outcome)
 
-    def _cancel(self, call: int) -> None:
-        self.send(Cancel(call))
+    def _cancel(self, call: int, user: str) -> None:
+        self.send(Cancel(call), user=user)

@@ -1,4 +1,4 @@
-"""Seats on this machine. Nothing is really reserved: seats take the visible GPUs in order."""
+"""Bundles on this machine. Nothing is really reserved: bundles take the visible GPUs in order."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -8,12 +8,12 @@ import anyio
 
 from engine.placement.child import Child
 from engine.placement.group import LOOPBACK
-from engine.placement.plan import Plan
+from engine.placement.plan import PlacementPlan
 from engine.records.errors import StartupError
 from engine.records.launch import Launched
 
 
-class LocalSeat:
+class LocalBundle:
     host = LOOPBACK
 
     def __init__(self, first_device: int = 0) -> None:
@@ -42,7 +42,7 @@ class LocalSeat:
 
 @dataclass(frozen=True)
 class LocalGroup:
-    seats: Sequence[LocalSeat]
+    bundles: Sequence[LocalBundle]
     id: str = field(default_factory=lambda: f"local-{secrets.token_hex(8)}")
 
     async def lost(self) -> str:
@@ -55,8 +55,8 @@ class LocalGroup:
 
 @dataclass(frozen=True)
 class LocalCluster:
-    plan: Plan
+    plan: PlacementPlan
 
     async def reserve(self) -> LocalGroup:
         devices = self.plan.worker.tensor_parallel_size
-        return LocalGroup([LocalSeat(index * devices) for index in range(self.plan.seats)])
+        return LocalGroup([LocalBundle(index * devices) for index in range(self.plan.bundles)])

@@ -1,4 +1,4 @@
-"""The settings, checked against each other and turned into seats and shares of memory."""
+"""The settings, checked against each other and turned into bundles and shares of memory."""
 
 import shlex
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ _VLLM_SHARE_BESIDE_TRAINER = 0.4
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Trainer replica `i` has seat `i`. vLLM's replicas share the first seats, or follow the trainer's."""
+class PlacementPlan:
+    """Trainer replica `i` has bundle `i`. vLLM's replicas share the first bundles, or follow the trainer's."""
 
     settings: PlacementSettings
     worker: WorkerSettings
@@ -22,7 +22,9 @@ class Plan:
     scratch_dir: Path
 
     @classmethod
-    def of(cls, settings: PlacementSettings, worker: WorkerSettings, versions_dir: Path, scratch_dir: Path) -> "Plan":
+    def of(
+        cls, settings: PlacementSettings, worker: WorkerSettings, versions_dir: Path, scratch_dir: Path
+    ) -> "PlacementPlan":
         _refuse_unused(settings)
         try:
             shlex.split(settings.vllm_args)
@@ -43,15 +45,15 @@ class Plan:
         return self.worker.trainer_replicas * self.worker.tensor_parallel_size
 
     @property
-    def vllm_seats(self) -> range:
+    def vllm_bundles(self) -> range:
         if self.settings.sampler != "vllm":
             return range(0)
         first = self.worker.trainer_replicas if self.settings.sampler_gpus == "separate" else 0
         return range(first, first + self.settings.sampler_replicas)
 
     @property
-    def seats(self) -> int:
-        return max(self.worker.trainer_replicas, self.vllm_seats.stop)
+    def bundles(self) -> int:
+        return max(self.worker.trainer_replicas, self.vllm_bundles.stop)
 
 
 def vllm_share(settings: PlacementSettings) -> float:

@@ -1,4 +1,4 @@
-"""What every runtime does, whichever sampler it has: own a group, start workers in it, notice loss, and let go."""
+"""What every runtime does, whichever sampler it has: own a group, start workers in it, notice loss, and free it all."""
 
 import asyncio
 import os
@@ -9,11 +9,11 @@ from pathlib import Path
 
 import anyio
 
-from engine.placement.crew import Crew, Member
-from engine.placement.group import COLLECTIVES_ON_LOOPBACK, LOOPBACK, Group
+from engine.placement.group import COLLECTIVES_ON_LOOPBACK, LOOPBACK, PlacementGroup
 from engine.placement.interface import Link
 from engine.placement.link import TcpLink
-from engine.placement.plan import Plan
+from engine.placement.plan import PlacementPlan
+from engine.placement.processes import ProcessSet, ProcessSpec
 from engine.records.errors import StartupError, WarmloopError
 from engine.records.launch import Launch
 from engine.records.wire import CloseTrainer, OpenTrainer
@@ -22,14 +22,14 @@ from engine.records.wire import CloseTrainer, OpenTrainer
 class GroupRuntime(ABC):
     proxy_url: str
 
-    def __init__(self, plan: Plan, epoch: int, group: Group) -> None:
+    def __init__(self, plan: PlacementPlan, epoch: int, group: PlacementGroup) -> None:
         self.epoch = epoch
         self.placement_group = group.id
         self._plan = plan
         self._group = group
         self._secret = secrets.token_urlsafe()
         self._scratch_dir = plan.scratch_dir / group.id
-        self._crews: list[Crew] = []
+        self._process_sets: list[ProcessSet] = []
         self._loss: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._group_watcher = asyncio.create_task(self._watch_group())
 
@@ -49,53 +49,53 @@ class GroupRuntime(ABC):
 
     @property
     def worker_pids(self) -> tuple[int, ...]:
-        return tuple(pid for crew in self._crews for pid in crew.pids)
+        return tuple(pid for processes in self._process_sets for pid in processes.pids)
 
     async def lost(self) -> str:
         return await asyncio.shield(self._loss)
 
     async def release(self) -> None:
         self._group_watcher.cancel()
-        for crew in self._crews:
-            crew.disconnect("the runtime was released")
+        for processes in self._process_sets:
+            processes.disconnect("the runtime was released")
         with anyio.CancelScope(shield=True):
             async with anyio.create_task_group() as stops:
-                for crew in self._crews:
-                    stops.start_soon(crew.stop)
+                for processes in self._process_sets:
+                    stops.start_soon(processes.stop)
             await self._group.release()
             await anyio.to_thread.run_sync(lambda: shutil.rmtree(self._scratch_dir, ignore_errors=True))
 
-    def _new_crew(self) -> Crew:
-        self._crews.append(Crew(self._lose))
-        return self._crews[-1]
+    def _new_process_set(self) -> ProcessSet:
+        self._process_sets.append(ProcessSet(self._report_loss))
+        return self._process_sets[-1]
 
-    async def _start_workers(self, crew: Crew) -> TcpLink:
+    async def _start_workers(self, processes: ProcessSet) -> TcpLink:
         folder = self._new_folder()
-        (url,) = await crew.launch([self._worker(rank, folder) for rank in range(self._plan.ranks)])
-        return await crew.connect(url, self._secret)
+        (url,) = await processes.launch([self._worker(rank, folder) for rank in range(self._plan.ranks)])
+        return await processes.connect(url, self._secret)
 
-    def _worker(self, rank: int, folder: Path) -> Member:
+    def _worker(self, rank: int, folder: Path) -> ProcessSpec:
         plan = self._plan
         replica, shard = divmod(rank, plan.worker.tensor_parallel_size)
-        seat = self._group.seats[replica]
+        bundle = self._group.bundles[replica]
         launch = Launch(
             settings=plan.worker,
             epoch=self.epoch,
             secret=self._secret,
             versions_dir=plan.versions_dir,
             scratch_dir=folder / f"rank-{rank}",
-            host=seat.host,
+            host=bundle.host,
             samples=plan.settings.sampler == "builtin",
             rank=rank,
-            device_index=seat.first_device + shard,
+            device_index=bundle.first_device + shard,
             rendezvous=folder / "rendezvous" if plan.ranks > 1 else None,
         )
         env = {}
         if plan.ranks > 1:
             env["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // plan.ranks))
-            if seat.host == LOOPBACK:
+            if bundle.host == LOOPBACK:
                 env |= COLLECTIVES_ON_LOOPBACK
-        return Member(f"worker {rank}", seat, "engine.worker", launch, env, listens=rank == 0)
+        return ProcessSpec(f"worker {rank}", bundle, "engine.worker", launch, env, listens=rank == 0)
 
     def _new_folder(self) -> Path:
         folder = self._scratch_dir / secrets.token_hex(4)
@@ -106,13 +106,13 @@ class GroupRuntime(ABC):
         return folder
 
     async def _watch_group(self) -> None:
-        self._lose(await self._group.lost())
+        self._report_loss(await self._group.lost())
 
-    def _lose(self, reason: str) -> None:
+    def _report_loss(self, reason: str) -> None:
         if not self._loss.done():
             self._loss.set_result(reason)
-        for crew in self._crews:
-            crew.disconnect(reason)
+        for processes in self._process_sets:
+            processes.disconnect(reason)
 
 
 class BuiltinRuntime(GroupRuntime):
@@ -121,7 +121,7 @@ class BuiltinRuntime(GroupRuntime):
     _link: TcpLink
 
     async def start_sampler(self) -> None:
-        self._link = await self._start_workers(self._new_crew())
+        self._link = await self._start_workers(self._new_process_set())
         self.proxy_url = self._link.url
 
     @property

@@ -3,6 +3,6 @@
 from engine.scheduling.job import Waiting
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.status import TenantStatus
-from engine.scheduling.tenant import Tenant, Want
+from engine.scheduling.tenant import LifecycleRequest, Tenant
 
-__all__ = ["Scheduler", "Tenant", "TenantStatus", "Waiting", "Want"]
+__all__ = ["LifecycleRequest", "Scheduler", "Tenant", "TenantStatus", "Waiting"]

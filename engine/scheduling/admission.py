@@ -1,7 +1,7 @@
 """Decides which queued job goes to the worker next.
 
-The worker is kept a window of tokens ahead. While that is full, room goes to the user who has had the fewest tokens,
-and within a user to each lane in turn. Work per job does not grow with the number of lanes or jobs.
+Fair queueing by tokens. At most a window of tokens is in flight. When it has room, the user who has been served the
+fewest tokens goes next, round-robin among their lanes. Work per job does not grow with the number of lanes or jobs.
 """
 
 import heapq
@@ -15,7 +15,7 @@ from engine.scheduling.quarantine import Quarantine
 _SAMPLING_WINDOWS = 4
 
 
-class Source(Protocol):
+class FairLane(Protocol):
     @property
     def owner(self) -> str: ...
 
@@ -34,8 +34,10 @@ class _User:
     name: str
     served_tokens: int = 0
     jobs_in_flight: int = 0
-    lanes: OrderedDict[Source, None] = field(default_factory=OrderedDict)  # that wait, in turn
-    in_line: bool = False
+    lanes: OrderedDict[FairLane, None] = field(
+        default_factory=OrderedDict
+    )  # those with a job to send, in round-robin order
+    in_heap: bool = False
 
 
 class FairQueue:
@@ -44,23 +46,23 @@ class FairQueue:
         self._quarantine = quarantine
         self._tokens_in_flight = 0
         self._users: dict[str, _User] = {}  # with jobs waiting or in flight
-        self._line: list[tuple[int, str]] = []  # a heap; a key may lag behind its user's tokens
-        self._clock = 0  # where a user who arrives starts, so that being away earns nothing
+        self._heap: list[tuple[int, str]] = []  # (served tokens, user); a stale key is renewed when it is popped
+        self._clock = 0  # virtual time: a returning user starts here, so idling earns no credit
 
     @property
     def user_count(self) -> int:
         return len(self._users)
 
-    def offer(self, lane: Source) -> None:
+    def offer(self, lane: FairLane) -> None:
         """Call whenever a lane may have a new head."""
         user = self._users.get(lane.owner) or self._users.setdefault(lane.owner, _User(lane.owner, self._clock))
         if lane.head():
             user.lanes[lane] = None
-            if not user.in_line:
-                user.in_line = True
-                heapq.heappush(self._line, (user.served_tokens, user.name))
+            if not user.in_heap:
+                user.in_heap = True
+                heapq.heappush(self._heap, (user.served_tokens, user.name))
         self.fill()
-        # Nobody waits for a full window with nothing running: no user, and while there is only one, none of its lanes.
+        # Even with a full window, each user may have one job in flight, and a lone user one for each lane.
         if not user.jobs_in_flight:
             self._serve(user)
         if (job := lane.head()) and (not job.entry.tokens or (len(self._users) == 1 and not lane.is_running)):
@@ -70,16 +72,16 @@ class FairQueue:
         self._drop_if_idle(user)
 
     def fill(self) -> None:
-        while self._line and self._tokens_in_flight < self._window_tokens and not self._quarantine.is_full:
-            served_tokens, name = heapq.heappop(self._line)
+        while self._heap and self._tokens_in_flight < self._window_tokens and not self._quarantine.is_full:
+            served_tokens, name = heapq.heappop(self._heap)
             user = self._users[name]
             if served_tokens == user.served_tokens:
                 self._clock = max(self._clock, served_tokens)
                 self._serve(user)
             if user.lanes:
-                heapq.heappush(self._line, (user.served_tokens, name))
+                heapq.heappush(self._heap, (user.served_tokens, name))
             else:
-                user.in_line = False
+                user.in_heap = False
                 self._drop_if_idle(user)
 
     def release(self, job: Job) -> None:
@@ -88,7 +90,7 @@ class FairQueue:
         self._users[job.lane.owner].jobs_in_flight -= 1
         self._quarantine.in_flight.remove(job)
 
-    def waiting(self) -> list[Source]:
+    def waiting(self) -> list[FairLane]:
         """The lanes that wait for room, in about the order that they will get it."""
         users = sorted(self._users.values(), key=lambda user: user.served_tokens)
         turns = [(turn, lane) for user in users for turn, lane in enumerate(user.lanes) if lane.head()]
@@ -103,7 +105,7 @@ class FairQueue:
                     user.lanes[lane] = None
                 return
 
-    def _admit(self, user: _User, lane: Source) -> None:
+    def _admit(self, user: _User, lane: FairLane) -> None:
         """Send the lane's head, and the jobs without tokens right behind it."""
         job = lane.head()
         while job and not self._quarantine.is_full:
@@ -116,7 +118,7 @@ class FairQueue:
                 return
 
     def _drop_if_idle(self, user: _User) -> None:
-        if not user.in_line and not user.jobs_in_flight:
+        if not user.in_heap and not user.jobs_in_flight:
             self._users.pop(user.name, None)
 
 
@@ -128,7 +130,7 @@ class Admission:
         self.training = FairQueue(window_tokens, self.quarantine)
         self.sampling = FairQueue(_SAMPLING_WINDOWS * window_tokens, self.quarantine)
 
-    def refill(self, queue: FairQueue, lane: Source) -> None:
+    def refill(self, queue: FairQueue, lane: FairLane) -> None:
         """After one of the lane's jobs has left. The other queue goes first, as a quarantine's room is shared."""
         other = self.sampling if queue is self.training else self.training
         other.fill()

@@ -43,7 +43,7 @@ def checkpoint_of(request: Request, run: Run) -> str | None:
     return request.path if isinstance(request, LoadCheckpoint) else None
 
 
-def naming(path: str | None, error: WarmloopError) -> WarmloopError:
+def with_path(path: str | None, error: WarmloopError) -> WarmloopError:
     """The worker knows a checkpoint only by its folder, so its errors get the path here."""
     return type(error)(f"{path}: {error}") if path else error
 

@@ -39,7 +39,7 @@ class Futures:
         self._store = store
         self._presence = presence
         self._pending: dict[str, Future] = {}
-        self._unstored: dict[str, tuple[Entry, Outcome, bool]] = {}  # that a full disk refused
+        self._unstored: dict[str, tuple[Entry, Outcome, bool]] = {}  # outcomes that a full disk refused
         self._count_by_owner: Counter[str] = Counter()
         self._bytes_by_owner: Counter[str] = Counter()
 
@@ -87,17 +87,19 @@ class Futures:
             client.fetched.append((client.awake_s, request_id))
         return future
 
-    def end(self, job: Job, outcome: Outcome, *, replayable: bool, effect: Callable[[], object] | None = None) -> bool:
-        """Store the outcome with `effect`'s rows; if those fail, so does the job. Returns whether it stands."""
-        stands = True
-        if effect is not None:
+    def end(
+        self, job: Job, outcome: Outcome, *, replayable: bool, write_rows: Callable[[], object] | None = None
+    ) -> bool:
+        """Store the outcome, in one transaction with `write_rows`. If that raises, the job fails: returns False."""
+        stored = True
+        if write_rows is not None:
             try:
                 with self._store.database.transaction():
-                    effect()
+                    write_rows()
                     self._write(job.entry, outcome, replayable)
             except WarmloopError as error:
-                stands, outcome, replayable, effect = False, Failure.of(error), False, None
-        if effect is None and job.entry.position:
+                stored, outcome, replayable, write_rows = False, Failure.of(error), False, None
+        if write_rows is None and job.entry.position:
             self.record(job.entry, outcome, replayable)
         future = self._pending.pop(job.entry.request_id)
         self._count_by_owner[job.lane.owner] -= 1
@@ -105,7 +107,7 @@ class Futures:
         job.pending, job.request = False, None
         future.outcome = outcome
         future.ended.set()
-        return stands
+        return stored
 
     def record(self, entry: Entry, outcome: Outcome, replayable: bool = False) -> None:
         """Store an outcome, or hold it in memory until the disk has room."""

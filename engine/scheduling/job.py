@@ -4,17 +4,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import anyio
 
 from engine.placement.interface import Pending
+from engine.records.errors import WarmloopError
 from engine.records.requests import Request
 from engine.records.sampling import Progress
 from engine.store.journal import Entry
-
-if TYPE_CHECKING:
-    from engine.scheduling.lane import Lane
 
 
 class Waiting(NamedTuple):
@@ -24,10 +22,23 @@ class Waiting(NamedTuple):
     reason: str | None = None
 
 
+class JobLane(Protocol):
+    """What can be asked of the lane that a job is in."""
+
+    tenant: str
+    owner: str
+
+    def explain(self, job: "Job") -> Waiting: ...
+
+    def fail(self, job: "Job", error: WarmloopError) -> None: ...
+
+    def retry(self, job: "Job") -> None: ...
+
+
 @dataclass(eq=False, slots=True)
 class Job:
     entry: Entry
-    lane: "Lane"
+    lane: JobLane
     request: Request | None  # None once it has an outcome: a replay reads it from the journal
     pending: bool = True  # False once it has an outcome; if it is sent after that, it is being replayed
     accepted_at: float = field(default_factory=time.monotonic)
@@ -38,9 +49,9 @@ class Job:
 
 
 @dataclass(eq=False, slots=True)
-class Flight:
-    """One sending of a job."""
+class Attempt:
+    """One sending of a job to a worker. After a crash, the job gets another."""
 
     call: Pending
     folder: Path | None = None  # that the worker writes
-    landed: anyio.Event = field(default_factory=anyio.Event)
+    ended: anyio.Event = field(default_factory=anyio.Event)

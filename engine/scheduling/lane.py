@@ -1,4 +1,4 @@
-"""What the lanes for training and sampling share: a queue, the jobs at the worker, and the way back from it."""
+"""What the lanes for training and sampling share: a queue, the jobs at the worker, and taking them back."""
 
 import time
 from abc import ABC, abstractmethod
@@ -12,21 +12,23 @@ from engine.placement.interface import Link
 from engine.records.errors import Failure, WarmloopError
 from engine.scheduling.admission import Admission, FairQueue
 from engine.scheduling.futures import Future, Futures
-from engine.scheduling.job import Flight, Job, Waiting
+from engine.scheduling.job import Attempt, Job, Waiting
 from engine.scheduling.metrics import QueueMetrics
 from engine.store import Store
 
 
 @dataclass
 class Route:
-    """The way to the published URL."""
+    """Where samples go: the link to the published proxy URL, if there is one."""
 
     link: Link | None = None
     epoch: int = 0
 
 
 @dataclass(frozen=True)
-class Services:
+class LaneContext:
+    """What all lanes share."""
+
     store: Store
     futures: Futures
     admission: Admission
@@ -36,15 +38,17 @@ class Services:
 
 
 class Lane(ABC):
-    def __init__(self, tenant: str, owner: str, wake: Callable[[], None], services: Services, fair: FairQueue) -> None:
+    def __init__(
+        self, tenant: str, owner: str, wake: Callable[[], None], context: LaneContext, fair: FairQueue
+    ) -> None:
         self.tenant = tenant
         self.owner = owner
         self.is_open = False
-        self.in_flight: dict[Job, Flight] = {}
+        self.in_flight: dict[Job, Attempt] = {}
         self.pending: dict[Job, None] = {}  # in order of acceptance
         self._queue: deque[Job] = deque()
         self._wake = wake
-        self._services = services
+        self._context = context
         self._fair = fair
 
     @property
@@ -55,14 +59,14 @@ class Lane(ABC):
     def head(self) -> Job | None: ...
 
     @abstractmethod
-    def _send(self, job: Job) -> Flight: ...
+    def _send(self, job: Job) -> Attempt: ...
 
     @abstractmethod
-    async def _follow(self, job: Job, flight: Flight) -> None:
+    async def _follow(self, job: Job, attempt: Attempt) -> None:
         """Wait for the worker's answer. Without one the job stays in flight until `recall`."""
 
     def add(self, job: Job) -> Future:
-        future = self._services.futures.open(job)
+        future = self._context.futures.open(job)
         self.pending[job] = None
         self._queue.append(job)
         self._wake()
@@ -80,22 +84,22 @@ class Lane(ABC):
     def send_head(self) -> None:
         job = self._queue.popleft()
         if job.pending:
-            self._services.metrics.wait_s.observe(time.monotonic() - job.accepted_at)
-        flight = self.in_flight[job] = self._send(job)
-        self._services.tasks.start_soon(self._follow, job, flight)
+            self._context.metrics.wait_s.observe(time.monotonic() - job.accepted_at)
+        attempt = self.in_flight[job] = self._send(job)
+        self._context.tasks.start_soon(self._follow, job, attempt)
 
     def recall(self) -> None:
         """Close, and take back what is at the worker, whose answers no longer count."""
         self.is_open = False
         for job in list(self.in_flight):
-            self._land(job)
+            self._end_attempt(job)
         self._refill()
 
     def fail(self, job: Job, error: WarmloopError) -> None:
         """End a pending job that is not at the worker."""
         del self.pending[job]
-        self._services.admission.quarantine.clear(job)
-        self._services.futures.end(job, Failure.of(error), replayable=False)
+        self._context.admission.quarantine.clear(job)
+        self._context.futures.end(job, Failure.of(error), replayable=False)
 
     def fail_pending(self, error: WarmloopError) -> None:
         for job in [job for job in self.pending if job not in self.in_flight]:
@@ -112,9 +116,9 @@ class Lane(ABC):
             return Waiting("paused_rate_limit", f"you have your share of the device, beside {others} other user(s)")
         return Waiting("paused_capacity", "the device is busy with your earlier requests")
 
-    def _land(self, job: Job) -> None:
-        self.in_flight.pop(job).landed.set()
+    def _end_attempt(self, job: Job) -> None:
+        self.in_flight.pop(job).ended.set()
         self._fair.release(job)
 
     def _refill(self) -> None:
-        self._services.admission.refill(self._fair, self)
+        self._context.admission.refill(self._fair, self)

@@ -18,8 +18,8 @@ class Client:
     heard_at: float  # by the wall clock, since it outlives a restart
     stored_at: float
     silent_since: float = field(default_factory=time.monotonic)  # a restart resets this
-    awake_s: float = 0  # a clock that stands while the client is silent
-    fetched: deque[tuple[float, str]] = field(default_factory=deque)  # results, by that clock
+    awake_s: float = 0  # time connected: it stops while the client is silent
+    fetched: deque[tuple[float, str]] = field(default_factory=deque)  # (`awake_s` at the fetch, request id)
     tenants: set[str] = field(default_factory=set)
 
     def hear(self) -> None:

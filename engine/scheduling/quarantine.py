@@ -1,7 +1,8 @@
 """Finds the request that kills workers, without blaming those that were only there.
 
-Most crashes are nobody's fault, so after one everything is sent again as usual. If a suspect is there for another,
-an eighth as many requests may be at the worker at once, and so on until one runs alone. Only then does it get strikes.
+Most crashes are nobody's fault, so after the first, everything is sent again as usual. The jobs that were in flight
+become suspects. Each further crash with a suspect in flight cuts concurrency 8x, until one job runs alone. Only a job
+that crashes the worker alone gets a strike.
 """
 
 from engine.scheduling.job import Job
@@ -32,7 +33,7 @@ class Quarantine:
         return culprit
 
     def clear(self, job: Job) -> None:
-        """It ran to its end, or never will run."""
+        """The job is no longer a suspect: it finished, or will never run."""
         self._suspects.discard(job)
         if not self._suspects:
             self._limit = None

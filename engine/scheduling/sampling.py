@@ -13,7 +13,7 @@ from engine.scheduling.commands import version_of
 from engine.scheduling.compatibility import check_served
 from engine.scheduling.futures import Future
 from engine.scheduling.job import Job
-from engine.scheduling.lane import Services
+from engine.scheduling.lane import LaneContext
 from engine.scheduling.presence import Client, Presence
 from engine.scheduling.sampling_lane import SamplingLane
 from engine.scheduling.tenants import Tenants
@@ -30,12 +30,12 @@ def sampler_of(request_id: str) -> str:
 
 
 class Sampling:
-    def __init__(self, model: ModelInfo, presence: Presence, tenants: Tenants, services: Services) -> None:
+    def __init__(self, model: ModelInfo, presence: Presence, tenants: Tenants, context: LaneContext) -> None:
         self._model = model
         self._presence = presence
         self._tenants = tenants
-        self._store = services.store
-        self._futures = services.futures
+        self._store = context.store
+        self._futures = context.futures
 
     async def create(self, session_id: str, sampler_seq: int, checkpoint: Checkpoint | None) -> str:
         """Open a sampler on a checkpoint or the base model, and wake the runtime for it. Returns its id."""

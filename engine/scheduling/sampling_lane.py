@@ -8,18 +8,23 @@ from msgspec.structs import replace
 
 from engine.records.errors import ServerError, UserError, WarmloopError, WorkerLostError
 from engine.records.sampling import Progress, Sample, Samples
-from engine.scheduling.commands import naming
-from engine.scheduling.job import Flight, Job
-from engine.scheduling.lane import Lane, Services
+from engine.scheduling.commands import with_path
+from engine.scheduling.job import Attempt, Job
+from engine.scheduling.lane import Lane, LaneContext
 
 _RESEND_DELAY_S = 0.5
 
 
 class SamplingLane(Lane):
     def __init__(
-        self, tenant: str, owner: str, wake: Callable[[], None], is_held_back: Callable[[Job], bool], services: Services
+        self,
+        tenant: str,
+        owner: str,
+        wake: Callable[[], None],
+        is_held_back: Callable[[Job], bool],
+        context: LaneContext,
     ) -> None:
-        super().__init__(tenant, owner, wake, services, services.admission.sampling)
+        super().__init__(tenant, owner, wake, context, context.admission.sampling)
         self._is_held_back = is_held_back
 
     def open(self) -> None:
@@ -29,55 +34,55 @@ class SamplingLane(Lane):
     def recall(self) -> None:
         recalled = list(self.in_flight.items())
         super().recall()
-        for job, flight in reversed(recalled):
-            flight.call.cancel()
+        for job, attempt in reversed(recalled):
+            attempt.call.cancel()
             self._resend(job)
 
     def cancel(self, job: Job) -> None:
-        if flight := self.in_flight.get(job):
-            flight.call.cancel()
-            self._land(job)
+        if attempt := self.in_flight.get(job):
+            attempt.call.cancel()
+            self._end_attempt(job)
         if job.pending:
             self.fail(job, UserError("the request was cancelled"))
             self._refill()
 
     def head(self) -> Job | None:
-        while self.is_open and self._services.route.link and self._queue:
+        while self.is_open and self._context.route.link and self._queue:
             job = self._queue[0]
             if job.pending and not self._is_held_back(job):
                 return job
             self._queue.popleft()
         return None
 
-    def _send(self, job: Job) -> Flight:
-        route = self._services.route
+    def _send(self, job: Job) -> Attempt:
+        route = self._context.route
         assert route.link is not None and isinstance(job.request, Sample)
         command = replace(job.request, tenant=self.tenant, epoch=route.epoch)
-        return Flight(route.link.send(command, partial(_stream, job) if job.on_progress else None))
+        return Attempt(route.link.send(command, partial(_stream, job) if job.on_progress else None, user=self.owner))
 
-    async def _follow(self, job: Job, flight: Flight) -> None:
+    async def _follow(self, job: Job, attempt: Attempt) -> None:
         answer: object
         try:
-            answer = await flight.call.result()
+            answer = await attempt.call.result()
         except WarmloopError as error:
             answer = error
         if isinstance(answer, WorkerLostError):
             # As a rule the runtime is lost too, and the job is recalled meanwhile.
             with anyio.move_on_after(_RESEND_DELAY_S):
-                await flight.landed.wait()
-        if self.in_flight.get(job) is not flight:
+                await attempt.ended.wait()
+        if self.in_flight.get(job) is not attempt:
             return
-        self._land(job)
+        self._end_attempt(job)
         if isinstance(answer, WorkerLostError):
             self._resend(job)
         elif isinstance(answer, WarmloopError):
-            self.fail(job, naming(job.path, answer))
+            self.fail(job, with_path(job.path, answer))
         else:
             assert isinstance(answer, Samples)
             del self.pending[job]
-            self._services.admission.quarantine.clear(job)
-            self._services.metrics.sampled_tokens.inc(sum(len(one.tokens) for one in answer.completions))
-            self._services.futures.end(job, answer, replayable=False)
+            self._context.admission.quarantine.clear(job)
+            self._context.metrics.sampled_tokens.inc(sum(len(one.tokens) for one in answer.completions))
+            self._context.futures.end(job, answer, replayable=False)
         self._refill()
 
     def _resend(self, job: Job) -> None:

@@ -1,4 +1,4 @@
-"""Puts scheduling together over a store, and keeps house."""
+"""Puts scheduling together over a store, and runs its periodic clean-up."""
 
 import math
 import time
@@ -13,7 +13,7 @@ from engine.records.errors import ServerError, UserError
 from engine.records.launch import ModelInfo
 from engine.scheduling.admission import Admission
 from engine.scheduling.futures import Futures
-from engine.scheduling.lane import Route, Services
+from engine.scheduling.lane import LaneContext, Route
 from engine.scheduling.metrics import QueueMetrics
 from engine.scheduling.presence import Presence
 from engine.scheduling.recovery import recover
@@ -41,10 +41,10 @@ class Scheduler:
         self.presence = Presence(store)
         self.futures = Futures(settings, store, self.presence)
         self.metrics = QueueMetrics(lambda: len(self.futures), lambda: store.database.busy_s)
-        services = Services(store, self.futures, self._admission, self.metrics, Route(), tasks)
-        self.tenants = Tenants(services)
-        self.training = Training(settings, model, self.presence, self.tenants, services)
-        self.sampling = Sampling(model, self.presence, self.tenants, services)
+        context = LaneContext(store, self.futures, self._admission, self.metrics, Route(), tasks)
+        self.tenants = Tenants(context)
+        self.training = Training(settings, model, self.presence, self.tenants, context)
+        self.sampling = Sampling(model, self.presence, self.tenants, context)
 
     @classmethod
     @asynccontextmanager
@@ -53,7 +53,7 @@ class Scheduler:
             scheduler = cls(settings, store, model, tasks)
             try:
                 recover(store, model, scheduler.presence, scheduler.futures, scheduler.tenants, scheduler.sampling)
-                tasks.start_soon(scheduler._keep_house)
+                tasks.start_soon(scheduler._housekeeping)
                 tasks.start_soon(scheduler._take_snapshots)
                 yield scheduler
             finally:
@@ -107,7 +107,7 @@ class Scheduler:
     def status(self) -> list[TenantStatus]:
         return tenant_statuses(self.tenants, self._admission)
 
-    async def _keep_house(self) -> None:
+    async def _housekeeping(self) -> None:
         while True:
             await anyio.sleep(_HOUSEKEEPING_S)
             try:

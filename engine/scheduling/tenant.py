@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
 from engine.scheduling.job import Job
-from engine.scheduling.lane import Lane, Services
+from engine.scheduling.lane import Lane, LaneContext
 from engine.scheduling.presence import Client
 from engine.scheduling.sampling_lane import SamplingLane
 from engine.scheduling.training_lane import TrainingLane
@@ -13,7 +13,7 @@ from engine.store import Run
 TenantKind: TypeAlias = Literal["sampler", "lora", "full"]
 
 
-class Want(NamedTuple):
+class LifecycleRequest(NamedTuple):
     """An event for the state machine. If a create or a resume fails, `Tenants.fail_lane` has to hear of it."""
 
     action: Literal["create", "resume", "delete"]
@@ -29,9 +29,9 @@ class Tenant:
         tenant_id: str,
         client: Client,
         run: Run | None,
-        want: Callable[[Want], None],
+        want: Callable[[LifecycleRequest], None],
         is_held_back: Callable[[Job], bool],
-        services: Services,
+        context: LaneContext,
     ) -> None:
         self.id = tenant_id
         self.client = client
@@ -40,8 +40,8 @@ class Tenant:
         self.is_new = True  # it has never had a slot
         self.is_expired = False  # it has been reported silent since it last asked for one
         self._want = want
-        self.sampling = SamplingLane(tenant_id, client.owner, self.wake, is_held_back, services)
-        self.training = TrainingLane(run, self.wake, self._abort, services) if run else None
+        self.sampling = SamplingLane(tenant_id, client.owner, self.wake, is_held_back, context)
+        self.training = TrainingLane(run, self.wake, self._abort, context) if run else None
 
     @property
     def lanes(self) -> tuple[Lane, ...]:
@@ -54,7 +54,7 @@ class Tenant:
     def wake(self) -> None:
         if self.phase == "parked":
             self.phase, self.is_expired = "asking", False
-            self._want(Want("create" if self.is_new else "resume", self.id, self.kind))
+            self._want(LifecycleRequest("create" if self.is_new else "resume", self.id, self.kind))
 
     def _abort(self) -> None:
-        self._want(Want("delete", self.id, self.kind))
+        self._want(LifecycleRequest("delete", self.id, self.kind))

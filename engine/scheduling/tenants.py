@@ -1,8 +1,9 @@
-"""All open tenants, and what the lifecycle does to them. Nothing here decides when: it asks through `wanted`."""
+"""All open tenants, and what the lifecycle does to them. The state machine decides when."""
 
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import anyio
 
@@ -10,22 +11,27 @@ from engine.placement.interface import Link
 from engine.records.errors import NotFoundError, ServerError, UserError, WarmloopError
 from engine.records.training import Attach, Detach
 from engine.scheduling.job import Job
-from engine.scheduling.lane import Services
+from engine.scheduling.lane import LaneContext
 from engine.scheduling.presence import Client
-from engine.scheduling.tenant import Tenant, Want
+from engine.scheduling.tenant import LifecycleRequest, Tenant
 from engine.store import Run
 
 _STRIKES = 2
 _REPLAY_STRIKES = 5  # it has succeeded before, so bad luck is likelier
 
 
+class _Slot(NamedTuple):
+    owner: str
+    trainer: Link | None  # None for a sampler
+
+
 class Tenants:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._store = services.store
+    def __init__(self, context: LaneContext) -> None:
+        self._context = context
+        self._store = context.store
         self._tenants: dict[str, Tenant] = {}
-        self._trainers: dict[str, Link] = {}  # of the tenants that hold a slot, closed ones included
-        self._wants, self.wanted = anyio.create_memory_object_stream[Want](math.inf)
+        self._slots: dict[str, _Slot] = {}  # by tenant; a closed one keeps its slot until it is detached
+        self._wants, self.lifecycle_requests = anyio.create_memory_object_stream[LifecycleRequest](math.inf)
 
     def __iter__(self) -> Iterator[Tenant]:
         """At start-up, the stored runs: all parked, and none new."""
@@ -35,7 +41,7 @@ class Tenants:
         return self._tenants.get(tenant_id or "")
 
     def add(self, tenant_id: str, client: Client, run: Run | None = None) -> Tenant:
-        tenant = Tenant(tenant_id, client, run, self._wants.send_nowait, self._is_held_back, self._services)
+        tenant = Tenant(tenant_id, client, run, self._wants.send_nowait, self._is_held_back, self._context)
         self._tenants[tenant_id] = tenant
         client.tenants.add(tenant_id)
         return tenant
@@ -49,12 +55,12 @@ class Tenants:
         return self.find(tenant_id) or self.add(tenant_id, client)
 
     def route_samples(self, epoch: int, link: Link) -> None:
-        self._services.route.epoch, self._services.route.link = epoch, link
+        self._context.route.epoch, self._context.route.link = epoch, link
         for tenant in self:
             tenant.sampling.offer()
 
     def stop_samples(self) -> None:
-        self._services.route.link = None
+        self._context.route.link = None
 
     async def attach(self, tenant_id: str, trainer: Link | None) -> None:
         """Give it a slot, pristine or from its snapshot, and open its lanes. A sampler needs no `trainer`.
@@ -69,10 +75,11 @@ class Tenants:
             assert trainer is not None
             run = self._store.runs.get(tenant_id)
             snapshot = self._store.folders.get(run.snapshot) if run.snapshot else None
-            await trainer.send(Attach(tenant_id, run.spec, snapshot)).result()
-            self._trainers[tenant_id] = trainer
-            if self.find(tenant_id) is not tenant:
-                return
+            await trainer.send(Attach(tenant_id, run.spec, snapshot), user=run.owner).result()
+        self._slots[tenant_id] = _Slot(tenant.client.owner, trainer if tenant.training else None)
+        if self.find(tenant_id) is not tenant:
+            return
+        if tenant.training and trainer:
             tenant.training.open(trainer)
         tenant.phase, tenant.is_new, tenant.is_expired = "attached", False, False
         tenant.sampling.open()
@@ -81,17 +88,17 @@ class Tenants:
         """Free its slot, and take its versions out of the sampler if one is up. Raises `WorkerLostError`."""
         if tenant := self.find(tenant_id):
             await self._park([tenant], save=save)
-        links = {self._trainers.pop(tenant_id, None), self._services.route.link}
-        for call in [link.send(Detach(tenant_id)) for link in links if link]:
+        owner, trainer = self._slots.pop(tenant_id, ("", None))
+        for call in [link.send(Detach(tenant_id), user=owner) for link in {trainer, self._context.route.link} if link]:
             await call.result()
 
     async def close_all(self, *, save: bool) -> None:
         """Park every tenant. Without `save`, the runtime has crashed. Never fails, and may be cancelled."""
-        culprit = None if save else self._services.admission.quarantine.crashed()
-        self._trainers.clear()
+        culprit = None if save else self._context.admission.quarantine.crashed()
+        self._slots.clear()
         await self._park(list(self), save=save)
         if culprit:
-            self._judge(culprit)
+            self._fail_if_struck_out(culprit)
 
     async def forget(self, tenant_id: str) -> None:
         """Drop all that is kept of a deleted tenant, but for its checkpoints."""
@@ -137,7 +144,7 @@ class Tenants:
 
     def shut(self) -> None:
         self._wants.close()
-        self.wanted.close()
+        self.lifecycle_requests.close()
 
     async def _park(self, tenants: list[Tenant], *, save: bool) -> None:
         attached = [tenant for tenant in tenants if tenant.phase == "attached"]
@@ -163,7 +170,7 @@ class Tenants:
         source = self.find(sample.entry.run_id)
         return bool(source and source.training and source.training.holds_back(sample))
 
-    def _judge(self, culprit: Job) -> None:
+    def _fail_if_struck_out(self, culprit: Job) -> None:
         error = ServerError(f"this request stopped the worker {culprit.strikes} times while it ran alone")
         tenant = self.find(culprit.lane.tenant)
         if culprit.pending and culprit.strikes >= _STRIKES:

@@ -11,7 +11,7 @@ from engine.records.training import ForwardBackward
 from engine.records.weights import AdapterSpec
 from engine.scheduling.compatibility import check_loadable, check_served
 from engine.scheduling.job import Job
-from engine.scheduling.lane import Services
+from engine.scheduling.lane import LaneContext
 from engine.scheduling.presence import Presence
 from engine.scheduling.settings import SchedulingSettings
 from engine.scheduling.tenants import Tenants
@@ -26,14 +26,14 @@ def run_id_of(session_id: str, model_seq: int) -> str:
 
 class Training:
     def __init__(
-        self, settings: SchedulingSettings, model: ModelInfo, presence: Presence, tenants: Tenants, services: Services
+        self, settings: SchedulingSettings, model: ModelInfo, presence: Presence, tenants: Tenants, context: LaneContext
     ) -> None:
         self._settings = settings
         self._model = model
         self._presence = presence
         self._tenants = tenants
-        self._store = services.store
-        self._futures = services.futures
+        self._store = context.store
+        self._futures = context.futures
 
     async def create(
         self,

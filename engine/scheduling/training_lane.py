@@ -18,10 +18,10 @@ from engine.records.requests import RunReady, StartRun
 from engine.records.training import Logprobs, Save, Stepped
 from engine.records.weights import Stored
 from engine.records.wire import Result
-from engine.scheduling.commands import changes_run, checkpoint_of, conclude, naming, to_command
+from engine.scheduling.commands import changes_run, checkpoint_of, conclude, to_command, with_path
 from engine.scheduling.futures import Future
-from engine.scheduling.job import Flight, Job, Waiting
-from engine.scheduling.lane import Lane, Services
+from engine.scheduling.job import Attempt, Job, Waiting
+from engine.scheduling.lane import Lane, LaneContext
 from engine.store import Run
 
 FIRST_SEQ = 0  # of the request that creates a run
@@ -36,9 +36,9 @@ def request_id_of(run_id: str, seq: int) -> str:
 
 class TrainingLane(Lane):
     def __init__(
-        self, run: Run, wake: Callable[[], None], on_failed_create: Callable[[], None], services: Services
+        self, run: Run, wake: Callable[[], None], on_failed_create: Callable[[], None], context: LaneContext
     ) -> None:
-        super().__init__(run.id, run.owner, wake, services, services.admission.training)
+        super().__init__(run.id, run.owner, wake, context, context.admission.training)
         self.run = run
         self.last_seq = run.last_seq
         self.step: int | None = None
@@ -75,7 +75,7 @@ class TrainingLane(Lane):
         if first and isinstance(first.request, StartRun):
             self._queue.popleft()
             del self.pending[first], self._journal[first]
-            self._services.futures.end(first, RunReady(self.run.id), replayable=False)
+            self._context.futures.end(first, RunReady(self.run.id), replayable=False)
         self.offer()
 
     def recall(self) -> None:
@@ -139,7 +139,7 @@ class TrainingLane(Lane):
     def erase(self) -> None:
         """Drop the journal of a run that is closed."""
         entries, self._journal = [job.entry for job in self._journal], {}
-        self._services.store.journal.drop(entries)
+        self._context.store.journal.drop(entries)
 
     def explain(self, job: Job) -> Waiting:
         if self.is_open and self._to_replay and job not in self.in_flight:
@@ -149,20 +149,20 @@ class TrainingLane(Lane):
     async def snapshot(self, leaving: bool) -> None:
         """Save the run as of the last job sent, and cut the journal there. If that fails, the journal still holds."""
         async with self._snapshotting:
-            link, store = self._link, self._services.store
+            link, store = self._link, self._context.store
             queued = set(self._queue)
             covered = [job for job in self._journal if job not in queued]
             self.changed_at = None
             if link is None or self._fault or not (covered or (leaving and self._has_versions)):
                 return
-            flights = list(self.in_flight.values())
+            attempts = list(self.in_flight.values())
             folder = store.folders.new()
             save = Save(self.tenant, str(folder), "gradients", "all" if leaving else "recent")
             try:
-                stored = await link.send(save).result()
+                stored = await link.send(save, user=self.owner).result()
                 assert isinstance(stored, Stored)
-                for flight in flights:
-                    await flight.landed.wait()
+                for attempt in attempts:
+                    await attempt.ended.wait()
                 if self._link is link and not self._fault:
                     self._commit_snapshot(stored, covered)
             except WarmloopError as error:
@@ -172,18 +172,18 @@ class TrainingLane(Lane):
                 store.folders.abandon(folder)
 
     def _commit_snapshot(self, stored: Stored, covered: list[Job]) -> None:
-        store = self._services.store
+        store = self._context.store
         with store.database.transaction():
             store.runs.set_snapshot(self.run, stored)
             store.journal.drop(job.entry for job in covered)
         for job in covered:
             self._journal.pop(job, None)
-        self._services.metrics.snapshots.inc()
-        self._services.metrics.snapshot_bytes.inc(stored.size_bytes)
+        self._context.metrics.snapshots.inc()
+        self._context.metrics.snapshot_bytes.inc(stored.size_bytes)
 
-    def _send(self, job: Job) -> Flight:
+    def _send(self, job: Job) -> Attempt:
         assert self._link is not None
-        store = self._services.store
+        store = self._context.store
         request = job.request or store.journal.request(job.entry)
         if not job.pending:
             self._replaying.add(job)
@@ -191,17 +191,19 @@ class TrainingLane(Lane):
         elif changes_run(request):
             self.changed_at = self.changed_at or time.monotonic()
         command = to_command(request, job.entry, self.run, store)
-        return Flight(self._link.send(command), Path(command.folder) if isinstance(command, Save) else None)
+        return Attempt(
+            self._link.send(command, user=self.owner), Path(command.folder) if isinstance(command, Save) else None
+        )
 
-    async def _follow(self, job: Job, flight: Flight) -> None:
+    async def _follow(self, job: Job, attempt: Attempt) -> None:
         answer: Result | WarmloopError
         try:
-            answer = await flight.call.result()
+            answer = await attempt.call.result()
         except WarmloopError as error:
             answer = error
-        if self.in_flight.get(job) is flight and not isinstance(answer, WorkerLostError):
-            self._land(job)
-            self._services.admission.quarantine.clear(job)
+        if self.in_flight.get(job) is attempt and not isinstance(answer, WorkerLostError):
+            self._end_attempt(job)
+            self._context.admission.quarantine.clear(job)
             job.strikes = 0
             self._has_versions |= job.entry.version is not None
             if job.pending:
@@ -209,29 +211,29 @@ class TrainingLane(Lane):
             else:
                 self._end_replay(job, answer)
             self._refill()
-        if flight.folder:
-            self._services.store.folders.abandon(flight.folder)
+        if attempt.folder:
+            self._context.store.folders.abandon(attempt.folder)
 
     def _end(self, job: Job, answer: Result | WarmloopError) -> None:
         assert job.request is not None
         if isinstance(answer, WarmloopError):
-            self.fail(job, naming(checkpoint_of(job.request, self.run), answer))
+            self.fail(job, with_path(checkpoint_of(job.request, self.run), answer))
             return
-        outcome, effect = conclude(job.request, job.entry, answer, self.run, self._services.store)
+        outcome, write_rows = conclude(job.request, job.entry, answer, self.run, self._context.store)
         replayable = changes_run(job.request)
         if isinstance(answer, Logprobs):
-            self._services.metrics.trained_tokens.inc(job.entry.tokens)
+            self._context.metrics.trained_tokens.inc(job.entry.tokens)
             if replayable:
                 self.losses.append(answer.loss / job.entry.tokens)
         elif isinstance(answer, Stepped):
             self.step = answer.step
         del self.pending[job]
-        if not (self._services.futures.end(job, outcome, replayable=replayable, effect=effect) and replayable):
+        if not (self._context.futures.end(job, outcome, replayable=replayable, write_rows=write_rows) and replayable):
             del self._journal[job]
 
     def _end_replay(self, job: Job, answer: Result | WarmloopError) -> None:
         self._to_replay -= 1
-        self._services.metrics.replayed.inc()
+        self._context.metrics.replayed.inc()
         if job.entry.version:
             # If that failed, the worker tells the samples that their version is gone.
             for sample in self._unbuilt.pop(job.entry.version):
@@ -245,10 +247,10 @@ class TrainingLane(Lane):
         if job.entry.version:
             self._unbuilt.setdefault(job.entry.version, [])
 
-    def _land(self, job: Job) -> None:
-        super()._land(job)
+    def _end_attempt(self, job: Job) -> None:
+        super()._end_attempt(job)
         self._replaying.discard(job)
 
     def _clear_suspects(self) -> None:
         for job in self._journal:
-            self._services.admission.quarantine.clear(job)
+            self._context.admission.quarantine.clear(job)

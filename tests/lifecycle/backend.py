@@ -19,7 +19,7 @@ class Backend:
 
     def __init__(self, script=()):
         self.script = iter(script)
-        self.breaches = []  # kept, since the runner turns a job's own assertion into a `Failed`
+        self.breaches = []  # kept, since the runner turns an effect's own assertion into a `Failed`
         self.allocated = {}
         self.published = []
         self.url = self.route = None
@@ -28,8 +28,8 @@ class Backend:
 
     @contextmanager
     def lifecycle(self, **settings):
-        wants, self.wanted = anyio.create_memory_object_stream(math.inf)
-        with wants, self.wanted:
+        wants, self.lifecycle_requests = anyio.create_memory_object_stream(math.inf)
+        with wants, self.lifecycle_requests:
             yield Lifecycle.open(LifecycleSettings(**settings), self, SimpleNamespace(tenants=self), self)
 
     def expect(self, holds, breach):

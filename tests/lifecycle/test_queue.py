@@ -88,7 +88,7 @@ async def test_each_transition_is_one_line_with_its_event_epoch_and_cause():
         ("Create", 1, "COLD", "A tenant needs a runtime."),
         ("Done StartRuntime", 1, "WARM_IDLE", "The runtime is up; only this row publishes a URL."),
         ("Done StartRuntime", 1, "SERVING_N_TENANTS", "A tenant has come."),
-        ("Done StartRuntime", 1, "SERVING_N_TENANTS", "Sampling needs only the original base weights."),
+        ("Done StartRuntime", 1, "SERVING_N_TENANTS", "Sampling needs no trainer."),
         ("Done Attach", 1, "SERVING_N_TENANTS", "The tenant has its slot."),
         ("RuntimeLost", 1, "DRAINING", "the worker was killed"),
     ]

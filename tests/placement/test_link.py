@@ -53,6 +53,12 @@ async def test_calls_are_pipelined_and_replies_find_them_in_any_order():
         assert [(await each.result()).step for each in pending] == list(range(50))
 
 
+async def test_a_call_and_its_cancellation_carry_the_user():
+    async with connected() as (link, peer):
+        link.send(Inspect(), user="ada").cancel()
+        assert [await peer.call(), await peer.call()] == [Call(0, Inspect(), "ada"), Call(1, Cancel(0), "ada")]
+
+
 @pytest.mark.parametrize(("tokens", "piece_bytes"), [(3, 1), (1_000_000, 70_001)])
 async def test_a_reply_may_arrive_in_any_pieces(tokens, piece_bytes):
     async with connected() as (link, peer):

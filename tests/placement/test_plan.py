@@ -2,18 +2,20 @@ from pathlib import Path
 
 import pytest
 
-from engine.placement.plan import Plan, vllm_share
+from engine.placement.plan import PlacementPlan, vllm_share
 from engine.placement.settings import PlacementSettings
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 
 
 def plan_for(**settings):
-    return Plan.of(PlacementSettings(**settings), WorkerSettings(**settings), Path("versions"), Path("scratch"))
+    return PlacementPlan.of(
+        PlacementSettings(**settings), WorkerSettings(**settings), Path("versions"), Path("scratch")
+    )
 
 
 @pytest.mark.parametrize(
-    ("settings", "seats", "vllm_seats"),
+    ("settings", "bundles", "vllm_bundles"),
     [
         ({"trainer_replicas": 3, "tensor_parallel_size": 2}, 3, []),
         ({"sampler": "vllm", "trainer_replicas": 3}, 3, [0]),
@@ -21,9 +23,9 @@ def plan_for(**settings):
         ({"sampler": "vllm", "sampler_replicas": 2, "trainer_replicas": 3, "sampler_gpus": "separate"}, 5, [3, 4]),
     ],
 )
-def test_vllm_shares_the_trainers_seats_or_follows_them(settings, seats, vllm_seats):
+def test_vllm_shares_the_trainers_bundles_or_follows_them(settings, bundles, vllm_bundles):
     plan = plan_for(**settings)
-    assert (plan.seats, list(plan.vllm_seats)) == (seats, vllm_seats)
+    assert (plan.bundles, list(plan.vllm_bundles)) == (bundles, vllm_bundles)
 
 
 @pytest.mark.parametrize(

@@ -83,11 +83,13 @@ class Worker:
     def __init__(self, epoch):
         self.epoch = epoch
         self.calls = deque()
+        self.sent = []  # each command, with its user
         self.slots = {}
         self.versions = {}
         self.is_dead = False
 
-    def send(self, command, on_progress=None):
+    def send(self, command, on_progress=None, *, user=""):
+        self.sent.append((command, user))
         call = Call(command, on_progress)
         if self.is_dead:
             call.settle(WorkerLostError("gone"))
@@ -218,8 +220,8 @@ class Rig:
 
     async def grant(self):
         await idle()
-        while self.tenants.wanted.statistics().current_buffer_used:
-            want = self.tenants.wanted.receive_nowait()
+        while self.tenants.lifecycle_requests.statistics().current_buffer_used:
+            want = self.tenants.lifecycle_requests.receive_nowait()
             if want.action == "delete":
                 await self.delete(want.tenant)
                 continue

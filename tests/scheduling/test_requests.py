@@ -141,7 +141,7 @@ async def test_a_run_created_from_a_damaged_checkpoint_fails_and_gives_up_its_sl
 async def test_a_refused_create_gives_the_reason_even_if_the_tenant_is_forgotten_first(tmp_path):
     async with Rig(tmp_path) as rig:
         request = await rig.scheduler.training.create(await rig.new_session(), 0, SPEC)
-        want = rig.tenants.wanted.receive_nowait()
+        want = rig.tenants.lifecycle_requests.receive_nowait()
         await rig.tenants.forget(want.tenant)
         rig.tenants.fail_lane(want.tenant, ConflictError("the runtime is taken"))
         assert (await rig.future(request)).outcome == Failure("user", "the runtime is taken")
@@ -242,3 +242,20 @@ async def test_an_abandoned_session_leaves_only_its_checkpoints(tmp_path):
         assert rig.store.runs.find(bare) is None
         with pytest.raises(UserError, match="is closed"):
             await rig.submit(run, step(run))
+
+
+async def test_every_command_names_its_user(tmp_path):
+    async with Rig(tmp_path) as rig:
+        for owner in ("ada", "bob"):
+            run = await rig.new_run(owner)
+            await rig.submit(run, batch(run, 1))
+            await rig.submit(run, step(run))
+            await rig.do(run, LoadCheckpoint((await rig.do(run, SaveCheckpoint("weights", "a"))).path, True))
+            await rig.outcome(await rig.ask((await rig.do(run, PublishSampler(0))).sampler_id))
+            await rig.snapshot(run)
+            for tenant in await rig.scheduler.finish_session(rig.store.runs.get(run).session_id, "success"):
+                await rig.delete(tenant)
+            kinds = {type(command).__name__ for command, _ in rig.worker.sent}
+            assert kinds == {"Attach", "ForwardBackward", "OptimStep", "Save", "Load", "Publish", "Sample", "Detach"}
+            assert {user for _, user in rig.worker.sent} == {owner}
+            rig.worker.sent.clear()

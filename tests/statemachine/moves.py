@@ -36,13 +36,13 @@ def operate(world, pick):
 
 
 def finish(world, pick):
-    if world.jobs:
-        world.finish(pick(world.jobs))
+    if world.effects:
+        world.finish(pick(world.effects))
 
 
 def fail(world, pick):
-    if jobs := [job for job in world.jobs if not isinstance(job, INFALLIBLE)]:
-        world.fail(pick(jobs))
+    if effects := [effect for effect in world.effects if not isinstance(effect, INFALLIBLE)]:
+        world.fail(pick(effects))
 
 
 def lose(world, pick):

@@ -58,8 +58,8 @@ def publish_again_for_the_trainer(data, _):
     data.emit(PublishUrl(data.runtime))
 
 
-def take_trained_weights_for_pristine(data, _):
-    data.tainted = False
+def share_a_dedicated_runtime(data, _):
+    data.dedicated = False
 
 
 def leave_the_pin_set(data, _):
@@ -72,7 +72,7 @@ def forgive_strikes(data, _):
 
 
 def keep_a_failed_create(data, failed):
-    data.tenants.change(failed.job.tenant, deleted=bool(data.tenants[failed.job.tenant].deletes))
+    data.tenants.change(failed.effect.tenant, deleted=bool(data.tenants[failed.effect.tenant].deletes))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def keep_a_failed_create(data, failed):
     [
         (actions.stop_trainer, drop_the_group_with_the_trainer),
         (actions.note_trainer_up, publish_again_for_the_trainer),
-        (actions.attach_full, take_trained_weights_for_pristine),
+        (actions.attach_full, share_a_dedicated_runtime),
         (actions.unpin, leave_the_pin_set),
         (actions.drain_and_strike, forgive_strikes),
         (actions.fail_tenant, keep_a_failed_create),
@@ -96,6 +96,6 @@ def test_a_mistaken_action_is_caught(action, mistake):
 
 def test_matching_completions_by_epoch_instead_of_ticket_is_caught():
     def of_this_epoch(data, report):
-        return report.job.epoch == data.epoch
+        return report.effect.epoch == data.epoch
 
     assert_caught([replace(r, when=[of_this_epoch if g is guards.awaited else g for g in r.when]) for r in TABLE])

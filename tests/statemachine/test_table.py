@@ -6,8 +6,9 @@ import pytest
 
 from statemachine.data import Data
 from statemachine.effects import Attach, Backoff, Release, StartRuntime, StartTrainer, StopTrainer
-from statemachine.events import Create, Delete, Done, Resume
+from statemachine.events import Create, Delete, Resume
 from statemachine.machine import Machine
+from statemachine.reports import Done
 from statemachine.tenants import Tenant, Tenants
 from statemachine.terms import Kind, Outcome, Policy, State
 from tests.statemachine.world import World, runtime_of
@@ -20,8 +21,8 @@ def serving(kind=Kind.LORA, **policy):
     return world
 
 
-def jobs(world):
-    return [type(job) for job in world.jobs]
+def effects(world):
+    return [type(effect) for effect in world.effects]
 
 
 COLD = (State.COLD, None, "off")
@@ -54,17 +55,17 @@ def test_a_warm_create_is_one_attach():
     world.delete("a")
     world.come_to_rest()
     world.create("b", Kind.LORA)
-    assert jobs(world) == [Attach]
+    assert effects(world) == [Attach]
 
 
 def test_the_next_trainer_waits_until_the_last_has_stopped():
     world = serving(prewarm=True, keep_warm=False)
     world.delete("a")
-    world.finish(*world.jobs)
+    world.finish(*world.effects)
     world.create("b", Kind.LORA)
-    assert jobs(world) == [StopTrainer]
-    world.finish(*world.jobs)
-    assert jobs(world) == [StartTrainer]
+    assert effects(world) == [StopTrainer]
+    world.finish(*world.effects)
+    assert effects(world) == [StartTrainer]
 
 
 def test_an_abandoned_run_neither_blocks_full_fine_tuning_nor_returns_into_it():
@@ -80,9 +81,9 @@ def test_an_abandoned_run_neither_blocks_full_fine_tuning_nor_returns_into_it():
 def test_a_stored_tenant_starts_nothing_until_it_asks():
     world = World(Policy(), stored=[("a", Kind.LORA, False)])
     world.expire("nobody")
-    assert not world.jobs
+    assert not world.effects
     world.resume("a")
-    assert jobs(world) == [StartRuntime]
+    assert effects(world) == [StartRuntime]
 
 
 def test_a_model_that_never_loads_fails_the_request_after_growing_pauses():
@@ -91,14 +92,14 @@ def test_a_model_that_never_loads_fails_the_request_after_growing_pauses():
     pauses = []
     for _ in range(3):
         assert create in world.pending
-        world.fail(*world.jobs)
-        assert jobs(world) == [Release, Backoff]
-        pauses.append(world.jobs[1].delay_s)
-        for job in list(world.jobs):
-            world.finish(job)
+        world.fail(*world.effects)
+        assert effects(world) == [Release, Backoff]
+        pauses.append(world.effects[1].delay_s)
+        for effect in list(world.effects):
+            world.finish(effect)
     assert world.outcomes[create] is Outcome.FAILED
     assert pauses == [0.1, 0.2, 0.4]
-    assert not (world.jobs or world.clients)
+    assert not (world.effects or world.clients)
 
 
 def lines_run_for_one_visit(crowd):
@@ -110,8 +111,8 @@ def lines_run_for_one_visit(crowd):
         for event in events:
             machine.handle(event)
         while machine.data.awaited:
-            _, job = next(reversed(machine.data.awaited.items()))
-            machine.handle(Done(job, runtime_of(job.epoch)))
+            _, effect = next(reversed(machine.data.awaited.items()))
+            machine.handle(Done(effect, runtime_of(effect.epoch)))
 
     run(*(Create(f"attached-{n}", Kind.LORA) for n in range(crowd)))
     lines = 0

@@ -8,24 +8,13 @@ from dataclasses import dataclass
 
 from statemachine import effects as fx
 from statemachine.data import Data
-from statemachine.events import (
-    Create,
-    Delete,
-    Done,
-    Expire,
-    Failed,
-    Prewarm,
-    Resume,
-    RuntimeLost,
-    Settle,
-    Shutdown,
-    Unload,
-)
+from statemachine.events import Create, Delete, Expire, Prewarm, Resume, Settle, Shutdown, Unload
 from statemachine.machine import Machine
+from statemachine.reports import Done, Failed, RuntimeLost
 from statemachine.row import Row
 from statemachine.table import ANY, TABLE
 from statemachine.tenants import Tenant, Tenants
-from statemachine.terms import Kind, Outcome, Runtime, State
+from statemachine.terms import Kind, Outcome, RuntimeInfo, State
 
 INFALLIBLE = (fx.Release, fx.IdleTimer, fx.Backoff)
 
@@ -39,7 +28,7 @@ class Client:
 
 
 def runtime_of(epoch):
-    return Runtime(epoch, f"group-{epoch}", f"tcp://proxy-{epoch}")
+    return RuntimeInfo(epoch, f"group-{epoch}", f"tcp://proxy-{epoch}")
 
 
 class World:
@@ -54,7 +43,7 @@ class World:
 
         self.pending = {}  # request -> faults it has sat through
         self.outcomes = {}
-        self.jobs = []
+        self.effects = []
         self.cancelled = []  # these may still end
         self.reported = []  # these may arrive again
         self.tickets = set()
@@ -66,7 +55,7 @@ class World:
         self.published = set()
         self.trainer = "off"
         self.slots = {}
-        self.base_trained = False
+        self.dedicated = False
         self.pinned = self.timer_fired = self.closing = self.exited = False
 
     # What clients do
@@ -127,48 +116,48 @@ class World:
 
     # What workers and timers do
 
-    def finish(self, job):
-        self.jobs.remove(job)
-        match job:
+    def finish(self, effect):
+        self.effects.remove(effect)
+        match effect:
             case fx.StartRuntime():
-                self.allocated.add(job.epoch)
-                self.live, self.timer_fired = job.epoch, False
+                self.allocated.add(effect.epoch)
+                self.live, self.timer_fired = effect.epoch, False
             case fx.StartTrainer():
                 self.trainer = "up"
             case fx.StopTrainer():
                 self.trainer = "off"
             case fx.Attach():
-                self.slots[job.tenant] = "attached"
-                self.clients[job.tenant].has_state = True
+                self.slots[effect.tenant] = "attached"
+                self.clients[effect.tenant].has_state = True
             case fx.Detach():
-                del self.slots[job.tenant]
+                del self.slots[effect.tenant]
             case fx.Release():
-                self.allocated.discard(job.epoch)
+                self.allocated.discard(effect.epoch)
             case fx.IdleTimer():
                 self.timer_fired = True
-        self._report(self._done(job))
+        self._report(self._done(effect))
 
-    def fail(self, job):
-        self.jobs.remove(job)
-        if isinstance(job, fx.Attach):
-            del self.slots[job.tenant]
-        self._report(Failed(job, cause="it broke"), fault=not isinstance(job, fx.Attach))
+    def fail(self, effect):
+        self.effects.remove(effect)
+        if isinstance(effect, fx.Attach):
+            del self.slots[effect.tenant]
+        self._report(Failed(effect, cause="it broke"), fault=not isinstance(effect, fx.Attach))
 
     def lose(self, epoch):
         real = epoch == self.epoch and bool(self.live or self._running(fx.StartRuntime))
         self._deliver(RuntimeLost(epoch, cause="it broke"), fault=real, stale=not real)
 
-    def end_late(self, job, succeeds):
-        self.cancelled.remove(job)
-        if succeeds and isinstance(job, fx.StartRuntime | fx.StartTrainer):
-            self.allocated.add(job.epoch)
-        self._report(self._done(job) if succeeds else Failed(job), stale=True)
+    def end_late(self, effect, succeeds):
+        self.cancelled.remove(effect)
+        if succeeds and isinstance(effect, fx.StartRuntime | fx.StartTrainer):
+            self.allocated.add(effect.epoch)
+        self._report(self._done(effect) if succeeds else Failed(effect), stale=True)
 
     def repeat(self, report):
         self._deliver(report, stale=True)
 
-    def _done(self, job):
-        return Done(job, runtime_of(job.epoch) if isinstance(job, fx.StartRuntime) else None)
+    def _done(self, effect):
+        return Done(effect, runtime_of(effect.epoch) if isinstance(effect, fx.StartRuntime) else None)
 
     def _report(self, report, **how):
         self.reported.append(report)
@@ -177,10 +166,10 @@ class World:
     def come_to_rest(self, timers=False):
         """Without new requests or faults, activity ends, and in the state that the settings promise."""
         for _ in range(100):
-            jobs = [job for job in self.jobs if timers or not isinstance(job, fx.IdleTimer)]
-            if not jobs:
+            effects = [effect for effect in self.effects if timers or not isinstance(effect, fx.IdleTimer)]
+            if not effects:
                 return self._check_rest()
-            self.finish(jobs[0])
+            self.finish(effects[0])
         raise AssertionError("activity never ends")
 
     # Carrying out effects
@@ -207,16 +196,16 @@ class World:
         return False
 
     def _carry_out(self, effect):
-        if isinstance(effect, fx.Job):
+        if isinstance(effect, fx.SlowEffect):
             assert effect.ticket not in self.tickets and not self.exited
             self._begin(effect)
             self.tickets.add(effect.ticket)
-            self.jobs.append(effect)
+            self.effects.append(effect)
         match effect:
-            case fx.Cancel(job):
-                assert job in self.jobs and not isinstance(job, fx.Release)
-                self.jobs.remove(job)
-                self.cancelled.append(job)
+            case fx.Cancel(slow):
+                assert slow in self.effects and not isinstance(slow, fx.Release)
+                self.effects.remove(slow)
+                self.cancelled.append(slow)
             case fx.Discard(epoch):
                 assert epoch != self.live, "the live runtime was discarded"
                 self.allocated.discard(epoch)
@@ -237,35 +226,35 @@ class World:
                 del self.pending[effect.request]
                 self.outcomes[effect.request] = effect.outcome
             case fx.Exit():
-                assert self.closing and not (self.exited or self.pending or self.jobs or self.allocated)
+                assert self.closing and not (self.exited or self.pending or self.effects or self.allocated)
                 self.exited = True
 
-    def _begin(self, job):
-        if isinstance(job, fx.StartRuntime):
-            assert not (self.allocated or self.jobs), "runtimes overlap, or the backoff was skipped"
-            assert job.epoch > self.epoch
+    def _begin(self, effect):
+        if isinstance(effect, fx.StartRuntime):
+            assert not (self.allocated or self.effects), "runtimes overlap, or the backoff was skipped"
+            assert effect.epoch > self.epoch
             assert self.pinned or self._waiting(), "a start without a reason"
-            self.epoch = job.epoch
+            self.epoch = effect.epoch
             self.pinned |= self.policy.prewarm
-        elif isinstance(job, fx.Release):
-            self._begin_release(job)
-        elif isinstance(job, fx.Backoff):
-            assert self._fault and job.delay_s > 0
+        elif isinstance(effect, fx.Release):
+            self._begin_release(effect)
+        elif isinstance(effect, fx.Backoff):
+            assert self._fault and effect.delay_s > 0
         else:
-            assert job.epoch == self.live and self.url, "work for a runtime that is not live"
-            self._begin_inside(job)
+            assert effect.epoch == self.live and self.url, "work for a runtime that is not live"
+            self._begin_inside(effect)
 
-    def _begin_release(self, job):
-        assert job.epoch == self.epoch and not (self.url or self.jobs)
+    def _begin_release(self, effect):
+        assert effect.epoch == self.epoch and not (self.url or self.effects)
         assert self.live or self._fault or any(isinstance(j, fx.StartRuntime) for j in self.cancelled[-1:])
-        spoilt = self.base_trained and not self.slots
+        spent = self.dedicated and not self.slots
         unwanted = not (self.slots or self._waiting() or self.pinned or self._lingering)
-        assert self._fault or self._asked(Unload, Shutdown) or spoilt or unwanted, "a release without a reason"
-        assert job.save != self._fault
-        self.live, self.trainer, self.slots, self.base_trained = None, "off", {}, False
+        assert self._fault or self._asked(Unload, Shutdown) or spent or unwanted, "a release without a reason"
+        assert effect.save != self._fault
+        self.live, self.trainer, self.slots, self.dedicated = None, "off", {}, False
 
-    def _begin_inside(self, job):
-        match job:
+    def _begin_inside(self, effect):
+        match effect:
             case fx.StartTrainer():
                 assert self.trainer == "off", "two trainers"
                 assert self._trains(self._waiting())
@@ -276,18 +265,18 @@ class World:
             case fx.Attach(tenant=tenant):
                 client = self.clients[tenant]
                 assert tenant in self._waiting() and tenant not in self.slots
-                assert not self.base_trained, "attached to trained base weights"
+                assert not self.dedicated, "attached to a full fine-tune's runtime"
                 assert client.kind is Kind.SAMPLER or self.trainer == "up"
                 assert client.kind is not Kind.FULL or not self.slots, "full fine-tuning shares the runtime"
                 self.slots[tenant] = "attaching"
-                self.base_trained = client.kind is Kind.FULL
+                self.dedicated = client.kind is Kind.FULL
             case fx.Detach(tenant=tenant):
                 client = self.clients[tenant]
                 assert self.slots[tenant] == "attached" and (client.away or client.deleted)
-                assert job.save == (self._trains([tenant]) and not client.deleted)
+                assert effect.save == (self._trains([tenant]) and not client.deleted)
                 self.slots[tenant] = "detaching"
             case fx.IdleTimer():
-                assert job.delay_s == self.policy.idle_timeout_s
+                assert effect.delay_s == self.policy.idle_timeout_s
 
     def _check_reply(self, request, outcome):
         assert request in self.pending, "answered twice"
@@ -302,7 +291,7 @@ class World:
             case Create() | Resume(), Outcome.GONE:
                 assert self.clients[party].deleted
             case Create() | Resume(), Outcome.FAILED:
-                assert party in self._struck_out or self._event.job.tenant == party
+                assert party in self._struck_out or self._event.effect.tenant == party
                 self.clients[party].deleted = not self.clients[party].has_state
             case Prewarm(), Outcome.OK:
                 assert self.url
@@ -331,7 +320,7 @@ class World:
             self.timer_fired = False
         idling = self.state is State.WARM_IDLE and self._lingering and self.policy.idle_timeout_s is not None
         assert len(self._running(fx.IdleTimer)) == idling
-        assert self.allocated <= {self.live, *(job.epoch for job in self._running(fx.Release))}, "a start leaked"
+        assert self.allocated <= {self.live, *(effect.epoch for effect in self._running(fx.Release))}, "a start leaked"
         assert not any(self.clients[tenant].deleted for tenant in self._waiting())
         assert not any(self._party(request) in self._struck_out - {None} for request in self.pending), "waits for ever"
         assert not (self.closing and (self._waiting() or self._asked(Prewarm)))
@@ -343,7 +332,7 @@ class World:
         assert self.exited == self.closing
         assert self.live or not self.pinned
         if self.live and not self.slots:
-            assert not self.base_trained, "the runtime survived full fine-tuning"
+            assert not self.dedicated, "the runtime survived full fine-tuning"
             assert self._lingering or (self.pinned and self.trainer == "off")
 
     @property
@@ -364,7 +353,7 @@ class World:
         return any(isinstance(request, kinds) for request in self.pending)
 
     def _running(self, kind):
-        return [job for job in self.jobs if isinstance(job, kind)]
+        return [effect for effect in self.effects if isinstance(effect, kind)]
 
     def _trains(self, tenants):
         return any(self.clients[tenant].kind is not Kind.SAMPLER for tenant in tenants)

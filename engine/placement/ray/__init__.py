@@ -1,1 +1,1 @@
-"""Seats as Ray actors in a placement group. Importing `connection` does not import Ray."""
+"""Bundles as Ray actors in a placement group. Importing `connection` does not import Ray."""

@@ -10,9 +10,9 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from engine.placement.plan import Plan
+from engine.placement.plan import PlacementPlan
 from engine.placement.ray.group import RayGroup
-from engine.placement.ray.node import Needs, lacks
+from engine.placement.ray.node import NodeRequirements, check_node
 from engine.records.errors import StartupError
 
 # For a Python process to start on a busy node.
@@ -20,33 +20,33 @@ _NODE_DEADLINE_S = 120
 
 
 class RayCluster:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: PlacementPlan) -> None:
         self._plan = plan
-        self._needs = Needs(
+        self._requirements = NodeRequirements(
             marker=plan.scratch_dir / f"marker-{secrets.token_hex(8)}",
             model_folder=Path(plan.worker.base_model) if Path(plan.worker.base_model).is_dir() else None,
-            vllm_executable=plan.settings.vllm_executable if plan.vllm_seats else None,
+            vllm_executable=plan.settings.vllm_executable if plan.vllm_bundles else None,
         )
 
     async def check(self) -> None:
         """Refuse at start-up what would fail every runtime, or only those that land on the wrong node."""
         try:
-            self._needs.marker.parent.mkdir(parents=True, exist_ok=True)
-            self._needs.marker.touch()
+            self._requirements.marker.parent.mkdir(parents=True, exist_ok=True)
+            self._requirements.marker.touch()
         except OSError as error:
-            raise StartupError(f"{self._needs.marker.parent} cannot be written to: {error.strerror}") from error
-        bundle = await anyio.to_thread.run_sync(self._bundle)
+            raise StartupError(f"{self._requirements.marker.parent} cannot be written to: {error.strerror}") from error
+        resources = await anyio.to_thread.run_sync(self._bundle_resources)
         nodes = [node for node in await anyio.to_thread.run_sync(ray.nodes) if node["Alive"]]
-        room = {node["NodeID"]: _seats_in(node["Resources"], bundle) for node in nodes}
-        if not self._plan.settings.ray_address and sum(room.values()) < self._plan.seats:  # It cannot grow.
-            raise StartupError(await anyio.to_thread.run_sync(self._no_room, bundle))
+        room = {node["NodeID"]: _bundles_in(node["Resources"], resources) for node in nodes}
+        if not self._plan.settings.ray_address and sum(room.values()) < self._plan.bundles:  # It cannot grow.
+            raise StartupError(await anyio.to_thread.run_sync(self._no_room, resources))
 
         checks = [
-            ray.remote(lacks)
+            ray.remote(check_node)
             .options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False))
-            .remote(self._needs)
-            for node_id, seats in room.items()
-            if seats
+            .remote(self._requirements)
+            for node_id, bundles in room.items()
+            if bundles
         ]
         try:
             with anyio.fail_after(_NODE_DEADLINE_S):
@@ -56,15 +56,15 @@ class RayCluster:
 
     async def reserve(self) -> RayGroup:
         with anyio.CancelScope(shield=True):  # A group that is made must be known, or nobody would remove it.
-            bundle = await anyio.to_thread.run_sync(self._bundle)
-            group = await anyio.to_thread.run_sync(RayGroup, bundle, self._plan.seats)
+            resources = await anyio.to_thread.run_sync(self._bundle_resources)
+            group = await anyio.to_thread.run_sync(RayGroup, resources, self._plan.bundles)
         try:
             with anyio.move_on_after(self._plan.settings.ray_timeout) as waiting:
                 await group.placed()
             if waiting.cancelled_caught:
-                raise StartupError(await anyio.to_thread.run_sync(self._no_room, bundle))
+                raise StartupError(await anyio.to_thread.run_sync(self._no_room, resources))
             with anyio.fail_after(_NODE_DEADLINE_S):
-                _refuse(await group.occupy(self._needs))  # Nodes may have joined since start-up.
+                _refuse(await group.start_actors(self._requirements))  # Nodes may have joined since start-up.
         except BaseException as error:
             await group.release()
             if isinstance(error, RayError | TimeoutError):
@@ -72,36 +72,36 @@ class RayCluster:
             raise
         return group
 
-    def _bundle(self) -> dict[str, int]:
+    def _bundle_resources(self) -> dict[str, int]:
         plan, total = self._plan, ray.cluster_resources()
         devices = plan.worker.tensor_parallel_size
-        share = devices if plan.settings.ray_address else max(1, int(total.get("CPU", 0)) // plan.seats)
-        bundle = {"CPU": plan.settings.ray_cpus or share}
+        share = devices if plan.settings.ray_address else max(1, int(total.get("CPU", 0)) // plan.bundles)
+        resources = {"CPU": plan.settings.ray_cpus or share}
         if plan.worker.device == "cuda" or (plan.worker.device == "auto" and total.get("GPU")):
-            bundle["GPU"] = devices
-        return bundle
+            resources["GPU"] = devices
+        return resources
 
-    def _no_room(self, bundle: Mapping[str, int]) -> str:
+    def _no_room(self, resources: Mapping[str, int]) -> str:
         total, free = ray.cluster_resources(), ray.available_resources()
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        asked = " and ".join(f"{count} {kind}" for kind, count in bundle.items())
+        asked = " and ".join(f"{count} {kind}" for kind, count in resources.items())
         has = " and ".join(
             f"{total.get(kind, 0):g} {kind} ({free.get(kind, 0):g} free, "
             f"at most {max(node.get(kind, 0) for node in nodes):g} on a node)"
-            for kind in bundle
+            for kind in resources
         )
         return (
-            f"the placement group does not fit: it asks for {self._plan.seats} x ({asked} on one node), "
+            f"the placement group does not fit: it asks for {self._plan.bundles} x ({asked} on one node), "
             f"and the Ray cluster has {has}"
         )
 
 
-def _seats_in(resources: Mapping[str, float], bundle: Mapping[str, int]) -> int:
-    return min(int(resources.get(kind, 0)) // count for kind, count in bundle.items())
+def _bundles_in(node: Mapping[str, float], resources: Mapping[str, int]) -> int:
+    return min(int(node.get(kind, 0)) // count for kind, count in resources.items())
 
 
-def _refuse(lacking: list[str | None]) -> None:
-    for problem in lacking:
+def _refuse(problems: list[str | None]) -> None:
+    for problem in problems:
         if problem:
             raise StartupError(problem)
 

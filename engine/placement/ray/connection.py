@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from engine.placement.child import Child
 from engine.placement.group import Cluster
-from engine.placement.plan import Plan
+from engine.placement.plan import PlacementPlan
 from engine.placement.threads import in_thread
 from engine.records.errors import StartupError
 
@@ -37,7 +37,7 @@ class HeadLaunch(BaseModel):
 
 
 @asynccontextmanager
-async def open_ray(plan: Plan) -> AsyncIterator[Cluster]:
+async def open_ray(plan: PlacementPlan) -> AsyncIterator[Cluster]:
     if not importlib.util.find_spec("ray"):
         raise StartupError("--placement ray needs Ray; install it with: pip install ray")
     for name, value in QUIET_RAY.items():
@@ -55,12 +55,12 @@ async def open_ray(plan: Plan) -> AsyncIterator[Cluster]:
 
 
 @asynccontextmanager
-async def _private_ray(plan: Plan) -> AsyncIterator[str]:
+async def _private_ray(plan: PlacementPlan) -> AsyncIterator[str]:
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
         raise StartupError("this program is already connected to Ray; set ray_address to that cluster's address")
     # Ray would otherwise leave a token in the home folder, and take it for that of any cluster joined later.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
-    launch = HeadLaunch(cpus=max(os.cpu_count() or 1, plan.seats))
+    launch = HeadLaunch(cpus=max(os.cpu_count() or 1, plan.bundles))
     head = Child("Ray", "engine.placement.ray.head", launch.model_dump_json(), {})
     try:
         await asyncio.wrap_future(in_thread(lambda: importlib.import_module("ray")))  # while the head starts
@@ -81,7 +81,7 @@ async def _joined(address: str, timeout_s: float) -> AsyncIterator[None]:
         return
     try:
         with anyio.fail_after(timeout_s):
-            await _knock(address)
+            await _check_reachable(address)
             # Off the main thread, Ray leaves SIGTERM alone.
             await asyncio.wrap_future(in_thread(lambda: ray.init(address, logging_level=logging.ERROR)))
     except TimeoutError:
@@ -98,7 +98,7 @@ async def _joined(address: str, timeout_s: float) -> AsyncIterator[None]:
             await asyncio.wrap_future(in_thread(ray.shutdown))
 
 
-async def _knock(address: str) -> None:
+async def _check_reachable(address: str) -> None:
     """Ray itself would retry a wrong address for minutes."""
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal():

@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from engine.placement.child import STOP_DEADLINE_S
-from engine.placement.ray.node import Needs, SeatActor
+from engine.placement.ray.node import BundleActor, NodeRequirements
 from engine.placement.threads import in_thread
 from engine.records.errors import StartupError
 from engine.records.launch import Launched
@@ -19,7 +19,7 @@ from engine.records.launch import Launched
 _REMOVE_DEADLINE_S = 10
 
 
-class RaySeat:
+class RayBundle:
     first_device = 0
 
     def __init__(self, actor: Any, host: str) -> None:
@@ -61,26 +61,26 @@ class RaySeat:
 
 
 class RayGroup:
-    def __init__(self, bundle: Mapping[str, int], seats: int) -> None:
+    def __init__(self, resources: Mapping[str, int], count: int) -> None:
         """Blocks while Ray registers the group."""
-        self._bundle = bundle
-        self._group = ray.util.placement_group([dict(bundle) for _ in range(seats)], strategy="PACK")
+        self._bundle_resources = resources
+        self._group = ray.util.placement_group([dict(resources) for _ in range(count)], strategy="PACK")
         self.id: str = self._group.id.hex()
-        self.seats: list[RaySeat] = []
+        self.bundles: list[RayBundle] = []
 
     async def placed(self) -> None:
         await self._group.ready()
 
-    async def occupy(self, needs: Needs) -> list[str | None]:
+    async def start_actors(self, requirements: NodeRequirements) -> list[str | None]:
         """Start the actors, and return what each one's node lacks."""
-        actors = await anyio.to_thread.run_sync(self._start_actors)
-        surveys = await asyncio.gather(*(actor.survey.remote(needs) for actor in actors))
-        self.seats = [RaySeat(actor, host) for actor, (host, _) in zip(actors, surveys, strict=True)]
-        return [lacking for _, lacking in surveys]
+        actors = await anyio.to_thread.run_sync(self._create_actors)
+        nodes = await asyncio.gather(*(actor.describe_node.remote(requirements) for actor in actors))
+        self.bundles = [RayBundle(actor, host) for actor, (host, _) in zip(actors, nodes, strict=True)]
+        return [problem for _, problem in nodes]
 
     async def lost(self) -> str:
         """Removing the group and losing a node both kill actors, so watching those is enough."""
-        watchers = [asyncio.create_task(seat.lost()) for seat in self.seats]
+        watchers = [asyncio.create_task(bundle.lost()) for bundle in self.bundles]
         try:
             ended, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -93,12 +93,12 @@ class RayGroup:
         with anyio.move_on_after(_REMOVE_DEADLINE_S, shield=True), suppress(RayError):
             await asyncio.wrap_future(in_thread(lambda: ray.util.remove_placement_group(self._group)))
 
-    def _start_actors(self) -> list[Any]:
-        actor_class = ray.remote(SeatActor)
+    def _create_actors(self) -> list[Any]:
+        actor_class = ray.remote(BundleActor)
         return [
             actor_class.options(
-                num_cpus=self._bundle["CPU"],
-                num_gpus=self._bundle.get("GPU", 0),
+                num_cpus=self._bundle_resources["CPU"],
+                num_gpus=self._bundle_resources.get("GPU", 0),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
             ).remote()
             for index in range(self._group.bundle_count)

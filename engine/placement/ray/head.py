@@ -7,21 +7,21 @@ import tempfile
 import ray
 import ray._private.node
 
+from engine.placement.parent_watchdog import answer
 from engine.placement.ray.connection import HeadLaunch
-from engine.placement.tether import answer
 from engine.records.launch import Launched
 
 _SMALLEST_OBJECT_STORE_BYTES = 80 << 20  # No tensor goes through Ray.
 
 
-def forgo_dashboard() -> None:
+def disable_dashboard() -> None:
     """Even with the dashboard and usage statistics off, that process would query cloud metadata addresses."""
     ray._private.node.Node.start_api_server = lambda *_args, **_kwargs: None
 
 
 def main() -> None:
     launch = HeadLaunch.model_validate_json(input())
-    forgo_dashboard()
+    disable_dashboard()
     # Not under the data folder: Ray keeps sockets here, whose paths may have 107 bytes at most.
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as folder:
         try:

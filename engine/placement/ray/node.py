@@ -7,40 +7,41 @@ from pathlib import Path
 import anyio
 import ray
 
-from engine.placement.local import LocalSeat
+from engine.placement.local import LocalBundle
 from engine.placement.vllm.command import find_vllm
 from engine.records.errors import StartupError
 
 
 @dataclass(frozen=True)
-class Needs:
+class NodeRequirements:
     marker: Path  # a file that the server has just made in its data folder
     model_folder: Path | None
     vllm_executable: str | None
 
 
-def lacks(needs: Needs) -> str | None:
+def check_node(requirements: NodeRequirements) -> str | None:
+    """Returns what this node lacks, if anything."""
     node = f"the Ray node {socket.gethostname()} ({ray.util.get_node_ip_address()})"
-    if not needs.marker.exists():
+    if not requirements.marker.exists():
         return (
-            f"{node} does not see the server's files in {needs.marker.parent}; "
+            f"{node} does not see the server's files in {requirements.marker.parent}; "
             "put --data-dir on a disk that every node mounts at the same path"
         )
-    if needs.model_folder and not needs.model_folder.is_dir():
-        return f"{node} has no folder {needs.model_folder}; put --base-model on a shared disk, or use a Hub name"
-    if needs.vllm_executable:
+    if requirements.model_folder and not requirements.model_folder.is_dir():
+        return f"{node} has no folder {requirements.model_folder}; put --base-model on a shared disk, or use a Hub name"
+    if requirements.vllm_executable:
         try:
-            find_vllm(needs.vllm_executable)
+            find_vllm(requirements.vllm_executable)
         except StartupError as error:
             return f"on {node}, {error}"
     return None
 
 
-class SeatActor(LocalSeat):
+class BundleActor(LocalBundle):
     """Its children see only the GPUs of its bundle, and end with it, because it holds their stdin."""
 
-    async def survey(self, needs: Needs) -> tuple[str, str | None]:
-        return ray.util.get_node_ip_address(), lacks(needs)
+    async def describe_node(self, requirements: NodeRequirements) -> tuple[str, str | None]:
+        return ray.util.get_node_ip_address(), check_node(requirements)
 
     async def live(self) -> None:
         """Never returns, so the call fails when the actor dies."""

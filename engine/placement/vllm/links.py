@@ -22,10 +22,12 @@ class WritingLink:
     def __init__(self, trainer: Link) -> None:
         self._trainer = trainer
 
-    def send(self, command: Command, on_progress: Callable[[Progress], None] | None = None) -> Pending:
+    def send(
+        self, command: Command, on_progress: Callable[[Progress], None] | None = None, *, user: str = ""
+    ) -> Pending:
         if isinstance(command, Publish):
             command = msgspec.structs.replace(command, write=True)
-        return self._trainer.send(command, on_progress)
+        return self._trainer.send(command, on_progress, user=user)
 
 
 class FallbackLink:
@@ -36,11 +38,13 @@ class FallbackLink:
         self._running_worker = running_worker
         self._last_worker: Link | None = None
 
-    def send(self, command: Command, on_progress: Callable[[Progress], None] | None = None) -> Pending:
+    def send(
+        self, command: Command, on_progress: Callable[[Progress], None] | None = None, *, user: str = ""
+    ) -> Pending:
         if isinstance(command, Detach) and self._last_worker:  # It holds the versions that it sampled from.
-            self._last_worker.send(command)
-        pending = self._proxy.send(command, on_progress)
-        return _Fallback(pending, command, on_progress, self._worker) if isinstance(command, Sample) else pending
+            self._last_worker.send(command, user=user)
+        pending = self._proxy.send(command, on_progress, user=user)
+        return _Fallback(pending, command, on_progress, user, self._worker) if isinstance(command, Sample) else pending
 
     async def _worker(self) -> Link:
         self._last_worker = await self._running_worker()
@@ -53,9 +57,11 @@ class _Fallback:
         pending: Pending,
         sample: Sample,
         on_progress: Callable[[Progress], None] | None,
+        user: str,
         worker: Callable[[], Awaitable[Link]],
     ) -> None:
         self._pending = pending
+        self._user = user
         self._cancelled = False
         self._task = asyncio.create_task(self._run(sample, on_progress, worker))
         self._task.add_done_callback(lambda task: task.cancelled() or task.exception())  # Nobody need ask for it.
@@ -81,7 +87,7 @@ class _Fallback:
             link = await worker()
         except StartupError as error:
             raise ServerError(f"{declined}, and no worker could be started for it: {error}") from error
-        self._pending = link.send(sample, on_progress)
+        self._pending = link.send(sample, on_progress, user=self._user)
         if self._cancelled:
             self._pending.cancel()
         return await self._pending.result()

@@ -10,7 +10,7 @@ import anyio
 import httpx
 
 from engine.placement.group import LOOPBACK
-from engine.placement.tether import answer, read_request
+from engine.placement.parent_watchdog import answer, read_request
 from engine.placement.vllm.command import ProxyLaunch
 from engine.placement.vllm.replicas import Replicas
 from engine.records.base import decode

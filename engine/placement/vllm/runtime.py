@@ -4,11 +4,11 @@ from pathlib import Path
 
 import anyio
 
-from engine.placement.crew import Member
-from engine.placement.group import Group
+from engine.placement.group import PlacementGroup
 from engine.placement.interface import Link
-from engine.placement.local import LocalSeat
-from engine.placement.plan import Plan
+from engine.placement.local import LocalBundle
+from engine.placement.plan import PlacementPlan
+from engine.placement.processes import ProcessSpec
 from engine.placement.runtime import GroupRuntime, open_trainer
 from engine.placement.vllm.command import REGISTERED_PER_BATCHED, ProxyLaunch, ReplicaLaunch
 from engine.placement.vllm.links import FallbackLink, WritingLink
@@ -21,10 +21,10 @@ class VllmRuntime(GroupRuntime):
 
     _sampler: Link
 
-    def __init__(self, plan: Plan, epoch: int, group: Group) -> None:
+    def __init__(self, plan: PlacementPlan, epoch: int, group: PlacementGroup) -> None:
         super().__init__(plan, epoch, group)
-        self._samplers = self._new_crew()
-        self._workers = self._new_crew()
+        self._samplers = self._new_process_set()
+        self._workers = self._new_process_set()
         self._worker_link: Link | None = None
         self._changing_workers = anyio.Lock()
         self._starting = anyio.CancelScope()
@@ -35,7 +35,7 @@ class VllmRuntime(GroupRuntime):
         plan = self._plan
         blank_adapter = self._new_folder()
         stage_blank(blank_adapter)
-        urls = await self._samplers.launch([self._replica(seat, blank_adapter) for seat in plan.vllm_seats])
+        urls = await self._samplers.launch([self._replica(bundle, blank_adapter) for bundle in plan.vllm_bundles])
         launch = ProxyLaunch(
             epoch=self.epoch,
             secret=self._secret,
@@ -43,7 +43,7 @@ class VllmRuntime(GroupRuntime):
             folder=self._new_folder(),
             registered_versions=plan.settings.vllm_max_adapters * REGISTERED_PER_BATCHED,
         )
-        proxy = Member("the vLLM proxy", LocalSeat(), "engine.placement.vllm.proxy", launch)
+        proxy = ProcessSpec("the vLLM proxy", LocalBundle(), "engine.placement.vllm.proxy", launch)
         (self.proxy_url,) = await self._samplers.launch([proxy])
         link = await self._samplers.connect(self.proxy_url, self._secret)
         self._sampler = FallbackLink(link, self._running_workers)
@@ -89,15 +89,17 @@ class VllmRuntime(GroupRuntime):
                 raise WorkerLostError("the runtime was released")
             return self._worker_link
 
-    def _replica(self, seat_index: int, blank_adapter: Path) -> Member:
+    def _replica(self, bundle_index: int, blank_adapter: Path) -> ProcessSpec:
         plan = self._plan
-        seat = self._group.seats[seat_index]
+        bundle = self._group.bundles[bundle_index]
         launch = ReplicaLaunch(
             settings=plan.settings,
             worker=plan.worker,
             secret=self._secret,
-            host=seat.host,
-            first_device=seat.first_device,
+            host=bundle.host,
+            first_device=bundle.first_device,
             blank_adapter=blank_adapter,
         )
-        return Member(f"vLLM replica {plan.vllm_seats.index(seat_index)}", seat, "engine.placement.vllm.serve", launch)
+        return ProcessSpec(
+            f"vLLM replica {plan.vllm_bundles.index(bundle_index)}", bundle, "engine.placement.vllm.serve", launch
+        )

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import httpx
 
-from engine.placement.tether import answer, read_request
+from engine.placement.parent_watchdog import answer, read_request
 from engine.placement.threads import in_thread
 from engine.placement.vllm.command import ReplicaLaunch, arguments, environment
 from engine.records.errors import StartupError

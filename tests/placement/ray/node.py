@@ -15,9 +15,9 @@ def main(cpus, gpus, folder, head_address=None):
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    from engine.placement.ray.head import forgo_dashboard
+    from engine.placement.ray.head import disable_dashboard
 
-    forgo_dashboard()
+    disable_dashboard()
     prompt_and_frugal = {
         "health_check_initial_delay_ms": 0,
         "health_check_period_ms": 500,

@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 from pydantic import BaseModel
 
-from engine.placement.group import Seat
+from engine.placement.group import DeviceBundle
 from engine.placement.link import TcpLink
 from engine.records.errors import StartupError
 
@@ -17,34 +17,34 @@ _EXIT_FOLLOWS_WITHIN_S = 0.5
 
 
 @dataclass(frozen=True)
-class Member:
+class ProcessSpec:
     name: str
-    seat: Seat
+    bundle: DeviceBundle
     module: str
     request: BaseModel
     env_defaults: Mapping[str, str] = field(default_factory=dict)
     listens: bool = True
 
 
-class Crew:
+class ProcessSet:
     """Once connected, it tells `on_loss` of anything that ends unasked. Its owner always calls `stop`."""
 
     def __init__(self, on_loss: Callable[[str], None]) -> None:
         self._on_loss = on_loss
-        self._members: list[Member] = []
+        self._specs: list[ProcessSpec] = []
         self._watchers: list[asyncio.Task[str]] = []
         self._link: TcpLink | None = None
         self.pids: tuple[int, ...] = ()
 
-    async def launch(self, members: list[Member]) -> list[str]:
+    async def launch(self, specs: list[ProcessSpec]) -> list[str]:
         """Start them all at once, and return the URLs of those that listen. The first failure ends the wait."""
-        for member in members:
-            self._members.append(member)
-            request = member.request.model_dump_json()
-            self.pids += (await member.seat.spawn(member.name, member.module, request, member.env_defaults),)
+        for spec in specs:
+            self._specs.append(spec)
+            request = spec.request.model_dump_json()
+            self.pids += (await spec.bundle.spawn(spec.name, spec.module, request, spec.env_defaults),)
 
-        answers = [asyncio.create_task(member.seat.launched(member.name)) for member in members]
-        needed = [answer for answer, member in zip(answers, members, strict=True) if member.listens]
+        answers = [asyncio.create_task(spec.bundle.launched(spec.name)) for spec in specs]
+        needed = [answer for answer, spec in zip(answers, specs, strict=True) if spec.listens]
         try:
             for answer in asyncio.as_completed(answers):
                 if error := (await answer).error:
@@ -59,8 +59,8 @@ class Crew:
     async def connect(self, url: str, secret: str) -> TcpLink:
         self._link = await TcpLink.connect(url, secret)
         self._watch(_disconnected(self._link))
-        for member in self._members:
-            self._watch(member.seat.exited(member.name))
+        for spec in self._specs:
+            self._watch(spec.bundle.exited(spec.name))
         return self._link
 
     def disconnect(self, reason: str) -> None:
@@ -74,9 +74,9 @@ class Crew:
         self.disconnect("the worker was stopped")
         with anyio.CancelScope(shield=True):
             async with anyio.create_task_group() as stops:
-                for member in self._members:
-                    stops.start_soon(member.seat.stop, member.name)
-        self._members, self.pids = [], ()
+                for spec in self._specs:
+                    stops.start_soon(spec.bundle.stop, spec.name)
+        self._specs, self.pids = [], ()
 
     def _watch(self, ending: Coroutine[Any, Any, str]) -> None:
         def report(watcher: asyncio.Task[str]) -> None:

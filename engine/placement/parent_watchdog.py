@@ -1,4 +1,4 @@
-"""The child's side of `engine.records.launch`, for the helper processes that this folder runs."""
+"""Ends a child process with its parent. This is the child's side of `engine.records.launch`."""
 
 import subprocess
 import sys
