@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -19,8 +18,8 @@ import anyio
 import msgspec
 
 from engine.records.errors import ServerError, StartupError
+from engine.store.migrations import FORMAT_VERSION, migrate
 
-FORMAT_VERSION = 1
 _PAGE_BYTES = 4096
 _LOG_BYTES = 32 << 20
 
@@ -54,9 +53,13 @@ class Database:
             raise
         self._log = os.open(f"{path}-wal", os.O_RDONLY)
 
+    @property
+    def format(self) -> int:
+        """0 while it is empty."""
+        return int(self.value("PRAGMA user_version"))
+
     def _prepare(self) -> None:
-        found = self.value("PRAGMA user_version")
-        if found > FORMAT_VERSION:
+        if (found := self.format) > FORMAT_VERSION:
             raise StartupError(
                 f"{self._path.parent} has format {found}, but this warmloop reads up to {FORMAT_VERSION}: "
                 "upgrade warmloop, or pass another --data-dir"
@@ -69,9 +72,11 @@ class Database:
             PRAGMA wal_autocheckpoint = {_LOG_BYTES // _PAGE_BYTES};
             PRAGMA journal_size_limit = {_LOG_BYTES};
         """)
-        if self.value("PRAGMA user_version") == 0:
-            schema = files(__package__).joinpath("schema.sql").read_text(encoding="utf-8")
-            self._connection.executescript(f"BEGIN; {schema} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
+        self.value("PRAGMA schema_version")  # the first read makes the log
+
+    def upgrade(self) -> None:
+        """To the current format. The caller sees to it that no other process is using the database."""
+        migrate(self._connection, self.format)
 
     def close(self) -> None:
         os.close(self._log)

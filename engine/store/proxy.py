@@ -2,6 +2,8 @@
 
 from engine.store.database import Database
 
+_FIRST_MODEL = "model = ''"
+
 
 class Proxy:
     def __init__(self, database: Database) -> None:
@@ -9,16 +11,16 @@ class Proxy:
 
     @property
     def url(self) -> str | None:
-        url: str | None = self._database.value("SELECT proxy_url FROM runtime")
+        url: str | None = self._database.value(f"SELECT proxy_url FROM runtimes WHERE {_FIRST_MODEL}")
         return url
 
     @property
     def epoch(self) -> int:
         """Of the last runtime that was published, before a restart too; 0 if none ever was."""
-        return int(self._database.value("SELECT epoch FROM runtime"))
+        return int(self._database.value(f"SELECT epoch FROM runtimes WHERE {_FIRST_MODEL}"))
 
     def publish(self, epoch: int, url: str) -> None:
-        self._database.write("UPDATE runtime SET epoch = ?, proxy_url = ?", epoch, url)
+        self._database.write(f"UPDATE runtimes SET epoch = ?, proxy_url = ? WHERE {_FIRST_MODEL}", epoch, url)
 
     def retract(self) -> None:
-        self._database.write("UPDATE runtime SET proxy_url = NULL WHERE proxy_url NOT NULL")
+        self._database.write(f"UPDATE runtimes SET proxy_url = NULL WHERE {_FIRST_MODEL} AND proxy_url NOT NULL")

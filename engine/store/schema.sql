@@ -1,4 +1,14 @@
--- Format 1. Times are seconds since 1970. No row holds an absolute path, so the data folder can be moved.
+-- Format 2, as a new database gets it. An older one gets there through migrations/, to the same tables.
+-- Times are seconds since 1970. No row says where the data folder lies, so it can be moved.
+
+-- What each name in a `base_model` column stands for. Names with one fingerprint are one model. A name has no row until
+-- a model opens the folder under it, and that model is then taken to be the one that its runs were trained on.
+CREATE TABLE base_models (
+    name TEXT PRIMARY KEY,
+    fingerprint TEXT NOT NULL,  -- of the weights as published, whatever they are served in
+    repository TEXT,  -- on the Hub, and
+    revision TEXT  -- the commit that it is pinned to; neither for a local folder
+) WITHOUT ROWID;
 
 -- Finished folders under weights/. One that no other table names is deleted.
 CREATE TABLE folders (
@@ -36,7 +46,9 @@ CREATE TABLE runs (
     last_seq INTEGER NOT NULL,
     closed INTEGER NOT NULL,
     snapshot TEXT,  -- a folder
-    inflight_version TEXT
+    inflight_version TEXT,
+    optimizer TEXT NOT NULL DEFAULT 'adamw',  -- or 'dimuon': whose state its snapshot and checkpoints hold
+    close_reason TEXT  -- to tell its client, if an admin stopped it
 );
 CREATE INDEX runs_by_owner ON runs (owner, created_at);
 CREATE INDEX runs_by_session ON runs (session_id);
@@ -92,9 +104,82 @@ CREATE TABLE futures (
 );
 CREATE INDEX futures_by_session ON futures (session_id);
 
-CREATE TABLE runtime (
+-- The images of journaled requests, as they were sent. A request names them by hash, so a group's image is kept once.
+-- Users share none. One that no request in the journal names is deleted.
+CREATE TABLE images (
+    owner TEXT NOT NULL,
+    sha256 TEXT NOT NULL,
+    content BLOB NOT NULL,
+    PRIMARY KEY (owner, sha256)
+);
+
+-- Which request names which image. Positions are never reused, so a row that outlives its request is harmless.
+CREATE TABLE journal_images (
+    position INTEGER NOT NULL,
+    owner TEXT NOT NULL,
+    sha256 TEXT NOT NULL,
+    PRIMARY KEY (position, sha256)
+) WITHOUT ROWID;
+
+-- What a sampler recorded of one sequence, for a loss to use. A training request is journaled with the values that it
+-- takes from here, so that its replay outlives them.
+CREATE TABLE sampling_records (
+    sequence_id TEXT PRIMARY KEY,
+    session_id TEXT NOT NULL,
+    used_at REAL NOT NULL,  -- it expires a day later
+    record BLOB NOT NULL  -- msgpack
+);
+CREATE INDEX sampling_records_by_session ON sampling_records (session_id);
+CREATE INDEX sampling_records_by_use ON sampling_records (used_at);
+
+-- Weights on their way in. Their files lie under uploads/ID/ until they have become a checkpoint.
+CREATE TABLE uploads (
+    id TEXT PRIMARY KEY,
+    owner TEXT NOT NULL,
+    base_model TEXT NOT NULL,
+    spec JSON TEXT,  -- as the client declared it; null if only the files say
+    project_id TEXT,
+    expires_at REAL NOT NULL,
+    size_bytes INTEGER NOT NULL,  -- of its files, for the owner's quota
+    checkpoint_path TEXT  -- once finished, so that finishing again gives the same one
+);
+
+-- Work done, which outlives the sessions and runs that it names. Kept by the hour, as the SDK asks for it.
+CREATE TABLE usage (
+    hour INTEGER NOT NULL,  -- the time at which it starts
+    owner TEXT NOT NULL,  -- who asked for the work
+    base_model TEXT NOT NULL,
+    session_id TEXT NOT NULL,  -- '' without a session
+    run_id TEXT NOT NULL,  -- the run that was trained or sampled; '' for the base model
+    trained_tokens INTEGER NOT NULL DEFAULT 0,
+    prefilled_tokens INTEGER NOT NULL DEFAULT 0,  -- of prompts: those that were computed, and
+    cached_tokens INTEGER NOT NULL DEFAULT 0,  -- those that were not
+    sampled_tokens INTEGER NOT NULL DEFAULT 0,
+    saved_checkpoints INTEGER NOT NULL DEFAULT 0,
+    device_s REAL NOT NULL DEFAULT 0,
+    PRIMARY KEY (hour, owner, base_model, session_id, run_id)
+) WITHOUT ROWID;
+
+-- The most that a user had stored in each hour. What is stored now is summed from the things themselves: folders,
+-- uploads and images by their owner, and requests, outcomes and sampling records by their session's.
+CREATE TABLE disk_usage (
+    hour INTEGER NOT NULL,
+    owner TEXT NOT NULL,
+    size_bytes INTEGER NOT NULL,
+    PRIMARY KEY (hour, owner)
+) WITHOUT ROWID;
+
+-- The last runtime that each model published.
+CREATE TABLE runtimes (
+    model TEXT PRIMARY KEY,  -- its served name; '' for the server's first model, whichever that is
     epoch INTEGER NOT NULL,
-    proxy_url TEXT,
+    proxy_url TEXT  -- while it is live
+) WITHOUT ROWID;
+
+-- One row.
+CREATE TABLE secrets (
     signing_key BLOB NOT NULL
 );
-INSERT INTO runtime VALUES (0, NULL, randomblob(32));
+
+INSERT INTO runtimes VALUES ('', 0, NULL);
+INSERT INTO secrets VALUES (randomblob(32));

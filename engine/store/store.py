@@ -12,12 +12,15 @@ from engine.store.checkpoints import Checkpoints
 from engine.store.database import Database
 from engine.store.folders import Folders
 from engine.store.journal import Journal
+from engine.store.migrations import FORMAT_VERSION
 from engine.store.proxy import Proxy
 from engine.store.runs import Runs
 from engine.store.samplers import Samplers
 from engine.store.sessions import Sessions
 
 DATABASE = "warmloop.sqlite3"
+
+_ALONE = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
 class Store:
@@ -42,19 +45,28 @@ class Store:
     @property
     def signing_key(self) -> bytes:
         """This folder's own secret, so that signed links outlive a restart."""
-        return bytes(self.database.value("SELECT signing_key FROM runtime"))
+        return bytes(self.database.value("SELECT signing_key FROM secrets"))
 
     @classmethod
     @contextmanager
     def open(cls, root: Path, *, server: bool = True, flush: bool = True) -> Iterator["Store"]:
-        """A server has the folder's lock, and clears up after the last one. Raises `StartupError`."""
+        """A server has the folder's lock, and clears up after the last one. An older format is upgraded.
+
+        Raises `StartupError`.
+        """
         root = root.expanduser().absolute()
         with ExitStack() as stack:
             try:
                 root.mkdir(parents=True, exist_ok=True, mode=0o700)
-                if server and not _lock(stack, root / "server.lock", fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    raise StartupError(f"another server is using {root}: stop it, or pass another --data-dir")
-                store = cls(root, stack.enter_context(closing(Database(root / DATABASE, flush=flush))))
+                with ExitStack() as opening:
+                    # One process at a time, so that each finds the last one's upgrade finished.
+                    _lock(opening, root / "opening.lock", fcntl.LOCK_EX)
+                    if server and not _lock(stack, root / "server.lock", _ALONE):
+                        raise StartupError(f"another server is using {root}: stop it, or pass another --data-dir")
+                    database = stack.enter_context(closing(Database(root / DATABASE, flush=flush)))
+                    if database.format < FORMAT_VERSION:
+                        _upgrade(root, database, server)
+                store = cls(root, database)
                 if server:
                     store._clear_up()
                 else:
@@ -75,11 +87,32 @@ class Store:
     def _clear_up(self) -> None:
         with ExitStack() as stack:
             # An import may be writing a folder that has no row yet.
-            if _lock(stack, self.root / "guest.lock", fcntl.LOCK_EX | fcntl.LOCK_NB):
+            if _lock(stack, self.root / "guest.lock", _ALONE):
                 self.folders.sweep()
         shutil.rmtree(self.scratch_dir, ignore_errors=True)
         self.scratch_dir.mkdir(exist_ok=True)
         self.proxy.retract()
+
+
+def _upgrade(root: Path, database: Database, server: bool) -> None:
+    """Never under a running process of an older release, whose tables would change beneath it."""
+    found = database.format
+    with ExitStack() as stack:
+        others = ["guest.lock"] if server else ["guest.lock", "server.lock"]
+        if not all(_lock(stack, root / name, _ALONE) for name in others):
+            raise StartupError(
+                f"an older warmloop is using {root}, which this one would upgrade from format {found} to "
+                f"{FORMAT_VERSION}: stop it first, or run this command with that release"
+            )
+        try:
+            database.upgrade()
+        except sqlite3.OperationalError as error:
+            if not found:
+                raise
+            raise StartupError(
+                f"{root} could not be upgraded from format {found} to {FORMAT_VERSION} ({error}), and is as it was: "
+                "check that its disk has room, and try again"
+            ) from error
 
 
 def _lock(stack: ExitStack, path: Path, mode: int) -> bool:

@@ -60,7 +60,7 @@ def identity(runtime):
 
 def stored_url(server):
     with closing(sqlite3.connect(server.data_dir / DATABASE)) as database:
-        return database.execute("SELECT proxy_url FROM runtime").fetchone()[0]
+        return database.execute("SELECT proxy_url FROM runtimes").fetchone()[0]
 
 
 def rows_fired(server):

@@ -10,6 +10,7 @@ from engine.records.folders import write_folder
 from engine.records.requests import SaveCheckpoint
 from engine.records.weights import AdapterSpec
 from engine.store import Run, Store
+from engine.store.migrations import FORMAT_VERSION
 from engine.store.store import DATABASE
 
 pytestmark = pytest.mark.anyio
@@ -34,9 +35,9 @@ def test_a_second_server_is_refused_until_the_first_has_gone(tmp_path):
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     with closing(sqlite3.connect(tmp_path / DATABASE)) as connection:
-        connection.execute("PRAGMA user_version = 2")
+        connection.execute(f"PRAGMA user_version = {FORMAT_VERSION + 1}")
     before = (tmp_path / DATABASE).read_bytes()
-    with pytest.raises(StartupError, match="has format 2"), Store.open(tmp_path):
+    with pytest.raises(StartupError, match=f"has format {FORMAT_VERSION + 1}"), Store.open(tmp_path):
         pass
     assert (tmp_path / DATABASE).read_bytes() == before
 
