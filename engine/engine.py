@@ -146,7 +146,8 @@ class Engine:
             try:
                 await self._lifecycle.submit(Create(tenant.id, Kind(tenant.kind), cause=create.cause))
             except WarmloopError:
-                if tenant.is_new:
+                known = self._lifecycle.data.tenants.get(tenant.id)
+                if not (known and known.ever_attached):  # a first create that fails leaves nothing behind
                     await self._finish(tenant)
                 raise
 

@@ -16,11 +16,12 @@ from statemachine.effects import (
     Reply,
     RetractUrl,
     SlowEffect,
+    StartFallback,
     StartRuntime,
     StartTrainer,
     StopTrainer,
 )
-from statemachine.events import Create, Delete, Event, Expire, Prewarm, Request, Resume, Shutdown, Unload
+from statemachine.events import Create, Delete, Event, Expire, NeedFallback, Prewarm, Request, Resume, Shutdown, Unload
 from statemachine.reports import Done, Failed
 from statemachine.tenants import Phase, Tenant
 from statemachine.terms import Kind, Outcome
@@ -29,6 +30,7 @@ FIRST_BACKOFF_S = 0.1
 LONGEST_BACKOFF_S = 10.0
 
 _CLOSING = "the server is shutting down"
+_NOT_SERVING = "the runtime that the sample was sent to has stopped serving"
 _CONFLICT = (
     "full fine-tuning needs the model to itself, and {tenant} cannot share it with another client's work. "
     "Close the other client, or wait until its session times out"
@@ -63,6 +65,18 @@ def answer_unloads(data: Data, _: Event) -> None:
     data.unloads.clear()
 
 
+def answer_stale(data: Data, request: NeedFallback) -> None:
+    _answer(data, [request], Outcome.UNAVAILABLE, _NOT_SERVING)
+
+
+def answer_fallbacks(data: Data, _: Event) -> None:
+    _answer_fallbacks(data, Outcome.OK)
+
+
+def refuse_fallbacks(data: Data, _: Event) -> None:
+    _answer_fallbacks(data, Outcome.UNAVAILABLE, _NOT_SERVING)
+
+
 def _answer(data: Data, requests: Iterable[Request], outcome: Outcome, detail: str = "") -> None:
     for request in requests:
         data.emit(Reply(request, outcome, detail))
@@ -71,6 +85,11 @@ def _answer(data: Data, requests: Iterable[Request], outcome: Outcome, detail: s
 def _answer_prewarms(data: Data, outcome: Outcome, detail: str = "") -> None:
     _answer(data, data.prewarms, outcome, detail)
     data.prewarms.clear()
+
+
+def _answer_fallbacks(data: Data, outcome: Outcome, detail: str = "") -> None:
+    _answer(data, data.fallbacks, outcome, detail)
+    data.fallbacks.clear()
 
 
 def _answer_waiters(data: Data, tenant_id: str, outcome: Outcome, detail: str = "") -> None:
@@ -86,8 +105,8 @@ def add_tenant(data: Data, request: Create) -> None:
 
 
 def refuse_tenant(data: Data, request: Create) -> None:
+    answer_conflict(data, request)  # first, so that its queued requests fail with this reason
     data.emit(Forget(request.tenant))
-    answer_conflict(data, request)
 
 
 def wait_for_attach(data: Data, request: Create | Resume) -> None:
@@ -166,7 +185,7 @@ def start_trainer(data: Data, _: Event) -> None:
     data.begin(StartTrainer)
 
 
-def note_trainer_up(data: Data, done: Done[StartTrainer]) -> None:
+def note_trainer_up(data: Data, done: Done[StartTrainer | StartFallback]) -> None:
     data.end(done.effect)
     data.trainer = TrainerPhase.UP
 
@@ -179,6 +198,21 @@ def stop_trainer(data: Data, _: Event) -> None:
 def note_trainer_off(data: Data, done: Done[StopTrainer]) -> None:
     data.end(done.effect)
     data.trainer = TrainerPhase.OFF
+
+
+def wait_for_trainer(data: Data, request: NeedFallback) -> None:
+    data.fallbacks.append(request)
+
+
+def start_fallback(data: Data, _: Event) -> None:
+    data.trainer = TrainerPhase.STARTING
+    data.begin(StartFallback)
+
+
+def fail_fallbacks(data: Data, failed: Failed[StartFallback]) -> None:
+    data.end(failed.effect)
+    data.trainer = TrainerPhase.OFF
+    _answer_fallbacks(data, Outcome.FAILED, failed.cause)
 
 
 # The runtime

@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 from typing import Any
 
 from statemachine.effects import Cancel, Effect, SlowEffect, StartRuntime
-from statemachine.events import Prewarm, Request
+from statemachine.events import NeedFallback, Prewarm, Request
 from statemachine.tenants import Tenants
 from statemachine.terms import Policy, RuntimeInfo, State
 
@@ -40,6 +40,7 @@ class Data:
 
     prewarms: dict[Prewarm, int] = field(default_factory=dict)  # each with its strikes
     unloads: list[Request] = field(default_factory=list)  # shutdowns too: all are answered in COLD
+    fallbacks: list[NeedFallback] = field(default_factory=list)  # answered once the trainer is up
     awaited: dict[int, SlowEffect] = field(
         default_factory=dict
     )  # by ticket; a completion counts only if its effect is here

@@ -26,6 +26,11 @@ class StartTrainer(SlowEffect):
 
 
 @dataclass(frozen=True)
+class StartFallback(SlowEffect):
+    """`StartTrainer`, for samples alone. Its failure is no fault of the runtime, whose sampler carries on."""
+
+
+@dataclass(frozen=True)
 class StopTrainer(SlowEffect):
     """Free all that training holds. Inference, the placement group and the proxy URL stay."""
 

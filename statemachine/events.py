@@ -1,4 +1,4 @@
-"""Events are the machine's only input. These come from clients and operators; `reports.py` has the rest."""
+"""Events are the machine's only input. Requests and expiry are here, and reports in `reports.py`."""
 
 from dataclasses import dataclass, field
 
@@ -52,6 +52,13 @@ class Unload(Request):
 @dataclass(frozen=True, eq=False)
 class Shutdown(Request):
     """Unload, refuse new work, and exit."""
+
+
+@dataclass(frozen=True, eq=False)
+class NeedFallback(Request):
+    """This epoch's sampler has declined a sample, so the trainer's workers must be up to take it."""
+
+    epoch: int
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 from statemachine.data import Data, ServicePhase, TrainerPhase
 from statemachine.effects import SlowEffect
-from statemachine.events import Create, Delete, Event, Expire, Resume
+from statemachine.events import Create, Delete, Event, Expire, NeedFallback, Resume
 from statemachine.reports import Done, Failed, RuntimeLost
 from statemachine.tenants import Phase
 from statemachine.terms import Kind
@@ -45,7 +45,7 @@ def of_live_epoch(data: Data, event: Done[SlowEffect]) -> bool:
     return data.runtime is not None and data.runtime.epoch == event.effect.epoch
 
 
-def of_latest_epoch(data: Data, event: RuntimeLost) -> bool:
+def of_latest_epoch(data: Data, event: RuntimeLost | NeedFallback) -> bool:
     return event.epoch == data.epoch
 
 
@@ -90,6 +90,10 @@ def trainer_up(data: Data, _: Event) -> bool:
 
 def prewarm_waits(data: Data, _: Event) -> bool:
     return bool(data.prewarms)
+
+
+def fallback_waits(data: Data, _: Event) -> bool:
+    return bool(data.fallbacks)
 
 
 def unload_waits(data: Data, _: Event) -> bool:

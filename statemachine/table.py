@@ -2,8 +2,18 @@
 
 from statemachine import actions as do
 from statemachine import guards as g
-from statemachine.effects import Attach, Backoff, Detach, IdleTimer, Release, StartRuntime, StartTrainer, StopTrainer
-from statemachine.events import Create, Delete, Expire, Prewarm, Resume, Settle, Shutdown, Unload
+from statemachine.effects import (
+    Attach,
+    Backoff,
+    Detach,
+    IdleTimer,
+    Release,
+    StartFallback,
+    StartRuntime,
+    StartTrainer,
+    StopTrainer,
+)
+from statemachine.events import Create, Delete, Expire, NeedFallback, Prewarm, Resume, Settle, Shutdown, Unload
 from statemachine.reports import Done, Failed, RuntimeLost
 from statemachine.row import Row
 from statemachine.terms import State
@@ -43,6 +53,10 @@ REQUESTS = (
         why="The service closes, and all who wait are told."),
     Row("R14", [Unload, Shutdown], ANY, do=do.unpin,
         why="The service no longer wants inference up."),
+    Row("R15", [NeedFallback], ANY, when=[g.of_latest_epoch], do=do.wait_for_trainer,
+        why="A sample that vLLM declined waits for the trainer's workers."),
+    Row("R16", [NeedFallback], ANY, do=do.answer_stale,
+        why="The sample was sent to an earlier runtime."),
 )
 
 REPORTS = (
@@ -50,7 +64,7 @@ REPORTS = (
         why="The runtime is up; only this row publishes a URL."),
     Row("C2", [Done[Release]], [DRAINING], when=[g.awaited], do=do.note_ended, to=COLD,
         why="Everything is freed."),
-    Row("C3", [Done[StartTrainer]], UP, when=[g.awaited], do=do.note_trainer_up,
+    Row("C3", [Done[StartTrainer], Done[StartFallback]], UP, when=[g.awaited], do=do.note_trainer_up,
         why="The trainer is up."),
     Row("C4", [Done[StopTrainer]], UP, when=[g.awaited], do=do.note_trainer_off,
         why="The trainer has stopped."),
@@ -62,7 +76,8 @@ REPORTS = (
         why="The idle timeout has passed."),
     Row("C8", [Done[Backoff]], [COLD, DRAINING], when=[g.awaited], do=do.note_ended,
         why="The pause after a fault is over."),
-    Row("C9", [Done[StartRuntime], Done[StartTrainer]], ANY, unless=[g.of_live_epoch], do=do.discard,
+    Row("C9", [Done[StartRuntime], Done[StartTrainer], Done[StartFallback]], ANY,
+        unless=[g.of_live_epoch], do=do.discard,
         why="A cancelled start finished anyway, and must not leak."),
     Row("C10", [Failed[Attach]], [SERVING], when=[g.awaited], do=do.fail_tenant,
         why="One tenant's trouble fails that tenant alone."),
@@ -72,6 +87,8 @@ REPORTS = (
     Row("C12", [RuntimeLost], NOT_DRAINING,
         when=[g.of_latest_epoch, g.live_or_starting], do=do.drain_and_strike, to=DRAINING,
         why="The runtime is lost. Each waiter gets a strike, and fails at the limit."),
+    Row("C13", [Failed[StartFallback]], UP, when=[g.awaited], do=do.fail_fallbacks,
+        why="Only the declined samples fail, and vLLM serves the rest."),
 )
 
 SETTLING = (
@@ -109,6 +126,12 @@ SETTLING = (
         why="Full fine-tuning needs the trainer, and the runtime to itself."),
     Row("S17", [Settle], [SERVING], when=[g.empty], unless=[g.tenant_waits], do=do.start_lingering, to=WARM_IDLE,
         why="The last tenant has left."),
+    Row("S18", [Settle], [SERVING], when=[g.fallback_waits, g.trainer_off], do=do.start_fallback,
+        why="A declined sample needs the trainer's workers."),
+    Row("S19", [Settle], [SERVING], when=[g.fallback_waits, g.trainer_up], do=do.answer_fallbacks,
+        why="The trainer's workers can take the declined samples."),
+    Row("S20", [Settle], [COLD, WARM_IDLE, DRAINING], when=[g.fallback_waits], do=do.refuse_fallbacks,
+        why="The declined samples have left the runtime with their tenants."),
 )
 # fmt: on
 

@@ -7,7 +7,7 @@ import anyio
 import structlog
 from anyio.abc import TaskGroup, TaskStatus
 
-from engine.lifecycle.producers import reap_sessions, relay_wants
+from engine.lifecycle.producers import reap_sessions, relay_requests
 from engine.lifecycle.queue import EventQueue
 from engine.lifecycle.runner import EffectRunner
 from engine.lifecycle.settings import LifecycleSettings
@@ -37,11 +37,11 @@ class Lifecycle(EventQueue):
             idle_timeout_s=settings.idle_timeout,
             strike_limit=settings.start_attempts,
         )
-        stored = {tenant.id: Kind(tenant.kind) for tenant in scheduler.tenants if not tenant.is_new}
+        stored = {tenant.id: Kind(tenant.kind) for tenant in scheduler.tenants if tenant.training}  # runs only
         self.data = Data(policy, Tenants.restored(stored), epoch=proxy.epoch)
         super().__init__(Machine(self.data))
         self._runner = EffectRunner(
-            placement, scheduler.tenants, proxy, post=self.post, tasks=tasks, drain_timeout_s=settings.drain_timeout
+            placement, scheduler.tenants, proxy, queue=self, tasks=tasks, drain_timeout_s=settings.drain_timeout
         )
 
     @property
@@ -62,8 +62,8 @@ class Lifecycle(EventQueue):
                     lifecycle = cls(settings, placement, scheduler, proxy, tasks)
                     if lifecycle.data.policy.prewarm:
                         lifecycle.post(Prewarm(cause="--prewarm-inference"))
-                    tasks.start_soon(relay_wants, scheduler.tenants, lifecycle)
-                    tasks.start_soon(reap_sessions, scheduler, settings, lifecycle)
+                    tasks.start_soon(relay_requests, scheduler.tenants, lifecycle.data, lifecycle)
+                    tasks.start_soon(reap_sessions, scheduler, settings, lifecycle.data, lifecycle)
                     task_status.started(lifecycle)
                     await lifecycle.consume(lifecycle._runner.carry_out)
                     tasks.cancel_scope.cancel()

@@ -1,40 +1,33 @@
-"""Turns what the scheduler notices into events."""
+"""Turns what the scheduler notices into events. What the machine knows already is left out, to keep the log short."""
 
 import anyio
 
 from engine.lifecycle.queue import EventQueue
 from engine.lifecycle.settings import LifecycleSettings
-from engine.records.errors import OverloadedError, WarmloopError
-from engine.scheduling import LifecycleRequest, Scheduler
+from engine.scheduling import Scheduler
 from engine.scheduling.tenants import Tenants
 from statemachine import Create, Delete, Expire, Kind, Resume
+from statemachine.data import Data
 
 _LONGEST_SWEEP_GAP_S = 5
 
 
-async def relay_wants(tenants: Tenants, queue: EventQueue) -> None:
-    """A lane with work and no slot asks for one, and fails its requests if it is refused."""
-
-    async def ask(want: LifecycleRequest) -> None:
-        try:
-            await queue.submit(Create(want.tenant, Kind(want.kind)) if want.action == "create" else Resume(want.tenant))
-        except OverloadedError:
-            pass  # the server is closing, and the next one takes the requests from the journal
-        except WarmloopError as error:
-            tenants.fail_lane(want.tenant, error)
-
-    async with anyio.create_task_group() as asking:
-        async for want in tenants.lifecycle_requests:
-            if want.action == "delete":
-                queue.post(Delete(want.tenant, cause="the run's first request failed"))
-            else:
-                asking.start_soon(ask, want)
+async def relay_requests(tenants: Tenants, data: Data, queue: EventQueue) -> None:
+    async for action, tenant_id in tenants.lifecycle_requests:
+        if action == "delete":
+            queue.post(Delete(tenant_id, cause="the run's first request failed"))
+        elif tenant := tenants.find(tenant_id):  # it may have been closed since it asked
+            if tenant_id not in data.tenants:
+                queue.post(Create(tenant_id, Kind(tenant.kind)))
+            elif not data.tenants[tenant_id].waiters:
+                queue.post(Resume(tenant_id))
 
 
-async def reap_sessions(scheduler: Scheduler, settings: LifecycleSettings, queue: EventQueue) -> None:
+async def reap_sessions(scheduler: Scheduler, settings: LifecycleSettings, data: Data, queue: EventQueue) -> None:
     while True:
         await anyio.sleep(min(settings.session_timeout / 4, _LONGEST_SWEEP_GAP_S))
-        for tenant in scheduler.tenants.newly_silent(settings.session_timeout):
-            queue.post(Expire(tenant, cause="its client has been silent for --session-timeout"))
-        for tenant in await scheduler.finish_abandoned(settings.session_timeout, settings.run_retention):
-            queue.post(Delete(tenant, cause="it has been parked for --run-retention"))
+        for tenant_id in scheduler.tenants.silent(settings.session_timeout):
+            if (known := data.tenants.get(tenant_id)) and known.present and not known.waiters:
+                queue.post(Expire(tenant_id, cause="its client has been silent for --session-timeout"))
+        for tenant_id in await scheduler.finish_abandoned(settings.session_timeout, settings.run_retention):
+            queue.post(Delete(tenant_id, cause="it has been parked for --run-retention"))

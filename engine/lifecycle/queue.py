@@ -9,7 +9,7 @@ import anyio
 from anyio.streams.memory import MemoryObjectSendStream
 
 from engine.lifecycle.history import History
-from engine.records.errors import ConflictError, NotFoundError, OverloadedError, ServerError
+from engine.records.errors import ConflictError, NotFoundError, OverloadedError, ServerError, WarmloopError
 from statemachine.effects import Effect, Exit, Reply
 from statemachine.events import Event, Request
 from statemachine.machine import Machine
@@ -21,6 +21,10 @@ _ERRORS = {
     Outcome.UNAVAILABLE: OverloadedError,
     Outcome.FAILED: ServerError,
 }
+
+
+def error_of(reply: Reply) -> WarmloopError:
+    return _ERRORS[reply.outcome](reply.detail)
 
 
 class EventQueue:
@@ -49,7 +53,7 @@ class EventQueue:
             finally:
                 del self._askers[request]
         if reply.outcome is not Outcome.OK:
-            raise _ERRORS[reply.outcome](reply.detail)
+            raise error_of(reply)
 
     async def consume(self, carry_out: Callable[[Effect], None]) -> None:
         """Returns after `Exit`, once the events that were queued by then have had their answers."""
@@ -68,6 +72,7 @@ class EventQueue:
     def _dispatch(self, effect: Effect, carry_out: Callable[[Effect], None]) -> None:
         match effect:
             case Reply(request):
+                carry_out(effect)
                 if asker := self._askers.get(request):
                     asker.send_nowait(effect)
             case Exit():

@@ -3,21 +3,22 @@
 Quick effects run in the consumer, in order. Each slow one runs beside it, and reports back through the queue.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import anyio
 import structlog
 from anyio.abc import TaskGroup
 
+from engine.lifecycle.queue import EventQueue, error_of
 from engine.placement.interface import Link, Placement, Runtime
-from engine.records.errors import ServerError, WarmloopError, WorkerLostError
+from engine.records.errors import OverloadedError, ServerError, WarmloopError, WorkerLostError
 from engine.scheduling.tenants import Tenants
 from engine.store.proxy import Proxy
 from statemachine import effects as fx
-from statemachine.events import Event
+from statemachine.events import Create, NeedFallback, Resume
 from statemachine.reports import Done, Failed, RuntimeLost
-from statemachine.terms import RuntimeInfo
+from statemachine.terms import Outcome, RuntimeInfo
 
 log = structlog.get_logger()
 
@@ -42,14 +43,14 @@ class EffectRunner:
         tenants: Tenants,
         proxy: Proxy,
         *,
-        post: Callable[[Event], None],
+        queue: EventQueue,
         tasks: TaskGroup,
         drain_timeout_s: float,
     ) -> None:
         self._placement = placement
         self._tenants = tenants
         self._proxy = proxy
-        self._post = post
+        self._queue = queue
         self._tasks = tasks
         self._drain_timeout_s = drain_timeout_s
         self._running: dict[fx.SlowEffect, _Running] = {}
@@ -75,13 +76,17 @@ class EffectRunner:
             case fx.RetractUrl():
                 self._retract()
             case fx.Forget(tenant):
-                self._tasks.start_soon(self._tenants.forget, tenant)  # closes it at once, then removes files
+                self._tenants.forget(tenant)
+                self._tasks.start_soon(self._tenants.remove_versions, tenant)
+            # Not `UNAVAILABLE`: at a shutdown, pending requests stay in the journal for the next server.
+            case fx.Reply(Create(tenant) | Resume(tenant), Outcome.GONE | Outcome.CONFLICT | Outcome.FAILED):
+                self._tenants.refuse(tenant, error_of(effect))
 
     def _publish(self, runtime: RuntimeInfo) -> None:
         try:
             self._proxy.publish(runtime.epoch, runtime.proxy_url)
         except ServerError as error:
-            self._post(RuntimeLost(runtime.epoch, cause=f"the proxy URL could not be published: {error}"))
+            self._queue.post(RuntimeLost(runtime.epoch, cause=f"the proxy URL could not be published: {error}"))
         else:
             self._tenants.route_samples(runtime.epoch, self._allocations[runtime.epoch].runtime.sampler)
 
@@ -96,16 +101,16 @@ class EffectRunner:
         running = self._running[effect]
         try:
             with running.scope:
-                self._post(Done(effect, await self._do(effect)))
+                self._queue.post(Done(effect, await self._do(effect)))
         except WorkerLostError as error:
-            self._post(RuntimeLost(effect.epoch, cause=str(error)))
+            self._queue.post(RuntimeLost(effect.epoch, cause=str(error)))
         except WarmloopError as error:
-            self._post(Failed(effect, cause=str(error)))
+            self._queue.post(Failed(effect, cause=str(error)))
         except Exception as error:
             if isinstance(effect, fx.Release):
                 raise  # the machine would wait in DRAINING for ever
             log.exception("an effect crashed", effect=effect)
-            self._post(Failed(effect, cause=f"the server failed unexpectedly: {error!r}"))
+            self._queue.post(Failed(effect, cause=f"the server failed unexpectedly: {error!r}"))
         finally:
             del self._running[effect]
             running.ended.set()
@@ -114,7 +119,7 @@ class EffectRunner:
         match effect:
             case fx.StartRuntime():
                 return await self._start(effect.epoch)
-            case fx.StartTrainer():
+            case fx.StartTrainer() | fx.StartFallback():
                 allocation = self._allocations[effect.epoch]
                 allocation.trainer = await allocation.runtime.start_trainer()
             case fx.StopTrainer():
@@ -132,17 +137,24 @@ class EffectRunner:
         return None
 
     async def _start(self, epoch: int) -> RuntimeInfo:
-        allocation = self._allocations[epoch] = _Allocation(await self._placement.start(epoch))
+        runtime = await self._placement.start(epoch, partial(self._need_fallback, epoch))
+        allocation = self._allocations[epoch] = _Allocation(runtime)
         self._tasks.start_soon(self._watch, allocation)
-        return RuntimeInfo(epoch, allocation.runtime.placement_group, allocation.runtime.proxy_url)
+        return RuntimeInfo(epoch, runtime.placement_group, runtime.proxy_url)
+
+    async def _need_fallback(self, epoch: int) -> None:
+        try:
+            await self._queue.submit(NeedFallback(epoch))
+        except OverloadedError as error:
+            raise WorkerLostError(str(error)) from error
 
     async def _watch(self, allocation: _Allocation) -> None:
         with allocation.watcher:
-            self._post(RuntimeLost(allocation.runtime.epoch, cause=await allocation.runtime.lost()))
+            self._queue.post(RuntimeLost(allocation.runtime.epoch, cause=await allocation.runtime.lost()))
 
     async def _release(self, release: fx.Release) -> None:
         async with self._freeing:
-            # Cancelled effects first, so that none of them allocates or attaches behind this one's back.
+            # Cancelled effects first, so that none of them allocates or attaches after this.
             for running in [running for running in self._running.values() if running.scope.cancel_called]:
                 await running.ended.wait()
             with anyio.move_on_after(self._drain_timeout_s) as deadline:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.placement.group import Cluster
-from engine.placement.interface import Placement, Runtime
+from engine.placement.interface import AskForTrainer, Placement, Runtime
 from engine.placement.local import LocalCluster
 from engine.placement.plan import PlacementPlan
 from engine.placement.ray.connection import open_ray
@@ -43,10 +43,13 @@ class _Placement:
     cluster: Cluster
     can_prewarm = True
 
-    async def start(self, epoch: int) -> Runtime:
+    async def start(self, epoch: int, ask_for_trainer: AskForTrainer) -> Runtime:
         group = await self.cluster.reserve()
-        kind = VllmRuntime if self.plan.settings.sampler == "vllm" else BuiltinRuntime
-        runtime = kind(self.plan, epoch, group)
+        runtime = (
+            VllmRuntime(self.plan, epoch, group, ask_for_trainer)
+            if self.plan.settings.sampler == "vllm"
+            else BuiltinRuntime(self.plan, epoch, group)
+        )
         try:
             await runtime.start_sampler()
         except BaseException:

@@ -1,10 +1,14 @@
 """What the rest of the server knows of placement, whether workers are children or Ray actors."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeAlias
 
 from engine.records.sampling import Progress
 from engine.records.wire import Command, Result
+
+# Returns once `Runtime.start_trainer` has succeeded. Raises `ServerError` if that failed, and `WorkerLostError` if the
+# runtime has stopped serving.
+AskForTrainer: TypeAlias = Callable[[], Awaitable[None]]
 
 
 class Pending(Protocol):
@@ -50,7 +54,10 @@ class Runtime(Protocol):
         """Wait until a process or the group is gone unasked, and say what happened."""
 
     async def release(self) -> None:
-        """Free everything. Safe to repeat, and never fails: past a deadline it kills."""
+        """Free everything. Safe to repeat, and never fails: past a deadline it kills.
+
+        Call it only once any `start_trainer` has ended.
+        """
 
 
 class Placement(Protocol):
@@ -58,5 +65,8 @@ class Placement(Protocol):
     def can_prewarm(self) -> bool:
         """Whether a runtime can sample before any tenant has come."""
 
-    async def start(self, epoch: int) -> Runtime:
-        """Raises `StartupError`. Failed or cancelled, it leaves nothing behind."""
+    async def start(self, epoch: int, ask_for_trainer: AskForTrainer) -> Runtime:
+        """Raises `StartupError`. Failed or cancelled, it leaves nothing behind.
+
+        A runtime starts no process unasked. If a sample needs the trainer's workers, it calls `ask_for_trainer`.
+        """

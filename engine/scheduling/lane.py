@@ -43,7 +43,6 @@ class Lane(ABC):
     ) -> None:
         self.tenant = tenant
         self.owner = owner
-        self.is_open = False
         self.in_flight: dict[Job, Attempt] = {}
         self.pending: dict[Job, None] = {}  # in order of acceptance
         self._queue: deque[Job] = deque()
@@ -54,6 +53,19 @@ class Lane(ABC):
     @property
     def is_running(self) -> bool:
         return bool(self.in_flight)
+
+    @property
+    @abstractmethod
+    def is_open(self) -> bool:
+        """Whether it sends its jobs."""
+
+    @abstractmethod
+    def pause(self) -> None:
+        """Send no more. Answers to what is in flight still count."""
+
+    @abstractmethod
+    def recall(self) -> None:
+        """Close, and queue again what is in flight, whose answers no longer count."""
 
     @abstractmethod
     def head(self) -> Job | None: ...
@@ -67,9 +79,10 @@ class Lane(ABC):
 
     def add(self, job: Job) -> Future:
         future = self._context.futures.open(job)
+        if not self.pending:  # later jobs share this request for a slot: a refusal fails them all
+            self._wake()
         self.pending[job] = None
         self._queue.append(job)
-        self._wake()
         self.offer()
         return future
 
@@ -87,13 +100,6 @@ class Lane(ABC):
             self._context.metrics.wait_s.observe(time.monotonic() - job.accepted_at)
         attempt = self.in_flight[job] = self._send(job)
         self._context.tasks.start_soon(self._follow, job, attempt)
-
-    def recall(self) -> None:
-        """Close, and take back what is at the worker, whose answers no longer count."""
-        self.is_open = False
-        for job in list(self.in_flight):
-            self._end_attempt(job)
-        self._refill()
 
     def fail(self, job: Job, error: WarmloopError) -> None:
         """End a pending job that is not at the worker."""
@@ -119,6 +125,11 @@ class Lane(ABC):
     def _end_attempt(self, job: Job) -> None:
         self.in_flight.pop(job).ended.set()
         self._fair.release(job)
+
+    def _end_all_attempts(self) -> None:
+        for job in list(self.in_flight):
+            self._end_attempt(job)
+        self._refill()
 
     def _refill(self) -> None:
         self._context.admission.refill(self._fair, self)

@@ -23,7 +23,7 @@ def recover(
 
     for run in store.runs.unclosed():
         if run.session_id and is_served(run.base_model, model):
-            tenants.add(run.id, presence.clients[run.session_id], run).is_new = False
+            tenants.add(run.id, presence.clients[run.session_id], run)
 
     other_model = Failure("user", f"the server was restarted with another base model, {model.name!r}")
     for entry in store.journal.entries():

@@ -26,14 +26,23 @@ class SamplingLane(Lane):
     ) -> None:
         super().__init__(tenant, owner, wake, context, context.admission.sampling)
         self._is_held_back = is_held_back
+        self._is_open = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._is_open
 
     def open(self) -> None:
-        self.is_open = True
+        self._is_open = True
         self.offer()
+
+    def pause(self) -> None:
+        self._is_open = False
 
     def recall(self) -> None:
         recalled = list(self.in_flight.items())
-        super().recall()
+        self.pause()
+        self._end_all_attempts()
         for job, attempt in reversed(recalled):
             attempt.call.cancel()
             self._resend(job)

@@ -125,6 +125,5 @@ class Scheduler:
         while True:
             await anyio.sleep(min(interval_s, _HOUSEKEEPING_S))
             for tenant in self.tenants:
-                lane = tenant.training
-                if lane and lane.is_open and lane.changed_at and time.monotonic() - lane.changed_at >= interval_s:
-                    await lane.snapshot(False)
+                if tenant.snapshotter:
+                    await tenant.snapshotter.take_if_due(interval_s)

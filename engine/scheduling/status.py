@@ -36,8 +36,8 @@ def tenant_statuses(tenants: Tenants, admission: Admission) -> list[TenantStatus
             running=sum(job.pending for lane in tenant.lanes for job in lane.in_flight),
             place=next((places[lane] for lane in tenant.lanes if lane in places), None),
             waiting=next((lane.explain(job) for lane in tenant.lanes for job in lane.pending), None),
-            step=tenant.training.step if tenant.training else None,
-            losses=tuple(tenant.training.losses) if tenant.training else (),
+            step=tenant.training.stats.step if tenant.training else None,
+            losses=tuple(tenant.training.stats.losses) if tenant.training else (),
         )
         for tenant in tenants
     ]

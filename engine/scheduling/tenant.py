@@ -1,4 +1,4 @@
-"""A tenant as scheduling sees it: its lanes, and whether it has asked for a slot."""
+"""A tenant's lanes. Whether it is new, parked, attached or away is known to the state machine alone."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
@@ -7,6 +7,7 @@ from engine.scheduling.job import Job
 from engine.scheduling.lane import Lane, LaneContext
 from engine.scheduling.presence import Client
 from engine.scheduling.sampling_lane import SamplingLane
+from engine.scheduling.snapshots import Snapshotter
 from engine.scheduling.training_lane import TrainingLane
 from engine.store import Run
 
@@ -14,11 +15,10 @@ TenantKind: TypeAlias = Literal["sampler", "lora", "full"]
 
 
 class LifecycleRequest(NamedTuple):
-    """An event for the state machine. If a create or a resume fails, `Tenants.fail_lane` has to hear of it."""
+    """Becomes an event for the state machine. Asking twice does no harm."""
 
-    action: Literal["create", "resume", "delete"]
+    action: Literal["attach", "delete"]
     tenant: str
-    kind: TenantKind
 
 
 class Tenant:
@@ -29,32 +29,34 @@ class Tenant:
         tenant_id: str,
         client: Client,
         run: Run | None,
-        want: Callable[[LifecycleRequest], None],
+        ask: Callable[[LifecycleRequest], None],
         is_held_back: Callable[[Job], bool],
         context: LaneContext,
     ) -> None:
         self.id = tenant_id
         self.client = client
         self.kind: TenantKind = "sampler" if run is None else "lora" if run.spec.rank else "full"
-        self.phase: Literal["parked", "asking", "attached"] = "parked"
-        self.is_new = True  # it has never had a slot
-        self.is_expired = False  # it has been reported silent since it last asked for one
-        self._want = want
+        self._ask = ask
         self.sampling = SamplingLane(tenant_id, client.owner, self.wake, is_held_back, context)
-        self.training = TrainingLane(run, self.wake, self._abort, context) if run else None
+        self.training = TrainingLane(run, self.wake, self._ask_to_delete, context) if run else None
+        self.snapshotter = Snapshotter(self.training, context) if self.training else None
 
     @property
     def lanes(self) -> tuple[Lane, ...]:
         return (self.training, self.sampling) if self.training else (self.sampling,)
 
     @property
+    def is_open(self) -> bool:
+        return any(lane.is_open for lane in self.lanes)
+
+    @property
     def is_needed(self) -> bool:
         return bool(self.sampling.pending or (self.training and self.training.is_needed))
 
     def wake(self) -> None:
-        if self.phase == "parked":
-            self.phase, self.is_expired = "asking", False
-            self._want(LifecycleRequest("create" if self.is_new else "resume", self.id, self.kind))
+        """Ask for a slot, unless its lanes are open. The answer is `Tenants.attach` or `Tenants.refuse`."""
+        if not self.is_open:
+            self._ask(LifecycleRequest("attach", self.id))
 
-    def _abort(self) -> None:
-        self._want(LifecycleRequest("delete", self.id, self.kind))
+    def _ask_to_delete(self) -> None:
+        self._ask(LifecycleRequest("delete", self.id))

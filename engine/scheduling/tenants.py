@@ -31,17 +31,16 @@ class Tenants:
         self._store = context.store
         self._tenants: dict[str, Tenant] = {}
         self._slots: dict[str, _Slot] = {}  # by tenant; a closed one keeps its slot until it is detached
-        self._wants, self.lifecycle_requests = anyio.create_memory_object_stream[LifecycleRequest](math.inf)
+        self._requests, self.lifecycle_requests = anyio.create_memory_object_stream[LifecycleRequest](math.inf)
 
     def __iter__(self) -> Iterator[Tenant]:
-        """At start-up, the stored runs: all parked, and none new."""
         return iter(list(self._tenants.values()))
 
     def find(self, tenant_id: str | None) -> Tenant | None:
         return self._tenants.get(tenant_id or "")
 
     def add(self, tenant_id: str, client: Client, run: Run | None = None) -> Tenant:
-        tenant = Tenant(tenant_id, client, run, self._wants.send_nowait, self._is_held_back, self._context)
+        tenant = Tenant(tenant_id, client, run, self._requests.send_nowait, self._is_held_back, self._context)
         self._tenants[tenant_id] = tenant
         client.tenants.add(tenant_id)
         return tenant
@@ -81,7 +80,6 @@ class Tenants:
             return
         if tenant.training and trainer:
             tenant.training.open(trainer)
-        tenant.phase, tenant.is_new, tenant.is_expired = "attached", False, False
         tenant.sampling.open()
 
     async def detach(self, tenant_id: str, *, save: bool) -> None:
@@ -100,26 +98,19 @@ class Tenants:
         if culprit:
             self._fail_if_struck_out(culprit)
 
-    async def forget(self, tenant_id: str) -> None:
-        """Drop all that is kept of a deleted tenant, but for its checkpoints."""
-        tenant = self.find(tenant_id)
-        if tenant and tenant.is_new and tenant.phase == "asking":
-            return  # `fail_lane` is on its way, with the reason
-        if tenant:
-            self.close(tenant, UserError(f"{tenant_id} was unloaded"))
-        await self._store.folders.remove([self._store.folders.versions_of(tenant_id)])
-
-    def fail_lane(self, tenant_id: str, error: WarmloopError) -> None:
-        """A create or resume was refused or failed. Not for a shutdown: pending requests wait for the next server."""
-        tenant = self.find(tenant_id)
-        if tenant is None or tenant.phase != "asking":
-            return
-        tenant.phase = "parked"
-        if tenant.is_new:
-            self.close(tenant, error)
-        else:
+    def refuse(self, tenant_id: str, error: WarmloopError) -> None:
+        """It gets no slot, so the requests that waited for one fail. Its stored state stays."""
+        if tenant := self.find(tenant_id):
             for lane in tenant.lanes:
                 lane.fail_pending(error)
+
+    def forget(self, tenant_id: str) -> None:
+        """Drop a deleted tenant's lanes, journal and snapshot. Its checkpoints stay."""
+        if tenant := self.find(tenant_id):
+            self.close(tenant, UserError(f"{tenant_id} was unloaded"))
+
+    async def remove_versions(self, tenant_id: str) -> None:
+        await self._store.folders.remove([self._store.folders.versions_of(tenant_id)])
 
     def close(self, tenant: Tenant, error: WarmloopError) -> None:
         """Fail its pending requests, and take no more. Its slot stays until it is detached."""
@@ -134,33 +125,28 @@ class Tenants:
                 tenant.training.erase()
                 self._store.runs.close(tenant.id)
 
-    def newly_silent(self, timeout_s: float) -> list[str]:
-        """The tenants to expire: their client has been silent that long, and they have nothing left to do."""
-        silent = [tenant for tenant in self if not tenant.is_expired and tenant.client.is_silent(timeout_s)]
-        idle = [tenant for tenant in silent if tenant.phase != "asking" and not tenant.is_needed]
-        for tenant in idle:
-            tenant.is_expired = True
-        return [tenant.id for tenant in idle]
+    def silent(self, timeout_s: float) -> list[str]:
+        """The tenants whose client has been silent that long, and that have nothing left to do."""
+        return [tenant.id for tenant in self if tenant.client.is_silent(timeout_s) and not tenant.is_needed]
 
     def shut(self) -> None:
-        self._wants.close()
+        self._requests.close()
         self.lifecycle_requests.close()
 
     async def _park(self, tenants: list[Tenant], *, save: bool) -> None:
-        attached = [tenant for tenant in tenants if tenant.phase == "attached"]
+        attached = [tenant for tenant in tenants if tenant.is_open]
         for tenant in attached:
             for lane in tenant.lanes:
-                lane.is_open = False
+                lane.pause()
         try:
             if save:
                 async with anyio.create_task_group() as saving:
                     for tenant in attached:
-                        if tenant.training:
-                            saving.start_soon(tenant.training.snapshot, True)
+                        if tenant.snapshotter:
+                            saving.start_soon(tenant.snapshotter.take, True)
         finally:
             for tenant in attached:
-                if tenant.phase == "attached" and self.find(tenant.id) is tenant:
-                    tenant.phase = "parked"
+                if self.find(tenant.id) is tenant:
                     for lane in tenant.lanes:
                         lane.recall()
                     if tenant.is_needed:

@@ -28,8 +28,8 @@ class Backend:
 
     @contextmanager
     def lifecycle(self, **settings):
-        wants, self.lifecycle_requests = anyio.create_memory_object_stream(math.inf)
-        with wants, self.lifecycle_requests:
+        requests, self.lifecycle_requests = anyio.create_memory_object_stream(math.inf)
+        with requests, self.lifecycle_requests:
             yield Lifecycle.open(LifecycleSettings(**settings), self, SimpleNamespace(tenants=self), self)
 
     def expect(self, holds, breach):
@@ -45,10 +45,10 @@ class Backend:
 
     # Placement
 
-    async def start(self, epoch):
+    async def start(self, epoch, ask_for_trainer):
         self.expect(not self.allocated, "runtimes overlap")
         await self.step(StartupError("no room"))
-        self.allocated[epoch] = runtime = Runtime(self, epoch)
+        self.allocated[epoch] = runtime = Runtime(self, epoch, ask_for_trainer)
         with anyio.CancelScope(shield=True):  # a start that ends after it was cancelled
             await self.step()
         return runtime
@@ -90,20 +90,30 @@ class Backend:
         await self.step()
         self.slots.clear()
 
-    async def forget(self, tenant):
+    def refuse(self, tenant, error):
+        pass
+
+    async def remove_versions(self, tenant):
+        pass
+
+    def forget(self, tenant):
         self.expect(tenant not in self.slots, "forgotten with a slot")
 
 
 class Runtime:
     worker_pids = ()
 
-    def __init__(self, backend, epoch):
+    def __init__(self, backend, epoch, ask_for_trainer):
+        self.ask_for_trainer = ask_for_trainer
         self.backend = backend
         self.epoch = epoch
         self.placement_group, self.proxy_url = f"group-{epoch}", f"tcp://proxy-{epoch}"
         self.sampler = self
         self.has_trainer = False
         self.crashed = anyio.Event()
+
+    def send(self, command, *, user):
+        return SimpleNamespace(result=anyio.lowlevel.checkpoint)
 
     async def start_trainer(self):
         self.backend.expect(not self.has_trainer, "two trainers")

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
-from engine.records.errors import ServerError, WarmloopError
+from engine.records.errors import ServerError, WarmloopError, WorkerLostError
 from statemachine import Create, Delete, Expire, Kind, Prewarm, Resume, Shutdown, State, Unload, actions
 from tests.lifecycle.backend import Backend
 
@@ -19,7 +19,7 @@ deeds = st.one_of(
     st.builds(Create, tenants, st.sampled_from(Kind)),
     st.builds(Create, tenants, st.just(Kind.LORA)),
     st.builds(Resume, tenants) | st.builds(Delete, tenants) | st.builds(Expire, tenants),
-    st.sampled_from([Prewarm(), Unload(), "crash"] * 3 + [Shutdown()]),
+    st.sampled_from([Prewarm(), Unload(), "crash", "decline"] * 3 + [Shutdown()]),
 )
 pauses = st.integers(0, 12)
 producers = st.lists(
@@ -50,6 +50,10 @@ async def produce(lifecycle, backend, plan):
         if deed == "crash":
             for runtime in backend.allocated.values():
                 runtime.crashed.set()
+        elif deed == "decline":
+            for runtime in list(backend.allocated.values()):
+                with suppress(ServerError, WorkerLostError):
+                    await runtime.ask_for_trainer()
         elif isinstance(deed, Expire):
             lifecycle.post(deed)
         elif patience is None:
@@ -127,6 +131,26 @@ async def test_a_backend_that_cannot_prewarm_warns_and_serves_on_demand():
             await lifecycle.submit(Create("a", Kind.LORA))
             assert not lifecycle.data.pinned
     assert lines[0] == {"event": "this backend cannot prewarm, so inference starts on demand", "log_level": "warning"}
+
+
+async def test_workers_for_a_declined_sample_are_the_tables_trainer():
+    backend = Backend()
+    with backend.lifecycle(prewarm_inference=True, keep_runtime_warm_on_last_unload=False) as opened:
+        async with opened as lifecycle:
+            await lifecycle.submit(Create("a", Kind.SAMPLER))
+            runtime = backend.allocated[1]
+            backend.script = iter([(0, True)])
+            with pytest.raises(ServerError, match="a bug in placement"):
+                await runtime.ask_for_trainer()
+            await runtime.ask_for_trainer()
+            assert (runtime.has_trainer, lifecycle.data.trainer) == (True, "up")
+
+            await lifecycle.submit(Delete("a"))
+            await anyio.wait_all_tasks_blocked()
+            with pytest.raises(WorkerLostError, match="stopped serving"):
+                await runtime.ask_for_trainer()
+            assert (runtime.has_trainer, lifecycle.data.trainer) == (False, "off")
+    assert (backend.published, backend.breaches) == ([1], [])
 
 
 async def test_a_save_that_hangs_cannot_hold_up_a_drain():

@@ -30,9 +30,18 @@ def placement_for(model, folder, **settings):
     )
 
 
+async def never_asked():
+    raise AssertionError("the runtime asked for a trainer")
+
+
 @asynccontextmanager
 async def started(placement, epoch=0):
-    runtime = await placement.start(epoch)
+    """Stands in for the lifecycle, and starts the trainer whenever the runtime asks for it."""
+
+    async def ask_for_trainer():
+        await runtime.start_trainer()
+
+    runtime = await placement.start(epoch, ask_for_trainer)
     try:
         yield runtime
     finally:

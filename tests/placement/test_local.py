@@ -10,7 +10,7 @@ import pytest
 from engine.placement import child
 from engine.records.errors import StartupError, WorkerLostError
 from engine.records.wire import Inspect
-from tests.placement.rig import family, listening_beyond_loopback, living, placement_for, started
+from tests.placement.rig import family, listening_beyond_loopback, living, never_asked, placement_for, started
 from tests.server import wait_until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
@@ -23,7 +23,7 @@ def workers():
 async def test_a_model_that_cannot_load_gives_the_workers_reason_and_leaves_nothing(tiny_model, tmp_path):
     async with placement_for(tiny_model, tmp_path, memory_fraction=1e-9) as placement:
         with pytest.raises(StartupError, match="is too large"):
-            await placement.start(0)
+            await placement.start(0, never_asked)
     assert not workers() and not os.listdir(tmp_path / "scratch")
 
 
@@ -31,7 +31,7 @@ async def test_a_model_that_cannot_load_gives_the_workers_reason_and_leaves_noth
 async def test_a_start_that_is_cut_short_leaves_nothing(tiny_model, tmp_path, ending):
     async def start(placement):
         with pytest.raises(StartupError, match=r"worker \d .* signal 9 .* while starting"):
-            await placement.start(0)
+            await placement.start(0, never_asked)
 
     async with placement_for(tiny_model, tmp_path, trainer_replicas=2) as placement, anyio.create_task_group() as tasks:
         tasks.start_soon(start, placement)

@@ -16,6 +16,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine.placement.interface import Link, Runtime
+from engine.placement.vllm.links import WritingLink
 from engine.records.errors import ServerError, StaleEpochError, UserError, WarmloopError, WorkerLostError
 from engine.records.sampling import PromptScoring
 from engine.records.training import AdamParams, Attach, Batch, Detach, ForwardBackward, OptimStep, Publish, Save
@@ -372,7 +373,7 @@ class TestVllm:
         assert all(each.scores for each in scored)
         pids = runtime.worker_pids
 
-        vllm.trainer = await runtime.start_trainer()
+        vllm.trainer = WritingLink(runtime.sampler.worker)  # the one trainer that all three asked for
         await vllm.tenant()
         assert (runtime.proxy_url, runtime.worker_pids, list(pids[:-1])) == (url, pids, samplers)
 

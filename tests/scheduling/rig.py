@@ -160,7 +160,7 @@ def read(folder, checksum):
 
 
 class Rig:
-    """Stands in for the lifecycle too: `settle` grants whatever the tenants want."""
+    """Stands in for the lifecycle too: `grant` does whatever the tenants ask for."""
 
     def __init__(self, root):
         self.root = root
@@ -221,18 +221,19 @@ class Rig:
     async def grant(self):
         await idle()
         while self.tenants.lifecycle_requests.statistics().current_buffer_used:
-            want = self.tenants.lifecycle_requests.receive_nowait()
-            if want.action == "delete":
-                await self.delete(want.tenant)
-                continue
-            try:
-                await self.tenants.attach(want.tenant, None if want.kind == "sampler" else self.worker)
-            except WarmloopError as error:
-                self.tenants.fail_lane(want.tenant, error)
+            action, tenant_id = self.tenants.lifecycle_requests.receive_nowait()
+            if action == "delete":
+                await self.delete(tenant_id)
+            elif (tenant := self.tenants.find(tenant_id)) and not tenant.is_open:
+                try:
+                    await self.tenants.attach(tenant_id, self.worker if tenant.training else None)
+                except WarmloopError as error:
+                    self.tenants.refuse(tenant_id, error)
 
     async def delete(self, tenant):
         await self.working(self.tenants.detach, tenant, save=False)
-        await self.tenants.forget(tenant)
+        self.tenants.forget(tenant)
+        await self.tenants.remove_versions(tenant)
 
     async def work(self):
         """Run the worker's oldest command, and return it."""
@@ -283,7 +284,7 @@ class Rig:
         return history(await self.do(run, batch(run, 0, forward_only=True)))
 
     async def snapshot(self, run):
-        await self.working(self.tenants.find(run).training.snapshot, False)
+        await self.working(self.tenants.find(run).snapshotter.take)
 
 
 async def idle():

@@ -138,14 +138,16 @@ async def test_a_run_created_from_a_damaged_checkpoint_fails_and_gives_up_its_sl
         assert list(rig.worker.slots) == [tenant.id for tenant in rig.tenants] == [run]
 
 
-async def test_a_refused_create_gives_the_reason_even_if_the_tenant_is_forgotten_first(tmp_path):
+async def test_a_backlog_asks_for_a_slot_once_and_again_after_a_refusal(tmp_path):
     async with Rig(tmp_path) as rig:
-        request = await rig.scheduler.training.create(await rig.new_session(), 0, SPEC)
-        want = rig.tenants.lifecycle_requests.receive_nowait()
-        await rig.tenants.forget(want.tenant)
-        rig.tenants.fail_lane(want.tenant, ConflictError("the runtime is taken"))
-        assert (await rig.future(request)).outcome == Failure("user", "the runtime is taken")
-        assert rig.store.runs.get(want.tenant).closed
+        run = await rig.new_run()
+        await rig.drain()
+        backlog = [await rig.submit(run, step(run)) for _ in range(3)]
+        assert rig.tenants.lifecycle_requests.statistics().current_buffer_used == 1
+        assert rig.tenants.lifecycle_requests.receive_nowait() == ("attach", run)
+        rig.tenants.refuse(run, ConflictError("the runtime is taken"))
+        assert [await rig.outcome(request) for request in backlog] == [Failure("user", "the runtime is taken")] * 3
+        assert await rig.history(run) == []
 
 
 async def test_a_full_database_fails_new_requests_and_loses_no_accepted_one(tmp_path):
@@ -208,14 +210,14 @@ async def test_a_silent_client_is_expired_once_its_work_is_done_and_can_return(t
     async with Rig(tmp_path) as rig:
         run = await rig.new_run()
         await rig.submit(run, batch(run, 1))
-        assert rig.tenants.newly_silent(0) == []
+        assert rig.tenants.silent(0) == []
         await rig.settle()
-        assert [rig.tenants.newly_silent(timeout_s) for timeout_s in (60, 0, 0)] == [[], [run], []]
+        assert [rig.tenants.silent(timeout_s) for timeout_s in (60, 0)] == [[], [run]]
         await rig.working(rig.tenants.detach, run, save=True)
         assert not rig.worker.slots
         assert await rig.scheduler.finish_abandoned(0, 60) == []
         assert await rig.history(run) == [1]
-        assert rig.tenants.newly_silent(0) == [run]
+        assert rig.tenants.silent(0) == [run]
 
 
 async def test_after_a_long_outage_a_client_still_has_the_session_timeout_to_return(tmp_path):

@@ -35,6 +35,10 @@ def operate(world, pick):
     pick([world.prewarm, world.unload] * 4 + [world.shutdown])()
 
 
+def decline(world, pick):
+    world.need_fallback(world.epoch - pick([0, 0, 0, 1]))
+
+
 def finish(world, pick):
     if world.effects:
         world.finish(pick(world.effects))
@@ -64,4 +68,13 @@ def rest(world, pick):
 
 
 # Completions are weighted up, or few walks would get as far as an attached tenant.
-MOVES = [*[finish] * 6, *[create, repeat] * 3, *[delete, expire, rest] * 2, resume, operate, fail, lose, end_late]
+MOVES = [
+    *[finish] * 6,
+    *[create, repeat] * 3,
+    *[delete, expire, decline, rest] * 2,
+    resume,
+    operate,
+    fail,
+    lose,
+    end_late,
+]

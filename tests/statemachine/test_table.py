@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from statemachine.data import Data
-from statemachine.effects import Attach, Backoff, Release, StartRuntime, StartTrainer, StopTrainer
+from statemachine.effects import Attach, Backoff, Release, StartFallback, StartRuntime, StartTrainer, StopTrainer
 from statemachine.events import Create, Delete, Resume
 from statemachine.machine import Machine
 from statemachine.reports import Done
@@ -66,6 +66,23 @@ def test_the_next_trainer_waits_until_the_last_has_stopped():
     assert effects(world) == [StopTrainer]
     world.finish(*world.effects)
     assert effects(world) == [StartTrainer]
+
+
+def test_a_trainer_that_cannot_start_for_declined_samples_fails_them_alone():
+    world = serving(Kind.SAMPLER)
+    declined = [world.need_fallback(1), world.need_fallback(1)]
+    assert effects(world) == [StartFallback]
+    world.fail(*world.effects)
+    assert [world.outcomes[request] for request in declined] == [Outcome.FAILED] * 2
+    assert (world.state, world.live, effects(world)) == (State.SERVING_N_TENANTS, 1, [])
+
+
+def test_a_run_uses_the_trainer_that_a_declined_sample_started():
+    world = serving(Kind.SAMPLER)
+    declined = world.need_fallback(1)
+    world.create("b", Kind.LORA)
+    world.finish(*world.effects)
+    assert (world.outcomes[declined], effects(world)) == (Outcome.OK, [Attach])
 
 
 def test_an_abandoned_run_neither_blocks_full_fine_tuning_nor_returns_into_it():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from statemachine import effects as fx
 from statemachine.data import Data
-from statemachine.events import Create, Delete, Expire, Prewarm, Resume, Settle, Shutdown, Unload
+from statemachine.events import Create, Delete, Expire, NeedFallback, Prewarm, Resume, Settle, Shutdown, Unload
 from statemachine.machine import Machine
 from statemachine.reports import Done, Failed, RuntimeLost
 from statemachine.row import Row
@@ -109,6 +109,12 @@ class World:
         self.pinned, self.closing = False, True
         return self._request(Shutdown())
 
+    def need_fallback(self, epoch):
+        request = self._request(NeedFallback(epoch))
+        if epoch != self.live:
+            assert self.outcomes.get(request) is Outcome.UNAVAILABLE
+        return request
+
     def _request(self, request, refusal=None):
         self.pending[request] = 0
         self._deliver(request, refusal=refusal)
@@ -122,7 +128,7 @@ class World:
             case fx.StartRuntime():
                 self.allocated.add(effect.epoch)
                 self.live, self.timer_fired = effect.epoch, False
-            case fx.StartTrainer():
+            case fx.StartTrainer() | fx.StartFallback():
                 self.trainer = "up"
             case fx.StopTrainer():
                 self.trainer = "off"
@@ -141,7 +147,9 @@ class World:
         self.effects.remove(effect)
         if isinstance(effect, fx.Attach):
             del self.slots[effect.tenant]
-        self._report(Failed(effect, cause="it broke"), fault=not isinstance(effect, fx.Attach))
+        elif isinstance(effect, fx.StartFallback):
+            self.trainer = "off"
+        self._report(Failed(effect, cause="it broke"), fault=not isinstance(effect, fx.Attach | fx.StartFallback))
 
     def lose(self, epoch):
         real = epoch == self.epoch and bool(self.live or self._running(fx.StartRuntime))
@@ -149,7 +157,7 @@ class World:
 
     def end_late(self, effect, succeeds):
         self.cancelled.remove(effect)
-        if succeeds and isinstance(effect, fx.StartRuntime | fx.StartTrainer):
+        if succeeds and isinstance(effect, fx.StartRuntime | fx.StartTrainer | fx.StartFallback):
             self.allocated.add(effect.epoch)
         self._report(self._done(effect) if succeeds else Failed(effect), stale=True)
 
@@ -259,6 +267,10 @@ class World:
                 assert self.trainer == "off", "two trainers"
                 assert self._trains(self._waiting())
                 self.trainer = "starting"
+            case fx.StartFallback():
+                assert self.trainer == "off", "two trainers"
+                assert self._asked(NeedFallback) and (self.slots or self._waiting()), "a trainer that nobody needs"
+                self.trainer = "starting"
             case fx.StopTrainer():
                 assert self.trainer == "up" and not (self._trains([*self.slots, *self._waiting()]) or self._lingering)
                 self.trainer = "stopping"
@@ -300,6 +312,12 @@ class World:
             case Prewarm(), Outcome.FAILED:
                 assert party in self._struck_out
                 self.pinned = False
+            case NeedFallback(), Outcome.OK:
+                assert request.epoch == self.live and self.trainer == "up"
+            case NeedFallback(), Outcome.FAILED:
+                assert isinstance(self._event, Failed) and isinstance(self._event.effect, fx.StartFallback)
+            case NeedFallback(), Outcome.UNAVAILABLE:
+                assert request.epoch != self.live or self.state is not State.SERVING_N_TENANTS
             case Delete(), Outcome.OK:
                 assert request.tenant not in self.clients
             case Unload() | Shutdown(), Outcome.OK:
@@ -323,6 +341,7 @@ class World:
         assert self.allocated <= {self.live, *(effect.epoch for effect in self._running(fx.Release))}, "a start leaked"
         assert not any(self.clients[tenant].deleted for tenant in self._waiting())
         assert not any(self._party(request) in self._struck_out - {None} for request in self.pending), "waits for ever"
+        assert not self._asked(NeedFallback) or (occupied and self.trainer in ("starting", "stopping"))
         assert not (self.closing and (self._waiting() or self._asked(Prewarm)))
 
     def _check_rest(self):

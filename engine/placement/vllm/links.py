@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 import msgspec
 import structlog
 
-from engine.placement.interface import Link, Pending
+from engine.placement.interface import AskForTrainer, Link, Pending
 from engine.placement.vllm.completions import DECLINED
-from engine.records.errors import ServerError, StartupError
+from engine.records.errors import ServerError, WorkerLostError
 from engine.records.sampling import Progress, Sample
 from engine.records.training import Detach, Publish
 from engine.records.wire import Command, Result
@@ -33,22 +33,32 @@ class WritingLink:
 class FallbackLink:
     """Sends everything to the proxy, and the samples that vLLM declines on to a worker."""
 
-    def __init__(self, proxy: Link, running_worker: Callable[[], Awaitable[Link]]) -> None:
+    def __init__(self, proxy: Link, ask_for_trainer: AskForTrainer) -> None:
         self._proxy = proxy
-        self._running_worker = running_worker
-        self._last_worker: Link | None = None
+        self._ask_for_trainer = ask_for_trainer
+        self._asking: asyncio.Future[None] | None = None
+        self.worker: Link | None = None  # set by the runtime, while the trainer is up
 
     def send(
         self, command: Command, on_progress: Callable[[Progress], None] | None = None, *, user: str = ""
     ) -> Pending:
-        if isinstance(command, Detach) and self._last_worker:  # It holds the versions that it sampled from.
-            self._last_worker.send(command, user=user)
+        if isinstance(command, Detach) and self.worker:  # It holds the versions that it sampled from.
+            self.worker.send(command, user=user)
         pending = self._proxy.send(command, on_progress, user=user)
-        return _Fallback(pending, command, on_progress, user, self._worker) if isinstance(command, Sample) else pending
+        return (
+            _Fallback(pending, command, on_progress, user, self._wait_for_worker)
+            if isinstance(command, Sample)
+            else pending
+        )
 
-    async def _worker(self) -> Link:
-        self._last_worker = await self._running_worker()
-        return self._last_worker
+    async def _wait_for_worker(self) -> Link:
+        if self.worker is None:
+            if self._asking is None or self._asking.done():  # All samples that wait share one request.
+                self._asking = asyncio.ensure_future(self._ask_for_trainer())
+            await asyncio.shield(self._asking)
+        if self.worker is None:
+            raise WorkerLostError("the trainer has stopped")
+        return self.worker
 
 
 class _Fallback:
@@ -85,7 +95,7 @@ class _Fallback:
         log.debug("sampling in the worker", tenant=sample.tenant, cause=declined)
         try:
             link = await worker()
-        except StartupError as error:
+        except ServerError as error:
             raise ServerError(f"{declined}, and no worker could be started for it: {error}") from error
         self._pending = link.send(sample, on_progress, user=self._user)
         if self._cancelled:

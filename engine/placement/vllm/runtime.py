@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-import anyio
-
 from engine.placement.group import PlacementGroup
-from engine.placement.interface import Link
+from engine.placement.interface import AskForTrainer, Link
 from engine.placement.local import LocalBundle
 from engine.placement.plan import PlacementPlan
 from engine.placement.processes import ProcessSpec
@@ -13,23 +11,18 @@ from engine.placement.runtime import GroupRuntime, open_trainer
 from engine.placement.vllm.command import REGISTERED_PER_BATCHED, ProxyLaunch, ReplicaLaunch
 from engine.placement.vllm.links import FallbackLink, WritingLink
 from engine.placement.vllm.staging import stage_blank
-from engine.records.errors import StartupError, WorkerLostError
 
 
 class VllmRuntime(GroupRuntime):
-    """Workers start for training, or for the first sample that vLLM declines, and stop with the trainer."""
+    """Workers run exactly while the trainer is up. They also take the samples that vLLM declines."""
 
-    _sampler: Link
+    _sampler: FallbackLink
 
-    def __init__(self, plan: PlacementPlan, epoch: int, group: PlacementGroup) -> None:
+    def __init__(self, plan: PlacementPlan, epoch: int, group: PlacementGroup, ask_for_trainer: AskForTrainer) -> None:
         super().__init__(plan, epoch, group)
         self._samplers = self._new_process_set()
         self._workers = self._new_process_set()
-        self._worker_link: Link | None = None
-        self._changing_workers = anyio.Lock()
-        self._starting = anyio.CancelScope()
-        self._failure: StartupError | None = None
-        self._released = False
+        self._ask_for_trainer = ask_for_trainer
 
     async def start_sampler(self) -> None:
         plan = self._plan
@@ -46,7 +39,7 @@ class VllmRuntime(GroupRuntime):
         proxy = ProcessSpec("the vLLM proxy", LocalBundle(), "engine.placement.vllm.proxy", launch)
         (self.proxy_url,) = await self._samplers.launch([proxy])
         link = await self._samplers.connect(self.proxy_url, self._secret)
-        self._sampler = FallbackLink(link, self._running_workers)
+        self._sampler = FallbackLink(link, self._ask_for_trainer)
 
     @property
     def sampler(self) -> Link:
@@ -54,40 +47,17 @@ class VllmRuntime(GroupRuntime):
 
     async def start_trainer(self) -> Link:
         try:
-            link = await self._running_workers()
-        except WorkerLostError as error:
-            raise StartupError(str(error)) from error
-        await open_trainer(link)
+            link = await self._start_workers(self._workers)
+            await open_trainer(link)
+        except BaseException:
+            await self._workers.stop()
+            raise
+        self._sampler.worker = link
         return WritingLink(link)
 
     async def stop_trainer(self) -> None:
-        async with self._changing_workers:
-            self._worker_link = None
-            await self._workers.stop()
-
-    async def release(self) -> None:
-        self._released = True
-        self._starting.cancel()
-        with anyio.CancelScope(shield=True):
-            async with self._changing_workers:
-                await super().release()
-
-    async def _running_workers(self) -> Link:
-        earlier_failure = self._failure
-        async with self._changing_workers:
-            if self._failure and self._failure is not earlier_failure:  # All who waited share one attempt.
-                raise self._failure
-            if not self._worker_link and not self._released:
-                with anyio.CancelScope() as self._starting:
-                    try:
-                        self._worker_link = await self._start_workers(self._workers)
-                    except BaseException as error:
-                        self._failure = error if isinstance(error, StartupError) else None
-                        await self._workers.stop()
-                        raise
-            if not self._worker_link:
-                raise WorkerLostError("the runtime was released")
-            return self._worker_link
+        self._sampler.worker = None
+        await self._workers.stop()
 
     def _replica(self, bundle_index: int, blank_adapter: Path) -> ProcessSpec:
         plan = self._plan

@@ -15,7 +15,7 @@ import pytest
 
 from engine.placement.ray.connection import QUIET_RAY
 from engine.records.errors import StartupError
-from tests.placement.rig import family, living, placement_for
+from tests.placement.rig import family, living, never_asked, placement_for
 from tests.placement.scripts import Learner
 from tests.server import Server, is_running, wait_until
 
@@ -98,13 +98,13 @@ class TestReservations:
     async def test_a_group_that_cannot_fit_says_what_was_asked_and_what_there_is(self, cluster, tiny_model, tmp_path):
         async with joined(cluster, tiny_model, tmp_path, device="auto", trainer_replicas=3, ray_timeout=1) as placement:
             with pytest.raises(StartupError, match=r"3 x \(1 CPU and 1 GPU on one node\).* has 2 CPU .* and 2 GPU"):
-                await placement.start(0)
+                await placement.start(0, never_asked)
         assert_nothing_is_reserved(cluster)
 
     async def test_a_failed_start_gives_the_workers_reason_and_frees_the_group(self, cluster, tiny_model, tmp_path):
         async with joined(cluster, tiny_model, tmp_path, memory_fraction=1e-9) as placement:
             with pytest.raises(StartupError, match="is too large"):
-                await placement.start(0)
+                await placement.start(0, never_asked)
         assert_nothing_is_reserved(cluster)
 
     @pytest.mark.parametrize("moment", ["at once", "once the workers run"])

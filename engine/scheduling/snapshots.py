@@ -1,0 +1,58 @@
+"""Saves a run's state and cuts its journal there. A snapshot that fails loses nothing, since the journal stays."""
+
+import anyio
+import structlog
+
+from engine.records.errors import WarmloopError
+from engine.records.training import Save
+from engine.records.weights import Stored
+from engine.scheduling.job import Job
+from engine.scheduling.lane import LaneContext
+from engine.scheduling.training_lane import TrainingLane
+
+log = structlog.get_logger()
+
+
+class Snapshotter:
+    def __init__(self, lane: TrainingLane, context: LaneContext) -> None:
+        self._lane = lane
+        self._store = context.store
+        self._metrics = context.metrics
+        self._lock = anyio.Lock(fast_acquire=True)
+
+    async def take_if_due(self, interval_s: float) -> None:
+        if self._lane.is_open and self._lane.journal.is_due(interval_s):
+            await self.take()
+
+    async def take(self, leaving: bool = False) -> None:
+        """Save the run as of the last job sent. A run that is `leaving` its slot saves all of its versions too."""
+        lane, journal = self._lane, self._lane.journal
+        async with self._lock:
+            link, covered = lane.link, lane.sent_jobs()
+            journal.dirty_since = None
+            if link is None or not (covered or (leaving and journal.has_published)):
+                return
+            attempts = list(lane.in_flight.values())
+            folder = self._store.folders.new()
+            save = Save(lane.tenant, str(folder), "gradients", "all" if leaving else "recent")
+            try:
+                stored = await link.send(save, user=lane.owner).result()
+                assert isinstance(stored, Stored)
+                for attempt in attempts:  # their outcomes must be stored before their journal entries go
+                    await attempt.ended.wait()
+                if lane.link is link:
+                    self._commit(stored, covered)
+            except WarmloopError as error:
+                log.warning("snapshot failed", run=lane.tenant, reason=str(error))
+                journal.mark_dirty()
+            finally:
+                self._store.folders.abandon(folder)
+
+    def _commit(self, stored: Stored, covered: list[Job]) -> None:
+        with self._store.database.transaction():
+            self._store.runs.set_snapshot(self._lane.run, stored)
+            self._store.journal.drop(job.entry for job in covered)
+        for job in covered:
+            self._lane.journal.jobs.pop(job, None)
+        self._metrics.snapshots.inc()
+        self._metrics.snapshot_bytes.inc(stored.size_bytes)
