@@ -1,5 +1,11 @@
-"""Tiny random models with a byte tokenizer, saved as real transformers folders."""
+"""Tiny random models with a byte tokenizer, saved as real transformers folders.
 
+`PUBLISHED[name](folder, **overrides)` writes a family in the layout that its makers publish.
+"""
+
+import json
+import re
+import shutil
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -24,6 +30,26 @@ SHAPE = {
     "initializer_range": 0.1,
 }
 
+SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GATED_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+VISION_TOWER = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 1,
+    "patch_size": 2,
+    "num_position_embeddings": 16,
+}
+# The values of a 4-bit E2M1 code, in order.
+FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+
 CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -31,12 +57,91 @@ CHAT_TEMPLATE = (
 
 
 def save_tiny_model(folder: Path, model_type="llama", **overrides) -> Path:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    return _save(folder, AutoModelForCausalLM, AutoConfig.for_model(model_type, **SHAPE | overrides))
+
+
+def save_qwen3_5(folder: Path, **overrides) -> Path:
+    """`Qwen3_5ForConditionalGeneration`, with tied embeddings as at 4B. `overrides` go to the text model."""
+    return _save_with_vision_tower(folder, "qwen3_5", {"tie_word_embeddings": True} | overrides)
+
+
+def save_qwen3_5_moe(folder: Path, **overrides) -> Path:
+    """`Qwen3_5MoeForConditionalGeneration`, with each layer's experts stacked in two tensors."""
+    text = EXPERTS | {"shared_expert_intermediate_size": 32} | overrides
+    _save_with_vision_tower(folder, "qwen3_5_moe", text)
+    _rewrite(folder, _stack_experts)
+    return folder
+
+
+def save_qwen3_moe(folder: Path, **overrides) -> Path:
+    """Three tensors for each expert, as in `mlp.experts.0.down_proj.weight`."""
+    return save_tiny_model(folder, "qwen3_moe", **EXPERTS | {"norm_topk_prob": True} | overrides)
+
+
+def save_gpt_oss(folder: Path, *, plain: Path | None = None, **overrides) -> Path:
+    """Experts in MXFP4. `plain` is a second folder to write, with exactly the same weights unquantized."""
+    yarn = {"rope_type": "yarn", "rope_theta": 150000.0, "factor": 4.0, "truncate": False}
+    shape = SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2}
+    shape["rope_parameters"] = yarn | {"original_max_position_embeddings": CONTEXT_LENGTH // 4}
+    save_tiny_model(folder, "gpt_oss", **shape | overrides)
+    _rewrite(folder, _draw_expert_biases)
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    described = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    return _quantize(folder, r"experts\.(gate_up|down)_proj$", _to_mxfp4, described, plain)
+
+
+def save_qwen3_fp8(folder: Path, *, plain: Path | None = None, **overrides) -> Path:
+    return quantize_to_fp8(save_tiny_model(folder, "qwen3", **overrides), plain=plain)
+
+
+def quantize_to_fp8(folder: Path, *, block=32, plain: Path | None = None) -> Path:
+    """Rewrites any Qwen here in block FP8, in place. Published models have blocks of 128. `plain` as for gpt-oss."""
+    _rewrite(folder, _unstack_experts)
+    described = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [block] * 2}
+    described["modules_to_not_convert"] = ["lm_head", "visual", "in_proj_a", "in_proj_b", "shared_expert_gate"]
+    pattern = r"\.layers\..*(_proj|in_proj_qkv|in_proj_z)\.weight$"
+    return _quantize(folder, pattern, lambda name, weight: _to_fp8(name, weight, block), described, plain)
+
+
+PUBLISHED = {
+    "qwen3_5": save_qwen3_5,
+    "qwen3_5_moe": save_qwen3_5_moe,
+    "qwen3_moe": save_qwen3_moe,
+    "gpt_oss": save_gpt_oss,
+    "qwen3_fp8": save_qwen3_fp8,
+}
+
+
+def _save_with_vision_tower(folder, model_type, overrides):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text = SHAPE | GATED_DELTA_NET | overrides
+    pairs = text["head_dim"] // 8  # a quarter of each head rotates, shared among three axes
+    sections = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_interleaved": True}
+    config = AutoConfig.for_model(
+        model_type,
+        text_config={"rope_parameters": rope | {"mrope_section": sections}} | text,
+        vision_config=VISION_TOWER | {"out_hidden_size": text["hidden_size"]},
+        tie_word_embeddings=text.get("tie_word_embeddings", False),
+        image_token_id=VOCAB_SIZE - 4,
+        video_token_id=VOCAB_SIZE - 3,
+        vision_start_token_id=VOCAB_SIZE - 2,
+        vision_end_token_id=VOCAB_SIZE - 1,
+    )
+    _save(folder, AutoModelForImageTextToText, config)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": "Qwen2VLImageProcessor"}))
+    return folder
+
+
+def _save(folder, auto_class, config):
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **SHAPE | overrides)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    auto_class.from_config(config).save_pretrained(folder)
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     bytewise = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
@@ -46,3 +151,84 @@ def save_tiny_model(folder: Path, model_type="llama", **overrides) -> Path:
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=bytewise, eos_token="<|end|>", chat_template=CHAT_TEMPLATE)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def _rewrite(folder, change):
+    """`change` edits the checkpoint's tensors, a dict, in place."""
+    from safetensors.torch import load, save_file
+
+    file = folder / "model.safetensors"
+    tensors = load(file.read_bytes())
+    change(tensors)
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, file, {"format": "pt"})
+
+
+def _stack_experts(tensors):
+    import torch
+
+    for prefix in [name.removesuffix(".0.down_proj.weight") for name in tensors if ".experts.0.down_proj" in name]:
+        count = sum(name.startswith(prefix) for name in tensors) // 3
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{prefix}.{expert}.{part}_proj.weight") for expert in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], dim=1), f"{prefix}.down_proj": down}
+
+
+def _unstack_experts(tensors):
+    for prefix in [name.removesuffix(".gate_up_proj") for name in tensors if name.endswith("experts.gate_up_proj")]:
+        gate, up = tensors.pop(f"{prefix}.gate_up_proj").chunk(2, dim=1)
+        for part, stack in {"gate": gate, "up": up, "down": tensors.pop(f"{prefix}.down_proj")}.items():
+            tensors |= {f"{prefix}.{expert}.{part}_proj.weight": weight for expert, weight in enumerate(stack)}
+
+
+def _draw_expert_biases(tensors):
+    """transformers starts them at zero, which would hide a forgotten one."""
+    for name in sorted(tensors):
+        if name.endswith("_proj_bias"):
+            tensors[name].normal_(std=0.1)
+
+
+def _quantize(folder, pattern, encode, described, plain):
+    """`encode(name, weight)` gives the tensors to store, and the weight that they stand for."""
+    rounded = {}
+
+    def change(tensors):
+        for name in [name for name in tensors if re.search(pattern, name)]:
+            stored, rounded[name] = encode(name, tensors.pop(name))
+            tensors |= stored
+
+    if plain:
+        shutil.copytree(folder, plain, dirs_exist_ok=True)
+    _rewrite(folder, change)
+    if plain:
+        _rewrite(plain, lambda tensors: tensors.update(rounded))
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": described}, indent=2))
+    return folder
+
+
+def _to_fp8(name, weight, block):
+    import torch
+
+    tiles = weight.float().unflatten(1, (-1, block)).unflatten(0, (-1, block))  # [rows, block, columns, block]
+    scales = tiles.abs().amax(dim=(1, 3), keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
+    codes = (tiles / scales).to(torch.float8_e4m3fn)
+    stored = {name: codes.reshape(weight.shape), f"{name}_scale_inv": scales[:, 0, :, 0]}
+    return stored, (codes.float() * scales).reshape(weight.shape).to(weight.dtype)
+
+
+def _to_mxfp4(name, weight):
+    """Each 32 inputs share a power of two, and each byte holds two codes, the first in its low bits."""
+    import torch
+
+    values = torch.tensor(FP4_VALUES)
+    groups = weight.float().mT.unflatten(-1, (-1, 32))  # [experts, outputs, groups, 32]
+    exponents = (groups.abs().amax(-1, keepdim=True) / values.max()).log2().ceil()
+    scaled = (groups / exponents.exp2()).contiguous()
+    codes = torch.bucketize(scaled.abs(), (values[:7] + values[1:8]) / 2) + 8 * (scaled < 0)
+    stored = {
+        f"{name}_blocks": (codes[..., 0::2] | codes[..., 1::2] << 4).to(torch.uint8),
+        f"{name}_scales": (exponents[..., 0] + 127).to(torch.uint8),
+    }
+    return stored, (values[codes] * exponents.exp2()).flatten(-2).mT.to(weight.dtype)
