@@ -3,14 +3,14 @@
 import uuid
 from pathlib import Path
 
-from engine.adapters.conversion import Skeleton, convert
+from engine.adapters.conversion import convert
 from engine.adapters.peft_config import PeftConfig
 from engine.adapters.peft_tensors import read_pairs
+from engine.adapters.skeleton import Skeleton
 from engine.config import Config
 from engine.model_info import read_model_info
 from engine.records.requests import SaveCheckpoint
 from engine.store import Run, Store
-from engine.worker import checkpoints
 
 
 async def import_adapter(folder: Path, peft_config: PeftConfig, config: Config, owner: str) -> str:
@@ -20,6 +20,6 @@ async def import_adapter(folder: Path, peft_config: PeftConfig, config: Config, 
     spec, weights = convert(base, peft_config, read_pairs(folder, model.source), config.max_lora_rank)
     run = Run(id=f"{uuid.uuid4()}:import", session_id=None, owner=owner, base_model=model.name, spec=spec)
     with Store.open(config.data_dir, server=False) as store:
-        stored = checkpoints.write(base, store.folders.new(), spec, weights)
+        stored = base.write(store.folders.new(), spec, weights)
         [path] = await store.checkpoints.adopt(run, [SaveCheckpoint("weights", "imported")], stored)
     return path

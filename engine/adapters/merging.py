@@ -1,17 +1,16 @@
 """Writes a checkpoint as a whole model that transformers and vLLM load with no adapter."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine.records.errors import ServerError
-from engine.records.launch import WorkerSettings
 from engine.records.weights import AdapterSpec
-from engine.worker.model.loading import load_tokenizer
 
 
 def write_model(folder: Path, spec: AdapterSpec, base_model: str, dtype: str, into: Path) -> None:
@@ -24,8 +23,8 @@ def write_model(folder: Path, spec: AdapterSpec, base_model: str, dtype: str, in
         model.save_pretrained(into)
     except SafetensorError as error:
         raise ServerError(f"the model could not be written: {error}") from error
-    if (tokenizer := load_tokenizer(WorkerSettings(base_model=base_model))) is not None:
-        tokenizer.save_pretrained(into)
+    with suppress(OSError, ValueError):  # a model without a tokenizer still serves
+        AutoTokenizer.from_pretrained(base_model).save_pretrained(into)
 
 
 def _untie(model: Any) -> None:

@@ -1,0 +1,40 @@
+"""All that this folder takes from the worker: which tensors a run stores, how they start, and how they are written."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from engine.records.weights import AdapterSpec, Stored
+from engine.worker import checkpoints
+from engine.worker.model.adapting import adapt_layers, add_head
+from engine.worker.model.layout import Layout
+
+
+class Skeleton:
+    """The base model's shapes without its weights. Tensors go by their names and shapes in a checkpoint."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        with torch.device("meta"):
+            self.module = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
+        self.layout = Layout({})
+        adapt_layers(self.module, self.layout, max_rank=1, group=None)
+        add_head(self.module, self.layout)
+
+    def shapes(self, spec: AdapterSpec) -> dict[str, torch.Size]:
+        flat = torch.empty(self.layout.size(spec), device="meta")
+        return {name: tensor.shape for name, tensor in self.layout.named(spec, flat).items()}
+
+    def initial(self, spec: AdapterSpec) -> dict[str, Tensor]:
+        """A new run's tensors."""
+        flat = torch.zeros(self.layout.size(spec))
+        self.layout.seed(spec, flat)
+        return self.layout.named(spec, flat)
+
+    def write(self, folder: Path, spec: AdapterSpec, tensors: Mapping[str, Tensor]) -> Stored:
+        flat = torch.zeros(self.layout.size(spec))
+        self.layout.fill(spec, flat, tensors)
+        return checkpoints.write(self, folder, spec, flat)
