@@ -2,6 +2,9 @@
 
 from typing import Literal, NamedTuple
 
+import numpy as np
+from msgspec.structs import replace
+
 from engine.records.base import Array, Record
 from engine.records.weights import AdapterSpec, Stored, Version
 
@@ -109,6 +112,11 @@ class Logprobs(Record, frozen=True):
     widths: Array
     logprobs: Array  # float32 [tokens, width]
     loss: float
+    elementwise_loss: Array | None = None  # like `logprobs`; the server adds it for cross-entropy
+
+    def with_cross_entropy(self, weights: Array) -> "Logprobs":
+        # A token without weight adds nothing, even if its logprob is minus infinity.
+        return replace(self, elementwise_loss=weights * np.where(weights == 0, 0, -self.logprobs))
 
 
 class Stepped(Record, frozen=True):

@@ -91,6 +91,9 @@ def conclude(
                 inflight=request.inflight,
             )
             return SamplerReady(sampler.id), partial(_add_sampler, sampler, store)
+        case ForwardBackward(loss="cross_entropy"):
+            assert isinstance(result, Logprobs)
+            return result.with_cross_entropy(request.batch.inputs["weights"]), None
     assert isinstance(result, Logprobs | Stepped)
     if isinstance(result, Stepped) and not math.isfinite(result.grad_norm):
         # An outcome rather than an error of the worker's: a replay has to drop that gradient again.

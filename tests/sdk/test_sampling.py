@@ -121,6 +121,10 @@ def test_prompt_logprobs_have_an_entry_per_token_and_agree_with_the_trainer(new_
     assert_same([dict(top)[token] for top, token in zip(tops, TOKENS[first:], strict=True)], logprobs(run)[first - 1 :])
 
 
+def test_top_prompt_logprobs_bring_the_prompts_own(base_sampler, reference):
+    assert_same(sample(base_sampler, options={"topk_prompt_logprobs": 2}).prompt_logprobs[1:], chosen(reference))
+
+
 def test_a_prompt_of_one_token_has_one_empty_entry(base_sampler):
     response = sample(base_sampler, [1], options={"include_prompt_logprobs": True, "topk_prompt_logprobs": 2})
     assert response.prompt_logprobs == response.topk_prompt_logprobs == [None]

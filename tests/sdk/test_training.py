@@ -57,6 +57,18 @@ def test_a_step_on_a_gradient_that_is_not_finite_fails_by_name_and_the_run_goes_
     assert train(run, 2)[1] < -logprobs(twin).sum()
 
 
+def test_cross_entropy_gives_each_tokens_loss_and_takes_ones_for_absent_weights(new_run, reference):
+    import tinker
+
+    weights, pairs = np.linspace(-1, 2, 7, dtype=np.float32), np.array([TOKENS[1:], TOKENS[:-1]]).T
+    data = [datum(weights=weights), datum(target_tokens=tinker.TensorData.from_numpy(pairs))]
+    result = new_run().forward_backward(data, "cross_entropy").result()
+    weighted, plain = (output["elementwise_loss"].to_numpy() for output in result.loss_fn_outputs)
+    assert_same(weighted, -weights * chosen(reference))
+    assert_same(plain, -np.take_along_axis(table(reference)[:-1], pairs, 1))
+    assert_same(result.metrics["loss:sum"], weighted.sum() + plain.sum())
+
+
 def test_several_targets_per_position_dense_or_sparse_beside_a_flat_datum(new_run, reference):
     import torch
 

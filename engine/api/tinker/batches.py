@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from google.protobuf.unknown_fields import UnknownFieldSet
 
 from engine.api.bodies import brief
 from engine.api.checks import MAX_CELLS, check_at_most, check_cells, check_token_ids
@@ -19,6 +18,7 @@ from engine.records.training import LOSSES, Batch, ForwardBackward
 MAX_DATUMS = 16384
 
 _TARGETS = "target_tokens"
+_WEIGHTS = "weights"
 _RATIO_MASK = "sequence_ratio_mask"
 _REFUSED_LOSSES = {
     "stable_reinforce": "its formula is not public; pass loss_fn='importance_sampling', or 'cispo' for off-policy data",
@@ -34,8 +34,12 @@ def parse_request(body: bytes) -> Any:
 
 
 def forward_backward(request: Any, model: ModelInfo) -> ForwardBackward:
-    if request.head_losses or len(UnknownFieldSet(request)):
-        raise UserError("head_losses, and fields that are newer than the server's tinker package, are not supported")
+    if request.head_losses:
+        raise UserError("head_losses is not supported: this model has no further heads")
+    size = request.ByteSize()
+    request.DiscardUnknownFields()  # at every depth
+    if request.ByteSize() != size:
+        raise UserError("the request sets a field that is newer than the server's tinker package, and not supported")
     loss = request.loss_fn
     if loss not in LOSSES:
         advice = _REFUSED_LOSSES.get(loss, f"the losses are {', '.join(LOSSES)}")
@@ -116,12 +120,12 @@ def _tokens(chunks: Any, field: str, model: ModelInfo) -> Array:
 
 
 def _loss_inputs(datum: Any, field: str, loss: str, length: int) -> dict[str, Array]:
-    names, given = (_TARGETS, *LOSSES[loss].inputs), datum.loss_fn_inputs
-    if len(given) != len(names) or not all(name in given for name in names):
-        raise UserError(f"{field} has {brief(sorted(given))}, but {loss} takes exactly {sorted(names)}")
+    names, given = {_TARGETS, *LOSSES[loss].inputs}, datum.loss_fn_inputs
+    if not names - {_WEIGHTS} <= set(given) <= names:
+        raise UserError(f"{field} has {brief(sorted(given))}, but {loss} takes {sorted(names)}")
     if datum.head_loss_fn_inputs:
         raise UserError("head_loss_fn_inputs is not supported: this model has no further heads")
-    inputs = {name: tensors.from_protobuf(given[name], f"{field}[{name!r}]") for name in names}
+    inputs = {name: tensors.from_protobuf(given[name], f"{field}[{name!r}]") for name in sorted(given)}
 
     shape = inputs[_TARGETS].shape
     if inputs[_TARGETS].dtype.kind != "i":
@@ -133,6 +137,8 @@ def _loss_inputs(datum: Any, field: str, loss: str, length: int) -> dict[str, Ar
     for name, values in inputs.items():
         if values.shape != shape:
             raise UserError(f"{field}[{name!r}] has the shape {list(values.shape)}, but {_TARGETS} has {list(shape)}")
+    if _WEIGHTS in names and _WEIGHTS not in inputs:
+        inputs[_WEIGHTS] = np.ones(shape, np.float32)
     if _RATIO_MASK in inputs and not inputs[_RATIO_MASK].any():
         raise UserError(f"{field}[{_RATIO_MASK!r}] marks no token, so the sequence has no ratio")
     return inputs

@@ -51,19 +51,23 @@ def reply(outcome: Outcome, note: bytes | None) -> Response:
 
 def _logprobs(result: Logprobs) -> bytes:
     output = messages.ForwardBackwardOutput(loss_fn_output_type="ArrayRecord", metrics={"loss:sum": result.loss})
+    fields = {"logprobs": result.logprobs}
+    if result.elementwise_loss is not None:
+        fields["elementwise_loss"] = result.elementwise_loss
     start = 0
     # A record has one trailing shape, so each run of datums of one width gets its own.
     datums = zip(result.lengths.tolist(), result.widths.tolist(), strict=True)
     for width, run in itertools.groupby(datums, key=lambda datum: datum[1]):
         ends = np.cumsum([0, *(length for length, _ in run)], dtype=np.int64)
-        rows = result.logprobs[start : start + ends[-1], : max(width, 1)]
+        record = output.loss_fn_outputs.add(num_datums=len(ends) - 1)
+        for name, values in fields.items():
+            rows, tensor = values[start : start + ends[-1], : max(width, 1)], record.fields[name]
+            tensor.dtype = messages.DTYPE_FLOAT32
+            tensor.data = _floats(rows)
+            tensor.offsets = (ends * rows.shape[1] * 4).tobytes()
+            if width:
+                tensor.trailing_shape.append(width)
         start += ends[-1]
-        tensor = output.loss_fn_outputs.add(num_datums=len(ends) - 1).fields["logprobs"]
-        tensor.dtype = messages.DTYPE_FLOAT32
-        tensor.data = _floats(rows)
-        tensor.offsets = (ends * rows.shape[1] * 4).tobytes()
-        if width:
-            tensor.trailing_shape.append(width)
     return bytes(output.SerializeToString())
 
 

@@ -108,16 +108,17 @@ class SampleRequest(Body):
 
     def _scoring(self, length: int, model: ModelInfo) -> tuple[PromptScoring | None, PromptReport | None]:
         first, rows = 1, length - 1
+        logprobs = bool(self.prompt_logprobs or self.topk_prompt_logprobs)
         if self.prompt_logprobs_last_n is not None:
-            if not self.prompt_logprobs:
+            if not logprobs:
                 raise UserError("prompt_logprobs_last_n needs prompt_logprobs")
             checks.check_at_most(self.prompt_logprobs_last_n, rows, "prompt_logprobs_last_n", "all but the first token")
             first = length - self.prompt_logprobs_last_n
-        report, targets = PromptReport(bool(self.prompt_logprobs), first), None
+        report, targets = PromptReport(logprobs, first), None
         if self.target_prompt_logprobs is not None:
             targets, report = _checked_targets(self.target_prompt_logprobs, rows, report, model)
         every_position = targets is not None or self.prompt_alt_tokens_k > 0
-        if not (every_position or self.prompt_logprobs or self.topk_prompt_logprobs):
+        if not (every_position or logprobs):
             return None, None
         checks.check_top(self.topk_prompt_logprobs, length, "topk_prompt_logprobs", model)
         checks.check_top(self.prompt_alt_tokens_k, rows, "prompt_alt_tokens_k", model)
