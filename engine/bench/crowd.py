@@ -70,9 +70,9 @@ class Laps:
         return Figure(workload, name, RATE, self.rates, against, step_ms, peak, details)
 
 
-def run_laps(rig: Rig, tenant: Tenant, tenants: int, *, laps: int | None = None, lap_s: float | None = None) -> Laps:
+def run_laps(rig: Rig, tenant: Tenant, tenants: int, *, lap_s: float | None = None) -> Laps:
     lap_s = rig.preset.lap_s if lap_s is None else lap_s
-    durations_s = [lap_s / 4, *[lap_s] * (laps or rig.preset.laps)]
+    durations_s = [lap_s / 4, *[lap_s] * rig.preset.laps]
     # The SDK does its work on one thread of each process, which a fast server would wait for.
     processes = min(tenants, max(1, (os.cpu_count() or 1) - 4))
     barrier = CONTEXT.Barrier(tenants + 1, timeout=rig.timeout_s)

@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine.bench.children import in_child
 from engine.bench.presets import Preset
+from engine.bench.shapes import text_config
 from engine.config import Config
 from engine.model_info import read_model_info
+
+_ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj"}
+_MLP = {"gate_proj", "up_proj", "down_proj"}
 
 
 @dataclass(frozen=True)
@@ -21,13 +26,28 @@ class Model:
     vocab_size: int
     random_weights: bool  # each process then makes up its own
 
-    def load(self, device: str, dtype: str, attention: str = "sdpa") -> Any:
+    def load(self, device: str, dtype: str, attention: str | None = None) -> Any:
+        """On a GPU, transformers takes fla's kernels for the delta rule, and grouped products for experts."""
         options = {"dtype": getattr(torch, dtype), "attn_implementation": attention}
         if not self.random_weights:
             return AutoModelForCausalLM.from_pretrained(self.source, **options).to(device)
         torch.manual_seed(0)
         with torch.device(device):
             return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.source), **options)
+
+
+def is_hybrid(model: Any) -> bool:
+    return any(hasattr(layer, "linear_attn") for layer in model.get_decoder().layers)
+
+
+def expert_modules(model: Any) -> dict[str, Any]:
+    return {path: module for path, module in model.named_modules() if path.endswith(".experts")}
+
+
+def adapted_linears(model: Any) -> dict[str, nn.Linear]:
+    """Those that the server adapts too."""
+    linears = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear)}
+    return {path: linear for path, linear in linears.items() if path.rpartition(".")[2] in _ATTENTION | _MLP}
 
 
 def prepare_model(preset: Preset, folder: Path, *, shared_weights: bool, timeout_s: float) -> Model:
@@ -37,7 +57,7 @@ def prepare_model(preset: Preset, folder: Path, *, shared_weights: bool, timeout
         return Model(info.source, info.vocab_size, random_weights=False)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(preset.source))
-    model = partial(Model, str(folder), preset.source["vocab_size"])
+    model = partial(Model, str(folder), text_config(preset.source)["vocab_size"])
     if shared_weights:
         in_child(partial(_save, model(random_weights=True), preset), timeout_s, preset.device)
     return model(random_weights=not shared_weights)

@@ -1,8 +1,8 @@
 """The models that are measured, and the size of each workload on them."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
+from engine.bench import shapes
 from engine.records.launch import WorkerSettings
 
 
@@ -14,6 +14,7 @@ class Training:
     sequences: int
     shortest: int
     longest: int
+    rank: int | None = None  # in place of the preset's
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Decoding:
     sequences: int
     prompt_tokens: int
     new_tokens: int
+    rank: int | None = None  # in place of the preset's
+    top_p: float = 1
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Rollouts:
 @dataclass(frozen=True)
 class Preset:
     name: str
-    source: str | dict[str, Any]  # a Hub name or folder; or a config.json, whose weights are then random
+    source: str | shapes.Shape  # a Hub name or folder; or a config.json, whose weights are then random
     device: str
     dtype: str
     rank: int
@@ -45,51 +48,37 @@ class Preset:
     solo: Training
     decode: Decoding
     generated_tokens: int  # stands in for `decode.new_tokens` in PEFT, where those would take minutes
+    reason: Rollouts
+    agent: Rollouts
     rl: Rollouts
     rl_tenants: tuple[int, ...]
     sweep_tenants: tuple[int, ...]
-    long_sequence_tokens: int
+    long_sequences: tuple[int, ...]  # the lengths that `longest` tries
     crowd_tenants: int
     new_shapes: tuple[tuple[int, int], ...]  # ranks and lengths that a warm runtime has not met
     measurements: tuple[str, ...]  # the workloads and baselines that run unless others are asked for
     laps: int = 3
     lap_s: float = 1.5
-    oracle_fits: bool = True  # whether a float32 copy of the model fits beside the server
+    oracle_fits: bool = True  # whether a float32 copy fits beside the server, and PEFT has its adapters' layout
     server_flags: tuple[str, ...] = ()
 
 
-_QWEN3 = {
-    "architectures": ["Qwen3ForCausalLM"],
-    "model_type": "qwen3",
-    "vocab_size": 151936,
-    "head_dim": 128,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 40960,
-    "rope_theta": 1000000,
-    "rms_norm_eps": 1e-6,
-    "bos_token_id": 151643,
-    "eos_token_id": 151645,
-}
-
-
-def _qwen3(*, layers: int, hidden: int, intermediate: int, heads: int, tied: bool) -> dict[str, Any]:
-    return _QWEN3 | {
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "intermediate_size": intermediate,
-        "num_attention_heads": heads,
-        "tie_word_embeddings": tied,
-    }
-
-
 _CORE = ("latency", "numerics", "tenants", "solo", "decode")
+_STEPS = ("top-p", "reason", "agent")
 _PEFT = ("peft", "tuned-peft", "generate")
 
-MEASUREMENT_NAMES = (*_CORE, "rl", "sweep", "growth", "requests", "memory", "restart", "durability", *_PEFT, "vllm")
+MEASUREMENT_NAMES = (
+    "start",
+    *_CORE,
+    *_STEPS,
+    *("rl", "sweep", "growth", "requests", "longest", "crowd", "memory", "restart", "durability", "routing"),
+    *_PEFT,
+    "vllm",
+)
 
 _SMALL = Preset(
     name="qwen3-0.6b",
-    source=_qwen3(layers=28, hidden=1024, intermediate=3072, heads=16, tied=True),
+    source=shapes.QWEN3_0_6B,
     device="cuda",
     dtype="bfloat16",
     rank=32,
@@ -97,25 +86,45 @@ _SMALL = Preset(
     solo=Training(tenants=1, sequences=4, shortest=1024, longest=1024),
     decode=Decoding(adapters=8, sequences=64, prompt_tokens=128, new_tokens=256),
     generated_tokens=32,
+    reason=Rollouts(prompts=32, samples=8, prompt_tokens=256, new_tokens=1024),
+    agent=Rollouts(prompts=4, samples=16, prompt_tokens=2048, new_tokens=128),
     rl=Rollouts(prompts=4, samples=8, prompt_tokens=64, new_tokens=64),
     rl_tenants=(1, 8, 32),
     sweep_tenants=(1, 2, 4, 8, 16, 32),
-    long_sequence_tokens=32768,
+    long_sequences=(32768,),
     crowd_tenants=64,
     new_shapes=((1, 3), (7, 97), (16, 333), (48, 1500), (128, 700), (32, 5000)),
-    measurements=(*_CORE, "rl", "sweep", "growth", "requests", "restart", "durability", *_PEFT),
+    measurements=(*_CORE, *_STEPS, "rl", "sweep", "growth", "requests", "restart", "durability", *_PEFT),
 )
 
 _LARGE = replace(
     _SMALL,
     name="qwen3-8b",
-    source=_qwen3(layers=36, hidden=4096, intermediate=12288, heads=32, tied=False),
+    source=shapes.QWEN3_8B,
     rl_tenants=(1, 8),
     sweep_tenants=(1, 2, 4, 8, 16),
-    measurements=(*_CORE, "memory", "restart", *_PEFT),
+    long_sequences=(32768, 98304),
+    measurements=(*_CORE, *_STEPS, "longest", "crowd", "restart", *_PEFT),
     lap_s=2,
     oracle_fits=False,
-    server_flags=("--max-resident-adapters", "16", "--host-cache-gb", "64"),
+    server_flags=("--host-cache-gb", "64"),
+)
+
+_HYBRID = replace(
+    _LARGE,
+    name="qwen3.5-9b",
+    source=shapes.QWEN3_5_9B,
+    measurements=(*_CORE, *_STEPS, "longest", *_PEFT),
+)
+
+_EXPERTS = replace(
+    _LARGE,
+    name="qwen3-30b-a3b",
+    source=shapes.QWEN3_30B_A3B,
+    tenants=replace(_LARGE.tenants, rank=8),
+    decode=replace(_LARGE.decode, rank=8),
+    long_sequences=(32768,),
+    measurements=("start", "numerics", "tenants", "solo", "decode", *_STEPS, "routing", *_PEFT),
 )
 
 _CPU = Preset(
@@ -128,10 +137,12 @@ _CPU = Preset(
     solo=Training(tenants=1, sequences=4, shortest=256, longest=256),
     decode=Decoding(adapters=4, sequences=32, prompt_tokens=32, new_tokens=64),
     generated_tokens=64,
+    reason=Rollouts(prompts=4, samples=8, prompt_tokens=16, new_tokens=64),
+    agent=Rollouts(prompts=1, samples=8, prompt_tokens=256, new_tokens=12),
     rl=Rollouts(prompts=4, samples=8, prompt_tokens=8, new_tokens=8),
     rl_tenants=(1, 8),
     sweep_tenants=(1, 2, 4, 8),
-    long_sequence_tokens=4096,
+    long_sequences=(4096,),
     crowd_tenants=16,
     new_shapes=((1, 3), (7, 33), (128, 70)),
     measurements=(*_CORE, "peft", "generate", "vllm"),
@@ -141,19 +152,44 @@ _CPU = Preset(
 _TINY = replace(
     _CPU,
     name="tiny",
-    source=_qwen3(layers=2, hidden=64, intermediate=96, heads=4, tied=True)
-    | {"vocab_size": 512, "head_dim": 16, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 1},
+    source=shapes.TINY,
     tenants=Training(tenants=2, sequences=2, shortest=8, longest=24),
     solo=Training(tenants=1, sequences=2, shortest=32, longest=32),
     decode=Decoding(adapters=2, sequences=4, prompt_tokens=8, new_tokens=8),
     generated_tokens=8,
+    reason=Rollouts(prompts=2, samples=2, prompt_tokens=8, new_tokens=16),
+    agent=Rollouts(prompts=1, samples=4, prompt_tokens=32, new_tokens=4),
     rl_tenants=(1, 2),
     sweep_tenants=(1, 2),
-    long_sequence_tokens=1024,
+    long_sequences=(1024,),
     crowd_tenants=6,
-    measurements=tuple(name for name in MEASUREMENT_NAMES if name != "vllm"),
+    measurements=tuple(name for name in MEASUREMENT_NAMES if name not in ("start", "memory", "routing", "vllm")),
     lap_s=0.5,
     server_flags=("--max-resident-adapters", "4"),
 )
 
-PRESETS = {preset.name: preset for preset in (_CPU, _TINY, _SMALL, _LARGE)}
+_TINY_EXPERTS = replace(
+    _TINY,
+    tenants=replace(_TINY.tenants, rank=4),
+    decode=replace(_TINY.decode, rank=4),
+    measurements=_EXPERTS.measurements,
+    oracle_fits=False,
+)
+
+PRESETS = {
+    preset.name: preset
+    for preset in (
+        _CPU,
+        _TINY,
+        replace(_TINY_EXPERTS, name="tiny-hybrid", source=shapes.TINY_HYBRID),
+        replace(_TINY_EXPERTS, name="tiny-gpt-oss", source=shapes.TINY_GPT_OSS),
+        _SMALL,
+        _LARGE,
+        replace(_HYBRID, name="qwen3.5-4b", source=shapes.QWEN3_5_4B),
+        _HYBRID,
+        replace(_HYBRID, name="qwen3.8-27b", source=shapes.QWEN3_8_27B, long_sequences=(32768,)),
+        _EXPERTS,
+        replace(_EXPERTS, name="qwen3.6-35b-a3b", source=shapes.QWEN3_6_35B_A3B),
+        replace(_EXPERTS, name="gpt-oss-20b", source=shapes.GPT_OSS_20B),
+    )
+}

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 RATE = "tokens/s"
+SECONDS = "s"
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,18 @@ class Report:
             if other.workload == figure.workload and other.name in figure.against and other is not figure
         }
 
+    def line(self, figure: Figure) -> str:
+        """For a run that may be cut off before the table."""
+        notes = [
+            _range(figure.values) if len(figure.values) > 1 else "",
+            self._ratios(figure),
+            f"peak {figure.peak_memory_bytes / 2**30:.1f} GiB" if figure.peak_memory_bytes else "",
+        ]
+        return "; ".join(filter(None, [f"{figure.name}: {number(figure.median)} {figure.unit}", *notes]))
+
+    def _ratios(self, figure: Figure) -> str:
+        return ", ".join(f"{ratio:.2f}x {name}" for name, ratio in self.ratios(figure).items())
+
     def table(self) -> Table:
         table = Table("Workload", "Figure", "Median", "Range", "Ratio", "Tenants' step, ms", "Peak GiB", box=None)
         order = [figure.workload for figure in self.figures]
@@ -63,7 +76,7 @@ class Report:
                 figure.name,
                 f"{number(figure.median)} {figure.unit}",
                 _range(figure.values) if len(figure.values) > 1 else "",
-                ", ".join(f"{ratio:.2f}x {name}" for name, ratio in self.ratios(figure).items()),
+                self._ratios(figure),
                 _range(figure.step_ms) if figure.step_ms else "",
                 f"{figure.peak_memory_bytes / 2**30:.1f}" if figure.peak_memory_bytes else "",
             )

@@ -38,6 +38,7 @@ class Reading:
 
 class Rig:
     def __init__(self, plan: Plan, model: Model, scratch: Path) -> None:
+        self.plan = plan
         self.preset = preset = plan.preset
         self.model = model
         self.timeout_s = plan.timeout_s

@@ -4,8 +4,8 @@ import os
 import platform
 import tempfile
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -15,13 +15,14 @@ import torch
 from rich.console import Console
 
 from engine.bench.baselines import VLLM, generate, training
-from engine.bench.children import in_child
+from engine.bench.children import stream_from_child
+from engine.bench.floors import CARDS, Floors
 from engine.bench.model import Model, prepare_model
 from engine.bench.plan import Plan
-from engine.bench.presets import Preset
-from engine.bench.report import Figure, Report, number
+from engine.bench.presets import Preset, Training
+from engine.bench.report import Figure, Report
 from engine.bench.rig import Rig
-from engine.bench.workloads import durability, growth, latency, memory, numerics, throughput
+from engine.bench.workloads import durability, growth, latency, memory, numerics, rl_step, routing, throughput
 from engine.records.errors import StartupError
 
 
@@ -33,9 +34,21 @@ def _served(workload: Callable[[Rig], Iterable[Figure]]) -> Callable[[Rig], Iter
     return measure
 
 
-def _alone(baseline: Callable[[Preset, Model], list[Figure]], rig: Rig) -> list[Figure]:
+def _alone(baseline: Callable[[Preset, Model], Iterable[Figure]], rig: Rig) -> Iterator[Figure]:
     rig.stop()
-    return in_child(partial(baseline, rig.preset, rig.model), rig.timeout_s, rig.preset.device)
+    return stream_from_child(partial(baseline, rig.preset, rig.model), rig.timeout_s, rig.preset.device)
+
+
+def _training_baseline(
+    baseline: Callable[[int, dict[str, Training], Preset, Model], Iterable[Figure]], rig: Rig
+) -> Iterator[Figure]:
+    """On the training workloads that this run has, or else on both. Each rank takes a process of its own."""
+    both = {"tenants": rig.preset.tenants, "solo": rig.preset.solo}
+    by_rank: dict[int, dict[str, Training]] = {}
+    for name in [name for name in both if name in rig.plan.names] or both:
+        by_rank.setdefault(both[name].rank or rig.preset.rank, {})[name] = both[name]
+    for rank, workloads in by_rank.items():
+        yield from _alone(partial(baseline, rank, workloads), rig)
 
 
 def _vllm(rig: Rig) -> list[Figure]:
@@ -45,20 +58,27 @@ def _vllm(rig: Rig) -> list[Figure]:
 
 
 MEASUREMENTS: dict[str, Callable[[Rig], Iterable[Figure]]] = {
+    "start": _served(latency.start),
     "latency": _served(latency.latency),
     "numerics": _served(numerics.numerics),
     "tenants": _served(throughput.tenants),
     "solo": _served(throughput.solo),
     "decode": _served(throughput.decode),
+    "top-p": _served(throughput.top_p),
+    "reason": _served(rl_step.reason),
+    "agent": _served(rl_step.agent),
     "rl": _served(throughput.rl),
     "sweep": _served(throughput.sweep),
     "growth": _served(growth.growth),
     "requests": _served(throughput.requests),
+    "longest": _served(memory.longest),
+    "crowd": _served(memory.crowd),
     "memory": _served(memory.memory),
     "restart": _served(latency.restart),
     "durability": _served(durability.durability),
-    "peft": partial(_alone, training.plain),
-    "tuned-peft": partial(_alone, training.tuned),
+    "routing": partial(_alone, routing.routing),
+    "peft": partial(_training_baseline, training.plain),
+    "tuned-peft": partial(_training_baseline, training.tuned),
     "generate": partial(_alone, generate.generate),
     "vllm": _vllm,
 }
@@ -73,8 +93,13 @@ def run(plan: Plan) -> Report:
         shared_weights = "numerics" in plan.names and preset.oracle_fits
         model = prepare_model(preset, Path(scratch, "model"), shared_weights=shared_weights, timeout_s=timeout_s)
         rig = Rig(plan, model, Path(scratch))
+        for card in [card for name, card in CARDS.items() if name in setup["hardware"]]:
+            for workload, floor in Floors(model.source, card).figures(preset).items():
+                if workload in plan.names:
+                    report.add(floor)
         try:
             for name in plan.names:
+                rig.preset = replace(preset, laps=plan.laps.get(name, preset.laps))
                 _take(name, rig, report, console)
         finally:
             rig.stop()
@@ -86,7 +111,7 @@ def _take(name: str, rig: Rig, report: Report, console: Console) -> None:
     try:
         for figure in MEASUREMENTS[name](rig):
             report.add(figure)
-            console.print(f"  {figure.name}: {number(figure.median)} {figure.unit}")
+            console.print(f"  {report.line(figure)}")
     except Exception as error:
         report.fail(name, f"{type(error).__name__}: {error}")
         console.print(f"  failed: {report.failures[name]}")

@@ -12,6 +12,7 @@ from engine.bench import run
 from engine.bench.children import BenchError, in_child
 from engine.bench.crowd import Laps, Step
 from engine.bench.data import batches, supervised, token_count
+from engine.bench.floors import Card
 from engine.bench.plan import Plan
 from engine.bench.presets import MEASUREMENT_NAMES, PRESETS
 from engine.bench.report import RATE, Figure, Report
@@ -53,14 +54,40 @@ def test_a_ratio_is_against_the_baseline_of_the_same_workload(tmp_path):
     assert "30 tokens/s  10 to 1,000  2.00x PEFT" in console.export_text()
 
 
-@pytest.mark.parametrize(("name", "billions"), [("qwen3-0.6b", 0.596), ("qwen3-8b", 8.191)])
-def test_the_gpu_presets_have_the_published_sizes(name, billions):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+def planned(monkeypatch, tmp_path, *words):
+    plans = []
+    monkeypatch.setattr("engine.cli.bench.start_importing", lambda: None)
+    monkeypatch.setattr("engine.cli.bench.interrupt_on_sigterm", lambda: None)
+    monkeypatch.setattr(run, "run", lambda plan: plans.append(plan) or Report(plan.output, {}))
+    main(["bench", "--output", str(tmp_path / "bench.json"), *words])
+    return plans[0]
 
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**PRESETS[name].source))
-    assert model.num_parameters() / 1e9 == pytest.approx(billions, abs=1e-3)
+
+def test_the_command_cuts_a_shape_and_gives_a_workload_its_own_laps(monkeypatch, tmp_path):
+    words = ["--preset", "qwen3.6-35b-a3b", "--layers", "4", "--rank", "16", "--serve-flags=--no-compile --no-fsync"]
+    plan = planned(monkeypatch, tmp_path, *words, "--only", "tenants", "reason:1")
+
+    assert (plan.names, plan.laps) == (("tenants", "reason"), {"reason": 1})
+    assert plan.server_flags[-2:] == ("--no-compile", "--no-fsync")
+    text = plan.preset.source["text_config"]
+    assert text["num_hidden_layers"] == 4
+    assert text["layer_types"] == ["linear_attention"] * 3 + ["full_attention"]
+    assert (plan.preset.rank, plan.preset.tenants.rank, plan.preset.decode.rank) == (16, None, None)
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ("--only reasons", "'reasons' is not one of"),
+        ("--only reason:0", "'0' is not a whole number"),
+        ("--preset tiny --layers 3", "tiny has 2"),
+        ("--preset cpu --layers 3", "only a preset's model of random weights"),
+    ],
+)
+def test_a_wrong_choice_is_named(monkeypatch, tmp_path, capsys, words, reason):
+    with pytest.raises(SystemExit) as exit_:
+        planned(monkeypatch, tmp_path, *words.split())
+    assert reason in f"{exit_.value.code} {capsys.readouterr().err}"
 
 
 def test_the_command_offers_every_measurement():
@@ -97,18 +124,26 @@ def test_a_child_that_raises_dies_or_hangs_is_one_failure(call, timeout_s, reaso
 
 
 @pytest.mark.slow
-def test_the_command_measures_a_real_server_beside_its_baselines(tmp_path, capsys):
-    # `durability` and `restart` are left out, since they start four more workers.
-    names = [name for name in MEASUREMENT_NAMES if name not in ("durability", "restart", "vllm")]
+def test_the_command_measures_a_real_server_beside_its_baselines(tmp_path, capsys, monkeypatch):
+    # The first three would start five more workers, and `memory` is `longest` and `crowd`.
+    left_out = ("start", "durability", "restart", "memory", "routing", "vllm")
+    names = [name for name in MEASUREMENT_NAMES if name not in left_out]
+    monkeypatch.setattr(run, "CARDS", {"cores": Card(1e12, 1e11)})
     output, plot = tmp_path / "bench.json", tmp_path / "sweep.png"
-    brief = ["--laps", "1", "--lap-seconds", "0"]
+    brief = ["--laps", "1", "--lap-seconds", "0", "--long-sequences", "1024", "50000"]
     main(["bench", "--preset", "tiny", *brief, "--output", str(output), "--plot", str(plot), "--only", *names])
 
     figures = {(each["workload"], each["name"]): each for each in json.loads(output.read_text())["figures"]}
-    assert {workload for workload, _ in figures} == set(names) - {"peft", "tuned-peft", "generate"}
-    assert figures["tenants", "next step queued"]["ratios"].keys() == {"PEFT", "tuned PEFT"}
-    assert figures["decode", "built-in sampler"]["ratios"].keys() == {"PEFT generate", "PEFT generate, one adapter"}
-    assert ("memory", "6 tenants of rank 8, 4 resident") in figures
+    assert {workload for workload, _ in figures} == set(names) - {"top-p", "peft", "tuned-peft", "generate"}
+    assert figures["tenants", "next step queued"]["ratios"].keys() == {"floor", "PEFT", "tuned PEFT"}
+    decoding = {"floor", "PEFT generate", "PEFT generate, one adapter"}
+    assert figures["decode", "built-in sampler"]["ratios"].keys() == decoding
+    assert figures["decode", "top-p 0.95"]["ratios"].keys() == {"built-in sampler"}
+    assert figures["agent", "step"]["ratios"]["floor"] > 1
+    assert figures["reason", "sampler against trainer"]["median"] < 1e-4
+    assert figures["longest", "longest that trained"]["median"] == 1024
+    assert figures["longest", "longest that trained"]["details"]["refused_tokens"] == 50000
+    assert ("crowd", "6 tenants of rank 8, 4 resident") in figures
     assert figures["numerics", "sampler against trainer"]["median"] < 1e-4
     assert figures["numerics", "logprobs against float32 PEFT"]["median"] < 1e-4
     assert figures["numerics", "gradients against float32 PEFT"]["median"] < 0.01

@@ -1,5 +1,6 @@
 """What the PEFT baselines share: the adapters and the clock."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -8,15 +9,18 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 
+from engine.bench.model import adapted_linears, expert_modules
 from engine.bench.presets import Preset
 from engine.bench.report import RATE, Figure
 from engine.records.weights import LORA_ALPHA
 
 
-def with_adapters(base: Any, rank: int, count: int) -> Any:
+def with_adapters(base: Any, rank: int, count: int, *, on_experts: bool = True) -> Any:
     """They are named "0", "1" and so on, and keep the base's dtype, which is faster than PEFT's default."""
-    projections = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-    config = LoraConfig(r=rank, lora_alpha=LORA_ALPHA, target_modules=projections)
+    stacked = ["experts.gate_up_proj", "experts.down_proj"] if on_experts and expert_modules(base) else []
+    # As a pattern, since PEFT takes some names in a list to mean the experts too.
+    linears = "|".join(map(re.escape, adapted_linears(base)))
+    config = LoraConfig(r=rank, lora_alpha=LORA_ALPHA, target_modules=linears, target_parameters=stacked)
     model = get_peft_model(base, config, adapter_name="0", autocast_adapter_dtype=False)
     for index in range(1, count):
         model.add_adapter(str(index), config, autocast_adapter_dtype=False)

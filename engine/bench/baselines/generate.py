@@ -1,5 +1,6 @@
 """Sampling with PEFT's `generate`: one batch of mixed adapters, and the same batch on one adapter."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -7,14 +8,17 @@ import torch
 
 from engine.bench.baselines import GENERATE, GENERATE_ONE
 from engine.bench.baselines.common import time_rounds, with_adapters
-from engine.bench.model import Model
+from engine.bench.model import Model, expert_modules
 from engine.bench.presets import Preset
 from engine.bench.report import Figure
 
 
-def generate(preset: Preset, model: Model) -> list[Figure]:
+def generate(preset: Preset, model: Model) -> Iterator[Figure]:
+    """PEFT cannot mix adapters on experts, so there the one adapter is merged, and is the only figure."""
     shape = preset.decode
-    peft = with_adapters(model.load(preset.device, preset.dtype), preset.rank, shape.adapters).eval()
+    base = model.load(preset.device, preset.dtype).eval()
+    merged = bool(expert_modules(base))  # a merged adapter leaves the base's shapes, and so its speed
+    peft = base if merged else with_adapters(base, shape.rank or preset.rank, shape.adapters).eval()
 
     def run_round(new_tokens: int, **options: Any) -> int:
         prompts = torch.randint(model.vocab_size, (shape.sequences, shape.prompt_tokens), device=preset.device)
@@ -36,5 +40,6 @@ def generate(preset: Preset, model: Model) -> list[Figure]:
         run_round(2, **options)
         return time_rounds("decode", name, preset, partial(run_round, preset.generated_tokens, **options))
 
-    mixed = [str(index % shape.adapters) for index in range(shape.sequences)]
-    return [measure(GENERATE, adapter_names=mixed), measure(GENERATE_ONE)]
+    if not merged:
+        yield measure(GENERATE, adapter_names=[str(index % shape.adapters) for index in range(shape.sequences)])
+    yield measure(GENERATE_ONE)

@@ -1,21 +1,23 @@
 """Training with PEFT, tenants in turn: as it comes, and tuned as far as one adapter at a time allows."""
 
-from collections.abc import Callable
-from functools import partial
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AttentionInterface
 
 from engine.bench.baselines import PEFT, TUNED_PEFT
 from engine.bench.baselines.common import time_rounds, with_adapters
+from engine.bench.baselines.experts import add_expert_adapters
+from engine.bench.baselines.packing import pack_attention, pack_convolution
 from engine.bench.data import batches, token_count
-from engine.bench.model import Model
+from engine.bench.model import Model, expert_modules, is_hybrid
 from engine.bench.presets import Preset, Training
 from engine.bench.report import Figure
 from engine.bench.target import ADAM
@@ -26,69 +28,77 @@ _Step: TypeAlias = Callable[[int, list[Array]], None]  # a tenant's index, and i
 _IGNORED = -100
 
 
-def plain(preset: Preset, model: Model) -> list[Figure]:
-    """Padded batches, with `set_adapter` between tenants."""
-    peft = with_adapters(model.load(preset.device, preset.dtype), preset.rank, preset.tenants.tenants)
+def plain(rank: int, workloads: dict[str, Training], preset: Preset, model: Model) -> Iterator[Figure]:
+    """Padded batches, with `set_adapter` between tenants. On experts, all tenants use one adapter."""
+    base = model.load(preset.device, preset.dtype)
+    adapters = 1 if expert_modules(base) else preset.tenants.tenants
+    peft = with_adapters(base, rank, adapters)
     optimizers = []
-    for tenant in range(preset.tenants.tenants):
-        peft.set_adapter(str(tenant))
+    for adapter in range(adapters):
+        peft.set_adapter(str(adapter))
         optimizers.append(_adamw(peft))
 
     def step(tenant: int, batch: list[Array]) -> None:
-        if peft.active_adapter != str(tenant):
-            peft.set_adapter(str(tenant))
-        rows = [torch.from_numpy(sequence) for sequence in batch]
-        # Padding is on the right, where causal attention needs no mask for it.
-        tokens = pad_sequence([row[:-1] for row in rows], batch_first=True).to(preset.device)
-        targets = pad_sequence([row[1:] for row in rows], batch_first=True, padding_value=_IGNORED).to(preset.device)
-        _learn(peft(tokens, use_cache=False).logits, targets, optimizers[tenant])
+        adapter = tenant % adapters
+        if peft.active_adapter != str(adapter):
+            peft.set_adapter(str(adapter))
+        tokens, targets = _padded(batch, preset.device)
+        _learn(_loss(peft(tokens, use_cache=False).logits, targets), optimizers[adapter])
 
-    return _time_training(PEFT, preset, model, step)
+    return _time_training(PEFT, workloads, preset, base, step)
 
 
-def tuned(preset: Preset, model: Model) -> list[Figure]:
-    """Each batch is packed, and all tenants use one adapter, so swapping is free. On a GPU each layer is compiled."""
+def tuned(rank: int, workloads: dict[str, Training], preset: Preset, model: Model) -> Iterator[Figure]:
+    """All tenants use one adapter, so swapping is free. On a GPU, batches are packed, and layers and loss compiled."""
     on_gpu = preset.device == "cuda"
-    longest = max(preset.tenants.longest, preset.solo.longest)
-    AttentionInterface.register("varlen", partial(_varlen_attention, longest))
-    base = model.load(preset.device, preset.dtype, attention="varlen" if on_gpu else "sdpa")
-    peft = with_adapters(base, preset.rank, 1)
-    optimizer = _adamw(peft, fused=True)
+    longest = max(shape.longest for shape in workloads.values())
+    base = model.load(preset.device, preset.dtype, attention=pack_attention(longest) if on_gpu else None)
+    with_adapters(base, rank, 1, on_experts=False)
+    add_expert_adapters(base, rank)
+    optimizer = _adamw(base, fused=True)
+    decoder = base.get_decoder()
+    # On a CPU, only transformers' masks keep packed sequences apart, and these two families do not get them.
+    packs = on_gpu or not (is_hybrid(base) or base.config.model_type == "gpt_oss")
+
+    def head_loss(hidden: Tensor, targets: Tensor) -> Tensor:
+        return _loss(base.lm_head(hidden), targets)
+
     if on_gpu:
+        if is_hybrid(base):
+            pack_convolution(base)
         # The first layer's input then needs a gradient like the others', and all share one compilation.
         base.enable_input_require_grads()
         # Or each float, such as LoRA's scale, becomes a tensor on the CPU with a C++ kernel of its own.
         torch._dynamo.config.specialize_float = True
-        for layer in base.model.layers:
-            layer.compile(dynamic=True)
+        for module in (*decoder.layers, decoder.norm):
+            module.compile(dynamic=True)
+    loss = torch.compile(head_loss, dynamic=True, disable=not on_gpu)
 
     def packed(parts: list[Array]) -> Tensor:
         return torch.from_numpy(np.concatenate(parts))[None].to(preset.device)
 
     def step(_tenant: int, batch: list[Array]) -> None:
-        lengths = [len(sequence) - 1 for sequence in batch]
-        logits = peft(
-            packed([sequence[:-1] for sequence in batch]),
-            position_ids=packed([np.arange(length) for length in lengths]),
-            cu_seq_lens_q=torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=preset.device),
-            use_cache=False,
-        ).logits
-        _learn(logits, packed([sequence[1:] for sequence in batch]), optimizer)
+        bounds = {}
+        if packs:
+            lengths = [len(sequence) - 1 for sequence in batch]
+            tokens, targets = packed([each[:-1] for each in batch]), packed([each[1:] for each in batch])
+            bounds = {
+                "position_ids": packed([np.arange(length) for length in lengths]),
+                "cu_seq_lens_q": torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=preset.device),
+            }
+        else:
+            tokens, targets = _padded(batch, preset.device)
+        _learn(loss(decoder(tokens, use_cache=False, **bounds).last_hidden_state, targets), optimizer)
 
-    return _time_training(TUNED_PEFT, preset, model, step)
+    return _time_training(TUNED_PEFT, workloads, preset, base, step)
 
 
-def _varlen_attention(
-    longest: int, _module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, **options: Any
-) -> tuple[Tensor, None]:
-    """Takes [1, heads, tokens, size] and returns [1, tokens, heads, size]."""
-    groups = query.shape[1] // key.shape[1]
-    query = query[0].transpose(0, 1)
-    key, value = (each[0].transpose(0, 1).repeat_interleave(groups, dim=1) for each in (key, value))
-    bounds = options["cu_seq_lens_q"]
-    mixed = varlen_attn(query, key, value, bounds, bounds, longest, longest, window_size=(-1, 0))
-    assert isinstance(mixed, Tensor)
-    return mixed[None], None
+def _padded(batch: list[Array], device: str) -> tuple[Tensor, Tensor]:
+    """Tokens and targets. Padding is on the right, where a causal model needs no mask for it."""
+    rows = [torch.from_numpy(sequence) for sequence in batch]
+    tokens = pad_sequence([row[:-1] for row in rows], batch_first=True)
+    targets = pad_sequence([row[1:] for row in rows], batch_first=True, padding_value=_IGNORED)
+    return tokens.to(device), targets.to(device)
 
 
 def _adamw(peft: Any, fused: bool | None = None) -> torch.optim.AdamW:
@@ -96,15 +106,26 @@ def _adamw(peft: Any, fused: bool | None = None) -> torch.optim.AdamW:
     return torch.optim.AdamW(weights, lr=ADAM.learning_rate, weight_decay=0, fused=fused)
 
 
-def _learn(logits: Tensor, targets: Tensor, optimizer: torch.optim.AdamW) -> None:
-    cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=_IGNORED, reduction="sum").backward()
+def _loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=_IGNORED, reduction="sum")
+
+
+def _learn(loss: Tensor, optimizer: torch.optim.AdamW) -> None:
+    loss.backward()
     optimizer.step()
     optimizer.zero_grad()
 
 
-def _time_training(name: str, preset: Preset, model: Model, step: _Step) -> list[Figure]:
+def _time_training(
+    name: str, workloads: dict[str, Training], preset: Preset, base: Any, step: _Step
+) -> Iterator[Figure]:
+    """Activations are recomputed only if they do not fit."""
+    if preset.device == "cuda" and is_hybrid(base):
+        # fla refuses a backward pass on Hopper with older Tritons, for fear of wrong gradients. These are only timed.
+        vars(import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
+
     def measure(workload: str, shape: Training) -> Figure:
-        streams = [batches(shape, model.vocab_size, tenant) for tenant in range(shape.tenants)]
+        streams = [batches(shape, base.config.get_text_config().vocab_size, tenant) for tenant in range(shape.tenants)]
 
         def run_round() -> int:
             round_batches = [next(stream) for stream in streams]
@@ -113,6 +134,15 @@ def _time_training(name: str, preset: Preset, model: Model, step: _Step) -> list
             return sum(map(token_count, round_batches))
 
         run_round()
-        return time_rounds(workload, name, preset, run_round)
+        return replace(time_rounds(workload, name, preset, run_round), details={"recomputes_activations": recomputes})
 
-    return [measure("tenants", preset.tenants), measure("solo", preset.solo)]
+    recomputes = False
+    for workload, shape in workloads.items():
+        try:
+            yield measure(workload, shape)
+            continue
+        except torch.OutOfMemoryError:
+            base.train().gradient_checkpointing_enable({"use_reentrant": False})
+            recomputes = True
+        gc.collect()
+        yield measure(workload, shape)

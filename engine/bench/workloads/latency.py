@@ -22,6 +22,10 @@ def elapsed_ms(call: Callable[[], object]) -> float:
     return 1000 * (time.perf_counter() - started_s)
 
 
+def start(rig: Rig) -> Iterator[Figure]:
+    yield _cold_start(rig)
+
+
 def latency(rig: Rig) -> Iterator[Figure]:
     yield _cold_start(rig)
     stalls_ms = rig.client(_stalls_ms)

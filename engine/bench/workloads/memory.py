@@ -4,20 +4,56 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+import tinker
+
+from engine.bench.children import BenchError
 from engine.bench.crowd import run_laps
-from engine.bench.presets import Training
-from engine.bench.report import Figure
+from engine.bench.data import supervised
+from engine.bench.floors import FLOOR
+from engine.bench.report import RATE, Figure
 from engine.bench.rig import Rig
-from engine.bench.workloads.tenants import training
+from engine.bench.target import Target
+from engine.bench.workloads.latency import elapsed_ms
+from engine.bench.workloads.tenants import submit_step, training
+
+
+def longest(rig: Rig) -> Iterator[Figure]:
+    """One step at each length, shortest first, until the server refuses one."""
+    trained, details = 0, {}
+    for tokens in sorted(rig.preset.long_sequences):
+        outcome = rig.client(partial(_step_ms_or_refusal, tokens))
+        if isinstance(outcome, str):
+            if not trained:
+                raise BenchError(f"a sequence of {tokens:,} tokens did not train: {outcome}")
+            details = {"refused_tokens": tokens, "reason": outcome}
+            break
+        trained, name = tokens, f"one sequence of {tokens:,} tokens"
+        peak = rig.read().usage.peak_memory_bytes
+        yield Figure("longest", name, RATE, [1000 * tokens / outcome], step_ms=[outcome], peak_memory_bytes=peak)
+    yield Figure("longest", "longest that trained", "tokens", [trained], details=details)
+
+
+def crowd(rig: Rig) -> Iterator[Figure]:
+    """Every tenant is busy, and takes one step in a lap."""
+    shape = replace(rig.preset.tenants, tenants=rig.preset.crowd_tenants)
+    laps = run_laps(rig, partial(training, shape, 1), shape.tenants, lap_s=0)
+    resident = max(len(reading.usage.resident) for reading in laps.readings)
+    name = f"{shape.tenants} tenants of rank {shape.rank or rig.preset.rank}, {resident} resident"
+    yield laps.figure("crowd", name, against=(FLOOR,))
 
 
 def memory(rig: Rig) -> Iterator[Figure]:
-    tokens, tenants = rig.preset.long_sequence_tokens, rig.preset.crowd_tenants
-    two_steps = partial(run_laps, rig, laps=1, lap_s=0)
+    for workload in (longest, crowd):
+        for figure in workload(rig):
+            yield replace(figure, workload="memory")
 
-    long = Training(tenants=1, sequences=1, shortest=tokens, longest=tokens)
-    yield two_steps(partial(training, long, 1), 1).figure("memory", f"one sequence of {tokens:,} tokens")
 
-    crowd = two_steps(partial(training, replace(rig.preset.tenants, tenants=tenants), 1), tenants)
-    resident = max(len(reading.usage.resident) for reading in crowd.readings)
-    yield crowd.figure("memory", f"{tenants} tenants of rank {rig.preset.rank}, {resident} resident")
+def _step_ms_or_refusal(tokens: int, target: Target) -> float | str:
+    data = supervised([np.random.default_rng(0).integers(target.vocab_size, size=tokens + 1)])
+    with target.connect() as service:
+        trainer = target.create(service)
+        try:
+            return elapsed_ms(lambda: submit_step(trainer, data)())
+        except (tinker.TinkerError, ValueError) as error:
+            return str(error)

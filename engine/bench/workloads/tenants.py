@@ -9,7 +9,7 @@ import tinker
 
 from engine.bench.crowd import Loop
 from engine.bench.data import batches, datum, model_input, supervised, token_count
-from engine.bench.presets import Decoding, Training
+from engine.bench.presets import Decoding, Rollouts, Training
 from engine.bench.target import ADAM, Target, fixed_length
 from engine.records.base import Array
 
@@ -23,7 +23,7 @@ def submit_step(
 
 
 def training(shape: Training, in_flight: int, target: Target, service: tinker.ServiceClient, index: int) -> Loop:
-    trainer = target.create(service)
+    trainer = target.create(service, shape.rank)
     data = batches(shape, target.vocab_size, index)
 
     def submit() -> tuple[Callable[[], object], int]:
@@ -43,12 +43,13 @@ def training(shape: Training, in_flight: int, target: Target, service: tinker.Se
 
 
 def decoding(shape: Decoding, target: Target, service: tinker.ServiceClient, index: int) -> Loop:
-    sampler = target.create(service).save_weights_and_get_sampling_client().result()
+    sampler = target.create(service, shape.rank).save_weights_and_get_sampling_client().result()
     random = np.random.default_rng(index)
 
     def step() -> int:
         prompts = random.integers(target.vocab_size, size=(shape.sequences // shape.adapters, shape.prompt_tokens))
-        futures = [sampler.sample(model_input(prompt), 1, fixed_length(shape.new_tokens)) for prompt in prompts]
+        params = fixed_length(shape.new_tokens, shape.top_p)
+        futures = [sampler.sample(model_input(prompt), 1, params) for prompt in prompts]
         return sum(len(future.result().sequences[0].tokens) for future in futures)
 
     return _repeat(step)
@@ -56,20 +57,26 @@ def decoding(shape: Decoding, target: Target, service: tinker.ServiceClient, ind
 
 def reinforcing(target: Target, service: tinker.ServiceClient, index: int) -> Loop:
     """A step's tokens are those that it samples. It then trains on them and on their prompts."""
-    shape = target.preset.rl
     trainer = target.create(service)
     random = np.random.default_rng(index)
 
     def step() -> int:
-        sampler = trainer.save_weights_and_get_sampling_client().result()
-        prompts = random.integers(target.vocab_size, size=(shape.prompts, shape.prompt_tokens))
-        futures = [sampler.sample(model_input(p), shape.samples, fixed_length(shape.new_tokens)) for p in prompts]
-        rollouts = [(p, each) for p, f in zip(prompts, futures, strict=True) for each in f.result().sequences]
+        rollouts = sample_groups(target, trainer, target.preset.rl, random)
         data = [rollout_datum(prompt, sample, advantage=random.normal()) for prompt, sample in rollouts]
         submit_step(trainer, data, "importance_sampling")()
         return sum(len(sample.tokens) for _, sample in rollouts)
 
     return _repeat(step)
+
+
+def sample_groups(
+    target: Target, trainer: tinker.TrainingClient, shape: Rollouts, random: np.random.Generator
+) -> list[tuple[Array, tinker.SampledSequence]]:
+    """Publishes the weights, and returns each sample beside its prompt."""
+    sampler = trainer.save_weights_and_get_sampling_client().result()
+    prompts = random.integers(target.vocab_size, size=(shape.prompts, shape.prompt_tokens))
+    futures = [sampler.sample(model_input(p), shape.samples, fixed_length(shape.new_tokens)) for p in prompts]
+    return [(p, each) for p, f in zip(prompts, futures, strict=True) for each in f.result().sequences]
 
 
 def rollout_datum(prompt: Array, sample: tinker.SampledSequence, advantage: float) -> tinker.Datum:

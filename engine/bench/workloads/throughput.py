@@ -6,12 +6,16 @@ from functools import partial
 
 from engine.bench.baselines import DECODING_BASELINES, TRAINING_BASELINES
 from engine.bench.crowd import Laps, run_laps
+from engine.bench.floors import FLOOR
 from engine.bench.presets import Decoding, Training
 from engine.bench.report import RATE, Figure
 from engine.bench.rig import Rig
 from engine.bench.workloads.tenants import decoding, reinforcing, training
 
 NEXT_STEP_QUEUED = 2
+
+_SAMPLER = "built-in sampler"
+_TOP_P = 0.95
 
 
 def train(rig: Rig, shape: Training, in_flight: int = NEXT_STEP_QUEUED) -> Laps:
@@ -32,13 +36,17 @@ def solo(rig: Rig) -> Iterator[Figure]:
 
 def _three_ways(rig: Rig, workload: str, shape: Training) -> Iterator[Figure]:
     queued = train(rig, shape)
-    yield queued.figure(workload, "next step queued", TRAINING_BASELINES)
+    yield queued.figure(workload, "next step queued", (FLOOR, *TRAINING_BASELINES))
     yield Figure(workload, "worker alone", RATE, queued.worker_rates, TRAINING_BASELINES)
     yield train(rig, shape, in_flight=1).figure(workload, "one step at a time", TRAINING_BASELINES)
 
 
 def decode(rig: Rig) -> Iterator[Figure]:
-    yield sample(rig, rig.preset.decode).figure("decode", "built-in sampler", DECODING_BASELINES)
+    yield sample(rig, rig.preset.decode).figure("decode", _SAMPLER, (FLOOR, *DECODING_BASELINES))
+
+
+def top_p(rig: Rig) -> Iterator[Figure]:
+    yield sample(rig, replace(rig.preset.decode, top_p=_TOP_P)).figure("decode", f"top-p {_TOP_P}", (_SAMPLER,))
 
 
 def rl(rig: Rig) -> Iterator[Figure]:
@@ -55,9 +63,12 @@ def sweep(rig: Rig) -> Iterator[Figure]:
 
 def requests(rig: Rig) -> Iterator[Figure]:
     """The server process's own limit: one-token samples, which the worker takes in batches, never fill it."""
-    laps = sample(rig, Decoding(adapters=8, sequences=256, prompt_tokens=1, new_tokens=1))
+    laps = sample(rig, replace(rig.preset.decode, adapters=8, sequences=256, prompt_tokens=1, new_tokens=1))
     yield Figure("requests", "one-token samples", "requests/s", laps.rates, details=laps.shares)
     yield Figure("requests", "server process", "% of a core", [100 * laps.shares["server_cpu"]])
+    cpu_s = laps.readings[-1].server_cpu_s - laps.readings[0].server_cpu_s
+    answered = sum(step.tokens for steps in laps.steps for step in steps)
+    yield Figure("requests", "server's CPU time", "ms a request", [1000 * cpu_s / answered])
 
 
 def _count(tenants: int) -> str:

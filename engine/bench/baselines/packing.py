@@ -1,0 +1,50 @@
+"""What lets transformers' layers take packed sequences on a GPU: flash attention, and fla's convolution."""
+
+import sys
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
+from transformers import AttentionInterface
+
+_VARLEN = "varlen"
+
+
+def pack_attention(longest: int) -> str:
+    """Returns the name to load a model with. `longest` bounds a sequence's tokens."""
+    AttentionInterface.register(_VARLEN, partial(_varlen_attention, longest))
+    return _VARLEN
+
+
+def pack_convolution(model: Any) -> None:
+    """transformers hands sequence bounds to fla's delta rule, but takes its convolution from another package."""
+    vars(sys.modules[type(model).__module__])["causal_conv1d_fn"] = _fla_convolution
+
+
+def _varlen_attention(
+    longest: int, _module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, size] and returns [1, tokens, heads, size]."""
+    groups = query.shape[1] // key.shape[1]
+    query = query[0].transpose(0, 1)
+    key, value = (each[0].transpose(0, 1).repeat_interleave(groups, dim=1) for each in (key, value))
+    bounds, window = options["cu_seq_lens_q"], (options.get("sliding_window") or 0) - 1
+    mixed, logsumexp = varlen_attn(
+        query, key, value, bounds, bounds, longest, longest, window_size=(window, 0), return_aux=AuxRequest(lse=True)
+    )
+    if (sinks := options.get("s_aux")) is not None:
+        # Flash attention has no gradient for its logsumexp. Leaving that term out only saves the baseline time.
+        kept = torch.sigmoid(logsumexp.detach().T - sinks)
+        mixed = (mixed * kept[..., None]).to(mixed.dtype)
+    return mixed[None], None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _fla_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, **options: Any) -> Tensor:
+    """`x` is [1, channels, tokens]."""
+    convolve = import_module("fla.modules.causal_conv1d").causal_conv1d
+    mixed: Tensor = convolve(x.mT, weight, bias, activation=activation, cu_seqlens=options["cu_seq_lens_q"])[0]
+    return mixed.mT

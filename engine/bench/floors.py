@@ -1,0 +1,106 @@
+"""What no server could beat on a card, in bfloat16, from the model's shape alone.
+
+Training takes 4 FLOP for each active weight and token, and prefill 2. A decoding step reads weights, adapters and cache
+once, and reads and writes recurrent state. Attention's own arithmetic is left out.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from engine.bench.model import adapted_linears, expert_modules
+from engine.bench.presets import Decoding, Preset, Rollouts
+from engine.bench.report import RATE, SECONDS, Figure
+
+FLOOR = "floor"
+
+_BFLOAT16_BYTES = 2
+_FLOAT32_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Card:
+    """As measured: one large bfloat16 product, and one large copy."""
+
+    flop_a_second: float
+    bytes_a_second: float
+
+
+CARDS = {"H100 80GB HBM3": Card(798e12, 3.0e12), "H200": Card(790e12, 4.3e12)}
+
+
+class Floors:
+    def __init__(self, source: str, card: Card) -> None:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source))
+        self._card = card
+        self._config = config = model.config.get_text_config()
+        self._layer_types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+        experts = list(expert_modules(model).values())
+        self._expert_weights = sum(map(_weights, experts))
+        self._routed_share = config.num_experts_per_tok / len(experts[0].down_proj) if experts else 0
+        # The input embedding is only looked up.
+        self._dense_weights = _weights(model.get_decoder().layers) - self._expert_weights + _weights(model.lm_head)
+        self._adapter_weights_a_rank = sum(
+            linear.in_features + linear.out_features for linear in adapted_linears(model).values()
+        ) + sum(_expert_adapter_weights_a_rank(each, config.hidden_size) for each in experts)
+
+    def figures(self, preset: Preset) -> dict[str, Figure]:
+        """By workload."""
+        training = 1 / self._training_s(1)
+        floors = {
+            "tenants": (RATE, training),
+            "solo": (RATE, training),
+            "crowd": (RATE, training),
+            "decode": (RATE, self._decoding_rate(preset.decode, preset.decode.rank or preset.rank)),
+            "reason": (SECONDS, self._rl_step_s(preset.reason, preset.rank)),
+            "agent": (SECONDS, self._rl_step_s(preset.agent, preset.rank)),
+        }
+        return {workload: Figure(workload, FLOOR, unit, [value]) for workload, (unit, value) in floors.items()}
+
+    def _training_s(self, tokens: int) -> float:
+        active = self._dense_weights + self._routed_share * self._expert_weights
+        return 4 * active * tokens / self._card.flop_a_second
+
+    def _decoding_rate(self, shape: Decoding, rank: int) -> float:
+        rollouts = Rollouts(shape.sequences, 1, shape.prompt_tokens, shape.new_tokens)
+        return shape.sequences / self._decoding_step_s(rollouts, shape.adapters * rank)
+
+    def _rl_step_s(self, shape: Rollouts, rank: int) -> float:
+        """A group's prompt is computed once, in sampling and in training."""
+        prompt_tokens = shape.prompts * shape.prompt_tokens
+        new_tokens = shape.prompts * shape.samples * shape.new_tokens
+        sampling_s = self._training_s(prompt_tokens) / 2 + shape.new_tokens * self._decoding_step_s(shape, rank)
+        return sampling_s + self._training_s(prompt_tokens + new_tokens)
+
+    def _decoding_step_s(self, shape: Rollouts, total_rank: int) -> float:
+        """Halfway through the answers, with tokens routed evenly."""
+        sequences = shape.prompts * shape.samples
+        experts_read = 1 - (1 - self._routed_share) ** sequences
+        weights = self._dense_weights + experts_read * self._expert_weights + total_rank * self._adapter_weights_a_rank
+        moved = _BFLOAT16_BYTES * weights + sum(self._cache_bytes(kind, shape) for kind in self._layer_types)
+        return max(moved / self._card.bytes_a_second, self._training_s(sequences) / 2)
+
+    def _cache_bytes(self, layer_type: str, shape: Rollouts) -> float:
+        config, sequences = self._config, shape.prompts * shape.samples
+        if layer_type == "linear_attention":
+            state: int = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+            return 2 * sequences * state * _FLOAT32_BYTES
+        shared, own = float(shape.prompt_tokens), shape.new_tokens / 2
+        if layer_type == "sliding_attention":
+            own = min(own, config.sliding_window)
+            shared = min(shared, config.sliding_window - own)
+        width: int = 2 * config.num_key_value_heads * config.head_dim
+        return (shape.prompts * shared + sequences * own) * width * _BFLOAT16_BYTES
+
+
+def _weights(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _expert_adapter_weights_a_rank(experts: Any, hidden: int) -> int:
+    """Gate, up and down each have one factor on the hidden side, and one for each expert."""
+    return 3 * (hidden + int(experts.down_proj.numel()) // hidden)

@@ -1,0 +1,162 @@
+"""The `config.json` of each model that is measured with random weights, in its published layout."""
+
+from typing import Any, TypeAlias
+
+Shape: TypeAlias = dict[str, Any]
+
+_HYBRID_PERIOD = ("linear_attention", "linear_attention", "linear_attention", "full_attention")
+
+
+def _layer_types(period: tuple[str, ...], layers: int) -> list[str]:
+    return [period[layer % len(period)] for layer in range(layers)]
+
+
+def _qwen3(*, layers: int, hidden: int, heads: int, kv_heads: int = 8, **others: Any) -> Shape:
+    return {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1000000,
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": False,
+        "bos_token_id": 151643,
+        "eos_token_id": 151645,
+        **others,
+    }
+
+
+def _qwen3_5(*, layers: int, hidden: int, heads: int, kv_heads: int = 4, tied: bool = False, **others: Any) -> Shape:
+    model_type, name = ("qwen3_5_moe", "Qwen3_5Moe") if "num_experts" in others else ("qwen3_5", "Qwen3_5")
+    text = {
+        "model_type": f"{model_type}_text",
+        "vocab_size": 248320,
+        "num_hidden_layers": layers,
+        "layer_types": _layer_types(_HYBRID_PERIOD, layers),
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "max_position_embeddings": 262144,
+        "rope_parameters": _three_axis_rope([11, 11, 10]),
+        "tie_word_embeddings": tied,
+        "eos_token_id": 248044,
+        **others,
+    }
+    return {
+        "architectures": [f"{name}ForConditionalGeneration"],
+        "model_type": model_type,
+        "text_config": text,
+        "vision_config": {"depth": 1, "out_hidden_size": hidden},  # no workload has images
+        "tie_word_embeddings": tied,
+    }
+
+
+def _three_axis_rope(sections: list[int]) -> dict[str, Any]:
+    return {
+        "rope_type": "default",
+        "rope_theta": 10000000,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": sections,
+    }
+
+
+def text_config(shape: Shape) -> Shape:
+    text: Shape = shape.get("text_config", shape)
+    return text
+
+
+def first_layers(shape: Shape, layers: int) -> Shape:
+    """The same widths, and the same pattern of layers, cut short."""
+    text: Shape = text_config(shape) | {"num_hidden_layers": layers}
+    if "layer_types" in text:
+        text["layer_types"] = text["layer_types"][:layers]
+    return shape | {"text_config": text} if "text_config" in shape else text
+
+
+QWEN3_0_6B = _qwen3(layers=28, hidden=1024, heads=16, intermediate_size=3072, tie_word_embeddings=True)
+# With YaRN, which is how this model takes long sequences.
+QWEN3_8B = _qwen3(layers=36, hidden=4096, heads=32, intermediate_size=12288) | {
+    "max_position_embeddings": 131072,
+    "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768},
+}
+QWEN3_30B_A3B = _qwen3(layers=48, hidden=2048, heads=32, kv_heads=4, intermediate_size=6144) | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+QWEN3_5_4B = _qwen3_5(layers=32, hidden=2560, heads=16, intermediate_size=9216, tied=True)
+QWEN3_5_9B = _qwen3_5(layers=32, hidden=4096, heads=16, intermediate_size=12288)
+QWEN3_8_27B = _qwen3_5(layers=64, hidden=5120, heads=24, intermediate_size=17408, linear_num_value_heads=48)
+QWEN3_6_35B_A3B = _qwen3_5(
+    layers=40,
+    hidden=2048,
+    heads=16,
+    kv_heads=2,
+    num_experts=256,
+    num_experts_per_tok=8,
+    moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
+)
+GPT_OSS_20B: Shape = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "num_hidden_layers": 24,
+    "layer_types": _layer_types(("sliding_attention", "full_attention"), 24),
+    "sliding_window": 128,
+    "hidden_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "intermediate_size": 2880,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": False,
+    "eos_token_id": 200002,
+}
+
+_TINY: Shape = {"vocab_size": 512, "head_dim": 16, "bos_token_id": 0, "eos_token_id": 1}
+
+TINY = _qwen3(layers=2, hidden=64, heads=4, kv_heads=2, intermediate_size=96, tie_word_embeddings=True) | _TINY
+TINY_HYBRID = _qwen3_5(
+    layers=2,
+    hidden=64,
+    heads=4,
+    kv_heads=2,
+    layer_types=["linear_attention", "full_attention"],
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=16,
+    linear_value_head_dim=16,
+    rope_parameters=_three_axis_rope([1, 1, 0]),
+    num_experts=8,
+    num_experts_per_tok=2,
+    moe_intermediate_size=32,
+    shared_expert_intermediate_size=32,
+    **_TINY,
+)
+TINY_GPT_OSS = first_layers(GPT_OSS_20B, 2) | {
+    "sliding_window": 16,
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "intermediate_size": 32,
+    "num_local_experts": 8,
+    **_TINY,
+}
