@@ -358,7 +358,9 @@ class TestVllm:
         await vllm.sample(version, tenant="scorer", scoring=PromptScoring())
         assert version.id in (await vllm.do(Inspect())).versions
         await vllm.runtime.sampler.send(Detach("scorer")).result()
-        assert version.id not in (await vllm.do(Inspect())).versions
+        with anyio.fail_after(30):  # The result is the proxy's. At the worker, `Inspect` can overtake the `Detach`.
+            while version.id in (await vllm.do(Inspect())).versions:
+                await anyio.lowlevel.checkpoint()
 
     async def test_it_keeps_its_process_and_url_while_workers_come_and_go(self, vllm):
         runtime = vllm.runtime
