@@ -1,12 +1,12 @@
 """The `warmloop` command. Each subcommand is a module with `add_arguments` and `run`, imported only when named."""
 
-import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from keyword import iskeyword
 
 from engine import __version__
+from engine.cli.imports import gc_paused
 from engine.cli.parser import Parser
 
 COMMANDS = {
@@ -39,13 +39,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _run(name: str, words: list[str]) -> None:
-    from engine.records.errors import WarmloopError  # brings numpy, which `--help` should not wait for
+    with gc_paused():
+        from engine.records.errors import WarmloopError  # brings numpy, which `--help` should not wait for
 
-    # Imports make many objects and no garbage. Frozen, they cost nothing now or in later collections.
-    gc.disable()
-    command = import_module(f"engine.cli.{name}_" if iskeyword(name) else f"engine.cli.{name}")
-    gc.freeze()
-    gc.enable()
+        command = import_module(f"engine.cli.{name}_" if iskeyword(name) else f"engine.cli.{name}")
     parser = Parser(prog=f"warmloop {name}", description=COMMANDS[name])
     command.add_arguments(parser)
     try:

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from engine.child_server import API_KEY, ChildServer, interrupt_on_sigterm
 from engine.cli.flags import add_settings, config_from
+from engine.cli.imports import gc_paused
 from engine.records.errors import ServerError, UserError
 
 if TYPE_CHECKING:
@@ -44,9 +45,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _teach(url: str, model: str, steps: int, console: Console) -> dict[str, "Lesson"]:
-    import tinker  # brings torch, which `--help` should not wait for
+    with gc_paused():
+        import tinker  # brings torch, which `--help` should not wait for
 
-    from engine.demo import MANNERS, teach
+        from engine.demo import MANNERS, teach
 
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, TextColumn("{task.fields[note]}"), console=console) as progress:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from engine.adapters.exporting import copy_adapter, find_checkpoint, staged
 from engine.cli.flags import add_settings, config_from
+from engine.cli.imports import gc_paused
 from engine.config import Config
 from engine.model_info import read_model_info
 from engine.records.errors import UserError
@@ -29,7 +30,8 @@ def run(arguments: argparse.Namespace) -> None:
         else:
             base_model = _base_model(checkpoint, config)
 
-            from engine.adapters.merging import write_model  # brings torch, which a plain copy does not need
+            with gc_paused():
+                from engine.adapters.merging import write_model  # brings torch, which a plain copy does not need
 
             write_model(folder, checkpoint.spec, base_model, config.dtype, into)
     print(destination)

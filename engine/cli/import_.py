@@ -8,6 +8,7 @@ import anyio
 
 from engine.adapters.peft_config import read_config
 from engine.cli.flags import add_settings, config_from
+from engine.cli.imports import gc_paused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,8 @@ def run(arguments: argparse.Namespace) -> None:
     folder = arguments.folder.expanduser()
     peft_config = read_config(folder)
 
-    from engine.adapters.importing import import_adapter  # brings torch, which a refusal should not wait for
+    with gc_paused():
+        from engine.adapters.importing import import_adapter  # brings torch, which a refusal should not wait for
 
     path = anyio.run(import_adapter, folder, peft_config, config, arguments.user)
     trained_on = peft_config.base_model_name_or_path
