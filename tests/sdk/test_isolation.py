@@ -26,8 +26,11 @@ def test_a_tenant_that_turns_to_nan_changes_nobody_else(new_run):
     expected = train(alone, 8)
     overflowing = datum(logprobs=[-1e30] * 7, advantages=[1.0] * 7)
     assert not math.isfinite(broken.forward_backward([overflowing], "importance_sampling").result().metrics["loss:sum"])
-    assert not math.isfinite(broken.optim_step(adam()).result().metrics["grad_norm:mean"])
-    train(broken, 3, learning_rate=1e30, weight_decay=1e30)
+    with pytest.raises(tinker.RequestFailedError, match="gradient is not finite"):
+        broken.optim_step(adam()).result()
+    train(broken, 1, learning_rate=1e30, weight_decay=1e30)
+    for _ in range(2):  # With no gradient, the decay alone overflows the weights.
+        broken.optim_step(adam(learning_rate=1e30, weight_decay=1e30)).result()
     assert np.isnan(logprobs(broken)).all()
 
     # Queued first and long enough to be in the passes that the healthy tenant joins.
