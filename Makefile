@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: serve demo test test-gpu quick lint install constraints
+.PHONY: serve demo test pytest test-gpu quick lint install constraints
 
 serve: $(VENV)/.server
 	$(BIN)/warmloop serve --prewarm-inference $(FLAGS)
@@ -15,8 +15,11 @@ serve: $(VENV)/.server
 demo: $(VENV)/.server
 	$(BIN)/warmloop demo $(FLAGS)
 
-test: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(FLAGS)
+test: lint pytest
+
+# tests/conftest.py orders the files. xdist would go by their number of tests, which leaves the longest until last.
+pytest: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(FLAGS)
 
 # Only the files with such tests are collected, so this needs neither Ray nor a browser.
 test-gpu: install

@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack
 
@@ -16,9 +17,39 @@ os.environ |= {
 }
 # Tiny models gain nothing from threads, and tests run several processes at once.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Or each of the many processes that the tests start would compile its imports again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# At the default threshold, the collector walks torch and transformers many times over while they are imported.
+gc.set_threshold(50_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# The files that take about a minute or more, longest first. `.ci/run` prints the slowest tests.
+LONGEST = [
+    "tests/docs/test_snippets.py",
+    "tests/placement/ray/test_private.py",
+    "tests/scheduling/test_survival.py",
+    "tests/placement/test_samplers.py",
+    "tests/lifecycle/test_processes.py",
+    "tests/placement/ray/test_cluster.py",
+    "tests/packaging/test_install.py",
+    "tests/bench/test_benchmark.py",
+]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Long files go first and quick ones last, so that xdist's processes finish together."""
+    if not hasattr(config, "workerinput"):
+        return
+    longest = {config.rootpath / name: place for place, name in enumerate(LONGEST)}
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (longest.get(item.path, len(longest)), item.path not in slow))
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
