@@ -9,18 +9,28 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from engine.records.weights import ExpertLayout
+
 
 class WorkerSettings(BaseModel):
     """Model and memory"""
 
     base_model: str = Field(default="HuggingFaceTB/SmolLM2-135M-Instruct", description="Hub name or folder.")
+    revision: str | None = Field(
+        default=None, description="A Hub model's branch, tag or commit. Unset: the commit that the data folder pinned."
+    )
+    fingerprint: str | None = Field(
+        default=None, description="What a model folder's weights must hash to. Unset: what they do at the start."
+    )
     device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="`auto` is CUDA where there is a GPU.")
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         default="auto", description="Of the base weights; `auto` is bfloat16 on a GPU. Master weights are float32."
     )
     max_lora_rank: int = Field(default=128, ge=1, le=512, description="Any rank up to it, mixed freely.")
     max_sequence_length: int = Field(
-        default=32768, ge=2, description="Tokens in one sequence; the model's own context length also applies."
+        default_factory=lambda: 32768,  # for a worker without a server, which would pass it the model's
+        ge=2,
+        description="Tokens in one sequence, at most. Unset: the model's own context length, YaRN included.",
     )
     max_resident_adapters: int | None = Field(
         default=None, ge=1, description="Training tenants on the device at once. Unset, free memory decides."
@@ -78,3 +88,7 @@ class ModelInfo(BaseModel):
     architecture: str
     vocab_size: int
     context_length: int  # `max_sequence_length` applied
+    expert_layout: ExpertLayout = "per_expert"  # of new runs
+    revision: str | None = None  # the commit of a Hub model
+    fingerprint: str | None = None  # of its weights
+    aliases: frozenset[str] = frozenset()  # other names that the same weights have had

@@ -1,6 +1,6 @@
 """Names for weights: the shape of an adapter, and where a copy of one lies."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from engine.records.base import Record
 
@@ -11,6 +11,9 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 FULL_WEIGHTS = "model.safetensors"
 OPTIMIZER_STATE = "optimizer.safetensors"
 
+# "shared_outer": one A of gate and up, and one B of down, serve all of a layer's experts.
+ExpertLayout: TypeAlias = Literal["per_expert", "shared_outer"]
+
 
 class AdapterSpec(Record, frozen=True):
     """A new tenant's weights are a function of this alone. Rank 0 is full fine-tuning."""
@@ -20,8 +23,7 @@ class AdapterSpec(Record, frozen=True):
     train_attn: bool = True
     train_mlp: bool = True
     train_unembed: bool = True
-    # "shared_outer": one A of gate and up, and one B of down, serve all of a layer's experts.
-    expert_layout: Literal["per_expert", "shared_outer"] = "per_expert"
+    expert_layout: ExpertLayout = "per_expert"
 
 
 class Stored(Record, frozen=True):

@@ -1,6 +1,12 @@
-"""Reads the base model with transformers, and puts it, or this rank's shard of it, on the device."""
+"""Reads the base model with transformers, and puts it, or this rank's shard of it, on the device.
 
+Whatever the checkpoint's quantization, the model has ordinary weights. Each tensor goes from its memory-mapped file to
+the device, and is dequantized or stacked there.
+"""
+
+from collections.abc import Callable
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,64 +16,128 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from engine.checkpoint_files import check_quantization, fingerprint
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
+from engine.worker.model.layer_stream import LayerStream, decoder_layers
+from engine.worker.model.random_weights import randomize
+
+__all__ = ["decoder_layers", "load_model", "load_tokenizer", "weight_bytes"]
 
 _STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 
 
 def weight_bytes(settings: WorkerSettings, device: Device) -> int:
     """On each device, known before anything large is read."""
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(settings.base_model))
+    skeleton = _skeleton(_read_config(settings), device)
     total = sum(parameter.numel() for parameter in skeleton.parameters())
     sharded = sum(parameter.numel() for parameter in decoder_layers(skeleton).parameters())
     return int(total - sharded + sharded // settings.tensor_parallel_size) * device.dtype.itemsize
 
 
-def load_model(settings: WorkerSettings, device: Device, mesh: DeviceMesh | None) -> Any:
-    if settings.random_weights:
-        torch.manual_seed(0)
-        with device.where:
-            config = AutoConfig.from_pretrained(settings.base_model)
-            model = AutoModelForCausalLM.from_config(config, dtype=device.dtype)
-    else:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            settings.base_model, dtype=device.dtype, output_loading_info=True
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise StartupError(f"{settings.base_model} lacks {len(missing)} of its weights, such as {missing[0]}")
+def load_model(
+    settings: WorkerSettings,
+    device: Device,
+    mesh: DeviceMesh | None,
+    convert_layer: Callable[[int, nn.Module], None] | None = None,
+) -> Any:
+    """`convert_layer(index, layer)` may change each decoder layer in place, once it is on the device and sharded.
+
+    It is called before the next layer is read, so the unconverted model never has to fit.
+    """
+    config = _read_config(settings)
     if mesh:
-        _shard(model, mesh)
-    return model.to(device.where).eval().requires_grad_(False)
+        _check_divisible(config.get_text_config(), mesh.size())
+
+    def finish(index: int, layer: nn.Module) -> None:
+        _cast_dequantized(layer, config, device.dtype)
+        if mesh:
+            _shard(layer, f"layers.{index}", config.get_text_config().base_model_tp_plan or {}, mesh)
+        if convert_layer:
+            convert_layer(index, layer.requires_grad_(False))
+
+    stream = LayerStream(finish)
+    if settings.random_weights:
+        model = _skeleton(config, device)
+        randomize(model, device.where, stream)
+    elif mesh or convert_layer:
+        with stream.watching():
+            model = _read_weights(settings, config, device)
+    else:
+        model = _read_weights(settings, config, device)
+    _cast_dequantized(model, config, device.dtype)
+    stream.close(model)
+    torch.cuda.empty_cache()  # transformers reserves room for the whole unconverted model
+    return model.eval().requires_grad_(False)
 
 
 def load_tokenizer(settings: WorkerSettings) -> Any | None:
     """Only stop strings need it, so a model without one still serves."""
     try:
-        return AutoTokenizer.from_pretrained(settings.base_model)
+        tokenizer = AutoTokenizer.from_pretrained(settings.base_model, revision=settings.revision)
     except (OSError, ValueError):
         return None
+    # Where the files are missing, some classes make up a vocabulary of their special tokens alone.
+    ordinary = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
+    return tokenizer if any(token.isalnum() for token in ordinary) else None
 
 
-def decoder_layers(model: Any) -> nn.ModuleList:
-    layers = getattr(model.get_decoder(), "layers", None)
-    if not isinstance(layers, nn.ModuleList):
-        raise StartupError(f"{type(model).__name__} is not supported: it has no list of decoder layers to adapt")
-    return layers
+def _read_config(settings: WorkerSettings) -> Any:
+    config = AutoConfig.from_pretrained(settings.base_model, revision=settings.revision)
+    text_config = config.get_text_config()
+    quantization = getattr(config, "quantization_config", None) or getattr(text_config, "quantization_config", None)
+    if quantization and not settings.random_weights:
+        check_quantization(settings.base_model, quantization)
+        # Otherwise transformers would keep it quantized on a GPU, in layers of its own that cannot be adapted.
+        config.quantization_config = text_config.quantization_config = quantization | {"dequantize": True}
+    return config
 
 
-def _shard(model: Any, mesh: DeviceMesh) -> None:
+def _skeleton(config: Any, device: Device) -> Any:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, dtype=device.dtype)
+
+
+def _read_weights(settings: WorkerSettings, config: Any, device: Device) -> Any:
+    folder = Path(settings.base_model)
+    if settings.fingerprint and fingerprint(folder) not in (None, settings.fingerprint):
+        raise StartupError(f"the weights in {folder} have changed since the server started: put the old ones back")
+    model, report = AutoModelForCausalLM.from_pretrained(
+        settings.base_model,
+        revision=settings.revision,
+        config=config,
+        dtype=device.dtype,
+        device_map={"": device.where},
+        use_kernels=False,
+        output_loading_info=True,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise StartupError(f"{settings.base_model} lacks {len(missing)} of its weights, such as {missing[0]}")
+    # Weights that were read without their scales would be nonsense.
+    if scales := sorted(name for name in report["unexpected_keys"] if name.endswith(("_scale", "_scale_inv"))):
+        raise StartupError(f"{settings.base_model} has scales that its config does not explain, such as {scales[0]}")
+    return model
+
+
+def _cast_dequantized(module: nn.Module, config: Any, dtype: torch.dtype) -> None:
+    """transformers 5.17 leaves parts of a quantized checkpoint in their stored type, and MXFP4 in bfloat16."""
+    if getattr(config, "quantization_config", None):
+        for parameter in module.parameters():
+            parameter.data = parameter.data.to(dtype)
+
+
+def _check_divisible(config: Any, ranks: int) -> None:
+    sizes = {name: getattr(config, name, None) for name in ("num_key_value_heads", "intermediate_size")}
+    for name, size in sizes.items():
+        if size and size % ranks:
+            raise StartupError(f"--tensor-parallel-size {ranks} must divide the model's {name}, which is {size}")
+
+
+def _shard(layer: nn.Module, path: str, plan: dict[str, str], mesh: DeviceMesh) -> None:
     """Split the linear layers as the model's own plan says. Each is left holding its local shard."""
-    config = model.config.get_text_config()
-    if config.num_key_value_heads % mesh.size() or config.intermediate_size % mesh.size():
-        raise StartupError(
-            f"--tensor-parallel-size {mesh.size()} must divide the model's {config.num_key_value_heads} "
-            f"key-value heads and its intermediate size of {config.intermediate_size}"
-        )
-    for name, linear in model.get_decoder().named_modules():
-        styles = [style for pattern, style in (config.base_model_tp_plan or {}).items() if fnmatchcase(name, pattern)]
+    for name, linear in layer.named_modules(prefix=path):
+        styles = [style for pattern, style in plan.items() if fnmatchcase(name, pattern)]
         if not isinstance(linear, nn.Linear) or not styles or styles[0] not in _STYLES:
             continue
         parallelize_module(linear, mesh, _STYLES[styles[0]](), src_data_rank=None)

@@ -1,0 +1,80 @@
+"""Hands over each decoder layer as soon as its weights are there, while the rest of the model is still to come."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
+from transformers import GenerationMixin
+
+from engine.records.errors import StartupError
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    layers = getattr(model.get_decoder(), "layers", None)
+    if not isinstance(layers, nn.ModuleList):
+        raise StartupError(f"{type(model).__name__} is not supported: it has no list of decoder layers to adapt")
+    return layers
+
+
+class LayerStream:
+    """Calls `finish` once for each layer, in order.
+
+    A finished layer stays out of the model until `close`, or transformers would initialize whatever is new in it.
+    """
+
+    def __init__(self, finish: Callable[[int, nn.Module], None]) -> None:
+        self._finish = finish
+        self._finished: list[nn.Module] = []
+
+    def take_next(self, layers: nn.ModuleList) -> None:
+        index = len(self._finished)
+        layer, layers[index] = layers[index], nn.Identity()
+        self._finished.append(layer)
+        self._finish(index, layer)
+
+    def close(self, model: Any) -> None:
+        layers = decoder_layers(model)
+        while len(self._finished) < len(layers):
+            self.take_next(layers)
+        for index, layer in enumerate(self._finished):
+            layers[index] = layer
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around `from_pretrained`, which builds a model on the meta device and then sets its parameters in order."""
+        # Its threads would read every tensor to the device, far ahead of the layer in hand.
+        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+        model: Any = None
+        finishing = False  # `finish` may set parameters too
+
+        def on_module(parent: nn.Module, name: str, child: nn.Module) -> None:
+            nonlocal model
+            if isinstance(parent, GenerationMixin):
+                model = parent
+
+        def on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+            nonlocal finishing
+            if model is None or finishing or parameter.is_meta:
+                return
+            layers, index = decoder_layers(model), len(self._finished)
+            if index < len(layers) and _is_loaded(layers[index]):
+                finishing = True
+                self.take_next(layers)
+                finishing = False
+
+        with (
+            register_module_module_registration_hook(on_module),
+            register_module_parameter_registration_hook(on_parameter),
+        ):
+            yield
+
+
+def _is_loaded(layer: nn.Module) -> bool:
+    return not any(tensor.is_meta for tensor in chain(layer.parameters(), layer.buffers()))

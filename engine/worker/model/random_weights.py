@@ -1,0 +1,37 @@
+"""Made-up weights for benchmarks, drawn on the device, that give the kernels the work of a trained model."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from engine.worker.model.layer_stream import LayerStream, decoder_layers
+
+
+@torch.no_grad()
+def randomize(model: Any, where: torch.device, stream: LayerStream) -> None:
+    """Fills a model that is on the meta device."""
+    torch.manual_seed(0)
+    layers = decoder_layers(model)
+    has_experts = any(name.endswith(".experts") for name, _ in layers.named_modules())
+    for layer in list(layers):
+        layer.to_empty(device=where).apply(model.get_decoder()._init_weights)
+        for module in layer.modules():
+            if hasattr(module, "A_log") and hasattr(module, "dt_bias"):
+                _randomize_gated_delta_net(module)
+        stream.take_next(layers)
+    model.to_empty(device=where).init_weights()
+    embeddings = model.get_input_embeddings().weight
+    if has_experts and embeddings is not model.get_output_embeddings().weight:
+        # Random layers soon drown small embeddings in what all tokens share, and every token picks the same experts.
+        embeddings.normal_(std=2 * math.sqrt(len(layers)))
+
+
+def _randomize_gated_delta_net(module: Any) -> None:
+    """Mamba 2's ranges, so that heads remember from one token to a thousand. transformers' forget at once."""
+    like = torch.empty_like(module.A_log, dtype=torch.float32)
+    module.A_log.copy_(like.uniform_(1, 16).log())
+    time_step = like.uniform_(math.log(1e-3), math.log(1e-1)).exp()
+    module.dt_bias.copy_(time_step.expm1().log())  # the inverse of softplus
+    nn.init.normal_(module.conv1d.weight, std=module.conv1d.kernel_size[0] ** -0.5)
