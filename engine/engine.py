@@ -27,6 +27,7 @@ from engine.records.sampling import Samples
 from engine.records.training import AdamParams, Logprobs, OptimStep, Stepped
 from engine.records.weights import AdapterSpec
 from engine.scheduling import Tenant
+from engine.scheduling.compatibility import spec_for_new_run
 from engine.service import open_service
 from engine.store import Run
 from statemachine import Create, Delete, Expire, Kind, State
@@ -90,7 +91,7 @@ class Engine:
         spec = parse_json(_json(rank=rank, **lora), Lora).checked()
         check_at_most(rank, self._config.max_lora_rank, "rank", "max_lora_rank")
         run = self._store.runs.find(tenant)
-        if run and not run.closed and spec != replace(run.spec, seed=spec.seed):
+        if run and not run.closed and spec != replace(run.spec, seed=spec.seed, expert_layout=spec.expert_layout):
             raise ConflictError(
                 f"{tenant!r} exists with another rank or other modules: delete it, or choose another name"
             )
@@ -160,6 +161,7 @@ class Engine:
         session = await self._scheduler.open_session(LOCAL_USER.name)
         run = None
         if spec:
+            spec = spec_for_new_run(spec, self._model)
             run = Run(id=name, session_id=session.id, owner=session.owner, base_model=self._model.name, spec=spec)
             self._store.runs.add(run)
             await self._store.database.durable()

@@ -3,15 +3,21 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from engine.checkpoint_files import check_quantization
 from engine.config import Config
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo
 
 CONFIG_FILE = "config.json"
 
+# The architectures whose new runs share the outer LoRA factors among experts, named without any `_text`.
+SHARED_OUTER_ARCHITECTURES: frozenset[str] = frozenset()
+
+_UNSTATED_CONTEXT_LENGTH = 32768
 _NEEDED = ("vocab_size", "max_position_embeddings")
 _ASK_TRANSFORMERS = """
 import json, sys, transformers
@@ -21,23 +27,61 @@ print(json.dumps({key: getattr(config, key, None) for key in sys.argv[2:]}))
 
 
 def read_model_info(config: Config) -> ModelInfo:
-    """Raises `StartupError` for a model that is misspelt, gated or out of reach."""
+    """Raises `StartupError` for a model that is misspelt, gated, out of reach or in an unknown quantization."""
     folder = Path(config.base_model).expanduser()
     source = str(folder.absolute()) if folder.is_dir() else config.base_model
-    file = folder / CONFIG_FILE if folder.is_dir() else _fetch(source)
+    file = folder / CONFIG_FILE if folder.is_dir() else _fetch(source, config.revision)
     described = _read(file)
     text = described.get("text_config") or described
+    quantization = described.get("quantization_config") or text.get("quantization_config")
+    if quantization and not config.random_weights:
+        check_quantization(config.base_model, quantization)
     if not all(key in text for key in _NEEDED):
-        text = _ask_transformers(file)
+        text = text | _ask_transformers(file)
     if not text["vocab_size"]:
         raise StartupError(f"{config.base_model} has no vocabulary: give --base-model a causal language model")
+    name = config.served_model_name or config.base_model
+    limit = config.max_sequence_length if "max_sequence_length" in config.model_fields_set else None
+    lengths = [length for length in (_context_length(text), limit) if length]
+    shares_outer = described["model_type"].removesuffix("_text") in SHARED_OUTER_ARCHITECTURES
     return ModelInfo(
-        name=config.served_model_name or config.base_model,
+        name=name,
         source=source,
         architecture=described["model_type"],
         vocab_size=text["vocab_size"],
-        context_length=min(text["max_position_embeddings"] or sys.maxsize, config.max_sequence_length),
+        context_length=min(lengths, default=_UNSTATED_CONTEXT_LENGTH),
+        expert_layout="shared_outer" if shares_outer else "per_expert",
+        revision=None if folder.is_dir() else file.parent.name,  # the cache names a snapshot after its commit
+        aliases=frozenset({source} - {name}),
     )
+
+
+def cached_snapshot(repository: str, commit: str) -> Path | None:
+    """The folder with those of the commit's files that have been downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(repository, CONFIG_FILE, revision=commit)
+    return Path(cached).parent if isinstance(cached, str) else None
+
+
+def download_weights(repository: str, commit: str) -> None:
+    """Into the cache, if the Hub still has them and is in reach."""
+    from huggingface_hub import snapshot_download
+
+    with suppress(OSError):
+        snapshot_download(repository, revision=commit, allow_patterns=[CONFIG_FILE, "model*.safetensors*"])
+
+
+def _context_length(text: dict[str, Any]) -> int | None:
+    """Scaled positions reach beyond `max_position_embeddings`, unless the config has already counted them in."""
+    positions: int | None = text["max_position_embeddings"]
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    kind = rope.get("rope_type", rope.get("type"))
+    counted_in = str(text.get("model_type")).startswith("gemma3")
+    if not positions or kind not in ("yarn", "linear", "dynamic") or counted_in:
+        return positions
+    original = rope.get("original_max_position_embeddings") or text.get("original_max_position_embeddings")
+    return max(positions, int((original or positions) * (rope.get("factor") or 1)))
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -53,13 +97,16 @@ def _read(file: Path) -> dict[str, Any]:
     return described
 
 
-def _fetch(name: str) -> Path:
+def _fetch(name: str, revision: str | None) -> Path:
+    """Without a revision, the one in the cache is taken rather than the newest."""
     # Imported here, since it costs a quarter of the time to start and a folder does not need it.
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
-        cached = try_to_load_from_cache(name, CONFIG_FILE)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(name, CONFIG_FILE))
+        cached = None if revision else try_to_load_from_cache(name, CONFIG_FILE)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(name, CONFIG_FILE, revision=revision))
+    except errors.RevisionNotFoundError:
+        raise StartupError(f"the model {name} has no revision {revision} on the Hub: pass another --revision") from None
     except errors.GatedRepoError:
         raise StartupError(
             f"the model {name} is gated: ask for access on its Hub page, then run `hf auth login` or set HF_TOKEN"

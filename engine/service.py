@@ -5,11 +5,9 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
-import anyio
-
 from engine.config import Config
 from engine.lifecycle.lifecycle import Lifecycle
-from engine.model_info import read_model_info
+from engine.model_identity import identify_model
 from engine.placement.factory import open_placement
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo, WorkerSettings
@@ -29,15 +27,21 @@ class Service:
 async def open_service(config: Config) -> AsyncIterator[Service]:
     """Raises `StartupError`. It does not wait for a runtime."""
     _check_gpu_driver(config)
-    model = await anyio.to_thread.run_sync(read_model_info, config, abandon_on_cancel=True)
-    worker = WorkerSettings.model_validate(config.model_dump() | {"base_model": model.source})
     with ungrouped(), Store.open(config.data_dir, flush=config.fsync) as store:
+        model = await identify_model(config, store)
+        worker = _worker_settings(config, model)
         async with (
             open_placement(config, worker, versions_dir=store.versions_dir, scratch_dir=store.scratch_dir) as placement,
             Scheduler.open(config, store, model) as scheduler,
             Lifecycle.open(config, placement, scheduler, store.proxy) as lifecycle,
         ):
             yield Service(model, store, scheduler, lifecycle)
+
+
+def _worker_settings(config: Config, model: ModelInfo) -> WorkerSettings:
+    found = model.model_dump(include={"revision", "fingerprint"})
+    found |= {"base_model": model.source, "max_sequence_length": model.context_length}
+    return WorkerSettings.model_validate(config.model_dump() | found)
 
 
 def _check_gpu_driver(config: Config) -> None:

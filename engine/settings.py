@@ -20,6 +20,9 @@ class ServerSettings(BaseModel):
     served_model_name: str | None = Field(
         default=None, description="The name that clients give the model. Unset: `base_model`, exactly as written."
     )
+    accept_changed_weights: bool = Field(
+        default=False, description="Let the runs and checkpoints under that name go on with other base weights."
+    )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         default="info", description="At `info`, every transition is one line."
     )

@@ -30,6 +30,38 @@ def test_settings_rename_the_model_and_shorten_its_context(tmp_path):
     assert (info.name, info.source, info.context_length) == ("ours", str(tmp_path), 10)
 
 
+@pytest.mark.parametrize(
+    ("keys", "length"),
+    [
+        ({"max_position_embeddings": 262144}, 262144),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, 256),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 48}}, 192),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 16}}, 64),
+        ({"rope_parameters": {"rope_type": "default"}, "rope_scaling": {"rope_type": "yarn", "factor": 2}}, 128),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2}}, 128),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 8}, "model_type": "gemma3_text"}, 64),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 32, "original_max_position_embeddings": 8}}, 64),
+        ({"max_position_embeddings": None}, 32768),
+    ],
+)
+def test_the_context_is_the_model_s_own_with_its_position_scaling(tmp_path, keys, length):
+    described = {"model_type": "any", "text_config": SHAPE | keys}
+    assert info_of(tmp_path, described).context_length == length
+    assert info_of(tmp_path, described, max_sequence_length=32768).context_length == min(length, 32768)
+
+
+@pytest.mark.parametrize("method", ["gptq", "compressed-tensors"])
+def test_an_unknown_quantization_is_refused_without_a_worker(tmp_path, method):
+    with pytest.raises(StartupError, match=f"quantized with {method}"):
+        info_of(tmp_path, {"model_type": "any", **SHAPE, "quantization_config": {"quant_method": method}})
+
+
+def test_the_architecture_decides_the_expert_layout(tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.model_info.SHARED_OUTER_ARCHITECTURES", {"moe"})
+    layouts = [info_of(tmp_path, {"model_type": kind, **SHAPE}).expert_layout for kind in ("moe", "moe_text", "other")]
+    assert layouts == ["shared_outer", "shared_outer", "per_expert"]
+
+
 @pytest.mark.slow
 def test_keys_that_are_left_out_or_renamed_come_from_transformers(tmp_path):
     info = info_of(tmp_path, {"model_type": "gpt2", "n_positions": 77})

@@ -11,6 +11,7 @@ from engine.api.bodies import brief
 from engine.records.base import Array
 from engine.records.errors import UserError
 from engine.records.launch import ModelInfo
+from engine.scheduling.compatibility import is_served
 
 # Bounds every [positions, k] table, since a few bytes of a request can ask for a huge one.
 MAX_CELLS = 2**25
@@ -29,7 +30,7 @@ def seed_or_random(seed: int | None) -> int:
 
 
 def check_model_name(name: str, model: ModelInfo) -> None:
-    if name != model.name:
+    if not is_served(name, model):
         raise UserError(f"the model {brief(name)} is not served here; this server's base model is {model.name!r}")
 
 

@@ -1,5 +1,7 @@
 """Whether stored weights fit the model and the run that are to use them."""
 
+from msgspec.structs import replace
+
 from engine.records.errors import UserError
 from engine.records.launch import ModelInfo
 from engine.records.weights import AdapterSpec
@@ -7,13 +9,23 @@ from engine.store import Checkpoint
 
 
 def is_served(base_model: str, model: ModelInfo) -> bool:
-    """One data folder may have been served with several base models."""
-    return base_model in (model.name, model.source)
+    """One data folder may have been served with several base models, and one model under several names."""
+    return base_model == model.name or base_model in model.aliases
 
 
 def check_served(base_model: str, model: ModelInfo, what: str) -> None:
     if not is_served(base_model, model):
         raise UserError(f"{what} belongs to the base model {base_model!r}, but this server runs {model.name!r}")
+
+
+def spec_for_new_run(spec: AdapterSpec, model: ModelInfo) -> AdapterSpec:
+    """Clients do not choose how experts are adapted."""
+    return replace(spec, expert_layout=model.expert_layout) if spec.rank else spec
+
+
+def needs_other_layout(checkpoint: Checkpoint, spec: AdapterSpec) -> bool:
+    has_experts = bool(checkpoint.spec.rank) and checkpoint.spec.train_mlp
+    return has_experts and checkpoint.spec.expert_layout != spec.expert_layout
 
 
 def check_loadable(checkpoint: Checkpoint, spec: AdapterSpec, *, with_optimizer: bool) -> None:
@@ -22,5 +34,10 @@ def check_loadable(checkpoint: Checkpoint, spec: AdapterSpec, *, with_optimizer:
     for part in ("train_attn", "train_mlp", "train_unembed"):
         if spec.rank and getattr(checkpoint.spec, part) and not getattr(spec, part):
             raise UserError(f"{checkpoint.path} was trained with {part}, but this run was made without it")
+    if needs_other_layout(checkpoint, spec):
+        raise UserError(
+            f"{checkpoint.path} has the expert layout {checkpoint.spec.expert_layout}, but this run has already been "
+            f"used with {spec.expert_layout}: load it into a new training client"
+        )
     if with_optimizer and checkpoint.kind != "weights":
         raise UserError(f"{checkpoint.path} holds no optimizer state: load its weights alone, or use save_state")

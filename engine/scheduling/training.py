@@ -9,13 +9,13 @@ from engine.records.launch import ModelInfo
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint, StartRun, TrainingRequest
 from engine.records.training import ForwardBackward
 from engine.records.weights import AdapterSpec
-from engine.scheduling.compatibility import check_loadable, check_served
+from engine.scheduling.compatibility import check_loadable, check_served, needs_other_layout, spec_for_new_run
 from engine.scheduling.job import Job
 from engine.scheduling.lane import LaneContext
 from engine.scheduling.presence import Presence
 from engine.scheduling.settings import SchedulingSettings
 from engine.scheduling.tenants import Tenants
-from engine.scheduling.training_lane import FIRST_SEQ, request_id_of
+from engine.scheduling.training_lane import FIRST_SEQ, TrainingLane, request_id_of
 from engine.store import Run
 from engine.store.journal import Entry
 
@@ -55,7 +55,7 @@ class Training:
                 session_id=session_id,
                 owner=client.owner,
                 base_model=self._model.name,
-                spec=spec,
+                spec=spec if source else spec_for_new_run(spec, self._model),
                 user_metadata=user_metadata,
                 project_id=self._store.sessions.get(session_id).project_id,
             )
@@ -102,13 +102,28 @@ class Training:
                     raise request.error()
                 with self._store.database.transaction():
                     self._store.runs.mark_request(run_id, seq)
-                    entry = self._store.journal.append(self._describe(entry, lane.run, request), request)
+                    run = self._take_layout(lane, request.path) if isinstance(request, LoadCheckpoint) else lane.run
+                    entry = self._store.journal.append(self._describe(entry, run, request), request)
             except (UserError, ServerError) as error:
                 self._futures.record(entry, Failure.of(error))
             else:
+                lane.set_spec(run.spec)
                 lane.add(Job(entry, lane, request))
         await self._store.database.durable()
         return entry.request_id
+
+    def _take_layout(self, lane: TrainingLane, path: str) -> Run:
+        """Older SDKs resume by loading into a new run, which then has to adapt experts as the checkpoint does."""
+        run, checkpoint = lane.run, self._store.checkpoints.get(path)
+        is_untouched = (
+            all(isinstance(job.request, StartRun) for job in lane.journal.jobs)
+            and not self._store.runs.get(run.id).snapshot
+            and not self._store.checkpoints.page(run_id=run.id, limit=0).total
+        )
+        if is_untouched and needs_other_layout(checkpoint, run.spec):
+            run = replace(run, spec=replace(run.spec, expert_layout=checkpoint.spec.expert_layout))
+            self._store.runs.set_spec(run.id, run.spec)
+        return run
 
     def _describe(self, entry: Entry, run: Run, request: TrainingRequest) -> Entry:
         """Check the request against what is stored, and note in its entry what it uses."""

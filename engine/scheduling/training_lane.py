@@ -6,10 +6,13 @@ The run's state is its snapshot plus the jobs in its journal. Whenever it gets a
 from collections.abc import Callable
 from pathlib import Path
 
-from engine.placement.interface import Link
+from msgspec.structs import replace
+
+from engine.placement.interface import Link, Pending
 from engine.records.errors import ServerError, WarmloopError, WorkerLostError
 from engine.records.requests import RunReady, StartRun
-from engine.records.training import Logprobs, Save
+from engine.records.training import Attach, Logprobs, Save
+from engine.records.weights import AdapterSpec
 from engine.records.wire import Result
 from engine.scheduling.commands import changes_run, checkpoint_of, conclude, to_command, with_path
 from engine.scheduling.futures import Future
@@ -40,6 +43,7 @@ class TrainingLane(Lane):
         self._phase: TrainingPhase = Closed()
         self._replay = Replay()
         self._on_failed_create = on_failed_create
+        self._slot_has_old_spec = False
 
     @property
     def is_open(self) -> bool:
@@ -65,6 +69,12 @@ class TrainingLane(Lane):
             self.fail_pending(self._phase.error)
         return future
 
+    def set_spec(self, spec: AdapterSpec) -> None:
+        """It may change only for the checkpoint that an untouched run is about to load."""
+        if spec != self.run.spec:
+            self.run, self._slot_has_old_spec = replace(self.run, spec=spec), True
+            self._replace_slot()
+
     def add_replay(self, job: Job) -> None:
         self.journal.jobs[job] = None
         self._queue.append(job)
@@ -79,6 +89,7 @@ class TrainingLane(Lane):
             self._queue.popleft()
             del self.pending[first], self.journal.jobs[first]
             self._context.futures.end(first, RunReady(self.run.id), replayable=False)
+        self._replace_slot()
         self.offer()
 
     def pause(self) -> None:
@@ -101,7 +112,7 @@ class TrainingLane(Lane):
     def head(self) -> Job | None:
         while self._queue and self._queue[0] not in self.journal.jobs:
             self._queue.popleft()
-        if not self.is_open or not self._queue:
+        if not self.is_open or self._slot_has_old_spec or not self._queue:
             return None
         job = self._queue[0]
         # A replay can fail, on a damaged checkpoint for example. So nothing that would reveal the run's state (a new
@@ -183,6 +194,21 @@ class TrainingLane(Lane):
             self._refill()
         if attempt.folder:
             self._context.store.folders.abandon(attempt.folder)
+
+    def _replace_slot(self) -> None:
+        if self._slot_has_old_spec and self.is_open and (link := self.link):
+            attach = link.send(Attach(self.tenant, self.run.spec), user=self.owner)
+            self._context.tasks.start_soon(self._follow_attach, attach, link)
+
+    async def _follow_attach(self, attach: Pending, link: Link) -> None:
+        try:
+            await attach.result()
+        except WarmloopError as error:
+            if self.link is link and not isinstance(error, WorkerLostError):
+                self.give_up(error)
+        else:
+            self._slot_has_old_spec = False
+            self.offer()
 
     def _end(self, job: Job, answer: Result | WarmloopError) -> None:
         assert job.request is not None

@@ -70,6 +70,10 @@ class Runs:
             )
         self._folders.release()
 
+    def set_spec(self, run_id: str, spec: AdapterSpec) -> None:
+        """Only while nothing is stored of the run: its checkpoints have no spec but this."""
+        self._database.write("UPDATE runs SET spec = ? WHERE id = ?", msgspec.json.encode(spec).decode(), run_id)
+
     def set_inflight_version(self, run_id: str, version: str) -> None:
         self._database.write("UPDATE runs SET inflight_version = ? WHERE id = ?", version, run_id)
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from engine.records.errors import ServerError, StartupError
+from engine.store.base_models import BaseModels
 from engine.store.checkpoints import Checkpoints
 from engine.store.database import Database
 from engine.store.folders import Folders
@@ -35,6 +36,7 @@ class Store:
             folder.mkdir(exist_ok=True)
         self.database = database
         self.folders = Folders(database, self.weights_dir, self.versions_dir)
+        self.base_models = BaseModels(database)
         self.sessions = Sessions(database)
         self.runs = Runs(database, self.folders)
         self.checkpoints = Checkpoints(database, self.folders, self.runs)

@@ -42,7 +42,7 @@ STEP = -1
 def batch(run, mark, tokens=1, forward_only=False):
     ids = np.full(tokens, mark, np.int32)
     data = Batch(np.array([tokens], np.int32), np.zeros(1, np.int32), ids, ids[:, None], {})
-    return ForwardBackward(run, data, "cross_entropy", {}, forward_only)
+    return ForwardBackward(run, data, "importance_sampling", {}, forward_only)
 
 
 def step(run):

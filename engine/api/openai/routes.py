@@ -37,7 +37,7 @@ async def complete(request: Request, access: Accessor) -> Response:
         raise UserError("echo with logprobs is not supported in a stream")
     scoring = PromptScoring(top_k=top) if body.echo and logprobs else None
 
-    tokenizer = await anyio.to_thread.run_sync(_tokenizer, access.services.model.source)
+    tokenizer = await anyio.to_thread.run_sync(_tokenizer, access.services.model.source, access.services.model.revision)
     samples = []
     for prompt in prompts:
         if isinstance(prompt, str):
@@ -55,7 +55,7 @@ async def chat(request: Request, access: Accessor) -> Response:
     checkpoint = _weights(access, body.model)
     _check_count(access, body, 1)
 
-    tokenizer = await anyio.to_thread.run_sync(_tokenizer, model.source)
+    tokenizer = await anyio.to_thread.run_sync(_tokenizer, model.source, model.revision)
     messages, variables = [message.for_template() for message in body.messages], body.chat_template_kwargs or {}
     prompt = await anyio.to_thread.run_sync(tokenizer.encode_chat, messages, variables, model.context_length)
     samples = [_sample(access, body, prompt, body.max_completion_tokens or body.max_tokens, body.top_logprobs or 0)]
@@ -79,11 +79,11 @@ async def get_model(model: str, access: Accessor) -> Response:
 
 
 @cache
-def _tokenizer(source: str) -> "ChatTokenizer":
+def _tokenizer(source: str, revision: str | None) -> "ChatTokenizer":
     """Loaded on first use, in a thread: its imports alone would be a quarter of the server's start."""
     from engine.api.openai.tokenizer import ChatTokenizer
 
-    return ChatTokenizer(source)
+    return ChatTokenizer(source, revision)
 
 
 def _weights(access: Access, name: str) -> Checkpoint | None:

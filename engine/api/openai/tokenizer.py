@@ -22,11 +22,11 @@ _MAX_CHARACTERS_PER_TOKEN = 32  # on average: longer text cannot fit the context
 class ChatTokenizer:
     """Making one reads files, and may download them."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, revision: str | None = None) -> None:
         try:
             folder = Path(source)
             if not folder.is_dir():
-                folder = Path(snapshot_download(source, allow_patterns=_FILES))
+                folder = Path(snapshot_download(source, revision=revision, allow_patterns=_FILES))
             self._tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
         except OSError as error:
             raise ServerError(f"the model's tokenizer.json cannot be read: {error}") from error

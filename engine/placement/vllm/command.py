@@ -70,6 +70,8 @@ def arguments(launch: ReplicaLaunch, port: int) -> list[str]:
         "--max-logprobs": -1,
         "--uvicorn-log-level": "warning",
     }
+    if worker.revision:
+        options["--revision"] = options["--tokenizer-revision"] = worker.revision
     if not on_gpu:
         # vLLM's CPU code gives a request that names no adapter the `lm_head` adapter of whoever has its last slot.
         options["--served-model-name"] = "unused"
