@@ -30,9 +30,13 @@ class Body(BaseModel, strict=True, extra="allow", allow_inf_nan=False, protected
     @model_validator(mode="after")
     def _refuse_unknown_fields(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if value:
-                raise ValueError(f"the field {brief(name)} is not supported")
+            self.check_unknown(name, value)
         return self
+
+    @classmethod
+    def check_unknown(cls, name: str, value: Any) -> None:
+        if value:
+            raise ValueError(f"the field {brief(name)} is not supported")
 
 
 B = TypeVar("B", bound=BaseModel)

@@ -1,5 +1,8 @@
+import shutil
+
 import pytest
 
+from tests.api.openai.templates import JSON_CALLS
 from tests.api.routes import KEYS, Things
 from tests.server import Server
 
@@ -12,7 +15,10 @@ def keyed_server(tmp_path_factory, tiny_model):
     (folder / "keys.toml").write_text(f"{users}admin = true\n")
     limits = ["--max-body-mb", 1, "--max-samples-per-request", 256, "--max-queued-requests", 8]
     flags = ["--api-keys-file", folder / "keys.toml", "--served-model-name", "tiny", *limits]
-    with Server(folder, tiny_model, *flags, key=KEYS["ada"]) as server:
+    model = shutil.copytree(tiny_model, folder / "model")
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text(JSON_CALLS)
+    with Server(folder, model, *flags, key=KEYS["ada"]) as server:
         yield server
 
 

@@ -23,7 +23,7 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b
 class Generation(Response):
     """A stream starts with its first token, so a request that fails before then gets an HTTP error."""
 
-    def __init__(self, run: RunSample, replies: Replies, *, include_usage: bool) -> None:
+    def __init__(self, run: RunSample, replies: Replies[Any], *, include_usage: bool) -> None:
         super().__init__()
         self._run = run
         self._replies = replies
@@ -48,7 +48,8 @@ class Generation(Response):
         if not self._is_streaming:
             if isinstance(ending, WarmloopError):
                 raise ending
-            await json_reply(self._replies.whole(ending))(scope, receive, send)
+            # In a thread: the text of a thousand samples would hold up everyone else's requests.
+            await json_reply(await anyio.to_thread.run_sync(self._replies.whole, ending))(scope, receive, send)
             return
         if isinstance(ending, WarmloopError):
             await self._send_event(send, openai_error(status_of(ending), str(ending)))

@@ -1,163 +1,162 @@
-"""Samples in OpenAI's two formats. A whole reply and a chunk of a stream are built the same way."""
+"""What OpenAI's two reply formats share. A whole reply and a chunk of a stream are built the same way."""
 
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from engine.api.openai.text import UNFINISHED, TextStream
+import numpy as np
+
+from engine.api.openai.requests import GenerationRequest
+from engine.api.openai.text import Piece, TextStream
+from engine.api.openai.tokenizer import Prompt, Tokenizer
 from engine.records.base import Array
 from engine.records.sampling import Candidates, Completion, PromptScores, Sample, Samples
 
-if TYPE_CHECKING:
-    from engine.api.openai.tokenizer import ChatTokenizer
-
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_NO_TOKENS = Completion(np.empty(0, np.int32), np.empty(0, np.float32), "length")
+
+R = TypeVar("R", bound=GenerationRequest)
 
 
-class _Scored(NamedTuple):
-    token: str
-    logprob: float | None  # None for a prompt's first token
-    top: list[tuple[str, float]]
+class Scored(NamedTuple):
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+def scored(tokens: Array, logprobs: Array, top: Candidates | None, width: int) -> list[Scored]:
+    def pairs(ids: Array, values: Array) -> list[tuple[int, float]]:
+        return list(zip(ids.tolist(), values.clip(min=_LOWEST_LOGPROB).tolist(), strict=True))
+
+    return [
+        Scored(token, logprob, [] if top is None else pairs(top.tokens[row, :width], top.logprobs[row, :width]))
+        for row, (token, logprob) in enumerate(pairs(tokens, logprobs))
+    ]
 
 
 @dataclass
-class _Choice:
+class Choice:
     index: int
+    prompt: int
     text: TextStream
     has_begun: bool = False
-    offset: int = 0  # characters in the tokens so far
+    tokens: int = 0  # given out so far
 
 
-class Replies(ABC):
+class Replies(ABC, Generic[R]):
     """For one request, whose every prompt is a `Sample`."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, samples: Sequence[Sample], tokenizer: "ChatTokenizer", *, logprobs: bool) -> None:
+    def __init__(self, request: R, prompts: Sequence[Prompt], samples: Sequence[Sample], tokenizer: Tokenizer) -> None:
         self.samples = samples
+        self._request = request
+        self._prompts = prompts
         self._tokenizer = tokenizer
-        self._logprobs = logprobs
-        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._choices: dict[int, _Choice] = {}
+        self._skip_special_tokens = request.skip_special_tokens is not False
+        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model}
+        self._choices: dict[int, Choice] = {}
 
     def whole(self, results: Sequence[Samples]) -> dict[str, Any]:
         choices = [
-            self._choice(prompt, index, completion, result.scores)
+            self._advance(self._choice(prompt, index), completion, result.scores)
             for prompt, result in enumerate(results)
-            for index, completion in enumerate(result.completions)
+            for index, completion in enumerate(self._best(result.completions))
         ]
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage(results)}
+        reply = self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage(results)}
+        return reply | self._opening(results[0].scores)
 
     def chunk(self, prompt: int, index: int, gained: Completion) -> dict[str, Any]:
-        return self._head | {"object": self.chunk_object, "choices": [self._choice(prompt, index, gained, None)]}
+        opening = {} if self._choices else self._opening(None)
+        choice = self._choice(prompt, index)
+        chunk = self._head | {"object": self.chunk_object, "choices": [self._advance(choice, gained, None)]} | opening
+        if self._request.stream_options and self._request.stream_options.continuous_usage_stats:
+            return chunk | {"usage": _token_counts(len(self.samples[prompt].prompt), choice.tokens)}
+        return chunk
 
     def usage_chunk(self, results: Sequence[Samples]) -> dict[str, Any]:
         return self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage(results)}
 
     @abstractmethod
     def _content(
-        self, choice: _Choice, sample: Sample, text: str, scored: list[_Scored], scores: PromptScores | None
+        self, choice: Choice, gained: Completion, pieces: list[Piece], scores: PromptScores | None
     ) -> dict[str, Any]:
         """The fields of a choice that differ between the formats."""
 
-    def _choice(self, prompt: int, index: int, gained: Completion, scores: PromptScores | None) -> dict[str, Any]:
-        sample = self.samples[prompt]
-        index += prompt * sample.num_samples
+    def _opening(self, scores: PromptScores | None) -> dict[str, Any]:
+        """Further fields of a whole reply, or of a stream's first chunk."""
+        return {}
+
+    def _best(self, completions: Sequence[Completion]) -> Sequence[Completion]:
+        """Under `best_of`, those with the highest logprob per token."""
+        count = self._request.n or 1
+        if len(completions) == count:
+            return completions
+        return sorted(completions, key=lambda completion: -completion.logprobs.mean())[:count]
+
+    def _choice(self, prompt: int, index: int) -> Choice:
+        index += prompt * (self._request.n or 1)
         if index not in self._choices:
-            stream = TextStream(self._tokenizer.decode, sample.prompt, sample.params.stop_strings)
-            self._choices[index] = _Choice(index, stream)
-        choice = self._choices[index]
-        text = choice.text.add(gained.tokens.tolist(), last=gained.stop_reason is not None)
-        scored = self._scored(gained.tokens, gained.logprobs, gained.top) if self._logprobs else []
-        content = self._content(choice, sample, text, scored, scores)
+            text = TextStream(
+                self._tokenizer,
+                self._prompts[prompt].ids,
+                self.samples[prompt].params.stop_strings,
+                skip_special_tokens=self._skip_special_tokens,
+                include_stop=bool(self._request.include_stop_str_in_output),
+            )
+            self._choices[index] = Choice(index, prompt, text)
+        return self._choices[index]
+
+    def _advance(self, choice: Choice, gained: Completion, scores: PromptScores | None) -> dict[str, Any]:
+        gained = _NO_TOKENS if self._request.token_limit == 0 else gained
+        pieces = choice.text.add(gained.tokens.tolist(), gained.stop_reason)
+        reason = "stop" if gained.stop_reason and choice.text.has_stopped else gained.stop_reason
+        fields: dict[str, Any] = {"index": choice.index, "finish_reason": reason, "logprobs": None}
+        if self._request.return_token_ids:
+            fields["token_ids"] = gained.tokens.tolist()
+        fields |= self._content(choice, gained, pieces, scores)
         choice.has_begun = True
-        return {"index": index, "finish_reason": gained.stop_reason, "logprobs": None} | content
+        choice.tokens += len(gained.tokens)
+        return fields
 
-    def _scored(self, tokens: Array, logprobs: Array, top: Candidates | None) -> list[_Scored]:
-        def pairs(ids: Array, values: Array) -> list[tuple[str, float]]:
-            spelled = map(self._tokenizer.spell, ids.tolist())
-            return list(zip(spelled, values.clip(min=_LOWEST_LOGPROB).tolist(), strict=True))
+    def _spell(self, token: int) -> str:
+        if self._request.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        data = self._tokenizer.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)  # as OpenAI writes part of a character
 
-        return [
-            _Scored(token, logprob, [] if top is None else pairs(top.tokens[row], top.logprobs[row]))
-            for row, (token, logprob) in enumerate(pairs(tokens, logprobs))
-        ]
+    def _about_prompt(self, prompt: int, scores: PromptScores | None) -> dict[str, Any]:
+        """vLLM's fields."""
+        fields: dict[str, Any] = {}
+        if self._request.return_token_ids:
+            fields["prompt_token_ids"] = self._prompts[prompt].ids
+        if scores is not None and self._request.prompt_logprobs is not None:
+            rows = scored(self.samples[prompt].prompt[1:], scores.logprobs, scores.top, self._request.prompt_logprobs)
+            fields["prompt_logprobs"] = [None, *map(self._by_id, rows)]
+        return fields
+
+    def _by_id(self, row: Scored) -> dict[int, dict[str, Any]]:
+        """The rank of a token that is not among the likeliest is not known."""
+        ranked = [(row.token, row.logprob, None), *((*pair, rank) for rank, pair in enumerate(row.top, 1))]
+        return {
+            token: {"logprob": logprob, "rank": rank, "decoded_token": self._spell(token)}
+            for token, logprob, rank in ranked
+        }
 
     def _usage(self, results: Sequence[Samples]) -> dict[str, Any]:
         prompt = sum(len(sample.prompt) for sample in self.samples)
         sampled = sum(len(completion.tokens) for result in results for completion in result.completions)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": sampled,
-            "total_tokens": prompt + sampled,
-            "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in results)},
-        }
+        details = {"prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in results)}}
+        return _token_counts(prompt, 0 if self._request.token_limit == 0 else sampled) | details
 
 
-class CompletionReplies(Replies):
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
-
-    def __init__(
-        self, model: str, samples: Sequence[Sample], tokenizer: "ChatTokenizer", *, logprobs: bool, echo: bool
-    ) -> None:
-        super().__init__(model, samples, tokenizer, logprobs=logprobs)
-        self._echo = echo
-
-    def _content(
-        self, choice: _Choice, sample: Sample, text: str, scored: list[_Scored], scores: PromptScores | None
-    ) -> dict[str, Any]:
-        if self._echo and not choice.has_begun:
-            text = self._tokenizer.decode(sample.prompt.tolist()) + text
-        if not self._logprobs:
-            return {"text": text}
-        if scores is not None:
-            first = _Scored(self._tokenizer.spell(int(sample.prompt[0])), None, [])
-            scored = [first, *self._scored(sample.prompt[1:], scores.logprobs, scores.top), *scored]
-        offsets = []
-        for entry in scored:
-            offsets.append(choice.offset)
-            choice.offset += len(entry.token)
-        logprobs = {
-            "tokens": [entry.token for entry in scored],
-            "token_logprobs": [entry.logprob for entry in scored],
-            "top_logprobs": [None if entry.logprob is None else _by_text(entry) for entry in scored],
-            "text_offset": offsets,
-        }
-        return {"text": text, "logprobs": logprobs}
-
-
-class ChatReplies(Replies):
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def _content(
-        self, choice: _Choice, sample: Sample, text: str, scored: list[_Scored], scores: PromptScores | None
-    ) -> dict[str, Any]:
-        message = {"content": text} if choice.has_begun else {"role": "assistant", "content": text}
-        content: dict[str, Any] = {"delta" if sample.stream else "message": message}
-        if self._logprobs:
-            entries = [
-                _chat_token(token, logprob) | {"top_logprobs": [_chat_token(*pair) for pair in top]}
-                for token, logprob, top in scored
-            ]
-            content["logprobs"] = {"content": entries}
-        return content
-
-
-def _by_text(entry: _Scored) -> dict[str, float | None]:
-    """The likeliest tokens and the chosen one. Of tokens that read alike, the likelier stands."""
-    table: dict[str, float | None] = {}
-    for token, logprob in (*entry.top, (entry.token, entry.logprob)):
-        table.setdefault(token, logprob)
-    return table
-
-
-def _chat_token(token: str, logprob: float | None) -> dict[str, Any]:
-    return {"token": token, "logprob": logprob, "bytes": None if UNFINISHED in token else list(token.encode())}
+def _token_counts(prompt: int, sampled: int) -> dict[str, Any]:
+    return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}

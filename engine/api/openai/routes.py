@@ -1,7 +1,8 @@
 """Completions, chat and models. A model is the base model's name, or a checkpoint's tinker:// path."""
 
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import anyio
 from fastapi import APIRouter, Request, Response
@@ -9,16 +10,21 @@ from fastapi import APIRouter, Request, Response
 from engine.api import checks
 from engine.api.access import Access, Accessor
 from engine.api.bodies import json_reply, read_json
+from engine.api.openai.chat_replies import ChatReplies
+from engine.api.openai.chat_request import ChatRequest
+from engine.api.openai.completion_replies import CompletionReplies
 from engine.api.openai.generation import Generation
-from engine.api.openai.replies import ChatReplies, CompletionReplies, Replies
-from engine.api.openai.requests import ChatRequest, CompletionRequest, GenerationRequest
+from engine.api.openai.replies import Replies
+from engine.api.openai.requests import CompletionRequest, GenerationRequest
+from engine.api.openai.tokenizer import Prompt, Tokenizer, Truncation
 from engine.records.errors import NotFoundError, UserError
+from engine.records.launch import ModelInfo
 from engine.records.sampling import PromptScoring, Sample
 from engine.scheduling.compatibility import is_served
 from engine.store import Checkpoint
 
 if TYPE_CHECKING:
-    from engine.api.openai.tokenizer import ChatTokenizer
+    from engine.api.openai.chat_template import ChatTemplate
 
 # Each entry is spelled out as JSON, which takes far longer than the SDK's arrays.
 MAX_TOP_LOGPROBS = 20
@@ -29,24 +35,17 @@ router = APIRouter()
 
 @router.post("/completions")
 async def complete(request: Request, access: Accessor) -> Response:
-    body = await read_json(request, CompletionRequest)
-    checkpoint, prompts = _weights(access, body.model), body.prompts()
-    _check_count(access, body, len(prompts))
-    logprobs, top = body.logprobs is not None, body.logprobs or 0
-    if body.echo and logprobs and body.stream:
-        raise UserError("echo with logprobs is not supported in a stream")
-    scoring = PromptScoring(top_k=top) if body.echo and logprobs else None
+    body, model = await read_json(request, CompletionRequest), access.services.model
+    checkpoint, given = _weights(access, body.model), body.prompts()
+    _check_count(access, body, len(given))
 
-    tokenizer = await anyio.to_thread.run_sync(_tokenizer, access.services.model.source, access.services.model.revision)
-    samples = []
-    for prompt in prompts:
-        if isinstance(prompt, str):
-            prompt = await anyio.to_thread.run_sync(tokenizer.encode, prompt, access.services.model.context_length)
-        samples.append(_sample(access, body, prompt, body.max_tokens, top, scoring))
-    if logprobs:
-        _check_logprobs(samples, "logprobs")
-    replies = CompletionReplies(body.model, samples, tokenizer, logprobs=logprobs, echo=bool(body.echo))
-    return _generation(access, body, checkpoint, replies)
+    def prepare() -> CompletionReplies:
+        prompts = [_prompt(body, one, model, add_special_tokens=body.add_special_tokens is not False) for one in given]
+        return CompletionReplies(
+            body, prompts, _samples(body, prompts, model, "logprobs"), _tokenizer(model.source, model.revision)
+        )
+
+    return _generation(access, body, checkpoint, await anyio.to_thread.run_sync(prepare))
 
 
 @router.post("/chat/completions")
@@ -55,14 +54,13 @@ async def chat(request: Request, access: Accessor) -> Response:
     checkpoint = _weights(access, body.model)
     _check_count(access, body, 1)
 
-    tokenizer = await anyio.to_thread.run_sync(_tokenizer, model.source, model.revision)
-    messages, variables = [message.for_template() for message in body.messages], body.chat_template_kwargs or {}
-    prompt = await anyio.to_thread.run_sync(tokenizer.encode_chat, messages, variables, model.context_length)
-    samples = [_sample(access, body, prompt, body.max_completion_tokens or body.max_tokens, body.top_logprobs or 0)]
-    if body.logprobs:
-        _check_logprobs(samples, "top_logprobs")
-    replies = ChatReplies(body.model, samples, tokenizer, logprobs=bool(body.logprobs))
-    return _generation(access, body, checkpoint, replies)
+    def prepare() -> ChatReplies:
+        tokenizer = _tokenizer(model.source, model.revision)
+        rendered = _chat_template(tokenizer.folder).render(body)
+        prompts = [_prompt(body, rendered.prompt, model, add_special_tokens=bool(body.add_special_tokens))]
+        return ChatReplies(body, prompts, _samples(body, prompts, model, "top_logprobs"), tokenizer, rendered)
+
+    return _generation(access, body, checkpoint, await anyio.to_thread.run_sync(prepare))
 
 
 @router.get("/models")
@@ -79,11 +77,16 @@ async def get_model(model: str, access: Accessor) -> Response:
 
 
 @cache
-def _tokenizer(source: str, revision: str | None) -> "ChatTokenizer":
-    """Loaded on first use, in a thread: its imports alone would be a quarter of the server's start."""
-    from engine.api.openai.tokenizer import ChatTokenizer
+def _tokenizer(source: str, revision: str | None) -> Tokenizer:
+    return Tokenizer(source, revision)
 
-    return ChatTokenizer(source, revision)
+
+@cache
+def _chat_template(folder: Path) -> "ChatTemplate":
+    """Loaded on first use, in a thread: importing transformers takes longer than the server's start."""
+    from engine.api.openai.chat_template import ChatTemplate
+
+    return ChatTemplate(folder)
 
 
 def _weights(access: Access, name: str) -> Checkpoint | None:
@@ -109,31 +112,34 @@ def _listed(access: Access, checkpoint: Checkpoint | None) -> dict[str, object]:
 
 def _check_count(access: Access, body: GenerationRequest, prompts: int) -> None:
     limit = access.services.settings.max_samples_per_request
-    checks.check_at_most((body.n or 1) * prompts, limit, "n, times the prompts,", "--max-samples-per-request")
+    field = "n or best_of, times the prompts,"
+    checks.check_at_most(body.samples_per_prompt * prompts, limit, field, "--max-samples-per-request")
 
 
-def _check_logprobs(samples: list[Sample], field: str) -> None:
-    checks.check_at_most(samples[0].top_logprobs, MAX_TOP_LOGPROBS, field, "as at OpenAI")
-    positions = sum(
-        one.num_samples * (one.params.max_tokens + (len(one.prompt) if one.scoring else 0)) for one in samples
-    )
-    count = positions * (samples[0].top_logprobs + 1)
-    checks.check_at_most(count, MAX_LOGPROBS, "the number of logprobs asked for", "lower n or max_tokens")
+def _prompt(body: GenerationRequest, given: str | list[int], model: ModelInfo, *, add_special_tokens: bool) -> Prompt:
+    limit = body.prompt_limit(model)
+    truncation = Truncation(limit, body.truncation_side or "left") if limit else None
+    tokenizer = _tokenizer(model.source, model.revision)
+    return tokenizer.prompt(given, model.context_length, truncation, add_special_tokens=add_special_tokens)
 
 
-def _sample(
-    access: Access,
-    body: GenerationRequest,
-    ids: list[int],
-    max_tokens: int | None,
-    top: int,
-    scoring: PromptScoring | None = None,
-) -> Sample:
-    prompt = checks.checked_prompt(ids, access.services.model)
-    params = body.params(max_tokens, prompt, access.services.model)
-    return Sample("", None, prompt, params, body.n or 1, top, scoring, stream=bool(body.stream))
+def _samples(body: GenerationRequest, prompts: list[Prompt], model: ModelInfo, top_field: str) -> list[Sample]:
+    for field, top in ((top_field, body.top), ("prompt_logprobs", body.prompt_logprobs)):
+        checks.check_at_most(top or 0, MAX_TOP_LOGPROBS, field, "as at OpenAI")
+    scoring = None if body.prompt_top is None else PromptScoring(top_k=body.prompt_top)
+    samples, count, logprobs = [], body.samples_per_prompt, 0
+    for prompt in prompts:
+        tokens = checks.checked_prompt(prompt.ids, model)
+        params = body.params(tokens, model)
+        samples.append(Sample("", None, tokens, params, count, body.top or 0, scoring, stream=bool(body.stream)))
+        for positions, top in ((params.max_tokens, body.top), (len(tokens), body.prompt_top)):
+            logprobs += 0 if top is None else count * positions * (top + 1)
+    checks.check_at_most(logprobs, MAX_LOGPROBS, "the number of logprobs asked for", "lower n or max_tokens")
+    return samples
 
 
-def _generation(access: Access, body: GenerationRequest, checkpoint: Checkpoint | None, replies: Replies) -> Response:
+def _generation(
+    access: Access, body: GenerationRequest, checkpoint: Checkpoint | None, replies: Replies[Any]
+) -> Response:
     run = partial(access.services.scheduler.sampling.run, access.owner, checkpoint)
     return Generation(run, replies, include_usage=bool(body.stream_options and body.stream_options.include_usage))

@@ -62,6 +62,7 @@ def test_chat_answers_from_a_checkpoint_with_logprobs(client, greeter, tokenizer
     first = choice.logprobs.content[0]
     assert (first.token, first.bytes, len(first.top_logprobs)) == ("A", [65], 3)
     assert (first.top_logprobs[0].token, first.top_logprobs[0].logprob) == ("A", first.logprob)
+    assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content) == "Ahoy é!<|end|>".encode()
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,10 @@ def test_chat_answers_from_a_checkpoint_with_logprobs(client, greeter, tokenizer
         ({}, "Ahoy é!", "stop"),
         ({"stop": ["y é", "hoX"]}, "Aho", "stop"),
         ({"max_completion_tokens": 2}, "Ah", "length"),
+        ({"max_tokens": 0}, "", "length"),
+        ({"stop": "!<|end|>"}, "Ahoy é", "stop"),
+        ({"stop": "y é", "extra_body": {"include_stop_str_in_output": True}}, "Ahoy é", "stop"),
+        ({"max_tokens": 9, "extra_body": ENDLESS | {"skip_special_tokens": False}}, "Ahoy é!<|end|>", "length"),
     ],
 )
 def test_a_chat_stream_has_the_whole_replys_text(client, greeter, options, text, reason):
@@ -113,6 +118,91 @@ def test_echo_scores_the_prompt(client, tokenizer, reference):
     assert_same(choice.logprobs.token_logprobs[1:3], chosen(reference, ids))
 
 
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_a_prompt_is_scored_without_sampling(client, tokenizer, reference, as_ids):
+    ids = tokenizer.encode(" aé!")
+    prompt, extra = ids if as_ids else " aé!", {"prompt_logprobs": 2}
+    reply = client.completions.create(
+        model="tiny", prompt=prompt, max_tokens=0, echo=True, logprobs=1, extra_body=extra
+    )
+    [choice] = reply.choices
+    assert (choice.text, choice.finish_reason, reply.usage.completion_tokens) == (" aé!", "length", 0)
+    assert choice.logprobs.tokens == [" ", "a", r"bytes:\xc3", r"bytes:\xa9", "!"]
+    assert choice.logprobs.text_offset == [0, 1, 2, 2, 3]
+    assert_same(choice.logprobs.token_logprobs[1:], chosen(reference, ids))
+    assert choice.prompt_logprobs[0] is None
+    for given, row, token in zip(choice.prompt_logprobs[1:], table(reference, ids), ids[1:], strict=False):
+        best = np.argsort(-row)[:2].tolist()
+        assert set(map(int, given)) == {token, *best}
+        assert [given[str(each)]["rank"] for each in best] == [1, 2]
+        assert_same([entry["logprob"] for entry in given.values()], row[list(map(int, given))])
+
+
+def test_best_of_returns_the_likeliest(client):
+    request = {"model": "tiny", "prompt": "a", "seed": 1, "max_tokens": 4, "logprobs": 0}
+    drawn, best = (
+        client.completions.create(**request, **count).choices for count in ({"n": 6}, {"n": 2, "best_of": 6})
+    )
+    drawn.sort(key=lambda choice: -np.mean(choice.logprobs.token_logprobs))
+    assert [choice.logprobs.tokens for choice in best] == [choice.logprobs.tokens for choice in drawn[:2]]
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({"truncate_prompt_tokens": 3}, "xyz"),
+        ({"truncate_prompt_tokens": 3, "truncation_side": "right"}, "abc"),
+        ({"truncate_prompt_tokens": -1}, "." * 1019 + "xyz"),
+    ],
+    ids=["left", "right", "to fit"],
+)
+def test_a_prompt_is_truncated_on_request(client, tokenizer, options, kept):
+    prompt, extra = "abc" + "." * 50_000 + "xyz", options | {"return_token_ids": True}
+    [choice] = client.completions.create(model="tiny", prompt=prompt, max_tokens=2, extra_body=extra).choices
+    assert choice.prompt_token_ids == tokenizer.encode(kept)
+
+
+def test_an_agent_gets_reasoning_and_a_tool_call_and_sends_its_result(client, keyed_server):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(keyed_server.model)
+    request = {"messages": MESSAGES[1:], "tools": [{"type": "function", "function": {"name": "f"}}], "temperature": 0}
+    asked = tokenizer.apply_chat_template(request["messages"], request["tools"], add_generation_prompt=True)
+    written = '<think>Hm</think>\n<tool_call>{"name":"f","arguments":{"x":1}}</tool_call>'
+    with keyed_server.client() as service:
+        run = service.create_lora_training_client("tiny", rank=32, seed=0).result()
+        train(run, 60, tokens=asked["input_ids"] + tokenizer.encode(written + "<|end|>"))
+        request["model"] = run.save_weights_for_sampler("agent").result().path
+
+    [choice] = client.chat.completions.create(**request).choices
+    assert (choice.message.content, choice.message.reasoning_content, choice.finish_reason) == (
+        None,
+        "Hm",
+        "tool_calls",
+    )
+    [call] = choice.message.tool_calls
+    assert (call.function.name, call.function.arguments) == ("f", '{"x": 1}')
+
+    deltas = [chunk.choices[0] for chunk in client.chat.completions.create(**request, stream=True)]
+    assert "".join(getattr(each.delta, "reasoning", "") for each in deltas) == "Hm"
+    calls = [one for each in deltas for one in each.delta.tool_calls or ()]
+    assert [(one.index, one.function.arguments) for one in calls] == [(0, '{"x": 1}')]
+    assert ("".join(each.delta.content for each in deltas), deltas[-1].finish_reason) == ("", "tool_calls")
+
+    raw = client.chat.completions.create(**request, tool_choice="none", extra_body={"separate_reasoning": False})
+    assert raw.choices[0].message.content == written
+    assert (
+        "reasoning"
+        not in client.chat.completions.create(**request, extra_body={"include_reasoning": False})
+        .choices[0]
+        .message.model_extra
+    )
+
+    request["messages"] += [choice.message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "42"}]
+    reply = client.chat.completions.create(**request, max_tokens=1, extra_body={"return_prompt_text": True})
+    assert '"arguments": {"x": 1}}</tool_call><|end|><|im_start|>tool\n42' in reply.prompt_text
+
+
 @pytest.mark.parametrize("options", [{"presence_penalty": -2}, {"frequency_penalty": -1.5}, {"min_p": 1}])
 def test_penalties_and_min_p_choose_as_defined(client, tokenizer, reference, options):
     def greedy(presence_penalty=0, frequency_penalty=0, **_):
@@ -153,8 +243,10 @@ def test_a_client_that_disconnects_frees_its_sequences(keyed_server, stream):
     [
         ({"model": "gpt-4"}, 404, "'gpt-4' is not served here"),
         ({"model": "tinker://run/sampler_weights/none"}, 404, "no checkpoint"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "'tools' is not supported"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format.type is 'json_object'"),
+        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, 400, "strict: true is not"),
+        ({"response_format": {"type": "json_object"}}, 400, "response_format: the type 'json_object'"),
+        ({"extra_body": {"chat_template_kwargs": {"messages": []}}}, 400, "cannot set 'messages'"),
+        ({"messages": [{"role": "user"}]}, 400, "messages[0]: content is missing"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
         ({"max_tokens": 1024, "stream": True}, 400, "max_tokens is 1024"),
         ({"messages": [{"role": "user", "content": "a" * 100_000}]}, 400, "too many for a context of 1024"),

@@ -1,0 +1,184 @@
+"""The body of a chat request, and what it hands to the model's chat template."""
+
+import json
+import sys
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from engine.api.bodies import Body, brief
+from engine.api.openai.parsing import REASONING_FIELDS
+from engine.api.openai.requests import NO_GRAMMAR, GenerationRequest, NonNegative
+
+# The arguments of transformers' renderer that are no variables of a template.
+_RESERVED_VARIABLES = {"messages", "conversations", "chat_template", "return_assistant_tokens_mask"}
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+    prompt_cache_breakpoint: Any = None  # every prefix is cached anyway
+    cache_control: Any = None
+
+
+def _checked_arguments(text: str) -> str:
+    try:
+        if isinstance(json.loads(text or "{}"), dict):
+            return text
+    except (ValueError, RecursionError):
+        pass
+    raise ValueError(f"{brief(text)} is not a JSON object")
+
+
+class Call(Body):
+    name: str
+    arguments: Annotated[str, AfterValidator(_checked_arguments)]
+
+
+class ToolCall(Body):
+    type: Literal["function"] = "function"
+    id: str | None = None
+    index: int | None = None  # left over from a stream
+    function: Call
+
+    def for_template(self) -> dict[str, Any]:
+        function = {"name": self.function.name, "arguments": json.loads(self.function.arguments or "{}")}
+        return {"type": self.type, "function": function} | ({} if self.id is None else {"id": self.id})
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
+    name: str | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.role != "assistant":
+            if self.content is None:
+                raise ValueError("content is missing")
+            if self.tool_calls or self.reasoning_content or self.reasoning:
+                raise ValueError("only an assistant's message has tool_calls or reasoning")
+        return self
+
+    def for_template(self) -> dict[str, Any]:
+        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content or ())
+        # Open models' templates know OpenAI's "developer" by its older name.
+        message: dict[str, Any] = {"role": "system" if self.role == "developer" else self.role, "content": text}
+        given = {
+            "name": self.name,
+            "tool_call_id": self.tool_call_id,
+            "tool_calls": [call.for_template() for call in self.tool_calls or ()],
+            **dict.fromkeys(REASONING_FIELDS, self.reasoning_content or self.reasoning),
+        }
+        return message | {name: value for name, value in given.items() if value}
+
+
+def _not_strict(strict: bool | None) -> bool | None:
+    if strict:
+        raise ValueError(f"true is not supported: {NO_GRAMMAR}; leave it out")
+    return strict
+
+
+class Function(Body):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: Annotated[bool | None, AfterValidator(_not_strict)] = None
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+    def for_template(self) -> dict[str, Any]:
+        function = self.function.model_dump(include={"name", "description", "parameters"}, exclude_none=True)
+        return {"type": self.type, "function": function}
+
+
+def _not_forced(choice: Any) -> Any:
+    if choice not in (None, "auto", "none"):
+        raise ValueError(f"{brief(choice)} is not supported: {NO_GRAMMAR}; use 'auto' or 'none'")
+    return choice
+
+
+class ChatRequest(GenerationRequest):
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    max_tokens: NonNegative | None = None
+    max_completion_tokens: NonNegative | None = None
+    logprobs: bool | None = None
+    top_logprobs: NonNegative | None = None
+    tools: Annotated[list[Tool], Field(fail_fast=True)] | None = None
+    tool_choice: Annotated[Any, AfterValidator(_not_forced)] = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    include_reasoning: bool | None = None
+    separate_reasoning: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: Annotated[list[dict[str, str]], Field(fail_fast=True)] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    return_prompt_text: bool | None = None
+
+    @model_validator(mode="after")
+    def _refuse_clashes(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise ValueError("max_tokens and max_completion_tokens differ; give one of them")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise ValueError("add_generation_prompt and continue_final_message cannot both be true")
+        if self.include_reasoning is False and self.separate_reasoning is False:
+            raise ValueError("include_reasoning can only be false with separate_reasoning")
+        own = self._own_variables()
+        for name, value in (self.chat_template_kwargs or {}).items():
+            if name in _RESERVED_VARIABLES:
+                raise ValueError(f"chat_template_kwargs cannot set {name!r}")
+            if own.get(name, value) != value:
+                raise ValueError(f"chat_template_kwargs sets {name!r} against another field of the request")
+        return self
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def top(self) -> int | None:
+        return (self.top_logprobs or 0) if self.logprobs else None
+
+    @property
+    def max_tool_calls(self) -> int:
+        if not self.tools or self.tool_choice == "none":
+            return 0
+        return 1 if self.parallel_tool_calls is False else sys.maxsize
+
+    def template_variables(self) -> dict[str, Any]:
+        given = (self.chat_template_kwargs or {}) | self._own_variables()
+        continues = given.get("continue_final_message", False)
+        defaults = {"tools": None, "add_generation_prompt": not continues, "continue_final_message": continues}
+        if self.reasoning_effort:
+            defaults["enable_thinking"] = self.reasoning_effort != "none"
+        return defaults | given
+
+    def needs_from_template(self) -> dict[str, tuple[str, ...]]:
+        """For each field that only the template can honour, the names of which it has to read one."""
+        needs = {
+            "tools": (self.tools, ("tools",)),
+            "documents": (self.documents, ("documents",)),
+            "reasoning_effort": (self.reasoning_effort, ("reasoning_effort", "enable_thinking")),
+            "a message with tool_calls": (any(message.tool_calls for message in self.messages), ("tool_calls",)),
+        }
+        return {field: names for field, (is_set, names) in needs.items() if is_set}
+
+    def _own_variables(self) -> dict[str, Any]:
+        variables = {
+            "tools": [tool.for_template() for tool in self.tools or ()] or None,
+            "documents": self.documents or None,
+            "reasoning_effort": self.reasoning_effort,
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
+        }
+        return {name: value for name, value in variables.items() if value is not None}

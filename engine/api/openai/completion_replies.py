@@ -1,0 +1,54 @@
+"""Samples in the format of OpenAI's completions."""
+
+from functools import cached_property
+from typing import Any
+
+from engine.api.openai.replies import Choice, Replies, Scored, scored
+from engine.api.openai.requests import CompletionRequest
+from engine.api.openai.text import Piece, echo_of, joined
+from engine.records.sampling import Completion, PromptScores
+
+
+class CompletionReplies(Replies[CompletionRequest]):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    @cached_property
+    def _echoes(self) -> list[tuple[str, list[int]]]:
+        """For each prompt, the text that comes before its completions, and its tokens' offsets."""
+        if not self._request.echo:
+            return [("", [])] * len(self._prompts)
+        return [echo_of(one, self._tokenizer, skip_special_tokens=self._skip_special_tokens) for one in self._prompts]
+
+    def _content(
+        self, choice: Choice, gained: Completion, pieces: list[Piece], scores: PromptScores | None
+    ) -> dict[str, Any]:
+        text = joined(pieces, skip_special_tokens=self._skip_special_tokens)
+        fields: dict[str, Any] = {"text": text}
+        if not choice.has_begun:
+            fields = {"text": self._echoes[choice.prompt][0] + text} | self._about_prompt(choice.prompt, scores)
+        if self._request.top is not None:
+            fields["logprobs"] = self._logprobs(choice, gained, scores, self._request.top)
+        return fields
+
+    def _logprobs(self, choice: Choice, gained: Completion, scores: PromptScores | None, width: int) -> dict[str, Any]:
+        echo, echo_offsets = self._echoes[choice.prompt]
+        rows, unscored = scored(gained.tokens, gained.logprobs, gained.top, width), []
+        offsets = [len(echo) + offset for offset in choice.text.offsets[choice.tokens :]]
+        if scores is not None and self._request.echo:
+            prompt = self.samples[choice.prompt].prompt
+            rows, unscored = scored(prompt[1:], scores.logprobs, scores.top, width) + rows, prompt[:1].tolist()
+            offsets = echo_offsets + offsets
+        return {
+            "tokens": [self._spell(token) for token in (*unscored, *(row.token for row in rows))],
+            "token_logprobs": [None] * len(unscored) + [row.logprob for row in rows],
+            "top_logprobs": [None] * len(unscored) + [self._by_text(row) for row in rows],
+            "text_offset": offsets,
+        }
+
+    def _by_text(self, row: Scored) -> dict[str, float]:
+        """The likeliest tokens and the chosen one. Of tokens that read alike, the likelier stands."""
+        table: dict[str, float] = {}
+        for token, logprob in (*row.top, (row.token, row.logprob)):
+            table.setdefault(self._spell(token), logprob)
+        return table
