@@ -1,7 +1,8 @@
 """Reading a request's body: within the size limit, and with no field silently ignored."""
 
+import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self, TypeVar
 
 import msgspec
@@ -16,6 +17,9 @@ INT64_MAX = 2**63 - 1
 Count = Annotated[int, Field(ge=0, le=INT64_MAX)]
 # Without fail_fast, a long list of wrong values would be answered by building an error for each.
 Integers = Annotated[list[Annotated[int, Field(ge=-INT64_MAX, le=INT64_MAX)]], Field(fail_fast=True)]
+
+# How pydantic names a member of a union in an error's path.
+_UNION_MEMBER = re.compile(r"str|int|constrained-\w+|[\w-]+\[.*\]")
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 300
@@ -75,7 +79,7 @@ def parse_json(body: bytes, kind: type[B]) -> B:
     try:
         return kind.model_validate_json(body)
     except ValidationError as error:
-        raise UserError(describe_fault(error.errors(include_url=False)[0])) from None
+        raise UserError(describe_fault(_first_fault(error.errors(include_url=False)))) from None
 
 
 def json_reply(content: object, status: int = 200) -> Response:
@@ -85,13 +89,27 @@ def json_reply(content: object, status: int = 200) -> Response:
 
 def describe_fault(fault: Mapping[str, Any]) -> str:
     """One of pydantic's errors, as a line that names the field, its value and what is allowed."""
-    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in fault["loc"])
+    parts = [part for part in fault["loc"] if not _is_union_member(part)]
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in parts)
     field = path.removeprefix(".") or "the body"
     if fault["type"] == "missing":
         return f"{field} is missing"
     if fault["type"] in ("value_error", "json_invalid"):
         return f"{field}: {fault['ctx']['error']}"
     return f"{field} is {brief(fault['input'])}: {fault['msg']}"
+
+
+def _first_fault(faults: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+    """A union has a fault for each member. The one to report is that of the member that the value came closest to."""
+    *field, last = faults[0]["loc"] or [""]
+    if not _is_union_member(last):
+        return faults[0]
+    members = [fault for fault in faults if list(fault["loc"][: len(field)]) == field]
+    return max(members, key=lambda fault: (len(fault["loc"]), not fault["type"].endswith("_type")))
+
+
+def _is_union_member(part: str | int) -> bool:
+    return isinstance(part, str) and _UNION_MEMBER.fullmatch(part) is not None
 
 
 def _too_large(limit_mb: int) -> HTTPException:

@@ -65,8 +65,8 @@ class StopCut:
         text = joined(self._held, skip_special_tokens=False)
         if found := [(start, start + len(stop)) for stop in self._stops if (start := text.find(stop)) >= 0]:
             start, end = min(found)
-            released = self._release(end if self._include_stop else start)
-            self.has_stopped, self._held = True, []
+            self.has_stopped = True
+            released, self._held = self._release(end if self._include_stop else start), []
             return released
         return self._release(next((at for at in range(len(text)) if self._may_stop(text[at:])), len(text)))
 
@@ -84,7 +84,10 @@ class StopCut:
     def _release(self, length: int) -> list[Piece]:
         released = []
         while length:
-            text, is_special = self._held.pop(0)
+            text, is_special = self._held[0]
+            if is_special and len(text) > length and not self.has_stopped:
+                break  # it stays whole, to be known for what it is
+            del self._held[0]
             released.append(Piece(text[:length], is_special))
             if len(text) > length:
                 self._held.insert(0, Piece(text[length:], is_special))

@@ -247,7 +247,7 @@ def test_a_client_that_disconnects_frees_its_sequences(keyed_server, stream):
         ({"response_format": {"type": "json_object"}}, 400, "response_format: the type 'json_object'"),
         ({"extra_body": {"chat_template_kwargs": {"messages": []}}}, 400, "cannot set 'messages'"),
         ({"messages": [{"role": "user"}]}, 400, "messages[0]: content is missing"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "content[0].type is 'image_url'"),
         ({"max_tokens": 1024, "stream": True}, 400, "max_tokens is 1024"),
         ({"messages": [{"role": "user", "content": "a" * 100_000}]}, 400, "too many for a context of 1024"),
         ({"n": 257}, 400, "--max-samples-per-request"),

@@ -85,6 +85,12 @@ def test_a_stop_string_may_begin_with_a_special_token(tokenizer):
     assert streamed(tokenizer, *continuation(tokenizer, f" yes{SPECIAL}user"), "stop", [f"{SPECIAL}user"]) == " yes"
 
 
+def test_a_special_token_that_may_begin_a_stop_string_stays_whole(tokenizer):
+    prompt, tokens = continuation(tokenizer, SPECIAL + "b")
+    stream = TextStream(tokenizer, prompt, [">a"], skip_special_tokens=True, include_stop=False)
+    assert stream.add(tokens, "length") == [(SPECIAL, True), ("b", False)]
+
+
 @pytest.mark.parametrize("last", ["!", SPECIAL])
 def test_a_stop_token_is_shown_only_on_request(tokenizer, last):
     sampled = (tokenizer, *continuation(tokenizer, " a" + last), "stop", ["a?"])
