@@ -50,9 +50,9 @@ class Access:
         raise NotFoundError(f"you have no {noun} {brief(key)}: it never existed, was deleted or has expired")
 
 
-async def _access(request: Request) -> Access:
+async def access_of(request: Request) -> Access:
     # Called, not declared: FastAPI's work for each further dependency would show on the hot routes.
     return Access(services_of(request), (await authenticate(request)).name)
 
 
-Accessor = Annotated[Access, Depends(_access)]
+Accessor = Annotated[Access, Depends(access_of)]

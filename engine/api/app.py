@@ -7,6 +7,7 @@ from engine.api.errors import OPENAI_PREFIX, handle_errors
 from engine.api.keys import Keys
 from engine.api.openai import routes as openai
 from engine.api.services import Services
+from engine.api.shortcut import Endpoint, ShortcutApp
 from engine.api.tinker import (
     checkpoints,
     downloads,
@@ -22,9 +23,14 @@ from engine.api.tinker import (
 
 TINKER_PREFIX = "/api/v1"
 
+_SHORTCUTS: dict[str, Endpoint] = {
+    f"{TINKER_PREFIX}/asample": sampling.sample,
+    f"{TINKER_PREFIX}/retrieve_future": futures.retrieve,
+}
+
 
 def create_app(services: Services, keys: Keys) -> FastAPI:
-    app = FastAPI(title="warmloop", openapi_url=None, redirect_slashes=False)
+    app = ShortcutApp(_SHORTCUTS, title="warmloop", openapi_url=None, redirect_slashes=False)
     app.state.services = services
     app.state.keys = keys
     app.state.max_body_mb = services.settings.max_body_mb

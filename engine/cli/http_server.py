@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import ipaddress
 import socket
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from engine.records.errors import StartupError
 _BACKLOG = 4096  # each sample in flight has a long poll of its own
 _KEEP_ALIVE_S = 120  # longer than the SDK keeps an idle connection, so that it never picks up a closed one
 _LAST_REPLIES_S = 0.05
+# A request in flight holds about a hundred objects. At the default of 700, collecting takes an eighth of the time.
+_GC_THRESHOLD = 25_000
 
 
 def listen(config: Config) -> socket.socket:
@@ -53,6 +56,7 @@ class HttpServer(uvicorn.Server):
                 self._answer,
                 interface="asgi3",
                 ws="none",
+                server_header=False,
                 lifespan="off",
                 backlog=_BACKLOG,
                 timeout_keep_alive=_KEEP_ALIVE_S,
@@ -60,6 +64,10 @@ class HttpServer(uvicorn.Server):
                 access_log=False,  # a signed link is a secret
             )
         )
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        gc.set_threshold(_GC_THRESHOLD)
+        await super().startup(sockets)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

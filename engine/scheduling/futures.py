@@ -1,14 +1,14 @@
 """Every acknowledged request has a future, which ends once, in an outcome that is stored before it is given."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import anyio
-
 from engine.records.errors import Failure, NotFoundError, OverloadedError, ServerError, WarmloopError
 from engine.records.requests import Outcome
+from engine.records.sampling import Samples
 from engine.scheduling.job import Job, Waiting
 from engine.scheduling.presence import Presence
 from engine.scheduling.settings import SchedulingSettings
@@ -24,7 +24,7 @@ class Future:
     note: bytes | None
     job: Job | None = None
     outcome: Outcome | None = None
-    ended: anyio.Event = field(default_factory=anyio.Event)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def waiting(self) -> Waiting:
@@ -39,6 +39,8 @@ class Futures:
         self._store = store
         self._presence = presence
         self._pending: dict[str, Future] = {}
+        self._unwritten: dict[str, Future] = {}  # ended samples, which the next poll stores in one transaction
+        self._just_written: dict[str, Future] = {}  # until `tidy`, so that their polls need not read them back
         self._unstored: dict[str, tuple[Entry, Outcome, bool]] = {}  # outcomes that a full disk refused
         self._count_by_owner: Counter[str] = Counter()
         self._bytes_by_owner: Counter[str] = Counter()
@@ -46,8 +48,9 @@ class Futures:
     def __len__(self) -> int:
         return len(self._pending)
 
-    def check_room(self, owner: str) -> None:
-        count, size_gb = self._count_by_owner[owner], self._bytes_by_owner[owner] / 1e9
+    def check_room(self, owner: str, arriving: int = 0) -> None:
+        """`arriving` of the owner's requests have been let in, and have no future yet."""
+        count, size_gb = self._count_by_owner[owner] + arriving, self._bytes_by_owner[owner] / 1e9
         if count >= self._settings.max_queued_requests or size_gb >= self._settings.max_queued_gb:
             raise OverloadedError(
                 f"you have {count} requests of {size_gb:.2f} GB pending, which is this server's limit "
@@ -61,13 +64,21 @@ class Futures:
         return future
 
     def find(self, request_id: str) -> Future | None:
-        if future := self._pending.get(request_id):
+        if (
+            future := self._pending.get(request_id)
+            or self._unwritten.get(request_id)
+            or self._just_written.get(request_id)
+        ):
             return future
         if request_id in self._unstored:
             entry, outcome, _ = self._unstored[request_id]
             return Future(entry.session_id, entry.note, outcome=outcome)
         stored = self._store.journal.future(request_id)
         return Future(stored.session_id, stored.note, outcome=stored.decoded() or _LOST) if stored else None
+
+    def known(self, request_ids: list[str]) -> set[str]:
+        """Those of a client's requests that `find` would find."""
+        return {*self._store.journal.known(request_ids), *(key for key in request_ids if key in self._unstored)}
 
     async def wait(self, request_id: str, user: str | None, timeout_s: float) -> Future:
         """The future once it has ended or the time is up. With a `user`, only that user's are found."""
@@ -80,9 +91,12 @@ class Futures:
             )
         client.hear()
         if future.outcome is None:
-            with anyio.move_on_after(timeout_s):
-                await future.ended.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    await future.ended.wait()
         if future.outcome is not None:
+            if request_id in self._unwritten:
+                self.write_samples()
             await self._store.database.durable()
             client.fetched.append((client.awake_s, request_id))
         return future
@@ -99,9 +113,12 @@ class Futures:
                     self._write(job.entry, outcome, replayable)
             except WarmloopError as error:
                 stored, outcome, replayable, write_rows = False, Failure.of(error), False, None
-        if write_rows is None and job.entry.position:
-            self.record(job.entry, outcome, replayable)
         future = self._pending.pop(job.entry.request_id)
+        if write_rows is None and job.entry.position:
+            if isinstance(outcome, Samples):
+                self._unwritten[job.entry.request_id] = future
+            else:
+                self.record(job.entry, outcome, replayable)
         self._count_by_owner[job.lane.owner] -= 1
         self._bytes_by_owner[job.lane.owner] -= job.entry.size_bytes
         job.pending, job.request = False, None
@@ -116,8 +133,29 @@ class Futures:
         except ServerError:
             self._unstored[entry.request_id] = (entry, outcome, replayable)
 
+    def write_samples(self) -> None:
+        """Store the samples that have ended. Until then nobody has seen them, and a crash only has them run again."""
+        ended = [
+            (future.job.entry, future.outcome)
+            for future in self._unwritten.values()
+            if future.job and future.outcome and future.session_id in self._presence.clients
+        ]
+        self._just_written |= self._unwritten
+        self._unwritten.clear()
+        if not ended:
+            return
+        try:
+            with self._store.database.transaction():
+                self._store.journal.set_outcomes(ended)
+                self._store.journal.drop(entry for entry, _ in ended)
+        except ServerError:
+            for entry, outcome in ended:
+                self.record(entry, outcome)
+
     def tidy(self) -> None:
-        """Store what a full disk refused, and drop results that were fetched a while ago."""
+        """Store what nobody has polled for or a full disk refused, and drop results that were fetched a while ago."""
+        self.write_samples()
+        self._just_written.clear()
         for client in self._presence.clients.values():
             stale = []
             while client.fetched and client.awake_s - client.fetched[0][0] >= self._settings.result_retention:
@@ -132,6 +170,6 @@ class Futures:
 
     def _write(self, entry: Entry, outcome: Outcome, replayable: bool) -> None:
         with self._store.database.transaction():
-            self._store.journal.set_outcome(entry, outcome)
+            self._store.journal.set_outcomes([(entry, outcome)])
             if not replayable:
                 self._store.journal.drop([entry])

@@ -1,12 +1,11 @@
 """A request on its way through a lane."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
-
-import anyio
 
 from engine.placement.interface import Pending
 from engine.records.errors import WarmloopError
@@ -54,4 +53,4 @@ class Attempt:
 
     call: Pending
     folder: Path | None = None  # that the worker writes
-    ended: anyio.Event = field(default_factory=anyio.Event)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)

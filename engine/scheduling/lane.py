@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from anyio.abc import TaskGroup
 
@@ -14,6 +15,7 @@ from engine.scheduling.admission import Admission, FairQueue
 from engine.scheduling.futures import Future, Futures
 from engine.scheduling.job import Attempt, Job, Waiting
 from engine.scheduling.metrics import QueueMetrics
+from engine.scheduling.task_pool import TaskPool
 from engine.store import Store
 
 
@@ -35,6 +37,7 @@ class LaneContext:
     metrics: QueueMetrics
     route: Route
     tasks: TaskGroup
+    followers: TaskPool  # each waits for one job's answer
 
 
 class Lane(ABC):
@@ -99,7 +102,7 @@ class Lane(ABC):
         if job.pending:
             self._context.metrics.wait_s.observe(time.monotonic() - job.accepted_at)
         attempt = self.in_flight[job] = self._send(job)
-        self._context.tasks.start_soon(self._follow, job, attempt)
+        self._context.followers.start_soon(partial(self._follow, job, attempt))
 
     def fail(self, job: Job, error: WarmloopError) -> None:
         """End a pending job that is not at the worker."""

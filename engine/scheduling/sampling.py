@@ -1,14 +1,19 @@
 """Takes new samplers and their samples. A sample's `tenant`, `version` and `epoch` are filled in here."""
 
+import asyncio
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from engine.records.errors import Failure, ServerError, UserError
+from engine.records.errors import Failure, ServerError, UserError, WarmloopError
 from engine.records.launch import ModelInfo
 from engine.records.sampling import Progress, Sample, Samples
+from engine.records.weights import Version
 from engine.scheduling.commands import version_of
 from engine.scheduling.compatibility import check_served
 from engine.scheduling.futures import Future
@@ -29,6 +34,17 @@ def sampler_of(request_id: str) -> str:
     return request_id.rpartition(":")[0]
 
 
+@dataclass(slots=True)
+class _Arrival:
+    """A submitted sample, until the end of the event loop's turn."""
+
+    sampler: Sampler
+    entry: Entry
+    sample: Sample
+    has_future: bool = False
+    refusal: WarmloopError | None = None
+
+
 class Sampling:
     def __init__(self, model: ModelInfo, presence: Presence, tenants: Tenants, context: LaneContext) -> None:
         self._model = model
@@ -36,6 +52,7 @@ class Sampling:
         self._tenants = tenants
         self._store = context.store
         self._futures = context.futures
+        self._arrivals: list[_Arrival] = []
 
     async def create(self, session_id: str, sampler_seq: int, checkpoint: Checkpoint | None) -> str:
         """Open a sampler on a checkpoint or the base model, and wake the runtime for it. Returns its id."""
@@ -60,25 +77,74 @@ class Sampling:
 
         Raises `OverloadedError`, or `UserError` if the session has finished; other refusals become its outcome.
         """
-        client = self._presence.hear(sampler.session_id)
         entry = Entry(
             request_id=f"{sampler.id}:{seq}",
-            session_id=client.session_id,
+            session_id=sampler.session_id,
             run_id=sampler.run_id,
             is_sample=True,
+            tokens=_charge(sample),
             note=note,
         )
-        if not self._futures.find(entry.request_id):
-            self._futures.check_room(client.owner)
-            try:
-                entry = replace(entry, tokens=_charge(sample), folder=sampler.folder, version=self._version(sampler))
-                entry = self._store.journal.append(entry, sample)
-            except (UserError, ServerError) as error:
-                self._futures.record(entry, Failure.of(error))
-            else:
-                self.enqueue(client, entry, sample, sampler.model_path)
+        arrival = _Arrival(sampler, entry, sample)
+        self._arrivals.append(arrival)
+        try:
+            await asyncio.sleep(0)  # so that all that arrive in this turn of the event loop share one transaction
+        finally:
+            if self._arrivals and self._arrivals[0] is arrival:
+                self._accept_arrivals()
+        if arrival.refusal:
+            raise arrival.refusal
+        if not arrival.has_future:
+            raise ServerError("the request was not taken, because of a fault that the server's log shows")
         await self._store.database.durable()
         return entry.request_id
+
+    def _accept_arrivals(self) -> None:
+        arrivals, self._arrivals = self._arrivals, []
+        new = self._let_in(arrivals)
+        try:
+            with self._store.database.transaction() if new else nullcontext():
+                entries = [self._store.journal.append(arrival.entry, arrival.sample) for arrival in new]
+        except ServerError as error:
+            for arrival in new:
+                self._futures.record(arrival.entry, Failure.of(error))
+        else:
+            versions = {key: self._version_of(e) for key, e in {each.sampler.id: each.entry for each in new}.items()}
+            for arrival, entry in zip(new, entries, strict=True):
+                client, sampler = self._presence.clients[entry.session_id], arrival.sampler
+                self._add_job(client, entry, replace(arrival.sample, version=versions[sampler.id]), sampler.model_path)
+        for arrival in arrivals:
+            arrival.has_future = arrival.refusal is None
+
+    def _let_in(self, arrivals: list[_Arrival]) -> list[_Arrival]:
+        """Returns those to journal: neither resends, nor refused, nor failed at once."""
+        known = self._futures.known([arrival.entry.request_id for arrival in arrivals])
+        sources: dict[str, tuple[str | None, str | None]] = {}
+        count_by_owner: Counter[str] = Counter()
+        new = []
+        for arrival in arrivals:
+            entry, sampler_id = arrival.entry, arrival.sampler.id
+            try:
+                owner = self._presence.hear(entry.session_id).owner
+                if entry.request_id in known:
+                    continue
+                self._futures.check_room(owner, count_by_owner[owner])
+            except WarmloopError as error:
+                arrival.refusal = error
+                continue
+            known.add(entry.request_id)
+            try:
+                if sampler_id not in sources:
+                    sampler = self._store.samplers.get(sampler_id)  # its checkpoint may have gone since it arrived
+                    sources[sampler_id] = sampler.folder, self._version(sampler)
+            except (UserError, ServerError) as error:
+                self._futures.record(entry, Failure.of(error))
+                continue
+            folder, version = sources[sampler_id]
+            arrival.entry = replace(entry, folder=folder, version=version)
+            count_by_owner[owner] += 1
+            new.append(arrival)
+        return new
 
     def cancel(self, request_id: str, user: str | None) -> None:
         """Does nothing unless it is a pending sample, and `user`'s if one is given."""
@@ -130,9 +196,21 @@ class Sampling:
         path: str | None,
         on_progress: Callable[[Progress], None] | None = None,
     ) -> Future:
-        version = version_of(entry, self._store.runs.get(entry.run_id), self._store) if entry.run_id else None
+        return self._add_job(client, entry, replace(sample, version=self._version_of(entry)), path, on_progress)
+
+    def _add_job(
+        self,
+        client: Client,
+        entry: Entry,
+        sample: Sample,
+        path: str | None,
+        on_progress: Callable[[Progress], None] | None = None,
+    ) -> Future:
         lane = self._tenants.for_samples(client, entry.run_id).sampling
-        return lane.add(Job(entry, lane, replace(sample, version=version), path=path, on_progress=on_progress))
+        return lane.add(Job(entry, lane, sample, path=path, on_progress=on_progress))
+
+    def _version_of(self, entry: Entry) -> Version | None:
+        return version_of(entry, self._store.runs.get(entry.run_id), self._store) if entry.run_id else None
 
     def _version(self, sampler: Sampler) -> str | None:
         """The unnamed version that the sampler answers from, if any. Raises `UserError` if its weights are gone."""

@@ -20,6 +20,7 @@ from engine.scheduling.recovery import recover
 from engine.scheduling.sampling import Sampling
 from engine.scheduling.settings import SchedulingSettings
 from engine.scheduling.status import TenantStatus, tenant_statuses
+from engine.scheduling.task_pool import TaskPool
 from engine.scheduling.tenants import Tenants
 from engine.scheduling.training import Training
 from engine.store import Session, Store
@@ -41,7 +42,7 @@ class Scheduler:
         self.presence = Presence(store)
         self.futures = Futures(settings, store, self.presence)
         self.metrics = QueueMetrics(lambda: len(self.futures), lambda: store.database.busy_s)
-        context = LaneContext(store, self.futures, self._admission, self.metrics, Route(), tasks)
+        context = LaneContext(store, self.futures, self._admission, self.metrics, Route(), tasks, TaskPool(tasks))
         self.tenants = Tenants(context)
         self.training = Training(settings, model, self.presence, self.tenants, context)
         self.sampling = Sampling(model, self.presence, self.tenants, context)
@@ -59,6 +60,7 @@ class Scheduler:
             finally:
                 tasks.cancel_scope.cancel()
                 scheduler.tenants.shut()
+                scheduler.futures.write_samples()
 
     async def open_session(
         self,

@@ -4,11 +4,12 @@ Transactions run on the event loop and never wait for the disk: a commit goes to
 to survive `kill -9`. `durable` then flushes the log in a thread, once for all commits so far, to survive a power cut.
 """
 
+import asyncio
 import json
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from engine.store.migrations import FORMAT_VERSION, migrate
 
 _PAGE_BYTES = 4096
 _LOG_BYTES = 32 << 20
+_JSON_TYPES = (list, dict, msgspec.Struct)
 
 Row = TypeVar("Row", bound=msgspec.Struct)
 
@@ -41,7 +43,7 @@ class Database:
         self._flush = flush
         self._commits = 0
         self._flushed = 0
-        self._flushing = anyio.Lock(fast_acquire=True)
+        self._flushing: asyncio.Event | None = None  # set when the flush under way ends
         # Its own threads, so that a flush never queues behind other work.
         self._threads = anyio.CapacityLimiter(2)
         self._connection = sqlite3.connect(path, isolation_level=None, detect_types=sqlite3.PARSE_DECLTYPES)
@@ -101,16 +103,19 @@ class Database:
     async def durable(self) -> None:
         """Wait until every commit so far is on the disk."""
         wanted = self._commits
-        if not self._flush or self._flushed >= wanted:
-            return
-        async with self._flushing:
-            if self._flushed < wanted:
-                reached = self._commits
-                try:
-                    await anyio.to_thread.run_sync(os.fsync, self._log, limiter=self._threads)
-                except OSError as error:
-                    raise ServerError(f"the server could not write to its data folder: {error.strerror}") from error
+        while self._flush and self._flushed < wanted:
+            if self._flushing:  # not a lock, which would let only one waiter go in each turn of the event loop
+                await self._flushing.wait()
+                continue
+            reached, self._flushing = self._commits, asyncio.Event()
+            try:
+                await anyio.to_thread.run_sync(os.fsync, self._log, limiter=self._threads)
                 self._flushed = reached
+            except OSError as error:
+                raise ServerError(f"the server could not write to its data folder: {error.strerror}") from error
+            finally:
+                self._flushing.set()
+                self._flushing = None
 
     async def tidy(self) -> None:
         """Give free pages back, and fold the log into the database so that no commit has much of that to do."""
@@ -127,18 +132,23 @@ class Database:
 
     def write(self, sql: str, *values: object) -> int:
         """Returns how many rows changed."""
+        return self._write(sql, values).rowcount
+
+    def _write(self, sql: str, values: Sequence[object]) -> sqlite3.Cursor:
+        if self._connection.in_transaction:  # entering again would cost as much as the statement
+            return self._connection.execute(sql, values)
         with self.transaction():
-            return self._connection.execute(sql, values).rowcount
+            return self._connection.execute(sql, values)
+
+    def write_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        with self.transaction():
+            self._connection.executemany(sql, rows)
 
     def insert(self, table: str, **columns: object) -> int:
         """Adds or replaces a row, and returns its rowid. Lists, dicts and records become JSON."""
-        values = [
-            json.dumps(msgspec.to_builtins(value)) if isinstance(value, list | dict | msgspec.Struct) else value
-            for value in columns.values()
-        ]
+        values = [json.dumps(msgspec.to_builtins(v)) if isinstance(v, _JSON_TYPES) else v for v in columns.values()]
         sql = f"REPLACE INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
-        with self.transaction():
-            return self._connection.execute(sql, values).lastrowid or 0
+        return self._write(sql, values).lastrowid or 0
 
     def column(self, sql: str, *values: object) -> list[Any]:
         return [row[0] for row in self._connection.execute(sql, values)]
@@ -150,7 +160,8 @@ class Database:
         return [msgspec.convert(dict(row), kind, strict=False) for row in self._connection.execute(sql, values)]
 
     def row(self, kind: type[Row], sql: str, *values: object) -> Row | None:
-        return next(iter(self.rows(kind, sql, *values)), None)
+        found = self._connection.execute(sql, values).fetchone()
+        return None if found is None else msgspec.convert(dict(found), kind, strict=False)
 
     def page(
         self, kind: type[Row], select: str, filters: dict[str, object], limit: int | None, offset: int

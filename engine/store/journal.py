@@ -80,28 +80,28 @@ class Journal:
         return request
 
     def drop(self, entries: Iterable[Entry]) -> None:
-        with self._database.transaction():
-            for entry in entries:
-                self._database.write("DELETE FROM journal WHERE position = ?", entry.position)
-                if entry.folder:
-                    self._folders.release()
+        entries = list(entries)
+        self._database.write_many("DELETE FROM journal WHERE position = ?", ((entry.position,) for entry in entries))
+        if any(entry.folder for entry in entries):
+            self._folders.release()
 
     def future(self, request_id: str) -> StoredFuture | None:
         return self._database.row(StoredFuture, "SELECT * FROM futures WHERE request_id = ?", request_id)
 
-    def set_outcome(self, entry: Entry, outcome: Outcome) -> None:
-        self._database.insert(
-            "futures",
-            request_id=entry.request_id,
-            session_id=entry.session_id,
-            note=entry.note,
-            outcome=encode(outcome),
+    def known(self, request_ids: list[str]) -> list[str]:
+        """Those that have a future."""
+        sql = "SELECT request_id FROM futures WHERE request_id IN (SELECT value FROM json_each(?))"
+        return self._database.column(sql, msgspec.json.encode(request_ids).decode())
+
+    def set_outcomes(self, ended: Iterable[tuple[Entry, Outcome]]) -> None:
+        self._database.write_many(
+            """INSERT INTO futures (request_id, session_id, note, outcome) VALUES (?, ?, ?, ?)
+               ON CONFLICT (request_id) DO UPDATE SET note = excluded.note, outcome = excluded.outcome""",
+            ((entry.request_id, entry.session_id, entry.note, encode(outcome)) for entry, outcome in ended),
         )
 
     def drop_outcomes(self, request_ids: Iterable[str]) -> None:
-        with self._database.transaction():
-            for request_id in request_ids:
-                self._database.write("DELETE FROM futures WHERE request_id = ?", request_id)
+        self._database.write_many("DELETE FROM futures WHERE request_id = ?", ((key,) for key in request_ids))
 
     def drop_session(self, session_id: str) -> None:
         with self._database.transaction():
