@@ -15,6 +15,7 @@ from engine.bench.presets import Preset
 from engine.bench.shapes import text_config
 from engine.config import Config
 from engine.model_info import read_model_info
+from engine.worker.model.loading import random_model
 
 _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj"}
 _MLP = {"gate_proj", "up_proj", "down_proj"}
@@ -31,9 +32,7 @@ class Model:
         options = {"dtype": getattr(torch, dtype), "attn_implementation": attention}
         if not self.random_weights:
             return AutoModelForCausalLM.from_pretrained(self.source, **options).to(device)
-        torch.manual_seed(0)
-        with torch.device(device):
-            return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.source), **options)
+        return random_model(AutoConfig.from_pretrained(self.source), torch.device(device), **options)
 
 
 def is_hybrid(model: Any) -> bool:

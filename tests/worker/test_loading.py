@@ -8,13 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from engine.checkpoint_files import fingerprint
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
-from engine.worker.model.loading import decoder_layers, load_model, load_tokenizer, weight_bytes
+from engine.worker.model.loading import decoder_layers, load_model, load_tokenizer, random_model, weight_bytes
 from tests import tiny
 
 TOKENS = torch.arange(3, 27)[None]
@@ -112,11 +112,8 @@ def test_each_layer_is_converted_before_the_next_is_read(models, family, random_
 @pytest.mark.parametrize("family", tiny.PUBLISHED)
 def test_random_weights_need_only_a_config_and_are_always_the_same(models, family, tmp_path):
     shutil.copy(models / family / "config.json", tmp_path)
-    first, second, real = (
-        load(tmp_path, random_weights=True),
-        load(tmp_path, random_weights=True),
-        load(models / family),
-    )
+    first, real = load(tmp_path, random_weights=True), load(models / family)
+    second = random_model(AutoConfig.from_pretrained(tmp_path), torch.device("cpu"), dtype=torch.float32)
 
     logits = first(TOKENS).logits
     assert logits.isfinite().all() and logits.std() > 0.1 and torch.equal(logits, second(TOKENS).logits)

@@ -23,7 +23,7 @@ from engine.worker.device import Device
 from engine.worker.model.layer_stream import LayerStream, decoder_layers
 from engine.worker.model.random_weights import randomize
 
-__all__ = ["decoder_layers", "load_model", "load_tokenizer", "weight_bytes"]
+__all__ = ["decoder_layers", "load_model", "load_tokenizer", "random_model", "weight_bytes"]
 
 _STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 
@@ -70,6 +70,16 @@ def load_model(
     stream.close(model)
     torch.cuda.empty_cache()  # transformers reserves room for the whole unconverted model
     return model.eval().requires_grad_(False)
+
+
+def random_model(config: Any, where: torch.device, **options: Any) -> Any:
+    """The weights that `load_model` makes up, for the benchmark's baselines. `options` go to `from_config`."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, **options)
+    stream = LayerStream(lambda index, layer: None)
+    randomize(model, where, stream)
+    stream.close(model)
+    return model
 
 
 def load_tokenizer(settings: WorkerSettings) -> Any | None:
