@@ -33,7 +33,13 @@ async def identify_model(config: Config, store: Store) -> ModelInfo:
         if row != known.get(row.name):
             store.base_models.put(row)
     await store.database.durable()
+    log.info("base model", name=model.name, fingerprint=model.fingerprint, revision=model.revision)
     return model
+
+
+def check_model(config: Config, store: Store) -> ModelInfo:
+    """`identify_model` for a command that leaves the data folder as it is."""
+    return _compare(config, store.base_models.by_name(), store.base_models.names_in_use())[0]
 
 
 def _compare(
@@ -61,7 +67,6 @@ def _compare(
     if model.source in in_use and model.source not in known:
         known[model.source] = replace(found, name=model.source)
     same = {name for name, row in known.items() if row.fingerprint == found.fingerprint}
-    log.info("base model", name=model.name, fingerprint=found.fingerprint, revision=model.revision)
     return model.model_copy(update={"fingerprint": found.fingerprint, "aliases": frozenset(same - {model.name})}), known
 
 

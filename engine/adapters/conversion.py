@@ -4,65 +4,88 @@ It computes the same function. B takes on the difference in scale. Ranks and mod
 adapter's do, with a random A and a zero B, so they have no effect and can still learn.
 """
 
-from torch import Size, Tensor
+import numpy as np
+from msgspec.structs import replace
+from torch import Tensor
 
+from engine.adapters.family import Family
+from engine.adapters.matching import GROUPS, Layer, Matcher
+from engine.adapters.names import bare
+from engine.adapters.pairs import DOWN, GATE, INNER_WRAPPER, UP, Pair, fuse, gate_and_up_rows
 from engine.adapters.peft_config import PeftConfig
-from engine.adapters.peft_tensors import PREFIX, Pair
 from engine.adapters.skeleton import Skeleton
+from engine.records.base import Array
 from engine.records.errors import UserError
 from engine.records.weights import LORA_ALPHA, AdapterSpec
 
 
 def convert(
-    base: Skeleton, config: PeftConfig, pairs: dict[str, Pair], max_rank: int
+    base: Skeleton,
+    family: Family,
+    config: PeftConfig,
+    matrices: dict[str, tuple[Array, Array]],
+    max_rank: int,
+    declared: AdapterSpec | None = None,
 ) -> tuple[AdapterSpec, dict[str, Tensor]]:
-    """Returns the tensors as a checkpoint stores them."""
-    groups = [base.shapes(AdapterSpec(1, 0, index == 0, index == 1, index == 2)) for index in range(3)]
-    shapes = {name: shape for group in groups for name, shape in group.items()}
-    adapted = {_target_of(module, pair, shapes, config, base.name): pair for module, pair in pairs.items()}
-    rank = max(config.rank(_pattern_name(target)) for target in adapted)
+    """Returns the tensors as a checkpoint stores them. `declared` is what an uploader says that they are."""
+    matcher = Matcher(base, family, config)
+    pairs = matcher.match(matrices)
+    groups = {matcher.layers[name].group for name in pairs}
+    attn, mlp, unembed = (group in groups for group in GROUPS)
+    spec = declared or AdapterSpec(config.r, 0, attn, mlp, unembed)
+    if missing := [group for group in GROUPS if group in groups and not getattr(spec, group)]:
+        raise UserError(f"the adapter changes layers of {missing[0]}, but lora_config has that switched off")
+
+    shared = replace(spec, rank=1, train_mlp=True, expert_layout="shared_outer")
+    if any(f".{GATE}.lora_" in name for name in base.shapes(shared)) and _outer_factors_are_shared(pairs):
+        spec = replace(spec, expert_layout="shared_outer")
+    else:
+        spec, pairs = replace(spec, expert_layout="per_expert"), _per_expert(pairs, matcher.layers, family)
+
+    widest = max(pairs, key=lambda name: pairs[name].rank)
+    rank = pairs[widest].rank
+    if declared and declared.rank not in (config.r, rank):
+        raise UserError(f"the adapter has rank {config.r}, but lora_config says {declared.rank}")
     if rank > max_rank:
-        raise UserError(f"the adapter has rank {rank}: raise --max-lora-rank from {max_rank}, here and on the server")
-    attn, mlp, unembed = (any(_key(target, "A") in group for target in adapted) for group in groups)
-    spec = AdapterSpec(rank, 0, attn, mlp, unembed)
+        why = "" if rank == config.rank(widest) else f" in {widest}, whose parts are trained as one layer here"
+        raise UserError(f"the adapter has rank {rank}{why}: raise --max-lora-rank from {max_rank}")
+    spec = replace(spec, rank=rank)
     tensors = base.initial(spec)
-    for target, pair in adapted.items():
-        name, experts = _pattern_name(target), shapes[_key(target, "A")][0]
-        own_rank, rescale = config.rank(name), config.scale(name) * rank / LORA_ALPHA
-        a, b = (tensors[_key(target, side)] for side in "AB")
-        a.view(experts, rank, -1)[:, :own_rank] = pair.a.view(experts, own_rank, -1)
-        b.view(-1, rank, experts)[:, :own_rank] = pair.b.view(-1, own_rank, experts) * rescale
-    if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        raise UserError("the adapter's alpha makes its weights too large for float32")
+    _fill(tensors, pairs, rank)
     return spec, tensors
 
 
-def _target_of(module: str, pair: Pair, shapes: dict[str, Size], config: PeftConfig, base_model: str) -> str:
-    # The wrappers around a module of experts are named by how deeply they nest, so only shapes tell them apart.
-    holder = module.removesuffix(".base_layer")
-    candidates = [target for target in (holder, f"{holder}.base_layer") if _key(target, "A") in shapes]
-    if not candidates:
-        raise UserError(
-            f"the adapter changes {module}, which is not an attention, MLP or output layer of {base_model}: "
-            "check --base-model"
-        )
-    found = [list(pair.a.shape), list(pair.b.shape)]
-    for target in candidates:
-        (experts, inputs), (outputs, _) = (shapes[_key(target, side)] for side in "AB")
-        width = config.rank(_pattern_name(target)) * experts
-        if found == (expected := [[width, inputs], [outputs, width]]):
-            return target
-    raise UserError(
-        f"{module} has matrices of shapes {found}, but its rank and {base_model} call for {expected}: "
-        "check --base-model"
-    )
+def _outer_factors_are_shared(pairs: dict[str, Pair]) -> bool:
+    outer = [pair.a for name, pair in pairs.items() if name.endswith((f".experts.{GATE}", f".experts.{UP}"))]
+    outer += [pair.b for name, pair in pairs.items() if name.endswith(f".experts.{DOWN}")]
+    return all((factor == factor[:1]).all() for factor in outer)
 
 
-def _key(module: str, side: str) -> str:
-    return f"{PREFIX}{module}.lora_{side}.weight"
+def _per_expert(pairs: dict[str, Pair], layers: dict[str, Layer], family: Family) -> dict[str, Pair]:
+    """With the experts under PEFT's names, where gate and up are one layer."""
+    pairs = dict(pairs)
+    for holder in [name.removesuffix(f".{DOWN}") for name in layers if name.endswith(f".experts.{DOWN}")]:
+        if down := pairs.pop(f"{holder}.{DOWN}", None):
+            pairs[holder] = down
+        outputs = 2 * layers[f"{holder}.{GATE}"].outputs
+        rows = zip((GATE, UP), gate_and_up_rows(outputs, family.interleaves_experts), strict=True)
+        parts = [(pair, own) for part, own in rows if (pair := pairs.pop(f"{holder}.{part}", None))]
+        if not parts:
+            continue
+        fused = fuse(parts, outputs)
+        if len(parts) == 2 and np.array_equal(parts[0][0].a, parts[1][0].a):  # they were one layer before
+            fused = Pair(parts[0][0].a, np.add(*np.split(fused.b, 2, axis=2)))
+        pairs[holder + INNER_WRAPPER] = fused
+    return pairs
 
 
-def _pattern_name(target: str) -> str:
-    if target.endswith(".base_layer"):
-        return target.removesuffix("base_layer") + "gate_up_proj"
-    return f"{target}.down_proj" if target.endswith(".experts") else target
+def _fill(tensors: dict[str, Tensor], pairs: dict[str, Pair], rank: int) -> None:
+    arrays = {bare(name): tensor.numpy() for name, tensor in tensors.items()}
+    for name, pair in pairs.items():
+        a, b = arrays[f"{name}.lora_A.weight"], arrays[f"{name}.lora_B.weight"]
+        stored = Pair(a, b) if a.ndim == 3 else Pair.unpacked(a, b, len(a) // rank)
+        stored.a[:, : pair.rank] = pair.a[: len(stored.a)]
+        with np.errstate(over="ignore"):
+            stored.b[..., : pair.rank] = pair.b[: len(stored.b)] * (rank / LORA_ALPHA)
+        if not np.isfinite(b).all():
+            raise UserError("the adapter's alpha makes its weights too large for float32")

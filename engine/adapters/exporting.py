@@ -1,6 +1,5 @@
 """Copies a checkpoint out of the data folder. The destination appears whole or not at all."""
 
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +7,6 @@ from pathlib import Path
 
 from engine.records.errors import NotFoundError, ServerError, UserError
 from engine.records.folders import verify
-from engine.records.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from engine.store import Checkpoint, Store
 from engine.store.store import DATABASE
 
@@ -22,11 +20,6 @@ def find_checkpoint(data_dir: Path, path: str) -> tuple[Checkpoint, Path]:
         stored = store.folders.get(checkpoint.folder)
     verify(Path(stored.folder), stored.checksum)
     return checkpoint, Path(stored.folder)
-
-
-def copy_adapter(folder: Path, into: Path) -> None:
-    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-        shutil.copyfile(folder / name, into / name)
 
 
 @contextmanager

@@ -1,25 +1,38 @@
-"""Adds a PEFT folder to the data folder, as the checkpoint of a run that has no tenant."""
+"""Writes an adapter's folder as a checkpoint's. A server, which holds no tensors, runs this module as a process."""
 
-import uuid
+import sys
 from pathlib import Path
 
+from torch import Tensor
+
+from engine.adapters.base_files import BaseFiles
 from engine.adapters.conversion import convert
-from engine.adapters.peft_config import PeftConfig
-from engine.adapters.peft_tensors import read_pairs
+from engine.adapters.family import Family
+from engine.adapters.import_job import Imported, ImportJob
+from engine.adapters.peft_config import read_config
+from engine.adapters.peft_tensors import read_matrices
 from engine.adapters.skeleton import Skeleton
-from engine.config import Config
-from engine.model_info import read_model_info
-from engine.records.requests import SaveCheckpoint
-from engine.store import Run, Store
+from engine.records.base import decode, encode
+from engine.records.errors import Failure, WarmloopError
+from engine.records.weights import AdapterSpec
 
 
-async def import_adapter(folder: Path, peft_config: PeftConfig, config: Config, owner: str) -> str:
-    """Returns its `tinker://` path."""
-    model = read_model_info(config)
-    base = Skeleton(model.source)
-    spec, weights = convert(base, peft_config, read_pairs(folder, model.source), config.max_lora_rank)
-    run = Run(id=f"{uuid.uuid4()}:import", session_id=None, owner=owner, base_model=model.name, spec=spec)
-    with Store.open(config.data_dir, server=False) as store:
-        stored = base.write(store.folders.new(), spec, weights)
-        [path] = await store.checkpoints.adopt(run, [SaveCheckpoint("weights", "imported")], stored)
-    return path
+def prepare(job: ImportJob) -> tuple[Skeleton, AdapterSpec, dict[str, Tensor]]:
+    """Raises `UserError`. Nothing is written yet."""
+    folder, base = Path(job.folder), Skeleton(job.source, job.revision)
+    config, matrices = read_config(folder), read_matrices(folder, BaseFiles(job.source, job.revision))
+    return base, *convert(base, Family.of(job.source, job.revision), config, matrices, job.max_rank, job.declared)
+
+
+def _main(destination: Path, outcome_file: Path) -> None:
+    outcome: Imported | Failure
+    try:
+        base, spec, tensors = prepare(decode(sys.stdin.buffer.read(), ImportJob))
+        outcome = Imported(spec, base.write(destination, spec, tensors))
+    except WarmloopError as error:
+        outcome = Failure.of(error)
+    outcome_file.write_bytes(encode(outcome))
+
+
+if __name__ == "__main__":
+    _main(*map(Path, sys.argv[1:]))

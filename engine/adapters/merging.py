@@ -1,34 +1,154 @@
-"""Writes a checkpoint as a whole model that transformers and vLLM load with no adapter."""
+"""Writes a checkpoint as a whole model: the base model's files, with other values in its tensors.
 
-from contextlib import suppress
+Tensors keep their names, layout and shards, so whatever read the base model reads the result. One shard is in memory
+at a time.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel
+import torch
 from safetensors import SafetensorError
-from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 
+from engine.adapters.base_files import BaseFiles
+from engine.adapters.family import CONFIG_FILE, Family
+from engine.adapters.forms import stored_pairs
+from engine.adapters.names import EMBEDDINGS, HEAD, Names, bare
+from engine.adapters.pairs import DOWN, GATE, PROJECTIONS, UP, gate_and_up_rows
+from engine.adapters.skeleton import Skeleton
 from engine.records.errors import ServerError
-from engine.records.weights import AdapterSpec
+from engine.records.weights import FULL_WEIGHTS, LORA_ALPHA, AdapterSpec
+
+_PARTS = {name: part for part, projection in PROJECTIONS.items() for name in (part, projection)}
+_ONE_EXPERT = re.compile(rf"(?P<holder>.+\.experts)\.(?P<expert>\d+)\.(?P<part>{'|'.join(_PARTS)})\.weight")
+_HEAD_WEIGHT = f"{HEAD}.weight"
 
 
-def write_model(folder: Path, spec: AdapterSpec, base_model: str, dtype: str, into: Path) -> None:
-    model = AutoModelForCausalLM.from_pretrained(base_model if spec.rank else folder, dtype=dtype)
-    if spec.rank:
-        if spec.train_unembed:
-            _untie(model)
-        model = PeftModel.from_pretrained(model, folder, torch_device="cpu").merge_and_unload()
-    try:
-        model.save_pretrained(into)
-    except SafetensorError as error:
-        raise ServerError(f"the model could not be written: {error}") from error
-    with suppress(OSError, ValueError):  # a model without a tokenizer still serves
-        AutoTokenizer.from_pretrained(base_model).save_pretrained(into)
+class _Adapter:
+    """Adds to a weight of the base model, which is given by its bare name."""
+
+    def __init__(self, folder: Path, rank: int, family: Family) -> None:
+        self._pairs = {bare(module): pair for module, pair in stored_pairs(folder, family).items()}
+        self._scale = LORA_ALPHA / rank
+        self._family = family
+        self.unused = set(self._pairs)
+
+    def change(self, name: str, weight: Tensor) -> Tensor:
+        holder, _, leaf = name.rpartition(".")
+        if match := _ONE_EXPERT.fullmatch(name):
+            module = f"{match['holder']}.{_PARTS[match['part']]}"
+            return weight + self._delta(module, int(match["expert"])) if module in self._pairs else weight
+        if leaf == "weight" and holder in self._pairs:
+            return weight + self._delta(holder, 0)
+        if leaf not in ("gate_up_proj", "down_proj") or f"{holder}.{DOWN}" not in self._pairs:
+            return weight
+        interleaved = self._family.interleaves_experts
+        weight = weight.to(torch.float32, copy=True)
+        for expert, matrix in enumerate(weight.mT if interleaved else weight):
+            rows = dict(zip((GATE, UP), gate_and_up_rows(len(matrix), interleaved), strict=True))
+            for part, own in rows.items() if leaf == "gate_up_proj" else [(DOWN, slice(None))]:
+                matrix[own] += self._delta(f"{holder}.{part}", expert)
+        return weight
+
+    def _delta(self, module: str, expert: int) -> Tensor:
+        self.unused.discard(module)
+        a, b = (torch.tensor(side[expert % len(side)]) for side in self._pairs[module])
+        return b @ a * self._scale
 
 
-def _untie(model: Any) -> None:
-    """The adapter changes the output layer alone. Merged into a tied weight, it would change the inputs too."""
-    head = model.get_output_embeddings()
-    head.weight = nn.Parameter(head.weight.detach().clone())
-    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+class _WholeModel:
+    """Replaces a weight of the base model. It has transformers' own names, with experts stacked."""
+
+    def __init__(self, folder: Path) -> None:
+        self._weights = {bare(name): weight for name, weight in load_file(folder / FULL_WEIGHTS).items()}
+        self.unused = set(self._weights)
+
+    def change(self, name: str, weight: Tensor) -> Tensor:
+        index: Any = ...
+        if name not in self._weights and (match := _ONE_EXPERT.fullmatch(name)):
+            part = _PARTS[match["part"]]
+            name = f"{match['holder']}.{'down_proj' if part == DOWN else 'gate_up_proj'}"
+            index = int(match["expert"]), slice(len(weight), None) if part == UP else slice(len(weight))
+        self.unused.discard(name)
+        return self._weights[name][index] if name in self._weights else weight
+
+
+def write_model(folder: Path, spec: AdapterSpec, source: str, revision: str | None, dtype: str, into: Path) -> None:
+    """`dtype` may be `auto`, which is each tensor's own, and bfloat16 for a quantized one."""
+    base, family = BaseFiles(source, revision), Family.of(source, revision)
+    model = Skeleton(source, revision).module
+    names = Names(model)
+    trained = _Adapter(folder, spec.rank, family) if spec.rank else _WholeModel(folder)
+    tied = model.config.tie_word_embeddings
+    # An adapter changes the output layer alone. Merged into a tied weight, it would change the inputs too.
+    untie = bool(tied and spec.rank and spec.train_unembed)
+
+    def merged(name: str, origin: str) -> Tensor:
+        weight = base.read(origin)
+        if not weight.is_floating_point():
+            return weight
+        own = torch.bfloat16 if base.is_quantized(origin) else weight.dtype
+        changed = trained.change(names.current(name), weight)
+        return changed.to(own if dtype == "auto" else getattr(torch, dtype), copy=True).contiguous()
+
+    shards = [{name: name for name in base.names_in(shard)} for shard in base.shards]
+    if tied:
+        _place_head(shards, untie)
+    _write_shards(base, shards, merged, into)
+    if trained.unused:
+        raise ServerError(f"{min(trained.unused)} cannot be merged: the files of {base.source} have no such weight")
+    for path in base.other_files():
+        (into / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(base.folder / path, into / path)
+    _amend_config(into / CONFIG_FILE, dtype, untie)
+
+
+def _place_head(shards: list[dict[str, str]], untie: bool) -> None:
+    """Each shard maps a tensor to the one that it starts from. A tied output layer may be stored, or left out."""
+    found = {bare(name): (shard, name) for shard in shards for name in shard}
+    if f"{EMBEDDINGS}.weight" not in found:
+        return
+    shard, embeddings = found[f"{EMBEDDINGS}.weight"]
+    if _HEAD_WEIGHT in found and not untie:
+        shard, head = found[_HEAD_WEIGHT]
+        del shard[head]  # a stale copy would keep transformers from tying them
+    elif _HEAD_WEIGHT not in found and untie:
+        shard["language_model." * embeddings.startswith("language_model.") + _HEAD_WEIGHT] = embeddings
+
+
+def _write_shards(
+    base: BaseFiles, shards: list[dict[str, str]], merged: Callable[[str, str], Tensor], into: Path
+) -> None:
+    weight_map: dict[str, str] = {}
+    total_size = 0
+    for path, sources in zip(base.shards, shards, strict=True):
+        file = path.with_suffix(".safetensors").name.removeprefix("pytorch_")
+        tensors = {name: merged(name, source) for name, source in sources.items()}
+        try:
+            save_file(tensors, into / file, {"format": "pt"})
+        except SafetensorError as error:
+            raise ServerError(f"the model could not be written: {error}") from error
+        weight_map |= dict.fromkeys(tensors, file)
+        total_size += sum(tensor.nbytes for tensor in tensors.values())
+    if set(weight_map.values()) != {FULL_WEIGHTS}:
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        (into / f"{FULL_WEIGHTS}.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _amend_config(path: Path, dtype: str, untie: bool) -> None:
+    """Only what is no longer true of the weights, and never through transformers, which would rewrite the rest."""
+    config = json.loads(path.read_bytes())
+    for part in filter(None, (config, config.get("text_config"))):
+        part.pop("quantization_config", None)
+        if untie:
+            part["tie_word_embeddings"] = False
+        if dtype != "auto":
+            part |= dict.fromkeys({"dtype", "torch_dtype"} & part.keys(), dtype)
+    if config != json.loads(path.read_bytes()):
+        path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

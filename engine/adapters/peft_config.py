@@ -51,7 +51,7 @@ def read_config(folder: Path) -> PeftConfig:
         config = PeftConfig.model_validate(_read_keys(path))
     except ValidationError as error:
         fault = error.errors()[0]
-        raise UserError(f"{fault['loc'][0]} in {path} holds {fault['input']!r}: {fault['msg']}") from None
+        raise UserError(f"{fault['loc'][0]} in {path.name} holds {fault['input']!r}: {fault['msg']}") from None
     if config.peft_type.upper() != "LORA":
         raise UserError(f"peft_type is {config.peft_type!r}, but only LORA adapters can be imported")
     if config.init_lora_weights not in _PLAIN_STARTS:
@@ -61,7 +61,7 @@ def read_config(folder: Path) -> PeftConfig:
         )
     if refused := [key for key, value in (config.model_extra or {}).items() if value and key not in _WITHOUT_EFFECT]:
         raise UserError(
-            f"{path} sets {', '.join(refused)}, which plain LoRA cannot represent: "
+            f"{path.name} sets {', '.join(refused)}, which plain LoRA cannot represent: "
             "check the spelling, or merge the adapter with PEFT and serve that model"
         )
     return config
@@ -71,11 +71,11 @@ def _read_keys(path: Path) -> dict[str, Any]:
     try:
         table = json.loads(path.read_bytes())
     except OSError as error:
-        raise UserError(f"{path} cannot be read ({error.strerror}): name a folder that PEFT saved") from None
+        raise UserError(f"{path.name} cannot be read ({error.strerror}): name a folder that PEFT saved") from None
     except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from None
+        raise UserError(f"{path.name} is not valid JSON: {error}") from None
     if not isinstance(table, dict):
-        raise UserError(f"{path} must hold a JSON object")
+        raise UserError(f"{path.name} must hold a JSON object")
     # PEFT writes null for what is unset, but a guess at the rank or alpha would silently change the scale.
     keys = {key.replace("-", "_"): value for key, value in table.items()}
     return {key: value for key, value in keys.items() if value is not None or key in ("r", "lora_alpha")}

@@ -16,10 +16,10 @@ from engine.worker.model.layout import Layout
 class Skeleton:
     """The base model's shapes without its weights. Tensors go by their names and shapes in a checkpoint."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         with torch.device("meta"):
-            self.module = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
+            self.module = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name, revision=revision))
         self.layout = Layout({})
         adapt_layers(self.module, self.layout, max_rank=1, group=None)
         add_head(self.module, self.layout)

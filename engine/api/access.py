@@ -13,10 +13,11 @@ from fastapi import Depends, Request
 from engine.api.bodies import brief
 from engine.api.keys import authenticate
 from engine.api.services import Services, services_of
-from engine.records.errors import NotFoundError
+from engine.records.errors import NotFoundError, UserError
 from engine.store import Checkpoint, Run, Sampler, Session
+from engine.store.uploads import Upload
 
-_Owned = TypeVar("_Owned", Session, Run, Sampler, Checkpoint)
+_Owned = TypeVar("_Owned", Session, Run, Sampler, Checkpoint, Upload)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +37,17 @@ class Access:
     def checkpoint(self, path: str) -> Checkpoint:
         return self._own(self.services.store.checkpoints.get, path, "checkpoint")
 
+    def upload(self, upload_id: str) -> Upload:
+        return self._own(self.services.store.uploads.get, upload_id, "upload")
+
     def readable_checkpoint(self, path: str) -> Checkpoint:
+        """One whose weights the user may use."""
+        checkpoint = self.downloadable_checkpoint(path)
+        if checkpoint.recipients and checkpoint.owner != self.owner:
+            raise UserError(f"{checkpoint.path} is encrypted: download it, decrypt it and import the files")
+        return checkpoint
+
+    def downloadable_checkpoint(self, path: str) -> Checkpoint:
         """The user's own, or anyone's that is published."""
         with suppress(NotFoundError):
             if (checkpoint := self.services.store.checkpoints.get(path)).public:

@@ -19,6 +19,7 @@ from engine.api.tinker import (
     sessions,
     training,
     unsupported,
+    uploads,
 )
 
 TINKER_PREFIX = "/api/v1"
@@ -36,7 +37,8 @@ def create_app(services: Services, keys: Keys) -> FastAPI:
     app.state.max_body_mb = services.settings.max_body_mb
     handle_errors(app)
     # Routes are tried in order, so the busiest come first.
-    for routes in (futures, sampling, training, sessions, handshake, runs, checkpoints, downloads, search, unsupported):
+    busy = (futures, sampling, training, sessions, handshake)
+    for routes in (*busy, runs, checkpoints, downloads, uploads, search, unsupported):
         app.include_router(routes.router, prefix=TINKER_PREFIX)
     app.include_router(openai.router, prefix=OPENAI_PREFIX)
     app.include_router(admin.router)

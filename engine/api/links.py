@@ -13,7 +13,7 @@ class Link(BaseModel, extra="forbid"):
     """A link's query."""
 
     user: str
-    path: str  # of the checkpoint
+    path: str  # of the checkpoint, or the id of an upload
     expires: int
     signature: str
 

@@ -1,7 +1,8 @@
 """What the routes work with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import anyio
 from fastapi import Request
 
 from engine.api.settings import ApiSettings
@@ -15,10 +16,12 @@ from engine.store import Store
 class Services:
     settings: ApiSettings
     max_lora_rank: int
+    max_disk_gb: float
     model: ModelInfo
     store: Store
     scheduler: Scheduler
     lifecycle: Lifecycle
+    importing: anyio.Lock = field(default_factory=anyio.Lock)
 
 
 def services_of(request: Request) -> Services:

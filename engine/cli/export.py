@@ -1,50 +1,76 @@
-"""`warmloop export`: an adapter as it is stored, or a whole model."""
+"""`warmloop export`: an adapter for PEFT and vLLM or for the cookbook, or a whole model."""
 
 import argparse
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
-from engine.adapters.exporting import copy_adapter, find_checkpoint, staged
+from engine.adapters.exporting import find_checkpoint, staged
+from engine.adapters.family import Family
+from engine.adapters.forms import peft_form, tinker_form
+from engine.adapters.streams import Stream
 from engine.cli.flags import add_settings, config_from
 from engine.cli.imports import gc_paused
 from engine.config import Config
-from engine.model_info import read_model_info
-from engine.records.errors import UserError
+from engine.model_identity import check_model
+from engine.records.errors import UserError, WarmloopError
+from engine.records.launch import ModelInfo
 from engine.scheduling.compatibility import is_served
-from engine.store import Checkpoint
+from engine.store import Checkpoint, Store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", help="The checkpoint, as tinker://RUN/KIND/NAME.")
     parser.add_argument("folder", type=Path, help="Where to write it: a new or empty folder.")
-    parser.add_argument("--merge", action="store_true", help="Write a whole model, as a full fine-tune always is.")
-    add_settings(parser, only=["base_model", "served_model_name", "data_dir", "dtype"])
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--merge", action="store_true", help="Write a whole model, as a full fine-tune always is.")
+    form.add_argument("--tinker", action="store_true", help="Use hosted Tinker's names, which the cookbook reads.")
+    add_settings(
+        parser, only=["base_model", "revision", "served_model_name", "accept_changed_weights", "data_dir", "dtype"]
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     config = config_from(arguments)
     checkpoint, folder = find_checkpoint(config.data_dir, arguments.path.strip())
+    if arguments.tinker and not checkpoint.spec.rank:
+        raise UserError(f"--tinker is for adapters, and {checkpoint.path} is a whole model")
     destination = arguments.folder.expanduser().resolve()
-    with staged(destination) as into:
+    with redirect_stdout(sys.stderr), staged(destination) as into:
         if checkpoint.spec.rank and not arguments.merge:
-            copy_adapter(folder, into)
+            for name, stream in _adapter(checkpoint, folder, config, arguments.tinker).items():
+                stream.write(into / name)
         else:
-            base_model = _base_model(checkpoint, config)
+            model = _base_model(checkpoint, config)
 
             with gc_paused():
-                from engine.adapters.merging import write_model  # brings torch, which a plain copy does not need
+                from engine.adapters.merging import write_model  # brings torch, which an adapter does not need
 
-            write_model(folder, checkpoint.spec, base_model, config.dtype, into)
+            write_model(folder, checkpoint.spec, model.source, model.revision, config.dtype, into)
     print(destination)
 
 
-def _base_model(checkpoint: Checkpoint, config: Config) -> str:
-    """Where its weights are. A checkpoint has only the name that clients knew them by."""
+def _adapter(checkpoint: Checkpoint, folder: Path, config: Config, for_cookbook: bool) -> dict[str, Stream]:
+    try:
+        model = _base_model(checkpoint, config)
+    except WarmloopError as error:
+        if for_cookbook or checkpoint.spec.expert_layout == "shared_outer":
+            raise
+        # A user's weights must come out even when their base model is gone.
+        print(f"note: it keeps the names that it is stored under, since {error}", file=sys.stderr)
+        return peft_form(folder, None)
+    return (tinker_form if for_cookbook else peft_form)(folder, Family.of(model.source, model.revision))
+
+
+def _base_model(checkpoint: Checkpoint, config: Config) -> ModelInfo:
+    """A checkpoint has only the name that clients knew it by."""
     if "base_model" not in config.model_fields_set:
         config = config.model_copy(update={"base_model": checkpoint.base_model})
-    model = read_model_info(config)
+    with Store.open(config.data_dir, server=False) as store:
+        model = check_model(config, store)
     if not is_served(checkpoint.base_model, model):
         raise UserError(
             f"{checkpoint.path} was trained on {checkpoint.base_model}, not {model.name}: "
             "if they are the same, pass that name as --served-model-name"
         )
-    return model.source
+    return model

@@ -17,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print the server's reply as JSON.")
 
 
-def ask(arguments: argparse.Namespace, method: str, route: str) -> dict[str, Any]:
+def ask(arguments: argparse.Namespace, method: str, route: str, **content: Any) -> dict[str, Any]:
+    """`content` is the request's body, as `httpx.request` takes it."""
     local = f"127.0.0.1:{os.environ.get('WARMLOOP_PORT') or 8000}"
     url = (arguments.url or os.environ.get("TINKER_BASE_URL") or local).strip().rstrip("/")
     url = url if "://" in url else f"http://{url}"
@@ -28,8 +29,9 @@ def ask(arguments: argparse.Namespace, method: str, route: str) -> dict[str, Any
             f"{url}/api/v1/{route}",
             headers={b"X-API-Key": key.encode()},
             timeout=httpx.Timeout(None, connect=_CONNECT_TIMEOUT_S),  # a prewarm may have a model to download
+            **content,
         )
-        body: dict[str, Any] = reply.json()
+        body: dict[str, Any] = reply.json() if reply.status_code != 204 else {}
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         raise ServerError(f"no warmloop answers at {url} ({error}): run `warmloop serve`, or pass --url") from None
     if not reply.is_success:

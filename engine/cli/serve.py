@@ -39,6 +39,7 @@ async def _serve(config: Config, keys: Keys, listener: socket.socket) -> None:
         services = Services(
             settings=config,
             max_lora_rank=config.max_lora_rank,
+            max_disk_gb=config.max_disk_gb,
             model=service.model,
             store=service.store,
             scheduler=service.scheduler,

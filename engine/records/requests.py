@@ -29,6 +29,7 @@ class SaveCheckpoint(Record, frozen=True):
     ttl_s: float | None = None
     overwrite: bool = False
     user_metadata: dict[str, str] | None = None
+    recipients: list[str] | None = None  # whom its downloads are encrypted to
 
 
 class PublishSampler(Record, frozen=True):

@@ -116,6 +116,7 @@ class Scheduler:
                 self.futures.tidy()
                 self.presence.store_heartbeats()
                 self._store.checkpoints.delete_expired()
+                await self._store.uploads.delete_expired()
                 await self._store.folders.collect()
             except ServerError as error:
                 log.warning("housekeeping failed", reason=str(error))

@@ -36,6 +36,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     expires_at: float | None
     public: bool
     user_metadata: dict[str, str] | None
+    recipients: list[str] | None  # whom its downloads are encrypted to
     owner: str
     base_model: str
     spec: AdapterSpec
@@ -92,19 +93,24 @@ class Checkpoints:
                 expires_at=_expiry(save.ttl_s),
                 public=False,
                 user_metadata=save.user_metadata,
+                recipients=save.recipients,
             )
         if save.overwrite:
             self._folders.release()
         return checkpoint_path(run.id, save.kind, save.name)
 
-    async def adopt(self, run: Run, saves: Iterable[SaveCheckpoint], stored: Stored) -> list[str]:
+    def add_with_run(self, run: Run, saves: Iterable[SaveCheckpoint], stored: Stored) -> list[str]:
         """Add a run that cannot train, with checkpoints that all name one folder. Returns their paths.
 
         The folder is one written at `Folders.new()` for an import, or another checkpoint's for a copy.
         """
         with self._database.transaction():
             self._runs.add(msgspec.structs.replace(run, closed=True))
-            paths = [self.add(run, save, stored) for save in saves]
+            return [self.add(run, save, stored) for save in saves]
+
+    async def adopt(self, run: Run, saves: Iterable[SaveCheckpoint], stored: Stored) -> list[str]:
+        """`add_with_run`, flushed."""
+        paths = self.add_with_run(run, saves, stored)
         await self._database.durable()
         return paths
 

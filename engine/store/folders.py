@@ -52,7 +52,9 @@ class Folders:
         return Stored(str(self._weights_dir / name), folder.checksum, folder.size_bytes)
 
     def used_bytes(self, owner: str) -> int:
-        return self._database.value("SELECT sum(size_bytes) FROM folders WHERE owner = ?", owner) or 0
+        """With those that are still being uploaded."""
+        sums = (f"SELECT sum(size_bytes) FROM {table} WHERE owner = ?" for table in ("folders", "uploads"))
+        return sum(self._database.value(sql, owner) or 0 for sql in sums)
 
     def versions_of(self, run_id: str) -> Path:
         """Where the worker keeps a run's unnamed versions."""

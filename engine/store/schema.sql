@@ -62,6 +62,7 @@ CREATE TABLE checkpoints (
     expires_at REAL,
     public INTEGER NOT NULL,
     user_metadata JSON TEXT,
+    recipients JSON TEXT,  -- the age keys that its downloads are encrypted to
     PRIMARY KEY (run_id, kind, name)
 );
 CREATE INDEX checkpoints_by_expiry ON checkpoints (expires_at) WHERE expires_at IS NOT NULL;

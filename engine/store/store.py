@@ -18,6 +18,7 @@ from engine.store.proxy import Proxy
 from engine.store.runs import Runs
 from engine.store.samplers import Samplers
 from engine.store.sessions import Sessions
+from engine.store.uploads import Uploads
 
 DATABASE = "warmloop.sqlite3"
 
@@ -41,6 +42,7 @@ class Store:
         self.runs = Runs(database, self.folders)
         self.checkpoints = Checkpoints(database, self.folders, self.runs)
         self.samplers = Samplers(database, self.folders)
+        self.uploads = Uploads(database, self.folders, root / "uploads")
         self.journal = Journal(database, self.folders)
         self.proxy = Proxy(database)
 

@@ -1,9 +1,12 @@
+import json
+
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.adapters.oracle import logprobs_of, save_peft_adapter
-from tests.tiny import save_tiny_model
+from tests.adapters.oracle import CLOSE, logprobs_of, peft_logprobs, published, save_hosted_adapter, save_peft_adapter
+from tests.tiny import PUBLISHED, save_tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -31,11 +34,66 @@ def test_a_merged_model_computes_what_the_adapter_did_on_the_output_layer_too(wa
     assert AutoTokenizer.from_pretrained(merged).encode("hi") == AutoTokenizer.from_pretrained(base).encode("hi")
 
 
+def test_a_merge_changes_the_weights_and_no_other_file(warmloop, tmp_path, data):
+    base = save_tiny_model(tmp_path / "base")
+    published(base).save_pretrained(base, max_shard_size="100KB")
+    (base / "model.safetensors").unlink(missing_ok=True)
+    config = json.loads((base / "config.json").read_text())
+    del config["rope_parameters"]
+    (base / "config.json").write_text(json.dumps(config | {"rope_theta": 500_000}))  # as transformers 4 wrote it
+    (base / "preprocessor_config.json").write_text("{}")
+    expected = save_peft_adapter(base, tmp_path / "adapter")
+    path = warmloop("import", tmp_path / "adapter", "--base-model", base, *data)
+
+    merged = tmp_path / "merged"
+    warmloop("export", path, merged, "--merge", *data)
+
+    torch.testing.assert_close(logprobs_of(published(merged)), expected)
+    assert {file.name for file in merged.iterdir()} == {file.name for file in base.iterdir()}
+    for file in base.iterdir():
+        if file.suffix == ".safetensors":
+            assert load_file(merged / file.name).keys() == load_file(file).keys()
+        elif "index" not in file.name:
+            assert (merged / file.name).read_bytes() == file.read_bytes()
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_fp8"])
+def test_a_quantized_base_is_merged_unquantized(warmloop, tmp_path, data, family):
+    base = PUBLISHED[family](tmp_path / "base", plain=tmp_path / "plain")
+    expected = save_hosted_adapter(tmp_path / "plain", tmp_path / "adapter")
+    path = warmloop("import", tmp_path / "adapter", "--base-model", base, *data)
+
+    merged = warmloop("export", path, tmp_path / "merged", "--merge", "--dtype", "float32", *data)
+
+    torch.testing.assert_close(logprobs_of(published(merged)), expected, **CLOSE)
+
+
+def test_an_adapter_comes_out_when_its_base_model_is_gone(warmloop, tmp_path, data):
+    base = save_tiny_model(tmp_path / "base")
+    expected = save_peft_adapter(base, tmp_path / "adapter")
+    path = warmloop("import", tmp_path / "adapter", "--base-model", base, *data)
+    moved = base.rename(tmp_path / "moved")
+    torch.testing.assert_close(peft_logprobs(moved, warmloop("export", path, tmp_path / "out", *data)), expected)
+
+
 def test_an_adapter_is_not_merged_into_another_model(warmloop, tmp_path, data, path):
-    other = save_tiny_model(tmp_path / "other")
+    other = save_tiny_model(tmp_path / "other", initializer_range=0.2)
     with pytest.raises(SystemExit, match=r"was trained on .*tiny, not .*other"):
         warmloop("export", path, tmp_path / "out", "--merge", "--base-model", other, *data)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["adapter", "data", "other"]
+
+
+def test_a_merge_knows_the_base_model_by_its_weights(warmloop, tmp_path, data):
+    base = save_tiny_model(tmp_path / "base")
+    expected = save_peft_adapter(base, tmp_path / "adapter")
+    path = warmloop("import", tmp_path / "adapter", "--base-model", base, *data)
+    moved = base.rename(tmp_path / "moved")
+    save_tiny_model(base, initializer_range=0.2)
+
+    with pytest.raises(SystemExit, match="trained on other weights"):
+        warmloop("export", path, tmp_path / "out", "--merge", *data)
+    merged = warmloop("export", path, tmp_path / "out", "--merge", "--base-model", moved, *data)
+    torch.testing.assert_close(logprobs_of(published(merged)), expected)
 
 
 def test_files_that_are_there_are_not_overwritten(warmloop, tmp_path, data, path):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.adapters.oracle import logprobs_of, save_peft_adapter
+from tests.adapters.oracle import logprobs_of, peft_logprobs, save_peft_adapter
 from tests.tiny import save_tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -94,6 +95,33 @@ def test_a_config_works_as_people_save_it(tiny_model, adapter, round_trip, resav
     torch.testing.assert_close(round_trip(tiny_model), expected)
 
 
+@pytest.mark.parametrize("packing", ["tar", "gztar", "zip", "bin"])
+def test_an_archive_or_an_older_pefts_weights_file_imports(warmloop, tiny_model, adapter, tmp_path, packing):
+    expected = save_peft_adapter(tiny_model, adapter)
+    save_peft_adapter(tiny_model, adapter / "checkpoint-1", lora_alpha=99)
+    if packing == "bin":
+        source, weights = adapter, adapter / "adapter_model.safetensors"
+        torch.save(load_file(weights), weights.with_suffix(".bin"))
+        weights.unlink()
+    else:
+        source = shutil.make_archive(tmp_path / "packed", packing, tmp_path, adapter.name)
+    place = "--data-dir", tmp_path / "data", "--base-model", tiny_model
+    exported = warmloop("export", warmloop("import", source, *place), tmp_path / "out", *place)
+    torch.testing.assert_close(peft_logprobs(tiny_model, exported), expected)
+
+
+def test_a_wrong_archive_names_its_fault(warmloop, tiny_model, adapter, tmp_path):
+    for name in "ab":
+        save_peft_adapter(tiny_model, adapter / name)
+    archive = tmp_path / "packed.tar.gz"
+    shutil.make_archive(tmp_path / "packed", "gztar", adapter)
+    with pytest.raises(SystemExit, match="several adapters, such as a and b"):
+        warmloop("import", archive, "--data-dir", tmp_path / "data")
+    archive.write_bytes(archive.read_bytes()[:5000])
+    with pytest.raises(SystemExit, match="cannot be read as a tar or zip archive"):
+        warmloop("import", archive, "--data-dir", tmp_path / "data")
+
+
 def test_added_ranks_and_modules_can_still_learn(tiny_model, adapter, round_trip, tmp_path):
     save_peft_adapter(tiny_model, adapter, rank_pattern={"q_proj": 2})
     round_trip(tiny_model)
@@ -159,7 +187,7 @@ def test_wrong_tensors_are_named(tiny_model, adapter, refusal, edit, named):
     assert named in refusal()
 
 
-def test_a_pickle_is_not_opened(tiny_model, adapter, refusal, tmp_path):
+def test_a_pickle_is_not_run(tiny_model, adapter, refusal, tmp_path):
     class Trap:
         def __reduce__(self):
             return (tmp_path / "sprung").mkdir, ()
@@ -167,7 +195,7 @@ def test_a_pickle_is_not_opened(tiny_model, adapter, refusal, tmp_path):
     save_peft_adapter(tiny_model, adapter)
     (adapter / "adapter_model.safetensors").unlink()
     (adapter / "adapter_model.bin").write_bytes(pickle.dumps(Trap()))
-    assert "adapter_model.bin is a pickle" in refusal()
+    assert "a pickle of more than tensors" in refusal()
     assert not (tmp_path / "sprung").exists()
 
 

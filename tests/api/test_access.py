@@ -7,7 +7,9 @@ import pytest
 from engine.api.tinker import unsupported
 from tests.api.routes import API, CHECKPOINT, KEYS, Call, Things, result, route_table
 
-KEYLESS = {("GET", "/"), ("GET", f"{API}/healthz"), ("GET", API + "/downloads/{file}")}
+SIGNED = {("GET", API + "/downloads/{file}"), ("PUT", API + "/uploads/{file}")}
+KEYLESS = {("GET", "/"), ("GET", f"{API}/healthz")} | SIGNED
+UPLOADS = {("POST", f"{API}/external_weights_upload_{step}") for step in ("start", "finish")}  # in tests/adapters
 FOR_ADMINS = {("POST", f"{API}/runtime/prewarm"), ("POST", f"{API}/runtime/unload")}
 UNSUPPORTED = {(method, API + route.path) for route in unsupported.router.routes for method in route.methods}
 
@@ -15,7 +17,7 @@ UNSUPPORTED = {(method, API + route.path) for route in unsupported.router.routes
 def test_every_route_is_in_one_of_the_lists_that_these_tests_walk():
     things = Things(None, "session")
     listed = {call[:2] for call in things.calls_on_things() + things.calls_of_anyone()}
-    assert route_table() == listed | KEYLESS | FOR_ADMINS | UNSUPPORTED
+    assert route_table() == listed | KEYLESS | UPLOADS | FOR_ADMINS | UNSUPPORTED
 
 
 @pytest.mark.slow

@@ -58,9 +58,7 @@ def test_a_request_that_is_refused_or_never_sent_changes_nothing_and_later_ones_
         "only AdamW": run.optim_step(tinker.types.DimuonParams(learning_rate=1)),
         "'../../up' cannot name a checkpoint": run.save_state("../../up"),
         "ttl_seconds is 0": run.save_weights_for_sampler("brief", ttl_seconds=0),
-        "'age_encryption_recipients' is not supported": run.save_weights_external(
-            "x", age_encryption_recipients=["age1"]
-        ),
+        "it is not an age1": run.save_weights_external("x", age_encryption_recipients=["age1"]),
     }
     never_sent = run.forward_backward([datum()], "cross_entropy", {"beta": None})
     assert_same(train(run, 2), expected)

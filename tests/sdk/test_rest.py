@@ -135,14 +135,12 @@ def test_search_filters_and_pages(server, rest, model_name):
     assert sessions(display_name="small") == sessions(statuses=[{"type": "active"}]) == []
 
 
-def test_what_belongs_to_the_hosted_service_says_so(rest, server, model_name):
+def test_what_belongs_to_the_hosted_service_says_so(rest, server):
     import tinker
 
     admin = tinker.AdminClient(base_url=server.url, api_key=server.key)
     for future in (
         rest.export_session_trace("any"),
-        rest.external_weights_upload_start(model_name, tinker.types.LoraConfig(rank=4)),
-        rest.external_weights_upload_finish("any"),
         admin.get_audit_log(),
         admin.get_billing_usage(datetime(2026, 1, 1, tzinfo=UTC), datetime(2026, 1, 2, tzinfo=UTC)),
         admin.get_current_checkpoint_storage_usage(),

@@ -65,7 +65,9 @@ def test_an_upgrade_keeps_every_row_and_file(old, server):
     assert before["files"] and after["files"] == before["files"]
     [runtime] = before["tables"].pop("runtime")
     for name, rows in before["tables"].items():
-        added = {"optimizer": "adamw", "close_reason": None} if name == "runs" else {}
+        added = {"runs": {"optimizer": "adamw", "close_reason": None}, "checkpoints": {"recipients": None}}.get(
+            name, {}
+        )
         assert rows and after["tables"][name] == [row | added for row in rows], name
     assert after["tables"]["base_models"] == []
     with Store.open(old) as store:

@@ -93,6 +93,8 @@ async def copy(request: Request, access: Accessor, x_idempotency_key: Annotated[
             spec=source.spec,
             project_id=project_id,
         )
-        save = SaveCheckpoint(source.kind, source.name, body.ttl_seconds, user_metadata=source.user_metadata)
+        save = SaveCheckpoint(
+            source.kind, source.name, body.ttl_seconds, user_metadata=source.user_metadata, recipients=source.recipients
+        )
         await store.checkpoints.adopt(run, [save], store.folders.get(source.folder))
     return json_reply({"tinker_path": checkpoint_path(run_id, source.kind, source.name)})

@@ -1,7 +1,5 @@
 """Downloading a checkpoint's weights: file by file, or for SDK 0.25 as one archive."""
 
-import tarfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -9,37 +7,44 @@ import anyio
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
 
+from engine.adapters import encryption
+from engine.adapters.family import Family
+from engine.adapters.forms import peft_form, tinker_form
+from engine.adapters.streams import Stream, tar_blocks
 from engine.api.access import Access, Accessor
 from engine.api.bodies import json_reply
 from engine.api.links import Link
-from engine.api.services import services_of
+from engine.api.services import Services, services_of
 from engine.api.tinker.checkpoints import CHECKPOINT
 from engine.api.tinker.listings import moment
 from engine.records import folders
-from engine.records.errors import NotFoundError
+from engine.records.errors import NotFoundError, UserError
 from engine.records.weights import OPTIMIZER_STATE
+from engine.scheduling.compatibility import is_served
+from engine.store import Checkpoint
 from engine.store.checkpoints import checkpoint_path
 
 _ARCHIVE = "checkpoint.tar"
 _ARCHIVE_MARK = "checkpoint_complete"  # the SDK's sign that an archive is whole
-_BLOCK_BYTES = 1 << 20
+# How the cookbook marks the run that it downloads through. What it fetches goes on to its own builders.
+_COOKBOOK = ("created_by", "tinker_cookbook.weights.download")
 
 router = APIRouter()
 
 
 @router.get(f"{CHECKPOINT}/external_weights_urls")
 async def link_files(run_id: str, kind: str, name: str, request: Request, access: Accessor) -> Response:
-    path = checkpoint_path(run_id, kind, name)
-    links = {file.name: _sign(access, path, file.name) for file in await _verified_files(access, path)}
+    checkpoint = await _verified(access, checkpoint_path(run_id, kind, name))
+    links = {file: _sign(access, checkpoint.path, file) for file in await _files(access.services, checkpoint)}
     urls = {file: _url(request, file, link) for file, link in links.items()}
     return json_reply({"urls": urls, "expires": moment(min(link.expires for link in links.values()))})
 
 
 @router.get(f"{CHECKPOINT}/archive")
 async def link_archive(run_id: str, kind: str, name: str, request: Request, access: Accessor) -> Response:
-    path = checkpoint_path(run_id, kind, name)
-    await _verified_files(access, path)
-    link = _sign(access, path, _ARCHIVE)
+    checkpoint = await _verified(access, checkpoint_path(run_id, kind, name))
+    _check_archivable(checkpoint)
+    link = _sign(access, checkpoint.path, _ARCHIVE)
     return json_reply({"url": _url(request, _ARCHIVE, link), "expires": moment(link.expires)})
 
 
@@ -48,23 +53,49 @@ async def download(file: str, link: Annotated[Link, Query()], request: Request) 
     services = services_of(request)
     link.verify(services.store.signing_key, file)
     # Looked up again, so that deleting or unpublishing a checkpoint ends its links.
-    checkpoint = Access(services, link.user).readable_checkpoint(link.path)
-    files = {path.name: path for path in _weight_files(services.store.folders.get(checkpoint.folder).folder)}
+    checkpoint = Access(services, link.user).downloadable_checkpoint(link.path)
+    files = await _files(services, checkpoint)
     if file == _ARCHIVE:
-        return StreamingResponse(_archive(list(files.values())), media_type="application/x-tar")
+        _check_archivable(checkpoint)
+        members = [*files.items(), (_ARCHIVE_MARK, Stream.of_bytes(b""))]
+        return StreamingResponse(tar_blocks(members, checkpoint.created_at), media_type="application/x-tar")
     if file not in files:
         raise NotFoundError(f"{link.path} no longer has the file {file}")
-    return FileResponse(files[file], filename=file)
+    stream, headers = files[file], {"Content-Disposition": f'attachment; filename="{file}"'}
+    if checkpoint.recipients:
+        return StreamingResponse(encryption.encrypted(stream.blocks(), checkpoint.recipients), headers=headers)
+    if stream.path:
+        return FileResponse(stream.path, filename=file)
+    return StreamingResponse(stream.blocks(), headers=headers | {"Content-Length": str(stream.size)})
 
 
-async def _verified_files(access: Access, path: str) -> list[Path]:
-    stored = access.services.store.folders.get(access.readable_checkpoint(path).folder)
+async def _verified(access: Access, path: str) -> Checkpoint:
+    checkpoint = access.downloadable_checkpoint(path)
+    stored = access.services.store.folders.get(checkpoint.folder)
     await anyio.to_thread.run_sync(folders.verify, Path(stored.folder), stored.checksum)
-    return _weight_files(stored.folder)
+    return checkpoint
 
 
-def _weight_files(folder: str) -> list[Path]:
-    return sorted(path for path in Path(folder).glob("*") if path.name != OPTIMIZER_STATE)
+def _check_archivable(checkpoint: Checkpoint) -> None:
+    if checkpoint.recipients:
+        raise UserError(f"{checkpoint.path} is encrypted, so it has no archive: use get_external_weights_urls")
+
+
+async def _files(services: Services, checkpoint: Checkpoint) -> dict[str, Stream]:
+    """By the names that they are downloaded under, and not yet encrypted."""
+    folder, model = Path(services.store.folders.get(checkpoint.folder).folder), services.model
+    for_cookbook = _COOKBOOK in (services.store.runs.get(checkpoint.run_id).user_metadata or {}).items()
+
+    def read() -> dict[str, Stream]:
+        if not checkpoint.spec.rank:
+            return {
+                path.name: Stream.of_file(path) for path in sorted(folder.iterdir()) if path.name != OPTIMIZER_STATE
+            }
+        family = Family.of(model.source, model.revision) if is_served(checkpoint.base_model, model) else None
+        return tinker_form(folder, family) if family and for_cookbook else peft_form(folder, family)
+
+    suffix = encryption.SUFFIX if checkpoint.recipients else ""
+    return {name + suffix: stream for name, stream in (await anyio.to_thread.run_sync(read)).items()}
 
 
 def _sign(access: Access, path: str, file: str) -> Link:
@@ -74,16 +105,3 @@ def _sign(access: Access, path: str, file: str) -> Link:
 
 def _url(request: Request, file: str, link: Link) -> str:
     return str(request.url_for("download", file=file).include_query_params(**link.model_dump()))
-
-
-def _archive(files: list[Path]) -> Iterator[bytes]:
-    """A tar, block by block: `TarFile` would need somewhere to put all of it first."""
-    for path in files:
-        with path.open("rb") as file:
-            member, status = tarfile.TarInfo(path.name), path.stat()
-            member.size, member.mtime = status.st_size, int(status.st_mtime)
-            yield member.tobuf()
-            while block := file.read(_BLOCK_BYTES):
-                yield block
-        yield bytes(-member.size % tarfile.BLOCKSIZE)
-    yield tarfile.TarInfo(_ARCHIVE_MARK).tobuf() + bytes(2 * tarfile.BLOCKSIZE)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
+from engine.adapters.encryption import checked_recipient
 from engine.api.bodies import Count, brief
 
 MAX_METADATA_BYTES = 1 << 20
@@ -32,6 +33,8 @@ def _as_text(metadata: dict[str, Any]) -> dict[str, str]:
 Label = Annotated[str, Field(max_length=1024)]
 CheckpointName = Annotated[str, AfterValidator(_checked_name)]
 Metadata = Annotated[dict[str, Any], AfterValidator(_as_text)]
+# An empty list is refused: whoever sends one may believe that the files are encrypted.
+Recipients = Annotated[list[Annotated[str, AfterValidator(checked_recipient)]], Field(min_length=1, max_length=10)]
 Ttl = Annotated[int, Field(ge=1, le=MAX_TTL_S)]
 
 

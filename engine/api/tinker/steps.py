@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from engine.api.access import Access
 from engine.api.bodies import Body, Count, brief
-from engine.api.tinker.fields import CheckpointName, Metadata, Ttl
+from engine.api.tinker.fields import CheckpointName, Metadata, Recipients, Ttl
 from engine.records.errors import UserError
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint, TrainingRequest
 from engine.records.training import AdamParams, OptimStep
@@ -88,9 +88,12 @@ class SaveExternal(Step):
     type: Literal["save_weights_external"] = "save_weights_external"
     path: CheckpointName
     ttl_seconds: Ttl | None = None
+    age_encryption_recipients: Recipients | None = None
 
     def checked(self, access: Access) -> TrainingRequest:
-        return SaveCheckpoint("external_weights", self.path, self.ttl_seconds)
+        return SaveCheckpoint(
+            "external_weights", self.path, self.ttl_seconds, recipients=self.age_encryption_recipients
+        )
 
 
 class LoadState(Step):

@@ -7,12 +7,9 @@ from fastapi import APIRouter, Depends
 from engine.api.keys import authenticate
 from engine.records.errors import NotFoundError
 
-_UPLOAD = "uploading weights is not supported: run `warmloop import FOLDER` on the server"
 _BILLING = "billing is not supported: this server charges nothing; /metrics counts tokens"
 
 _REFUSALS = {
-    ("POST", "/external_weights_upload_start"): _UPLOAD,
-    ("POST", "/external_weights_upload_finish"): _UPLOAD,
     ("POST", "/unload_model"): "unloading one run is not supported: finish its session, or let that time out",
     ("GET", "/billing/{report:path}"): _BILLING,
     ("GET", "/audit"): "the audit log is not supported: it belongs to the hosted service's organizations",

@@ -2,6 +2,7 @@
 
 ALTER TABLE runs ADD COLUMN optimizer TEXT NOT NULL DEFAULT 'adamw';
 ALTER TABLE runs ADD COLUMN close_reason TEXT;
+ALTER TABLE checkpoints ADD COLUMN recipients JSON TEXT;
 
 CREATE TABLE base_models (
     name TEXT PRIMARY KEY,

@@ -143,7 +143,6 @@ def test_no_field_that_is_on_by_default_is_unknown(sdk_types):
     assert ("LoraConfig", "train_mlp") in on_by_default
     assert {(kind, name) for kind, name in on_by_default if name not in known} <= {
         ("DimuonOptimizerConfig", "version"),  # in a table that is compared whole
-        ("ExternalWeightsUploadStartRequest", "supports_urls_v2"),
     }
 
 

@@ -1,0 +1,35 @@
+"""What a base model's `config.json` says about the names and layout of its adapters."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.records.errors import ServerError
+
+CONFIG_FILE = "config.json"
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    has_vision_tower: bool
+    may_be_tied: bool  # a config may leave it to its class's default
+
+    @classmethod
+    def of(cls, source: str, revision: str | None = None) -> "Family":
+        """`source` is a folder, or a Hub name that `read_model_info` has fetched."""
+        from huggingface_hub import try_to_load_from_cache  # slow to import, and the server starts without it
+
+        try:
+            local = Path(source).is_dir()
+            file = Path(source, CONFIG_FILE) if local else try_to_load_from_cache(source, CONFIG_FILE, None, revision)
+            config = json.loads(Path(str(file)).read_bytes())
+        except (OSError, ValueError):
+            raise ServerError(f"the {CONFIG_FILE} of the base model {source} is not on this machine") from None
+        tied = [part.get("tie_word_embeddings") for part in (config, config.get("text_config") or {})]
+        return cls(config["model_type"], "vision_config" in config, True in tied or False not in tied)
+
+    @property
+    def interleaves_experts(self) -> bool:
+        """Whether the outputs of `gate_up_proj` alternate between gate and up, and its inputs come first."""
+        return self.model_type == "gpt_oss"

@@ -1,0 +1,28 @@
+"""Brings the names that classes, transformers releases and hosted Tinker give one layer to a single spelling."""
+
+import re
+from typing import Any
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+HEAD = "lm_head"
+EMBEDDINGS = "embed_tokens"
+
+# Around the decoder: PEFT's, DDP's and torch.compile's wrappers, and the classes with a head or a vision tower.
+_WRAPPERS = re.compile(r"^((base_model|module|_orig_mod|model|language_model)\.)+")
+
+
+def bare(name: str) -> str:
+    """As in `layers.0.self_attn.q_proj` or `lm_head`."""
+    return _WRAPPERS.sub("", name)
+
+
+class Names:
+    def __init__(self, model: Any) -> None:
+        conversions = get_model_conversion_mapping(model)
+        self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+
+    def current(self, name: str) -> str:
+        """A parameter's bare name in this release of transformers, such as `mlp` for Mixtral's `block_sparse_moe`."""
+        return bare(rename_source_key(name, self._renamings, [])[0])

@@ -1,0 +1,136 @@
+"""Train, export, load elsewhere and import again, on a running server. Every stop gives the trainer's logprobs."""
+
+import os
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+import tinker
+import torch
+
+from tests.adapters.oracle import CLOSE, TOKENS, logprobs_of, peft_logprobs, published, save_peft_adapter
+from tests.server import Server
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::peft")]
+
+DATA = [tinker.Datum(tinker.ModelInput.from_ints(TOKENS[:-1]), {"target_tokens": TOKENS[1:], "weights": [1.0] * 8})]
+GROUPS = ("attn", "mlp", "unembed")
+TRIPS = {
+    "llama_tied": ["attn mlp unembed", "attn", "unembed"],
+    "qwen3_5_moe": ["attn mlp unembed", "mlp"],
+    "gpt_oss": ["attn mlp unembed"],
+}
+on_tied_llama = pytest.mark.parametrize("server", ["llama_tied"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory, base_of):
+    """Started as they are needed. Clients know each model by an alias."""
+    with ExitStack() as stack:
+        folder = tmp_path_factory.mktemp("servers")
+        yield cache(lambda name: stack.enter_context(Server(folder / name, base_of(name), "--served-model-name", "m")))
+
+
+@pytest.fixture
+def server(servers, request):
+    return servers(request.param)
+
+
+@pytest.fixture
+def place(server):
+    return "--data-dir", server.data_dir, "--base-model", server.model, "--served-model-name", "m"
+
+
+def step(trainer, learning_rate=1e-3):
+    """Returns the logprobs after it."""
+    trainer.forward_backward(DATA, "cross_entropy")
+    trainer.optim_step(tinker.AdamParams(learning_rate=learning_rate))
+    return trainer.forward(DATA, "cross_entropy").result().loss_fn_outputs[0]["logprobs"].to_torch()
+
+
+def sampled_logprobs(service, path):
+    sampler = service.create_sampling_client(model_path=path).result()
+    return torch.tensor(sampler.compute_logprobs(tinker.ModelInput.from_ints(TOKENS)).result()[1:])
+
+
+@pytest.fixture
+def trained(service, request):
+    """A trainer and its logprobs, which are not the base model's."""
+    flags = {f"train_{group}": group in request.param.split() for group in GROUPS}
+    trainer = service.create_lora_training_client("m", rank=4, seed=0, **flags).result()
+    before, after = step(trainer), step(trainer)
+    assert (after - before).abs().max() > 1e-2
+    return trainer, after
+
+
+every_trip = pytest.mark.parametrize(
+    ("server", "trained"), [(family, groups) for family in TRIPS for groups in TRIPS[family]], indirect=True
+)
+
+
+@every_trip
+def test_exports_and_their_imports_give_the_trainers_logprobs(warmloop, server, service, trained, place, tmp_path):
+    trainer, expected = trained
+    path = trainer.save_state("trained").result().path
+
+    adapter = warmloop("export", path, tmp_path / "adapter", *place)
+    merged = warmloop("export", path, tmp_path / "merged", "--merge", *place)
+    imported = warmloop("import", adapter, *place)
+
+    assert sorted(os.listdir(adapter)) == ["adapter_config.json", "adapter_model.safetensors"]
+    torch.testing.assert_close(peft_logprobs(server.model, adapter), expected, **CLOSE)
+    torch.testing.assert_close(logprobs_of(published(merged)), expected, **CLOSE)
+    torch.testing.assert_close(sampled_logprobs(service, imported), expected, **CLOSE)
+    original, again = (
+        server.http.post("/api/v1/weights_info", json={"tinker_path": each}) for each in (path, imported)
+    )
+    assert original.raise_for_status().json() == again.json()
+
+    rest = tinker.RestClient(base_url=server.url, api_key=server.key)
+    external = trainer.save_weights_external("out").result().path
+    for name, url in rest.get_external_weights_urls(external).result().urls.items():
+        assert server.http.get(url).content == (tmp_path / "adapter" / name).read_bytes()
+
+
+@every_trip
+def test_the_cookbook_downloads_and_builds(warmloop, server, service, trained, place, cookbook, tmp_path, request):
+    (trainer, expected), case = trained, request.node.callspec.params
+    save = trainer.save_weights_for_sampler if "attn" in case["trained"] else trainer.save_state
+    base, merged, adapter = server.model, str(tmp_path / "merged"), str(tmp_path / "adapter")
+
+    got = cookbook.download(tinker_path=save("done").result().path, output_dir=tmp_path / "got", base_url=server.url)
+    cookbook.build_hf_model(base_model=base, adapter_path=got, output_path=merged)
+    cookbook.build_lora_adapter(base_model=base, adapter_path=got, output_path=adapter)
+
+    torch.testing.assert_close(sampled_logprobs(service, warmloop("import", adapter, *place)), expected, **CLOSE)
+    if case["server"] == "llama_tied" and "unembed" in case["trained"]:
+        # The cookbook adds the output layer's change to the tied weight, and so to the input embeddings too.
+        ours = warmloop("export", warmloop("import", got, *place), tmp_path / "ours", "--merge", *place)
+        torch.testing.assert_close(published(merged).lm_head.weight, published(ours).lm_head.weight)
+    else:
+        torch.testing.assert_close(logprobs_of(published(merged)), expected, **CLOSE)
+    if case["trained"] == "attn":
+        torch.testing.assert_close(peft_logprobs(base, adapter), expected, **CLOSE)
+
+
+@on_tied_llama
+def test_an_import_samples_and_trains_on_from_where_peft_left_it(warmloop, server, service, place, tmp_path):
+    options = {"target_modules": ["v_proj", "lm_head"], "rank_pattern": {"lm_head": 2}, "use_rslora": True}
+    expected = save_peft_adapter(server.model, tmp_path, **options)
+
+    path = warmloop("import", tmp_path, *place)
+
+    torch.testing.assert_close(sampled_logprobs(service, path), expected, **CLOSE)
+    trainer = service.create_training_client_from_state(path).result()
+    torch.testing.assert_close(step(trainer, learning_rate=0), expected, **CLOSE)
+    assert step(trainer).sum() > expected.sum() + 0.1
+
+
+@pytest.mark.parametrize("server", ["llama_tied", "qwen3_5_moe"], indirect=True)
+def test_a_full_fine_tune_exports_as_a_model(warmloop, service, place, tmp_path):
+    trainer = service.create_lora_training_client("m", rank=0).result()
+    expected = step(trainer)
+
+    folder = warmloop("export", trainer.save_state("whole").result().path, tmp_path / "model", *place)
+
+    torch.testing.assert_close(logprobs_of(published(folder)), expected, **CLOSE)
