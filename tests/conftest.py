@@ -1,7 +1,9 @@
 import gc
 import os
 from contextlib import ExitStack
+from functools import cache
 
+import httpx._transports.default
 import pytest
 from hypothesis import settings
 
@@ -21,6 +23,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # At the default threshold, the collector walks torch and transformers many times over while they are imported.
 gc.set_threshold(50_000)
+# Each httpx client, and the SDK makes several, would take 50 ms to load certificates that loopback never needs.
+httpx._transports.default.create_ssl_context = cache(httpx._transports.default.create_ssl_context)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -52,6 +52,9 @@ class Rig:
             *preset.server_flags,
             *plan.server_flags,
         ]
+        # One for all readings, since making one takes 50 ms. It keeps no connection to a server that may be gone.
+        headers = {"X-API-Key": API_KEY, "Connection": "close"}
+        self._http = httpx.Client(headers=headers, timeout=plan.timeout_s, trust_env=False)
         self._running: tuple[tuple[str, ...], ChildServer] | None = None
 
     @property
@@ -91,9 +94,7 @@ class Rig:
         return in_child(partial(script, self.target), self.timeout_s, device)
 
     def admin(self, method: str, route: str) -> Any:
-        url = f"{self.server.url}/api/v1/{route}"
-        reply = httpx.request(method, url, headers={"X-API-Key": API_KEY}, timeout=self.timeout_s, trust_env=False)
-        return reply.raise_for_status().json()
+        return self._http.request(method, f"{self.server.url}/api/v1/{route}").raise_for_status().json()
 
     def read(self) -> Reading:
         usage = msgspec.convert(self.admin("GET", "status")["usage"], Usage)
@@ -103,6 +104,6 @@ class Rig:
         for process in processes if psutil.LINUX else ():
             with suppress(psutil.NoSuchProcess):  # the compiler's helpers come and go
                 written += process.io_counters().write_bytes
-        metrics = text_string_to_metric_families(httpx.get(f"{self.server.url}/metrics", trust_env=False).text)
+        metrics = text_string_to_metric_families(self._http.get(f"{self.server.url}/metrics").text)
         snapshots = next(family.samples[0].value for family in metrics if family.name == "warmloop_snapshots")
         return Reading(time.monotonic(), usage, cpu.user + cpu.system, written, int(snapshots))
