@@ -34,6 +34,10 @@ class Access:
     def sampler(self, sampler_id: str) -> Sampler:
         return self._own(self.services.store.samplers.get, sampler_id, "sampling session")
 
+    def cached_sampler(self, sampler_id: str) -> Sampler:
+        """For a sample, whose scheduling reads the sampler again."""
+        return self._own(self.services.store.samplers.get_cached, sampler_id, "sampling session")
+
     def checkpoint(self, path: str) -> Checkpoint:
         return self._own(self.services.store.checkpoints.get, path, "checkpoint")
 

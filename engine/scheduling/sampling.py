@@ -119,7 +119,7 @@ class Sampling:
     def _let_in(self, arrivals: list[_Arrival]) -> list[_Arrival]:
         """Returns those to journal: neither resends, nor refused, nor failed at once."""
         known = self._futures.known([arrival.entry.request_id for arrival in arrivals])
-        sources: dict[str, tuple[str | None, str | None]] = {}
+        sources: dict[str, tuple[Sampler, str | None]] = {}
         count_by_owner: Counter[str] = Counter()
         new = []
         for arrival in arrivals:
@@ -136,12 +136,14 @@ class Sampling:
             try:
                 if sampler_id not in sources:
                     sampler = self._store.samplers.get(sampler_id)  # its checkpoint may have gone since it arrived
-                    sources[sampler_id] = sampler.folder, self._version(sampler)
+                    sources[sampler_id] = sampler, self._version(sampler)
             except (UserError, ServerError) as error:
                 self._futures.record(entry, Failure.of(error))
                 continue
-            folder, version = sources[sampler_id]
-            arrival.entry = replace(entry, folder=folder, version=version)
+            arrival.sampler, version = sources[sampler_id]
+            arrival.entry = replace(
+                entry, run_id=arrival.sampler.run_id, folder=arrival.sampler.folder, version=version
+            )
             count_by_owner[owner] += 1
             new.append(arrival)
         return new

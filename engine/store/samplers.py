@@ -1,5 +1,7 @@
 """Samplers: what each sampling client answers from."""
 
+from functools import lru_cache
+
 import msgspec
 
 from engine.records.errors import NotFoundError
@@ -27,6 +29,7 @@ class Samplers:
     def __init__(self, database: Database, folders: Folders) -> None:
         self._database = database
         self._folders = folders
+        self.get_cached = lru_cache(1024)(self.get)  # only its id, session and owner are sure to be up to date
 
     def add(self, sampler: Sampler) -> None:
         self._database.insert("samplers", **msgspec.structs.asdict(sampler))

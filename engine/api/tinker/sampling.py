@@ -25,7 +25,7 @@ class _CreateSampler(Body):
 @router.post("/asample")
 async def sample(request: Request, access: Accessor) -> Response:
     body, services = await read_json(request, SampleRequest), access.services
-    sampler = access.sampler(body.sampling_session_id)
+    sampler = access.cached_sampler(body.sampling_session_id)
     command, report = body.checked(services.model, services.settings.max_samples_per_request)
     note = None if report is None else encode(report)
     request_id = await services.scheduler.sampling.submit(sampler, body.seq_id, command, note)
