@@ -18,6 +18,8 @@ from engine.records.base import Array
 from engine.records.errors import UserError
 from engine.records.weights import LORA_ALPHA, AdapterSpec
 
+_HEADER_BYTES = 16 << 20
+
 
 def convert(
     base: Skeleton,
@@ -28,6 +30,7 @@ def convert(
     declared: AdapterSpec | None = None,
 ) -> tuple[AdapterSpec, dict[str, Tensor]]:
     """Returns the tensors as a checkpoint stores them. `declared` is what an uploader says that they are."""
+    _check_rank(max(map(config.rank, matrices)), max_rank)  # before one expert's matrices are repeated for all
     matcher = Matcher(base, family, config)
     pairs = matcher.match(matrices)
     groups = {matcher.layers[name].group for name in pairs}
@@ -46,13 +49,23 @@ def convert(
     rank = pairs[widest].rank
     if declared and declared.rank not in (config.r, rank):
         raise UserError(f"the adapter has rank {config.r}, but lora_config says {declared.rank}")
-    if rank > max_rank:
-        why = "" if rank == config.rank(widest) else f" in {widest}, whose parts are trained as one layer here"
-        raise UserError(f"the adapter has rank {rank}{why}: raise --max-lora-rank from {max_rank}")
+    _check_rank(rank, max_rank, f" in {widest}, whose parts are trained as one layer here")
     spec = replace(spec, rank=rank)
     tensors = base.initial(spec)
     _fill(tensors, pairs, rank)
     return spec, tensors
+
+
+def largest_file_bytes(base: Skeleton, max_rank: int) -> int:
+    """Generously: float32 at four times the rank, which covers fused layers and a vision tower, and both embeddings."""
+    per_rank = sum(shape.numel() for shape in base.shapes(AdapterSpec(1, 0)).values())
+    embeddings: int = base.module.get_input_embeddings().weight.numel()
+    return 4 * (4 * max_rank * per_rank + 2 * embeddings) + _HEADER_BYTES
+
+
+def _check_rank(rank: int, max_rank: int, where: str = "") -> None:
+    if rank > max_rank:
+        raise UserError(f"the adapter has rank {rank}{where}: raise --max-lora-rank from {max_rank}")
 
 
 def _outer_factors_are_shared(pairs: dict[str, Pair]) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.records.errors import ServerError
+from engine.records.weights import ADAPTER_CONFIG
 
 CONFIG_FILE = "config.json"
 
@@ -28,6 +29,14 @@ class Family:
             raise ServerError(f"the {CONFIG_FILE} of the base model {source} is not on this machine") from None
         tied = [part.get("tie_word_embeddings") for part in (config, config.get("text_config") or {})]
         return cls(config["model_type"], "vision_config" in config, True in tied or False not in tied)
+
+    @classmethod
+    def of_adapter(cls, folder: Path) -> "Family | None":
+        """That of the base model that a stored adapter names, if it is still on this machine."""
+        try:
+            return cls.of(json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"])
+        except ServerError:
+            return None
 
     @property
     def interleaves_experts(self) -> bool:

@@ -8,7 +8,6 @@ from pathlib import Path
 from engine.adapters.exporting import find_checkpoint, staged
 from engine.adapters.family import Family
 from engine.adapters.forms import peft_form, tinker_form
-from engine.adapters.streams import Stream
 from engine.cli.flags import add_settings, config_from
 from engine.cli.imports import gc_paused
 from engine.config import Config
@@ -38,7 +37,9 @@ def run(arguments: argparse.Namespace) -> None:
     destination = arguments.folder.expanduser().resolve()
     with redirect_stdout(sys.stderr), staged(destination) as into:
         if checkpoint.spec.rank and not arguments.merge:
-            for name, stream in _adapter(checkpoint, folder, config, arguments.tinker).items():
+            family = _family(checkpoint, folder, config, arguments.tinker)
+            files = tinker_form(folder, family) if family and arguments.tinker else peft_form(folder, family)
+            for name, stream in files.items():
                 stream.write(into / name)
         else:
             model = _base_model(checkpoint, config)
@@ -50,7 +51,9 @@ def run(arguments: argparse.Namespace) -> None:
     print(destination)
 
 
-def _adapter(checkpoint: Checkpoint, folder: Path, config: Config, for_cookbook: bool) -> dict[str, Stream]:
+def _family(checkpoint: Checkpoint, folder: Path, config: Config, for_cookbook: bool) -> Family | None:
+    if family := Family.of_adapter(folder):
+        return family
     try:
         model = _base_model(checkpoint, config)
     except WarmloopError as error:
@@ -58,19 +61,24 @@ def _adapter(checkpoint: Checkpoint, folder: Path, config: Config, for_cookbook:
             raise
         # A user's weights must come out even when their base model is gone.
         print(f"note: it keeps the names that it is stored under, since {error}", file=sys.stderr)
-        return peft_form(folder, None)
-    return (tinker_form if for_cookbook else peft_form)(folder, Family.of(model.source, model.revision))
+        return None
+    return Family.of(model.source, model.revision)
 
 
 def _base_model(checkpoint: Checkpoint, config: Config) -> ModelInfo:
     """A checkpoint has only the name that clients knew it by."""
-    if "base_model" not in config.model_fields_set:
-        config = config.model_copy(update={"base_model": checkpoint.base_model})
+    name = checkpoint.base_model
     with Store.open(config.data_dir, server=False) as store:
+        if "base_model" not in config.model_fields_set:
+            known = store.base_models.by_name().get(name)
+            if known and not known.repository and not Path(name).expanduser().is_dir():
+                raise UserError(f"{name} was served from a folder: pass that as --base-model")
+            source = known.repository if known else None
+            config = config.model_copy(update={"base_model": source or name, "served_model_name": name})
         model = check_model(config, store)
-    if not is_served(checkpoint.base_model, model):
+    if not is_served(name, model):
         raise UserError(
-            f"{checkpoint.path} was trained on {checkpoint.base_model}, not {model.name}: "
+            f"{checkpoint.path} was trained on {name}, not {model.name}: "
             "if they are the same, pass that name as --served-model-name"
         )
     return model

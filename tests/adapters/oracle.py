@@ -12,7 +12,7 @@ CLOSE = {"atol": 1e-4, "rtol": 0}
 
 
 def logprobs_of(model):
-    tokens = torch.tensor([TOKENS])
+    tokens = torch.tensor([TOKENS]) % model.config.get_text_config().vocab_size
     with torch.no_grad():
         return model(tokens[:, :-1]).logits[0].float().log_softmax(1).gather(1, tokens[0, 1:, None])[:, 0]
 

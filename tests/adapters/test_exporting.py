@@ -1,10 +1,13 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from engine.store import Store
 from tests.adapters.oracle import CLOSE, logprobs_of, peft_logprobs, published, save_hosted_adapter, save_peft_adapter
 from tests.tiny import PUBLISHED, save_tiny_model
 
@@ -66,6 +69,25 @@ def test_a_quantized_base_is_merged_unquantized(warmloop, tmp_path, data, family
     merged = warmloop("export", path, tmp_path / "merged", "--merge", "--dtype", "float32", *data)
 
     torch.testing.assert_close(logprobs_of(published(merged)), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_moe", "gpt_oss"])
+def test_checkpoints_of_the_first_release_export_for_the_published_class(warmloop, tmp_path, data, family):
+    fixture = Path(__file__).parents[1] / "store" / "format_1" / family
+    base, place = fixture / "model", (*data, "--base-model", fixture / "model", "--served-model-name", "format-1")
+    with Store.open(shutil.copytree(fixture / "data", tmp_path / "data")) as store:
+        saved = {
+            each.name: (each.path, store.folders.get(each.folder).folder) for each in store.checkpoints.page().items
+        }
+    (adapter, stored_adapter), (whole, stored_whole) = saved["state"], saved["full"]
+
+    expected = peft_logprobs(base, stored_adapter, AutoModelForCausalLM.from_pretrained)
+    assert (expected - logprobs_of(published(base))).abs().max() > 1e-3
+    torch.testing.assert_close(peft_logprobs(base, warmloop("export", adapter, tmp_path / "a", *place)), expected)
+    merged = warmloop("export", adapter, tmp_path / "merged", "--merge", *place)
+    torch.testing.assert_close(logprobs_of(published(merged)), expected)
+    expected = logprobs_of(AutoModelForCausalLM.from_pretrained(stored_whole))
+    torch.testing.assert_close(logprobs_of(published(warmloop("export", whole, tmp_path / "whole", *place))), expected)
 
 
 def test_an_adapter_comes_out_when_its_base_model_is_gone(warmloop, tmp_path, data):

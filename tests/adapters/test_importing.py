@@ -1,6 +1,7 @@
 """With no server running: what is imported and exported again computes what the original did."""
 
 import json
+import os
 import pickle
 import shutil
 
@@ -185,6 +186,12 @@ def test_wrong_tensors_are_named(tiny_model, adapter, refusal, edit, named):
     save_peft_adapter(tiny_model, adapter)
     edit_tensors(adapter, edit)
     assert named in refusal()
+
+
+def test_a_file_that_is_too_large_to_be_an_adapter_is_not_read(tiny_model, adapter, refusal):
+    save_peft_adapter(tiny_model, adapter)
+    os.truncate(adapter / "adapter_model.safetensors", 1 << 30)
+    assert "larger than any adapter" in refusal()
 
 
 def test_a_pickle_is_not_run(tiny_model, adapter, refusal, tmp_path):

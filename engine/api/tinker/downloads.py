@@ -91,7 +91,8 @@ async def _files(services: Services, checkpoint: Checkpoint) -> dict[str, Stream
             return {
                 path.name: Stream.of_file(path) for path in sorted(folder.iterdir()) if path.name != OPTIMIZER_STATE
             }
-        family = Family.of(model.source, model.revision) if is_served(checkpoint.base_model, model) else None
+        served = is_served(checkpoint.base_model, model)
+        family = Family.of(model.source, model.revision) if served else Family.of_adapter(folder)
         return tinker_form(folder, family) if family and for_cookbook else peft_form(folder, family)
 
     suffix = encryption.SUFFIX if checkpoint.recipients else ""
