@@ -62,7 +62,8 @@ class Report:
             self._ratios(figure),
             f"peak {figure.peak_memory_bytes / 2**30:.1f} GiB" if figure.peak_memory_bytes else "",
         ]
-        return "; ".join(filter(None, [f"{figure.name}: {number(figure.median)} {figure.unit}", *notes]))
+        head = f"{figure.workload}, {figure.name}: {number(figure.median)} {figure.unit}"
+        return "; ".join(filter(None, [head, *notes]))
 
     def _ratios(self, figure: Figure) -> str:
         return ", ".join(f"{ratio:.2f}x {name}" for name, ratio in self.ratios(figure).items())
