@@ -21,7 +21,7 @@ from tests.adapters.oracle import (
 )
 from tests.tiny import save_tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:::peft")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::peft")]
 
 WITH_EXPERTS = ["qwen3_moe", "qwen3_5_moe", "gpt_oss"]
 
