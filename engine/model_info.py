@@ -15,7 +15,7 @@ from engine.records.launch import ModelInfo
 CONFIG_FILE = "config.json"
 
 # The architectures whose new runs share the outer LoRA factors among experts, named without any `_text`.
-SHARED_OUTER_ARCHITECTURES: frozenset[str] = frozenset()
+SHARED_OUTER_ARCHITECTURES = frozenset({"qwen3_moe", "qwen3_5_moe", "gpt_oss"})
 
 _UNSTATED_CONTEXT_LENGTH = 32768
 _NEEDED = ("vocab_size", "max_position_embeddings")

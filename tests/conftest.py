@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from contextlib import ExitStack
 from functools import cache
 
@@ -19,6 +20,9 @@ os.environ |= {
 }
 # Tiny models gain nothing from threads, and tests run several processes at once.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Without a GPU, kernels run in Triton's interpreter. Triton reads this when torch first imports it.
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 # Or each of the many processes that the tests start would compile its imports again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # At the default threshold, the collector walks torch and transformers many times over while they are imported.

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine.records.weights import AdapterSpec, Stored
-from engine.worker import checkpoints
-from engine.worker.model.adapting import adapt_layers, add_head
-from engine.worker.model.layout import Layout
+from engine.worker.model.families import why_unpackable
+from engine.worker.model.targets import build_layout
+from engine.worker.weights import checkpoints
 
 
 class Skeleton:
@@ -18,11 +18,10 @@ class Skeleton:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
+        config = AutoConfig.from_pretrained(name, revision=revision)
         with torch.device("meta"):
-            self.module = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name, revision=revision))
-        self.layout = Layout({})
-        adapt_layers(self.module, self.layout, max_rank=1, group=None)
-        add_head(self.module, self.layout)
+            self.module = AutoModelForCausalLM.from_config(config)
+        self.layout = build_layout(self.module, config, shares_outer=not why_unpackable(config.get_text_config()))
 
     def shapes(self, spec: AdapterSpec) -> dict[str, torch.Size]:
         flat = torch.empty(self.layout.size(spec), device="meta")

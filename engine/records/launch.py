@@ -26,6 +26,16 @@ class WorkerSettings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         default="auto", description="Of the base weights; `auto` is bfloat16 on a GPU. Master weights are float32."
     )
+    quantize: Literal["fp8"] | None = Field(
+        default=None, description="Keep the layers' frozen weights in 8 bits, for training and sampling alike."
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(
+        default="auto", description="Of attention's keys and values, in training too. `auto` is the model's dtype."
+    )
+    numerics: Literal["auto", "exact", "fast"] = Field(
+        default="auto",
+        description="`exact`: the same bits sampled or trained, alone or shared. `auto` is exact where it can be.",
+    )
     max_lora_rank: int = Field(default=128, ge=1, le=512, description="Any rank up to it, mixed freely.")
     max_sequence_length: int = Field(
         default_factory=lambda: 32768,  # for a worker without a server, which would pass it the model's
@@ -36,7 +46,7 @@ class WorkerSettings(BaseModel):
         default=None, ge=1, description="Training tenants on the device at once. Unset, free memory decides."
     )
     memory_fraction: float | None = Field(
-        default=None, gt=0, le=1, description="Share of the device's memory to use. Unset: 0.9 of a GPU, 0.5 of RAM."
+        default=None, gt=0, le=1, description="Share of the device's memory to use. Unset: 0.95 of a GPU, 0.5 of RAM."
     )
     micro_batch_tokens: int | None = Field(
         default=None, ge=16, description="Tokens in one shared training pass. Unset, the memory plan decides."
@@ -44,10 +54,10 @@ class WorkerSettings(BaseModel):
     host_cache_gb: float | None = Field(
         default=None,
         ge=0,
-        description="Host memory for paged-out tenants, and as much for unnamed sampler versions. Unset: 0.15 of RAM.",
+        description="Host memory for paged-out tenants, and as much for unnamed sampler versions. Unset: 0.25 of RAM.",
     )
     version_disk_gb: float = Field(default=20, ge=0, description="Disk for unnamed sampler versions.")
-    compile: bool = Field(default=True, description="Compile the model's layers on a GPU when a runtime starts.")
+    compile: bool = Field(default=True, description="Capture CUDA graphs when a runtime starts on a GPU.")
     compile_cache_dir: Path | None = Field(
         default=None, description="Keeps compiled code across restarts. Unset: the platform's user cache folder."
     )

@@ -26,7 +26,7 @@ def main() -> NoReturn:
     _configure_libraries(launch)
     gc.disable()  # until `serve`: collecting takes a fifth of the time to import
     try:
-        from engine.worker.serving import serve  # imports torch, which reads the environment
+        from engine.worker.process.serving import serve  # imports torch, which reads the environment
 
         serve(launch, lambda url: _say(report, Launched(url=url)))
     except BaseException as error:
@@ -43,15 +43,12 @@ def main() -> NoReturn:
 
 def _configure_libraries(launch: Launch) -> None:
     cache = launch.settings.compile_cache_dir or user_cache_path("warmloop")
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
     os.environ["TRITON_CACHE_DIR"] = str(cache / "triton")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     # On a CPU that the server and clients share, threads that spin for long make every small operation crawl.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     # Slots and passes of all sizes would fragment fixed segments.
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    # A pool of compiler processes takes longer to start than one layer takes to compile, and could outlive us.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
 def _say(report: TextIO, launched: Launched) -> None:

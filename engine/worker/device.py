@@ -38,6 +38,7 @@ class Device:
         halved = settings.dtype == "bfloat16" or (settings.dtype == "auto" and self.is_gpu)
         self.dtype = torch.bfloat16 if halved else torch.float32
         self.has_kernels = self.is_gpu and halved and _has_compiler()
+        self.has_graphs = self.is_gpu
         self.busy_s: defaultdict[str, float] = defaultdict(float)
         self._last_done = 0.0
         self._callbacks: queue.SimpleQueue[tuple[Callable[[], None], Callable[[], object]]] = queue.SimpleQueue()

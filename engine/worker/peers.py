@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
 
 from engine.records.launch import Launch
 from engine.worker.device import Device
+from engine.worker.layers.sharding import Shard
 
 T = TypeVar("T")
 
@@ -22,9 +23,9 @@ _FOR_EVER = timedelta(days=3650)  # followers wait as long as the leader is idle
 class Peers:
     def __init__(self, launch: Launch, device: Device) -> None:
         self.replicas, shards = launch.settings.trainer_replicas, launch.settings.tensor_parallel_size
-        self.replica, self.shard = divmod(launch.rank, shards)
+        self.replica, shard = divmod(launch.rank, shards)
         self.leads, self.count = launch.rank == 0, self.replicas * shards
-        self.mesh: DeviceMesh | None = None
+        self.shard = Shard()
         if self.count == 1:
             return
         # A file, because a TCP store would listen on every interface.
@@ -35,7 +36,7 @@ class Peers:
         self._control = dist.new_group(backend="gloo", timeout=_FOR_EVER)
         if shards > 1:
             grid = init_device_mesh(device.where.type, (self.replicas, shards), mesh_dim_names=("replica", "shard"))
-            self.mesh = grid["shard"]
+            self.shard = Shard(shard, shards, grid["shard"].get_group())
 
     def from_leader(self, message: T) -> T:
         box = [message]

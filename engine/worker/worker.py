@@ -1,4 +1,4 @@
-"""One thread owns the device. It takes commands, and lets training and sampling take turns."""
+"""One thread owns the device. It takes requests, and lets training and sampling take turns."""
 
 import resource
 import shutil
@@ -14,113 +14,128 @@ import torch
 from engine.records.errors import Failure, StaleEpochError, WarmloopError
 from engine.records.launch import Launch
 from engine.records.sampling import Sample
-from engine.records.wire import Cancel, CloseTrainer, Command, Inspect, Ok, OpenTrainer, Usage
+from engine.records.wire import Cancel, CloseTrainer, Inspect, Ok, OpenTrainer, Usage
+from engine.worker.batch.packed import Mode
+from engine.worker.capture import capture_sampling, capture_training
 from engine.worker.device import Device
-from engine.worker.memory import GIB, make_plan, memory_limit
+from engine.worker.memory.kv_cache import KvCache
+from engine.worker.memory.ledger import Cost, Ledger
+from engine.worker.memory.plan import GIB, make_plan, memory_limit
+from engine.worker.memory.states import States
 from engine.worker.model.loading import load_tokenizer, weight_bytes
 from engine.worker.model.model import Model
-from engine.worker.model.pack import Mode
 from engine.worker.peers import Peers
+from engine.worker.request import Request
+from engine.worker.sampling.prefixes import Prefixes
 from engine.worker.sampling.sampler import Sampler
 from engine.worker.sampling.stops import Stops
-from engine.worker.sampling.version_disk import VersionDisk
-from engine.worker.sampling.versions import Versions
-from engine.worker.tasks import Answer
-from engine.worker.training.slots import Slots
+from engine.worker.schedule import Schedule
+from engine.worker.self_check import self_check
 from engine.worker.training.trainer import Trainer
+from engine.worker.weights.slots import Slots
+from engine.worker.weights.version_disk import VersionDisk
+from engine.worker.weights.versions import Versions
 
 log = structlog.get_logger()
-
-# Of sampling's time, when both wait. RL tenants then queue less for training, and decode in larger, cheaper batches.
-_TRAINING_TIMES = 2
 
 
 class Worker:
     def __init__(self, launch: Launch) -> None:
-        settings, self.epoch = launch.settings, launch.epoch
+        settings, self.epoch, started = launch.settings, launch.epoch, time.perf_counter()
         self.device = Device(settings, launch.device_index)
         self.peers = peers = Peers(launch, self.device)
         base_bytes = weight_bytes(settings, self.device)
         limit_bytes = min(peers.gather(memory_limit(settings, self.device, base_bytes)))
-        self.model = model = Model(settings, self.device, peers.mesh)
+        self.model = model = Model(settings, self.device, peers.shard)
         self.plan = plan = peers.from_leader(make_plan(settings, model, limit_bytes, base_bytes, launch.samples))
-        log.info("memory plan", device=str(self.device.where), **asdict(plan))
+        log.info("memory plan", device=str(self.device.where), exact=model.is_exact, **asdict(plan))
 
         shutil.rmtree(launch.scratch_dir, ignore_errors=True)
         launch.scratch_dir.mkdir(parents=True)
+        self.ledger, self.schedule = ledger, schedule = Ledger(plan.shared_bytes), Schedule()
+        self.cache, states = KvCache(model, plan, ledger), States(model, ledger)
         disk = VersionDisk(model, launch.versions_dir, int(settings.version_disk_gb * GIB), peers.leads)
-        self.versions = Versions(model, plan, disk)
-        slots = Slots(model, plan, settings.max_resident_adapters, launch.scratch_dir)
-        self.trainer = Trainer(model, plan, peers, slots, self.versions)
-        stops = Stops(model, load_tokenizer(settings))
-        self.sampler = Sampler(model, plan, self.versions, stops, self.trainer.free_memory)
-        self._training_lead_s = 0.0
+        self.versions, slots = Versions(model, plan, ledger, disk), Slots(model, plan, ledger, launch.scratch_dir)
+        self.trainer = Trainer(model, plan, peers, ledger, schedule, slots, self.versions)
+        prefixes, stops = Prefixes(model, self.cache, states), Stops(model, load_tokenizer(settings))
+        self.sampler = Sampler(model, plan, schedule, prefixes, self.versions, stops, self.trainer.free_memory)
+        ledger.holders += [states, self.cache, self.versions, slots, self.sampler.batcher]
+
+        loaded = time.perf_counter()
+        capture_sampling(model, plan, self.cache)
+        capture_training(model, plan)
+        captured = time.perf_counter()
+        self_check(model, self.cache)
+        durations = {
+            "load_s": loaded - started,
+            "graphs_s": captured - loaded,
+            "check_s": time.perf_counter() - captured,
+        }
+        log.info("model ready", **{name: round(duration, 1) for name, duration in durations.items()})
 
     @property
     def has_work(self) -> bool:
-        return self.trainer.lanes.has_quick or self.trainer.lanes.has_training or self.sampler.batcher.has_work
+        return self.trainer.lanes.has_control or bool(self.trainer.lanes.training) or self.sampler.batcher.has_work
 
-    def submit(self, command: Command, answer: Answer) -> None:
-        """A `Cancel` comes with the answer of the request that it cancels."""
-        match command:
+    def submit(self, request: Request) -> None:
+        match command := request.command:
             case Sample():
-                self._sample(command, answer)
+                self._sample(request, command)
             case Cancel():
-                self.sampler.cancel(answer)
+                self.sampler.cancel(command.call)
             case Inspect():
-                answer(self._usage())
+                request.answer(self._usage())
             case OpenTrainer():
-                if self.model.graphs:
-                    self.model.graphs.capture(Mode.TRAIN, self.plan.micro_batch_tokens)
-                answer(Ok())
+                self.ledger.capacity_bytes = self.plan.shared_bytes
+                self.ledger.make_room(0, Cost.RUNNING_SEQUENCES)
+                capture_training(self.model, self.plan)
+                request.answer(Ok())
             case CloseTrainer():
                 for tenant in list(self.trainer.slots.specs):
                     self.trainer.slots.drop(tenant)
                 if self.model.graphs:
                     self.model.graphs.release(Mode.TRAIN)
+                self.ledger.capacity_bytes = self.plan.shared_bytes + self.plan.graph_bytes
                 torch.cuda.empty_cache()
-                answer(Ok())
+                request.answer(Ok())
             case _:
-                self.trainer.submit(command, answer)
+                self.trainer.submit(request, command)
 
-    def step(self, arrivals: Iterable[tuple[Command, Answer]] = ()) -> None:
-        """Take in commands and run one turn, of the kind of work that is behind on its share of time."""
-        for command, answer in arrivals:
-            self.submit(command, answer)
-        self._run_quick()
-        trains, samples = self.trainer.lanes.has_training, self.sampler.batcher.has_work
-        trains_now = self.peers.from_leader(trains and (not samples or self._training_lead_s <= 0))
-        if trains_now:
+    def step(self, arrivals: Iterable[Request] = ()) -> None:
+        """Take in requests and run one turn, of the kind of work that is behind on its share of time."""
+        for request in arrivals:
+            self.submit(request)
+        self._run_control()
+        samples, passes = self.sampler.batcher.has_work, self.trainer.passes
+        trains = self.schedule.trains_next(bool(self.trainer.lanes.training), samples)
+        if token_budget := self.peers.from_leader(trains and passes.token_budget):
             self.sampler.catch_up()  # or finished samples would wait behind the pass
         started = time.perf_counter()
-        if trains_now:
+        if token_budget:
             with self.device.timing("scheduling"):
-                pieces = self.trainer.take_pass()
+                taken = self.trainer.take_pass(token_budget)
             with self.device.timing("train"):
-                self.trainer.run_pass(pieces)
+                self.trainer.run_pass(taken)
             # Steps are launched behind the pass at once, not after the wait.
-            self._run_quick()
-            self.device.wait() if samples else self.trainer.passes.wait_until_scored()
-            self._training_lead_s += (time.perf_counter() - started) / _TRAINING_TIMES
+            self._run_control()
+            self.device.wait() if samples else passes.wait_until_scored()
         elif samples:
             self.sampler.turn()
-            self._training_lead_s -= time.perf_counter() - started
-        if not (trains and samples):
-            self._training_lead_s = 0.0
+        self.schedule.spent(bool(token_budget), time.perf_counter() - started)
 
-    def _run_quick(self) -> None:
-        if self.trainer.lanes.has_quick:
+    def _run_control(self) -> None:
+        if self.trainer.lanes.has_control:
             with self.device.timing("steps"):
-                self.trainer.run_quick()
+                self.trainer.run_control()
 
-    def _sample(self, command: Sample, answer: Answer) -> None:
+    def _sample(self, request: Request, command: Sample) -> None:
         try:
             if command.epoch != self.epoch:
                 raise StaleEpochError(f"the sample was sent to epoch {command.epoch}, but this is epoch {self.epoch}")
             if self.peers.replica == 0:
-                self.sampler.submit(command, answer)
+                self.sampler.submit(request, command)
         except WarmloopError as error:
-            answer(Failure.of(error))
+            request.answer(Failure.of(error))
 
     def _usage(self) -> Usage:
         gpu, resident_bytes = self.device.is_gpu, psutil.Process().memory_info().rss
@@ -132,7 +147,7 @@ class Worker:
             resident=tuple(self.trainer.slots.resident),
             paged_out=self.trainer.slots.paged_out,
             versions=tuple(name for name, held in self.versions.held.items() if held.on_device or held.on_host),
-            sequences=sum(request.unfinished for request in self.sampler.requests.values()),
+            sequences=sum(group.unfinished for group in self.sampler.groups.values()),
             trained_tokens=self.trainer.trained_tokens,
             sampled_tokens=self.sampler.sampled_tokens,
             busy_s=dict(self.device.busy_s),

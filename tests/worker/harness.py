@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from peft import PeftModel
+from msgspec.structs import replace
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -15,8 +15,10 @@ from engine.records.launch import Launch, WorkerSettings
 from engine.records.sampling import Progress, Sample, SamplingParams
 from engine.records.training import LOSSES, AdamParams, Attach, Batch, ForwardBackward, OptimStep, Publish, Save
 from engine.records.weights import OPTIMIZER_STATE, AdapterSpec, Version
+from engine.worker.request import Request
 from engine.worker.worker import Worker
 from tests.tiny import VOCAB_SIZE
+from tests.worker.oracle import trained, with_adapter
 
 _names = itertools.count()
 
@@ -33,6 +35,13 @@ class Rig:
         self.base, self.folder, self.progress = model, folder, []
         self.worker = Worker(launch_for(model, folder, **settings))
 
+    def submit(self, *arrivals, users=None):
+        """One turn, after each pair of a command and its answer has come. Returns their ids."""
+        users = users or [""] * len(arrivals)
+        requests = [Request(next(_names), user, *arrival) for user, arrival in zip(users, arrivals, strict=True)]
+        self.worker.step(requests)
+        return [request.id for request in requests]
+
     def run(self, *commands):
         """Submits them together, and returns their outcomes."""
         outcomes, done = {}, threading.Semaphore(0)
@@ -47,7 +56,7 @@ class Rig:
 
             return answer
 
-        self.worker.step([(command, answer_for(index)) for index, command in enumerate(commands)])
+        self.submit(*((command, answer_for(index)) for index, command in enumerate(commands)))
         while self.worker.has_work:
             self.worker.step()
         assert all(done.acquire(timeout=120) for _ in commands)
@@ -86,8 +95,9 @@ class Rig:
     def oracle(self, tenant, spec, device="cpu"):
         """The tenant as it is now, loaded by PEFT or transformers from its checkpoint."""
         folder = self.save(tenant, "weights").folder
-        model = AutoModelForCausalLM.from_pretrained(self.base if spec.rank else folder, dtype=torch.float32)
-        return (PeftModel.from_pretrained(model, folder, is_trainable=True) if spec.rank else model).to(device).eval()
+        if not spec.rank:
+            return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device).eval()
+        return with_adapter(self.base, Path(folder), device).eval()
 
 
 def train(tenant, lengths, seed=0, loss="cross_entropy", width=1, forward_only=False, vocabulary=VOCAB_SIZE, **config):
@@ -106,6 +116,26 @@ def train(tenant, lengths, seed=0, loss="cross_entropy", width=1, forward_only=F
         {name: made[name].astype(np.float32) for name in LOSSES[loss].inputs},
     )
     return ForwardBackward(tenant, batch, loss, LOSSES[loss].defaults | config, forward_only)
+
+
+def with_tokens(command, sequences):
+    """The same request for other tokens, which have the same lengths."""
+    return replace(command, batch=replace(command.batch, tokens=np.concatenate(sequences, dtype=np.int32)))
+
+
+def branching(rng, prefix=64, vocabulary=256):
+    """A group's samples, a longer turn of one of them, that prompt alone, a repeat, and a stranger."""
+    prompt, *tails = (rng.integers(0, vocabulary, length) for length in (prefix, 40, 7, 19, 5, 11))
+    first = np.concatenate([prompt, tails[0]])
+    return [
+        first,
+        np.concatenate([prompt, tails[1]]),
+        tails[4],
+        np.concatenate([first, tails[2]]),
+        prompt,
+        first,
+        np.concatenate([prompt[:-9], tails[3]]),
+    ]
 
 
 def sample(version, prompt, tenant="sampler", max_tokens=8, seed=0, params=None, **options):
@@ -132,11 +162,6 @@ def backpropagate(oracle, command):
     logprobs = target_logprobs(oracle, command.batch)
     (-torch.from_numpy(command.batch.inputs["weights"]).to(oracle.device) * logprobs).sum().backward()
     return logprobs.detach().cpu()
-
-
-def trained(oracle):
-    """By the names in a checkpoint."""
-    return {name.replace(".default", ""): p for name, p in oracle.named_parameters() if p.requires_grad}
 
 
 def gradient_error(found, oracle):

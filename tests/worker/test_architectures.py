@@ -4,52 +4,44 @@ import numpy as np
 import pytest
 
 from engine.records.errors import StartupError
-from engine.worker.model.adapting import PACKABLE
-from engine.worker.warm_up import warm_up
+from engine.worker.model.families import FAMILIES
+from engine.worker.process.warm_up import warm_up
 from tests.tiny import save_tiny_model
-from tests.worker.harness import Rig, backpropagate, completion_logprobs, gradient_error, sample, train
-
-SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-LINEAR_ATTENTION = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-}
-PACKED = {
-    "llama": {"tie_word_embeddings": True, "attention_bias": True},
-    "mistral": {"sliding_window": 8},
-    "qwen2": {"use_sliding_window": True, **SLIDING},
-    "qwen3": {},
-    "qwen3_moe": EXPERTS,
-    "gemma": {},
-    "gemma3_text": SLIDING,
-}
-PLAIN = {
-    "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **SLIDING},
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **SLIDING},
-    "qwen3_5_text": LINEAR_ATTENTION,
-    "qwen3_5_moe_text": LINEAR_ATTENTION | EXPERTS | {"shared_expert_intermediate_size": 32},
-}
+from tests.worker.families import PACKED, PLAIN
+from tests.worker.harness import (
+    Rig,
+    backpropagate,
+    branching,
+    completion_logprobs,
+    gradient_error,
+    sample,
+    train,
+    with_tokens,
+)
 
 pytestmark = pytest.mark.slow
 
 
 def test_every_packed_architecture_is_tested():
-    assert set(PACKED) == PACKABLE
+    assert set(PACKED) == set(FAMILIES)
 
 
 @pytest.mark.parametrize("model_type", [*PACKED, *PLAIN])
 def test_training_and_sampling_match_peft(model_type, tmp_path):
     model = save_tiny_model(tmp_path / "model", model_type, **(PACKED | PLAIN)[model_type])
-    rig = Rig(model, tmp_path, micro_batch_tokens=64)
+    rig = Rig(model, tmp_path, micro_batch_tokens=256)
     warm_up(rig.worker)
-    assert rig.worker.model.packs == (model_type in PACKED)
-    tenants = [rig.tenant(rank=3), rig.tenant(rank=8, seed=1, train_attn=False, train_unembed=False)]
-    batches = [train(name, [21, 1, 12], seed=index) for index, (name, _) in enumerate(tenants)]
-    samples = [sample(rig.publish(*tenant), 40 + index, num_samples=2) for index, tenant in enumerate(tenants)]
+    assert (rig.worker.model.packed is not None) == (model_type in PACKED)
+    tenants = [
+        rig.tenant(rank=3, expert_layout="shared_outer"),
+        rig.tenant(rank=8, seed=1, train_attn=False, train_unembed=False),
+    ]
+    sequences = branching(np.random.default_rng(0))
+    batches = [
+        with_tokens(train(tenants[0][0], list(map(len, sequences))), sequences),
+        train(tenants[1][0], [21, 1, 12]),
+    ]
+    samples = [sample(rig.publish(*tenant), 60 + index, num_samples=2) for index, tenant in enumerate(tenants)]
 
     outcomes = rig.run(*batches, *samples)
 

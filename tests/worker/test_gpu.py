@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from engine.worker.warm_up import warm_up
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from engine.records.training import AdamParams, Detach, OptimStep
 from engine.records.wire import OpenTrainer
-from engine.worker.warm_up import warm_up
 from tests.worker.harness import Rig, backpropagate, completion_logprobs, gradient_error, sample, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]

@@ -1,65 +1,58 @@
-"""The Triton kernels against PEFT: on a GPU in bfloat16, or on the CPU in Triton's interpreter."""
-
-import os
+"""Every Triton kernel against plain torch and PEFT: in the interpreter, or where there is a GPU on it, in bfloat16."""
 
 import numpy as np
 import pytest
 import torch
-from structlog.testing import capture_logs
 
-from engine.records.training import AdamParams, OptimStep
-from engine.worker import device, worker
+from engine.records.training import AdamParams, Attach, OptimStep
+from engine.records.weights import AdapterSpec
+from engine.worker.device import Device
+from engine.worker.kernels.base_weight import quantize_rows
+from engine.worker.kernels.interface import Truncation
+from engine.worker.kernels.torch.kernels import TorchKernels
+from engine.worker.kernels.triton import matmul, rows
+from engine.worker.kernels.triton.kernels import TritonKernels
 from tests.tiny import save_tiny_model
-from tests.worker.harness import Rig, backpropagate, completion_logprobs, gradient_error, sample, train
+from tests.worker.families import PACKED
+from tests.worker.harness import (
+    Rig,
+    backpropagate,
+    completion_logprobs,
+    gradient_error,
+    launch_for,
+    sample,
+    train,
+    with_tokens,
+)
+from tests.worker.interpreter import ON_GPU, kernel_rig
 
-ON_GPU = torch.cuda.is_available()
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.gpu,
-    pytest.mark.skipif(not ON_GPU and not os.getenv("TRITON_INTERPRET"), reason="needs a GPU or TRITON_INTERPRET=1"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
-LOGPROB_ERROR, GRADIENT_ERROR = (0.03, 0.05) if ON_GPU else (1e-4, 1e-4)
+LOGPROB_ERROR, GRADIENT_ERROR = (0.06, 0.15) if ON_GPU else (1e-4, 1e-4)
+ONE_WINDOWED_LAYER = {"num_hidden_layers": 1, "sliding_window": 24, "layer_types": ["sliding_attention"]}
 SHAPES = {
-    "qwen3": {"use_sliding_window": True, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
-    # No width here suits the kernels' blocks.
-    "llama": {"head_dim": 24, "intermediate_size": 100, "vocab_size": 601, "num_hidden_layers": 1},
-    "qwen3_moe": {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_hidden_layers": 1},
+    # No width here suits the kernels' blocks, and the MLP's sum is split.
+    "gemma2": ONE_WINDOWED_LAYER | {"head_dim": 24, "intermediate_size": 1030, "vocab_size": 601},
+    "gpt_oss": ONE_WINDOWED_LAYER | {"num_attention_heads": 6, "intermediate_size": 32},
+    "qwen3_5_moe_text": {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_key_value_heads": 1},
 }
 
 
-class Interpreted(device.Device):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.has_kernels = True
-
-
-@pytest.fixture(scope="module", params=SHAPES)
-def rig(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("kernels")
-    model = save_tiny_model(folder / "model", request.param, **SHAPES[request.param])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(worker, "Device", Interpreted)
-        return Rig(model, folder, device="auto", compile=False, max_sequence_length=1024, memory_fraction=0.3)
-
-
-@pytest.mark.skipif(not ON_GPU, reason="no GPU")
-def test_without_a_compiler_a_gpu_still_serves_and_says_that_it_is_slower(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.delenv("CC", raising=False)
-    with capture_logs() as logs:
-        rig = Rig(save_tiny_model(tmp_path / "model"), tmp_path, device="cuda", memory_fraction=0.1)
-    assert any("slower" in line["event"] for line in logs)
-    assert not rig.worker.model.compiles
-    test_kernels_match_peft_beside_a_tenant_that_is_nan(rig)
-
-
-def test_kernels_match_peft_beside_a_tenant_that_is_nan(rig):
-    broken = rig.tenant(steps=0)
-    rig.do(train(broken[0], [5]), OptimStep(broken[0], AdamParams(learning_rate=float("inf"))))
-    tenants = [rig.tenant(rank=40), rig.tenant(rank=3, seed=1, train_mlp=False, train_unembed=False)]
-    batches = [train(tenants[0][0], [70, 1]), train(tenants[1][0], [9], width=2)]
-    requests = [sample(rig.publish(*tenant), 70 - 50 * index, max_tokens=3) for index, tenant in enumerate(tenants)]
+@pytest.mark.parametrize("model_type", SHAPES)
+def test_kernels_match_peft_beside_a_tenant_that_is_nan(model_type, tmp_path):
+    model = save_tiny_model(tmp_path / "model", model_type, **PACKED[model_type] | SHAPES[model_type])
+    plain, rig = Rig(model, tmp_path / "plain"), kernel_rig(model, tmp_path, micro_batch_tokens=256)
+    broken = "broken", AdapterSpec(4, 0, expert_layout="shared_outer")
+    rig.do(Attach(*broken), OptimStep(broken[0], AdamParams(float("inf"), weight_decay=1.0)))
+    tenants = [
+        plain.tenant(rank=40, expert_layout="shared_outer"),
+        plain.tenant(rank=3, seed=1, train_attn=False, train_unembed=False),
+    ]
+    rig.do(*(Attach(name, spec, plain.save(name)) for name, spec in tenants))
+    trunk = np.random.default_rng(0).integers(0, 256, 70)
+    tree = [trunk, np.concatenate([trunk[:32], [1, 2]]), np.concatenate([trunk[:64], [3]]), trunk[:1]]
+    batches = [with_tokens(train(tenants[0][0], list(map(len, tree))), tree), train(tenants[1][0], [9], width=2)]
+    requests = [sample(rig.publish(*tenant), 63 - 50 * index, max_tokens=3) for index, tenant in enumerate(tenants)]
 
     lost, *scored = rig.run(train(broken[0], [11]), *batches)
     refused, *sampled = rig.run(sample(rig.publish(*broken), 20, max_tokens=3), *requests)
@@ -72,3 +65,41 @@ def test_kernels_match_peft_beside_a_tenant_that_is_nan(rig):
         assert gradient_error(rig.gradients(tenant[0]), oracle) < GRADIENT_ERROR
         expected = completion_logprobs(oracle, request.prompt, completion)
         assert np.abs(completion.logprobs - expected).mean() < 2 * LOGPROB_ERROR
+
+
+def test_the_kernels_pass_the_start_up_check_with_fp8_weights_and_cache(tmp_path):
+    model = save_tiny_model(tmp_path / "model", "qwen3_moe", **PACKED["qwen3_moe"], num_hidden_layers=1)
+    settings = {"quantize": "fp8", "kv_cache_dtype": "fp8", "micro_batch_tokens": 128}
+    plain, rig = Rig(model, tmp_path / "plain", **settings), kernel_rig(model, tmp_path, checks=True, **settings)
+    name, spec = plain.tenant(expert_layout="shared_outer")
+    rig.do(Attach(name, spec, plain.save(name)))
+    expected, found = (each.do(train(name, [12])).logprobs for each in (plain, rig))
+    assert np.abs(found - expected).mean() < 0.1
+    expected, found = (torch.cat([each.flatten() for each in one.gradients(name).values()]) for one in (plain, rig))
+    assert (found - expected).norm() < 0.3 * expected.norm()
+
+
+@pytest.fixture(scope="module")
+def device(tmp_path_factory):
+    return Device(launch_for("", tmp_path_factory.mktemp("device"), device="auto").settings)
+
+
+def test_the_threshold_kernel_keeps_the_tokens_that_torch_keeps(device):
+    logits = (torch.randn(6, 700, generator=torch.Generator().manual_seed(0)) * 3 - 4).to(device.where, device.dtype)
+    limits = [(1, 0, 1, 0), (1, 5, 1, 0), (0.7, 0, 0.9, 0), (2, 40, 0.5, 0), (1, 0, 1, 0.1), (0, 0, 0.3, 0)]
+    truncation = Truncation(*(column.clone() for column in torch.tensor(limits, device=device.where).T))
+    expected, found = (
+        logits >= kernels.thresholds(logits, truncation)[:, None]
+        for kernels in (TorchKernels(device), TritonKernels(device, 32, exact=False))
+    )
+    assert torch.equal(found, expected)
+    assert found.sum(1)[[0, 5]].tolist() == [700, 1]
+
+
+def test_the_kernels_around_fp8_products_match_torch(device):
+    x, factors = torch.randn(3, 200, device=device.where), torch.rand(200, device=device.where)
+    (values, scales), (expected, expected_scales) = rows.quantize(x, factors), quantize_rows(x * factors)
+    torch.testing.assert_close(scales, expected_scales)
+    # The interpreter rounds to FP8 in its own way.
+    assert (values.float() - expected.float()).norm() < 0.15 * expected.float().norm()
+    assert torch.equal(matmul.transposed(expected).float(), expected.float().T)

@@ -14,7 +14,8 @@ from engine.checkpoint_files import fingerprint
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
-from engine.worker.model.loading import decoder_layers, load_model, load_tokenizer, random_model, weight_bytes
+from engine.worker.model.layer_stream import decoder_layers
+from engine.worker.model.loading import load_model, load_tokenizer, random_model, weight_bytes
 from tests import tiny
 
 TOKENS = torch.arange(3, 27)[None]

@@ -1,1 +1,1 @@
-"""Triton kernels. Imported only where there is a GPU and a compiler; each has a portable twin in `model/`."""
+"""The operations that layers are made of, in plain torch and in Triton, behind one interface."""

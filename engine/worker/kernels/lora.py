@@ -1,146 +1,163 @@
-"""The three products of LoRA over tiles of rows, each tile with its own adapter's address and rank.
+"""LoRA over a batch in which each segment of rows has its own adapter.
 
-A tile's row is (start, end), then (rank, address of the values, address of the gradient) for each section.
-A strip's row is as `Strip`. `low` is [tokens, parts, SPLITS, RANKS], where the splits are still to be summed.
+Segments are never mixed by a mask or a zero, so one tenant's NaN cannot reach another's rows. A backward pass adds to
+the tenants' gradients as a side effect, through the `LoraBatch` that its forward pass used.
 """
 
-import triton
-import triton.language as tl
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
-from engine.worker.model import routing
+import torch
+from torch import Tensor
+from torch.nn import functional
 
-RANK_BLOCK = tl.constexpr(routing.RANK_BLOCK)
-TILE_FIELDS = tl.constexpr(11)
+from engine.worker.batch.packed import Segment
+from engine.worker.kernels.autograd import Function
+from engine.worker.kernels.base_weight import BaseWeight
+from engine.worker.kernels.specs import Activation
+from engine.worker.layout import Section
 
-
-@triton.jit
-def _tile(tiles: tl.tensor, index: tl.tensor, section: tl.tensor, field: tl.constexpr) -> tuple:
-    row = tiles + 1 + index * TILE_FIELDS
-    own = row + 2 + section * 3
-    return tl.load(row), tl.load(row + 1), tl.load(own).to(tl.int32), tl.load(own + field)
-
-
-@triton.jit
-def _strip(strips: tl.tensor, part: tl.tensor, ALIGN: tl.constexpr) -> tuple:
-    # Stored in units of ALIGN, which is how the compiler learns that it may load vectors.
-    row = strips + part * 5
-    column, width = tl.load(row).to(tl.int32) * ALIGN, tl.load(row + 1).to(tl.int32) * ALIGN
-    return column, width, tl.load(row + 2) * ALIGN, tl.load(row + 3) * ALIGN, tl.load(row + 4).to(tl.int32) * ALIGN
+T = TypeVar("T")
+U = TypeVar("U")
 
 
-@triton.jit
-def _pointer(address: tl.tensor, dtype: tl.constexpr, ALIGN: tl.constexpr) -> tl.tensor:
-    pointer = address.to(tl.pointer_type(dtype))
-    if ALIGN > 1:
-        pointer = tl.multiple_of(pointer, 16)
-    return pointer
+class ColumnSlice(NamedTuple):
+    """A range of an activation's columns, and the columns of an adapter's [rank, stride] matrix that meet them."""
+
+    part: int  # which of the fused layers it belongs to
+    column: int
+    width: int
+    offset: int  # of the matrix in its section, in units of the rank
+    skip: int  # the matrix's columns before the slice
+    stride: int
+    expert_stride: int  # in units of the rank
 
 
-@triton.jit(do_not_specialize=["section", "parts"])
-def shrink(
-    wide: tl.tensor,
-    wide_stride: tl.tensor,
-    low: tl.tensor,
-    tiles: tl.tensor,
-    strips: tl.tensor,
-    section: tl.tensor,
-    parts: tl.tensor,
-    ALPHA: tl.constexpr,
-    RANKS: tl.constexpr,
-    ALIGN: tl.constexpr,
-    SPLITS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Grid: (parts * SPLITS, any number). Splitting the columns gives a decoding step enough programs."""
-    part, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
-    column, width, offset, skip, stride = _strip(strips, part, ALIGN)
-    share = tl.cdiv(width, COLUMNS * SPLITS) * COLUMNS
-    for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
-        start, end, rank, address = _tile(tiles, index, section, 1)
-        matrix = _pointer(address, wide.dtype.element_ty, ALIGN) + rank * offset + skip
-        rows = (start + tl.arange(0, ROWS))[:, None]
-        for first in range(0, rank, RANK_BLOCK):
-            ranks = (first + tl.arange(0, RANK_BLOCK))[None, :]
-            total = tl.zeros((ROWS, RANK_BLOCK), tl.float32)
-            for at in range(split * share, tl.minimum(split * share + share, width), COLUMNS):
-                columns = at + tl.arange(0, COLUMNS)
-                inside = columns < width
-                x = tl.load(wide + rows * wide_stride + column + columns[None, :], (rows < end) & inside[None, :], 0.0)
-                w = tl.load(matrix + ranks * stride + columns[:, None], (ranks < rank) & inside[:, None], 0.0)
-                total = tl.dot(x, w, total)
-            scaled = total * (ALPHA / rank.to(tl.float32))
-            tl.store(low + ((rows * parts + part) * SPLITS + split) * RANKS + ranks, scaled, rows < end)
+@dataclass(frozen=True, eq=False)
+class LoraFactor:
+    """The A or the B matrices of a fused layer. Every product with B is scaled by alpha / rank."""
+
+    section: Section
+    is_b: bool
+    width: int  # of the activation
+    slices: tuple[ColumnSlice, ...]  # in the order of their parts
+
+    @property
+    def has_experts(self) -> bool:
+        return self.slices[0].expert_stride > 0
+
+    @property
+    def parts(self) -> int:
+        return self.slices[-1].part + 1
 
 
-@triton.jit(do_not_specialize=["section", "parts"])
-def expand(
-    wide: tl.tensor,
-    wide_stride: tl.tensor,
-    low: tl.tensor,
-    tiles: tl.tensor,
-    strips: tl.tensor,
-    section: tl.tensor,
-    parts: tl.tensor,
-    RANKS: tl.constexpr,
-    ALIGN: tl.constexpr,
-    SPLITS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Grid: (blocks of the widest strip, parts or 1, any number). With 1, the parts share columns and are summed."""
-    summed = parts // tl.num_programs(1)
-    column, width, _offset, _skip, _stride = _strip(strips, tl.program_id(1), ALIGN)
-    columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    count = tl.where(tl.program_id(0) * COLUMNS < width, tl.load(tiles).to(tl.int32), 0)
-    for index in range(tl.program_id(2), count, tl.num_programs(2)):
-        start, end, rank, address = _tile(tiles, index, section, 1)
-        rows = (start + tl.arange(0, ROWS))[:, None]
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for part in range(tl.program_id(1), tl.program_id(1) + summed):
-            _, _, offset, skip, stride = _strip(strips, part, ALIGN)
-            matrix = _pointer(address, wide.dtype.element_ty, ALIGN) + rank * offset + skip
-            for first in tl.range(0, rank, RANK_BLOCK, num_stages=1):
-                ranks = first + tl.arange(0, RANK_BLOCK)
-                w = tl.load(
-                    matrix + ranks[:, None] * stride + columns, (ranks[:, None] < rank) & (columns < width), 0.0
-                )
-                splits = low + (rows * parts + part) * SPLITS * RANKS + ranks[None, :]
-                x = tl.load(splits, rows < end, 0.0).to(tl.float32)
-                for split in tl.static_range(1, SPLITS):
-                    x += tl.load(splits + split * RANKS, rows < end, 0.0).to(tl.float32)
-                total = tl.dot(x.to(w.dtype), w, total)
-        tl.store(wide + rows * wide_stride + column + columns, total, (rows < end) & (columns < width))
+class LoraBatch(ABC):
+    """`lora_hidden` is [rows, parts, at least the rank]: an activation times one factor."""
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = segments
+
+    @abstractmethod
+    def shrink(self, x: Tensor, factor: LoraFactor) -> Tensor:
+        """From [rows, factor.width] to `lora_hidden`."""
+
+    @abstractmethod
+    def expand(self, y: Tensor, lora_hidden: Tensor, factor: LoraFactor, residual: Tensor | None = None) -> Tensor:
+        """Add `lora_hidden` times the factor, and `residual`, to `y`, and return it."""
+
+    @abstractmethod
+    def accumulate(self, lora_hidden: Tensor, x: Tensor, factor: LoraFactor) -> None:
+        """Add `lora_hidden.T @ x` to the factor's gradient, for each segment that has one."""
+
+    def overlap(self, main: Callable[[], T], side: Callable[[], U]) -> tuple[T, U]:
+        """Run two operations that do not depend on each other."""
+        return main(), side()
+
+    # The rest are differentiable.
+
+    def project(self, x: Tensor, weight: BaseWeight | None, a: LoraFactor | None) -> tuple[Tensor, Tensor]:
+        """The base product and `lora_hidden`. Whichever is not asked for is empty."""
+        if torch.is_grad_enabled():
+            return _Project.apply(x.contiguous(), self, weight, a)  # type: ignore[no-any-return]
+        if weight is None or a is None:
+            return weight.product(x) if weight else x.new_empty(0), self.shrink(x, a) if a else x.new_empty(0)
+        return self.overlap(lambda: weight.product(x), lambda: self.shrink(x, a))
+
+    def add_update(self, y: Tensor, lora_hidden: Tensor, b: LoraFactor, residual: Tensor | None = None) -> Tensor:
+        """`expand`, which overwrites `y`."""
+        if not torch.is_grad_enabled():
+            return self.expand(y, lora_hidden, b, residual)
+        return _AddUpdate.apply(y, lora_hidden, residual, self, b)  # type: ignore[no-any-return]
+
+    def activate(
+        self,
+        gate_up: Tensor,
+        lora_hidden: Tensor,
+        factors: tuple[LoraFactor, LoraFactor],
+        activation: Activation,
+        row_scales: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The inside of a gated MLP: finish gate and up with their B, activate, and scale each row.
+
+        Also returns `lora_hidden` for the down projection's A, the second of `factors`, if that comes for free.
+        """
+        if activation.interleaved:
+            gate_up = torch.cat([gate_up[:, ::2], gate_up[:, 1::2]], 1)
+        gate, up = self.add_update(gate_up, lora_hidden, factors[0]).chunk(2, 1)
+        inner = gated(gate, up, activation)
+        return inner if row_scales is None else inner * row_scales[:, None].to(inner.dtype), None
 
 
-@triton.jit(do_not_specialize=["section", "parts"])
-def accumulate(
-    wide: tl.tensor,
-    wide_stride: tl.tensor,
-    low: tl.tensor,
-    tiles: tl.tensor,
-    strips: tl.tensor,
-    section: tl.tensor,
-    parts: tl.tensor,
-    RANKS: tl.constexpr,
-    ALIGN: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Grid: (blocks of the widest strip, parts, any number). A tile here is many times ROWS long."""
-    part = tl.program_id(1)
-    column, width, offset, skip, stride = _strip(strips, part, ALIGN)
-    columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    count = tl.where(tl.program_id(0) * COLUMNS < width, tl.load(tiles).to(tl.int32), 0)
-    for index in range(tl.program_id(2), count, tl.num_programs(2)):
-        start, end, rank, address = _tile(tiles, index, section, 2)
-        gradient = _pointer(address, tl.float32, ALIGN) + rank * offset + skip
-        for first in range(0, tl.where(address == 0, 0, rank), RANK_BLOCK):
-            ranks = (first + tl.arange(0, RANK_BLOCK))[:, None]
-            total = tl.zeros((RANK_BLOCK, COLUMNS), tl.float32)
-            for at in range(start, end, ROWS):
-                rows = at + tl.arange(0, ROWS)
-                x = tl.load(low + (rows[None, :] * parts + part) * RANKS + ranks, rows[None, :] < end, 0.0)
-                inside = (rows[:, None] < end) & (columns < width)
-                total = tl.dot(x, tl.load(wide + rows[:, None] * wide_stride + column + columns, inside, 0.0), total)
-            tl.atomic_add(gradient + ranks * stride + columns, total, (ranks < rank) & (columns < width), "relaxed")
+def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    match activation.kind:
+        case "silu":
+            return functional.silu(gate) * up
+        case "clamped_swiglu":
+            gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+            return gate * (gate * activation.alpha).sigmoid() * (up + 1)
+    return functional.gelu(gate, approximate="tanh" if activation.kind == "gelu_tanh" else "none") * up
+
+
+class _Project(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, lora: LoraBatch, weight: BaseWeight | None, a: LoraFactor | None
+    ) -> tuple[Tensor, Tensor]:
+        ctx.lora, ctx.weight, ctx.a = lora, weight, a
+        ctx.set_materialize_grads(False)
+        if a:
+            ctx.save_for_backward(x)
+        return lora.project(x, weight, a)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, d_hidden: Tensor) -> tuple[Tensor | None, ...]:
+        lora, weight, a = ctx.lora, ctx.weight, ctx.a
+        if a is None:
+            return weight.transposed_product(dy.contiguous()), None, None, None
+        (x,), d_hidden = ctx.saved_tensors, d_hidden.contiguous()
+        dx, _ = lora.overlap(
+            lambda: lora.expand(
+                weight.transposed_product(dy.contiguous()) if weight else torch.zeros_like(x), d_hidden, a
+            ),
+            lambda: lora.accumulate(d_hidden, x, a),
+        )
+        return dx, None, None, None
+
+
+class _AddUpdate(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, y: Tensor, lora_hidden: Tensor, residual: Tensor | None, lora: LoraBatch, b: LoraFactor
+    ) -> Tensor:
+        ctx.lora, ctx.b, ctx.has_residual = lora, b, residual is not None
+        ctx.save_for_backward(lora_hidden)
+        ctx.mark_dirty(y)
+        return lora.expand(y, lora_hidden, b, residual)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        lora, b, (lora_hidden,), dy = ctx.lora, ctx.b, ctx.saved_tensors, dy.contiguous()
+        d_hidden, _ = lora.overlap(lambda: lora.shrink(dy, b), lambda: lora.accumulate(lora_hidden, dy, b))
+        return dy, d_hidden, dy if ctx.has_residual else None, None, None

@@ -1,7 +1,7 @@
-"""Small integer tables that tell kernels what is in a pass. Each keeps one address, so a CUDA graph can read it.
+"""Small integer tables that tell kernels what is in a pass.
 
-A table of tiles is its number of rows, then the rows. A kernel's programs share the rows among them, so a launch
-whose grid was fixed in a graph serves any number of tenants and sequences.
+A counted table is its number of rows, then the rows. A kernel's programs share the rows among them, so a launch whose
+grid was fixed in a graph serves any number of tenants and sequences.
 """
 
 import numpy as np
@@ -10,22 +10,40 @@ from torch import Tensor
 
 from engine.records.base import Array
 from engine.worker.device import Device
+from engine.worker.kernels.interface import DoesNotFitGraphError
+
+_CAPACITY = 1 << 16
+_PAGES_CAPACITY = 1 << 21
 
 
-class Tables:
-    def __init__(self, device: Device, capacity: int) -> None:
-        self._device, self._capacity = device, capacity
+class FreshTables:
+    """Each is a new tensor, which lives as long as the pass's context."""
+
+    is_static = False
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def put(self, name: str, values: Array) -> Tensor:
+        return self._device.upload(np.ascontiguousarray(values, np.int64).ravel())
+
+
+class StaticTables:
+    is_static = True
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._buffers: dict[str, Tensor] = {}
         self._contents: dict[str, Array] = {}
 
-    def buffer(self, name: str) -> Tensor:
-        if name not in self._buffers:
-            self._buffers[name] = torch.zeros(self._capacity, dtype=torch.int64, device=self._device.where)
-        return self._buffers[name]
-
     def put(self, name: str, values: Array) -> Tensor:
         """Takes effect after the work launched so far. Between decoding steps most tables stay as they are."""
-        buffer = self.buffer(name)
+        if name not in self._buffers:
+            capacity = _PAGES_CAPACITY if name == "pages" else _CAPACITY
+            self._buffers[name] = torch.zeros(capacity, dtype=torch.int64, device=self._device.where)
+        buffer, values = self._buffers[name], np.ascontiguousarray(values, np.int64).ravel()
+        if len(values) > len(buffer):
+            raise DoesNotFitGraphError
         if name not in self._contents or not np.array_equal(self._contents[name], values):
             host = torch.from_numpy(values)
             buffer[: len(values)].copy_(host.pin_memory() if buffer.is_cuda else host, non_blocking=True)
@@ -40,5 +58,5 @@ def cut(lengths: Array, size: int) -> tuple[Array, Array]:
     return runs, (np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]) * size
 
 
-def counted(rows: Array) -> Array:
-    return np.concatenate([[len(rows)], rows.ravel()], dtype=np.int64)
+def counted(*columns: Array) -> Array:
+    return np.concatenate([[len(columns[0])], np.stack(columns, 1).ravel()], dtype=np.int64)

@@ -1,19 +1,15 @@
-"""Reads the base model with transformers, and puts it, or this rank's shard of it, on the device.
+"""Reads the base model with transformers, and puts it on the device.
 
 Whatever the checkpoint's quantization, the model has ordinary weights. Each tensor goes from its memory-mapped file to
 the device, and is dequantized or stacked there.
 """
 
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from engine.checkpoint_files import check_quantization, fingerprint
@@ -23,37 +19,36 @@ from engine.worker.device import Device
 from engine.worker.model.layer_stream import LayerStream, decoder_layers
 from engine.worker.model.random_weights import randomize
 
-__all__ = ["decoder_layers", "load_model", "load_tokenizer", "random_model", "weight_bytes"]
-
-_STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
-
 
 def weight_bytes(settings: WorkerSettings, device: Device) -> int:
     """On each device, known before anything large is read."""
-    skeleton = _skeleton(_read_config(settings), device)
+    skeleton, size = load_skeleton(settings, device)[0], device.dtype.itemsize
     total = sum(parameter.numel() for parameter in skeleton.parameters())
-    sharded = sum(parameter.numel() for parameter in decoder_layers(skeleton).parameters())
-    return int(total - sharded + sharded // settings.tensor_parallel_size) * device.dtype.itemsize
+    matrices = sum(parameter.numel() for parameter in decoder_layers(skeleton).parameters() if parameter.dim() > 1)
+    return int(
+        (total - matrices) * size + matrices * (1 if settings.quantize else size) // settings.tensor_parallel_size
+    )
+
+
+def load_skeleton(settings: WorkerSettings, device: Device) -> tuple[Any, Any]:
+    """The model's shapes without its weights, and its config as published."""
+    config = _read_config(settings)
+    return _skeleton(config, device), config
 
 
 def load_model(
     settings: WorkerSettings,
     device: Device,
-    mesh: DeviceMesh | None,
     convert_layer: Callable[[int, nn.Module], None] | None = None,
 ) -> Any:
-    """`convert_layer(index, layer)` may change each decoder layer in place, once it is on the device and sharded.
+    """`convert_layer(index, layer)` may change each decoder layer in place, once it is on the device.
 
     It is called before the next layer is read, so the unconverted model never has to fit.
     """
     config = _read_config(settings)
-    if mesh:
-        _check_divisible(config.get_text_config(), mesh.size())
 
     def finish(index: int, layer: nn.Module) -> None:
         _cast_dequantized(layer, config, device.dtype)
-        if mesh:
-            _shard(layer, f"layers.{index}", config.get_text_config().base_model_tp_plan or {}, mesh)
         if convert_layer:
             convert_layer(index, layer.requires_grad_(False))
 
@@ -61,7 +56,7 @@ def load_model(
     if settings.random_weights:
         model = _skeleton(config, device)
         randomize(model, device.where, stream)
-    elif mesh or convert_layer:
+    elif convert_layer:
         with stream.watching():
             model = _read_weights(settings, config, device)
     else:
@@ -135,22 +130,3 @@ def _cast_dequantized(module: nn.Module, config: Any, dtype: torch.dtype) -> Non
     if getattr(config, "quantization_config", None):
         for parameter in module.parameters():
             parameter.data = parameter.data.to(dtype)
-
-
-def _check_divisible(config: Any, ranks: int) -> None:
-    sizes = {name: getattr(config, name, None) for name in ("num_key_value_heads", "intermediate_size")}
-    for name, size in sizes.items():
-        if size and size % ranks:
-            raise StartupError(f"--tensor-parallel-size {ranks} must divide the model's {name}, which is {size}")
-
-
-def _shard(layer: nn.Module, path: str, plan: dict[str, str], mesh: DeviceMesh) -> None:
-    """Split the linear layers as the model's own plan says. Each is left holding its local shard."""
-    for name, linear in layer.named_modules(prefix=path):
-        styles = [style for pattern, style in plan.items() if fnmatchcase(name, pattern)]
-        if not isinstance(linear, nn.Linear) or not styles or styles[0] not in _STYLES:
-            continue
-        parallelize_module(linear, mesh, _STYLES[styles[0]](), src_data_rank=None)
-        for key, parameter in list(linear.named_parameters()):
-            assert isinstance(parameter, DTensor)
-            setattr(linear, key, nn.Parameter(parameter.to_local().detach().clone()))

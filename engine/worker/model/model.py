@@ -1,79 +1,83 @@
 """The base model as the trainer and the sampler see it. Its own weights are never written to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import structlog
-import torch
-from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
+from torch import Tensor, nn
 
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
+from engine.worker.batch.packed import CHUNK_TOKENS, PAGE_TOKENS, PackedBatch
 from engine.worker.device import Device
-from engine.worker.model import current
-from engine.worker.model.adapting import adapt_layers, add_head, why_unpackable
-from engine.worker.model.attention import IMPLEMENTATION
-from engine.worker.model.body import Body, Forward, PackedBody, PlainBody, Stack
-from engine.worker.model.graphs import GraphedBody
-from engine.worker.model.head import Head
-from engine.worker.model.layout import Layout, Weights
-from engine.worker.model.loading import load_model
-from engine.worker.model.operations import Operations, PortableOperations
-from engine.worker.model.pack import Mode, Pack, Segment
+from engine.worker.kernels.base_weight import FP8
+from engine.worker.kernels.interface import Kernels
+from engine.worker.kernels.torch.kernels import TorchKernels
+from engine.worker.layers.builder import Builder
+from engine.worker.layers.decoder_layer import DecoderLayer
+from engine.worker.layers.head import Head
+from engine.worker.layers.sharding import Shard
+from engine.worker.layout import Weights
+from engine.worker.model.decoder import KEEP_ALL, Decoder, Forward, PackedDecoder, Recompute
+from engine.worker.model.families import FAMILIES, build_layer, why_unpackable
+from engine.worker.model.graphs import GraphedDecoder
+from engine.worker.model.loading import load_model, load_skeleton
+from engine.worker.model.numerics import choose_numerics
+from engine.worker.model.plain import PlainDecoder
+from engine.worker.model.targets import build_layout
 
 log = structlog.get_logger()
 
-_PROBE_TOKENS = 24
-_PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.3}  # mean error of a logprob
-
 
 class Model:
-    def __init__(self, settings: WorkerSettings, device: Device, mesh: DeviceMesh | None = None) -> None:
-        self.name, self.device = settings.base_model, device
-        self.module = load_model(settings, device, mesh)
-        self.config = self.module.config.get_text_config()
-        self.shards = mesh.size() if mesh else 1
-        self.layout = Layout(dict(self.module.named_parameters()))
-        self._sites = adapt_layers(self.module, self.layout, settings.max_lora_rank, mesh.get_group() if mesh else None)
-        self.has_experts = any(target.parameter for target in self.layout.targets)
-        self.config._experts_implementation = IMPLEMENTATION
+    def __init__(self, settings: WorkerSettings, device: Device, shard: Shard) -> None:
+        self.name, self.settings, self.device, self.shard = settings.base_model, settings, device, shard
+        skeleton, published = load_skeleton(settings, device)
+        self.config = skeleton.config.get_text_config()
+        if unpackable := why_unpackable(self.config):
+            _refuse_unless_plain(settings, self.config.model_type, unpackable)
+        self.has_kernels = device.has_kernels and not unpackable and _suits_kernels(self.config)
+        self.is_exact = choose_numerics(settings, self.has_kernels, unpackable)
+        self.is_quantized = settings.quantize is not None
+        self.kernels = _triton(settings, device, self.is_exact) if self.has_kernels else TorchKernels(device)
+        self.layout = build_layout(skeleton, published, shares_outer=not unpackable)
+        self.cache_dtype = FP8 if settings.kv_cache_dtype == "fp8" else device.dtype
+        self.emptied: dict[Tensor, Callable[[], Tensor]] = {}  # transformers' parameters, and how to rebuild them
 
-        unpackable = why_unpackable(self.config)
-        self.packs = unpackable is None
+        self.packed: PackedDecoder | None = None
+        self.graphs: GraphedDecoder | None = None
         if unpackable:
-            log.warning("serving one sequence at a time on the plain transformers path, which is slow", why=unpackable)
-        if mesh and (unpackable or self.has_experts):
-            raise StartupError(f"--tensor-parallel-size does not support {self.config.model_type}: leave it at 1")
-        fast = self.packs and device.has_kernels
-        self.operations = _kernels(settings, device) if fast else PortableOperations(device, settings.max_lora_rank)
-        cap = getattr(self.config, "final_logit_softcapping", None)
-        self.head = Head(self.module.get_output_embeddings(), add_head(self.module, self.layout), cap, self.operations)
+            self.module = load_model(settings, device)
+            self._decoder: Decoder = PlainDecoder(self.module, self.layout)
+        else:
+            layers: dict[int, DecoderLayer] = {}
+            self.module = load_model(settings, device, lambda at, layer: layers.update({at: self._build(at, layer)}))
+            decoder, ordered = self.module.get_decoder(), [layers[index] for index in sorted(layers)]
+            norm = self._builder(decoder, "").norm(decoder.norm)
+            self._decoder = self.packed = PackedDecoder(decoder, ordered, norm, self.kernels, device)
+            if self.has_kernels and settings.compile and device.has_graphs and not shard.group:
+                self._decoder = self.graphs = GraphedDecoder(self.packed, device, self.config.hidden_size)
+        self.layout.parameters = dict(self.module.named_parameters())
+        softcap = getattr(self.config, "final_logit_softcapping", None) or 0.0
+        self.head = Head(self.module.get_output_embeddings(), self.layout.targets[-1], softcap, self.kernels)
 
-        expected = self._probe_alone(settings.max_lora_rank)
-        stack = Stack(self.module.get_decoder())
-        self.body: Body = self._pack(stack) if self.packs else PlainBody(stack, self.operations)
-        self.graphs: GraphedBody | None = None
-        self._check_against(expected)
-        self.compiles = fast and settings.compile and not self.has_experts
-        if self.compiles:
-            stack.compile_layers()
-        # Experts are counted on the host, and collectives are not captured.
-        if self.compiles and device.is_gpu and not mesh:
-            self.graphs = GraphedBody(PackedBody(stack, self.operations))
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self.packed and self.packed.recurrent)
 
-    def forward(self, pack: Pack, recompute: bool = False) -> Forward:
-        """Call it, and the head, inside `wearing(pack.full_weights)`."""
-        current.sites, current.route = self._sites, self.operations.route
-        for site in self._sites:
-            site.unclaimed.clear()  # a pass that ran out of memory may have left some
-        return (self.graphs or self.body).forward(pack, recompute)
+    @property
+    def sharing_tokens(self) -> int:
+        """Sequences share a prefix in whole multiples of this."""
+        return CHUNK_TOKENS if self.is_recurrent else PAGE_TOKENS
+
+    def forward(self, batch: PackedBatch, recompute: Recompute = KEEP_ALL) -> Forward:
+        """Call it, and the head, inside `use_full_weights(batch.full_weights)`."""
+        return self._decoder.forward(batch, recompute)
 
     @contextmanager
-    def wearing(self, full: Weights | None) -> Iterator[None]:
+    def use_full_weights(self, full: Weights | None) -> Iterator[None]:
         """Stand a fully fine-tuned model in for the base. Gradients go to its float32 buffer as they are made."""
         if full is None:
             yield
@@ -84,56 +88,49 @@ class Model:
             parameters[name].data = values
         for name, total in self.layout.parameter_views(full.gradient) if full.gradient is not None else ():
             hooks.append(parameters[name].requires_grad_().register_post_accumulate_grad_hook(partial(_collect, total)))
-        for site in self._sites:
-            site.bypassed = True
         try:
             yield
         finally:
-            for site in self._sites:
-                site.bypassed = False
             for hook in hooks:
                 hook.remove()
             for name, parameter in parameters.items():
                 parameter.requires_grad_(False).data, parameter.grad = base[name], None
 
-    def _pack(self, stack: Stack) -> PackedBody:
-        self.config._attn_implementation = IMPLEMENTATION
-        for index, layer in enumerate(stack.decoder.layers):
-            # A tensor for the same reason as a site's index.
-            layer.self_attn.layer, layer.self_attn.attend = torch.tensor(index, device="cpu"), self.operations.attend
-        return PackedBody(stack, self.operations)
+    def _build(self, index: int, module: nn.Module) -> DecoderLayer:
+        return build_layer(module, index, self.config, self.cache_dtype, self._builder(module, f".layers.{index}."))
 
-    def _probe(self) -> Tensor:
-        """[2 sequences, tokens]"""
-        tokens = np.random.default_rng(0).integers(0, self.config.vocab_size, (2, _PROBE_TOKENS))
-        return self.device.upload(tokens)
-
-    @torch.no_grad()
-    def _probe_alone(self, max_rank: int) -> Tensor:
-        """Logprobs by the model's own attention and head."""
-        route = PortableOperations(self.device, max_rank).route
-        current.sites, current.route, current.routing = self._sites, route, route([Segment(0, _PROBE_TOKENS, None)])
-        logits = [self.module(input_ids=tokens[None], use_cache=False).logits[0] for tokens in self._probe()]
-        return torch.cat(logits).float().log_softmax(1)
-
-    def _check_against(self, expected: Tensor) -> None:
-        found = []
-        for tokens in self._probe().split(2 if self.packs else 1):
-            lengths, segments = np.full(len(tokens), _PROBE_TOKENS), [Segment(0, tokens.numel(), None)]
-            hidden, _ = self.forward(Pack(Mode.SCORE, tokens.flatten(), lengths, lengths * 0, segments))
-            logits = self.head.logits(hidden, segments)
-            found.append(logits.values - logits.normalizers[:, None])
-        error = float((torch.cat(found) - expected).abs().mean())
-        if not error < _PROBE_TOLERANCE[self.device.dtype]:
-            raise StartupError(
-                f"{self.config.model_type} is not supported: its logprobs here differ from transformers' by {error:.2g}"
-            )
+    def _builder(self, module: nn.Module, path: str) -> Builder:
+        targets = {each.name.partition(path)[2]: each for each in self.layout.targets if path and path in each.name}
+        names, offset = (
+            {child: name for name, child in module.named_modules()},
+            FAMILIES[self.config.model_type].norm_offset,
+        )
+        return Builder(self.kernels, self.shard, self.is_quantized, offset, targets, names, self.emptied)
 
 
-def _kernels(settings: WorkerSettings, device: Device) -> Operations:
-    from engine.worker.kernels.operations import KernelOperations  # imports Triton
+def _refuse_unless_plain(settings: WorkerSettings, model_type: str, why: str) -> None:
+    asked = {
+        "--tensor-parallel-size": settings.tensor_parallel_size > 1,
+        "--quantize": settings.quantize,
+        "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
+    }
+    if flag := next((flag for flag, is_given in asked.items() if is_given), None):
+        raise StartupError(f"{flag} does not support {model_type}, since {why}: leave it out")
+    log.warning("serving one sequence at a time on the plain transformers path, which is slow", why=why)
 
-    return KernelOperations(settings, device)
+
+def _suits_kernels(config: Any) -> bool:
+    sizes = {getattr(config, f"linear_{kind}_head_dim", 16) for kind in ("key", "value")}
+    if len(sizes) > 1 or sizes - {16, 32, 64, 128}:
+        log.warning("serving without GPU kernels, which is several times slower", why=f"recurrent heads of {sizes}")
+        return False
+    return True
+
+
+def _triton(settings: WorkerSettings, device: Device, exact: bool) -> Kernels:
+    from engine.worker.kernels.triton.kernels import TritonKernels  # a CPU may have no Triton
+
+    return TritonKernels(device, settings.max_lora_rank, exact)
 
 
 def _collect(total: Tensor, parameter: Any) -> None:

@@ -14,17 +14,19 @@ import torch
 
 from engine.records.errors import Failure, ServerError, UserError, WarmloopError
 from engine.records.sampling import Progress, Sample, Samples
-from engine.worker.memory import Plan
+from engine.worker.batch.packed import PAGE_TOKENS
+from engine.worker.memory.pages import page_keys
+from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model
-from engine.worker.model.pack import PAGE_TOKENS
+from engine.worker.request import Request
 from engine.worker.sampling import scoring
 from engine.worker.sampling.batcher import Batcher
-from engine.worker.sampling.pages import page_keys
+from engine.worker.sampling.prefixes import Prefixes
 from engine.worker.sampling.runner import Burst, Runner
-from engine.worker.sampling.sequences import Request, Sequence
+from engine.worker.sampling.sequences import Group, Sequence
 from engine.worker.sampling.stops import Stops
-from engine.worker.sampling.versions import Versions
-from engine.worker.tasks import Answer
+from engine.worker.schedule import Schedule
+from engine.worker.weights.versions import Versions
 
 T = TypeVar("T")
 
@@ -35,33 +37,40 @@ _BASE_SERIAL = -1
 
 class Sampler:
     def __init__(
-        self, model: Model, plan: Plan, versions: Versions, stops: Stops, free_memory: Callable[[], None]
+        self,
+        model: Model,
+        plan: Plan,
+        schedule: Schedule,
+        prefixes: Prefixes,
+        versions: Versions,
+        stops: Stops,
+        free_memory: Callable[[], None],
     ) -> None:
         self._model, self._plan, self._versions, self._stops = model, plan, versions, stops
-        self._free_memory = free_memory
-        self.runner = Runner(model, plan)
-        self.batcher = Batcher(plan, versions, model.packs, self._fail)
-        self.requests: dict[Answer, Request] = {}
+        self._prefixes, self._free_memory = prefixes, free_memory
+        self.runner = Runner(model, prefixes.cache)
+        self.batcher = Batcher(plan, schedule, prefixes, versions, self._fail)
+        self.groups: dict[int, Group] = {}
         self.sampled_tokens = 0
         self._unread: list[Burst] = []
         self._short_of_memory = False
 
-    def submit(self, command: Sample, answer: Answer) -> None:
+    def submit(self, request: Request, command: Sample) -> None:
         stop_tokens = self._stops.tokens_for(command.params)
         if len(command.prompt) > self._capacity:
             raise UserError(
                 f"the prompt has {len(command.prompt)} tokens, but the sampler's memory holds {self._capacity}"
             )
         held = self._versions.acquire(command.tenant, command.version) if command.version else None
-        keys = page_keys(held.serial if held else _BASE_SERIAL, command.prompt) if self._model.packs else []
-        request = self.requests[answer] = Request(command, answer, held, keys, stop_tokens)
-        request.sequences = [Sequence(request, index) for index in range(command.num_samples)]
-        request.unfinished = command.num_samples
-        self.batcher.add(request)
+        keys = page_keys(held.serial if held else _BASE_SERIAL, command.prompt) if self._model.packed else []
+        group = self.groups[request.id] = Group(request, command, held, keys, stop_tokens)
+        group.sequences = [Sequence(group, index) for index in range(command.num_samples)]
+        group.unfinished = command.num_samples
+        self.batcher.add(group)
 
-    def cancel(self, answer: Answer) -> None:
-        if request := self.requests.get(answer):
-            self._fail(request, UserError("the request was cancelled"))
+    def cancel(self, request_id: int) -> None:
+        if group := self.groups.get(request_id):
+            self._fail(group, UserError("the request was cancelled"))
 
     def turn(self) -> None:
         try:
@@ -69,17 +78,17 @@ class Sampler:
             self._short_of_memory = False
             return
         except torch.OutOfMemoryError:
-            if self._model.shards > 1:
+            if self._model.shard.group:
                 raise  # the other shards are waiting in a collective
         log.warning("out of memory while sampling", sequences=len(self.batcher.admitted))
         admitted = list(self.batcher.admitted)
         # Pages may be named and not yet written.
         for sequence in reversed(admitted):
             self.batcher.preempt(sequence)
-        self.batcher.pages.forget()
+        self._prefixes.forget()
         self._free_memory()
         if self._short_of_memory and admitted:
-            self._fail(admitted[-1].request, ServerError("the server ran out of memory for this request"))
+            self._fail(admitted[-1].group, ServerError("the server ran out of memory for this request"))
         self._short_of_memory = True
 
     def catch_up(self) -> None:
@@ -92,18 +101,18 @@ class Sampler:
     @property
     def _capacity(self) -> int:
         """A sequence up to this long, alone in the cache, has room for an unread burst and the next."""
-        return self.batcher.pages.total * PAGE_TOKENS - 2 * self._plan.burst_steps
+        return self._prefixes.cache.most_pages * PAGE_TOKENS - 2 * self._plan.burst_steps
 
     def _turn(self) -> None:
-        timing = self._model.device.timing
-        with timing("scheduling"):
-            prefill = self.batcher.take_prefill()
-            prefills = _by_pass(prefill.stretches, lambda stretch: stretch.sequence)
-        with timing("prefill"):
-            for stretches in prefills:
-                self.runner.prefill(stretches)
-            if prefill.copies:
-                self.runner.copy_pages(prefill.copies)
+        timing, room = self._model.device.timing, self._plan.micro_batch_tokens
+        while room:
+            with timing("scheduling"):
+                prefill = self.batcher.take_prefill(room)
+            with timing("prefill"):
+                for chunks in _by_pass(prefill.chunks, lambda chunk: chunk.sequence):
+                    self.runner.prefill(chunks)
+                self._prefixes.finish_pass(prefill.followers)
+            room = room - sum(end - start for _, start, end in prefill.chunks) if prefill.has_sequel else 0
         with timing("scheduling"):
             ready, steps = self.batcher.take_decode()
             decodes = _by_pass(ready, lambda sequence: sequence)
@@ -113,16 +122,16 @@ class Sampler:
             self._unread = launched
             for sequence in ready:
                 sequence.ahead = steps if sequence in self.batcher.admitted else 0
-            if not self._plan.runs_ahead or any(sequence.request.is_penalised for sequence in ready):
+            if not self._plan.runs_ahead or any(sequence.group.is_penalised for sequence in ready):
                 self.catch_up()
 
     def _extend(self, burst: Burst) -> None:
         all_tokens, all_logprobs = burst.tokens.numpy(), burst.logprobs.numpy()
         tokens, logprobs = all_tokens[..., 0].tolist(), all_logprobs[..., 0].tolist()
         for row, sequence in enumerate(burst.sequences):
-            request = sequence.request
+            group = sequence.group
             if sequence.ahead and math.isnan(logprobs[row][0]):
-                self._fail(request, UserError("these weights give logits that are not finite: the run has diverged"))
+                self._fail(group, UserError("these weights give logits that are not finite: the run has diverged"))
             if not sequence.ahead:
                 continue
             had, new = len(sequence.tokens), tokens[row][: sequence.remaining]
@@ -130,47 +139,48 @@ class Sampler:
             kept = stop or len(new)
             sequence.tokens += new[:kept]
             sequence.logprobs += logprobs[row][:kept]
-            if top := request.command.top_logprobs:
+            if top := group.command.top_logprobs:
                 cells = row, slice(kept), slice(1, top + 1)
                 sequence.top += zip(all_tokens[cells].copy(), all_logprobs[cells].copy(), strict=True)
             sequence.cached, sequence.ahead = sequence.cached + kept, 0
             self.sampled_tokens += kept
             if stop or not sequence.remaining or len(sequence) > self._capacity:
                 sequence.stop_reason = "stop" if stop else "length"
-            if request.command.stream:
-                request.answer(Progress(sequence.index, sequence.completion(had)))
+            if group.command.stream:
+                group.request.answer(Progress(sequence.index, sequence.completion(had)))
             if sequence.stop_reason:
                 self._finish(sequence)
 
     def _finish(self, sequence: Sequence) -> None:
-        request = sequence.request
+        group = sequence.group
         self.batcher.retire(sequence)
-        request.unfinished -= 1
-        if not request.unfinished:
-            completions = tuple(sequence.completion() for sequence in request.sequences)
-            scores = scoring.join(request.command, request.scores)
-            self._close(request, Samples(completions, scores, request.cached_tokens or 0))
+        self.batcher.lengths.record(sequence)
+        group.unfinished -= 1
+        if not group.unfinished:
+            completions = tuple(sequence.completion() for sequence in group.sequences)
+            scores = scoring.join(group.command, group.scores)
+            self._close(group, Samples(completions, scores, group.cached_tokens or 0))
 
-    def _fail(self, request: Request, error: WarmloopError) -> None:
-        for sequence in request.sequences:
+    def _fail(self, group: Group, error: WarmloopError) -> None:
+        for sequence in group.sequences:
             if sequence in self.batcher.admitted:
                 self.batcher.retire(sequence)
-        request.unfinished = 0
-        self._close(request, Failure.of(error))
+        group.unfinished = 0
+        self._close(group, Failure.of(error))
 
-    def _close(self, request: Request, outcome: Samples | Failure) -> None:
-        del self.requests[request.answer]
-        request.sequences = []  # they point back at it, and a cycle would wait for the collector
-        if request.held:
-            self._versions.finish(request.held)
-        request.answer(outcome)
+    def _close(self, group: Group, outcome: Samples | Failure) -> None:
+        del self.groups[group.request.id]
+        group.sequences = []  # they point back at it, and a cycle would wait for the collector
+        if group.held:
+            self._versions.finish(group.held)
+        group.request.answer(outcome)
 
 
 def _by_pass(items: Iterable[T], sequence_of: Callable[[T], Sequence]) -> list[list[T]]:
     """Each version's sequences side by side, in their order. A fully fine-tuned version needs a pass of its own."""
 
     def place(item: T) -> tuple[int, int]:
-        held = sequence_of(item).request.held
+        held = sequence_of(item).group.held
         if held is None:
             return _BASE_SERIAL, _BASE_SERIAL
         return (held.serial if held.version.spec.rank == 0 else _BASE_SERIAL), held.serial

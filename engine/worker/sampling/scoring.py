@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.records.base import Array
 from engine.records.sampling import Candidates, PromptScores, Sample, SamplingParams
 from engine.worker import noise
-from engine.worker.model.head import Logits
+from engine.worker.layers.head import Logits
 from engine.worker.model.model import Model
 from engine.worker.sampling.choice import Chooser
 

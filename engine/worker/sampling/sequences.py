@@ -4,20 +4,23 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+from torch import Tensor
 
 from engine.records.base import Array
 from engine.records.sampling import Candidates, Completion, PromptScores, Sample
 from engine.worker import noise
-from engine.worker.model.layout import Weights
-from engine.worker.sampling.pages import Key
-from engine.worker.sampling.versions import Held
-from engine.worker.tasks import Answer
+from engine.worker.layout import Weights
+from engine.worker.memory.pages import Key
+from engine.worker.request import Request
+from engine.worker.weights.versions import Held
 
 
 @dataclass(eq=False)
-class Request:
+class Group:
+    """The samples of one request."""
+
+    request: Request
     command: Sample
-    answer: Answer
     held: Held | None
     keys: list[Key]
     stop_tokens: frozenset[int]
@@ -45,9 +48,9 @@ class Request:
 
 
 class Sequence:
-    def __init__(self, request: Request, index: int) -> None:
-        self.request, self.index = request, index
-        self.key = noise.key_of("sample", request.command.params.seed, index)
+    def __init__(self, group: Group, index: int) -> None:
+        self.group, self.index = group, index
+        self.key = noise.key_of("sample", group.command.params.seed, index)
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.top: list[tuple[Array, Array]] = []
@@ -55,21 +58,23 @@ class Sequence:
         self.pages: list[int] = []
         self.cached = 0  # positions
         self.ahead = 0  # further positions, in a burst that has not been read yet
+        self.fork = 0  # a position at which to take a snapshot of the recurrent state
+        self.state: Tensor | None = None
         self.private: dict[str, Any] = {}
 
     def __len__(self) -> int:
-        return len(self.request.command.prompt) + len(self.tokens)
+        return len(self.group.command.prompt) + len(self.tokens)
 
     @property
     def last_token(self) -> int:
-        return self.tokens[-1] if self.tokens else int(self.request.command.prompt[-1])
+        return self.tokens[-1] if self.tokens else int(self.group.command.prompt[-1])
 
     @property
     def remaining(self) -> int:
-        return self.request.command.params.max_tokens - len(self.tokens)
+        return self.group.command.params.max_tokens - len(self.tokens)
 
     def all_tokens(self) -> Array:
-        return np.concatenate([self.request.command.prompt, np.array(self.tokens, np.int64)])
+        return np.concatenate([self.group.command.prompt, np.array(self.tokens, np.int64)])
 
     def completion(self, start: int = 0) -> Completion:
         top = None

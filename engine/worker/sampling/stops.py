@@ -24,11 +24,11 @@ class Stops:
 
     def first_stop(self, sequence: Sequence, new: list[int]) -> int | None:
         """How many of the new tokens to keep, if one of them stops the sequence."""
-        request, kept = sequence.request, None
-        if not request.stop_tokens.isdisjoint(new):
-            kept = next(count for count, token in enumerate(new, 1) if token in request.stop_tokens)
+        group, kept = sequence.group, None
+        if not group.stop_tokens.isdisjoint(new):
+            kept = next(count for count, token in enumerate(new, 1) if token in group.stop_tokens)
             new = new[:kept]
-        if strings := request.command.params.stop_strings:
+        if strings := group.command.params.stop_strings:
             # A token has at least one byte, so a match that ends in a new token starts within this window.
             window = sequence.tokens[-max(len(string.encode()) for string in strings) - _MARGIN :]
             if self._contains(window + new, strings):

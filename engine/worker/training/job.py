@@ -1,4 +1,4 @@
-"""A `ForwardBackward` on its way through one or more shared passes, a whole sequence at a time."""
+"""A `ForwardBackward` on its way through one or more passes."""
 
 from typing import NamedTuple
 
@@ -7,23 +7,26 @@ import torch
 
 from engine.records.base import Array
 from engine.records.training import ForwardBackward, Logprobs
-from engine.worker.tasks import Answer
+from engine.worker.request import Request
 from engine.worker.training.losses import BY_SEQUENCE, FUNCTIONS
 
 
 class Job:
-    def __init__(self, command: ForwardBackward, answer: Answer) -> None:
-        self.command, self.answer = command, answer
+    def __init__(self, request: Request, command: ForwardBackward) -> None:
+        self.request, self.command = request, command
         lengths = command.batch.lengths.tolist()
         ends = np.cumsum(lengths).tolist()
         self.rows = [slice(end - length, end) for end, length in zip(ends, lengths, strict=True)]
-        # Taken from the end. If the longest cannot fit, the job fails before it has changed anything.
-        self.untaken = sorted(range(len(lengths)), key=lengths.__getitem__)
-        self.launched = 0
         self.logprobs: Array = np.zeros(command.batch.targets.shape, np.float32)
 
-    def next_piece(self) -> "Piece":
-        return Piece(self, self.rows[self.untaken[-1]])
+    @property
+    def data(self) -> list["Datum"]:
+        return [Datum(self, rows) for rows in self.rows]
+
+    @property
+    def objective(self) -> object:
+        """Equal for jobs whose tokens one call of the loss can serve."""
+        return self.command.forward_only, self.command.loss, self.command.config
 
     def finish(self) -> None:
         command, batch = self.command, self.command.batch
@@ -37,19 +40,19 @@ class Job:
             )
             for rows in (self.rows if command.loss in BY_SEQUENCE else [slice(None)])
         )
-        self.answer(Logprobs(batch.lengths, batch.widths, self.logprobs, loss))
+        self.request.answer(Logprobs(batch.lengths, batch.widths, self.logprobs, loss))
 
 
-class Piece(NamedTuple):
+class Datum(NamedTuple):
     """One sequence of a job."""
 
     job: Job
     rows: slice
 
     @property
-    def length(self) -> int:
-        return int(self.rows.stop - self.rows.start)
+    def tokens(self) -> Array:
+        return self.job.command.batch.tokens[self.rows]
 
     @property
-    def tenant(self) -> str:
-        return self.job.command.tenant
+    def targets(self) -> Array:
+        return self.job.command.batch.targets[self.rows]

@@ -1,102 +1,141 @@
-"""Each tenant's commands in the order they came, and the fair choice of sequences for the next pass."""
+"""Each tenant's commands in the order they came, and the choice of units for the next pass."""
 
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from engine.records.errors import Failure
 from engine.records.training import Attach, Detach, Load, OptimStep, Publish, Save
-from engine.worker.tasks import Answer
-from engine.worker.training.job import Job, Piece
-from engine.worker.training.slots import Slots, not_attached
+from engine.worker.memory.plan import Plan
+from engine.worker.model.model import Model
+from engine.worker.request import Request
+from engine.worker.schedule import Schedule
+from engine.worker.training.job import Job
+from engine.worker.training.units import Unit, plan_units
+from engine.worker.weights.slots import Slots, not_attached
 
-QuickCommand: TypeAlias = Attach | Detach | OptimStep | Publish | Save | Load
+ControlCommand: TypeAlias = Attach | Detach | OptimStep | Publish | Save | Load
 
 # A tenant's turn in a pass. Smaller turns would leave many requests half done and none answered.
 _TURNS_PER_PASS = 4
 
 
-class Quick(NamedTuple):
+class Control(NamedTuple):
     """A command that needs no pass."""
 
-    command: QuickCommand
-    answer: Answer
+    request: Request
+    command: ControlCommand
+
+
+@dataclass(eq=False)
+class Work:
+    """Jobs whose data were cut into units together, and which are answered together."""
+
+    jobs: list[Job]
+    untaken: deque[Unit]
+    unlaunched: int
+    has_started: bool = False
+
+    @property
+    def request(self) -> Request:
+        return self.jobs[0].request
+
+
+Lane: TypeAlias = deque[Job | Work | Control]
 
 
 class Lanes:
-    """A lane that holds anything is either `_quick` or `_training`, by what stands at its head."""
+    """A lane that holds anything is in `_control` or in `training`, by what stands at its head."""
 
-    def __init__(self) -> None:
-        self._quick: dict[str, deque[Job | Quick]] = {}
-        self._training: dict[str, deque[Job | Quick]] = {}  # longest without a turn first
-
-    @property
-    def has_quick(self) -> bool:
-        return bool(self._quick)
+    def __init__(self, model: Model, plan: Plan, schedule: Schedule) -> None:
+        self._model, self._plan, self._schedule = model, plan, schedule
+        self._control: dict[str, Lane] = {}
+        self.training: dict[str, Lane] = {}  # longest without a turn first
 
     @property
-    def has_training(self) -> bool:
-        return bool(self._training)
+    def has_control(self) -> bool:
+        return bool(self._control)
 
-    def add(self, entry: Job | Quick) -> None:
+    def add(self, entry: Job | Control) -> None:
         tenant = entry.command.tenant
-        if lane := self._quick.get(tenant) or self._training.get(tenant):
+        if lane := self._control.get(tenant) or self.training.get(tenant):
             lane.append(entry)
         else:
             self._file(tenant, deque([entry]))
 
-    def take_quick(self) -> Iterator[Quick]:
-        """Those that nothing stands before."""
-        while self._quick:
-            tenant = next(iter(self._quick))
-            lane = self._quick.pop(tenant)
-            while lane and isinstance(head := lane[0], Quick):
+    def take_control(self) -> Iterator[Control]:
+        """Yields the control commands at the head of each tenant's lane."""
+        while self._control:
+            tenant = next(iter(self._control))
+            lane = self._control.pop(tenant)
+            while lane and isinstance(head := lane[0], Control):
                 lane.popleft()
                 yield head
             self._file(tenant, lane)
 
-    def abandon(self, job: Job) -> None:
-        if job.untaken:
-            tenant = job.command.tenant
-            lane = self._training.pop(tenant)
-            lane.remove(job)
+    def abandon(self, work: Work) -> None:
+        if work.untaken:
+            tenant = work.untaken[0].tenant
+            lane = self.training.pop(tenant)
+            lane.remove(work)
             self._file(tenant, lane)
 
-    def take_pass(self, token_budget: int, replicas: int, slots: Slots) -> list[Piece]:
-        """Tenants take turns until the budget is spent. A sequence over the budget has a replica to itself."""
-        taken: dict[str, list[Piece]] = {}
+    def take_pass(self, token_budget: int, replicas: int, slots: Slots) -> list[tuple[Work, Unit]]:
+        """Tenants take turns until the budget is spent. A unit over the budget has a replica to itself."""
+        taken: dict[str, list[tuple[Work, Unit]]] = {}
         room, size_bytes = token_budget * replicas, 0
-        while self._training:
-            tenant, lane = next(iter(self._training.items()))
+        while self.training:
+            heads = {lane[0].request: tenant for tenant, lane in self.training.items()}
+            tenant = heads[request := self._schedule.next(heads)]
+            lane = self.training[tenant]
             if tenant not in slots.specs:
-                lane.popleft().answer(Failure.of(not_attached(tenant)))
-                self._file(tenant, self._training.pop(tenant))
+                lane.popleft().request.answer(Failure.of(not_attached(tenant)))
+                self._file(tenant, self.training.pop(tenant))
                 continue
             size_bytes += 0 if tenant in taken else slots.size_of(tenant)
             if not slots.holds(len(taken) + (tenant not in taken), size_bytes):
                 break
-            pieces, spent = self._take_turn(lane, room, token_budget)
-            if not pieces:
+            units, spent = self._take_turn(lane, room, token_budget)
+            if not units:
                 break
-            taken.setdefault(tenant, []).extend(pieces)
+            taken.setdefault(tenant, []).extend(units)
             room -= spent
-            self._file(tenant, self._training.pop(tenant))
-        return [piece for pieces in taken.values() for piece in pieces]
+            self._schedule.charge(request, sum(len(unit.tokens) for _, unit in units))
+            self._file(tenant, self.training.pop(tenant))
+        return [each for units in taken.values() for each in units]
 
-    def _take_turn(self, lane: deque[Job | Quick], room: int, token_budget: int) -> tuple[list[Piece], int]:
-        pieces, spent = [], 0
-        while lane and isinstance(job := lane[0], Job) and spent <= token_budget // _TURNS_PER_PASS:
-            piece = job.next_piece()
-            cost = min(piece.length, token_budget)
+    def _take_turn(self, lane: Lane, room: int, token_budget: int) -> tuple[list[tuple[Work, Unit]], int]:
+        units, spent = [], 0
+        while lane and not isinstance(work := lane[0], Control) and spent <= token_budget // _TURNS_PER_PASS:
+            if isinstance(work, Job):
+                lane[0] = work = self._cut(work, lane)
+            cost = min(len(work.untaken[0].tokens), token_budget)
             if spent + cost > room:
                 break
-            pieces.append(piece)
+            units.append((work, work.untaken.popleft()))
             spent += cost
-            job.untaken.pop()
-            if not job.untaken:
+            if not work.untaken:
                 lane.popleft()
-        return pieces, spent
+        return units, spent
 
-    def _file(self, tenant: str, lane: deque[Job | Quick]) -> None:
+    def _cut(self, first: Job, lane: Lane) -> Work:
+        """The SDK cuts a large batch into several requests. Which have come by now is timing, so not when exact."""
+        jobs, sharing = [first], self._model.sharing_tokens if self._model.packed else None
+        while sharing and not self._model.is_exact and len(lane) > 1 and isinstance(following := lane[1], Job):
+            if following.objective != first.objective or _openings(following, sharing).isdisjoint(
+                _openings(jobs[-1], sharing)
+            ):
+                break
+            jobs.append(following)
+            del lane[1]
+        units = plan_units([datum for job in jobs for datum in job.data], sharing, self._plan.micro_batch_tokens)
+        return Work(jobs, deque(units), len(units))
+
+    def _file(self, tenant: str, lane: Lane) -> None:
         if lane:
-            (self._training if isinstance(lane[0], Job) else self._quick)[tenant] = lane
+            (self._control if isinstance(lane[0], Control) else self.training)[tenant] = lane
+
+
+def _openings(job: Job, tokens: int) -> set[bytes]:
+    return {datum.tokens[:tokens].tobytes() for datum in job.data if len(datum.tokens) >= tokens}

@@ -1,73 +1,87 @@
-"""Shares a pass among replicas, and splits it when memory runs out. Each sequence's gradient counts exactly once."""
+"""Shares a pass among replicas, finds it memory, and splits it if that runs out. Each unit's gradient counts once."""
 
 import gc
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import structlog
 import torch
 from torch import Tensor
 
-from engine.worker.memory import Plan
+from engine.worker.batch.packed import Mode, PackedBatch
+from engine.worker.memory.activations import Activations
+from engine.worker.memory.ledger import Cost, Ledger
+from engine.worker.memory.plan import Plan
+from engine.worker.model.decoder import KEEP_ALL, Recompute
 from engine.worker.model.model import Model
 from engine.worker.peers import Peers
-from engine.worker.training.job import Piece
-from engine.worker.training.shared_pass import run_pass
-from engine.worker.training.slot import Slot
+from engine.worker.training.forward_backward import forward_backward, pack
+from engine.worker.training.units import Unit
+from engine.worker.weights.slot import Slot
 
 log = structlog.get_logger()
 
 
 class Scored(NamedTuple):
-    pieces: list[int]  # indices
-    logprobs: Tensor | None  # None if the piece does not fit even alone
+    units: list[int]  # indices
+    logprobs: Tensor | None  # None if the unit does not fit even alone
 
 
 class Passes:
-    def __init__(self, model: Model, plan: Plan, peers: Peers, free_memory: Callable[[Collection[str]], None]) -> None:
-        self._model, self._plan, self._peers, self._free_memory = model, plan, peers, free_memory
+    def __init__(self, model: Model, plan: Plan, peers: Peers, ledger: Ledger, free_memory: Callable[[], None]) -> None:
+        self._model, self._plan, self._peers, self._ledger, self._free_memory = model, plan, peers, ledger, free_memory
+        self._activations = Activations.of(model)
         self._scored = threading.Event()
         self._scored.set()
+
+    @property
+    def token_budget(self) -> int:
+        """What fits without recomputing or paging, but never so little that launching kernels would take longer."""
+        most, graphed = (
+            self._plan.micro_batch_tokens,
+            self._model.graphs.most_rows(Mode.TRAIN) if self._model.graphs else 0,
+        )
+        fitting = self._room(Cost.VERSIONS) // self._activations.token_bytes(KEEP_ALL)
+        return min(most, max(fitting, graphed if graphed >= most // 8 else most // 2))
 
     def wait_until_scored(self) -> None:
         """Returns while the last backward pass still runs: late enough to batch well, early enough to keep it busy."""
         self._scored.wait()
 
-    def run(self, pieces: Sequence[Piece], slots: Mapping[str, Slot]) -> list[Scored]:
-        own = share_by_tokens([piece.length for piece in pieces], self._peers.replicas)[self._peers.replica]
-        runs = [own] if self._model.packs else [[index] for index in own]
-        scored = [part for run in runs if run for part in self._run_or_split(pieces, run, slots)]
+    def run(self, units: Sequence[Unit], slots: Mapping[str, Slot]) -> list[Scored]:
+        own = share_by_tokens([len(unit.tokens) for unit in units], self._peers.replicas)[self._peers.replica]
+        runs = [own] if self._model.packed else [[index] for index in own]
+        scored = [part for run in runs if run for part in self._run_or_split(units, run, slots)]
         if self._peers.replicas > 1:
             self._model.device.wait()
-            shards = self._peers.count // self._peers.replicas
-            scored = [part for parts in self._peers.gather(scored)[::shards] for part in parts]
+            scored = [part for parts in self._peers.gather(scored)[:: self._peers.shard.ranks] for part in parts]
         return scored
 
-    def _run_or_split(self, pieces: Sequence[Piece], run: list[int], slots: Mapping[str, Slot]) -> list[Scored]:
-        chosen = [pieces[index] for index in run]
-        logprobs = self._attempt(chosen, slots, sum(piece.length for piece in chosen) > self._plan.kept_tokens)
-        if logprobs is None:
-            log.warning("out of memory in a training pass", sequences=len(run))
-            self._free_memory(slots)
+    def _run_or_split(self, units: Sequence[Unit], run: list[int], slots: Mapping[str, Slot]) -> list[Scored]:
+        chosen = [units[index] for index in run]
+        if (logprobs := self._attempt(chosen, slots, is_frugal=False)) is None:
+            log.warning("out of memory in a training pass", tokens=sum(len(unit.tokens) for unit in chosen))
+            self._free_memory()
             if len(run) > 1:
                 halves = run[: len(run) // 2], run[len(run) // 2 :]
-                return [part for half in halves for part in self._run_or_split(pieces, half, slots)]
-            logprobs = self._attempt(chosen, slots, recompute=True)
+                return [part for half in halves for part in self._run_or_split(units, half, slots)]
+            logprobs = self._attempt(chosen, slots, is_frugal=True)
         return [Scored(run, logprobs)]
 
-    def _attempt(self, pieces: Sequence[Piece], slots: Mapping[str, Slot], recompute: bool) -> Tensor | None:
+    def _attempt(self, units: Sequence[Unit], slots: Mapping[str, Slot], is_frugal: bool) -> Tensor | None:
         """All or nothing. A gradient that is still zero, as it is after a step, needs no copy to go back to."""
-        learners = {slots[piece.tenant] for piece in pieces if not piece.job.command.forward_only}
+        learners = {slots[unit.tenant] for unit in units if not unit.job.command.forward_only}
         before, scored = {}, threading.Event()
         try:
+            batch = pack(self._model, units, slots)
+            copies_bytes = sum(slot.gradient.nbytes for slot in learners if slot.has_gradient)
+            recompute = self._find_memory(batch, copies_bytes, is_frugal)
             for slot in learners:
                 before[slot] = slot.gradient.clone() if slot.has_gradient else slot.gradient.new_zeros(())
-            logprobs = run_pass(
-                self._model, pieces, slots, recompute=recompute, learns_head=self._peers.shard == 0, scored=scored.set
-            )
+            logprobs = forward_backward(self._model, batch, units, recompute, scored.set)
         except torch.OutOfMemoryError:
-            if self._peers.mesh:
+            if self._model.shard.group:
                 raise  # the other shards are waiting in a collective
             for slot, gradient in before.items():
                 slot.gradient.copy_(gradient)
@@ -78,6 +92,24 @@ class Passes:
             return logprobs
         gc.collect()  # the traceback's frames hold activations
         return None
+
+    def _find_memory(self, batch: PackedBatch, other_bytes: int, is_frugal: bool) -> Recompute:
+        """Recomputing costs more than paging idle tenants out, and less than preempting running sequences."""
+        tokens, activations, graphs = len(batch.tokens), self._activations, self._model.graphs
+        if graphs and graphs.has_room_for(batch) and not is_frugal:
+            recompute, size_bytes = KEEP_ALL, 0
+        elif batch.mode is Mode.SCORE:
+            recompute, size_bytes = KEEP_ALL, tokens * activations.working_bytes
+        else:
+            recompute = activations.fastest_within(
+                tokens, 0 if is_frugal else self._room(Cost.IDLE_SLOTS) - other_bytes
+            )
+            size_bytes = tokens * activations.token_bytes(recompute)
+        self._ledger.make_room(size_bytes + other_bytes - self._plan.training_floor_bytes, Cost.RUNNING_SEQUENCES)
+        return recompute
+
+    def _room(self, up_to: Cost) -> int:
+        return self._ledger.available_bytes(up_to) + self._plan.training_floor_bytes
 
 
 def share_by_tokens(lengths: Sequence[int], replicas: int) -> list[list[int]]:

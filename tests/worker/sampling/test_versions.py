@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from engine.worker.sampling.versions import NEWEST
 
 from engine.records.training import AdamParams, Detach, OptimStep
 from engine.records.weights import Version
 from engine.records.wire import Inspect
-from engine.worker.sampling.versions import NEWEST
 from tests.worker.harness import Rig, sample, train
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from engine.worker.model.routing import LoopedRouting
 
 from engine.records.errors import StartupError
 from engine.records.training import AdamParams, Attach, Detach, OptimStep
 from engine.records.weights import AdapterSpec
 from engine.records.wire import Inspect
-from engine.worker.model.routing import LoopedRouting
 from tests.worker.harness import Rig, train
 
 

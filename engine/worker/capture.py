@@ -1,0 +1,40 @@
+"""The batches that graphs are captured on: base-model tokens, whose keys go to a page that no sequence owns."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from engine.worker.batch.packed import PAGE_TOKENS, CacheView, Mode, PackedBatch, Segment
+from engine.worker.memory.kv_cache import KvCache
+from engine.worker.memory.plan import Plan, state_shape
+from engine.worker.model.model import Model
+
+_MOST_PREFILL_ROWS = 2048  # beyond it, the kernels take longer than launching them
+_SHARED_TOKENS = 1024
+
+
+def capture_sampling(model: Model, plan: Plan, cache: KvCache) -> None:
+    if model.graphs:
+        prefill_rows = min(plan.micro_batch_tokens, _MOST_PREFILL_ROWS)
+        for mode, rows in ((Mode.DECODE, plan.max_sequences), (Mode.PREFILL, prefill_rows)):
+            model.graphs.capture(mode, rows, partial(_examples, model, cache, mode))
+
+
+def capture_training(model: Model, plan: Plan) -> None:
+    if model.graphs:
+        model.graphs.capture(Mode.TRAIN, plan.graph_tokens, partial(_examples, model, None, Mode.TRAIN))
+
+
+def _examples(model: Model, cache: KvCache | None, mode: Mode, rows: int) -> Iterator[PackedBatch]:
+    """Decoding has a variant in which sequences share a prompt."""
+    tokens = torch.zeros(rows, dtype=torch.int64, device=model.device.where)
+    lengths = np.ones(rows, np.int64) if mode is Mode.DECODE else np.array([rows])
+    for first in (0, _SHARED_TOKENS) if mode is Mode.DECODE else (0,):
+        view, firsts = None, np.full_like(lengths, first)
+        if cache:
+            cells = cache.cells(np.full((first + rows) // PAGE_TOKENS + 1, cache.padding_page))
+            states = [torch.zeros(state_shape(model), device=tokens.device)] * len(lengths)
+            view = CacheView(cache.first_block, cells, 0 * lengths, firsts * (np.arange(len(lengths)) > 0), states, [])
+        yield PackedBatch(mode, tokens, lengths, firsts, [Segment(0, rows, None)], view)

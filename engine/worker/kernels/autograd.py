@@ -1,0 +1,31 @@
+"""Helpers for operations whose backward pass is written by hand."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Function(torch.autograd.Function):
+    """torch leaves `apply` without a type."""
+
+    apply: Any
+
+
+class Linear(Function):
+    """Makes a linear map differentiable, given its transpose."""
+
+    @classmethod
+    def of(cls, x: Tensor, function: Callable[[Tensor], Tensor], transpose: Callable[[Tensor], Tensor]) -> Tensor:
+        y: Tensor = cls.apply(x, function, transpose) if torch.is_grad_enabled() else function(x.contiguous())
+        return y
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, function: Any, transpose: Any) -> Any:
+        ctx.transpose = transpose
+        return function(x.contiguous())
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.transpose(dy.contiguous()), None, None

@@ -1,0 +1,95 @@
+"""A frozen weight and its two products, in the model's dtype or in FP8."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+TINY = 1e-30  # keeps the scale of an all-zero row from being zero
+
+
+class BaseWeight(Protocol):
+    """[outputs, inputs]"""
+
+    def product(self, x: Tensor) -> Tensor:
+        """`x @ weight.T`"""
+
+    def transposed_product(self, dy: Tensor) -> Tensor:
+        """`dy @ weight`"""
+
+    def dequantized(self) -> Tensor: ...
+
+
+class DenseWeight:
+    def __init__(self, values: Tensor) -> None:
+        self._values = values
+
+    def product(self, x: Tensor) -> Tensor:
+        # For few rows a CPU is faster with the weights on the left, where it does not repack them.
+        if x.is_cpu and len(x) <= 128:
+            return (self._values @ x.T).T.contiguous()
+        return x @ self._values.T
+
+    def transposed_product(self, dy: Tensor) -> Tensor:
+        return dy @ self._values
+
+    def dequantized(self) -> Tensor:
+        return self._values
+
+
+class NarrowWeight(DenseWeight):
+    def product(self, x: Tensor) -> Tensor:
+        return x.float() @ self._values.float().T
+
+    def transposed_product(self, dy: Tensor) -> Tensor:
+        return dy.to(self._values.dtype) @ self._values
+
+
+class Fp8Weight:
+    """Scaled by output channel, and its inputs by row: one scale for a whole batch would carry a NaN to all of it.
+
+    This form computes in float32 what an FP8 product gives, on any device.
+    """
+
+    def __init__(self, values: Tensor) -> None:
+        self._values, scales = quantize_rows(values)
+        self._scales = scales.T  # [1, outputs]
+
+    def product(self, x: Tensor) -> Tensor:
+        rows, scales = quantize_rows(x)
+        return (rows.float() @ self._values.float().T * scales * self._scales).to(x.dtype)
+
+    def transposed_product(self, dy: Tensor) -> Tensor:
+        rows, scales = quantize_rows(dy * self._scales)
+        return (rows.float() @ self._values.float() * scales).to(dy.dtype)
+
+    def dequantized(self) -> Tensor:
+        return self._values.float().mul_(self._scales.T)
+
+
+class ExpertWeights:
+    """A matrix for each expert. In FP8 only they are quantized, not their inputs: that is for memory, not for speed."""
+
+    def __init__(self, parameter: Tensor, is_transposed: bool, bias: Tensor | None, fp8: bool) -> None:
+        self._parameter, self._is_transposed, self.bias = parameter, is_transposed, bias
+        self.scales: Tensor | None = None  # [experts, outputs]
+        if fp8:
+            values, scales = zip(*map(quantize_rows, self.values), strict=True)
+            self._parameter, self._is_transposed = torch.stack(values), False
+            self.scales = torch.stack(scales)[..., 0]
+
+    @property
+    def values(self) -> Tensor:
+        """[experts, outputs, inputs]"""
+        return self._parameter.mT if self._is_transposed else self._parameter
+
+    def dequantized(self) -> Tensor:
+        return self.values if self.scales is None else self.values.float().mul_(self.scales[..., None])
+
+
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """FP8 values, and float32 scales [rows, 1]."""
+    scales = x.abs().amax(1, keepdim=True).float().clamp(min=TINY) / FP8_MAX
+    return (x / scales).to(FP8).contiguous(), scales

@@ -1,0 +1,110 @@
+"""What a kernel needs to know of a layer. Tensors are the model's own parameters, or this rank's shards of them."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.worker.batch.packed import CHUNK_TOKENS
+
+NO_WINDOW = 1 << 30
+L2_EPS = 1e-6  # where the delta rule normalizes its queries and keys
+
+
+class Norm(NamedTuple):
+    """RMSNorm, scaled by `offset + weight`."""
+
+    weight: Tensor
+    eps: float
+    offset: float = 0.0
+
+
+class Activation(NamedTuple):
+    """How a gated MLP combines its gate and up projections."""
+
+    kind: Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu"]
+    alpha: float = 1.0  # these two are of `clamped_swiglu`
+    limit: float = 0.0
+    interleaved: bool = False  # gate and up alternate, instead of lying side by side
+
+
+class Rotation(NamedTuple):
+    """float32 [rows, half of the rotated dimensions]"""
+
+    cos: Tensor
+    sin: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionSpec:
+    """Its input is queries, keys and values side by side. With `gated`, each query head is followed by its gate."""
+
+    index: int  # among the attention layers
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    cache_dtype: torch.dtype  # of keys and values, in training too
+    window: int = NO_WINDOW
+    softcap: float = 0.0
+    gated: bool = False
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    sinks: Tensor | None = None  # [heads]
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Views of queries, gates (of no width without any), keys and values: [rows, heads, head size]."""
+        size, kv_width = self.head_size, self.kv_heads * self.head_size
+        q, k, v = qkv.split([qkv.shape[1] - 2 * kv_width, kv_width, kv_width], 1)
+        q, gate = q.unflatten(1, (self.heads, -1)).split([size, size * self.gated], 2)
+        return q, gate, k.unflatten(1, (-1, size)), v.unflatten(1, (-1, size))
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRuleSpec:
+    """A gated delta net. Its input is q, k, v, b, a and z side by side.
+
+    A sequence's state is the delta rule's matrices as of its last whole chunk, and a ring of its latest inputs.
+    Every pass computes the open chunk anew from those, so a token has the same bits however it is reached, and a
+    decoding step writes the matrices only once a chunk.
+    """
+
+    index: int  # among the recurrent layers
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    conv_weight: Tensor  # [conv width, 1, taps]
+    a_log: Tensor  # [value heads]
+    dt_bias: Tensor
+    norm: Norm
+
+    @property
+    def taps(self) -> int:
+        return self.conv_weight.shape[-1]
+
+    @property
+    def conv_width(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def ring_shape(self) -> tuple[int, int]:
+        """Position p lies in row p modulo the height. The columns are the inputs but for z."""
+        return CHUNK_TOKENS + self.taps, self.conv_width + 2 * self.value_heads
+
+    @property
+    def matrix_floats(self) -> int:
+        return self.value_heads * self.value_size * self.key_size
+
+    @property
+    def state_floats(self) -> int:
+        """A layer's state is one row of float32, which stays aligned for vector loads."""
+        ring_bytes = torch.Size(self.ring_shape).numel() * self.conv_weight.itemsize
+        return self.matrix_floats + -(-ring_bytes // 16) * 4
+
+    def views(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The matrices [value heads, value size, key size] and the ring, within one sequence's state."""
+        matrices, ring = state[self.index].split([self.matrix_floats, self.state_floats - self.matrix_floats])
+        ring = ring.view(self.conv_weight.dtype)[: torch.Size(self.ring_shape).numel()]
+        return matrices.view(self.value_heads, self.value_size, self.key_size), ring.view(self.ring_shape)

@@ -1,0 +1,147 @@
+"""Attention that keeps the sequences of a batch apart, by one call for each span.
+
+Queries are [tokens, heads, head size]; keys and values are [tokens, kv heads, head size].
+"""
+
+import math
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from engine.worker.batch.packed import Mode, PackedBatch
+from engine.worker.device import Device
+from engine.worker.kernels.autograd import Linear
+from engine.worker.kernels.base_weight import FP8, FP8_MAX
+from engine.worker.kernels.interface import Attention
+from engine.worker.kernels.specs import AttentionSpec, Rotation
+from engine.worker.kernels.torch.norm import rms_norm
+
+_GATHER_TOKENS = 1 << 16
+
+
+def attention_for(batch: PackedBatch, device: Device) -> Attention:
+    if batch.cache is None:
+        return _Uncached(batch, device)
+    small = len(batch.lengths) * (batch.firsts.max() + 1) <= _GATHER_TOKENS
+    return (_Decoding if batch.mode is Mode.DECODE and small else _Prefilling)(batch, device)
+
+
+class _Attention(ABC):
+    def __init__(self, batch: PackedBatch, device: Device) -> None:
+        self._batch, self._device, self._lengths = batch, device, batch.lengths.tolist()
+
+    def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
+        q, gate, k, v = spec.split(qkv)
+        if spec.q_norm and spec.k_norm:
+            q, k = rms_norm(q, spec.q_norm), rms_norm(k, spec.k_norm)
+        k = _rotate(k, rotation)
+        if spec.cache_dtype != k.dtype:
+            k, v = (Linear.of(each, _round_to_fp8, lambda dy: dy) for each in (k, v))
+        out = self._attend(_rotate(q, rotation), k, v, spec)
+        return (out * gate.sigmoid() if spec.gated else out).flatten(1)
+
+    @abstractmethod
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor: ...
+
+
+class _Uncached(_Attention):
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+        queries, keys, values = (each.split(self._lengths) for each in (q, k, v))
+
+        def along(path: list[int], by_span: tuple[Tensor, ...]) -> Tensor:
+            return torch.cat([by_span[span] for span in path]) if len(path) > 1 else by_span[path[0]]
+
+        paths = self._batch.ancestry
+        return torch.cat([_one_span(queries[path[-1]], along(path, keys), along(path, values), spec) for path in paths])
+
+
+class _Cached(_Attention):
+    def __init__(self, batch: PackedBatch, device: Device) -> None:
+        super().__init__(batch, device)
+        assert batch.cache
+        self._cache, self._written = batch.cache, device.upload(batch.cells)
+
+    def _extend(self, k: Tensor, v: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+        keys, values = self._cache.kv[spec.index]
+        keys[self._written], values[self._written] = k.to(keys.dtype), v.to(values.dtype)
+        return keys, values
+
+
+class _Prefilling(_Cached):
+    @cached_property
+    def _read(self) -> list[Tensor]:
+        ends = enumerate(self._batch.firsts + self._batch.lengths)
+        return [self._device.upload(self._cache.cells(np.array(span), np.arange(end))) for span, end in ends]
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+        keys, values = self._extend(k, v, spec)
+        spans = zip(q.split(self._lengths), self._read, strict=True)
+        return torch.cat(
+            [_one_span(own, keys[read].to(q.dtype), values[read].to(q.dtype), spec) for own, read in spans]
+        )
+
+
+class _Decoding(_Cached):
+    """One token for each sequence, all in one call."""
+
+    def __init__(self, batch: PackedBatch, device: Device) -> None:
+        super().__init__(batch, device)
+        last, positions = batch.firsts[:, None], np.arange(batch.firsts.max() + 1)
+        # A short sequence is padded with its own last token: a mask would not stop a NaN in another's page.
+        read = self._cache.cells(np.arange(len(last))[:, None], np.minimum(positions, last))
+        self._read, self._behind = device.upload(read.ravel()), device.upload(last - positions)[:, None, None]
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+        k, v = (
+            cached.index_select(0, self._read).to(q.dtype).unflatten(0, (len(q), -1)).transpose(1, 2)
+            for cached in self._extend(k, v, spec)
+        )
+        # GQA: folds each KV head's query group into the query axis, so that one call serves all.
+        q, mask = q.unflatten(1, (spec.kv_heads, -1)), (self._behind >= 0) & (self._behind < spec.window)
+        if spec.softcap or spec.sinks is not None:
+            sinks = None if spec.sinks is None else spec.sinks.view(spec.kv_heads, -1, 1)
+            return _explicit(q, k, v, mask, sinks, spec).flatten(1, 2)
+        return scaled_dot_product_attention(q, k, v, mask, scale=spec.scale).flatten(1, 2)
+
+
+def _round_to_fp8(x: Tensor) -> Tensor:
+    return x.clamp(-FP8_MAX, FP8_MAX).to(FP8).to(x.dtype)
+
+
+def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = (each[:, None].to(x.dtype) for each in rotation)
+    half = cos.shape[-1]
+    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def _one_span(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+    """The queries are the last of the keys' positions."""
+    mask, is_explicit = None, spec.softcap or spec.sinks is not None
+    if len(q) < len(k) or spec.window < len(k) or is_explicit:
+        positions = torch.arange(len(k), device=q.device)
+        behind = positions[len(k) - len(q) :, None] - positions
+        mask = (behind >= 0) & (behind < spec.window)
+    if q.is_cuda or is_explicit:  # these do not take grouped heads
+        k, v = (shared.repeat_interleave(spec.heads // spec.kv_heads, dim=1) for shared in (k, v))
+    q, k, v = (tokens_first.transpose(0, 1)[None] for tokens_first in (q, k, v))
+    if is_explicit:
+        assert mask is not None
+        out = _explicit(q, k, v, mask, None if spec.sinks is None else spec.sinks[:, None, None], spec)
+    else:
+        out = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=q.is_cpu)
+    return out[0].transpose(0, 1)
+
+
+def _explicit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Tensor | None, spec: AttentionSpec) -> Tensor:
+    """With the scores written out, since torch's fused attention knows neither soft-capping nor sinks."""
+    scores = (q @ k.mT).float() * spec.scale
+    if spec.softcap:
+        scores = (scores / spec.softcap).tanh() * spec.softcap
+    scores = scores.masked_fill(~mask, -math.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    return (scores - (total if sinks is None else total.logaddexp(sinks.float()))).exp().to(v.dtype) @ v

@@ -1,0 +1,58 @@
+"""Groups tokens by expert on the host, and runs one product for each expert."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.worker.batch.packed import Segment
+from engine.worker.kernels.base_weight import ExpertWeights
+from engine.worker.kernels.torch.lora import LoopedLora
+
+
+class LoopedGroups:
+    def __init__(self, chosen: Tensor, experts: range, lora: LoopedLora) -> None:
+        (self._rows, self._per_token), segments = chosen.shape, lora.segments
+        choices = chosen.flatten().cpu().numpy()
+        owners = np.searchsorted([segment.end for segment in segments], np.arange(self._rows), "right")
+        own = np.flatnonzero((choices >= experts.start) & (choices < experts.stop))
+        groups = (choices[own] - experts.start) * len(segments) + owners[own // self._per_token]
+        self._order = torch.from_numpy(own[np.argsort(groups, kind="stable")]).to(chosen.device)
+        # The sort is stable, so each expert's pairs are again a few segments.
+        sizes = np.bincount(groups, minlength=len(experts) * len(segments)).reshape(-1, len(segments))
+        self._sizes, ends = sizes.sum(1).tolist(), sizes.cumsum().reshape(sizes.shape)
+        cells = np.argwhere(sizes).tolist()
+        self.lora = LoopedLora(
+            [Segment(int(ends[e, s] - sizes[e, s]), int(ends[e, s]), segments[s].weights) for e, s in cells],
+            [experts.start + expert for expert, _ in cells],
+            lora.width,
+        )
+
+    def sort(self, by_choice: Tensor) -> Tensor:
+        return by_choice.flatten()[self._order]
+
+    def dispatch(self, x: Tensor) -> Tensor:
+        return x[self._order // self._per_token]
+
+    def combine(self, pairs: Tensor) -> Tensor:
+        by_choice = pairs.new_zeros(self._rows * self._per_token, *pairs.shape[1:]).index_copy(0, self._order, pairs)
+        return torch.unflatten(by_choice, 0, (self._rows, self._per_token)).sum(1)
+
+    def dispatch_product(self, x: Tensor, weights: ExpertWeights) -> Tensor:
+        return self.product(self.dispatch(x), weights)
+
+    def combine_product(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
+        return self.combine(self.product(pairs, weights))
+
+    def product(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
+        matrices = weights.values.unbind()
+        biases = [None] * len(matrices) if weights.bias is None else weights.bias.unbind()
+
+        def matrix(expert: int) -> Tensor:
+            if weights.scales is None:
+                return matrices[expert]
+            return (matrices[expert].float() * weights.scales[expert, :, None]).to(pairs.dtype)
+
+        # The first even if it has no pairs, so that there is a result.
+        by_expert = ((expert, own) for expert, own in enumerate(pairs.split(self._sizes)) if len(own) or not expert)
+        return torch.cat([functional.linear(own, matrix(expert), biases[expert]) for expert, own in by_expert])

@@ -1,0 +1,82 @@
+"""The interface of `Kernels`, in plain torch."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from engine.worker.batch.packed import Mode, PackedBatch, Segment
+from engine.worker.device import Device
+from engine.worker.kernels.base_weight import BaseWeight, DenseWeight, Fp8Weight, NarrowWeight
+from engine.worker.kernels.interface import (
+    COLDEST,
+    VOCABULARY_BLOCK,
+    ExpertGroups,
+    Mixers,
+    PassContext,
+    Tables,
+    Targets,
+    Truncation,
+)
+from engine.worker.kernels.lora import LoraBatch
+from engine.worker.kernels.specs import Norm
+from engine.worker.kernels.torch.attention import attention_for
+from engine.worker.kernels.torch.delta_rule import LoopedDeltaRule
+from engine.worker.kernels.torch.experts import LoopedGroups
+from engine.worker.kernels.torch.lora import LoopedLora
+from engine.worker.kernels.torch.norm import rms_norm
+from engine.worker.kernels.torch.stacked_lora import StackedLora
+from engine.worker.kernels.torch.truncation import thresholds
+
+
+class TorchKernels:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._stacked: StackedLora | None = None
+
+    def context(self, batch: PackedBatch, rows: int, mixers: Mixers, tables: Tables) -> PassContext:
+        lora = self.lora(batch.segments)
+        if batch.mode is Mode.DECODE and not batch.full_weights:
+            lora = self._stacked = StackedLora(batch.segments, self._device, self._stacked)
+        attention = attention_for(batch, self._device)
+        return PassContext(self, lora, attention, LoopedDeltaRule(batch), batch.full_weights is not None)
+
+    def lora(self, segments: Sequence[Segment]) -> LoraBatch:
+        return LoopedLora(segments)
+
+    def base_weight(self, values: Tensor, fp8: bool) -> BaseWeight:
+        return Fp8Weight(values) if fp8 else DenseWeight(values)
+
+    def narrow_weight(self, values: Tensor) -> BaseWeight:
+        return NarrowWeight(values)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        return rms_norm(x, norm), x
+
+    def group_by_expert(self, chosen: Tensor, experts: range, lora: LoraBatch) -> ExpertGroups:
+        assert isinstance(lora, LoopedLora)
+        return LoopedGroups(chosen, experts, lora)
+
+    def logsumexp(self, logits: Tensor) -> Tensor:
+        return logits.float().logsumexp(1)
+
+    def logit_gradient(
+        self, logits: Tensor, logsumexp: Tensor, targets: Targets, d_logprobs: Tensor, softcap: float
+    ) -> None:
+        through_cap = 1 - (logits / softcap).square() if softcap else None
+        totals = torch.zeros_like(logsumexp).index_add_(0, targets.rows, d_logprobs)
+        # In float32: for a likely target the two terms nearly cancel.
+        gradient = logits.float().sub_(logsumexp[:, None]).exp_().mul_(-totals[:, None])
+        gradient.index_put_((targets.rows, targets.tokens), d_logprobs, accumulate=True)
+        logits.copy_(gradient if through_cap is None else gradient.mul_(through_cap))
+
+    def thresholds(self, logits: Tensor, truncation: Truncation) -> Tensor:
+        return thresholds(logits.float(), truncation)
+
+    def soft_maxima(self, logits: Tensor, temperatures: Tensor, thresholds: Tensor) -> Tensor:
+        padded = torch.nn.functional.pad(logits.float(), (0, -logits.shape[1] % VOCABULARY_BLOCK), value=-math.inf)
+        blocks = padded.masked_fill_(padded < thresholds[:, None], -math.inf).view(len(logits), -1, VOCABULARY_BLOCK)
+        maxima = blocks.amax(-1)
+        blocks.sub_(maxima.clamp(min=-1e30)[..., None]).div_(temperatures.clamp(min=COLDEST)[:, None, None])
+        return maxima + temperatures[:, None] * blocks.exp_().sum(-1).clamp(min=1).log()

@@ -1,0 +1,80 @@
+"""LoRA for decoding. One adapter's product takes longer to call than to run, so like adapters are stacked."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.records.weights import LORA_ALPHA
+from engine.worker.batch.packed import Segment
+from engine.worker.device import Device
+from engine.worker.kernels.lora import LoraFactor
+from engine.worker.kernels.torch.lora import LoopedLora, matrix_of
+from engine.worker.layout import Weights
+
+
+class _Group(NamedTuple):
+    adapters: tuple[Weights, ...]
+    rows: Tensor  # [adapters * rows of the longest]; a shorter segment repeats its own last row
+    is_everything: bool  # those are the pass's rows as they lie
+    stacks: dict[LoraFactor, list[Tensor]]
+
+    def stack(self, factor: LoraFactor) -> list[Tensor]:
+        """For B, [adapters, rank, width] for each slice. For A, one [adapters, width, parts * rank]."""
+        if factor not in self.stacks:
+            by_slice = [
+                torch.stack([matrix_of(each, each.values, factor, piece) for each in self.adapters])
+                for piece in factor.slices
+            ]
+            self.stacks[factor] = by_slice if factor.is_b else [torch.cat(by_slice, 1).mT]
+        return self.stacks[factor]
+
+    def take(self, x: Tensor) -> Tensor:
+        return torch.unflatten(x if self.is_everything else x.index_select(0, self.rows), 0, (len(self.adapters), -1))
+
+
+class StackedLora(LoopedLora):
+    """Only for forward passes: it shrinks by A and expands by B."""
+
+    def __init__(self, segments: Sequence[Segment], device: Device, last: "StackedLora | None") -> None:
+        """Versions never change, so the `last` step's stacks serve again."""
+        super().__init__(segments)
+        alike: defaultdict[object, list[tuple[Weights, range]]] = defaultdict(list)
+        for start, end, weights in segments:
+            if weights:
+                kind = weights.spec.rank, weights.starts, (end - start - 1).bit_length()  # padding at most doubles
+                alike[kind].append((weights, range(start, end)))
+        self._groups: list[_Group] = []
+        known = {group.adapters: group.stacks for group in last._groups} if last else {}
+        for members in alike.values():
+            adapters, spans = zip(*members, strict=True)
+            steps = np.arange(max(map(len, spans)))
+            rows = np.concatenate([np.minimum(span.start + steps, span[-1]) for span in spans])
+            is_everything = np.array_equal(rows, np.arange(segments[-1].end))
+            self._groups.append(_Group(adapters, device.upload(rows), is_everything, known.get(adapters, {})))
+
+    def shrink(self, x: Tensor, factor: LoraFactor) -> Tensor:
+        lora_hidden = x.new_zeros(len(x), factor.parts, self.width)
+        for group in self._adapting(factor):
+            own = torch.bmm(group.take(x), group.stack(factor)[0]).view(len(group.rows), factor.parts, -1)
+            if group.is_everything:
+                return own
+            lora_hidden[:, :, : own.shape[2]].index_copy_(0, group.rows, own)
+        return lora_hidden
+
+    def expand(self, y: Tensor, lora_hidden: Tensor, factor: LoraFactor, residual: Tensor | None = None) -> Tensor:
+        for group in self._adapting(factor):
+            rank = group.adapters[0].spec.rank
+            own, hidden = group.take(y), group.take(lora_hidden)[..., :rank].unbind(2)
+            pairs = zip(factor.slices, group.stack(factor), strict=True)
+            updates = [torch.bmm(hidden[piece.part], stack) for piece, stack in pairs]
+            own.add_(torch.cat(updates, 2) if len(updates) > 1 else updates[0], alpha=LORA_ALPHA / rank)
+            if not group.is_everything:
+                y.index_copy_(0, group.rows, own.flatten(0, 1))
+        return y if residual is None else y.add_(residual)
+
+    def _adapting(self, factor: LoraFactor) -> list[_Group]:
+        return [group for group in self._groups if group.adapters[0].starts[factor.section] is not None]

@@ -1,0 +1,143 @@
+"""What surrounds the delta rule: the causal convolution before it and the gated norm after it, forward and backward.
+
+Between them, tokens lie in whole chunks, padded with zeros. A chunk is (the row of its first position, the first
+index that this pass brings, its length, its position, where earlier inputs are, the range of its successors).
+Earlier inputs are in a sequence's ring, given by address; without a cache they end at a row of the parent span.
+"""
+
+import triton
+import triton.language as tl
+
+from engine.worker.batch.packed import CHUNK_TOKENS
+from engine.worker.kernels import specs
+from engine.worker.kernels.triton.rows import zeros
+
+CHUNK = tl.constexpr(CHUNK_TOKENS)
+CHUNK_FIELDS = tl.constexpr(7)
+L2_EPS = tl.constexpr(specs.L2_EPS)
+
+
+@triton.jit
+def input_rows(
+    projected: tl.tensor, chunk: tl.tensor, shift: tl.tensor, ring_offset: tl.tensor, SHAPE: tl.constexpr
+) -> tuple:
+    """Pointers to the inputs `shift` positions before the chunk's own, and which exist. No ring has offset -1."""
+    index, position, earlier = tl.arange(0, CHUNK) - shift, tl.load(chunk + 3), tl.load(chunk + 4)
+    is_new = index >= tl.load(chunk + 1)
+    rows = tl.where(is_new, tl.load(chunk), earlier) + index
+    ring_rows = ((position.to(tl.int32) + index + SHAPE.ring_rows) % SHAPE.ring_rows).to(tl.int64)
+    size: tl.constexpr = projected.dtype.element_ty.primitive_bitwidth // 8
+    in_ring = earlier + ring_offset + ring_rows * (SHAPE.ring_width * size)
+    addresses = tl.where(is_new | (ring_offset < 0), projected.to(tl.int64) + rows * (SHAPE.width * size), in_ring)
+    pointers = addresses.to(projected.dtype)
+    if SHAPE.ring_width % 8 == 0:
+        pointers = tl.multiple_of(pointers, 16)
+    return pointers, (position + index >= 0) & (tl.arange(0, CHUNK) < tl.load(chunk + 2))
+
+
+@triton.jit(do_not_specialize=["ring_offset"])
+def convolve(
+    projected: tl.tensor,
+    weight: tl.tensor,
+    mixed: tl.tensor,
+    d_qk: tl.tensor,
+    chunks: tl.tensor,
+    ring_offset: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    """Grid: (chunks, query, key and value heads). Writes `mixed`: q, k and v, with q and k normalized.
+
+    Given `d_qk` [tokens, 2, value heads, size], and the values' gradient in `mixed`, it overwrites `mixed` with the
+    gradient of the convolution's output.
+    """
+    index, head = tl.program_id(0), tl.program_id(1)
+    if index < tl.load(chunks):
+        chunk, within = chunks + 1 + index * CHUNK_FIELDS, tl.arange(0, SHAPE.size)
+        columns, total = head * SHAPE.size + within, zeros(CHUNK, SHAPE.size)
+        for tap in tl.static_range(SHAPE.taps):
+            rows, exists = input_rows(projected, chunk, SHAPE.taps - 1 - tap, ring_offset, SHAPE)
+            inputs = tl.load(rows[:, None] + columns[None, :], exists[:, None], 0.0).to(tl.float32)
+            total += inputs * tl.load(weight + columns * SHAPE.taps + tap).to(tl.float32)[None, :]
+        share = tl.sigmoid(total)
+        values, tokens = total * share, (index.to(tl.int64) * CHUNK + tl.arange(0, CHUNK))[:, None]
+        cells, real = (
+            mixed + tokens * SHAPE.conv_width + columns[None, :],
+            (tl.arange(0, CHUNK) < tl.load(chunk + 2))[:, None],
+        )
+        scale = tl.where(head < SHAPE.key_heads, SHAPE.size**-0.5, 1.0)
+        if d_qk is None:
+            if head < 2 * SHAPE.key_heads:
+                values *= (tl.rsqrt(tl.sum(values * values, 1) + L2_EPS) * scale)[:, None]
+            tl.store(cells, values, real)
+        else:
+            if head < 2 * SHAPE.key_heads:
+                gradient = zeros(CHUNK, SHAPE.size)
+                for member in tl.static_range(SHAPE.group):
+                    own = (tokens * 2 * SHAPE.value_heads + head * SHAPE.group + member) * SHAPE.size
+                    gradient += tl.load(d_qk + own + within[None, :], real, 0.0).to(tl.float32)
+                inverse = tl.rsqrt(tl.sum(values * values, 1) + L2_EPS)[:, None]
+                unit = values * inverse
+                gradient = (gradient - unit * tl.sum(gradient * unit, 1)[:, None]) * (inverse * scale)
+            else:
+                gradient = tl.load(cells, real, 0.0).to(tl.float32)
+            tl.store(cells, tl.where(real, gradient * (share + values * (1 - share)), 0.0))
+
+
+@triton.jit
+def convolve_backward(
+    d_convolved: tl.tensor,
+    weight: tl.tensor,
+    d_projected: tl.tensor,
+    chunks: tl.tensor,
+    successors: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    """Grid: as `convolve`. A chunk's last inputs also reach the first outputs of each chunk that continues it."""
+    index = tl.program_id(0)
+    if index < tl.load(chunks):
+        chunk, tokens = chunks + 1 + index * CHUNK_FIELDS, tl.arange(0, CHUNK)[:, None]
+        columns = (tl.program_id(1) * SHAPE.size + tl.arange(0, SHAPE.size))[None, :]
+        total = zeros(CHUNK, SHAPE.size)
+        for shift in tl.static_range(SHAPE.taps):
+            rows = index.to(tl.int64) * CHUNK + tokens + shift
+            later = tl.load(d_convolved + rows * SHAPE.conv_width + columns, tokens + shift < CHUNK, 0.0).to(tl.float32)
+            if shift > 0:
+                for entry in range(tl.load(chunk + 5).to(tl.int32), tl.load(chunk + 6).to(tl.int32)):
+                    theirs = (tl.load(successors + entry) - 1) * CHUNK + tokens + shift
+                    later += tl.load(d_convolved + theirs * SHAPE.conv_width + columns, tokens + shift >= CHUNK, 0.0)
+            total += later * tl.load(weight + columns * SHAPE.taps + SHAPE.taps - 1 - shift).to(tl.float32)
+        tl.store(d_projected + (tl.load(chunk) + tokens) * SHAPE.width + columns, total, tokens < tl.load(chunk + 2))
+
+
+@triton.jit(do_not_specialize=["ring_offset"])
+def remember(
+    projected: tl.tensor, latest: tl.tensor, ring_offset: tl.tensor, SHAPE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Grid: (ring width / BLOCK, any number). `latest` is counted, of (row, its state's address, its position)."""
+    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    for index in range(tl.program_id(1), tl.load(latest).to(tl.int32), tl.num_programs(1)):
+        entry, inside = latest + 1 + 3 * index, columns < SHAPE.ring_width
+        ring = tl.multiple_of((tl.load(entry + 1) + ring_offset).to(projected.dtype), 16)
+        inputs = tl.load(projected + tl.load(entry) * SHAPE.width + columns, inside)
+        tl.store(ring + tl.load(entry + 2) % SHAPE.ring_rows * SHAPE.ring_width + columns, inputs, inside)
+
+
+@triton.jit
+def gated_norm(
+    x: tl.tensor, projected: tl.tensor, weight: tl.tensor, dy: tl.tensor, d_projected: tl.tensor, SHAPE: tl.constexpr
+) -> None:
+    """Grid: (rows,). Overwrites `x` with the result; given `dy`, with its own gradient, and writes z's too."""
+    row, heads = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(SHAPE.value_heads))[:, None]
+    within, inside = tl.arange(0, SHAPE.size)[None, :], heads < SHAPE.value_heads
+    cells = (row * SHAPE.value_heads + heads) * SHAPE.size + within
+    z_cells = row * SHAPE.width + SHAPE.ring_width + heads * SHAPE.size + within
+    values, z = tl.load(x + cells, inside, 0.0).to(tl.float32), tl.load(projected + z_cells, inside, 0.0).to(tl.float32)
+    inverse, share = tl.rsqrt(tl.sum(values * values, 1) / SHAPE.size + SHAPE.norm_eps)[:, None], tl.sigmoid(z)
+    unit, scales = values * inverse, tl.load(weight + within).to(tl.float32)
+    if dy is None:
+        tl.store(x + cells, unit * scales * z * share, inside)
+    else:
+        scaled = tl.load(dy + cells, inside, 0.0).to(tl.float32) * scales
+        tl.store(d_projected + z_cells, scaled * unit * share * (1 + z * (1 - share)), inside)
+        d_unit = scaled * z * share
+        tl.store(x + cells, (d_unit - unit * (tl.sum(d_unit * unit, 1) / SHAPE.size)[:, None]) * inverse, inside)

@@ -1,0 +1,165 @@
+"""Groups tokens by expert on the device, so that a mixture of experts runs inside a graph."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from engine.worker.kernels.autograd import Linear
+from engine.worker.kernels.base_weight import ExpertWeights
+from engine.worker.kernels.triton.lora import TiledLora
+from engine.worker.kernels.triton.lora_products import ROWS
+from engine.worker.kernels.triton.matmul import grouped_matmul
+
+_TOKENS = tl.constexpr(256)
+_MOST_TILE_PROGRAMS = 2048
+
+
+@triton.jit
+def _matches(
+    chosen: tl.tensor, at: tl.tensor, end: tl.tensor, expert: tl.tensor, CHOICES: tl.constexpr, WIDE: tl.constexpr
+) -> tuple:
+    """For a block of tokens: whether each chose the expert, and as which of its choices."""
+    tokens, choices = at + tl.arange(0, _TOKENS), tl.arange(0, WIDE)[None, :]
+    found = tl.load(chosen + tokens[:, None] * CHOICES + choices, (tokens[:, None] < end) & (choices < CHOICES), -1)
+    choice = tl.max(tl.where(found == expert, choices, -1), 1)
+    return choice >= 0, choice
+
+
+@triton.jit(do_not_specialize=["first_expert", "edges_stride"])
+def _sort(
+    chosen: tl.tensor,
+    learners: tl.tensor,
+    segment_edges: tl.tensor,
+    first_expert: tl.tensor,
+    totals: tl.tensor,
+    order: tl.tensor,
+    places: tl.tensor,
+    edges: tl.tensor,
+    edges_stride: tl.tensor,
+    lora_tiles: tl.tensor,
+    tiles: tl.tensor,
+    PLACES: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    CHOICES: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """A counting sort. Grid: (experts,). The first launch fills `totals` with each one's pairs and LoRA tiles."""
+    own, pair, lora_tile = tl.program_id(0), 0, 0
+    segments = tl.load(learners + 2 * tl.load(learners)).to(tl.int32)
+    if PLACES:
+        others = tl.arange(0, EXPERTS)
+        counts = tl.load(totals + 2 * others, others < own, 0)
+        pair, lora_tile = tl.sum(counts), tl.sum(tl.load(totals + 2 * others + 1, others < own, 0))
+        tile, first_pair = tl.sum((counts + TILE_ROWS - 1) // TILE_ROWS), pair
+        tl.store(edges + own * edges_stride, pair)
+    for segment in range(segments):
+        end, start = tl.load(segment_edges + segment + 1).to(tl.int32), pair
+        for at in range(tl.load(segment_edges + segment).to(tl.int32), end, _TOKENS):
+            hits, choice = _matches(chosen, at, end, first_expert + own, CHOICES, WIDE)
+            if PLACES:
+                place, flat = (
+                    pair + tl.cumsum(hits.to(tl.int32), 0) - 1,
+                    (at + tl.arange(0, _TOKENS)) * CHOICES + choice,
+                )
+                tl.store(order + place, flat, hits)
+                tl.store(places + flat, place, hits)
+            pair += tl.sum(hits.to(tl.int32))
+        if PLACES:
+            tl.store(edges + own * edges_stride + segment + 1, pair)
+            for first in range(start, pair, ROWS):
+                row = lora_tiles + 1 + 4 * (lora_tile + (first - start) // ROWS)
+                tl.store(row, first)
+                tl.store(row + 1, tl.minimum(first + ROWS, pair))
+                tl.store(row + 2, segment)
+                tl.store(row + 3, first_expert + own)
+        lora_tile += (pair - start + ROWS - 1) // ROWS
+    if PLACES:
+        for first in range(first_pair, pair, TILE_ROWS):
+            tl.store(tiles + 1 + 3 * tile, first)
+            tl.store(tiles + 2 + 3 * tile, tl.minimum(first + TILE_ROWS, pair))
+            tl.store(tiles + 3 + 3 * tile, own)
+            tile += 1
+        if own == tl.num_programs(0) - 1:
+            tl.store(lora_tiles, lora_tile)
+            tl.store(tiles, tile)
+    else:
+        tl.store(totals + 2 * own, pair)
+        tl.store(totals + 2 * own + 1, lora_tile)
+
+
+@triton.jit
+def _combine(
+    pairs: tl.tensor, places: tl.tensor, out: tl.tensor, width: tl.tensor, CHOICES: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(CHOICES):
+        place = tl.load(places + token * CHOICES + choice)
+        total += tl.load(pairs + place * width + columns, (columns < width) & (place >= 0), 0.0).to(tl.float32)
+    tl.store(out + token * width + columns, total, columns < width)
+
+
+class SortedGroups:
+    """There is a row for every choice. Those of padding and of other ranks' experts come last, and are in no tile."""
+
+    def __init__(self, chosen: Tensor, experts: range, lora: TiledLora) -> None:
+        (rows, self._choices), pairs, count, tiling = chosen.shape, chosen.numel(), len(experts), lora.tiling
+        segments = min(rows, tiling.edges.shape[1] - 1)
+        self._tile_rows = 128 if pairs > 48 * count else 64
+        self._order, self._places = chosen.new_zeros(pairs), chosen.new_full((pairs,), -1)
+        self._tiles = chosen.new_empty(1 + 3 * min(pairs, pairs // self._tile_rows + count))
+        most_lora_tiles = min(pairs, pairs // ROWS.value + count * segments)
+        edges, lora_tiles = chosen.new_empty(count, segments + 1), chosen.new_empty(1 + 4 * most_lora_tiles)
+        totals = chosen.new_empty(count, 2, dtype=torch.int32)
+        for places in (False, True):
+            _sort[(count,)](
+                *(chosen, tiling.learners, tiling.edges, experts.start, totals, self._order, self._places, edges),
+                *(segments + 1, lora_tiles, self._tiles, places, self._tile_rows, next_power_of_2(count)),
+                *(self._choices, next_power_of_2(self._choices)),
+            )
+        self._sources = self._order // self._choices
+        programs = min(most_lora_tiles, pairs // ROWS.value + count * tiling.learner_programs, _MOST_TILE_PROGRAMS)
+        over_pairs = tiling._replace(tiles=lora_tiles, tile_programs=programs, edges=edges, first_expert=experts.start)
+        self.lora = TiledLora(lora.segments, over_pairs, lora.width)
+
+    def sort(self, by_choice: Tensor) -> Tensor:
+        def unsort(by_pair: Tensor) -> Tensor:
+            return torch.where(self._places >= 0, by_pair[self._places], 0)
+
+        return Linear.of(by_choice.flatten(), lambda flat: flat[self._order], unsort)
+
+    def dispatch(self, x: Tensor) -> Tensor:
+        return Linear.of(x, self._dispatch, self._combine)
+
+    def combine(self, pairs: Tensor) -> Tensor:
+        return Linear.of(pairs, self._combine, self._dispatch)
+
+    def dispatch_product(self, x: Tensor, weights: ExpertWeights) -> Tensor:
+        return Linear.of(
+            x,
+            lambda x: self._product(x, self._sources, weights.values, weights.scales, weights.bias),
+            lambda dy: self._combine(self._product(dy, None, weights.values.mT, weights.scales)),
+        )
+
+    def combine_product(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
+        return Linear.of(
+            pairs,
+            lambda pairs: self._combine(self._product(pairs, None, weights.values, weights.scales)),
+            lambda dy: self._product(dy, self._sources, weights.values.mT, weights.scales),
+        )
+
+    def _product(
+        self, x: Tensor, sources: Tensor | None, values: Tensor, scales: Tensor | None, bias: Tensor | None = None
+    ) -> Tensor:
+        return grouped_matmul(x, sources, values, (scales, bias), self._tiles, self._tile_rows)
+
+    def _dispatch(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self._sources)
+
+    def _combine(self, pairs: Tensor) -> Tensor:
+        out, width = pairs.new_empty(len(pairs) // self._choices, *pairs.shape[1:]), pairs.stride(0)
+        _combine[len(out), cdiv(width, 1024)](pairs, self._places, out, width, self._choices, 1024)
+        return out

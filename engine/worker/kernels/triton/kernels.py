@@ -1,0 +1,104 @@
+"""The interface of `Kernels`, on Triton."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from engine.worker.batch.packed import PackedBatch, Segment
+from engine.worker.device import Device
+from engine.worker.kernels.base_weight import BaseWeight, Fp8Weight
+from engine.worker.kernels.interface import (
+    VOCABULARY_BLOCK,
+    ExpertGroups,
+    Mixers,
+    PassContext,
+    Tables,
+    Targets,
+    Truncation,
+)
+from engine.worker.kernels.lora import LoraBatch
+from engine.worker.kernels.specs import Norm
+from engine.worker.kernels.tables import FreshTables
+from engine.worker.kernels.triton import logits as logit_kernels
+from engine.worker.kernels.triton.attention import TiledAttention
+from engine.worker.kernels.triton.delta_rule import ChunkedDeltaRule
+from engine.worker.kernels.triton.experts import SortedGroups
+from engine.worker.kernels.triton.lora import TiledLora
+from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
+from engine.worker.kernels.triton.rows import RmsNorm, rms_norm
+
+_ROW_BLOCK = 4096
+_FEW_ROWS = 128
+
+
+class TritonKernels:
+    def __init__(self, device: Device, max_rank: int, exact: bool) -> None:
+        self._device, self._max_rank = device, max_rank
+        # Under Triton's interpreter the other products would be a CPU's, whose sums depend on the batch.
+        self._most_unsplit_rows = _FEW_ROWS * exact if device.is_gpu else math.inf
+        if device.is_gpu and exact:
+            torch.backends.cuda.preferred_blas_library("cublaslt")
+            torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False, False  # the second: split sums
+
+    def context(self, batch: PackedBatch, rows: int, mixers: Mixers, tables: Tables) -> PassContext:
+        lora = TiledLora.over(batch.segments, rows, tables, self._max_rank)
+        attention = TiledAttention(batch, rows, mixers.attention, tables) if mixers.attention else None
+        delta_rule = ChunkedDeltaRule(batch, rows, mixers.delta_rule, tables) if mixers.delta_rule else None
+        return PassContext(
+            self,
+            lora,
+            attention,
+            delta_rule,
+            batch.full_weights is not None,
+            variant=bool(attention and attention.shared),
+        )
+
+    def lora(self, segments: Sequence[Segment]) -> LoraBatch:
+        return TiledLora.over(segments, segments[-1].end, FreshTables(self._device), self._max_rank)
+
+    def base_weight(self, values: Tensor, fp8: bool) -> BaseWeight:
+        if not fp8:
+            return UnsplitWeight(values, self._most_unsplit_rows)
+        is_aligned = not any(size % 16 for size in values.shape)
+        return ScaledWeight(values) if values.is_cuda and is_aligned else Fp8Weight(values)
+
+    def narrow_weight(self, values: Tensor) -> BaseWeight:
+        return UnsplitWeight(values, math.inf, torch.float32)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        return RmsNorm.apply(x, norm) if torch.is_grad_enabled() else (rms_norm(x, norm), x)
+
+    def group_by_expert(self, chosen: Tensor, experts: range, lora: LoraBatch) -> ExpertGroups:
+        assert isinstance(lora, TiledLora)
+        return SortedGroups(chosen, experts, lora)
+
+    def logsumexp(self, logits: Tensor) -> Tensor:
+        out = logits.new_empty(len(logits), dtype=torch.float32)
+        logit_kernels.logsumexp[(len(logits),)](logits, out, logits.shape[1], _ROW_BLOCK, num_warps=16)
+        return out
+
+    def logit_gradient(
+        self, logits: Tensor, logsumexp: Tensor, targets: Targets, d_logprobs: Tensor, softcap: float
+    ) -> None:
+        rows, vocabulary = logits.shape
+        logit_kernels.gradient[rows, cdiv(vocabulary, _ROW_BLOCK)](
+            logits, logsumexp, targets.row_starts, targets.tokens, d_logprobs, softcap, vocabulary, _ROW_BLOCK
+        )
+
+    def thresholds(self, logits: Tensor, truncation: Truncation) -> Tensor:
+        out = logits.new_empty(len(logits), dtype=torch.float32)
+        logit_kernels.thresholds[(len(logits),)](
+            logits, *truncation, out, logits.shape[1], 2 * _ROW_BLOCK, num_warps=32
+        )
+        return out
+
+    def soft_maxima(self, logits: Tensor, temperatures: Tensor, thresholds: Tensor) -> Tensor:
+        (rows, vocabulary), blocks = logits.shape, _ROW_BLOCK // VOCABULARY_BLOCK
+        out = logits.new_empty(rows, cdiv(vocabulary, VOCABULARY_BLOCK), dtype=torch.float32)
+        logit_kernels.soft_maxima[rows, cdiv(vocabulary, _ROW_BLOCK)](
+            logits, temperatures, thresholds, out, vocabulary, VOCABULARY_BLOCK, blocks
+        )
+        return out

@@ -1,0 +1,220 @@
+"""Launches the LoRA kernels."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from engine.worker.batch.packed import Segment
+from engine.worker.kernels.autograd import Function
+from engine.worker.kernels.interface import Tables
+from engine.worker.kernels.lora import ColumnSlice, LoraBatch, LoraFactor
+from engine.worker.kernels.specs import Activation
+from engine.worker.kernels.tables import counted, cut
+from engine.worker.kernels.triton import gated, lora_products, rows
+from engine.worker.layout import ALIGNMENT, Section, Weights
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+ROWS = lora_products.ROWS.value
+_SHRINK_COLUMNS = 1024  # for one program; the same in every pass, since it decides how a sum is rounded
+_EXPAND_COLUMNS = 64
+_ACCUMULATE_COLUMNS = 64
+_GATED_COLUMNS = 64
+_SPARE_TILES = 8  # in a graph, for the short tile that ends each segment
+_MOST_PROGRAMS = 65535  # along a grid's later axes
+
+
+class Tiling(NamedTuple):
+    """The tables that `lora_products` reads."""
+
+    adapters: Tensor
+    learners: Tensor
+    learner_programs: int
+    tiles: Tensor
+    tile_programs: int
+    edges: Tensor  # [experts, at least segments + 1]: the first row of each segment, and the end
+    first_expert: int = 0
+
+
+class TiledLora(LoraBatch):
+    def __init__(self, segments: Sequence[Segment], tiling: Tiling, width: int) -> None:
+        super().__init__(segments)
+        self.tiling, self.width = tiling, width
+
+    @classmethod
+    def over(cls, segments: Sequence[Segment], rows: int, tables: Tables, max_rank: int) -> "TiledLora":
+        edges = np.array([0, *(segment.end for segment in segments)])
+        owners, within = cut(np.diff(edges), ROWS)
+        starts = edges[owners] + within
+        tiles = counted(starts, np.minimum(starts + ROWS, edges[owners + 1]), owners, 0 * owners)
+        runs = [list(run) for _, run in groupby(range(len(segments)), lambda index: segments[index].weights)]
+        learners = np.array([(run[0], run[-1] + 1) for run in runs])
+        tiling = Tiling(
+            tables.put("adapters", np.array([_adapter(segment.weights) for segment in segments])),
+            tables.put("learners", counted(*learners.T)),
+            _SPARE_TILES if tables.is_static else len(runs),
+            tables.put("lora tiles", tiles),
+            cdiv(rows, ROWS) + _SPARE_TILES if tables.is_static else len(owners),
+            tables.put("segment edges", edges)[None],
+        )
+        rank = max_rank if tables.is_static else max(weights.spec.rank if weights else 1 for _, _, weights in segments)
+        block = lora_products.RANK_BLOCK.value
+        return cls(segments, tiling, cdiv(rank, block) * block)
+
+    def shrink(self, x: Tensor, factor: LoraFactor) -> Tensor:
+        slices, where = _cut_slices(factor, _SHRINK_COLUMNS, x.device), self._where(factor)
+        lora_hidden = x.new_empty(len(x), factor.parts, self.width)
+        is_split = len(slices.table) > factor.parts
+        out = x.new_empty(len(x), len(slices.table), self.width, dtype=torch.float32) if is_split else lora_hidden
+        lora_products.shrink[len(slices.table), self._programs](
+            *(x, x.stride(0), out, self.width, *where, slices.table, factor.is_b, slices.align), STEP=128, num_stages=3
+        )
+        if is_split:
+            lora_products.sum_slices[factor.parts, self._programs](out, lora_hidden, self.width, *where, slices.edges)
+        return lora_hidden
+
+    def expand(self, y: Tensor, lora_hidden: Tensor, factor: LoraFactor, residual: Tensor | None = None) -> Tensor:
+        slices = _cut_slices(factor, _EXPAND_COLUMNS, y.device, by_column=not factor.is_b)
+        lora_products.expand[len(slices.table) // (1 if factor.is_b else factor.parts), self._programs](
+            *(y, residual, y.stride(0), lora_hidden, factor.parts, self.width, *self._where(factor), slices.table),
+            *(factor.is_b, slices.align, _EXPAND_COLUMNS),
+            num_stages=1,
+        )
+        return y
+
+    def accumulate(self, lora_hidden: Tensor, x: Tensor, factor: LoraFactor) -> None:
+        slices, tiling = _cut_slices(factor, _ACCUMULATE_COLUMNS, x.device, by_column=not factor.is_b), self.tiling
+        lora_products.accumulate[len(slices.table), len(tiling.edges), tiling.learner_programs](
+            *(x, x.stride(0), lora_hidden, factor.parts, self.width, tiling.learners, tiling.edges),
+            *(tiling.edges.stride(0), tiling.first_expert, tiling.adapters, 2 + 2 * factor.section, slices.table),
+            *(factor.is_b, slices.align, _ACCUMULATE_COLUMNS),
+            STEP=64 if factor.has_experts else 128,
+            num_stages=2 if factor.has_experts else 4,
+            enable_fp_fusion=False,
+        )
+
+    def overlap(self, main: Callable[[], T], side: Callable[[], U]) -> tuple[T, U]:
+        # Outside a graph, switching streams costs the host more than it saves the device.
+        if not (self.tiling.tiles.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return main(), side()
+        current, other = torch.cuda.current_stream(), _side_stream()
+        other.wait_stream(current)
+        with torch.cuda.stream(other):
+            second = side()
+        first = main()
+        current.wait_stream(other)
+        return first, second
+
+    def activate(
+        self,
+        gate_up: Tensor,
+        lora_hidden: Tensor,
+        factors: tuple[LoraFactor, LoraFactor],
+        activation: Activation,
+        row_scales: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        if torch.is_grad_enabled():
+            return _Activate.apply(gate_up, lora_hidden, row_scales, self, factors, activation)  # type: ignore[no-any-return]
+        inner = gate_up.new_empty(len(gate_up), factors[1].width)
+        self.launch_gated((gate_up, lora_hidden, row_scales, inner, None, None, None), factors, activation)
+        return inner, None
+
+    def launch_gated(
+        self, tensors: tuple[Tensor | None, ...], factors: tuple[LoraFactor, LoraFactor], activation: Activation
+    ) -> None:
+        width, slices = factors[1].width, _whole_slices(factors, self.tiling.tiles.device)
+        gated.activate[cdiv(width, _GATED_COLUMNS), self._programs](
+            *(*tensors, width, self.width, *self._where(factors[0]), slices.table),
+            *(*activation, slices.align, _GATED_COLUMNS),
+            num_stages=1,
+        )
+
+    @property
+    def _programs(self) -> int:
+        return min(self.tiling.tile_programs, _MOST_PROGRAMS)
+
+    def _where(self, factor: LoraFactor) -> tuple[Tensor, Tensor, int]:
+        return self.tiling.tiles, self.tiling.adapters, 1 + 2 * factor.section
+
+
+class _Activate(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        gate_up: Tensor,
+        lora_hidden: Tensor,
+        row_scales: Tensor | None,
+        lora: TiledLora,
+        factors: tuple[LoraFactor, LoraFactor],
+        activation: Activation,
+    ) -> tuple[Tensor, Tensor]:
+        inner, _ = lora.activate(gate_up, lora_hidden, factors, activation, row_scales)
+        ctx.lora, ctx.factors, ctx.activation = lora, factors, activation
+        ctx.save_for_backward(gate_up, lora_hidden, row_scales, inner)
+        return inner, lora.shrink(inner, factors[1])
+
+    @staticmethod
+    def backward(ctx: Any, d_inner: Tensor, d_down_hidden: Tensor) -> tuple[Tensor | None, ...]:
+        lora, (b, a), (gate_up, lora_hidden, row_scales, inner) = ctx.lora, ctx.factors, ctx.saved_tensors
+        d_gate_up, d_down_hidden = torch.empty_like(gate_up), d_down_hidden.contiguous()
+        terms = None if row_scales is None else row_scales.new_empty(len(inner), cdiv(a.width, _GATED_COLUMNS))
+        tensors = gate_up, lora_hidden, row_scales, d_inner.contiguous(), d_down_hidden, d_gate_up, terms
+        lora.accumulate(d_down_hidden, inner, a)
+        lora.launch_gated(tensors, ctx.factors, ctx.activation)
+        d_hidden, _ = lora.overlap(
+            lambda: lora.shrink(d_gate_up, b), lambda: lora.accumulate(lora_hidden, d_gate_up, b)
+        )
+        if ctx.activation.interleaved:
+            d_gate_up = rows.interleave(d_gate_up)
+        return d_gate_up, d_hidden, None if terms is None else rows.row_sums(terms), None, None, None
+
+
+class _Slices(NamedTuple):
+    table: Tensor
+    align: int
+    edges: Tensor  # of each part's slices
+
+
+@lru_cache(maxsize=1 << 14)
+def _cut_slices(factor: LoraFactor, most: int, device: torch.device, by_column: bool = False) -> _Slices:
+    pieces = [
+        piece._replace(column=piece.column + at, width=min(most, piece.width - at), skip=piece.skip + at)
+        for piece in factor.slices
+        for at in range(0, piece.width, most)
+    ]
+    return _upload(sorted(pieces, key=lambda piece: piece.column) if by_column else pieces, device)
+
+
+@lru_cache(maxsize=1 << 14)
+def _whole_slices(factors: tuple[LoraFactor, LoraFactor], device: torch.device) -> _Slices:
+    return _upload([*factors[0].slices, *factors[1].slices], device)
+
+
+def _upload(pieces: list[ColumnSlice], device: torch.device) -> _Slices:
+    table = np.array(pieces, np.int64)
+    align = 1 if (table[:, 1:] % ALIGNMENT).any() else ALIGNMENT
+    table[:, 1:] //= align
+    edges = np.concatenate([[0], np.bincount(table[:, 0]).cumsum()])
+    return _Slices(torch.from_numpy(table).to(device), align, torch.from_numpy(edges).to(device))
+
+
+def _adapter(weights: Weights | None) -> list[int]:
+    if weights is None or weights.is_full:
+        return [0] * (1 + 2 * len(Section))
+    row = [weights.spec.rank]
+    for start in weights.starts:
+        for flat in (weights.values, weights.gradient):
+            row.append(0 if start is None or flat is None else flat.data_ptr() + start * flat.itemsize)
+    return row
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()

@@ -1,0 +1,169 @@
+"""Products with frozen weights: one matrix, or one for each expert. No sum is split, so each has one order."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv
+
+from engine.worker.kernels.base_weight import DenseWeight, Fp8Weight
+from engine.worker.kernels.triton.rows import quantize
+
+_MULTIPROCESSORS = 128
+_BAND = tl.constexpr(8)  # tiles of rows that run together, and so share each block of the weights in the L2 cache
+
+
+class Blocks(NamedTuple):
+    rows: int
+    columns: int
+    step: int
+    warps: int
+    stages: int
+
+
+@triton.jit(do_not_specialize=["count"])
+def _matmul(
+    x: tl.tensor,
+    sources: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tiles: tl.tensor,
+    count: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS_LAST: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """`tiles` is counted, of (start, end, expert); without it there are `count` rows and one matrix.
+
+    `sources` has the row of `x` for each row of `out`. `scales` lie along the weights' first axis.
+    """
+    blocks: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    total_tiles = tl.cdiv(count, ROWS) if tiles is None else tl.load(tiles).to(tl.int32)
+    first = tl.program_id(0) // (_BAND * blocks) * _BAND
+    height, within = tl.maximum(tl.minimum(total_tiles - first, _BAND), 1), tl.program_id(0) % (_BAND * blocks)
+    tile, block = first + within % height, within // height
+    if (tile < total_tiles) & (block < blocks):
+        if tiles is None:
+            start, end, expert = tile.to(tl.int64) * ROWS, count, 0
+        else:
+            start, end, expert = (
+                tl.load(tiles + 1 + 3 * tile),
+                tl.load(tiles + 2 + 3 * tile),
+                tl.load(tiles + 3 + 3 * tile),
+            )
+        rows, columns, steps = start + tl.arange(0, ROWS), block * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, STEP)
+        real, inside = rows < end, columns < OUTPUTS
+        inputs = x + (rows if sources is None else tl.load(sources + rows, real, 0))[:, None] * INPUTS + steps[None, :]
+        matrix = weights + expert * INPUTS * OUTPUTS
+        if INPUTS_LAST:
+            matrix += columns.to(tl.int64)[None, :] * INPUTS + steps[:, None]
+        else:
+            matrix += columns[None, :] + steps[:, None] * OUTPUTS
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for at in range(0, INPUTS, STEP):
+            if INPUTS % STEP == 0:
+                left, right = tl.load(inputs, real[:, None], 0.0), tl.load(matrix, inside[None, :], 0.0)
+            else:
+                left = tl.load(inputs, real[:, None] & (steps[None, :] < INPUTS - at), 0.0)
+                right = tl.load(matrix, inside[None, :] & (steps[:, None] < INPUTS - at), 0.0)
+            if scales is not None and not INPUTS_LAST:
+                by_input = tl.load(scales + expert * INPUTS + at + steps, steps < INPUTS - at, 0.0)
+                left = (left * by_input[None, :]).to(left.dtype)
+            total = tl.dot(left, right.to(left.dtype), total)
+            inputs += STEP
+            matrix += STEP if INPUTS_LAST else STEP * OUTPUTS
+        if scales is not None and INPUTS_LAST:
+            total *= tl.load(scales + expert * OUTPUTS + columns, inside, 0.0)[None, :]
+        if bias is not None:
+            total += tl.load(bias + expert * OUTPUTS + columns, inside, 0.0).to(tl.float32)[None, :]
+        tl.store(out + rows[:, None] * OUTPUTS + columns[None, :], total, real[:, None] & inside[None, :])
+
+
+def matmul(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`x @ weight.T`, where `weight` or its transpose is contiguous."""
+    outputs, count = len(weight), len(x)
+    columns = next(
+        (wide for wide in (128, 64, 32) if cdiv(count, 64) * (outputs // wide) >= _MULTIPROCESSORS * 0.7), 16
+    )
+    blocks = Blocks(64, columns, 128, 4, {128: 3, 64: 4}.get(columns, 6))
+    out = x.new_empty(count, outputs, dtype=dtype or x.dtype)
+    _launch((x, None, weight, None, None, out, None, count), cdiv(count, blocks.rows), weight, blocks)
+    return out
+
+
+def grouped_matmul(
+    x: Tensor,
+    sources: Tensor | None,
+    weights: Tensor,
+    epilogue: tuple[Tensor | None, Tensor | None],
+    tiles: Tensor,
+    tile_rows: int,
+) -> Tensor:
+    """Each tile's rows times its expert's `weights[expert].T`. `epilogue` is the FP8 scales and the bias."""
+    out = x.new_empty(len(x if sources is None else sources), weights.shape[1])
+    blocks = Blocks(128, 256, 64, 8, 4) if tile_rows == 128 else Blocks(64, 64, 128, 4, 3)
+    if blocks.columns == 256 and -out.shape[1] % 256 > out.shape[1] // 8:
+        blocks = Blocks(128, 128, 64, 4, 3)
+    _launch((x, sources, weights, *epilogue, out, tiles, 0), len(tiles) // 3, weights, blocks)
+    return out
+
+
+def _launch(arguments: tuple[object, ...], tiles: int, weights: Tensor, blocks: Blocks) -> None:
+    outputs, inputs = weights.shape[-2:]
+    _matmul[(cdiv(tiles, _BAND.value) * _BAND.value * cdiv(outputs, blocks.columns),)](
+        *(*arguments, inputs, outputs, weights.stride(-1) == 1, *blocks[:3]),
+        num_warps=blocks.warps,
+        num_stages=blocks.stages,
+        enable_fp_fusion=False,
+    )
+
+
+class UnsplitWeight(DenseWeight):
+    """Narrow products, and those of few rows, are where cuBLAS would split the sum."""
+
+    def __init__(self, values: Tensor, most_rows: float, dtype: torch.dtype | None = None) -> None:
+        super().__init__(values)
+        self._most_rows, self._dtype = most_rows, dtype
+
+    def product(self, x: Tensor) -> Tensor:
+        return matmul(x, self._values, self._dtype) if len(x) <= self._most_rows else x @ self._values.T
+
+    def transposed_product(self, dy: Tensor) -> Tensor:
+        dy = dy.to(self._values.dtype)
+        return matmul(dy, self._values.T) if len(dy) <= self._most_rows else dy @ self._values
+
+
+class ScaledWeight(Fp8Weight):
+    """On the FP8 tensor cores, which want both operands to lie along the sum."""
+
+    def product(self, x: Tensor) -> Tensor:
+        rows, scales = quantize(x)
+        return torch._scaled_mm(rows, self._values.T, scales, self._scales, out_dtype=x.dtype)
+
+    def transposed_product(self, dy: Tensor) -> Tensor:
+        rows, scales = quantize(dy, self._scales)
+        # Made anew each time: keeping it would take back the memory that FP8 saves.
+        flipped = transposed(self._values)
+        return torch._scaled_mm(rows, flipped.T, scales, scales.new_ones(1, len(flipped)), out_dtype=dy.dtype)
+
+
+def transposed(values: Tensor) -> Tensor:
+    """Of a matrix in FP8."""
+    out, grid = values.new_empty(values.shape[::-1]), [cdiv(size, 128) for size in values.shape]
+    _transpose[tuple(grid)](values.view(torch.uint8), out.view(torch.uint8), *values.shape, 128)
+    return out
+
+
+@triton.jit
+def _transpose(x: tl.tensor, out: tl.tensor, height: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    rows = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    columns = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    inside = (rows < height) & (columns < width)
+    tl.store(out + columns * height + rows, tl.load(x + rows * width + columns, inside), inside)

@@ -1,0 +1,95 @@
+"""From the fused projection to rotated queries and cached keys and values, and back. One program takes one row."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _rotate(
+    x: tl.tensor,
+    stride: tl.constexpr,
+    gradient: tl.tensor,
+    weight: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    HEADS: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> tuple:
+    """Normalizes and rotates a row's heads. Given the result's `gradient`, returns that of the heads instead."""
+    SIZE: tl.constexpr = SHAPE.size
+    HALF: tl.constexpr = SHAPE.half
+    heads, within = tl.arange(0, triton.next_power_of_2(HEADS))[:, None], tl.arange(0, SHAPE.wide)
+    partner = tl.where(within < HALF, within + HALF, tl.where(within < 2 * HALF, within - HALF, within))
+    if HALF % 8 == 0:
+        partner = tl.max_contiguous(tl.multiple_of(partner, 8), 8)
+    inside = (heads < HEADS) & (within < SIZE)[None, :]
+    cosines = tl.load(cos + within % HALF, within < 2 * HALF, 1.0)[None, :]
+    sines = (tl.load(sin + within % HALF, within < 2 * HALF, 0.0) * tl.where(within < HALF, -1.0, 1.0))[None, :]
+    values = tl.load(x + heads * stride + within[None, :], inside, 0.0).to(tl.float32)
+    if weight is not None:
+        scales = tl.load(weight + within, within < SIZE, 0.0).to(tl.float32)[None, :] + SHAPE.norm_offset
+        inverse = tl.rsqrt(tl.sum(values * values, 1) / SIZE + SHAPE.norm_eps)[:, None]
+    if gradient is None:
+        others = tl.load(x + heads * stride + partner[None, :], inside, 0.0).to(tl.float32)
+        if weight is not None:
+            values *= inverse * scales
+            others *= inverse * (
+                tl.load(weight + partner, within < SIZE, 0.0).to(tl.float32)[None, :] + SHAPE.norm_offset
+            )
+        result = values * cosines + others * sines
+    else:
+        result = tl.load(gradient + heads * SIZE + within[None, :], inside, 0.0).to(tl.float32) * cosines
+        result -= tl.load(gradient + heads * SIZE + partner[None, :], inside, 0.0).to(tl.float32) * sines
+        if weight is not None:
+            result, unit = result * scales, values * inverse
+            result = (result - unit * (tl.sum(result * unit, 1) / SIZE)[:, None]) * inverse
+    return result, heads, within[None, :], inside
+
+
+@triton.jit
+def forward(
+    qkv: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    cells: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    """`cells` is counted, and says where each row's key and value go."""
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(cells):
+        own, cos, sin = qkv + row * SHAPE.width, cos + row * SHAPE.half, sin + row * SHAPE.half
+        cell = tl.load(cells + 1 + row) * SHAPE.kv_width
+        rotated, heads, within, inside = _rotate(own, SHAPE.q_stride, None, q_weight, cos, sin, SHAPE.heads, SHAPE)
+        tl.store(q + (row * SHAPE.heads + heads) * SHAPE.size + within, rotated, inside)
+        own += SHAPE.heads * SHAPE.q_stride
+        key, kv_heads, within, kv_inside = _rotate(own, SHAPE.size, None, k_weight, cos, sin, SHAPE.kv_heads, SHAPE)
+        offsets = kv_heads * SHAPE.size + within
+        tl.store(keys + cell + offsets, key, kv_inside)
+        tl.store(values + cell + offsets, tl.load(own + SHAPE.kv_width + offsets, kv_inside).to(tl.float32), kv_inside)
+
+
+@triton.jit
+def backward(
+    qkv: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    d_q: tl.tensor,
+    d_k: tl.tensor,
+    d_qkv: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    own, cos, sin = row * SHAPE.width, cos + row * SHAPE.half, sin + row * SHAPE.half
+    d_q, d_k = d_q + row * SHAPE.heads * SHAPE.size, d_k + row * SHAPE.kv_width
+    result, heads, within, inside = _rotate(qkv + own, SHAPE.q_stride, d_q, q_weight, cos, sin, SHAPE.heads, SHAPE)
+    tl.store(d_qkv + own + heads * SHAPE.q_stride + within, result, inside)
+    own += SHAPE.heads * SHAPE.q_stride
+    result, heads, within, inside = _rotate(qkv + own, SHAPE.size, d_k, k_weight, cos, sin, SHAPE.kv_heads, SHAPE)
+    tl.store(d_qkv + own + heads * SHAPE.size + within, result, inside)

@@ -1,0 +1,126 @@
+"""Kernels that treat each row by itself. torch's reductions choose their order by the number of rows; these do not."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from engine.worker.kernels import base_weight
+from engine.worker.kernels.autograd import Function
+from engine.worker.kernels.specs import Norm
+
+FP8_MAX = tl.constexpr(base_weight.FP8_MAX)
+TINY = tl.constexpr(base_weight.TINY)
+
+
+@triton.jit
+def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """`tl.zeros` takes no field of a named tuple as a size."""
+    return tl.zeros((ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def _rms_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    dy: tl.tensor,
+    d_residual: tl.tensor,
+    out: tl.tensor,
+    EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Given `dy`, writes the gradient of `x` instead."""
+    columns = tl.arange(0, BLOCK)
+    cells, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    values = tl.load(x + cells, inside, 0.0).to(tl.float32)
+    scales = tl.load(weight + columns, inside, 0.0).to(tl.float32) + OFFSET
+    if dy is not None:
+        scales *= tl.load(dy + cells, inside, 0.0).to(tl.float32)
+    added = 0.0 if d_residual is None else tl.load(d_residual + cells, inside, 0.0).to(tl.float32)
+    inverse = tl.rsqrt(tl.sum(values * values) / WIDTH + EPS)
+    unit = values * inverse
+    if dy is None:
+        tl.store(out + cells, unit * scales, inside)
+    else:
+        tl.store(out + cells, (scales - unit * (tl.sum(scales * unit) / WIDTH)) * inverse + added, inside)
+
+
+class RmsNorm(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        ctx.norm = norm
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x)
+        return rms_norm(x, norm), x
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, d_residual: Tensor | None) -> tuple[Tensor, None]:
+        d_residual = None if d_residual is None else d_residual.contiguous()
+        return rms_norm(ctx.saved_tensors[0], ctx.norm, dy.contiguous(), d_residual), None
+
+
+def rms_norm(x: Tensor, norm: Norm, dy: Tensor | None = None, d_residual: Tensor | None = None) -> Tensor:
+    out, block = torch.empty_like(x), next_power_of_2(x.shape[1])
+    _rms_norm[(len(x),)](
+        x, norm.weight, dy, d_residual, out, norm.eps, norm.offset, x.shape[1], block, num_warps=_warps(block)
+    )
+    return out
+
+
+@triton.jit
+def _quantize(
+    x: tl.tensor, factors: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    if factors is not None:
+        values *= tl.load(factors + columns, columns < WIDTH, 0.0)
+    scale = tl.maximum(tl.max(tl.abs(values)), TINY) / FP8_MAX
+    tl.store(scales + row, scale)
+    tl.store(out + row * WIDTH + columns, values * (1 / scale), columns < WIDTH)
+
+
+def quantize(x: Tensor, factors: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """`quantize_rows` of `x` times a factor for each column."""
+    out, scales = torch.empty_like(x, dtype=base_weight.FP8), x.new_empty(len(x), 1, dtype=torch.float32)
+    block = next_power_of_2(x.shape[1])
+    _quantize[(len(x),)](x, factors, out, scales, x.shape[1], block, num_warps=_warps(block))
+    return out, scales
+
+
+@triton.jit(do_not_specialize=["count"])
+def _row_sums(x: tl.tensor, out: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    rows = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for column in range(WIDTH):
+        total += tl.load(x + rows * WIDTH + column, rows < count, 0.0)
+    tl.store(out + rows, total, rows < count)
+
+
+def row_sums(x: Tensor) -> Tensor:
+    out = x.new_empty(len(x))
+    _row_sums[(cdiv(len(x), 128),)](x, out, len(x), x.shape[1], 128)
+    return out
+
+
+@triton.jit
+def _interleave(x: tl.tensor, out: tl.tensor, HALF: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    start, columns, both = tl.program_id(0).to(tl.int64) * 2 * HALF, tl.arange(0, BLOCK), tl.arange(0, 2 * BLOCK)
+    first, second = tl.load(x + start + columns, columns < HALF), tl.load(x + start + HALF + columns, columns < HALF)
+    tl.store(out + start + both, tl.interleave(first, second), both < 2 * HALF)
+
+
+def interleave(x: Tensor) -> Tensor:
+    """Alternates the columns of the two halves."""
+    out, half = torch.empty_like(x), x.shape[1] // 2
+    _interleave[(len(x),)](x, out, half, next_power_of_2(half))
+    return out
+
+
+def _warps(block: int) -> int:
+    return max(1, min(block // 512, 16))

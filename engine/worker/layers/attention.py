@@ -1,0 +1,39 @@
+"""Self-attention. Its state is a key and a value for each token."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.worker.kernels.interface import PassContext
+from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, Rotation
+from engine.worker.layers.builder import Builder, Part
+from engine.worker.layers.sharding import scaled, take
+
+
+class SelfAttention:
+    def __init__(self, module: Any, index: int, softcap: float, cache_dtype: torch.dtype, builder: Builder) -> None:
+        size = module.head_dim
+        heads = builder.shard.of(module.o_proj.in_features // size, "attention heads")
+        kv_heads = builder.shard.of(module.k_proj.out_features // size, "key-value heads")
+        gated, has_norms = module.q_proj.out_features > module.o_proj.in_features, hasattr(module, "q_norm")
+        self.spec = AttentionSpec(
+            *(index, len(heads), len(kv_heads), size, module.scaling, cache_dtype),
+            window=getattr(module, "sliding_window", getattr(module.config, "sliding_window", None)) or NO_WINDOW,
+            softcap=softcap,
+            gated=gated,
+            q_norm=builder.norm(module.q_norm) if has_norms else None,
+            k_norm=builder.norm(module.k_norm) if has_norms else None,
+            sinks=take(module.sinks, [heads]) if hasattr(module, "sinks") else None,
+        )
+        self._qkv = builder.fused(
+            Part(module.q_proj, [scaled(heads, size * (1 + gated))]),
+            Part(module.k_proj, [scaled(kv_heads, size)]),
+            Part(module.v_proj, [scaled(kv_heads, size)]),
+        )
+        self._output = builder.output(module.o_proj, scaled(heads, size))
+        self.kept_width = self._qkv.b.width + (2 * len(heads) + 2 * len(kv_heads)) * size
+
+    def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
+        assert context.attention
+        return self._output(context.attention(self._qkv(x, context), self.spec, rotation), context, residual)

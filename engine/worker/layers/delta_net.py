@@ -1,0 +1,41 @@
+"""The gated delta net of Qwen3.5. Its state has a fixed size for each sequence."""
+
+from typing import Any
+
+from torch import Tensor
+
+from engine.worker.kernels.interface import PassContext
+from engine.worker.kernels.specs import DeltaRuleSpec, Rotation
+from engine.worker.layers.builder import Builder, Part
+from engine.worker.layers.sharding import scaled, take
+
+
+class GatedDeltaNet:
+    def __init__(self, module: Any, index: int, builder: Builder) -> None:
+        key_heads = builder.shard.of(module.num_k_heads, "linear key heads")
+        value_heads = builder.shard.of(module.num_v_heads, "linear value heads")
+        qkv = [
+            scaled(key_heads, module.head_k_dim),
+            scaled(key_heads, module.head_k_dim, module.key_dim),
+            scaled(value_heads, module.head_v_dim, 2 * module.key_dim),
+        ]
+        self.spec = DeltaRuleSpec(
+            *(index, len(key_heads), len(value_heads), module.head_k_dim, module.head_v_dim),
+            conv_weight=take(module.conv1d.weight, qkv),
+            a_log=take(module.A_log, [value_heads]),
+            dt_bias=take(module.dt_bias, [value_heads]),
+            norm=builder.norm(module.norm, offset=0.0),
+        )
+        values = scaled(value_heads, module.head_v_dim)
+        self._inputs = builder.fused(
+            Part(module.in_proj_qkv, qkv),
+            Part(module.in_proj_b, [value_heads]),
+            Part(module.in_proj_a, [value_heads]),
+            Part(module.in_proj_z, [values]),
+        )
+        self._output = builder.output(module.out_proj, values)
+        self.kept_width = self._inputs.b.width + len(values)
+
+    def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
+        assert context.delta_rule
+        return self._output(context.delta_rule(self._inputs(x, context), self.spec), context, residual)

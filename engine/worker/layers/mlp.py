@@ -1,0 +1,25 @@
+"""A gated MLP."""
+
+from typing import Any
+
+from torch import Tensor
+
+from engine.worker.kernels.interface import PassContext
+from engine.worker.kernels.specs import Activation
+from engine.worker.layers.builder import Builder, Part
+
+
+class GatedMlp:
+    def __init__(self, module: Any, activation: Activation, builder: Builder) -> None:
+        inner = builder.shard.of(module.down_proj.in_features, "intermediate features")
+        self._gate_up = builder.fused(Part(module.gate_proj, [inner]), Part(module.up_proj, [inner]))
+        self._down, self._activation = builder.output(module.down_proj, inner), activation
+        self.kept_width = 3 * len(inner)
+
+    def __call__(
+        self, x: Tensor, context: PassContext, residual: Tensor | None, row_scales: Tensor | None = None
+    ) -> Tensor:
+        gate_up, lora_hidden = self._gate_up.project(x, context)
+        factors = self._gate_up.b, self._down.a
+        inner, down_hidden = context.lora.activate(gate_up, lora_hidden, factors, self._activation, row_scales)
+        return self._down(inner, context, residual, down_hidden)

@@ -1,0 +1,24 @@
+"""Rotary positions, from the frequencies that transformers worked out for the model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.worker.kernels.specs import Rotation
+
+
+class Rotary:
+    def __init__(self, module: Any, layer_type: str | None) -> None:
+        prefix = f"{layer_type}_" if hasattr(module, f"{layer_type}_inv_freq") else ""
+        self._frequencies = getattr(module, f"{prefix}inv_freq").float()
+        self._scale = getattr(module, f"{prefix}attention_scaling")
+        # With three axes (time, height and width of an image), the frequencies take them in turn.
+        self._axes = torch.zeros_like(self._frequencies, dtype=torch.int64)
+        for axis, count in list(enumerate(getattr(module, "mrope_section", ())))[1:]:
+            self._axes[axis : 3 * count : 3] = axis
+
+    def __call__(self, positions: Tensor) -> Rotation:
+        """`positions` is [rows] or [axes, rows]."""
+        angles = (positions[:, None] if positions.dim() == 1 else positions.T[:, self._axes]) * self._frequencies
+        return Rotation((angles.cos() * self._scale).contiguous(), (angles.sin() * self._scale).contiguous())

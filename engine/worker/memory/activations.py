@@ -1,0 +1,49 @@
+"""What a training pass needs of the device's memory, and how much it must recompute to need less."""
+
+from dataclasses import dataclass
+
+from engine.worker.layout import Section
+from engine.worker.model.decoder import Recompute, nest_size
+from engine.worker.model.model import Model
+
+_LORA_HIDDEN_WIDTH = 1024  # of a layer, at the usual ranks
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Bytes for each token."""
+
+    layers: int
+    layer_bytes: int  # that one layer keeps
+    input_bytes: int  # that a recomputed one keeps
+    working_bytes: int  # while a layer is differentiated
+
+    @classmethod
+    def of(cls, model: Model) -> "Activations":
+        size, config = model.device.dtype.itemsize, model.config
+        if model.packed:
+            widths = [layer.kept_width + _LORA_HIDDEN_WIDTH * model.has_kernels for layer in model.packed.layers]
+        else:
+            inner = (each for each in model.layout.targets if each.section is not Section.UNEMBED)
+            choices = getattr(config, "num_experts_per_tok", 1)
+            total = sum((each.a.width + each.b.width) * (choices if each.parameter else 1) for each in inner)
+            widths = [total // config.num_hidden_layers]
+        # torch's own operations keep more than the kernels do.
+        layer_bytes = sum(widths) // len(widths) * size * (1 if model.has_kernels else 2)
+        pairs = getattr(config, "num_experts_per_tok", 0) * config.hidden_size * size
+        working_bytes = layer_bytes * (3 if model.is_recurrent else 2) // 2 + pairs + 4 * config.hidden_size * size
+        return cls(config.num_hidden_layers, layer_bytes, config.hidden_size * size, working_bytes)
+
+    @property
+    def choices(self) -> list[Recompute]:
+        """Fastest first."""
+        return [*(Recompute(layers) for layers in range(self.layers + 1)), Recompute(self.layers, nested=True)]
+
+    def token_bytes(self, recompute: Recompute) -> int:
+        inputs = min(2 * nest_size(self.layers), self.layers) if recompute.nested else recompute.layers
+        kept = max(self.layers - recompute.layers, 1)
+        return kept * self.layer_bytes + inputs * self.input_bytes + self.working_bytes
+
+    def fastest_within(self, tokens: int, size_bytes: float) -> Recompute:
+        fitting = (choice for choice in self.choices if tokens * self.token_bytes(choice) <= size_bytes)
+        return next(fitting, self.choices[-1])

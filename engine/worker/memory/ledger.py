@@ -1,0 +1,45 @@
+"""The one account of the device's memory. It counts what its holders hold, and takes back the cheapest first."""
+
+from enum import IntEnum, auto
+from typing import Protocol
+
+
+class Cost(IntEnum):
+    """Of giving memory back."""
+
+    NOTHING = auto()
+    IDLE_PREFIXES = auto()
+    VERSIONS = auto()
+    IDLE_SLOTS = auto()
+    RUNNING_SEQUENCES = auto()
+
+
+class Holder(Protocol):
+    @property
+    def device_bytes(self) -> int: ...
+
+    def reclaimable_bytes(self, up_to: Cost) -> int: ...
+
+    def reclaim(self, cost: Cost) -> bool:
+        """Give back one thing of just this cost, if there is one."""
+
+
+class Ledger:
+    def __init__(self, capacity_bytes: int) -> None:
+        self.capacity_bytes = capacity_bytes
+        self.holders: list[Holder] = []
+
+    @property
+    def free_bytes(self) -> int:
+        return self.capacity_bytes - sum(holder.device_bytes for holder in self.holders)
+
+    def available_bytes(self, up_to: Cost, asker: Holder | None = None) -> int:
+        return self.free_bytes + sum(holder.reclaimable_bytes(up_to) for holder in self.holders if holder is not asker)
+
+    def make_room(self, size_bytes: float, up_to: Cost, asker: Holder | None = None) -> bool:
+        """A pass's activations need no entry: they are gone before anything else is launched."""
+        others = [holder for holder in self.holders if holder is not asker]
+        while self.free_bytes < size_bytes:
+            if not any(holder.reclaim(cost) for cost in Cost if cost <= up_to for holder in others):
+                return False
+        return True

@@ -1,0 +1,51 @@
+"""Which of a model's weights adapters change, and what checkpoints call them."""
+
+from typing import Any
+
+from torch import nn
+
+from engine.records.errors import StartupError
+from engine.worker.layout import Layout, Section
+from engine.worker.model.layer_stream import decoder_layers
+
+EXPERT_PARAMETERS = ("gate_up_proj", "down_proj")
+
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
+_MLP_NAMES = {"mlp", "feed_forward", "block_sparse_moe", "shared_mlp", "fc1", "fc2"}
+
+
+def build_layout(model: Any, config: Any, shares_outer: bool) -> Layout:
+    """Needs only shapes. `config` is the published one; if it has a vision tower, names are those of that class."""
+    layout, inside = Layout({}), set(decoder_layers(model).modules())
+    for path, parent in model.named_modules():
+        if parent not in inside:
+            continue
+        if hasattr(config, "vision_config") and path.startswith("model.layers."):
+            path = path.replace("model.", "model.language_model.", 1)
+        if holds_experts(parent):
+            _add_experts(layout, path, parent, shares_outer)
+        for name, child in parent.named_children():
+            if type(child) is nn.Linear and name not in _ROUTERS:
+                section = Section.MLP if _MLP_NAMES & {*path.split("."), name} else Section.ATTN
+                layout.add(f"{path}.{name}", section, (child.in_features, child.out_features))
+    if not layout.targets:
+        raise StartupError(f"{type(model).__name__} is not supported: it has no plain linear layers to adapt")
+    head = model.get_output_embeddings()
+    name = next(name for name, module in model.named_modules() if module is head)
+    layout.add(name, Section.UNEMBED, (head.in_features, head.out_features))
+    return layout
+
+
+def holds_experts(module: nn.Module) -> bool:
+    return hasattr(module, "is_transposed") and all(hasattr(module, name) for name in EXPERT_PARAMETERS)
+
+
+def _add_experts(layout: Layout, path: str, experts: Any, shares_outer: bool) -> None:
+    count, hidden, inner = (experts.down_proj.mT if experts.is_transposed else experts.down_proj).shape
+    # PEFT wraps the module once for each parameter, the first innermost.
+    layout.add(f"{path}.base_layer", Section.PER_EXPERT, (hidden, 2 * inner), (count, count), f"{path}.gate_up_proj")
+    layout.add(path, Section.PER_EXPERT, (inner, hidden), (count, count), f"{path}.down_proj")
+    if shares_outer:  # hosted Tinker's names for gate, up and down
+        layout.add(f"{path}.w1", Section.SHARED_OUTER, (hidden, inner), (1, count))
+        layout.add(f"{path}.w3", Section.SHARED_OUTER, (hidden, inner), (1, count))
+        layout.add(f"{path}.w2", Section.SHARED_OUTER, (inner, hidden), (count, 1))

@@ -1,0 +1,59 @@
+"""Compiles every kernel before the first tenant comes, so that no tenant, rank or length waits for one."""
+
+import time
+
+import numpy as np
+import structlog
+
+from engine.records.errors import Failure, StartupError
+from engine.records.sampling import PromptScoring, Sample, SamplingParams
+from engine.records.training import AdamParams, Attach, Batch, Detach, ForwardBackward, OptimStep, Publish
+from engine.records.weights import AdapterSpec, Version
+from engine.records.wire import Command, OpenTrainer
+from engine.worker.request import Request
+from engine.worker.worker import Worker
+
+log = structlog.get_logger()
+
+_TENANT = "warm-up"
+
+
+def warm_up(worker: Worker) -> None:
+    started = time.perf_counter()
+    _rehearse(worker)
+    worker.device.wait()
+    worker.trainer.trained_tokens = worker.sampler.sampled_tokens = 0
+    worker.device.then(worker.device.busy_s.clear)
+    log.info("warmed up", duration_s=round(time.perf_counter() - started, 1))
+
+
+def _rehearse(worker: Worker) -> None:
+    """One tenant's whole life, which loads the kernels that the graphs do not."""
+    spec, prompt = AdapterSpec(rank=1, seed=0, expert_layout="shared_outer"), np.zeros(8, np.int32)
+    version, params = Version(_TENANT, spec, ""), SamplingParams(max_tokens=2, seed=0, top_p=0.5)
+    plan = worker.plan
+    # Small passes and large ones choose different kernels.
+    lengths = [8, 100, min(plan.micro_batch_tokens, plan.longest_sequence, 2048)] if worker.device.is_gpu else [8]
+    adam = AdamParams(grad_clip_norm=1.0)
+    steps: list[list[Command]] = [[_training(length), OptimStep(_TENANT, adam)] for length in lengths]
+    acts: list[list[Command]] = [
+        [OpenTrainer(), Attach(_TENANT, spec)],
+        *steps,
+        [Publish(_TENANT, version)],
+        [Sample(_TENANT, version, prompt, params, top_logprobs=1, scoring=PromptScoring(), epoch=worker.epoch)],
+        [Detach(_TENANT)],
+    ]
+    outcomes: list[object] = []
+    for act in acts:
+        worker.step(Request(0, "", command, outcomes.append) for command in act)
+        while worker.peers.from_leader(worker.has_work):
+            worker.step()
+    for outcome in outcomes:
+        if isinstance(outcome, Failure):
+            raise StartupError(f"{worker.model.name} failed its trial run: {outcome.message}")
+
+
+def _training(length: int) -> ForwardBackward:
+    tokens, lengths = np.zeros(length, np.int32), np.array([length], np.int32)
+    batch = Batch(lengths, lengths * 0, tokens, tokens[:, None], {"weights": np.ones((length, 1), np.float32)})
+    return ForwardBackward(_TENANT, batch, "cross_entropy", {})

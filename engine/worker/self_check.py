@@ -1,0 +1,161 @@
+"""The start-up check: the path that will serve, against transformers' own layers with an adapter merged in.
+
+A probe is trained on, prefilled and decoded past any sliding window. The sequence before it has an adapter of NaNs, so
+any leak between the two shows. In bfloat16 a tolerance must be wide, so the result must also be nearer to the right
+answer than to those of a model that ignores the adapter or the window.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import structlog
+import torch
+from torch import Tensor, nn
+
+from engine.records.errors import StartupError
+from engine.records.weights import LORA_ALPHA, AdapterSpec
+from engine.worker.batch.packed import CacheView, Mode, PackedBatch, segments_of
+from engine.worker.kernels.specs import NO_WINDOW
+from engine.worker.layout import Section, Target, Weights, text_only_name
+from engine.worker.memory.kv_cache import KvCache
+from engine.worker.memory.pages import pages_for
+from engine.worker.memory.plan import state_shape
+from engine.worker.model.layer_stream import decoder_layers
+from engine.worker.model.model import Model
+
+log = structlog.get_logger()
+
+_LEAST_TOKENS, _NEIGHBOUR_TOKENS, _COMPARED, _DECODED = 40, 5, 8, 3
+_ADAPTER_STRENGTH = 0.25  # of each weight's own size
+
+
+@torch.no_grad()
+def self_check(model: Model, cache: KvCache) -> None:
+    window = min((spec.window for spec in model.packed.attention), default=NO_WINDOW) if model.packed else NO_WINDOW
+    window = min(window, getattr(model.config, "sliding_window", None) or NO_WINDOW)
+    longest = min(model.settings.max_sequence_length, (cache.most_pages - 1) * 16)
+    length = min(max(_LEAST_TOKENS, window + min(window, 512) if window < longest else 0), max(longest, 2 * _COMPARED))
+    tokens = model.device.upload(np.random.default_rng(0).integers(0, model.config.vocab_size, length))
+    adapter = _probe_adapter(model)
+    expected, wrong = _reference(model, tokens, adapter), {"the adapter": _reference(model, tokens, None)}
+    if window < length:
+        with _without_window(model.config):
+            wrong["the sliding window"] = _reference(model, tokens, adapter)
+
+    is_coarse = model.is_quantized or model.cache_dtype != model.device.dtype
+    tolerance = 0.8 if is_coarse else 1e-3 if model.device.dtype == torch.float32 else 0.3
+    for stage, found in _served(model, cache, tokens, adapter).items():
+        error = float((found - expected).abs().mean())
+        fault = f"its logprobs here differ from transformers' by {error:.2g}" if error >= tolerance else None
+        for what, other in wrong.items():
+            if error > max(1.5 * float((found - other).abs().mean()), 1e-4):
+                fault = f"it ignores {what}"
+        if not found.isfinite().all():
+            fault = "one sequence's values reach another's"
+        if fault:
+            raise StartupError(f"{model.config.model_type} is not supported: {fault}, in {stage}")
+        log.debug("checked against transformers", stage=stage, error=round(error, 4))
+
+
+def _probe_adapter(model: Model) -> Weights:
+    spec, device = AdapterSpec(2, 0, expert_layout="shared_outer"), model.device
+    generator = torch.Generator(device.where).manual_seed(0)
+    values = torch.randn(model.layout.size(spec), generator=generator, device=device.where)
+    size = _ADAPTER_STRENGTH * getattr(model.config, "initializer_range", 0.02)
+    return model.layout.weights(spec, (values * (size * spec.rank**0.5 / LORA_ALPHA) ** 0.5).to(device.dtype))
+
+
+def _served(model: Model, cache: KvCache, tokens: Tensor, adapter: Weights) -> dict[str, Tensor]:
+    poison = model.layout.weights(adapter.spec, torch.full_like(adapter.values, float("nan")))
+    pages = cache.take(1 + pages_for(len(tokens)))
+    assert pages is not None
+    states = list(torch.empty(2, *state_shape(model), device=tokens.device))
+    view = CacheView(cache.first_block, cache.cells(np.array(pages)), np.arange(2), np.zeros(2, int), states, [{}, {}])
+
+    def run(mode: Mode, start: int, end: int, neighbour: range) -> Tensor:
+        lengths, firsts = np.array([len(neighbour), end - start]), np.array([neighbour.start, start])
+        spans = [(poison, len(neighbour)), (adapter, end - start)]
+        past = view if mode in (Mode.PREFILL, Mode.DECODE) else None
+        both = torch.cat([tokens[neighbour.start : neighbour.stop], tokens[start:end]])
+        batch = PackedBatch(mode, both, lengths, firsts, segments_of(spans), past)
+        if not model.packed and not past:
+            batch = PackedBatch(mode, tokens[start:end], lengths[1:], firsts[1:], segments_of(spans[1:]))
+        hidden = model.forward(batch).hidden[-min(end - start, _COMPARED) :].clone()
+        logits = model.head.logits(hidden, model.head.adapters(segments_of([(adapter, len(hidden))])))
+        return logits.values - logits.logsumexp[:, None]
+
+    prefilled = len(tokens) - _DECODED
+    trained = run(
+        Mode.TRAIN if model.graphs and model.graphs.most_rows(Mode.TRAIN) >= len(tokens) else Mode.SCORE,
+        0,
+        len(tokens),
+        range(_NEIGHBOUR_TOKENS),
+    )
+    sampled = [run(Mode.PREFILL, 0, prefilled, range(_NEIGHBOUR_TOKENS))]
+    for step in range(_DECODED):
+        at = _NEIGHBOUR_TOKENS + step
+        sampled.append(run(Mode.DECODE, prefilled + step, prefilled + step + 1, range(at, at + 1)))
+    cache.pages.release(pages)
+    return {"training": trained, "sampling": torch.cat(sampled)[-_COMPARED:]}
+
+
+def _reference(model: Model, tokens: Tensor, adapter: Weights | None) -> Tensor:
+    """Each layer's weights are rebuilt and merged only while it runs, so the model need not fit twice."""
+    by_name = {
+        text_only_name(name): parameter for name, parameter in model.module.named_parameters(remove_duplicate=False)
+    }
+    updates: dict[Tensor, list[tuple[Target, Tensor, Tensor]]] = {}
+    for target, a, b in model.layout.factors(adapter.spec, adapter.values) if adapter else ():
+        updates.setdefault(by_name[text_only_name(_parameter_name(target))], []).append((target, a, b))
+
+    def merged(module: nn.Module, forward: Any, *arguments: Any, **options: Any) -> Any:
+        originals = {each: each.data for each in module.parameters()}
+        for each in originals:
+            each.data = model.emptied[each]() if each in model.emptied else each.data
+            each.data = _merged(each.data, updates[each], _experts_of(module, each)) if each in updates else each.data
+        try:
+            return forward(*arguments, **options)
+        finally:
+            for each, data in originals.items():
+                each.data = data
+
+    with ExitStack() as stack:
+        for module in (*decoder_layers(model.module), model.module.get_output_embeddings()):
+            vars(module)["forward"] = partial(merged, module, module.forward)
+            stack.callback(vars(module).pop, "forward")
+        logits = model.module(input_ids=tokens[None], use_cache=False, logits_to_keep=_COMPARED).logits
+    return torch.log_softmax(logits[0, -_COMPARED:].float(), 1)
+
+
+def _parameter_name(target: Target) -> str:
+    if target.section is Section.SHARED_OUTER:
+        experts, _, name = target.name.rpartition(".")
+        return f"{experts}.{'down_proj' if name == 'w2' else 'gate_up_proj'}"
+    return target.parameter or f"{target.name}.weight"
+
+
+def _experts_of(layer: nn.Module, parameter: Tensor) -> Any:
+    owners = (each for each in layer.modules() if any(own is parameter for own in each.parameters(recurse=False)))
+    return next(owners) if parameter.dim() == 3 else None
+
+
+def _merged(weight: Tensor, updates: list[tuple[Target, Tensor, Tensor]], experts: Any) -> Tensor:
+    merged = weight.clone()
+    matrices = merged[None] if experts is None else merged.mT if experts.is_transposed else merged
+    for part, (_, a, b) in enumerate(updates):
+        is_split = experts is None or experts.is_concatenated
+        own = matrices.chunk(len(updates), 1)[part] if is_split else matrices[:, part :: len(updates)]
+        own.add_(b.mT @ a, alpha=LORA_ALPHA / a.shape[1])
+    return merged
+
+
+@contextmanager
+def _without_window(config: Any) -> Iterator[None]:
+    window, config.sliding_window = config.sliding_window, NO_WINDOW
+    try:
+        yield
+    finally:
+        config.sliding_window = window

@@ -1,0 +1,40 @@
+"""Refuses a run at its start if it could never train here."""
+
+from msgspec.structs import replace
+
+from engine.records.errors import UserError
+from engine.records.weights import AdapterSpec
+from engine.worker.memory.plan import GIB, Plan
+from engine.worker.model.model import Model
+from engine.worker.weights.slot import slot_bytes
+
+
+def check_fits(model: Model, plan: Plan, spec: AdapterSpec) -> None:
+    room = plan.shared_bytes - plan.block_bytes
+    if spec.rank == 0:
+        room += plan.graph_bytes
+        _check_full_is_supported(model)
+    if (needed := _needed_bytes(model, spec)) <= room:
+        return
+    sizes = f"needs {needed / GIB:.2f} GiB, but the server has {room / GIB:.2f} GiB for it"
+    if spec.rank == 0:
+        raise UserError(f"full fine-tuning of this model {sizes}: use a LoRA rank")
+    largest = room // _needed_bytes(model, replace(spec, rank=1))
+    way_out = f"the largest rank that fits is {largest}" if largest else "no rank fits with these modules"
+    raise UserError(f"rank {spec.rank} on this model {sizes}: {way_out}")
+
+
+def _needed_bytes(model: Model, spec: AdapterSpec) -> int:
+    """Its slot, a copy of its gradient during a pass, and one published version."""
+    return slot_bytes(model, spec) + model.layout.size(spec) * (4 + model.device.dtype.itemsize)
+
+
+def _check_full_is_supported(model: Model) -> None:
+    settings = model.settings
+    obstacles = {
+        "--tensor-parallel-size above 1": settings.tensor_parallel_size > 1,
+        "--quantize": settings.quantize,
+        "--numerics exact": settings.numerics == "exact",
+    }
+    if flag := next((flag for flag, is_given in obstacles.items() if is_given), None):
+        raise UserError(f"full fine-tuning does not support {flag}: use a LoRA rank")

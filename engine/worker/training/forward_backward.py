@@ -1,0 +1,147 @@
+"""One forward and backward pass over units from any tenants, with any losses.
+
+Logits exist for one chunk of rows at a time, and each chunk is differentiated before the next is made. A row that
+several data share has the targets of them all, so targets are sorted by row.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.records.base import Array
+from engine.worker.batch.packed import NO_PARENT, Mode, PackedBatch, Segment, clip, segments_of
+from engine.worker.kernels.interface import Targets
+from engine.worker.model.decoder import Recompute
+from engine.worker.model.model import Model
+from engine.worker.training.losses import BY_SEQUENCE, FUNCTIONS
+from engine.worker.training.units import Unit
+from engine.worker.weights.slot import Slot
+
+
+@dataclass(frozen=True)
+class _Objective:
+    """Neighbouring units with the same loss and settings, whoever they belong to. It covers a range of the targets."""
+
+    start: int
+    end: int
+    loss: str
+    config: dict[str, float]
+    inputs: dict[str, Tensor]
+    data: list[slice]  # each one's targets, before they were sorted
+
+    def gradient(self, logprobs: Tensor, own: Tensor | slice) -> Tensor:
+        """Of the loss by the logprobs of some of its targets."""
+        lp = logprobs[self.start : self.end][own].clone().requires_grad_()
+        with torch.enable_grad():
+            loss = FUNCTIONS[self.loss](lp, **{name: each[own] for name, each in self.inputs.items()}, **self.config)
+            return torch.autograd.grad(loss.sum(), lp)[0]
+
+
+class _Targets:
+    def __init__(self, units: Sequence[Unit], upload: Callable[[Array], Tensor]) -> None:
+        starts = np.cumsum([0, *(len(unit.tokens) for unit in units)])
+        rows = np.concatenate(
+            [
+                np.repeat(source + start, datum.targets.shape[1])
+                for unit, start in zip(units, starts, strict=False)
+                for datum, source in zip(unit.data, unit.sources, strict=True)
+            ]
+        )
+        tokens = np.concatenate([datum.targets.ravel() for unit in units for datum in unit.data], dtype=np.int64)
+        self.order = np.argsort(rows, kind="stable")
+        self._row_starts = np.searchsorted(rows[self.order], np.arange(starts[-1] + 1))
+        self._sorted = Targets(upload(rows[self.order]), upload(tokens[self.order]), upload(self._row_starts))
+        self.places = upload(np.argsort(self.order))
+
+    def of_rows(self, start: int, end: int) -> tuple[slice, Targets]:
+        own, (rows, tokens, row_starts) = slice(*self._row_starts[[start, end]].tolist()), self._sorted
+        return own, Targets(rows[own] - start, tokens[own].clone(), row_starts[start : end + 1] - own.start)
+
+
+def pack(model: Model, units: Sequence[Unit], slots: Mapping[str, Slot]) -> PackedBatch:
+    trains = [not unit.job.command.forward_only for unit in units]
+    spans = [
+        (slots[unit.tenant].learning if learns else slots[unit.tenant].frozen, len(unit.tokens))
+        for unit, learns in zip(units, trains, strict=True)
+    ]
+    before = np.cumsum([0, *(len(unit.lengths) for unit in units)])
+    parents = np.concatenate(
+        [
+            np.where(unit.parents == NO_PARENT, NO_PARENT, unit.parents + count)
+            for unit, count in zip(units, before, strict=False)
+        ]
+    )
+    return PackedBatch(
+        Mode.TRAIN if any(trains) else Mode.SCORE,
+        model.device.upload(np.concatenate([unit.tokens for unit in units], dtype=np.int64)),
+        np.concatenate([unit.lengths for unit in units]),
+        np.concatenate([unit.firsts for unit in units]),
+        segments_of(spans, merges=not model.is_exact),
+        parents=parents if (parents != NO_PARENT).any() else None,
+    )
+
+
+def forward_backward(
+    model: Model, batch: PackedBatch, units: Sequence[Unit], recompute: Recompute, scored: Callable[[], object]
+) -> Tensor:
+    """Adds to the slots' gradients. Returns the data's logprobs, flat, on the host by the time `scored` is called."""
+    head, where = model.head, model.device.where
+    # Every rank computes the whole head, and its gradient is to be counted once.
+    segments = batch.segments if model.shard.rank == 0 else [_without_gradient(each) for each in batch.segments]
+    with model.use_full_weights(batch.full_weights):
+        hidden, backward = model.forward(batch, recompute)
+        targets = _Targets(units, model.device.upload)
+        objectives, d_hidden = _objectives(units, targets.order, model.device.upload), torch.empty_like(hidden)
+        logprobs, d_logprobs = torch.zeros(2, len(targets.order), device=where)
+
+        def score(start: int, end: int, differentiates: bool) -> None:
+            (own, chunk), lora = targets.of_rows(start, end), head.adapters(clip(segments, start, end))
+            logits = head.logits(hidden[start:end], lora)
+            logprobs[own] = logits.target_logprobs(chunk)
+            if not differentiates:
+                return
+            for each in objectives:
+                first, last = max(own.start, each.start), min(own.stop, each.end)
+                if first < last and each.loss not in BY_SEQUENCE:
+                    d_logprobs[first:last] = each.gradient(logprobs, slice(first - each.start, last - each.start))
+            d_hidden[start:end] = head.backward(hidden[start:end], lora, logits, chunk, d_logprobs[own].clone())
+
+        if by_sequence := [each for each in objectives if each.loss in BY_SEQUENCE]:
+            # These need all of a datum's logprobs at once, so the logits are made twice.
+            for start, end in head.chunks(segments):
+                score(start, end, differentiates=False)
+            for each in by_sequence:
+                for places in (targets.places[datum] for datum in each.data):
+                    d_logprobs[places] = each.gradient(logprobs, places - each.start)
+        for start, end in head.chunks(segments):
+            score(start, end, differentiates=bool(objectives))
+        on_host = model.device.download(logprobs[targets.places])
+        model.device.then(scored)
+        if objectives:
+            backward(d_hidden)
+    return on_host
+
+
+def _objectives(units: Sequence[Unit], order: Array, upload: Callable[[Array], Tensor]) -> list[_Objective]:
+    objectives, start = [], 0
+    for _, run in groupby(units, lambda unit: unit.job.objective):
+        data = [datum for unit in run for datum in unit.data]
+        command, edges = data[0].job.command, np.cumsum([start, *(datum.targets.size for datum in data)]).tolist()
+        if not command.forward_only:
+            own = order[start : edges[-1]] - start
+            inputs = {
+                name: upload(np.concatenate([job.command.batch.inputs[name][rows].ravel() for job, rows in data])[own])
+                for name in command.batch.inputs
+            }
+            ranges = list(map(slice, edges, edges[1:]))
+            objectives.append(_Objective(start, edges[-1], command.loss, command.config, inputs, ranges))
+        start = edges[-1]
+    return objectives
+
+
+def _without_gradient(segment: Segment) -> Segment:
+    return segment._replace(weights=segment.weights and replace(segment.weights, gradient=None))

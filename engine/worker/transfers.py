@@ -1,0 +1,53 @@
+"""Copies of large device tensors in host memory, made and brought back while the device computes."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+_PIECE_BYTES = 1 << 26  # torch rounds pinned memory up to a power of two, and reuses pieces of one size
+
+
+class HostCopy:
+    def __init__(self, flat: Tensor) -> None:
+        """Of the tensor as it is once the work launched so far is done. It may be freed at once, but not changed."""
+        self.size_bytes, self._written = flat.nbytes, None
+        if not flat.is_cuda:
+            self._pieces = [flat]
+            return
+        outward = _stream("to the host")
+        outward.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(outward):
+            self._pieces = [piece.to("cpu", non_blocking=True) for piece in flat.split(_PIECE_BYTES // flat.itemsize)]
+        flat.record_stream(outward)
+        self._written = outward.record_event()
+
+    def tensor(self) -> Tensor:
+        if self._written:
+            self._written.synchronize()
+        return torch.cat(self._pieces)
+
+    def copy_to(self, flat: Tensor) -> None:
+        if self._written:
+            self._written.wait()
+        for piece, place in zip(self._pieces, flat.split([len(piece) for piece in self._pieces]), strict=True):
+            place.copy_(piece, non_blocking=True)
+
+    def copy_later(self, flat: Tensor) -> Callable[[], None]:
+        """Returns a function to call before launching work that uses `flat`."""
+        if not flat.is_cuda:
+            self.copy_to(flat)
+            return lambda: None
+        inward = _stream("to the device")
+        inward.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(inward):
+            self.copy_to(flat)
+        flat.record_stream(inward)
+        wait: Callable[[], None] = inward.record_event().wait
+        return wait
+
+
+@cache
+def _stream(direction: str) -> torch.cuda.Stream:
+    return torch.cuda.Stream()

@@ -1,0 +1,1 @@
+"""Tenants' weights outside a pass: slots, published versions and checkpoints."""

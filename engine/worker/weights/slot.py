@@ -1,0 +1,141 @@
+"""One tenant's training state: float32 weights, Adam moments and gradient, and the copy that passes read."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from engine.records.errors import UserError
+from engine.records.training import AdamParams
+from engine.records.weights import AdapterSpec, Stored
+from engine.worker.model.model import Model
+from engine.worker.transfers import HostCopy
+from engine.worker.weights import checkpoints
+
+# A slot's buffers, named as in a checkpoint. Each of a Save's `contents` is a prefix of them.
+ROWS = ("weights", "exp_avg", "exp_avg_sq", "gradient")
+
+
+def slot_bytes(model: Model, spec: AdapterSpec) -> int:
+    """With its gradient."""
+    working = 0 if model.device.dtype == torch.float32 else model.device.dtype.itemsize
+    return model.layout.size(spec) * (4 * len(ROWS) + working)
+
+
+class Slot:
+    """Between a step and the next backward pass it holds no gradient, so that more tenants stay on the device."""
+
+    def __init__(self, model: Model, spec: AdapterSpec) -> None:
+        """Its buffers are yet to be filled."""
+        self.spec, self._layout = spec, model.layout
+        # On the device, which alone knows in time whether a step was applied.
+        self.step = torch.zeros((), device=model.device.where)
+        self.master, *self._moments = torch.empty(3, model.layout.size(spec), device=model.device.where)
+        working = (
+            self.master
+            if model.device.dtype == torch.float32
+            else torch.empty_like(self.master, dtype=model.device.dtype)
+        )
+        self.frozen = self.learning = model.layout.weights(spec, working)
+        self.has_gradient = False  # one that is not all zeros
+        self._arrivals: list[Callable[[], None]] = []
+
+    @classmethod
+    def pristine(cls, model: Model, spec: AdapterSpec) -> "Slot":
+        slot = cls(model, spec)
+        for row in slot.rows():
+            row.zero_()
+        model.layout.seed(spec, slot.master)
+        slot._refresh()
+        return slot
+
+    @classmethod
+    def paged_in(cls, model: Model, spec: AdapterSpec, rows: Sequence[HostCopy], step: Tensor) -> "Slot":
+        """Only a step needs the moments, so they arrive while the next pass runs."""
+        slot = cls(model, spec)
+        rows[0].copy_to(slot.master)
+        if len(rows) == len(ROWS):
+            slot.open_gradient()
+            rows[-1].copy_to(slot.gradient)
+        slot.step, slot.has_gradient = step, len(rows) == len(ROWS)
+        slot._arrivals = [row.copy_later(moment) for row, moment in zip(rows[1:3], slot._moments, strict=True)]
+        slot._refresh()
+        return slot
+
+    @classmethod
+    def load(cls, model: Model, spec: AdapterSpec, source: Stored, optimizer: bool | None) -> "Slot":
+        """With `optimizer` None, all that the folder holds: its gradient too."""
+        slot, folder = cls.pristine(model, spec), Path(source.folder)
+        checkpoints.read_weights(model, folder, source.checksum, spec, slot.master)
+        slot._refresh()
+        if optimizer is not False:
+            wanted = dict(zip(ROWS[1:], slot._moments, strict=False))
+            if optimizer is None:
+                slot.open_gradient()
+                wanted[ROWS[-1]] = slot.gradient
+            step = checkpoints.read_state(model, folder, spec, wanted)
+            if step is None and optimizer:
+                raise UserError("the checkpoint holds no optimizer state: load it without the optimizer")
+            slot.step.fill_(step or 0)
+            slot.has_gradient = optimizer is None and bool(slot.gradient.any())
+        return slot
+
+    @property
+    def gradient(self) -> Tensor:
+        assert self.learning.gradient is not None
+        return self.learning.gradient
+
+    @property
+    def size_bytes(self) -> int:
+        working = 0 if self.frozen.values is self.master else self.frozen.values.nbytes
+        return int(self.master.nbytes * (3 + self.is_open) + working)
+
+    @property
+    def is_open(self) -> bool:
+        return self.learning.gradient is not None
+
+    def open_gradient(self) -> None:
+        if not self.is_open:
+            self.learning = self._layout.weights(self.spec, self.frozen.values, torch.zeros_like(self.master))
+
+    def rows(self) -> list[Tensor]:
+        while self._arrivals:
+            self._arrivals.pop()()
+        return [self.master, *self._moments, *([self.gradient] if self.has_gradient else [])]
+
+    def apply_adam(self, adam: AdamParams) -> Tensor:
+        """Returns the gradient's norm before clipping, without waiting for the device.
+
+        If that is not finite, the gradient is dropped and all else stays as it is.
+        """
+        # In two stages: a CPU sums a long float32 vector too coarsely in one.
+        parts = self.gradient.split(1 << (30 if self.gradient.is_cuda else 16))
+        norm: Tensor = torch.stack([part.norm() for part in parts]).norm()
+        shrink = ((norm + 1e-6) / adam.grad_clip_norm).clamp(min=1) if adam.grad_clip_norm else None
+        master, exp_avg, exp_avg_sq, *_ = self.rows()
+        adamw(
+            [master],
+            [self.gradient],
+            [exp_avg],
+            [exp_avg_sq],
+            [],
+            [self.step],
+            fused=True,
+            grad_scale=shrink,
+            found_inf=(~norm.isfinite()).float(),
+            amsgrad=False,
+            beta1=adam.beta1,
+            beta2=adam.beta2,
+            lr=adam.learning_rate,
+            weight_decay=adam.weight_decay,
+            eps=adam.eps,
+            maximize=False,
+        )
+        self.learning, self.has_gradient = self.frozen, False
+        self._refresh()
+        return norm
+
+    def _refresh(self) -> None:
+        self.frozen.values.copy_(self.master)

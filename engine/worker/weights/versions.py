@@ -1,0 +1,201 @@
+"""Published weights, which never change, in a cache over device, host and disk. The least recently used go first.
+
+RL publishes every step and never returns to most versions. So one that leaves host memory is written to disk only
+if it is among its run's newest, or was sampled when it no longer was. Any other is gone, and says so.
+"""
+
+from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from engine.records.errors import UserError
+from engine.records.weights import Version
+from engine.worker.layout import Weights
+from engine.worker.memory.ledger import Cost, Ledger
+from engine.worker.memory.plan import Plan
+from engine.worker.model.model import Model
+from engine.worker.weights import checkpoints
+from engine.worker.weights.version_disk import VersionDisk
+
+NEWEST = 4
+
+_serials = count()
+
+
+@dataclass(eq=False)
+class Held:
+    """A version that some tenant holds. With neither copy, it is read from its folder."""
+
+    version: Version
+    size_bytes: int
+    serial: int = field(default_factory=lambda: next(_serials))  # a rebuilt version has another, and shares no cache
+    holders: set[str] = field(default_factory=set)
+    requests: int = 0
+    running: int = 0  # sequences, which pin it to the device
+    on_device: Weights | None = None
+    on_host: Future[Tensor] | None = None
+    written: Future[None] | None = None
+    newer: list[int] = field(default_factory=lambda: [0])  # its run's count of publishes, shared
+    number: int = 0  # that count when it was published
+    returned_to: bool = False
+
+    @property
+    def is_old(self) -> bool:
+        return self.newer[0] - self.number >= NEWEST
+
+
+class Versions:
+    def __init__(self, model: Model, plan: Plan, ledger: Ledger, disk: VersionDisk) -> None:
+        self._model, self._plan, self._ledger, self._disk = model, plan, ledger, disk
+        self.held: dict[str, Held] = {}
+        self._by_holder: defaultdict[str, dict[Held, None]] = defaultdict(dict)  # least recently used first
+        self._publishes: defaultdict[str, list[int]] = defaultdict(lambda: [0])
+        self._on_device: dict[Held, None] = {}
+        self._on_host: dict[Held, None] = {}
+        self.device_bytes = self._host_bytes = 0
+        self._copier = ThreadPoolExecutor(1, "version-copies")
+        self.dropped: list[int] = []  # serials, for the prefix cache to forget
+
+    def publish(self, tenant: str, version: Version, values: Tensor) -> None:
+        held = self._hold(tenant, version)
+        held.newer = self._publishes[tenant]
+        held.newer[0] += 1
+        held.number = held.newer[0]
+        if held.on_device is None and held.on_host is None:
+            self._make_room(held.size_bytes, Cost.RUNNING_SEQUENCES)
+            self._place(held, values.clone())
+
+    def acquire(self, tenant: str, version: Version) -> Held:
+        """For one request, until `finish`."""
+        held = self._hold(tenant, version)
+        held.requests += 1
+        held.returned_to |= held.is_old
+        return held
+
+    def finish(self, held: Held) -> None:
+        held.requests -= 1
+        self._drop_if_unused(held)
+
+    def release(self, tenant: str) -> None:
+        self._publishes.pop(tenant, None)
+        for held in self._by_holder.pop(tenant, {}):
+            held.holders.remove(tenant)
+            self._drop_if_unused(held)
+
+    def bring(self, held: Held, must: bool) -> bool:
+        """To the device. Unless it `must`, False if there is no room until running sequences end."""
+        if held.on_device:
+            self._on_device[held] = self._on_device.pop(held)
+            return True
+        if not self._make_room(held.size_bytes, Cost.IDLE_SLOTS) and not must:
+            return False
+        values = held.on_host.result() if held.on_host else self._read(held)
+        self._place(held, values.to(self._model.device.where))
+        return True
+
+    def write(self, version_id: str) -> Future[None]:
+        held = self.held[version_id]
+        if held.written is None or (held.written.done() and not Path(held.version.folder).exists()):
+            source = self._copy_to_host(held.on_device) if held.on_device else held.on_host
+            held.written = self._disk.write(held.version, source)
+        return held.written
+
+    def write_recent(self, tenant: str, budget_bytes: float) -> list[Future[None]]:
+        writes = []
+        for held in reversed(self._by_holder.get(tenant, {})):
+            if budget_bytes <= 0:
+                break
+            if held.version.checksum is None:
+                writes.append(self.write(held.version.id))
+                budget_bytes -= held.size_bytes
+        return writes
+
+    def wait_for_copies(self) -> None:
+        self._copier.submit(int).result()
+
+    def reclaimable_bytes(self, up_to: Cost) -> int:
+        return sum(held.size_bytes for held in self._on_device if not held.running) if up_to >= Cost.VERSIONS else 0
+
+    def reclaim(self, cost: Cost) -> bool:
+        idle = next((held for held in self._on_device if not held.running), None) if cost is Cost.VERSIONS else None
+        if idle:
+            self._move_to_host(idle)
+        return idle is not None
+
+    def _hold(self, tenant: str, version: Version) -> Held:
+        if version.id not in self.held:
+            size_bytes = self._model.layout.size(version.spec) * self._model.device.dtype.itemsize
+            self.held[version.id] = Held(version, size_bytes)
+        held = self.held[version.id]
+        held.holders.add(tenant)
+        for holder in held.holders:
+            self._by_holder[holder][held] = self._by_holder[holder].pop(held, None)
+        return held
+
+    def _place(self, held: Held, values: Tensor) -> None:
+        self._leave_host(held)
+        held.on_device, self._on_device[held] = self._model.layout.weights(held.version.spec, values), None
+        self.device_bytes += held.size_bytes
+
+    def _make_room(self, size_bytes: int, up_to: Cost) -> bool:
+        while self.device_bytes + size_bytes > self._plan.version_bytes and self.reclaim(Cost.VERSIONS):
+            pass
+        return self._ledger.make_room(size_bytes, up_to)
+
+    def _move_to_host(self, held: Held) -> None:
+        assert held.on_device
+        held.on_host, self._on_host[held] = self._copy_to_host(held.on_device), None
+        self._host_bytes += held.size_bytes
+        self._leave_device(held)
+        while self._host_bytes > self._plan.host_bytes:
+            oldest = next(iter(self._on_host))
+            if oldest.version.checksum is None and (oldest.requests or oldest.returned_to or not oldest.is_old):
+                self.write(oldest.version.id)
+                self._leave_host(oldest)
+            else:
+                self._leave_host(oldest)
+                if not oldest.requests:
+                    self._drop(oldest)
+
+    def _copy_to_host(self, weights: Weights) -> Future[Tensor]:
+        return self._copier.submit(self._model.device.fetch_later(weights.values))
+
+    def _leave_device(self, held: Held) -> None:
+        if held.on_device:
+            held.on_device = self._on_device.pop(held)
+            self.device_bytes -= held.size_bytes
+
+    def _leave_host(self, held: Held) -> None:
+        if held.on_host:
+            held.on_host = self._on_host.pop(held)
+            self._host_bytes -= held.size_bytes
+
+    def _drop_if_unused(self, held: Held) -> None:
+        if not held.holders and not held.requests:
+            self._drop(held)
+
+    def _drop(self, held: Held) -> None:
+        self._leave_device(held)
+        self._leave_host(held)
+        for holder in held.holders:
+            del self._by_holder[holder][held]
+        del self.held[held.version.id]
+        self.dropped.append(held.serial)
+
+    def _read(self, held: Held) -> Tensor:
+        version, model = held.version, self._model
+        if held.written:
+            held.written.exception()
+        if version.checksum is None and not self._disk.touch(version):
+            raise UserError(
+                "this sampling client's weights are gone: unnamed versions are kept only up to a budget. "
+                "Publish again, or keep weights under a name with save_weights_for_sampler"
+            )
+        values = torch.zeros(model.layout.size(version.spec), dtype=model.device.dtype, device=model.device.where)
+        checkpoints.read_weights(model, Path(version.folder), version.checksum, version.spec, values)
+        return values

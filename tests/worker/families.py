@@ -1,0 +1,18 @@
+"""A tiny model of each family, with all that is particular to it switched on."""
+
+from tests.tiny import EXPERTS, GATED_DELTA_NET, SLIDING
+
+PACKED = {
+    "llama": {"tie_word_embeddings": True, "attention_bias": True},
+    "mistral": {"sliding_window": 8},
+    "qwen2": {"use_sliding_window": True, **SLIDING},
+    "qwen3": {},
+    "qwen3_moe": EXPERTS,
+    "qwen3_5_text": GATED_DELTA_NET,
+    "qwen3_5_moe_text": GATED_DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "gemma": {},
+    "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **SLIDING},
+    "gemma3_text": SLIDING,
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **SLIDING},
+}
+PLAIN = {"phi3": {}, "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2}}

@@ -1,0 +1,36 @@
+"""Two layers of each family at a published model's widths, with a smaller vocabulary."""
+
+
+def _shape(hidden, heads, kv_heads, head_size, inner, **rest):
+    return {
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_size,
+        "intermediate_size": inner,
+        "num_hidden_layers": 2,
+        "vocab_size": 16384,
+        "max_position_embeddings": 32768,
+        "initializer_range": 0.02,
+    } | rest
+
+
+_GATED_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_SLIDING = {"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"]}
+
+WIDTHS = {
+    "qwen3": _shape(4096, 32, 8, 128, 12288),
+    "qwen3_5_text": _shape(4096, 16, 4, 256, 12288, **_GATED_DELTA_NET),
+    "qwen3_moe": _shape(2048, 32, 4, 128, 768, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True),
+    "qwen3_5_moe_text": _shape(
+        2048, 16, 2, 256, 512, **_GATED_DELTA_NET, num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512, shared_expert_intermediate_size=512
+    ),
+    "gpt_oss": _shape(2880, 64, 8, 64, 2880, **_SLIDING, num_local_experts=32, num_experts_per_tok=4),
+    "gemma2": _shape(2304, 8, 4, 256, 9216, **_SLIDING),
+}
