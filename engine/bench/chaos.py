@@ -1,4 +1,4 @@
-"""Plays scripts against a server that is killed again and again, then against one left in peace, and compares."""
+"""Plays scripts against a server that is killed again and again, and against one left in peace, and compares."""
 
 import json
 import os
@@ -18,7 +18,8 @@ import httpx
 import numpy as np
 from safetensors.numpy import load_file
 
-from engine.bench.chaos_script import MODEL_NAME, TOKEN_IDS, Script
+from engine.bench.chaos_script import MODEL_NAME, TOKEN_IDS, Round, Script
+from engine.bench.presets import Preset
 from engine.child_server import API_KEY, ChildServer
 from engine.records.errors import ServerError
 from engine.store import Store
@@ -27,6 +28,7 @@ TOLERANCE = 1e-4
 
 _PATIENCE_S = 600
 _POLL_S = 0.02
+_ROOM_FOR_TWO = ("--memory-fraction", "0.3", "--vllm-memory-fraction", "0.15")  # servers on one device
 _TINY_MODEL = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -45,45 +47,77 @@ class Report:
     faults: Counter[str] = field(default_factory=Counter)
     recovery_s: list[float] = field(default_factory=list)  # from a fault until every tenant has finished a round
     rounds: int = 0
+    exact: bool = False  # the workers' numerics, which then promise equal bits
     result_gap: float = 0  # the largest between twins, in any number that they were told
     state_gap: float = 0  # and in their final weights, moments and step counts
+    numbers: int = 0  # compared, sampled tokens included
+    other_bits: int = 0  # of those
 
     @property
     def twins_agree(self) -> bool:
-        return self.result_gap <= TOLERANCE and self.state_gap <= TOLERANCE
+        return max(self.result_gap, self.state_gap) <= TOLERANCE and not (self.exact and self.other_bits)
+
+    def compare_round(self, found: Round, expected: Round) -> None:
+        self.rounds += 1
+        self.result_gap = max(self.result_gap, gap(found.computed, expected.computed))
+        for pair in zip(found, expected, strict=True):
+            self._compare_bits(*pair)
+
+    def compare_state(self, found: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> None:
+        for name, values in expected.items():
+            self.state_gap = max(self.state_gap, gap(found[name], values))
+            self._compare_bits(found[name], values)
+
+    def _compare_bits(self, found: np.ndarray, expected: np.ndarray) -> None:
+        bits = f"u{expected.itemsize}"
+        comparable = (found.shape, found.dtype) == (expected.shape, expected.dtype)
+        self.numbers += expected.size
+        self.other_bits += int((found.view(bits) != expected.view(bits)).sum()) if comparable else expected.size
 
 
 def run_chaos(
-    folder: Path, *, kills: int, tenants: int, seed: int, flags: Sequence[str], on_kill: Callable[[], None]
+    folder: Path,
+    *,
+    preset: Preset | None,
+    kills: int,
+    tenants: int,
+    seed: int,
+    flags: Sequence[str],
+    on_kill: Callable[[], None],
 ) -> Report:
-    (folder / "model").mkdir()
-    (folder / "model" / "config.json").write_text(json.dumps(_TINY_MODEL))
-    flags = [
-        *("--base-model", str(folder / "model"), "--random-weights", "--served-model-name", MODEL_NAME),
-        *("--dtype", "float32", "--no-compile", *flags),
-    ]
-    seeds = [f"{seed}/{tenant}" for tenant in range(tenants)]
-    report, over = Report(), threading.Event()
+    flags = [*_model_flags(folder / "model", preset), *_ROOM_FOR_TWO, *flags]
     # Frequent snapshots and too few slots, so that kills also land in the middle of those.
     troubled = ["--snapshot-interval", "1", "--max-resident-adapters", str(max(1, tenants // 2)), *flags]
+    longest = 400 if preset else 32  # a preset's sequences span several of the kernels' tiles and chunks
+    report, over = Report(), threading.Event()
     with (
         ChildServer(folder / "troubled", folder / "troubled.log", troubled) as server,
+        ChildServer(folder / "calm", folder / "calm.log", flags) as calm,
         httpx.Client(
             base_url=f"{server.url}/api/v1", headers={"X-API-Key": API_KEY}, timeout=_PATIENCE_S, trust_env=False
         ) as http,
     ):
-        players = [_Player(server, one, lambda _: over.is_set()) for one in seeds]
+        seeds = [f"{seed}/{tenant}" for tenant in range(tenants)]
+        players = [_Player(server, Script(server.url, one, longest), lambda _: over.is_set()) for one in seeds]
+        twins = [_Player(calm, Script(calm.url, each.script.seed, longest), each.ends_after) for each in players]
         _Tormentor(server, http, players, random.Random(seed), report).kill(kills, on_kill)
         over.set()
-        states = [player.final_state() for player in players]
-    with ChildServer(folder / "calm", folder / "calm.log", flags) as server:
-        twins = [_Player(server, player.script.seed, len(player.script.seen).__le__) for player in players]
-        twin_states = [twin.final_state() for twin in twins]
-    for player, twin, state, twin_state in zip(players, twins, states, twin_states, strict=True):
-        report.rounds += len(player.script.seen)
-        report.result_gap = max(report.result_gap, *map(gap, player.script.seen, twin.script.seen))
-        report.state_gap = max(report.state_gap, *(gap(state[name], twin_state[name]) for name in twin_state))
+        for player, twin in zip(players, twins, strict=True):
+            report.compare_state(player.final_state(), twin.final_state())
+            for rounds in zip(player.script.seen, twin.script.seen, strict=True):
+                report.compare_round(*rounds)
     return report
+
+
+def _model_flags(folder: Path, preset: Preset | None) -> list[str]:
+    named = ["--served-model-name", MODEL_NAME]
+    placed = ["--device", preset.device, "--dtype", preset.dtype] if preset else ["--dtype", "float32", "--no-compile"]
+    source = preset.source if preset else _TINY_MODEL
+    if isinstance(source, str):
+        return ["--base-model", source, *named, *placed]
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(source))
+    return ["--base-model", str(folder), "--random-weights", *named, *placed]
 
 
 def gap(found: np.ndarray, expected: np.ndarray) -> float:
@@ -96,8 +130,8 @@ def gap(found: np.ndarray, expected: np.ndarray) -> float:
 class _Player:
     """Its thread is a daemon, since the SDK retries for ever once the server is gone."""
 
-    def __init__(self, server: ChildServer, seed: str, is_over: Callable[[int], bool]) -> None:
-        self.script = Script(server.url, seed)
+    def __init__(self, server: ChildServer, script: Script, is_over: Callable[[int], bool]) -> None:
+        self.script = script
         self._server = server
         self._final_path: Future[str] = Future()
         threading.Thread(target=self._play, args=[is_over], daemon=True).start()
@@ -113,6 +147,11 @@ class _Player:
         _wait(lambda: len(self.script.seen) > rounds or self._final_path.done(), f"tenant {self.script.seed}")
         if self._final_path.done():
             self._final_path.result()
+
+    def ends_after(self, rounds: int) -> bool:
+        """Waits until that is known, so that a twin can follow a round behind."""
+        self.wait_past(rounds)
+        return len(self.script.seen) == rounds
 
     def final_state(self) -> dict[str, np.ndarray]:
         while not self._final_path.done():
@@ -132,6 +171,7 @@ class _Tormentor:
 
     def kill(self, kills: int, on_kill: Callable[[], None]) -> None:
         self._wait_for_progress()
+        _wait(self._read_numerics, "the worker's numerics")
         while kills:
             time.sleep(self.dice.uniform(0, 1.5))
             if self.dice.random() < 0.1:
@@ -157,6 +197,11 @@ class _Tormentor:
             with suppress(ProcessLookupError):
                 os.kill(self.dice.choice(workers), signal.SIGKILL)
             _wait(lambda: self._request("GET", "runtime")["worker_pids"] != workers, "the loss of a worker")
+
+    def _read_numerics(self) -> bool:
+        usage = self._request("GET", "status")["usage"]
+        self.report.exact = bool(usage and usage["exact"])
+        return usage is not None
 
     def _drain(self) -> None:
         self.report.faults["drain"] += 1

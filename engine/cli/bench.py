@@ -99,13 +99,15 @@ def _preset(arguments: argparse.Namespace) -> Preset:
     if rank := arguments.rank:
         tenants, decode = replace(preset.tenants, rank=None), replace(preset.decode, rank=None)
         preset = replace(preset, rank=rank, tenants=tenants, decode=decode)
-    if layers := arguments.layers:
-        if isinstance(preset.source, str):
-            raise UserError(f"--layers cuts only a preset's model of random weights, not {preset.source}")
-        if layers > (most := text_config(preset.source)["num_hidden_layers"]):
-            raise UserError(f"--layers is {layers}, but {preset.name} has {most}")
-        preset = replace(preset, source=first_layers(preset.source, layers))
-    return preset
+    return with_layers(preset, arguments.layers) if arguments.layers else preset
+
+
+def with_layers(preset: Preset, layers: int) -> Preset:
+    if isinstance(preset.source, str):
+        raise UserError(f"--layers cuts only a preset's model of random weights, not {preset.source}")
+    if layers > (most := text_config(preset.source)["num_hidden_layers"]):
+        raise UserError(f"--layers is {layers}, but {preset.name} has {most}")
+    return replace(preset, source=first_layers(preset.source, layers))
 
 
 def _check_plot(names: list[str]) -> None:

@@ -12,6 +12,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
+from engine.bench.presets import PRESETS
+from engine.cli.bench import with_layers
 from engine.records.errors import ServerError, UserError, WarmloopError
 
 
@@ -20,13 +22,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kills", type=int, default=10, metavar="N", help="Of a worker or of the server. [%(default)s]")
     add("--tenants", type=int, default=4, metavar="N", help="SDK clients that train and sample. [%(default)s]")
     add("--seed", type=int, default=0, metavar="N", help="Decides the scripts, victims and delays. [%(default)s]")
+    add("--preset", choices=PRESETS, help="Serve this model of `warmloop bench`. Unset: a tiny one in float32.")
+    add("--layers", type=int, metavar="N", help="Keep only the first layers of the preset's model.")
     add("--serve-flags", type=shlex.split, default=[], metavar="TEXT", help="As in --serve-flags='--placement ray'.")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    for name in ("kills", "tenants"):
-        if getattr(arguments, name) < 1:
-            raise UserError(f"--{name} is {getattr(arguments, name)}, but must be at least 1")
+    for name in ("kills", "tenants", "layers"):
+        if (count := getattr(arguments, name)) is not None and count < 1:
+            raise UserError(f"--{name} is {count}, but must be at least 1")
+    preset = PRESETS.get(arguments.preset)
+    if arguments.layers:
+        if not preset:
+            raise UserError("--layers cuts a preset's model: name one with --preset")
+        preset = with_layers(preset, arguments.layers)
     os.environ["TINKER_TELEMETRY"] = "0"
 
     from engine.bench.chaos import TOLERANCE, run_chaos  # brings torch, which `--help` should not wait for
@@ -38,6 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
             bar = progress.add_task("Kills", total=arguments.kills)
             report = run_chaos(
                 folder,
+                preset=preset,
                 kills=arguments.kills,
                 tenants=arguments.tenants,
                 seed=arguments.seed,
@@ -48,10 +58,14 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"Worker kills: {faults['worker']}. Server kills: {faults['server']}. Drains: {faults['drain']}.")
         print(f"Seconds until all went on: median {statistics.median(recovery_s):.1f}, worst {max(recovery_s):.1f}.")
         print(f"{arguments.tenants} tenants played {report.rounds} rounds. Their largest gap from undisturbed twins:")
-        print(f"{report.result_gap:.1e} in results, {report.state_gap:.1e} in final state; {TOLERANCE:.0e} is allowed.")
+        print(f"{report.result_gap:.1e} in results, {report.state_gap:.1e} in final state.")
+        if report.exact:
+            print(f"Numerics are exact: {report.other_bits:,} of {report.numbers:,} numbers have other bits; none may.")
+        else:
+            print(f"Numerics are not exact here, so a gap of {TOLERANCE:.0e} is allowed.")
         if not report.twins_agree:
             raise ServerError("a tenant differs from its twin")
     except WarmloopError as error:
         raise ServerError(f"{error}; the logs and data folders are kept in {folder}") from error
     shutil.rmtree(folder)
-    print("Every tenant equals its twin.")
+    print(f"Every tenant equals its twin{', bit for bit' if report.exact else ''}.")

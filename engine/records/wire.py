@@ -50,6 +50,7 @@ class Usage(Record, frozen=True):
     trained_tokens: int
     sampled_tokens: int
     busy_s: dict[str, float]  # by kind of work
+    exact: bool = False  # whether its numerics are
 
 
 Command: TypeAlias = (

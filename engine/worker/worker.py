@@ -151,6 +151,7 @@ class Worker:
             trained_tokens=self.trainer.trained_tokens,
             sampled_tokens=self.sampler.sampled_tokens,
             busy_s=dict(self.device.busy_s),
+            exact=self.model.is_exact,
         )
 
 
