@@ -12,6 +12,7 @@ from engine.placement.factory import open_placement
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo, WorkerSettings
 from engine.scheduling import Scheduler
+from engine.scheduling.allowances import AllowanceOf, default_allowance
 from engine.store import Store
 
 
@@ -24,7 +25,7 @@ class Service:
 
 
 @asynccontextmanager
-async def open_service(config: Config) -> AsyncIterator[Service]:
+async def open_service(config: Config, allowance_of: AllowanceOf = default_allowance) -> AsyncIterator[Service]:
     """Raises `StartupError`. It does not wait for a runtime."""
     _check_gpu_driver(config)
     with ungrouped(), Store.open(config.data_dir, flush=config.fsync) as store:
@@ -32,7 +33,7 @@ async def open_service(config: Config) -> AsyncIterator[Service]:
         worker = _worker_settings(config, model)
         async with (
             open_placement(config, worker, versions_dir=store.versions_dir, scratch_dir=store.scratch_dir) as placement,
-            Scheduler.open(config, store, model) as scheduler,
+            Scheduler.open(config, store, model, allowance_of) as scheduler,
             Lifecycle.open(config, placement, scheduler, store.proxy) as lifecycle,
         ):
             yield Service(model, store, scheduler, lifecycle)

@@ -2,18 +2,21 @@
 
 import hashlib
 import hmac
-import re
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+import anyio
+import structlog
 from fastapi import Depends, HTTPException, Request
-from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
+from engine.api.keys_file import KEY_PREFIX, parse, read_text
 from engine.records.errors import StartupError
+from engine.scheduling.allowances import Allowance, default_allowance
 
-KEY_PREFIX = "tml-"
+_POLL_S = 0.5
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -25,28 +28,65 @@ class User:
 LOCAL_USER = User("local", admin=True)
 
 
-class _Entry(BaseModel, extra="forbid"):
-    key: Annotated[str, StringConstraints(strip_whitespace=True, pattern=rf"^{KEY_PREFIX}[!-~]+$")]
-    admin: bool = False
-
-
-class _KeysFile(BaseModel, extra="forbid"):
-    users: dict[str, _Entry] = Field(min_length=1)
-
-
 class Keys:
     """The users of a keys file. Without a file, every `tml-` key is `LOCAL_USER`. Raises `StartupError`."""
 
     def __init__(self, file: Path | None) -> None:
-        self._users = None if file is None else _read_users(file)
+        self._file = file
+        self._users: dict[bytes, User] = {}
+        self._allowances: dict[str, Allowance] = {}
+        self._seen: str | StartupError = ""  # the text that was last taken or refused, or why there was none
+        self.problem: str | None = None  # why the file, as it is now, is not in force
+        if file:
+            self._seen = read_text(file)
+            self._take(self._seen, file)
 
     def user(self, key: str) -> User | None:
-        if self._users is None:
+        if self._file is None:
             return LOCAL_USER if key.startswith(KEY_PREFIX) else None
         # Digests have one length, and all are compared, so the time taken says nothing about any key.
         digest = _digest(key)
         matches = [user for known, user in self._users.items() if hmac.compare_digest(known, digest)]
         return matches[0] if matches else None
+
+    def has_key(self, name: str) -> bool:
+        return self._file is None or any(user.name == name for user in self._users.values())
+
+    def allowance(self, name: str) -> Allowance:
+        return self._allowances.get(name) or default_allowance(name)
+
+    async def reload(self) -> None:
+        """A broken file leaves the old keys in force, and `problem` says why."""
+        if self._file:
+            self._apply(await anyio.to_thread.run_sync(_look, self._file), self._file)
+
+    async def watch(self) -> None:
+        """Take each edit once the file has stopped changing: half a file would lock the other half's users out."""
+        previous = self._seen
+        while self._file:
+            await anyio.sleep(_POLL_S)
+            found = await anyio.to_thread.run_sync(_look, self._file)
+            if str(found) == str(previous) != str(self._seen):
+                self._apply(found, self._file)
+            previous = found
+
+    def _apply(self, found: str | StartupError, file: Path) -> None:
+        self._seen = found
+        try:
+            if isinstance(found, StartupError):
+                raise found
+            self._take(found, file)
+        except StartupError as error:
+            self.problem = f"the old keys stay in force, as {error}"
+            log.warning("keys not reloaded", reason=self.problem)
+        else:
+            self.problem = None
+            log.info("keys reloaded", users=len(self._users))
+
+    def _take(self, text: str, file: Path) -> None:
+        entries = parse(text, file)
+        self._users = {_digest(one.key): User(name, one.admin) for name, one in entries.items() if not one.revoked}
+        self._allowances = dict(entries)
 
 
 async def authenticate(request: Request) -> User:
@@ -75,32 +115,21 @@ async def authenticate_admin(user: Caller) -> User:
 Admin = Annotated[User, Depends(authenticate_admin)]
 
 
+def check_still_a_user(request: Request, name: str) -> None:
+    """A signed link stands for its holder's key, so it ends with that."""
+    keys: Keys = request.app.state.keys
+    if not keys.has_key(name):
+        raise HTTPException(403, "this link was made for a user whose key has been revoked")
+
+
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-def _read_users(file: Path) -> dict[bytes, User]:
-    form = f'each user needs a [users.NAME] table with key = "{KEY_PREFIX}…"'
+def _look(file: Path) -> str | StartupError:
+    if file.is_fifo():  # opening it would wait for a writer
+        return StartupError(f"the keys file {file} is a pipe, which is read only at the start")
     try:
-        entries = _KeysFile.model_validate(tomllib.loads(file.expanduser().read_text(encoding="utf-8-sig"))).users
-    except OSError as error:
-        raise StartupError(f"the keys file {file} cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise StartupError(f"the keys file {file} is not UTF-8 text: save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise StartupError(f"the keys file {file} is not valid TOML: {_masked(error)}; {form}") from None
-    except ValidationError as error:
-        faults = "; ".join(f"{'.'.join(map(_masked, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-        raise StartupError(f"the keys file {file} is wrong at {faults}; {form}") from None
-
-    users: dict[bytes, User] = {}
-    for name, entry in entries.items():
-        holder = users.setdefault(_digest(entry.key), User(name, entry.admin))
-        if holder.name != name:
-            raise StartupError(f"the keys file {file} gives {holder.name} and {name} the same key")
-    return users
-
-
-def _masked(text: object) -> str:
-    # A key may have been typed where a name belongs.
-    return re.sub(rf"{KEY_PREFIX}\S+", f"{KEY_PREFIX}…", str(text))
+        return read_text(file)
+    except StartupError as error:
+        return error

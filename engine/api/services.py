@@ -16,7 +16,6 @@ from engine.store import Store
 class Services:
     settings: ApiSettings
     max_lora_rank: int
-    max_disk_gb: float
     model: ModelInfo
     store: Store
     scheduler: Scheduler

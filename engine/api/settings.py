@@ -8,7 +8,7 @@ class ApiSettings(BaseModel):
 
     api_keys_file: Path | None = Field(
         default=None,
-        description='TOML: `[users.NAME]` with `key = "tml-…"` and optional `admin = true`. '
+        description='TOML: `[users.NAME]` with `key = "tml-…"`, and optionally `admin`, a weight and quotas. '
         "Unset, any `tml-` key is an admin and the server binds only to loopback.",
     )
     max_body_mb: int = Field(default=32, ge=1, description="Size of one request body, also after decompression.")

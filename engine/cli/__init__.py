@@ -14,6 +14,7 @@ COMMANDS = {
     "status": "Show a running server's state and tenants.",
     "prewarm": "Make a running server load its model, and keep it loaded.",
     "unload": "Make a running server save its tenants and free its workers.",
+    "keys": "Add a user to the keys file, or revoke one.",
     "demo": "Teach a real model several things at once, with no set-up.",
     "bench": "Measure speed beside a baseline.",
     "chaos": "Kill workers and the server at random, and check that nothing is lost.",

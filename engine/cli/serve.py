@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import anyio
 from uvicorn.loops.auto import auto_loop_factory
@@ -35,11 +36,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 async def _serve(config: Config, keys: Keys, listener: socket.socket) -> None:
-    async with open_service(config) as service:
+    async with _following_edits(keys), open_service(config, keys.allowance) as service:
         services = Services(
             settings=config,
             max_lora_rank=config.max_lora_rank,
-            max_disk_gb=config.max_disk_gb,
             model=service.model,
             store=service.store,
             scheduler=service.scheduler,
@@ -57,6 +57,20 @@ async def _serve(config: Config, keys: Keys, listener: socket.socket) -> None:
                     await _drain(service, received, signals)
                 finally:
                     await server.hang_up()
+
+
+@asynccontextmanager
+async def _following_edits(keys: Keys) -> AsyncIterator[None]:
+    async def reload_at_each(hangups: AsyncIterator[signal.Signals]) -> None:
+        async for _ in hangups:
+            await keys.reload()
+
+    with anyio.open_signal_receiver(signal.SIGHUP) as hangups:
+        async with anyio.create_task_group() as following:
+            following.start_soon(keys.watch)
+            following.start_soon(reload_at_each, hangups)
+            yield
+            following.cancel_scope.cancel()
 
 
 async def _drain(service: Service, received: signal.Signals, signals: AsyncIterator[signal.Signals]) -> None:

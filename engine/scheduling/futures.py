@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from engine.records.errors import Failure, NotFoundError, OverloadedError, ServerError, WarmloopError
 from engine.records.requests import Outcome
 from engine.records.sampling import Samples
+from engine.scheduling.allowances import Allowances
 from engine.scheduling.job import Job, Waiting
 from engine.scheduling.presence import Presence
 from engine.scheduling.settings import SchedulingSettings
@@ -34,10 +35,11 @@ class Future:
 
 
 class Futures:
-    def __init__(self, settings: SchedulingSettings, store: Store, presence: Presence) -> None:
+    def __init__(self, settings: SchedulingSettings, store: Store, presence: Presence, allowances: Allowances) -> None:
         self._settings = settings
         self._store = store
         self._presence = presence
+        self._allowances = allowances
         self._pending: dict[str, Future] = {}
         self._unwritten: dict[str, Future] = {}  # ended samples, which the next poll stores in one transaction
         self._just_written: dict[str, Future] = {}  # until `tidy`, so that their polls need not read them back
@@ -51,10 +53,11 @@ class Futures:
     def check_room(self, owner: str, arriving: int = 0) -> None:
         """`arriving` of the owner's requests have been let in, and have no future yet."""
         count, size_gb = self._count_by_owner[owner] + arriving, self._bytes_by_owner[owner] / 1e9
-        if count >= self._settings.max_queued_requests or size_gb >= self._settings.max_queued_gb:
+        most, largest = (self._allowances.quota(owner, name) for name in ("max_queued_requests", "max_queued_gb"))
+        if count >= most.limit or size_gb >= largest.limit:
             raise OverloadedError(
-                f"you have {count} requests of {size_gb:.2f} GB pending, which is this server's limit "
-                "(--max-queued-requests, --max-queued-gb): try again when some have finished"
+                f"you have {count} requests of {size_gb:.2f} GB pending, which is your limit "
+                f"({(most if count >= most.limit else largest).origin}): try again when some have finished"
             )
 
     def open(self, job: Job) -> Future:

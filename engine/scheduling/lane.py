@@ -12,6 +12,7 @@ from anyio.abc import TaskGroup
 from engine.placement.interface import Link
 from engine.records.errors import Failure, WarmloopError
 from engine.scheduling.admission import Admission, FairQueue
+from engine.scheduling.allowances import Allowances
 from engine.scheduling.futures import Future, Futures
 from engine.scheduling.job import Attempt, Job, Waiting
 from engine.scheduling.metrics import QueueMetrics
@@ -32,6 +33,7 @@ class LaneContext:
     """What all lanes share."""
 
     store: Store
+    allowances: Allowances
     futures: Futures
     admission: Admission
     metrics: QueueMetrics

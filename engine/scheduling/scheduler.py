@@ -12,6 +12,7 @@ from anyio.abc import TaskGroup
 from engine.records.errors import ServerError, UserError
 from engine.records.launch import ModelInfo
 from engine.scheduling.admission import Admission
+from engine.scheduling.allowances import AllowanceOf, Allowances, default_allowance
 from engine.scheduling.futures import Futures
 from engine.scheduling.lane import LaneContext, Route
 from engine.scheduling.metrics import QueueMetrics
@@ -34,24 +35,31 @@ log = structlog.get_logger()
 class Scheduler:
     """Requests go to `training` and `sampling`, and end in `futures`. The lifecycle acts on `tenants`."""
 
-    def __init__(self, settings: SchedulingSettings, store: Store, model: ModelInfo, tasks: TaskGroup) -> None:
+    def __init__(
+        self, settings: SchedulingSettings, store: Store, model: ModelInfo, allowance_of: AllowanceOf, tasks: TaskGroup
+    ) -> None:
         self._settings = settings
         self._store = store
         self._pruned_at = -math.inf
         self._admission = Admission(settings.admission_tokens)
+        self.allowances = Allowances(settings, allowance_of)
         self.presence = Presence(store)
-        self.futures = Futures(settings, store, self.presence)
+        self.futures = Futures(settings, store, self.presence, self.allowances)
         self.metrics = QueueMetrics(lambda: len(self.futures), lambda: store.database.busy_s)
-        context = LaneContext(store, self.futures, self._admission, self.metrics, Route(), tasks, TaskPool(tasks))
+        context = LaneContext(
+            store, self.allowances, self.futures, self._admission, self.metrics, Route(), tasks, TaskPool(tasks)
+        )
         self.tenants = Tenants(context)
-        self.training = Training(settings, model, self.presence, self.tenants, context)
+        self.training = Training(model, self.presence, self.tenants, context)
         self.sampling = Sampling(model, self.presence, self.tenants, context)
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, settings: SchedulingSettings, store: Store, model: ModelInfo) -> AsyncIterator["Scheduler"]:
+    async def open(
+        cls, settings: SchedulingSettings, store: Store, model: ModelInfo, allowance_of: AllowanceOf = default_allowance
+    ) -> AsyncIterator["Scheduler"]:
         async with anyio.create_task_group() as tasks:
-            scheduler = cls(settings, store, model, tasks)
+            scheduler = cls(settings, store, model, allowance_of, tasks)
             try:
                 recover(store, model, scheduler.presence, scheduler.futures, scheduler.tenants, scheduler.sampling)
                 tasks.start_soon(scheduler._housekeeping)

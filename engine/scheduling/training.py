@@ -13,7 +13,6 @@ from engine.scheduling.compatibility import check_loadable, check_served, needs_
 from engine.scheduling.job import Job
 from engine.scheduling.lane import LaneContext
 from engine.scheduling.presence import Presence
-from engine.scheduling.settings import SchedulingSettings
 from engine.scheduling.tenants import Tenants
 from engine.scheduling.training_lane import FIRST_SEQ, TrainingLane, request_id_of
 from engine.store import Run
@@ -25,15 +24,13 @@ def run_id_of(session_id: str, model_seq: int) -> str:
 
 
 class Training:
-    def __init__(
-        self, settings: SchedulingSettings, model: ModelInfo, presence: Presence, tenants: Tenants, context: LaneContext
-    ) -> None:
-        self._settings = settings
+    def __init__(self, model: ModelInfo, presence: Presence, tenants: Tenants, context: LaneContext) -> None:
         self._model = model
         self._presence = presence
         self._tenants = tenants
         self._store = context.store
         self._futures = context.futures
+        self._allowances = context.allowances
 
     async def create(
         self,
@@ -144,8 +141,9 @@ class Training:
 
     def _check_disk(self, owner: str) -> None:
         used_gb = self._store.folders.used_bytes(owner) / 1e9
-        if used_gb >= self._settings.max_disk_gb:
+        limit_gb, origin = self._allowances.quota(owner, "max_disk_gb")
+        if used_gb >= limit_gb:
             raise UserError(
-                f"your checkpoints and runs take {used_gb:.3g} GB, and the limit is {self._settings.max_disk_gb:g} "
-                "(--max-disk-gb): delete checkpoints, or close sessions that you no longer need"
+                f"your checkpoints and runs take {used_gb:.3g} GB, and the limit is {limit_gb:g} "
+                f"({origin}): delete checkpoints, or close sessions that you no longer need"
             )

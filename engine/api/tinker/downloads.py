@@ -13,6 +13,7 @@ from engine.adapters.forms import peft_form, tinker_form
 from engine.adapters.streams import Stream, tar_blocks
 from engine.api.access import Access, Accessor
 from engine.api.bodies import json_reply
+from engine.api.keys import check_still_a_user
 from engine.api.links import Link
 from engine.api.services import Services, services_of
 from engine.api.tinker.checkpoints import CHECKPOINT
@@ -52,6 +53,7 @@ async def link_archive(run_id: str, kind: str, name: str, request: Request, acce
 async def download(file: str, link: Annotated[Link, Query()], request: Request) -> Response:
     services = services_of(request)
     link.verify(services.store.signing_key, file)
+    check_still_a_user(request, link.user)
     # Looked up again, so that deleting or unpublishing a checkpoint ends its links.
     checkpoint = Access(services, link.user).downloadable_checkpoint(link.path)
     files = await _files(services, checkpoint)

@@ -15,6 +15,7 @@ from engine.adapters.import_job import TIMEOUT_S, ImportJob, run_import
 from engine.api.access import Access, Accessor
 from engine.api.bodies import INT64_MAX, Body, json_reply, read_json
 from engine.api.checks import check_at_most, check_model_name
+from engine.api.keys import check_still_a_user
 from engine.api.links import Link
 from engine.api.services import Services, services_of
 from engine.api.tinker.fields import Label
@@ -78,6 +79,7 @@ async def put_file(
 ) -> None:
     services = services_of(request)
     link.verify(services.store.signing_key, _signed_name(file))
+    check_still_a_user(request, link.user)
     uploads, upload = services.store.uploads, _unfinished(Access(services, link.user).upload(link.path))
     if file == ADAPTER_CONFIG:
         check_at_most(content_length, MAX_CONFIG_BYTES, f"the size of {file}", "it is a small JSON file")
@@ -158,10 +160,11 @@ def _reserved(services: Services, upload: Upload, size_bytes: int) -> Iterator[P
 
 def _check_quota(services: Services, owner: str, more_bytes: int) -> None:
     used_bytes = services.store.folders.used_bytes(owner)
-    if used_bytes + more_bytes > services.max_disk_gb * 1e9:
+    limit_gb, origin = services.scheduler.allowances.quota(owner, "max_disk_gb")
+    if used_bytes + more_bytes > limit_gb * 1e9:
         raise UserError(
             f"you store {used_bytes / 1e9:.3g} GB, this upload needs {more_bytes / 1e9:.3g} more, and the limit is "
-            f"{services.max_disk_gb:g} (--max-disk-gb): delete checkpoints, or close sessions that you no longer need"
+            f"{limit_gb:g} ({origin}): delete checkpoints, or close sessions that you no longer need"
         )
 
 

@@ -1,0 +1,45 @@
+"""What each user may take of the server. The keys file can change it at any time, so ask afresh at each use."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeAlias
+
+from pydantic import BaseModel, Field
+
+from engine.scheduling.settings import SchedulingSettings
+
+QuotaName: TypeAlias = Literal["max_disk_gb", "max_queued_requests", "max_queued_gb"]
+
+
+class Allowance(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """A quota that is unset is the server's setting of that name."""
+
+    weight: float = Field(default=1, ge=0.001, le=1000, description="Share of the device, relative to other users.")
+    full_fine_tuning: bool = Field(default=True, description="Whether they may start a full fine-tune.")
+    max_disk_gb: float | None = Field(default=None, gt=0, description="Of all that they store.")
+    max_queued_requests: int | None = Field(default=None, ge=1, description="Pending requests, before 429.")
+    max_queued_gb: float | None = Field(default=None, gt=0, description="Size of their pending requests, before 429.")
+
+
+AllowanceOf: TypeAlias = Callable[[str], Allowance]
+
+_DEFAULT = Allowance()
+
+
+def default_allowance(_user: str) -> Allowance:
+    return _DEFAULT
+
+
+class Quota(NamedTuple):
+    limit: float
+    origin: str  # where an operator would change it
+
+
+class Allowances:
+    def __init__(self, settings: SchedulingSettings, of: AllowanceOf) -> None:
+        self._settings = settings
+        self.of = of
+
+    def quota(self, user: str, name: QuotaName) -> Quota:
+        if (own := getattr(self.of(user), name)) is not None:
+            return Quota(own, f"your {name} in the keys file")
+        return Quota(getattr(self._settings, name), "--" + name.replace("_", "-"))
