@@ -1,8 +1,10 @@
 """A worker in the test's own process, and PEFT beside it as the oracle."""
 
+import dataclasses
 import itertools
 import threading
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from engine.records.launch import Launch, WorkerSettings
 from engine.records.sampling import Progress, Sample, SamplingParams
 from engine.records.training import LOSSES, AdamParams, Attach, Batch, ForwardBackward, OptimStep, Publish, Save
 from engine.records.weights import OPTIMIZER_STATE, AdapterSpec, Version
+from engine.worker.memory.plan import make_plan
 from engine.worker.request import Request
 from engine.worker.worker import Worker
 from tests.tiny import VOCAB_SIZE
@@ -31,9 +34,20 @@ def launch_for(model, folder, **settings):
 
 
 class Rig:
-    def __init__(self, model, folder, **settings):
+    def __init__(self, model, folder, plan=None, **settings):
+        """`plan` has fields of the memory plan to overrule, or is a function from the plan to those."""
         self.base, self.folder, self.progress = model, folder, []
-        self.worker = Worker(launch_for(model, folder, **settings))
+
+        def replanned(*arguments):
+            made = make_plan(*arguments)
+            return dataclasses.replace(made, **(plan(made) if callable(plan) else plan or {}))
+
+        with patch("engine.worker.worker.make_plan", replanned):
+            self.worker = Worker(launch_for(model, folder, **settings))
+
+    @property
+    def holds_no_pages(self):
+        return self.worker.cache.pages.available == self.worker.cache.pages.total
 
     def submit(self, *arrivals, users=None):
         """One turn, after each pair of a command and its answer has come. Returns their ids."""

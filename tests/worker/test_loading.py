@@ -48,7 +48,7 @@ def models(tmp_path_factory):
 
 def load(folder, convert_layer=None, **given):
     settings = WorkerSettings(base_model=str(folder), **{"device": "cpu", "dtype": "float32"} | given)
-    return load_model(settings, Device(settings), None, convert_layer)
+    return load_model(settings, Device(settings), convert_layer)
 
 
 def edit_config(folder, **keys):
@@ -75,7 +75,7 @@ def test_bfloat16_weights_are_rounded_once_and_take_the_bytes_foretold(models, f
     exact = AutoModelForCausalLM.from_pretrained(models / f"{family}.plain").state_dict()
     settings = WorkerSettings(base_model=str(models / family), device=device, dtype="bfloat16")
 
-    model = load_model(settings, Device(settings), None)
+    model = load_model(settings, Device(settings))
 
     assert sum(tensor.nbytes for tensor in model.parameters()) == weight_bytes(settings, Device(settings))
     rounded = {name: tensor.bfloat16() for name, tensor in exact.items()}

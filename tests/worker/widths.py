@@ -27,9 +27,20 @@ _SLIDING = {"sliding_window": 128, "layer_types": ["sliding_attention", "full_at
 WIDTHS = {
     "qwen3": _shape(4096, 32, 8, 128, 12288),
     "qwen3_5_text": _shape(4096, 16, 4, 256, 12288, **_GATED_DELTA_NET),
-    "qwen3_moe": _shape(2048, 32, 4, 128, 768, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True),
+    "qwen3_moe": _shape(
+        2048, 32, 4, 128, 768, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True
+    ),
     "qwen3_5_moe_text": _shape(
-        2048, 16, 2, 256, 512, **_GATED_DELTA_NET, num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512, shared_expert_intermediate_size=512
+        2048,
+        16,
+        2,
+        256,
+        512,
+        **_GATED_DELTA_NET,
+        num_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
     ),
     "gpt_oss": _shape(2880, 64, 8, 64, 2880, **_SLIDING, num_local_experts=32, num_experts_per_tok=4),
     "gemma2": _shape(2304, 8, 4, 256, 9216, **_SLIDING),

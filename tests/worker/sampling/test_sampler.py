@@ -1,7 +1,6 @@
 """Batching, paging and caching never change what a request gets."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,10 +10,9 @@ from transformers import AutoTokenizer
 
 from engine.records.sampling import PromptScoring
 from engine.records.wire import Cancel
-from engine.worker.sampling.batcher import Batcher
 from engine.worker.sampling.runner import Runner
 from tests.tiny import EOS
-from tests.worker.harness import all_logprobs, completion_logprobs, sample, train
+from tests.worker.harness import Rig, all_logprobs, completion_logprobs, sample, train
 
 pytestmark = pytest.mark.slow
 
@@ -23,31 +21,29 @@ def tokens_of(samples):
     return [completion.tokens.tolist() for completion in samples.completions]
 
 
-def replan(rig, monkeypatch, **changes):
-    sampler, plan = rig.worker.sampler, replace(rig.worker.plan, **changes)
-    sampler.batcher.pages.forget()  # the new batcher writes over them
-    monkeypatch.setattr(sampler, "_plan", plan)
-    monkeypatch.setattr(sampler, "batcher", Batcher(plan, rig.worker.versions, True, sampler._fail))
-    return sampler.batcher
+@pytest.fixture
+def replan(tiny_model, tmp_path):
+    """Another worker, with another plan. It can read the versions that the first has written."""
+    return lambda **changes: Rig(tiny_model, tmp_path, changes, micro_batch_tokens=48)
 
 
 @pytest.mark.parametrize(
     "changes",
-    [{"burst_steps": 5}, {"cache_pages": 12, "burst_steps": 3}, {"max_sequences": 2}],
+    [{"burst_steps": 5}, {"block_pages": 12, "burst_steps": 3}, {"max_sequences": 2}],
     ids=["in bursts", "preempted", "queued"],
 )
 @pytest.mark.parametrize("runs_ahead", [False, True])
-def test_seeded_requests_repeat_in_any_company(rig, monkeypatch, changes, runs_ahead):
-    versions = [None, rig.publish(*rig.tenant(rank=2)), rig.publish(*rig.tenant(rank=0))]
+def test_seeded_requests_repeat_in_any_company(rig, replan, changes, runs_ahead):
+    versions = [None, *(rig.publish(*rig.tenant(rank=rank), write=True) for rank in (2, 0))]
     requests = [
         sample(versions[index % 3], length, f"user-{index % 2}", 20 - index, seed=index, num_samples=3)
         for index, length in enumerate([1, 17, 16, 70, 33, 2])
     ]
     alone = [tokens_of(rig.do(request)) for request in requests]
-    batcher = replan(rig, monkeypatch, runs_ahead=runs_ahead, **changes)
-    assert [tokens_of(samples) for samples in rig.run(*requests)] == alone
+    other = replan(runs_ahead=runs_ahead, **changes)
+    assert [tokens_of(samples) for samples in other.run(*requests)] == alone
     assert all(len({tuple(tokens) for tokens in samples}) == 3 for samples in alone)
-    assert batcher.pages.available == batcher.pages.total
+    assert other.holds_no_pages
 
 
 def test_like_adapters_with_unequal_numbers_of_sequences_each_match_peft(rig):
@@ -63,9 +59,9 @@ def test_like_adapters_with_unequal_numbers_of_sequences_each_match_peft(rig):
 def test_a_prompt_is_prefilled_once_for_all_its_samples_and_each_version(rig, monkeypatch):
     prefilled, prefill = [], Runner.prefill
 
-    def counting(runner, stretches):
-        prefilled.extend(end - start for _, start, end in stretches)
-        prefill(runner, stretches)
+    def counting(runner, chunks):
+        prefilled.extend(end - start for _, start, end in chunks)
+        prefill(runner, chunks)
 
     monkeypatch.setattr(Runner, "prefill", counting)
     first, second = rig.tenant(seed=1), rig.tenant(seed=2)
@@ -103,8 +99,8 @@ def test_prompt_scores_match_transformers_also_when_the_prompt_is_cached(rig, le
 
 
 @pytest.mark.parametrize(("burst_steps", "runs_ahead"), [(1, False), (8, False), (2, True)])
-def test_a_sequence_ends_with_the_token_that_stops_it(rig, monkeypatch, burst_steps, runs_ahead):
-    replan(rig, monkeypatch, burst_steps=burst_steps, runs_ahead=runs_ahead)
+def test_a_sequence_ends_with_the_token_that_stops_it(replan, burst_steps, runs_ahead):
+    rig = replan(burst_steps=burst_steps, runs_ahead=runs_ahead)
     tokenizer = AutoTokenizer.from_pretrained(rig.base)
 
     def run(**params):
@@ -130,44 +126,43 @@ def test_the_end_of_text_stops_unless_asked_not_to(rig):
 
 
 def test_a_cancelled_stream_frees_its_pages(rig):
-    heard, batcher = [], rig.worker.sampler.batcher
-    rig.worker.step([(sample(None, 40, max_tokens=500, num_samples=2, stream=True), heard.append)])
+    heard = []
+    (request_id,) = rig.submit((sample(None, 40, max_tokens=500, num_samples=2, stream=True), heard.append))
     assert [progress.index for progress in heard] == [0, 1]
-    rig.worker.step([(Cancel(0), heard.append)])
+    rig.submit((Cancel(request_id), heard.append))
     assert heard[-1].message == "the request was cancelled"
     assert not rig.worker.has_work
-    assert batcher.pages.available == batcher.pages.total
+    assert rig.holds_no_pages
 
 
-def test_running_ahead_changes_nothing_for_sequences_that_stop_are_penalised_or_meet_training(rig, monkeypatch):
-    tenant = rig.tenant()
-    version = rig.publish(*tenant)
+def test_running_ahead_changes_nothing_for_sequences_that_stop_are_penalised_or_meet_training(rig, replan):
+    version = rig.publish(*rig.tenant(), write=True)
     requests = [
         sample(version, 5, max_tokens=40, num_samples=6, params={"stop_tokens": tuple(range(20))}, top_logprobs=2),
         sample(None, 20, max_tokens=9, params={"frequency_penalty": 2.0, "temperature": 0.0}),
     ]
     alone = [rig.do(request) for request in requests]
-    batcher = replan(rig, monkeypatch, burst_steps=2, runs_ahead=True, max_sequences=5)
-    *together, _ = rig.run(*requests, train(tenant[0], [40] * 6))
+    other = replan(burst_steps=2, runs_ahead=True, max_sequences=5)
+    *together, _ = other.run(*requests, train(other.tenant()[0], [40] * 6))
     assert list(map(tokens_of, together)) == list(map(tokens_of, alone))
     assert len(set(map(len, tokens_of(alone[0])))) > 2
     for found, expected in zip(together[0].completions, alone[0].completions, strict=True):
         np.testing.assert_array_equal(found.top.tokens, expected.top.tokens)
-    assert batcher.pages.available == batcher.pages.total
+    assert other.holds_no_pages
 
 
-def test_a_sequence_that_fills_the_cache_ends_by_length(rig, monkeypatch):
-    replan(rig, monkeypatch, cache_pages=5, burst_steps=4, runs_ahead=True)
+def test_a_sequence_that_fills_the_cache_ends_by_length(replan):
+    rig = replan(block_pages=5, burst_steps=4, runs_ahead=True)
     (completion,) = rig.do(sample(None, 10, max_tokens=500)).completions
     assert (len(completion.tokens), completion.stop_reason) == (48, "length")
 
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
-def test_running_out_of_memory_preempts_and_changes_no_token(rig, monkeypatch, runs_ahead):
-    request = sample(rig.publish(*rig.tenant()), 50, num_samples=2)
+def test_running_out_of_memory_preempts_and_changes_no_token(rig, replan, monkeypatch, runs_ahead):
+    request = sample(rig.publish(*rig.tenant(), write=True), 50, num_samples=2)
     expected = tokens_of(rig.do(request))
-    replan(rig, monkeypatch, runs_ahead=runs_ahead)
-    rig.worker.sampler.runner.cache.fill_(float("nan"))
+    rig = replan(runs_ahead=runs_ahead)
+    rig.worker.cache.first_block.fill_(float("nan"))
     calls, forward = itertools.count(), rig.worker.model.forward
 
     def failing(pack):
@@ -182,7 +177,7 @@ def test_running_out_of_memory_preempts_and_changes_no_token(rig, monkeypatch, r
 @pytest.mark.parametrize(("sequences", "max_tokens", "first"), [(1, 500, "Logprobs"), (200, 2, "Samples")])
 def test_neither_training_nor_sampling_waits_for_the_others_backlog(rig, sequences, max_tokens, first):
     answers, commands = [], [train(rig.tenant()[0], [40] * sequences), sample(None, 5, max_tokens=max_tokens)]
-    rig.worker.step([(command, answers.append) for command in commands])
+    rig.submit(*((command, answers.append) for command in commands))
     rig.run()
     assert type(answers[0]).__name__ == first
 
@@ -192,12 +187,12 @@ def test_a_sample_for_another_epoch_is_refused(rig):
     assert refused.kind == "stale"
 
 
-def test_a_light_tenant_does_not_wait_for_a_heavy_ones_sequences_to_end(rig, monkeypatch):
+def test_a_light_tenant_does_not_wait_for_a_heavy_ones_sequences_to_end(rig, replan):
     heavy = sample(None, 5, "heavy", max_tokens=12, num_samples=50)
     expected, answers = tokens_of(rig.do(heavy)), []
-    replan(rig, monkeypatch, max_sequences=40)
-    rig.worker.step([(heavy, answers.append)])
-    rig.worker.step([(sample(None, 20, "light", max_tokens=1, num_samples=3), lambda done: answers.append(done))])
+    rig = replan(max_sequences=40)
+    rig.submit((heavy, answers.append))
+    rig.submit((sample(None, 20, "light", max_tokens=1, num_samples=3), answers.append))
     assert [len(samples.completions) for samples in answers] == [3]
     rig.run()
     assert tokens_of(answers[1]) == expected

@@ -1,15 +1,14 @@
 """A version gives its own answers wherever it has been, or says that it is gone."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from engine.worker.sampling.versions import NEWEST
 
 from engine.records.training import AdamParams, Detach, OptimStep
 from engine.records.weights import Version
 from engine.records.wire import Inspect
+from engine.worker.weights.versions import NEWEST
 from tests.worker.harness import Rig, sample, train
 
 
@@ -27,9 +26,7 @@ def history(rig, count):
 
 def cramped(tiny_model, folder, **settings):
     """Room for one version on the device."""
-    rig = Rig(tiny_model, folder, **settings)
-    rig.worker.versions._plan = replace(rig.worker.plan, version_bytes=1)
-    return rig
+    return Rig(tiny_model, folder, {"version_bytes": 1}, **settings)
 
 
 @pytest.mark.parametrize("host_cache_gb", [1, 0], ids=["host", "disk"])

@@ -39,7 +39,7 @@ def test_a_slot_keeps_nothing_of_its_last_tenant(rig):
 def test_a_small_request_does_not_wait_for_anothers_backlog(rig):
     (busy, _), (small, _), answered = rig.tenant(), rig.tenant(), []
     commands = [*(train(busy, [12] * 4) for _ in range(10)), train(small, [5]), sample(None, 5, max_tokens=1)]
-    rig.worker.step([(command, lambda _, tenant=command.tenant: answered.append(tenant)) for command in commands])
+    rig.submit(*((command, lambda _, tenant=command.tenant: answered.append(tenant)) for command in commands))
     rig.run()
     assert len(answered) == len(commands)
     assert {small, "sampler"} <= set(answered[:4])

@@ -1,16 +1,17 @@
 """Paging tenants out, recomputing activations and running out of memory all leave the numbers as they were."""
 
 import itertools
-from dataclasses import replace
 
 import pytest
 import torch
-from engine.worker.model.routing import LoopedRouting
 
 from engine.records.errors import StartupError
 from engine.records.training import AdamParams, Attach, Detach, OptimStep
 from engine.records.weights import AdapterSpec
 from engine.records.wire import Inspect
+from engine.worker.kernels.torch.lora import LoopedLora
+from engine.worker.memory.activations import Activations
+from engine.worker.model.decoder import Recompute
 from tests.worker.harness import Rig, train
 
 
@@ -31,24 +32,24 @@ def test_paged_out_tenants_come_back_with_moments_and_unstepped_gradients(rig, t
     assert not list((tmp_path / "scratch").iterdir())
 
 
-def test_recomputing_activations_gives_the_same_gradient(rig, monkeypatch):
+@pytest.mark.parametrize("recompute", [Recompute(1), Recompute(2), Recompute(2, nested=True)], ids=str)
+def test_recomputing_activations_gives_the_same_gradient(rig, monkeypatch, recompute):
     (kept, _), (recomputed, _) = rig.tenant(), rig.tenant()
     rig.do(train(kept, [40]))
-    passes = rig.worker.trainer.passes
-    monkeypatch.setattr(passes, "_plan", replace(rig.worker.plan, kept_tokens=16))
+    monkeypatch.setattr(Activations, "choices", [recompute])
     rig.do(train(recomputed, [40]))
     torch.testing.assert_close(rig.gradients(recomputed), rig.gradients(kept))
 
 
 def run_out_of_memory(monkeypatch, when):
-    calls, accumulate = itertools.count(), LoopedRouting.accumulate
+    calls, accumulate = itertools.count(), LoopedLora.accumulate
 
-    def failing(routing, low, wide, side):
-        if when(next(calls), len(low)):
+    def failing(lora, lora_hidden, x, factor):
+        if when(next(calls), len(x)):
             raise torch.OutOfMemoryError
-        accumulate(routing, low, wide, side)
+        accumulate(lora, lora_hidden, x, factor)
 
-    monkeypatch.setattr(LoopedRouting, "accumulate", failing)
+    monkeypatch.setattr(LoopedLora, "accumulate", failing)
 
 
 @pytest.mark.parametrize("failing_call", [1, 9], ids=["in the head", "between layers"])
