@@ -23,7 +23,7 @@ pytest: install
 
 # Only the files with such tests are collected, so this needs neither Ray nor a browser.
 test-gpu: install
-	$(BIN)/python -m pytest -m gpu --numprocesses 4 $$(grep -rl --include='test_*.py' 'mark\.gpu' tests) $(FLAGS)
+	$(BIN)/python -m pytest -m gpu --numprocesses 4 --dist loadgroup $$(grep -rl --include='test_*.py' 'mark\.gpu' tests) $(FLAGS)
 
 quick: install
 	$(BIN)/pytest -m "not slow" $(FLAGS)

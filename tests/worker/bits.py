@@ -48,3 +48,20 @@ def check_company_changes_nothing(rig, tenant, lengths, company):
     assert np.isfinite(stepped.grad_norm)
     for found, expected in zip(*outcomes, strict=True):
         same_bits(found, expected)
+
+
+def check_the_cache_changes_nothing(rig, tenant, prompt, max_tokens=24):
+    """Computed from nothing, then from a cached prefix, then preempted in the middle."""
+    request, outcomes = sample(rig.publish(*tenant), prompt, max_tokens=max_tokens, num_samples=2), []
+    outcomes += [rig.do(request), rig.do(request)]
+    rig.submit((request, outcomes.append))
+    sampler = rig.worker.sampler
+    while not any(sequence.tokens for sequence in sampler.batcher.admitted):
+        rig.worker.step()
+    for sequence in list(sampler.batcher.admitted):
+        sampler.batcher.preempt(sequence)
+    rig.run()
+    first, *later = (each.completions for each in outcomes)
+    assert len(later) == 2
+    for completions in later:
+        same_bits([each.logprobs for each in completions], [each.logprobs for each in first])

@@ -1,78 +1,141 @@
-"""The path that `warmloop serve` takes on a GPU, compiled and graphed, at Qwen3-0.6B's shape against float32 PEFT."""
+"""The path that `warmloop serve` takes on a GPU, at each family's real widths: against float32 PEFT, and bit for bit."""
+
+import gc
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
-from engine.worker.warm_up import warm_up
-from transformers import AutoModelForCausalLM, Qwen3Config
+from torch.nn.utils import parametrize
+from transformers import AutoConfig
 
-from engine.records.training import AdamParams, Detach, OptimStep
-from engine.records.wire import OpenTrainer
-from tests.worker.harness import Rig, backpropagate, completion_logprobs, gradient_error, sample, train
+from engine.records.training import AdamParams, Attach, OptimStep
+from engine.records.weights import AdapterSpec
+from engine.worker.batch.packed import Mode, PackedBatch, Segment
+from engine.worker.layers.experts import MixtureOfExperts
+from engine.worker.model.loading import random_model
+from engine.worker.process.warm_up import warm_up
+from tests.worker import bits
+from tests.worker.harness import (
+    Rig,
+    backpropagate,
+    branching,
+    completion_logprobs,
+    gradient_error,
+    sample,
+    train,
+    with_tokens,
+)
+from tests.worker.widths import WIDTHS
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
-SHAPE = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
+FP8 = {"quantize": "fp8", "kv_cache_dtype": "fp8"}
+CASES = {name: (name, {}) for name in WIDTHS} | {f"{name}-fp8": (name, FP8) for name in ("qwen3", "qwen3_5_moe_text")}
+NEAR_TIE = 0.15  # of the spread of a token's routing scores
 
 
-@pytest.fixture(scope="module")
-def rig(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gpu")
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        config = Qwen3Config(num_hidden_layers=28, head_dim=128, tie_word_embeddings=True, **SHAPE)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
-    rig = Rig(folder / "model", folder, device="cuda", micro_batch_tokens=2048, memory_fraction=0.4)
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in CASES])
+def rig(request, tmp_path_factory):
+    (model_type, settings), folder = CASES[request.param], tmp_path_factory.mktemp("gpu")
+    config = AutoConfig.for_model(model_type, **WIDTHS[model_type])
+    model = random_model(config, torch.device("cuda"), dtype=torch.bfloat16)
+    # The benchmark's large embeddings would hide what the layers get wrong.
+    model.get_input_embeddings().weight.data.normal_(std=0.5)
+    model.save_pretrained(folder / "model")
+    del model
+    settings = settings | {"numerics": "exact", "micro_batch_tokens": 2048, "memory_fraction": 0.15}
+    rig = Rig(folder / "model", folder, device="cuda", **settings)
     warm_up(rig.worker)
     torch.cuda.set_per_process_memory_fraction(1.0)  # the oracle shares this process
-    torch.compiler.set_stance("fail_on_recompile")
+    rig.tenants = [
+        rig.tenant(rank, seed, learning_rate=1e-4, expert_layout="shared_outer", train_unembed=rank != 16)
+        for seed, rank in enumerate((32, 7, 16, 48))
+    ]
     yield rig
-    torch.compiler.set_stance("default")
+    del rig.worker
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
-@pytest.fixture(autouse=True)
-def _fresh_trainer(rig):
-    rig.do(OpenTrainer())
-    yield
-    rig.do(*map(Detach, ["sampler", *rig.worker.trainer.slots.specs]))
+@contextmanager
+def routed_like(rig, tenant, oracle):
+    """Near a tie, rounding picks the expert, and either is right. The oracle takes ours, and says how near it was."""
+    choices, shortfalls, route, topk = [], [0.0], MixtureOfExperts._route, torch.topk
+
+    def recording(*arguments):
+        chosen, shares = route(*arguments)
+        choices.append(chosen)
+        return chosen, shares
+
+    def route_ours(_, __, inputs):
+        tokens, weights = inputs["input_ids"][0], rig.worker.trainer.slots.get(tenant).frozen
+        spans = np.array([len(tokens)]), np.array([0]), [Segment(0, len(tokens), weights)]
+        rig.worker.model.packed.forward(PackedBatch(Mode.SCORE, tokens, *spans))
+
+    def ours(scores, k, dim):
+        chosen, logits = choices.pop(0), scores.detach().log() if scores.min() >= 0 else scores.detach()
+        shortfall = topk(logits, k).values[:, -1] - logits.gather(1, chosen).amin(1)
+        shortfalls.append(float((shortfall / logits.std(1)).max()))
+        return scores.gather(1, chosen), chosen
+
+    with pytest.MonkeyPatch.context() as patch, parametrize.cached():
+        patch.setattr(MixtureOfExperts, "_route", recording)
+        patch.setattr(torch, "topk", ours)
+        oracle.register_forward_pre_hook(route_ours, with_kwargs=True)
+        yield shortfalls
 
 
-def tenant(rig, rank, **modules):
-    return rig.tenant(rank, learning_rate=1e-4, **modules)
-
-
-@pytest.mark.parametrize(
-    ("rank", "lengths"),
-    [(32, [300, 64, 1, 201]), (7, [150, 33]), (128, [90]), (32, [2100]), (0, [120, 40])],
-    ids=["graphed", "odd rank", "widest rank", "longer than a micro-batch", "full"],
-)
-def test_training_and_sampling_match_float32_peft(rig, rank, lengths):
-    own, neighbour = tenant(rig, rank), tenant(rig, 16, train_unembed=False)
-    command, request = train(own[0], lengths), sample(rig.publish(*own), 70, max_tokens=40, num_samples=3)
-    company = [] if rank == 0 else [train(neighbour[0], [77]), sample(rig.publish(*neighbour), 9, max_tokens=30)]
+def test_training_and_sampling_match_float32_peft(rig):
+    (own, neighbour), is_fp8 = rig.tenants[:2], rig.worker.model.is_quantized
+    data = [*branching(np.random.default_rng(0), prefix=128), np.arange(300), np.arange(1)]
+    command = with_tokens(train(own[0], list(map(len, data))), data)
+    request = sample(rig.publish(*own), 150, max_tokens=40, num_samples=3)
+    company = [train(neighbour[0], [77]), sample(rig.publish(*neighbour), 9, max_tokens=30)]
 
     scored, sampled, *_ = rig.run(command, request, *company)
 
     oracle = rig.oracle(*own, device="cuda")
-    logprob_error = np.abs(scored.logprobs - backpropagate(oracle, command).numpy()).mean()
-    # From the slot, since a whole model's snapshot would be 10 GB.
-    gradient = rig.worker.trainer.slots.get(own[0]).gradient.cpu()
-    relative_error = gradient_error(rig.worker.model.layout.named(own[1], gradient), oracle)
-    gaps = [each.logprobs - completion_logprobs(oracle, request.prompt, each) for each in sampled.completions]
-    print(f"logprobs {logprob_error:.4f}, gradient {relative_error:.4f}, sampler {np.abs(gaps).mean():.4f}")
-    assert logprob_error < 0.02
-    assert relative_error < 0.03
-    assert np.abs(gaps).mean() < 0.02
+    with routed_like(rig, own[0], oracle) as shortfalls:
+        logprob_error = np.abs(scored.logprobs - backpropagate(oracle, command).numpy()).mean()
+        gaps = [each.logprobs - completion_logprobs(oracle, request.prompt, each) for each in sampled.completions]
+    errors = logprob_error, np.abs(gaps).mean(), gradient_error(rig.gradients(own[0]), oracle), max(shortfalls)
+    del oracle
+    gc.collect()
+    torch.cuda.empty_cache()
+    print("logprobs {:.4f}, sampler {:.4f}, gradient {:.4f}, routing {:.4f}".format(*errors))
+    np.testing.assert_array_less(errors, np.array([0.02, 0.02, 0.03, NEAR_TIE]) * (10 if is_fp8 else 1))
 
 
 def test_a_nan_tenant_in_the_same_graph_changes_not_one_bit(rig):
-    own, healthy, broken = tenant(rig, 32), tenant(rig, 8), tenant(rig, 8)
-    rig.do(OptimStep(broken[0], AdamParams(learning_rate=float("inf"))))
-    outcomes = []
-    for neighbour in (broken, healthy):
-        _, scored = rig.run(train(neighbour[0], [45]), train(own[0], [100, 31]))
-        _, sampled = rig.run(sample(rig.publish(*neighbour), 9, max_tokens=8), sample(rig.publish(*own), 50))
+    broken = "broken", AdapterSpec(8, 0, expert_layout="shared_outer")
+    rig.do(Attach(*broken), OptimStep(broken[0], AdamParams(float("inf"), weight_decay=1.0)))
+    own, outcomes = rig.tenants[1], []
+    rig.do(OptimStep(own[0], AdamParams(learning_rate=0)))
+    for neighbour in (broken, rig.tenants[2]):
+        theirs, scored = rig.run(train(neighbour[0], [45]), train(own[0], [100, 31]))
+        _, sampled = rig.run(sample(rig.publish(*neighbour), 9), sample(rig.publish(*own), 50))
         stepped = rig.do(OptimStep(own[0], AdamParams(learning_rate=0)))
-        outcomes.append((scored.logprobs, sampled.completions[0].logprobs, stepped.grad_norm))
-    assert np.isfinite(outcomes[0][2])
-    torch.testing.assert_close(outcomes[0], outcomes[1], atol=0, rtol=0)
+        outcomes.append((scored.logprobs, sampled.completions[0].logprobs, np.float32([stepped.grad_norm])))
+        assert np.isnan(theirs.loss) == (neighbour is broken)
+    assert np.isfinite(stepped.grad_norm)
+    for found, expected in zip(*outcomes, strict=True):
+        bits.same_bits(found, expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_bits_depend_on_no_neighbour_and_no_cache(rig, seed):
+    rng = np.random.default_rng(seed)
+    own, *others = rig.tenants[seed:] + rig.tenants[:seed]
+
+    def lengths():
+        return np.exp(rng.uniform(0, np.log(3000), rng.integers(1, 6))).astype(int).tolist()
+
+    def company():
+        samples = [sample(rig.publish(*each), lengths()[0], num_samples=int(rng.integers(1, 90))) for each in others]
+        return [*samples[:seed], *(train(name, lengths()) for name, _ in others)]
+
+    prompt, num_samples = [(3, 1), (70, 5), (700, 9), (2500, 3)][seed]
+    bits.check_sampled_trained_and_scored_agree(rig, own, prompt, 45, num_samples, company())
+    bits.check_company_changes_nothing(rig, own, lengths(), company)
+    bits.check_the_cache_changes_nothing(rig, own, prompt)

@@ -1,4 +1,4 @@
-"""Two layers of each family at a published model's widths, with a smaller vocabulary."""
+"""Two layers of each family at a published model's widths, with a smaller vocabulary, and at most 128 experts."""
 
 
 def _shape(hidden, heads, kv_heads, head_size, inner, **rest):
@@ -37,7 +37,7 @@ WIDTHS = {
         256,
         512,
         **_GATED_DELTA_NET,
-        num_experts=256,
+        num_experts=64,
         num_experts_per_tok=8,
         moe_intermediate_size=512,
         shared_expert_intermediate_size=512,

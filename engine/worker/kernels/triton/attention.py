@@ -120,6 +120,7 @@ class TiledAttention:
         flash.backward_queries[spec.kv_heads, self._queries.programs](
             *(q, keys, values, qkv, out, d_out, d_ungated, logsumexp, delta, d_q, d_qkv, self._queries.table),
             *(self._pages, spec.window, shape, _TILE, 32 if is_wide else 64),
+            num_warps=8 if is_wide else 4,
             num_stages=3,
         )
         flash.backward_keys[spec.kv_heads, self._keys.programs](

@@ -54,7 +54,7 @@ def convolve(
     if index < tl.load(chunks):
         chunk, within = chunks + 1 + index * CHUNK_FIELDS, tl.arange(0, SHAPE.size)
         columns, total = head * SHAPE.size + within, zeros(CHUNK, SHAPE.size)
-        for tap in tl.static_range(SHAPE.taps):
+        for tap in tl.static_range(tl.constexpr(SHAPE.taps)):
             rows, exists = input_rows(projected, chunk, SHAPE.taps - 1 - tap, ring_offset, SHAPE)
             inputs = tl.load(rows[:, None] + columns[None, :], exists[:, None], 0.0).to(tl.float32)
             total += inputs * tl.load(weight + columns * SHAPE.taps + tap).to(tl.float32)[None, :]
@@ -72,7 +72,7 @@ def convolve(
         else:
             if head < 2 * SHAPE.key_heads:
                 gradient = zeros(CHUNK, SHAPE.size)
-                for member in tl.static_range(SHAPE.group):
+                for member in tl.static_range(tl.constexpr(SHAPE.group)):
                     own = (tokens * 2 * SHAPE.value_heads + head * SHAPE.group + member) * SHAPE.size
                     gradient += tl.load(d_qk + own + within[None, :], real, 0.0).to(tl.float32)
                 inverse = tl.rsqrt(tl.sum(values * values, 1) + L2_EPS)[:, None]
@@ -98,7 +98,7 @@ def convolve_backward(
         chunk, tokens = chunks + 1 + index * CHUNK_FIELDS, tl.arange(0, CHUNK)[:, None]
         columns = (tl.program_id(1) * SHAPE.size + tl.arange(0, SHAPE.size))[None, :]
         total = zeros(CHUNK, SHAPE.size)
-        for shift in tl.static_range(SHAPE.taps):
+        for shift in tl.static_range(tl.constexpr(SHAPE.taps)):
             rows = index.to(tl.int64) * CHUNK + tokens + shift
             later = tl.load(d_convolved + rows * SHAPE.conv_width + columns, tokens + shift < CHUNK, 0.0).to(tl.float32)
             if shift > 0:

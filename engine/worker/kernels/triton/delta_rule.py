@@ -134,6 +134,7 @@ class ChunkedDeltaRule:
         delta_chunks.chunk_backward[self._chunks_room, spec.value_heads](
             *(projected, mixed, spec.a_log, spec.dt_bias, gates, d_out, states, d_states, updates, d_errors, d_qk),
             *(d_projected, self._chunks, shape, min(32, block)),
+            num_warps=8,
             num_stages=2,
         )
         delta_inputs.convolve[grid](projected, spec.conv_weight, mixed, d_qk, self._chunks, -1, shape)
