@@ -56,9 +56,10 @@ def variable(name: str) -> str:
 
 
 def placeholder(field: FieldInfo) -> str | None:
-    if get_origin(field.annotation) is Literal:
-        return "|".join(get_args(field.annotation))
     kind: Any = (*get_args(field.annotation), field.annotation)[0]
+    for choices in (field.annotation, kind):
+        if get_origin(choices) is Literal:
+            return "|".join(get_args(choices))
     return _PLACEHOLDERS.get(kind.__name__)
 
 

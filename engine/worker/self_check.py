@@ -42,22 +42,27 @@ def self_check(model: Model, cache: KvCache) -> None:
     adapter = _probe_adapter(model)
     expected, wrong = _reference(model, tokens, adapter), {"the adapter": _reference(model, tokens, None)}
     if window < length:
-        with _without_window(model.config):
+        with _without_window(model.module.config.get_text_config()):
             wrong["the sliding window"] = _reference(model, tokens, adapter)
 
     is_coarse = model.is_quantized or model.cache_dtype != model.device.dtype
     tolerance = 0.8 if is_coarse else 1e-3 if model.device.dtype == torch.float32 else 0.3
     for stage, found in _served(model, cache, tokens, adapter).items():
-        error = float((found - expected).abs().mean())
+        error = _distance(found, expected)
         fault = f"its logprobs here differ from transformers' by {error:.2g}" if error >= tolerance else None
         for what, other in wrong.items():
-            if error > max(1.5 * float((found - other).abs().mean()), 1e-4):
-                fault = f"it ignores {what}"
+            for rows in (slice(-_DECODED), slice(-_DECODED, None)):  # or the prefill would hide a fault in decoding
+                if _distance(found[rows], expected[rows]) > max(1.5 * _distance(found[rows], other[rows]), 1e-4):
+                    fault = f"it ignores {what}"
         if not found.isfinite().all():
             fault = "one sequence's values reach another's"
         if fault:
             raise StartupError(f"{model.config.model_type} is not supported: {fault}, in {stage}")
         log.debug("checked against transformers", stage=stage, error=round(error, 4))
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    return float((first - second).abs().mean())
 
 
 def _probe_adapter(model: Model) -> Weights:

@@ -1,6 +1,9 @@
 """A tiny model of each family, with all that is particular to it switched on."""
 
-from tests.tiny import EXPERTS, GATED_DELTA_NET, SLIDING
+import torch
+from safetensors.torch import load, save_file
+
+from tests.tiny import EXPERTS, GATED_DELTA_NET, SLIDING, save_tiny_model
 
 PACKED = {
     "llama": {"tie_word_embeddings": True, "attention_bias": True},
@@ -16,3 +19,12 @@ PACKED = {
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **SLIDING},
 }
 PLAIN = {"phi3": {}, "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2}}
+
+
+def save_family(folder, model_type):
+    """Recurrent heads remember for hundreds of tokens, so that a wrong state shows. transformers' forget at once."""
+    file = save_tiny_model(folder, model_type, **(PACKED | PLAIN)[model_type]) / "model.safetensors"
+    tensors = load(file.read_bytes())
+    slow = {name: torch.linspace(-6, 0, len(tensor)) for name, tensor in tensors.items() if name.endswith("A_log")}
+    save_file(tensors | slow, file, {"format": "pt"})
+    return folder

@@ -190,3 +190,23 @@ def gradient_error(found, oracle):
 def completion_logprobs(oracle, prompt, completion):
     logprobs = all_logprobs(oracle, [*prompt, *completion.tokens[:-1]])[len(prompt) - 1 :].cpu()
     return logprobs[range(len(logprobs)), completion.tokens.tolist()].numpy()
+
+
+def tokens_of(samples):
+    return [completion.tokens.tolist() for completion in samples.completions]
+
+
+def record_passes(rig):
+    """A list that takes each batch that the model runs from now on."""
+    batches, forward = [], rig.worker.model.forward
+
+    def recording(batch, *arguments):
+        batches.append(batch)
+        return forward(batch, *arguments)
+
+    rig.worker.model.forward = recording
+    return batches
+
+
+def rows_of(batches, mode):
+    return sum(len(batch.tokens) for batch in batches if batch.mode is mode)

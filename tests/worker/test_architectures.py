@@ -7,7 +7,7 @@ from engine.records.errors import StartupError
 from engine.worker.model.families import FAMILIES
 from engine.worker.process.warm_up import warm_up
 from tests.tiny import save_tiny_model
-from tests.worker.families import PACKED, PLAIN
+from tests.worker.families import PACKED, PLAIN, save_family
 from tests.worker.harness import (
     Rig,
     backpropagate,
@@ -28,7 +28,7 @@ def test_every_packed_architecture_is_tested():
 
 @pytest.mark.parametrize("model_type", [*PACKED, *PLAIN])
 def test_training_and_sampling_match_peft(model_type, tmp_path):
-    model = save_tiny_model(tmp_path / "model", model_type, **(PACKED | PLAIN)[model_type])
+    model = save_family(tmp_path / "model", model_type)
     rig = Rig(model, tmp_path, micro_batch_tokens=256)
     warm_up(rig.worker)
     assert (rig.worker.model.packed is not None) == (model_type in PACKED)

@@ -1,23 +1,16 @@
 """The base model's tokenizer, read without transformers' own classes, which would bring in torch."""
 
-import re
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tokenizers import Tokenizer as FastTokenizer
-from tokenizers.pre_tokenizers import ByteLevel
 
 from engine.records.errors import ServerError, UserError
+from engine.token_bytes import token_bytes
 
 _FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "*.jinja"]
 _MAX_CHARACTERS_PER_TOKEN = 32  # on average: longer text cannot fit the context, and is not worth tokenizing
-
-# Byte-level vocabularies write a printable byte as itself, and the others, in order, from U+0100 on.
-_PRINTABLE = {symbol: ord(symbol) for symbol in ByteLevel.alphabet() if ord(symbol) < 256}
-_BYTE_OF = _PRINTABLE | {
-    chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE.values())))
-}
 
 
 class Truncation(NamedTuple):
@@ -53,7 +46,8 @@ class Tokenizer:
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, described in added.items() if described.special)
-        self.bytes_of = cache(self._bytes_of)
+        decode = partial(self.decode, skip_special_tokens=False)
+        self.bytes_of = cache(partial(token_bytes, decode, self._tokenizer.id_to_token))
 
     def prompt(
         self, given: str | list[int], context_length: int, truncation: Truncation | None, *, add_special_tokens: bool
@@ -79,14 +73,3 @@ class Tokenizer:
     def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens)
         return text
-
-    def _bytes_of(self, token: int) -> bytes:
-        """What the token adds to a text, which may be part of a character."""
-        alone = self.decode([token], skip_special_tokens=False)
-        if "\ufffd" not in alone:
-            # After another token, since a tokenizer may drop the space that starts a text.
-            return (self.decode([token, token], skip_special_tokens=False)[len(alone) :] or alone).encode()
-        piece = self._tokenizer.id_to_token(token) or ""
-        if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
-            return bytes.fromhex(fallback[1])
-        return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else alone.encode()

@@ -77,10 +77,11 @@ class Batcher:
         if self._waiting:
             self._promised_pages = sum(map(self._growth_pages, self.admitted))
         prefixes.start_pass()
-        while room > 0 and (sequence := self._prefilling or self._admit()) is not None:
+        # Also with no room left, since a prompt's further samples need none.
+        while (sequence := self._prefilling or self._admit()) is not None:
             self._fresh.add(sequence)
             group, start, whole = sequence.group, sequence.cached, len(sequence) - 1
-            if (leader := self._leader_for(sequence)) is not None and start < whole:
+            if (leader := self._leader_for(sequence)) is not None:
                 followers.append((leader, sequence))
                 self._fresh.add(leader)
                 start = whole

@@ -129,7 +129,7 @@ class Lanes:
                 break
             jobs.append(following)
             del lane[1]
-        units = plan_units([datum for job in jobs for datum in job.data], sharing, self._plan.micro_batch_tokens)
+        units = plan_units([datum for job in jobs for datum in job.data], sharing, self._plan)
         return Work(jobs, deque(units), len(units))
 
     def _file(self, tenant: str, lane: Lane) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from engine.records.base import Array
 from engine.worker.batch.packed import NO_PARENT
+from engine.worker.memory.plan import Plan
 from engine.worker.training.job import Datum, Job
 
 _LEAST_SHARED = 1 / 8  # of a datum; a shorter prefix saves less than it costs to keep data together
@@ -37,10 +38,10 @@ class Unit:
         return self.job.command.tenant
 
 
-def plan_units(data: Sequence[Datum], sharing_tokens: int | None, micro_batch_tokens: int) -> list[Unit]:
+def plan_units(data: Sequence[Datum], sharing_tokens: int | None, plan: Plan) -> list[Unit]:
     """Largest first, so that one which cannot fit fails before any gradient is added. With None, one for each datum."""
     groups: list[list[tuple[Datum, int]]] = []
-    rows = 0
+    rows, micro_batch_tokens = 0, plan.micro_batch_tokens
     # Sorted, each datum shares its longest prefix with the one before it.
     for datum in sorted(data, key=lambda datum: datum.tokens.tobytes()):
         length, shared, limit = len(datum.tokens), 0, 0
@@ -50,7 +51,7 @@ def plan_units(data: Sequence[Datum], sharing_tokens: int | None, micro_batch_to
             limit = micro_batch_tokens * 3 // 4 if shared else micro_batch_tokens // 8
             if 2 * shared > length:
                 limit = max(limit, length * 2 if length < 4 * micro_batch_tokens else length * 5 // 4)
-        if rows + length - shared > limit:
+        if rows + length - shared > min(limit, plan.longest_sequence):
             groups.append([])
             rows = shared = 0
         groups[-1].append((datum, shared))

@@ -12,13 +12,9 @@ from engine.records.sampling import PromptScoring
 from engine.records.wire import Cancel
 from engine.worker.sampling.runner import Runner
 from tests.tiny import EOS
-from tests.worker.harness import Rig, all_logprobs, completion_logprobs, sample, train
+from tests.worker.harness import Rig, all_logprobs, completion_logprobs, sample, tokens_of, train
 
 pytestmark = pytest.mark.slow
-
-
-def tokens_of(samples):
-    return [completion.tokens.tolist() for completion in samples.completions]
 
 
 @pytest.fixture

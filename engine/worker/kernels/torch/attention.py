@@ -5,12 +5,13 @@ Queries are [tokens, heads, head size]; keys and values are [tokens, kv heads, h
 
 import math
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from engine.worker.batch.packed import Mode, PackedBatch
 from engine.worker.device import Device
@@ -21,6 +22,7 @@ from engine.worker.kernels.specs import AttentionSpec, Rotation
 from engine.worker.kernels.torch.norm import rms_norm
 
 _GATHER_TOKENS = 1 << 16
+_BLOCK_SCORES = 1 << 22  # of a mask, or of scores that are written out
 
 
 def attention_for(batch: PackedBatch, device: Device) -> Attention:
@@ -102,7 +104,7 @@ class _Decoding(_Cached):
         )
         # GQA: folds each KV head's query group into the query axis, so that one call serves all.
         q, mask = q.unflatten(1, (spec.kv_heads, -1)), (self._behind >= 0) & (self._behind < spec.window)
-        if spec.softcap or spec.sinks is not None:
+        if _is_explicit(spec):
             sinks = None if spec.sinks is None else spec.sinks.view(spec.kv_heads, -1, 1)
             return _explicit(q, k, v, mask, sinks, spec).flatten(1, 2)
         return scaled_dot_product_attention(q, k, v, mask, scale=spec.scale).flatten(1, 2)
@@ -120,9 +122,29 @@ def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
 
 
 def _one_span(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
-    """The queries are the last of the keys' positions."""
-    mask, is_explicit = None, spec.softcap or spec.sinks is not None
-    if len(q) < len(k) or spec.window < len(k) or is_explicit:
+    """The queries are the last of the keys' positions. Blocks of them keep memory linear in the length."""
+    rows = max(16, _BLOCK_SCORES // (len(k) * (spec.heads if _is_explicit(spec) else 1)))
+    if len(q) <= rows or not _needs_mask(q, k, spec):
+        return _one_block(q, k, v, spec)
+    attend = partial(checkpoint, _one_block, use_reentrant=False, preserve_rng_state=False)
+    blocks, end = [], len(k) - len(q)
+    for own in q.split(rows):
+        seen, end = slice(max(0, end + 1 - spec.window), end + len(own)), end + len(own)
+        blocks.append(attend(own, k[seen], v[seen], spec))
+    return torch.cat(blocks)
+
+
+def _is_explicit(spec: AttentionSpec) -> bool:
+    return bool(spec.softcap) or spec.sinks is not None
+
+
+def _needs_mask(q: Tensor, k: Tensor, spec: AttentionSpec) -> bool:
+    return len(q) < len(k) or spec.window < len(k) or _is_explicit(spec)
+
+
+def _one_block(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+    mask, is_explicit = None, _is_explicit(spec)
+    if _needs_mask(q, k, spec):
         positions = torch.arange(len(k), device=q.device)
         behind = positions[len(k) - len(q) :, None] - positions
         mask = (behind >= 0) & (behind < spec.window)

@@ -1,0 +1,96 @@
+"""The start-up check refuses a serving path that is wrong, and a promise that cannot be kept."""
+
+import dataclasses
+
+import pytest
+
+from engine.records.errors import StartupError
+from engine.records.launch import WorkerSettings
+from engine.records.training import Attach
+from engine.records.weights import AdapterSpec
+from engine.worker.batch.packed import Mode
+from engine.worker.kernels.specs import NO_WINDOW
+from engine.worker.kernels.torch.kernels import TorchKernels
+from engine.worker.kernels.torch.lora import LoopedLora
+from engine.worker.model.numerics import choose_numerics
+from tests.worker.families import save_family
+from tests.worker.harness import Rig
+
+pytestmark = pytest.mark.slow
+
+STAGES = [(Mode.SCORE, "training"), (Mode.PREFILL, "sampling"), (Mode.DECODE, "sampling")]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("checked")
+    return {name: save_family(root / name, name) for name in ("qwen2", "qwen3_5_text")}
+
+
+def plant(monkeypatch, mode, operation, fault):
+    """In passes of that mode, `fault(right, batch)` stands in for the operation."""
+    make_context = TorchKernels.context
+
+    def faulty(kernels, batch, *arguments):
+        context = make_context(kernels, batch, *arguments)
+        changes = {operation: fault(getattr(context, operation), batch)} if batch.mode is mode else {}
+        return dataclasses.replace(context, **changes)
+
+    monkeypatch.setattr(TorchKernels, "context", faulty)
+
+
+@pytest.mark.parametrize(("mode", "stage"), STAGES)
+@pytest.mark.parametrize(("family", "operation"), [("qwen2", "attention"), ("qwen3_5_text", "delta_rule")])
+def test_a_faint_leak_between_sequences_is_refused(models, tmp_path, monkeypatch, family, operation, mode, stage):
+    plant(monkeypatch, mode, operation, lambda right, _: lambda x, *rest: right(x + 1e-9 * x.roll(1, 0), *rest))
+    with pytest.raises(StartupError, match=f"{family} is not supported: one sequence's values reach .*, in {stage}"):
+        Rig(models[family], tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("mode", "stage"), STAGES)
+def test_an_ignored_window_is_refused(models, tmp_path, monkeypatch, mode, stage, dtype):
+    def unwindowed(right, _):
+        return lambda x, spec, rotation: right(x, dataclasses.replace(spec, window=NO_WINDOW), rotation)
+
+    plant(monkeypatch, mode, "attention", unwindowed)
+    with pytest.raises(StartupError, match=f"it ignores the sliding window, in {stage}"):
+        Rig(models["qwen2"], tmp_path, dtype=dtype)
+
+
+@pytest.mark.parametrize(("mode", "stage"), STAGES)
+def test_layers_that_ignore_the_adapter_are_refused(models, tmp_path, monkeypatch, mode, stage):
+    plant(monkeypatch, mode, "lora", lambda *_: LoopedLora([]))
+    with pytest.raises(StartupError, match=f"qwen2 is not supported: .*, in {stage}"):
+        Rig(models["qwen2"], tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"dtype": "bfloat16"}, {"quantize": "fp8"}, {"kv_cache_dtype": "fp8"}], ids=lambda each: str(each)
+)
+def test_rounding_is_not_taken_for_a_fault(models, tmp_path, settings):
+    for model in models.values():
+        Rig(model, tmp_path, **settings).tenant()
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_kernels", "unpackable", "cause"),
+    [
+        ({}, False, None, "needs the GPU kernels"),
+        ({}, True, "its activation is relu", "plain transformers path: its activation is relu"),
+        ({"tensor_parallel_size": 2}, True, None, "--tensor-parallel-size"),
+        ({"trainer_replicas": 2}, True, None, "--trainer-replicas"),
+    ],
+)
+def test_exact_is_refused_by_name_where_auto_is_not_exact(settings, has_kernels, unpackable, cause):
+    assert not choose_numerics(WorkerSettings(**settings), has_kernels, unpackable)
+    with pytest.raises(StartupError, match=f"--numerics exact cannot be kept here, since .*{cause}"):
+        choose_numerics(WorkerSettings(numerics="exact", **settings), has_kernels, unpackable)
+
+
+def test_exact_is_refused_on_a_cpu_and_for_full_fine_tuning(tiny_model, tmp_path, monkeypatch):
+    with pytest.raises(StartupError, match="--numerics exact cannot be kept here"):
+        Rig(tiny_model, tmp_path, numerics="exact")
+    monkeypatch.setattr("engine.worker.model.model.choose_numerics", lambda *_: True)
+    (refused,) = Rig(tiny_model, tmp_path, numerics="exact").run(Attach("full", AdapterSpec(0, 0)))
+    assert refused.message.startswith("full fine-tuning does not support --numerics exact")
