@@ -1,6 +1,8 @@
 """All settings in one place. An argument or flag wins over a `WARMLOOP_*` variable, which wins over the TOML file."""
 
 import difflib
+import os
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,6 +21,10 @@ from engine.settings import ServerSettings
 
 ENV_PREFIX = "WARMLOOP_"
 
+_QUOTED = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|“([^”]*)”)\s*""")
+_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\})")
+_TEXT_PATHS = ("base_model", "vllm_executable")  # a name, or else a path
+
 
 class Config(
     BaseSettings, ServerSettings, WorkerSettings, LifecycleSettings, PlacementSettings, SchedulingSettings, ApiSettings
@@ -32,14 +38,24 @@ class Config(
     @model_validator(mode="before")
     @classmethod
     def _add_file(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return (_read_file(Path(given["config"]).expanduser()) if given.get("config") else {}) | given
+        if not (path := given.get("config")):
+            return given
+        return _read_file(Path(_expand_path(_unquoted(str(path)))).expanduser()) | given
 
     @field_validator("*", mode="before")
     @classmethod
-    def _unset(cls, value: Any, info: ValidationInfo) -> Any:
-        """Flags, variables and TOML have no null, so the word `none` stands for it."""
-        optional = type(None) in get_args(cls.model_fields[info.field_name or ""].annotation)
-        return None if optional and isinstance(value, str) and value.lower() == "none" else value
+    def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
+        """Does for a config file, a unit file or `docker --env-file` what a shell would have done."""
+        name = info.field_name or ""
+        annotation = cls.model_fields[name].annotation
+        kinds = get_args(annotation) or (annotation,)
+        if not isinstance(value, str):
+            return value
+        value = _unquoted(value)
+        # Flags, variables and TOML have no null, so the word `none` stands for it.
+        if type(None) in kinds and value.lower() == "none":
+            return None
+        return _expand_path(value) if Path in kinds or name in _TEXT_PATHS else value
 
     @field_validator("*")
     @classmethod
@@ -54,6 +70,24 @@ GROUPS: tuple[type[BaseModel], ...] = Config.__bases__[1:]
 def suggest(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(known), n=1)
     return f"did you mean {close[0]}?" if close else "`warmloop serve --help` lists the settings"
+
+
+def _unquoted(text: str) -> str:
+    quoted = _QUOTED.fullmatch(text)
+    return quoted[quoted.lastindex or 0] if quoted else text
+
+
+def _expand_path(text: str) -> str:
+    """A path that exists as it is written is taken so."""
+    text = text.strip()
+    if os.path.exists(text):
+        return text
+    for variable in _VARIABLE.finditer(text):
+        if not os.environ.get(variable[1] or variable[2]):
+            raise ValueError(f"{variable[0]} is not set in the server's environment")
+    if not text or text[0] in "\"'“" or text[-1] in "\"'”":
+        raise ValueError("it has a stray quote" if text else "it is empty")
+    return os.path.expandvars(text)
 
 
 def _read_file(path: Path) -> dict[str, Any]:

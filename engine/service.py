@@ -32,7 +32,9 @@ async def open_service(config: Config, allowance_of: AllowanceOf = default_allow
         model = await identify_model(config, store)
         worker = _worker_settings(config, model)
         async with (
-            open_placement(config, worker, versions_dir=store.versions_dir, scratch_dir=store.scratch_dir) as placement,
+            open_placement(
+                config, worker, versions_dir=store.versions_dir, scratch_dir=store.scratch_dir, logs=config.logs
+            ) as placement,
             Scheduler.open(config, store, model, allowance_of) as scheduler,
             Lifecycle.open(config, placement, scheduler, store.proxy) as lifecycle,
         ):

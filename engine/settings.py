@@ -6,6 +6,8 @@ from typing import Literal
 import platformdirs
 from pydantic import BaseModel, Field
 
+from engine.logs import LogStyle
+
 
 class ServerSettings(BaseModel):
     """Server"""
@@ -27,5 +29,9 @@ class ServerSettings(BaseModel):
         default="info", description="At `info`, every transition is one line."
     )
     log_format: Literal["text", "json"] = Field(
-        default="text", description="Of the server's own log lines, on standard error."
+        default="text", description="Of the server's and the workers' log lines, on standard error."
     )
+
+    @property
+    def logs(self) -> LogStyle:
+        return LogStyle(self.log_level, self.log_format)

@@ -7,12 +7,16 @@ import ipaddress
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import anyio
 import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from engine.api.tinker.futures import CROWDED
+from engine.cli.acceptor import Acceptor
 from engine.config import Config
+from engine.host import raise_open_files
 from engine.records.errors import StartupError
 
 _BACKLOG = 4096  # each sample in flight has a long poll of its own
@@ -50,7 +54,7 @@ def url_of(listener: socket.socket) -> str:
 class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self.servers = []  # until it has started
+        self._accepting: asyncio.Task[None] | None = None
         super().__init__(
             uvicorn.Config(
                 self._answer,
@@ -58,16 +62,19 @@ class HttpServer(uvicorn.Server):
                 ws="none",
                 server_header=False,
                 lifespan="off",
-                backlog=_BACKLOG,
                 timeout_keep_alive=_KEEP_ALIVE_S,
                 log_config=None,
                 access_log=False,  # a signed link is a secret
             )
         )
+        self._acceptor = Acceptor(raise_open_files(), self.server_state.connections)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         gc.set_threshold(_GC_THRESHOLD)
-        await super().startup(sockets)
+        await super().startup([])
+        (listener,) = sockets or ()
+        protocol = partial(self.config.http_protocol_class, self.config, self.server_state, self.lifespan.state)
+        self._accepting = asyncio.create_task(self._acceptor.run(listener, protocol))
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -76,8 +83,8 @@ class HttpServer(uvicorn.Server):
     async def hang_up(self) -> None:
         """Drop the connections instead of waiting out their long polls: the SDK retries until a server is back."""
         self.should_exit = True
-        for server in self.servers:
-            server.close()
+        if self._accepting:
+            self._accepting.cancel()
         await anyio.sleep(_LAST_REPLIES_S)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
@@ -86,8 +93,16 @@ class HttpServer(uvicorn.Server):
             task.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._acceptor.is_crowded:
+            scope[CROWDED], send = True, partial(_send_and_close, send)
         try:
             await self._app(scope, receive, send)
         except asyncio.CancelledError:
             if not self.should_exit:  # uvicorn would log each request that `hang_up` ended as a crash
                 raise
+
+
+async def _send_and_close(send: Send, message: Message) -> None:
+    if message["type"] == "http.response.start":
+        message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
+    await send(message)

@@ -15,9 +15,9 @@ from engine.api.keys import Keys
 from engine.api.services import Services
 from engine.cli.flags import add_settings, config_from
 from engine.cli.http_server import HttpServer, listen, url_of
-from engine.cli.logs import configure_logs
 from engine.cli.welcome import welcome
 from engine.config import Config
+from engine.logs import configure_logs
 from engine.service import Service, open_service, ungrouped
 from statemachine import Shutdown
 
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = config_from(arguments)
-    configure_logs(config)
+    configure_logs(config.logs)
     keys = Keys(config.api_keys_file)
     with listen(config) as listener, ungrouped():
         anyio.run(_serve, config, keys, listener, backend_options={"loop_factory": auto_loop_factory()})

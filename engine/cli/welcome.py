@@ -1,11 +1,11 @@
 """What `warmloop serve` tells the person who started it: progress, and then how to connect."""
 
 import shlex
-import sys
 import time
 from contextlib import suppress
 
 import anyio
+import structlog
 
 from engine.config import Config
 from engine.records.errors import ConflictError, ServerError, StartupError
@@ -13,6 +13,8 @@ from engine.service import Service
 from statemachine import Prewarm
 
 _PROGRESS_EVERY_S = 5
+
+log = structlog.get_logger()
 
 
 async def welcome(config: Config, service: Service, url: str) -> None:
@@ -45,7 +47,7 @@ async def _wait_until_warm(service: Service) -> None:
 async def _show_progress(source: str) -> None:
     """Whole lines, since the worker draws the download's own bars on the same terminal."""
     started = time.monotonic()
-    print(f"Loading {source}. A model that is not cached is downloaded first.", file=sys.stderr)
+    log.info("loading; a model that is not cached is downloaded first", model=source)
     while True:
         await anyio.sleep(_PROGRESS_EVERY_S)
-        print(f"Still loading, {time.monotonic() - started:.0f} s so far.", file=sys.stderr)
+        log.info("still loading", so_far_s=round(time.monotonic() - started))

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import structlog
@@ -29,7 +30,8 @@ class Entry:
 
 
 class History:
-    def __init__(self) -> None:
+    def __init__(self, owner_of: Callable[[str], str | None]) -> None:
+        self._owner_of = owner_of
         self.recent: deque[Entry] = deque(maxlen=_KEPT)
         self.counts: Counter[tuple[str, str, str]] = Counter()  # by row, source and destination
 
@@ -47,7 +49,7 @@ class History:
         )
         self.recent.append(entry)
         self.counts[entry.row, entry.source, entry.dest] += 1
-        about = {"tenant": entry.tenant} if entry.tenant else {}
+        about = {"tenant": entry.tenant, "user": self._owner_of(entry.tenant)} if entry.tenant else {}
         log.info(name, row=row.id, source=entry.source, dest=entry.dest, epoch=entry.epoch, **about, cause=entry.cause)
 
 

@@ -7,6 +7,7 @@ import anyio
 import structlog
 from anyio.abc import TaskGroup, TaskStatus
 
+from engine.lifecycle.history import History
 from engine.lifecycle.producers import reap_sessions, relay_requests
 from engine.lifecycle.queue import EventQueue
 from engine.lifecycle.runner import EffectRunner
@@ -39,7 +40,7 @@ class Lifecycle(EventQueue):
         )
         stored = {tenant.id: Kind(tenant.kind) for tenant in scheduler.tenants if tenant.training}  # runs only
         self.data = Data(policy, Tenants.restored(stored), epoch=proxy.epoch)
-        super().__init__(Machine(self.data))
+        super().__init__(Machine(self.data), History(scheduler.tenants.owner_of))
         self._runner = EffectRunner(
             placement, scheduler.tenants, proxy, queue=self, tasks=tasks, drain_timeout_s=settings.drain_timeout
         )

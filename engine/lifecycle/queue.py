@@ -28,8 +28,8 @@ def error_of(reply: Reply) -> WarmloopError:
 
 
 class EventQueue:
-    def __init__(self, machine: Machine) -> None:
-        self.history = History()
+    def __init__(self, machine: Machine, history: History) -> None:
+        self.history = history
         self._machine = machine
         self._inbox, self._events = anyio.create_memory_object_stream[Event](math.inf)
         self._askers: dict[Request, MemoryObjectSendStream[Reply]] = {}

@@ -10,12 +10,15 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
 import anyio
 
+from engine.placement.hangs import Vitals, measure
 from engine.placement.threads import in_thread
+from engine.records.heartbeat import BEAT, SPINS
 from engine.records.launch import Launched
 
 STOP_DEADLINE_S = 10
@@ -36,7 +39,10 @@ class Child:
         self.pid = self._process.pid
         # Not asyncio's subprocesses: those count as running for as long as any descendant holds one of their pipes.
         self._exit = in_thread(self._wait)
-        self._answer = in_thread(self._read_answer)
+        self._answer: Future[Launched | None] = Future()
+        self._answer.set_running_or_notify_cancel()  # From now on, a waiter that gives up cannot cancel it.
+        self._beats, self._spins = 0, False
+        in_thread(self._read_output)
         with suppress(BrokenPipeError):  # It has died already, which `launched` reports.
             os.write(self._stdin.fileno(), f"{request}\n".encode())
 
@@ -50,9 +56,12 @@ class Child:
         how = f"exited with status {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
         return f"{self._name} (pid {self.pid}) {how}"
 
-    async def stop(self) -> None:
+    async def vitals(self) -> Vitals:
+        return await asyncio.wrap_future(in_thread(lambda: measure(self.pid, self._beats, self._spins)))
+
+    async def stop(self, at_once: bool = False) -> None:
         self._stdin.close()
-        with anyio.move_on_after(STOP_DEADLINE_S, shield=True):
+        with anyio.move_on_after(0 if at_once else STOP_DEADLINE_S, shield=True):
             await self.exited()
         if not self._exit.done():
             self._kill_group()
@@ -60,13 +69,16 @@ class Child:
             with anyio.move_on_after(STOP_DEADLINE_S, shield=True):
                 await self.exited()
 
-    def _read_answer(self) -> Launched | None:
+    def _read_output(self) -> None:
         assert self._process.stdout
         with self._process.stdout as stdout:
             for line in stdout:
-                if line.startswith(b"{"):  # Some libraries print a banner as they are imported.
-                    return Launched.model_validate_json(line)
-        return None
+                self._beats += line == BEAT
+                self._spins |= line == SPINS
+                if line.startswith(b"{") and not self._answer.done():  # Some libraries print a banner.
+                    self._answer.set_result(Launched.model_validate_json(line))
+        if not self._answer.done():
+            self._answer.set_result(None)
 
     def _wait(self) -> int:
         code = self._process.wait()

@@ -3,9 +3,10 @@
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from engine.logs import LogStyle
 from engine.placement.group import Cluster
 from engine.placement.interface import AskForTrainer, Placement, Runtime
 from engine.placement.local import LocalCluster
@@ -20,13 +21,13 @@ from engine.records.launch import WorkerSettings
 
 @asynccontextmanager
 async def open_placement(
-    settings: PlacementSettings, worker: WorkerSettings, *, versions_dir: Path, scratch_dir: Path
+    settings: PlacementSettings, worker: WorkerSettings, *, versions_dir: Path, scratch_dir: Path, logs: LogStyle
 ) -> AsyncIterator[Placement]:
     """Raises `StartupError` for what is wrong already: clashing settings, no vLLM, no cluster, no shared disk.
 
     It empties `scratch_dir`, so hold the data folder's lock first. Release every runtime before leaving.
     """
-    plan = PlacementPlan.of(settings, worker, versions_dir, scratch_dir)
+    plan = replace(PlacementPlan.of(settings, worker, versions_dir, scratch_dir), logs=logs)
     if settings.sampler == "vllm" and not settings.ray_address:
         find_vllm(settings.vllm_executable)
     shutil.rmtree(plan.scratch_dir, ignore_errors=True)

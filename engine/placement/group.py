@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from engine.placement.hangs import Vitals
 from engine.records.launch import Launched
 
 LOOPBACK = "127.0.0.1"
@@ -30,7 +31,10 @@ class DeviceBundle(Protocol):
 
     async def exited(self, name: str) -> str: ...
 
-    async def stop(self, name: str) -> None:
+    async def vitals(self, name: str) -> Vitals | None:
+        """Never fails: None if there is no such process yet, or its machine cannot tell."""
+
+    async def stop(self, name: str, at_once: bool = False) -> None:
         """Never fails, and takes bounded time. An unknown name is fine."""
 
 

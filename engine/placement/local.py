@@ -8,6 +8,7 @@ import anyio
 
 from engine.placement.child import Child
 from engine.placement.group import LOOPBACK
+from engine.placement.hangs import Vitals
 from engine.placement.plan import PlacementPlan
 from engine.records.errors import StartupError
 from engine.records.launch import Launched
@@ -34,9 +35,12 @@ class LocalBundle:
     async def exited(self, name: str) -> str:
         return await self._children[name].exited()
 
-    async def stop(self, name: str) -> None:
+    async def vitals(self, name: str) -> Vitals | None:
+        return await self._children[name].vitals() if name in self._children else None
+
+    async def stop(self, name: str, at_once: bool = False) -> None:
         if child := self._children.get(name):
-            await child.stop()
+            await child.stop(at_once)
             self._children.pop(name, None)
 
 

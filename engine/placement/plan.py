@@ -1,9 +1,10 @@
 """The settings, checked against each other and turned into bundles and shares of memory."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from engine.logs import LogStyle
 from engine.placement.settings import PlacementSettings
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
@@ -20,6 +21,7 @@ class PlacementPlan:
     worker: WorkerSettings
     versions_dir: Path
     scratch_dir: Path
+    logs: LogStyle = field(default_factory=LogStyle)
 
     @classmethod
     def of(
@@ -27,9 +29,11 @@ class PlacementPlan:
     ) -> "PlacementPlan":
         _refuse_unused(settings)
         try:
-            shlex.split(settings.vllm_args)
+            vllm_args = shlex.split(settings.vllm_args.replace("_", "-"))
         except ValueError as error:
             raise StartupError(f"--vllm-args cannot be split into arguments: {error}") from error
+        if "--disable-log-stats" in vllm_args:
+            raise StartupError("--vllm-args has --disable-log-stats, but --worker-timeout needs vLLM's metrics")
         # Processes on other machines have other working directories.
         changes: dict[str, object] = {}
         if Path(worker.base_model).is_dir():

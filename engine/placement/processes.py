@@ -9,6 +9,7 @@ import anyio
 from pydantic import BaseModel
 
 from engine.placement.group import DeviceBundle
+from engine.placement.hangs import LOOKS_PER_TIMEOUT, HangDetector, Vitals
 from engine.placement.link import TcpLink
 from engine.records.errors import StartupError
 
@@ -24,20 +25,35 @@ class ProcessSpec:
     request: BaseModel
     env_defaults: Mapping[str, str] = field(default_factory=dict)
     listens: bool = True
+    beats: bool = True  # once it has started; if not, another process vouches for it
 
 
 class ProcessSet:
-    """Once connected, it tells `on_loss` of anything that ends unasked. Its owner always calls `stop`."""
+    """Once connected, it tells `on_loss` of anything that ends unasked or hangs. Its owner always calls `stop`."""
 
-    def __init__(self, on_loss: Callable[[str], None]) -> None:
+    def __init__(self, on_loss: Callable[[str], None], timeout_s: float) -> None:
         self._on_loss = on_loss
+        self._timeout_s = timeout_s
         self._specs: list[ProcessSpec] = []
         self._watchers: list[asyncio.Task[str]] = []
         self._link: TcpLink | None = None
+        self._hangs = False
         self.pids: tuple[int, ...] = ()
 
     async def launch(self, specs: list[ProcessSpec]) -> list[str]:
         """Start them all at once, and return the URLs of those that listen. The first failure ends the wait."""
+        launching = asyncio.create_task(self._launch(specs))
+        hanging = asyncio.create_task(self._hung(specs, starting=True))
+        try:
+            await asyncio.wait([launching, hanging], return_when=asyncio.FIRST_COMPLETED)
+            if not launching.done():
+                raise StartupError(hanging.result())
+            return launching.result()
+        finally:
+            launching.cancel()
+            hanging.cancel()
+
+    async def _launch(self, specs: list[ProcessSpec]) -> list[str]:
         for spec in specs:
             self._specs.append(spec)
             request = spec.request.model_dump_json()
@@ -59,6 +75,7 @@ class ProcessSet:
     async def connect(self, url: str, secret: str) -> TcpLink:
         self._link = await TcpLink.connect(url, secret)
         self._watch(_disconnected(self._link))
+        self._watch(self._hung([spec for spec in self._specs if spec.beats], starting=False))
         for spec in self._specs:
             self._watch(spec.bundle.exited(spec.name))
         return self._link
@@ -75,8 +92,19 @@ class ProcessSet:
         with anyio.CancelScope(shield=True):
             async with anyio.create_task_group() as stops:
                 for spec in self._specs:
-                    stops.start_soon(spec.bundle.stop, spec.name)
-        self._specs, self.pids = [], ()
+                    stops.start_soon(spec.bundle.stop, spec.name, self._hangs)
+        self._specs, self.pids, self._hangs = [], (), False
+
+    async def _hung(self, specs: list[ProcessSpec], *, starting: bool) -> str:
+        """Wait until none of them makes progress. One alone may stand still for long, as it waits for the others."""
+        gap_s, detectors = self._timeout_s / LOOKS_PER_TIMEOUT, [HangDetector(self._timeout_s) for _ in specs]
+        while not self._hangs:
+            await anyio.sleep(gap_s)
+            readings = await asyncio.gather(*(_vitals(spec, gap_s) for spec in specs))
+            looks = [each.is_hung(vitals, starting=starting) for each, vitals in zip(detectors, readings, strict=True)]
+            self._hangs = all(looks)
+        names = ", ".join(spec.name for spec in (specs if starting else self._specs))
+        return f"{names} made no progress for {self._timeout_s:g} s{' while starting' * starting} (--worker-timeout)"
 
     def _watch(self, ending: Coroutine[Any, Any, str]) -> None:
         def report(watcher: asyncio.Task[str]) -> None:
@@ -85,6 +113,12 @@ class ProcessSet:
 
         self._watchers.append(asyncio.create_task(ending))
         self._watchers[-1].add_done_callback(report)
+
+
+async def _vitals(spec: ProcessSpec, within_s: float) -> Vitals | None:
+    with anyio.move_on_after(within_s):
+        return await spec.bundle.vitals(spec.name)
+    return None
 
 
 async def _disconnected(link: TcpLink) -> str:

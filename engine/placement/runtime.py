@@ -66,7 +66,7 @@ class GroupRuntime(ABC):
             await anyio.to_thread.run_sync(lambda: shutil.rmtree(self._scratch_dir, ignore_errors=True))
 
     def _new_process_set(self) -> ProcessSet:
-        self._process_sets.append(ProcessSet(self._report_loss))
+        self._process_sets.append(ProcessSet(self._report_loss, self._plan.settings.worker_timeout))
         return self._process_sets[-1]
 
     async def _start_workers(self, processes: ProcessSet) -> TcpLink:
@@ -80,6 +80,7 @@ class GroupRuntime(ABC):
         bundle = self._group.bundles[replica]
         launch = Launch(
             settings=plan.worker,
+            logs=plan.logs,
             epoch=self.epoch,
             secret=self._secret,
             versions_dir=plan.versions_dir,

@@ -11,6 +11,11 @@ class PlacementSettings(BaseModel):
     placement: Literal["local", "ray"] = Field(
         default="local", description="Workers are children of the server, or run in a Ray placement group."
     )
+    worker_timeout: float = Field(
+        default=300,
+        ge=1,
+        description="Seconds without progress until a worker or vLLM is replaced.",
+    )
     ray_address: str | None = Field(
         default=None, description="`HOST:PORT` of a Ray cluster to join. Unset, Ray starts privately on loopback."
     )

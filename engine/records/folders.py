@@ -1,8 +1,10 @@
 """How a folder of weights is written and checked: it exists whole under its name, or not at all."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
@@ -52,9 +54,18 @@ def write_folder(folder: Path, fill: Callable[[Path], None]) -> Stored:
     return stored
 
 
+def flush_to_drive(descriptor: int) -> None:
+    """On macOS, `fsync` leaves the data in the drive's own cache."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with suppress(OSError):  # network file systems have only `fsync`
+            fcntl.fcntl(descriptor, full_sync)
+            return
+    os.fsync(descriptor)
+
+
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        flush_to_drive(descriptor)
     finally:
         os.close(descriptor)

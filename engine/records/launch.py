@@ -1,7 +1,7 @@
 """How a worker process is started: `python -m engine.worker` reads a `Launch` as one JSON line on stdin.
 
-It answers with one `Launched` line on stdout, logs to stderr, and exits as soon as stdin closes, so it cannot
-outlive whoever started it.
+It writes one `Launched` line and its heartbeats to stdout, logs to stderr, and exits as soon as stdin closes, so it
+cannot outlive whoever started it.
 """
 
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from engine.logs import LogStyle
 from engine.records.weights import ExpertLayout
 
 
@@ -76,6 +77,7 @@ class Launch(BaseModel):
     secret: str
     versions_dir: Path  # kept across runtimes
     scratch_dir: Path  # the worker's to empty
+    logs: LogStyle = LogStyle()
     host: str = "127.0.0.1"
     samples: bool = True  # False beside vLLM: the worker then keeps only a small sampling cache
     rank: int = 0

@@ -43,7 +43,7 @@ class Snapshotter:
                 if lane.link is link:
                     self._commit(stored, covered)
             except WarmloopError as error:
-                log.warning("snapshot failed", run=lane.tenant, reason=str(error))
+                log.warning("snapshot failed", tenant=lane.tenant, user=lane.owner, reason=str(error))
                 journal.mark_dirty()
             finally:
                 self._store.folders.abandon(folder)

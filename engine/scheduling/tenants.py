@@ -39,6 +39,14 @@ class Tenants:
     def find(self, tenant_id: str | None) -> Tenant | None:
         return self._tenants.get(tenant_id or "")
 
+    def owner_of(self, tenant_id: str) -> str | None:
+        """Also of one that is closed, for as long as its session is listed."""
+        if tenant := self.find(tenant_id):
+            return tenant.client.owner
+        with suppress(NotFoundError):
+            return self._store.sessions.get(tenant_id.partition(":")[0]).owner
+        return None
+
     def add(self, tenant_id: str, client: Client, run: Run | None = None) -> Tenant:
         tenant = Tenant(tenant_id, client, run, self._requests.send_nowait, self._is_held_back, self._context)
         self._tenants[tenant_id] = tenant

@@ -19,6 +19,7 @@ import anyio
 import msgspec
 
 from engine.records.errors import ServerError, StartupError
+from engine.records.folders import flush_to_drive
 from engine.store.migrations import FORMAT_VERSION, migrate
 
 _PAGE_BYTES = 4096
@@ -70,6 +71,7 @@ class Database:
             PRAGMA auto_vacuum = INCREMENTAL;
             PRAGMA journal_mode = WAL;
             PRAGMA synchronous = NORMAL;
+            PRAGMA checkpoint_fullfsync = ON;
             PRAGMA secure_delete = OFF;
             PRAGMA wal_autocheckpoint = {_LOG_BYTES // _PAGE_BYTES};
             PRAGMA journal_size_limit = {_LOG_BYTES};
@@ -109,7 +111,7 @@ class Database:
                 continue
             reached, self._flushing = self._commits, asyncio.Event()
             try:
-                await anyio.to_thread.run_sync(os.fsync, self._log, limiter=self._threads)
+                await anyio.to_thread.run_sync(flush_to_drive, self._log, limiter=self._threads)
                 self._flushed = reached
             except OSError as error:
                 raise ServerError(f"the server could not write to its data folder: {error.strerror}") from error
@@ -127,7 +129,7 @@ class Database:
     def _fold_log(self) -> None:
         connection = sqlite3.connect(self._path)
         with suppress(sqlite3.OperationalError):
-            connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
+            connection.executescript("PRAGMA checkpoint_fullfsync = ON; PRAGMA wal_checkpoint(PASSIVE)")
         connection.close()
 
     def write(self, sql: str, *values: object) -> int:

@@ -4,40 +4,49 @@ import gc
 import os
 import sys
 import threading
-import traceback
-from typing import NoReturn, TextIO
+from typing import NoReturn
 
 import structlog
 from platformdirs import user_cache_path
 
+from engine.logs import adopt_loggers, configure_logs
 from engine.records.errors import StartupError
+from engine.records.heartbeat import heartbeat
 from engine.records.launch import Launch, Launched
+
+log = structlog.get_logger()
 
 
 def main() -> NoReturn:
-    # Only `Launched` may reach stdout, whatever a library prints.
-    report = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    # Only `Launched` and heartbeats may reach stdout, whatever a library prints.
+    stdout, has_answered = os.dup(1), threading.Event()
     os.dup2(2, 1)
+    heartbeat.connect(stdout)
+
+    def answer(launched: Launched) -> None:
+        os.write(stdout, f"{launched.model_dump_json()}\n".encode())
+        has_answered.set()
+
     launch = Launch.model_validate_json(sys.stdin.readline())
     threading.Thread(target=_exit_with_parent, name="parent", daemon=True).start()
     threading.excepthook = lambda crash: _crash(crash.exc_value)
-    structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
-    structlog.contextvars.bind_contextvars(epoch=launch.epoch, rank=launch.rank)
+    configure_logs(launch.logs, epoch=launch.epoch, rank=launch.rank)
     _configure_libraries(launch)
     gc.disable()  # until `serve`: collecting takes a fifth of the time to import
     try:
         from engine.worker.process.serving import serve  # imports torch, which reads the environment
 
-        serve(launch, lambda url: _say(report, Launched(url=url)))
+        adopt_loggers("transformers", "huggingface_hub")
+        serve(launch, lambda url: answer(Launched(url=url)))
     except BaseException as error:
-        if report.closed:
+        if has_answered.is_set():
             _crash(error)
         if not isinstance(error, StartupError | OSError):
-            traceback.print_exception(error)
+            log.exception("the worker could not start")
         reason = " ".join(str(error).split())
         if not isinstance(error, StartupError):
             reason = f"{launch.settings.base_model} could not be loaded: {type(error).__name__}: {reason}"
-        _say(report, Launched(error=reason))
+        answer(Launched(error=reason))
         os._exit(1)
 
 
@@ -45,15 +54,12 @@ def _configure_libraries(launch: Launch) -> None:
     cache = launch.settings.compile_cache_dir or user_cache_path("warmloop")
     os.environ["TRITON_CACHE_DIR"] = str(cache / "triton")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    if launch.logs.format == "json" or not sys.stderr.isatty():
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     # On a CPU that the server and clients share, threads that spin for long make every small operation crawl.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     # Slots and passes of all sizes would fragment fixed segments.
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-
-
-def _say(report: TextIO, launched: Launched) -> None:
-    with report:
-        print(launched.model_dump_json(), file=report)
 
 
 def _exit_with_parent() -> NoReturn:
@@ -63,7 +69,7 @@ def _exit_with_parent() -> NoReturn:
 
 
 def _crash(error: BaseException | None) -> NoReturn:
-    traceback.print_exception(error)
+    log.error("the worker crashed", exc_info=error)
     os._exit(1)  # without waiting for other threads
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from engine.records.base import Array
 from engine.records.errors import StartupError
+from engine.records.heartbeat import heartbeat
 from engine.records.launch import WorkerSettings
 
 log = structlog.get_logger()
@@ -45,6 +46,7 @@ class Device:
         if self.is_gpu:
             torch.cuda.set_device(self.where)
             self._copy_stream = torch.cuda.Stream()
+            heartbeat.discount_cpu_time()
             threading.Thread(target=self._call_back, name="callbacks", daemon=True).start()
         elif platform.libc_ver()[0] == "glibc":
             _keep_freed_memory()

@@ -8,7 +8,7 @@ from engine.api.tinker import unsupported
 from tests.api.routes import API, CHECKPOINT, KEYS, Call, Things, result, route_table
 
 SIGNED = {("GET", API + "/downloads/{file}"), ("PUT", API + "/uploads/{file}")}
-KEYLESS = {("GET", "/"), ("GET", f"{API}/healthz")} | SIGNED
+KEYLESS = {("GET", "/"), ("GET", f"{API}/healthz"), ("GET", f"{API}/readyz")} | SIGNED
 UPLOADS = {("POST", f"{API}/external_weights_upload_{step}") for step in ("start", "finish")}  # in tests/adapters
 FOR_ADMINS = {("POST", f"{API}/runtime/prewarm"), ("POST", f"{API}/runtime/unload")}
 UNSUPPORTED = {(method, API + route.path) for route in unsupported.router.routes for method in route.methods}

@@ -70,7 +70,7 @@ def test_a_model_too_large_to_prewarm_ends_the_server(start_server):
 @pytest.mark.slow
 def test_the_welcome_follows_the_progress_and_has_what_a_client_needs(server):
     log = wait_until(lambda: "TINKER_API_KEY" in (text := server.log.read_text()) and text)
-    assert log.index(f"Loading {server.model}") < log.index('"row": "C1"') < log.index("warmloop is serving")
+    assert log.index('"event": "loading;') < log.index('"row": "C1"') < log.index("warmloop is serving")
     assert f"export TINKER_BASE_URL={server.url}\n" in log
     assert f"base_model={server.model!r}" in log
 

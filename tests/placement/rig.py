@@ -7,6 +7,7 @@ import httpx
 import psutil
 import pytest
 
+from engine.logs import LogStyle
 from engine.placement.factory import open_placement
 from engine.placement.settings import PlacementSettings
 from engine.records.launch import WorkerSettings
@@ -26,7 +27,11 @@ SMALL_VLLM = {
 def placement_for(model, folder, **settings):
     worker = WorkerSettings(**{"base_model": str(model), "device": "cpu"} | settings)
     return open_placement(
-        PlacementSettings(**settings), worker, versions_dir=folder / "versions", scratch_dir=folder / "scratch"
+        PlacementSettings(**settings),
+        worker,
+        versions_dir=folder / "versions",
+        scratch_dir=folder / "scratch",
+        logs=LogStyle(),
     )
 
 

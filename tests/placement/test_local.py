@@ -9,11 +9,17 @@ import pytest
 
 from engine.placement import child
 from engine.records.errors import StartupError, WorkerLostError
+from engine.records.training import Attach
+from engine.records.weights import AdapterSpec
 from engine.records.wire import Inspect
 from tests.placement.rig import family, listening_beyond_loopback, living, never_asked, placement_for, started
 from tests.server import wait_until
+from tests.tiny import save_tiny_model
+from tests.worker.harness import train
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+
+HUGE = 12_000  # tokens
 
 
 def workers():
@@ -25,6 +31,33 @@ async def test_a_model_that_cannot_load_gives_the_workers_reason_and_leaves_noth
         with pytest.raises(StartupError, match="is too large"):
             await placement.start(0, never_asked)
     assert not workers() and not os.listdir(tmp_path / "scratch")
+
+
+async def test_a_start_that_hangs_fails_and_leaves_nothing(tiny_model, tmp_path):
+    async def freeze():
+        (worker,) = await anyio.to_thread.run_sync(wait_until, workers)
+        worker.suspend()
+
+    async with placement_for(tiny_model, tmp_path, worker_timeout=1) as placement, anyio.create_task_group() as tasks:
+        tasks.start_soon(freeze)
+        with pytest.raises(StartupError, match=r"worker 0 made no progress for 1 s while starting \(--worker-timeout"):
+            await placement.start(0, never_asked)
+    assert not workers()
+
+
+async def test_a_collective_that_hangs_is_a_loss_but_a_long_start_and_a_huge_sequence_are_not(tmp_path):
+    model = save_tiny_model(tmp_path / "model", max_position_embeddings=HUGE)
+    settings = {"trainer_replicas": 2, "worker_timeout": 1}
+    async with placement_for(model, tmp_path, **settings) as placement, started(placement) as runtime:
+        trainer, (_, follower) = await runtime.start_trainer(), runtime.worker_pids
+        await trainer.send(Attach("a", AdapterSpec(1, 0))).result()
+        await trainer.send(train("a", [HUGE])).result()  # on one replica, while the other waits
+
+        os.kill(follower, signal.SIGSTOP)
+        with pytest.raises(WorkerLostError, match="no progress"):
+            await trainer.send(train("a", [8])).result()
+        assert "worker 0, worker 1 made no progress for 1 s" in await runtime.lost()
+    assert not workers()
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "killed"])

@@ -1,19 +1,22 @@
 """Health, and the runtime: looking at it, warming it up and unloading it."""
 
+import shutil
 from typing import Any
 
 import anyio
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, HTTPException, Request
 
 from engine.api.admin.viewer import Viewer
 from engine.api.keys import Admin
-from engine.api.services import services_of
+from engine.api.services import Services, services_of
 from engine.lifecycle.lifecycle import Lifecycle
 from engine.records.errors import WarmloopError
 from engine.records.wire import Inspect, Usage
-from statemachine import Prewarm, Unload
+from statemachine import Prewarm, State, Unload
+from statemachine.data import ServicePhase
 
 _INSPECT_TIMEOUT_S = 5
+_LEAST_FREE_BYTES = 1 << 20
 
 router = APIRouter(prefix="/api/v1")
 
@@ -21,6 +24,13 @@ router = APIRouter(prefix="/api/v1")
 @router.get("/healthz")
 async def healthz() -> dict[str, str]:
     return {"status": "ok"}
+
+
+@router.get("/readyz")
+async def readyz(request: Request) -> dict[str, str]:
+    if obstacle := why_not_ready(services_of(request)):
+        raise HTTPException(503, obstacle)
+    return {"status": "ready"}
 
 
 @router.get("/runtime")
@@ -40,6 +50,20 @@ async def unload(request: Request, admin: Admin) -> dict[str, Any]:
     lifecycle = services_of(request).lifecycle
     await lifecycle.submit(Unload(cause=f"asked for by {admin.name}"))
     return describe_runtime(lifecycle)
+
+
+def why_not_ready(services: Services) -> str | None:
+    """A cold server with nothing wrong is ready, or nobody would send it the request that warms it."""
+    data = services.lifecycle.data
+    if data.service is not ServicePhase.OPEN:
+        return "the server is shutting down"
+    if data.state is State.DRAINING:
+        return "the runtime is being released"
+    if data.state is State.COLD and (data.pinned or (data.faults and data.awaited)):
+        return "the runtime is starting again after a fault" if data.faults else "the runtime is starting"
+    if shutil.disk_usage(services.store.scratch_dir.parent).free < _LEAST_FREE_BYTES:
+        return "the data folder's disk is full"
+    return None
 
 
 def describe_runtime(lifecycle: Lifecycle) -> dict[str, Any]:

@@ -5,6 +5,9 @@ from fastapi import APIRouter, Request, Response
 from engine.api.access import Accessor
 from engine.api.bodies import Body, json_reply, read_json
 from engine.api.tinker import results
+from engine.records.errors import OverloadedError
+
+CROWDED = "warmloop.crowded"  # in a request's scope: the server is short of connections
 
 _FIRST_LOOK_S = 3  # a client hears why it waits only when a poll ends
 _HOLD_S = 27  # with the first look, well inside the SDK's timeout of 45 s
@@ -23,7 +26,10 @@ class _Retrieve(_Cancel):
 @router.post("/retrieve_future")
 async def retrieve(request: Request, access: Accessor) -> Response:
     request_id, futures = (await read_json(request, _Retrieve)).request_id, access.services.scheduler.futures
-    future = await futures.wait(request_id, access.owner, _FIRST_LOOK_S)
+    is_crowded = CROWDED in request.scope
+    future = await futures.wait(request_id, access.owner, 0 if is_crowded else _FIRST_LOOK_S)
+    if future.outcome is None and is_crowded:  # The SDK backs off from this. After a 408 it would be back at once.
+        raise OverloadedError("the result is not there yet, and the server has too few open files to hold the poll")
     if future.outcome is None:
         has_news = future.waiting.state != "active" and request.headers.get("x-tinker-request-iteration", "0") == "0"
         future = future if has_news else await futures.wait(request_id, access.owner, _HOLD_S)

@@ -1,6 +1,5 @@
 """Uploading an adapter: a start gives signed links, each file is put to its own, and a finish imports them."""
 
-import os
 import time
 import uuid
 from collections.abc import Iterator
@@ -22,6 +21,7 @@ from engine.api.tinker.fields import Label
 from engine.api.tinker.listings import moment
 from engine.api.tinker.training import Lora
 from engine.records.errors import ConflictError, ServerError, UserError
+from engine.records.folders import flush_to_drive
 from engine.records.requests import SaveCheckpoint
 from engine.records.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from engine.scheduling.compatibility import check_served
@@ -91,7 +91,7 @@ async def put_file(
             async for block in request.stream():
                 await written.write(block)
             await written.flush()
-            await anyio.to_thread.run_sync(os.fsync, written.wrapped.fileno())
+            await anyio.to_thread.run_sync(flush_to_drive, written.wrapped.fileno())
         _unfinished(uploads.get(upload.id))
         uploads.count(upload, content_length - _size(path))
         partial.replace(path)

@@ -27,6 +27,9 @@ QUIET_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would answer a polite SIGTERM with a stack trace.
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # Releasing a group fails the calls that were only watching it.
+    # Workers' log lines are passed on as they are.
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
+    "RAY_DEDUP_LOGS": "0",
 }
 
 _LEAVE_DEADLINE_S = 10

@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from engine.placement.child import STOP_DEADLINE_S
+from engine.placement.hangs import Vitals
 from engine.placement.ray.node import BundleActor, NodeRequirements
 from engine.placement.threads import in_thread
 from engine.records.errors import StartupError
@@ -45,9 +46,15 @@ class RayBundle:
     async def lost(self) -> str:
         return await self._ending(self._actor.live.remote())
 
-    async def stop(self, name: str) -> None:
+    async def vitals(self, name: str) -> Vitals | None:
+        vitals: Vitals | None = None
+        with suppress(RayError):
+            vitals = await self._actor.vitals.remote(name)
+        return vitals
+
+    async def stop(self, name: str, at_once: bool = False) -> None:
         with anyio.move_on_after(2 * STOP_DEADLINE_S, shield=True), suppress(RayError):
-            await self._actor.stop.remote(name)
+            await self._actor.stop.remote(name, at_once)
 
     async def _ending(self, call: Any) -> str:
         try:

@@ -1,6 +1,7 @@
 """The HTTP calls to one vLLM server."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import anyio
@@ -13,6 +14,7 @@ from engine.records.sampling import Progress, Sample, Samples
 
 # Enough to keep vLLM's batch full. Each request costs httpx time in proportion to the open ones.
 _OPEN_REQUESTS = 512
+_WORK_METRICS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total", "vllm:kv_cache_usage_perc")
 
 
 class VllmClient:
@@ -28,9 +30,19 @@ class VllmClient:
             trust_env=False,
         )
         self._turns = anyio.Semaphore(_OPEN_REQUESTS)
+        self._open_calls = self._answered_calls = 0
+        self._last_work: object = None
+
+    async def makes_progress(self) -> bool:
+        """Since it was last asked; or it has nothing to do. Its `/health` stays fine while its engine hangs."""
+        metrics = await self._http.get("/metrics" if self._open_calls else "/health")
+        work = self._answered_calls, [line for line in metrics.text.splitlines() if line.startswith(_WORK_METRICS)]
+        last_work, self._last_work = self._last_work, work
+        return not self._open_calls or work != last_work
 
     async def register(self, name: str, folder: Path) -> None:
-        reply = await self._http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)})
+        with self._calling():
+            reply = await self._http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)})
         if reply.is_error:  # Such as `lm_head` weights, which it takes for some architectures only.
             raise DeclinedError(await self._reason(reply))
 
@@ -39,6 +51,19 @@ class VllmClient:
 
     async def complete(self, sample: Sample, model: str, report: Callable[[Progress], None]) -> Samples:
         """Cancelling it closes the connection, on which vLLM frees the sequences."""
+        with self._calling():
+            return await self._complete(sample, model, report)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        self._open_calls += 1
+        try:
+            yield
+            self._answered_calls += 1
+        finally:
+            self._open_calls -= 1
+
+    async def _complete(self, sample: Sample, model: str, report: Callable[[Progress], None]) -> Samples:
         transcript = Transcript(sample)
         async with self._turns, self._http.stream("POST", "/v1/completions", json=request_body(sample, model)) as reply:
             if reply.is_error:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from engine.logs import LogStyle
 from engine.placement.group import COLLECTIVES_ON_LOOPBACK, LOOPBACK
 from engine.placement.plan import vllm_share
 from engine.placement.settings import PlacementSettings
@@ -28,6 +29,7 @@ class ReplicaLaunch(BaseModel):
     host: str
     first_device: int
     blank_adapter: Path
+    logs: LogStyle = LogStyle()
 
 
 class ProxyLaunch(BaseModel):
@@ -36,6 +38,8 @@ class ProxyLaunch(BaseModel):
     replica_urls: list[str]
     folder: Path
     registered_versions: int
+    timeout_s: float
+    logs: LogStyle
 
 
 def find_vllm(executable: str) -> str:

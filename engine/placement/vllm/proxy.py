@@ -2,23 +2,29 @@
 
 import asyncio
 import hmac
-import traceback
+import sys
 from contextlib import closing, suppress
 from functools import partial
 
 import anyio
 import httpx
+import structlog
 
+from engine.logs import configure_logs
 from engine.placement.group import LOOPBACK
+from engine.placement.hangs import LOOKS_PER_TIMEOUT
 from engine.placement.parent_watchdog import answer, read_request
 from engine.placement.vllm.command import ProxyLaunch
 from engine.placement.vllm.replicas import Replicas
 from engine.records.base import decode
 from engine.records.errors import Failure, ServerError, StaleEpochError, WarmloopError
+from engine.records.heartbeat import heartbeat
 from engine.records.launch import Launched
 from engine.records.sampling import Progress, Sample
 from engine.records.training import Detach
 from engine.records.wire import LENGTH, Call, Cancel, Inspect, Ok, Reply, Result, frame
+
+log = structlog.get_logger()
 
 
 class _Connection:
@@ -49,7 +55,7 @@ class _Connection:
             # A replica is lost. Hanging up tells the server so, which sends its calls again to the next runtime.
             self._writer.close()
         except Exception as error:
-            traceback.print_exc()
+            log.exception("the vLLM proxy failed", user=call.user)
             outcome = Failure("server", f"the vLLM proxy failed: {error!r}")
         del self._running[call.id]
         self._reply(call.id, outcome)
@@ -77,6 +83,7 @@ class _Connection:
 
 
 async def _serve(launch: ProxyLaunch) -> None:
+    configure_logs(launch.logs, epoch=launch.epoch)
     replicas = Replicas(launch.replica_urls, launch.secret, launch.folder, launch.registered_versions)
     greeting = frame(launch.secret.encode())
 
@@ -87,7 +94,12 @@ async def _serve(launch: ProxyLaunch) -> None:
 
     server = await asyncio.start_server(accept, LOOPBACK, 0)
     answer(Launched(url=f"tcp://{LOOPBACK}:{server.sockets[0].getsockname()[1]}"))
-    await server.serve_forever()
+    heartbeat.connect(sys.stdout.fileno())
+    heartbeat.discount_cpu_time()
+    while True:  # Its heartbeat stands for the replicas.
+        with suppress(httpx.HTTPError):  # The exit of a replica is reported by whoever started it.
+            await replicas.wait_for_progress(launch.timeout_s / LOOKS_PER_TIMEOUT)
+            heartbeat.beat()
 
 
 if __name__ == "__main__":

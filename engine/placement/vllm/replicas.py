@@ -5,6 +5,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+import anyio
+
 from engine.placement.vllm.client import VllmClient
 from engine.placement.vllm.command import BASE_MODEL_NAME
 from engine.placement.vllm.completions import check_supported
@@ -49,6 +51,13 @@ class Replicas:
     async def detach(self, tenant: str) -> None:
         for replica in self._replicas:
             await replica.registry.detach(tenant)
+
+    async def wait_for_progress(self, gap_s: float) -> None:
+        """Until each of them has made some, or has nothing to do."""
+        waiting = self._replicas
+        while waiting:
+            await anyio.sleep(gap_s)
+            waiting = [replica for replica in waiting if not await replica.client.makes_progress()]
 
     def usage(self) -> Usage:
         """vLLM takes its share of memory whole and reports none of it, so those figures are 0."""

@@ -35,6 +35,8 @@ class VllmRuntime(GroupRuntime):
             replica_urls=urls,
             folder=self._new_folder(),
             registered_versions=plan.settings.vllm_max_adapters * REGISTERED_PER_BATCHED,
+            timeout_s=plan.settings.worker_timeout,
+            logs=plan.logs,
         )
         proxy = ProcessSpec("the vLLM proxy", LocalBundle(), "engine.placement.vllm.proxy", launch)
         (self.proxy_url,) = await self._samplers.launch([proxy])
@@ -69,7 +71,12 @@ class VllmRuntime(GroupRuntime):
             host=bundle.host,
             first_device=bundle.first_device,
             blank_adapter=blank_adapter,
+            logs=plan.logs,
         )
         return ProcessSpec(
-            f"vLLM replica {plan.vllm_bundles.index(bundle_index)}", bundle, "engine.placement.vllm.serve", launch
+            f"vLLM replica {plan.vllm_bundles.index(bundle_index)}",
+            bundle,
+            "engine.placement.vllm.serve",
+            launch,
+            beats=False,
         )

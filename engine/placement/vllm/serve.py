@@ -8,10 +8,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 
 import httpx
+import structlog
 
+from engine.logs import configure_logs
 from engine.placement.parent_watchdog import answer, read_request
 from engine.placement.threads import in_thread
 from engine.placement.vllm.command import ReplicaLaunch, arguments, environment
@@ -21,11 +22,15 @@ from engine.records.launch import Launched
 # Releases that have this flag silently ignore `lm_head` adapters without it. Earlier ones apply them, and reject it.
 _LM_HEAD_FLAG = "--enable-lora-embedding-modules"
 _ERROR_LINE = re.compile(r"(\b\w+Error|: error): (?P<cause>.+)")
+_LEVEL = re.compile(r"\b(DEBUG|INFO|WARNING|ERROR)\b")
 _POLL_S = 0.2
+
+log = structlog.get_logger()
 
 
 def main() -> int:
     launch = read_request(ReplicaLaunch)
+    configure_logs(launch.logs, logger="vllm")
     try:
         try:
             process, url = _start(launch, [_LM_HEAD_FLAG])
@@ -70,8 +75,9 @@ def _relay(output: Iterable[str], causes: list[str]) -> None:
     for line in output:
         if not causes and "WARNING" not in line and (match := _ERROR_LINE.search(line)):
             causes.append(match["cause"])
-        with suppress(OSError):  # If this stopped reading, vLLM would block on a full pipe.
-            sys.stderr.write(line)
+        if text := line.rstrip():
+            level = _LEVEL.search(text)
+            getattr(log, level[0].lower() if level else "info")(text)
 
 
 def _healthy(http: httpx.Client, url: str) -> bool:

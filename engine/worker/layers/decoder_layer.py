@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from engine.records.heartbeat import heartbeat
 from engine.worker.kernels.interface import PassContext
 from engine.worker.kernels.specs import AttentionSpec, DeltaRuleSpec, Norm, Rotation
 from engine.worker.layers.sharding import Shard
@@ -39,6 +40,7 @@ class DecoderLayer:
     shard: Shard
 
     def __call__(self, x: Tensor, context: PassContext, rotation: Rotation) -> Tensor:
+        heartbeat.beat()
         x = self._block(partial(self.mixer, rotation=rotation), 0, x, context)
         return self._block(self.feed_forward, 1, x, context)
 

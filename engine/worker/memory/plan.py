@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-import psutil
 import torch
 
+from engine.host import memory_bytes
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.batch.packed import PAGE_TOKENS
@@ -57,8 +57,7 @@ def memory_limit(settings: WorkerSettings, device: Device, base_bytes: int) -> i
         limit = min(int(total * (settings.memory_fraction or 0.95)), free - 2 * GIB)
         torch.cuda.set_per_process_memory_fraction(max(limit, 0) / total)
     else:
-        processes = settings.trainer_replicas * settings.tensor_parallel_size
-        limit = int(psutil.virtual_memory().total * (settings.memory_fraction or 0.5) / processes)
+        limit = _each_rank(settings, memory_bytes() * (settings.memory_fraction or 0.5))
     if base_bytes * 1.1 > limit:
         raise StartupError(
             f"{settings.base_model} is too large: its weights take {base_bytes / GIB:.2f} GiB of the "
@@ -94,7 +93,7 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
         training_floor_bytes=workspace // 4,
         slot_bytes=int(beside_cache * 0.5),
         version_bytes=int(spare * VERSION_SHARE),
-        host_bytes=int(psutil.virtual_memory().total * HOST_SHARE if host_gb is None else host_gb * GIB),
+        host_bytes=_each_rank(settings, memory_bytes() * HOST_SHARE if host_gb is None else host_gb * GIB),
         block_pages=block_pages,
         block_bytes=block_pages * page_bytes,
         most_blocks=most_blocks,
@@ -105,6 +104,11 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
         burst_steps=max(2, min(4, _BURST_BYTES // base_bytes)) if model.graphs else 1,
         runs_ahead=model.graphs is not None,
     )
+
+
+def _each_rank(settings: WorkerSettings, host_bytes: float) -> int:
+    """As if all ranks shared one machine."""
+    return int(host_bytes / (settings.trainer_replicas * settings.tensor_parallel_size))
 
 
 def cache_shape(model: Model, pages: int) -> torch.Size:

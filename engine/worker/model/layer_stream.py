@@ -14,6 +14,7 @@ from torch.nn.modules.module import (
 from transformers import GenerationMixin
 
 from engine.records.errors import StartupError
+from engine.records.heartbeat import heartbeat
 
 
 def decoder_layers(model: Any) -> nn.ModuleList:
@@ -38,6 +39,7 @@ class LayerStream:
         layer, layers[index] = layers[index], nn.Identity()
         self._finished.append(layer)
         self._finish(index, layer)
+        heartbeat.beat()
 
     def close(self, model: Any) -> None:
         layers = decoder_layers(model)

@@ -11,8 +11,9 @@ from typing import BinaryIO
 
 from engine.records.base import decode
 from engine.records.errors import Failure
+from engine.records.heartbeat import IDLE_BEAT_S, heartbeat
 from engine.records.sampling import Progress
-from engine.records.wire import LENGTH, Call, Cancel, Ok, Reply, Result, frame
+from engine.records.wire import LENGTH, Call, Cancel, Ok, Reply, Result, Usage, frame
 from engine.worker.request import Request
 
 
@@ -21,11 +22,19 @@ class Listener:
         self._socket, self._greeting = socket.create_server((host, 0)), frame(secret.encode())
         self.url = f"tcp://{host}:{self._socket.getsockname()[1]}"
         self._arrivals: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._unanswered: set[int] = set()  # request ids
         threading.Thread(target=self._accept, name="listener", daemon=True).start()
 
     def take(self, wait: bool) -> list[Request]:
-        arrivals = [self._arrivals.get()] if wait else []
+        arrivals = [self._wait()] if wait else []
         return arrivals + [self._arrivals.get() for _ in range(self._arrivals.qsize())]
+
+    def _wait(self) -> Request:
+        while True:
+            if not self._unanswered:  # or else the device or a disk still owes something, and may hang
+                heartbeat.beat()
+            with suppress(queue.Empty):
+                return self._arrivals.get(timeout=IDLE_BEAT_S)
 
     def _accept(self) -> None:
         for number in count(1):
@@ -33,7 +42,7 @@ class Listener:
             threading.Thread(target=self._serve, args=[peer, number], name="connection", daemon=True).start()
 
     def _serve(self, peer: socket.socket, number: int) -> None:
-        connection = _Connection(peer, number)
+        connection = _Connection(peer, number, self._unanswered)
         with peer, peer.makefile("rb") as stream, suppress(OSError):
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if not hmac.compare_digest(stream.read(len(self._greeting)), self._greeting):
@@ -43,18 +52,27 @@ class Listener:
 
 
 class _Connection:
-    def __init__(self, peer: socket.socket, number: int) -> None:
-        self._peer, self._sending = peer, threading.Lock()
+    def __init__(self, peer: socket.socket, number: int, unanswered: set[int]) -> None:
+        self._peer, self._sending, self._unanswered = peer, threading.Lock(), unanswered
         self._first_id = number << 48  # each connection counts its own calls
 
     def request(self, call: Call) -> Request:
         command, answer = call.command, partial(self._answer, call.id)
         if isinstance(command, Cancel):
-            answer(Ok())
+            self._send(call.id, Ok())
             command = Cancel(self._first_id + command.call)
+        else:
+            self._unanswered.add(self._first_id + call.id)
         return Request(self._first_id + call.id, call.user, command, answer)
 
     def _answer(self, call_id: int, outcome: Result | Progress | Failure) -> None:
+        if not isinstance(outcome, Progress):
+            self._unanswered.discard(self._first_id + call_id)
+        if not isinstance(outcome, Usage):  # watching a worker must not hide that it hangs
+            heartbeat.beat()
+        self._send(call_id, outcome)
+
+    def _send(self, call_id: int, outcome: Result | Progress | Failure) -> None:
         data = frame(Reply(call_id, outcome))
         with self._sending, suppress(OSError):  # whoever hung up has failed its own calls
             self._peer.sendall(data)

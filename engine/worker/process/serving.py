@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from engine.records.heartbeat import heartbeat
 from engine.records.launch import Launch
 from engine.records.wire import Command
 from engine.worker.process.connections import Listener
@@ -31,6 +32,8 @@ def serve(launch: Launch, ready: Callable[[str | None], None]) -> NoReturn:
         arrivals = listener.take(wait=not worker.has_work)
         worker.peers.from_leader([(each.id, each.user, each.command) for each in arrivals])
         worker.step(arrivals)
+        if worker.has_work:
+            heartbeat.beat()
 
 
 def _follow(worker: Worker) -> NoReturn:

@@ -80,8 +80,9 @@ class Sampler:
         except torch.OutOfMemoryError:
             if self._model.shard.group:
                 raise  # the other shards are waiting in a collective
-        log.warning("out of memory while sampling", sequences=len(self.batcher.admitted))
         admitted = list(self.batcher.admitted)
+        users = sorted({sequence.group.request.user for sequence in admitted})
+        log.warning("out of memory while sampling", sequences=len(admitted), users=users)
         # Pages may be named and not yet written.
         for sequence in reversed(admitted):
             self.batcher.preempt(sequence)

@@ -61,7 +61,10 @@ class Passes:
     def _run_or_split(self, units: Sequence[Unit], run: list[int], slots: Mapping[str, Slot]) -> list[Scored]:
         chosen = [units[index] for index in run]
         if (logprobs := self._attempt(chosen, slots, is_frugal=False)) is None:
-            log.warning("out of memory in a training pass", tokens=sum(len(unit.tokens) for unit in chosen))
+            users = sorted({unit.job.request.user for unit in chosen})
+            log.warning(
+                "out of memory in a training pass", tokens=sum(len(unit.tokens) for unit in chosen), users=users
+            )
             self._free_memory()
             if len(run) > 1:
                 halves = run[: len(run) // 2], run[len(run) // 2 :]
