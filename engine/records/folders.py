@@ -43,10 +43,10 @@ def write_folder(folder: Path, fill: Callable[[Path], None]) -> Stored:
         fill(partial)
         files = list(partial.iterdir())
         for path in [*files, partial]:
-            _flush(path)
+            flush(path)
         stored = Stored(str(folder), checksum(partial), sum(path.stat().st_size for path in files))
         partial.rename(folder)
-        _flush(folder.parent)
+        flush(folder.parent)
     except OSError as error:
         raise ServerError(f"the checkpoint could not be written: {error.strerror or error}") from error
     finally:
@@ -63,7 +63,7 @@ def flush_to_drive(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         flush_to_drive(descriptor)

@@ -21,6 +21,13 @@ _LIVE = f"""
     FROM checkpoints JOIN runs ON runs.id = run_id JOIN folders ON folders.name = folder
     WHERE expires_at IS NULL OR expires_at > {_NOW}
 """
+# Copies share a folder. Whoever deletes theirs must not go on paying for someone else's.
+_CHARGE_A_HOLDER = """
+    UPDATE folders SET owner = holders.owner FROM (
+        SELECT folder, owner, max(checkpoints.created_at) FROM checkpoints JOIN runs ON runs.id = run_id
+        WHERE folder IN (SELECT value FROM json_each(?)) GROUP BY folder
+    ) AS holders WHERE name = holders.folder
+"""
 
 
 def checkpoint_path(run_id: str, kind: str, name: str) -> str:
@@ -45,6 +52,13 @@ class Checkpoint(msgspec.Struct, frozen=True):
     @property
     def path(self) -> str:
         return checkpoint_path(self.run_id, self.kind, self.name)
+
+
+class Storage(msgspec.Struct, frozen=True):
+    owner: str
+    project_id: str | None
+    count: int
+    size_bytes: int
 
 
 class Checkpoints:
@@ -122,9 +136,22 @@ class Checkpoints:
         self._database.write(f"UPDATE checkpoints SET expires_at = ? WHERE {_KEY}", _expiry(ttl_s), *_key(checkpoint))
         await self._database.durable()
 
-    async def delete(self, checkpoint: Checkpoint) -> None:
-        self._delete(_KEY, *_key(checkpoint))
+    async def delete(self, *checkpoints: Checkpoint) -> None:
+        for checkpoint in checkpoints:
+            self._delete(_KEY, *_key(checkpoint))
         await self._folders.collect()
+
+    def bytes_of_run(self, run_id: str) -> int:
+        return int(self._database.value(f"SELECT sum(size_bytes) FROM ({_LIVE}) WHERE run_id = ?", run_id) or 0)
+
+    def storage(self, owner: str | None, project_id: str | None) -> list[Storage]:
+        """By owner and project. None stands for any."""
+        return self._database.rows(
+            Storage,
+            f"""SELECT owner, project_id, count(*) AS count, sum(size_bytes) AS size_bytes FROM ({_LIVE})
+                WHERE owner = ifnull(?1, owner) AND (?2 IS NULL OR project_id = ?2) GROUP BY owner, project_id""",
+            *(owner, project_id),
+        )
 
     def delete_expired(self) -> None:
         self._delete("expires_at <= ?", time.time())
@@ -133,11 +160,16 @@ class Checkpoints:
         return self._database.row(Checkpoint, f"SELECT * FROM ({_LIVE}) WHERE {_KEY}", *key)
 
     def _delete(self, condition: str, *values: object) -> None:
-        with self._database.transaction():
-            deletion = f"DELETE FROM checkpoints WHERE {condition} RETURNING {_PATH}"
-            for path in self._database.column(deletion, *values):
+        def delete() -> None:
+            doomed = f"FROM checkpoints WHERE {condition}"
+            folders = self._database.column(f"SELECT folder {doomed}", *values)
+            for path in self._database.column(f"DELETE {doomed} RETURNING {_PATH}", *values):
                 self._database.write("UPDATE samplers SET folder = NULL WHERE folder NOT NULL AND model_path = ?", path)
+            if folders:
+                self._database.write(_CHARGE_A_HOLDER, msgspec.json.encode(folders).decode())
                 self._folders.release()
+
+        self._database.freeing(delete)
 
 
 def _key(checkpoint: Checkpoint) -> tuple[str, str, str]:

@@ -9,7 +9,7 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,12 +21,16 @@ import msgspec
 from engine.records.errors import ServerError, StartupError
 from engine.records.folders import flush_to_drive
 from engine.store.migrations import FORMAT_VERSION, migrate
+from engine.store.reserve import RESERVE_BYTES, Reserve
 
 _PAGE_BYTES = 4096
 _LOG_BYTES = 32 << 20
+_VACUUM_PAGES = 256
+_VACUUMS_AT_ONCE = 8
 _JSON_TYPES = (list, dict, msgspec.Struct)
 
 Row = TypeVar("Row", bound=msgspec.Struct)
+Result = TypeVar("Result")
 
 sqlite3.register_converter("JSON", json.loads)
 
@@ -42,6 +46,7 @@ class Database:
         self.busy_s = 0.0  # spent in transactions
         self._path = path
         self._flush = flush
+        self._reserve = Reserve(path.parent)
         self._commits = 0
         self._flushed = 0
         self._flushing: asyncio.Event | None = None  # set when the flush under way ends
@@ -102,6 +107,22 @@ class Database:
         self._commits += 1
         self.busy_s += time.perf_counter() - started
 
+    def freeing(self, change: Callable[[], Result]) -> Result:
+        """A transaction that makes room, and so may use the reserve when the disk is full. `change` may run twice."""
+        is_inner = self._connection.in_transaction
+        try:
+            with self.transaction():
+                return change()
+        except ServerError:
+            if is_inner or not self._reserve.size_bytes:
+                raise
+        self._reserve.release()
+        try:
+            with self.transaction():
+                return change()
+        finally:
+            self._reserve.fill()  # at once, before another writer takes the rest
+
     async def durable(self) -> None:
         """Wait until every commit so far is on the disk."""
         wanted = self._commits
@@ -121,16 +142,29 @@ class Database:
 
     async def tidy(self) -> None:
         """Give free pages back, and fold the log into the database so that no commit has much of that to do."""
-        if self.value("PRAGMA freelist_count") * _PAGE_BYTES > 2 * _LOG_BYTES:
+        is_short = self._reserve.disk_is_short
+        for _ in range(_VACUUMS_AT_ONCE):
+            if self.value("PRAGMA freelist_count") * _PAGE_BYTES <= (0 if is_short else 2 * _LOG_BYTES):
+                break
+            if is_short and self._reserve.size_bytes > RESERVE_BYTES // 2:
+                self._reserve.release(2 * _VACUUM_PAGES * _PAGE_BYTES)  # pages move by way of the log
             with suppress(sqlite3.OperationalError):  # a full disk; the next round tries again
-                self._connection.executescript("PRAGMA incremental_vacuum(2048)")
+                self.script(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
+            if is_short:
+                await anyio.to_thread.run_sync(self._fold_log, limiter=self._threads)
+                self._reserve.fill()
         await anyio.to_thread.run_sync(self._fold_log, limiter=self._threads)
+        self._reserve.fill()
 
     def _fold_log(self) -> None:
         connection = sqlite3.connect(self._path)
         with suppress(sqlite3.OperationalError):
             connection.executescript("PRAGMA checkpoint_fullfsync = ON; PRAGMA wal_checkpoint(PASSIVE)")
         connection.close()
+
+    def script(self, sql: str) -> None:
+        """Statements outside any transaction."""
+        self._connection.executescript(sql)
 
     def write(self, sql: str, *values: object) -> int:
         """Returns how many rows changed."""

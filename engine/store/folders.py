@@ -2,8 +2,10 @@
 
 import re
 import shutil
+import threading
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 
 import anyio
@@ -13,6 +15,7 @@ import xxhash
 from engine.records.folders import PARTIAL
 from engine.records.weights import Stored
 from engine.store.database import Database
+from engine.store.locks import ALONE, lock
 
 _OUR_NAME = re.compile(f"[0-9a-f]{{32}}({re.escape(PARTIAL)})?")
 _UNREFERENCED = """
@@ -30,12 +33,14 @@ class _Folder(msgspec.Struct):
 
 
 class Folders:
-    def __init__(self, database: Database, weights_dir: Path, versions_dir: Path) -> None:
+    def __init__(self, database: Database, weights_dir: Path, versions_dir: Path, backup_lock: Path) -> None:
         self._database = database
         self._weights_dir = weights_dir
         self._versions_dir = versions_dir
+        self._backup_lock = backup_lock
         self._released = False
         self._abandoned: list[Path] = []
+        self._looking = threading.Lock()  # or two removals would take each other for a backup
 
     def new(self) -> Path:
         """Where to write one. It is removed at the next start unless it has been added."""
@@ -55,6 +60,17 @@ class Folders:
         """With those that are still being uploaded."""
         sums = (f"SELECT sum(size_bytes) FROM {table} WHERE owner = ?" for table in ("folders", "uploads"))
         return sum(self._database.value(sql, owner) or 0 for sql in sums)
+
+    def in_use(self, ignored_sessions: Collection[str]) -> set[str]:
+        """Those that a sampler answers from, or that a request loads or samples."""
+        holders = "SELECT folder, session_id FROM samplers UNION SELECT folder, session_id FROM journal"
+        return set(
+            self._database.column(
+                f"""SELECT folder FROM ({holders})
+                    WHERE folder NOT NULL AND session_id NOT IN (SELECT value FROM json_each(?))""",
+                msgspec.json.encode(list(ignored_sessions)).decode(),
+            )
+        )
 
     def versions_of(self, run_id: str) -> Path:
         """Where the worker keeps a run's unnamed versions."""
@@ -76,15 +92,28 @@ class Folders:
             await self.remove(abandoned)
         if not self._released:
             return
-        with self._database.transaction():
-            names = self._database.column(f"DELETE FROM folders WHERE name IN ({_UNREFERENCED}) RETURNING name")
+        deletion = f"DELETE FROM folders WHERE name IN ({_UNREFERENCED}) RETURNING name"
+        names = self._database.freeing(lambda: self._database.column(deletion))
         self._released = False
         await self.remove(self._weights_dir / name for name in names)
 
     async def remove(self, folders: Iterable[Path]) -> None:
-        # A power cut must not bring back a row whose files are gone.
-        await self._database.durable()
-        await anyio.to_thread.run_sync(_remove, list(folders))
+        """While a backup is being made, that is left to a later `collect`."""
+        folders, removed = list(folders), False
+        try:
+            await self._database.durable()  # a power cut must not bring back a row whose files are gone
+            removed = await anyio.to_thread.run_sync(self._remove_unless_backing_up, folders)
+        finally:
+            if not removed:
+                self._abandoned += folders
+
+    def _remove_unless_backing_up(self, folders: list[Path]) -> bool:
+        # A backup that starts after this look finds no row that names them.
+        with self._looking, ExitStack() as stack:
+            if not lock(stack, self._backup_lock, ALONE):
+                return False
+        _remove(folders)
+        return True
 
     def sweep(self) -> None:
         """Remove what a crash left: half-written folders, whole ones without a row, and closed runs' versions."""

@@ -12,6 +12,7 @@ from engine.records.base import decode, encode
 from engine.records.requests import Outcome, Request
 from engine.store.database import Database
 from engine.store.folders import Folders
+from engine.store.runs import Run
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
@@ -101,7 +102,16 @@ class Journal:
         )
 
     def drop_outcomes(self, request_ids: Iterable[str]) -> None:
-        self._database.write_many("DELETE FROM futures WHERE request_id = ?", ((key,) for key in request_ids))
+        keys = [(key,) for key in request_ids]
+        self._database.freeing(lambda: self._database.write_many("DELETE FROM futures WHERE request_id = ?", keys))
+
+    def drop_run(self, run: Run) -> None:
+        sql = "DELETE FROM journal WHERE session_id = ? AND run_id = ? AND NOT is_sample"
+        self._database.write(sql, run.session_id, run.id)
+
+    def bytes_of_run(self, run: Run) -> int:
+        sql = "SELECT sum(length(request)) FROM journal WHERE session_id = ? AND run_id = ? AND NOT is_sample"
+        return int(self._database.value(sql, run.session_id, run.id) or 0)
 
     def drop_session(self, session_id: str) -> None:
         with self._database.transaction():

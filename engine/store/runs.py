@@ -22,8 +22,14 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     last_request_at: float = msgspec.field(default_factory=time.time)
     last_seq: int = 0  # the highest request number that it has taken
     closed: bool = False
+    close_reason: str | None = None  # for its client, if someone stopped it
     snapshot: str | None = None
     inflight_version: str | None = None
+
+    @property
+    def ending(self) -> str:
+        """For the client of one that is closed."""
+        return f"run {self.id} is closed" + (f" ({self.close_reason})" if self.close_reason else "")
 
 
 class Runs:
@@ -77,6 +83,7 @@ class Runs:
     def set_inflight_version(self, run_id: str, version: str) -> None:
         self._database.write("UPDATE runs SET inflight_version = ? WHERE id = ?", version, run_id)
 
-    def close(self, run_id: str) -> None:
-        self._database.write("UPDATE runs SET closed = true, snapshot = NULL WHERE id = ?", run_id)
+    def close(self, run_id: str, reason: str | None = None) -> None:
+        changes = "closed = true, snapshot = NULL, close_reason = ifnull(close_reason, ?)"
+        self._database.write(f"UPDATE runs SET {changes} WHERE id = ?", reason, run_id)
         self._folders.release()

@@ -8,6 +8,8 @@ import msgspec
 from engine.records.errors import NotFoundError
 from engine.store.database import Database, Page
 
+STOPPED = "stopped"  # the reason of a session that `warmloop stop` or `prune` finished; its detail says who did
+
 
 class Session(msgspec.Struct, frozen=True):
     id: str
@@ -20,6 +22,12 @@ class Session(msgspec.Struct, frozen=True):
     display_name: str | None
     finish_reason: str | None = None  # None while it is open
     finish_detail: str | None = None
+
+    @property
+    def ending(self) -> str:
+        """For the client of one that has finished."""
+        why = self.finish_detail if self.finish_reason == STOPPED else self.finish_reason
+        return f"session {self.id} has finished ({why})"
 
 
 class Sessions:
@@ -44,6 +52,16 @@ class Sessions:
         if session is None:
             raise NotFoundError(f"there is no session {session_id!r}")
         return session
+
+    def starting_with(self, prefix: str, owner: str | None) -> list[Session]:
+        """Without an `owner`, anyone's."""
+        sql = "SELECT * FROM sessions WHERE substr(id, 1, length(?1)) = ?1 AND owner = ifnull(?2, owner)"
+        return self._database.rows(Session, sql, prefix, owner)
+
+    def models(self, session_id: str) -> list[str]:
+        """Those that it has trained or sampled."""
+        selects = (f"SELECT base_model FROM {table} WHERE session_id = ?1" for table in ("runs", "samplers"))
+        return self._database.column(" UNION ".join(selects), session_id)
 
     def page(
         self, *, owner: str | None = None, project_id: str | None = None, limit: int | None = None, offset: int = 0

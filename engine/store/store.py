@@ -4,7 +4,7 @@ import fcntl
 import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from engine.records.errors import ServerError, StartupError
@@ -12,17 +12,21 @@ from engine.store.base_models import BaseModels
 from engine.store.checkpoints import Checkpoints
 from engine.store.database import Database
 from engine.store.folders import Folders
+from engine.store.holdings import Holdings
 from engine.store.journal import Journal
+from engine.store.locks import ALONE, BACKUP_LOCK, GUEST_LOCK, OPENING_LOCK, SERVER_LOCK, lock
 from engine.store.migrations import FORMAT_VERSION
 from engine.store.proxy import Proxy
-from engine.store.runs import Runs
+from engine.store.reserve import Reserve
+from engine.store.runs import Run, Runs
 from engine.store.samplers import Samplers
 from engine.store.sessions import Sessions
 from engine.store.uploads import Uploads
+from engine.store.usage import UsageLog
 
 DATABASE = "warmloop.sqlite3"
 
-_ALONE = fcntl.LOCK_EX | fcntl.LOCK_NB
+_OPENING_BYTES = 1 << 20  # for SQLite's log, its index, and the few writes of a start
 
 
 class Store:
@@ -35,8 +39,9 @@ class Store:
         self.scratch_dir = root / "warmloop.scratch"
         for folder in (self.weights_dir, self.versions_dir, self.scratch_dir):
             folder.mkdir(exist_ok=True)
+        (root / BACKUP_LOCK).touch()
         self.database = database
-        self.folders = Folders(database, self.weights_dir, self.versions_dir)
+        self.folders = Folders(database, self.weights_dir, self.versions_dir, root / BACKUP_LOCK)
         self.base_models = BaseModels(database)
         self.sessions = Sessions(database)
         self.runs = Runs(database, self.folders)
@@ -45,6 +50,8 @@ class Store:
         self.uploads = Uploads(database, self.folders, root / "uploads")
         self.journal = Journal(database, self.folders)
         self.proxy = Proxy(database)
+        self.holdings = Holdings(database, self.folders, self.runs)  # a server's alone
+        self.usage = UsageLog(database)
 
     @property
     def signing_key(self) -> bytes:
@@ -64,34 +71,62 @@ class Store:
                 root.mkdir(parents=True, exist_ok=True, mode=0o700)
                 with ExitStack() as opening:
                     # One process at a time, so that each finds the last one's upgrade finished.
-                    _lock(opening, root / "opening.lock", fcntl.LOCK_EX)
-                    if server and not _lock(stack, root / "server.lock", _ALONE):
+                    lock(opening, root / OPENING_LOCK, fcntl.LOCK_EX)
+                    if server and not lock(stack, root / SERVER_LOCK, ALONE):
                         raise StartupError(f"another server is using {root}: stop it, or pass another --data-dir")
+                    if server and shutil.disk_usage(root).free < _OPENING_BYTES:
+                        Reserve(root).release(_OPENING_BYTES)
                     database = stack.enter_context(closing(Database(root / DATABASE, flush=flush)))
                     if database.format < FORMAT_VERSION:
                         _upgrade(root, database, server)
                 store = cls(root, database)
                 if server:
                     store._clear_up()
+                    store.holdings.start_counting()
                 else:
-                    _lock(stack, root / "guest.lock", fcntl.LOCK_SH)
+                    lock(stack, root / GUEST_LOCK, fcntl.LOCK_SH)
             except (OSError, sqlite3.DatabaseError, ServerError) as error:
                 reason = error.strerror if isinstance(error, OSError) else error
                 raise StartupError(f"cannot use the data folder {root} ({reason}): pass another --data-dir") from error
             yield store
 
-    def clear_session(self, session_id: str) -> None:
+    def clear_session(self, session_id: str, reason: str | None = None) -> None:
         """Drop all that a finished session kept, but for its checkpoints and the record of its runs."""
-        with self.database.transaction():
+
+        def clear() -> None:
             self.journal.drop_session(session_id)
             self.samplers.release(session_id)
             for run in self.runs.page(session_id=session_id).items:
-                self.runs.close(run.id)
+                self.close_run(run, reason)
+
+        self.database.freeing(clear)
+
+    def close_run(self, run: Run, reason: str | None = None) -> None:
+        """Drop its snapshot and journal. Its client is told the `reason`."""
+
+        def close() -> None:
+            self.journal.drop_run(run)
+            self.runs.close(run.id, reason)
+
+        self.database.freeing(close)
+        self.holdings.forget_versions(run.owner, run.id)
+
+    def state_bytes(self, run: Run) -> int:
+        """Of its snapshot and its unnamed versions, which go when it closes."""
+        snapshot_bytes = self.folders.get(run.snapshot).size_bytes if run.snapshot else 0
+        return snapshot_bytes + self.holdings.version_bytes(run.owner, run.id)
+
+    async def refresh_usage(self) -> None:
+        """Bring the tables of usage up to date. On a full disk they stay behind, and can still be read."""
+        await self.holdings.measure()
+        with suppress(ServerError):
+            self.usage.write()
+            self.usage.write_disk({owner: self.holdings.of(owner).total_bytes for owner in self.holdings.owners()})
 
     def _clear_up(self) -> None:
         with ExitStack() as stack:
             # An import may be writing a folder that has no row yet.
-            if _lock(stack, self.root / "guest.lock", _ALONE):
+            if lock(stack, self.root / GUEST_LOCK, ALONE):
                 self.folders.sweep()
         shutil.rmtree(self.scratch_dir, ignore_errors=True)
         self.scratch_dir.mkdir(exist_ok=True)
@@ -102,8 +137,8 @@ def _upgrade(root: Path, database: Database, server: bool) -> None:
     """Never under a running process of an older release, whose tables would change beneath it."""
     found = database.format
     with ExitStack() as stack:
-        others = ["guest.lock"] if server else ["guest.lock", "server.lock"]
-        if not all(_lock(stack, root / name, _ALONE) for name in others):
+        others = [GUEST_LOCK] if server else [GUEST_LOCK, SERVER_LOCK]
+        if not all(lock(stack, root / name, ALONE) for name in others):
             raise StartupError(
                 f"an older warmloop is using {root}, which this one would upgrade from format {found} to "
                 f"{FORMAT_VERSION}: stop it first, or run this command with that release"
@@ -117,12 +152,3 @@ def _upgrade(root: Path, database: Database, server: bool) -> None:
                 f"{root} could not be upgraded from format {found} to {FORMAT_VERSION} ({error}), and is as it was: "
                 "check that its disk has room, and try again"
             ) from error
-
-
-def _lock(stack: ExitStack, path: Path, mode: int) -> bool:
-    """The system drops the lock with the process, however that ends."""
-    try:
-        fcntl.flock(stack.enter_context(path.open("a")), mode)
-    except BlockingIOError:
-        return False
-    return True

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -67,4 +68,4 @@ class Uploads:
     async def delete_expired(self) -> None:
         for upload in self._database.rows(Upload, "SELECT * FROM uploads WHERE expires_at <= ?", time.time()):
             await self.remove_files(upload)  # first, so that a crash leaves no files without a row
-            self._database.write("DELETE FROM uploads WHERE id = ?", upload.id)
+            self._database.freeing(partial(self._database.write, "DELETE FROM uploads WHERE id = ?", upload.id))

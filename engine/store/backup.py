@@ -1,0 +1,87 @@
+"""Copies a data folder as of one moment, while a server may be using it.
+
+The database is copied in one transaction. The folders that it names never change, and until the copy is done the
+server removes none. The source is only read, so one of an older format stays in it.
+"""
+
+import fcntl
+import shutil
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.records.errors import NotFoundError, ServerError
+from engine.records.folders import PARTIAL, flush, verify
+from engine.store.locks import BACKUP_LOCK, GUEST_LOCK, lock
+from engine.store.store import DATABASE
+
+_USERS_OF_FOLDER = """
+    SELECT 'a checkpoint of ' || run_id FROM checkpoints WHERE folder = ?1
+    UNION SELECT 'the snapshot of ' || id FROM runs WHERE snapshot = ?1
+"""
+
+
+@dataclass(frozen=True)
+class Backup:
+    folders: int
+    size_bytes: int
+    damaged: list[str]  # what could not be read from the source as it was written
+
+
+def back_up(root: Path, into: Path) -> Backup:
+    """`into` is an empty folder. Raises `OSError` if it cannot be written."""
+    if not (root / DATABASE).exists():
+        raise NotFoundError(f"no server has used {root}: pass the server's --data-dir")
+    into.chmod(0o700)
+    try:
+        with _nothing_removed(root), closing(sqlite3.connect(into / DATABASE)) as copy:
+            with closing(sqlite3.connect(f"{(root / DATABASE).as_uri()}?mode=ro", uri=True)) as source:
+                source.backup(copy)
+            checksums = copy.execute("SELECT name, checksum FROM folders").fetchall()
+            damaged = [
+                user
+                for name, checksum in checksums
+                if not _copy_checked(root / "weights" / name, into / "weights" / name, checksum)
+                for (user,) in copy.execute(_USERS_OF_FOLDER, [name])
+            ]
+            for folder in [*root.glob("versions/*/*"), *root.glob("uploads/*")]:
+                if not folder.name.endswith(PARTIAL):
+                    _copy_if_there(folder, into / folder.relative_to(root))
+    except sqlite3.Error as error:
+        raise ServerError(f"the database of {root} could not be copied: {error}") from error
+    written = list(into.rglob("*"))
+    for path in [*written, into]:
+        flush(path)
+    return Backup(len(checksums), sum(path.stat().st_size for path in written if path.is_file()), damaged)
+
+
+@contextmanager
+def _nothing_removed(root: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name in (GUEST_LOCK, BACKUP_LOCK):  # against a server that starts meanwhile, and one that is running
+            if (root / name).exists():  # one that root made for a nightly backup would shut the server out
+                lock(stack, root / name, fcntl.LOCK_SH)
+        yield
+
+
+def _copy_checked(source: Path, target: Path, checksum: str) -> bool:
+    _copy_if_there(source, target)
+    try:
+        verify(target, checksum)
+    except ServerError:
+        return False
+    return True
+
+
+def _copy_if_there(source: Path, target: Path) -> None:
+    """Whole or not at all: a worker may evict an unnamed version at any time."""
+    try:
+        files = [file for file in source.iterdir() if not file.name.endswith(PARTIAL)]
+        target.mkdir(parents=True)
+        for file in files:
+            shutil.copyfile(file, target / file.name)
+        source.stat()  # it is renamed before its files go, so the list was complete
+    except (FileNotFoundError, NotADirectoryError):
+        shutil.rmtree(target, ignore_errors=True)

@@ -1,0 +1,124 @@
+"""How much each user stores now, of every kind.
+
+Rows are counted by triggers, so that no way of writing or deleting one can be missed and a rollback takes its count
+along. The counts live in the server's memory, and are made afresh at each start.
+"""
+
+import os
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+import msgspec
+
+from engine.records.folders import PARTIAL
+from engine.store.database import Database
+from engine.store.folders import Folders
+from engine.store.runs import Runs
+
+
+class _Counted(NamedTuple):
+    """SQL in which `{row}` stands for one of the table's rows."""
+
+    columns: tuple[str, ...]
+    owner: str = "(SELECT owner FROM sessions WHERE id = {row}.session_id)"
+    session: str = "{row}.session_id"  # whose end frees it; '' for none
+
+
+_COUNTED = {
+    "journal": _Counted(("request",)),
+    "futures": _Counted(("note", "outcome")),
+    "sampling_records": _Counted(("record",)),
+    "images": _Counted(("content",), "{row}.owner", "''"),
+    "sessions": _Counted(("tags", "user_metadata", "finish_detail"), "{row}.owner", "''"),
+    "runs": _Counted(("user_metadata",), "{row}.owner", "''"),
+    "checkpoints": _Counted(("user_metadata",), "(SELECT owner FROM runs WHERE id = {row}.run_id)", "''"),
+}
+
+
+@dataclass(frozen=True)
+class Holding:
+    kept_bytes: int  # checkpoints, snapshots, unnamed versions, uploads and metadata
+    bytes_by_session: dict[str, int]  # requests and results
+
+    @property
+    def total_bytes(self) -> int:
+        return self.kept_bytes + sum(self.bytes_by_session.values())
+
+
+class Holdings:
+    def __init__(self, database: Database, folders: Folders, runs: Runs) -> None:
+        self._database = database
+        self._folders = folders
+        self._runs = runs
+        self._version_sizes: dict[Path, int] = {}  # a version never changes, so it is measured once
+        self._version_bytes: dict[str, Counter[str]] = {}  # by owner and run
+
+    def start_counting(self) -> None:
+        self._database.script("""
+            PRAGMA temp_store = MEMORY;
+            PRAGMA recursive_triggers = ON;  -- or a REPLACE would not count the row that it deletes
+            CREATE TEMP TABLE held (owner, session_id, size_bytes, PRIMARY KEY (owner, session_id)) WITHOUT ROWID;
+        """)
+        for table, counted in _COUNTED.items():
+            new, old = _add(counted, "NEW"), _add(counted, "OLD", "-")
+            self._database.script(f"""
+                {_add(counted, table, source=f"FROM {table}")}
+                CREATE TEMP TRIGGER {table}_inserted AFTER INSERT ON {table} BEGIN {new} END;
+                CREATE TEMP TRIGGER {table}_deleted AFTER DELETE ON {table} BEGIN {old} END;
+                CREATE TEMP TRIGGER {table}_updated AFTER UPDATE OF {", ".join(counted.columns)} ON {table}
+                BEGIN {old} {new} END;
+            """)
+
+    def of(self, owner: str) -> Holding:
+        counts = "SELECT json_group_object(session_id, size_bytes) FROM held WHERE owner = ? AND size_bytes"
+        by_session = msgspec.json.decode(self._database.value(counts, owner))
+        versions = sum(self._version_bytes.get(owner, {}).values())
+        return Holding(self._folders.used_bytes(owner) + versions + by_session.pop("", 0), by_session)
+
+    def of_session(self, owner: str, session_id: str) -> int:
+        sql = "SELECT size_bytes FROM held WHERE owner = ? AND session_id = ?"
+        return int(self._database.value(sql, owner, session_id) or 0)
+
+    def owners(self) -> list[str]:
+        tables = ("held", "folders", "uploads")
+        return self._database.column(" UNION ".join(f"SELECT owner FROM {table} WHERE size_bytes" for table in tables))
+
+    def version_bytes(self, owner: str, run_id: str) -> int:
+        return self._version_bytes.get(owner, Counter())[run_id]
+
+    def forget_versions(self, owner: str, run_id: str) -> None:
+        self._version_bytes.get(owner, Counter()).pop(run_id, None)
+
+    async def measure(self) -> None:
+        """Unnamed versions have no rows, as workers write and evict them by themselves."""
+        self._database.script("DELETE FROM held WHERE NOT size_bytes")
+        runs = {self._folders.versions_of(run.id): run for run in self._runs.unclosed()}
+        self._version_sizes = await anyio.to_thread.run_sync(_measure_versions, list(runs), self._version_sizes)
+        self._version_bytes = {}
+        for folder, size_bytes in self._version_sizes.items():
+            run = runs[folder.parent]
+            self._version_bytes.setdefault(run.owner, Counter())[run.id] += size_bytes
+
+
+def _add(counted: _Counted, row: str, sign: str = "", source: str = "") -> str:
+    size = " + ".join(f"ifnull(length({row}.{column}), 0)" for column in counted.columns)
+    owner, session = counted.owner.format(row=row), counted.session.format(row=row)
+    return f"""
+        INSERT INTO held SELECT ifnull({owner}, ''), {session}, {sign}({size}) {source} WHERE true
+        ON CONFLICT (owner, session_id) DO UPDATE SET size_bytes = size_bytes + excluded.size_bytes;
+    """
+
+
+def _measure_versions(run_folders: list[Path], known: dict[Path, int]) -> dict[Path, int]:
+    sizes = {}
+    for run_folder in run_folders:
+        with suppress(FileNotFoundError):
+            for folder in run_folder.iterdir():
+                if not folder.name.endswith(PARTIAL):
+                    with suppress(FileNotFoundError):
+                        sizes[folder] = known.get(folder) or sum(map(os.path.getsize, folder.iterdir()))
+    return sizes

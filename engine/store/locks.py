@@ -1,0 +1,21 @@
+"""The empty files by which processes share a data folder."""
+
+import fcntl
+from contextlib import ExitStack
+from pathlib import Path
+
+OPENING_LOCK = "opening.lock"
+SERVER_LOCK = "server.lock"
+GUEST_LOCK = "guest.lock"  # shared by the commands that use the folder beside a server
+BACKUP_LOCK = "backup.lock"  # shared by backups, and held alone while folders are removed
+
+ALONE = fcntl.LOCK_EX | fcntl.LOCK_NB
+
+
+def lock(stack: ExitStack, path: Path, mode: int) -> bool:
+    """The system drops the lock with the process, however that ends."""
+    try:
+        fcntl.flock(stack.enter_context(path.open("a")), mode)
+    except BlockingIOError:
+        return False
+    return True

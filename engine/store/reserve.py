@@ -1,0 +1,39 @@
+"""Disk space that is set aside for deleting. A delete is a write too, so a full disk would refuse it."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+RESERVE_BYTES = 16 << 20  # SQLite logs about 2.5 MB for each GB of rows that it deletes
+_STEP_BYTES = 1 << 18
+
+
+class Reserve:
+    """A file that holds nothing. None of this raises: without it, a delete is no worse off."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "reserve"
+
+    @property
+    def size_bytes(self) -> int:
+        try:
+            return self._path.stat().st_size
+        except OSError:
+            return 0
+
+    @property
+    def disk_is_short(self) -> bool:
+        return self.size_bytes < RESERVE_BYTES or shutil.disk_usage(self._path.parent).free < RESERVE_BYTES
+
+    def release(self, size_bytes: int = RESERVE_BYTES) -> None:
+        with suppress(OSError):
+            os.truncate(self._path, max(self.size_bytes - size_bytes, 0))
+
+    def fill(self) -> None:
+        """As far as the disk allows."""
+        if (size_bytes := self.size_bytes) < RESERVE_BYTES:
+            block = os.urandom(_STEP_BYTES)  # a file system that compresses would set nothing aside for zeros
+            with suppress(OSError), self._path.open("ab", buffering=0) as file:
+                while size_bytes < RESERVE_BYTES:
+                    size_bytes += file.write(block[: RESERVE_BYTES - size_bytes])
