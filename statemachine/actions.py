@@ -31,10 +31,11 @@ LONGEST_BACKOFF_S = 10.0
 
 _CLOSING = "the server is shutting down"
 _NOT_SERVING = "the runtime that the sample was sent to has stopped serving"
-_CONFLICT = (
+_IN_USE = (
     "full fine-tuning needs the model to itself, and {tenant} cannot share it with another client's work. "
     "Close the other client, or wait until its session times out"
 )
+_KEPT_OUT = "full fine-tuning needs the model to itself, and a full fine-tune keeps {tenant} out until it ends"
 
 # Answers
 
@@ -52,8 +53,9 @@ def answer_gone(data: Data, request: Create | Resume) -> None:
 
 
 def answer_conflict(data: Data, request: Create | Resume) -> None:
-    # The other tenant is not named, since it may be another user's.
-    _answer(data, [request], Outcome.CONFLICT, _CONFLICT.format(tenant=request.tenant))
+    # The text does not name the other tenant, since it may be another user's.
+    rival = next((other.id for other in data.tenants.present_full if other.id != request.tenant), None)
+    data.emit(Reply(request, Outcome.CONFLICT, (_KEPT_OUT if rival else _IN_USE).format(tenant=request.tenant), rival))
 
 
 def answer_prewarms(data: Data, _: Event) -> None:

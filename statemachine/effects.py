@@ -103,6 +103,7 @@ class Reply:
     request: Request
     outcome: Outcome
     detail: str = ""
+    rival: str | None = None  # the full fine-tune that keeps a tenant out
 
 
 @dataclass(frozen=True)

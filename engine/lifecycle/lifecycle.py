@@ -63,7 +63,7 @@ class Lifecycle(EventQueue):
                     lifecycle = cls(settings, placement, scheduler, proxy, tasks)
                     if lifecycle.data.policy.prewarm:
                         lifecycle.post(Prewarm(cause="--prewarm-inference"))
-                    tasks.start_soon(relay_requests, scheduler.tenants, lifecycle.data, lifecycle)
+                    tasks.start_soon(relay_requests, scheduler.tenants, settings, lifecycle.data, lifecycle)
                     tasks.start_soon(reap_sessions, scheduler, settings, lifecycle.data, lifecycle)
                     task_status.started(lifecycle)
                     await lifecycle.consume(lifecycle._runner.carry_out)

@@ -12,11 +12,13 @@ from statemachine.data import Data
 _LONGEST_SWEEP_GAP_S = 5
 
 
-async def relay_requests(tenants: Tenants, data: Data, queue: EventQueue) -> None:
+async def relay_requests(tenants: Tenants, settings: LifecycleSettings, data: Data, queue: EventQueue) -> None:
     async for action, tenant_id in tenants.lifecycle_requests:
         if action == "delete":
             queue.post(Delete(tenant_id, cause="the run's first request failed"))
         elif tenant := tenants.find(tenant_id):  # it may have been closed since it asked
+            if tenants.defer_if_unwanted(tenant, settings.session_timeout):
+                continue
             if tenant_id not in data.tenants:
                 queue.post(Create(tenant_id, Kind(tenant.kind)))
             elif not data.tenants[tenant_id].waiters:

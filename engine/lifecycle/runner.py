@@ -80,7 +80,7 @@ class EffectRunner:
                 self._tasks.start_soon(self._tenants.remove_versions, tenant)
             # Not `UNAVAILABLE`: at a shutdown, pending requests stay in the journal for the next server.
             case fx.Reply(Create(tenant) | Resume(tenant), Outcome.GONE | Outcome.CONFLICT | Outcome.FAILED):
-                self._tenants.refuse(tenant, error_of(effect))
+                self._tenants.refuse(tenant, error_of(effect), effect.rival)
 
     def _publish(self, runtime: RuntimeInfo) -> None:
         try:

@@ -4,6 +4,8 @@ from typing import Literal
 
 from engine.records.base import Record
 
+CANCELLED = "the request was cancelled"
+
 
 class WarmloopError(Exception):
     """Its message is one line that is fit to show to a user."""
@@ -41,17 +43,24 @@ class StaleEpochError(WorkerLostError):
     """The command was meant for another runtime, and was not run."""
 
 
+class AbortedError(WarmloopError):
+    """A request was cancelled with part of its gradient added. So the worker has dropped the run's slot."""
+
+
 class Failure(Record, frozen=True):
     """An error in a form that can be sent and stored."""
 
-    kind: Literal["user", "server", "stale"]
+    kind: Literal["user", "server", "stale", "aborted"]
     message: str
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         if isinstance(error, StaleEpochError):
             return cls("stale", str(error))
+        if isinstance(error, AbortedError):
+            return cls("aborted", str(error))
         return cls("user" if isinstance(error, UserError) else "server", str(error))
 
     def error(self) -> WarmloopError:
-        return {"user": UserError, "server": ServerError, "stale": StaleEpochError}[self.kind](self.message)
+        kinds = {"user": UserError, "server": ServerError, "stale": StaleEpochError, "aborted": AbortedError}
+        return kinds[self.kind](self.message)

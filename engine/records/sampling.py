@@ -41,6 +41,7 @@ class Sample(Record, frozen=True):
     scoring: PromptScoring | None = None
     stream: bool = False
     epoch: int = 0
+    user_weight: float = 1.0  # of its user's share of the device; set when it is sent
 
 
 class Candidates(Record, frozen=True):

@@ -69,6 +69,7 @@ class ForwardBackward(Record, frozen=True):
     loss: str
     config: dict[str, float]
     forward_only: bool = False
+    user_weight: float = 1.0  # of its user's share of the device; set when it is sent
 
 
 class OptimStep(Record, frozen=True):

@@ -1,7 +1,8 @@
 """Decides which queued job goes to the worker next.
 
-Fair queueing by tokens. At most a window of tokens is in flight. When it has room, the user who has been served the
-fewest tokens goes next, round-robin among their lanes. Work per job does not grow with the number of lanes or jobs.
+Weighted fair queueing by tokens. While a window of tokens has room, the user who has been served least for their weight
+goes next, round-robin among their lanes. A user's own share of the window is open to them even when others have filled
+it. Work per job does not grow with the number of lanes or jobs.
 """
 
 import heapq
@@ -20,6 +21,10 @@ class FairLane(Protocol):
     def owner(self) -> str: ...
 
     @property
+    def weight(self) -> float:
+        """Its owner's."""
+
+    @property
     def is_running(self) -> bool:
         """Whether any of its jobs is at the worker."""
 
@@ -32,8 +37,10 @@ class FairLane(Protocol):
 @dataclass(eq=False)
 class _User:
     name: str
-    served_tokens: int = 0
+    served_tokens: float = 0  # divided by the weight
+    weight: float = 0
     jobs_in_flight: int = 0
+    tokens_in_flight: int = 0
     lanes: OrderedDict[FairLane, None] = field(
         default_factory=OrderedDict
     )  # those with a job to send, in round-robin order
@@ -46,8 +53,9 @@ class FairQueue:
         self._quarantine = quarantine
         self._tokens_in_flight = 0
         self._users: dict[str, _User] = {}  # with jobs waiting or in flight
-        self._heap: list[tuple[int, str]] = []  # (served tokens, user); a stale key is renewed when it is popped
-        self._clock = 0  # virtual time: a returning user starts here, so idling earns no credit
+        self._total_weight = 0.0  # theirs
+        self._heap: list[tuple[float, str]] = []  # (served tokens, user); a stale key is renewed when it is popped
+        self._clock = 0.0  # virtual time: a returning user starts here, so idling earns no credit
 
     @property
     def user_count(self) -> int:
@@ -56,14 +64,17 @@ class FairQueue:
     def offer(self, lane: FairLane) -> None:
         """Call whenever a lane may have a new head."""
         user = self._users.get(lane.owner) or self._users.setdefault(lane.owner, _User(lane.owner, self._clock))
+        if (weight := lane.weight) != user.weight:
+            self._total_weight += weight - user.weight
+            user.weight = weight
         if lane.head():
             user.lanes[lane] = None
             if not user.in_heap:
                 user.in_heap = True
                 heapq.heappush(self._heap, (user.served_tokens, user.name))
         self.fill()
-        # Even with a full window, each user may have one job in flight, and a lone user one for each lane.
-        if not user.jobs_in_flight:
+        # Even with a full window, each user may have their share or one job in flight, and a lone user one a lane.
+        while not self._quarantine.is_full and self._next_fits_share(user):
             self._serve(user)
         if (job := lane.head()) and (not job.entry.tokens or (len(self._users) == 1 and not lane.is_running)):
             self._admit(user, lane)
@@ -87,7 +98,9 @@ class FairQueue:
     def release(self, job: Job) -> None:
         """The job has left the worker. Offer its lane next."""
         self._tokens_in_flight -= job.entry.tokens
-        self._users[job.lane.owner].jobs_in_flight -= 1
+        user = self._users[job.lane.owner]
+        user.jobs_in_flight -= 1
+        user.tokens_in_flight -= job.entry.tokens
         self._quarantine.in_flight.remove(job)
 
     def waiting(self) -> list[FairLane]:
@@ -95,6 +108,14 @@ class FairQueue:
         users = sorted(self._users.values(), key=lambda user: user.served_tokens)
         turns = [(turn, lane) for user in users for turn, lane in enumerate(user.lanes) if lane.head()]
         return [lane for _, lane in sorted(turns, key=lambda pair: pair[0])]
+
+    def _next_fits_share(self, user: _User) -> bool:
+        while user.lanes:
+            if job := next(iter(user.lanes)).head():
+                wanted = (user.tokens_in_flight + job.entry.tokens) / self._window_tokens
+                return not user.jobs_in_flight or wanted * self._total_weight <= user.weight
+            user.lanes.popitem(last=False)
+        return False
 
     def _serve(self, user: _User) -> None:
         while user.lanes and not self._quarantine.is_full:
@@ -109,8 +130,9 @@ class FairQueue:
         """Send the lane's head, and the jobs without tokens right behind it."""
         job = lane.head()
         while job and not self._quarantine.is_full:
-            user.served_tokens += job.entry.tokens
+            user.served_tokens += job.entry.tokens / user.weight
             user.jobs_in_flight += 1
+            user.tokens_in_flight += job.entry.tokens
             self._tokens_in_flight += job.entry.tokens
             self._quarantine.in_flight.add(job)
             lane.send_head()
@@ -118,8 +140,9 @@ class FairQueue:
                 return
 
     def _drop_if_idle(self, user: _User) -> None:
-        if not user.in_heap and not user.jobs_in_flight:
-            self._users.pop(user.name, None)
+        if not user.in_heap and not user.jobs_in_flight and self._users.get(user.name) is user:
+            del self._users[user.name]
+            self._total_weight = self._total_weight - user.weight if self._users else 0.0
 
 
 class Admission:

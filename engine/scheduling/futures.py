@@ -94,7 +94,7 @@ class Futures:
             )
         client.hear()
         if future.outcome is None:
-            with suppress(TimeoutError):
+            with client.polling(), suppress(TimeoutError):
                 async with asyncio.timeout(timeout_s):
                     await future.ended.wait()
         if future.outcome is not None:
@@ -103,6 +103,12 @@ class Futures:
             await self._store.database.durable()
             client.fetched.append((client.awake_s, request_id))
         return future
+
+    def cancel(self, request_id: str, user: str | None) -> None:
+        """Does nothing unless the request is pending, and `user`'s if one is given. Its outcome says if it ran."""
+        future = self._pending.get(request_id)
+        if future and future.job and user in (None, future.job.lane.owner):
+            future.job.lane.cancel(future.job)
 
     def end(
         self, job: Job, outcome: Outcome, *, replayable: bool, write_rows: Callable[[], object] | None = None

@@ -31,6 +31,8 @@ class JobLane(Protocol):
 
     def fail(self, job: "Job", error: WarmloopError) -> None: ...
 
+    def cancel(self, job: "Job") -> None: ...
+
     def retry(self, job: "Job") -> None: ...
 
 
@@ -45,6 +47,7 @@ class Job:
     path: str | None = None  # of the checkpoint that it samples
     on_progress: Callable[[Progress], None] | None = None
     has_streamed: bool = False
+    is_cancelled: bool = False  # and the trainer has yet to say whether that came in time
 
 
 @dataclass(eq=False, slots=True)

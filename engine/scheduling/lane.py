@@ -16,6 +16,7 @@ from engine.scheduling.allowances import Allowances
 from engine.scheduling.futures import Future, Futures
 from engine.scheduling.job import Attempt, Job, Waiting
 from engine.scheduling.metrics import QueueMetrics
+from engine.scheduling.presence import Presence
 from engine.scheduling.task_pool import TaskPool
 from engine.store import Store
 
@@ -34,6 +35,7 @@ class LaneContext:
 
     store: Store
     allowances: Allowances
+    presence: Presence
     futures: Futures
     admission: Admission
     metrics: QueueMetrics
@@ -56,6 +58,10 @@ class Lane(ABC):
         self._fair = fair
 
     @property
+    def weight(self) -> float:
+        return self._context.allowances.of(self.owner).weight
+
+    @property
     def is_running(self) -> bool:
         return bool(self.in_flight)
 
@@ -71,6 +77,10 @@ class Lane(ABC):
     @abstractmethod
     def recall(self) -> None:
         """Close, and queue again what is in flight, whose answers no longer count."""
+
+    @abstractmethod
+    def cancel(self, job: Job) -> None:
+        """Fail it without any effect, unless it is too late for that."""
 
     @abstractmethod
     def head(self) -> Job | None: ...

@@ -2,6 +2,8 @@
 
 import time
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from engine.records.errors import UserError
@@ -21,15 +23,33 @@ class Client:
     awake_s: float = 0  # time connected: it stops while the client is silent
     fetched: deque[tuple[float, str]] = field(default_factory=deque)  # (`awake_s` at the fetch, request id)
     tenants: set[str] = field(default_factory=set)
+    polls: int = 0  # calls that are waiting for an outcome now
+    on_return: set[Callable[[], None]] = field(default_factory=set)  # each is called once, when it is next heard
 
     def hear(self) -> None:
         now = time.monotonic()
         self.awake_s += min(now - self.silent_since, _LONGEST_HEARTBEAT_GAP_S)
         self.silent_since = now
         self.heard_at = time.time()
+        while self.on_return:
+            self.on_return.pop()()
+
+    @contextmanager
+    def polling(self) -> Iterator[None]:
+        """A client that waits for an answer is not silent."""
+        self.polls += 1
+        try:
+            yield
+        finally:
+            self.polls -= 1
+            self.hear()
 
     def is_silent(self, timeout_s: float) -> bool:
-        return time.monotonic() - self.silent_since > timeout_s
+        return not self.polls and time.monotonic() - self.silent_since > timeout_s
+
+    def is_unheard(self, timeout_s: float) -> bool:
+        """Like `is_silent`, but a restart does not reset it."""
+        return not self.polls and time.time() - self.heard_at > timeout_s
 
 
 class Presence:

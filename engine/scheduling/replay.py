@@ -18,6 +18,10 @@ class Replay:
     def holds_samples(self) -> bool:
         return any(self._held_samples.values())
 
+    @property
+    def held_samples(self) -> list[Job]:
+        return [sample for samples in self._held_samples.values() for sample in samples]
+
     def restart(self) -> None:
         """Before the jobs are added again. Held samples go on waiting."""
         self.remaining = 0

@@ -20,7 +20,6 @@ from engine.scheduling.futures import Future
 from engine.scheduling.job import Job
 from engine.scheduling.lane import LaneContext
 from engine.scheduling.presence import Client, Presence
-from engine.scheduling.sampling_lane import SamplingLane
 from engine.scheduling.tenants import Tenants
 from engine.store import Checkpoint, Sampler
 from engine.store.journal import Entry
@@ -148,13 +147,6 @@ class Sampling:
             new.append(arrival)
         return new
 
-    def cancel(self, request_id: str, user: str | None) -> None:
-        """Does nothing unless it is a pending sample, and `user`'s if one is given."""
-        future = self._futures.find(request_id)
-        job = future.job if future else None
-        if job and isinstance(job.lane, SamplingLane) and user in (None, job.lane.owner):
-            job.lane.cancel(job)
-
     async def run(
         self,
         user: str,
@@ -181,9 +173,10 @@ class Sampling:
             entry = replace(entry, run_id=checkpoint.run_id, folder=checkpoint.folder)
         future = self.enqueue(client, entry, sample, checkpoint.path if checkpoint else None, on_progress)
         try:
-            await future.ended.wait()
+            with client.polling():
+                await future.ended.wait()
         finally:
-            assert future.job and isinstance(future.job.lane, SamplingLane)
+            assert future.job
             future.job.lane.cancel(future.job)
         if isinstance(future.outcome, Failure):
             raise future.outcome.error()

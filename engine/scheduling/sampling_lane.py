@@ -6,7 +6,7 @@ from functools import partial
 import anyio
 from msgspec.structs import replace
 
-from engine.records.errors import ServerError, UserError, WarmloopError, WorkerLostError
+from engine.records.errors import CANCELLED, ServerError, UserError, WarmloopError, WorkerLostError
 from engine.records.sampling import Progress, Sample, Samples
 from engine.scheduling.commands import with_path
 from engine.scheduling.job import Attempt, Job
@@ -52,7 +52,7 @@ class SamplingLane(Lane):
             attempt.call.cancel()
             self._end_attempt(job)
         if job.pending:
-            self.fail(job, UserError("the request was cancelled"))
+            self.fail(job, UserError(CANCELLED))
             self._refill()
 
     def head(self) -> Job | None:
@@ -66,7 +66,7 @@ class SamplingLane(Lane):
     def _send(self, job: Job) -> Attempt:
         route = self._context.route
         assert route.link is not None and isinstance(job.request, Sample)
-        command = replace(job.request, tenant=self.tenant, epoch=route.epoch)
+        command = replace(job.request, tenant=self.tenant, epoch=route.epoch, user_weight=self.weight)
         return Attempt(route.link.send(command, partial(_stream, job) if job.on_progress else None, user=self.owner))
 
     async def _follow(self, job: Job, attempt: Attempt) -> None:

@@ -47,7 +47,15 @@ class Scheduler:
         self.futures = Futures(settings, store, self.presence, self.allowances)
         self.metrics = QueueMetrics(lambda: len(self.futures), lambda: store.database.busy_s)
         context = LaneContext(
-            store, self.allowances, self.futures, self._admission, self.metrics, Route(), tasks, TaskPool(tasks)
+            store,
+            self.allowances,
+            self.presence,
+            self.futures,
+            self._admission,
+            self.metrics,
+            Route(),
+            tasks,
+            TaskPool(tasks),
         )
         self.tenants = Tenants(context)
         self.training = Training(model, self.presence, self.tenants, context)

@@ -28,7 +28,7 @@ class Snapshotter:
         """Save the run as of the last job sent. A run that is `leaving` its slot saves all of its versions too."""
         lane, journal = self._lane, self._lane.journal
         async with self._lock:
-            link, covered = lane.link, lane.sent_jobs()
+            link, covered, recalls = lane.link, lane.sent_jobs(), lane.recalls
             journal.dirty_since = None
             if link is None or not (covered or (leaving and journal.has_published)):
                 return
@@ -40,7 +40,7 @@ class Snapshotter:
                 assert isinstance(stored, Stored)
                 for attempt in attempts:  # their outcomes must be stored before their journal entries go
                     await attempt.ended.wait()
-                if lane.link is link:
+                if lane.link is link and lane.recalls == recalls:
                     self._commit(stored, covered)
             except WarmloopError as error:
                 log.warning("snapshot failed", tenant=lane.tenant, user=lane.owner, reason=str(error))

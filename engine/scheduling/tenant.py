@@ -36,6 +36,7 @@ class Tenant:
         self.id = tenant_id
         self.client = client
         self.kind: TenantKind = "sampler" if run is None else "lora" if run.spec.rank else "full"
+        self.is_dormant = False  # it has work, and asks for no slot until a client that wants the work is heard
         self._ask = ask
         self.sampling = SamplingLane(tenant_id, client.owner, self.wake, is_held_back, context)
         self.training = TrainingLane(run, self.wake, self._ask_to_delete, context) if run else None
@@ -53,8 +54,17 @@ class Tenant:
     def is_needed(self) -> bool:
         return bool(self.sampling.pending or (self.training and self.training.is_needed))
 
+    @property
+    def served_sessions(self) -> set[str]:
+        """Its own, and those whose samples wait for a full fine-tune's weights or for a run to be rebuilt."""
+        samples = self.training.held_samples if self.training else []
+        if self.kind == "full":
+            samples += self.sampling.pending
+        return {self.client.session_id, *(job.entry.session_id for job in samples if job.pending)}
+
     def wake(self) -> None:
         """Ask for a slot, unless its lanes are open. The answer is `Tenants.attach` or `Tenants.refuse`."""
+        self.is_dormant = False
         if not self.is_open:
             self._ask(LifecycleRequest("attach", self.id))
 

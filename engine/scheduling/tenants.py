@@ -57,6 +57,8 @@ class Tenants:
         """Sampling a full fine-tuning run belongs to that run; all other sampling to its session."""
         source = self.find(run_id)
         if source and source.kind == "full":
+            if source.is_dormant:
+                source.wake()
             return source
         tenant_id = f"{client.session_id}:sampling"
         return self.find(tenant_id) or self.add(tenant_id, client)
@@ -106,8 +108,10 @@ class Tenants:
         if culprit:
             self._fail_if_struck_out(culprit)
 
-    def refuse(self, tenant_id: str, error: WarmloopError) -> None:
+    def refuse(self, tenant_id: str, error: WarmloopError, rival_id: str | None = None) -> None:
         """It gets no slot, so the requests that waited for one fail. Its stored state stays."""
+        if rival := self.find(rival_id):
+            error = type(error)(f"{error}. That run belongs to {rival.client.owner}; an admin can `warmloop stop` it")
         if tenant := self.find(tenant_id):
             for lane in tenant.lanes:
                 lane.fail_pending(error)
@@ -134,8 +138,17 @@ class Tenants:
                 self._store.runs.close(tenant.id)
 
     def silent(self, timeout_s: float) -> list[str]:
-        """The tenants whose client has been silent that long, and that have nothing left to do."""
-        return [tenant.id for tenant in self if tenant.client.is_silent(timeout_s) and not tenant.is_needed]
+        """The tenants whose clients have all been silent that long. Their pending work is to be parked with them."""
+        return [tenant.id for tenant in self if all(each.is_silent(timeout_s) for each in self._clients_of(tenant))]
+
+    def defer_if_unwanted(self, tenant: Tenant, timeout_s: float) -> bool:
+        """If no client has been heard for that long, the tenant's work waits, and it asks again when one returns."""
+        clients = self._clients_of(tenant)
+        tenant.is_dormant = tenant.is_needed and all(client.is_unheard(timeout_s) for client in clients)
+        if tenant.is_dormant:
+            for client in clients:
+                client.on_return.add(tenant.wake)
+        return tenant.is_dormant
 
     def shut(self) -> None:
         self._requests.close()
@@ -160,9 +173,17 @@ class Tenants:
                     if tenant.is_needed:
                         tenant.wake()
 
+    def _clients_of(self, tenant: Tenant) -> list[Client]:
+        clients = self._context.presence.clients
+        return [clients[session_id] for session_id in tenant.served_sessions if session_id in clients]
+
     def _is_held_back(self, sample: Job) -> bool:
         source = self.find(sample.entry.run_id)
-        return bool(source and source.training and source.training.holds_back(sample))
+        if not (source and source.training and source.training.holds_back(sample)):
+            return False
+        if source.is_dormant:
+            source.wake()
+        return True
 
     def _fail_if_struck_out(self, culprit: Job) -> None:
         error = ServerError(f"this request stopped the worker {culprit.strikes} times while it ran alone")

@@ -59,6 +59,7 @@ class Training:
             request = source or StartRun()
             try:
                 with self._store.database.transaction():
+                    self._check_permitted(run)
                     self._check_disk(run.owner)
                     self._store.runs.add(run)
                     entry = self._store.journal.append(self._describe(entry, run, request), request)
@@ -138,6 +139,13 @@ class Training:
                 self._store.checkpoints.check_name(run.id, request)
                 self._check_disk(run.owner)
         return entry
+
+    def _check_permitted(self, run: Run) -> None:
+        if run.spec.rank == 0 and not self._allowances.of(run.owner).full_fine_tuning:
+            raise UserError(
+                f"full fine-tuning (rank 0) keeps everyone else out, and the keys file withholds it from {run.owner}: "
+                "use a LoRA rank, or ask an admin to set full_fine_tuning = true"
+            )
 
     def _check_disk(self, owner: str) -> None:
         used_gb = self._store.folders.used_bytes(owner) / 1e9

@@ -1,6 +1,7 @@
 """Sends one run's requests to the trainer, in order.
 
 The run's state is its snapshot plus the jobs in its journal. Whenever it gets a slot, they are all sent again.
+That is also how a cancelled request's half-made gradient is taken out.
 """
 
 from collections.abc import Callable
@@ -9,9 +10,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from engine.placement.interface import Link, Pending
-from engine.records.errors import ServerError, WarmloopError, WorkerLostError
-from engine.records.requests import RunReady, StartRun
-from engine.records.training import Attach, Logprobs, Save
+from engine.records.errors import CANCELLED, AbortedError, ServerError, UserError, WarmloopError, WorkerLostError
+from engine.records.requests import RunReady, SaveCheckpoint, StartRun
+from engine.records.training import Attach, ForwardBackward, Logprobs, Save
 from engine.records.weights import AdapterSpec
 from engine.records.wire import Result
 from engine.scheduling.commands import changes_run, checkpoint_of, conclude, to_command, with_path
@@ -25,6 +26,8 @@ from engine.scheduling.training_phase import Broken, Closed, Open, Paused, Rebui
 from engine.store import Run
 
 FIRST_SEQ = 0  # of the request that creates a run
+
+_SAVES_AT_ONCE = 4  # each holds a copy of the run in the worker's memory until it is written
 
 
 def request_id_of(run_id: str, seq: int) -> str:
@@ -43,7 +46,10 @@ class TrainingLane(Lane):
         self._phase: TrainingPhase = Closed()
         self._replay = Replay()
         self._on_failed_create = on_failed_create
-        self._slot_has_old_spec = False
+        self._slot_is_stale = False  # it has an old spec, or the worker has dropped it
+        self._saves = 0  # in flight
+        self._answered_through = 0  # the journal position of the last job that is known to have run
+        self.recalls = 0
 
     @property
     def is_open(self) -> bool:
@@ -52,6 +58,10 @@ class TrainingLane(Lane):
     @property
     def is_needed(self) -> bool:
         return bool(self.pending) or self._replay.holds_samples
+
+    @property
+    def held_samples(self) -> list[Job]:
+        return self._replay.held_samples
 
     @property
     def link(self) -> Link | None:
@@ -72,13 +82,14 @@ class TrainingLane(Lane):
     def set_spec(self, spec: AdapterSpec) -> None:
         """It may change only for the checkpoint that an untouched run is about to load."""
         if spec != self.run.spec:
-            self.run, self._slot_has_old_spec = replace(self.run, spec=spec), True
+            self.run, self._slot_is_stale = replace(self.run, spec=spec), True
             self._replace_slot()
 
     def add_replay(self, job: Job) -> None:
         self.journal.jobs[job] = None
         self._queue.append(job)
         self._replay.add(job)
+        self._answered_through = job.entry.position
 
     def open(self, link: Link) -> None:
         if isinstance(self._phase, Broken):
@@ -98,7 +109,13 @@ class TrainingLane(Lane):
 
     def recall(self) -> None:
         self._phase = Closed()
+        self.recalls += 1
+        recalled = list(self.in_flight.items())
         self._end_all_attempts()
+        for job, attempt in recalled:
+            attempt.call.cancel()
+            if job.is_cancelled and self._can_withdraw(job):
+                self.fail(job, UserError(CANCELLED))
         self.journal.dirty_since, self.journal.has_published = None, False
         self._queue.clear()
         self._replay.restart()
@@ -109,15 +126,28 @@ class TrainingLane(Lane):
         if not self.is_needed:
             self._clear_suspects()
 
+    def cancel(self, job: Job) -> None:
+        if not self._can_withdraw(job):
+            return
+        if attempt := self.in_flight.get(job):
+            # The worker decides: it may have run the job, and later ones on top of it.
+            job.is_cancelled = True
+            attempt.call.cancel()
+        else:
+            self.fail(job, UserError(CANCELLED))
+            self._refill()
+
     def head(self) -> Job | None:
         while self._queue and self._queue[0] not in self.journal.jobs:
             self._queue.popleft()
-        if not self.is_open or self._slot_has_old_spec or not self._queue:
+        if not self.is_open or self._slot_is_stale or not self._queue:
             return None
         job = self._queue[0]
         # A replay can fail, on a damaged checkpoint for example. So nothing that would reveal the run's state (a new
         # request, or a version published again) is sent until the replays before it have succeeded.
         if (job.pending or job.entry.version) and self._replay.in_flight:
+            return None
+        if self._saves >= _SAVES_AT_ONCE and isinstance(job.request, SaveCheckpoint):
             return None
         return job
 
@@ -174,6 +204,9 @@ class TrainingLane(Lane):
         elif changes_run(request):
             self.journal.mark_dirty()
         command = to_command(request, job.entry, self.run, store)
+        if isinstance(command, ForwardBackward):
+            command = replace(command, user_weight=self.weight)
+        self._saves += isinstance(command, Save)
         return Attempt(link.send(command, user=self.owner), Path(command.folder) if isinstance(command, Save) else None)
 
     async def _follow(self, job: Job, attempt: Attempt) -> None:
@@ -182,7 +215,10 @@ class TrainingLane(Lane):
             answer = await attempt.call.result()
         except WarmloopError as error:
             answer = error
-        if self.in_flight.get(job) is attempt and not isinstance(answer, WorkerLostError):
+        is_current = self.in_flight.get(job) is attempt
+        if is_current and isinstance(answer, AbortedError):
+            self._rebuild_without(job)
+        elif is_current and not isinstance(answer, WorkerLostError):
             self._end_attempt(job)
             self._context.admission.quarantine.clear(job)
             job.strikes = 0
@@ -195,9 +231,25 @@ class TrainingLane(Lane):
         if attempt.folder:
             self._context.store.folders.abandon(attempt.folder)
 
+    def _can_withdraw(self, job: Job) -> bool:
+        """Answers can overtake each other. A later job that has run may have shown this one's effect."""
+        return job.pending and job.entry.position > self._answered_through
+
+    def _rebuild_without(self, job: Job) -> None:
+        link, has_published = self.link if self.is_open else None, self.journal.has_published
+        self._end_attempt(job)
+        self.fail(job, UserError(CANCELLED))
+        self.recall()
+        if link:
+            self.journal.has_published, self._slot_is_stale = has_published, True  # its versions are still there
+            self.open(link)
+
     def _replace_slot(self) -> None:
-        if self._slot_has_old_spec and self.is_open and (link := self.link):
-            attach = link.send(Attach(self.tenant, self.run.spec), user=self.owner)
+        if self._slot_is_stale and self.is_open and (link := self.link):
+            store = self._context.store
+            snapshot = store.runs.get(self.tenant).snapshot
+            command = Attach(self.tenant, self.run.spec, store.folders.get(snapshot) if snapshot else None)
+            attach = link.send(command, user=self.owner)
             self._context.tasks.start_soon(self._follow_attach, attach, link)
 
     async def _follow_attach(self, attach: Pending, link: Link) -> None:
@@ -207,7 +259,7 @@ class TrainingLane(Lane):
             if self.link is link and not isinstance(error, WorkerLostError):
                 self.give_up(error)
         else:
-            self._slot_has_old_spec = False
+            self._slot_is_stale = False
             self.offer()
 
     def _end(self, job: Job, answer: Result | WarmloopError) -> None:
@@ -215,6 +267,7 @@ class TrainingLane(Lane):
         if isinstance(answer, WarmloopError):
             self.fail(job, with_path(checkpoint_of(job.request, self.run), answer))
             return
+        self._answered_through = max(self._answered_through, job.entry.position)
         outcome, write_rows = conclude(job.request, job.entry, answer, self.run, self._context.store)
         replayable = changes_run(job.request)
         if isinstance(answer, Logprobs):
@@ -235,6 +288,7 @@ class TrainingLane(Lane):
             self._phase = Open(self._phase.link)
 
     def _end_attempt(self, job: Job) -> None:
+        self._saves -= self.in_flight[job].folder is not None
         super()._end_attempt(job)
         self._replay.in_flight.discard(job)
 

@@ -70,6 +70,9 @@ class Backend:
     def __iter__(self):
         return iter(())
 
+    def owner_of(self, tenant):
+        return None
+
     def route_samples(self, epoch, link):
         self.expect(link.proxy_url == self.url, "samples go past the published URL")
         self.route = link
@@ -90,7 +93,7 @@ class Backend:
         await self.step()
         self.slots.clear()
 
-    def refuse(self, tenant, error):
+    def refuse(self, tenant, error, rival):
         pass
 
     async def remove_versions(self, tenant):

@@ -3,10 +3,13 @@ from collections import Counter
 
 import anyio
 import pytest
+from msgspec.structs import replace
 
-from engine.records.requests import PublishSampler
+from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint
+from engine.records.sampling import SamplingParams
 from engine.records.weights import AdapterSpec
-from tests.scheduling.rig import Rig, batch, history, step
+from engine.scheduling.allowances import Allowance
+from tests.scheduling.rig import Rig, batch, history, sample, step
 
 pytestmark = pytest.mark.anyio
 
@@ -126,3 +129,47 @@ async def test_work_per_request_does_not_grow_with_tenants_or_backlog(tmp_path):
         return lines / (5 * tenants)
 
     assert await lines_per_request(100) < 1.1 * await lines_per_request(10)
+
+
+async def test_users_share_by_weight(tmp_path):
+    async with Rig(tmp_path) as rig:
+        await rig.restart(admission_tokens=200)
+        rig.scheduler.allowances.of = lambda user: Allowance(weight=3 if user == "heavy" else 1)
+        runs = {user: await rig.new_run(user) for user in ("light", "heavy")}
+        for run in runs.values():
+            for _ in range(150):
+                await rig.submit(run, batch(run, 1, tokens=10))
+        commands = [await rig.work() for _ in range(180)][60:]
+        assert Counter((command.tenant, command.user_weight) for command in commands) == {
+            (runs["light"], 1): pytest.approx(30, abs=3),
+            (runs["heavy"], 3): pytest.approx(90, abs=3),
+        }
+
+
+async def test_one_request_that_fills_the_window_leaves_others_their_share(tmp_path):
+    async with Rig(tmp_path) as rig:
+        greedy, other = [await rig.scheduler.sampling.create(await rig.new_session(user), 0, None) for user in "ab"]
+        await rig.grant()
+        for _ in range(2):
+            await rig.ask(greedy, replace(sample(), num_samples=1024, params=SamplingParams(512, 0)))
+        for _ in range(100):
+            await rig.ask(other)
+        assert Counter(user for _, user in rig.worker.sent) == {"a": 1, "b": 100}
+
+
+async def test_only_a_few_of_a_runs_saves_are_at_the_worker_at_once(tmp_path):
+    async with Rig(tmp_path) as rig:
+        run = await rig.new_run()
+        saves = [await rig.submit(run, SaveCheckpoint("weights", f"save-{number}")) for number in range(10)]
+        assert len(rig.worker.calls) == 4
+        assert (await rig.outcome(saves[-1])).path.endswith("save-9")
+
+
+async def test_full_fine_tuning_can_be_withheld_also_from_a_checkpoint(tmp_path):
+    async with Rig(tmp_path) as rig:
+        rig.scheduler.allowances.of = lambda user: Allowance(full_fine_tuning=user == "ada")
+        full = AdapterSpec(rank=0, seed=0)
+        path = (await rig.do(await rig.new_run("ada", full), SaveCheckpoint("weights", "all"))).path
+        for source in (None, LoadCheckpoint(path, optimizer=False)):
+            assert "the keys file withholds it from bob" in (await rig.new_run("bob", full, source)).message
+        assert await rig.history(await rig.new_run("bob")) == []

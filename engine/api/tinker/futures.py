@@ -1,4 +1,4 @@
-"""The long poll for a request's result, and giving up on a sample."""
+"""The long poll for a request's result, and cancelling a request."""
 
 from fastapi import APIRouter, Request, Response
 
@@ -42,4 +42,4 @@ async def retrieve(request: Request, access: Accessor) -> Response:
 
 @router.post("/cancel_future", status_code=204)
 async def cancel(request: Request, access: Accessor) -> None:
-    access.services.scheduler.sampling.cancel((await read_json(request, _Cancel)).request_id, access.owner)
+    access.services.scheduler.futures.cancel((await read_json(request, _Cancel)).request_id, access.owner)
