@@ -15,8 +15,8 @@ from engine.records.training import AdamParams, Attach, OptimStep
 from engine.records.weights import AdapterSpec
 from engine.records.wire import LENGTH, Call, Reply, frame
 from engine.worker.training.passes import share_by_tokens
-from tests.tiny import save_tiny_model
-from tests.worker.harness import Rig, launch_for, sample, train
+from tests.worker.families import save_family
+from tests.worker.harness import Rig, branching, launch_for, sample, train, with_tokens
 
 
 class Remote(Rig):
@@ -42,7 +42,7 @@ def ranks(model, folder, replicas, shards):
             process.stdin.write(launch.model_copy(update=own).model_dump_json().encode() + b"\n")
             process.stdin.flush()
             processes.append(process)
-        launched = json.loads(processes[0].stdout.readline())
+        launched = next(json.loads(line) for line in processes[0].stdout if line.startswith(b"{"))
         assert launched["error"] is None
         peer = stack.enter_context(socket.create_connection(("127.0.0.1", launched["url"].rpartition(":")[2])))
         stream = stack.enter_context(peer.makefile("rwb"))
@@ -51,15 +51,18 @@ def ranks(model, folder, replicas, shards):
 
 
 def life(rig, full):
-    """Uneven batches, a single sequence, and a snapshot that holds an unstepped gradient."""
-    (first, spec), (second, _) = rig.tenant(rank=3), rig.tenant(rank=6, seed=1, train_mlp=False)
+    """Uneven batches, shared prefixes, a single sequence, and a snapshot that holds an unstepped gradient."""
+    first, spec = rig.tenant(rank=3, expert_layout="shared_outer")
+    second, _ = rig.tenant(rank=6, seed=1, train_attn=False)
+    sequences = branching(np.random.default_rng(0))
+    rig.do(with_tokens(train(first, list(map(len, sequences))), sequences))
     adam = AdamParams(1e-3, eps=1e-4, grad_clip_norm=0.5)
     scored, *_ = rig.run(train(first, [40, 3, 9, 60]), train(second, [5], loss="ppo"), OptimStep(second, adam))
     rig.do(Attach("restored", spec, rig.save(first)))
     names = [first, "restored"]
     rig.do(*(train(name, [7]) for name in names))
     norms = [rig.do(OptimStep(name, adam)).grad_norm for name in names]
-    sampled = rig.do(sample(rig.publish(first, spec), 20, num_samples=2)).completions[1].logprobs
+    sampled = rig.do(sample(rig.publish(first, spec), 40, num_samples=2)).completions[1].logprobs
     if full:
         rig.do(Attach("full", AdapterSpec(0, 0)), train("full", [9, 4, 6]), OptimStep("full", adam))
     states = [rig.state(name) for name in [*names, second, *(["full"] if full else [])]]
@@ -67,10 +70,13 @@ def life(rig, full):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("replicas", "shards"), [(2, 1), (1, 2), (2, 2)])
-def test_several_processes_match_one(tmp_path, monkeypatch, replicas, shards):
+@pytest.mark.parametrize(
+    ("family", "replicas", "shards"),
+    [("llama", 1, 2), ("gpt_oss", 1, 2), ("qwen3_5_moe_text", 2, 1), ("qwen3_5_moe_text", 2, 2)],
+)
+def test_several_processes_match_one(tmp_path, monkeypatch, family, replicas, shards):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    model = save_tiny_model(tmp_path / "model", "qwen3", attention_bias=True)
+    model = save_family(tmp_path / "model", family)
     with ranks(model, tmp_path, replicas, shards) as remote:
         found = life(remote, full=shards == 1)
     torch.testing.assert_close(found, life(Rig(model, tmp_path), full=shards == 1), atol=2e-4, rtol=1e-3)

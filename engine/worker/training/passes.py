@@ -43,7 +43,7 @@ class Passes:
             self._model.graphs.most_rows(Mode.TRAIN) if self._model.graphs else 0,
         )
         fitting = self._room(Cost.VERSIONS) // self._activations.token_bytes(KEEP_ALL)
-        return min(most, max(fitting, graphed if graphed >= most // 8 else most // 2))
+        return min(most, self._plan.longest_sequence, max(fitting, graphed if graphed >= most // 8 else most // 2))
 
     def wait_until_scored(self) -> None:
         """Returns while the last backward pass still runs: late enough to batch well, early enough to keep it busy."""

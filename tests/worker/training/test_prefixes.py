@@ -1,0 +1,75 @@
+"""A prefix that data share is computed once, and each datum still gets its own outputs and gradient."""
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+
+from engine.records.training import LOSSES, AdamParams, OptimStep
+from engine.worker.batch.packed import Mode
+from tests.worker.families import save_family
+from tests.worker.harness import Rig, backpropagate, gradient_error, record_passes, rows_of, train, with_tokens
+
+pytestmark = pytest.mark.slow
+
+PROMPT = np.random.default_rng(0).integers(0, 256, 256)
+
+
+@pytest.fixture(scope="module", params=["qwen3", "qwen3_5_moe_text", "gpt_oss"])
+def rig(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prefixes")
+    return Rig(save_family(folder / "model", request.param), folder)
+
+
+def group(tenant, count, seed, prompt=PROMPT, **options):
+    """Each has 12 tokens of its own."""
+    tails = np.random.default_rng(seed).integers(0, 256, (count, 12))
+    command = train(tenant, [len(prompt) + 12] * count, seed=seed, **options)
+    return with_tokens(command, [np.concatenate([prompt, tail]) for tail in tails])
+
+
+def test_requests_that_are_queued_together_share_it_but_tenants_do_not(rig):
+    tenant, neighbour = rig.tenant(expert_layout="shared_outer"), rig.tenant(seed=1)
+    commands = [group(tenant[0], 3, seed=1), group(tenant[0], 4, seed=2, width=2), group(tenant[0], 1, seed=3)]
+    batches = record_passes(rig)
+    *results, _ = rig.run(*commands, group(neighbour[0], 2, seed=1))
+
+    assert rows_of(batches, Mode.TRAIN) == (256 + 8 * 12) + (256 + 2 * 12)
+    oracle = rig.oracle(*tenant)
+    for command, result in zip(commands, results, strict=True):
+        expected = backpropagate(oracle, command)
+        np.testing.assert_allclose(result.logprobs, expected, atol=1e-4)
+        assert result.loss == pytest.approx(-(expected.numpy() * command.batch.inputs["weights"]).sum(), rel=1e-4)
+    assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-4
+
+
+@pytest.mark.parametrize("rig", ["qwen3"], indirect=True)
+@pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
+def test_every_loss_gives_what_the_data_give_one_by_one_also_across_a_step(rig, rank):
+    outcomes = []
+    for is_queued in (True, False):
+        name, _ = rig.tenant(rank=rank)
+        data = [group(name, 1, seed, PROMPT[:32], loss=loss) for loss in LOSSES for seed in (1, 2)]
+        commands = [*data, replace(data[-1], forward_only=True), OptimStep(name, AdamParams(eps=1e-2)), *data[-2:]]
+        batches = record_passes(rig)
+        results = rig.run(*commands) if is_queued else list(map(rig.do, commands))
+        scored = [(each.logprobs, each.loss) for each in results if hasattr(each, "loss")]
+        outcomes.append((scored, rig.state(name), sum(len(batch.tokens) for batch in batches)))
+    (*queued, queued_rows), (*alone, alone_rows) = outcomes
+    torch.testing.assert_close(queued, alone, atol=1e-3, rtol=1e-3)
+    assert alone_rows - queued_rows == 32 * (len(LOSSES) + 1)
+
+
+@pytest.mark.parametrize("rig", ["qwen3_5_moe_text"], indirect=True)
+@pytest.mark.parametrize("seed", range(3))
+def test_any_tree_of_prefixes_matches_peft(rig, seed):
+    rng, tenant = np.random.default_rng(seed), rig.tenant()
+    sequences = [PROMPT[:100]]
+    for _ in range(7):
+        parent = sequences[rng.integers(len(sequences))]
+        kept = rng.choice([32, 33, 64, 95, len(parent)])
+        sequences.append(np.concatenate([parent[:kept], rng.integers(0, 256, rng.choice([0, 1, 2, 40]))]))
+    command = with_tokens(train(tenant[0], list(map(len, sequences))), sequences)
+    oracle, result = rig.oracle(*tenant), rig.do(command)
+    np.testing.assert_allclose(result.logprobs, backpropagate(oracle, command), atol=1e-4)
+    assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-4
