@@ -3,11 +3,25 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from engine.records.errors import ServerError
 from engine.records.weights import ADAPTER_CONFIG
 
 CONFIG_FILE = "config.json"
+
+
+def read_config(source: str, revision: str | None = None) -> dict[str, Any]:
+    """`source` is a folder, or a Hub name that `read_model_info` has fetched."""
+    from huggingface_hub import try_to_load_from_cache  # slow to import, and the server starts without it
+
+    try:
+        local = Path(source).is_dir()
+        file = Path(source, CONFIG_FILE) if local else try_to_load_from_cache(source, CONFIG_FILE, None, revision)
+        config: dict[str, Any] = json.loads(Path(str(file)).read_bytes())
+    except (OSError, ValueError):
+        raise ServerError(f"the {CONFIG_FILE} of the base model {source} is not on this machine") from None
+    return config
 
 
 @dataclass(frozen=True)
@@ -18,15 +32,7 @@ class Family:
 
     @classmethod
     def of(cls, source: str, revision: str | None = None) -> "Family":
-        """`source` is a folder, or a Hub name that `read_model_info` has fetched."""
-        from huggingface_hub import try_to_load_from_cache  # slow to import, and the server starts without it
-
-        try:
-            local = Path(source).is_dir()
-            file = Path(source, CONFIG_FILE) if local else try_to_load_from_cache(source, CONFIG_FILE, None, revision)
-            config = json.loads(Path(str(file)).read_bytes())
-        except (OSError, ValueError):
-            raise ServerError(f"the {CONFIG_FILE} of the base model {source} is not on this machine") from None
+        config = read_config(source, revision)
         tied = [part.get("tie_word_embeddings") for part in (config, config.get("text_config") or {})]
         return cls(config["model_type"], "vision_config" in config, True in tied or False not in tied)
 

@@ -82,7 +82,7 @@ class Launch(BaseModel):
     samples: bool = True  # False beside vLLM: the worker then keeps only a small sampling cache
     rank: int = 0
     device_index: int = 0  # among the GPUs that this process sees
-    rendezvous: Path | None = None  # a new file that all ranks can reach, if there are several
+    rendezvous: Path | None = None  # a new file that all ranks can reach, in which the leader leaves its address
 
 
 class Launched(BaseModel):

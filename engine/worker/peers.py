@@ -14,10 +14,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from engine.records.launch import Launch
 from engine.worker.device import Device
 from engine.worker.layers.sharding import Shard
+from engine.worker.rendezvous import meet
 
 T = TypeVar("T")
 
 _FOR_EVER = timedelta(days=3650)  # followers wait as long as the leader is idle; placement notices a dead rank
+_PATIENCE = timedelta(days=1)  # --worker-timeout tells a hang from a rank that is slow
 
 
 class Peers:
@@ -28,10 +30,9 @@ class Peers:
         self.shard = Shard()
         if self.count == 1:
             return
-        # A file, because a TCP store would listen on every interface.
-        store = dist.FileStore(str(launch.rendezvous), self.count)  # type: ignore[attr-defined]
+        store = meet(launch, self.count, _PATIENCE)
         dist.init_process_group(
-            "nccl" if device.is_gpu else "gloo", store=store, rank=launch.rank, world_size=self.count
+            "nccl" if device.is_gpu else "gloo", store=store, rank=launch.rank, world_size=self.count, timeout=_PATIENCE
         )
         self._control = dist.new_group(backend="gloo", timeout=_FOR_EVER)
         if shards > 1:

@@ -77,9 +77,13 @@ def vllm_servers(pids):
     return [process for process in living(family(*pids)) if "--enable-lora" in process.cmdline()]
 
 
+def url_of(server):
+    (port,) = (argument.removeprefix("--port=") for argument in server.cmdline() if argument.startswith("--port="))
+    return f"http://127.0.0.1:{port}"
+
+
 def registered_adapters(server):
     """By vLLM's own model list: name to path."""
-    (port,) = (argument.removeprefix("--port=") for argument in server.cmdline() if argument.startswith("--port="))
     key = server.environ()["VLLM_API_KEY"]
-    reply = httpx.get(f"http://127.0.0.1:{port}/v1/models", headers={"Authorization": f"Bearer {key}"}, timeout=60)
+    reply = httpx.get(f"{url_of(server)}/v1/models", headers={"Authorization": f"Bearer {key}"}, timeout=60)
     return {model["id"]: model["root"] for model in reply.json()["data"] if model["parent"] and model["id"] != "base"}

@@ -7,17 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
+import httpx
 import numpy as np
 import psutil
 import pytest
 import torch
 from msgspec.structs import replace
 from peft import PeftModel
+from structlog.testing import capture_logs
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from engine.adapters.family import Family
 from engine.placement.interface import Link, Runtime
+from engine.placement.vllm.client import VllmClient
 from engine.placement.vllm.links import WritingLink
-from engine.records.errors import ServerError, StaleEpochError, UserError, WarmloopError, WorkerLostError
+from engine.placement.vllm.probe import check_adapters_apply
+from engine.placement.vllm.registry import Registry
+from engine.records.errors import ServerError, StaleEpochError, StartupError, UserError, WarmloopError, WorkerLostError
 from engine.records.sampling import PromptScoring
 from engine.records.training import AdamParams, Attach, Batch, Detach, ForwardBackward, OptimStep, Publish, Save
 from engine.records.weights import ADAPTER_WEIGHTS, AdapterSpec, Version
@@ -31,6 +37,7 @@ from tests.placement.rig import (
     placement_for,
     registered_adapters,
     started,
+    url_of,
     vllm_servers,
 )
 from tests.server import wait_until
@@ -381,6 +388,46 @@ class TestVllm:
 
     async def test_it_listens_on_loopback_alone(self, vllm):
         assert not listening_beyond_loopback(family(*vllm.runtime.worker_pids))
+
+    async def test_no_route_is_open_without_its_key(self, vllm):
+        (server,) = vllm_servers(vllm.runtime.worker_pids)
+        async with httpx.AsyncClient(base_url=url_of(server), trust_env=False) as http:
+            for route in ("/invocations", "/tokenize", "/v1/completions"):
+                assert (await http.post(route, json={"model": "base", "prompt": "a"})).status_code == 401
+
+    async def test_an_adapter_that_it_would_ignore_fails_the_check_at_start(self, vllm, tmp_path):
+        (server,) = vllm_servers(vllm.runtime.worker_pids)
+        client = VllmClient(url_of(server), server.environ()["VLLM_API_KEY"])
+        misnaming = Family("llama", has_vision_tower=True, may_be_tied=True)
+        with pytest.raises(StartupError, match="does not apply them"):
+            await check_adapters_apply(client, Registry(client, misnaming, tmp_path, 1), tmp_path / "source")
+
+    async def test_an_adapter_that_it_refuses_is_sampled_by_the_trainer_with_one_warning(self, vllm):
+        tenant, spec = await vllm.tenant(rank=32)
+        with capture_logs() as lines:
+            for version in [await vllm.publish(tenant, spec) for _ in range(2)]:
+                samples = await vllm.runtime.sampler.send(sample(version, PROMPT), user="ada").result()
+        assert_agrees(await vllm.oracle(tenant, spec), samples.completions)
+        (line,) = lines
+        assert (line["log_level"], line["user"]) == ("warning", "ada")
+        assert "rank 32" in line["cause"] and "train_unembed=False" in line["cause"]
+
+    async def test_a_frozen_engine_is_told_from_a_busy_one(self, vllm):
+        (server,) = vllm_servers(vllm.runtime.worker_pids)
+        client = VllmClient(url_of(server), server.environ()["VLLM_API_KEY"])
+        engine = next(process for process in family(server.pid) if "EngineCore" in process.name())
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(client.complete, sample(None, PROMPT, max_tokens=1000), "base", None)
+            with anyio.fail_after(60):
+                while sum([await client.makes_progress() for _ in range(10)]) < 2:
+                    pass
+                engine.suspend()
+                try:
+                    while any([await client.makes_progress() for _ in range(10)]):
+                        pass
+                finally:
+                    engine.resume()
+            tasks.cancel_scope.cancel()
 
     async def test_the_death_of_its_engine_is_a_loss_and_leaves_no_process(self, vllm):
         """Last, because it ends the shared runtime."""

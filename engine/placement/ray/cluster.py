@@ -77,7 +77,7 @@ class RayCluster:
         devices = plan.worker.tensor_parallel_size
         share = devices if plan.settings.ray_address else max(1, int(total.get("CPU", 0)) // plan.bundles)
         resources = {"CPU": plan.settings.ray_cpus or share}
-        if plan.worker.device == "cuda" or (plan.worker.device == "auto" and total.get("GPU")):
+        if plan.worker.device == "cuda" or (plan.worker.device == "auto" and (total.get("GPU") or _can_grow_gpus())):
             resources["GPU"] = devices
         return resources
 
@@ -94,6 +94,11 @@ class RayCluster:
             f"the placement group does not fit: it asks for {self._plan.bundles} x ({asked} on one node), "
             f"and the Ray cluster has {has}"
         )
+
+
+def _can_grow_gpus() -> bool:
+    """Whether the autoscaler has a type of node with GPUs. It starts one only for a group that asks for them."""
+    return bool((ray._private.state.state.get_max_resources_from_cluster_config() or {}).get("GPU"))
 
 
 def _bundles_in(node: Mapping[str, float], resources: Mapping[str, int]) -> int:

@@ -1,5 +1,6 @@
 """The code that Ray runs on the cluster's nodes."""
 
+import os
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,11 @@ def check_node(requirements: NodeRequirements) -> str | None:
 
 class BundleActor(LocalBundle):
     """Its children see only the GPUs of its bundle, and end with it, because it holds their stdin."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        if not ray.get_gpu_ids():  # Ray hides GPUs only from an actor that has some.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
     async def describe_node(self, requirements: NodeRequirements) -> tuple[str, str | None]:
         return ray.util.get_node_ip_address(), check_node(requirements)

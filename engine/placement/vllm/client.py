@@ -8,7 +8,7 @@ import anyio
 import httpx
 import msgspec
 
-from engine.placement.vllm.completions import DeclinedError, Response, Transcript, request_body
+from engine.placement.vllm.completions import REFUSED_ADAPTER, DeclinedError, Response, Transcript, request_body
 from engine.records.errors import ServerError
 from engine.records.sampling import Progress, Sample, Samples
 
@@ -40,11 +40,12 @@ class VllmClient:
         last_work, self._last_work = self._last_work, work
         return not self._open_calls or work != last_work
 
-    async def register(self, name: str, folder: Path) -> None:
+    async def register(self, name: str, folder: Path, stacks_experts: bool) -> None:
+        body = {"lora_name": name, "lora_path": str(folder), "is_3d_lora_weight": stacks_experts}
         with self._calling():
-            reply = await self._http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)})
+            reply = await self._http.post("/v1/load_lora_adapter", json=body)
         if reply.is_error:  # Such as `lm_head` weights, which it takes for some architectures only.
-            raise DeclinedError(await self._reason(reply))
+            raise DeclinedError(f"{REFUSED_ADAPTER}: {await self._reason(reply)}")
 
     async def unregister(self, name: str) -> None:
         await self._http.post("/v1/unload_lora_adapter", json={"lora_name": name})
@@ -67,7 +68,7 @@ class VllmClient:
         transcript = Transcript(sample)
         async with self._turns, self._http.stream("POST", "/v1/completions", json=request_body(sample, model)) as reply:
             if reply.is_error:
-                raise DeclinedError(await self._reason(reply))
+                raise DeclinedError(f"a request that it refuses: {await self._reason(reply)}")
             try:
                 if sample.stream:
                     async for event in _events(reply):

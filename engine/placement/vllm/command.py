@@ -9,17 +9,18 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from engine.adapters.family import Family
 from engine.logs import LogStyle
 from engine.placement.group import COLLECTIVES_ON_LOOPBACK, LOOPBACK
 from engine.placement.plan import vllm_share
 from engine.placement.settings import PlacementSettings
+from engine.placement.vllm.slots import Slots
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 
 BASE_MODEL_NAME = "base"
-REGISTERED_PER_BATCHED = 4
 
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes, but for 1
+_PLUGIN_FOLDER = Path(__file__).with_name("plugin")
 
 
 class ReplicaLaunch(BaseModel):
@@ -29,6 +30,7 @@ class ReplicaLaunch(BaseModel):
     host: str
     first_device: int
     blank_adapter: Path
+    slots: Slots
     logs: LogStyle = LogStyle()
 
 
@@ -37,7 +39,9 @@ class ProxyLaunch(BaseModel):
     secret: str
     replica_urls: list[str]
     folder: Path
+    family: Family
     registered_versions: int
+    checks_adapters: bool
     timeout_s: float
     logs: LogStyle
 
@@ -66,12 +70,13 @@ def arguments(launch: ReplicaLaunch, port: int) -> list[str]:
         "--tensor-parallel-size": worker.tensor_parallel_size,
         "--gpu-memory-utilization": vllm_share(settings),
         "--max-model-len": "auto",  # the model's own, or as much as its cache holds
-        "--max-lora-rank": min(rank for rank in _LORA_RANKS if rank >= worker.max_lora_rank),
-        "--max-loras": settings.vllm_max_adapters,
-        "--max-cpu-loras": settings.vllm_max_adapters * REGISTERED_PER_BATCHED,
+        "--max-lora-rank": launch.slots.rank,
+        "--max-loras": launch.slots.adapters,
+        "--max-cpu-loras": launch.slots.registered,
         "--generation-config": "vllm",  # Otherwise the model's file supplies sampling defaults.
         "--logprobs-mode": "raw_logprobs",
         "--max-logprobs": -1,
+        "--middleware": "warmloop_vllm_guard.RequireKey",
         "--uvicorn-log-level": "warning",
     }
     if worker.revision:
@@ -86,6 +91,7 @@ def arguments(launch: ReplicaLaunch, port: int) -> list[str]:
         worker.base_model,
         *(f"{option}={value}" for option, value in options.items()),
         "--enable-lora",
+        *["--enable-mixed-moe-lora-format"] * launch.slots.converts_experts,
         "--enable-prompt-tokens-details",
         *shlex.split(settings.vllm_args),
     ]
@@ -96,6 +102,7 @@ def environment(launch: ReplicaLaunch) -> dict[str, str]:
     required = {
         "VLLM_API_KEY": launch.secret,
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_PLUGIN_FOLDER), os.environ.get("PYTHONPATH")])),
         "VLLM_NO_USAGE_STATS": "1",
         # A replica's processes share one machine. Unset, it finds an address by way of a public DNS server.
         "VLLM_HOST_IP": LOOPBACK,

@@ -9,7 +9,8 @@ import xxhash
 from engine.records.errors import ServerError
 from engine.records.sampling import Candidates, Completion, Progress, Sample, Samples
 
-DECLINED = "vLLM cannot serve this: "
+DECLINED = "vLLM cannot serve this: "  # and then the kind of cause, and after another colon any details
+REFUSED_ADAPTER = "an adapter that it refuses"
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM silently raises any lower one to this
 

@@ -17,7 +17,7 @@ from engine.placement.parent_watchdog import answer, read_request
 from engine.placement.vllm.command import ProxyLaunch
 from engine.placement.vllm.replicas import Replicas
 from engine.records.base import decode
-from engine.records.errors import Failure, ServerError, StaleEpochError, WarmloopError
+from engine.records.errors import Failure, ServerError, StaleEpochError, StartupError, WarmloopError
 from engine.records.heartbeat import heartbeat
 from engine.records.launch import Launched
 from engine.records.sampling import Progress, Sample
@@ -84,7 +84,13 @@ class _Connection:
 
 async def _serve(launch: ProxyLaunch) -> None:
     configure_logs(launch.logs, epoch=launch.epoch)
-    replicas = Replicas(launch.replica_urls, launch.secret, launch.folder, launch.registered_versions)
+    replicas = Replicas(launch)
+    try:
+        if launch.checks_adapters:
+            await replicas.check()
+    except (StartupError, OSError, httpx.HTTPError) as error:
+        answer(Launched(error=f"vLLM failed its trial run: {error}"))
+        return
     greeting = frame(launch.secret.encode())
 
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

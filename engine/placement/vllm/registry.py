@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 import anyio
 
+from engine.adapters.family import Family
 from engine.placement.vllm.client import VllmClient
 from engine.placement.vllm.staging import stage
 from engine.records.errors import Failure, WarmloopError
@@ -33,7 +34,8 @@ class _Entry:
 
 
 class Registry:
-    def __init__(self, client: VllmClient, folder: Path, capacity: int) -> None:
+    def __init__(self, client: VllmClient, family: Family, folder: Path, capacity: int) -> None:
+        self._family = family
         self._client = client
         self._folder = folder
         self._capacity = capacity
@@ -79,8 +81,9 @@ class Registry:
     async def _register(self, entry: _Entry) -> Ok | Failure:
         with anyio.CancelScope(shield=True):  # Cut short, it would be unknown whether vLLM has the name.
             try:
-                await anyio.to_thread.run_sync(stage, entry.version, self._folder / entry.name)
-                await self._client.register(entry.name, self._folder / entry.name)
+                folder = self._folder / entry.name
+                stacks_experts = await anyio.to_thread.run_sync(stage, entry.version, self._family, folder)
+                await self._client.register(entry.name, folder, stacks_experts)
             except WarmloopError as error:
                 return Failure.of(error)
         return Ok()

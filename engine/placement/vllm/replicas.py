@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 
 import anyio
 
 from engine.placement.vllm.client import VllmClient
-from engine.placement.vllm.command import BASE_MODEL_NAME
+from engine.placement.vllm.command import BASE_MODEL_NAME, ProxyLaunch
 from engine.placement.vllm.completions import check_supported
+from engine.placement.vllm.probe import check_adapters_apply
 from engine.placement.vllm.registry import Registry
 from engine.records.sampling import Progress, Sample, Samples
 from engine.records.wire import Usage
@@ -30,10 +30,18 @@ class _Replica:
 
 
 class Replicas:
-    def __init__(self, urls: list[str], secret: str, folder: Path, capacity: int) -> None:
-        clients = [VllmClient(url, secret) for url in urls]
-        self._replicas = [_Replica(client, Registry(client, folder, capacity)) for client in clients]
+    def __init__(self, launch: ProxyLaunch) -> None:
+        clients, self._folder = [VllmClient(url, launch.secret) for url in launch.replica_urls], launch.folder
+        self._replicas = [
+            _Replica(client, Registry(client, launch.family, launch.folder, launch.registered_versions))
+            for client in clients
+        ]
         self._sampled_tokens = 0
+
+    async def check(self) -> None:
+        """Each, since their machines may have different releases."""
+        for index, replica in enumerate(self._replicas):
+            await check_adapters_apply(replica.client, replica.registry, self._folder / f"probe-source-{index}")
 
     async def sample(self, sample: Sample, report: Callable[[Progress], None]) -> Samples:
         check_supported(sample)

@@ -2,15 +2,21 @@
 
 from pathlib import Path
 
+import structlog
+
+from engine.adapters.family import Family, read_config
 from engine.placement.group import PlacementGroup
 from engine.placement.interface import AskForTrainer, Link
 from engine.placement.local import LocalBundle
 from engine.placement.plan import PlacementPlan
 from engine.placement.processes import ProcessSpec
 from engine.placement.runtime import GroupRuntime, open_trainer
-from engine.placement.vllm.command import REGISTERED_PER_BATCHED, ProxyLaunch, ReplicaLaunch
+from engine.placement.vllm.command import ProxyLaunch, ReplicaLaunch
 from engine.placement.vllm.links import FallbackLink, WritingLink
-from engine.placement.vllm.staging import stage_blank
+from engine.placement.vllm.slots import Slots
+from engine.placement.vllm.staging import write_adapter
+
+log = structlog.get_logger()
 
 
 class VllmRuntime(GroupRuntime):
@@ -25,16 +31,21 @@ class VllmRuntime(GroupRuntime):
         self._ask_for_trainer = ask_for_trainer
 
     async def start_sampler(self) -> None:
-        plan = self._plan
-        blank_adapter = self._new_folder()
-        stage_blank(blank_adapter)
-        urls = await self._samplers.launch([self._replica(bundle, blank_adapter) for bundle in plan.vllm_bundles])
+        plan, model = self._plan, (self._plan.worker.base_model, self._plan.worker.revision)
+        slots, blank_adapter = Slots.of(plan.settings, plan.worker, read_config(*model)), self._new_folder()
+        log.info("vLLM's adapter slots", adapters=slots.adapters, rank=slots.rank)
+        write_adapter(blank_adapter, value=0)
+        urls = await self._samplers.launch(
+            [self._replica(bundle, slots, blank_adapter) for bundle in plan.vllm_bundles]
+        )
         launch = ProxyLaunch(
             epoch=self.epoch,
             secret=self._secret,
             replica_urls=urls,
             folder=self._new_folder(),
-            registered_versions=plan.settings.vllm_max_adapters * REGISTERED_PER_BATCHED,
+            family=Family.of(*model),
+            registered_versions=slots.registered,
+            checks_adapters=not plan.worker.random_weights,  # vLLM's made-up weights give every token one logprob
             timeout_s=plan.settings.worker_timeout,
             logs=plan.logs,
         )
@@ -61,7 +72,7 @@ class VllmRuntime(GroupRuntime):
         self._sampler.worker = None
         await self._workers.stop()
 
-    def _replica(self, bundle_index: int, blank_adapter: Path) -> ProcessSpec:
+    def _replica(self, bundle_index: int, slots: Slots, blank_adapter: Path) -> ProcessSpec:
         plan = self._plan
         bundle = self._group.bundles[bundle_index]
         launch = ReplicaLaunch(
@@ -71,6 +82,7 @@ class VllmRuntime(GroupRuntime):
             host=bundle.host,
             first_device=bundle.first_device,
             blank_adapter=blank_adapter,
+            slots=slots,
             logs=plan.logs,
         )
         return ProcessSpec(

@@ -61,7 +61,7 @@ def _start(launch: ReplicaLaunch, flags: list[str]) -> tuple[subprocess.Popen[st
     assert output
     relay = in_thread(lambda: _relay(output, causes))
     url = f"http://{launch.host}:{port}"
-    with httpx.Client(trust_env=False) as http:
+    with httpx.Client(headers={"Authorization": f"Bearer {launch.secret}"}, trust_env=False) as http:
         while process.poll() is None:
             if _healthy(http, url):
                 return process, url

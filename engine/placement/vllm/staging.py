@@ -7,6 +7,10 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from engine.adapters.family import Family
+from engine.adapters.forms import peft_form
+from engine.adapters.pairs import key
+from engine.adapters.streams import map_tensors
 from engine.placement.vllm.completions import DeclinedError
 from engine.records.folders import verify
 from engine.records.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Version
@@ -15,32 +19,37 @@ from engine.records.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Version
 _LARGEST_WEIGHT = 100
 
 
-def stage(version: Version, folder: Path) -> None:
-    """Hard links, because vLLM reads an evicted adapter again, and by then the version's folder may be pruned."""
+def stage(version: Version, family: Family, folder: Path) -> bool:
+    """In PEFT's form. Returns whether its experts' factors are stacked, and not one pair for each expert.
+
+    vLLM reads an evicted adapter again, and by then the version's folder may be pruned. So what needs no converting
+    is a hard link.
+    """
     source = Path(version.folder)
     if version.checksum:
         verify(source, version.checksum)
     try:
+        # A NaN in vLLM's cache outlives its request, and spreads to the samples of every other tenant.
+        if not all(_largest(tensor) <= _LARGEST_WEIGHT for tensor in map_tensors(source / ADAPTER_WEIGHTS).values()):
+            raise DeclinedError("weights that have diverged")
         folder.mkdir()
-        for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-            os.link(source / name, folder / name)
-        tensors = safetensors.deserialize((folder / ADAPTER_WEIGHTS).read_bytes())
-    except (OSError, safetensors.SafetensorError) as error:  # A worker may still hold it, or else says what is wrong.
-        raise DeclinedError(f"the version's files cannot be used ({error})") from error
-    # A NaN in vLLM's cache outlives its request, and spreads to the samples of every other tenant.
-    if not all(np.abs(_values(tensor["dtype"], tensor["data"])).max() <= _LARGEST_WEIGHT for _, tensor in tensors):
-        raise DeclinedError("weights that have diverged")
+        for name, stream in peft_form(source, family).items():
+            os.link(stream.path, folder / name) if stream.path else stream.write(folder / name)
+        return any(".experts.lora_" in name for name in map_tensors(folder / ADAPTER_WEIGHTS))
+    except (OSError, ValueError, KeyError) as error:  # A worker may still hold it, or else says what is wrong.
+        raise DeclinedError(f"the version's files cannot be used: {error}") from error
 
 
-def stage_blank(folder: Path) -> None:
-    """An adapter with no effect. vLLM wants at least one pair of matrices, and pads them with zeros to any size."""
+def write_adapter(folder: Path, value: float) -> None:
+    """One weight in each factor, which vLLM pads with zeros. A hybrid model attends in only some of its layers."""
+    folder.mkdir(exist_ok=True)
     (folder / ADAPTER_CONFIG).write_text(json.dumps({"r": 1, "lora_alpha": 1, "target_modules": ["o_proj"]}), "utf-8")
-    module = "base_model.model.model.layers.0.self_attn.o_proj"
-    tensors = {f"{module}.lora_{side}.weight": np.zeros((1, 1), np.float32) for side in "AB"}
+    names = (key(f"model.layers.{layer}.self_attn.o_proj", side) for layer in range(8) for side in "AB")
+    tensors = {name: np.full((1, 1), value, np.float32) for name in names}
     (folder / ADAPTER_WEIGHTS).write_bytes(safetensors.numpy.save(tensors))
 
 
-def _values(dtype: str, data: bytes) -> np.ndarray:
-    if dtype == "BF16":  # the upper half of a float32
-        return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return np.frombuffer(data, {"F32": np.float32, "F16": np.float16}[dtype])
+def _largest(tensor: np.ndarray) -> float:
+    if tensor.dtype == np.uint16:  # bfloat16, the upper half of a float32
+        tensor = (tensor.astype(np.uint32) << 16).view(np.float32)
+    return float(np.abs(tensor).max())

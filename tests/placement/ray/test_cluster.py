@@ -132,6 +132,14 @@ class TestReservations:
         assert list(group["bundles"].values()) == [{"CPU": 1, "GPU": 1}] * expected
         assert_nothing_is_reserved(cluster)
 
+    async def test_auto_asks_for_a_gpu_that_only_the_autoscaler_has(self, cluster, tiny_model, tmp_path, monkeypatch):
+        state = cluster.ray._private.state.state
+        assert state.get_max_resources_from_cluster_config() is None
+        monkeypatch.setattr(cluster.ray, "cluster_resources", lambda: {"CPU": 2})
+        monkeypatch.setattr(state, "get_max_resources_from_cluster_config", lambda: {"CPU": 64, "GPU": 8})
+        async with joined(cluster, tiny_model, tmp_path, device="auto") as placement:
+            assert placement.cluster._bundle_resources() == {"CPU": 1, "GPU": 1}
+
     @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
     async def test_a_node_without_the_data_folder_is_named_at_start_up(
         self, cluster, tiny_model, tmp_path, monkeypatch

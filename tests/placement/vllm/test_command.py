@@ -1,17 +1,18 @@
 import pytest
 
+from engine.bench import shapes
 from engine.placement.settings import PlacementSettings
 from engine.placement.vllm.command import ReplicaLaunch, arguments, environment
+from engine.placement.vllm.slots import Slots
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from tests.placement.rig import placement_for
 
 
-def launch_for(first_device=0, **given):
+def launch_for(first_device=0, shape=shapes.QWEN3_8B, **given):
     settings, worker = PlacementSettings(vllm_executable="sh", **given), WorkerSettings(**given)
-    return ReplicaLaunch(
-        settings=settings, worker=worker, secret="s", host="127.0.0.1", first_device=first_device, blank_adapter="blank"
-    )
+    place = {"host": "127.0.0.1", "first_device": first_device, "blank_adapter": "blank"}
+    return ReplicaLaunch(settings=settings, worker=worker, secret="s", slots=Slots.of(settings, worker, shape), **place)
 
 
 @pytest.mark.anyio
@@ -24,6 +25,28 @@ async def test_a_missing_vllm_is_one_line_with_the_install_command(tmp_path):
 @pytest.mark.parametrize(("ours", "vllms"), [(1, 8), (8, 8), (9, 16), (257, 320), (512, 512)])
 def test_the_rank_limit_is_rounded_up_to_one_that_vllm_takes(ours, vllms):
     assert f"--max-lora-rank={vllms}" in arguments(launch_for(max_lora_rank=ours), 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "given", "slots", "rank"),
+    [
+        (shapes.QWEN3_8B, {}, 8, 128),
+        (shapes.QWEN3_30B_A3B, {}, 2, 32),  # 6.6 GB, where 8 of rank 128 would take 106
+        (shapes.QWEN3_30B_A3B, {"max_lora_rank": 8}, 8, 8),
+        (shapes.QWEN3_30B_A3B, {"tensor_parallel_size": 8}, 8, 64),
+        (shapes.GPT_OSS_20B, {"max_lora_rank": 16}, 8, 32),  # gate and up together have twice the rank
+        (shapes.QWEN3_6_35B_A3B, {}, 1, 32),
+    ],
+)
+def test_slots_for_experts_are_cut_to_fit_a_device(shape, given, slots, rank):
+    found = arguments(launch_for(shape=shape, **given), 1)
+    assert {f"--max-loras={slots}", f"--max-lora-rank={rank}"} <= set(found)
+    assert "--enable-mixed-moe-lora-format" not in found
+
+
+def test_vllm_converts_stacked_experts_for_a_family_that_does_not_take_them():
+    shape = shapes.GPT_OSS_20B | {"model_type": "mixtral"}
+    assert "--enable-mixed-moe-lora-format" in arguments(launch_for(shape=shape), 1)
 
 
 def test_the_users_arguments_come_last_so_that_they_win():
