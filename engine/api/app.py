@@ -9,6 +9,7 @@ from engine.api.openai import routes as openai
 from engine.api.services import Services
 from engine.api.shortcut import Endpoint, ShortcutApp
 from engine.api.tinker import (
+    billing,
     checkpoints,
     downloads,
     futures,
@@ -38,7 +39,7 @@ def create_app(services: Services, keys: Keys) -> FastAPI:
     handle_errors(app)
     # Routes are tried in order, so the busiest come first.
     busy = (futures, sampling, training, sessions, handshake)
-    for routes in (*busy, runs, checkpoints, downloads, uploads, search, unsupported):
+    for routes in (*busy, runs, checkpoints, downloads, uploads, search, billing, unsupported):
         app.include_router(routes.router, prefix=TINKER_PREFIX)
     app.include_router(openai.router, prefix=OPENAI_PREFIX)
     app.include_router(admin.router)

@@ -16,6 +16,7 @@ from engine.store import Store
 class Services:
     settings: ApiSettings
     max_lora_rank: int
+    session_timeout_s: float
     model: ModelInfo
     store: Store
     scheduler: Scheduler

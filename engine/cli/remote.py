@@ -40,6 +40,11 @@ def ask(arguments: argparse.Namespace, method: str, route: str, **content: Any) 
     return body
 
 
+def given(**values: Any) -> dict[str, Any]:
+    """Those that are set. The server has the defaults."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def describe(runtime: dict[str, Any]) -> str:
     workers = ", ".join(map(str, runtime["worker_pids"])) or "none"
     return f"{runtime['state']}, epoch {runtime['epoch']}, tenants: {runtime['tenants']}, workers: {workers}"

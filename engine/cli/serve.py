@@ -40,6 +40,7 @@ async def _serve(config: Config, keys: Keys, listener: socket.socket) -> None:
         services = Services(
             settings=config,
             max_lora_rank=config.max_lora_rank,
+            session_timeout_s=config.session_timeout,
             model=service.model,
             store=service.store,
             scheduler=service.scheduler,

@@ -7,14 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from engine.records.errors import Failure, NotFoundError, OverloadedError, ServerError, WarmloopError
-from engine.records.requests import Outcome
-from engine.records.sampling import Samples
+from engine.records.requests import CheckpointSaved, Outcome
+from engine.records.sampling import Sample, Samples
 from engine.scheduling.allowances import Allowances
+from engine.scheduling.disk_quota import DiskQuota, result_bytes
 from engine.scheduling.job import Job, Waiting
+from engine.scheduling.metering import Meter
 from engine.scheduling.presence import Presence
 from engine.scheduling.settings import SchedulingSettings
 from engine.store import Store
 from engine.store.journal import Entry
+from engine.store.sessions import STOPPED
 
 _LOST = Failure("server", "the request ran, but the disk was full and its result could not be kept")
 
@@ -25,6 +28,7 @@ class Future:
     note: bytes | None
     job: Job | None = None
     outcome: Outcome | None = None
+    set_aside_bytes: int = 0  # of its owner's quota, until its outcome is stored
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -35,11 +39,21 @@ class Future:
 
 
 class Futures:
-    def __init__(self, settings: SchedulingSettings, store: Store, presence: Presence, allowances: Allowances) -> None:
+    def __init__(
+        self,
+        settings: SchedulingSettings,
+        store: Store,
+        presence: Presence,
+        allowances: Allowances,
+        disk_quota: DiskQuota,
+        meter: Meter,
+    ) -> None:
         self._settings = settings
         self._store = store
         self._presence = presence
         self._allowances = allowances
+        self._disk_quota = disk_quota
+        self._meter = meter
         self._pending: dict[str, Future] = {}
         self._unwritten: dict[str, Future] = {}  # ended samples, which the next poll stores in one transaction
         self._just_written: dict[str, Future] = {}  # until `tidy`, so that their polls need not read them back
@@ -64,6 +78,9 @@ class Futures:
         future = self._pending[job.entry.request_id] = Future(job.entry.session_id, job.entry.note, job)
         self._count_by_owner[job.lane.owner] += 1
         self._bytes_by_owner[job.lane.owner] += job.entry.size_bytes
+        if job.entry.position and isinstance(job.request, Sample):
+            future.set_aside_bytes = result_bytes(job.request)
+            self._disk_quota.set_aside[job.lane.owner] += future.set_aside_bytes
         return future
 
     def find(self, request_id: str) -> Future | None:
@@ -88,10 +105,7 @@ class Futures:
         future = self.find(request_id)
         client = self._presence.clients.get(future.session_id) if future else None
         if future is None or client is None or user not in (None, client.owner):
-            raise NotFoundError(
-                f"there is no request {request_id!r}: it never arrived, its result was fetched long ago, "
-                "or its session has finished"
-            )
+            raise NotFoundError(self._why_unknown(request_id, user))
         client.hear()
         if future.outcome is None:
             with client.polling(), suppress(TimeoutError):
@@ -118,6 +132,8 @@ class Futures:
         if write_rows is not None:
             try:
                 with self._store.database.transaction():
+                    if isinstance(outcome, CheckpointSaved):  # again, as the saves queued before it count now
+                        self._disk_quota.check_keeping(job.lane.owner)
                     write_rows()
                     self._write(job.entry, outcome, replayable)
             except WarmloopError as error:
@@ -128,6 +144,9 @@ class Futures:
                 self._unwritten[job.entry.request_id] = future
             else:
                 self.record(job.entry, outcome, replayable)
+        if job.entry.request_id not in self._unwritten:
+            self._give_back(future)
+        self._meter.count(job, outcome)
         self._count_by_owner[job.lane.owner] -= 1
         self._bytes_by_owner[job.lane.owner] -= job.entry.size_bytes
         job.pending, job.request = False, None
@@ -149,6 +168,8 @@ class Futures:
             for future in self._unwritten.values()
             if future.job and future.outcome and future.session_id in self._presence.clients
         ]
+        for future in self._unwritten.values():
+            self._give_back(future)
         self._just_written |= self._unwritten
         self._unwritten.clear()
         if not ended:
@@ -176,6 +197,20 @@ class Futures:
         for entry, outcome, replayable in unstored.values():
             if entry.session_id in self._presence.clients:
                 self.record(entry, outcome, replayable)
+
+    def _give_back(self, future: Future) -> None:
+        assert future.job
+        self._disk_quota.set_aside[future.job.lane.owner] -= future.set_aside_bytes
+
+    def _why_unknown(self, request_id: str, user: str | None) -> str:
+        with suppress(NotFoundError):
+            session = self._store.sessions.get(request_id.partition(":")[0])
+            if session.finish_reason == STOPPED and user in (None, session.owner):
+                return session.ending
+        return (
+            f"there is no request {request_id!r}: it never arrived, its result was fetched long ago, "
+            "or its session has finished"
+        )
 
     def _write(self, entry: Entry, outcome: Outcome, replayable: bool) -> None:
         with self._store.database.transaction():

@@ -13,8 +13,10 @@ from engine.placement.interface import Link
 from engine.records.errors import Failure, WarmloopError
 from engine.scheduling.admission import Admission, FairQueue
 from engine.scheduling.allowances import Allowances
+from engine.scheduling.disk_quota import DiskQuota
 from engine.scheduling.futures import Future, Futures
 from engine.scheduling.job import Attempt, Job, Waiting
+from engine.scheduling.metering import Meter
 from engine.scheduling.metrics import QueueMetrics
 from engine.scheduling.presence import Presence
 from engine.scheduling.task_pool import TaskPool
@@ -36,6 +38,8 @@ class LaneContext:
     store: Store
     allowances: Allowances
     presence: Presence
+    disk_quota: DiskQuota
+    meter: Meter
     futures: Futures
     admission: Admission
     metrics: QueueMetrics

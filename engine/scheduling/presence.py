@@ -67,8 +67,7 @@ class Presence:
         """Every request counts as a heartbeat. Raises `UserError` unless the session is open."""
         client = self.clients.get(session_id)
         if client is None:
-            reason = self._store.sessions.get(session_id).finish_reason
-            raise UserError(f"session {session_id} has finished ({reason}): make a new ServiceClient")
+            raise UserError(f"{self._store.sessions.get(session_id).ending}: make a new ServiceClient")
         client.hear()
         return client
 

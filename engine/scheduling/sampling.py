@@ -10,12 +10,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from engine.records.errors import Failure, ServerError, UserError, WarmloopError
+from engine.records.errors import Failure, OverloadedError, ServerError, UserError, WarmloopError
 from engine.records.launch import ModelInfo
 from engine.records.sampling import Progress, Sample, Samples
 from engine.records.weights import Version
 from engine.scheduling.commands import version_of
 from engine.scheduling.compatibility import check_served
+from engine.scheduling.disk_quota import result_bytes
 from engine.scheduling.futures import Future
 from engine.scheduling.job import Job
 from engine.scheduling.lane import LaneContext
@@ -51,6 +52,7 @@ class Sampling:
         self._tenants = tenants
         self._store = context.store
         self._futures = context.futures
+        self._disk_quota = context.disk_quota
         self._arrivals: list[_Arrival] = []
 
     async def create(self, session_id: str, sampler_seq: int, checkpoint: Checkpoint | None) -> str:
@@ -120,6 +122,7 @@ class Sampling:
         known = self._futures.known([arrival.entry.request_id for arrival in arrivals])
         sources: dict[str, tuple[Sampler, str | None]] = {}
         count_by_owner: Counter[str] = Counter()
+        bytes_by_owner: Counter[str] = Counter()
         new = []
         for arrival in arrivals:
             entry, sampler_id = arrival.entry, arrival.sampler.id
@@ -131,19 +134,26 @@ class Sampling:
             except WarmloopError as error:
                 arrival.refusal = error
                 continue
-            known.add(entry.request_id)
             try:
+                needed_bytes = result_bytes(arrival.sample)
+                self._disk_quota.check_request(owner, needed_bytes, bytes_by_owner[owner])
                 if sampler_id not in sources:
                     sampler = self._store.samplers.get(sampler_id)  # its checkpoint may have gone since it arrived
                     sources[sampler_id] = sampler, self._version(sampler)
+            except OverloadedError as error:
+                arrival.refusal = error
+                continue
             except (UserError, ServerError) as error:
                 self._futures.record(entry, Failure.of(error))
+                known.add(entry.request_id)
                 continue
+            known.add(entry.request_id)
             arrival.sampler, version = sources[sampler_id]
             arrival.entry = replace(
                 entry, run_id=arrival.sampler.run_id, folder=arrival.sampler.folder, version=version
             )
             count_by_owner[owner] += 1
+            bytes_by_owner[owner] += needed_bytes
             new.append(arrival)
         return new
 
@@ -215,7 +225,7 @@ class Sampling:
         if sampler.version is None or sampler.run_id is None:
             return None
         if self._tenants.find(sampler.run_id) is None:
-            raise UserError(f"run {sampler.run_id} is closed, and its unnamed weights went with it")
+            raise UserError(f"{self._store.runs.get(sampler.run_id).ending}, and its unnamed weights went with it")
         return self._store.runs.get(sampler.run_id).inflight_version if sampler.inflight else sampler.version
 
 

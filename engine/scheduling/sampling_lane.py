@@ -47,12 +47,12 @@ class SamplingLane(Lane):
             attempt.call.cancel()
             self._resend(job)
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: Job, error: WarmloopError | None = None) -> None:
         if attempt := self.in_flight.get(job):
             attempt.call.cancel()
             self._end_attempt(job)
         if job.pending:
-            self.fail(job, UserError(CANCELLED))
+            self.fail(job, error or UserError(CANCELLED))
             self._refill()
 
     def head(self) -> Job | None:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 import structlog
@@ -13,8 +13,11 @@ from engine.records.errors import ServerError, UserError
 from engine.records.launch import ModelInfo
 from engine.scheduling.admission import Admission
 from engine.scheduling.allowances import AllowanceOf, Allowances, default_allowance
+from engine.scheduling.disk_quota import DiskQuota
 from engine.scheduling.futures import Futures
+from engine.scheduling.housekeeping import ROUND_S, keep_house
 from engine.scheduling.lane import LaneContext, Route
+from engine.scheduling.metering import Meter
 from engine.scheduling.metrics import QueueMetrics
 from engine.scheduling.presence import Presence
 from engine.scheduling.recovery import recover
@@ -24,9 +27,9 @@ from engine.scheduling.status import TenantStatus, tenant_statuses
 from engine.scheduling.task_pool import TaskPool
 from engine.scheduling.tenants import Tenants
 from engine.scheduling.training import Training
-from engine.store import Session, Store
+from engine.store import Run, Session, Store
+from engine.store.sessions import STOPPED
 
-_HOUSEKEEPING_S = 1
 _PRUNING_S = 3600  # it reads whole tables
 
 log = structlog.get_logger()
@@ -44,12 +47,16 @@ class Scheduler:
         self._admission = Admission(settings.admission_tokens)
         self.allowances = Allowances(settings, allowance_of)
         self.presence = Presence(store)
-        self.futures = Futures(settings, store, self.presence, self.allowances)
+        self.disk_quota = DiskQuota(store, self.presence, self.allowances)
+        meter = Meter(store.usage, model.name)
+        self.futures = Futures(settings, store, self.presence, self.allowances, self.disk_quota, meter)
         self.metrics = QueueMetrics(lambda: len(self.futures), lambda: store.database.busy_s)
         context = LaneContext(
             store,
             self.allowances,
             self.presence,
+            self.disk_quota,
+            meter,
             self.futures,
             self._admission,
             self.metrics,
@@ -70,13 +77,15 @@ class Scheduler:
             scheduler = cls(settings, store, model, allowance_of, tasks)
             try:
                 recover(store, model, scheduler.presence, scheduler.futures, scheduler.tenants, scheduler.sampling)
-                tasks.start_soon(scheduler._housekeeping)
+                tasks.start_soon(keep_house, store, scheduler.futures, scheduler.presence)
                 tasks.start_soon(scheduler._take_snapshots)
                 yield scheduler
             finally:
                 tasks.cancel_scope.cancel()
                 scheduler.tenants.shut()
                 scheduler.futures.write_samples()
+                with suppress(ServerError):
+                    store.usage.write()
 
     async def open_session(
         self,
@@ -97,17 +106,36 @@ class Scheduler:
         client = self.presence.clients.get(session_id)
         if client is None:
             return []
-        with self._store.database.transaction():
+
+        def finish() -> None:
             self._store.sessions.finish(session_id, reason, detail)
             self._store.sessions.mark_heard(session_id, client.heard_at)
+
+        self._store.database.freeing(finish)
+        stop_reason = detail if reason == STOPPED else None
+        ending = f"session {session_id} has finished ({stop_reason or reason})"
         del self.presence.clients[session_id]
         tenant_ids = sorted(client.tenants)
         for tenant_id in tenant_ids:
             if tenant := self.tenants.find(tenant_id):
-                self.tenants.close(tenant, UserError(f"session {session_id} has finished"))
-        self._store.clear_session(session_id)
+                self.tenants.close(tenant, UserError(ending))
+        self._store.clear_session(session_id, stop_reason)
         await self._store.database.durable()
         return tenant_ids
+
+    async def stop_run(self, run: Run, reason: str) -> list[str]:
+        """Close one run, and end the samples of its unnamed versions. Returns the tenants to delete."""
+        if run.closed:
+            return []
+        error, tenant = UserError(f"run {run.id} is closed ({reason})"), self.tenants.find(run.id)
+        for lane in [other.sampling for other in self.tenants if other is not tenant]:
+            for job in [job for job in lane.pending if job.entry.run_id == run.id and job.entry.version]:
+                lane.cancel(job, error)
+        if tenant:
+            self.tenants.close(tenant, error)
+        self._store.close_run(run, reason)
+        await self._store.database.durable()
+        return [run.id] if tenant else []
 
     async def finish_abandoned(self, timeout_s: float, retention_s: float) -> list[str]:
         """Finish the sessions that have been silent for both times together. Returns the tenants to delete."""
@@ -125,24 +153,12 @@ class Scheduler:
     def status(self) -> list[TenantStatus]:
         return tenant_statuses(self.tenants, self._admission)
 
-    async def _housekeeping(self) -> None:
-        while True:
-            await anyio.sleep(_HOUSEKEEPING_S)
-            try:
-                self.futures.tidy()
-                self.presence.store_heartbeats()
-                self._store.checkpoints.delete_expired()
-                await self._store.uploads.delete_expired()
-                await self._store.folders.collect()
-            except ServerError as error:
-                log.warning("housekeeping failed", reason=str(error))
-            await self._store.database.tidy()
-
     async def _take_snapshots(self) -> None:
         """One at a time, so that they never crowd the disk or the worker."""
         interval_s = self._settings.snapshot_interval
         while True:
-            await anyio.sleep(min(interval_s, _HOUSEKEEPING_S))
+            await anyio.sleep(min(interval_s, ROUND_S))
+            waiting, self.disk_quota.waiting_owners = self.disk_quota.waiting_owners, set()
             for tenant in self.tenants:
                 if tenant.snapshotter:
-                    await tenant.snapshotter.take_if_due(interval_s)
+                    await tenant.snapshotter.take_if_due(0 if tenant.client.owner in waiting else interval_s)

@@ -22,6 +22,4 @@ class SchedulingSettings(BaseModel):
     )
     max_queued_requests: int = Field(default=100_000, ge=1, description="Pending requests per user, before 429.")
     max_queued_gb: float = Field(default=2, gt=0, description="Size of one user's pending requests, before 429.")
-    max_disk_gb: float = Field(
-        default=1000, gt=0, description="Of one user's checkpoints and snapshots, before saves and creates are refused."
-    )
+    max_disk_gb: float = Field(default=1000, gt=0, description="Of all that one user stores, results included.")

@@ -30,6 +30,7 @@ class Training:
         self._tenants = tenants
         self._store = context.store
         self._futures = context.futures
+        self._disk_quota = context.disk_quota
         self._allowances = context.allowances
 
     async def create(
@@ -60,7 +61,7 @@ class Training:
             try:
                 with self._store.database.transaction():
                     self._check_permitted(run)
-                    self._check_disk(run.owner)
+                    self._disk_quota.check_keeping(run.owner)
                     self._store.runs.add(run)
                     entry = self._store.journal.append(self._describe(entry, run, request), request)
             except (UserError, ServerError) as error:
@@ -80,8 +81,9 @@ class Training:
         """
         tenant = self._tenants.find(run_id)
         if tenant is None or tenant.training is None:
-            check_served(self._store.runs.get(run_id).base_model, self._model, f"run {run_id}")
-            raise UserError(f"run {run_id} is closed: make a new training client from one of its checkpoints")
+            run = self._store.runs.get(run_id)
+            check_served(run.base_model, self._model, f"run {run_id}")
+            raise UserError(f"{run.ending}: make a new training client from one of its checkpoints")
         if seq <= FIRST_SEQ:
             raise UserError(f"seq_id is {seq}, but a run's requests are numbered from 1")
         tenant.client.hear()
@@ -94,6 +96,10 @@ class Training:
             self._futures.record(entry, Failure("user", late))
         else:
             self._futures.check_room(lane.owner)
+            try:
+                self._disk_quota.check_request(lane.owner)
+            except UserError as error:
+                request = Failure.of(error)
             lane.last_seq = seq
             try:
                 if isinstance(request, Failure):
@@ -137,7 +143,7 @@ class Training:
                 return replace(entry, folder=checkpoint.folder)
             case SaveCheckpoint():
                 self._store.checkpoints.check_name(run.id, request)
-                self._check_disk(run.owner)
+                self._disk_quota.check_keeping(run.owner)
         return entry
 
     def _check_permitted(self, run: Run) -> None:
@@ -145,13 +151,4 @@ class Training:
             raise UserError(
                 f"full fine-tuning (rank 0) keeps everyone else out, and the keys file withholds it from {run.owner}: "
                 "use a LoRA rank, or ask an admin to set full_fine_tuning = true"
-            )
-
-    def _check_disk(self, owner: str) -> None:
-        used_gb = self._store.folders.used_bytes(owner) / 1e9
-        limit_gb, origin = self._allowances.quota(owner, "max_disk_gb")
-        if used_gb >= limit_gb:
-            raise UserError(
-                f"your checkpoints and runs take {used_gb:.3g} GB, and the limit is {limit_gb:g} "
-                f"({origin}): delete checkpoints, or close sessions that you no longer need"
             )

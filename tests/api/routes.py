@@ -83,7 +83,7 @@ class Things:
     def send(self, call, user="ada", **options):
         """As `user`, or with no key for None."""
         names = {"session_id": self.session, "run_id": self.run, "sampler_id": self.sampler}
-        names |= {"kind": "sampler_weights", "name": "saved", "report": "usage/events", "file": "x", "model": self.path}
+        names |= {"kind": "sampler_weights", "name": "saved", "file": "x", "model": self.path}
         url = call.path.replace(":path", "").format(**names)
         options |= {"content": call.body} if isinstance(call.body, bytes) else {"json": call.body}
         headers = {"X-API-Key": KEYS.get(user, user or "")} | options.pop("headers", {})
@@ -147,6 +147,7 @@ class Things:
             *(Call("POST", f"{API}/{name}/search", search) for name in ("sessions", "checkpoints")),
             Call("POST", f"{API}/create_session", {"sdk_version": "test", "tags": ["a"], "user_metadata": {"a": 1}}),
             Call("POST", f"{API}/cancel_future", {"request_id": self.request}),
+            *(Call("GET", f"{API}/{name}") for name in ("runs", "usage", "billing/usage/checkpoints/current")),
             Call("GET", f"{OAI}/models"),
             Call("GET", "/metrics"),
         ]

@@ -11,13 +11,15 @@ SIGNED = {("GET", API + "/downloads/{file}"), ("PUT", API + "/uploads/{file}")}
 KEYLESS = {("GET", "/"), ("GET", f"{API}/healthz"), ("GET", f"{API}/readyz")} | SIGNED
 UPLOADS = {("POST", f"{API}/external_weights_upload_{step}") for step in ("start", "finish")}  # in tests/adapters
 FOR_ADMINS = {("POST", f"{API}/runtime/prewarm"), ("POST", f"{API}/runtime/unload")}
+FOR_ADMINS |= {("GET", f"{API}/prune"), ("POST", f"{API}/prune")}
+OPERATING = {("POST", f"{API}/stop"), ("GET", f"{API}/billing/usage/events")}  # in admin/test_operating.py
 UNSUPPORTED = {(method, API + route.path) for route in unsupported.router.routes for method in route.methods}
 
 
 def test_every_route_is_in_one_of_the_lists_that_these_tests_walk():
     things = Things(None, "session")
     listed = {call[:2] for call in things.calls_on_things() + things.calls_of_anyone()}
-    assert route_table() == listed | KEYLESS | UPLOADS | FOR_ADMINS | UNSUPPORTED
+    assert route_table() == listed | KEYLESS | UPLOADS | FOR_ADMINS | OPERATING | UNSUPPORTED
 
 
 @pytest.mark.slow

@@ -72,8 +72,9 @@ async def test_a_user_past_the_queue_limit_is_told_to_retry_and_others_are_not(t
 
 async def test_the_disk_quota_refuses_saves_and_creates_until_something_is_deleted(tmp_path):
     async with Rig(tmp_path) as rig:
-        await rig.restart(max_disk_gb=1e-9)
+        await rig.restart(max_disk_gb=1e-4)
         run, other = await rig.new_run("ada"), await rig.new_run("bob")
+        rig.worker.slots[run] = [0] * 40_000  # so that one checkpoint fills the quota
         path = (await rig.do(run, SaveCheckpoint("weights", "a"))).path
         assert "--max-disk-gb" in (await rig.do(run, SaveCheckpoint("weights", "b"))).message
         assert "--max-disk-gb" in (await rig.new_run("ada")).message

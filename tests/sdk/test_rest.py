@@ -142,8 +142,6 @@ def test_what_belongs_to_the_hosted_service_says_so(rest, server):
     for future in (
         rest.export_session_trace("any"),
         admin.get_audit_log(),
-        admin.get_billing_usage(datetime(2026, 1, 1, tzinfo=UTC), datetime(2026, 1, 2, tzinfo=UTC)),
-        admin.get_current_checkpoint_storage_usage(),
     ):
         with pytest.raises(tinker.NotFoundError, match="is not supported"):
             future.result()

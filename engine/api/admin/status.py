@@ -39,6 +39,8 @@ async def status(request: Request, viewer: Viewer) -> Response:
     report = describe_runtime(lifecycle) | {
         "time": time.time(),
         "model": services.model.name,
+        "admin": viewer.admin,
+        "keys_problem": request.app.state.keys.problem if viewer.admin else None,
         "edges": [
             {"source": source.name, "dest": dest.name, "rows": [row.id for row in rows]}
             for (source, dest), rows in edges().items()

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends, HTTPException, Request
 
 from engine.api.keys import LOCAL_USER, User, authenticate
 from engine.api.services import services_of
@@ -14,3 +14,10 @@ async def authenticate_viewer(request: Request) -> User:
 
 
 Viewer = Annotated[User, Depends(authenticate_viewer)]
+
+
+def visible_owner(viewer: User, wanted: str | None = None) -> str | None:
+    """Whose things to show: None for everyone's."""
+    if not viewer.admin and wanted not in (None, viewer.name):
+        raise HTTPException(403, f"only admins see other users, and {viewer.name} is not one")
+    return wanted if viewer.admin else viewer.name

@@ -96,5 +96,8 @@ async def copy(request: Request, access: Accessor, x_idempotency_key: Annotated[
         save = SaveCheckpoint(
             source.kind, source.name, body.ttl_seconds, user_metadata=source.user_metadata, recipients=source.recipients
         )
+        access.services.scheduler.disk_quota.check_keeping(
+            access.owner, 1 if source.owner == access.owner else source.size_bytes
+        )
         await store.checkpoints.adopt(run, [save], store.folders.get(source.folder))
     return json_reply({"tinker_path": checkpoint_path(run_id, source.kind, source.name)})

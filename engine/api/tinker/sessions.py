@@ -10,6 +10,8 @@ from engine.api.bodies import Body, json_reply, read_json
 from engine.api.tinker.fields import Label, Metadata, Paging, Scope
 from statemachine import Delete
 
+_FREE_SESSION_BYTES = 8192  # older SDKs open a session even to delete, so a full quota refuses only a large one
+
 router = APIRouter()
 
 
@@ -44,7 +46,7 @@ class _SetProject(Body):
 async def heartbeat(request: Request, access: Accessor) -> Response:
     session = access.session((await read_json(request, _Heartbeat)).session_id)
     if session.finish_reason is not None:
-        raise HTTPException(410, f"session {session.id} has finished")  # which stops the SDK's heartbeats
+        raise HTTPException(410, session.ending)  # which stops the SDK's heartbeats
     access.services.scheduler.presence.hear(session.id)
     return json_reply({})
 
@@ -52,6 +54,8 @@ async def heartbeat(request: Request, access: Accessor) -> Response:
 @router.post("/create_session")
 async def create_session(request: Request, access: Accessor) -> Response:
     body = await read_json(request, _CreateSession)
+    if len(body.model_dump_json()) > _FREE_SESSION_BYTES:
+        access.services.scheduler.disk_quota.check_keeping(access.owner)
     session = await access.services.scheduler.open_session(
         access.owner,
         tags=body.tags,

@@ -7,15 +7,15 @@ from fastapi import APIRouter, Depends
 from engine.api.keys import authenticate
 from engine.records.errors import NotFoundError
 
-_BILLING = "billing is not supported: this server charges nothing; /metrics counts tokens"
-
 _REFUSALS = {
-    ("POST", "/unload_model"): "unloading one run is not supported: finish its session, or let that time out",
-    ("GET", "/billing/{report:path}"): _BILLING,
+    ("POST", "/unload_model"): "unloading one run is not supported: finish its session, or use `warmloop stop`",
     ("GET", "/audit"): "the audit log is not supported: it belongs to the hosted service's organizations",
     ("GET", "/sessions/{session_id}/trace_export"): "trace export is not supported: see the status page and /metrics",
     ("GET", "/auth/apikey/me"): "logging in is not supported: set TINKER_API_KEY",
-    ("DELETE", "/auth/apikey/me"): "revoking a key by request is not supported: remove it from the server's keys file",
+    (
+        "DELETE",
+        "/auth/apikey/me",
+    ): "revoking a key by request is not supported: an operator runs `warmloop keys revoke`",
 }
 
 router = APIRouter(dependencies=[Depends(authenticate)])

@@ -55,7 +55,7 @@ async def start(request: Request, access: Accessor) -> Response:
     if spec and not spec.rank:
         raise UserError("rank is 0, but only LoRA adapters can be uploaded: serve a whole model as --base-model")
     check_at_most(spec.rank if spec else 0, services.max_lora_rank, "rank", "--max-lora-rank")
-    _check_quota(services, access.owner, 1)
+    services.scheduler.disk_quota.check_keeping(access.owner)
     lifetime_s = services.settings.download_link_lifetime
     upload = await services.store.uploads.start(
         access.owner, services.model.name, spec, body.destination_project_id, time.time() + lifetime_s
@@ -84,7 +84,7 @@ async def put_file(
     if file == ADAPTER_CONFIG:
         check_at_most(content_length, MAX_CONFIG_BYTES, f"the size of {file}", "it is a small JSON file")
     path = uploads.folder(upload) / file
-    _check_quota(services, upload.owner, content_length - _size(path))
+    services.scheduler.disk_quota.check_keeping(upload.owner, content_length - _size(path))
     uploads.keep_until(upload, time.time() + services.settings.download_link_lifetime)
     with _reserved(services, upload, content_length) as partial:
         async with await anyio.open_file(partial, "wb") as written:
@@ -119,7 +119,7 @@ async def _import(services: Services, upload: Upload) -> str:
     job = ImportJob(str(folder), model.source, model.revision, services.max_lora_rank, upload.spec)
     try:
         imported = await run_import(job, destination)
-        _check_quota(services, upload.owner, imported.stored.size_bytes - upload.size_bytes)
+        services.scheduler.disk_quota.check_keeping(upload.owner, imported.stored.size_bytes - upload.size_bytes)
         run = Run(
             id=f"{uuid.UUID(upload.id)}:import",
             session_id=None,
@@ -156,16 +156,6 @@ def _reserved(services: Services, upload: Upload, size_bytes: int) -> Iterator[P
     finally:
         partial.unlink(missing_ok=True)
         uploads.count(upload, -size_bytes)
-
-
-def _check_quota(services: Services, owner: str, more_bytes: int) -> None:
-    used_bytes = services.store.folders.used_bytes(owner)
-    limit_gb, origin = services.scheduler.allowances.quota(owner, "max_disk_gb")
-    if used_bytes + more_bytes > limit_gb * 1e9:
-        raise UserError(
-            f"you store {used_bytes / 1e9:.3g} GB, this upload needs {more_bytes / 1e9:.3g} more, and the limit is "
-            f"{limit_gb:g} ({origin}): delete checkpoints, or close sessions that you no longer need"
-        )
 
 
 def _unfinished(upload: Upload) -> Upload:

@@ -156,7 +156,23 @@ def test_the_page_asks_for_a_key_shows_text_as_text_and_updates_itself(keyed, br
     wait_until(lambda: "asked for by root" in text("#transitions"))
     assert all("401" in entry["message"] for entry in browser.get_log("browser"))
     fetched = browser.execute_script("return performance.getEntriesByType('resource').map(entry => entry.name)")
-    assert set(fetched) == {f"{keyed.url}/api/v1/status"}
+    assert set(fetched) == {f"{keyed.url}/api/v1/{route}" for route in ("status", "runs", "usage?days=7")}
+
+    assert text("#runs .run td:nth-child(2)") == text("#usage td:nth-child(2)") == text("#stored td") == MARKUP
+    with keyed.client("tml-bob") as client:
+        trainer = client.create_lora_training_client(base_model=keyed.model, rank=1).result()
+        trainer.save_state("kept").result()
+        browser.refresh()
+        wait_until(lambda: browser.find_elements(By.ID, f"stop-{trainer.model_id}"))[0].click()
+        browser.switch_to.alert.accept()
+        wait_until(lambda: text("#runs .run td:nth-child(5)") == "stopped")
+    browser.execute_script("byId('older-than').value = 0; byId('checkpoints').value = 'all'")
+    browser.find_element(By.CSS_SELECTOR, "#prune button").click()
+    wait_until(lambda: text("#plan td:nth-child(2)") == "bob")
+    assert list(keyed.data_dir.glob("weights/*"))
+    browser.find_element(By.ID, "remove").click()
+    wait_until(lambda: text("#prune-note").startswith("Removed"))
+    assert not list(keyed.data_dir.glob("weights/*"))
 
 
 def test_prewarm_and_unload_from_a_terminal(keyed, capsys):

@@ -13,15 +13,17 @@ router = APIRouter()
 
 @router.get("/", include_in_schema=False)
 async def status_page() -> HTMLResponse:
-    html, style, script = (
-        files(__package__).joinpath(f"status.{end}").read_text("utf-8") for end in ("html", "css", "js")
-    )
+    html, style, script = _read("status.html"), _read("status.css"), _read("status.js") + _read("operate.js")
     policy = (
         f"default-src 'none'; style-src {_allow(style)}; script-src {_allow(script)}; "
         "connect-src 'self'; img-src data:; frame-ancestors 'none'"
     )
     page = Template(html).substitute(style=style, script=script)
     return HTMLResponse(page, headers={"Content-Security-Policy": policy})
+
+
+def _read(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")
 
 
 def _allow(source: str) -> str:

@@ -133,12 +133,14 @@ async function refresh() {
     const refused = reply.status === 401;
     if (!refused && !reply.ok) throw new Error(reply.statusText);
     byId("sign-in").hidden = !refused;
-    main.hidden = refused;
+    if (main.hidden !== refused) main.hidden = refused;
     main.classList.remove("stale");
     byId("problem").textContent = refused && key ? "This key is not known." : "";
     if (refused) return;
     const status = await reply.json();
     byId("model").textContent = status.model;
+    byId("problem").textContent = status.keys_problem ?? "";
+    byId("pruning").hidden = !status.admin;
     for (const show of [showDiagram, showThroughput, showRuntime, showTenants, showTransitions]) show(status);
   } catch (error) {
     main.classList.add("stale");

@@ -1,0 +1,127 @@
+"""Listing sessions and runs, and stopping them. An admin reaches everyone's, and any other user their own.
+
+Of what a user wrote, only a session's display name is shown: no metadata, checkpoint name, request or result.
+"""
+
+import math
+import re
+from collections import defaultdict
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request
+from pydantic import BaseModel, Field
+
+from engine.api.admin.viewer import Viewer, visible_owner
+from engine.api.bodies import Body, brief, read_json
+from engine.api.keys import Caller, User
+from engine.api.services import Services, services_of
+from engine.records.errors import NotFoundError, UserError
+from engine.store import Run, Session, Store
+from engine.store.sessions import STOPPED
+from engine.store.usage import HOUR_S, Work
+from statemachine import Delete
+
+_ALL_TIME_S = 1 << 40
+_SHORTEST_ID = 4
+_ID = re.compile(r"([^:.…]*)(?:…|\.\.\.)?(:.*)?", re.DOTALL)  # as listings shorten it: 1a2b3c4d…:train:0
+
+router = APIRouter(prefix="/api/v1")
+
+
+class _Listing(BaseModel, extra="forbid"):
+    user: str | None = None
+    finished: bool = False
+    limit: int = Field(default=100, ge=1, le=10_000)
+
+
+class _Stop(Body):
+    id: str
+
+
+@router.get("/runs")
+async def list_sessions(query: Annotated[_Listing, Query()], request: Request, viewer: Viewer) -> dict[str, Any]:
+    """The sessions that were heard from last."""
+    services, owner = services_of(request), visible_owner(viewer, query.user)
+    store, clients = services.store, services.scheduler.presence.clients
+    await store.refresh_usage()
+    found = store.sessions.page(owner=owner).items if query.finished else store.sessions.unfinished()
+    sessions = [session for session in found if owner in (None, session.owner)]
+    listed = sorted(sessions, key=lambda session: -(clients.get(session.id) or session).heard_at)[: query.limit]
+
+    since = min((session.created_at for session in listed), default=math.inf) - HOUR_S
+    work_by_id: defaultdict[tuple[str, str], list[Work]] = defaultdict(list)
+    for work in store.usage.work(since, math.inf, owner, _ALL_TIME_S, "session_id", "run_id"):
+        work_by_id[work.owner, work.session_id].append(work)
+        work_by_id[work.owner, work.run_id].append(work)
+    return {"sessions": [_session(session, work_by_id, services) for session in listed], "total": len(sessions)}
+
+
+@router.post("/stop")
+async def stop(request: Request, caller: Caller) -> dict[str, Any]:
+    services = services_of(request)
+    found = _find((await read_json(request, _Stop)).id.strip(), caller, services.store)
+    reason = f"stopped by {caller.name}; its checkpoints stay"
+    if isinstance(found, Session):
+        was_open, tenants = (
+            found.finish_reason is None,
+            await services.scheduler.finish_session(found.id, STOPPED, reason),
+        )
+    else:
+        was_open, tenants = not found.closed, await services.scheduler.stop_run(found, reason)
+    await delete_tenants(services, tenants, f"stopped by {caller.name}")
+    kind = "session" if isinstance(found, Session) else "run"
+    return {"id": found.id, "kind": kind, "owner": found.owner, "was_open": was_open}
+
+
+async def delete_tenants(services: Services, tenants: list[str], cause: str) -> None:
+    for tenant in tenants:
+        await services.lifecycle.submit(Delete(tenant, cause=cause))
+
+
+def _find(wanted: str, caller: User, store: Store) -> Session | Run:
+    parts = _ID.fullmatch(wanted)
+    prefix, rest = (parts[1].lower(), parts[2]) if parts else ("", None)
+    sessions = store.sessions.starting_with(prefix, visible_owner(caller)) if len(prefix) >= _SHORTEST_ID else []
+    if len(sessions) > 1:
+        raise UserError(f"{len(sessions)} sessions start with {prefix}: give more of the id")
+    if sessions and rest == ":sampling":
+        raise UserError(f"that is all of a session's sampling: to end it, stop the session, {prefix}")
+    if not sessions or not (found := store.runs.find(sessions[0].id + rest) if rest else sessions[0]):
+        raise NotFoundError(f"there is no session or run {brief(wanted)} that you may stop: see `warmloop runs`")
+    return found
+
+
+def _session(session: Session, work: dict[tuple[str, str], list[Work]], services: Services) -> dict[str, Any]:
+    store, client = services.store, services.scheduler.presence.clients.get(session.id)
+    runs = store.runs.page(session_id=session.id).items[::-1]
+    weights_bytes = {run.id: store.state_bytes(run) + store.checkpoints.bytes_of_run(run.id) for run in runs}
+    if client:
+        state = "silent" if client.is_silent(services.session_timeout_s) else "open"
+    else:
+        state = "stopped" if session.finish_reason == STOPPED else "finished"
+    return {
+        "id": session.id,
+        "owner": session.owner,
+        "name": session.display_name,
+        "models": store.sessions.models(session.id),
+        "state": state,
+        "last_used_at": (client or session).heard_at,
+        **_totals(work[session.owner, session.id]),
+        "disk_bytes": store.holdings.of_session(session.owner, session.id) + sum(weights_bytes.values()),
+        "runs": [
+            {
+                "id": run.id,
+                "model": run.base_model,
+                "rank": run.spec.rank,
+                "state": "stopped" if run.close_reason else "finished" if run.closed else state,
+                "last_used_at": run.last_request_at,
+                **_totals(work[run.owner, run.id]),
+                "disk_bytes": weights_bytes[run.id] + store.journal.bytes_of_run(run),
+            }
+            for run in runs
+        ],
+    }
+
+
+def _totals(work: list[Work]) -> dict[str, float]:
+    return {name: sum(getattr(one, name) for one in work) for name in ("trained_tokens", "sampled_tokens", "device_s")}

@@ -1,0 +1,55 @@
+"""Tables for a terminal, and how the values in them read."""
+
+import re
+import sys
+import time
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Column, Table
+
+_SESSION_ID = re.compile(r"^([0-9a-f]{8})-[0-9a-f-]{27}")
+_PIPE_WIDTH = 1000  # so that a row stays one line for grep
+
+
+def show(header: list[str], rows: Iterable[list[object]]) -> None:
+    """The first column is never folded, as it is there to be copied."""
+    table = Table(
+        *(Column(name, overflow="fold", no_wrap=name == header[0]) for name in header), box=None, pad_edge=False
+    )
+    for row in rows:
+        table.add_row(*("-" if cell is None else printable(str(cell)) for cell in row))
+    if table.row_count:
+        print()
+        width = None if sys.stdout.isatty() else _PIPE_WIDTH
+        Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+def printable(text: str) -> str:
+    """An escape sequence in a name must not steer the terminal."""
+    return text if text.isprintable() else repr(text)
+
+
+def short_id(full: str) -> str:
+    """`warmloop stop` takes it."""
+    return _SESSION_ID.sub(r"\1", full)
+
+
+def size(size_bytes: int) -> str:
+    return decimal(size_bytes)
+
+
+def duration(seconds: float) -> str:
+    for unit, unit_s in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * unit_s:
+            return f"{seconds / unit_s:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def device_time(seconds: float) -> str:
+    return f"{seconds / 3600:,.2f} h" if seconds >= 3600 else f"{seconds:,.1f} s"
+
+
+def ago(moment: float) -> str:
+    return f"{duration(max(time.time() - moment, 0))} ago"

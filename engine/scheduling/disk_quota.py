@@ -1,0 +1,77 @@
+"""Holds each user to their disk quota. A refusal that will pass by itself is a 429; any other says what to delete."""
+
+from collections import Counter
+
+from engine.records.errors import OverloadedError, UserError
+from engine.records.sampling import Sample
+from engine.scheduling.allowances import Allowances
+from engine.scheduling.presence import Presence
+from engine.store import Store
+from engine.store.holdings import Holding
+
+# Of the quota, what requests and results may always take: full of checkpoints, a user can still train and sample.
+_WORKING_SHARE = 0.1
+_SILENT_S = 60  # several heartbeats: such a client is not about to fetch its results
+_CELL_BYTES = 8  # a token and its logprob
+
+
+def result_bytes(sample: Sample) -> int:
+    """At most. It can be a million times the request's size, so room for it is set aside beforehand."""
+    cells = sample.num_samples * sample.params.max_tokens * (1 + sample.top_logprobs)
+    if scoring := sample.scoring:
+        targets = 0 if scoring.targets is None else scoring.targets.size
+        cells += (len(sample.prompt) - scoring.first) * (1 + scoring.top_k + scoring.draws) + targets
+    return cells * _CELL_BYTES
+
+
+class DiskQuota:
+    def __init__(self, store: Store, presence: Presence, allowances: Allowances) -> None:
+        self._holdings = store.holdings
+        self._presence = presence
+        self._allowances = allowances
+        self.set_aside: Counter[str] = Counter()  # by owner, for results that are not stored yet
+        self.waiting_owners: set[str] = set()  # told to wait; a snapshot would cut their journals
+
+    def check_keeping(self, owner: str, more_bytes: int = 1) -> None:
+        """For what stays until it is deleted. Raises `UserError`."""
+        holding = self._holdings.of(owner)
+        if holding.kept_bytes + self._unattended_bytes(holding) + more_bytes > self._limit_bytes(owner):
+            raise self._refusal(owner, holding, more_bytes)
+
+    def check_request(self, owner: str, result_bytes: int = 0, arriving_bytes: int = 0) -> None:
+        """For a request and its result. Raises `OverloadedError` or `UserError`.
+
+        `arriving_bytes` are for the results of requests that have been let in, and have no future yet.
+        """
+        holding, limit_bytes = self._holdings.of(owner), self._limit_bytes(owner)
+        room_bytes = max(limit_bytes - holding.kept_bytes, _WORKING_SHARE * limit_bytes) - result_bytes
+        taken_bytes = sum(holding.bytes_by_session.values()) + self.set_aside[owner] + arriving_bytes
+        if taken_bytes <= room_bytes:
+            return
+        if self._unattended_bytes(holding) > room_bytes:
+            raise self._refusal(owner, holding, result_bytes)
+        self.waiting_owners.add(owner)
+        raise OverloadedError(
+            f"your requests and their results take {taken_bytes / 1e9:.3g} GB, which leaves no room in your quota "
+            f"({self._allowances.quota(owner, 'max_disk_gb').origin}): fetch the results, and try again after "
+            "--result-retention"
+        )
+
+    def _limit_bytes(self, owner: str) -> float:
+        return self._allowances.quota(owner, "max_disk_gb").limit * 1e9
+
+    def _unattended_bytes(self, holding: Holding) -> int:
+        clients = self._presence.clients
+        return sum(
+            size_bytes
+            for session_id, size_bytes in holding.bytes_by_session.items()
+            if session_id not in clients or clients[session_id].is_silent(_SILENT_S)
+        )
+
+    def _refusal(self, owner: str, holding: Holding, more_bytes: int) -> UserError:
+        limit_gb, origin = self._allowances.quota(owner, "max_disk_gb")
+        more = f", this needs up to {more_bytes / 1e9:.3g} more" if more_bytes > 1 else ""
+        return UserError(
+            f"you store {holding.total_bytes / 1e9:.3g} GB{more}, and the limit is {limit_gb:g} ({origin}): delete "
+            "checkpoints, or end sessions that you no longer need, which `warmloop runs` lists"
+        )

@@ -1,0 +1,43 @@
+"""The periodic clean-up. Each chore stands alone, since on a full disk some fail while others make room."""
+
+import inspect
+import itertools
+from collections.abc import Callable
+
+import anyio
+import structlog
+
+from engine.records.errors import ServerError
+from engine.scheduling.futures import Futures
+from engine.scheduling.presence import Presence
+from engine.store import Store
+
+ROUND_S = 1
+_MEASURED_EVERY = 10  # rounds
+
+log = structlog.get_logger()
+
+
+async def keep_house(store: Store, futures: Futures, presence: Presence) -> None:
+    chores: list[Callable[[], object]] = [
+        store.checkpoints.delete_expired,
+        store.uploads.delete_expired,
+        store.folders.collect,
+        store.database.tidy,
+        futures.tidy,
+        presence.store_heartbeats,
+        store.usage.write,
+    ]
+    reported = False
+    for number in itertools.count():
+        await anyio.sleep(ROUND_S)
+        failure = None
+        for chore in chores if number % _MEASURED_EVERY else [*chores, store.refresh_usage]:
+            try:
+                if inspect.isawaitable(result := chore()):
+                    await result
+            except ServerError as error:
+                failure = error
+        if failure and not reported:  # once for each spell of failures, not every second
+            log.warning("housekeeping failed", reason=str(failure))
+        reported = failure is not None
