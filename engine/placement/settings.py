@@ -16,12 +16,6 @@ class PlacementSettings(BaseModel):
         ge=1,
         description="Seconds without progress until a worker or vLLM is replaced.",
     )
-    worker_timeout: float = Field(
-        default=300, ge=1, description="Seconds without progress until a worker or vLLM counts as lost, and is replaced."
-    )
-    worker_timeout: float = Field(
-        default=300, ge=1, description="Seconds without progress until a worker or vLLM counts as lost, and is replaced."
-    )
     ray_address: str | None = Field(
         default=None, description="`HOST:PORT` of a Ray cluster to join. Unset, Ray starts privately on loopback."
     )
