@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -33,6 +34,7 @@ class Keys:
 
     def __init__(self, file: Path | None) -> None:
         self._file = file
+        self._followed = file if file and os.path.isfile(file) else None  # a pipe can be read only once
         self._users: dict[bytes, User] = {}
         self._allowances: dict[str, Allowance] = {}
         self._seen: str | StartupError = ""  # the text that was last taken or refused, or why there was none
@@ -57,17 +59,17 @@ class Keys:
 
     async def reload(self) -> None:
         """A broken file leaves the old keys in force, and `problem` says why."""
-        if self._file:
-            self._apply(await anyio.to_thread.run_sync(_look, self._file), self._file)
+        if self._followed:
+            self._apply(await anyio.to_thread.run_sync(_look, self._followed), self._followed)
 
     async def watch(self) -> None:
         """Take each edit once the file has stopped changing: half a file would lock the other half's users out."""
         previous = self._seen
-        while self._file:
+        while self._followed:
             await anyio.sleep(_POLL_S)
-            found = await anyio.to_thread.run_sync(_look, self._file)
+            found = await anyio.to_thread.run_sync(_look, self._followed)
             if str(found) == str(previous) != str(self._seen):
-                self._apply(found, self._file)
+                self._apply(found, self._followed)
             previous = found
 
     def _apply(self, found: str | StartupError, file: Path) -> None:
@@ -127,8 +129,6 @@ def _digest(key: str) -> bytes:
 
 
 def _look(file: Path) -> str | StartupError:
-    if file.is_fifo():  # opening it would wait for a writer
-        return StartupError(f"the keys file {file} is a pipe, which is read only at the start")
     try:
         return read_text(file)
     except StartupError as error:

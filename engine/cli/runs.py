@@ -13,7 +13,7 @@ _HEADER = ["ID", "Owner", "Name", "Model", "State", "Last used", "Trained", "Sam
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--user", metavar="NAME", help="Only this user's. Without an admin's key, you see your own.")
     parser.add_argument("--all", action="store_true", help="Finished sessions too.")
-    parser.add_argument("--limit", metavar="N", type=int, help="Sessions to list, the last used first. [100]")
+    parser.add_argument("--limit", metavar="N", type=int, help="How many of the sessions that were last used. [100]")
     remote.add_arguments(parser)
 
 

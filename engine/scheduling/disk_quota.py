@@ -36,26 +36,28 @@ class DiskQuota:
         """For what stays until it is deleted. Raises `UserError`."""
         holding = self._holdings.of(owner)
         if holding.kept_bytes + self._unattended_bytes(holding) + more_bytes > self._limit_bytes(owner):
-            raise self._refusal(owner, holding, more_bytes)
+            raise self._full(owner, holding, more_bytes)
 
-    def check_request(self, owner: str, result_bytes: int = 0, arriving_bytes: int = 0) -> None:
-        """For a request and its result. Raises `OverloadedError` or `UserError`.
+    def free_bytes(self, owner: str) -> float:
+        """For further requests and results."""
+        holding = self._holdings.of(owner)
+        return self._working_bytes(owner, holding) - sum(holding.bytes_by_session.values()) - self.set_aside[owner]
 
-        `arriving_bytes` are for the results of requests that have been let in, and have no future yet.
-        """
-        holding, limit_bytes = self._holdings.of(owner), self._limit_bytes(owner)
-        room_bytes = max(limit_bytes - holding.kept_bytes, _WORKING_SHARE * limit_bytes) - result_bytes
-        taken_bytes = sum(holding.bytes_by_session.values()) + self.set_aside[owner] + arriving_bytes
-        if taken_bytes <= room_bytes:
-            return
-        if self._unattended_bytes(holding) > room_bytes:
-            raise self._refusal(owner, holding, result_bytes)
+    def refusal(self, owner: str, result_bytes: int = 0) -> OverloadedError | UserError:
+        """Of a request whose result needs more than `free_bytes`."""
+        holding = self._holdings.of(owner)
+        if self._unattended_bytes(holding) + result_bytes > self._working_bytes(owner, holding):
+            return self._full(owner, holding, result_bytes)
         self.waiting_owners.add(owner)
-        raise OverloadedError(
-            f"your requests and their results take {taken_bytes / 1e9:.3g} GB, which leaves no room in your quota "
+        return OverloadedError(
+            "your requests and their results leave no room in your quota "
             f"({self._allowances.quota(owner, 'max_disk_gb').origin}): fetch the results, and try again after "
             "--result-retention"
         )
+
+    def _working_bytes(self, owner: str, holding: Holding) -> float:
+        limit_bytes = self._limit_bytes(owner)
+        return max(limit_bytes - holding.kept_bytes, _WORKING_SHARE * limit_bytes)
 
     def _limit_bytes(self, owner: str) -> float:
         return self._allowances.quota(owner, "max_disk_gb").limit * 1e9
@@ -68,7 +70,7 @@ class DiskQuota:
             if session_id not in clients or clients[session_id].is_silent(_SILENT_S)
         )
 
-    def _refusal(self, owner: str, holding: Holding, more_bytes: int) -> UserError:
+    def _full(self, owner: str, holding: Holding, more_bytes: int) -> UserError:
         limit_gb, origin = self._allowances.quota(owner, "max_disk_gb")
         more = f", this needs up to {more_bytes / 1e9:.3g} more" if more_bytes > 1 else ""
         return UserError(

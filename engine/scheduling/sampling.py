@@ -122,7 +122,7 @@ class Sampling:
         known = self._futures.known([arrival.entry.request_id for arrival in arrivals])
         sources: dict[str, tuple[Sampler, str | None]] = {}
         count_by_owner: Counter[str] = Counter()
-        bytes_by_owner: Counter[str] = Counter()
+        free_bytes = {owner: self._disk_quota.free_bytes(owner) for owner in {each.sampler.owner for each in arrivals}}
         new = []
         for arrival in arrivals:
             entry, sampler_id = arrival.entry, arrival.sampler.id
@@ -136,7 +136,8 @@ class Sampling:
                 continue
             try:
                 needed_bytes = result_bytes(arrival.sample)
-                self._disk_quota.check_request(owner, needed_bytes, bytes_by_owner[owner])
+                if free_bytes[owner] < needed_bytes:
+                    raise self._disk_quota.refusal(owner, needed_bytes)
                 if sampler_id not in sources:
                     sampler = self._store.samplers.get(sampler_id)  # its checkpoint may have gone since it arrived
                     sources[sampler_id] = sampler, self._version(sampler)
@@ -153,7 +154,7 @@ class Sampling:
                 entry, run_id=arrival.sampler.run_id, folder=arrival.sampler.folder, version=version
             )
             count_by_owner[owner] += 1
-            bytes_by_owner[owner] += needed_bytes
+            free_bytes[owner] -= needed_bytes
             new.append(arrival)
         return new
 

@@ -4,7 +4,7 @@ import uuid
 
 from msgspec.structs import replace
 
-from engine.records.errors import Failure, ServerError, UserError
+from engine.records.errors import Failure, OverloadedError, ServerError, UserError
 from engine.records.launch import ModelInfo
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint, StartRun, TrainingRequest
 from engine.records.training import ForwardBackward
@@ -96,10 +96,10 @@ class Training:
             self._futures.record(entry, Failure("user", late))
         else:
             self._futures.check_room(lane.owner)
-            try:
-                self._disk_quota.check_request(lane.owner)
-            except UserError as error:
-                request = Failure.of(error)
+            if self._disk_quota.free_bytes(lane.owner) < 0:
+                if isinstance(refusal := self._disk_quota.refusal(lane.owner), OverloadedError):
+                    raise refusal
+                request = Failure.of(refusal)
             lane.last_seq = seq
             try:
                 if isinstance(request, Failure):

@@ -5,7 +5,7 @@ import shutil
 import threading
 import uuid
 from collections.abc import Collection, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import anyio
@@ -109,7 +109,7 @@ class Folders:
 
     def _remove_unless_backing_up(self, folders: list[Path]) -> bool:
         # A backup that starts after this look finds no row that names them.
-        with self._looking, ExitStack() as stack:
+        with self._looking, ExitStack() as stack, suppress(OSError):
             if not lock(stack, self._backup_lock, ALONE):
                 return False
         _remove(folders)

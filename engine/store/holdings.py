@@ -64,13 +64,13 @@ class Holdings:
             CREATE TEMP TABLE held (owner, session_id, size_bytes, PRIMARY KEY (owner, session_id)) WITHOUT ROWID;
         """)
         for table, counted in _COUNTED.items():
-            new, old = _add(counted, "NEW"), _add(counted, "OLD", "-")
+            new, old = _size(counted, "NEW"), _size(counted, "OLD")
             self._database.script(f"""
-                {_add(counted, table, source=f"FROM {table}")}
-                CREATE TEMP TRIGGER {table}_inserted AFTER INSERT ON {table} BEGIN {new} END;
-                CREATE TEMP TRIGGER {table}_deleted AFTER DELETE ON {table} BEGIN {old} END;
+                {_add(counted, table, _size(counted, table), f"FROM {table}")}
+                CREATE TEMP TRIGGER {table}_inserted AFTER INSERT ON {table} BEGIN {_add(counted, "NEW", new)} END;
+                CREATE TEMP TRIGGER {table}_deleted AFTER DELETE ON {table} BEGIN {_add(counted, "OLD", f"-{old}")} END;
                 CREATE TEMP TRIGGER {table}_updated AFTER UPDATE OF {", ".join(counted.columns)} ON {table}
-                BEGIN {old} {new} END;
+                BEGIN {_add(counted, "NEW", f"{new} - {old}")} END;
             """)
 
     def of(self, owner: str) -> Holding:
@@ -104,11 +104,14 @@ class Holdings:
             self._version_bytes.setdefault(run.owner, Counter())[run.id] += size_bytes
 
 
-def _add(counted: _Counted, row: str, sign: str = "", source: str = "") -> str:
-    size = " + ".join(f"ifnull(length({row}.{column}), 0)" for column in counted.columns)
+def _size(counted: _Counted, row: str) -> str:
+    return "(" + " + ".join(f"ifnull(length({row}.{column}), 0)" for column in counted.columns) + ")"
+
+
+def _add(counted: _Counted, row: str, size: str, source: str = "") -> str:
     owner, session = counted.owner.format(row=row), counted.session.format(row=row)
     return f"""
-        INSERT INTO held SELECT ifnull({owner}, ''), {session}, {sign}({size}) {source} WHERE true
+        INSERT INTO held SELECT ifnull({owner}, ''), {session}, {size} {source} WHERE true
         ON CONFLICT (owner, session_id) DO UPDATE SET size_bytes = size_bytes + excluded.size_bytes;
     """
 
@@ -116,9 +119,9 @@ def _add(counted: _Counted, row: str, sign: str = "", source: str = "") -> str:
 def _measure_versions(run_folders: list[Path], known: dict[Path, int]) -> dict[Path, int]:
     sizes = {}
     for run_folder in run_folders:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             for folder in run_folder.iterdir():
                 if not folder.name.endswith(PARTIAL):
-                    with suppress(FileNotFoundError):
+                    with suppress(OSError):
                         sizes[folder] = known.get(folder) or sum(map(os.path.getsize, folder.iterdir()))
     return sizes

@@ -40,13 +40,15 @@ class _Stop(Body):
 
 @router.get("/runs")
 async def list_sessions(query: Annotated[_Listing, Query()], request: Request, viewer: Viewer) -> dict[str, Any]:
-    """The sessions that were heard from last."""
+    """The sessions that were heard from last, the newest first."""
     services, owner = services_of(request), visible_owner(viewer, query.user)
     store, clients = services.store, services.scheduler.presence.clients
     await store.refresh_usage()
     found = store.sessions.page(owner=owner).items if query.finished else store.sessions.unfinished()
     sessions = [session for session in found if owner in (None, session.owner)]
     listed = sorted(sessions, key=lambda session: -(clients.get(session.id) or session).heard_at)[: query.limit]
+
+    listed.sort(key=lambda session: -session.created_at)  # so that rows do not move under a Stop button
 
     since = min((session.created_at for session in listed), default=math.inf) - HOUR_S
     work_by_id: defaultdict[tuple[str, str], list[Work]] = defaultdict(list)
