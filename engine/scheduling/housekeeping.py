@@ -11,6 +11,7 @@ from engine.records.errors import ServerError
 from engine.scheduling.futures import Futures
 from engine.scheduling.presence import Presence
 from engine.store import Store
+from engine.store.reserve import RESERVE_BYTES
 
 ROUND_S = 1
 _MEASURED_EVERY = 10  # rounds
@@ -28,7 +29,7 @@ async def keep_house(store: Store, futures: Futures, presence: Presence) -> None
         presence.store_heartbeats,
         store.usage.write,
     ]
-    reported = False
+    reported = was_full = False
     for number in itertools.count():
         await anyio.sleep(ROUND_S)
         failure = None
@@ -41,3 +42,7 @@ async def keep_house(store: Store, futures: Futures, presence: Presence) -> None
         if failure and not reported:  # once for each spell of failures, not every second
             log.warning("housekeeping failed", reason=str(failure))
         reported = failure is not None
+        is_full = store.database.reserve.free_bytes < RESERVE_BYTES
+        if is_full and not was_full:
+            log.warning("the disk is full: delete checkpoints, or see `warmloop prune`", data_dir=str(store.root))
+        was_full = is_full

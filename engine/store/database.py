@@ -25,6 +25,7 @@ from engine.store.reserve import RESERVE_BYTES, Reserve
 
 _PAGE_BYTES = 4096
 _LOG_BYTES = 32 << 20
+_ROOMY_BYTES = 1 << 30
 _VACUUM_PAGES = 256
 _VACUUMS_AT_ONCE = 8
 _JSON_TYPES = (list, dict, msgspec.Struct)
@@ -46,7 +47,7 @@ class Database:
         self.busy_s = 0.0  # spent in transactions
         self._path = path
         self._flush = flush
-        self._reserve = Reserve(path.parent)
+        self.reserve = Reserve(path.parent)
         self._commits = 0
         self._flushed = 0
         self._flushing: asyncio.Event | None = None  # set when the flush under way ends
@@ -114,14 +115,14 @@ class Database:
             with self.transaction():
                 return change()
         except ServerError:
-            if is_inner or not self._reserve.size_bytes:
+            if is_inner or not self.reserve.size_bytes:
                 raise
-        self._reserve.release()
+        self.reserve.release()
         try:
             with self.transaction():
                 return change()
         finally:
-            self._reserve.fill()  # at once, before another writer takes the rest
+            self.reserve.fill()  # at once, before another writer takes the rest
 
     async def durable(self) -> None:
         """Wait until every commit so far is on the disk."""
@@ -142,19 +143,21 @@ class Database:
 
     async def tidy(self) -> None:
         """Give free pages back, and fold the log into the database so that no commit has much of that to do."""
-        is_short = self._reserve.disk_is_short
+        free_bytes = self.reserve.free_bytes
+        is_short = free_bytes < RESERVE_BYTES
+        spare_bytes = 2 * _LOG_BYTES if free_bytes > _ROOMY_BYTES else 0  # later rows use them again
         for _ in range(_VACUUMS_AT_ONCE):
-            if self.value("PRAGMA freelist_count") * _PAGE_BYTES <= (0 if is_short else 2 * _LOG_BYTES):
+            if self.value("PRAGMA freelist_count") * _PAGE_BYTES <= spare_bytes:
                 break
-            if is_short and self._reserve.size_bytes > RESERVE_BYTES // 2:
-                self._reserve.release(2 * _VACUUM_PAGES * _PAGE_BYTES)  # pages move by way of the log
+            if is_short and self.reserve.size_bytes > RESERVE_BYTES // 2:
+                self.reserve.release(2 * _VACUUM_PAGES * _PAGE_BYTES)  # pages move by way of the log
             with suppress(sqlite3.OperationalError):  # a full disk; the next round tries again
                 self.script(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
             if is_short:
                 await anyio.to_thread.run_sync(self._fold_log, limiter=self._threads)
-                self._reserve.fill()
+                self.reserve.fill()
         await anyio.to_thread.run_sync(self._fold_log, limiter=self._threads)
-        self._reserve.fill()
+        self.reserve.fill()
 
     def _fold_log(self) -> None:
         connection = sqlite3.connect(self._path)

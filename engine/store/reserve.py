@@ -23,8 +23,12 @@ class Reserve:
             return 0
 
     @property
-    def disk_is_short(self) -> bool:
-        return self.size_bytes < RESERVE_BYTES or shutil.disk_usage(self._path.parent).free < RESERVE_BYTES
+    def free_bytes(self) -> int:
+        """Of the disk, beside the reserve."""
+        try:
+            return shutil.disk_usage(self._path.parent).free
+        except OSError:
+            return 0
 
     def release(self, size_bytes: int = RESERVE_BYTES) -> None:
         with suppress(OSError):

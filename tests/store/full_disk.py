@@ -35,7 +35,7 @@ async def main(disk):
         run, stopped, hoarder, survivor = [await rig.new_run() for _ in range(4)]
         await rig.do(survivor, batch(survivor, 1))
         paths = [(await rig.do(run, SaveCheckpoint("weights", str(number)))).path for number in range(30)]
-        rig.worker.slots[hoarder] = [0] * 1_000_000
+        rig.worker.slots[hoarder] = [0] * 2_500_000
         for _ in range(3):
             await rig.do(hoarder, batch(hoarder, 0, forward_only=True))
         await rig.store.database.tidy()
@@ -58,9 +58,9 @@ async def main(disk):
 
         fill_log(rig)
         await rig.scheduler.finish_session(rig.tenants.find(hoarder).client.session_id, STOPPED, "stopped")
-        for _ in range(3):
+        for _ in range(5):
             await rig.store.database.tidy()
-        assert shutil.disk_usage(disk).free > 8_000_000, "the results' room did not come back"
+        assert shutil.disk_usage(disk).free > 28_000_000, "the results' room did not come back"
         assert Reserve(rig.root).size_bytes == RESERVE_BYTES
 
     fill_disk(disk)  # also what the log held, which closing removed

@@ -8,7 +8,7 @@ import pytest
 
 @pytest.mark.slow
 def test_on_a_full_disk_deleting_stopping_and_starting_work_and_the_room_comes_back(tmp_path):
-    mount = 'mount -t tmpfs -o size=64m tmpfs "$0" && exec "$@"'
+    mount = 'mount -t tmpfs -o size=128m tmpfs "$0" && exec "$@"'
     on_own_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
     if not shutil.which("unshare") or subprocess.run([*on_own_disk, "true"], capture_output=True).returncode:
         pytest.skip("needs Linux's user namespaces, to mount a small file system")
