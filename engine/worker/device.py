@@ -94,15 +94,16 @@ class Device:
         return fetch
 
     @contextmanager
-    def timing(self, kind: str) -> Iterator[None]:
-        """Adds to `busy_s` the time until the work launched inside is done, less what earlier work took of it."""
+    def timing(self, kind: str, charge: Callable[[float], None]) -> Iterator[None]:
+        """Charges the time until the work launched inside is done, less what earlier work took of it."""
         started = time.perf_counter()
         yield
 
         def account() -> None:
             now = time.perf_counter()
-            self.busy_s[kind] += now - max(started, self._last_done)
-            self._last_done = now
+            duration_s, self._last_done = now - max(started, self._last_done), now
+            self.busy_s[kind] += duration_s
+            charge(duration_s)
 
         self.then(account)
 

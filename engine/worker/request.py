@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from engine.records.errors import Failure, WarmloopError
 from engine.records.sampling import Progress
@@ -11,6 +11,13 @@ from engine.records.weights import Stored
 from engine.records.wire import Command, Ok, Result
 
 Answer: TypeAlias = Callable[[Result | Progress | Failure], None]  # may be called from any thread
+
+
+class Account(NamedTuple):
+    """Whom work is charged to."""
+
+    user: str
+    tenant: str
 
 
 @dataclass(frozen=True, eq=False)

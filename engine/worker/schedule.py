@@ -1,36 +1,106 @@
-"""Who runs next: training or sampling, and within each, which user's request."""
+"""Who runs next. Users share the device's time by weight: each turn belongs to the one who is furthest behind.
 
-from collections.abc import Iterable
+That user decides the kind of work, and those who are not far ahead join in. The time is measured as the device gets
+there, without waiting for it. Only the leader's clock counts: the other ranks are told each `Turn`.
+"""
 
-from engine.worker.request import Request
+import threading
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple
 
-# Of sampling's time, when both wait. RL tenants then queue less for training, and decode in larger, cheaper batches.
+from engine.worker.device import Device
+from engine.worker.request import Account
+
+# Of sampling's time, when a user has both. RL tenants then queue less for training, and decode in larger batches.
 _TRAINING_TIMES = 2
+_SLACK_S = 0.1  # a user who is no further ahead joins the turn, so that users still share batches
+_CREDIT_S = 0.3  # the most that a user saves up while idle. It is over the slack, so a small request runs alone.
+_MOST_TENANTS = 4096
+
+
+class Kind(Enum):
+    CONTROL = auto()  # commands that need no pass: steps, saves, loads
+    TRAINING = auto()
+    SAMPLING = auto()
+
+
+class Turn(NamedTuple):
+    kind: Kind
+    users: tuple[str, ...]  # who may take part, furthest behind first
+
+    @property
+    def owner(self) -> str:
+        return self.users[0]
 
 
 class Schedule:
-    """Start-time fair queuing over users, charged in tokens. A user who was away has saved nothing up."""
+    """Weighted fair queuing. A user's virtual time is the device time that they were charged, over their weight."""
 
-    def __init__(self) -> None:
-        self._charged: dict[str, float] = {}
-        self._clock = self._training_lead_s = 0.0
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.weights: dict[str, float] = {}
+        self._virtual_s: dict[str, float] = {}
+        self._clock_s = 0.0
+        self._training_lead_s: dict[str, float] = {}  # by user
+        self._unreported_s: dict[str, float] = {}  # by tenant
+        self._lock = threading.Lock()  # charges come from the device's thread
 
-    def next(self, heads: Iterable[Request]) -> Request:
-        """Among one user's, the first."""
-        return min(heads, key=self._start)
+    def next_turn(self, control: Collection[str], training: Collection[str], sampling: Collection[str]) -> Turn | None:
+        """Given the users for whom each kind of work waits."""
+        if not (users := self._behind({*control, *training, *sampling})):
+            return None
+        if any(user in control for user in users):
+            return Turn(Kind.CONTROL, users)
+        owner = users[0]
+        if not (owner in training and owner in sampling):
+            self._training_lead_s[owner] = 0.0
+        trains = owner in training and self._training_lead_s.get(owner, 0.0) <= 0
+        return Turn(Kind.TRAINING if trains else Kind.SAMPLING, users)
 
-    def charge(self, request: Request, tokens: int) -> None:
-        self._clock = self._start(request)
-        self._charged[request.user] = self._clock + tokens
+    def took(self, turn: Turn, duration_s: float) -> None:
+        lead_s = duration_s / _TRAINING_TIMES if turn.kind is Kind.TRAINING else -duration_s
+        self._training_lead_s[turn.owner] = self._training_lead_s.get(turn.owner, 0.0) + lead_s
 
-    def trains_next(self, trains: bool, samples: bool) -> bool:
-        """Given which kinds of work wait."""
-        if not (trains and samples):
-            self._training_lead_s = 0.0
-        return trains and self._training_lead_s <= 0
+    def charging(
+        self, kind: str, turn: Turn, costs: Mapping[Account, float], *, owner_pays: bool = False
+    ) -> AbstractContextManager[None]:
+        """Splits the time of the work launched inside by `costs`, which may be filled in there.
 
-    def spent(self, trained: bool, duration_s: float) -> None:
-        self._training_lead_s += duration_s / _TRAINING_TIMES if trained else -duration_s
+        With `owner_pays` it is reported like that, but counts against the share of the turn's owner alone.
+        """
+        return self._device.timing(kind, partial(self._charge, costs, turn.owner, owner_pays))
 
-    def _start(self, request: Request) -> float:
-        return max(self._charged.get(request.user, 0.0), self._clock)
+    def take_device_s(self, tenant: str) -> float:
+        """What the tenant has been charged since this was last asked."""
+        with self._lock:
+            return self._unreported_s.pop(tenant, 0.0)
+
+    def _behind(self, waiting: set[str]) -> tuple[str, ...]:
+        if not waiting:
+            return ()
+        weights, times_s = self.weights, self._virtual_s
+        with self._lock:
+            for user in waiting:
+                floor_s = self._clock_s - _CREDIT_S / weights[user]
+                times_s[user] = max(times_s.get(user, floor_s), floor_s)
+            order = sorted((times_s[user], user) for user in waiting)
+        least_s, owner = order[0]
+        self._clock_s = max(self._clock_s, least_s)
+        return tuple(
+            user for time_s, user in order if (time_s - least_s) * max(weights[user], weights[owner]) <= _SLACK_S
+        )
+
+    def _charge(self, costs: Mapping[Account, float], owner: str, owner_pays: bool, duration_s: float) -> None:
+        total, unreported_s = sum(costs.values()), self._unreported_s
+        with self._lock:
+            if owner_pays or not total:
+                self._virtual_s[owner] += duration_s / self.weights[owner]
+            for (user, tenant), cost in costs.items() if total else ():
+                unreported_s[tenant] = unreported_s.get(tenant, 0.0) + (part_s := duration_s * cost / total)
+                if not owner_pays:
+                    self._virtual_s[user] = self._virtual_s.get(user, self._clock_s) + part_s / self.weights[user]
+            while len(unreported_s) > _MOST_TENANTS:  # nobody asks for the last turn of one that has left
+                del unreported_s[next(iter(unreported_s))]

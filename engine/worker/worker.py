@@ -1,4 +1,4 @@
-"""One thread owns the device. It takes requests, and lets training and sampling take turns."""
+"""One thread owns the device. It takes requests, and runs the turns that the schedule gives out."""
 
 import resource
 import shutil
@@ -14,6 +14,7 @@ import torch
 from engine.records.errors import Failure, StaleEpochError, WarmloopError
 from engine.records.launch import Launch
 from engine.records.sampling import Sample
+from engine.records.training import ForwardBackward
 from engine.records.wire import Cancel, CloseTrainer, Inspect, Ok, OpenTrainer, Usage
 from engine.worker.batch.packed import Mode
 from engine.worker.capture import capture_sampling, capture_training
@@ -29,7 +30,7 @@ from engine.worker.request import Request
 from engine.worker.sampling.prefixes import Prefixes
 from engine.worker.sampling.sampler import Sampler
 from engine.worker.sampling.stops import Stops
-from engine.worker.schedule import Schedule
+from engine.worker.schedule import Kind, Schedule, Turn
 from engine.worker.self_check import self_check
 from engine.worker.training.trainer import Trainer
 from engine.worker.weights.slots import Slots
@@ -52,7 +53,7 @@ class Worker:
 
         shutil.rmtree(launch.scratch_dir, ignore_errors=True)
         launch.scratch_dir.mkdir(parents=True)
-        self.ledger, self.schedule = ledger, schedule = Ledger(plan.shared_bytes), Schedule()
+        self.ledger, self.schedule = ledger, schedule = Ledger(plan.shared_bytes), Schedule(self.device)
         self.cache, states = KvCache(model, plan, ledger), States(model, ledger)
         disk = VersionDisk(model, launch.versions_dir, int(settings.version_disk_gb * GIB), peers.leads)
         self.versions, slots = Versions(model, plan, ledger, disk), Slots(model, plan, ledger, launch.scratch_dir)
@@ -78,11 +79,16 @@ class Worker:
         return self.trainer.lanes.has_control or bool(self.trainer.lanes.training) or self.sampler.batcher.has_work
 
     def submit(self, request: Request) -> None:
-        match command := request.command:
+        command, weights = request.command, self.schedule.weights
+        weights.setdefault(request.user, 1.0)
+        if isinstance(command, Sample | ForwardBackward):
+            weights[request.user] = command.user_weight
+        match command:
             case Sample():
                 self._sample(request, command)
             case Cancel():
                 self.sampler.cancel(command.call)
+                self.trainer.cancel(command.call)
             case Inspect():
                 request.answer(self._usage())
             case OpenTrainer():
@@ -102,31 +108,32 @@ class Worker:
                 self.trainer.submit(request, command)
 
     def step(self, arrivals: Iterable[Request] = ()) -> None:
-        """Take in requests and run one turn, of the kind of work that is behind on its share of time."""
+        """Take in requests and run one turn, after any control commands that are due."""
         for request in arrivals:
             self.submit(request)
-        self._run_control()
-        samples, passes = self.sampler.batcher.has_work, self.trainer.passes
-        trains = self.schedule.trains_next(bool(self.trainer.lanes.training), samples)
-        if token_budget := self.peers.from_leader(trains and passes.token_budget):
+        turn, token_budget = self._next_turn()
+        if turn and turn.kind is Kind.CONTROL:
+            self.trainer.run_control(turn)
+            turn, token_budget = self._next_turn()
+        if turn is None or turn.kind is Kind.CONTROL:
+            return
+        samples = self.sampler.batcher.has_work
+        if turn.kind is Kind.TRAINING:
             self.sampler.catch_up()  # or finished samples would wait behind the pass
         started = time.perf_counter()
-        if token_budget:
-            with self.device.timing("scheduling"):
-                taken = self.trainer.take_pass(token_budget)
-            with self.device.timing("train"):
-                self.trainer.run_pass(taken)
-            # Steps are launched behind the pass at once, not after the wait.
-            self._run_control()
-            self.device.wait() if samples else passes.wait_until_scored()
+        if turn.kind is Kind.TRAINING:
+            self.trainer.run_pass(turn, token_budget)
+            self.trainer.run_control(turn)  # steps are launched behind the pass at once, not after the wait
+            self.device.wait() if samples else self.trainer.passes.wait_until_scored()
         elif samples:
-            self.sampler.turn()
-        self.schedule.spent(bool(token_budget), time.perf_counter() - started)
+            self.sampler.turn(turn)
+        self.schedule.took(turn, time.perf_counter() - started)
 
-    def _run_control(self) -> None:
-        if self.trainer.lanes.has_control:
-            with self.device.timing("steps"):
-                self.trainer.run_control()
+    def _next_turn(self) -> tuple[Turn | None, int]:
+        """With the tokens that a training pass may have."""
+        lanes = self.trainer.lanes
+        turn = self.schedule.next_turn(lanes.control_users, lanes.training_users, self.sampler.batcher.shares.users)
+        return self.peers.from_leader((turn, self.trainer.passes.token_budget if lanes.training else 0))
 
     def _sample(self, request: Request, command: Sample) -> None:
         try:

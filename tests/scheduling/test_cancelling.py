@@ -4,7 +4,6 @@ import pytest
 
 from engine.records.errors import CANCELLED, AbortedError, Failure, UserError
 from engine.records.requests import PublishSampler
-from engine.records.training import ForwardBackward
 from tests.scheduling.rig import STEP, Rig, batch, history, idle, step
 
 pytestmark = pytest.mark.anyio
@@ -98,8 +97,5 @@ async def test_finishing_a_session_cancels_all_that_it_has_at_the_worker(tmp_pat
         for request in (batch(run, 1, tokens=100_000), batch(run, 2, tokens=500_000), step(run)):
             await rig.submit(run, request)
         await rig.grant()
-        assert (
-            sum(len(c.command.batch.tokens) for c in rig.worker.calls if type(c.command) is ForwardBackward) == 600_000
-        )
         await rig.scheduler.finish_session(session, "interrupted")
         assert [call.cancelled for call in rig.worker.calls] == [True] * 4

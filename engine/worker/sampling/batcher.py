@@ -1,11 +1,10 @@
 """Continuous batching: which sequences are prefilled and decoded next.
 
 A sequence waits, is admitted once the memory that it is expected to grow into can be had, is prefilled, and then
-decodes until it stops. If memory runs out all the same, the newest goes back to wait, and is later prefilled again.
+decodes until it stops. If memory runs out all the same, one goes back to wait, and is later prefilled again.
 """
 
-from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from engine.records.errors import ServerError, WarmloopError
@@ -15,11 +14,10 @@ from engine.worker.memory.plan import Plan
 from engine.worker.sampling.lengths import Lengths
 from engine.worker.sampling.prefixes import Prefixes
 from engine.worker.sampling.sequences import Group, Sequence
-from engine.worker.schedule import Schedule
+from engine.worker.sampling.shares import Shares
 from engine.worker.weights.versions import Versions
 
-# A tenant with fewer sequences running goes first, and takes room from one that has over twice as many.
-_FAIR_SEQUENCES = 16
+_COSTLY_CELLS = 1 << 20  # in one pass: top tokens to report, and past tokens to penalise
 
 
 class PrefillChunk(NamedTuple):
@@ -42,43 +40,43 @@ class Batcher:
     def __init__(
         self,
         plan: Plan,
-        schedule: Schedule,
+        weights: Mapping[str, float],
         prefixes: Prefixes,
         versions: Versions,
         fail: Callable[[Group, WarmloopError], None],
     ) -> None:
-        self._plan, self._schedule, self._prefixes, self._versions, self._fail = (
-            plan,
-            schedule,
-            prefixes,
-            versions,
-            fail,
-        )
+        self._plan, self._prefixes, self._versions, self._fail = plan, prefixes, versions, fail
         self.lengths = Lengths()
-        self.admitted: dict[Sequence, None] = {}  # oldest first
-        self._waiting: dict[str, deque[Sequence]] = {}  # tenants take turns
-        self._running: Counter[str] = Counter()  # admitted sequences, by tenant
-        self._prefilling: Sequence | None = None
+        self.shares = Shares(prefixes.cache.most_pages, plan.max_sequences, weights, self.lengths)
+        self.admitted = self.shares.admitted
+        # Each of those is in one of these four.
+        self._prefilling: dict[str, Sequence] = {}  # by user
+        self._prefilled: dict[Sequence, None] = {}  # until its prompt has been scored
+        self._decoding: dict[Sequence, None] = {}
+        self._costly: dict[Sequence, None] = {}
         self._fresh: set[Sequence] = set()  # in the prefill that is being put together
+        self._is_full = False  # for that prefill, a sequence has found no room
         self._promised_pages = 0  # that admitted sequences are still expected to take
         self._backlog = False  # the last prefill ended for want of tokens, not of memory
 
     @property
     def has_work(self) -> bool:
-        return bool(self.admitted or self._waiting)
+        return bool(self.admitted or self.shares.waiting)
 
     def add(self, group: Group) -> None:
-        self._waiting.setdefault(group.command.tenant, deque()).extend(group.sequences)
+        self.shares.queue_of(group.account).extend(group.sequences)
 
-    def take_prefill(self, room: int) -> Prefill:
-        prefixes, chunks, followers = self._prefixes, [], []
+    def take_prefill(self, room: int, users: Collection[str]) -> Prefill:
+        prefixes, chunks, followers, is_cut = self._prefixes, [], [], False
         while self._versions.dropped:
             prefixes.forget(self._versions.dropped.pop())
-        if self._waiting:
+        if self.shares.waiting:
             self._promised_pages = sum(map(self._growth_pages, self.admitted))
+        self.shares.forget_pages()
         prefixes.start_pass()
+        self._is_full = False
         # Also with no room left, since a prompt's further samples need none.
-        while (sequence := self._prefilling or self._admit()) is not None:
+        while not is_cut and (sequence := self._next_to_prefill(users)) is not None:
             self._fresh.add(sequence)
             group, start, whole = sequence.group, sequence.cached, len(sequence) - 1
             if (leader := self._leader_for(sequence)) is not None:
@@ -86,51 +84,56 @@ class Batcher:
                 self._fresh.add(leader)
                 start = whole
             sequence.cached = end = prefixes.chunk_end(sequence, start, room)
-            self._prefilling = sequence if end < whole else None
-            if end == whole and prefixes.shares and not sequence.tokens and leader is None:
-                group.prefilled = sequence
+            if not (is_cut := end < whole):
+                self._prefilled[self._prefilling.pop(group.account.user)] = None
+                if prefixes.shares and not sequence.tokens and leader is None:
+                    group.prefilled = sequence
             if end > start:
                 prefixes.name(sequence, start, end)
                 chunks.append(PrefillChunk(sequence, start, end))
-                self._schedule.charge(group.request, end - start)
                 room -= end - start
-            if self._prefilling is not None:
-                break
+            is_cut |= room < 0  # the plain path takes a prompt whole
         self._backlog = room <= 0
         self._fresh.clear()
-        return Prefill(chunks, followers, room > 0 and (self._prefilling is not None or prefixes.is_awaited))
+        return Prefill(chunks, followers, room > 0 and (is_cut or prefixes.is_awaited))
 
     def take_decode(self) -> tuple[list[Sequence], int]:
-        """The sequences, and how many steps they have pages for."""
-        wanted = {s: left for s in self.admitted if s is not self._prefilling and (left := s.remaining - s.ahead) > 0}
-        steps = min(self._plan.burst_steps, max(wanted.values(), default=0))
-        if self._backlog or any(sequence.group.is_penalised for sequence in wanted):
-            steps = 1
-        for sequence in wanted:
-            missing = pages_for(sequence.cached + sequence.ahead + steps) - len(sequence.pages)
-            while missing > 0 and sequence in self.admitted:
-                if (pages := self._prefixes.cache.take(missing)) is not None:
-                    sequence.pages += pages
-                    break
-                self.preempt(next(reversed(self.admitted)))
-        return [sequence for sequence in wanted if sequence in self.admitted], steps
+        """The sequences, whoever's they are, and how many steps they have pages for."""
+        for sequence in [each for each in self._prefilled if not each.group.hidden]:
+            del self._prefilled[sequence]
+            (self._costly if sequence.group.is_costly else self._decoding)[sequence] = None
+        wanted = {s: left for s in self._decoding if (left := s.remaining - s.ahead) > 0}
+        steps = 1 if self._backlog else min(self._plan.burst_steps, max(wanted.values(), default=0))
+        return self._with_pages(wanted, steps), steps
+
+    def take_costly(self, users: tuple[str, ...]) -> list[Sequence]:
+        """For one step, once all that was launched for them has been read. The shortest go first."""
+        ready = [each for each in self._costly if each.group.account.user in users]
+        wanted, widest, penalised = set(), 0, 0
+        for sequence in sorted(ready, key=lambda each: (users.index(each.group.account.user), len(each.tokens))):
+            widest = max(widest, sequence.group.command.top_logprobs)
+            penalised += len(sequence.tokens) * sequence.group.is_penalised
+            if wanted and (len(wanted) + 1) * widest + penalised > _COSTLY_CELLS:
+                break
+            wanted.add(sequence)
+        return self._with_pages([each for each in ready if each in wanted], 1)
 
     def preempt(self, sequence: Sequence) -> None:
         self.retire(sequence)
-        self._waiting.setdefault(sequence.group.command.tenant, deque()).appendleft(sequence)
+        self.shares.queue_of(sequence.group.account).appendleft(sequence)
 
     def retire(self, sequence: Sequence) -> None:
-        del self.admitted[sequence]
-        self._running[tenant := sequence.group.command.tenant] -= 1
-        if not self._running[tenant]:
-            del self._running[tenant]
+        group = sequence.group
+        self.shares.retire(sequence)
         self._prefixes.release(sequence)
-        if sequence.group.held:
-            sequence.group.held.running -= 1
-        if sequence is sequence.group.prefilled:
-            sequence.group.prefilled = None
-        if sequence is self._prefilling:
-            self._prefilling = None
+        if group.held:
+            group.held.running -= 1
+        if sequence is group.prefilled:
+            group.prefilled = None
+        if sequence is self._prefilling.get(group.account.user):
+            del self._prefilling[group.account.user]
+        for stage in (self._prefilled, self._decoding, self._costly):
+            stage.pop(sequence, None)
 
     def reclaimable_bytes(self, up_to: Cost) -> int:
         return 0
@@ -138,52 +141,66 @@ class Batcher:
     def reclaim(self, cost: Cost) -> bool:
         if cost is not Cost.RUNNING_SEQUENCES or not self.admitted:
             return False
-        self.preempt(next(reversed(self.admitted)))
+        self.preempt(self.shares.victim())
         return True
+
+    def _with_pages(self, sequences: Collection[Sequence], steps: int) -> list[Sequence]:
+        for sequence in sequences:
+            missing = pages_for(sequence.cached + sequence.ahead + steps) - len(sequence.pages)
+            while missing > 0 and sequence in self.admitted:
+                if (pages := self._prefixes.cache.take(missing)) is not None:
+                    sequence.pages += pages
+                    break
+                self.preempt(self.shares.victim())
+        return [sequence for sequence in sequences if sequence in self.admitted]
 
     def _leader_for(self, sequence: Sequence) -> Sequence | None:
         """A sample of the same prompt that has all of it. A recurrent state is of use only before it decodes."""
         leader = sequence.group.prefilled
         if leader is None or sequence.tokens or (self._prefixes.is_recurrent and leader not in self._fresh):
             return None
-        return leader if sequence is not self._prefilling else None
+        return leader
 
     def _growth_pages(self, sequence: Sequence) -> int:
         return max(0, pages_for(self.lengths.expected(sequence)) - max(len(sequence.pages), pages_for(len(sequence))))
 
-    def _admit(self) -> Sequence | None:
-        while self._waiting:
-            light = [tenant for tenant in self._waiting if self._running[tenant] < _FAIR_SEQUENCES]
-            heads = {self._waiting[tenant][0].group.request: tenant for tenant in light or self._waiting}
-            queue = self._waiting[tenant := heads[self._schedule.next(heads)]]
-            sequence = queue[0]
-            group = sequence.group
+    def _next_to_prefill(self, users: Collection[str]) -> Sequence | None:
+        """The lightest user's. If there is no room for it, no heavier user is admitted either."""
+        shares, prefilling = self.shares, self._prefilling
+        while ready := [user for user in users if user in prefilling or (user in shares.waiting and not self._is_full)]:
+            user = min(ready, key=self._load_with_next) if len(ready) > 1 else ready[0]
+            if user in prefilling:
+                return prefilling[user]
+            group = (sequence := shares.head(user)).group
             try:
                 if group.unfinished and not self._find_room(sequence):
-                    return None
+                    self._is_full = True
+                    continue
             except WarmloopError as error:
                 self._fail(group, error)
-            queue.popleft()
-            if not queue or queue[0].group is not group:
-                del self._waiting[tenant]
-                self._waiting |= {tenant: queue} if queue else {}
+            shares.dequeue(sequence)
             if group.unfinished:  # else it failed or was cancelled
+                prefilling[user] = sequence
                 return sequence
         return None
 
+    def _load_with_next(self, user: str) -> float:
+        return self.shares.load(user, None if user in self._prefilling else self.shares.head(user))
+
     def _find_room(self, sequence: Sequence) -> bool:
         group, held = sequence.group, sequence.group.held
-        if len(self.admitted) >= self._plan.max_sequences and not self._take_from_heaviest(group):
+        if len(self.admitted) >= self._plan.max_sequences and not self._preempt_for(sequence):
             return False
-        if held and not self._versions.bring(held, must=not self.admitted):
-            return False
+        while held and not self._versions.bring(held, must=not self.admitted):
+            if not self._preempt_for(sequence):
+                return False
         if held:
             held.running += 1  # before anything else is reclaimed
         growth = self._growth_pages(sequence)
         while not self._prefixes.acquire(
             sequence, self._leader_for(sequence), self._promised_pages + growth if self.admitted else 0
         ):
-            if self._prefixes.is_awaited or not self._take_from_heaviest(group):
+            if self._prefixes.is_awaited or not self._preempt_for(sequence):
                 if held:
                     held.running -= 1
                 if not self.admitted:
@@ -192,17 +209,12 @@ class Batcher:
         if group.cached_tokens is None:
             group.cached_tokens = sequence.cached
         self._promised_pages += growth
-        self.admitted[sequence] = None
-        self._running[group.command.tenant] += 1
+        self.shares.admit(sequence)
         return True
 
-    def _take_from_heaviest(self, group: Group) -> bool:
-        if not self._running or self._running[group.command.tenant] >= _FAIR_SEQUENCES:
-            return False
-        ((heaviest, count),) = self._running.most_common(1)
+    def _preempt_for(self, sequence: Sequence) -> bool:
         # Not one admitted for this same pass, whose pages are yet to be written.
-        victims = (s for s in reversed(self.admitted) if s.group.command.tenant == heaviest and s not in self._fresh)
-        if count <= 2 * _FAIR_SEQUENCES or (victim := next(victims, None)) is None:
+        if (victim := self.shares.victim_for(sequence, spared=self._fresh)) is None:
             return False
         self._promised_pages -= self._growth_pages(victim)
         self.preempt(victim)

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from engine.records.base import Array
-from engine.worker.batch.packed import PAGE_TOKENS, CacheView, Mode, PackedBatch, Segment, segments_of
+from engine.worker.batch.packed import PAGE_TOKENS, CacheView, Mode, PackedBatch, segments_of
 from engine.worker.memory.kv_cache import KvCache
 from engine.worker.model.model import Model
 from engine.worker.sampling.batcher import PrefillChunk
 from engine.worker.sampling.choice import Chooser
-from engine.worker.sampling.scoring import score
 from engine.worker.sampling.sequences import Sequence
 
 
@@ -41,13 +40,11 @@ class Runner:
         batch = self._pack(Mode.PREFILL, [chunk.sequence for chunk in chunks], self._upload(tokens), lengths, firsts)
         with self._model.use_full_weights(batch.full_weights):
             hidden, _ = self._model.forward(batch)
-            for (sequence, start, end), row in zip(chunks, batch.starts.tolist(), strict=True):
-                group = sequence.group
-                head, scored = self._model.head, min(end, len(group.command.prompt) - 1)
-                for first in range(group.unscored, scored, head.chunk_rows):
-                    rows = hidden[row + first - start : row + min(first + head.chunk_rows, scored) - start]
-                    logits = head.logits(rows, head.adapters([Segment(0, len(rows), group.weights)]))
-                    group.scores.append(score(self._model, group.command, logits, first + 1))
+        for (sequence, start, end), row in zip(chunks, batch.starts.tolist(), strict=True):
+            group = sequence.group
+            first, last = group.unscored, min(end, len(group.command.prompt) - 1)
+            if first < last:  # a copy, since a graph's next pass overwrites them
+                group.hidden.append(hidden[row + first - start : row + last - start].clone())
 
     def decode(self, sequences: list[Sequence], steps: int, unread: list[Burst]) -> Burst:
         """Each step's tokens feed the next on the device, from the `unread` bursts too, so the host never waits."""
@@ -55,6 +52,7 @@ class Runner:
         firsts = np.array([sequence.cached + sequence.ahead for sequence in sequences])
         batch = self._pack(Mode.DECODE, sequences, self._last_tokens(sequences, unread), np.ones_like(firsts), firsts)
         top = max(command.top_logprobs for command in commands)
+        asking = self._upload(np.flatnonzero([command.top_logprobs for command in commands])) if top else None
         reported, logprobs, lora = [], [], model.head.adapters(batch.segments)
         with model.use_full_weights(batch.full_weights):
             for step in range(steps):
@@ -64,9 +62,7 @@ class Runner:
                     keys = self._upload(np.array([sequence.key for sequence in sequences]))
                     drawn = chooser.draw_noise(keys, self._upload(firsts + np.arange(steps)[:, None]))
                 chosen = chooser.choose(logits.values, drawn[step])
-                reported.append(
-                    torch.cat([chosen[:, None], logits.values.topk(top).indices], 1) if top else chosen[:, None]
-                )
+                reported.append(chosen[:, None] if asking is None else _with_top(chosen, logits.values, asking, top))
                 logprobs.append(logits.logprobs(reported[-1]))
                 batch = replace(batch, tokens=chosen, firsts=batch.firsts + 1)
         on_host = [model.device.download(torch.stack(by_step, 1)) for by_step in (reported, logprobs)]
@@ -95,6 +91,13 @@ class Runner:
         return PackedBatch(
             mode, tokens, lengths, firsts, segments_of(zip(weights, lengths.tolist(), strict=True)), view
         )
+
+
+def _with_top(chosen: Tensor, logits: Tensor, rows: Tensor, top: int) -> Tensor:
+    """The likeliest tokens are looked for only in the `rows` that ask for them."""
+    tokens = chosen[:, None].repeat(1, 1 + top)
+    tokens[rows, 1:] = (logits if len(rows) == len(logits) else logits[rows]).topk(top).indices
+    return tokens
 
 
 def _shared_tokens(first: Sequence, second: Sequence) -> int:

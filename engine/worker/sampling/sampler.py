@@ -1,10 +1,11 @@
-"""Carries out sampling requests, one turn at a time: a prefill, then a burst of decoding.
+"""Carries out sampling requests, one turn at a time: a prefill, some scoring, then a burst of decoding.
 
 On a GPU a burst is read only after the next one is launched, so the device never waits for this bookkeeping. What that
 next burst holds for a sequence that turns out to have stopped, or was preempted, is dropped.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import TypeVar
@@ -12,20 +13,20 @@ from typing import TypeVar
 import structlog
 import torch
 
-from engine.records.errors import Failure, ServerError, UserError, WarmloopError
+from engine.records.errors import CANCELLED, Failure, ServerError, UserError, WarmloopError
 from engine.records.sampling import Progress, Sample, Samples
 from engine.worker.batch.packed import PAGE_TOKENS
 from engine.worker.memory.pages import page_keys
 from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model
-from engine.worker.request import Request
+from engine.worker.request import Account, Request
 from engine.worker.sampling import scoring
 from engine.worker.sampling.batcher import Batcher
 from engine.worker.sampling.prefixes import Prefixes
 from engine.worker.sampling.runner import Burst, Runner
 from engine.worker.sampling.sequences import Group, Sequence
 from engine.worker.sampling.stops import Stops
-from engine.worker.schedule import Schedule
+from engine.worker.schedule import Schedule, Turn
 from engine.worker.weights.versions import Versions
 
 T = TypeVar("T")
@@ -47,13 +48,14 @@ class Sampler:
         free_memory: Callable[[], None],
     ) -> None:
         self._model, self._plan, self._versions, self._stops = model, plan, versions, stops
-        self._prefixes, self._free_memory = prefixes, free_memory
+        self._schedule, self._prefixes, self._free_memory = schedule, prefixes, free_memory
         self.runner = Runner(model, prefixes.cache)
-        self.batcher = Batcher(plan, schedule, prefixes, versions, self._fail)
+        self.batcher = Batcher(plan, schedule.weights, prefixes, versions, self._fail)
+        self._scorer = scoring.Scorer(model, plan.micro_batch_tokens)
         self.groups: dict[int, Group] = {}
         self.sampled_tokens = 0
         self._unread: list[Burst] = []
-        self._short_of_memory = False
+        self._short_of_memory = self._was_idle = False
 
     def submit(self, request: Request, command: Sample) -> None:
         stop_tokens = self._stops.tokens_for(command.params)
@@ -70,11 +72,11 @@ class Sampler:
 
     def cancel(self, request_id: int) -> None:
         if group := self.groups.get(request_id):
-            self._fail(group, UserError("the request was cancelled"))
+            self._fail(group, UserError(CANCELLED))
 
-    def turn(self) -> None:
+    def turn(self, turn: Turn) -> None:
         try:
-            self._turn()
+            self._turn(turn)
             self._short_of_memory = False
             return
         except torch.OutOfMemoryError:
@@ -104,27 +106,57 @@ class Sampler:
         """A sequence up to this long, alone in the cache, has room for an unread burst and the next."""
         return self._prefixes.cache.most_pages * PAGE_TOKENS - 2 * self._plan.burst_steps
 
-    def _turn(self) -> None:
-        timing, room = self._model.device.timing, self._plan.micro_batch_tokens
-        while room:
-            with timing("scheduling"):
-                prefill = self.batcher.take_prefill(room)
-            with timing("prefill"):
-                for chunks in _by_pass(prefill.chunks, lambda chunk: chunk.sequence):
-                    self.runner.prefill(chunks)
-                self._prefixes.finish_pass(prefill.followers)
-            room = room - sum(end - start for _, start, end in prefill.chunks) if prefill.has_sequel else 0
-        with timing("scheduling"):
+    def _turn(self, turn: Turn) -> None:
+        # If the turn's users can only wait for memory, those who hold it go on.
+        users = turn.users + tuple(sorted(self.batcher.shares.users - {*turn.users})) if self._was_idle else turn.users
+        prefilled, scored = self._prefill(turn, users), Counter[Account]()
+        if self._scorer.groups:
+            with self._schedule.charging("prefill", turn, scored):
+                self._scorer.run(users, scored)
+        decoded = self._decode(turn) + self._decode_costly(turn, users)
+        self._was_idle = not (prefilled or scored or decoded)
+
+    def _prefill(self, turn: Turn, users: tuple[str, ...]) -> int:
+        room, has_sequel = self._plan.micro_batch_tokens, True
+        while has_sequel:
+            tokens = Counter[Account]()
+            with self._schedule.charging("scheduling", turn, tokens):
+                chunks, followers, has_sequel = self.batcher.take_prefill(room, users)
+                for sequence, start, end in chunks:
+                    tokens[sequence.group.account] += end - start
+            with self._schedule.charging("prefill", turn, tokens):
+                for together in _by_pass(chunks, lambda chunk: chunk.sequence):
+                    self.runner.prefill(together)
+                    self._scorer.groups |= {each.group: None for each, _, _ in together if each.group.hidden}
+                self._prefixes.finish_pass(followers)
+            room -= tokens.total()
+        return self._plan.micro_batch_tokens - room
+
+    def _decode(self, turn: Turn) -> int:
+        """A step reads all the weights however few rows it has, so every user's sequences ride in it for free."""
+        with self._schedule.charging("scheduling", turn, {}):
             ready, steps = self.batcher.take_decode()
             decodes = _by_pass(ready, lambda sequence: sequence)
-        with timing("decode"):
+        with self._schedule.charging("decode", turn, dict(self.batcher.shares.running), owner_pays=True):
             launched = [self.runner.decode(sequences, steps, self._unread) for sequences in decodes]
             self.catch_up()
             self._unread = launched
             for sequence in ready:
                 sequence.ahead = steps if sequence in self.batcher.admitted else 0
-            if not self._plan.runs_ahead or any(sequence.group.is_penalised for sequence in ready):
+            if not self._plan.runs_ahead:
                 self.catch_up()
+        return len(ready)
+
+    def _decode_costly(self, turn: Turn, users: tuple[str, ...]) -> int:
+        if not (ready := self.batcher.take_costly(users)):
+            return 0
+        with self._schedule.charging("decode", turn, Counter(sequence.group.account for sequence in ready)):
+            self._unread += [self.runner.decode(sequences, 1, []) for sequences in _by_pass(ready, lambda each: each)]
+            for sequence in ready:
+                sequence.ahead = 1
+            if not self._plan.runs_ahead:
+                self.catch_up()
+        return len(ready)
 
     def _extend(self, burst: Burst) -> None:
         all_tokens, all_logprobs = burst.tokens.numpy(), burst.logprobs.numpy()
@@ -171,6 +203,8 @@ class Sampler:
 
     def _close(self, group: Group, outcome: Samples | Failure) -> None:
         del self.groups[group.request.id]
+        self._scorer.groups.pop(group, None)
+        group.hidden.clear()
         group.sequences = []  # they point back at it, and a cycle would wait for the collector
         if group.held:
             self._versions.finish(group.held)

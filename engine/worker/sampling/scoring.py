@@ -1,6 +1,11 @@
-"""What a request may ask about its prompt: logprobs, top tokens, further targets and fresh draws."""
+"""What a request may ask about its prompt: logprobs, top tokens, further targets and fresh draws.
 
-from collections.abc import Sequence
+A few bytes of a request can ask for minutes of this. So a prefill only leaves its hidden states with the request, and
+they are scored in pieces, a budget's worth each turn.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -9,22 +14,69 @@ from torch import Tensor
 from engine.records.base import Array
 from engine.records.sampling import Candidates, PromptScores, Sample, SamplingParams
 from engine.worker import noise
+from engine.worker.batch.packed import Segment
 from engine.worker.layers.head import Logits
 from engine.worker.model.model import Model
+from engine.worker.request import Account
 from engine.worker.sampling.choice import Chooser
+from engine.worker.sampling.sequences import Group
+
+# Costs are in rows of logits. A draw costs a row one more.
+_CELLS_PER_ROW = 256  # of top tokens and targets
+_DRAWS_PER_TURN = 32  # at most, since each takes its own kernel launches however few rows it has
 
 
-def score(model: Model, command: Sample, logits: Logits, first: int) -> PromptScores:
+class Scorer:
+    def __init__(self, model: Model, budget_rows: int) -> None:
+        self._model, self._budget_rows = model, budget_rows
+        self.groups: dict[Group, None] = {}  # with hidden states; longest without a piece first
+
+    def run(self, users: Collection[str], costs: Counter[Account]) -> None:
+        """One turn's pieces of these users' requests. A preempted one waits: its weights may have left the device."""
+        while costs.total() < self._budget_rows:
+            group = next((each for each in self.groups if each.running and each.account.user in users), None)
+            if group is None:
+                return
+            costs[group.account] += self._score_piece(group)
+            del self.groups[group]
+            if group.hidden:
+                self.groups[group] = None
+
+    def _score_piece(self, group: Group) -> int:
+        """Returns its cost. Rows whose draws take several pieces get their logits anew in each."""
+        model, command, weights, scoring = self._model, group.command, group.weights, group.command.scoring
+        assert scoring
+        cells = scoring.top_k + (0 if scoring.targets is None else scoring.targets.shape[1])
+        row_cost = 1 + cells // _CELLS_PER_ROW
+        fitting = max(1, self._budget_rows // (row_cost + min(scoring.draws, _DRAWS_PER_TURN)))
+        hidden, first = group.hidden[0], scoring.first + group.scored_rows
+        rows, done = min(len(hidden), model.head.chunk_rows, fitting), len(group.drawn) * _DRAWS_PER_TURN
+        with model.use_full_weights(weights if weights and weights.is_full else None):
+            logits = model.head.logits(hidden[:rows], model.head.adapters([Segment(0, rows, weights)]))
+        draws = range(done, min(done + _DRAWS_PER_TURN, scoring.draws))
+        drawn = [_candidates(logits, _draw(model, command, logits.values, first, draws))] if draws else []
+        if draws.stop < scoring.draws:
+            group.drawn += drawn
+        else:
+            group.scores.append(_score(model, command, logits, first, group.drawn + drawn))
+            group.scored_rows, group.drawn, group.hidden[0] = group.scored_rows + rows, [], hidden[rows:]
+            if rows == len(hidden):
+                group.hidden.popleft()
+        return rows * row_cost + len(draws) * max(rows, self._budget_rows // _DRAWS_PER_TURN)
+
+
+def _score(model: Model, command: Sample, logits: Logits, first: int, drawn: Sequence[Candidates]) -> PromptScores:
     """`logits` are those that predict the prompt's tokens from `first` on."""
     scoring, upload, count = command.scoring, model.device.upload, len(logits.values)
     assert scoring
     logprobs = logits.logprobs(upload(command.prompt[first : first + count, None].astype(np.int64)))[:, 0]
     top = _candidates(logits, logits.values.topk(scoring.top_k).indices) if scoring.top_k else None
-    targets = None
+    targets = draws = None
     if scoring.targets is not None:
         wanted = upload(scoring.targets[first - scoring.first :][:count].astype(np.int64))
         targets = logits.logprobs(wanted.clamp(min=0)).masked_fill(wanted < 0, 0).cpu().numpy()
-    draws = _candidates(logits, _draw(model, command, logits.values, first, scoring.draws)) if scoring.draws else None
+    if drawn:
+        draws = Candidates(np.hstack([each.tokens for each in drawn]), np.hstack([each.logprobs for each in drawn]))
     return PromptScores(first, logprobs.cpu().numpy(), top, targets, draws)
 
 
@@ -44,10 +96,10 @@ def join(command: Sample, parts: Sequence[PromptScores]) -> PromptScores | None:
     )
 
 
-def _draw(model: Model, command: Sample, logits: Tensor, first: int, draws: int) -> Tensor:
+def _draw(model: Model, command: Sample, logits: Tensor, first: int, draws: range) -> Tensor:
     chooser = Chooser(model, [SamplingParams(1, 0, command.params.temperature)] * len(logits))
     positions = torch.arange(first, first + len(logits), device=logits.device)[None]
-    keys = (model.device.upload(noise.key_of("draw", command.params.seed, draw)[None]) for draw in range(draws))
+    keys = (model.device.upload(noise.key_of("draw", command.params.seed, draw)[None]) for draw in draws)
     return torch.stack([chooser.choose(logits, chooser.draw_noise(key, positions)[0]) for key in keys], dim=1)
 
 

@@ -1,6 +1,8 @@
 """A sampling request and its sequences, as plain data. The last token of a sequence is never in the cache yet."""
 
+from collections import deque
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -11,8 +13,10 @@ from engine.records.sampling import Candidates, Completion, PromptScores, Sample
 from engine.worker import noise
 from engine.worker.layout import Weights
 from engine.worker.memory.pages import Key
-from engine.worker.request import Request
+from engine.worker.request import Account, Request
 from engine.worker.weights.versions import Held
+
+_WIDE_TOP = 256  # likeliest tokens; more than this cost a row more than its share of the pass
 
 
 @dataclass(eq=False)
@@ -26,9 +30,17 @@ class Group:
     stop_tokens: frozenset[int]
     sequences: list["Sequence"] = field(default_factory=list)
     unfinished: int = 0
+    running: int = 0  # admitted sequences
     scores: list[PromptScores] = field(default_factory=list)  # of consecutive parts of the prompt
+    scored_rows: int = 0  # in those
+    hidden: deque[Tensor] = field(default_factory=deque)  # [rows, hidden]: the parts after those, yet to be scored
+    drawn: list[Candidates] = field(default_factory=list)  # so far, for the next part
     cached_tokens: int | None = None
     prefilled: "Sequence | None" = None  # an admitted sequence that has the whole prompt in its pages
+
+    @cached_property
+    def account(self) -> Account:
+        return Account(self.request.user, self.command.tenant)
 
     @property
     def weights(self) -> Weights | None:
@@ -40,11 +52,16 @@ class Group:
         return bool(self.command.params.presence_penalty or self.command.params.frequency_penalty)
 
     @property
+    def is_costly(self) -> bool:
+        """Its options would slow a whole batch down, so it decodes in another pass."""
+        return self.is_penalised or self.command.top_logprobs > _WIDE_TOP
+
+    @property
     def unscored(self) -> int:
-        """The first position whose logits are still needed for scores. Those of position i score token i + 1."""
+        """The first position whose hidden state is still needed for scores. That of position i scores token i + 1."""
         if self.command.scoring is None:
             return len(self.command.prompt) - 1
-        return self.command.scoring.first - 1 + sum(len(part.logprobs) for part in self.scores)
+        return self.command.scoring.first - 1 + self.scored_rows + sum(map(len, self.hidden))
 
 
 class Sequence:

@@ -1,16 +1,16 @@
 """Each tenant's commands in the order they came, and the choice of units for the next pass."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 
 from engine.records.errors import Failure
-from engine.records.training import Attach, Detach, Load, OptimStep, Publish, Save
+from engine.records.training import Attach, Detach, ForwardBackward, Load, OptimStep, Publish, Save
 from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model
 from engine.worker.request import Request
-from engine.worker.schedule import Schedule
 from engine.worker.training.job import Job
 from engine.worker.training.units import Unit, plan_units
 from engine.worker.weights.slots import Slots, not_attached
@@ -19,6 +19,7 @@ ControlCommand: TypeAlias = Attach | Detach | OptimStep | Publish | Save | Load
 
 # A tenant's turn in a pass. Smaller turns would leave many requests half done and none answered.
 _TURNS_PER_PASS = 4
+_CONTROLS_IN_A_ROW = 8  # of one tenant, whose slot is then paged in once for them all
 
 
 class Control(NamedTuple):
@@ -42,14 +43,22 @@ class Work:
         return self.jobs[0].request
 
 
+class Withdrawn(NamedTuple):
+    request: Request
+    tenant: str
+    left_gradient: bool  # part of its own is in the tenant's slot
+
+
 Lane: TypeAlias = deque[Job | Work | Control]
 
 
 class Lanes:
     """A lane that holds anything is in `_control` or in `training`, by what stands at its head."""
 
-    def __init__(self, model: Model, plan: Plan, schedule: Schedule) -> None:
-        self._model, self._plan, self._schedule = model, plan, schedule
+    def __init__(self, model: Model, plan: Plan, weights: Mapping[str, float]) -> None:
+        self._model, self._plan, self._weights = model, plan, weights
+        self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()  # by id, for a cancel to find
+        self._controls_taken = 0
         self._control: dict[str, Lane] = {}
         self.training: dict[str, Lane] = {}  # longest without a turn first
 
@@ -57,22 +66,52 @@ class Lanes:
     def has_control(self) -> bool:
         return bool(self._control)
 
+    @property
+    def control_users(self) -> set[str]:
+        return {lane[0].request.user for lane in self._control.values()}
+
+    @property
+    def training_users(self) -> set[str]:
+        return {lane[0].request.user for lane in self.training.values()}
+
     def add(self, entry: Job | Control) -> None:
-        tenant = entry.command.tenant
+        tenant, self._requests[entry.request.id] = entry.command.tenant, entry.request
         if lane := self._control.get(tenant) or self.training.get(tenant):
             lane.append(entry)
         else:
             self._file(tenant, deque([entry]))
 
-    def take_control(self) -> Iterator[Control]:
-        """Yields the control commands at the head of each tenant's lane."""
-        while self._control:
-            tenant = next(iter(self._control))
-            lane = self._control.pop(tenant)
-            while lane and isinstance(head := lane[0], Control):
-                lane.popleft()
-                yield head
-            self._file(tenant, lane)
+    def take_control(self, users: Collection[str]) -> Control | None:
+        """A control command from the head of one of these users' lanes."""
+        tenant = next((each for each, lane in self._control.items() if lane[0].request.user in users), None)
+        if tenant is None:
+            return None
+        lane = self._control[tenant]
+        head = lane.popleft()
+        assert isinstance(head, Control)
+        self._controls_taken += 1
+        if not (lane and isinstance(lane[0], Control)) or self._controls_taken == _CONTROLS_IN_A_ROW:
+            self._file(tenant, self._control.pop(tenant))
+            self._controls_taken = 0
+        return head
+
+    def withdraw(self, request_id: int) -> Withdrawn | None:
+        """Takes a request out of its lane, unless all of it has been launched. Jobs cut with it start again."""
+        if (request := self._requests.get(request_id)) is None:
+            return None
+        assert isinstance(request.command, ControlCommand | ForwardBackward)
+        tenant = request.command.tenant
+        lanes = self._control if tenant in self._control else self.training
+        for place, entry in enumerate(lane := lanes.get(tenant, deque())):
+            parts: Sequence[Job | Control] = entry.jobs if isinstance(entry, Work) else [entry]
+            if any(part.request is request for part in parts):
+                del lane[place]
+                for part in reversed([part for part in parts if part.request is not request]):
+                    lane.insert(place, part)
+                self._file(tenant, lanes.pop(tenant))
+                has_gradient = isinstance(entry, Work) and entry.has_started and not entry.jobs[0].command.forward_only
+                return Withdrawn(request, tenant, has_gradient)
+        return None
 
     def abandon(self, work: Work) -> None:
         if work.untaken:
@@ -81,16 +120,24 @@ class Lanes:
             lane.remove(work)
             self._file(tenant, lane)
 
-    def take_pass(self, token_budget: int, replicas: int, slots: Slots) -> list[tuple[Work, Unit]]:
-        """Tenants take turns until the budget is spent. A unit over the budget has a replica to itself."""
+    def take_pass(
+        self, token_budget: int, replicas: int, slots: Slots, users: Collection[str]
+    ) -> list[tuple[Work, Unit]]:
+        """Users share the budget by weight, and their tenants take turns. A unit over it has a replica to itself."""
         taken: dict[str, list[tuple[Work, Unit]]] = {}
         room, size_bytes = token_budget * replicas, 0
-        while self.training:
-            heads = {lane[0].request: tenant for tenant, lane in self.training.items()}
-            tenant = heads[request := self._schedule.next(heads)]
+        served = dict.fromkeys(users, 0.0)  # tokens over weight
+        while served:
+            user = min(served, key=served.__getitem__)
+            tenant = next((each for each, lane in self.training.items() if lane[0].request.user == user), None)
+            if tenant is None:
+                del served[user]
+                continue
             lane = self.training[tenant]
             if tenant not in slots.specs:
-                lane.popleft().request.answer(Failure.of(not_attached(tenant)))
+                head = lane.popleft()
+                for job in head.jobs if isinstance(head, Work) else [head]:
+                    job.request.answer(Failure.of(not_attached(tenant)))
                 self._file(tenant, self.training.pop(tenant))
                 continue
             size_bytes += 0 if tenant in taken else slots.size_of(tenant)
@@ -101,7 +148,7 @@ class Lanes:
                 break
             taken.setdefault(tenant, []).extend(units)
             room -= spent
-            self._schedule.charge(request, sum(len(unit.tokens) for _, unit in units))
+            served[user] += spent / self._weights[user]
             self._file(tenant, self.training.pop(tenant))
         return [each for units in taken.values() for each in units]
 

@@ -1,7 +1,6 @@
 """Writes a tenant as it is now, while it trains on."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from torch import Tensor
@@ -11,7 +10,8 @@ from engine.records.weights import Stored
 from engine.worker.memory.ledger import Cost, Ledger
 from engine.worker.model.model import Model
 from engine.worker.peers import Peers
-from engine.worker.request import Answer, answer_when_done
+from engine.worker.request import Request, answer_when_done
+from engine.worker.training.fair_thread import FairThread
 from engine.worker.weights import checkpoints
 from engine.worker.weights.slot import ROWS, Slot
 from engine.worker.weights.versions import Versions
@@ -25,11 +25,11 @@ class Saves:
 
     def __init__(self, model: Model, peers: Peers, ledger: Ledger, versions: Versions) -> None:
         self._model, self._peers, self._ledger, self._versions = model, peers, ledger, versions
-        self._writer = ThreadPoolExecutor(1, "checkpoints")  # one thread, so saves are answered in order
-        self._copier = ThreadPoolExecutor(1, "checkpoint-copies")
+        self._writer = FairThread("checkpoints")  # one thread, so a tenant's saves are answered in order
+        self._copier = FairThread("checkpoint-copies")
         self._copied_bytes = self._fetched_bytes = 0  # each is written by one thread
 
-    def start(self, command: Save, slot: Slot, answer: Answer) -> None:
+    def start(self, command: Save, slot: Slot, request: Request) -> None:
         if command.contents == "gradients" and slot.has_gradient:
             self._peers.sum_to_leader(slot.gradient)
         if not self._peers.leads:
@@ -41,7 +41,7 @@ class Saves:
             self._versions.write_recent(command.tenant, budget),
             self._model.device.download(slot.step.long()),
         )
-        fetch = self._copy(rows, size_bytes)
+        fetch = self._copy(request.user, rows, size_bytes)
 
         def write() -> Stored:
             weights, *rest = fetch()
@@ -50,7 +50,7 @@ class Saves:
                 version.result()
             return checkpoints.write(self._model, Path(command.folder), spec, weights, state)
 
-        answer_when_done(answer, self._writer.submit(write))
+        answer_when_done(request.answer, self._writer.submit(request.user, write))
 
     @property
     def device_bytes(self) -> int:
@@ -62,10 +62,10 @@ class Saves:
     def reclaim(self, cost: Cost) -> bool:
         if cost is not Cost.IDLE_SLOTS or not self.device_bytes:
             return False
-        self._copier.submit(int).result()
+        self._copier.drain()
         return True
 
-    def _copy(self, rows: list[Tensor], size_bytes: int) -> Callable[[], list[Tensor]]:
+    def _copy(self, user: str, rows: list[Tensor], size_bytes: int) -> Callable[[], list[Tensor]]:
         device = self._model.device
         # Ranks must agree on the free memory, so among several the leader makes no copy on the device.
         if not (device.is_gpu and self._peers.count == 1 and self._ledger.make_room(size_bytes, Cost.IDLE_PREFIXES)):
@@ -80,4 +80,4 @@ class Saves:
             self._fetched_bytes += size_bytes
             return fetched
 
-        return self._copier.submit(fetch).result
+        return self._copier.submit(user, fetch).result

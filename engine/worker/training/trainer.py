@@ -1,12 +1,14 @@
 """Carries out training commands. Nothing here waits for the device: answers follow once it has caught up."""
 
+import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
 import torch
 
-from engine.records.errors import Failure, UserError, WarmloopError
+from engine.records.errors import CANCELLED, AbortedError, Failure, UserError, WarmloopError
 from engine.records.training import Attach, Detach, ForwardBackward, Load, OptimStep, Publish, Save, Stepped
 from engine.records.weights import Stored
 from engine.records.wire import Ok
@@ -15,8 +17,8 @@ from engine.worker.memory.ledger import Cost, Ledger
 from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model
 from engine.worker.peers import Peers
-from engine.worker.request import Answer, Request, answer_when_done
-from engine.worker.schedule import Schedule
+from engine.worker.request import Account, Answer, Request, answer_when_done
+from engine.worker.schedule import Schedule, Turn
 from engine.worker.training.capacity import check_fits
 from engine.worker.training.job import Job
 from engine.worker.training.lanes import Control, ControlCommand, Lanes, Work
@@ -28,6 +30,10 @@ from engine.worker.weights.slots import Slots, not_attached
 from engine.worker.weights.versions import Versions
 
 T = TypeVar("T")
+
+# A turn of control commands ends at either. On a GPU most are only launched, which takes no time.
+_CONTROL_TURN_S = 0.05
+_CONTROL_TURN_COMMANDS = 64
 
 
 class Trainer:
@@ -42,7 +48,7 @@ class Trainer:
         versions: Versions,
     ) -> None:
         self._model, self._plan, self._peers, self._ledger, self._versions = model, plan, peers, ledger, versions
-        self.slots, self.lanes = slots, Lanes(model, plan, schedule)
+        self._schedule, self.slots, self.lanes = schedule, slots, Lanes(model, plan, schedule.weights)
         self.passes = Passes(model, plan, peers, ledger, self.free_memory)
         self._saves = Saves(model, peers, ledger, versions)
         self.trained_tokens = 0
@@ -59,18 +65,43 @@ class Trainer:
         else:
             self.lanes.add(Job(request, command))
 
-    def run_control(self) -> None:
-        for request, command in self.lanes.take_control():
-            try:
-                with self.slots.pinned([command.tenant]):
-                    self._with_memory(partial(self._carry_out, command, request.answer))
-            except WarmloopError as error:
-                request.answer(Failure.of(error))
+    def cancel(self, request_id: int) -> None:
+        if withdrawn := self.lanes.withdraw(request_id):
+            if withdrawn.left_gradient:  # Only a replay takes it out. Later commands fail until the next `Attach`.
+                self.slots.drop(withdrawn.tenant)
+            withdrawn.request.answer(Failure.of((AbortedError if withdrawn.left_gradient else UserError)(CANCELLED)))
 
-    def take_pass(self, token_budget: int) -> list[tuple[Work, Unit]]:
-        return self.lanes.take_pass(token_budget, self._peers.replicas, self.slots)
+    def run_control(self, turn: Turn) -> None:
+        deadline = time.perf_counter() + _CONTROL_TURN_S
+        for _ in range(_CONTROL_TURN_COMMANDS):
+            if (control := self.lanes.take_control(turn.users)) is None:
+                return
+            request, command = control
+            with self._schedule.charging("steps", turn, {Account(request.user, command.tenant): 1}):
+                try:
+                    with self.slots.pinned([command.tenant]):
+                        self._with_memory(partial(self._carry_out, request, command))
+                except WarmloopError as error:
+                    request.answer(Failure.of(error))
+            if self._peers.from_leader(time.perf_counter() > deadline):
+                return
 
-    def run_pass(self, taken: Sequence[tuple[Work, Unit]]) -> None:
+    def run_pass(self, turn: Turn, token_budget: int) -> None:
+        tokens = Counter[Account]()
+        with self._schedule.charging("scheduling", turn, tokens):
+            taken = self.lanes.take_pass(token_budget, self._peers.replicas, self.slots, turn.users)
+            for work, unit in taken:
+                tokens[Account(work.request.user, unit.tenant)] += len(unit.tokens)
+        with self._schedule.charging("train", turn, tokens):
+            self._launch(taken)
+
+    def free_memory(self) -> None:
+        """After the ledger was wrong, and an allocation failed."""
+        self._ledger.make_room(float("inf"), Cost.IDLE_SLOTS)
+        self._versions.wait_for_copies()
+        torch.cuda.empty_cache()
+
+    def _launch(self, taken: Sequence[tuple[Work, Unit]]) -> None:
         units = [unit for _, unit in taken]
         tenants, learners = (
             dict.fromkeys(unit.tenant for unit in units),
@@ -95,12 +126,6 @@ class Trainer:
         finished = [job for work in dict(taken) if not work.unlaunched for job in work.jobs]
         self._model.device.then(lambda: _deliver(units, scored, finished))
 
-    def free_memory(self) -> None:
-        """After the ledger was wrong, and an allocation failed."""
-        self._ledger.make_room(float("inf"), Cost.IDLE_SLOTS)
-        self._versions.wait_for_copies()
-        torch.cuda.empty_cache()
-
     def _with_memory(self, action: Callable[[], T]) -> T:
         """For actions that allocate before they change anything."""
         try:
@@ -111,8 +136,8 @@ class Trainer:
         self.free_memory()
         return action()
 
-    def _carry_out(self, command: ControlCommand, answer: Answer) -> None:
-        tenant = command.tenant
+    def _carry_out(self, request: Request, command: ControlCommand) -> None:
+        tenant, answer = command.tenant, request.answer
         if not isinstance(command, Attach | Detach) and tenant not in self.slots.specs:
             raise not_attached(tenant)
         match command:
@@ -126,7 +151,7 @@ class Trainer:
             case OptimStep():
                 return self._step(command, answer)
             case Save():
-                return self._saves.start(command, self.slots.get(tenant), answer)
+                return self._saves.start(command, self.slots.get(tenant), request)
             case Publish():
                 values = self.slots.get(tenant).frozen.values
                 if self._peers.replica == 0:
