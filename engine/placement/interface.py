@@ -12,11 +12,15 @@ AskForTrainer: TypeAlias = Callable[[], Awaitable[None]]
 
 
 class Pending(Protocol):
+    @property
+    def device_s(self) -> float:
+        """As in its `Reply`, once it has one."""
+
     async def result(self) -> Result:
         """Raises the command's own error, or `WorkerLostError`."""
 
     def cancel(self) -> None:
-        """Free the sequences of a `Sample` that nobody waits for."""
+        """End its work at the worker, as `Cancel` does. It still gets its reply."""
 
 
 class Link(Protocol):

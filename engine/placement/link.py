@@ -20,6 +20,7 @@ class PendingCall:
 
     def __init__(self, on_progress: Callable[[Progress], None] | None, on_cancel: Callable[[], object]) -> None:
         self.on_progress = on_progress
+        self.device_s = 0.0
         self._on_cancel = on_cancel
         self._settled = asyncio.Event()
         self._outcome: Result | WarmloopError
@@ -104,7 +105,9 @@ class TcpLink(asyncio.Protocol):
     def _deliver(self, reply: Reply) -> None:
         outcome = reply.outcome
         if not isinstance(outcome, Progress):
-            self._calls.pop(reply.id).settle(outcome.error() if isinstance(outcome, Failure) else outcome)
+            pending = self._calls.pop(reply.id)
+            pending.device_s = reply.device_s
+            pending.settle(outcome.error() if isinstance(outcome, Failure) else outcome)
         elif on_progress := self._calls[reply.id].on_progress:
             on_progress(outcome)
 

@@ -25,7 +25,10 @@ class CloseTrainer(Record, frozen=True):
 
 
 class Cancel(Record, frozen=True):
-    """Stop the `Sample` of an earlier call on this connection, which then fails. Answered with `Ok`."""
+    """Stop an earlier call on this connection, which then fails, unless it is too late. Answered with `Ok`.
+
+    A `ForwardBackward` that has added part of its gradient fails with `AbortedError`, and its tenant is detached.
+    """
 
     call: int
 
@@ -81,6 +84,7 @@ class Reply(Record, frozen=True):
 
     id: int
     outcome: Result | Progress | Failure
+    device_s: float = 0.0  # charged to the call's tenant since the last final reply to any of its calls
 
 
 def frame(message: Record | bytes) -> bytes:

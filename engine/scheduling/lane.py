@@ -11,6 +11,7 @@ from anyio.abc import TaskGroup
 
 from engine.placement.interface import Link
 from engine.records.errors import Failure, WarmloopError
+from engine.records.wire import Result
 from engine.scheduling.admission import Admission, FairQueue
 from engine.scheduling.allowances import Allowances
 from engine.scheduling.disk_quota import DiskQuota
@@ -140,6 +141,16 @@ class Lane(ABC):
             others = self._fair.user_count - 1
             return Waiting("paused_rate_limit", f"you have your share of the device, beside {others} other user(s)")
         return Waiting("paused_capacity", "the device is busy with your earlier requests")
+
+    async def _answer_to(self, job: Job, attempt: Attempt) -> Result | WarmloopError:
+        """The device time that comes with it counts even if the answer no longer does."""
+        try:
+            return await attempt.call.result()
+        except WarmloopError as error:
+            return error
+        finally:
+            if attempt.call.device_s:
+                self._context.meter.add(job, device_s=attempt.call.device_s)
 
     def _end_attempt(self, job: Job) -> None:
         self.in_flight.pop(job).ended.set()

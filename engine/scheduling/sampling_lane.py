@@ -70,11 +70,7 @@ class SamplingLane(Lane):
         return Attempt(route.link.send(command, partial(_stream, job) if job.on_progress else None, user=self.owner))
 
     async def _follow(self, job: Job, attempt: Attempt) -> None:
-        answer: object
-        try:
-            answer = await attempt.call.result()
-        except WarmloopError as error:
-            answer = error
+        answer = await self._answer_to(job, attempt)
         if isinstance(answer, WorkerLostError):
             # As a rule the runtime is lost too, and the job is recalled meanwhile.
             with anyio.move_on_after(_RESEND_DELAY_S):

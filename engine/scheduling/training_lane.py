@@ -210,11 +210,7 @@ class TrainingLane(Lane):
         return Attempt(link.send(command, user=self.owner), Path(command.folder) if isinstance(command, Save) else None)
 
     async def _follow(self, job: Job, attempt: Attempt) -> None:
-        answer: Result | WarmloopError
-        try:
-            answer = await attempt.call.result()
-        except WarmloopError as error:
-            answer = error
+        answer = await self._answer_to(job, attempt)
         is_current = self.in_flight.get(job) is attempt
         if is_current and isinstance(answer, AbortedError):
             self._rebuild_without(job)

@@ -63,6 +63,7 @@ class Call:
     def __init__(self, command, on_progress):
         self.command, self.on_progress = command, on_progress
         self.cancelled = False
+        self.device_s = 0.0
         self.settled = anyio.Event()
 
     def settle(self, answer):

@@ -91,6 +91,10 @@ class _Fallback:
         self._task = asyncio.create_task(self._run(sample, on_progress, worker))
         self._task.add_done_callback(lambda task: task.cancelled() or task.exception())  # Nobody need ask for it.
 
+    @property
+    def device_s(self) -> float:
+        return self._pending.device_s
+
     async def result(self) -> Result:
         return await asyncio.shield(self._task)
 

@@ -4,6 +4,7 @@ import hmac
 import queue
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -18,7 +19,8 @@ from engine.worker.request import Request
 
 
 class Listener:
-    def __init__(self, host: str, secret: str) -> None:
+    def __init__(self, host: str, secret: str, take_device_s: Callable[[str], float]) -> None:
+        self._take_device_s = take_device_s
         self._socket, self._greeting = socket.create_server((host, 0)), frame(secret.encode())
         self.url = f"tcp://{host}:{self._socket.getsockname()[1]}"
         self._arrivals: queue.SimpleQueue[Request] = queue.SimpleQueue()
@@ -42,7 +44,7 @@ class Listener:
             threading.Thread(target=self._serve, args=[peer, number], name="connection", daemon=True).start()
 
     def _serve(self, peer: socket.socket, number: int) -> None:
-        connection = _Connection(peer, number, self._unanswered)
+        connection = _Connection(peer, number, self._unanswered, self._take_device_s)
         with peer, peer.makefile("rb") as stream, suppress(OSError):
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if not hmac.compare_digest(stream.read(len(self._greeting)), self._greeting):
@@ -52,28 +54,33 @@ class Listener:
 
 
 class _Connection:
-    def __init__(self, peer: socket.socket, number: int, unanswered: set[int]) -> None:
+    def __init__(
+        self, peer: socket.socket, number: int, unanswered: set[int], take_device_s: Callable[[str], float]
+    ) -> None:
+        self._take_device_s = take_device_s
         self._peer, self._sending, self._unanswered = peer, threading.Lock(), unanswered
         self._first_id = number << 48  # each connection counts its own calls
 
     def request(self, call: Call) -> Request:
-        command, answer = call.command, partial(self._answer, call.id)
+        command, answer = call.command, partial(self._answer, call.id, getattr(call.command, "tenant", ""))
         if isinstance(command, Cancel):
-            self._send(call.id, Ok())
+            self._send(Reply(call.id, Ok()))
             command = Cancel(self._first_id + command.call)
         else:
             self._unanswered.add(self._first_id + call.id)
         return Request(self._first_id + call.id, call.user, command, answer)
 
-    def _answer(self, call_id: int, outcome: Result | Progress | Failure) -> None:
+    def _answer(self, call_id: int, tenant: str, outcome: Result | Progress | Failure) -> None:
+        device_s = 0.0
         if not isinstance(outcome, Progress):
             self._unanswered.discard(self._first_id + call_id)
+            device_s = self._take_device_s(tenant)
         if not isinstance(outcome, Usage):  # watching a worker must not hide that it hangs
             heartbeat.beat()
-        self._send(call_id, outcome)
+        self._send(Reply(call_id, outcome, device_s))
 
-    def _send(self, call_id: int, outcome: Result | Progress | Failure) -> None:
-        data = frame(Reply(call_id, outcome))
+    def _send(self, reply: Reply) -> None:
+        data = frame(reply)
         with self._sending, suppress(OSError):  # whoever hung up has failed its own calls
             self._peer.sendall(data)
 

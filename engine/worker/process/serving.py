@@ -26,7 +26,7 @@ def serve(launch: Launch, ready: Callable[[str | None], None]) -> NoReturn:
     if not worker.peers.leads:
         ready(None)
         _follow(worker)
-    listener = Listener(launch.host, launch.secret)
+    listener = Listener(launch.host, launch.secret, worker.schedule.take_device_s)
     ready(listener.url)
     while True:
         arrivals = listener.take(wait=not worker.has_work)

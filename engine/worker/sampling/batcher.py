@@ -109,7 +109,8 @@ class Batcher:
     def take_costly(self, users: tuple[str, ...]) -> list[Sequence]:
         """For one step, once all that was launched for them has been read. The shortest go first."""
         ready = [each for each in self._costly if each.group.account.user in users]
-        wanted, widest, penalised = set(), 0, 0
+        wanted: set[Sequence] = set()
+        widest = penalised = 0
         for sequence in sorted(ready, key=lambda each: (users.index(each.group.account.user), len(each.tokens))):
             widest = max(widest, sequence.group.command.top_logprobs)
             penalised += len(sequence.tokens) * sequence.group.is_penalised
@@ -174,7 +175,7 @@ class Batcher:
             group = (sequence := shares.head(user)).group
             try:
                 if group.unfinished and not self._find_room(sequence):
-                    self._is_full = True
+                    self._is_full = self._prefixes.is_awaited or not shares.give_way(sequence)
                     continue
             except WarmloopError as error:
                 self._fail(group, error)

@@ -40,6 +40,16 @@ class Shares:
         light = (queue for account, queue in queues.items() if self.running[account] < _FAIR_SEQUENCES)
         return (next(light, None) or next(iter(queues.values())))[0]
 
+    def give_way(self, blocked: Sequence) -> bool:
+        """Lets the same user's first tenant with nothing running go before one that has, if there is one."""
+        user = blocked.group.account.user
+        queues = self.waiting[user]
+        idle = next((account for account in queues if not self.running[account]), None)
+        if idle is None or not self.running[blocked.group.account]:
+            return False
+        self.waiting[user] = {idle: queues[idle]} | queues
+        return True
+
     def dequeue(self, sequence: Sequence) -> None:
         account = sequence.group.account
         queues = self.waiting[account.user]

@@ -1,0 +1,252 @@
+"""Nobody holds the others up at the worker. Its clock here counts tokens, so every run takes the same turns."""
+
+import threading
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+
+from engine.records.errors import CANCELLED, Failure
+from engine.records.sampling import PromptScoring
+from engine.records.training import AdamParams, Attach, Detach, OptimStep
+from engine.records.weights import AdapterSpec
+from engine.records.wire import Cancel
+from engine.worker.request import Request
+from engine.worker.sampling import scoring
+from engine.worker.sampling.choice import Chooser
+from engine.worker.training.fair_thread import FairThread
+from engine.worker.weights.slot import Slot
+from tests.tiny import VOCAB_SIZE
+from tests.worker.harness import Rig, sample, train
+
+BUDGET = 256  # tokens in a pass
+SPEC = AdapterSpec(4, 0)
+
+
+class Device:
+    """A worker for several users, on which a full pass takes 0.4 s, as it does for an 8B model on a GPU."""
+
+    def __init__(self, model, folder, monkeypatch, **plan):
+        self.now_s, self.requests = 0.0, []
+        self.rig = Rig(model, folder, plan, micro_batch_tokens=BUDGET, max_sequence_length=512)
+        self.worker = worker = self.rig.worker
+        for module in ("device", "worker", "training.trainer"):
+            monkeypatch.setattr(f"engine.worker.{module}.time", SimpleNamespace(perf_counter=lambda: self.now_s))
+        self._charge(monkeypatch, worker.model, "forward", lambda batch, *_: 0.01 + 0.0015 * len(batch.tokens))
+        self._charge(monkeypatch, Chooser, "choose", lambda _, logits, __: 0.0002 * len(logits))
+        self._charge(monkeypatch, Slot, "apply_adam", lambda *_: 0.01)
+
+    def _charge(self, monkeypatch, owner, name, cost_s):
+        real = getattr(owner, name)
+
+        def charged(*arguments):
+            self.now_s += cost_s(*arguments)
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, charged)
+
+    def send(self, user, command):
+        """Returns a list that gets its outcome."""
+        outcomes = []
+        self.requests.append(request := Request(len(self.requests), user, command, outcomes.append))
+        self.worker.submit(request)
+        return outcomes
+
+    def turns(self, count):
+        for _ in range(count):
+            self.worker.step()
+
+    def turns_until(self, outcomes):
+        for count in range(1, 2000):
+            self.worker.step()
+            if outcomes:
+                return count
+        raise AssertionError("it was never answered")
+
+    def run_for(self, duration_s):
+        """Returns the device time that each tenant was charged."""
+        tenants = {request.command.tenant for request in self.requests}
+        while self.now_s < duration_s:
+            assert self.worker.has_work
+            self.worker.step()
+        return {tenant: self.worker.schedule.take_device_s(tenant) for tenant in tenants}
+
+    def trains(self, user, tenant, weight=1.0, batches=1, sequences=200):
+        self.send(user, Attach(tenant, SPEC))
+        return [
+            self.send(user, replace(train(tenant, [32] * sequences, seed), user_weight=weight))
+            for seed in range(batches)
+        ]
+
+    def samples(self, user, tenant, count, prompt, new, weight=1.0, **options):
+        prompts = np.random.default_rng(len(self.requests)).integers(256, size=(count, prompt))
+        commands = [replace(sample(None, each, tenant, new, **options), user_weight=weight) for each in prompts]
+        return [self.send(user, command) for command in commands]
+
+    @property
+    def admitted(self):
+        return Counter(sequence.group.request.user for sequence in self.worker.sampler.batcher.admitted)
+
+
+@pytest.fixture
+def device_with(tiny_model, tmp_path, monkeypatch):
+    return lambda **plan: Device(tiny_model, tmp_path, monkeypatch, **plan)
+
+
+@pytest.fixture
+def device(device_with):
+    return device_with()
+
+
+def steps(device, user):
+    device.send(user, Attach(user, SPEC))
+    for _ in range(2000):
+        device.send(user, OptimStep(user, AdamParams()))
+
+
+GREEDY = {
+    "fills the cache from one session": lambda d, user: d.samples(user, user, 30, 250, 250),
+    "fills the batch from four sessions": lambda d, user: [d.samples(user, f"{user}{n}", 40, 2, 40) for n in range(4)],
+    "has one huge request": lambda d, user: d.samples(user, user, 1, 8, 500, num_samples=1024),
+    "prefills": lambda d, user: d.samples(user, user, 30, 500, 1),
+    "draws alt tokens": lambda d, user: d.samples(user, user, 1, 500, 1, scoring=PromptScoring(draws=200)),
+    "draws for one row": lambda d, user: d.samples(user, user, 1, 2, 1, scoring=PromptScoring(draws=100_000)),
+    "asks for top tokens": lambda d, user: d.samples(user, user, 8, 8, 200, top_logprobs=VOCAB_SIZE),
+    "trains ten runs": lambda d, user: [d.trains(user, f"{user}{n}", sequences=50) for n in range(10)],
+    "only steps": steps,
+}
+
+
+@pytest.mark.parametrize("load", [*GREEDY, "all of these"])
+def test_a_small_request_takes_as_many_turns_as_it_would_alone(device, load):
+    users = [load] if load in GREEDY else GREEDY
+    for user in users:
+        GREEDY[user](device, user)
+    device.run_for(0.5 * len(users))  # by when they have used up what they had saved
+    [sampled] = device.samples("small", "small sampler", 1, 40, 4)
+    assert device.turns_until(sampled) == 4 and len(sampled[0].completions[0].tokens) == 4
+    device.turns(12)
+    device.trains("other", "other", sequences=1)
+    assert device.turns_until(stepped := device.send("other", OptimStep("other", AdamParams()))) == 1
+    assert stepped[0].step == 1
+    assert device.worker.has_work
+
+
+def test_a_users_own_small_session_gets_into_a_cache_that_another_has_filled(device):
+    device.samples("ada", "big", 30, 250, 250)
+    device.turns(10)
+    assert device.worker.sampler.batcher.shares.waiting
+    assert device.turns_until(device.samples("ada", "small", 1, 100, 1)[0]) == 1
+
+
+def test_users_share_training_by_weight_however_many_runs_they_have(device):
+    for run in range(6):
+        device.trains("many", f"many{run}", sequences=40)
+    device.trains("heavy", "heavy", weight=3)
+    spent_s = device.run_for(8)
+    assert spent_s["heavy"] / sum(spent_s.values()) == pytest.approx(0.75, abs=0.04)
+    assert sum(spent_s.values()) == pytest.approx(8, abs=0.4)
+
+
+def test_users_share_the_device_whatever_kind_of_work_they_bring(device):
+    device.trains("trainer", "trainer", weight=2)
+    device.samples("decoder", "decoder", 1, 8, 200, num_samples=4)
+    device.samples("drawer", "drawer", 1, 200, 1, scoring=PromptScoring(draws=1000))
+    steps(device, "stepper")
+    spent_s = device.run_for(10)
+    assert spent_s["trainer"] == pytest.approx(4, abs=0.5)
+    assert spent_s["stepper"] == pytest.approx(2, abs=0.3)
+    assert spent_s["decoder"] + spent_s["drawer"] == pytest.approx(4, abs=0.5)
+    assert spent_s["decoder"] > 1.5 and spent_s["drawer"] > 1
+
+
+@pytest.mark.parametrize(("plan", "tokens", "shares"), [({}, 64, (4, 12)), ({"max_sequences": 8}, 16, (2, 6))])
+def test_users_share_pages_and_the_batch_by_weight_and_then_preempt_no_more(device_with, plan, tokens, shares):
+    device = device_with(**plan)
+    for session in range(4):
+        device.samples("first", f"first{session}", 10, tokens, tokens)
+    device.turns(5)
+    device.samples("heavy", "heavy", 40, tokens, tokens, weight=3)
+    device.turns(6)
+    assert (device.admitted["first"], device.admitted["heavy"]) == pytest.approx(shares, abs=plan == {})
+    running = list(device.worker.sampler.batcher.admitted)
+    device.turns(3)
+    assert list(device.worker.sampler.batcher.admitted) == running
+
+
+def test_costly_options_slow_no_other_sequence(device_with, monkeypatch):
+    device, searched, topk = device_with(burst_steps=4, runs_ahead=True), [], torch.Tensor.topk
+    monkeypatch.setattr(torch.Tensor, "topk", lambda rows, k: searched.append((len(rows), k)) or topk(rows, k))
+    options = [{"top_logprobs": VOCAB_SIZE}, {"top_logprobs": 3}, {"params": {"presence_penalty": 1.0}}]
+    together = [device.send("ada", sample(None, 9, max_tokens=16, **each)) for each in options]
+    plain = device.samples("ada", "sampler", 8, 9, 16)
+    assert device.turns_until(plain[0]) == 16 // 4 + 1
+    assert set(searched) == {(1, VOCAB_SIZE), (1, 3)}
+    device.turns(16)
+    for each, [found] in zip(options, together, strict=True):
+        [alone] = device.rig.do(sample(None, 9, max_tokens=16, **each)).completions
+        assert found.completions[0].tokens.tolist() == alone.tokens.tolist()
+        if alone.top:
+            np.testing.assert_allclose(found.completions[0].top.logprobs, alone.top.logprobs, atol=1e-4)
+
+
+def test_scores_made_in_pieces_and_across_a_preemption_are_those_made_at_once(device):
+    command = sample(None, 270, max_tokens=2, num_samples=2, scoring=PromptScoring(top_k=5, draws=35))
+    pieces, batcher = device.send("ada", command), device.worker.sampler.batcher
+    device.turns(7)
+    batcher.preempt(next(iter(batcher.admitted)))
+    assert device.turns_until(pieces) > 30
+    found = pieces[0].scores
+    device.worker.sampler._scorer = scoring.Scorer(device.worker.model, 1 << 20)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scoring, "_DRAWS_PER_TURN", 35)
+        whole = device.rig.do(command).scores
+    assert found.draws.tokens.shape == (269, 35) and (found.draws.tokens == whole.draws.tokens).all()
+    assert (found.top.tokens == whole.top.tokens).all()
+    np.testing.assert_allclose(found.logprobs, whole.logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize("load", GREEDY)
+def test_cancelling_ends_any_work_within_a_turn(device, load):
+    GREEDY[load](device, "ada")
+    device.turns(3)
+    before_s = device.now_s
+    for request in list(device.requests):
+        device.send("ada", Cancel(request.id))
+    device.turns(1)
+    assert not device.worker.has_work and device.now_s == before_s and device.rig.holds_no_pages
+
+
+def test_a_batch_cancelled_before_it_begins_adds_nothing(device):
+    first, cancelled, last = (train("run", [32] * 20, seed) for seed in range(3))
+    outcomes = [device.send("ada", each) for each in (Attach("run", SPEC), first, cancelled, last)]
+    device.turns(1)
+    device.send("ada", Cancel(2))
+    device.turns_until(outcomes[-1])
+    assert outcomes[2] == [Failure("user", CANCELLED)]
+    device.rig.do(Attach("twin", SPEC), replace(first, tenant="twin"), replace(last, tenant="twin"))
+    torch.testing.assert_close(device.rig.gradients("run"), device.rig.gradients("twin"))
+
+
+def test_half_a_gradient_is_never_stepped(device):
+    [begun] = device.trains("ada", "run")
+    later = [device.send("ada", each) for each in (OptimStep("run", AdamParams()), train("run", [8]), Detach("run"))]
+    device.turns(2)
+    device.send("ada", Cancel(1))
+    device.turns_until(later[-1])
+    assert begun == [Failure("aborted", CANCELLED)]
+    assert [isinstance(outcome, Failure) for [outcome] in later] == [True, True, False]
+    assert device.worker.trainer.trained_tokens == 2 * BUDGET
+
+
+def test_a_users_save_does_not_wait_for_anothers_backlog():
+    thread, held, order = FairThread("saves"), threading.Event(), []
+    thread.submit("ada", held.wait)
+    for user, number in [*(("ada", n) for n in range(5)), ("bob", 0)]:
+        thread.submit(user, lambda done=(user, number): order.append(done))
+    held.set()
+    thread.drain()
+    assert order.index(("bob", 0)) <= 1 and [n for user, n in order if user == "ada"] == list(range(5))
