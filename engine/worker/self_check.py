@@ -86,8 +86,6 @@ def _served(model: Model, cache: KvCache, tokens: Tensor, adapter: Weights) -> d
         past = view if mode in (Mode.PREFILL, Mode.DECODE) else None
         both = torch.cat([tokens[neighbour.start : neighbour.stop], tokens[start:end]])
         batch = PackedBatch(mode, both, lengths, firsts, segments_of(spans), past)
-        if not model.packed and not past:
-            batch = PackedBatch(mode, tokens[start:end], lengths[1:], firsts[1:], segments_of(spans[1:]))
         hidden = model.forward(batch).hidden[-min(end - start, _COMPARED) :].clone()
         logits = model.head.logits(hidden, model.head.adapters(segments_of([(adapter, len(hidden))])))
         return logits.values - logits.logsumexp[:, None]

@@ -18,7 +18,11 @@ PACKED = {
     "gemma3_text": SLIDING,
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **SLIDING},
 }
-PLAIN = {"phi3": {}, "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2}}
+PLAIN = {
+    "phi3": {"sliding_window": 8},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
 
 
 def save_family(folder, model_type):

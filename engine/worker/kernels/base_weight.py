@@ -27,9 +27,6 @@ class DenseWeight:
         self._values = values
 
     def product(self, x: Tensor) -> Tensor:
-        # For few rows a CPU is faster with the weights on the left, where it does not repack them.
-        if x.is_cpu and len(x) <= 128:
-            return (self._values @ x.T).T.contiguous()
         return x @ self._values.T
 
     def transposed_product(self, dy: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ What a layer's own modules show, such as biases, norms on queries, sinks or expe
 only the rest. Each family is checked against transformers and PEFT in the tests, and each model again when it starts.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -45,11 +46,21 @@ def why_unpackable(config: Any) -> str | None:
         return f"{config.model_type} is not among the packed architectures"
     if _activation_name(config) not in _ACTIVATIONS:
         return f"its activation is {_activation_name(config)}"
-    rope = config.rope_parameters
-    kinds = {part.get("rope_type") for part in (rope, *rope.values()) if isinstance(part, dict)}
-    if kinds & {"dynamic", "longrope"}:
+    if fixed_rope_length(config) < math.inf:
         return "its position encoding depends on the longest sequence in a pass"
     return None
+
+
+def fixed_rope_length(config: Any) -> float:
+    """Beyond it, rotary frequencies follow the longest sequence in a pass."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    parts = (part for part in (rope, *rope.values()) if isinstance(part, dict))
+    lengths = (
+        min(part.get("original_max_position_embeddings") or math.inf, config.max_position_embeddings)
+        for part in parts
+        if part.get("rope_type") in ("dynamic", "longrope")
+    )
+    return min(lengths, default=math.inf)
 
 
 def build_layer(module: Any, index: int, config: Any, cache_dtype: torch.dtype, builder: Builder) -> DecoderLayer:

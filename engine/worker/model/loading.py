@@ -13,21 +13,34 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from engine.checkpoint_files import check_quantization, fingerprint
+from engine.host import memory_bytes
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
 from engine.worker.model.layer_stream import LayerStream, decoder_layers
 from engine.worker.model.random_weights import randomize
 
+_LEAST_PACKED_BYTES = 1 << 24
+_PACKED_SHARE = 0.2  # of the memory that the worker may use
+
 
 def weight_bytes(settings: WorkerSettings, device: Device) -> int:
     """On each device, known before anything large is read."""
     skeleton, size = load_skeleton(settings, device)[0], device.dtype.itemsize
     total = sum(parameter.numel() for parameter in skeleton.parameters())
+    size *= 2 if packs_weights(skeleton, settings, device) else 1
     matrices = sum(parameter.numel() for parameter in decoder_layers(skeleton).parameters() if parameter.dim() > 1)
     return int(
         (total - matrices) * size + matrices * (1 if settings.quantize else size) // settings.tensor_parallel_size
     )
+
+
+def packs_weights(skeleton: Any, settings: WorkerSettings, device: Device) -> bool:
+    """Whether a CPU keeps a second copy of the weights, in the layout that decodes fastest."""
+    size_bytes = sum(parameter.nbytes for parameter in skeleton.parameters())
+    is_plain_float32 = not device.is_gpu and device.dtype == torch.float32 and not settings.quantize
+    most_bytes = memory_bytes() * (settings.memory_fraction or 0.5) * _PACKED_SHARE / settings.trainer_replicas
+    return is_plain_float32 and _LEAST_PACKED_BYTES < size_bytes < most_bytes
 
 
 def load_skeleton(settings: WorkerSettings, device: Device) -> tuple[Any, Any]:

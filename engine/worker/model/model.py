@@ -23,7 +23,7 @@ from engine.worker.layout import Weights
 from engine.worker.model.decoder import KEEP_ALL, Decoder, Forward, PackedDecoder, Recompute
 from engine.worker.model.families import FAMILIES, build_layer, why_unpackable
 from engine.worker.model.graphs import GraphedDecoder
-from engine.worker.model.loading import load_model, load_skeleton
+from engine.worker.model.loading import load_model, load_skeleton, packs_weights
 from engine.worker.model.numerics import choose_numerics
 from engine.worker.model.plain import PlainDecoder
 from engine.worker.model.targets import build_layout
@@ -41,7 +41,8 @@ class Model:
         self.has_kernels = device.has_kernels and not unpackable and _suits_kernels(self.config)
         self.is_exact = choose_numerics(settings, self.has_kernels, unpackable)
         self.is_quantized = settings.quantize is not None
-        self.kernels = _triton(settings, device, self.is_exact) if self.has_kernels else TorchKernels(device)
+        in_torch = TorchKernels(device, packs_weights(skeleton, settings, device))
+        self.kernels = _triton(settings, device, self.is_exact) if self.has_kernels else in_torch
         self.layout = build_layout(skeleton, published, shares_outer=not unpackable)
         self.cache_dtype = FP8 if settings.kv_cache_dtype == "fp8" else device.dtype
         self.emptied: dict[Tensor, Callable[[], Tensor]] = {}  # transformers' parameters, and how to rebuild them
@@ -50,7 +51,7 @@ class Model:
         self.graphs: GraphedDecoder | None = None
         if unpackable:
             self.module = load_model(settings, device)
-            self._decoder: Decoder = PlainDecoder(self.module, self.layout)
+            self._decoder: Decoder = PlainDecoder(self.module, self.layout, in_torch, device)
         else:
             layers: dict[int, DecoderLayer] = {}
             self.module = load_model(settings, device, lambda at, layer: layers.update({at: self._build(at, layer)}))
@@ -116,7 +117,7 @@ def _refuse_unless_plain(settings: WorkerSettings, model_type: str, why: str) ->
     }
     if flag := next((flag for flag, is_given in asked.items() if is_given), None):
         raise StartupError(f"{flag} does not support {model_type}, since {why}: leave it out")
-    log.warning("serving one sequence at a time on the plain transformers path, which is slow", why=why)
+    log.warning("serving on the plain transformers path, which is slower than the packed one", why=why)
 
 
 def _suits_kernels(config: Any) -> bool:

@@ -51,8 +51,7 @@ class Passes:
 
     def run(self, units: Sequence[Unit], slots: Mapping[str, Slot]) -> list[Scored]:
         own = share_by_tokens([len(unit.tokens) for unit in units], self._peers.replicas)[self._peers.replica]
-        runs = [own] if self._model.packed else [[index] for index in own]
-        scored = [part for run in runs if run for part in self._run_or_split(units, run, slots)]
+        scored = self._run_or_split(units, own, slots) if own else []
         if self._peers.replicas > 1:
             self._model.device.wait()
             scored = [part for parts in self._peers.gather(scored)[:: self._peers.shard.ranks] for part in parts]

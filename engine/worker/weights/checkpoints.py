@@ -93,6 +93,9 @@ def _peft_config(model: Base, spec: AdapterSpec) -> dict[str, object]:
     leaves = {name.rpartition(".")[2] for name in modules}
     # Short names are what tools expect, but would also match a vision tower's layers.
     matched = {name for name, _ in model.module.named_modules() if name.rpartition(".")[2] in leaves}
+    parameters = sorted({target.parameter for target in targets if target.parameter})
+    # Beside experts, PEFT would take a bare `gate_proj` for theirs, and double their rank.
+    is_short = matched == modules and not (parameters and "gate_proj" in leaves)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -101,6 +104,6 @@ def _peft_config(model: Base, spec: AdapterSpec) -> dict[str, object]:
         "lora_alpha": LORA_ALPHA,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": sorted(leaves if matched == modules else modules),
-        "target_parameters": sorted({target.parameter for target in targets if target.parameter}) or None,
+        "target_modules": sorted(leaves if is_short else modules),
+        "target_parameters": parameters or None,
     }

@@ -96,6 +96,13 @@ def test_gradients_add_up_over_calls_and_forward_adds_nothing(rig):
     assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-4
 
 
+def test_a_pass_may_have_a_single_token(rig):
+    tenant = rig.tenant()
+    command, oracle = train(tenant[0], [1]), rig.oracle(*tenant)
+    np.testing.assert_allclose(rig.do(command).logprobs, backpropagate(oracle, command), atol=1e-4)
+    assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-4
+
+
 @pytest.mark.parametrize("rank", [5, 0], ids=["lora", "full"])
 def test_queued_steps_match_adamw_as_every_field_changes(rig, rank):
     tenant = rig.tenant(rank=rank, steps=0)

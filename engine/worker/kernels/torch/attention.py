@@ -35,15 +35,18 @@ def attention_for(batch: PackedBatch, device: Device) -> Attention:
 class _Attention(ABC):
     def __init__(self, batch: PackedBatch, device: Device) -> None:
         self._batch, self._device, self._lengths = batch, device, batch.lengths.tolist()
+        self._widened: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
         q, gate, k, v = spec.split(qkv)
         if spec.q_norm and spec.k_norm:
             q, k = rms_norm(q, spec.q_norm), rms_norm(k, spec.k_norm)
-        k = _rotate(k, rotation)
+        if rotation.cos not in self._widened:  # once for all layers
+            self._widened[rotation.cos] = _widen(rotation, qkv.dtype)
+        q, k = (_rotate(each, *self._widened[rotation.cos]) for each in (q, k))
         if spec.cache_dtype != k.dtype:
             k, v = (Linear.of(each, _round_to_fp8, lambda dy: dy) for each in (k, v))
-        out = self._attend(_rotate(q, rotation), k, v, spec)
+        out = self._attend(q, k, v, spec)
         return (out * gate.sigmoid() if spec.gated else out).flatten(1)
 
     @abstractmethod
@@ -81,10 +84,11 @@ class _Prefilling(_Cached):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
         keys, values = self._extend(k, v, spec)
-        spans = zip(q.split(self._lengths), self._read, strict=True)
-        return torch.cat(
-            [_one_span(own, keys[read].to(q.dtype), values[read].to(q.dtype), spec) for own, read in spans]
-        )
+        outputs = []
+        for own, read in zip(q.split(self._lengths), self._read, strict=True):
+            k, v = (cached.index_select(0, read).to(q.dtype) for cached in (keys, values))
+            outputs.append(_one_span(own, k, v, spec))
+        return torch.cat(outputs)
 
 
 class _Decoding(_Cached):
@@ -114,11 +118,15 @@ def _round_to_fp8(x: Tensor) -> Tensor:
     return x.clamp(-FP8_MAX, FP8_MAX).to(FP8).to(x.dtype)
 
 
-def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    cos, sin = (each[:, None].to(x.dtype) for each in rotation)
-    half = cos.shape[-1]
-    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+def _widen(rotation: Rotation, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    cos, sin = (each[:, None].to(dtype) for each in rotation)
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    if (width := cos.shape[-1]) < x.shape[-1]:
+        return torch.cat([_rotate(x[..., :width], cos, signed_sin), x[..., width:]], -1)
+    return torch.addcmul(x * cos, x.roll(width // 2, -1), signed_sin)
 
 
 def _one_span(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:

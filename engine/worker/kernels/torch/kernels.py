@@ -22,6 +22,7 @@ from engine.worker.kernels.interface import (
 from engine.worker.kernels.lora import LoraBatch
 from engine.worker.kernels.specs import Norm
 from engine.worker.kernels.torch.attention import attention_for
+from engine.worker.kernels.torch.cpu_weight import CpuWeight, suits_onednn
 from engine.worker.kernels.torch.delta_rule import LoopedDeltaRule
 from engine.worker.kernels.torch.experts import LoopedGroups
 from engine.worker.kernels.torch.lora import LoopedLora
@@ -31,8 +32,8 @@ from engine.worker.kernels.torch.truncation import thresholds
 
 
 class TorchKernels:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, packs_weights: bool = False) -> None:
+        self._device, self._packs_weights = device, packs_weights
         self._stacked: StackedLora | None = None
 
     def context(self, batch: PackedBatch, rows: int, mixers: Mixers, tables: Tables) -> PassContext:
@@ -46,7 +47,9 @@ class TorchKernels:
         return LoopedLora(segments)
 
     def base_weight(self, values: Tensor, fp8: bool) -> BaseWeight:
-        return Fp8Weight(values) if fp8 else DenseWeight(values)
+        if fp8:
+            return Fp8Weight(values)
+        return CpuWeight(values, self._packs_weights) if suits_onednn(values) else DenseWeight(values)
 
     def narrow_weight(self, values: Tensor) -> BaseWeight:
         return NarrowWeight(values)
@@ -59,7 +62,7 @@ class TorchKernels:
         return LoopedGroups(chosen, experts, lora)
 
     def logsumexp(self, logits: Tensor) -> Tensor:
-        return logits.float().logsumexp(1)
+        return logits.amax(1) - _largest_share(logits.float()).log()
 
     def logit_gradient(
         self, logits: Tensor, logsumexp: Tensor, targets: Targets, d_logprobs: Tensor, softcap: float
@@ -76,7 +79,14 @@ class TorchKernels:
 
     def soft_maxima(self, logits: Tensor, temperatures: Tensor, thresholds: Tensor) -> Tensor:
         padded = torch.nn.functional.pad(logits.float(), (0, -logits.shape[1] % VOCABULARY_BLOCK), value=-math.inf)
-        blocks = padded.masked_fill_(padded < thresholds[:, None], -math.inf).view(len(logits), -1, VOCABULARY_BLOCK)
+        if not logits.is_cpu or thresholds.isfinite().any():
+            padded.masked_fill_(padded < thresholds[:, None], -math.inf)
+        blocks = padded.view(len(logits), -1, VOCABULARY_BLOCK)
         maxima = blocks.amax(-1)
-        blocks.sub_(maxima.clamp(min=-1e30)[..., None]).div_(temperatures.clamp(min=COLDEST)[:, None, None])
-        return maxima + temperatures[:, None] * blocks.exp_().sum(-1).clamp(min=1).log()
+        shares = _largest_share(blocks.div_(temperatures.clamp(min=COLDEST)[:, None, None]))
+        return maxima - temperatures[:, None] * shares.nan_to_num(1).log()  # a block may keep nothing
+
+
+def _largest_share(logits: Tensor) -> Tensor:
+    """`exp(max - logsumexp)`. On a CPU, softmax's one fused pass takes a third of the time of `logsumexp`."""
+    return logits.softmax(-1).amax(-1)

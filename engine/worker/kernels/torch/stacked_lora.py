@@ -29,7 +29,7 @@ class _Group(NamedTuple):
                 torch.stack([matrix_of(each, each.values, factor, piece) for each in self.adapters])
                 for piece in factor.slices
             ]
-            self.stacks[factor] = by_slice if factor.is_b else [torch.cat(by_slice, 1).mT]
+            self.stacks[factor] = by_slice if factor.is_b else [torch.cat(by_slice, 1).mT.contiguous()]
         return self.stacks[factor]
 
     def take(self, x: Tensor) -> Tensor:
@@ -57,11 +57,14 @@ class StackedLora(LoopedLora):
             self._groups.append(_Group(adapters, device.upload(rows), is_everything, known.get(adapters, {})))
 
     def shrink(self, x: Tensor, factor: LoraFactor) -> Tensor:
+        groups = self._adapting(factor)
+        products = [
+            torch.bmm(group.take(x), group.stack(factor)[0]).view(len(group.rows), factor.parts, -1) for group in groups
+        ]
+        if groups and groups[0].is_everything:
+            return products[0]
         lora_hidden = x.new_zeros(len(x), factor.parts, self.width)
-        for group in self._adapting(factor):
-            own = torch.bmm(group.take(x), group.stack(factor)[0]).view(len(group.rows), factor.parts, -1)
-            if group.is_everything:
-                return own
+        for group, own in zip(groups, products, strict=True):
             lora_hidden[:, :, : own.shape[2]].index_copy_(0, group.rows, own)
         return lora_hidden
 
@@ -69,9 +72,10 @@ class StackedLora(LoopedLora):
         for group in self._adapting(factor):
             rank = group.adapters[0].spec.rank
             own, hidden = group.take(y), group.take(lora_hidden)[..., :rank].unbind(2)
-            pairs = zip(factor.slices, group.stack(factor), strict=True)
-            updates = [torch.bmm(hidden[piece.part], stack) for piece, stack in pairs]
-            own.add_(torch.cat(updates, 2) if len(updates) > 1 else updates[0], alpha=LORA_ALPHA / rank)
+            for piece, stack in zip(factor.slices, group.stack(factor), strict=True):
+                own.narrow(2, piece.column, piece.width).add_(
+                    torch.bmm(hidden[piece.part], stack), alpha=LORA_ALPHA / rank
+                )
             if not group.is_everything:
                 y.index_copy_(0, group.rows, own.flatten(0, 1))
         return y if residual is None else y.add_(residual)
