@@ -82,7 +82,9 @@ class Journal:
 
     def drop(self, entries: Iterable[Entry]) -> None:
         entries = list(entries)
-        self._database.write_many("DELETE FROM journal WHERE position = ?", ((entry.position,) for entry in entries))
+        # Not by position alone: that of an entry whose transaction failed is given to the next one.
+        keys = ((entry.position, entry.request_id) for entry in entries)
+        self._database.write_many("DELETE FROM journal WHERE position = ? AND request_id = ?", keys)
         if any(entry.folder for entry in entries):
             self._folders.release()
 

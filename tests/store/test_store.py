@@ -5,11 +5,12 @@ from contextlib import closing
 import anyio
 import pytest
 
-from engine.records.errors import ConflictError, NotFoundError, StartupError, UserError
+from engine.records.errors import ConflictError, NotFoundError, ServerError, StartupError, UserError
 from engine.records.folders import write_folder
-from engine.records.requests import SaveCheckpoint
+from engine.records.requests import SaveCheckpoint, StartRun
 from engine.records.weights import AdapterSpec
 from engine.store import Run, Store
+from engine.store.journal import Entry
 from engine.store.migrations import FORMAT_VERSION
 from engine.store.store import DATABASE
 
@@ -147,3 +148,18 @@ async def test_commits_that_wait_together_share_one_flush(tmp_path, monkeypatch)
                 tasks.start_soon(store.database.durable)
         await store.database.durable()
         assert flushed == [(tmp_path / f"{DATABASE}-wal").stat().st_ino]
+
+
+def test_dropping_an_entry_that_was_never_stored_spares_the_one_that_took_its_position(tmp_path):
+    with Store.open(tmp_path) as store:
+        session = store.sessions.add("ada", [], None, None, None)
+
+        def append(name):
+            return store.journal.append(Entry(request_id=name, session_id=session.id, run_id=None), StartRun())
+
+        with pytest.raises(ServerError), store.database.transaction():
+            refused = append("refused")
+            raise sqlite3.OperationalError("database or disk is full")
+        assert append("accepted").position == refused.position
+        store.journal.drop([refused])
+        assert [entry.request_id for entry in store.journal.entries()] == ["accepted"]
