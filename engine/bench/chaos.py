@@ -1,8 +1,9 @@
-"""Plays scripts against a server that is killed again and again, and against one left in peace, and compares."""
+"""Plays scripts against a server that meets fault after fault, and against one left in peace, and compares."""
 
 import json
 import os
 import random
+import resource
 import signal
 import threading
 import time
@@ -10,12 +11,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import httpx
 import numpy as np
+import psutil
 from safetensors.numpy import load_file
 
 from engine.bench.chaos_script import MODEL_NAME, TOKEN_IDS, Round, Script
@@ -28,6 +30,7 @@ TOLERANCE = 1e-4
 
 _PATIENCE_S = 600
 _POLL_S = 0.02
+_FULL_DISK_S = 1.5  # long enough for a snapshot to fail too
 _ROOM_FOR_TWO = ("--memory-fraction", "0.3", "--vllm-memory-fraction", "0.15")  # servers on one device
 _TINY_MODEL = {
     "model_type": "llama",
@@ -47,6 +50,7 @@ class Report:
     faults: Counter[str] = field(default_factory=Counter)
     recovery_s: list[float] = field(default_factory=list)  # from a fault until every tenant has finished a round
     rounds: int = 0
+    refused: int = 0  # requests, by a full disk
     exact: bool = False  # the workers' numerics, which then promise equal bits
     result_gap: float = 0  # the largest between twins, in any number that they were told
     state_gap: float = 0  # and in their final weights, moments and step counts
@@ -79,15 +83,18 @@ def run_chaos(
     folder: Path,
     *,
     preset: Preset | None,
-    kills: int,
+    faults: Counter[str],
     tenants: int,
     seed: int,
     flags: Sequence[str],
-    on_kill: Callable[[], None],
+    on_fault: Callable[[], None],
 ) -> Report:
+    """`faults` counts each `kill`, `hang` and `full disk`."""
     flags = [*_model_flags(folder / "model", preset), *_ROOM_FOR_TWO, *flags]
     # Frequent snapshots and too few slots, so that kills also land in the middle of those.
     troubled = ["--snapshot-interval", "1", "--max-resident-adapters", str(max(1, tenants // 2)), *flags]
+    if faults["hang"]:
+        troubled = ["--worker-timeout", "15" if preset else "2", *troubled]
     longest = 400 if preset else 32  # a preset's sequences span several of the kernels' tiles and chunks
     report, over = Report(), threading.Event()
     with (
@@ -99,11 +106,12 @@ def run_chaos(
     ):
         seeds = [f"{seed}/{tenant}" for tenant in range(tenants)]
         players = [_Player(server, Script(server.url, one, longest), lambda _: over.is_set()) for one in seeds]
-        twins = [_Player(calm, Script(calm.url, each.script.seed, longest), each.ends_after) for each in players]
-        _Tormentor(server, http, players, random.Random(seed), report).kill(kills, on_kill)
+        twins = [_Player(calm, replace(each.script, url=calm.url, seen=[]), each.ends_after) for each in players]
+        _Tormentor(server, http, players, random.Random(seed), report).inflict(faults, on_fault)
         over.set()
         for player, twin in zip(players, twins, strict=True):
             report.compare_state(player.final_state(), twin.final_state())
+            report.refused += len(player.script.refused)
             for rounds in zip(player.script.seen, twin.script.seen, strict=True):
                 report.compare_round(*rounds)
     return report
@@ -169,34 +177,46 @@ class _Tormentor:
     dice: random.Random
     report: Report
 
-    def kill(self, kills: int, on_kill: Callable[[], None]) -> None:
+    def inflict(self, faults: Counter[str], on_fault: Callable[[], None]) -> None:
         self._wait_for_progress()
         _wait(self._read_numerics, "the worker's numerics")
-        while kills:
+        left = list(faults.elements())
+        self.dice.shuffle(left)
+        while left:
             time.sleep(self.dice.uniform(0, 1.5))
             if self.dice.random() < 0.1:
                 self._drain()
-            for _ in range(min(kills, 2 if self.dice.random() < 0.25 else 1)):
-                # A second kill comes just after the next worker is up, and so in the middle of the recovery.
+            for _ in range(min(len(left), 2 if self.dice.random() < 0.25 else 1)):
+                # A second fault comes just after the next worker is up, and so in the middle of the recovery.
                 workers = self._workers()
                 time.sleep(self.dice.uniform(0, 0.1))
                 struck_at = time.monotonic()
-                self._kill(workers)
-                kills -= 1
-                on_kill()
+                self._strike(left.pop(), workers)
+                on_fault()
             self._wait_for_progress()
             self.report.recovery_s.append(time.monotonic() - struck_at)
 
-    def _kill(self, workers: list[int]) -> None:
-        victim = self.dice.choice(["worker", "server"])
-        self.report.faults[victim] += 1
-        if victim == "server":
+    def _strike(self, fault: str, workers: list[int]) -> None:
+        fault = self.dice.choice(["worker", "server"]) if fault == "kill" else fault
+        self.report.faults[fault] += 1
+        if fault == "server":
             self.server.kill()
             self.server.start()
+        elif fault == "full disk":
+            self._limit_files(0)
+            time.sleep(_FULL_DISK_S)
+            self._limit_files(resource.getrlimit(resource.RLIMIT_FSIZE)[0])
         else:
             with suppress(ProcessLookupError):
-                os.kill(self.dice.choice(workers), signal.SIGKILL)
+                os.kill(self.dice.choice(workers), signal.SIGSTOP if fault == "hang" else signal.SIGKILL)
             _wait(lambda: self._request("GET", "runtime")["worker_pids"] != workers, "the loss of a worker")
+
+    def _limit_files(self, size_bytes: int) -> None:
+        """At 0, every write to a file fails, the log's too, as on a full disk. Filling a real one would harm others."""
+        for pid in (self.server.process.pid, *self._request("GET", "runtime")["worker_pids"]):
+            with suppress(psutil.NoSuchProcess):
+                hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+                psutil.Process(pid).rlimit(resource.RLIMIT_FSIZE, (size_bytes, hard))
 
     def _read_numerics(self) -> bool:
         usage = self._request("GET", "status")["usage"]

@@ -1,9 +1,15 @@
-"""A tenant's script: an ordinary SDK client with no error handling, whose every choice follows from its seed."""
+"""A tenant's script: an ordinary SDK client whose every choice follows from its seed.
+
+It handles no error but a full disk's refusal. Such a request must have changed nothing, so a twin leaves it out.
+"""
 
 import random
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 import tinker
@@ -17,6 +23,7 @@ TOKEN_IDS = 256
 # differences over thousands of steps.
 _ADAM = tinker.AdamParams(learning_rate=3e-3, eps=1.0, weight_decay=10)
 _KEPT_SAMPLERS = 3
+_FULL_DISK = re.compile("could not write to its data folder|could not be written")
 
 
 class Round(NamedTuple):
@@ -31,10 +38,12 @@ class Script:
     url: str
     seed: str
     longest: int  # tokens in a sequence
+    refused: set[int] = field(default_factory=set)  # requests, by number
     seen: list[Round] = field(default_factory=list)
 
     def play(self, is_over: Callable[[int], bool]) -> str:
         """Run rounds until `is_over` says so of their count. Returns the path of the final state."""
+        self._numbers = count()
         self._dice = dice = random.Random(self.seed)
         with tinker.ServiceClient(base_url=self.url, api_key=API_KEY) as self._service:
             self._trainer = self._service.create_lora_training_client(
@@ -48,32 +57,55 @@ class Script:
 
     def _round(self, name: str) -> Round:
         """Everything is queued before anything is awaited. A third of the rounds leave their gradients unstepped."""
-        dice, trainer = self._dice, self._trainer
-        backwards = [trainer.forward_backward(self._batch(), "cross_entropy") for _ in range(dice.randint(1, 2))]
-        steps = [trainer.optim_step(_ADAM)] if dice.random() < 2 / 3 else []
+        dice, trainer, send = self._dice, self._trainer, self._send
+        batches = [self._batch() for _ in range(dice.randint(1, 2))]
+        backwards = [send(partial(trainer.forward_backward, batch, "cross_entropy")) for batch in batches]
+        steps = [send(partial(trainer.optim_step, _ADAM))] if dice.random() < 2 / 3 else []
         params = tinker.SamplingParams(max_tokens=4, stop=[], seed=dice.randrange(1 << 30))
         prompt = tinker.ModelInput.from_ints(self._tokens(self.longest // 4))
-        samples = dice.choice(self._samplers).sample(prompt, 2, params, include_prompt_logprobs=True)
+        sampling = send(partial(dice.choice(self._samplers).sample, prompt, 2, params, include_prompt_logprobs=True))
         self._sometimes_save(name)
-        computed = [
-            *(output["logprobs"].to_numpy() for future in backwards for output in future.result().loss_fn_outputs),
-            *(np.array(list((future.result().metrics or {}).values())) for future in steps),
-            np.array((samples.result().prompt_logprobs or [])[1:]),  # these tell which weights answered
-        ]
-        drawn = [[*each.tokens, *(each.logprobs or [])] for each in samples.result().sequences]
+        computed, drawn = [np.zeros(1)], [np.zeros(1)]
+        for result in filter(None, (wait() for wait in backwards)):
+            computed += [output["logprobs"].to_numpy() for output in result.loss_fn_outputs]
+        for result in filter(None, (wait() for wait in steps)):
+            computed.append(np.array(list(result.metrics.values())))
+        if samples := sampling():
+            computed.append(np.array(samples.prompt_logprobs[1:]))  # these tell which weights answered
+            drawn += [np.array([*each.tokens, *each.logprobs]) for each in samples.sequences]
         return Round(np.concatenate(computed), np.concatenate(drawn))
 
     def _sometimes_save(self, name: str) -> None:
-        roll = self._dice.random()
+        roll, trainer, service, send = self._dice.random(), self._trainer, self._service, self._send
+        sampler = None
         if roll < 0.25:
-            self._samplers.append(self._trainer.save_weights_and_get_sampling_client().result())
+            sampler = send(trainer.save_weights_and_get_sampling_client)()
         elif roll < 0.3:
-            path = self._trainer.save_weights_for_sampler(name).result().path
-            self._samplers.append(self._service.create_sampling_client(model_path=path).result())
-        elif roll < 0.32:
-            path = self._trainer.save_state(name).result().path
-            self._trainer = self._service.create_training_client_from_state_with_optimizer(path).result()
+            if saved := send(partial(trainer.save_weights_for_sampler, name))():
+                sampler = send(partial(service.create_sampling_client, model_path=saved.path))()
+        elif roll < 0.32 and (saved := send(partial(trainer.save_state, name))()):
+            resumed = send(partial(service.create_training_client_from_state_with_optimizer, saved.path))()
+            self._trainer = resumed or trainer
+        self._samplers += [sampler] if sampler else []
         del self._samplers[:-_KEPT_SAMPLERS]
+
+    def _send(self, request: Callable[[], Any]) -> Callable[[], Any]:
+        """Returns a function that waits for the result, which is None if a full disk refused the request."""
+        number = next(self._numbers)
+        if number in self.refused:
+            return lambda: None
+        future = request()
+
+        def wait() -> Any:
+            try:
+                return future.result()
+            except Exception as error:
+                if not _FULL_DISK.search(str(error)):
+                    raise
+            self.refused.add(number)
+            return None
+
+        return wait
 
     def _batch(self) -> list[tinker.Datum]:
         sequences = [self._tokens(self._dice.randint(4, self.longest)) for _ in range(self._dice.randint(1, 3))]
@@ -88,5 +120,5 @@ class Script:
             for tokens in sequences
         ]
 
-    def _tokens(self, count: int) -> list[int]:
-        return [self._dice.randrange(TOKEN_IDS) for _ in range(count)]
+    def _tokens(self, length: int) -> list[int]:
+        return [self._dice.randrange(TOKEN_IDS) for _ in range(length)]

@@ -1,5 +1,6 @@
 """Real servers are killed under real SDK clients."""
 
+import re
 import subprocess
 import sys
 
@@ -61,11 +62,12 @@ def test_the_same_clients_carry_on_exactly(start_server, tiny_model, placement, 
         np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
 
 
-def test_tenants_under_random_kills_equal_their_twins():
-    command = [sys.executable, "-m", "engine.cli", "chaos", "--kills", "3", "--tenants", "3"]
+def test_tenants_under_random_faults_equal_their_twins():
+    command = [sys.executable, "-m", "engine.cli", "chaos", "--kills=2", "--hangs=1", "--tenants=3", "--seed=9"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Worker kills: 2. Server kills: 1." in done.stdout
+    assert "Worker kills: 1. Server kills: 1." in done.stdout
+    assert re.search(r"Hangs: 1. Full disks: 1, which refused [1-9]", done.stdout)
 
 
 def test_a_second_server_on_the_folder_is_refused(server, tiny_model):
