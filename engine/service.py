@@ -30,7 +30,7 @@ async def open_service(config: Config, allowance_of: AllowanceOf = default_allow
     _check_gpu_driver(config)
     with ungrouped(), Store.open(config.data_dir, flush=config.fsync) as store:
         model = await identify_model(config, store)
-        worker = _worker_settings(config, model)
+        worker = worker_settings(config, model)
         async with (
             open_placement(
                 config, worker, versions_dir=store.versions_dir, scratch_dir=store.scratch_dir, logs=config.logs
@@ -41,7 +41,7 @@ async def open_service(config: Config, allowance_of: AllowanceOf = default_allow
             yield Service(model, store, scheduler, lifecycle)
 
 
-def _worker_settings(config: Config, model: ModelInfo) -> WorkerSettings:
+def worker_settings(config: Config, model: ModelInfo) -> WorkerSettings:
     found = model.model_dump(include={"revision", "fingerprint"})
     found |= {"base_model": model.source, "max_sequence_length": model.context_length}
     return WorkerSettings.model_validate(config.model_dump() | found)

@@ -20,6 +20,7 @@ COMMANDS = {
     "prune": "Show what ended runs have left on the disk, and remove it.",
     "backup": "Copy a data folder, also while a server is using it.",
     "keys": "Add a user to the keys file, or revoke one.",
+    "doctor": "Check this machine, and say what a model would get on it.",
     "demo": "Teach a real model several things at once, with no set-up.",
     "bench": "Measure speed beside a baseline.",
     "chaos": "Kill workers and the server at random, and check that nothing is lost.",

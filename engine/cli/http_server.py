@@ -5,7 +5,7 @@ import errno
 import gc
 import ipaddress
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -72,9 +72,10 @@ class HttpServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         gc.set_threshold(_GC_THRESHOLD)
         await super().startup([])
-        (listener,) = sockets or ()
-        protocol = partial(self.config.http_protocol_class, self.config, self.server_state, self.lifespan.state)
-        self._accepting = asyncio.create_task(self._acceptor.run(listener, protocol))
+        assert sockets
+        protocol_class: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
+        protocol = partial(protocol_class, self.config, self.server_state, self.lifespan.state)
+        self._accepting = asyncio.create_task(self._acceptor.run(sockets[0], protocol))
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

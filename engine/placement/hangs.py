@@ -41,8 +41,8 @@ def measure(pid: int, beats: int, spins: bool) -> Vitals:
             if _COUNTS_IO:  # `read_bytes` has what is read through a memory map
                 moved = process.io_counters()
                 io_bytes += moved.read_chars + moved.write_chars + moved.read_bytes
-    if not (_COUNTS_IO or beats):  # The machine's traffic is then the only sign of a download.
-        io_bytes = psutil.net_io_counters().bytes_recv
+    if not (_COUNTS_IO or beats) and (traffic := psutil.net_io_counters()):
+        io_bytes = traffic.bytes_recv  # the whole machine's, but the only sign of a download
     return Vitals(beats, cpu_s, io_bytes)
 
 

@@ -27,10 +27,10 @@ def meet(launch: Launch, ranks: int, timeout: timedelta) -> Any:
         host, _, port = _wait_for(launch.rendezvous).rpartition(":")
         return tcp_store(host, int(port), ranks, timeout=timeout)
     listener = socket.create_server((launch.host, 0))  # left to itself, the store listens on every interface
-    address, draft = listener.getsockname(), launch.rendezvous.with_suffix(".partial")
-    draft.write_text(f"{launch.host}:{address[1]}")
+    own_port, draft = listener.getsockname()[1], launch.rendezvous.with_suffix(".partial")
+    draft.write_text(f"{launch.host}:{own_port}")
     draft.rename(launch.rendezvous)
-    return tcp_store(*address, ranks, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
+    return tcp_store(launch.host, own_port, ranks, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
 
 
 def interface_of(host: str) -> str | None:

@@ -5,6 +5,7 @@ Run as a program, it stands in for the `warmloop` commands that would take over 
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from importlib import import_module
@@ -21,12 +22,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 _FENCE = re.compile(r"^( *)```(\S*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
 _DEFAULT_ADDRESS = "127.0.0.1:8000"
-_NOT_RUN = {"text", "json", "mermaid"}
+_NOT_RUN = {"text", "json", "mermaid", "dockerfile"}
 
 _DRY_RUNS = """
 warmloop() {
     case $1 in
-        serve | bench | chaos | demo) PYTHONPATH=$ROOT python -m tests.docs.snippets "$@" ;;
+        serve | bench | chaos | demo | doctor) PYTHONPATH=$ROOT python -m tests.docs.snippets "$@" ;;
         *) command warmloop "$@" ;;
     esac
 }
@@ -57,6 +58,8 @@ def run_page(page, server):
                 _run_shell(text)
             case "toml":
                 _load_toml(text)
+            case "ini":
+                _verify_unit(text)
             case _:
                 raise AssertionError(f"{page.name} has a block of the unknown language {language!r}:\n{text}")
 
@@ -75,6 +78,14 @@ def _load_toml(text):
     file = Path("block.toml")
     file.write_text(text, encoding="utf-8")
     Keys(file) if "[users." in text else Config(config=file)
+
+
+def _verify_unit(text):
+    unit = Path("block.service").absolute()
+    unit.write_text(text.replace("/opt/warmloop/bin", str(Path(sys.executable).parent)), encoding="utf-8")
+    if shutil.which("systemd-analyze"):
+        done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+        assert not done.returncode and unit.name not in done.stderr, done.stderr  # an unknown key is only a warning
 
 
 def _check_flags(name, words):

@@ -89,7 +89,8 @@ async def _serve(launch: ProxyLaunch) -> None:
         if launch.checks_adapters:
             await replicas.check()
     except (StartupError, OSError, httpx.HTTPError) as error:
-        answer(Launched(error=f"vLLM failed its trial run: {error}"))
+        cause = "it stopped, and the log may say why" if isinstance(error, httpx.HTTPError) else error
+        answer(Launched(error=f"vLLM failed its trial run: {cause}"))
         return
     greeting = frame(launch.secret.encode())
 

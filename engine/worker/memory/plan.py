@@ -50,18 +50,20 @@ class Plan:
     runs_ahead: bool  # a burst is launched before the last one is read
 
 
-def memory_limit(settings: WorkerSettings, device: Device, base_bytes: int) -> int:
-    """Also makes the limit binding on a GPU, and refuses a model that is over it."""
+def memory_limit(settings: WorkerSettings, device: Device, base_bytes: int, idle_gpu_bytes: int | None = None) -> int:
+    """Refuses a model that is over it. On a GPU it is made binding, unless that one is only planned for."""
     if device.is_gpu:
-        free, total = torch.cuda.mem_get_info()
+        free, total = (idle_gpu_bytes, idle_gpu_bytes) if idle_gpu_bytes else torch.cuda.mem_get_info()
         limit = min(int(total * (settings.memory_fraction or 0.95)), free - 2 * GIB)
-        torch.cuda.set_per_process_memory_fraction(max(limit, 0) / total)
+        if not idle_gpu_bytes:
+            torch.cuda.set_per_process_memory_fraction(max(limit, 0) / total)
     else:
         limit = _each_rank(settings, memory_bytes() * (settings.memory_fraction or 0.5))
     if base_bytes * 1.1 > limit:
         raise StartupError(
             f"{settings.base_model} is too large: its weights take {base_bytes / GIB:.2f} GiB of the "
-            f"{limit / GIB:.2f} GiB it may use on {device.where}; raise --memory-fraction or --tensor-parallel-size, "
+            f"{limit / GIB:.2f} GiB it may use on the {'GPU' if device.is_gpu else 'CPU'}; "
+            "raise --memory-fraction or --tensor-parallel-size, "
             "use --dtype bfloat16 or --quantize fp8, or choose a smaller model"
         )
     return limit

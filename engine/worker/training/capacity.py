@@ -10,7 +10,7 @@ from engine.worker.weights.slot import slot_bytes
 
 
 def check_fits(model: Model, plan: Plan, spec: AdapterSpec) -> None:
-    room = plan.shared_bytes - plan.block_bytes
+    room = _room_bytes(plan)
     if spec.rank == 0:
         room += plan.graph_bytes
         _check_full_is_supported(model)
@@ -19,9 +19,24 @@ def check_fits(model: Model, plan: Plan, spec: AdapterSpec) -> None:
     sizes = f"needs {needed / GIB:.2f} GiB, but the server has {room / GIB:.2f} GiB for it"
     if spec.rank == 0:
         raise UserError(f"full fine-tuning of this model {sizes}: use a LoRA rank")
-    largest = room // _needed_bytes(model, replace(spec, rank=1))
+    largest = largest_rank(model, plan, spec)
     way_out = f"the largest rank that fits is {largest}" if largest else "no rank fits with these modules"
     raise UserError(f"rank {spec.rank} on this model {sizes}: {way_out}")
+
+
+def largest_rank(model: Model, plan: Plan, spec: AdapterSpec) -> int:
+    """With the modules of `spec`."""
+    return max(0, _room_bytes(plan) // _needed_bytes(model, replace(spec, rank=1)))
+
+
+def resident_tenants(model: Model, plan: Plan, spec: AdapterSpec) -> int:
+    """How many, each with its gradient, stay on the device while nothing else needs the room."""
+    fitting = _room_bytes(plan) // slot_bytes(model, spec)
+    return min(fitting, model.settings.max_resident_adapters or fitting)
+
+
+def _room_bytes(plan: Plan) -> int:
+    return plan.shared_bytes - plan.block_bytes
 
 
 def _needed_bytes(model: Model, spec: AdapterSpec) -> int:

@@ -1,0 +1,47 @@
+"""What the GPU kernels need of a machine. Each check returns what is lacking and the way out, or None."""
+
+import importlib.util
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+_AMPERE = (8, 0)
+
+
+def lacks_triton() -> str | None:
+    return None if importlib.util.find_spec("triton") else "Triton is not installed: install a CUDA build of torch"
+
+
+def find_compiler() -> str | None:
+    """As Triton does."""
+    names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def lacks_compiler() -> str | None:
+    return None if find_compiler() else "there is no C compiler: install gcc, or point CC at one"
+
+
+def python_header() -> Path:
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's own has no headers
+    return Path(sysconfig.get_path("include", scheme), "Python.h")
+
+
+def lacks_python_header() -> str | None:
+    if python_header().is_file():
+        return None
+    return f"there is no {python_header()}: install Python's headers, as with `apt install python3-dev`"
+
+
+def lacks_generation(capability: tuple[int, int]) -> str | None:
+    if capability >= _AMPERE:
+        return None
+    return (
+        f"the GPU has compute capability {capability[0]}.{capability[1]}, with too little shared memory for the "
+        "attention kernels: they need Ampere (8.0) or later"
+    )
+
+
+def why_no_kernels(capability: tuple[int, int]) -> str | None:
+    return lacks_generation(capability) or lacks_triton() or lacks_compiler() or lacks_python_header()
