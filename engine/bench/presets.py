@@ -71,7 +71,8 @@ MEASUREMENT_NAMES = (
     "start",
     *_CORE,
     *_STEPS,
-    *("rl", "sweep", "growth", "requests", "longest", "crowd", "memory", "restart", "durability", "routing"),
+    *("rl", "sweep", "growth", "requests", "neighbours"),
+    *("longest", "crowd", "memory", "restart", "durability", "routing"),
     *_PEFT,
     "vllm",
 )
@@ -104,7 +105,7 @@ _LARGE = replace(
     rl_tenants=(1, 8),
     sweep_tenants=(1, 2, 4, 8, 16),
     long_sequences=(32768, 98304),
-    measurements=(*_CORE, *_STEPS, "longest", "crowd", "restart", *_PEFT),
+    measurements=(*_CORE, *_STEPS, "neighbours", "longest", "crowd", "restart", *_PEFT),
     lap_s=2,
     oracle_fits=False,
     server_flags=("--host-cache-gb", "64"),

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from engine.bench.children import in_child
 from engine.bench.model import Model
 from engine.bench.plan import Plan
-from engine.bench.target import Target
+from engine.bench.target import KEYS, Target
 from engine.child_server import API_KEY, ChildServer
 from engine.records.wire import Usage
 
@@ -45,10 +45,12 @@ class Rig:
         self.compile_cache = plan.compile_cache or scratch / "compiled"
         self._data_dir = scratch / "data"
         self._log = plan.output.with_suffix(".log")
+        keys = scratch / "keys.toml"
+        keys.write_text("".join(f'[users.{user}]\nkey = "{key}"\nadmin = true\n' for user, key in KEYS.items()))
         self._flags = [
             *("--base-model", model.source, "--device", preset.device, "--dtype", preset.dtype),
             *(["--random-weights"] if model.random_weights else []),
-            *("--compile-cache-dir", str(self.compile_cache)),
+            *("--compile-cache-dir", str(self.compile_cache), "--api-keys-file", str(keys)),
             *preset.server_flags,
             *plan.server_flags,
         ]

@@ -22,7 +22,17 @@ from engine.bench.plan import Plan
 from engine.bench.presets import Preset, Training
 from engine.bench.report import Figure, Report
 from engine.bench.rig import Rig
-from engine.bench.workloads import durability, growth, latency, memory, numerics, rl_step, routing, throughput
+from engine.bench.workloads import (
+    durability,
+    growth,
+    latency,
+    memory,
+    neighbours,
+    numerics,
+    rl_step,
+    routing,
+    throughput,
+)
 from engine.records.errors import StartupError
 
 
@@ -71,6 +81,7 @@ MEASUREMENTS: dict[str, Callable[[Rig], Iterable[Figure]]] = {
     "sweep": _served(throughput.sweep),
     "growth": _served(growth.growth),
     "requests": _served(throughput.requests),
+    "neighbours": _served(neighbours.neighbours),
     "longest": _served(memory.longest),
     "crowd": _served(memory.crowd),
     "memory": _served(memory.memory),

@@ -9,6 +9,9 @@ from engine.child_server import API_KEY
 
 ADAM = tinker.AdamParams(learning_rate=1e-5)
 
+MAIN_USER, NEIGHBOURS = "local", ("first", "second", "third", "fourth")
+KEYS = {MAIN_USER: API_KEY} | {user: f"tml-{user}" for user in NEIGHBOURS}
+
 
 @dataclass(frozen=True)
 class Target:
@@ -16,9 +19,10 @@ class Target:
     model: str
     vocab_size: int
     preset: Preset
+    user: str = MAIN_USER
 
     def connect(self) -> tinker.ServiceClient:
-        return tinker.ServiceClient(base_url=self.url, api_key=API_KEY)
+        return tinker.ServiceClient(base_url=self.url, api_key=KEYS[self.user])
 
     def create(self, service: tinker.ServiceClient, rank: int | None = None) -> tinker.TrainingClient:
         """An adapter on attention and MLP, as in the baselines."""

@@ -14,7 +14,6 @@ import torch
 from engine.records.errors import Failure, StaleEpochError, WarmloopError
 from engine.records.launch import Launch
 from engine.records.sampling import Sample
-from engine.records.training import ForwardBackward
 from engine.records.wire import Cancel, CloseTrainer, Inspect, Ok, OpenTrainer, Usage
 from engine.worker.batch.packed import Mode
 from engine.worker.capture import capture_sampling, capture_training
@@ -53,7 +52,10 @@ class Worker:
 
         shutil.rmtree(launch.scratch_dir, ignore_errors=True)
         launch.scratch_dir.mkdir(parents=True)
-        self.ledger, self.schedule = ledger, schedule = Ledger(plan.shared_bytes), Schedule(self.device)
+        self.ledger, self.schedule = ledger, schedule = (
+            Ledger(plan.shared_bytes),
+            Schedule(self.device, plan.micro_batch_tokens),
+        )
         self.cache, states = KvCache(model, plan, ledger), States(model, ledger)
         disk = VersionDisk(model, launch.versions_dir, int(settings.version_disk_gb * GIB), peers.leads)
         self.versions, slots = Versions(model, plan, ledger, disk), Slots(model, plan, ledger, launch.scratch_dir)
@@ -79,11 +81,10 @@ class Worker:
         return self.trainer.lanes.has_control or bool(self.trainer.lanes.training) or self.sampler.batcher.has_work
 
     def submit(self, request: Request) -> None:
-        command, weights = request.command, self.schedule.weights
-        weights.setdefault(request.user, 1.0)
-        if isinstance(command, Sample | ForwardBackward):
-            weights[request.user] = command.user_weight
-        match command:
+        if not self.has_work:
+            self.schedule.rest()
+        self.schedule.arrive(request)
+        match command := request.command:
             case Sample():
                 self._sample(request, command)
             case Cancel():
@@ -111,10 +112,10 @@ class Worker:
         """Take in requests and run one turn, after any control commands that are due."""
         for request in arrivals:
             self.submit(request)
-        turn, token_budget = self._next_turn()
+        turn = self._next_turn()
         if turn and turn.kind is Kind.CONTROL:
             self.trainer.run_control(turn)
-            turn, token_budget = self._next_turn()
+            turn = self._next_turn()
         if turn is None or turn.kind is Kind.CONTROL:
             return
         samples = self.sampler.batcher.has_work
@@ -122,18 +123,19 @@ class Worker:
             self.sampler.catch_up()  # or finished samples would wait behind the pass
         started = time.perf_counter()
         if turn.kind is Kind.TRAINING:
-            self.trainer.run_pass(turn, token_budget)
+            self.trainer.run_pass(turn)
             self.trainer.run_control(turn)  # steps are launched behind the pass at once, not after the wait
             self.device.wait() if samples else self.trainer.passes.wait_until_scored()
         elif samples:
             self.sampler.turn(turn)
         self.schedule.took(turn, time.perf_counter() - started)
 
-    def _next_turn(self) -> tuple[Turn | None, int]:
-        """With the tokens that a training pass may have."""
+    def _next_turn(self) -> Turn | None:
         lanes = self.trainer.lanes
         turn = self.schedule.next_turn(lanes.control_users, lanes.training_users, self.sampler.batcher.shares.users)
-        return self.peers.from_leader((turn, self.trainer.passes.token_budget if lanes.training else 0))
+        if turn and turn.kind is Kind.TRAINING:
+            turn = turn._replace(token_budget=min(turn.token_budget, self.trainer.passes.token_budget))
+        return self.peers.from_leader(turn)
 
     def _sample(self, request: Request, command: Sample) -> None:
         try:

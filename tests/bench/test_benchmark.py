@@ -143,6 +143,8 @@ def test_the_command_measures_a_real_server_beside_its_baselines(tmp_path, capsy
     assert figures["reason", "sampler against trainer"]["median"] < 1e-4
     assert figures["longest", "longest that trained"]["median"] == 1024
     assert figures["longest", "longest that trained"]["details"]["refused_tokens"] == 50000
+    assert figures["neighbours", "slowest small request"]["median"] >= figures["neighbours", "small step"]["median"] > 0
+    assert len(figures["neighbours", "finishing a greedy session"]["values"]) == 8
     assert ("crowd", "6 tenants of rank 8, 4 resident") in figures
     assert figures["numerics", "sampler against trainer"]["median"] < 1e-4
     assert figures["numerics", "logprobs against float32 PEFT"]["median"] < 1e-4

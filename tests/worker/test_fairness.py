@@ -33,7 +33,7 @@ class Device:
         self.now_s, self.requests = 0.0, []
         self.rig = Rig(model, folder, plan, micro_batch_tokens=BUDGET, max_sequence_length=512)
         self.worker = worker = self.rig.worker
-        for module in ("device", "worker", "training.trainer"):
+        for module in ("device", "schedule", "worker", "training.trainer"):
             monkeypatch.setattr(f"engine.worker.{module}.time", SimpleNamespace(perf_counter=lambda: self.now_s))
         self._charge(monkeypatch, worker.model, "forward", lambda batch, *_: 0.01 + 0.0015 * len(batch.tokens))
         self._charge(monkeypatch, Chooser, "choose", lambda _, logits, __: 0.0002 * len(logits))
@@ -120,14 +120,16 @@ GREEDY = {
 }
 
 
-@pytest.mark.parametrize("load", [*GREEDY, "all of these"])
-def test_a_small_request_takes_as_many_turns_as_it_would_alone(device, load):
+@pytest.mark.parametrize(("load", "head_start"), [*((load, 3) for load in GREEDY), ("all", 0), ("all", 20)])
+def test_a_small_request_takes_as_many_turns_as_it_would_alone(device, load, head_start):
     users = [load] if load in GREEDY else GREEDY
     for user in users:
         GREEDY[user](device, user)
-    device.run_for(0.5 * len(users))  # by when they have used up what they had saved
+    device.turns(head_start)
+    sampled_tokens = device.worker.sampler.sampled_tokens
     [sampled] = device.samples("small", "small sampler", 1, 40, 4)
     assert device.turns_until(sampled) == 4 and len(sampled[0].completions[0].tokens) == 4
+    assert device.worker.sampler.sampled_tokens == sampled_tokens + 4  # it did not wait for a large batch's steps
     device.turns(12)
     device.trains("other", "other", sequences=1)
     assert device.turns_until(stepped := device.send("other", OptimStep("other", AdamParams()))) == 1
@@ -140,6 +142,30 @@ def test_a_users_own_small_session_gets_into_a_cache_that_another_has_filled(dev
     device.turns(10)
     assert device.worker.sampler.batcher.shares.waiting
     assert device.turns_until(device.samples("ada", "small", 1, 100, 1)[0]) == 1
+
+
+def test_users_who_go_on_decoding_share_one_batch(device):
+    device.samples("ada", "big", 1, 8, 100, num_samples=12)
+    device.turns(3)
+    device.samples("bob", "small", 1, 8, 100)
+    device.turns(40)
+    before = device.worker.sampler.sampled_tokens
+    device.turns(10)
+    assert device.worker.sampler.sampled_tokens - before == 10 * 13
+
+
+def test_passes_are_shorter_only_while_the_device_is_shared(device):
+    def tokens_of_next_pass():
+        before = device.worker.trainer.trained_tokens
+        device.turns(1)
+        return device.worker.trainer.trained_tokens - before
+
+    device.trains("ada", "run")
+    assert [tokens_of_next_pass() for _ in range(2)] == [BUDGET, BUDGET]
+    device.turns_until(device.samples("bob", "sampler", 1, 8, 1)[0])
+    assert BUDGET // 4 <= tokens_of_next_pass() <= 160  # a quarter of a second's worth
+    device.now_s += 61
+    assert tokens_of_next_pass() == BUDGET
 
 
 def test_users_share_training_by_weight_however_many_runs_they_have(device):
@@ -163,14 +189,14 @@ def test_users_share_the_device_whatever_kind_of_work_they_bring(device):
     assert spent_s["decoder"] > 1.5 and spent_s["drawer"] > 1
 
 
-@pytest.mark.parametrize(("plan", "tokens", "shares"), [({}, 64, (4, 12)), ({"max_sequences": 8}, 16, (2, 6))])
+@pytest.mark.parametrize(("plan", "tokens", "shares"), [({}, 64, (4, 12)), ({"max_sequences": 8}, 32, (2, 6))])
 def test_users_share_pages_and_the_batch_by_weight_and_then_preempt_no_more(device_with, plan, tokens, shares):
     device = device_with(**plan)
     for session in range(4):
         device.samples("first", f"first{session}", 10, tokens, tokens)
     device.turns(5)
     device.samples("heavy", "heavy", 40, tokens, tokens, weight=3)
-    device.turns(6)
+    device.turns(14)
     assert (device.admitted["first"], device.admitted["heavy"]) == pytest.approx(shares, abs=plan == {})
     running = list(device.worker.sampler.batcher.admitted)
     device.turns(3)

@@ -97,12 +97,13 @@ class Batcher:
         self._fresh.clear()
         return Prefill(chunks, followers, room > 0 and (is_cut or prefixes.is_awaited))
 
-    def take_decode(self) -> tuple[list[Sequence], int]:
-        """The sequences, whoever's they are, and how many steps they have pages for."""
+    def take_decode(self, only: Collection[str] | None) -> tuple[list[Sequence], int]:
+        """The sequences of all users or `only` those, and how many steps they have pages for."""
         for sequence in [each for each in self._prefilled if not each.group.hidden]:
             del self._prefilled[sequence]
             (self._costly if sequence.group.is_costly else self._decoding)[sequence] = None
-        wanted = {s: left for s in self._decoding if (left := s.remaining - s.ahead) > 0}
+        ready = self._decoding if only is None else [s for s in self._decoding if s.group.account.user in only]
+        wanted = {s: left for s in ready if (left := s.remaining - s.ahead) > 0}
         steps = 1 if self._backlog else min(self._plan.burst_steps, max(wanted.values(), default=0))
         return self._with_pages(wanted, steps), steps
 

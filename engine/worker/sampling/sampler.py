@@ -34,6 +34,7 @@ T = TypeVar("T")
 log = structlog.get_logger()
 
 _BASE_SERIAL = -1
+_FEW_SEQUENCES = 16
 
 
 class Sampler:
@@ -111,13 +112,13 @@ class Sampler:
         users = turn.users + tuple(sorted(self.batcher.shares.users - {*turn.users})) if self._was_idle else turn.users
         prefilled, scored = self._prefill(turn, users), Counter[Account]()
         if self._scorer.groups:
-            with self._schedule.charging("prefill", turn, scored):
+            with self._schedule.charging("scoring", turn, scored):
                 self._scorer.run(users, scored)
-        decoded = self._decode(turn) + self._decode_costly(turn, users)
+        decoded = self._decode(turn, users) + self._decode_costly(turn, users)
         self._was_idle = not (prefilled or scored or decoded)
 
     def _prefill(self, turn: Turn, users: tuple[str, ...]) -> int:
-        room, has_sequel = self._plan.micro_batch_tokens, True
+        room, has_sequel = turn.token_budget, True
         while has_sequel:
             tokens = Counter[Account]()
             with self._schedule.charging("scheduling", turn, tokens):
@@ -130,14 +131,22 @@ class Sampler:
                     self._scorer.groups |= {each.group: None for each, _, _ in together if each.group.hidden}
                 self._prefixes.finish_pass(followers)
             room -= tokens.total()
-        return self._plan.micro_batch_tokens - room
+        return turn.token_budget - room
 
-    def _decode(self, turn: Turn) -> int:
-        """A step reads all the weights however few rows it has, so every user's sequences ride in it for free."""
+    def _decode(self, turn: Turn, users: tuple[str, ...]) -> int:
+        """A step reads all the weights however few rows it has, so every user's sequences ride in it for free.
+
+        But a newcomer's few sequences go alone for a moment, in steps that are several times shorter.
+        """
+        running, only = dict(self.batcher.shares.running), None
+        if turn.is_on_credit:
+            own = {account: count for account, count in running.items() if account.user in users}
+            if sum(own.values()) <= _FEW_SEQUENCES:
+                running, only = own, users
         with self._schedule.charging("scheduling", turn, {}):
-            ready, steps = self.batcher.take_decode()
+            ready, steps = self.batcher.take_decode(only)
             decodes = _by_pass(ready, lambda sequence: sequence)
-        with self._schedule.charging("decode", turn, dict(self.batcher.shares.running), owner_pays=True):
+        with self._schedule.charging("decode", turn, running, owner_pays=True):
             launched = [self.runner.decode(sequences, steps, self._unread) for sequences in decodes]
             self.catch_up()
             self._unread = launched

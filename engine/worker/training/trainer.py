@@ -86,10 +86,10 @@ class Trainer:
             if self._peers.from_leader(time.perf_counter() > deadline):
                 return
 
-    def run_pass(self, turn: Turn, token_budget: int) -> None:
+    def run_pass(self, turn: Turn) -> None:
         tokens = Counter[Account]()
         with self._schedule.charging("scheduling", turn, tokens):
-            taken = self.lanes.take_pass(token_budget, self._peers.replicas, self.slots, turn.users)
+            taken = self.lanes.take_pass(turn.token_budget, self._peers.replicas, self.slots, turn.users)
             for work, unit in taken:
                 tokens[Account(work.request.user, unit.tenant)] += len(unit.tokens)
         with self._schedule.charging("train", turn, tokens):
