@@ -82,6 +82,9 @@ def test_usage_is_the_same_by_command_and_through_the_sdk(lab, warmloop):
     works = [work for day in usage["days"] for work in day["models"]]  # midnight may have passed
     expected = {"trained_tokens": 6, "prefilled_tokens": 3, "sampled_tokens": 10, "saved_checkpoints": 2}
     assert {name: sum(work[name] for work in works) for name in expected} == expected
+    [session] = warmloop("runs", "--json")["sessions"]
+    assert sum(work["device_s"] for work in works) == pytest.approx(session["device_s"])
+    assert session["device_s"] >= session["runs"][0]["device_s"] > 0
     [stored] = usage["stored"]
     assert (stored["owner"], stored["limit_bytes"]) == ("ann", 5e9)
     assert usage["days"][-1]["disk_bytes"] >= stored["disk_bytes"] > 0
