@@ -4,6 +4,7 @@ Progress is a heartbeat, or reading and writing, as in a download. Between two h
 compute, as a compiler does. But so does an endless loop, so computing counts for a limited time.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ class Vitals(NamedTuple):
 
 
 def measure(pid: int, beats: int, spins: bool) -> Vitals:
-    """If it `spins`, only its descendants' CPU time counts."""
+    """If it `spins`, only the CPU time of descendants that have ended counts, as a compiler's does."""
     cpu_s, io_bytes, processes = 0.0, 0, []
     with suppress(psutil.Error):
         leader = psutil.Process(pid)
@@ -37,7 +38,7 @@ def measure(pid: int, beats: int, spins: bool) -> Vitals:
         with suppress(psutil.Error):
             times = process.cpu_times()
             cpu_s += times.children_user + times.children_system
-            cpu_s += 0 if spins and process.pid == pid else times.user + times.system
+            cpu_s += 0 if spins else times.user + times.system
             if _COUNTS_IO:  # `read_bytes` has what is read through a memory map
                 moved = process.io_counters()
                 io_bytes += moved.read_chars + moved.write_chars + moved.read_bytes
@@ -47,16 +48,32 @@ def measure(pid: int, beats: int, spins: bool) -> Vitals:
 
 
 class HangDetector:
-    """Its clock is the count of looks, so a server that was itself paused blames nobody."""
+    """For processes that wait for each other, and so hang only when all do.
 
+    Its clock is the count of looks, so a server that was itself paused blames nobody.
+    """
+
+    def __init__(self, timeout_s: float, processes: int) -> None:
+        self._watches = [_ProcessWatch(timeout_s) for _ in range(processes)]
+        self._latest = [Vitals()] * processes
+
+    def is_hung(self, readings: Sequence[Vitals | None], *, starting: bool) -> bool:
+        """Call it `LOOKS_PER_TIMEOUT` times in each timeout. A reading is None if it could not be taken."""
+        self._latest = [new or old for new, old in zip(readings, self._latest, strict=True)]
+        beats = sum(vitals.beats for vitals in self._latest)
+        pairs = zip(self._watches, self._latest, strict=True)
+        looks = [watch.is_hung(vitals._replace(beats=beats), starting) for watch, vitals in pairs]
+        return all(looks)
+
+
+class _ProcessWatch:
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._seen = Vitals()  # at the last sign of life
         self._still_looks = self._computing_looks = 0
 
-    def is_hung(self, vitals: Vitals | None, *, starting: bool) -> bool:
-        """Call it `LOOKS_PER_TIMEOUT` times in each timeout. `vitals` is None if they could not be read."""
-        seen, now, timeout_s = self._seen, vitals or self._seen, self._timeout_s
+    def is_hung(self, now: Vitals, starting: bool) -> bool:
+        seen, timeout_s = self._seen, self._timeout_s
         self._still_looks += 1
         self._computing_looks += 1
         if now.beats > seen.beats or now.io_bytes - seen.io_bytes >= _BUSY_BYTES_PER_S * timeout_s:

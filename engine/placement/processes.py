@@ -25,7 +25,7 @@ class ProcessSpec:
     request: BaseModel
     env_defaults: Mapping[str, str] = field(default_factory=dict)
     listens: bool = True
-    beats: bool = True  # once it has started; if not, another process vouches for it
+    is_polled: bool = False  # once it has started, so that its reads and writes are no sign of progress
 
 
 class ProcessSet:
@@ -43,7 +43,7 @@ class ProcessSet:
     async def launch(self, specs: list[ProcessSpec]) -> list[str]:
         """Start them all at once, and return the URLs of those that listen. The first failure ends the wait."""
         launching = asyncio.create_task(self._launch(specs))
-        hanging = asyncio.create_task(self._hung(specs, starting=True))
+        hanging = asyncio.create_task(self._hung([*self._specs, *specs], starting=True))
         try:
             await asyncio.wait([launching, hanging], return_when=asyncio.FIRST_COMPLETED)
             if not launching.done():
@@ -75,7 +75,7 @@ class ProcessSet:
     async def connect(self, url: str, secret: str) -> TcpLink:
         self._link = await TcpLink.connect(url, secret)
         self._watch(_disconnected(self._link))
-        self._watch(self._hung([spec for spec in self._specs if spec.beats], starting=False))
+        self._watch(self._hung(self._specs, starting=False))
         for spec in self._specs:
             self._watch(spec.bundle.exited(spec.name))
         return self._link
@@ -96,14 +96,13 @@ class ProcessSet:
         self._specs, self.pids, self._hangs = [], (), False
 
     async def _hung(self, specs: list[ProcessSpec], *, starting: bool) -> str:
-        """Wait until none of them makes progress. One alone may stand still for long, as it waits for the others."""
-        gap_s, detectors = self._timeout_s / LOOKS_PER_TIMEOUT, [HangDetector(self._timeout_s) for _ in specs]
+        """Wait until none of them makes progress, and say so."""
+        gap_s, detector = self._timeout_s / LOOKS_PER_TIMEOUT, HangDetector(self._timeout_s, len(specs))
         while not self._hangs:
             await anyio.sleep(gap_s)
-            readings = await asyncio.gather(*(_vitals(spec, gap_s) for spec in specs))
-            looks = [each.is_hung(vitals, starting=starting) for each, vitals in zip(detectors, readings, strict=True)]
-            self._hangs = all(looks)
-        names = ", ".join(spec.name for spec in (specs if starting else self._specs))
+            readings = await asyncio.gather(*(_vitals(spec, gap_s, starting) for spec in specs))
+            self._hangs = detector.is_hung(readings, starting=starting)
+        names = ", ".join(spec.name for spec in specs)
         return f"{names} made no progress for {self._timeout_s:g} s{' while starting' * starting} (--worker-timeout)"
 
     def _watch(self, ending: Coroutine[Any, Any, str]) -> None:
@@ -115,9 +114,10 @@ class ProcessSet:
         self._watchers[-1].add_done_callback(report)
 
 
-async def _vitals(spec: ProcessSpec, within_s: float) -> Vitals | None:
+async def _vitals(spec: ProcessSpec, within_s: float, starting: bool) -> Vitals | None:
     with anyio.move_on_after(within_s):
-        return await spec.bundle.vitals(spec.name)
+        vitals = await spec.bundle.vitals(spec.name)
+        return vitals._replace(io_bytes=0) if vitals and spec.is_polled and not starting else vitals
     return None
 
 

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 
 BEAT = b"beat\n"
-# From then on, the process's own CPU time is no sign of progress: a thread that waits for a hung GPU spins.
+# From then on, the CPU time of running processes is no sign of progress: a thread that waits for a hung GPU spins.
 SPINS = b"spins\n"
 IDLE_BEAT_S = 0.25  # between the beats of a process that owes no answer
 

@@ -1,11 +1,8 @@
 """The device that the worker computes on, and how to feed it and read from it without waiting for it."""
 
 import ctypes
-import importlib.util
-import os
 import platform
 import queue
-import shutil
 import threading
 import time
 from collections import defaultdict
@@ -20,6 +17,7 @@ from engine.records.base import Array
 from engine.records.errors import StartupError
 from engine.records.heartbeat import heartbeat
 from engine.records.launch import WorkerSettings
+from engine.toolchain import why_no_kernels
 
 log = structlog.get_logger()
 
@@ -38,7 +36,7 @@ class Device:
         self.where = torch.device("cuda", index) if self.is_gpu else torch.device("cpu")
         halved = settings.dtype == "bfloat16" or (settings.dtype == "auto" and self.is_gpu)
         self.dtype = torch.bfloat16 if halved else torch.float32
-        self.has_kernels = self.is_gpu and halved and _has_compiler()
+        self.has_kernels = self.is_gpu and halved and _can_run_kernels(index)
         self.has_graphs = self.is_gpu
         self.busy_s: defaultdict[str, float] = defaultdict(float)
         self._last_done = 0.0
@@ -123,8 +121,7 @@ def _keep_freed_memory() -> None:
     mallopt(mmap_threshold, 1 << 28)
 
 
-def _has_compiler() -> bool:
-    found = importlib.util.find_spec("triton") and any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"]))
-    if not found:
-        log.warning("no C compiler or no Triton: serving without GPU kernels, which is several times slower")
-    return bool(found)
+def _can_run_kernels(index: int) -> bool:
+    if why := why_no_kernels(torch.cuda.get_device_capability(index)):
+        log.warning("serving without GPU kernels, which is several times slower", why=why)
+    return not why

@@ -7,10 +7,12 @@ from engine.placement.hangs import LOOKS_PER_TIMEOUT, HangDetector, Vitals
 TIMEOUT_S = 100
 
 
-def hung_after_s(vitals_at, starting=False):
-    detector, gap_s = HangDetector(TIMEOUT_S), TIMEOUT_S // LOOKS_PER_TIMEOUT
+def hung_after_s(*processes, starting=False):
+    detector, gap_s = HangDetector(TIMEOUT_S, len(processes)), TIMEOUT_S // LOOKS_PER_TIMEOUT
     times = range(gap_s, 7200, gap_s)
-    return next((at_s for at_s in times if detector.is_hung(vitals_at(at_s), starting=starting)), None)
+    return next(
+        (at_s for at_s in times if detector.is_hung([each(at_s) for each in processes], starting=starting)), None
+    )
 
 
 @pytest.mark.parametrize(
@@ -27,6 +29,14 @@ def hung_after_s(vitals_at, starting=False):
 )
 def test_only_a_process_without_progress_is_hung(vitals_at, expected_s):
     assert hung_after_s(vitals_at) == expected_s
+
+
+def test_a_process_that_waits_for_another_is_hung_only_with_it():
+    def beating_until_2000(s):
+        return Vitals(beats=min(s, 2000))
+
+    assert hung_after_s(beating_until_2000, lambda s: Vitals()) == 2100
+    assert hung_after_s(beating_until_2000, lambda s: Vitals(cpu_s=min(s, 2500))) == 2600
 
 
 def test_a_start_may_compile_for_half_an_hour_but_not_stand_still():

@@ -59,7 +59,7 @@ def find_vllm(executable: str) -> str:
 
 def arguments(launch: ReplicaLaunch, port: int) -> list[str]:
     settings, worker = launch.settings, launch.worker
-    on_gpu = _on_gpu(worker)
+    on_gpu = uses_gpu(worker)
     default_dtype = "bfloat16" if on_gpu else "float32"
     options = {
         "--host": launch.host,
@@ -106,12 +106,12 @@ def environment(launch: ReplicaLaunch) -> dict[str, str]:
         "VLLM_NO_USAGE_STATS": "1",
         # A replica's processes share one machine. Unset, it finds an address by way of a public DNS server.
         "VLLM_HOST_IP": LOOPBACK,
-        "CUDA_VISIBLE_DEVICES": _devices(launch) if _on_gpu(launch.worker) else "",
+        "CUDA_VISIBLE_DEVICES": _devices(launch) if uses_gpu(launch.worker) else "",
     }
     return {**defaults, **os.environ, **COLLECTIVES_ON_LOOPBACK, **required}
 
 
-def _on_gpu(worker: WorkerSettings) -> bool:
+def uses_gpu(worker: WorkerSettings) -> bool:
     if worker.device != "auto":
         return worker.device == "cuda"
     has_driver = Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") is not None

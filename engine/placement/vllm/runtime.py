@@ -90,5 +90,5 @@ class VllmRuntime(GroupRuntime):
             bundle,
             "engine.placement.vllm.serve",
             launch,
-            beats=False,
+            is_polled=True,
         )

@@ -15,8 +15,9 @@ import structlog
 from engine.logs import configure_logs
 from engine.placement.parent_watchdog import answer, read_request
 from engine.placement.threads import in_thread
-from engine.placement.vllm.command import ReplicaLaunch, arguments, environment
+from engine.placement.vllm.command import ReplicaLaunch, arguments, environment, uses_gpu
 from engine.records.errors import StartupError
+from engine.records.heartbeat import heartbeat
 from engine.records.launch import Launched
 
 # Releases that have this flag silently ignore `lm_head` adapters without it. Earlier ones apply them, and reject it.
@@ -42,6 +43,9 @@ def main() -> int:
         answer(Launched(error=f"vLLM cannot start: {error}"))
         return 1
     answer(Launched(url=url))
+    if uses_gpu(launch.worker):
+        heartbeat.connect(sys.stdout.fileno())
+        heartbeat.discount_cpu_time()
     signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # Outlast it, so that it can clean up.
     return abs(process.wait())
 

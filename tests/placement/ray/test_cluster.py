@@ -111,7 +111,7 @@ class TestReservations:
     async def test_a_cancelled_start_frees_the_group(self, cluster, node, tiny_model, tmp_path, moment):
         groups_before = len(cluster.ray.util.placement_group_table())
         async with joined(cluster, tiny_model, tmp_path) as placement, anyio.create_task_group() as tasks:
-            tasks.start_soon(placement.start, 0)
+            tasks.start_soon(placement.start, 0, never_asked)
             if moment == "at once":
                 await anyio.lowlevel.checkpoint()
             else:
@@ -126,7 +126,7 @@ class TestReservations:
         """Only the reservation is looked at, so the start is cut short before any vLLM is needed."""
         settings = {"device": "cuda", "sampler": "vllm", "vllm_executable": "true", "sampler_gpus": sampler_gpus}
         async with joined(cluster, tiny_model, tmp_path, **settings) as placement, anyio.create_task_group() as tasks:
-            tasks.start_soon(placement.start, 0)
+            tasks.start_soon(placement.start, 0, never_asked)
             (group,) = (await anyio.to_thread.run_sync(wait_until, lambda: live_groups(cluster))).values()
             tasks.cancel_scope.cancel()
         assert list(group["bundles"].values()) == [{"CPU": 1, "GPU": 1}] * expected
