@@ -20,7 +20,8 @@ from engine.worker.sampling.choice import Chooser
 from engine.worker.training.fair_thread import FairThread
 from engine.worker.weights.slot import Slot
 from tests.tiny import VOCAB_SIZE
-from tests.worker.harness import Rig, sample, train
+from tests.worker.families import save_family
+from tests.worker.harness import Rig, sample, tokens_of, train
 
 BUDGET = 256  # tokens in a pass
 SPEC = AdapterSpec(4, 0)
@@ -246,6 +247,38 @@ def test_cancelling_ends_any_work_within_a_turn(device, load):
     assert not device.worker.has_work and device.now_s == before_s and device.rig.holds_no_pages
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_random_crowd_with_cancels_changes_nobodys_samples(tiny_model, tmp_path, monkeypatch, family):
+    model = tiny_model if family == "llama" else save_family(tmp_path / "model", family)
+    device = Device(model, tmp_path, monkeypatch, block_pages=40, max_sequences=8, burst_steps=3, runs_ahead=True)
+    rng, text, sent, cancelled = np.random.default_rng(0), np.random.default_rng(1).integers(256, size=400), [], set()
+    options = [
+        {},
+        {"top_logprobs": VOCAB_SIZE},
+        {"scoring": PromptScoring(draws=2)},
+        {"params": {"frequency_penalty": 1}},
+    ]
+    for number in range(24):
+        user, prompt = int(rng.integers(4)), text[rng.integers(2) :][: rng.choice([3, 40, 70, 330])]
+        command = sample(
+            None, prompt, f"{user}-{rng.integers(2)}", 10, number, num_samples=1 + number % 3, **rng.choice(options)
+        )
+        sent.append((command, device.send(str(user), replace(command, user_weight=1.0 + user))))
+        if number % 6 == 5:
+            cancelled.add(victim := number - int(rng.integers(3)))
+            device.send("", Cancel([each.id for each in device.requests if type(each.command) is not Cancel][victim]))
+        device.turns(rng.integers(3))
+    for _, outcomes in sent:
+        device.turns_until(outcomes)
+    assert device.rig.holds_no_pages and not device.worker.has_work
+    for number, (command, [found]) in enumerate(sent):
+        if number not in cancelled:
+            alone = device.rig.do(command)
+            assert tokens_of(found) == tokens_of(alone)
+            if alone.scores:
+                np.testing.assert_allclose(found.scores.logprobs, alone.scores.logprobs, atol=1e-4)
+
+
 def test_a_batch_cancelled_before_it_begins_adds_nothing(device):
     first, cancelled, last = (train("run", [32] * 20, seed) for seed in range(3))
     outcomes = [device.send("ada", each) for each in (Attach("run", SPEC), first, cancelled, last)]
@@ -255,6 +288,19 @@ def test_a_batch_cancelled_before_it_begins_adds_nothing(device):
     assert outcomes[2] == [Failure("user", CANCELLED)]
     device.rig.do(Attach("twin", SPEC), replace(first, tenant="twin"), replace(last, tenant="twin"))
     torch.testing.assert_close(device.rig.gradients("run"), device.rig.gradients("twin"))
+
+
+def test_cancelling_one_of_the_forward_requests_that_share_prefixes_spares_the_others(device):
+    commands = [train("run", [40] * 20, seed, forward_only=True) for seed in range(2)]
+    for command in commands:
+        command.batch.tokens.reshape(20, 40)[:, :32] = 7
+    _, cancelled, spared = (device.send("ada", each) for each in (Attach("run", SPEC), *commands))
+    device.turns(1)
+    assert len(device.worker.trainer.lanes.training["run"][0].jobs) == 2
+    device.send("ada", Cancel(1))
+    device.turns_until(spared)
+    assert cancelled == [Failure("user", CANCELLED)]
+    np.testing.assert_allclose(spared[0].logprobs, device.rig.do(commands[1]).logprobs, atol=1e-4)
 
 
 def test_half_a_gradient_is_never_stepped(device):

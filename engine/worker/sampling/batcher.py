@@ -17,6 +17,7 @@ from engine.worker.sampling.sequences import Group, Sequence
 from engine.worker.sampling.shares import Shares
 from engine.worker.weights.versions import Versions
 
+_TOGETHER = 16  # of one prompt's samples are admitted in a row, to share its prefill and lie side by side
 _COSTLY_CELLS = 1 << 20  # in one pass: top tokens to report, and past tokens to penalise
 
 
@@ -187,7 +188,10 @@ class Batcher:
         return None
 
     def _load_with_next(self, user: str) -> float:
-        return self.shares.load(user, None if user in self._prefilling else self.shares.head(user))
+        if user in self._prefilling:
+            return self.shares.load(user)
+        group = (sequence := self.shares.head(user)).group
+        return 0 if group.prefilled in self._fresh and group.running % _TOGETHER else self.shares.load(user, sequence)
 
     def _find_room(self, sequence: Sequence) -> bool:
         group, held = sequence.group, sequence.group.held
