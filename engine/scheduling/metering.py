@@ -4,6 +4,7 @@ from engine.records.requests import CheckpointSaved, Outcome
 from engine.records.sampling import Sample, Samples
 from engine.records.training import Logprobs
 from engine.scheduling.job import Job
+from engine.store import Run
 from engine.store.usage import UsageLog
 
 
@@ -21,6 +22,9 @@ class Meter:
             case Samples(completions=completions, cached_tokens=cached), Sample(prompt=prompt):
                 sampled = sum(len(completion.tokens) for completion in completions)
                 self.add(job, prefilled_tokens=len(prompt) - cached, cached_tokens=cached, sampled_tokens=sampled)
+
+    def add_to_run(self, run: Run, **amounts: float) -> None:
+        self._usage.add(run.owner, self._base_model, run.session_id or "", run.id, **amounts)
 
     def add(self, job: Job, **amounts: float) -> None:
         entry = job.entry

@@ -18,6 +18,7 @@ class Snapshotter:
         self._lane = lane
         self._store = context.store
         self._metrics = context.metrics
+        self._meter = context.meter
         self._lock = anyio.Lock(fast_acquire=True)
 
     async def take_if_due(self, interval_s: float) -> None:
@@ -35,8 +36,9 @@ class Snapshotter:
             attempts = list(lane.in_flight.values())
             folder = self._store.folders.new()
             save = Save(lane.tenant, str(folder), "gradients", "all" if leaving else "recent")
+            call = link.send(save, user=lane.owner)
             try:
-                stored = await link.send(save, user=lane.owner).result()
+                stored = await call.result()
                 assert isinstance(stored, Stored)
                 for attempt in attempts:  # their outcomes must be stored before their journal entries go
                     await attempt.ended.wait()
@@ -47,6 +49,8 @@ class Snapshotter:
                 journal.mark_dirty()
             finally:
                 self._store.folders.abandon(folder)
+                if call.device_s:
+                    self._meter.add_to_run(lane.run, device_s=call.device_s)
 
     def _commit(self, stored: Stored, covered: list[Job]) -> None:
         with self._store.database.transaction():

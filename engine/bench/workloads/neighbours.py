@@ -111,7 +111,10 @@ def neighbours(rig: Rig) -> Iterator[Figure]:
 
 def _small_requests_ms(loaded: Barrier, duration_s: float, target: Target) -> dict[str, list[float]]:
     random = np.random.default_rng(_SEED)
-    tokens = partial(random.integers, target.vocab_size, size=_SMALL_TOKENS)
+
+    def tokens() -> Array:
+        return random.integers(target.vocab_size, size=_SMALL_TOKENS)
+
     with target.connect() as service:
         trainer = target.create(service)
         sampler = trainer.save_weights_and_get_sampling_client().result()
