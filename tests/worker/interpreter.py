@@ -5,12 +5,34 @@ Like a graph, the stand-in runs what it was given at capture, so it learns of a 
 
 import pytest
 import torch
+import triton.language as tl
+from triton.runtime import interpreter
 
 from engine.worker import device, worker
+from engine.worker.kernels.triton import lora, matmul
 from engine.worker.model import graphs
 from tests.worker.harness import Rig
 
 ON_GPU = torch.cuda.is_available()
+
+
+def _hurry_the_interpreter():
+    """It pays by the program and by the call, so launches are sized for a very small GPU."""
+    matmul._MULTIPROCESSORS, matmul._BAND, lora._ENOUGH_PROGRAMS, lora._SPARE_TILES = 1, tl.constexpr(2), 8, 1
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    call, patched = interpreter.InterpretedFunction.__call__, set()
+
+    def call_without_patching_again(function, *arguments, **options):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*arguments, **options)
+        patched.add(function.fn.__module__)
+        return call(function, *arguments, **options)
+
+    interpreter.InterpretedFunction.__call__ = call_without_patching_again
+
+
+if not ON_GPU:
+    _hurry_the_interpreter()
 
 
 class _Interpreted(device.Device):

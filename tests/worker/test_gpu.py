@@ -40,8 +40,8 @@ def rig(request, tmp_path_factory):
     (model_type, settings), folder = CASES[request.param], tmp_path_factory.mktemp("gpu")
     config = AutoConfig.for_model(model_type, **WIDTHS[model_type])
     model = random_model(config, torch.device("cuda"), dtype=torch.bfloat16)
-    # The benchmark's large embeddings would hide what the layers get wrong.
-    model.get_input_embeddings().weight.data.normal_(std=0.5)
+    if not config.tie_word_embeddings:  # the benchmark's large embeddings would hide what the layers get wrong
+        model.get_input_embeddings().weight.data.normal_(std=0.5)
     model.save_pretrained(folder / "model")
     del model
     settings = settings | {"numerics": "exact", "micro_batch_tokens": 2048, "memory_fraction": 0.15}

@@ -96,7 +96,7 @@ class TiledAttention:
         keys, values = kv.unbind()
         q, out = qkv.new_empty(rows, spec.heads * spec.head_size), qkv.new_empty(rows, spec.heads * spec.head_size)
         logsumexp, carry = qkv.new_empty(rows, spec.heads, dtype=torch.float32), None
-        rotary.forward[(rows,)](qkv, *_norm_weights(spec), *rotation, q, keys, values, self._cells, shape)
+        rotary.forward[(rows,)](qkv, *_norm_weights(spec), *rotation, q, keys, values, self._cells, shape, num_warps=8)
 
         def launch(tiles: _Tiles, out: Tensor | None) -> None:
             flash.forward[spec.kv_heads, tiles.programs](
@@ -119,15 +119,15 @@ class TiledAttention:
         is_wide = shape.wide > 128
         flash.backward_queries[spec.kv_heads, self._queries.programs](
             *(q, keys, values, qkv, out, d_out, d_ungated, logsumexp, delta, d_q, d_qkv, self._queries.table),
-            *(self._pages, spec.window, shape, _TILE, 32 if is_wide else 64),
+            *(self._pages, spec.window, shape, _TILE, 64),
             num_warps=8 if is_wide else 4,
-            num_stages=3,
+            num_stages=2,
         )
         flash.backward_keys[spec.kv_heads, self._keys.programs](
             *(q, keys, values, d_ungated, logsumexp, delta, d_k, d_qkv, self._keys.table, self._positions),
-            *(spec.window, shape, _TILE, 32),
+            *(spec.window, shape, _TILE, 32 if is_wide else 64),
             num_warps=8 if is_wide else 4,
-            num_stages=3,
+            num_stages=3 if is_wide else 2,
         )
         rotary.backward[(len(qkv),)](qkv, *_norm_weights(spec), *rotation, d_q, d_k, d_qkv, shape)
         return d_qkv

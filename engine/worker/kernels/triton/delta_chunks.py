@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from engine.worker.kernels.triton.delta_inputs import CHUNK, CHUNK_FIELDS, input_rows
+from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.rows import zeros
 
 SPAN_FIELDS = tl.constexpr(6)
@@ -41,6 +42,7 @@ def _gates(gates: tl.tensor, own: tl.tensor) -> tuple:
     return tl.load(row + tokens), tl.load(row + CHUNK - 1), tl.load(row + CHUNK + tokens)
 
 
+@launched_early
 @triton.jit(do_not_specialize=["ring_offset"])
 def prepare(
     projected: tl.tensor,
@@ -54,6 +56,7 @@ def prepare(
     SHAPE: tl.constexpr,
 ) -> None:
     """Grid: (chunks, value heads). For each, writes g and beta to `gates`, and T and P to `squares`."""
+    await_inputs()
     index, head = tl.program_id(0), tl.program_id(1)
     if index < tl.load(chunks):
         rows, real = input_rows(projected, chunks + 1 + index * CHUNK_FIELDS, 0, ring_offset, SHAPE)
@@ -88,6 +91,40 @@ def _state_cells(address: tl.tensor, values: tl.tensor, SHAPE: tl.constexpr) -> 
     )
 
 
+@triton.jit
+def _chunk_outputs(
+    mixed: tl.tensor,
+    gates: tl.tensor,
+    squares: tl.tensor,
+    out: tl.tensor,
+    chunks: tl.tensor,
+    index: tl.tensor,
+    state: tl.tensor,
+    SHAPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple:
+    """Writes O, given the rounded S. Returns U, and for the next S the decayed U, k, and the decay of S."""
+    values, head = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.program_id(0) * BLOCK // SHAPE.size
+    tokens, width = tl.arange(0, CHUNK), SHAPE.value_heads * SHAPE.size
+    chunk, own = chunks + 1 + index * CHUNK_FIELDS, index * SHAPE.value_heads + head
+    length, rows = tl.load(chunk + 2), (index * CHUNK + tokens)[None, :]
+    real = tokens < length
+    q, k = _queries_and_keys(mixed, index, head, real, SHAPE)
+    v = tl.load(mixed + (rows + 1) * SHAPE.conv_width - width + values, real[None, :], 0.0)
+    g, last, beta = _gates(gates, own)
+    flipped = squares + own * 2 * CHUNK * CHUNK + tokens[:, None] + tokens[None, :] * CHUNK
+    inverse, products, decay = tl.load(flipped), tl.load(flipped + CHUNK * CHUNK), tl.exp(g)[None, :]
+    errors = tl.fma(tl.dot(state, tl.trans(k)), -decay, v.to(tl.float32)) * beta[None, :]
+    u = tl.dot(errors.to(state.dtype), inverse)
+    result = tl.dot(u.to(state.dtype), products, tl.dot(state, tl.trans(q)) * decay)
+    is_new = real & (tokens >= tl.load(chunk + 1))
+    tl.store(out + (tl.load(chunk) + tokens)[None, :] * width + values, result, is_new[None, :])
+    # An open chunk leaves the state as it is.
+    is_whole = length == CHUNK
+    kept = tl.where(is_whole, u * tl.exp(last - g)[None, :], 0.0)
+    return u, kept.to(state.dtype), k, tl.where(is_whole, tl.exp(last), 1.0)
+
+
 @triton.jit(do_not_specialize=["state_offset"])
 def scan(
     mixed: tl.tensor,
@@ -103,38 +140,48 @@ def scan(
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: (all heads' values / BLOCK, any number). For a backward pass it also keeps each chunk's S and U."""
-    dtype: tl.constexpr = mixed.dtype.element_ty
-    values, head = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.program_id(0) * BLOCK // SHAPE.size
-    tokens, width = tl.arange(0, CHUNK), SHAPE.value_heads * SHAPE.size
+    values, width = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], SHAPE.value_heads * SHAPE.size
     for which in range(tl.program_id(1), tl.load(spans).to(tl.int32), tl.num_programs(1)):
         span = spans + 1 + which * SPAN_FIELDS
         source, target = tl.load(span + 2), tl.load(span + 3)
         state = tl.load(_state_cells(source + state_offset, values, SHAPE), source != 0, 0.0)
         first = tl.load(span)
         for ahead in range(tl.load(span + 1) - first):
-            index = first + ahead
-            chunk, own = chunks + 1 + index * CHUNK_FIELDS, index * SHAPE.value_heads + head
-            length, rows = tl.load(chunk + 2), (index * CHUNK + tokens)[None, :]
-            real = tokens < length
-            q, k = _queries_and_keys(mixed, index, head, real, SHAPE)
-            v = tl.load(mixed + (rows + 1) * SHAPE.conv_width - width + values, real[None, :], 0.0).to(tl.float32)
-            g, last, beta = _gates(gates, own)
-            flipped = squares + own * 2 * CHUNK * CHUNK + tokens[:, None] + tokens[None, :] * CHUNK
-            rounded, decay = state.to(dtype), tl.exp(g)[None, :]
-            errors = (v - tl.dot(rounded, tl.trans(k)) * decay) * beta[None, :]
-            u = tl.dot(errors.to(dtype), tl.load(flipped))
-            result = tl.dot(u.to(dtype), tl.load(flipped + CHUNK * CHUNK), tl.dot(rounded, tl.trans(q)) * decay)
-            is_new = real & (tokens >= tl.load(chunk + 1))
-            tl.store(out + (tl.load(chunk) + tokens)[None, :] * width + values, result, is_new[None, :])
+            index, rounded = first + ahead, state.to(mixed.dtype.element_ty)
+            u, kept, k, decay = _chunk_outputs(mixed, gates, squares, out, chunks, index, rounded, SHAPE, BLOCK)
             if states is not None:
                 tl.store(states + (index * width + values) * SHAPE.size + tl.arange(0, SHAPE.size)[None, :], rounded)
-                tl.store(updates + rows * width + values, u)
-            # An open chunk leaves the state as it is.
-            is_whole = length == CHUNK
-            kept = tl.where(is_whole, u * tl.exp(last - g)[None, :], 0.0)
-            state = tl.dot(kept.to(dtype), k, state * tl.where(is_whole, tl.exp(last), 1.0))
+                tl.store(updates + (index * CHUNK + tl.arange(0, CHUNK))[None, :] * width + values, u)
+            state = tl.dot(kept, k, state * decay)
         if target != 0:
             tl.store(_state_cells(target + state_offset, values, SHAPE), state)
+
+
+@launched_early
+@triton.jit(do_not_specialize=["state_offset"])
+def step(
+    mixed: tl.tensor,
+    gates: tl.tensor,
+    squares: tl.tensor,
+    out: tl.tensor,
+    chunks: tl.tensor,
+    spans: tl.tensor,
+    state_offset: tl.tensor,
+    SHAPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`scan` for decoding, where a span is one chunk. It holds no float32 state, so more programs run at once."""
+    await_inputs()
+    values, index = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.program_id(1).to(tl.int64)
+    if index < tl.load(spans):
+        source, target = tl.load(spans + 3 + index * SPAN_FIELDS), tl.load(spans + 4 + index * SPAN_FIELDS)
+        rounded = tl.load(_state_cells(source + state_offset, values, SHAPE), source != 0, 0.0).to(
+            mixed.dtype.element_ty
+        )
+        _u, kept, k, decay = _chunk_outputs(mixed, gates, squares, out, chunks, index, rounded, SHAPE, BLOCK)
+        if target != 0:
+            cells = _state_cells(target + state_offset, values, SHAPE)
+            tl.store(cells, tl.dot(kept, k, tl.load(cells, source != 0, 0.0) * decay))
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.kernels import specs
+from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.rows import zeros
 
 CHUNK = tl.constexpr(CHUNK_TOKENS)
@@ -35,6 +36,7 @@ def input_rows(
     return pointers, (position + index >= 0) & (tl.arange(0, CHUNK) < tl.load(chunk + 2))
 
 
+@launched_early
 @triton.jit(do_not_specialize=["ring_offset"])
 def convolve(
     projected: tl.tensor,
@@ -50,6 +52,7 @@ def convolve(
     Given `d_qk` [tokens, 2, value heads, size], and the values' gradient in `mixed`, it overwrites `mixed` with the
     gradient of the convolution's output.
     """
+    await_inputs()
     index, head = tl.program_id(0), tl.program_id(1)
     if index < tl.load(chunks):
         chunk, within = chunks + 1 + index * CHUNK_FIELDS, tl.arange(0, SHAPE.size)
@@ -109,11 +112,13 @@ def convolve_backward(
         tl.store(d_projected + (tl.load(chunk) + tokens) * SHAPE.width + columns, total, tokens < tl.load(chunk + 2))
 
 
+@launched_early
 @triton.jit(do_not_specialize=["ring_offset"])
 def remember(
     projected: tl.tensor, latest: tl.tensor, ring_offset: tl.tensor, SHAPE: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """Grid: (ring width / BLOCK, any number). `latest` is counted, of (row, its state's address, its position)."""
+    await_inputs()
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     for index in range(tl.program_id(1), tl.load(latest).to(tl.int32), tl.num_programs(1)):
         entry, inside = latest + 1 + 3 * index, columns < SHAPE.ring_width
@@ -122,11 +127,13 @@ def remember(
         tl.store(ring + tl.load(entry + 2) % SHAPE.ring_rows * SHAPE.ring_width + columns, inputs, inside)
 
 
+@launched_early
 @triton.jit
 def gated_norm(
     x: tl.tensor, projected: tl.tensor, weight: tl.tensor, dy: tl.tensor, d_projected: tl.tensor, SHAPE: tl.constexpr
 ) -> None:
     """Grid: (rows,). Overwrites `x` with the result; given `dy`, with its own gradient, and writes z's too."""
+    await_inputs()
     row, heads = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(SHAPE.value_heads))[:, None]
     within, inside = tl.arange(0, SHAPE.size)[None, :], heads < SHAPE.value_heads
     cells = (row * SHAPE.value_heads + heads) * SHAPE.size + within

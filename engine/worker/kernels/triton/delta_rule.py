@@ -45,6 +45,7 @@ class _Level(NamedTuple):
 class ChunkedDeltaRule:
     def __init__(self, batch: PackedBatch, rows: int, spec: DeltaRuleSpec, tables: Tables) -> None:
         lengths, firsts, self._is_cached = batch.lengths, batch.firsts, batch.cache is not None
+        self._is_decoding = batch.mode is Mode.DECODE
         parents = np.full(len(lengths), NO_PARENT) if batch.parents is None else batch.parents
         has_parent, open_tokens = parents != NO_PARENT, firsts % CHUNK_TOKENS
         spans, within = cut(open_tokens + lengths, CHUNK_TOKENS)
@@ -117,25 +118,15 @@ class ChunkedDeltaRule:
         delta_inputs.gated_norm[(len(dy),)](d_out, projected, spec.norm.weight, dy, d_projected, shape, num_warps=8)
         for spans, programs in reversed(self._levels):
             delta_chunks.scan_backward[width // block, programs](
-                mixed,
-                gates,
-                squares,
-                d_out,
-                d_states,
-                d_errors,
-                self._chunks,
-                spans,
-                self._children,
-                shape,
-                block,
+                *(mixed, gates, squares, d_out, d_states, d_errors, self._chunks, spans, self._children, shape, block),
                 num_stages=2,
             )
         d_qk = projected.new_empty(tokens, 2, width)
         delta_chunks.chunk_backward[self._chunks_room, spec.value_heads](
             *(projected, mixed, spec.a_log, spec.dt_bias, gates, d_out, states, d_states, updates, d_errors, d_qk),
-            *(d_projected, self._chunks, shape, min(32, block)),
+            *(d_projected, self._chunks, shape, shape.size),
             num_warps=8,
-            num_stages=2,
+            num_stages=1,
         )
         delta_inputs.convolve[grid](projected, spec.conv_weight, mixed, d_qk, self._chunks, -1, shape)
         delta_inputs.convolve_backward[grid](
@@ -158,24 +149,15 @@ class ChunkedDeltaRule:
             projected, spec.conv_weight, mixed, None, self._chunks, ring_offset, shape
         )
         delta_chunks.prepare[count, spec.value_heads](
-            projected, mixed, spec.a_log, spec.dt_bias, gates, squares, self._chunks, ring_offset, shape, num_warps=2
+            projected, mixed, spec.a_log, spec.dt_bias, gates, squares, self._chunks, ring_offset, shape, num_warps=1
         )
         state_offset = spec.index * spec.state_floats * 4 if self._is_cached else 0
         for spans, programs in self._levels:
-            delta_chunks.scan[width // block, programs](
-                mixed,
-                gates,
-                squares,
-                out,
-                states,
-                updates,
-                self._chunks,
-                spans,
-                state_offset,
-                shape,
-                block,
-                num_stages=2,
-            )
+            grid, where = (width // block, programs), (self._chunks, spans, state_offset, shape, block)
+            if self._is_decoding:
+                delta_chunks.step[grid](mixed, gates, squares, out, *where)
+            else:
+                delta_chunks.scan[grid](mixed, gates, squares, out, states, updates, *where, num_stages=2)
         return out, mixed, gates, squares
 
     def _ring_offset(self, spec: DeltaRuleSpec) -> int:

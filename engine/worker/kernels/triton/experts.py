@@ -8,8 +8,8 @@ from triton import cdiv, next_power_of_2
 
 from engine.worker.kernels.autograd import Linear
 from engine.worker.kernels.base_weight import ExpertWeights
+from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.lora import TiledLora
-from engine.worker.kernels.triton.lora_products import ROWS
 from engine.worker.kernels.triton.matmul import grouped_matmul
 
 _TOKENS = tl.constexpr(256)
@@ -27,6 +27,7 @@ def _matches(
     return choice >= 0, choice
 
 
+@launched_early
 @triton.jit(do_not_specialize=["first_expert", "edges_stride"])
 def _sort(
     chosen: tl.tensor,
@@ -41,12 +42,14 @@ def _sort(
     lora_tiles: tl.tensor,
     tiles: tl.tensor,
     PLACES: tl.constexpr,
+    LORA_ROWS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     EXPERTS: tl.constexpr,
     CHOICES: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     """A counting sort. Grid: (experts,). The first launch fills `totals` with each one's pairs and LoRA tiles."""
+    await_inputs()
     own, pair, lora_tile = tl.program_id(0), 0, 0
     segments = tl.load(learners + 2 * tl.load(learners)).to(tl.int32)
     if PLACES:
@@ -69,13 +72,13 @@ def _sort(
             pair += tl.sum(hits.to(tl.int32))
         if PLACES:
             tl.store(edges + own * edges_stride + segment + 1, pair)
-            for first in range(start, pair, ROWS):
-                row = lora_tiles + 1 + 4 * (lora_tile + (first - start) // ROWS)
+            for first in range(start, pair, LORA_ROWS):
+                row = lora_tiles + 1 + 4 * (lora_tile + (first - start) // LORA_ROWS)
                 tl.store(row, first)
-                tl.store(row + 1, tl.minimum(first + ROWS, pair))
+                tl.store(row + 1, tl.minimum(first + LORA_ROWS, pair))
                 tl.store(row + 2, segment)
                 tl.store(row + 3, first_expert + own)
-        lora_tile += (pair - start + ROWS - 1) // ROWS
+        lora_tile += (pair - start + LORA_ROWS - 1) // LORA_ROWS
     if PLACES:
         for first in range(first_pair, pair, TILE_ROWS):
             tl.store(tiles + 1 + 3 * tile, first)
@@ -90,10 +93,12 @@ def _sort(
         tl.store(totals + 2 * own + 1, lora_tile)
 
 
+@launched_early
 @triton.jit
 def _combine(
     pairs: tl.tensor, places: tl.tensor, out: tl.tensor, width: tl.tensor, CHOICES: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    await_inputs()
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(CHOICES):
@@ -111,17 +116,27 @@ class SortedGroups:
         self._tile_rows = 128 if pairs > 48 * count else 64
         self._order, self._places = chosen.new_zeros(pairs), chosen.new_full((pairs,), -1)
         self._tiles = chosen.new_empty(1 + 3 * min(pairs, pairs // self._tile_rows + count))
-        most_lora_tiles = min(pairs, pairs // ROWS.value + count * segments)
+        most_lora_tiles = min(pairs, pairs // tiling.tile_rows + count * segments)
         edges, lora_tiles = chosen.new_empty(count, segments + 1), chosen.new_empty(1 + 4 * most_lora_tiles)
         totals = chosen.new_empty(count, 2, dtype=torch.int32)
         for places in (False, True):
             _sort[(count,)](
                 *(chosen, tiling.learners, tiling.edges, experts.start, totals, self._order, self._places, edges),
-                *(segments + 1, lora_tiles, self._tiles, places, self._tile_rows, next_power_of_2(count)),
+                *(
+                    segments + 1,
+                    lora_tiles,
+                    self._tiles,
+                    places,
+                    tiling.tile_rows,
+                    self._tile_rows,
+                    next_power_of_2(count),
+                ),
                 *(self._choices, next_power_of_2(self._choices)),
             )
         self._sources = self._order // self._choices
-        programs = min(most_lora_tiles, pairs // ROWS.value + count * tiling.learner_programs, _MOST_TILE_PROGRAMS)
+        programs = min(
+            most_lora_tiles, pairs // tiling.tile_rows + count * tiling.learner_programs, _MOST_TILE_PROGRAMS
+        )
         over_pairs = tiling._replace(tiles=lora_tiles, tile_programs=programs, edges=edges, first_expert=experts.start)
         self.lora = TiledLora(lora.segments, over_pairs, lora.width)
 

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from engine.worker.batch.packed import PAGE_TOKENS
+from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.rows import zeros
 
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -65,6 +66,7 @@ def _paged(pages: tl.tensor, seen: tl.tensor, end: tl.tensor, SHAPE: tl.constexp
     return cells * SHAPE.kv_width + tl.program_id(0) * SHAPE.size
 
 
+@launched_early
 @triton.jit(do_not_specialize=["window"])
 def forward(
     q: tl.tensor,
@@ -87,6 +89,7 @@ def forward(
     Without `out`, it stops after a prompt that the tile's sequences share, and leaves its running sums in `carry`
     [rows, heads, size + 4]. A second launch goes on from there, with the same bits as if it had read the prompt itself.
     """
+    await_inputs()
     SCALE: tl.constexpr = SHAPE.scale * LOG2_E
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
         rows, heads, real, position, table, begin, end = _query_tile(tiles, index, TILE, SHAPE)

@@ -1,17 +1,23 @@
 """The inside of a gated MLP, with the LoRA products on either side of it folded in.
 
 Tiles and slices are as in `lora_products`. The slices are three: gate's B, up's B and the down projection's A.
+A program takes a `span` of the columns. Given `partials`, it also does `shrink`'s work on what it writes, for the
+first block of ranks and with the same bits.
 """
 
 import triton
 import triton.language as tl
 
-from engine.worker.kernels.triton.lora_products import ROWS, find_matrix, read_tile, scale_of, update
+from engine.worker.kernels.triton.launch import await_inputs, launched_early
+from engine.worker.kernels.triton.lora_products import RANK_BLOCK, find_matrix, read_term, read_tile, scale_of, update
 
 
 @triton.jit
-def _activation(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tuple:
+def _activation(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tuple:
     """The result, and its derivatives by `gate` and by `up`."""
+    KIND: tl.constexpr = ACTIVATION.kind
+    ALPHA: tl.constexpr = ACTIVATION.alpha
+    LIMIT: tl.constexpr = ACTIVATION.limit
     if KIND == "gelu":
         share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
         d_share = tl.exp(-0.5 * gate * gate) * 0.3989422804014327
@@ -34,64 +40,143 @@ def _activation(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.co
     return gate * share * up, by_gate, by_up
 
 
+@triton.jit
+def _activate_tile(
+    gate_up: tl.tensor,
+    inner: tl.tensor,
+    d_gate_up: tl.tensor,
+    partials: tl.tensor,
+    terms: tl.tuple,
+    tile: tl.tuple,
+    row_scale: tl.tensor,
+    width: tl.tensor,
+    span: tl.tensor,
+    IS_WIDE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tuple:
+    """Returns the shrunk `inner`; or the shrunk gradients of gate and up, and the gradient of the row's scale."""
+    dtype: tl.constexpr = gate_up.dtype.element_ty
+    rows, real, rank, _address, _expert = tile
+    shrunk, shrunk_up = tl.zeros((ROWS, RANK_BLOCK), tl.float32), tl.zeros((ROWS, RANK_BLOCK), tl.float32)
+    d_row_scale, scale, begin = tl.zeros((ROWS, COLUMNS), tl.float32), scale_of(rank, True), tl.program_id(0) * span
+    for at in tl.range(begin, tl.minimum(begin + span, width), COLUMNS, num_stages=STAGES):
+        columns = at + tl.arange(0, COLUMNS)[None, :]
+        inside, cells = columns < width, rows * 2 * width + columns
+        if ACTIVATION.interleaved:
+            both = 2 * at + tl.arange(0, 2 * COLUMNS)[None, :]
+            pairs = tl.load(gate_up + rows * 2 * width + both, real & (both < 2 * width), 0.0)
+            base_gate, base_up = tl.split(tl.reshape(pairs, (ROWS, COLUMNS, 2)))
+        else:
+            base_gate = tl.load(gate_up + cells, real & inside, 0.0)
+            base_up = tl.load(gate_up + cells + width, real & inside, 0.0)
+        if d_gate_up is not None:
+            base_d_inner = tl.load(inner + rows * width + columns, real & inside, 0.0)
+        gate, gate_b = update(terms[0], columns, inside, IS_WIDE)
+        up, up_b = update(terms[1], columns, inside, IS_WIDE)
+        gate, up = tl.fma(gate, scale, base_gate.to(tl.float32)), tl.fma(up, scale, base_up.to(tl.float32))
+        value, by_gate, by_up = _activation(gate, up, ACTIVATION)
+        if d_gate_up is None:
+            result = (value if row_scale is None else value * row_scale).to(dtype)
+            tl.store(inner + rows * width + columns, result, real & inside)
+            if partials is not None:
+                down_a, is_ranked = terms[2]
+                shrunk = tl.dot(result, tl.trans(tl.load(down_a + columns, is_ranked & inside, 0.0)), shrunk)
+        else:
+            d_inner = update(terms[2], columns, inside, IS_WIDE)[0] + base_d_inner.to(tl.float32)
+            if row_scale is not None:
+                d_row_scale = tl.fma(d_inner, value, d_row_scale)
+                d_inner *= row_scale
+            d_gate, d_up = (d_inner * by_gate).to(dtype), (d_inner * by_up).to(dtype)
+            tl.store(d_gate_up + cells, d_gate, real & inside)
+            tl.store(d_gate_up + cells + width, d_up, real & inside)
+            shrunk, shrunk_up = tl.dot(d_gate, tl.trans(gate_b), shrunk), tl.dot(d_up, tl.trans(up_b), shrunk_up)
+    return shrunk, shrunk_up, tl.sum(d_row_scale, 1)[:, None]
+
+
+@launched_early
 @triton.jit(do_not_specialize=["field"])
 def activate(
     gate_up: tl.tensor,
     hidden: tl.tensor,
     row_scales: tl.tensor,
     inner: tl.tensor,
+    partials: tl.tensor,
     d_down_hidden: tl.tensor,
     d_gate_up: tl.tensor,
     d_row_scales: tl.tensor,
     width: tl.tensor,
+    span: tl.tensor,
     ranks_stride: tl.tensor,
     tiles: tl.tensor,
     adapters: tl.tensor,
     field: tl.tensor,
     slices: tl.tensor,
-    KIND: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """Grid: (width / COLUMNS, any number). Writes `inner`; or, given `d_gate_up`, reads its gradient from there.
+    """Grid: (width / span, any number). Writes `inner`; or, given `d_gate_up`, reads its gradient from there.
 
-    `d_gate_up` has gate and up side by side, and `d_row_scales` has a term for each block of columns.
+    `d_gate_up` has gate and up side by side, and `d_row_scales` has a term for each span.
     """
-    dtype: tl.constexpr = gate_up.dtype.element_ty
-    columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    inside = columns < width
+    await_inputs()
+    spans, ranks = tl.num_programs(0), tl.arange(0, RANK_BLOCK)
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
-        rows, real, rank, address, expert = read_tile(tiles, index, adapters, field)
-        if INTERLEAVED:
-            both = (tl.program_id(0) * 2 * COLUMNS + tl.arange(0, 2 * COLUMNS))[None, :]
-            pairs = tl.load(gate_up + rows * 2 * width + both, real & (both < 2 * width), 0.0)
-            base_gate, base_up = tl.split(tl.reshape(pairs, (ROWS, COLUMNS, 2)))
-        else:
-            base_gate = tl.load(gate_up + rows * 2 * width + columns, real & inside, 0.0)
-            base_up = tl.load(gate_up + rows * 2 * width + width + columns, real & inside, 0.0)
-        if d_gate_up is not None:
-            base_d_inner = tl.load(inner + rows * width + columns, real & inside, 0.0)
-        zeros, own = tl.zeros((ROWS, COLUMNS), tl.float32), hidden + rows * 2 * ranks_stride
-        matrix, stride = find_matrix(slices, address, rank, expert, dtype, ALIGN)
-        gate = update(own, real, matrix + columns, stride, inside, rank, zeros)
-        matrix, stride = find_matrix(slices + 7, address, rank, expert, dtype, ALIGN)
-        up = update(own + ranks_stride, real, matrix + columns, stride, inside, rank, zeros)
-        scale = scale_of(rank, True)
-        gate, up = gate * scale + base_gate.to(tl.float32), up * scale + base_up.to(tl.float32)
-        value, by_gate, by_up = _activation(gate, up, KIND, ALPHA, LIMIT)
-        row_scale = 1.0 if row_scales is None else tl.load(row_scales + rows, real, 0.0)
+        tile = read_tile(tiles, index, adapters, field, ROWS)
+        rows, real, rank, address, expert = tile
+        gate_term = read_term(hidden + rows * 2 * ranks_stride, ranks_stride, slices, tile, ALIGN, 1)
+        up_term = read_term(hidden + (rows * 2 + 1) * ranks_stride, ranks_stride, slices + 7, tile, ALIGN, 1)
         if d_gate_up is None:
-            tl.store(inner + rows * width + columns, value * row_scale, real & inside)
+            matrix, stride = find_matrix(slices + 14, address, rank, expert, inner.dtype.element_ty, ALIGN)
+            down_term = matrix + ranks[:, None] * stride, ranks[:, None] < rank
         else:
-            matrix, stride = find_matrix(slices + 14, address, rank, expert, dtype, ALIGN)
-            d_inner = update(d_down_hidden + rows * ranks_stride, real, matrix + columns, stride, inside, rank, zeros)
-            d_inner += base_d_inner.to(tl.float32)
+            down_term = read_term(d_down_hidden + rows * ranks_stride, ranks_stride, slices + 14, tile, ALIGN, 1)
+        terms = gate_term, up_term, down_term
+        row_scale = None if row_scales is None else tl.load(row_scales + rows, real, 0.0)
+        if rank > RANK_BLOCK:
+            sums = _activate_tile(
+                gate_up,
+                inner,
+                d_gate_up,
+                partials,
+                terms,
+                tile,
+                row_scale,
+                width,
+                span,
+                True,
+                ACTIVATION,
+                ROWS,
+                COLUMNS,
+                1,
+            )
+        else:
+            sums = _activate_tile(
+                gate_up,
+                inner,
+                d_gate_up,
+                partials,
+                terms,
+                tile,
+                row_scale,
+                width,
+                span,
+                False,
+                ACTIVATION,
+                ROWS,
+                COLUMNS,
+                STAGES,
+            )
+        if d_gate_up is not None:
+            own = partials + (rows * 2 * spans + tl.program_id(0)) * ranks_stride + ranks[None, :]
+            tl.store(own, sums[0] * scale_of(rank, True), real)
+            tl.store(own + spans * ranks_stride, sums[1] * scale_of(rank, True), real)
             if row_scales is not None:
-                term = tl.sum(d_inner * value, 1)[:, None]
-                tl.store(d_row_scales + rows * tl.num_programs(0) + tl.program_id(0), term, real)
-            d_inner *= row_scale
-            tl.store(d_gate_up + rows * 2 * width + columns, d_inner * by_gate, real & inside)
-            tl.store(d_gate_up + rows * 2 * width + width + columns, d_inner * by_up, real & inside)
+                tl.store(d_row_scales + rows * spans + tl.program_id(0), sums[2], real)
+        elif partials is not None:
+            tl.store(partials + (rows * spans + tl.program_id(0)) * ranks_stride + ranks[None, :], sums[0], real)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from engine.worker.batch.packed import PackedBatch, Segment
+from engine.worker.batch.packed import Mode, PackedBatch, Segment
 from engine.worker.device import Device
 from engine.worker.kernels.base_weight import BaseWeight, Fp8Weight
 from engine.worker.kernels.interface import (
@@ -26,25 +26,26 @@ from engine.worker.kernels.triton import logits as logit_kernels
 from engine.worker.kernels.triton.attention import TiledAttention
 from engine.worker.kernels.triton.delta_rule import ChunkedDeltaRule
 from engine.worker.kernels.triton.experts import SortedGroups
-from engine.worker.kernels.triton.lora import TiledLora
+from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
 from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
 from engine.worker.kernels.triton.rows import RmsNorm, rms_norm
 
 _ROW_BLOCK = 4096
-_FEW_ROWS = 128
+_MOST_UNSPLIT_ROWS = 128
 
 
 class TritonKernels:
     def __init__(self, device: Device, max_rank: int, exact: bool) -> None:
         self._device, self._max_rank = device, max_rank
         # Under Triton's interpreter the other products would be a CPU's, whose sums depend on the batch.
-        self._most_unsplit_rows = _FEW_ROWS * exact if device.is_gpu else math.inf
+        self._most_unsplit_rows = _MOST_UNSPLIT_ROWS if device.is_gpu else math.inf
         if device.is_gpu and exact:
             torch.backends.cuda.preferred_blas_library("cublaslt")
             torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False, False  # the second: split sums
 
     def context(self, batch: PackedBatch, rows: int, mixers: Mixers, tables: Tables) -> PassContext:
-        lora = TiledLora.over(batch.segments, rows, tables, self._max_rank)
+        tile_rows = FEW_ROWS if batch.mode is Mode.DECODE else MANY_ROWS
+        lora = TiledLora.over(batch.segments, rows, tile_rows, tables, self._max_rank)
         attention = TiledAttention(batch, rows, mixers.attention, tables) if mixers.attention else None
         delta_rule = ChunkedDeltaRule(batch, rows, mixers.delta_rule, tables) if mixers.delta_rule else None
         return PassContext(
@@ -57,13 +58,15 @@ class TritonKernels:
         )
 
     def lora(self, segments: Sequence[Segment]) -> LoraBatch:
-        return TiledLora.over(segments, segments[-1].end, FreshTables(self._device), self._max_rank)
+        rows = segments[-1].end
+        tile_rows = FEW_ROWS if rows <= FEW_ROWS * len(segments) else MANY_ROWS
+        return TiledLora.over(segments, rows, tile_rows, FreshTables(self._device), self._max_rank)
 
     def base_weight(self, values: Tensor, fp8: bool) -> BaseWeight:
         if not fp8:
             return UnsplitWeight(values, self._most_unsplit_rows)
         is_aligned = not any(size % 16 for size in values.shape)
-        return ScaledWeight(values) if values.is_cuda and is_aligned else Fp8Weight(values)
+        return ScaledWeight(values, self._most_unsplit_rows) if values.is_cuda and is_aligned else Fp8Weight(values)
 
     def narrow_weight(self, values: Tensor) -> BaseWeight:
         return UnsplitWeight(values, math.inf, torch.float32)

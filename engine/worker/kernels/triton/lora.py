@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 from engine.worker.batch.packed import Segment
 from engine.worker.kernels.autograd import Function
@@ -22,11 +22,14 @@ from engine.worker.layout import ALIGNMENT, Section, Weights
 T = TypeVar("T")
 U = TypeVar("U")
 
-ROWS = lora_products.ROWS.value
-_SHRINK_COLUMNS = 1024  # for one program; the same in every pass, since it decides how a sum is rounded
-_EXPAND_COLUMNS = 64
+MANY_ROWS, FEW_ROWS = 64, 16  # in a tile; few suit decoding, where a tenant has few
+_RANK_BLOCK = lora_products.RANK_BLOCK.value
+_SHRINK = {MANY_ROWS: {"STEP": 128, "num_stages": 3}, FEW_ROWS: {"STEP": 256, "num_stages": 3}}
+_EXPAND = {MANY_ROWS: {"COLUMNS": 64, "STAGES": 3}, FEW_ROWS: {"COLUMNS": 128, "STAGES": 1}}
+_GATED = {MANY_ROWS: {"COLUMNS": 64, "STAGES": 3}, FEW_ROWS: {"COLUMNS": 128, "STAGES": 1}}
+_GATED_BACKWARD = {"COLUMNS": 32, "STAGES": 3}
 _ACCUMULATE_COLUMNS = 64
-_GATED_COLUMNS = 64
+_ENOUGH_PROGRAMS = 2048  # to keep a large GPU evenly busy
 _SPARE_TILES = 8  # in a graph, for the short tile that ends each segment
 _MOST_PROGRAMS = 65535  # along a grid's later axes
 
@@ -38,6 +41,7 @@ class Tiling(NamedTuple):
     learners: Tensor
     learner_programs: int
     tiles: Tensor
+    tile_rows: int
     tile_programs: int
     edges: Tensor  # [experts, at least segments + 1]: the first row of each segment, and the end
     first_expert: int = 0
@@ -49,11 +53,11 @@ class TiledLora(LoraBatch):
         self.tiling, self.width = tiling, width
 
     @classmethod
-    def over(cls, segments: Sequence[Segment], rows: int, tables: Tables, max_rank: int) -> "TiledLora":
+    def over(cls, segments: Sequence[Segment], rows: int, tile_rows: int, tables: Tables, max_rank: int) -> "TiledLora":
         edges = np.array([0, *(segment.end for segment in segments)])
-        owners, within = cut(np.diff(edges), ROWS)
+        owners, within = cut(np.diff(edges), tile_rows)
         starts = edges[owners] + within
-        tiles = counted(starts, np.minimum(starts + ROWS, edges[owners + 1]), owners, 0 * owners)
+        tiles = counted(starts, np.minimum(starts + tile_rows, edges[owners + 1]), owners, 0 * owners)
         runs = [list(run) for _, run in groupby(range(len(segments)), lambda index: segments[index].weights)]
         learners = np.array([(run[0], run[-1] + 1) for run in runs])
         tiling = Tiling(
@@ -61,42 +65,56 @@ class TiledLora(LoraBatch):
             tables.put("learners", counted(*learners.T)),
             _SPARE_TILES if tables.is_static else len(runs),
             tables.put("lora tiles", tiles),
-            cdiv(rows, ROWS) + _SPARE_TILES if tables.is_static else len(owners),
+            tile_rows,
+            cdiv(rows, tile_rows) + _SPARE_TILES if tables.is_static else len(owners),
             tables.put("segment edges", edges)[None],
         )
         rank = max_rank if tables.is_static else max(weights.spec.rank if weights else 1 for _, _, weights in segments)
-        block = lora_products.RANK_BLOCK.value
-        return cls(segments, tiling, cdiv(rank, block) * block)
+        return cls(segments, tiling, cdiv(rank, _RANK_BLOCK) * _RANK_BLOCK)
 
     def shrink(self, x: Tensor, factor: LoraFactor) -> Tensor:
-        slices, where = _cut_slices(factor, _SHRINK_COLUMNS, x.device), self._where(factor)
-        lora_hidden = x.new_empty(len(x), factor.parts, self.width)
-        is_split = len(slices.table) > factor.parts
-        out = x.new_empty(len(x), len(slices.table), self.width, dtype=torch.float32) if is_split else lora_hidden
-        lora_products.shrink[len(slices.table), self._programs](
-            *(x, x.stride(0), out, self.width, *where, slices.table, factor.is_b, slices.align), STEP=128, num_stages=3
-        )
-        if is_split:
-            lora_products.sum_slices[factor.parts, self._programs](out, lora_hidden, self.width, *where, slices.edges)
-        return lora_hidden
+        return self.finish_shrink(x, factor, self.new_partials(x, factor), first_rank=0)
+
+    def new_partials(self, x: Tensor, factor: LoraFactor) -> Tensor:
+        """For the sum over each slice. Where a part has only one, that is `lora_hidden` itself."""
+        count = len(_cut_slices(factor, None, x.device).table)
+        return x.new_empty(len(x), count, self.width, dtype=torch.float32 if count > factor.parts else x.dtype)
+
+    def finish_shrink(self, x: Tensor, factor: LoraFactor, partials: Tensor, first_rank: int = _RANK_BLOCK) -> Tensor:
+        slices, where, rows = _cut_slices(factor, None, x.device), self._where(factor), self.tiling.tile_rows
+        if first_rank < self.width:
+            lora_products.shrink[len(slices.table), self._programs](
+                *(x, x.stride(0), partials, self.width, *where, slices.table, factor.is_b, slices.align),
+                *(first_rank, rows),
+                **_SHRINK[rows],
+            )
+        if len(slices.table) == factor.parts:
+            return partials
+        out = x.new_empty(len(x), factor.parts, self.width)
+        lora_products.sum_slices[factor.parts, self._programs](partials, out, self.width, *where, slices.edges, rows)
+        return out
 
     def expand(self, y: Tensor, lora_hidden: Tensor, factor: LoraFactor, residual: Tensor | None = None) -> Tensor:
-        slices = _cut_slices(factor, _EXPAND_COLUMNS, y.device, by_column=not factor.is_b)
-        lora_products.expand[len(slices.table) // (1 if factor.is_b else factor.parts), self._programs](
+        slices, rows = _cut_slices(factor, None, y.device, by_column=not factor.is_b), self.tiling.tile_rows
+        summed = 1 if factor.is_b else factor.parts
+        ranges = len(slices.table) // summed
+        splits = self._splits(ranges, cdiv(slices.widest, _EXPAND[rows]["COLUMNS"]))
+        lora_products.expand[splits, ranges, self._programs](
             *(y, residual, y.stride(0), lora_hidden, factor.parts, self.width, *self._where(factor), slices.table),
-            *(factor.is_b, slices.align, _EXPAND_COLUMNS),
-            num_stages=1,
+            *(factor.is_b, slices.align, summed, rows),
+            **_EXPAND[rows],
         )
         return y
 
     def accumulate(self, lora_hidden: Tensor, x: Tensor, factor: LoraFactor) -> None:
         slices, tiling = _cut_slices(factor, _ACCUMULATE_COLUMNS, x.device, by_column=not factor.is_b), self.tiling
+        is_crowded = len(slices.table) * tiling.learner_programs > _ENOUGH_PROGRAMS // 8
         lora_products.accumulate[len(slices.table), len(tiling.edges), tiling.learner_programs](
             *(x, x.stride(0), lora_hidden, factor.parts, self.width, tiling.learners, tiling.edges),
             *(tiling.edges.stride(0), tiling.first_expert, tiling.adapters, 2 + 2 * factor.section, slices.table),
             *(factor.is_b, slices.align, _ACCUMULATE_COLUMNS),
-            STEP=64 if factor.has_experts else 128,
-            num_stages=2 if factor.has_experts else 4,
+            STEP=64 if factor.has_experts or is_crowded else 128,
+            num_stages=2 if factor.has_experts else 3 if is_crowded else 4,
             enable_fp_fusion=False,
         )
 
@@ -123,18 +141,28 @@ class TiledLora(LoraBatch):
         if torch.is_grad_enabled():
             return _Activate.apply(gate_up, lora_hidden, row_scales, self, factors, activation)  # type: ignore[no-any-return]
         inner = gate_up.new_empty(len(gate_up), factors[1].width)
-        self.launch_gated((gate_up, lora_hidden, row_scales, inner, None, None, None), factors, activation)
-        return inner, None
+        # With few rows the columns are split finer than a shrink's, which then runs beside the next product.
+        partials = self.new_partials(inner, factors[1]) if self.tiling.tile_rows == MANY_ROWS else None
+        self.launch_gated((gate_up, lora_hidden, row_scales, inner, partials, None, None, None), factors, activation)
+        return inner, None if partials is None else self.finish_shrink(inner, factors[1], partials)
 
     def launch_gated(
         self, tensors: tuple[Tensor | None, ...], factors: tuple[LoraFactor, LoraFactor], activation: Activation
     ) -> None:
-        width, slices = factors[1].width, _whole_slices(factors, self.tiling.tiles.device)
-        gated.activate[cdiv(width, _GATED_COLUMNS), self._programs](
-            *(*tensors, width, self.width, *self._where(factors[0]), slices.table),
-            *(*activation, slices.align, _GATED_COLUMNS),
-            num_stages=1,
+        width, rows, slices = factors[1].width, self.tiling.tile_rows, _whole_slices(factors, self.tiling.tiles.device)
+        blocks, span = _GATED[rows] if tensors[-2] is None else _GATED_BACKWARD, _shrink_columns(width)
+        if rows == FEW_ROWS:
+            span //= self._splits(cdiv(width, span), span // blocks["COLUMNS"])
+        gated.activate[cdiv(width, span), self._programs](
+            *(*tensors, width, span, self.width, *self._where(factors[0]), slices.table),
+            *(activation, slices.align, rows),
+            **blocks,
+            enable_fp_fusion=False,
         )
+
+    def _splits(self, ranges: int, most: int) -> int:
+        """How many programs share a range of a tile's columns."""
+        return min(most, int(next_power_of_2(cdiv(_ENOUGH_PROGRAMS, ranges * self._programs))))
 
     @property
     def _programs(self) -> int:
@@ -154,22 +182,23 @@ class _Activate(Function):
         lora: TiledLora,
         factors: tuple[LoraFactor, LoraFactor],
         activation: Activation,
-    ) -> tuple[Tensor, Tensor]:
-        inner, _ = lora.activate(gate_up, lora_hidden, factors, activation, row_scales)
+    ) -> tuple[Tensor, Tensor | None]:
+        inner, down_hidden = lora.activate(gate_up, lora_hidden, factors, activation, row_scales)
         ctx.lora, ctx.factors, ctx.activation = lora, factors, activation
         ctx.save_for_backward(gate_up, lora_hidden, row_scales, inner)
-        return inner, lora.shrink(inner, factors[1])
+        return inner, down_hidden
 
     @staticmethod
     def backward(ctx: Any, d_inner: Tensor, d_down_hidden: Tensor) -> tuple[Tensor | None, ...]:
         lora, (b, a), (gate_up, lora_hidden, row_scales, inner) = ctx.lora, ctx.factors, ctx.saved_tensors
         d_gate_up, d_down_hidden = torch.empty_like(gate_up), d_down_hidden.contiguous()
-        terms = None if row_scales is None else row_scales.new_empty(len(inner), cdiv(a.width, _GATED_COLUMNS))
-        tensors = gate_up, lora_hidden, row_scales, d_inner.contiguous(), d_down_hidden, d_gate_up, terms
+        partials = lora.new_partials(d_gate_up, b)
+        terms = None if row_scales is None else row_scales.new_empty(len(inner), partials.shape[1] // 2)
+        tensors = gate_up, lora_hidden, row_scales, d_inner.contiguous(), partials, d_down_hidden, d_gate_up, terms
         lora.accumulate(d_down_hidden, inner, a)
         lora.launch_gated(tensors, ctx.factors, ctx.activation)
         d_hidden, _ = lora.overlap(
-            lambda: lora.shrink(d_gate_up, b), lambda: lora.accumulate(lora_hidden, d_gate_up, b)
+            lambda: lora.finish_shrink(d_gate_up, b, partials), lambda: lora.accumulate(lora_hidden, d_gate_up, b)
         )
         if ctx.activation.interleaved:
             d_gate_up = rows.interleave(d_gate_up)
@@ -180,10 +209,17 @@ class _Slices(NamedTuple):
     table: Tensor
     align: int
     edges: Tensor  # of each part's slices
+    widest: int
+
+
+def _shrink_columns(width: int) -> int:
+    """For one program. They follow from the width alone, since they decide how a sum is rounded."""
+    return 1024 if width <= 1 << 16 else 8192
 
 
 @lru_cache(maxsize=1 << 14)
-def _cut_slices(factor: LoraFactor, most: int, device: torch.device, by_column: bool = False) -> _Slices:
+def _cut_slices(factor: LoraFactor, most: int | None, device: torch.device, by_column: bool = False) -> _Slices:
+    most = most or _shrink_columns(factor.slices[0].width)
     pieces = [
         piece._replace(column=piece.column + at, width=min(most, piece.width - at), skip=piece.skip + at)
         for piece in factor.slices
@@ -202,7 +238,12 @@ def _upload(pieces: list[ColumnSlice], device: torch.device) -> _Slices:
     align = 1 if (table[:, 1:] % ALIGNMENT).any() else ALIGNMENT
     table[:, 1:] //= align
     edges = np.concatenate([[0], np.bincount(table[:, 0]).cumsum()])
-    return _Slices(torch.from_numpy(table).to(device), align, torch.from_numpy(edges).to(device))
+    return _Slices(
+        torch.from_numpy(table).to(device),
+        align,
+        torch.from_numpy(edges).to(device),
+        max(piece.width for piece in pieces),
+    )
 
 
 def _adapter(weights: Weights | None) -> list[int]:

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from engine.records.weights import LORA_ALPHA
+from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.layout import Section
 
-ROWS = tl.constexpr(64)
 RANK_BLOCK = tl.constexpr(32)
 ALPHA = tl.constexpr(float(LORA_ALPHA))
 ADAPTER_FIELDS = tl.constexpr(1 + 2 * len(Section))
@@ -24,7 +24,7 @@ def read_adapter(adapters: tl.tensor, segment: tl.tensor, field: tl.tensor) -> t
 
 
 @triton.jit
-def read_tile(tiles: tl.tensor, index: tl.tensor, adapters: tl.tensor, field: tl.tensor) -> tuple:
+def read_tile(tiles: tl.tensor, index: tl.tensor, adapters: tl.tensor, field: tl.tensor, ROWS: tl.constexpr) -> tuple:
     row = tiles + 1 + index * 4
     rank, address = read_adapter(adapters, tl.load(row + 2), field)
     rows = (tl.load(row) + tl.arange(0, ROWS))[:, None]
@@ -51,27 +51,46 @@ def find_matrix(
 
 @triton.jit
 def scale_of(rank: tl.tensor, IS_B: tl.constexpr) -> tl.tensor:
-    return ALPHA / tl.maximum(rank, 1).to(tl.float32) if IS_B else 1.0
+    return tl.full((), ALPHA, tl.float32) / tl.maximum(rank, 1).to(tl.float32) if IS_B else 1.0
 
 
 @triton.jit
-def update(
+def read_term(
     hidden: tl.tensor,
-    real: tl.tensor,
-    matrix: tl.tensor,
-    stride: tl.tensor,
-    inside: tl.tensor,
-    rank: tl.tensor,
-    total: tl.tensor,
-) -> tl.tensor:
-    """Adds to `total` the product of `hidden`, a column of pointers, and `matrix`, a row of them."""
-    for first in tl.range(0, rank, RANK_BLOCK, num_stages=1):
-        ranks = first + tl.arange(0, RANK_BLOCK)
-        factor = tl.load(matrix + ranks[:, None] * stride, (ranks[:, None] < rank) & inside, 0.0)
-        total = tl.dot(tl.load(hidden + ranks[None, :], real, 0.0), factor, total)
-    return total
+    ranks_stride: tl.tensor,
+    pieces: tl.tensor,
+    tile: tl.tuple,
+    ALIGN: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> tuple:
+    """What `update` needs for the slices of PARTS parts, whose ranks it lays side by side. `hidden` is by row."""
+    _rows, real, rank, address, expert = tile
+    inner = tl.arange(0, triton.next_power_of_2(PARTS) * RANK_BLOCK)
+    part, ranks = inner // RANK_BLOCK, inner % RANK_BLOCK
+    piece = pieces if PARTS == 1 else pieces + tl.minimum(part, PARTS - 1)[:, None] * 7
+    matrix, stride = find_matrix(piece, address, rank, expert, hidden.dtype.element_ty, ALIGN)
+    hidden, real = hidden + (part * ranks_stride + ranks)[None, :], real & (rank > 0) & (part < PARTS)[None, :]
+    ranks_left = tl.where(part < PARTS, rank - ranks, 0)[:, None]
+    return tl.load(hidden, real, 0.0), hidden, real, matrix + ranks[:, None] * stride, stride, ranks_left, rank
 
 
+@triton.jit
+def update(term: tl.tuple, columns: tl.tensor, inside: tl.tensor, IS_WIDE: tl.constexpr) -> tuple:
+    """`lora_hidden` times some columns of the matrix, and the matrix's first block of ranks.
+
+    Only a loop with no loop inside is pipelined, so callers are compiled both with and without further blocks.
+    """
+    first_hidden, hidden, real, matrix, stride, ranks_left, rank = term
+    first_factor = tl.load(matrix + columns, (ranks_left > 0) & inside, 0.0)
+    total = tl.dot(first_hidden, first_factor)
+    if IS_WIDE:
+        for first in tl.range(RANK_BLOCK, rank, RANK_BLOCK, num_stages=1):
+            factor = tl.load(matrix + first * stride + columns, (ranks_left > first) & inside, 0.0)
+            total = tl.dot(tl.load(hidden + first, real, 0.0), factor, total)
+    return total, first_factor
+
+
+@launched_early
 @triton.jit(do_not_specialize=["field"])
 def shrink(
     x: tl.tensor,
@@ -84,15 +103,18 @@ def shrink(
     slices: tl.tensor,
     IS_B: tl.constexpr,
     ALIGN: tl.constexpr,
+    FIRST_RANK: tl.constexpr,
+    ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """Grid: (slices, any number). `out` is [rows, slices, ranks]."""
+    await_inputs()
     piece = slices + tl.program_id(0) * 7
     column, width = read_columns(piece, ALIGN)
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
-        rows, real, rank, address, expert = read_tile(tiles, index, adapters, field)
+        rows, real, rank, address, expert = read_tile(tiles, index, adapters, field, ROWS)
         matrix, stride = find_matrix(piece, address, rank, expert, x.dtype.element_ty, ALIGN)
-        for first in range(0, rank, RANK_BLOCK):
+        for first in range(FIRST_RANK, rank, RANK_BLOCK):
             ranks = (first + tl.arange(0, RANK_BLOCK))[None, :]
             total = tl.zeros((ROWS, RANK_BLOCK), tl.float32)
             for at in range(0, width, STEP):
@@ -105,6 +127,7 @@ def shrink(
             tl.store(own + ranks, total * scale_of(rank, IS_B), real)
 
 
+@launched_early
 @triton.jit(do_not_specialize=["field"])
 def sum_slices(
     partials: tl.tensor,
@@ -114,12 +137,14 @@ def sum_slices(
     adapters: tl.tensor,
     field: tl.tensor,
     part_edges: tl.tensor,
+    ROWS: tl.constexpr,
 ) -> None:
     """Grid: (parts, any number). From [rows, slices, ranks] to [rows, parts, ranks]."""
+    await_inputs()
     part, parts = tl.program_id(0), tl.num_programs(0)
     begin, end, slices = tl.load(part_edges + part), tl.load(part_edges + part + 1), tl.load(part_edges + parts)
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
-        rows, real, rank, _address, _expert = read_tile(tiles, index, adapters, field)
+        rows, real, rank, _address, _expert = read_tile(tiles, index, adapters, field, ROWS)
         for first in range(0, rank, RANK_BLOCK):
             ranks = (first + tl.arange(0, RANK_BLOCK))[None, :]
             total = tl.zeros((ROWS, RANK_BLOCK), tl.float32)
@@ -130,6 +155,32 @@ def sum_slices(
             tl.store(out + (rows * parts + part) * ranks_stride + ranks, total, real)
 
 
+@triton.jit
+def _expand_tile(
+    y: tl.tensor,
+    residual: tl.tensor,
+    starts: tl.tensor,
+    changed: tl.tensor,
+    width: tl.tensor,
+    term: tl.tuple,
+    scale: tl.tensor,
+    IS_WIDE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    for at in tl.range(tl.program_id(0) * COLUMNS, width, tl.num_programs(0) * COLUMNS, num_stages=STAGES):
+        columns = tl.multiple_of(at, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+        inside = columns < width
+        before = tl.load(y + starts + columns, changed & inside, 0.0)
+        if residual is not None:
+            added = tl.load(residual + starts + columns, changed & inside, 0.0)
+        total = tl.fma(update(term, columns, inside, IS_WIDE)[0], scale, before.to(tl.float32))
+        if residual is not None:
+            total += added.to(tl.float32)
+        tl.store(y + starts + columns, total, changed & inside)
+
+
+@launched_early
 @triton.jit(do_not_specialize=["field", "parts"])
 def expand(
     y: tl.tensor,
@@ -144,31 +195,28 @@ def expand(
     slices: tl.tensor,
     IS_B: tl.constexpr,
     ALIGN: tl.constexpr,
+    SUMMED: tl.constexpr,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """Grid: (blocks of columns, any number). A block has one slice of B, or one of each part's A."""
-    summed = 1 if IS_B else parts
-    pieces = slices + tl.program_id(0) * summed * 7
+    """Grid: (any number, ranges of columns, any number). A range has one slice of B, or one of each part's A."""
+    await_inputs()
+    pieces = slices + tl.program_id(1) * SUMMED * 7
     column, width = read_columns(pieces, ALIGN)
-    columns = tl.arange(0, COLUMNS)[None, :]
-    inside = columns < width
-    for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
-        rows, real, rank, address, expert = read_tile(tiles, index, adapters, field)
-        cells, changed = rows * y_stride + column + columns, real & inside
+    for index in range(tl.program_id(2), tl.load(tiles).to(tl.int32), tl.num_programs(2)):
+        tile = read_tile(tiles, index, adapters, field, ROWS)
+        rows, changed, rank, _address, _expert = tile
         if residual is None:
             changed &= rank > 0
-        before = tl.load(y + cells, changed, 0.0)
-        if residual is not None:
-            added = tl.load(residual + cells, changed, 0.0)
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for each in range(summed):
-            matrix, stride = find_matrix(pieces + each * 7, address, rank, expert, y.dtype.element_ty, ALIGN)
-            own = hidden + (rows * parts + tl.load(pieces + each * 7)) * ranks_stride
-            total = update(own, real, matrix + columns, stride, inside, rank, total)
-        total = total * scale_of(rank, IS_B) + before.to(tl.float32)
-        if residual is not None:
-            total += added.to(tl.float32)
-        tl.store(y + cells, total, changed)
+        term = read_term(
+            hidden + (rows * parts + tl.load(pieces)) * ranks_stride, ranks_stride, pieces, tile, ALIGN, SUMMED
+        )
+        starts, scale = rows * y_stride + column, scale_of(rank, IS_B)
+        if rank > RANK_BLOCK:
+            _expand_tile(y, residual, starts, changed, width, term, scale, True, COLUMNS, 1)
+        else:
+            _expand_tile(y, residual, starts, changed, width, term, scale, False, COLUMNS, STAGES)
 
 
 @triton.jit(do_not_specialize=["field", "parts", "edges_stride"])

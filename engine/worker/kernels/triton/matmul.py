@@ -9,9 +9,10 @@ from torch import Tensor
 from triton import cdiv
 
 from engine.worker.kernels.base_weight import DenseWeight, Fp8Weight
+from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.rows import quantize
 
-_MULTIPROCESSORS = 128
+_MULTIPROCESSORS = 132
 _BAND = tl.constexpr(8)  # tiles of rows that run together, and so share each block of the weights in the L2 cache
 
 
@@ -23,10 +24,12 @@ class Blocks(NamedTuple):
     stages: int
 
 
+@launched_early
 @triton.jit(do_not_specialize=["count"])
 def _matmul(
     x: tl.tensor,
     sources: tl.tensor,
+    row_scales: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
@@ -44,6 +47,7 @@ def _matmul(
 
     `sources` has the row of `x` for each row of `out`. `scales` lie along the weights' first axis.
     """
+    await_inputs()
     blocks: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     total_tiles = tl.cdiv(count, ROWS) if tiles is None else tl.load(tiles).to(tl.int32)
     first = tl.program_id(0) // (_BAND * blocks) * _BAND
@@ -81,20 +85,24 @@ def _matmul(
             matrix += STEP if INPUTS_LAST else STEP * OUTPUTS
         if scales is not None and INPUTS_LAST:
             total *= tl.load(scales + expert * OUTPUTS + columns, inside, 0.0)[None, :]
+        if row_scales is not None:
+            total *= tl.load(row_scales + rows, real, 0.0)[:, None]
         if bias is not None:
             total += tl.load(bias + expert * OUTPUTS + columns, inside, 0.0).to(tl.float32)[None, :]
         tl.store(out + rows[:, None] * OUTPUTS + columns[None, :], total, real[:, None] & inside[None, :])
 
 
-def matmul(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """`x @ weight.T`, where `weight` or its transpose is contiguous."""
-    outputs, count = len(weight), len(x)
-    columns = next(
-        (wide for wide in (128, 64, 32) if cdiv(count, 64) * (outputs // wide) >= _MULTIPROCESSORS * 0.7), 16
-    )
-    blocks = Blocks(64, columns, 128, 4, {128: 3, 64: 4}.get(columns, 6))
+def matmul(
+    x: Tensor, weight: Tensor, dtype: torch.dtype | None = None, scales: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    """`x @ weight.T`, where `weight` or its transpose is contiguous. In FP8, `scales` are by row and by column."""
+    (outputs, inputs), count, (by_row, by_column) = weight.shape, len(x), scales or (None, None)
+    # The narrowest blocks that all run at once; but each reads all of `x`, which counts for more in a short sum.
+    widths = (64,) if outputs >= 4096 >= inputs else (16, 32, 64)
+    columns = next((wide for wide in widths if cdiv(count, 64) * cdiv(outputs, wide) <= _MULTIPROCESSORS), 128)
+    blocks = Blocks(64, columns, 256 if scales else 128, 4, {128: 3, 64: 5}.get(columns, 6))
     out = x.new_empty(count, outputs, dtype=dtype or x.dtype)
-    _launch((x, None, weight, None, None, out, None, count), cdiv(count, blocks.rows), weight, blocks)
+    _launch((x, None, by_row, weight, by_column, None, out, None, count), cdiv(count, blocks.rows), weight, blocks)
     return out
 
 
@@ -109,9 +117,11 @@ def grouped_matmul(
     """Each tile's rows times its expert's `weights[expert].T`. `epilogue` is the FP8 scales and the bias."""
     out = x.new_empty(len(x if sources is None else sources), weights.shape[1])
     blocks = Blocks(128, 256, 64, 8, 4) if tile_rows == 128 else Blocks(64, 64, 128, 4, 3)
+    if tile_rows == 64 and weights.stride(-1) > 1:
+        blocks = Blocks(64, 128, 64, 4, 4)
     if blocks.columns == 256 and -out.shape[1] % 256 > out.shape[1] // 8:
         blocks = Blocks(128, 128, 64, 4, 3)
-    _launch((x, sources, weights, *epilogue, out, tiles, 0), len(tiles) // 3, weights, blocks)
+    _launch((x, sources, None, weights, *epilogue, out, tiles, 0), len(tiles) // 3, weights, blocks)
     return out
 
 
@@ -143,15 +153,23 @@ class UnsplitWeight(DenseWeight):
 class ScaledWeight(Fp8Weight):
     """On the FP8 tensor cores, which want both operands to lie along the sum."""
 
+    def __init__(self, values: Tensor, most_rows: float) -> None:
+        super().__init__(values)
+        self._most_rows = most_rows
+
     def product(self, x: Tensor) -> Tensor:
         rows, scales = quantize(x)
-        return torch._scaled_mm(rows, self._values.T, scales, self._scales, out_dtype=x.dtype)
+        if len(x) <= self._most_rows:
+            return matmul(rows, self._values, x.dtype, (scales, self._scales))
+        return torch._scaled_mm(rows, self._values.T, scales, self._scales, out_dtype=x.dtype, use_fast_accum=True)
 
     def transposed_product(self, dy: Tensor) -> Tensor:
         rows, scales = quantize(dy, self._scales)
         # Made anew each time: keeping it would take back the memory that FP8 saves.
         flipped = transposed(self._values)
-        return torch._scaled_mm(rows, flipped.T, scales, scales.new_ones(1, len(flipped)), out_dtype=dy.dtype)
+        return torch._scaled_mm(
+            rows, flipped.T, scales, scales.new_ones(1, len(flipped)), out_dtype=dy.dtype, use_fast_accum=True
+        )
 
 
 def transposed(values: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from engine.worker.kernels.triton.launch import await_inputs, launched_early
+
 
 @triton.jit
 def _rotate(
@@ -46,6 +48,7 @@ def _rotate(
     return result, heads, within[None, :], inside
 
 
+@launched_early
 @triton.jit
 def forward(
     qkv: tl.tensor,
@@ -60,6 +63,7 @@ def forward(
     SHAPE: tl.constexpr,
 ) -> None:
     """`cells` is counted, and says where each row's key and value go."""
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(cells):
         own, cos, sin = qkv + row * SHAPE.width, cos + row * SHAPE.half, sin + row * SHAPE.half

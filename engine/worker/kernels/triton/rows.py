@@ -11,6 +11,7 @@ from triton import cdiv, next_power_of_2
 from engine.worker.kernels import base_weight
 from engine.worker.kernels.autograd import Function
 from engine.worker.kernels.specs import Norm
+from engine.worker.kernels.triton.launch import await_inputs, launched_early
 
 FP8_MAX = tl.constexpr(base_weight.FP8_MAX)
 TINY = tl.constexpr(base_weight.TINY)
@@ -22,6 +23,7 @@ def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     return tl.zeros((ROWS, COLUMNS), tl.float32)
 
 
+@launched_early
 @triton.jit
 def _rms_norm(
     x: tl.tensor,
@@ -35,6 +37,7 @@ def _rms_norm(
     BLOCK: tl.constexpr,
 ) -> None:
     """Given `dy`, writes the gradient of `x` instead."""
+    await_inputs()
     columns = tl.arange(0, BLOCK)
     cells, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     values = tl.load(x + cells, inside, 0.0).to(tl.float32)
@@ -72,15 +75,18 @@ def rms_norm(x: Tensor, norm: Norm, dy: Tensor | None = None, d_residual: Tensor
     return out
 
 
+@launched_early
 @triton.jit
 def _quantize(
     x: tl.tensor, factors: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    await_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     if factors is not None:
         values *= tl.load(factors + columns, columns < WIDTH, 0.0)
-    scale = tl.maximum(tl.max(tl.abs(values)), TINY) / FP8_MAX
+    least = tl.maximum(tl.max(tl.abs(values)), TINY) / FP8_MAX
+    scale = ((least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)  # rounded up
     tl.store(scales + row, scale)
     tl.store(out + row * WIDTH + columns, values * (1 / scale), columns < WIDTH)
 
