@@ -37,7 +37,8 @@ def self_check(model: Model, cache: KvCache) -> None:
     window = min((spec.window for spec in model.packed.attention), default=NO_WINDOW) if model.packed else NO_WINDOW
     window = min(window, getattr(model.config, "sliding_window", None) or NO_WINDOW)
     longest = min(model.settings.max_sequence_length, (cache.most_pages - 1) * 16)
-    length = min(max(_LEAST_TOKENS, window + min(window, 512) if window < longest else 0), max(longest, 2 * _COMPARED))
+    least = _LEAST_TOKENS * (5 if model.device.is_gpu else 1)  # there, few rows and many take different kernels
+    length = min(max(least, window + min(window, 512) if window < longest else 0), max(longest, 2 * _COMPARED))
     tokens = model.device.upload(np.random.default_rng(0).integers(0, model.config.vocab_size, length))
     adapter = _probe_adapter(model)
     expected, wrong = _reference(model, tokens, adapter), {"the adapter": _reference(model, tokens, None)}
@@ -47,7 +48,8 @@ def self_check(model: Model, cache: KvCache) -> None:
 
     is_coarse = model.is_quantized or model.cache_dtype != model.device.dtype
     tolerance = 0.8 if is_coarse else 1e-3 if model.device.dtype == torch.float32 else 0.3
-    for stage, found in _served(model, cache, tokens, adapter).items():
+    served = _served(model, cache, tokens, adapter)
+    for stage, found in served.items():
         error = _distance(found, expected)
         fault = f"its logprobs here differ from transformers' by {error:.2g}" if error >= tolerance else None
         for what, other in wrong.items():
@@ -59,6 +61,9 @@ def self_check(model: Model, cache: KvCache) -> None:
         if fault:
             raise StartupError(f"{model.config.model_type} is not supported: {fault}, in {stage}")
         log.debug("checked against transformers", stage=stage, error=round(error, 4))
+    # Equal bits rest on how cuBLAS and Triton order their sums, which another GPU or release may change.
+    if model.is_exact and not torch.equal(*served.values()):
+        raise StartupError("training and sampling give different bits with this GPU and torch: pass --numerics fast")
 
 
 def _distance(first: Tensor, second: Tensor) -> float:

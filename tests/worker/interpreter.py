@@ -3,6 +3,7 @@
 Like a graph, the stand-in runs what it was given at capture, so it learns of a batch only through the static tables.
 """
 
+import numpy as np
 import pytest
 import torch
 import triton.language as tl
@@ -31,8 +32,17 @@ def _hurry_the_interpreter():
     interpreter.InterpretedFunction.__call__ = call_without_patching_again
 
 
+def _dot_like_a_tensor_core(builder, left, right, total, *_):
+    """Adds sixteen products at a time, in order. numpy's sums depend on a tile's shape, and on a row's place in it."""
+    left, right, result = left.data.astype(np.float64), right.data.astype(np.float64), total.data
+    for at in range(0, len(right), 16):
+        result = (result + left[:, at : at + 16] @ right[at : at + 16]).astype(result.dtype)
+    return interpreter.TensorHandle(result, total.dtype.scalar)
+
+
 if not ON_GPU:
     _hurry_the_interpreter()
+    interpreter.InterpreterBuilder.create_dot = _dot_like_a_tensor_core
 
 
 class _Interpreted(device.Device):

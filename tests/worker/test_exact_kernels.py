@@ -1,6 +1,5 @@
 """`--numerics exact` in Triton's interpreter, through the stand-in for graphs. `test_gpu.py` does the same on a GPU."""
 
-import numpy as np
 import pytest
 
 from engine.records.errors import StartupError
@@ -54,7 +53,7 @@ def test_the_checks_fail_if_a_kernel_splits_its_sum_by_the_batch(dense, monkeypa
     product = type(dense.worker.model.head._weight).product
 
     def split(weight, x):
-        half = x * (np.arange(x.shape[1]) % 2 == 0).astype(np.float32) if x.is_cpu else x / 3
+        half = x / 3
         return product(weight, x) if len(x) > 8 else product(weight, half) + product(weight, x - half)
 
     monkeypatch.setattr(type(dense.worker.model.head._weight), "product", split)

@@ -1,4 +1,4 @@
-"""The path that `warmloop serve` takes on a GPU, at each family's real widths: against float32 PEFT, and bit for bit."""
+"""The path that serves on a GPU, at each family's real widths: against float32 PEFT, and bit for bit."""
 
 import gc
 from contextlib import contextmanager

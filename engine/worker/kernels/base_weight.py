@@ -87,6 +87,6 @@ class ExpertWeights:
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """FP8 values, and float32 scales [rows, 1]."""
-    scales = x.abs().amax(1, keepdim=True).float().clamp(min=TINY) / FP8_MAX
+    """FP8 values, and float32 scales [rows, 1]. As powers of two, they can be applied in any order."""
+    scales = (x.abs().amax(1, keepdim=True).float().clamp(min=TINY) / FP8_MAX).log2().ceil().exp2()
     return (x / scales).to(FP8).contiguous(), scales

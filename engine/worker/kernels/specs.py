@@ -65,9 +65,9 @@ class AttentionSpec:
 class DeltaRuleSpec:
     """A gated delta net. Its input is q, k, v, b, a and z side by side.
 
-    A sequence's state is the delta rule's matrices as of its last whole chunk, and a ring of its latest inputs.
-    Every pass computes the open chunk anew from those, so a token has the same bits however it is reached, and a
-    decoding step writes the matrices only once a chunk.
+    A sequence's state is the delta rule's matrices as of its last whole chunk, a ring of its latest inputs, and the
+    convolution's outputs in the open chunk. Every pass computes that chunk anew from those, so a token has the same
+    bits however it is reached, and a decoding step writes the matrices only once a chunk.
     """
 
     index: int  # among the recurrent layers
@@ -98,10 +98,13 @@ class DeltaRuleSpec:
         return self.value_heads * self.value_size * self.key_size
 
     @property
+    def ring_floats(self) -> int:
+        return -(-torch.Size(self.ring_shape).numel() * self.conv_weight.itemsize // 16) * 4
+
+    @property
     def state_floats(self) -> int:
-        """A layer's state is one row of float32, which stays aligned for vector loads."""
-        ring_bytes = torch.Size(self.ring_shape).numel() * self.conv_weight.itemsize
-        return self.matrix_floats + -(-ring_bytes // 16) * 4
+        """A layer's state is one row of float32, whose parts stay aligned for vector loads."""
+        return self.matrix_floats + self.ring_floats + CHUNK_TOKENS * self.conv_width * self.conv_weight.itemsize // 4
 
     def views(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """The matrices [value heads, value size, key size] and the ring, within one sequence's state."""

@@ -13,7 +13,7 @@ chunks, address of its first state, address for its last, range of its children)
 import triton
 import triton.language as tl
 
-from engine.worker.kernels.triton.delta_inputs import CHUNK, CHUNK_FIELDS, input_rows
+from engine.worker.kernels.triton.delta_inputs import CHUNK, CHUNK_FIELDS, input_rows, open_chunk
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.rows import zeros
 
@@ -21,11 +21,14 @@ SPAN_FIELDS = tl.constexpr(6)
 
 
 @triton.jit
-def _queries_and_keys(
-    mixed: tl.tensor, index: tl.tensor, head: tl.tensor, real: tl.tensor, SHAPE: tl.constexpr
-) -> tuple:
-    tokens = (index * CHUNK + tl.arange(0, CHUNK)).to(tl.int64)[:, None]
-    cells = mixed + tokens * SHAPE.conv_width + head // SHAPE.group * SHAPE.size + tl.arange(0, SHAPE.size)[None, :]
+def _rows_of(mixed: tl.tensor, index: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    return mixed + index.to(tl.int64) * CHUNK * SHAPE.conv_width
+
+
+@triton.jit
+def _queries_and_keys(own_mixed: tl.tensor, head: tl.tensor, real: tl.tensor, SHAPE: tl.constexpr) -> tuple:
+    rows = own_mixed + tl.arange(0, CHUNK)[:, None] * SHAPE.conv_width
+    cells = rows + head // SHAPE.group * SHAPE.size + tl.arange(0, SHAPE.size)[None, :]
     return tl.load(cells, real[:, None], 0.0), tl.load(cells + SHAPE.key_heads * SHAPE.size, real[:, None], 0.0)
 
 
@@ -59,7 +62,8 @@ def prepare(
     await_inputs()
     index, head = tl.program_id(0), tl.program_id(1)
     if index < tl.load(chunks):
-        rows, real = input_rows(projected, chunks + 1 + index * CHUNK_FIELDS, 0, ring_offset, SHAPE)
+        chunk = chunks + 1 + index * CHUNK_FIELDS
+        rows, real = input_rows(projected, chunk, tl.arange(0, CHUNK), ring_offset, SHAPE)
         beta = tl.where(real, tl.sigmoid(tl.load(rows + SHAPE.conv_width + head, real, 0.0).to(tl.float32)), 0.0)
         a = tl.load(rows + SHAPE.conv_width + SHAPE.value_heads + head, real, 0.0).to(tl.float32)
         a += tl.load(dt_bias + head).to(tl.float32)
@@ -69,7 +73,10 @@ def prepare(
         own, tokens = index.to(tl.int64) * SHAPE.value_heads + head, tl.arange(0, CHUNK)
         tl.store(gates + own * 2 * CHUNK + tokens, g)
         tl.store(gates + (own * 2 + 1) * CHUNK + tokens, beta)
-        q, k = _queries_and_keys(mixed, index, head, real, SHAPE)
+        if mixed is None:
+            q, k = _queries_and_keys(open_chunk(chunk, ring_offset, squares.dtype.element_ty, SHAPE), head, real, SHAPE)
+        else:
+            q, k = _queries_and_keys(_rows_of(mixed, index, SHAPE), head, real, SHAPE)
         i, j, decays = tokens[:, None], tokens[None, :], _decays(g)
         cells = squares + own * 2 * CHUNK * CHUNK + i * CHUNK + j
         tl.store(cells + CHUNK * CHUNK, tl.dot(q, tl.trans(k)) * decays)
@@ -93,7 +100,7 @@ def _state_cells(address: tl.tensor, values: tl.tensor, SHAPE: tl.constexpr) -> 
 
 @triton.jit
 def _chunk_outputs(
-    mixed: tl.tensor,
+    own_mixed: tl.tensor,
     gates: tl.tensor,
     squares: tl.tensor,
     out: tl.tensor,
@@ -107,10 +114,10 @@ def _chunk_outputs(
     values, head = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.program_id(0) * BLOCK // SHAPE.size
     tokens, width = tl.arange(0, CHUNK), SHAPE.value_heads * SHAPE.size
     chunk, own = chunks + 1 + index * CHUNK_FIELDS, index * SHAPE.value_heads + head
-    length, rows = tl.load(chunk + 2), (index * CHUNK + tokens)[None, :]
+    length = tl.load(chunk + 2)
     real = tokens < length
-    q, k = _queries_and_keys(mixed, index, head, real, SHAPE)
-    v = tl.load(mixed + (rows + 1) * SHAPE.conv_width - width + values, real[None, :], 0.0)
+    q, k = _queries_and_keys(own_mixed, head, real, SHAPE)
+    v = tl.load(own_mixed + (tokens[None, :] + 1) * SHAPE.conv_width - width + values, real[None, :], 0.0)
     g, last, beta = _gates(gates, own)
     flipped = squares + own * 2 * CHUNK * CHUNK + tokens[:, None] + tokens[None, :] * CHUNK
     inverse, products, decay = tl.load(flipped), tl.load(flipped + CHUNK * CHUNK), tl.exp(g)[None, :]
@@ -148,7 +155,8 @@ def scan(
         first = tl.load(span)
         for ahead in range(tl.load(span + 1) - first):
             index, rounded = first + ahead, state.to(mixed.dtype.element_ty)
-            u, kept, k, decay = _chunk_outputs(mixed, gates, squares, out, chunks, index, rounded, SHAPE, BLOCK)
+            own_mixed = _rows_of(mixed, index, SHAPE)
+            u, kept, k, decay = _chunk_outputs(own_mixed, gates, squares, out, chunks, index, rounded, SHAPE, BLOCK)
             if states is not None:
                 tl.store(states + (index * width + values) * SHAPE.size + tl.arange(0, SHAPE.size)[None, :], rounded)
                 tl.store(updates + (index * CHUNK + tl.arange(0, CHUNK))[None, :] * width + values, u)
@@ -160,7 +168,6 @@ def scan(
 @launched_early
 @triton.jit(do_not_specialize=["state_offset"])
 def step(
-    mixed: tl.tensor,
     gates: tl.tensor,
     squares: tl.tensor,
     out: tl.tensor,
@@ -175,10 +182,10 @@ def step(
     values, index = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.program_id(1).to(tl.int64)
     if index < tl.load(spans):
         source, target = tl.load(spans + 3 + index * SPAN_FIELDS), tl.load(spans + 4 + index * SPAN_FIELDS)
-        rounded = tl.load(_state_cells(source + state_offset, values, SHAPE), source != 0, 0.0).to(
-            mixed.dtype.element_ty
-        )
-        _u, kept, k, decay = _chunk_outputs(mixed, gates, squares, out, chunks, index, rounded, SHAPE, BLOCK)
+        rounded = tl.load(_state_cells(source + state_offset, values, SHAPE), source != 0, 0.0).to(out.dtype.element_ty)
+        ring_offset = state_offset + SHAPE.value_heads * SHAPE.size * SHAPE.size * 4
+        own_mixed = open_chunk(chunks + 1 + index * CHUNK_FIELDS, ring_offset, out.dtype.element_ty, SHAPE)
+        _u, kept, k, decay = _chunk_outputs(own_mixed, gates, squares, out, chunks, index, rounded, SHAPE, BLOCK)
         if target != 0:
             cells = _state_cells(target + state_offset, values, SHAPE)
             tl.store(cells, tl.dot(kept, k, tl.load(cells, source != 0, 0.0) * decay))
@@ -214,7 +221,7 @@ def scan_backward(
             index = end - 1 - behind
             chunk, own = chunks + 1 + index * CHUNK_FIELDS, index * SHAPE.value_heads + head
             real = tokens < tl.load(chunk + 2)
-            q, k = _queries_and_keys(mixed, index, head, real, SHAPE)
+            q, k = _queries_and_keys(_rows_of(mixed, index, SHAPE), head, real, SHAPE)
             d_result = tl.load(d_out + (tl.load(chunk) + tokens)[None, :] * width + values, real[None, :], 0.0)
             g, last, beta = _gates(gates, own)
             cells = squares + own * 2 * CHUNK * CHUNK + tokens[:, None] * CHUNK + tokens[None, :]
@@ -277,7 +284,7 @@ def chunk_backward(
             d_beta += tl.sum(d_error.to(tl.float32) * tl.load(v_cells, real[:, None], 0.0).to(tl.float32), 1)
             tl.debug_barrier()
             tl.store(v_cells, d_error * beta[:, None])
-        q, k = _queries_and_keys(mixed, index, head, real, SHAPE)
+        q, k = _queries_and_keys(_rows_of(mixed, index, SHAPE), head, real, SHAPE)
         decays, decay = _decays(g), tl.exp(g)[:, None]
         by_result, by_error, by_next = by_result * decay, -by_error * decay, by_next * tl.exp(last - g)[:, None]
         d_p, d_below = d_p * decays, tl.where(tokens[:, None] > tokens[None, :], -d_below * decays, 0.0)

@@ -20,10 +20,10 @@ L2_EPS = tl.constexpr(specs.L2_EPS)
 
 @triton.jit
 def input_rows(
-    projected: tl.tensor, chunk: tl.tensor, shift: tl.tensor, ring_offset: tl.tensor, SHAPE: tl.constexpr
+    projected: tl.tensor, chunk: tl.tensor, index: tl.tensor, ring_offset: tl.tensor, SHAPE: tl.constexpr
 ) -> tuple:
-    """Pointers to the inputs `shift` positions before the chunk's own, and which exist. No ring has offset -1."""
-    index, position, earlier = tl.arange(0, CHUNK) - shift, tl.load(chunk + 3), tl.load(chunk + 4)
+    """Pointers to the inputs at indices of a chunk, or just before it, and which exist. No ring has offset -1."""
+    position, earlier = tl.load(chunk + 3), tl.load(chunk + 4)
     is_new = index >= tl.load(chunk + 1)
     rows = tl.where(is_new, tl.load(chunk), earlier) + index
     ring_rows = ((position.to(tl.int32) + index + SHAPE.ring_rows) % SHAPE.ring_rows).to(tl.int64)
@@ -33,7 +33,13 @@ def input_rows(
     pointers = addresses.to(projected.dtype)
     if SHAPE.ring_width % 8 == 0:
         pointers = tl.multiple_of(pointers, 16)
-    return pointers, (position + index >= 0) & (tl.arange(0, CHUNK) < tl.load(chunk + 2))
+    return pointers, (position + index >= 0) & (index < tl.load(chunk + 2))
+
+
+@triton.jit
+def open_chunk(chunk: tl.tensor, ring_offset: tl.tensor, dtype: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
+    """Where a sequence's state keeps this chunk's rows of `mixed`."""
+    return tl.multiple_of((tl.load(chunk + 4) + ring_offset + SHAPE.ring_bytes).to(tl.pointer_type(dtype)), 16)
 
 
 @launched_early
@@ -50,28 +56,36 @@ def convolve(
     """Grid: (chunks, query, key and value heads). Writes `mixed`: q, k and v, with q and k normalized.
 
     Given `d_qk` [tokens, 2, value heads, size], and the values' gradient in `mixed`, it overwrites `mixed` with the
-    gradient of the convolution's output.
+    gradient of the convolution's output. Without `mixed` it decodes: a program takes the one new token of many chunks.
     """
     await_inputs()
-    index, head = tl.program_id(0), tl.program_id(1)
+    index, head = tl.program_id(0) * (CHUNK if mixed is None else 1), tl.program_id(1)
     if index < tl.load(chunks):
-        chunk, within = chunks + 1 + index * CHUNK_FIELDS, tl.arange(0, SHAPE.size)
+        own_rows, within = tl.arange(0, CHUNK), tl.arange(0, SHAPE.size)
+        if mixed is None:
+            chunk = chunks + 1 + tl.minimum(index + own_rows, tl.load(chunks) - 1) * CHUNK_FIELDS
+            own_rows = tl.load(chunk + 1).to(tl.int32)
+        else:
+            chunk = chunks + 1 + index * CHUNK_FIELDS
         columns, total = head * SHAPE.size + within, zeros(CHUNK, SHAPE.size)
         for tap in tl.static_range(tl.constexpr(SHAPE.taps)):
-            rows, exists = input_rows(projected, chunk, SHAPE.taps - 1 - tap, ring_offset, SHAPE)
+            rows, exists = input_rows(projected, chunk, own_rows - (SHAPE.taps - 1 - tap), ring_offset, SHAPE)
             inputs = tl.load(rows[:, None] + columns[None, :], exists[:, None], 0.0).to(tl.float32)
-            total += inputs * tl.load(weight + columns * SHAPE.taps + tap).to(tl.float32)[None, :]
-        share = tl.sigmoid(total)
-        values, tokens = total * share, (index.to(tl.int64) * CHUNK + tl.arange(0, CHUNK))[:, None]
-        cells, real = (
-            mixed + tokens * SHAPE.conv_width + columns[None, :],
-            (tl.arange(0, CHUNK) < tl.load(chunk + 2))[:, None],
-        )
+            total = tl.fma(inputs, tl.load(weight + columns * SHAPE.taps + tap).to(tl.float32)[None, :], total)
+        share, real = tl.sigmoid(total), (own_rows < tl.load(chunk + 2))[:, None]
+        values, tokens = total * share, (index.to(tl.int64) * CHUNK + own_rows)[:, None]
+        if mixed is not None:
+            cells = mixed + tokens * SHAPE.conv_width + columns[None, :]
         scale = tl.where(head < SHAPE.key_heads, SHAPE.size**-0.5, 1.0)
         if d_qk is None:
             if head < 2 * SHAPE.key_heads:
                 values *= (tl.rsqrt(tl.sum(values * values, 1) + L2_EPS) * scale)[:, None]
-            tl.store(cells, values, real)
+            if mixed is not None:
+                tl.store(cells, values, real)
+            if ring_offset >= 0:
+                kept = open_chunk(chunk, ring_offset, projected.dtype.element_ty, SHAPE) + own_rows * SHAPE.conv_width
+                is_open = True if mixed is None else tl.load(chunk + 2) < CHUNK
+                tl.store(kept[:, None] + columns[None, :], values, real & is_open)
         else:
             if head < 2 * SHAPE.key_heads:
                 gradient = zeros(CHUNK, SHAPE.size)

@@ -33,6 +33,7 @@ class Shape(NamedTuple):
     ring_width: int
     width: int  # of the fused projection
     norm_eps: float
+    ring_bytes: int
 
 
 class _Level(NamedTuple):
@@ -136,28 +137,38 @@ class ChunkedDeltaRule:
 
     def _scan(
         self, projected: Tensor, spec: DeltaRuleSpec, states: Tensor | None = None, updates: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
         shape, count, ring_offset = _shape(spec), self._chunks_room, self._ring_offset(spec)
         width, block = spec.value_heads * shape.size, min(_VALUE_BLOCK, shape.size)
-        out, mixed = (
-            projected.new_empty(len(projected), width),
-            projected.new_empty(count * CHUNK_TOKENS, shape.conv_width),
-        )
+        out = projected.new_empty(len(projected), width)
+        mixed = None if self._is_decoding else projected.new_empty(count * CHUNK_TOKENS, shape.conv_width)
         gates = projected.new_empty(count, spec.value_heads, 2, CHUNK_TOKENS, dtype=torch.float32)
         squares = projected.new_empty(*gates.shape, CHUNK_TOKENS)
-        delta_inputs.convolve[count, shape.conv_width // shape.size](
-            projected, spec.conv_weight, mixed, None, self._chunks, ring_offset, shape
-        )
+        delta_inputs.convolve[
+            cdiv(count, CHUNK_TOKENS) if self._is_decoding else count, shape.conv_width // shape.size
+        ](projected, spec.conv_weight, mixed, None, self._chunks, ring_offset, shape, enable_fp_fusion=False)
         delta_chunks.prepare[count, spec.value_heads](
-            projected, mixed, spec.a_log, spec.dt_bias, gates, squares, self._chunks, ring_offset, shape, num_warps=1
+            projected,
+            mixed,
+            spec.a_log,
+            spec.dt_bias,
+            gates,
+            squares,
+            self._chunks,
+            ring_offset,
+            shape,
+            num_warps=1,
+            enable_fp_fusion=False,
         )
         state_offset = spec.index * spec.state_floats * 4 if self._is_cached else 0
         for spans, programs in self._levels:
             grid, where = (width // block, programs), (self._chunks, spans, state_offset, shape, block)
             if self._is_decoding:
-                delta_chunks.step[grid](mixed, gates, squares, out, *where)
+                delta_chunks.step[grid](gates, squares, out, *where, enable_fp_fusion=False)
             else:
-                delta_chunks.scan[grid](mixed, gates, squares, out, states, updates, *where, num_stages=2)
+                delta_chunks.scan[grid](
+                    mixed, gates, squares, out, states, updates, *where, num_stages=2, enable_fp_fusion=False
+                )
         return out, mixed, gates, squares
 
     def _ring_offset(self, spec: DeltaRuleSpec) -> int:
@@ -189,4 +200,5 @@ def _shape(spec: DeltaRuleSpec) -> Shape:
     return Shape(
         *(spec.key_heads, spec.value_heads, spec.value_heads // spec.key_heads, spec.key_size, spec.taps),
         *(spec.conv_width, *spec.ring_shape, spec.ring_shape[1] + spec.value_heads * spec.value_size, spec.norm.eps),
+        ring_bytes=spec.ring_floats * 4,
     )
