@@ -4,6 +4,9 @@ import ctypes
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from functools import partial
+
+import structlog
 
 from engine.config import Config
 from engine.lifecycle.lifecycle import Lifecycle
@@ -14,6 +17,8 @@ from engine.records.launch import ModelInfo, WorkerSettings
 from engine.scheduling import Scheduler
 from engine.scheduling.allowances import AllowanceOf, default_allowance
 from engine.store import Store
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -30,10 +35,15 @@ async def open_service(config: Config, allowance_of: AllowanceOf = default_allow
     _check_gpu_driver(config)
     with ungrouped(), Store.open(config.data_dir, flush=config.fsync) as store:
         model = await identify_model(config, store)
-        worker = worker_settings(config, model)
+        worker, is_length_given = worker_settings(config, model), "max_sequence_length" in config.model_fields_set
         async with (
             open_placement(
-                config, worker, versions_dir=store.versions_dir, scratch_dir=store.scratch_dir, logs=config.logs
+                config,
+                worker,
+                versions_dir=store.versions_dir,
+                scratch_dir=store.scratch_dir,
+                logs=config.logs,
+                on_longest_sequence=None if is_length_given else partial(_fit_context, model, model.context_length),
             ) as placement,
             Scheduler.open(config, store, model, allowance_of) as scheduler,
             Lifecycle.open(config, placement, scheduler, store.proxy) as lifecycle,
@@ -45,6 +55,13 @@ def worker_settings(config: Config, model: ModelInfo) -> WorkerSettings:
     found = model.model_dump(include={"revision", "fingerprint"})
     found |= {"base_model": model.source, "max_sequence_length": model.context_length}
     return WorkerSettings.model_validate(config.model_dump() | found)
+
+
+def _fit_context(model: ModelInfo, own_length: int, longest_sequence: int) -> None:
+    """All that checks requests shares this one `ModelInfo`."""
+    model.context_length = min(own_length, longest_sequence)
+    if longest_sequence < own_length:
+        log.warning("memory limits the context", context_length=longest_sequence, of_the_model=own_length)
 
 
 def _check_gpu_driver(config: Config) -> None:

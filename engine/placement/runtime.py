@@ -16,7 +16,7 @@ from engine.placement.plan import PlacementPlan
 from engine.placement.processes import ProcessSet, ProcessSpec
 from engine.records.errors import StartupError, WarmloopError
 from engine.records.launch import Launch
-from engine.records.wire import CloseTrainer, OpenTrainer
+from engine.records.wire import CloseTrainer, Inspect, OpenTrainer, Usage
 
 
 class GroupRuntime(ABC):
@@ -135,6 +135,15 @@ class BuiltinRuntime(GroupRuntime):
 
     async def stop_trainer(self) -> None:
         await self._link.send(CloseTrainer()).result()
+
+    async def longest_sequence(self) -> int:
+        """Raises `StartupError`."""
+        try:
+            usage = await self._link.send(Inspect()).result()
+        except WarmloopError as error:
+            raise StartupError(str(error)) from error
+        assert isinstance(usage, Usage) and usage.longest_sequence is not None
+        return usage.longest_sequence
 
 
 async def open_trainer(link: Link) -> None:

@@ -41,7 +41,7 @@ class WorkerSettings(BaseModel):
     max_sequence_length: int = Field(
         default_factory=lambda: 32768,  # for a worker without a server, which would pass it the model's
         ge=2,
-        description="Tokens in one sequence, at most. Unset: the model's own context length, YaRN included.",
+        description="Tokens in a sequence, at most. Unset: the model's context, YaRN included, or what memory allows.",
     )
     max_resident_adapters: int | None = Field(
         default=None, ge=1, description="Training tenants on the device at once. Unset, free memory decides."
@@ -99,7 +99,7 @@ class ModelInfo(BaseModel):
     source: str  # Hub name or folder
     architecture: str
     vocab_size: int
-    context_length: int  # `max_sequence_length` applied
+    context_length: int  # `max_sequence_length` applied, or else the last runtime's memory
     expert_layout: ExpertLayout = "per_expert"  # of new runs
     revision: str | None = None  # the commit of a Hub model
     fingerprint: str | None = None  # of its weights

@@ -54,6 +54,7 @@ class Usage(Record, frozen=True):
     sampled_tokens: int
     busy_s: dict[str, float]  # by kind of work
     exact: bool = False  # whether its numerics are
+    longest_sequence: int | None = None  # that memory allows, both to train on and to sample
 
 
 Command: TypeAlias = (

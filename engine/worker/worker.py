@@ -160,6 +160,7 @@ class Worker:
             trained_tokens=self.trainer.trained_tokens,
             sampled_tokens=self.sampler.sampled_tokens,
             busy_s=dict(self.device.busy_s),
+            longest_sequence=min(self.plan.longest_sequence, self.sampler.capacity),
             exact=self.model.is_exact,
         )
 

@@ -60,9 +60,9 @@ class Sampler:
 
     def submit(self, request: Request, command: Sample) -> None:
         stop_tokens = self._stops.tokens_for(command.params)
-        if len(command.prompt) > self._capacity:
+        if len(command.prompt) > self.capacity:
             raise UserError(
-                f"the prompt has {len(command.prompt)} tokens, but the sampler's memory holds {self._capacity}"
+                f"the prompt has {len(command.prompt)} tokens, but the sampler's memory holds {self.capacity}"
             )
         held = self._versions.acquire(command.tenant, command.version) if command.version else None
         keys = page_keys(held.serial if held else _BASE_SERIAL, command.prompt) if self._model.packed else []
@@ -103,7 +103,7 @@ class Sampler:
             self._extend(burst)
 
     @property
-    def _capacity(self) -> int:
+    def capacity(self) -> int:
         """A sequence up to this long, alone in the cache, has room for an unread burst and the next."""
         return self._prefixes.cache.most_pages * PAGE_TOKENS - 2 * self._plan.burst_steps
 
@@ -186,7 +186,7 @@ class Sampler:
                 sequence.top += zip(all_tokens[cells].copy(), all_logprobs[cells].copy(), strict=True)
             sequence.cached, sequence.ahead = sequence.cached + kept, 0
             self.sampled_tokens += kept
-            if stop or not sequence.remaining or len(sequence) > self._capacity:
+            if stop or not sequence.remaining or len(sequence) > self.capacity:
                 sequence.stop_reason = "stop" if stop else "length"
             if group.command.stream:
                 group.request.answer(Progress(sequence.index, sequence.completion(had)))
