@@ -143,6 +143,7 @@ class Trainer:
         match command:
             case Attach():
                 self._attach(command)
+                self.slots.users[tenant] = request.user
             case Detach():
                 self.slots.drop(tenant)
                 self._versions.release(tenant)

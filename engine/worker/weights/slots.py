@@ -44,6 +44,7 @@ class Slots:
         self._model, self._plan, self._ledger, self._scratch = model, plan, ledger, scratch
         self._max_resident = model.settings.max_resident_adapters
         self.specs: dict[str, AdapterSpec] = {}
+        self.users: dict[str, str] = {}  # by tenant, for the log
         self.resident: dict[str, Slot] = {}  # least recently used first
         self.queued: Reversible[str] = ()  # tenants that wait for a pass, in the order of their turns
         self._pinned: Collection[str] = ()
@@ -94,6 +95,7 @@ class Slots:
     def drop(self, tenant: str) -> None:
         self._vacate(tenant)
         self.specs.pop(tenant, None)
+        self.users.pop(tenant, None)
 
     @property
     def device_bytes(self) -> int:
@@ -141,7 +143,8 @@ class Slots:
         try:
             save_file({name: row.tensor() for name, row in zip(ROWS, host.rows, strict=False)}, path)
         except (SafetensorError, OSError) as error:
-            log.warning("keeping a paged-out tenant in host memory, as it cannot be written", error=str(error))
+            about = {"tenant": tenant, "user": self.users.get(tenant), "error": str(error)}
+            log.warning("keeping a paged-out tenant in host memory, as it cannot be written", **about)
             path.unlink(missing_ok=True)
             return False
         self._vacate(tenant)
