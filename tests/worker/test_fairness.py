@@ -208,9 +208,11 @@ def test_costly_options_slow_no_other_sequence(device_with, monkeypatch):
     device, searched, topk = device_with(burst_steps=4, runs_ahead=True), [], torch.Tensor.topk
     monkeypatch.setattr(torch.Tensor, "topk", lambda rows, k: searched.append((len(rows), k)) or topk(rows, k))
     options = [{"top_logprobs": VOCAB_SIZE}, {"top_logprobs": 3}, {"params": {"presence_penalty": 1.0}}]
+    options.append({"params": {"stop_strings": ("x" * 1024,) * 256}})
     together = [device.send("ada", sample(None, 9, max_tokens=16, **each)) for each in options]
     plain = device.samples("ada", "sampler", 8, 9, 16)
     assert device.turns_until(plain[0]) == 16 // 4 + 1
+    assert [bool(outcomes) for outcomes in together] == [False, True, False, False]
     assert set(searched) == {(1, VOCAB_SIZE), (1, 3)}
     device.turns(16)
     for each, [found] in zip(options, together, strict=True):

@@ -18,7 +18,7 @@ from engine.worker.sampling.shares import Shares
 from engine.worker.weights.versions import Versions
 
 _TOGETHER = 16  # of one prompt's samples are admitted in a row, to share its prefill and lie side by side
-_COSTLY_CELLS = 1 << 20  # in one pass: top tokens to report, and past tokens to penalise
+_COSTLY_CELLS = 1 << 20  # in one pass: top tokens to report, past tokens to penalise, and stop strings to look for
 
 
 class PrefillChunk(NamedTuple):
@@ -112,11 +112,11 @@ class Batcher:
         """For one step, once all that was launched for them has been read. The shortest go first."""
         ready = [each for each in self._costly if each.group.account.user in users]
         wanted: set[Sequence] = set()
-        widest = penalised = 0
+        widest = on_host = 0
         for sequence in sorted(ready, key=lambda each: (users.index(each.group.account.user), len(each.tokens))):
             widest = max(widest, sequence.group.command.top_logprobs)
-            penalised += len(sequence.tokens) * sequence.group.is_penalised
-            if wanted and (len(wanted) + 1) * widest + penalised > _COSTLY_CELLS:
+            on_host += len(sequence.tokens) * sequence.group.is_penalised + sequence.group.stop_cells
+            if wanted and (len(wanted) + 1) * widest + on_host > _COSTLY_CELLS:
                 break
             wanted.add(sequence)
         return self._with_pages([each for each in ready if each in wanted], 1)

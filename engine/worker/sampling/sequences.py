@@ -17,6 +17,7 @@ from engine.worker.request import Account, Request
 from engine.worker.weights.versions import Held
 
 _WIDE_TOP = 256  # likeliest tokens; more than this cost a row more than its share of the pass
+_MANY_STOP_CELLS = 128
 
 
 @dataclass(eq=False)
@@ -51,10 +52,16 @@ class Group:
         """Then each choice needs the last one on the host."""
         return bool(self.command.params.presence_penalty or self.command.params.frequency_penalty)
 
+    @cached_property
+    def stop_cells(self) -> int:
+        """What looking for its stop strings costs a token, counted like top tokens to report."""
+        strings = self.command.params.stop_strings
+        return len(strings) * max(map(len, strings), default=0) // 32
+
     @property
     def is_costly(self) -> bool:
         """Its options would slow a whole batch down, so it decodes in another pass."""
-        return self.is_penalised or self.command.top_logprobs > _WIDE_TOP
+        return self.is_penalised or self.command.top_logprobs > _WIDE_TOP or self.stop_cells > _MANY_STOP_CELLS
 
     @property
     def unscored(self) -> int:
