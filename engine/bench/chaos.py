@@ -206,6 +206,7 @@ class _Tormentor:
             self._limit_files(0)
             time.sleep(_FULL_DISK_S)
             self._limit_files(resource.getrlimit(resource.RLIMIT_FSIZE)[0])
+            self._wait_for_progress()  # until then, its refusals may be only in the server's memory
         else:
             with suppress(ProcessLookupError):
                 os.kill(self.dice.choice(workers), signal.SIGSTOP if fault == "hang" else signal.SIGKILL)
