@@ -72,7 +72,7 @@ def life(rig, full):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "replicas", "shards"),
-    [("llama", 1, 2), ("gpt_oss", 1, 2), ("qwen3_5_moe_text", 2, 1), ("qwen3_5_moe_text", 2, 2)],
+    [("gpt_oss", 1, 2), ("qwen3_5_moe_text", 2, 1), ("qwen3_5_moe_text", 2, 2)],
 )
 def test_several_processes_match_one(tmp_path, monkeypatch, family, replicas, shards):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -92,5 +92,8 @@ def test_exact_is_refused_on_a_cpu_and_for_full_fine_tuning(tiny_model, tmp_path
     with pytest.raises(StartupError, match="--numerics exact cannot be kept here"):
         Rig(tiny_model, tmp_path, numerics="exact")
     monkeypatch.setattr("engine.worker.model.model.choose_numerics", lambda *_: True)
+    with pytest.raises(StartupError, match="training and sampling give different bits"):
+        Rig(tiny_model, tmp_path, numerics="exact")
+    monkeypatch.setattr("engine.worker.worker.self_check", lambda *_: None)
     (refused,) = Rig(tiny_model, tmp_path, numerics="exact").run(Attach("full", AdapterSpec(0, 0)))
     assert refused.message.startswith("full fine-tuning does not support --numerics exact")
