@@ -56,8 +56,9 @@ class Engine:
 
     async def __aenter__(self) -> Self:
         service = await self._exit.enter_async_context(open_service(self._config))
-        self._model, self._store = service.model, service.store
-        self._scheduler, self._lifecycle = service.scheduler, service.lifecycle
+        self._model, self._store = service.models.first.info, service.store
+        self._scheduler, self._lifecycle = service.scheduler, service.models.first.lifecycle
+        self._models, self._lanes = service.models, service.models.first.lanes
         return self
 
     async def __aexit__(self, *exception: Any) -> bool | None:
@@ -120,7 +121,7 @@ class Engine:
         """Returns a sampler on the tenant's weights as they are now. A sampling tenant has the base model's."""
         found = self._find(tenant)
         if found.training is None:
-            return await self._scheduler.sampling.create(found.client.session_id, 0, None)
+            return await self._lanes.sampling.create(found.client.session_id, 0, None)
         return (await self._train(tenant, PublishSampler(found.training.last_seq + 1), SamplerReady)).sampler_id
 
     async def sample(self, sampler: str, prompt: ArrayLike, *, num_samples: int = 1, **params: Any) -> Samples:
@@ -134,12 +135,12 @@ class Engine:
             num_samples=num_samples,
         )
         sample, _ = parse_json(body, SampleRequest).checked(self._model, self._config.max_samples_per_request)
-        request_id = await self._scheduler.sampling.submit(self._store.samplers.get(sampler), seq, sample)
+        request_id = await self._lanes.sampling.submit(self._store.samplers.get(sampler), seq, sample)
         return await self._outcome(request_id, Samples)
 
     async def _create(self, create: Create, spec: AdapterSpec | None) -> None:
         async with self._turns.setdefault(create.tenant, asyncio.Lock()):
-            tenant = self._scheduler.tenants.find(create.tenant) or await self._register(create.tenant, spec)
+            tenant = self._lanes.tenants.find(create.tenant) or await self._register(create.tenant, spec)
             if tenant.kind != create.kind:
                 raise ConflictError(
                     f"{tenant.id!r} exists as a {tenant.kind} tenant: delete it, or choose another name"
@@ -165,21 +166,20 @@ class Engine:
             run = Run(id=name, session_id=session.id, owner=session.owner, base_model=self._model.name, spec=spec)
             self._store.runs.add(run)
             await self._store.database.durable()
-        return self._scheduler.tenants.add(name, self._scheduler.presence.hear(session.id), run)
+        return self._lanes.tenants.add(name, self._scheduler.presence.hear(session.id), run)
 
     async def _delete(self, delete: Delete) -> None:
         async with self._turns.setdefault(delete.tenant, asyncio.Lock()):
-            tenant = self._scheduler.tenants.find(delete.tenant)
+            tenant = self._lanes.tenants.find(delete.tenant)
             await self._lifecycle.submit(delete)
             if tenant and _NAME.fullmatch(tenant.id):  # an SDK client's session may have other tenants
                 await self._finish(tenant)
 
     async def _finish(self, tenant: Tenant) -> None:
-        for name in await self._scheduler.finish_session(tenant.client.session_id, "success"):
-            await self._lifecycle.submit(Delete(name))
+        await self._models.delete(await self._scheduler.finish_session(tenant.client.session_id, "success"))
 
     def _find(self, name: str) -> Tenant:
-        tenant = self._scheduler.tenants.find(name)
+        tenant = self._lanes.tenants.find(name)
         if tenant is None:
             raise NotFoundError(f"there is no tenant {name!r}: create it first")
         return tenant
@@ -188,7 +188,7 @@ class Engine:
         lane = self._find(name).training
         if lane is None:
             raise UserError(f"{name!r} is a sampling tenant, and cannot train")
-        return await self._outcome(await self._scheduler.training.submit(name, lane.last_seq + 1, request), kind)
+        return await self._outcome(await self._lanes.training.submit(name, lane.last_seq + 1, request), kind)
 
     async def _outcome(self, request_id: str, kind: type[T]) -> T:
         while (outcome := (await self._scheduler.futures.wait(request_id, None, _POLL_S)).outcome) is None:

@@ -6,10 +6,13 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+import anyio
 import structlog
 
 from engine.config import Config
 from engine.lifecycle.lifecycle import Lifecycle
+from engine.lifecycle.models import ServedModel, ServedModels
+from engine.lifecycle.producers import reap_sessions
 from engine.model_identity import identify_model
 from engine.placement.factory import open_placement
 from engine.records.errors import StartupError
@@ -23,10 +26,9 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Service:
-    model: ModelInfo
     store: Store
     scheduler: Scheduler
-    lifecycle: Lifecycle
+    models: ServedModels
 
 
 @asynccontextmanager
@@ -45,10 +47,14 @@ async def open_service(config: Config, allowance_of: AllowanceOf = default_allow
                 logs=config.logs,
                 on_longest_sequence=None if is_length_given else partial(_fit_context, model, model.context_length),
             ) as placement,
-            Scheduler.open(config, store, model, allowance_of) as scheduler,
-            Lifecycle.open(config, placement, scheduler, store.proxy) as lifecycle,
+            Scheduler.open(config, store, [model], allowance_of) as scheduler,
+            Lifecycle.open(config, placement, scheduler.lanes[model.name].tenants, store.proxy) as lifecycle,
+            anyio.create_task_group() as tasks,
         ):
-            yield Service(model, store, scheduler, lifecycle)
+            models = ServedModels([ServedModel(model, scheduler.lanes[model.name], lifecycle, config.max_lora_rank)])
+            tasks.start_soon(reap_sessions, scheduler, config, lambda name: models.of(name).lifecycle)
+            yield Service(store, scheduler, models)
+            tasks.cancel_scope.cancel()
 
 
 def worker_settings(config: Config, model: ModelInfo) -> WorkerSettings:

@@ -11,7 +11,6 @@ from engine.api.bodies import brief
 from engine.records.base import Array
 from engine.records.errors import UserError
 from engine.records.launch import ModelInfo
-from engine.scheduling.compatibility import is_served
 
 # Bounds every [positions, k] table, since a few bytes of a request can ask for a huge one.
 MAX_CELLS = 2**25
@@ -27,11 +26,6 @@ TopK = Annotated[int, Field(ge=-1)]
 
 def seed_or_random(seed: int | None) -> int:
     return secrets.randbits(63) if seed is None else seed
-
-
-def check_model_name(name: str, model: ModelInfo) -> None:
-    if not is_served(name, model):
-        raise UserError(f"the model {brief(name)} is not served here; this server's base model is {model.name!r}")
 
 
 def check_token_ids(tokens: Array, field: str, model: ModelInfo, lowest: int = 0) -> None:

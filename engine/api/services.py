@@ -6,8 +6,7 @@ import anyio
 from fastapi import Request
 
 from engine.api.settings import ApiSettings
-from engine.lifecycle.lifecycle import Lifecycle
-from engine.records.launch import ModelInfo
+from engine.lifecycle.models import ServedModels
 from engine.scheduling import Scheduler
 from engine.store import Store
 
@@ -15,12 +14,10 @@ from engine.store import Store
 @dataclass(frozen=True, kw_only=True)
 class Services:
     settings: ApiSettings
-    max_lora_rank: int
     session_timeout_s: float
-    model: ModelInfo
     store: Store
     scheduler: Scheduler
-    lifecycle: Lifecycle
+    models: ServedModels
     importing: anyio.Lock = field(default_factory=anyio.Lock)
 
 

@@ -19,7 +19,6 @@ from engine.cli.welcome import welcome
 from engine.config import Config
 from engine.logs import configure_logs
 from engine.service import Service, open_service, ungrouped
-from statemachine import Shutdown
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,12 +38,10 @@ async def _serve(config: Config, keys: Keys, listener: socket.socket) -> None:
     async with _following_edits(keys), open_service(config, keys.allowance) as service:
         services = Services(
             settings=config,
-            max_lora_rank=config.max_lora_rank,
             session_timeout_s=config.session_timeout,
-            model=service.model,
             store=service.store,
             scheduler=service.scheduler,
-            lifecycle=service.lifecycle,
+            models=service.models,
         )
         server = HttpServer(create_app(services, keys))
         with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
@@ -83,5 +80,5 @@ async def _drain(service: Service, received: signal.Signals, signals: AsyncItera
 
     async with anyio.create_task_group() as impatience:
         impatience.start_soon(leave_at_the_next_signal)
-        await service.lifecycle.submit(Shutdown(cause=received.name))
+        await service.models.shut_down(received.name)
         impatience.cancel_scope.cancel()

@@ -19,10 +19,10 @@ log = structlog.get_logger()
 
 async def welcome(config: Config, service: Service, url: str) -> None:
     """Raises `StartupError` if the model was to be prewarmed and cannot load."""
-    prewarm = service.lifecycle.data.policy.prewarm
+    prewarm = service.models.first.lifecycle.data.policy.prewarm
     if prewarm:
         await _wait_until_warm(service)
-    name = service.model.name
+    name = service.models.first.info.name
     key = "YOUR_KEY" if config.api_keys_file else "tml-local"
     print(
         f"\nwarmloop is serving {name} at {url}{'' if prewarm else ' (the first request loads the model)'}\n\n"
@@ -35,10 +35,10 @@ async def welcome(config: Config, service: Service, url: str) -> None:
 
 async def _wait_until_warm(service: Service) -> None:
     async with anyio.create_task_group() as progress:
-        progress.start_soon(_show_progress, service.model.source)
+        progress.start_soon(_show_progress, service.models.first.info.source)
         try:
             with suppress(ConflictError):  # an admin unloaded it meanwhile
-                await service.lifecycle.submit(Prewarm(cause="the welcome waits for the model"))
+                await service.models.first.lifecycle.submit(Prewarm(cause="the welcome waits for the model"))
         except ServerError as error:
             raise StartupError(str(error)) from None
         progress.cancel_scope.cancel()

@@ -1,4 +1,4 @@
-"""Joins the machine, its queue, the effect runner and the producers, for as long as the service runs."""
+"""Joins one model's machine, its queue, the effect runner and the producers, for as long as the service runs."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,12 +8,12 @@ import structlog
 from anyio.abc import TaskGroup, TaskStatus
 
 from engine.lifecycle.history import History
-from engine.lifecycle.producers import reap_sessions, relay_requests
+from engine.lifecycle.producers import expire_silent, relay_requests
 from engine.lifecycle.queue import EventQueue
 from engine.lifecycle.runner import EffectRunner
 from engine.lifecycle.settings import LifecycleSettings
 from engine.placement.interface import Placement, Runtime
-from engine.scheduling import Scheduler
+from engine.scheduling.tenants import Tenants as LaneTenants
 from engine.store.proxy import Proxy
 from statemachine import Kind, Prewarm, Shutdown
 from statemachine.data import Data
@@ -28,7 +28,7 @@ class Lifecycle(EventQueue):
     """Anyone may `submit` or `post` events, and read `data`."""
 
     def __init__(
-        self, settings: LifecycleSettings, placement: Placement, scheduler: Scheduler, proxy: Proxy, tasks: TaskGroup
+        self, settings: LifecycleSettings, placement: Placement, tenants: LaneTenants, proxy: Proxy, tasks: TaskGroup
     ) -> None:
         if settings.prewarm_inference and not placement.can_prewarm:
             log.warning("this backend cannot prewarm, so inference starts on demand")
@@ -38,11 +38,11 @@ class Lifecycle(EventQueue):
             idle_timeout_s=settings.idle_timeout,
             strike_limit=settings.start_attempts,
         )
-        stored = {tenant.id: Kind(tenant.kind) for tenant in scheduler.tenants if tenant.training}  # runs only
+        stored = {tenant.id: Kind(tenant.kind) for tenant in tenants if tenant.training}  # runs only
         self.data = Data(policy, Tenants.restored(stored), epoch=proxy.epoch)
-        super().__init__(Machine(self.data), History(scheduler.tenants.owner_of))
+        super().__init__(Machine(self.data), History(tenants.owner_of))
         self._runner = EffectRunner(
-            placement, scheduler.tenants, proxy, queue=self, tasks=tasks, drain_timeout_s=settings.drain_timeout
+            placement, tenants, proxy, queue=self, tasks=tasks, drain_timeout_s=settings.drain_timeout
         )
 
     @property
@@ -53,18 +53,18 @@ class Lifecycle(EventQueue):
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, settings: LifecycleSettings, placement: Placement, scheduler: Scheduler, proxy: Proxy
+        cls, settings: LifecycleSettings, placement: Placement, tenants: LaneTenants, proxy: Proxy
     ) -> AsyncIterator["Lifecycle"]:
         """However the block ends, cancellation included, tenants are saved and the runtime is released."""
 
         async def run(task_status: TaskStatus[Lifecycle]) -> None:
             with anyio.CancelScope(shield=True):
                 async with anyio.create_task_group() as tasks:
-                    lifecycle = cls(settings, placement, scheduler, proxy, tasks)
+                    lifecycle = cls(settings, placement, tenants, proxy, tasks)
                     if lifecycle.data.policy.prewarm:
                         lifecycle.post(Prewarm(cause="--prewarm-inference"))
-                    tasks.start_soon(relay_requests, scheduler.tenants, settings, lifecycle.data, lifecycle)
-                    tasks.start_soon(reap_sessions, scheduler, settings, lifecycle.data, lifecycle)
+                    tasks.start_soon(relay_requests, tenants, settings, lifecycle.data, lifecycle)
+                    tasks.start_soon(expire_silent, tenants, settings, lifecycle.data, lifecycle)
                     task_status.started(lifecycle)
                     await lifecycle.consume(lifecycle._runner.carry_out)
                     tasks.cancel_scope.cancel()

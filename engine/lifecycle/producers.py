@@ -1,5 +1,7 @@
 """Turns what the scheduler notices into events. What the machine knows already is left out, to keep the log short."""
 
+from collections.abc import Callable
+
 import anyio
 
 from engine.lifecycle.queue import EventQueue
@@ -25,11 +27,23 @@ async def relay_requests(tenants: Tenants, settings: LifecycleSettings, data: Da
                 queue.post(Resume(tenant_id))
 
 
-async def reap_sessions(scheduler: Scheduler, settings: LifecycleSettings, data: Data, queue: EventQueue) -> None:
+async def expire_silent(tenants: Tenants, settings: LifecycleSettings, data: Data, queue: EventQueue) -> None:
     while True:
-        await anyio.sleep(min(settings.session_timeout / 4, _LONGEST_SWEEP_GAP_S))
-        for tenant_id in scheduler.tenants.silent(settings.session_timeout):
+        await _until_next_sweep(settings)
+        for tenant_id in tenants.silent(settings.session_timeout):
             if (known := data.tenants.get(tenant_id)) and known.present and not known.waiters:
                 queue.post(Expire(tenant_id, cause="its client has been silent for --session-timeout"))
-        for tenant_id in await scheduler.finish_abandoned(settings.session_timeout, settings.run_retention):
-            queue.post(Delete(tenant_id, cause="it has been parked for --run-retention"))
+
+
+async def reap_sessions(
+    scheduler: Scheduler, settings: LifecycleSettings, queue_of: Callable[[str], EventQueue]
+) -> None:
+    """One for all models, since a session may have tenants in each."""
+    while True:
+        await _until_next_sweep(settings)
+        for base_model, tenant_id in await scheduler.finish_abandoned(settings.session_timeout, settings.run_retention):
+            queue_of(base_model).post(Delete(tenant_id, cause="it has been parked for --run-retention"))
+
+
+async def _until_next_sweep(settings: LifecycleSettings) -> None:
+    await anyio.sleep(min(settings.session_timeout / 4, _LONGEST_SWEEP_GAP_S))

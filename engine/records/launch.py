@@ -104,3 +104,5 @@ class ModelInfo(BaseModel):
     revision: str | None = None  # the commit of a Hub model
     fingerprint: str | None = None  # of its weights
     aliases: frozenset[str] = frozenset()  # other names that the same weights have had
+    further_names: tuple[str, ...] = ()  # that the operator gave it; nothing is stored under them
+    served_beside: tuple[str, ...] = ()  # the server's other models

@@ -52,6 +52,7 @@ class FairQueue:
         self._window_tokens = window_tokens
         self._quarantine = quarantine
         self._tokens_in_flight = 0
+        self.jobs_released = 0
         self._users: dict[str, _User] = {}  # with jobs waiting or in flight
         self._total_weight = 0.0  # theirs
         self._heap: list[tuple[float, str]] = []  # (served tokens, user); a stale key is renewed when it is popped
@@ -102,6 +103,7 @@ class FairQueue:
         user.jobs_in_flight -= 1
         user.tokens_in_flight -= job.entry.tokens
         self._quarantine.in_flight.remove(job)
+        self.jobs_released += 1
 
     def waiting(self) -> list[FairLane]:
         """The lanes that wait for room, in about the order that they will get it."""
@@ -149,9 +151,20 @@ class Admission:
     """Training and sampling take turns inside the worker, so each has a window of its own."""
 
     def __init__(self, window_tokens: int) -> None:
+        self.obstacle: str | None = None  # which other model this one waits for, or gives way to
         self.quarantine = Quarantine()
         self.training = FairQueue(window_tokens, self.quarantine)
         self.sampling = FairQueue(_SAMPLING_WINDOWS * window_tokens, self.quarantine)
+
+    def shut(self) -> None:
+        """Admit nothing until `reopen`. What is at the worker goes on."""
+        self.quarantine.is_shut = True
+
+    def reopen(self) -> None:
+        if self.quarantine.is_shut:
+            self.quarantine.is_shut = False
+            self.training.fill()
+            self.sampling.fill()
 
     def refill(self, queue: FairQueue, lane: FairLane) -> None:
         """After one of the lane's jobs has left. The other queue goes first, as a quarantine's room is shared."""

@@ -1,5 +1,8 @@
 """Whether stored weights fit the model and the run that are to use them."""
 
+from collections.abc import Sequence
+from typing import TypeVar
+
 from msgspec.structs import replace
 
 from engine.records.errors import UserError
@@ -7,15 +10,27 @@ from engine.records.launch import ModelInfo
 from engine.records.weights import AdapterSpec
 from engine.store import Checkpoint
 
+T = TypeVar("T")
+
 
 def is_served(base_model: str, model: ModelInfo) -> bool:
     """One data folder may have been served with several base models, and one model under several names."""
     return base_model == model.name or base_model in model.aliases
 
 
+def by_stored_name(models: Sequence[tuple[ModelInfo, T]]) -> dict[str, T]:
+    """Two models may have the same weights. A name then goes to the one that bears it now, or else to the first."""
+    former = {name: value for model, value in reversed(models) for name in model.aliases}
+    return former | {model.name: value for model, value in models}
+
+
 def check_served(base_model: str, model: ModelInfo, what: str) -> None:
-    if not is_served(base_model, model):
-        raise UserError(f"{what} belongs to the base model {base_model!r}, but this server runs {model.name!r}")
+    if is_served(base_model, model):
+        return
+    if base_model in model.served_beside:
+        raise UserError(f"{what} belongs to the base model {base_model!r}, and cannot be used with {model.name!r}")
+    names = ", ".join(map(repr, (model.name, *model.served_beside)))
+    raise UserError(f"{what} belongs to the base model {base_model!r}, but this server runs {names}")
 
 
 def spec_for_new_run(spec: AdapterSpec, model: ModelInfo) -> AdapterSpec:

@@ -25,12 +25,12 @@ def result_bytes(sample: Sample) -> int:
 
 
 class DiskQuota:
-    def __init__(self, store: Store, presence: Presence, allowances: Allowances) -> None:
+    def __init__(self, store: Store, presence: Presence, allowances: Allowances, base_models: list[str]) -> None:
         self._holdings = store.holdings
         self._presence = presence
         self._allowances = allowances
         self.set_aside: Counter[str] = Counter()  # by owner, for results that are not stored yet
-        self.waiting_owners: set[str] = set()  # told to wait; a snapshot would cut their journals
+        self._waiting_owners: dict[str, set[str]] = {name: set() for name in base_models}
 
     def check_keeping(self, owner: str, more_bytes: int = 1) -> None:
         """For what stays until it is deleted. Raises `UserError`."""
@@ -48,12 +48,18 @@ class DiskQuota:
         holding = self._holdings.of(owner)
         if self._unattended_bytes(holding) + result_bytes > self._working_bytes(owner, holding):
             return self._full(owner, holding, result_bytes)
-        self.waiting_owners.add(owner)
+        for owners in self._waiting_owners.values():
+            owners.add(owner)
         return OverloadedError(
             "your requests and their results leave no room in your quota "
             f"({self._allowances.quota(owner, 'max_disk_gb').origin}): fetch the results, and try again after "
             "--result-retention"
         )
+
+    def take_waiting_owners(self, base_model: str) -> set[str]:
+        """Those told to wait since this model last asked. A snapshot would cut their journals."""
+        owners, self._waiting_owners[base_model] = self._waiting_owners[base_model], set()
+        return owners
 
     def _working_bytes(self, owner: str, holding: Holding) -> float:
         limit_bytes = self._limit_bytes(owner)

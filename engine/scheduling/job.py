@@ -26,6 +26,7 @@ class JobLane(Protocol):
 
     tenant: str
     owner: str
+    base_model: str
 
     def explain(self, job: "Job") -> Waiting: ...
 

@@ -34,8 +34,9 @@ class Route:
 
 @dataclass(frozen=True)
 class LaneContext:
-    """What all lanes share."""
+    """What all of a model's lanes share."""
 
+    base_model: str
     store: Store
     allowances: Allowances
     presence: Presence
@@ -55,6 +56,7 @@ class Lane(ABC):
     ) -> None:
         self.tenant = tenant
         self.owner = owner
+        self.base_model = context.base_model
         self.in_flight: dict[Job, Attempt] = {}
         self.pending: dict[Job, None] = {}  # in order of acceptance
         self._queue: deque[Job] = deque()
@@ -136,7 +138,9 @@ class Lane(ABC):
         if job in self.in_flight:
             return Waiting("active")
         if not self.is_open:
-            return Waiting("paused_capacity", "the model is being loaded")
+            return Waiting("paused_capacity", self._context.admission.obstacle or "the model is being loaded")
+        if self._context.admission.quarantine.is_shut:
+            return Waiting("paused_capacity", self._context.admission.obstacle)
         if self._fair.user_count > 1:
             others = self._fair.user_count - 1
             return Waiting("paused_rate_limit", f"you have your share of the device, beside {others} other user(s)")

@@ -9,9 +9,8 @@ from engine.store.usage import UsageLog
 
 
 class Meter:
-    def __init__(self, usage: UsageLog, base_model: str) -> None:
+    def __init__(self, usage: UsageLog) -> None:
         self._usage = usage
-        self._base_model = base_model
 
     def count(self, job: Job, outcome: Outcome) -> None:
         match outcome, job.request:
@@ -23,10 +22,10 @@ class Meter:
                 sampled = sum(len(completion.tokens) for completion in completions)
                 self.add(job, prefilled_tokens=len(prompt) - cached, cached_tokens=cached, sampled_tokens=sampled)
 
-    def add_to_run(self, run: Run, **amounts: float) -> None:
-        self._usage.add(run.owner, self._base_model, run.session_id or "", run.id, **amounts)
+    def add_to_run(self, run: Run, base_model: str, **amounts: float) -> None:
+        self._usage.add(run.owner, base_model, run.session_id or "", run.id, **amounts)
 
     def add(self, job: Job, **amounts: float) -> None:
         entry = job.entry
         session_id = entry.session_id if entry.position else ""  # the OpenAI routes have no session
-        self._usage.add(job.lane.owner, self._base_model, session_id, entry.run_id or "", **amounts)
+        self._usage.add(job.lane.owner, job.lane.base_model, session_id, entry.run_id or "", **amounts)

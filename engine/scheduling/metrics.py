@@ -1,6 +1,4 @@
-"""The queue's Prometheus metrics."""
-
-from collections.abc import Callable
+"""One model's queue's Prometheus metrics."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -8,10 +6,9 @@ _WAIT_BUCKETS_S = (0.001, 0.01, 0.1, 0.5, 1, 5, 15, 60, 300, 1800)
 
 
 class QueueMetrics:
-    def __init__(self, depth: Callable[[], float], store_busy_s: Callable[[], float]) -> None:
+    def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
-        Gauge("warmloop_queue_depth", "Requests that are pending", registry=registry).set_function(depth)
-        Gauge("warmloop_store_busy_seconds", "Time spent in transactions", registry=registry).set_function(store_busy_s)
+        self.depth = Gauge("warmloop_queue_depth", "Requests that are pending", registry=registry)
         self.wait_s = Histogram(
             "warmloop_queue_wait_seconds", "From acceptance to the worker", buckets=_WAIT_BUCKETS_S, registry=registry
         )

@@ -22,7 +22,7 @@ class Client:
     silent_since: float = field(default_factory=time.monotonic)  # a restart resets this
     awake_s: float = 0  # time connected: it stops while the client is silent
     fetched: deque[tuple[float, str]] = field(default_factory=deque)  # (`awake_s` at the fetch, request id)
-    tenants: set[str] = field(default_factory=set)
+    tenants: set[tuple[str, str]] = field(default_factory=set)  # (base model, tenant id)
     polls: int = 0  # calls that are waiting for an outcome now
     on_return: set[Callable[[], None]] = field(default_factory=set)  # each is called once, when it is next heard
 

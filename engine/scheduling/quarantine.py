@@ -13,12 +13,13 @@ _NARROWING = 8
 class Quarantine:
     def __init__(self) -> None:
         self.in_flight: set[Job] = set()
+        self.is_shut = False  # for another reason than a crash: it then has no room at all
         self._suspects: set[Job] = set()
         self._limit: int | None = None
 
     @property
     def is_full(self) -> bool:
-        return self._limit is not None and len(self.in_flight) >= self._limit
+        return self.is_shut or (self._limit is not None and len(self.in_flight) >= self._limit)
 
     def crashed(self) -> Job | None:
         """Returns the job that got a strike, if one did."""

@@ -1,42 +1,43 @@
 """Picks up where the last server stopped: each open run gets its lane back, and each pending request its place."""
 
+from collections.abc import Sequence
+
 from engine.records.errors import Failure
-from engine.records.launch import ModelInfo
 from engine.records.sampling import Sample
-from engine.scheduling.compatibility import is_served
+from engine.scheduling.compatibility import by_stored_name
 from engine.scheduling.futures import Futures
 from engine.scheduling.job import Job
+from engine.scheduling.model_lanes import ModelLanes
 from engine.scheduling.presence import Presence
-from engine.scheduling.sampling import Sampling, sampler_of
-from engine.scheduling.tenants import Tenants
+from engine.scheduling.sampling import sampler_of
 from engine.store import Store
 
 
-def recover(
-    store: Store, model: ModelInfo, presence: Presence, futures: Futures, tenants: Tenants, sampling: Sampling
-) -> None:
+def recover(store: Store, models: Sequence[ModelLanes], presence: Presence, futures: Futures) -> None:
     # The last server may have stopped halfway through finishing a session.
     in_use = {run.session_id for run in store.runs.unclosed()} | set(store.journal.sessions())
     for session_id in in_use - presence.clients.keys():
         assert session_id
         store.clear_session(session_id)
 
+    lanes_of, training_lanes = by_stored_name([(lanes.model, lanes) for lanes in models]), {}
     for run in store.runs.unclosed():
-        if run.session_id and is_served(run.base_model, model):
-            tenants.add(run.id, presence.clients[run.session_id], run)
+        if run.session_id and (lanes := lanes_of.get(run.base_model)):
+            training_lanes[run.id] = lanes.tenants.add(run.id, presence.clients[run.session_id], run).training
 
-    other_model = Failure("user", f"the server was restarted with another base model, {model.name!r}")
+    names = ", ".join(repr(lanes.model.name) for lanes in models)
+    others = "other base models" if len(models) > 1 else "another base model"
+    other_model = Failure("user", f"the server was restarted with {others}, {names}")
     for entry in store.journal.entries():
-        tenant = tenants.find(entry.run_id)
-        lane = tenant.training if tenant and not entry.is_sample else None
+        lane = None if entry.is_sample else training_lanes.get(entry.run_id or "")
         sampler = store.samplers.get(sampler_of(entry.request_id)) if entry.is_sample else None
         if lane and entry.pending:
             lane.add(Job(entry, lane, store.journal.request(entry)))
         elif lane:
             lane.add_replay(Job(entry, lane, None, pending=False))
-        elif sampler and is_served(sampler.base_model, model):
+        elif sampler and (lanes := lanes_of.get(sampler.base_model)):
             sample = store.journal.request(entry)
             assert isinstance(sample, Sample)
-            sampling.enqueue(presence.clients[entry.session_id], entry, sample, sampler.model_path)
+            lanes.sampling.enqueue(presence.clients[entry.session_id], entry, sample, sampler.model_path)
         elif entry.pending:
             futures.record(entry, other_model)

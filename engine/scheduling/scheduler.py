@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
 
 import anyio
 import structlog
@@ -15,18 +16,15 @@ from engine.scheduling.admission import Admission
 from engine.scheduling.allowances import AllowanceOf, Allowances, default_allowance
 from engine.scheduling.disk_quota import DiskQuota
 from engine.scheduling.futures import Futures
-from engine.scheduling.housekeeping import ROUND_S, keep_house
+from engine.scheduling.housekeeping import keep_house
 from engine.scheduling.lane import LaneContext, Route
 from engine.scheduling.metering import Meter
 from engine.scheduling.metrics import QueueMetrics
+from engine.scheduling.model_lanes import ModelLanes
 from engine.scheduling.presence import Presence
 from engine.scheduling.recovery import recover
-from engine.scheduling.sampling import Sampling
 from engine.scheduling.settings import SchedulingSettings
-from engine.scheduling.status import TenantStatus, tenant_statuses
 from engine.scheduling.task_pool import TaskPool
-from engine.scheduling.tenants import Tenants
-from engine.scheduling.training import Training
 from engine.store import Run, Session, Store
 from engine.store.sessions import STOPPED
 
@@ -35,54 +33,70 @@ _PRUNING_S = 3600  # it reads whole tables
 log = structlog.get_logger()
 
 
+class ClosedTenant(NamedTuple):
+    """Its model's lifecycle has yet to delete it."""
+
+    base_model: str
+    id: str
+
+
 class Scheduler:
-    """Requests go to `training` and `sampling`, and end in `futures`. The lifecycle acts on `tenants`."""
+    """Requests go to their model's `lanes`, and end in `futures`. A session, and a user's quotas, span all models."""
 
     def __init__(
-        self, settings: SchedulingSettings, store: Store, model: ModelInfo, allowance_of: AllowanceOf, tasks: TaskGroup
+        self,
+        settings: SchedulingSettings,
+        store: Store,
+        models: Sequence[ModelInfo],
+        allowance_of: AllowanceOf,
+        tasks: TaskGroup,
     ) -> None:
-        self._settings = settings
         self._store = store
         self._pruned_at = -math.inf
-        self._admission = Admission(settings.admission_tokens)
         self.allowances = Allowances(settings, allowance_of)
         self.presence = Presence(store)
-        self.disk_quota = DiskQuota(store, self.presence, self.allowances)
-        meter = Meter(store.usage, model.name)
+        self.disk_quota = DiskQuota(store, self.presence, self.allowances, [model.name for model in models])
+        meter, followers = Meter(store.usage), TaskPool(tasks)
         self.futures = Futures(settings, store, self.presence, self.allowances, self.disk_quota, meter)
-        self.metrics = QueueMetrics(lambda: len(self.futures), lambda: store.database.busy_s)
-        context = LaneContext(
-            store,
-            self.allowances,
-            self.presence,
-            self.disk_quota,
-            meter,
-            self.futures,
-            self._admission,
-            self.metrics,
-            Route(),
-            tasks,
-            TaskPool(tasks),
-        )
-        self.tenants = Tenants(context)
-        self.training = Training(model, self.presence, self.tenants, context)
-        self.sampling = Sampling(model, self.presence, self.tenants, context)
+        self.lanes: dict[str, ModelLanes] = {}  # by the model's name
+        for model in models:
+            context = LaneContext(
+                model.name,
+                store,
+                self.allowances,
+                self.presence,
+                self.disk_quota,
+                meter,
+                self.futures,
+                Admission(settings.admission_tokens),
+                QueueMetrics(),
+                Route(),
+                tasks,
+                followers,
+            )
+            self.lanes[model.name] = ModelLanes(model, context)
 
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, settings: SchedulingSettings, store: Store, model: ModelInfo, allowance_of: AllowanceOf = default_allowance
+        cls,
+        settings: SchedulingSettings,
+        store: Store,
+        models: Sequence[ModelInfo],
+        allowance_of: AllowanceOf = default_allowance,
     ) -> AsyncIterator["Scheduler"]:
         async with anyio.create_task_group() as tasks:
-            scheduler = cls(settings, store, model, allowance_of, tasks)
+            scheduler = cls(settings, store, models, allowance_of, tasks)
             try:
-                recover(store, model, scheduler.presence, scheduler.futures, scheduler.tenants, scheduler.sampling)
+                recover(store, list(scheduler.lanes.values()), scheduler.presence, scheduler.futures)
                 tasks.start_soon(keep_house, store, scheduler.futures, scheduler.presence)
-                tasks.start_soon(scheduler._take_snapshots)
+                for lanes in scheduler.lanes.values():
+                    tasks.start_soon(lanes.take_snapshots, settings.snapshot_interval, scheduler.disk_quota)
                 yield scheduler
             finally:
                 tasks.cancel_scope.cancel()
-                scheduler.tenants.shut()
+                for lanes in scheduler.lanes.values():
+                    lanes.tenants.shut()
                 scheduler.futures.write_samples()
                 with suppress(ServerError):
                     store.usage.write()
@@ -101,7 +115,7 @@ class Scheduler:
         await self._store.database.durable()
         return session
 
-    async def finish_session(self, session_id: str, reason: str, detail: str | None = None) -> list[str]:
+    async def finish_session(self, session_id: str, reason: str, detail: str | None = None) -> list[ClosedTenant]:
         """Close its runs and drop its results; checkpoints stay. Returns the tenants to delete. Safe to repeat."""
         client = self.presence.clients.get(session_id)
         if client is None:
@@ -115,50 +129,41 @@ class Scheduler:
         stop_reason = detail if reason == STOPPED else None
         ending = f"session {session_id} has finished ({stop_reason or reason})"
         del self.presence.clients[session_id]
-        tenant_ids = sorted(client.tenants)
-        for tenant_id in tenant_ids:
-            if tenant := self.tenants.find(tenant_id):
-                self.tenants.close(tenant, UserError(ending))
+        closed = [ClosedTenant(*key) for key in sorted(client.tenants)]
+        for base_model, tenant_id in closed:
+            tenants = self.lanes[base_model].tenants
+            if tenant := tenants.find(tenant_id):
+                tenants.close(tenant, UserError(ending))
         self._store.clear_session(session_id, stop_reason)
         await self._store.database.durable()
-        return tenant_ids
+        return closed
 
-    async def stop_run(self, run: Run, reason: str) -> list[str]:
+    async def stop_run(self, run: Run, reason: str) -> list[ClosedTenant]:
         """Close one run, and end the samples of its unnamed versions. Returns the tenants to delete."""
         if run.closed:
             return []
-        error, tenant = UserError(f"run {run.id} is closed ({reason})"), self.tenants.find(run.id)
-        for lane in [other.sampling for other in self.tenants if other is not tenant]:
-            for job in [job for job in lane.pending if job.entry.run_id == run.id and job.entry.version]:
-                lane.cancel(job, error)
-        if tenant:
-            self.tenants.close(tenant, error)
+        error, closed = UserError(f"run {run.id} is closed ({reason})"), []
+        for base_model, lanes in self.lanes.items():
+            tenant = lanes.tenants.find(run.id)
+            for lane in [other.sampling for other in lanes.tenants if other is not tenant]:
+                for job in [job for job in lane.pending if job.entry.run_id == run.id and job.entry.version]:
+                    lane.cancel(job, error)
+            if tenant:
+                lanes.tenants.close(tenant, error)
+                closed.append(ClosedTenant(base_model, run.id))
         self._store.close_run(run, reason)
         await self._store.database.durable()
-        return [run.id] if tenant else []
+        return closed
 
-    async def finish_abandoned(self, timeout_s: float, retention_s: float) -> list[str]:
+    async def finish_abandoned(self, timeout_s: float, retention_s: float) -> list[ClosedTenant]:
         """Finish the sessions that have been silent for both times together. Returns the tenants to delete."""
-        tenant_ids = []
+        closed = []
         try:
             for session_id in self.presence.abandoned(timeout_s, retention_s):
-                tenant_ids += await self.finish_session(session_id, "abandoned")
+                closed += await self.finish_session(session_id, "abandoned")
             if time.monotonic() - self._pruned_at >= min(retention_s, _PRUNING_S):
                 self._pruned_at = time.monotonic()
                 self._store.sessions.prune(time.time() - timeout_s - retention_s)
         except ServerError as error:
             log.warning("housekeeping failed", reason=str(error))
-        return tenant_ids
-
-    def status(self) -> list[TenantStatus]:
-        return tenant_statuses(self.tenants, self._admission)
-
-    async def _take_snapshots(self) -> None:
-        """One at a time, so that they never crowd the disk or the worker."""
-        interval_s = self._settings.snapshot_interval
-        while True:
-            await anyio.sleep(min(interval_s, ROUND_S))
-            waiting, self.disk_quota.waiting_owners = self.disk_quota.waiting_owners, set()
-            for tenant in self.tenants:
-                if tenant.snapshotter:
-                    await tenant.snapshotter.take_if_due(0 if tenant.client.owner in waiting else interval_s)
+        return closed

@@ -50,7 +50,7 @@ class Snapshotter:
             finally:
                 self._store.folders.abandon(folder)
                 if call.device_s:
-                    self._meter.add_to_run(lane.run, device_s=call.device_s)
+                    self._meter.add_to_run(lane.run, lane.base_model, device_s=call.device_s)
 
     def _commit(self, stored: Stored, covered: list[Job]) -> None:
         with self._store.database.transaction():

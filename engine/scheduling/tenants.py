@@ -50,7 +50,7 @@ class Tenants:
     def add(self, tenant_id: str, client: Client, run: Run | None = None) -> Tenant:
         tenant = Tenant(tenant_id, client, run, self._requests.send_nowait, self._is_held_back, self._context)
         self._tenants[tenant_id] = tenant
-        client.tenants.add(tenant_id)
+        client.tenants.add((self._context.base_model, tenant_id))
         return tenant
 
     def for_samples(self, client: Client, run_id: str | None) -> Tenant:
@@ -127,7 +127,7 @@ class Tenants:
     def close(self, tenant: Tenant, error: WarmloopError) -> None:
         """Fail its pending requests, and take no more. Its slot stays until it is detached."""
         del self._tenants[tenant.id]
-        tenant.client.tenants.discard(tenant.id)
+        tenant.client.tenants.discard((self._context.base_model, tenant.id))
         for lane in tenant.lanes:
             lane.recall()
             lane.fail_pending(error)

@@ -30,7 +30,7 @@ class Backend:
     def lifecycle(self, **settings):
         requests, self.lifecycle_requests = anyio.create_memory_object_stream(math.inf)
         with requests, self.lifecycle_requests:
-            yield Lifecycle.open(LifecycleSettings(**settings), self, SimpleNamespace(tenants=self), self)
+            yield Lifecycle.open(LifecycleSettings(**settings), self, self, self)
 
     def expect(self, holds, breach):
         if not holds:

@@ -24,8 +24,10 @@ pytestmark = pytest.mark.anyio
 async def service(folder, backend, **settings):
     with Store.open(folder, flush=False) as store, anyio.fail_after(30):
         async with (
-            Scheduler.open(SchedulingSettings(), store, MODEL) as scheduler,
-            Lifecycle.open(LifecycleSettings(**settings), backend, scheduler, store.proxy) as lifecycle,
+            Scheduler.open(SchedulingSettings(), store, [MODEL]) as scheduler,
+            Lifecycle.open(
+                LifecycleSettings(**settings), backend, scheduler.lanes["tiny"].tenants, store.proxy
+            ) as lifecycle,
         ):
             yield store, scheduler, lifecycle
 
@@ -42,21 +44,23 @@ async def until(condition):
 async def test_a_refused_create_gives_the_reason_and_closes_its_run(tmp_path):
     async with service(tmp_path, Backend()) as (store, scheduler, lifecycle):
         session = (await scheduler.open_session("ada")).id
-        await scheduler.sampling.create(session, 0, None)
-        request = await scheduler.training.create(session, 0, AdapterSpec(rank=0, seed=0))
+        await scheduler.lanes["tiny"].sampling.create(session, 0, None)
+        request = await scheduler.lanes["tiny"].training.create(session, 0, AdapterSpec(rank=0, seed=0))
         failure = (await scheduler.futures.wait(request, None, 30)).outcome
         assert failure.kind == "user" and "full fine-tuning needs the model to itself" in failure.message
         assert store.runs.get(f"{session}:train:0").closed
-        assert [tenant.id for tenant in scheduler.tenants] == [tenant.id for tenant in lifecycle.data.tenants]
+        assert [tenant.id for tenant in scheduler.lanes["tiny"].tenants] == [
+            tenant.id for tenant in lifecycle.data.tenants
+        ]
 
 
 async def test_a_create_that_no_runtime_starts_for_gives_the_reason_and_is_forgotten(tmp_path):
     async with service(tmp_path, Backend([(0, True)]), start_attempts=1) as (store, scheduler, lifecycle):
         session = (await scheduler.open_session("ada")).id
-        request = await scheduler.training.create(session, 0, SPEC)
+        request = await scheduler.lanes["tiny"].training.create(session, 0, SPEC)
         assert (await scheduler.futures.wait(request, None, 30)).outcome.message == "no room"
         await until(lambda: fired(lifecycle, "S3"))
-        assert store.runs.get(f"{session}:train:0").closed and not list(scheduler.tenants)
+        assert store.runs.get(f"{session}:train:0").closed and not list(scheduler.lanes["tiny"].tenants)
 
 
 async def test_a_silent_tenant_is_expired_once_for_each_visit(tmp_path):
@@ -64,7 +68,7 @@ async def test_a_silent_tenant_is_expired_once_for_each_visit(tmp_path):
         sessions = [(await scheduler.open_session("ada")).id for _ in range(2)]
         # The second session's visit makes sweeps happen while the first is away.
         for visit, session in enumerate([*sessions, sessions[0]], start=1):
-            await scheduler.sampling.create(session, visit, None)
+            await scheduler.lanes["tiny"].sampling.create(session, visit, None)
             await until(lambda visit=visit: fired(lifecycle, "C6") == visit)
             assert fired(lifecycle, "R11") == visit
 
@@ -72,8 +76,12 @@ async def test_a_silent_tenant_is_expired_once_for_each_visit(tmp_path):
 async def test_a_request_that_a_full_fine_tune_keeps_out_says_whose_it_is(tmp_path):
     async with service(tmp_path, Backend()) as (_, scheduler, _):
         ada, bob = [(await scheduler.open_session(user)).id for user in ("ada", "bob")]
-        await scheduler.futures.wait(await scheduler.training.create(ada, 0, AdapterSpec(rank=0, seed=0)), None, 30)
-        failure = (await scheduler.futures.wait(await scheduler.training.create(bob, 0, SPEC), None, 30)).outcome
+        await scheduler.futures.wait(
+            await scheduler.lanes["tiny"].training.create(ada, 0, AdapterSpec(rank=0, seed=0)), None, 30
+        )
+        failure = (
+            await scheduler.futures.wait(await scheduler.lanes["tiny"].training.create(bob, 0, SPEC), None, 30)
+        ).outcome
         assert f"a full fine-tune keeps {bob}:train:0 out" in failure.message
         assert "belongs to ada" in failure.message and ada not in failure.message
 
@@ -104,14 +112,14 @@ async def test_a_dead_clients_samples_are_parked_through_an_unload_and_a_restart
     backend = Holding()
     async with service(tmp_path, backend, session_timeout=0.05) as (store, scheduler, lifecycle):
         session = (await scheduler.open_session("ada")).id
-        sampler = store.samplers.get(await scheduler.sampling.create(session, 0, None))
+        sampler = store.samplers.get(await scheduler.lanes["tiny"].sampling.create(session, 0, None))
         async with anyio.create_task_group() as tasks:
-            first = await scheduler.sampling.submit(sampler, 0, sample())
+            first = await scheduler.lanes["tiny"].sampling.submit(sampler, 0, sample())
             tasks.start_soon(scheduler.futures.wait, first, None, 30)
             for number in range(1, 500):
-                await scheduler.sampling.submit(sampler, number, sample())
+                await scheduler.lanes["tiny"].sampling.submit(sampler, number, sample())
             await until(lambda: backend.running == 500 and scheduler.presence.clients[session].polls)
-            assert scheduler.tenants.silent(0) == []  # a client that is waiting in a poll is there
+            assert scheduler.lanes["tiny"].tenants.silent(0) == []  # a client that is waiting in a poll is there
             tasks.cancel_scope.cancel()
         await until(lambda: not backend.running)
         await lifecycle.submit(Unload())
@@ -120,7 +128,7 @@ async def test_a_dead_clients_samples_are_parked_through_an_unload_and_a_restart
 
     backend = Holding()
     async with service(tmp_path, backend, session_timeout=0.05) as (_, scheduler, lifecycle):
-        await until(lambda: next(iter(scheduler.tenants)).is_dormant)
+        await until(lambda: next(iter(scheduler.lanes["tiny"].tenants)).is_dormant)
         assert not backend.samples
         with scheduler.presence.hear(session).polling():
             await until(lambda: backend.running == 500)

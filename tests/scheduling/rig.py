@@ -173,8 +173,9 @@ class Rig:
     async def __aenter__(self):
         self._stack = AsyncExitStack()
         self.store = self._stack.enter_context(Store.open(self.root, flush=self.settings.fsync))
-        self.scheduler = await self._stack.enter_async_context(Scheduler.open(self.settings, self.store, self.model))
-        self.tenants = self.scheduler.tenants
+        self.scheduler = await self._stack.enter_async_context(Scheduler.open(self.settings, self.store, [self.model]))
+        self.lanes = self.scheduler.lanes[self.model.name]
+        self.tenants = self.lanes.tenants
         self.start_worker()
         return self
 
@@ -254,7 +255,7 @@ class Rig:
         return (await self.scheduler.open_session(owner)).id
 
     async def new_run(self, owner="ada", spec=SPEC, source=None):
-        request = await self.scheduler.training.create(await self.new_session(owner), 0, spec, source=source)
+        request = await self.lanes.training.create(await self.new_session(owner), 0, spec, source=source)
         outcome = await self.outcome(request)
         return outcome if isinstance(outcome, Failure) else outcome.run_id
 
@@ -263,11 +264,11 @@ class Rig:
         return self.numbers[key]
 
     async def submit(self, run, request):
-        return await self.scheduler.training.submit(run, self.number(run), request)
+        return await self.lanes.training.submit(run, self.number(run), request)
 
     async def ask(self, sampler_id, request=None):
         sampler = self.store.samplers.get(sampler_id)
-        return await self.scheduler.sampling.submit(sampler, self.number(sampler_id), request or sample())
+        return await self.lanes.sampling.submit(sampler, self.number(sampler_id), request or sample())
 
     async def future(self, request_id):
         return await self.scheduler.futures.wait(request_id, None, 0)

@@ -66,20 +66,20 @@ async def test_a_waiting_request_says_why(tmp_path):
         )
         await rig.submit(other, batch(other, 1))
         assert (await rig.future(second)).waiting.state == "paused_rate_limit"
-        assert [(one.pending, one.running, one.place) for one in rig.scheduler.status()] == [(3, 1, 1), (1, 1, None)]
+        assert [(one.pending, one.running, one.place) for one in rig.lanes.status()] == [(3, 1, 1), (1, 1, None)]
         await rig.work()
         await rig.crash()
         assert (await rig.future(third)).waiting == ("paused_capacity", "the model is being loaded")
         await rig.grant()
         assert "being rebuilt: 1 requests" in (await rig.future(third)).waiting.reason
         await rig.settle()
-        assert [one.losses for one in rig.scheduler.status()] == [(1, 1, 1), (1,)]
+        assert [one.losses for one in rig.lanes.status()] == [(1, 1, 1), (1,)]
 
 
 async def test_a_sample_with_a_stale_epoch_is_sent_again(tmp_path, monkeypatch):
     monkeypatch.setattr("engine.scheduling.sampling_lane._RESEND_DELAY_S", 0)
     async with Rig(tmp_path) as rig:
-        request = await rig.ask(await rig.scheduler.sampling.create(await rig.new_session(), 0, None))
+        request = await rig.ask(await rig.lanes.sampling.create(await rig.new_session(), 0, None))
         rig.worker.epoch += 1
         assert (await rig.work()).epoch == rig.epoch
         rig.tenants.route_samples(rig.worker.epoch, rig.worker)
@@ -89,7 +89,7 @@ async def test_a_sample_with_a_stale_epoch_is_sent_again(tmp_path, monkeypatch):
 
 async def test_no_sample_is_sent_while_no_url_is_published(tmp_path):
     async with Rig(tmp_path) as rig:
-        sampler = await rig.scheduler.sampling.create(await rig.new_session(), 0, None)
+        sampler = await rig.lanes.sampling.create(await rig.new_session(), 0, None)
         await rig.grant()
         rig.tenants.stop_samples()
         request = await rig.ask(sampler)
@@ -148,7 +148,7 @@ async def test_users_share_by_weight(tmp_path):
 
 async def test_one_request_that_fills_the_window_leaves_others_their_share(tmp_path):
     async with Rig(tmp_path) as rig:
-        greedy, other = [await rig.scheduler.sampling.create(await rig.new_session(user), 0, None) for user in "ab"]
+        greedy, other = [await rig.lanes.sampling.create(await rig.new_session(user), 0, None) for user in "ab"]
         await rig.grant()
         for _ in range(2):
             await rig.ask(greedy, replace(sample(), num_samples=1024, params=SamplingParams(512, 0)))

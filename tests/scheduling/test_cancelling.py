@@ -93,7 +93,7 @@ async def test_finishing_a_session_cancels_all_that_it_has_at_the_worker(tmp_pat
     async with Rig(tmp_path) as rig:
         run = await rig.new_run()
         session = rig.store.runs.get(run).session_id
-        await rig.ask(await rig.scheduler.sampling.create(session, 0, None))
+        await rig.ask(await rig.lanes.sampling.create(session, 0, None))
         for request in (batch(run, 1, tokens=100_000), batch(run, 2, tokens=500_000), step(run)):
             await rig.submit(run, request)
         await rig.grant()

@@ -74,7 +74,7 @@ async def test_saves_that_were_queued_together_stop_at_the_quota_and_training_go
 
 
 async def test_a_journal_that_fills_the_quota_is_cut_by_an_early_snapshot(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.scheduling.scheduler.ROUND_S", 0.001)
+    monkeypatch.setattr("engine.scheduling.model_lanes.ROUND_S", 0.001)
     async with Rig(tmp_path) as rig:
         run = await limited(rig, 0)
         await rig.do(run, batch(run, 1, tokens=20_000))

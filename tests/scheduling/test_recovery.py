@@ -51,7 +51,7 @@ async def test_every_request_is_applied_once_and_in_order_whatever_befalls(tmp_p
                     applied[run] = list(weights)
                     await submit(run, LoadCheckpoint(outcome.path, True))
                 case "resend" if sent:
-                    await rig.scheduler.training.submit(*dice.choice(sent))
+                    await rig.lanes.training.submit(*dice.choice(sent))
                 case "work":
                     for _ in range(3):
                         await rig.work()
@@ -77,7 +77,7 @@ async def test_a_resend_gets_its_first_result_across_a_restart(tmp_path):
         first = await rig.submit(run, batch(run, 7))
         await rig.do(run, step(run))
         await rig.restart()
-        assert await rig.scheduler.training.submit(run, 1, batch(run, 7)) == first
+        assert await rig.lanes.training.submit(run, 1, batch(run, 7)) == first
         assert history(await rig.outcome(first)) == [7]
         assert not rig.worker.slots, "a stored result needs no runtime"
         assert await rig.history(run) == [7, STEP]
@@ -86,7 +86,7 @@ async def test_a_resend_gets_its_first_result_across_a_restart(tmp_path):
 async def test_a_create_that_was_pending_at_a_restart_ends(tmp_path):
     async with Rig(tmp_path) as rig:
         session = await rig.new_session()
-        request = await rig.scheduler.training.create(session, 0, SPEC)
+        request = await rig.lanes.training.create(session, 0, SPEC)
         await rig.restart()
         assert (await rig.outcome(request)).run_id == f"{session}:train:0"
 

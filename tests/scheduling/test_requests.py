@@ -12,7 +12,7 @@ pytestmark = pytest.mark.anyio
 
 async def test_later_requests_run_after_a_refusal_a_gap_and_a_latecomer(tmp_path):
     async with Rig(tmp_path) as rig:
-        run, submit = await rig.new_run(), rig.scheduler.training.submit
+        run, submit = await rig.new_run(), rig.lanes.training.submit
         assert await rig.outcome(await submit(run, 1, Failure("user", "no"))) == Failure("user", "no")
         assert history(await rig.outcome(await submit(run, 3, batch(run, 3)))) == [3]
         assert "came late" in (await rig.outcome(await submit(run, 2, batch(run, 2)))).message
@@ -29,7 +29,7 @@ async def test_a_result_goes_a_while_after_it_is_fetched_and_its_request_never_r
         await rig.restart()
         with pytest.raises(NotFoundError):
             await rig.future(fetched)
-        assert "ran long ago" in (await rig.outcome(await rig.scheduler.training.submit(run, 1, batch(run, 1)))).message
+        assert "ran long ago" in (await rig.outcome(await rig.lanes.training.submit(run, 1, batch(run, 1)))).message
         assert history(await rig.outcome(unfetched)) == [1, 2]
         assert await rig.history(run) == [1, 2]
 
@@ -64,9 +64,9 @@ async def test_a_user_past_the_queue_limit_is_told_to_retry_and_others_are_not(t
             await rig.submit(run, batch(run, mark, tokens=1000))
         with pytest.raises(OverloadedError, match="2 requests"):
             await rig.submit(run, step(run))
-        await rig.scheduler.training.submit(run, 2, step(run))  # a resend needs no room
+        await rig.lanes.training.submit(run, 2, step(run))  # a resend needs no room
         await rig.do(other, step(other))
-        await rig.scheduler.training.submit(run, 3, step(run))
+        await rig.lanes.training.submit(run, 3, step(run))
         assert await rig.history(run) == [1, 2, STEP]
 
 
@@ -96,7 +96,7 @@ async def test_a_sampler_keeps_an_overwritten_checkpoint_but_not_a_deleted_one(t
     async with Rig(tmp_path) as rig:
         run, save = await rig.new_run(), SaveCheckpoint("sampler_weights", "a", overwrite=True)
         path = (await rig.do(run, save)).path
-        sampler = await rig.scheduler.sampling.create(await rig.new_session(), 0, rig.store.checkpoints.get(path))
+        sampler = await rig.lanes.sampling.create(await rig.new_session(), 0, rig.store.checkpoints.get(path))
         await rig.submit(run, batch(run, 1))
         await rig.do(run, save)
         await rig.store.folders.collect()
@@ -169,7 +169,7 @@ async def test_a_full_database_fails_new_requests_and_loses_no_accepted_one(tmp_
 
 async def test_a_cancelled_sample_is_stopped_at_the_worker_and_not_run_after_a_restart(tmp_path):
     async with Rig(tmp_path) as rig:
-        request = await rig.ask(await rig.scheduler.sampling.create(await rig.new_session("ada"), 0, None))
+        request = await rig.ask(await rig.lanes.sampling.create(await rig.new_session("ada"), 0, None))
         await rig.grant()
         rig.scheduler.futures.cancel(request, "bob")
         assert not rig.worker.calls[0].cancelled
@@ -182,7 +182,7 @@ async def test_a_cancelled_sample_is_stopped_at_the_worker_and_not_run_after_a_r
 async def test_a_direct_sample_is_freed_when_its_caller_leaves(tmp_path):
     async with Rig(tmp_path) as rig:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(rig.scheduler.sampling.run, "ada", None, sample())
+            tasks.start_soon(rig.lanes.sampling.run, "ada", None, sample())
             await rig.grant()
             tasks.cancel_scope.cancel()
         assert rig.worker.calls[0].cancelled
@@ -194,7 +194,7 @@ async def test_a_stream_is_sent_again_only_if_it_has_not_begun(tmp_path):
 
     async def stream():
         with pytest.raises(ServerError, match="middle of this stream"):
-            await rig.scheduler.sampling.run("ada", None, sample(), seen.append)
+            await rig.lanes.sampling.run("ada", None, sample(), seen.append)
 
     async with Rig(tmp_path) as rig, anyio.create_task_group() as tasks:
         tasks.start_soon(stream)
@@ -226,7 +226,7 @@ async def test_after_a_long_outage_a_client_still_has_the_session_timeout_to_ret
         rig.store.sessions.mark_heard(rig.store.runs.get(run).session_id, 0)
         await rig.restart()
         assert await rig.scheduler.finish_abandoned(60, 60) == []
-        assert await rig.scheduler.finish_abandoned(0, 60) == [run]
+        assert await rig.scheduler.finish_abandoned(0, 60) == [("tiny", run)]
 
 
 async def test_an_abandoned_session_leaves_only_its_checkpoints(tmp_path):
@@ -236,7 +236,7 @@ async def test_an_abandoned_session_leaves_only_its_checkpoints(tmp_path):
         await rig.snapshot(run)
         path = (await rig.do(run, SaveCheckpoint("weights", "a"))).path
         await rig.submit(run, batch(run, 1))
-        for tenant in await rig.scheduler.finish_abandoned(0, 0):
+        for _, tenant in await rig.scheduler.finish_abandoned(0, 0):
             await rig.delete(tenant)
         await rig.store.folders.collect()
         assert not rig.worker.slots and not rig.store.journal.sessions() and not list(rig.store.versions_dir.iterdir())
@@ -255,7 +255,7 @@ async def test_every_command_names_its_user(tmp_path):
             await rig.do(run, LoadCheckpoint((await rig.do(run, SaveCheckpoint("weights", "a"))).path, True))
             await rig.outcome(await rig.ask((await rig.do(run, PublishSampler(0))).sampler_id))
             await rig.snapshot(run)
-            for tenant in await rig.scheduler.finish_session(rig.store.runs.get(run).session_id, "success"):
+            for _, tenant in await rig.scheduler.finish_session(rig.store.runs.get(run).session_id, "success"):
                 await rig.delete(tenant)
             kinds = {type(command).__name__ for command, _ in rig.worker.sent}
             assert kinds == {"Attach", "ForwardBackward", "OptimStep", "Save", "Load", "Publish", "Sample", "Detach"}

@@ -13,11 +13,11 @@ pytestmark = pytest.mark.anyio
 
 
 async def new_sampler(rig, owner="ada", checkpoint=None):
-    return rig.store.samplers.get(await rig.scheduler.sampling.create(await rig.new_session(owner), 0, checkpoint))
+    return rig.store.samplers.get(await rig.lanes.sampling.create(await rig.new_session(owner), 0, checkpoint))
 
 
 def together(rig, *requests):
-    submits = (rig.scheduler.sampling.submit(sampler, seq, sample(seq)) for sampler, seq in requests)
+    submits = (rig.lanes.sampling.submit(sampler, seq, sample(seq)) for sampler, seq in requests)
     return asyncio.gather(*submits, return_exceptions=True)
 
 
@@ -42,7 +42,7 @@ async def test_the_queue_limit_counts_a_users_own_arrivals(tmp_path):
 async def test_the_others_are_accepted_when_the_first_caller_leaves(tmp_path):
     async with Rig(tmp_path) as rig:
         sampler = await new_sampler(rig)
-        first, second = (asyncio.create_task(rig.scheduler.sampling.submit(sampler, seq, sample())) for seq in (1, 2))
+        first, second = (asyncio.create_task(rig.lanes.sampling.submit(sampler, seq, sample())) for seq in (1, 2))
         await asyncio.sleep(0)
         first.cancel()
         assert isinstance(await rig.outcome(await second), Samples)

@@ -18,13 +18,13 @@ async def test_a_stopped_run_says_why_also_after_a_restart_and_its_session_goes_
     async with Rig(tmp_path) as rig:
         run = await rig.new_run()
         session = rig.tenants.find(run).client.session_id
-        sibling = (await rig.outcome(await rig.scheduler.training.create(session, 1, SPEC))).run_id
+        sibling = (await rig.outcome(await rig.lanes.training.create(session, 1, SPEC))).run_id
         path = (await rig.do(run, SaveCheckpoint("weights", "a"))).path
         sampler = (await rig.do(run, PublishSampler(0))).sampler_id
         pending = [await rig.submit(run, batch(run, 1)), await rig.ask(sampler)]
         await rig.grant()
 
-        assert await rig.scheduler.stop_run(rig.store.runs.get(run), "stopped by root") == [run]
+        assert await rig.scheduler.stop_run(rig.store.runs.get(run), "stopped by root") == [("tiny", run)]
         for _ in range(2):
             for request in [*pending, await rig.ask(sampler)]:
                 assert "is closed (stopped by root)" in (await rig.outcome(request)).message
@@ -53,7 +53,7 @@ async def test_pruning_finds_only_what_has_ended_and_spares_what_is_shared_or_in
                 saved = store.checkpoints.get((await rig.do(run, SaveCheckpoint("weights", name))).path)
                 await store.checkpoints.set_public(saved, name == "published")
                 if name == "sampled":
-                    await rig.scheduler.sampling.create(clients["live"].session_id, rig.number("samplers"), saved)
+                    await rig.lanes.sampling.create(clients["live"].session_id, rig.number("samplers"), saved)
         imported = Run(id="import", session_id=None, owner="ada", base_model="tiny", spec=SPEC)
         await store.checkpoints.adopt(imported, [SaveCheckpoint("weights", "a")], store.folders.get(saved.folder))
         await rig.scheduler.finish_session(clients["finished"].session_id, "success")

@@ -29,19 +29,18 @@ async def outcome(service, request_id):
 
 async def carry_on(service, names):
     scheduler, found = service.scheduler, {}
+    lanes = service.models.first.lanes if hasattr(service, "models") else scheduler  # format 1's release had one model
     found["pending sample"] = (await outcome(service, names["pending sample"])).scores.logprobs
     found["pending batch"] = (await outcome(service, names["pending batch"])).logprobs
     for name, sampler_id in names["samplers"].items():
-        request_id = await scheduler.sampling.submit(service.store.samplers.get(sampler_id), 100, SAMPLE)
+        request_id = await lanes.sampling.submit(service.store.samplers.get(sampler_id), 100, SAMPLE)
         found[name] = (await outcome(service, request_id)).scores.logprobs
     checkpoint = service.store.checkpoints.get(names["checkpoint"])
     session = await scheduler.open_session(checkpoint.owner)
-    created = await scheduler.training.create(
-        session.id, 0, checkpoint.spec, source=LoadCheckpoint(checkpoint.path, True)
-    )
+    created = await lanes.training.create(session.id, 0, checkpoint.spec, source=LoadCheckpoint(checkpoint.path, True))
     for name, run in (names["runs"] | {"resumed": (await outcome(service, created)).run_id}).items():
-        await scheduler.training.submit(run, 100, batch(run, 9))
-        stepped = await outcome(service, await scheduler.training.submit(run, 101, OptimStep(run, ADAM)))
-        after = await outcome(service, await scheduler.training.submit(run, 102, batch(run, forward_only=True)))
+        await lanes.training.submit(run, 100, batch(run, 9))
+        stepped = await outcome(service, await lanes.training.submit(run, 101, OptimStep(run, ADAM)))
+        after = await outcome(service, await lanes.training.submit(run, 102, batch(run, forward_only=True)))
         found[name] = np.append(after.logprobs, [stepped.step, stepped.grad_norm])
     return {name: values.ravel().tolist() for name, values in found.items()}

@@ -19,7 +19,6 @@ from engine.records.errors import NotFoundError, UserError
 from engine.store import Run, Session, Store
 from engine.store.sessions import STOPPED
 from engine.store.usage import HOUR_S, Work
-from statemachine import Delete
 
 _ALL_TIME_S = 1 << 40
 _SHORTEST_ID = 4
@@ -70,14 +69,9 @@ async def stop(request: Request, caller: Caller) -> dict[str, Any]:
         )
     else:
         was_open, tenants = not found.closed, await services.scheduler.stop_run(found, reason)
-    await delete_tenants(services, tenants, f"stopped by {caller.name}")
+    await services.models.delete(tenants, f"stopped by {caller.name}")
     kind = "session" if isinstance(found, Session) else "run"
     return {"id": found.id, "kind": kind, "owner": found.owner, "was_open": was_open}
-
-
-async def delete_tenants(services: Services, tenants: list[str], cause: str) -> None:
-    for tenant in tenants:
-        await services.lifecycle.submit(Delete(tenant, cause=cause))
 
 
 def _find(wanted: str, caller: User, store: Store) -> Session | Run:

@@ -1,7 +1,8 @@
 """`/metrics` for Prometheus. No label holds a user's name or a tenant's id."""
 
+import asyncio
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -14,6 +15,7 @@ from engine.api.admin.runtime import measure_usage
 from engine.api.admin.viewer import Viewer
 from engine.api.services import services_of
 from engine.lifecycle.lifecycle import Lifecycle
+from engine.lifecycle.models import ServedModel
 from engine.records.wire import Usage
 from statemachine import Kind, State
 from statemachine.tenants import Phase
@@ -24,20 +26,40 @@ router = APIRouter()
 @router.get("/metrics")
 async def metrics(request: Request, _: Viewer) -> Response:
     services = services_of(request)
-    ours = _RuntimeMetrics(services.lifecycle, await measure_usage(services.lifecycle))
-    collectors: tuple[Collector, ...] = (ours, services.scheduler.metrics.registry, PROCESS_COLLECTOR)
+    usages = await asyncio.gather(*(measure_usage(model.lifecycle) for model in services.models))
+    by_model = {model.info.name: _of_model(model, usage) for model, usage in zip(services.models, usages, strict=True)}
+    families = _labelled(by_model) if len(by_model) > 1 else by_model[services.models.first.info.name]
+    store = GaugeMetricFamily(
+        "warmloop_store_busy_seconds", "Time spent in transactions", services.store.database.busy_s
+    )
+    collectors: tuple[Collector, ...] = (_Collected([*families, store]), PROCESS_COLLECTOR)
     return Response(b"".join(map(generate_latest, collectors)), media_type=CONTENT_TYPE_LATEST)
 
 
 @dataclass(frozen=True)
-class _RuntimeMetrics(Collector):
-    lifecycle: Lifecycle
-    usage: Usage | None
+class _Collected(Collector):
+    families: list[Metric]
 
-    def collect(self) -> Iterator[Metric]:
-        yield from _of_machine(self.lifecycle)
-        if self.usage:
-            yield from _of_worker(self.usage)
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+def _of_model(model: ServedModel, usage: Usage | None) -> list[Metric]:
+    return [
+        *_of_machine(model.lifecycle),
+        *(_of_worker(usage) if usage else ()),
+        *model.lanes.metrics.registry.collect(),
+    ]
+
+
+def _labelled(by_model: dict[str, list[Metric]]) -> list[Metric]:
+    """One family for each name, whose samples say which model they are of."""
+    merged: dict[str, Metric] = {}
+    for model, families in by_model.items():
+        for family in families:
+            samples = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type)).samples
+            samples += [sample._replace(labels=sample.labels | {"model": model}) for sample in family.samples]
+    return list(merged.values())
 
 
 def _of_machine(lifecycle: Lifecycle) -> Iterator[Metric]:

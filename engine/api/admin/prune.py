@@ -5,7 +5,6 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 
-from engine.api.admin.jobs import delete_tenants
 from engine.api.bodies import Body, read_json
 from engine.api.keys import Admin
 from engine.api.services import Services, services_of
@@ -43,7 +42,7 @@ async def prune(request: Request, admin: Admin) -> dict[str, Any]:
     for leftover in [leftover for leftover in removed if not leftover.checkpoints]:
         client = services.scheduler.presence.clients.get(leftover.id)
         if client and client.heard_at == leftover.last_used_at:
-            await delete_tenants(services, await services.scheduler.finish_session(leftover.id, STOPPED, cause), cause)
+            await services.models.delete(await services.scheduler.finish_session(leftover.id, STOPPED, cause), cause)
         else:
             removed.remove(leftover)  # it has come back meanwhile
     await services.store.folders.collect()

@@ -35,26 +35,26 @@ async def readyz(request: Request) -> dict[str, str]:
 
 @router.get("/runtime")
 async def get_runtime(request: Request, _: Viewer) -> dict[str, Any]:
-    return describe_runtime(services_of(request).lifecycle)
+    return describe_runtime(services_of(request).models.first.lifecycle)
 
 
 @router.post("/runtime/prewarm")
 async def prewarm(request: Request, admin: Admin) -> dict[str, Any]:
-    lifecycle = services_of(request).lifecycle
+    lifecycle = services_of(request).models.first.lifecycle
     await lifecycle.submit(Prewarm(cause=f"asked for by {admin.name}"))
     return describe_runtime(lifecycle)
 
 
 @router.post("/runtime/unload")
 async def unload(request: Request, admin: Admin) -> dict[str, Any]:
-    lifecycle = services_of(request).lifecycle
+    lifecycle = services_of(request).models.first.lifecycle
     await lifecycle.submit(Unload(cause=f"asked for by {admin.name}"))
     return describe_runtime(lifecycle)
 
 
 def why_not_ready(services: Services) -> str | None:
     """A cold server with nothing wrong is ready, or nobody would send it the request that warms it."""
-    data = services.lifecycle.data
+    data = services.models.first.lifecycle.data
     if data.service is not ServicePhase.OPEN:
         return "the server is shutting down"
     if data.state is State.DRAINING:

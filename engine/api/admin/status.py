@@ -24,7 +24,7 @@ router = APIRouter()
 @router.get("/api/v1/status")
 async def status(request: Request, viewer: Viewer) -> Response:
     services = services_of(request)
-    lifecycle, scheduler = services.lifecycle, services.scheduler
+    lifecycle, scheduler = services.models.first.lifecycle, services.models.first.lanes
     usage = await measure_usage(lifecycle)
     visible = [tenant for tenant in scheduler.status() if viewer.admin or tenant.owner == viewer.name]
     listed = {tenant.id for tenant in sorted(visible, key=lambda tenant: bool(tenant.pending))[-_TENANTS_LISTED:]}
@@ -38,7 +38,7 @@ async def status(request: Request, viewer: Viewer) -> Response:
         usage = usage and msgspec.structs.replace(usage, resident=tuple(own.intersection(usage.resident)), versions=())
     report = describe_runtime(lifecycle) | {
         "time": time.time(),
-        "model": services.model.name,
+        "model": services.models.first.info.name,
         "admin": viewer.admin,
         "keys_problem": request.app.state.keys.problem if viewer.admin else None,
         "edges": [

@@ -1,4 +1,4 @@
-"""Completions, chat and models. A model is the base model's name, or a checkpoint's tinker:// path."""
+"""Completions, chat and models. A model is a base model's name, or a checkpoint's tinker:// path."""
 
 from functools import cache, partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from engine.api.openai.generation import Generation
 from engine.api.openai.replies import Replies
 from engine.api.openai.requests import CompletionRequest, GenerationRequest
 from engine.api.openai.tokenizer import Prompt, Tokenizer, Truncation
+from engine.lifecycle.models import ServedModel
 from engine.records.errors import NotFoundError, UserError
 from engine.records.launch import ModelInfo
 from engine.records.sampling import PromptScoring, Sample
@@ -35,8 +36,9 @@ router = APIRouter()
 
 @router.post("/completions")
 async def complete(request: Request, access: Accessor) -> Response:
-    body, model = await read_json(request, CompletionRequest), access.services.model
-    checkpoint, given = _weights(access, body.model), body.prompts()
+    body = await read_json(request, CompletionRequest)
+    served, checkpoint = _weights(access, body.model)
+    model, given = served.info, body.prompts()
     _check_count(access, body, len(given))
 
     def prepare() -> CompletionReplies:
@@ -45,13 +47,14 @@ async def complete(request: Request, access: Accessor) -> Response:
             body, prompts, _samples(body, prompts, model, "logprobs"), _tokenizer(model.source, model.revision)
         )
 
-    return _generation(access, body, checkpoint, await anyio.to_thread.run_sync(prepare))
+    return _generation(access, body, served, checkpoint, await anyio.to_thread.run_sync(prepare))
 
 
 @router.post("/chat/completions")
 async def chat(request: Request, access: Accessor) -> Response:
-    body, model = await read_json(request, ChatRequest), access.services.model
-    checkpoint = _weights(access, body.model)
+    body = await read_json(request, ChatRequest)
+    served, checkpoint = _weights(access, body.model)
+    model = served.info
     _check_count(access, body, 1)
 
     def prepare() -> ChatReplies:
@@ -60,20 +63,22 @@ async def chat(request: Request, access: Accessor) -> Response:
         prompts = [_prompt(body, rendered.prompt, model, add_special_tokens=bool(body.add_special_tokens))]
         return ChatReplies(body, prompts, _samples(body, prompts, model, "top_logprobs"), tokenizer, rendered)
 
-    return _generation(access, body, checkpoint, await anyio.to_thread.run_sync(prepare))
+    return _generation(access, body, served, checkpoint, await anyio.to_thread.run_sync(prepare))
 
 
 @router.get("/models")
 async def list_models(access: Accessor) -> Response:
-    model = access.services.model
+    models = access.services.models
     saved = access.services.store.checkpoints.page(owner=access.owner, kind="sampler_weights").items
-    served = [checkpoint for checkpoint in saved if is_served(checkpoint.base_model, model)]
-    return json_reply({"object": "list", "data": [_listed(access, checkpoint) for checkpoint in (None, *served)]})
+    listed = [_listed_name(name) for model in models for name in (model.info.name, *model.info.further_names)]
+    listed += [_listed(one) for one in saved if is_served(one.base_model, models.of(one.base_model).info)]
+    return json_reply({"object": "list", "data": listed})
 
 
 @router.get("/models/{model:path}")
 async def get_model(model: str, access: Accessor) -> Response:
-    return json_reply(_listed(access, _weights(access, model)))
+    served, checkpoint = _weights(access, model)
+    return json_reply(_listed(checkpoint) if checkpoint else _listed_name(served.info.name))
 
 
 @cache
@@ -89,19 +94,21 @@ def _chat_template(folder: Path) -> "ChatTemplate":
     return ChatTemplate(folder)
 
 
-def _weights(access: Access, name: str) -> Checkpoint | None:
+def _weights(access: Access, name: str) -> tuple[ServedModel, Checkpoint | None]:
     if name.startswith("tinker://"):
-        return access.readable_checkpoint(name)
+        checkpoint = access.readable_checkpoint(name)
+        return access.services.models.of(checkpoint.base_model), checkpoint
     try:
-        checks.check_model_name(name, access.services.model)
+        return access.services.models.named(name), None
     except UserError as error:
         raise NotFoundError(f"{error}, and a checkpoint is named by its tinker:// path") from None
-    return None
 
 
-def _listed(access: Access, checkpoint: Checkpoint | None) -> dict[str, object]:
-    if checkpoint is None:
-        return {"object": "model", "id": access.services.model.name, "created": 0, "owned_by": "warmloop"}
+def _listed_name(name: str) -> dict[str, object]:
+    return {"object": "model", "id": name, "created": 0, "owned_by": "warmloop"}
+
+
+def _listed(checkpoint: Checkpoint) -> dict[str, object]:
     return {
         "object": "model",
         "id": checkpoint.path,
@@ -139,7 +146,7 @@ def _samples(body: GenerationRequest, prompts: list[Prompt], model: ModelInfo, t
 
 
 def _generation(
-    access: Access, body: GenerationRequest, checkpoint: Checkpoint | None, replies: Replies[Any]
+    access: Access, body: GenerationRequest, served: ServedModel, checkpoint: Checkpoint | None, replies: Replies[Any]
 ) -> Response:
-    run = partial(access.services.scheduler.sampling.run, access.owner, checkpoint)
+    run = partial(served.lanes.sampling.run, access.owner, checkpoint)
     return Generation(run, replies, include_usage=bool(body.stream_options and body.stream_options.include_usage))

@@ -85,7 +85,8 @@ def _check_archivable(checkpoint: Checkpoint) -> None:
 
 async def _files(services: Services, checkpoint: Checkpoint) -> dict[str, Stream]:
     """By the names that they are downloaded under, and not yet encrypted."""
-    folder, model = Path(services.store.folders.get(checkpoint.folder).folder), services.model
+    folder = Path(services.store.folders.get(checkpoint.folder).folder)
+    model = services.models.of(checkpoint.base_model).info
     for_cookbook = _COOKBOOK in (services.store.runs.get(checkpoint.run_id).user_metadata or {}).items()
 
     def read() -> dict[str, Stream]:

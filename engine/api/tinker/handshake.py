@@ -1,4 +1,4 @@
-"""What a client asks before it starts: the flags that steer it, and which model is here."""
+"""What a client asks before it starts: the flags that steer it, and which models are here."""
 
 from fastapi import APIRouter, Depends, Request, Response
 
@@ -36,6 +36,9 @@ async def discard_telemetry() -> Response:
 
 @router.get("/get_server_capabilities")
 async def capabilities(request: Request) -> Response:
-    model = services_of(request).model
-    served = {"model_name": model.name, "max_context_length": model.context_length}
-    return json_reply({"supported_models": [served | {"trainable": True, "sampleable": True}]})
+    served = [
+        {"model_name": name, "max_context_length": model.info.context_length, "trainable": True, "sampleable": True}
+        for model in services_of(request).models
+        for name in (model.info.name, *model.info.further_names)
+    ]
+    return json_reply({"supported_models": served})

@@ -23,7 +23,8 @@ class _RunPaging(Paging):
 
 @router.post("/get_info")
 async def get_info(request: Request, access: Accessor) -> Response:
-    run, model = access.run((await read_json(request, _GetInfo)).model_id), access.services.model
+    run = access.run((await read_json(request, _GetInfo)).model_id)
+    model = access.services.models.of(run.base_model).info
     data = {"model_name": run.base_model, "tokenizer_id": model.source, "arch": model.architecture}
     return json_reply({"model_id": run.id, "model_name": run.base_model, "model_data": data, **rank_of(run.spec)})
 

@@ -6,7 +6,6 @@ from fastapi import APIRouter, Request, Response
 
 from engine.api.access import Accessor
 from engine.api.bodies import Body, Count, json_reply, read_json
-from engine.api.checks import check_model_name
 from engine.api.tinker.samples import SampleRequest
 from engine.records.base import encode
 from engine.records.errors import UserError
@@ -26,9 +25,10 @@ class _CreateSampler(Body):
 async def sample(request: Request, access: Accessor) -> Response:
     body, services = await read_json(request, SampleRequest), access.services
     sampler = access.cached_sampler(body.sampling_session_id)
-    command, report = body.checked(services.model, services.settings.max_samples_per_request)
+    model = services.models.of(sampler.base_model)
+    command, report = body.checked(model.info, services.settings.max_samples_per_request)
     note = None if report is None else encode(report)
-    request_id = await services.scheduler.sampling.submit(sampler, body.seq_id, command, note)
+    request_id = await model.lanes.sampling.submit(sampler, body.seq_id, command, note)
     sequence_ids = [f"{request_id}:{index}" for index in range(body.num_samples)]
     return json_reply({"request_id": request_id, "sample_sequence_ids": sequence_ids})
 
@@ -37,12 +37,13 @@ async def sample(request: Request, access: Accessor) -> Response:
 async def create_sampler(request: Request, access: Accessor) -> Response:
     body, services = await read_json(request, _CreateSampler), access.services
     session = access.session(body.session_id)
-    if body.base_model is not None:
-        check_model_name(body.base_model, services.model)
-    elif body.model_path is None:
+    if body.base_model is None and body.model_path is None:
         raise UserError("give base_model or model_path")
+    model = services.models.named(body.base_model)
     checkpoint = None if body.model_path is None else access.readable_checkpoint(body.model_path)
-    sampler_id = await services.scheduler.sampling.create(session.id, body.sampling_session_seq_id, checkpoint)
+    if checkpoint and body.base_model is None:
+        model = services.models.of(checkpoint.base_model)
+    sampler_id = await model.lanes.sampling.create(session.id, body.sampling_session_seq_id, checkpoint)
     return json_reply({"type": "create_sampling_session", "sampling_session_id": sampler_id})
 
 

@@ -8,7 +8,6 @@ from pydantic import Field
 from engine.api.access import Accessor
 from engine.api.bodies import Body, json_reply, read_json
 from engine.api.tinker.fields import Label, Metadata, Paging, Scope
-from statemachine import Delete
 
 _FREE_SESSION_BYTES = 8192  # older SDKs open a session even to delete, so a full quota refuses only a large one
 
@@ -69,8 +68,8 @@ async def create_session(request: Request, access: Accessor) -> Response:
 @router.post("/sessions/{session_id}/finish", status_code=204)
 async def finish(session_id: str, request: Request, access: Accessor) -> None:
     body, services = await read_json(request, _Finish), access.services
-    for tenant in await services.scheduler.finish_session(access.session(session_id).id, body.reason.type, body.detail):
-        await services.lifecycle.submit(Delete(tenant))
+    closed = await services.scheduler.finish_session(access.session(session_id).id, body.reason.type, body.detail)
+    await services.models.delete(closed)
 
 
 @router.put("/sessions/{session_id}/project", status_code=204)

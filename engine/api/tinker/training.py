@@ -11,10 +11,12 @@ from pydantic import BaseModel
 
 from engine.api.access import Access, Accessor
 from engine.api.bodies import Body, Count, json_reply, parse_json, read_body, read_json
-from engine.api.checks import Seed, check_at_most, check_model_name, seed_or_random
+from engine.api.checks import Seed, check_at_most, seed_or_random
 from engine.api.tinker import batches, steps
 from engine.api.tinker.fields import Metadata
+from engine.lifecycle.models import ServedModel
 from engine.records.errors import Failure, UserError
+from engine.records.launch import ModelInfo
 from engine.records.requests import LoadCheckpoint, TrainingRequest
 from engine.records.weights import AdapterSpec
 
@@ -64,8 +66,9 @@ class _MaybeNumbered(BaseModel, protected_namespaces=()):
 @router.post("/forward_backward")
 async def forward_backward(request: Request, access: Accessor) -> Response:
     message = batches.parse_request(await read_body(request))
-    model = access.services.model
-    return await _submit(access, message.model_id, message.seq_id, lambda: batches.forward_backward(message, model))
+    return await _submit(
+        access, message.model_id, message.seq_id, lambda model: batches.forward_backward(message, model)
+    )
 
 
 @router.post("/optim_step")
@@ -91,7 +94,8 @@ async def save_weights_external(request: Request, access: Accessor) -> Response:
 @router.post("/create_model")
 async def create_model(request: Request, access: Accessor) -> Response:
     body = await read_json(request, _CreateModel)
-    return await _create(access, body, body.lora_config.checked(), None)
+    spec = body.lora_config.checked()
+    return await _create(access, body, access.services.models.named(body.base_model), spec, None)
 
 
 @router.post("/load_weights")
@@ -102,16 +106,18 @@ async def load_weights(request: Request, access: Accessor) -> Response:
         return await _submit_json(access, raw, steps.LoadState)
     body = parse_json(raw, _CreateFromCheckpoint)
     checkpoint = access.readable_checkpoint(body.path)
-    return await _create(access, body, checkpoint.spec, LoadCheckpoint(checkpoint.path, body.optimizer))
+    models = access.services.models
+    model = models.of(checkpoint.base_model) if body.base_model is None else models.named(body.base_model)
+    return await _create(access, body, model, checkpoint.spec, LoadCheckpoint(checkpoint.path, body.optimizer))
 
 
-async def _create(access: Access, body: _NewRun, spec: AdapterSpec, source: LoadCheckpoint | None) -> Response:
-    services, session = access.services, access.session(body.session_id)
-    if body.base_model is not None:
-        check_model_name(body.base_model, services.model)
-    check_at_most(spec.rank, services.max_lora_rank, "rank", "--max-lora-rank")
+async def _create(
+    access: Access, body: _NewRun, model: ServedModel, spec: AdapterSpec, source: LoadCheckpoint | None
+) -> Response:
+    session = access.session(body.session_id)
+    check_at_most(spec.rank, model.max_lora_rank, "rank", "--max-lora-rank")
     steps.check_optimizer(body.optimizer_config)
-    request_id = await services.scheduler.training.create(
+    request_id = await model.lanes.training.create(
         session.id, body.model_seq_id, spec, source=source, user_metadata=body.user_metadata
     )
     return json_reply({"request_id": request_id})
@@ -119,15 +125,15 @@ async def _create(access: Access, body: _NewRun, spec: AdapterSpec, source: Load
 
 async def _submit_json(access: Access, body: bytes, kind: type[steps.Step]) -> Response:
     address = parse_json(body, steps.Address)
-    return await _submit(access, address.model_id, address.seq_id, lambda: parse_json(body, kind).checked(access))
+    return await _submit(access, address.model_id, address.seq_id, lambda _: parse_json(body, kind).checked(access))
 
 
-async def _submit(access: Access, run_id: str, seq: int, check: Callable[[], TrainingRequest]) -> Response:
-    access.run(run_id)
+async def _submit(access: Access, run_id: str, seq: int, check: Callable[[ModelInfo], TrainingRequest]) -> Response:
+    model = access.services.models.of(access.run(run_id).base_model)
     checked: TrainingRequest | Failure
     try:
-        checked = check()
+        checked = check(model.info)
     except UserError as error:
         checked = Failure.of(error)
-    request_id = await access.services.scheduler.training.submit(run_id, seq, checked)
+    request_id = await model.lanes.training.submit(run_id, seq, checked)
     return json_reply({"request_id": request_id, "model_id": run_id})

@@ -13,7 +13,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from engine.adapters.import_job import TIMEOUT_S, ImportJob, run_import
 from engine.api.access import Access, Accessor
 from engine.api.bodies import INT64_MAX, Body, json_reply, read_json
-from engine.api.checks import check_at_most, check_model_name
+from engine.api.checks import check_at_most
 from engine.api.keys import check_still_a_user
 from engine.api.links import Link
 from engine.api.services import Services, services_of
@@ -49,16 +49,15 @@ class _Finish(Body):
 @router.post("/external_weights_upload_start")
 async def start(request: Request, access: Accessor) -> Response:
     body, services = await read_json(request, _Start), access.services
-    if body.base_model is not None:
-        check_model_name(body.base_model, services.model)
+    model = services.models.named(body.base_model)
     spec = body.lora_config.checked() if body.lora_config else None
     if spec and not spec.rank:
         raise UserError("rank is 0, but only LoRA adapters can be uploaded: serve a whole model as --base-model")
-    check_at_most(spec.rank if spec else 0, services.max_lora_rank, "rank", "--max-lora-rank")
+    check_at_most(spec.rank if spec else 0, model.max_lora_rank, "rank", "--max-lora-rank")
     services.scheduler.disk_quota.check_keeping(access.owner)
     lifetime_s = services.settings.download_link_lifetime
     upload = await services.store.uploads.start(
-        access.owner, services.model.name, spec, body.destination_project_id, time.time() + lifetime_s
+        access.owner, model.info.name, spec, body.destination_project_id, time.time() + lifetime_s
     )
     urls = {}
     for file in _FILES:
@@ -111,12 +110,13 @@ async def finish(request: Request, access: Accessor) -> Response:
 
 
 async def _import(services: Services, upload: Upload) -> str:
-    store, model = services.store, services.model
+    store, served = services.store, services.models.of(upload.base_model)
+    model = served.info
     folder, destination = store.uploads.folder(upload), store.folders.new()
     check_served(upload.base_model, model, "this upload")
     if missing := [file for file in _FILES if not (folder / file).exists()]:
         raise UserError(f"{missing[0]} has not been uploaded: put it to its URL, and finish again")
-    job = ImportJob(str(folder), model.source, model.revision, services.max_lora_rank, upload.spec)
+    job = ImportJob(str(folder), model.source, model.revision, served.max_lora_rank, upload.spec)
     try:
         imported = await run_import(job, destination)
         services.scheduler.disk_quota.check_keeping(upload.owner, imported.stored.size_bytes - upload.size_bytes)

@@ -1,0 +1,37 @@
+"""One base model's tenants and queues. Sessions, futures and quotas belong to the `Scheduler`, and span all models."""
+
+import anyio
+
+from engine.records.launch import ModelInfo
+from engine.scheduling.disk_quota import DiskQuota
+from engine.scheduling.housekeeping import ROUND_S
+from engine.scheduling.lane import LaneContext
+from engine.scheduling.sampling import Sampling
+from engine.scheduling.status import TenantStatus, tenant_statuses
+from engine.scheduling.tenants import Tenants
+from engine.scheduling.training import Training
+
+
+class ModelLanes:
+    """Requests go to `training` and `sampling`. The model's lifecycle acts on `tenants`."""
+
+    def __init__(self, model: ModelInfo, context: LaneContext) -> None:
+        self.model = model
+        self.admission = context.admission
+        self.metrics = context.metrics
+        self.tenants = Tenants(context)
+        self.training = Training(model, context.presence, self.tenants, context)
+        self.sampling = Sampling(model, context.presence, self.tenants, context)
+        self.metrics.depth.set_function(lambda: sum(len(lane.pending) for each in self.tenants for lane in each.lanes))
+
+    def status(self) -> list[TenantStatus]:
+        return tenant_statuses(self.tenants, self.admission)
+
+    async def take_snapshots(self, interval_s: float, disk_quota: DiskQuota) -> None:
+        """One at a time, so that they never crowd the disk or the worker."""
+        while True:
+            await anyio.sleep(min(interval_s, ROUND_S))
+            waiting = disk_quota.take_waiting_owners(self.model.name)
+            for tenant in self.tenants:
+                if tenant.snapshotter:
+                    await tenant.snapshotter.take_if_due(0 if tenant.client.owner in waiting else interval_s)
