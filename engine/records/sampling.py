@@ -18,6 +18,11 @@ class SamplingParams(Record, frozen=True):
     stop_strings: tuple[str, ...] = ()
     stop_tokens: tuple[int, ...] = ()
     stop_at_eos: bool = True
+    repetition_penalty: float = 1.0  # on the prompt's tokens too
+    logit_bias: tuple[tuple[int, float], ...] = ()  # each token at most once
+    min_tokens: int = 0  # that come before any stop token
+    allowed_tokens: tuple[int, ...] = ()  # none allows all
+    grammar: str | None = None  # in llguidance's Lark, and known to compile quickly; never with `allowed_tokens`
 
 
 class PromptScoring(Record, frozen=True):

@@ -26,6 +26,7 @@ from engine.worker.model.loading import load_tokenizer, weight_bytes
 from engine.worker.model.model import Model
 from engine.worker.peers import Peers
 from engine.worker.request import Request
+from engine.worker.sampling.masks import Masks
 from engine.worker.sampling.prefixes import Prefixes
 from engine.worker.sampling.sampler import Sampler
 from engine.worker.sampling.stops import Stops
@@ -60,8 +61,10 @@ class Worker:
         disk = VersionDisk(model, launch.versions_dir, int(settings.version_disk_gb * GIB), peers.leads)
         self.versions, slots = Versions(model, plan, ledger, disk), Slots(model, plan, ledger, launch.scratch_dir)
         self.trainer = Trainer(model, plan, peers, ledger, schedule, slots, self.versions)
-        prefixes, stops = Prefixes(model, self.cache, states), Stops(model, load_tokenizer(settings))
-        self.sampler = Sampler(model, plan, schedule, prefixes, self.versions, stops, self.trainer.free_memory)
+        prefixes, tokenizer = Prefixes(model, self.cache, states), load_tokenizer(settings)
+        stops = Stops(model, tokenizer)
+        masks = Masks(model.head.vocabulary, tokenizer, stops.ends)
+        self.sampler = Sampler(model, plan, schedule, prefixes, self.versions, stops, masks, self.trainer.free_memory)
         ledger.holders += [states, self.cache, self.versions, slots, self.sampler.batcher]
 
         loaded = time.perf_counter()

@@ -55,11 +55,15 @@ class Response(msgspec.Struct):
 
 
 def check_supported(sample: Sample) -> None:
-    """Only what vLLM would get wrong without complaint. What it rejects is declined when it does."""
+    """What vLLM would get wrong without complaint, or is not sent. What it rejects is declined when it does."""
     if sample.scoring:
         raise DeclinedError("prompt logprobs")  # It does not apply an `lm_head` adapter to them.
     if sample.version and sample.version.spec.rank == 0:
         raise DeclinedError("fully fine-tuned weights")
+    if sample.params.grammar:
+        raise DeclinedError("a schema")
+    if sample.params.logit_bias or sample.params.allowed_tokens or sample.params.min_tokens:
+        raise DeclinedError("logit_bias, allowed_token_ids or min_tokens")
     if 0 < sample.params.temperature < _LOWEST_TEMPERATURE:
         raise DeclinedError(f"a temperature between 0 and {_LOWEST_TEMPERATURE}")
 
@@ -79,6 +83,7 @@ def request_body(sample: Sample, model: str) -> dict[str, Any]:
         "min_p": params.min_p,
         "presence_penalty": params.presence_penalty,
         "frequency_penalty": params.frequency_penalty,
+        "repetition_penalty": params.repetition_penalty,
         "stop": params.stop_strings,
         "stop_token_ids": params.stop_tokens,
         "ignore_eos": not params.stop_at_eos,

@@ -18,7 +18,9 @@ from engine.worker.sampling.shares import Shares
 from engine.worker.weights.versions import Versions
 
 _TOGETHER = 16  # of one prompt's samples are admitted in a row, to share its prefill and lie side by side
-_COSTLY_CELLS = 1 << 20  # in one pass: top tokens to report, past tokens to penalise, and stop strings to look for
+_COSTLY_CELLS = 1 << 20  # in one pass: top tokens to report, tokens to penalise, stop strings to look for, and masks
+_PROCESSED_CELLS = _COSTLY_CELLS // 256
+_GRAMMAR_CELLS = _COSTLY_CELLS // 64
 
 
 class PrefillChunk(NamedTuple):
@@ -115,7 +117,7 @@ class Batcher:
         widest = on_host = 0
         for sequence in sorted(ready, key=lambda each: (users.index(each.group.account.user), len(each.tokens))):
             widest = max(widest, sequence.group.command.top_logprobs)
-            on_host += len(sequence.tokens) * sequence.group.is_penalised + sequence.group.stop_cells
+            on_host += _host_cells(sequence)
             if wanted and (len(wanted) + 1) * widest + on_host > _COSTLY_CELLS:
                 break
             wanted.add(sequence)
@@ -225,3 +227,13 @@ class Batcher:
         self._promised_pages -= self._growth_pages(victim)
         self.preempt(victim)
         return True
+
+
+def _host_cells(sequence: Sequence) -> int:
+    """What the sequence's next token costs the host, counted like top tokens to report."""
+    group, params = sequence.group, sequence.group.command.params
+    cells = group.stop_cells + len(params.logit_bias) + len(params.allowed_tokens) + len(sequence) * group.is_penalised
+    if params.grammar is None:
+        return cells + _PROCESSED_CELLS * group.is_processed
+    # Compiling may take a whole turn, however short the grammar is.
+    return cells + (_GRAMMAR_CELLS if group.matcher else _COSTLY_CELLS)

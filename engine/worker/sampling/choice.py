@@ -21,23 +21,17 @@ from engine.worker.model.model import Model
 class Chooser:
     """For one batch of rows, over any number of steps."""
 
-    def __init__(self, model: Model, params: Sequence[SamplingParams], histories: Sequence[Sequence[int]] = ()) -> None:
-        self._kernels, self._upload, self._vocabulary = model.kernels, model.device.upload, model.head.vocabulary
-        self._params, self._histories = params, histories
+    def __init__(self, model: Model, params: Sequence[SamplingParams]) -> None:
+        self._kernels, self._vocabulary = model.kernels, model.head.vocabulary
         # Padded, so that every row of the table is aligned as the kernels were compiled for.
         table = np.zeros((5, -(-len(params) // 4) * 4), np.float32)
         table[:, : len(params)] = np.array(
             [(row.temperature, max(row.top_k, 0), row.top_p, row.min_p, -math.inf) for row in params]
         ).T
-        *limits, self._no_thresholds = self._upload(table)[:, : len(params)]
+        *limits, self._no_thresholds = model.device.upload(table)[:, : len(params)]
         self._truncation = Truncation(*limits)
         self._within = torch.arange(BLOCK, device=model.device.where)
         self._truncates = any(row.top_k > 0 or row.top_p < 1 or row.min_p > 0 for row in params)
-        self._penalised = [
-            index
-            for index, history in enumerate(histories)
-            if history and (params[index].presence_penalty or params[index].frequency_penalty)
-        ]
 
     def draw_noise(self, keys: Tensor, positions: Tensor) -> Tensor:
         """`keys` is [rows, 2] and `positions` [steps, rows]. The result's steps go to `choose` one by one."""
@@ -46,7 +40,6 @@ class Chooser:
         return gumbel * self._truncation.temperature[:, None]
 
     def choose(self, logits: Tensor, drawn: Tensor) -> Tensor:
-        logits = self._penalise(logits) if self._penalised else logits
         least = self._kernels.thresholds(logits, self._truncation) if self._truncates else self._no_thresholds
         maxima = self._kernels.soft_maxima(logits, self._truncation.temperature, least)
         tokens = torch.add(self._within, (maxima + drawn[:, BLOCK:]).argmax(1, keepdim=True), alpha=BLOCK)
@@ -56,11 +49,3 @@ class Chooser:
             is_kept &= scores >= least[:, None]
         scores = torch.where(is_kept, scores + drawn[:, :BLOCK], -math.inf)
         return real.gather(1, scores.argmax(1, keepdim=True))[:, 0]
-
-    def _penalise(self, logits: Tensor) -> Tensor:
-        logits = logits.clone()
-        for index in self._penalised:
-            seen, counts = np.unique(self._histories[index], return_counts=True)
-            penalties = self._params[index].presence_penalty + self._params[index].frequency_penalty * counts
-            logits[index, self._upload(seen)] -= self._upload(penalties.astype(np.float32)).to(logits.dtype)
-        return logits

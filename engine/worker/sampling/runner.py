@@ -16,6 +16,7 @@ from engine.worker.memory.kv_cache import KvCache
 from engine.worker.model.model import Model
 from engine.worker.sampling.batcher import PrefillChunk
 from engine.worker.sampling.choice import Chooser
+from engine.worker.sampling.processors import process
 from engine.worker.sampling.sequences import Sequence
 
 
@@ -58,10 +59,12 @@ class Runner:
             for step in range(steps):
                 logits = model.head.logits(model.forward(batch).hidden, lora)
                 if step == 0:  # while the device is busy with the first pass
-                    chooser = Chooser(model, [command.params for command in commands], [s.tokens for s in sequences])
+                    chooser = Chooser(model, [command.params for command in commands])
+                    is_processed = any(sequence.group.is_processed for sequence in sequences)
                     keys = self._upload(np.array([sequence.key for sequence in sequences]))
                     drawn = chooser.draw_noise(keys, self._upload(firsts + np.arange(steps)[:, None]))
-                chosen = chooser.choose(logits.values, drawn[step])
+                scores = process(logits.values, sequences, self._upload) if is_processed else logits.values
+                chosen = chooser.choose(scores, drawn[step])
                 reported.append(chosen[:, None] if asking is None else _with_top(chosen, logits.values, asking, top))
                 logprobs.append(logits.logprobs(reported[-1]))
                 batch = replace(batch, tokens=chosen, firsts=batch.firsts + 1)

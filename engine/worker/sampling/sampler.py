@@ -22,6 +22,7 @@ from engine.worker.model.model import Model
 from engine.worker.request import Account, Request
 from engine.worker.sampling import scoring
 from engine.worker.sampling.batcher import Batcher
+from engine.worker.sampling.masks import Masks
 from engine.worker.sampling.prefixes import Prefixes
 from engine.worker.sampling.runner import Burst, Runner
 from engine.worker.sampling.sequences import Group, Sequence
@@ -46,9 +47,10 @@ class Sampler:
         prefixes: Prefixes,
         versions: Versions,
         stops: Stops,
+        masks: Masks,
         free_memory: Callable[[], None],
     ) -> None:
-        self._model, self._plan, self._versions, self._stops = model, plan, versions, stops
+        self._model, self._plan, self._versions, self._stops, self._masks = model, plan, versions, stops, masks
         self._schedule, self._prefixes, self._free_memory = schedule, prefixes, free_memory
         self.runner = Runner(model, prefixes.cache)
         self.batcher = Batcher(plan, schedule.weights, prefixes, versions, self._fail)
@@ -69,6 +71,7 @@ class Sampler:
         group = self.groups[request.id] = Group(request, command, held, keys, stop_tokens)
         group.sequences = [Sequence(group, index) for index in range(command.num_samples)]
         group.unfinished = command.num_samples
+        group.matcher = self._masks.compiled.get(command.params.grammar)
         self.batcher.add(group)
 
     def cancel(self, request_id: int) -> None:
@@ -157,7 +160,7 @@ class Sampler:
         return len(ready)
 
     def _decode_costly(self, turn: Turn, users: tuple[str, ...]) -> int:
-        if not (ready := self.batcher.take_costly(users)):
+        if not (ready := self._mask(turn, self.batcher.take_costly(users))):
             return 0
         with self._schedule.charging("decode", turn, Counter(sequence.group.account for sequence in ready)):
             self._unread += [self.runner.decode(sequences, 1, []) for sequences in _by_pass(ready, lambda each: each)]
@@ -166,6 +169,18 @@ class Sampler:
             if not self._plan.runs_ahead:
                 self.catch_up()
         return len(ready)
+
+    def _mask(self, turn: Turn, sequences: list[Sequence]) -> list[Sequence]:
+        """Works out their next masks, and returns those whose requests go on."""
+        masked = (sequence for sequence in sequences if sequence.group.is_masked)
+        for group, own in groupby(masked, key=lambda sequence: sequence.group):
+            with self._schedule.charging("decode", turn, {group.account: 1}):
+                try:
+                    for sequence in own if group.unfinished else ():
+                        sequence.mask = self._masks.next_mask(sequence)
+                except UserError as error:
+                    self._fail(group, error)
+        return [sequence for sequence in sequences if sequence.group.unfinished]
 
     def _extend(self, burst: Burst) -> None:
         all_tokens, all_logprobs = burst.tokens.numpy(), burst.logprobs.numpy()

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +15,9 @@ from engine.worker.layout import Weights
 from engine.worker.memory.pages import Key
 from engine.worker.request import Account, Request
 from engine.worker.weights.versions import Held
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 _WIDE_TOP = 256  # likeliest tokens; more than this cost a row more than its share of the pass
 _MANY_STOP_CELLS = 128
@@ -38,6 +41,7 @@ class Group:
     drawn: list[Candidates] = field(default_factory=list)  # so far, for the next part
     cached_tokens: int | None = None
     prefilled: "Sequence | None" = None  # an admitted sequence that has the whole prompt in its pages
+    matcher: "LLMatcher | None" = None  # at its grammar's start
 
     @cached_property
     def account(self) -> Account:
@@ -47,10 +51,29 @@ class Group:
     def weights(self) -> Weights | None:
         return self.held.on_device if self.held else None
 
-    @property
+    @cached_property
     def is_penalised(self) -> bool:
-        """Then each choice needs the last one on the host."""
-        return bool(self.command.params.presence_penalty or self.command.params.frequency_penalty)
+        params = self.command.params
+        return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+
+    @cached_property
+    def is_masked(self) -> bool:
+        params = self.command.params
+        return bool(params.grammar or params.allowed_tokens or params.min_tokens)
+
+    @cached_property
+    def is_processed(self) -> bool:
+        """Then the host has work to do between one choice and the next."""
+        return self.is_penalised or self.is_masked or bool(self.command.params.logit_bias)
+
+    @cached_property
+    def logit_bias(self) -> tuple[Array, Array]:
+        tokens, biases = zip(*self.command.params.logit_bias, strict=True)
+        return np.array(tokens), np.array(biases, np.float32)
+
+    @cached_property
+    def allowed_tokens(self) -> Array:
+        return np.array(self.command.params.allowed_tokens)
 
     @cached_property
     def stop_cells(self) -> int:
@@ -61,7 +84,7 @@ class Group:
     @property
     def is_costly(self) -> bool:
         """Its options would slow a whole batch down, so it decodes in another pass."""
-        return self.is_penalised or self.command.top_logprobs > _WIDE_TOP or self.stop_cells > _MANY_STOP_CELLS
+        return self.is_processed or self.command.top_logprobs > _WIDE_TOP or self.stop_cells > _MANY_STOP_CELLS
 
     @property
     def unscored(self) -> int:
@@ -85,6 +108,9 @@ class Sequence:
         self.fork = 0  # a position at which to take a snapshot of the recurrent state
         self.state: Tensor | None = None
         self.private: dict[str, Any] = {}
+        self.mask: Array | None = None  # of its next token
+        self.matcher: LLMatcher | None = None
+        self.matched = 0  # tokens that the matcher has taken
 
     def __len__(self) -> int:
         return len(self.group.command.prompt) + len(self.tokens)

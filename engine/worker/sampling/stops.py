@@ -18,12 +18,12 @@ class Stops:
             self._bytes_of = cache(partial(token_bytes, decode, tokenizer.convert_ids_to_tokens))
         sources = (model.config, model.module.generation_config, tokenizer)
         named = [getattr(source, "eos_token_id", None) for source in sources]
-        self._ends = {token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
+        self.ends = {token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
 
     def tokens_for(self, params: SamplingParams) -> frozenset[int]:
         if params.stop_strings and not self._has_tokenizer:
             raise UserError("stop strings need a tokenizer, and this model has none: pass token ids as `stop`")
-        return frozenset(params.stop_tokens) | (self._ends if params.stop_at_eos else set())
+        return frozenset(params.stop_tokens) | (self.ends if params.stop_at_eos else set())
 
     def first_stop(self, sequence: Sequence, new: list[int]) -> int | None:
         """How many of the new tokens to keep, if one of them stops the sequence."""

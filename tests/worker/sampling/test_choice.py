@@ -17,8 +17,8 @@ DRAWS = 4000
 def choose(rig, monkeypatch):
     monkeypatch.setattr(rig.worker.model.head, "vocabulary", VOCABULARY)
 
-    def choose(logits, params, history=(), draws=DRAWS):
-        chooser = Chooser(rig.worker.model, [params] * draws, [history] * draws)
+    def choose(logits, params, draws=DRAWS):
+        chooser = Chooser(rig.worker.model, [params] * draws)
         keys = torch.from_numpy(np.array([noise.key_of(row % 50) for row in range(draws)]))
         return chooser.choose(logits.expand(draws, -1), chooser.draw_noise(keys, torch.arange(draws)[None] // 50)[0])
 
@@ -50,11 +50,5 @@ def test_frequencies_match_transformers_distribution(choose, params, warpers):
     assert ((found - expected).abs() < 4 * (expected / DRAWS).sqrt() + 1e-3).all()
 
 
-def test_temperature_zero_is_greedy_after_penalties(choose):
-    def greedy(history, **penalties):
-        return set(choose(likely_few(), SamplingParams(1, 0, 0.0, **penalties), history, draws=20).tolist())
-
-    assert greedy([3]) == {3}
-    assert greedy([3, 3], presence_penalty=0.15) == {3}
-    assert greedy([3, 3], frequency_penalty=0.15) == {1099}
-    assert greedy([3, 1099], presence_penalty=0.6) == {512}
+def test_temperature_zero_is_greedy(choose):
+    assert set(choose(likely_few(), SamplingParams(1, 0, 0.0), draws=20).tolist()) == {3}
