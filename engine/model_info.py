@@ -11,11 +11,12 @@ from engine.checkpoint_files import check_quantization
 from engine.config import Config
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo
+from engine.vision_config import read_vision
 
 CONFIG_FILE = "config.json"
 
 # The architectures whose new runs share the outer LoRA factors among experts, named without any `_text`.
-SHARED_OUTER_ARCHITECTURES = frozenset({"qwen3_moe", "qwen3_5_moe", "gpt_oss"})
+SHARED_OUTER_ARCHITECTURES = frozenset({"qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe", "gpt_oss"})
 
 _UNSTATED_CONTEXT_LENGTH = 32768
 _NEEDED = ("vocab_size", "max_position_embeddings")
@@ -44,6 +45,7 @@ def read_model_info(config: Config) -> ModelInfo:
     limit = config.max_sequence_length if "max_sequence_length" in config.model_fields_set else None
     lengths = [length for length in (_context_length(text), limit) if length]
     shares_outer = described["model_type"].removesuffix("_text") in SHARED_OUTER_ARCHITECTURES
+    revision = None if folder.is_dir() else file.parent.name  # the cache names a snapshot after its commit
     return ModelInfo(
         name=name,
         source=source,
@@ -51,7 +53,8 @@ def read_model_info(config: Config) -> ModelInfo:
         vocab_size=text["vocab_size"],
         context_length=min(lengths, default=_UNSTATED_CONTEXT_LENGTH),
         expert_layout="shared_outer" if shares_outer else "per_expert",
-        revision=None if folder.is_dir() else file.parent.name,  # the cache names a snapshot after its commit
+        vision=read_vision(source, revision, described),
+        revision=revision,
         aliases=frozenset({source} - {name}),
     )
 

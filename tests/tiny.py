@@ -46,6 +46,15 @@ VISION_TOWER = {
     "num_heads": 1,
     "patch_size": 2,
     "num_position_embeddings": 16,
+    "initializer_range": 0.2,
+}
+DEEPSTACK = {"depth": 3, "deepstack_visual_indexes": [0, 1]}
+# A token is 4 by 4 pixels.
+IMAGE_PROCESSOR = {
+    "image_processor_type": "Qwen2VLImageProcessorFast",
+    "size": {"shortest_edge": 4 * 16, "longest_edge": 256 * 16},
+    "image_mean": [0.5, 0.4, 0.6],
+    "image_std": [0.5, 0.3, 0.4],
 }
 # The values of a 4-bit E2M1 code, in order.
 FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
@@ -72,6 +81,19 @@ def save_qwen3_5_moe(folder: Path, **overrides) -> Path:
     text = EXPERTS | {"shared_expert_intermediate_size": 32} | overrides
     _save_with_vision_tower(folder, "qwen3_5_moe", text)
     _rewrite(folder, _stack_experts)
+    return folder
+
+
+def save_qwen3_vl(folder: Path, tower=None, **overrides) -> Path:
+    """`tower` overrides the vision tower's shape. Two of its blocks feed the decoder's first layers."""
+    return _save_with_vision_tower(folder, "qwen3_vl", overrides, DEEPSTACK | (tower or {}))
+
+
+def save_qwen3_vl_moe(folder: Path, **overrides) -> Path:
+    """Experts are stacked, with their inputs first."""
+    text = EXPERTS | {"moe_intermediate_size": 24} | overrides
+    _save_with_vision_tower(folder, "qwen3_vl_moe", text, DEEPSTACK)
+    _rewrite(folder, _put_inputs_first)
     return folder
 
 
@@ -114,17 +136,19 @@ PUBLISHED = {
 }
 
 
-def _save_with_vision_tower(folder, model_type, overrides):
+def _save_with_vision_tower(folder, model_type, overrides, tower=None):
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    text = SHAPE | GATED_DELTA_NET | overrides
-    pairs = text["head_dim"] // 8  # a quarter of each head rotates, shared among three axes
+    is_hybrid, tower = model_type.startswith("qwen3_5"), VISION_TOWER | (tower or {})
+    text = SHAPE | (GATED_DELTA_NET if is_hybrid else {}) | overrides
+    pairs = text["head_dim"] // (8 if is_hybrid else 2)  # that rotate, shared among three axes
     sections = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
-    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_interleaved": True}
+    rope = {"rope_type": "default", "rope_theta": 1e7, "mrope_interleaved": True}
+    rope |= {"partial_rotary_factor": 0.25} if is_hybrid else {}
     config = AutoConfig.for_model(
         model_type,
         text_config={"rope_parameters": rope | {"mrope_section": sections}} | text,
-        vision_config=VISION_TOWER | {"out_hidden_size": text["hidden_size"]},
+        vision_config=tower | {"out_hidden_size": text["hidden_size"]},
         tie_word_embeddings=text.get("tie_word_embeddings", False),
         image_token_id=VOCAB_SIZE - 4,
         video_token_id=VOCAB_SIZE - 3,
@@ -132,7 +156,7 @@ def _save_with_vision_tower(folder, model_type, overrides):
         vision_end_token_id=VOCAB_SIZE - 1,
     )
     _save(folder, AutoModelForImageTextToText, config)
-    (folder / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": "Qwen2VLImageProcessor"}))
+    (folder / "preprocessor_config.json").write_text(json.dumps(IMAGE_PROCESSOR | {"patch_size": tower["patch_size"]}))
     return folder
 
 
@@ -173,6 +197,11 @@ def _stack_experts(tensors):
             for part in ("gate", "up", "down")
         )
         tensors |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], dim=1), f"{prefix}.down_proj": down}
+
+
+def _put_inputs_first(tensors):
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name] = tensors[name].mT
 
 
 def _unstack_experts(tensors):

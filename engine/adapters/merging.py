@@ -85,6 +85,7 @@ def write_model(folder: Path, spec: AdapterSpec, source: str, revision: str | No
     model = Skeleton(source, revision).module
     names = Names(model)
     trained = _Adapter(folder, spec.rank, family) if spec.rank else _WholeModel(folder)
+    shapes = {bare(name): parameter.shape for name, parameter in model.named_parameters()}
     tied = model.config.tie_word_embeddings
     # An adapter changes the output layer alone. Merged into a tied weight, it would change the inputs too.
     untie = bool(tied and spec.rank and spec.train_unembed)
@@ -94,7 +95,10 @@ def write_model(folder: Path, spec: AdapterSpec, source: str, revision: str | No
         if not weight.is_floating_point():
             return weight
         own = torch.bfloat16 if base.is_quantized(origin) else weight.dtype
-        changed = trained.change(names.current(name), weight)
+        current = names.current(name)
+        # Qwen3-VL is published with its experts' matrices transposed, which transformers tells by their shape.
+        is_transposed = weight.dim() == 3 and shapes.get(current, weight.shape) != weight.shape
+        changed = trained.change(current, weight.mT).mT if is_transposed else trained.change(current, weight)
         return changed.to(own if dtype == "auto" else getattr(torch, dtype), copy=True).contiguous()
 
     shards = [{name: name for name in base.names_in(shard)} for shard in base.shards]

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from engine.records.weights import AdapterSpec, Stored
 from engine.worker.model.families import why_unpackable
+from engine.worker.model.loading import text_model
 from engine.worker.model.targets import build_layout
 from engine.worker.weights import checkpoints
 
@@ -19,8 +20,7 @@ class Skeleton:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         config = AutoConfig.from_pretrained(name, revision=revision)
-        with torch.device("meta"):
-            self.module = AutoModelForCausalLM.from_config(config)
+        self.module = text_model(config)
         self.layout = build_layout(self.module, config, shares_outer=not why_unpackable(config.get_text_config()))
 
     def shapes(self, spec: AdapterSpec) -> dict[str, torch.Size]:

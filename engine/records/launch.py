@@ -10,6 +10,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from engine.logs import LogStyle
+from engine.records.images import VisionInfo
 from engine.records.weights import ExpertLayout
 
 
@@ -101,6 +102,7 @@ class ModelInfo(BaseModel):
     vocab_size: int
     context_length: int  # `max_sequence_length` applied, or else the last runtime's memory
     expert_layout: ExpertLayout = "per_expert"  # of new runs
+    vision: VisionInfo | None = None  # if it takes images
     revision: str | None = None  # the commit of a Hub model
     fingerprint: str | None = None  # of its weights
     aliases: frozenset[str] = frozenset()  # other names that the same weights have had

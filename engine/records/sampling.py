@@ -3,6 +3,7 @@
 from typing import Literal
 
 from engine.records.base import Array, Record
+from engine.records.images import Images
 from engine.records.weights import Version
 
 
@@ -47,6 +48,7 @@ class Sample(Record, frozen=True):
     stream: bool = False
     epoch: int = 0
     user_weight: float = 1.0  # of its user's share of the device; set when it is sent
+    images: Images | None = None
 
 
 class Candidates(Record, frozen=True):

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from engine.records.base import Array, Record
+from engine.records.images import Images
 from engine.records.weights import AdapterSpec, Stored, Version
 
 
@@ -70,6 +71,7 @@ class ForwardBackward(Record, frozen=True):
     config: dict[str, float]
     forward_only: bool = False
     user_weight: float = 1.0  # of its user's share of the device; set when it is sent
+    images: Images | None = None
 
 
 class OptimStep(Record, frozen=True):

@@ -18,6 +18,7 @@ from engine.records.wire import Cancel, CloseTrainer, Inspect, Ok, OpenTrainer, 
 from engine.worker.batch.packed import Mode
 from engine.worker.capture import capture_sampling, capture_training
 from engine.worker.device import Device
+from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.kv_cache import KvCache
 from engine.worker.memory.ledger import Cost, Ledger
 from engine.worker.memory.plan import GIB, make_plan, memory_limit
@@ -60,12 +61,15 @@ class Worker:
         self.cache, states = KvCache(model, plan, ledger), States(model, ledger)
         disk = VersionDisk(model, launch.versions_dir, int(settings.version_disk_gb * GIB), peers.leads)
         self.versions, slots = Versions(model, plan, ledger, disk), Slots(model, plan, ledger, launch.scratch_dir)
-        self.trainer = Trainer(model, plan, peers, ledger, schedule, slots, self.versions)
+        self.images = images = ImageFeatures(model, plan, ledger)
+        self.trainer = Trainer(model, plan, peers, ledger, schedule, slots, self.versions, images)
         prefixes, tokenizer = Prefixes(model, self.cache, states), load_tokenizer(settings)
         stops = Stops(model, tokenizer)
         masks = Masks(model.head.vocabulary, tokenizer, stops.ends)
-        self.sampler = Sampler(model, plan, schedule, prefixes, self.versions, stops, masks, self.trainer.free_memory)
-        ledger.holders += [states, self.cache, self.versions, slots, self.sampler.batcher]
+        self.sampler = Sampler(
+            model, plan, schedule, prefixes, self.versions, images, stops, masks, self.trainer.free_memory
+        )
+        ledger.holders += [states, self.cache, images, self.versions, slots, self.sampler.batcher]
 
         loaded = time.perf_counter()
         capture_sampling(model, plan, self.cache)

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_every_packed_architecture_is_tested():
-    assert set(PACKED) == set(FAMILIES)
+    assert {*PACKED, "qwen3_vl_text", "qwen3_vl_moe_text"} == set(FAMILIES)  # those two in test_images.py
 
 
 @pytest.mark.parametrize("model_type", [*PACKED, *PLAIN])

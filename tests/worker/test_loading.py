@@ -77,7 +77,9 @@ def test_bfloat16_weights_are_rounded_once_and_take_the_bytes_foretold(models, f
 
     model = load_model(settings, Device(settings))
 
-    assert sum(tensor.nbytes for tensor in model.parameters()) == weight_bytes(settings, Device(settings))
+    stored = load_file(models / family / "model.safetensors")
+    tower_bytes = sum(tensor.numel() * 2 for name, tensor in stored.items() if name.startswith("model.visual."))
+    assert sum(tensor.nbytes for tensor in model.parameters()) + tower_bytes == weight_bytes(settings, Device(settings))
     rounded = {name: tensor.bfloat16() for name, tensor in exact.items()}
     torch.testing.assert_close(model.cpu().state_dict(), rounded, atol=0, rtol=0)
 

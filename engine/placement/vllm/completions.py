@@ -56,6 +56,8 @@ class Response(msgspec.Struct):
 
 def check_supported(sample: Sample) -> None:
     """What vLLM would get wrong without complaint, or is not sent. What it rejects is declined when it does."""
+    if sample.images:
+        raise DeclinedError("images")
     if sample.scoring:
         raise DeclinedError("prompt logprobs")  # It does not apply an `lm_head` adapter to them.
     if sample.version and sample.version.spec.rank == 0:

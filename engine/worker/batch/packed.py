@@ -54,7 +54,7 @@ class Embeddings(NamedTuple):
     """Inputs that stand in for some tokens' embeddings."""
 
     rows: Tensor  # int64 [count]
-    values: Tensor  # [count, hidden]
+    values: Tensor  # [levels, count, hidden]: the first stands in, and each further one is added after a layer
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class PackedBatch:
     parents: Array | None = None  # [spans]: the span that each continues, or NO_PARENT; in depth-first order
     embeddings: Embeddings | None = None
     rotary_positions: Array | None = None  # [axes, rows], where they are not the tokens' own positions
+    rotary_offsets: Array | None = None  # [spans]: instead, where they differ from those by a constant
 
     @cached_property
     def starts(self) -> Array:

@@ -12,13 +12,13 @@ import xxhash
 from engine.records.base import Array
 from engine.worker.batch.packed import PAGE_TOKENS
 
-Key: TypeAlias = tuple[int, int]  # the version's serial, and a hash of all tokens up to the page's end
+Key: TypeAlias = tuple[int, int]  # the version's serial, and a hash of all content up to the page's end
 
 
-def page_keys(serial: int, tokens: Array) -> list[Key]:
+def page_keys(serial: int, content_ids: Array) -> list[Key]:
     digest, keys = xxhash.xxh3_128(), []
-    for end in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
-        digest.update(tokens[end - PAGE_TOKENS : end].tobytes())
+    for end in range(PAGE_TOKENS, len(content_ids) + 1, PAGE_TOKENS):
+        digest.update(content_ids[end - PAGE_TOKENS : end].tobytes())
         keys.append((serial, digest.intdigest()))
     return keys
 

@@ -20,6 +20,7 @@ WORKSPACE_SHARE = 0.2  # at most; for logits, the sampler's passes and copies on
 GRAPH_SHARE = 0.17  # at most; graphs hold a training pass's activations for good
 FIXED_CACHE_SHARE = 0.25  # without the kernels, the cache cannot grow
 VERSION_SHARE = 0.1  # beyond it, idle versions leave the device even if nobody needs the room
+IMAGE_SHARE = 0.05  # beyond it, the features of past images are dropped
 HOST_SHARE = 0.25  # of RAM, for each of the two host caches
 
 MOST_SEQUENCES = 512
@@ -38,6 +39,8 @@ class Plan:
     training_floor_bytes: int  # of the workspace, which a training pass can always count on
     slot_bytes: int  # for the tenants of one pass
     version_bytes: int
+    image_cache_bytes: int
+    largest_image: int  # tokens
     host_bytes: int
     block_pages: int
     block_bytes: int
@@ -95,6 +98,8 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
         training_floor_bytes=workspace // 4,
         slot_bytes=int(beside_cache * 0.5),
         version_bytes=int(spare * VERSION_SHARE),
+        image_cache_bytes=int(spare * IMAGE_SHARE),
+        largest_image=int(beside_cache * 0.5 / model.tower.working_bytes) if model.tower else 0,
         host_bytes=_each_rank(settings, memory_bytes() * HOST_SHARE if host_gb is None else host_gb * GIB),
         block_pages=block_pages,
         block_bytes=block_pages * page_bytes,

@@ -66,15 +66,18 @@ class PackedDecoder:
         # Only torch's own operations give the gradients of norms, convolutions and the like.
         kernels = self._differentiable if batch.full_weights and batch.mode is Mode.TRAIN else self.kernels
         context = kernels.context(batch, rows, self._mixers, tables)
-        if batch.rotary_positions is None:
-            return Inputs(batch.tokens, tables.put("positions", batch.positions)[:rows], context, batch.embeddings)
-        return Inputs(batch.tokens, self._device.upload(batch.rotary_positions), context, batch.embeddings)
+        if batch.rotary_positions is not None:
+            return Inputs(batch.tokens, self._device.upload(batch.rotary_positions), context, batch.embeddings)
+        positions = batch.positions
+        if batch.rotary_offsets is not None:
+            positions = positions + batch.rotary_offsets.repeat(batch.lengths)
+        return Inputs(batch.tokens, tables.put("positions", positions)[:rows], context, batch.embeddings)
 
     def run(self, inputs: Inputs, mode: Mode, recompute: Recompute = KEEP_ALL) -> Tensor:
         with torch.set_grad_enabled(mode is Mode.TRAIN):
             x = self._embed(inputs.tokens)
             if inputs.embeddings:
-                x = x.index_copy(0, *inputs.embeddings)
+                x = x.index_copy(0, inputs.embeddings.rows, inputs.embeddings.values[0])
             if mode is Mode.TRAIN and not x.requires_grad:
                 x.requires_grad_()  # the adapters' gradients are side effects, so the backward pass must reach here
             rotations = {kind: rotary(inputs.positions) for kind, rotary in self._rotaries.items()}
@@ -82,6 +85,9 @@ class PackedDecoder:
                 partial(layer, context=inputs.context, rotation=rotations[kind])
                 for layer, kind in zip(self.layers, self._kinds, strict=True)
             ]
+            if inputs.embeddings:
+                rows, values = inputs.embeddings
+                steps[: len(values) - 1] = map(partial(_then_add, rows), steps, values[1:])
             steps[: recompute.layers] = map(recomputed, steps[: recompute.layers])
             if recompute.nested:
                 size = nest_size(len(steps))
@@ -95,6 +101,10 @@ def nest_size(layers: int) -> int:
 
 def recomputed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
+
+
+def _then_add(rows: Tensor, step: Callable[[Tensor], Tensor], values: Tensor) -> Callable[[Tensor], Tensor]:
+    return lambda x: step(x).index_add(0, rows, values)
 
 
 def _in_turn(steps: Sequence[Callable[[Tensor], Tensor]], x: Tensor) -> Tensor:

@@ -30,6 +30,8 @@ FAMILIES = {
     "qwen2": Family(),
     "qwen3": Family(),
     "qwen3_moe": Family(),
+    "qwen3_vl_text": Family(),
+    "qwen3_vl_moe_text": Family(),
     "qwen3_5_text": Family(norm_offset=1.0),
     "qwen3_5_moe_text": Family(norm_offset=1.0),
     "gemma": Family(norm_offset=1.0),

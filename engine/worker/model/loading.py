@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from engine.checkpoint_files import check_quantization, fingerprint
 from engine.host import memory_bytes
@@ -19,18 +19,20 @@ from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
 from engine.worker.model.layer_stream import LayerStream, decoder_layers
 from engine.worker.model.random_weights import randomize
+from engine.worker.model.vision import tower_bytes
 
 _LEAST_PACKED_BYTES = 1 << 24
 _PACKED_SHARE = 0.2  # of the memory that the worker may use
+_WITHOUT_TEXT_CLASS = ("qwen3_vl", "qwen3_vl_moe")  # transformers has only the class with the tower
 
 
 def weight_bytes(settings: WorkerSettings, device: Device) -> int:
     """On each device, known before anything large is read."""
-    skeleton, size = load_skeleton(settings, device)[0], device.dtype.itemsize
+    (skeleton, config), size = load_skeleton(settings, device), device.dtype.itemsize
     total = sum(parameter.numel() for parameter in skeleton.parameters())
     size *= 2 if packs_weights(skeleton, settings, device) else 1
     matrices = sum(parameter.numel() for parameter in decoder_layers(skeleton).parameters() if parameter.dim() > 1)
-    return int(
+    return tower_bytes(settings, config, device) + int(
         (total - matrices) * size + matrices * (1 if settings.quantize else size) // settings.tensor_parallel_size
     )
 
@@ -46,7 +48,13 @@ def packs_weights(skeleton: Any, settings: WorkerSettings, device: Device) -> bo
 def load_skeleton(settings: WorkerSettings, device: Device) -> tuple[Any, Any]:
     """The model's shapes without its weights, and its config as published."""
     config = _read_config(settings)
-    return _skeleton(config, device), config
+    return text_model(config, dtype=device.dtype), config
+
+
+def text_model(config: Any, **options: Any) -> Any:
+    """On the meta device, without any vision tower. `options` go to `from_config`."""
+    with torch.device("meta"):
+        return _without_tower(_auto_class(config).from_config(config, **options))
 
 
 def load_model(
@@ -67,7 +75,7 @@ def load_model(
 
     stream = LayerStream(finish)
     if settings.random_weights:
-        model = _skeleton(config, device)
+        model = text_model(config, dtype=device.dtype)
         randomize(model, device.where, stream)
     elif convert_layer:
         with stream.watching():
@@ -82,8 +90,7 @@ def load_model(
 
 def random_model(config: Any, where: torch.device, **options: Any) -> Any:
     """The weights that `load_model` makes up, for the benchmark's baselines. `options` go to `from_config`."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, **options)
+    model = text_model(config, **options)
     stream = LayerStream(lambda index, layer: None)
     randomize(model, where, stream)
     stream.close(model)
@@ -112,16 +119,22 @@ def _read_config(settings: WorkerSettings) -> Any:
     return config
 
 
-def _skeleton(config: Any, device: Device) -> Any:
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, dtype=device.dtype)
+def _auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if config.model_type in _WITHOUT_TEXT_CLASS else AutoModelForCausalLM
+
+
+def _without_tower(model: Any) -> Any:
+    """No run trains or stores it, so it is loaded by itself."""
+    if model.config.model_type in _WITHOUT_TEXT_CLASS:
+        del model.model.visual
+    return model
 
 
 def _read_weights(settings: WorkerSettings, config: Any, device: Device) -> Any:
     folder = Path(settings.base_model)
     if settings.fingerprint and fingerprint(folder) not in (None, settings.fingerprint):
         raise StartupError(f"the weights in {folder} have changed since the server started: put the old ones back")
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = _auto_class(config).from_pretrained(
         settings.base_model,
         revision=settings.revision,
         config=config,
@@ -135,7 +148,7 @@ def _read_weights(settings: WorkerSettings, config: Any, device: Device) -> Any:
     # Weights that were read without their scales would be nonsense.
     if scales := sorted(name for name in report["unexpected_keys"] if name.endswith(("_scale", "_scale_inv"))):
         raise StartupError(f"{settings.base_model} has scales that its config does not explain, such as {scales[0]}")
-    return model
+    return _without_tower(model)
 
 
 def _cast_dequantized(module: nn.Module, config: Any, dtype: torch.dtype) -> None:

@@ -27,6 +27,7 @@ from engine.worker.model.loading import load_model, load_skeleton, packs_weights
 from engine.worker.model.numerics import choose_numerics
 from engine.worker.model.plain import PlainDecoder
 from engine.worker.model.targets import build_layout
+from engine.worker.model.vision import load_tower
 
 log = structlog.get_logger()
 
@@ -60,6 +61,7 @@ class Model:
             self._decoder = self.packed = PackedDecoder(decoder, ordered, norm, self.kernels, device)
             if self.has_kernels and settings.compile and device.has_graphs and not shard.group:
                 self._decoder = self.graphs = GraphedDecoder(self.packed, device, self.config.hidden_size)
+        self.tower = load_tower(settings, published, device) if self.packed else None
         self.layout.parameters = dict(self.module.named_parameters())
         softcap = getattr(self.config, "final_logit_softcapping", None) or 0.0
         self.head = Head(self.module.get_output_embeddings(), self.layout.targets[-1], softcap, self.kernels)

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from engine.records.base import Array
 from engine.worker.batch.packed import PAGE_TOKENS, CacheView, Mode, PackedBatch, segments_of
+from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.kv_cache import KvCache
+from engine.worker.memory.ledger import Cost
 from engine.worker.model.model import Model
 from engine.worker.sampling.batcher import PrefillChunk
 from engine.worker.sampling.choice import Chooser
@@ -32,8 +34,8 @@ class Burst(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Model, cache: KvCache) -> None:
-        self._model, self._cache, self._upload = model, cache, model.device.upload
+    def __init__(self, model: Model, cache: KvCache, images: ImageFeatures) -> None:
+        self._model, self._cache, self._images, self._upload = model, cache, images, model.device.upload
 
     def prefill(self, chunks: list[PrefillChunk]) -> None:
         tokens = np.concatenate([sequence.all_tokens()[start:end] for sequence, start, end in chunks])
@@ -68,6 +70,9 @@ class Runner:
                 reported.append(chosen[:, None] if asking is None else _with_top(chosen, logits.values, asking, top))
                 logprobs.append(logits.logprobs(reported[-1]))
                 batch = replace(batch, tokens=chosen, firsts=batch.firsts + 1)
+                if batch.embeddings:  # a prompt ended in an image, whose last token that step took
+                    offsets = self._images.offsets([each.group.images for each in sequences], batch.firsts)
+                    batch = replace(batch, embeddings=None, rotary_positions=None, rotary_offsets=offsets)
         on_host = [model.device.download(torch.stack(by_step, 1)) for by_step in (reported, logprobs)]
         return Burst(sequences, batch.tokens, model.device.mark(), *on_host)
 
@@ -80,6 +85,7 @@ class Runner:
     def _pack(
         self, mode: Mode, sequences: list[Sequence], tokens: Tensor, lengths: Array, firsts: Array
     ) -> PackedBatch:
+        seen = self._images.inputs([each.group.images for each in sequences], firsts, lengths, Cost.IDLE_SLOTS)
         counts = np.array([len(sequence.pages) for sequence in sequences])
         pages = np.fromiter(chain.from_iterable(sequence.pages for sequence in sequences), np.int64, counts.sum())
         shared = np.array([0, *map(_shared_tokens, sequences, sequences[1:])])
@@ -91,9 +97,8 @@ class Runner:
             self._cache.first_block, self._cache.cells(pages), np.cumsum(counts) - counts, shared, states, private
         )
         weights = (sequence.group.weights for sequence in sequences)
-        return PackedBatch(
-            mode, tokens, lengths, firsts, segments_of(zip(weights, lengths.tolist(), strict=True)), view
-        )
+        segments = segments_of(zip(weights, lengths.tolist(), strict=True))
+        return PackedBatch(mode, tokens, lengths, firsts, segments, view, **seen._asdict())
 
 
 def _with_top(chosen: Tensor, logits: Tensor, rows: Tensor, top: int) -> Tensor:

@@ -15,7 +15,9 @@ import torch
 
 from engine.records.errors import CANCELLED, Failure, ServerError, UserError, WarmloopError
 from engine.records.sampling import Progress, Sample, Samples
+from engine.worker.batch.images import content_ids
 from engine.worker.batch.packed import PAGE_TOKENS
+from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.pages import page_keys
 from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model
@@ -46,13 +48,14 @@ class Sampler:
         schedule: Schedule,
         prefixes: Prefixes,
         versions: Versions,
+        images: ImageFeatures,
         stops: Stops,
         masks: Masks,
         free_memory: Callable[[], None],
     ) -> None:
         self._model, self._plan, self._versions, self._stops, self._masks = model, plan, versions, stops, masks
         self._schedule, self._prefixes, self._free_memory = schedule, prefixes, free_memory
-        self.runner = Runner(model, prefixes.cache)
+        self._images, self.runner = images, Runner(model, prefixes.cache, images)
         self.batcher = Batcher(plan, schedule.weights, prefixes, versions, self._fail)
         self._scorer = scoring.Scorer(model, plan.micro_batch_tokens)
         self.groups: dict[int, Group] = {}
@@ -66,8 +69,11 @@ class Sampler:
             raise UserError(
                 f"the prompt has {len(command.prompt)} tokens, but the sampler's memory holds {self.capacity}"
             )
+        if refusal := self._images.refusal(command.images):
+            raise refusal
         held = self._versions.acquire(command.tenant, command.version) if command.version else None
-        keys = page_keys(held.serial if held else _BASE_SERIAL, command.prompt) if self._model.packed else []
+        content = content_ids(command.prompt, command.images)
+        keys = page_keys(held.serial if held else _BASE_SERIAL, content) if self._model.packed else []
         group = self.groups[request.id] = Group(request, command, held, keys, stop_tokens)
         group.sequences = [Sequence(group, index) for index in range(command.num_samples)]
         group.unfinished = command.num_samples

@@ -11,6 +11,7 @@ from torch import Tensor
 from engine.records.base import Array
 from engine.records.sampling import Candidates, Completion, PromptScores, Sample
 from engine.worker import noise
+from engine.worker.batch.images import SequenceImages
 from engine.worker.layout import Weights
 from engine.worker.memory.pages import Key
 from engine.worker.request import Account, Request
@@ -46,6 +47,11 @@ class Group:
     @cached_property
     def account(self) -> Account:
         return Account(self.request.user, self.command.tenant)
+
+    @cached_property
+    def images(self) -> SequenceImages | None:
+        images = self.command.images
+        return SequenceImages(images.spans, images.files) if images else None
 
     @property
     def weights(self) -> Weights | None:

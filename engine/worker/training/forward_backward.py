@@ -15,6 +15,8 @@ from torch import Tensor
 from engine.records.base import Array
 from engine.worker.batch.packed import NO_PARENT, Mode, PackedBatch, Segment, clip, segments_of
 from engine.worker.kernels.interface import Targets
+from engine.worker.memory.image_features import ImageFeatures
+from engine.worker.memory.ledger import Cost
 from engine.worker.model.decoder import Recompute
 from engine.worker.model.model import Model
 from engine.worker.training.losses import BY_SEQUENCE, FUNCTIONS
@@ -62,7 +64,7 @@ class _Targets:
         return own, Targets(rows[own] - start, tokens[own].clone(), row_starts[start : end + 1] - own.start)
 
 
-def pack(model: Model, units: Sequence[Unit], slots: Mapping[str, Slot]) -> PackedBatch:
+def pack(model: Model, units: Sequence[Unit], slots: Mapping[str, Slot], images: ImageFeatures) -> PackedBatch:
     trains = [not unit.job.command.forward_only for unit in units]
     spans = [
         (slots[unit.tenant].learning if learns else slots[unit.tenant].frozen, len(unit.tokens))
@@ -75,13 +77,16 @@ def pack(model: Model, units: Sequence[Unit], slots: Mapping[str, Slot]) -> Pack
             for unit, count in zip(units, before, strict=False)
         ]
     )
+    lengths, firsts = np.concatenate([unit.lengths for unit in units]), np.concatenate([unit.firsts for unit in units])
+    seen = images.inputs([own for unit in units for own in unit.images], firsts, lengths, Cost.RUNNING_SEQUENCES)
     return PackedBatch(
         Mode.TRAIN if any(trains) else Mode.SCORE,
         model.device.upload(np.concatenate([unit.tokens for unit in units], dtype=np.int64)),
-        np.concatenate([unit.lengths for unit in units]),
-        np.concatenate([unit.firsts for unit in units]),
+        lengths,
+        firsts,
         segments_of(spans, merges=not model.is_exact),
         parents=parents if (parents != NO_PARENT).any() else None,
+        **seen._asdict(),
     )
 
 

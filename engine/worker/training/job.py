@@ -7,6 +7,7 @@ import torch
 
 from engine.records.base import Array
 from engine.records.training import ForwardBackward, Logprobs
+from engine.worker.batch.images import SequenceImages, by_sequence, content_ids
 from engine.worker.request import Request
 from engine.worker.training.losses import BY_SEQUENCE, FUNCTIONS
 
@@ -17,6 +18,9 @@ class Job:
         lengths = command.batch.lengths.tolist()
         ends = np.cumsum(lengths).tolist()
         self.rows = [slice(end - length, end) for end, length in zip(ends, lengths, strict=True)]
+        self.content_ids = content_ids(command.batch.tokens, command.images)
+        starts = (rows.start for rows in self.rows)
+        self.images = dict(zip(starts, by_sequence(command.images, ends), strict=True))
         self.logprobs: Array = np.zeros(command.batch.targets.shape, np.float32)
 
     @property
@@ -52,6 +56,14 @@ class Datum(NamedTuple):
     @property
     def tokens(self) -> Array:
         return self.job.command.batch.tokens[self.rows]
+
+    @property
+    def content_ids(self) -> Array:
+        return self.job.content_ids[self.rows]
+
+    @property
+    def images(self) -> SequenceImages | None:
+        return self.job.images[self.rows.start]
 
     @property
     def targets(self) -> Array:

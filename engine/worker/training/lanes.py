@@ -185,4 +185,4 @@ class Lanes:
 
 
 def _openings(job: Job, tokens: int) -> set[bytes]:
-    return {datum.tokens[:tokens].tobytes() for datum in job.data if len(datum.tokens) >= tokens}
+    return {datum.content_ids[:tokens].tobytes() for datum in job.data if len(datum.tokens) >= tokens}

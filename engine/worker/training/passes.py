@@ -11,6 +11,7 @@ from torch import Tensor
 
 from engine.worker.batch.packed import Mode, PackedBatch
 from engine.worker.memory.activations import Activations
+from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.ledger import Cost, Ledger
 from engine.worker.memory.plan import Plan
 from engine.worker.model.decoder import KEEP_ALL, Recompute
@@ -29,9 +30,17 @@ class Scored(NamedTuple):
 
 
 class Passes:
-    def __init__(self, model: Model, plan: Plan, peers: Peers, ledger: Ledger, free_memory: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        plan: Plan,
+        peers: Peers,
+        ledger: Ledger,
+        images: ImageFeatures,
+        free_memory: Callable[[], None],
+    ) -> None:
         self._model, self._plan, self._peers, self._ledger, self._free_memory = model, plan, peers, ledger, free_memory
-        self._activations = Activations.of(model)
+        self._images, self._activations = images, Activations.of(model)
         self._scored = threading.Event()
         self._scored.set()
 
@@ -76,8 +85,9 @@ class Passes:
         learners = {slots[unit.tenant] for unit in units if not unit.job.command.forward_only}
         before, scored = {}, threading.Event()
         try:
-            batch = pack(self._model, units, slots)
+            batch = pack(self._model, units, slots, self._images)
             copies_bytes = sum(slot.gradient.nbytes for slot in learners if slot.has_gradient)
+            copies_bytes += batch.embeddings.values.nbytes if batch.embeddings else 0
             recompute = self._find_memory(batch, copies_bytes, is_frugal)
             for slot in learners:
                 before[slot] = slot.gradient.clone() if slot.has_gradient else slot.gradient.new_zeros(())

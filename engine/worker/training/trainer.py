@@ -13,6 +13,7 @@ from engine.records.training import Attach, Detach, ForwardBackward, Load, Optim
 from engine.records.weights import Stored
 from engine.records.wire import Ok
 from engine.worker.batch.packed import Mode
+from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.ledger import Cost, Ledger
 from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model
@@ -46,10 +47,11 @@ class Trainer:
         schedule: Schedule,
         slots: Slots,
         versions: Versions,
+        images: ImageFeatures,
     ) -> None:
         self._model, self._plan, self._peers, self._ledger, self._versions = model, plan, peers, ledger, versions
         self._schedule, self.slots, self.lanes = schedule, slots, Lanes(model, plan, schedule.weights)
-        self.passes = Passes(model, plan, peers, ledger, self.free_memory)
+        self._images, self.passes = images, Passes(model, plan, peers, ledger, images, self.free_memory)
         self._saves = Saves(model, peers, ledger, versions)
         self.trained_tokens = 0
         slots.queued = self.lanes.training.keys()
@@ -62,6 +64,8 @@ class Trainer:
             Job(request, command).finish()
         elif (longest := int(command.batch.lengths.max())) > self._plan.longest_sequence:
             request.answer(Failure.of(_too_long(longest)))
+        elif refusal := self._images.refusal(command.images):
+            request.answer(Failure.of(refusal))
         else:
             self.lanes.add(Job(request, command))
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from engine.records.base import Array
+from engine.worker.batch.images import SequenceImages
 from engine.worker.batch.packed import NO_PARENT
 from engine.worker.memory.plan import Plan
 from engine.worker.training.job import Datum, Job
@@ -27,6 +28,7 @@ class Unit:
     firsts: Array
     parents: Array
     sources: list[Array]  # for each datum, the row of each of its tokens
+    images: list[SequenceImages | None]  # for each span, those of a datum that it is part of
 
     @property
     def job(self) -> Job:
@@ -43,10 +45,10 @@ def plan_units(data: Sequence[Datum], sharing_tokens: int | None, plan: Plan) ->
     groups: list[list[tuple[Datum, int]]] = []
     rows, micro_batch_tokens = 0, plan.micro_batch_tokens
     # Sorted, each datum shares its longest prefix with the one before it.
-    for datum in sorted(data, key=lambda datum: datum.tokens.tobytes()):
+    for datum in sorted(data, key=lambda datum: datum.content_ids.tobytes()):
         length, shared, limit = len(datum.tokens), 0, 0
         if groups and sharing_tokens:
-            shared = _common_prefix(groups[-1][-1][0].tokens, datum.tokens) // sharing_tokens * sharing_tokens
+            shared = _common_prefix(groups[-1][-1][0].content_ids, datum.content_ids) // sharing_tokens * sharing_tokens
             shared *= shared >= length * _LEAST_SHARED
             limit = micro_batch_tokens * 3 // 4 if shared else micro_batch_tokens // 8
             if 2 * shared > length:
@@ -80,4 +82,6 @@ def _unit(group: list[tuple[Datum, int]]) -> Unit:
     tokens = np.concatenate([datum.tokens[shared:] for datum, shared in group])
     positions = np.concatenate([np.arange(shared, len(datum.tokens)) for datum, shared in group])
     parents = np.searchsorted(edges, previous, "right") - 1
-    return Unit([datum for datum, _ in group], tokens, np.diff(edges), positions[edges[:-1]], parents, sources)
+    data, ends = [datum for datum, _ in group], np.cumsum([len(datum.tokens) - shared for datum, shared in group])
+    images = [data[owner].images for owner in np.searchsorted(ends, edges[:-1], "right").tolist()]
+    return Unit(data, tokens, np.diff(edges), positions[edges[:-1]], parents, sources, images)

@@ -1,0 +1,56 @@
+"""Reads how a model takes images from its files, without torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from engine.records.errors import StartupError
+from engine.records.images import VisionInfo
+
+VISION_ARCHITECTURES = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
+
+# What transformers takes for a key that the files leave out.
+_DEFAULTS: dict[str, Any] = {
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+    "size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280},
+}
+
+
+def read_vision(source: str, revision: str | None, config: dict[str, Any]) -> VisionInfo | None:
+    """`config` is its `config.json`. None for other architectures, and without an image processor's file."""
+    if config["model_type"] not in VISION_ARCHITECTURES:
+        return None
+    try:
+        # transformers 5 saves a processor's parts in one file. The published models have the older one.
+        saved = _read(source, revision, "processor_config.json").get("image_processor")
+        if not (saved := saved or _read(source, revision, "preprocessor_config.json")):
+            return None
+        processor, tower = _DEFAULTS | saved, config["vision_config"]
+        return VisionInfo(
+            token_id=config["image_token_id"],
+            token_side=tower["patch_size"] * tower["spatial_merge_size"],
+            min_pixels=processor.get("min_pixels") or processor["size"]["shortest_edge"],
+            max_pixels=processor.get("max_pixels") or processor["size"]["longest_edge"],
+            mean=processor["image_mean"],
+            std=processor["image_std"],
+        )
+    except (ValueError, KeyError, TypeError) as error:
+        raise StartupError(f"the image processor's settings in {source} cannot be read: {error!r}") from None
+
+
+def _read(source: str, revision: str | None, name: str) -> dict[str, Any]:
+    try:
+        file = Path(source, name) if Path(source).is_dir() else _fetch(source, revision, name)
+        return dict(json.loads(file.read_bytes())) if file else {}
+    except FileNotFoundError:
+        return {}
+
+
+def _fetch(repository: str, revision: str | None, name: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download  # slow to import, and a folder does not need it
+
+    try:
+        return Path(hf_hub_download(repository, name, revision=revision))
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError):  # a cached model still serves text without the Hub
+        return None

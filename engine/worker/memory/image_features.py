@@ -1,0 +1,106 @@
+"""The features of recent images, and a pass's inputs from them. They do not depend on any adapter, so a group's image
+is encoded once for its samples and its training."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.records.base import Array
+from engine.records.errors import UserError
+from engine.records.images import Image, Images
+from engine.worker.batch.images import SequenceImages
+from engine.worker.batch.packed import Embeddings
+from engine.worker.memory.ledger import Cost, Ledger
+from engine.worker.memory.plan import Plan
+from engine.worker.model.model import Model
+
+
+class ImageInputs(NamedTuple):
+    """As in `PackedBatch`."""
+
+    embeddings: Embeddings | None = None
+    rotary_positions: Array | None = None
+    rotary_offsets: Array | None = None
+
+
+class ImageFeatures:
+    def __init__(self, model: Model, plan: Plan, ledger: Ledger) -> None:
+        self._tower, self._device, self._plan, self._ledger = model.tower, model.device, plan, ledger
+        self._features: dict[Image, Tensor] = {}  # least recently used first
+        self.device_bytes = 0
+
+    def refusal(self, images: Images | None) -> UserError | None:
+        if images is None:
+            return None
+        if self._tower is None:
+            return UserError("this model is served without its vision tower, so it takes only text; the log says why")
+        largest, limit = max(span.image.tokens for span in images.spans), self._plan.largest_image
+        if largest > limit:
+            return UserError(
+                f"an image has {largest} tokens, but the server's memory can encode {limit}: scale it down"
+            )
+        return None
+
+    def inputs(
+        self, images: Sequence[SequenceImages | None], firsts: Array, lengths: Array, up_to: Cost
+    ) -> ImageInputs:
+        """From the images of each span's sequence. Making room moves pages, so their cells are looked up afterwards."""
+        if not any(images):
+            return ImageInputs()
+        starts = np.cumsum(lengths) - lengths
+        spans = zip(images, starts.tolist(), firsts.tolist(), (firsts + lengths).tolist(), strict=True)
+        with_images = [(own, row, first, end) for own, row, first, end in spans if own]
+        pieces = [
+            (span, own.files, row - first, range(max(span.start, first), min(span.end, end)))
+            for own, row, first, end in with_images
+            for span in own.within(first, end)
+        ]
+        if not pieces:
+            return ImageInputs(rotary_offsets=self.offsets(images, firsts))
+
+        assert self._tower
+        rows = np.concatenate([np.arange(part.start, part.stop) + shift for _, _, shift, part in pieces])
+        size_bytes = len(rows) * self._tower.feature_bytes
+        self._ledger.make_room(size_bytes - self._plan.training_floor_bytes, up_to)
+        shape = self._tower.levels, len(rows), self._tower.width
+        values = torch.empty(shape, dtype=self._device.dtype, device=self._device.where)
+        for place, (span, files, _, part) in zip(
+            values.split([len(each[-1]) for each in pieces], 1), pieces, strict=True
+        ):
+            features = self._get(span.image, files, size_bytes, up_to)
+            place.copy_(features[:, part.start - span.start : part.stop - span.start])
+        positions = np.tile(np.arange(lengths.sum()) + np.repeat(firsts - starts, lengths), (3, 1))
+        for own, row, first, end in with_images:
+            positions[:, row : row + end - first] = own.rotary_positions(first, end)
+        return ImageInputs(Embeddings(self._device.upload(rows), values), positions)
+
+    @staticmethod
+    def offsets(images: Sequence[SequenceImages | None], firsts: Array) -> Array | None:
+        if not any(images):
+            return None
+        return np.array([own.offset(first) if own else 0 for own, first in zip(images, firsts.tolist(), strict=True)])
+
+    def reclaimable_bytes(self, up_to: Cost) -> int:
+        return self.device_bytes if up_to >= Cost.IDLE_PREFIXES else 0
+
+    def reclaim(self, cost: Cost) -> bool:
+        if cost is not Cost.IDLE_PREFIXES or not self._features:
+            return False
+        self.device_bytes -= self._features.pop(next(iter(self._features))).nbytes
+        return True
+
+    def _get(self, image: Image, files: Mapping[str, bytes], other_bytes: int, up_to: Cost) -> Tensor:
+        assert self._tower
+        if (features := self._features.pop(image, None)) is None:
+            size_bytes = image.tokens * self._tower.working_bytes + other_bytes
+            self._ledger.make_room(size_bytes - self._plan.training_floor_bytes, up_to)
+            features = self._tower.encode(image, files[image.sha256])
+            self.device_bytes += features.nbytes
+            # The newest stays whatever its size, as the rest of its prefill may come in later passes.
+            while self._features and self.device_bytes > self._plan.image_cache_bytes:
+                self.reclaim(Cost.IDLE_PREFIXES)
+        self._features[image] = features
+        return features
