@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import anyio
 from fastapi import Request
 
+from engine.api.openai.grammar_checks import GrammarChecks
 from engine.api.settings import ApiSettings
 from engine.lifecycle.models import ServedModels
 from engine.scheduling import Scheduler
@@ -19,6 +20,7 @@ class Services:
     scheduler: Scheduler
     models: ServedModels
     importing: anyio.Lock = field(default_factory=anyio.Lock)
+    grammars: GrammarChecks = field(default_factory=GrammarChecks)
 
 
 def services_of(request: Request) -> Services:

@@ -64,7 +64,11 @@ class ChatReplies(Replies[ChatRequest]):
             return Parts(joined(pieces, skip_special_tokens=skip))
         if not choice.has_begun:
             self._messages[choice.index] = MessageStream(
-                chat.new_parser, chat.reply_start, self._request.max_tool_calls, skip_special_tokens=skip
+                chat.new_parser,
+                chat.reply_start,
+                self._request.max_tool_calls,
+                skip_special_tokens=skip,
+                is_json=self._request.json_schema is not None,
             )
         return self._messages[choice.index].add(pieces, stop_reason)
 

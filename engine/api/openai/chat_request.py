@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from engine.api.bodies import Body, brief
 from engine.api.openai.parsing import REASONING_FIELDS
-from engine.api.openai.requests import NO_GRAMMAR, GenerationRequest, NonNegative
+from engine.api.openai.requests import GenerationRequest, NonNegative
 
 # The arguments of transformers' renderer that are no variables of a template.
 _RESERVED_VARIABLES = {"messages", "conversations", "chat_template", "return_assistant_tokens_mask"}
@@ -77,17 +77,11 @@ class Message(Body):
         return message | {name: value for name, value in given.items() if value}
 
 
-def _not_strict(strict: bool | None) -> bool | None:
-    if strict:
-        raise ValueError(f"true is not supported: {NO_GRAMMAR}; leave it out")
-    return strict
-
-
 class Function(Body):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: Annotated[bool | None, AfterValidator(_not_strict)] = None
+    strict: bool | None = None
 
 
 class Tool(Body):
@@ -99,10 +93,13 @@ class Tool(Body):
         return {"type": self.type, "function": function}
 
 
-def _not_forced(choice: Any) -> Any:
-    if choice not in (None, "auto", "none"):
-        raise ValueError(f"{brief(choice)} is not supported: {NO_GRAMMAR}; use 'auto' or 'none'")
-    return choice
+class FunctionName(Body):
+    name: str
+
+
+class NamedChoice(Body):
+    type: Literal["function"]
+    function: FunctionName
 
 
 class ChatRequest(GenerationRequest):
@@ -112,7 +109,7 @@ class ChatRequest(GenerationRequest):
     logprobs: bool | None = None
     top_logprobs: NonNegative | None = None
     tools: Annotated[list[Tool], Field(fail_fast=True)] | None = None
-    tool_choice: Annotated[Any, AfterValidator(_not_forced)] = None
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     include_reasoning: bool | None = None
@@ -139,7 +136,33 @@ class ChatRequest(GenerationRequest):
                 raise ValueError(f"chat_template_kwargs cannot set {name!r}")
             if own.get(name, value) != value:
                 raise ValueError(f"chat_template_kwargs sets {name!r} against another field of the request")
+        if self.must_call and not self.callable_functions:
+            raise ValueError("tool_choice asks for a call of a function that is not among the tools")
+        variables = self.template_variables()
+        if self.grammar_field and (variables["continue_final_message"] or not variables["add_generation_prompt"]):
+            raise ValueError(f"{self.grammar_field} needs a new message: add_generation_prompt must be true")
         return self
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (None, "none", "auto")
+
+    @property
+    def callable_functions(self) -> dict[str, Function]:
+        """Those that the reply may call, by the field that has their schema."""
+        named = self.tool_choice.function.name if isinstance(self.tool_choice, NamedChoice) else None
+        return {
+            f"tools[{index}].function.parameters": tool.function
+            for index, tool in enumerate(self.tools or ())
+            if self.tool_choice != "none" and named in (None, tool.function.name)
+        }
+
+    @property
+    def grammar_field(self) -> str | None:
+        if self.must_call:
+            return "tool_choice"
+        is_strict = any(function.strict for function in self.callable_functions.values())
+        return super().grammar_field or ("a strict tool" if is_strict else None)
 
     @property
     def token_limit(self) -> int | None:
@@ -153,7 +176,7 @@ class ChatRequest(GenerationRequest):
     def max_tool_calls(self) -> int:
         if not self.tools or self.tool_choice == "none":
             return 0
-        return 1 if self.parallel_tool_calls is False else sys.maxsize
+        return 1 if self.parallel_tool_calls is False or isinstance(self.tool_choice, NamedChoice) else sys.maxsize
 
     def template_variables(self) -> dict[str, Any]:
         given = (self.chat_template_kwargs or {}) | self._own_variables()

@@ -11,7 +11,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from engine.api.openai.chat_request import ChatRequest
 from engine.api.openai.parsing import REASONING_FIELDS, NewParser
-from engine.api.openai.response_templates import response_template_for
+from engine.api.openai.response_templates import Format, format_of, response_template_for
+from engine.api.openai.schemas import with_types
 from engine.records.errors import UserError
 
 
@@ -19,6 +20,8 @@ class Chat(NamedTuple):
     prompt: str
     reply_start: str  # the text in which the reply's parser finds what the prompt has written of it
     new_parser: NewParser | None  # None if all of a reply is content
+    form: Format | None
+    fields: dict[str, Any]  # of the model's response template
 
 
 class ChatTemplate:
@@ -39,7 +42,8 @@ class ChatTemplate:
         for field, names in request.needs_from_template().items():
             if not re.search(rf"\b({'|'.join(names)})\b", template):
                 raise UserError(f"{field} is not supported by this model: its chat template would leave that out")
-        response_template = self._parsing(template, request)
+        known = self._response_template or response_template_for(template) or {"fields": {}}
+        response_template = self._parsing(known, request)
 
         messages = [message.for_template() for message in request.messages]
         variables = self._special_tokens | request.template_variables()
@@ -49,12 +53,15 @@ class ChatTemplate:
             raise UserError(f"the model's chat template refuses these messages: {str(error)[:300]}") from error
 
         has_begun = variables["add_generation_prompt"] or variables["continue_final_message"]
-        new_parser = partial(ResponseParser, response_template, tools=variables["tools"]) if response_template else None
-        return Chat(prompt, prompt if has_begun else "", new_parser)
+        tools = [
+            {"name": function.name, "parameters": with_types(function.parameters or {})}
+            for function in request.callable_functions.values()
+        ]
+        new_parser = partial(ResponseParser, response_template, tools=tools) if response_template else None
+        return Chat(prompt, prompt if has_begun else "", new_parser, format_of(template), known["fields"])
 
-    def _parsing(self, template: str, request: ChatRequest) -> dict[str, Any] | None:
+    def _parsing(self, known: dict[str, Any], request: ChatRequest) -> dict[str, Any] | None:
         """The response template for this request."""
-        known = self._response_template or response_template_for(template) or {"fields": {}}
         if request.max_tool_calls and "tool_calls" not in known["fields"]:
             raise UserError(
                 "tools is not supported by this model: the form of its tool calls is not known here. "

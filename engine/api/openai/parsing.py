@@ -30,9 +30,16 @@ class MessageStream:
     """Whitespace beside a delimiter belongs to the format, and is dropped."""
 
     def __init__(
-        self, new_parser: NewParser, reply_start: str, max_tool_calls: int, *, skip_special_tokens: bool
+        self,
+        new_parser: NewParser,
+        reply_start: str,
+        max_tool_calls: int,
+        *,
+        skip_special_tokens: bool,
+        is_json: bool = False,
     ) -> None:
         self._new_parser = new_parser
+        self._is_json = is_json  # then the content ends the reply, and a delimiter in one of its strings is none
         self._max_tool_calls = max_tool_calls
         self._skip_special_tokens = skip_special_tokens
         self._hidden: set[str] = set()  # special tokens, which the parser has to see since they may be delimiters
@@ -54,12 +61,18 @@ class MessageStream:
         for text, is_special in pieces:
             if is_special and self._skip_special_tokens:
                 self._hidden.add(text)
+            if self._parser is None:
+                self._add_text(text, is_reasoning=False)
+                continue
             self._unclaimed += text
             try:
                 self._handle(self._parser.feed(text))
             except _MALFORMED:
                 self._give_back()
-        if stop_reason is not None:
+            if self._is_json and self._parts.content:
+                self._give_back()
+                self._parser = None
+        if stop_reason is not None and self._parser is not None:
             self._finish(is_cut_short=stop_reason == "length")
         parts, self._parts = self._parts, Parts()
         return parts

@@ -3,20 +3,20 @@
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from engine.api import checks
-from engine.api.bodies import Body, Integers, brief
+from engine.api.bodies import Body, Integers
 from engine.api.openai.unused_fields import check_unused
 from engine.records.base import Array
 from engine.records.launch import ModelInfo
 from engine.records.sampling import SamplingParams
 
-NO_GRAMMAR = "this server cannot hold sampling to a grammar"
-
 NonNegative = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+TokenKey = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,9})$")]
+LogitBias = Annotated[dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 
 
@@ -26,10 +26,28 @@ class StreamOptions(Body):
     include_obfuscation: bool | None = None  # padding, which changes no result
 
 
-def _only_text(response_format: dict[str, Any] | None) -> dict[str, Any] | None:
-    if response_format and response_format.get("type") != "text":
-        raise ValueError(f"the type {brief(response_format.get('type'))} is not supported: {NO_GRAMMAR}")
-    return response_format
+class NamedSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # it is enforced either way
+    schema_: dict[str, Any] = Field(default={}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_type(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema goes with the type 'json_schema', and only with that")
+        return self
+
+    @property
+    def enforced(self) -> dict[str, Any] | None:
+        if self.json_schema:
+            return self.json_schema.schema_
+        return {"type": "object"} if self.type == "json_object" else None
 
 
 class GenerationRequest(Body):
@@ -44,12 +62,16 @@ class GenerationRequest(Body):
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    logit_bias: LogitBias | None = None
+    allowed_token_ids: Annotated[Integers, Field(min_length=1)] | None = None
+    min_tokens: NonNegative | None = None
     stop: str | Strings | None = None
     stop_token_ids: Integers | None = None
     ignore_eos: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    response_format: Annotated[dict[str, Any] | None, AfterValidator(_only_text)] = None
+    response_format: ResponseFormat | None = None
     add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
@@ -64,10 +86,23 @@ class GenerationRequest(Body):
         check_unused(name, value)
 
     @model_validator(mode="after")
-    def _refuse_streamed_scores(self) -> Self:
+    def _refuse_shared_clashes(self) -> Self:
         if self.stream and self.prompt_logprobs is not None:
             raise ValueError("prompt_logprobs is not supported in a stream")
+        if self.min_tokens and self.stop:
+            raise ValueError("min_tokens is not supported with stop strings; use stop_token_ids")
+        if self.grammar_field and (self.ignore_eos or self.allowed_token_ids):
+            raise ValueError(f"{self.grammar_field} is not supported with ignore_eos or allowed_token_ids")
         return self
+
+    @property
+    def json_schema(self) -> dict[str, Any] | None:
+        return self.response_format.enforced if self.response_format else None
+
+    @property
+    def grammar_field(self) -> str | None:
+        """The one for which sampling is held to a grammar."""
+        return None if self.json_schema is None else "response_format"
 
     @property
     def token_limit(self) -> int | None:
@@ -94,13 +129,12 @@ class GenerationRequest(Body):
             return max(model.context_length - (self.token_limit or 1), 1)
         return self.truncate_prompt_tokens
 
-    def params(self, prompt: Array, model: ModelInfo) -> SamplingParams:
-        stop_tokens = np.array(self.stop_token_ids or [], np.int64)
-        checks.check_token_ids(stop_tokens, "stop_token_ids", model)
+    def params(self, model: ModelInfo, grammar: str | None) -> SamplingParams:
+        """What all its prompts share. Each has its own `max_tokens` and `seed`."""
+        biases = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
         return SamplingParams(
-            # A sampler draws at least one token. The reply to a request for none leaves it out.
-            max_tokens=max(checks.checked_max_tokens(self.token_limit, prompt, model), 1),
-            seed=checks.seed_or_random(self.seed),
+            max_tokens=1,
+            seed=0,
             temperature=1.0 if self.temperature is None else self.temperature,
             top_k=checks.checked_top_k(self.top_k or -1, model),
             top_p=self.top_p or 1.0,
@@ -108,9 +142,25 @@ class GenerationRequest(Body):
             presence_penalty=self.presence_penalty or 0.0,
             frequency_penalty=self.frequency_penalty or 0.0,
             stop_strings=checks.checked_stop_strings(self.stop or ()),
-            stop_tokens=tuple(np.unique(stop_tokens).tolist()),
+            stop_tokens=_token_set(self.stop_token_ids, "stop_token_ids", model),
             stop_at_eos=not self.ignore_eos,
+            repetition_penalty=self.repetition_penalty or 1.0,
+            logit_bias=tuple((token, biases[token]) for token in _token_set(list(biases), "logit_bias", model)),
+            min_tokens=self.min_tokens or 0,
+            allowed_tokens=_token_set(self.allowed_token_ids, "allowed_token_ids", model),
+            grammar=grammar,
         )
+
+    def max_tokens_after(self, prompt: Array, model: ModelInfo) -> int:
+        most = checks.checked_max_tokens(self.token_limit, prompt, model)
+        checks.check_at_most(self.min_tokens or 0, most, "min_tokens", "max_tokens, or the room in the context")
+        return max(most, 1)  # A sampler draws at least one token. The reply to a request for none leaves it out.
+
+
+def _token_set(ids: list[int] | None, field: str, model: ModelInfo) -> tuple[int, ...]:
+    tokens = np.array(ids or [], np.int64)
+    checks.check_token_ids(tokens, field, model)
+    return tuple(np.unique(tokens).tolist())
 
 
 class CompletionRequest(GenerationRequest):

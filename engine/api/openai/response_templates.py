@@ -3,6 +3,7 @@
 A format is known by the markers in a chat template, since models of one architecture differ in it.
 """
 
+from enum import Enum, auto
 from typing import Any
 
 _CHATML = "<|im_start|>assistant\n"
@@ -52,16 +53,36 @@ _LLAMA_3 = {
 }
 
 
-def response_template_for(chat_template: str) -> dict[str, Any] | None:
+class Format(Enum):
+    """Of tool calls."""
+
+    JSON_CALLS = auto()
+    XML_CALLS = auto()
+    HARMONY = auto()
+    LLAMA_3 = auto()
+
+
+def format_of(chat_template: str) -> Format | None:
     if "<|channel|>" in chat_template and "<|start|>assistant" in chat_template:
-        return _HARMONY
+        return Format.HARMONY
     if "<|start_header_id|>" in chat_template and '"parameters": ' in chat_template:
+        return Format.LLAMA_3
+    if "<|im_start|>" in chat_template and "<tool_call>" in chat_template:
+        return Format.XML_CALLS if "<function=" in chat_template else Format.JSON_CALLS
+    return None
+
+
+def response_template_for(chat_template: str) -> dict[str, Any] | None:
+    form = format_of(chat_template)
+    if form is Format.HARMONY:
+        return _HARMONY
+    if form is Format.LLAMA_3:
         return _LLAMA_3
     if "<|im_start|>" not in chat_template:
         return None
     fields: dict[str, Any] = {}
     if "</think>" in chat_template:
         fields["reasoning_content"] = _THINK
-    if "<tool_call>" in chat_template:
-        fields["tool_calls"] = _XML_CALLS if "<function=" in chat_template else _JSON_CALLS
+    if form:
+        fields["tool_calls"] = _XML_CALLS if form is Format.XML_CALLS else _JSON_CALLS
     return {"start_anchor": _CHATML, "fields": fields | {"content": {}}} if fields else None

@@ -1,11 +1,13 @@
 """Completions, chat and models. A model is a base model's name, or a checkpoint's tinker:// path."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import anyio
 from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
 
 from engine.api import checks
 from engine.api.access import Access, Accessor
@@ -14,7 +16,9 @@ from engine.api.openai.chat_replies import ChatReplies
 from engine.api.openai.chat_request import ChatRequest
 from engine.api.openai.completion_replies import CompletionReplies
 from engine.api.openai.generation import Generation
+from engine.api.openai.lark import Grammar
 from engine.api.openai.replies import Replies
+from engine.api.openai.reply_grammar import chat_grammar, completion_grammar
 from engine.api.openai.requests import CompletionRequest, GenerationRequest
 from engine.api.openai.tokenizer import Prompt, Tokenizer, Truncation
 from engine.lifecycle.models import ServedModel
@@ -41,13 +45,13 @@ async def complete(request: Request, access: Accessor) -> Response:
     model, given = served.info, body.prompts()
     _check_count(access, body, len(given))
 
-    def prepare() -> CompletionReplies:
+    def prepare() -> tuple[Replies[Any], Grammar | None]:
         prompts = [_prompt(body, one, model, add_special_tokens=body.add_special_tokens is not False) for one in given]
-        return CompletionReplies(
-            body, prompts, _samples(body, prompts, model, "logprobs"), _tokenizer(model.source, model.revision)
-        )
+        grammar = completion_grammar(body)
+        samples = _samples(body, prompts, grammar, model, "logprobs")
+        return CompletionReplies(body, prompts, samples, _tokenizer(model.source, model.revision)), grammar
 
-    return _generation(access, body, served, checkpoint, await anyio.to_thread.run_sync(prepare))
+    return await _generation(access, body, served, checkpoint, prepare)
 
 
 @router.post("/chat/completions")
@@ -57,13 +61,15 @@ async def chat(request: Request, access: Accessor) -> Response:
     model = served.info
     _check_count(access, body, 1)
 
-    def prepare() -> ChatReplies:
+    def prepare() -> tuple[Replies[Any], Grammar | None]:
         tokenizer = _tokenizer(model.source, model.revision)
         rendered = _chat_template(tokenizer.folder).render(body)
         prompts = [_prompt(body, rendered.prompt, model, add_special_tokens=bool(body.add_special_tokens))]
-        return ChatReplies(body, prompts, _samples(body, prompts, model, "top_logprobs"), tokenizer, rendered)
+        grammar = chat_grammar(body, rendered.prompt, rendered.form, rendered.fields, tokenizer.added_ids)
+        samples = _samples(body, prompts, grammar, model, "top_logprobs")
+        return ChatReplies(body, prompts, samples, tokenizer, rendered), grammar
 
-    return _generation(access, body, served, checkpoint, await anyio.to_thread.run_sync(prepare))
+    return await _generation(access, body, served, checkpoint, prepare)
 
 
 @router.get("/models")
@@ -130,14 +136,18 @@ def _prompt(body: GenerationRequest, given: str | list[int], model: ModelInfo, *
     return tokenizer.prompt(given, model.context_length, truncation, add_special_tokens=add_special_tokens)
 
 
-def _samples(body: GenerationRequest, prompts: list[Prompt], model: ModelInfo, top_field: str) -> list[Sample]:
+def _samples(
+    body: GenerationRequest, prompts: list[Prompt], grammar: Grammar | None, model: ModelInfo, top_field: str
+) -> list[Sample]:
     for field, top in ((top_field, body.top), ("prompt_logprobs", body.prompt_logprobs)):
         checks.check_at_most(top or 0, MAX_TOP_LOGPROBS, field, "as at OpenAI")
     scoring = None if body.prompt_top is None else PromptScoring(top_k=body.prompt_top)
     samples, count, logprobs = [], body.samples_per_prompt, 0
+    shared = body.params(model, grammar.lark if grammar else None)
     for prompt in prompts:
         tokens = checks.checked_prompt(prompt.ids, model)
-        params = body.params(tokens, model)
+        seed, max_tokens = checks.seed_or_random(body.seed), body.max_tokens_after(tokens, model)
+        params = replace(shared, seed=seed, max_tokens=max_tokens)
         samples.append(Sample("", None, tokens, params, count, body.top or 0, scoring, stream=bool(body.stream)))
         for positions, top in ((params.max_tokens, body.top), (len(tokens), body.prompt_top)):
             logprobs += 0 if top is None else count * positions * (top + 1)
@@ -145,8 +155,15 @@ def _samples(body: GenerationRequest, prompts: list[Prompt], model: ModelInfo, t
     return samples
 
 
-def _generation(
-    access: Access, body: GenerationRequest, served: ServedModel, checkpoint: Checkpoint | None, replies: Replies[Any]
+async def _generation(
+    access: Access,
+    body: GenerationRequest,
+    served: ServedModel,
+    checkpoint: Checkpoint | None,
+    prepare: Callable[[], tuple[Replies[Any], Grammar | None]],
 ) -> Response:
+    replies, grammar = await anyio.to_thread.run_sync(prepare)
+    if grammar:
+        await access.services.grammars.check(access.owner, str(body.grammar_field), grammar)
     run = partial(served.lanes.sampling.run, access.owner, checkpoint)
     return Generation(run, replies, include_usage=bool(body.stream_options and body.stream_options.include_usage))

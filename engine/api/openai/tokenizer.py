@@ -45,6 +45,7 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
+        self.added_ids: dict[str, int] = {described.content: token for token, described in added.items()}
         self.special_ids = frozenset(token for token, described in added.items() if described.special)
         decode = partial(self.decode, skip_special_tokens=False)
         self.bytes_of = cache(partial(token_bytes, decode, self._tokenizer.id_to_token))

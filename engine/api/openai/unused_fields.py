@@ -30,12 +30,10 @@ HARMLESS = frozenset(
 
 # Beside null, the only values that are taken. Any field that is not listed here is taken while it is empty or off.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
     "audio": (),
     "chat_template": (),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
-    "repetition_penalty": (1,),
     "thinking_token_budget": (-1,),
     "verbosity": ("medium",),
     "web_search_options": (),
@@ -45,7 +43,8 @@ _ADVICE = {
     "chat_template": "render the prompt yourself, and use completions",
     "functions": "use tools",
     "function_call": "use tool_choice",
-    "repetition_penalty": "use presence_penalty or frequency_penalty",
+    "guided_json": "use response_format",
+    "structured_outputs": "use response_format",
 }
 
 

@@ -23,7 +23,7 @@ MANY = {"max_tokens": 16, "ignore_eos": True, "n": 64}  # enough draws to meet a
 # A value that matters, and the other fields that it needs for that. Where one exists, it is a falsy value.
 CONSEQUENTIAL = {
     "add_generation_prompt": [False],
-    "allowed_token_ids": [[]],
+    "allowed_token_ids": [[5]],
     "audio": [{}],
     "bad_words": [["a"]],
     "best_of": [8],
@@ -46,7 +46,7 @@ CONSEQUENTIAL = {
     "max_tokens": [0],
     "messages": [[{"role": "user", "content": "xyz"}]],
     "min_p": [1],
-    "min_tokens": [5],
+    "min_tokens": [5, {"stop_token_ids": list(range(200))}],
     "modalities": [["audio"]],
     "model": ["another"],
     "moderation": [{"model": "a"}],
@@ -57,8 +57,8 @@ CONSEQUENTIAL = {
     "prompt_logprobs": [0],
     "reasoning_effort": ["low"],
     "repetition_detection": [{"min_count": 2}],
-    "repetition_penalty": [0],
-    "response_format": [{"type": "json_schema", "json_schema": {}}],
+    "repetition_penalty": [0.1],
+    "response_format": [{"type": "json_schema", "json_schema": {"schema": {"type": "integer"}}}],
     "return_prompt_text": [True],
     "return_token_ids": [False],
     "return_token_offsets": [True],

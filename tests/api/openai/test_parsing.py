@@ -7,18 +7,12 @@ from engine.api.bodies import parse_json
 from engine.api.openai.chat_request import ChatRequest
 from engine.api.openai.parsing import MessageStream
 from engine.api.openai.text import Piece
+from tests.api.openai.templates import HARMONY, JSON, LLAMA, UNTHINKING, XML
 
 pytestmark = pytest.mark.slow
 
 SCHEMA = {"type": "object", "properties": {"x": {"type": "integer"}, "code": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
-
-# For each format: the markers by which it is known, and how its prompt ends.
-JSON = "{# tools <tool_call> </think> #}<|im_start|>assistant\n"
-XML = "{# tools <tool_call> <function= </think> #}<|im_start|>assistant\n<think>\n"
-UNTHINKING = JSON + "<think>\n\n</think>\n\n"
-HARMONY = "{# tools <|channel|> #}<|start|>assistant"
-LLAMA = '{# tools "parameters": #}<|start_header_id|>assistant<|end_header_id|>\n\n'
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'
 XML_CALL = "<tool_call>\n<function=f>\n<parameter=x>\n1\n</parameter>\n<parameter=code>\n  2\n</parameter>\n</function>"

@@ -1,4 +1,5 @@
 import socket
+from typing import Literal
 
 import numpy as np
 import pytest
@@ -11,6 +12,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
 ENDLESS = {"ignore_eos": True}
+
+
+def shaped(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}}
 
 
 @pytest.fixture
@@ -203,6 +208,30 @@ def test_an_agent_gets_reasoning_and_a_tool_call_and_sends_its_result(client, ke
     assert '"arguments": {"x": 1}}</tool_call><|end|><|im_start|>tool\n42' in reply.prompt_text
 
 
+def test_a_random_model_is_held_to_a_schema_and_to_a_call(client):
+    import openai
+    import pydantic
+
+    class Pet(pydantic.BaseModel, extra="forbid"):
+        kind: Literal["cat", "dög"]
+        legs: int = pydantic.Field(ge=0, le=8)
+
+    request = {"model": "tiny", "messages": MESSAGES, "n": 4, "seed": 0}
+    pets = [each.message.parsed for each in client.chat.completions.parse(**request, response_format=Pet).choices]
+    assert len({(pet.kind, pet.legs) for pet in pets}) > 1
+    for choice in client.completions.create(
+        model="tiny", prompt="a", n=4, max_tokens=40, extra_body=shaped(Pet.model_json_schema())
+    ).choices:
+        Pet.model_validate_json(choice.text)
+
+    forced = {"tools": [openai.pydantic_function_tool(Pet)], "tool_choice": "required", "parallel_tool_calls": False}
+    no_reasoning = {"logit_bias": {"71": -100}}  # the "h" of <think>
+    with client.chat.completions.stream(**request, **forced, **no_reasoning) as stream:
+        for choice in stream.get_final_completion().choices:
+            [call] = choice.message.tool_calls
+            assert (choice.finish_reason, type(call.function.parsed_arguments)) == ("tool_calls", Pet)
+
+
 @pytest.mark.parametrize("options", [{"presence_penalty": -2}, {"frequency_penalty": -1.5}, {"min_p": 1}])
 def test_penalties_and_min_p_choose_as_defined(client, tokenizer, reference, options):
     def greedy(presence_penalty=0, frequency_penalty=0, **_):
@@ -243,8 +272,17 @@ def test_a_client_that_disconnects_frees_its_sequences(keyed_server, stream):
     [
         ({"model": "gpt-4"}, 404, "'gpt-4' is not served here"),
         ({"model": "tinker://run/sampler_weights/none"}, 404, "no checkpoint"),
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, 400, "strict: true is not"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format: the type 'json_object'"),
+        ({"tool_choice": "required"}, 400, "not among the tools"),
+        ({"tool_choice": "any"}, 400, "tool_choice is 'any'"),
+        ({"response_format": {"type": "json_schema"}}, 400, "response_format: json_schema goes with"),
+        (shaped({"type": "array", "uniqueItems": True}), 400, 'Unimplemented keys: ["uniqueItems"]'),
+        (shaped({"const": "a"}) | {"extra_body": ENDLESS}, 400, "response_format is not supported with ignore_eos"),
+        ({"logit_bias": {"272": 1}}, 400, "logit_bias[0] is 272"),
+        ({"logit_bias": {"a": 1}}, 400, "logit_bias.a"),
+        ({"extra_body": {"allowed_token_ids": [1, -1]}}, 400, "allowed_token_ids[1] is -1"),
+        ({"extra_body": {"allowed_token_ids": []}}, 400, "allowed_token_ids is []"),
+        ({"extra_body": {"min_tokens": 3}, "max_tokens": 2}, 400, "min_tokens is 3, but may be at most 2"),
+        ({"extra_body": {"min_tokens": 3}, "stop": "a"}, 400, "min_tokens is not supported with stop strings"),
         ({"extra_body": {"chat_template_kwargs": {"messages": []}}}, 400, "cannot set 'messages'"),
         ({"messages": [{"role": "user"}]}, 400, "messages[0]: content is missing"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "content[0].type is 'image_url'"),

@@ -1,0 +1,45 @@
+"""Tries each new grammar in a process of its own: a schema can keep the compiler busy, or overflow its stack."""
+
+import hashlib
+import signal
+import sys
+from collections import defaultdict
+
+import anyio
+import msgspec
+
+from engine.api.openai import grammar_trial
+from engine.api.openai.lark import Grammar
+from engine.records.errors import ServerError, UserError
+
+_REMEMBERED = 4096
+
+
+class GrammarChecks:
+    def __init__(self) -> None:
+        self._passed: dict[bytes, None] = {}
+        self._turns: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)  # a user's trials wait only for their own
+
+    async def check(self, user: str, field: str, grammar: Grammar) -> None:
+        digest = hashlib.sha256(grammar.lark.encode()).digest()
+        if digest in self._passed:
+            return
+        async with self._turns[user]:
+            if digest not in self._passed:
+                await _try(field, grammar)
+                self._passed[digest] = None
+        if len(self._passed) > _REMEMBERED:
+            del self._passed[next(iter(self._passed))]
+
+
+async def _try(field: str, grammar: Grammar) -> None:
+    grammars = msgspec.json.encode([(field, grammar.lark), *grammar.schemas])
+    trial = await anyio.run_process([sys.executable, "-P", grammar_trial.__file__], input=grammars, check=False)
+    if trial.returncode == -signal.SIGPROF:
+        raise UserError(f"{field}: the schema is too large; it takes over {grammar_trial.COMPILE_S} s to compile")
+    if trial.returncode < 0:
+        raise UserError(f"{field}: the schema is too large, or nested too deeply, to compile")
+    if trial.stdout:
+        raise UserError(trial.stdout.decode())
+    if trial.returncode:
+        raise ServerError(f"a schema could not be compiled: {trial.stderr.decode().strip().splitlines()[-1]}")
