@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from engine.records.errors import Failure, OverloadedError, ServerError, UserError, WarmloopError
+from engine.records.images import files_bytes
 from engine.records.launch import ModelInfo
 from engine.records.sampling import Progress, Sample, Samples
 from engine.records.weights import Version
@@ -176,7 +177,7 @@ class Sampling:
             run_id=None,
             is_sample=True,
             tokens=_charge(sample),
-            size_bytes=sample.prompt.nbytes,
+            size_bytes=sample.prompt.nbytes + files_bytes(sample.images),
         )
         if checkpoint:
             check_served(checkpoint.base_model, self._model, checkpoint.path)

@@ -1,18 +1,24 @@
 """Accepted requests and their outcomes.
 
 A request enters the journal before it is acknowledged. It leaves when it ends, unless it changed a run: then it stays
-until a snapshot holds its effect.
+until a snapshot holds its effect. Its image files are kept apart, once for each user.
 """
 
 from collections.abc import Iterable
 
 import msgspec
+from msgspec.structs import replace
 
 from engine.records.base import decode, encode
+from engine.records.images import Images, files_bytes
 from engine.records.requests import Outcome, Request
+from engine.records.sampling import Sample
+from engine.records.training import ForwardBackward
 from engine.store.database import Database
 from engine.store.folders import Folders
 from engine.store.runs import Run
+
+_ITS_IMAGES = "FROM journal_images JOIN images USING (owner, sha256) WHERE position"
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
@@ -40,6 +46,11 @@ class StoredFuture(msgspec.Struct, frozen=True):
         return None if self.outcome is None else decode(self.outcome, Outcome)
 
 
+class _File(msgspec.Struct):
+    sha256: str
+    content: bytes
+
+
 class Journal:
     def __init__(self, database: Database, folders: Folders) -> None:
         self._database = database
@@ -47,7 +58,8 @@ class Journal:
 
     def append(self, entry: Entry, request: Request) -> Entry:
         """Returns the entry with its position and size."""
-        encoded = encode(request)
+        images = _images_of(request)
+        encoded = encode(_with_files(request, {}))
         with self._database.transaction():
             self._database.insert("futures", request_id=entry.request_id, session_id=entry.session_id, note=entry.note)
             position = self._database.insert(
@@ -61,13 +73,24 @@ class Journal:
                 version=entry.version,
                 request=encoded,
             )
-        return msgspec.structs.replace(entry, position=position, size_bytes=len(encoded))
+            if images:
+                self._add_images(images, position, entry.session_id)
+        return replace(entry, position=position, size_bytes=len(encoded) + files_bytes(images))
+
+    def _add_images(self, images: Images, position: int, session_id: str) -> None:
+        owner = self._database.value("SELECT owner FROM sessions WHERE id = ?", session_id)
+        files = [(owner, sha256, content) for sha256, content in images.files.items()]
+        self._database.write_many("INSERT INTO images VALUES (?, ?, ?) ON CONFLICT DO NOTHING", files)
+        names = [(position, owner, sha256) for sha256 in images.files]
+        self._database.write_many("INSERT INTO journal_images VALUES (?, ?, ?)", names)
 
     def entries(self) -> list[Entry]:
         return self._database.rows(
             Entry,
-            """SELECT position, request_id, journal.session_id, run_id, is_sample, tokens, folder, version, note,
-                      length(request) AS size_bytes, futures.session_id NOT NULL AND outcome IS NULL AS pending
+            f"""SELECT position, request_id, journal.session_id, run_id, is_sample, tokens, folder, version, note,
+                      length(request) + (SELECT ifnull(sum(length(content)), 0) {_ITS_IMAGES} = journal.position)
+                          AS size_bytes,
+                      futures.session_id NOT NULL AND outcome IS NULL AS pending
                FROM journal LEFT JOIN futures USING (request_id) ORDER BY position""",
         )
 
@@ -78,7 +101,10 @@ class Journal:
     def request(self, entry: Entry) -> Request:
         encoded = self._database.value("SELECT request FROM journal WHERE position = ?", entry.position)
         request: Request = decode(encoded, Request)
-        return request
+        if not _images_of(request):
+            return request
+        files = self._database.rows(_File, f"SELECT sha256, content {_ITS_IMAGES} = ?", entry.position)
+        return _with_files(request, {file.sha256: file.content for file in files})
 
     def drop(self, entries: Iterable[Entry]) -> None:
         entries = list(entries)
@@ -119,3 +145,13 @@ class Journal:
         with self._database.transaction():
             self._database.write("DELETE FROM futures WHERE session_id = ?", session_id)
             self._database.write("DELETE FROM journal WHERE session_id = ?", session_id)
+
+
+def _images_of(request: Request) -> Images | None:
+    return request.images if isinstance(request, ForwardBackward | Sample) else None
+
+
+def _with_files(request: Request, files: dict[str, bytes]) -> Request:
+    if isinstance(request, ForwardBackward | Sample) and request.images:
+        return replace(request, images=replace(request.images, files=files))
+    return request

@@ -114,13 +114,21 @@ CREATE TABLE images (
     PRIMARY KEY (owner, sha256)
 );
 
--- Which request names which image. Positions are never reused, so a row that outlives its request is harmless.
+-- Which request names which image.
 CREATE TABLE journal_images (
     position INTEGER NOT NULL,
     owner TEXT NOT NULL,
     sha256 TEXT NOT NULL,
     PRIMARY KEY (position, sha256)
 ) WITHOUT ROWID;
+CREATE INDEX journal_images_by_image ON journal_images (owner, sha256);
+CREATE TRIGGER request_dropped AFTER DELETE ON journal BEGIN
+    DELETE FROM journal_images WHERE position = OLD.position;
+END;
+CREATE TRIGGER image_released AFTER DELETE ON journal_images
+WHEN NOT EXISTS (SELECT 1 FROM journal_images WHERE owner = OLD.owner AND sha256 = OLD.sha256) BEGIN
+    DELETE FROM images WHERE owner = OLD.owner AND sha256 = OLD.sha256;
+END;
 
 -- What a sampler recorded of one sequence, for a loss to use. A training request is journaled with the values that it
 -- takes from here, so that its replay outlives them.

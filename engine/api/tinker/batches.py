@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 
 from engine.api.bodies import brief
 from engine.api.checks import MAX_CELLS, check_at_most, check_cells, check_token_ids
+from engine.api.images import ONLY_INLINE, ImageReader
 from engine.api.tinker import tensors
 from engine.api.tinker.protobuf import messages
 from engine.records.base import Array
@@ -33,6 +34,10 @@ def parse_request(body: bytes) -> Any:
         raise UserError("the body is not a protobuf ForwardBackwardRequest; use tinker 0.25 or newer") from error
 
 
+def has_images(request: Any) -> bool:
+    return any(chunk.HasField("image") for datum in request.data for chunk in datum.model_input)
+
+
 def forward_backward(request: Any, model: ModelInfo) -> ForwardBackward:
     if request.head_losses:
         raise UserError("head_losses is not supported: this model has no further heads")
@@ -45,7 +50,9 @@ def forward_backward(request: Any, model: ModelInfo) -> ForwardBackward:
         advice = _REFUSED_LOSSES.get(loss, f"the losses are {', '.join(LOSSES)}")
         raise UserError(f"the loss {brief(loss)} is not supported: {advice}")
     config = _loss_config(request)
-    return ForwardBackward(request.model_id, _batch(request.data, loss, model), loss, config, request.forward_only)
+    reader = ImageReader(model)
+    batch = _batch(request.data, loss, model, reader)
+    return ForwardBackward(request.model_id, batch, loss, config, request.forward_only, images=reader.images)
 
 
 def _loss_config(request: Any) -> dict[str, float]:
@@ -66,7 +73,7 @@ def _loss_config(request: Any) -> dict[str, float]:
     return config
 
 
-def _batch(data: Any, loss: str, model: ModelInfo) -> Batch:
+def _batch(data: Any, loss: str, model: ModelInfo, reader: ImageReader) -> Batch:
     if not data:
         raise UserError("data is empty; it needs at least one datum")
     check_at_most(len(data), MAX_DATUMS, "the number of datums", "in one request")
@@ -75,7 +82,8 @@ def _batch(data: Any, loss: str, model: ModelInfo) -> Batch:
     widths: list[int] = []
     positions, widest = 0, 1
     for index, datum in enumerate(data):
-        tokens = _tokens(datum.model_input, f"data[{index}].model_input", model)
+        reader.sequence_start = positions
+        tokens = _tokens(datum.model_input, f"data[{index}].model_input", model, reader)
         inputs = _loss_inputs(datum, f"data[{index}].loss_fn_inputs", loss, len(tokens))
         sequences.append(tokens)
         for name, column in columns.items():
@@ -105,18 +113,28 @@ def _batch(data: Any, loss: str, model: ModelInfo) -> Batch:
     return Batch(batch.lengths, batch.widths, batch.tokens, batch.targets.astype(np.int32), batch.inputs)
 
 
-def _tokens(chunks: Any, field: str, model: ModelInfo) -> Array:
-    parts = []
-    for chunk in chunks:
-        if (kind := chunk.WhichOneof("chunk")) != "encoded_text":
-            raise UserError(f"{field} has a chunk of kind {kind}, which is not supported: this model takes only text")
-        parts.append(chunk.encoded_text.tokens)
-        if len(parts[-1]) % 4:
+def _tokens(chunks: Any, field: str, model: ModelInfo, reader: ImageReader) -> Array:
+    joined = bytearray()
+    for index, chunk in enumerate(chunks):
+        if (kind := chunk.WhichOneof("chunk")) == "encoded_text":
+            joined += chunk.encoded_text.tokens
+        elif kind == "image":
+            joined += _image_tokens(chunk.image, f"{field}[{index}]", len(joined) // 4, reader).tobytes()
+        else:
+            raise UserError(f"{field} has a chunk of kind {kind}, which is not supported: {ONLY_INLINE}")
+        if len(joined) % 4:
             raise UserError(f"{field} has a chunk that is not a whole number of int32 tokens")
-    tokens = np.frombuffer(b"".join(parts), "<i4")
+    tokens = np.frombuffer(joined, "<i4")
     if not 0 < len(tokens) <= model.context_length:
         raise UserError(f"{field} has {len(tokens)} tokens, but a sequence has 1 to {model.context_length}")
     return tokens
+
+
+def _image_tokens(image: Any, field: str, position: int, reader: ImageReader) -> Array:
+    if image.HasField("override_dimensions"):
+        raise UserError(f"{field}.override_dimensions is not supported: resize the image itself")
+    expected_tokens = image.expected_tokens if image.HasField("expected_tokens") else None
+    return np.array(reader.add(image.data, field, position, expected_tokens), "<i4")
 
 
 def _loss_inputs(datum: Any, field: str, loss: str, length: int) -> dict[str, Array]:

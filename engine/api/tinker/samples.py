@@ -7,9 +7,11 @@ from pydantic import Field, field_validator
 
 from engine.api import checks
 from engine.api.bodies import Body, Count, Integers, brief
+from engine.api.images import ONLY_INLINE, ImageReader, from_base64
 from engine.api.tinker import tensors
 from engine.records.base import Array, Record
 from engine.records.errors import UserError
+from engine.records.images import Images
 from engine.records.launch import ModelInfo
 from engine.records.sampling import PromptScoring, Sample, SamplingParams
 
@@ -29,18 +31,39 @@ class PromptReport(Record, frozen=True):
 
 class _Chunk(Body):
     type: str = "encoded_text"
-    tokens: Integers
+    tokens: Integers | None = None
+    data: str | None = None
+    format: str | None = None  # the file itself says
+    expected_tokens: Count | None = None
 
     @field_validator("type")
     @classmethod
-    def _only_text(cls, kind: str) -> str:
-        if kind != "encoded_text":
-            raise ValueError(f"chunks of kind {brief(kind)} are not supported: this model takes only text")
+    def _is_known(cls, kind: str) -> str:
+        if kind not in ("encoded_text", "image"):
+            raise ValueError(f"chunks of kind {brief(kind)} are not supported: {ONLY_INLINE}")
         return kind
+
+    def checked(self, field: str, position: int, reader: ImageReader) -> list[int]:
+        if self.type == "image" and self.data is not None and self.tokens is None:
+            return reader.add(from_base64(self.data, f"{field}.data"), field, position, self.expected_tokens)
+        if self.type == "encoded_text" and self.tokens is not None and self.data is None:
+            return self.tokens
+        raise UserError(f"{field} needs tokens if it is text, or data if it is an image, and not both")
 
 
 class _Prompt(Body):
     chunks: Annotated[list[_Chunk], Field(fail_fast=True)]
+
+    @property
+    def has_images(self) -> bool:
+        return any(chunk.type == "image" for chunk in self.chunks)
+
+    def checked(self, model: ModelInfo) -> tuple[Array, Images | None]:
+        ids: list[int] = []
+        reader = ImageReader(model)
+        for index, chunk in enumerate(self.chunks):
+            ids += chunk.checked(f"prompt.chunks[{index}]", len(ids), reader)
+        return checks.checked_prompt(ids, model), reader.images
 
 
 class _Params(Body):
@@ -99,12 +122,14 @@ class SampleRequest(Body):
                 "record_stability_info is not supported: it serves the loss 'stable_reinforce', whose formula is "
                 "not public; train with loss_fn='importance_sampling', or 'cispo' for off-policy data"
             )
-        prompt = checks.checked_prompt([token for chunk in self.prompt.chunks for token in chunk.tokens], model)
+        prompt, images = self.prompt.checked(model)
         params = self.sampling_params.checked(prompt, model)
         checks.check_at_most(self.num_samples, max_samples, "num_samples", "--max-samples-per-request")
         checks.check_top(self.topk_sample_logprobs, self.num_samples * params.max_tokens, "topk_sample_logprobs", model)
         scoring, report = self._scoring(len(prompt), model)
-        return Sample("", None, prompt, params, self.num_samples, self.topk_sample_logprobs, scoring), report
+        return Sample(
+            "", None, prompt, params, self.num_samples, self.topk_sample_logprobs, scoring, images=images
+        ), report
 
     def _scoring(self, length: int, model: ModelInfo) -> tuple[PromptScoring | None, PromptReport | None]:
         first, rows = 1, length - 1

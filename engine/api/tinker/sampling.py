@@ -1,11 +1,13 @@
 """Sampling clients and their samples."""
 
+from functools import partial
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 
 from engine.api.access import Accessor
 from engine.api.bodies import Body, Count, json_reply, read_json
+from engine.api.images import run_check
 from engine.api.tinker.samples import SampleRequest
 from engine.records.base import encode
 from engine.records.errors import UserError
@@ -26,7 +28,8 @@ async def sample(request: Request, access: Accessor) -> Response:
     body, services = await read_json(request, SampleRequest), access.services
     sampler = access.cached_sampler(body.sampling_session_id)
     model = services.models.of(sampler.base_model)
-    command, report = body.checked(model.info, services.settings.max_samples_per_request)
+    check = partial(body.checked, model.info, services.settings.max_samples_per_request)
+    command, report = await run_check(check, has_images=body.prompt.has_images)
     note = None if report is None else encode(report)
     request_id = await model.lanes.sampling.submit(sampler, body.seq_id, command, note)
     sequence_ids = [f"{request_id}:{index}" for index in range(body.num_samples)]

@@ -4,6 +4,7 @@ A numbered request that is wrong fails through its future, as the SDK expects, a
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -12,6 +13,7 @@ from pydantic import BaseModel
 from engine.api.access import Access, Accessor
 from engine.api.bodies import Body, Count, json_reply, parse_json, read_body, read_json
 from engine.api.checks import Seed, check_at_most, seed_or_random
+from engine.api.images import run_check
 from engine.api.tinker import batches, steps
 from engine.api.tinker.fields import Metadata
 from engine.lifecycle.models import ServedModel
@@ -66,9 +68,8 @@ class _MaybeNumbered(BaseModel, protected_namespaces=()):
 @router.post("/forward_backward")
 async def forward_backward(request: Request, access: Accessor) -> Response:
     message = batches.parse_request(await read_body(request))
-    return await _submit(
-        access, message.model_id, message.seq_id, lambda model: batches.forward_backward(message, model)
-    )
+    check = partial(batches.forward_backward, message)
+    return await _submit(access, message.model_id, message.seq_id, check, has_images=batches.has_images(message))
 
 
 @router.post("/optim_step")
@@ -128,11 +129,13 @@ async def _submit_json(access: Access, body: bytes, kind: type[steps.Step]) -> R
     return await _submit(access, address.model_id, address.seq_id, lambda _: parse_json(body, kind).checked(access))
 
 
-async def _submit(access: Access, run_id: str, seq: int, check: Callable[[ModelInfo], TrainingRequest]) -> Response:
+async def _submit(
+    access: Access, run_id: str, seq: int, check: Callable[[ModelInfo], TrainingRequest], *, has_images: bool = False
+) -> Response:
     model = access.services.models.of(access.run(run_id).base_model)
     checked: TrainingRequest | Failure
     try:
-        checked = check(model.info)
+        checked = await run_check(partial(check, model.info), has_images=has_images)
     except UserError as error:
         checked = Failure.of(error)
     request_id = await model.lanes.training.submit(run_id, seq, checked)

@@ -24,6 +24,14 @@ CREATE TABLE journal_images (
     sha256 TEXT NOT NULL,
     PRIMARY KEY (position, sha256)
 ) WITHOUT ROWID;
+CREATE INDEX journal_images_by_image ON journal_images (owner, sha256);
+CREATE TRIGGER request_dropped AFTER DELETE ON journal BEGIN
+    DELETE FROM journal_images WHERE position = OLD.position;
+END;
+CREATE TRIGGER image_released AFTER DELETE ON journal_images
+WHEN NOT EXISTS (SELECT 1 FROM journal_images WHERE owner = OLD.owner AND sha256 = OLD.sha256) BEGIN
+    DELETE FROM images WHERE owner = OLD.owner AND sha256 = OLD.sha256;
+END;
 
 CREATE TABLE sampling_records (
     sequence_id TEXT PRIMARY KEY,

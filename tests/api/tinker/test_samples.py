@@ -51,6 +51,10 @@ def test_a_newer_clients_option_passes_while_it_is_off():
     assert checked(sample_request(next_years_option=0)).num_samples == 1
 
 
+def with_chunk(**chunk):
+    return sample_request() | {"prompt": {"chunks": [chunk]}}
+
+
 WRONG = {
     r"prompt\[1\] is -1, .* 0 to 271": sample_request([1, -1]),
     r"prompt\[0\] is 272": sample_request([VOCAB_SIZE]),
@@ -58,7 +62,10 @@ WRONG = {
     r"tokens\[0\] is 18446744073709551616": sample_request([2**64]),
     "prompt is empty": sample_request([]),
     "1024 tokens, which leaves no room": sample_request([1] * CONTEXT_LENGTH),
-    "kind 'image' are not supported": sample_request() | {"prompt": {"chunks": [{"type": "image", "data": "AA=="}]}},
+    r"chunks\[0\] is an image, but .* takes only text": with_chunk(type="image", data="AA=="),
+    "data is not valid base64": with_chunk(type="image", data="cat.png"),
+    "needs tokens if it is text": with_chunk(data="AA=="),
+    "kind 'image_asset_pointer' .* fetches no URL": with_chunk(type="image_asset_pointer", location="cat.png"),
     "max_tokens is 1022, but may be at most 1021": with_params(max_tokens=CONTEXT_LENGTH - 2),
     "max_tokens is 0": with_params(max_tokens=0),
     "temperature is -1": with_params(temperature=-1),
