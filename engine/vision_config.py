@@ -4,8 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from engine.records.errors import StartupError
+import structlog
+
 from engine.records.images import VisionInfo
+
+log = structlog.get_logger()
 
 VISION_ARCHITECTURES = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
 
@@ -36,7 +39,8 @@ def read_vision(source: str, revision: str | None, config: dict[str, Any]) -> Vi
             std=processor["image_std"],
         )
     except (ValueError, KeyError, TypeError) as error:
-        raise StartupError(f"the image processor's settings in {source} cannot be read: {error!r}") from None
+        log.warning("serving without images: the image processor's settings cannot be read", why=repr(error))
+        return None
 
 
 def _read(source: str, revision: str | None, name: str) -> dict[str, Any]:
@@ -48,8 +52,10 @@ def _read(source: str, revision: str | None, name: str) -> dict[str, Any]:
 
 
 def _fetch(repository: str, revision: str | None, name: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download  # slow to import, and a folder does not need it
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow, and a folder needs none
 
+    if (cached := try_to_load_from_cache(repository, name, revision=revision)) is not None:
+        return Path(cached) if isinstance(cached, str) else None  # the cache also knows which files do not exist
     try:
         return Path(hf_hub_download(repository, name, revision=revision))
     except (errors.EntryNotFoundError, errors.HfHubHTTPError):  # a cached model still serves text without the Hub

@@ -84,9 +84,9 @@ def save_qwen3_5_moe(folder: Path, **overrides) -> Path:
     return folder
 
 
-def save_qwen3_vl(folder: Path, tower=None, **overrides) -> Path:
-    """`tower` overrides the vision tower's shape. Two of its blocks feed the decoder's first layers."""
-    return _save_with_vision_tower(folder, "qwen3_vl", overrides, DEEPSTACK | (tower or {}))
+def save_qwen3_vl(folder: Path, **overrides) -> Path:
+    """Two of the tower's blocks feed the decoder's first layers."""
+    return _save_with_vision_tower(folder, "qwen3_vl", overrides, DEEPSTACK)
 
 
 def save_qwen3_vl_moe(folder: Path, **overrides) -> Path:
@@ -137,7 +137,17 @@ PUBLISHED = {
 
 
 def _save_with_vision_tower(folder, model_type, overrides, tower=None):
-    from transformers import AutoConfig, AutoModelForImageTextToText
+    from transformers import AutoModelForImageTextToText
+
+    config = config_with_tower(model_type, overrides, tower)
+    _save(folder, AutoModelForImageTextToText, config)
+    processor = IMAGE_PROCESSOR | {"patch_size": config.vision_config.patch_size}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+def config_with_tower(model_type, overrides, tower=None):
+    from transformers import AutoConfig
 
     is_hybrid, tower = model_type.startswith("qwen3_5"), VISION_TOWER | (tower or {})
     text = SHAPE | (GATED_DELTA_NET if is_hybrid else {}) | overrides
@@ -145,7 +155,7 @@ def _save_with_vision_tower(folder, model_type, overrides, tower=None):
     sections = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
     rope = {"rope_type": "default", "rope_theta": 1e7, "mrope_interleaved": True}
     rope |= {"partial_rotary_factor": 0.25} if is_hybrid else {}
-    config = AutoConfig.for_model(
+    return AutoConfig.for_model(
         model_type,
         text_config={"rope_parameters": rope | {"mrope_section": sections}} | text,
         vision_config=tower | {"out_hidden_size": text["hidden_size"]},
@@ -155,9 +165,6 @@ def _save_with_vision_tower(folder, model_type, overrides, tower=None):
         vision_start_token_id=VOCAB_SIZE - 2,
         vision_end_token_id=VOCAB_SIZE - 1,
     )
-    _save(folder, AutoModelForImageTextToText, config)
-    (folder / "preprocessor_config.json").write_text(json.dumps(IMAGE_PROCESSOR | {"patch_size": tower["patch_size"]}))
-    return folder
 
 
 def _save(folder, auto_class, config):

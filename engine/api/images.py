@@ -26,12 +26,12 @@ MAX_ASPECT_RATIO = 200  # as in the model's own processor
 
 ONLY_INLINE = "send text, or an image's own bytes; the server fetches no URL and reads no path"
 
-_decoders = anyio.CapacityLimiter(4)
+DECODERS = anyio.CapacityLimiter(4)  # each may hold a whole picture in memory
 
 
 async def run_check(check: Callable[[], T], *, has_images: bool) -> T:
     """Decoding would hold up everyone else's requests, and text is not worth the trip to a thread."""
-    return await anyio.to_thread.run_sync(check, limiter=_decoders) if has_images else check()
+    return await anyio.to_thread.run_sync(check, limiter=DECODERS) if has_images else check()
 
 
 def from_base64(text: str, field: str) -> bytes:
@@ -39,6 +39,15 @@ def from_base64(text: str, field: str) -> bytes:
         return base64.b64decode("".join(text.split()), validate=True)
     except ValueError as error:
         raise UserError(f"{field} is not valid base64: {error}") from None
+
+
+def vision_of(model: ModelInfo, field: str) -> VisionInfo:
+    if model.vision is None:
+        raise UserError(
+            f"{field} is an image, but {model.name} takes only text: images need a model of the Qwen3.5 or Qwen3-VL "
+            "family, with its preprocessor_config.json"
+        )
+    return model.vision
 
 
 class ImageReader:
@@ -54,17 +63,9 @@ class ImageReader:
         files = {image.sha256: content for content, image in self._seen.items()}
         return Images(tuple(self._spans), files) if files else None
 
-    def vision(self, field: str) -> VisionInfo:
-        if self._model.vision is None:
-            raise UserError(
-                f"{field} is an image, but {self._model.name} takes only text: images need a model of the Qwen3.5 "
-                "or Qwen3-VL family, with its preprocessor_config.json"
-            )
-        return self._model.vision
-
     def add(self, content: bytes, field: str, position: int, expected_tokens: int | None = None) -> list[int]:
         """Returns the tokens that stand in for it, from `position` in its sequence on."""
-        vision, context_length = self.vision(field), self._model.context_length
+        vision, context_length = vision_of(self._model, field), self._model.context_length
         if (image := self._seen.get(content)) is None:
             check_at_most(len(self._seen) + 1, MAX_FILES, "the number of different images", "in one request")
             grid = vision.grid(*self._checked_size(content, field))

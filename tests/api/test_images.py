@@ -6,11 +6,12 @@ import zlib
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
+from structlog.testing import capture_logs
 
 from engine import pictures
 from engine.api import images
 from engine.api.images import ImageReader
-from engine.records.errors import StartupError, UserError
+from engine.records.errors import UserError
 from engine.records.images import VisionInfo
 from engine.records.launch import ModelInfo
 from engine.vision_config import read_vision
@@ -114,7 +115,11 @@ def test_tokens_are_counted_as_by_transformers_at_the_published_sizes():
 
 
 def test_the_image_processors_settings_are_found_in_either_file(tmp_path):
-    config = {"model_type": "qwen3_vl", "image_token_id": 7, "vision_config": {"patch_size": 16, "spatial_merge_size": 2}}
+    config = {
+        "model_type": "qwen3_vl",
+        "image_token_id": 7,
+        "vision_config": {"patch_size": 16, "spatial_merge_size": 2},
+    }
 
     def read():
         return read_vision(str(tmp_path), None, config)
@@ -122,8 +127,11 @@ def test_the_image_processors_settings_are_found_in_either_file(tmp_path):
     assert read() is None
     (tmp_path / "preprocessor_config.json").write_text('{"max_pixels": 5000}')
     assert (read().token_side, read().min_pixels, read().max_pixels) == (32, 3136, 5000)
-    (tmp_path / "processor_config.json").write_text('{"image_processor": {"size": {"shortest_edge": 1, "longest_edge": 2}}}')
+    (tmp_path / "processor_config.json").write_text(
+        '{"image_processor": {"size": {"shortest_edge": 1, "longest_edge": 2}}}'
+    )
     assert (read().min_pixels, read().max_pixels) == (1, 2)
     (tmp_path / "processor_config.json").write_text("{")
-    with pytest.raises(StartupError, match="image processor's settings"):
-        read()
+    with capture_logs() as logged:
+        assert read() is None
+    assert "image processor's settings" in logged[0]["event"]

@@ -70,3 +70,10 @@ def check_bits(rig, tenant, parts, company, max_tokens):
     command.batch.targets[-max_tokens:, 0] = first.tokens
     for logprobs in (second.logprobs, rig.do(command).logprobs[-max_tokens:, 0]):
         assert logprobs.tobytes() == first.logprobs.tobytes()
+
+
+def record_eager_passes(rig):
+    """A list that takes the mode of each pass that runs without a graph from now on."""
+    modes, decoder = [], rig.worker.model.packed
+    decoder.forward = lambda batch, *rest, forward=decoder.forward: modes.append(batch.mode) or forward(batch, *rest)
+    return modes

@@ -12,7 +12,7 @@ from engine.worker.model.decoder import Recompute
 from tests import tiny
 from tests.photos import photo
 from tests.worker.harness import Rig, record_passes, rows_of, sample, train
-from tests.worker.images import check_bits, errors_against_peft, sampling, training
+from tests.worker.images import check_bits, errors_against_peft, record_eager_passes, sampling, training
 
 pytestmark = pytest.mark.slow
 
@@ -90,14 +90,12 @@ def test_a_full_fine_tune_takes_images_and_leaves_the_tower_out(rigs):
     assert all(each.any() for each in gradients.values()) and not any("visual" in name for name in gradients)
 
 
-def test_on_kernels_decoding_stays_on_graphs_and_the_bits_are_exact(tmp_path, monkeypatch):
+def test_on_kernels_decoding_stays_on_graphs_and_the_bits_are_exact(tmp_path):
     from tests.worker.interpreter import kernel_rig
 
     model = tiny.save_qwen3_vl(tmp_path / "model", num_attention_heads=2, num_key_value_heads=1)
     rig, parts = kernel_rig(model, tmp_path, numerics="exact"), [TEXT[:2], DOT, TEXT[:3]]
-    decoder, eager = rig.worker.model.packed, []
-    forward = decoder.forward
-    monkeypatch.setattr(decoder, "forward", lambda batch, *rest: eager.append(batch.mode) or forward(batch, *rest))
+    eager = record_eager_passes(rig)
 
     check_bits(rig, rig.tenant(steps=0), parts, [sampling(rig, None, [photo(4, 8, 8), [1]], max_tokens=1)], 2)
 

@@ -14,11 +14,26 @@ from engine.api.openai.requests import GenerationRequest, NonNegative
 _RESERVED_VARIABLES = {"messages", "conversations", "chat_template", "return_assistant_tokens_mask"}
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
+class ImageUrl(Body):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] | None = None  # the model's image processor sets the size
+
+
+class Part(Body):
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: ImageUrl | None = None
     prompt_cache_breakpoint: Any = None  # every prefix is cached anyway
     cache_control: Any = None
+
+    @model_validator(mode="after")
+    def _fits_its_type(self) -> Self:
+        if [name for name in ("text", "image_url") if getattr(self, name) is not None] != [self.type]:
+            raise ValueError(f"a part of type {self.type!r} needs the field {self.type}, and no other content")
+        return self
+
+    def for_template(self) -> dict[str, Any]:
+        return {"type": "image"} if self.image_url else {"type": "text", "text": self.text}
 
 
 def _checked_arguments(text: str) -> str:
@@ -48,7 +63,7 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
+    content: str | Annotated[list[Part], Field(fail_fast=True)] | None = None
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
@@ -64,10 +79,18 @@ class Message(Body):
                 raise ValueError("only an assistant's message has tool_calls or reasoning")
         return self
 
+    @property
+    def parts(self) -> list[Part]:
+        return self.content if isinstance(self.content, list) else []
+
     def for_template(self) -> dict[str, Any]:
-        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content or ())
+        content: Any = (
+            self.content if isinstance(self.content, str) else "\n".join(part.text or "" for part in self.parts)
+        )
+        if any(part.image_url for part in self.parts):
+            content = [part.for_template() for part in self.parts]
         # Open models' templates know OpenAI's "developer" by its older name.
-        message: dict[str, Any] = {"role": "system" if self.role == "developer" else self.role, "content": text}
+        message: dict[str, Any] = {"role": "system" if self.role == "developer" else self.role, "content": content}
         given = {
             "name": self.name,
             "tool_call_id": self.tool_call_id,
@@ -130,6 +153,8 @@ class ChatRequest(GenerationRequest):
             raise ValueError("add_generation_prompt and continue_final_message cannot both be true")
         if self.include_reasoning is False and self.separate_reasoning is False:
             raise ValueError("include_reasoning can only be false with separate_reasoning")
+        if self.truncate_prompt_tokens and self.image_urls:
+            raise ValueError("truncate_prompt_tokens cannot cut a prompt with images")
         own = self._own_variables()
         for name, value in (self.chat_template_kwargs or {}).items():
             if name in _RESERVED_VARIABLES:
@@ -163,6 +188,16 @@ class ChatRequest(GenerationRequest):
             return "tool_choice"
         is_strict = any(function.strict for function in self.callable_functions.values())
         return super().grammar_field or ("a strict tool" if is_strict else None)
+
+    @property
+    def image_urls(self) -> dict[str, str]:
+        """By field, in order."""
+        return {
+            f"messages[{number}].content[{index}]": part.image_url.url
+            for number, message in enumerate(self.messages)
+            for index, part in enumerate(message.parts)
+            if part.image_url
+        }
 
     @property
     def token_limit(self) -> int | None:

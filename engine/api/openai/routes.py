@@ -12,10 +12,12 @@ from msgspec.structs import replace
 from engine.api import checks
 from engine.api.access import Access, Accessor
 from engine.api.bodies import json_reply, read_json
+from engine.api.images import DECODERS, vision_of
 from engine.api.openai.chat_replies import ChatReplies
 from engine.api.openai.chat_request import ChatRequest
 from engine.api.openai.completion_replies import CompletionReplies
 from engine.api.openai.generation import Generation
+from engine.api.openai.image_parts import with_images
 from engine.api.openai.lark import Grammar
 from engine.api.openai.replies import Replies
 from engine.api.openai.reply_grammar import chat_grammar, completion_grammar
@@ -60,16 +62,20 @@ async def chat(request: Request, access: Accessor) -> Response:
     served, checkpoint = _weights(access, body.model)
     model = served.info
     _check_count(access, body, 1)
+    if urls := body.image_urls:
+        vision_of(model, next(iter(urls)))  # before a text model's template stumbles over it
 
     def prepare() -> tuple[Replies[Any], Grammar | None]:
         tokenizer = _tokenizer(model.source, model.revision)
         rendered = _chat_template(tokenizer.folder).render(body)
         prompts = [_prompt(body, rendered.prompt, model, add_special_tokens=bool(body.add_special_tokens))]
+        if urls:
+            prompts = [with_images(prompts[0], urls, model)]
         grammar = chat_grammar(body, rendered.prompt, rendered.form, rendered.fields, tokenizer.added_ids)
         samples = _samples(body, prompts, grammar, model, "top_logprobs")
         return ChatReplies(body, prompts, samples, tokenizer, rendered), grammar
 
-    return await _generation(access, body, served, checkpoint, prepare)
+    return await _generation(access, body, served, checkpoint, prepare, DECODERS if urls else None)
 
 
 @router.get("/models")
@@ -148,7 +154,8 @@ def _samples(
         tokens = checks.checked_prompt(prompt.ids, model)
         seed, max_tokens = checks.seed_or_random(body.seed), body.max_tokens_after(tokens, model)
         params = replace(shared, seed=seed, max_tokens=max_tokens)
-        samples.append(Sample("", None, tokens, params, count, body.top or 0, scoring, stream=bool(body.stream)))
+        sample = Sample("", None, tokens, params, count, body.top or 0, scoring, stream=bool(body.stream))
+        samples.append(replace(sample, images=prompt.images))
         for positions, top in ((params.max_tokens, body.top), (len(tokens), body.prompt_top)):
             logprobs += 0 if top is None else count * positions * (top + 1)
     checks.check_at_most(logprobs, MAX_LOGPROBS, "the number of logprobs asked for", "lower n or max_tokens")
@@ -161,8 +168,9 @@ async def _generation(
     served: ServedModel,
     checkpoint: Checkpoint | None,
     prepare: Callable[[], tuple[Replies[Any], Grammar | None]],
+    threads: anyio.CapacityLimiter | None = None,
 ) -> Response:
-    replies, grammar = await anyio.to_thread.run_sync(prepare)
+    replies, grammar = await anyio.to_thread.run_sync(prepare, limiter=threads)
     if grammar:
         await access.services.grammars.check(access.owner, str(body.grammar_field), grammar)
     run = partial(served.lanes.sampling.run, access.owner, checkpoint)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from tokenizers import Tokenizer as FastTokenizer
 
 from engine.records.errors import ServerError, UserError
+from engine.records.images import Images
 from engine.token_bytes import token_bytes
 
 _FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "*.jinja"]
@@ -26,6 +27,7 @@ class Prompt(NamedTuple):
     ids: list[int]
     text: str | None = None  # as the client wrote it, if the ids are all of it
     offsets: list[int] | None = None  # of each token in `text`
+    images: Images | None = None
 
 
 class Tokenizer:

@@ -73,7 +73,9 @@ WRONG = {
         messages.Datum(model_input=[{"image_asset_pointer": {"location": "cat.png"}}])
     ),
     "override_dimensions is not": batch_request(messages.Datum(model_input=[{"image": {"override_dimensions": {}}}])),
-    r"model_input\[0\] is an image, but .* takes only text": batch_request(messages.Datum(model_input=[{"image": {"data": b"png"}}])),
+    r"model_input\[0\] is an image, but .* takes only text": batch_request(
+        messages.Datum(model_input=[{"image": {"data": b"png"}}])
+    ),
     "data is empty": batch_request(),
     "number of datums": batch_request(*[messages.Datum()] * (MAX_DATUMS + 1)),
     "'mse' is not supported: the losses are cross_entropy": batch_request(datum(), loss_fn="mse"),
