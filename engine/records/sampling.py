@@ -1,10 +1,13 @@
-"""The command for a sampler and its results. All logprobs are the model's own: temperature 1, nothing cut off."""
+"""The command for a sampler and its results. Logprobs are the model's own, nothing cut off, unless `is_tempered`."""
 
 from typing import Literal
 
 from engine.records.base import Array, Record
 from engine.records.images import Images
 from engine.records.weights import Version
+
+# Of the likeliest tokens at each position, for `stable_reinforce`. A power of two, and part of the stored format.
+RECORDED_TOP = 8
 
 
 class SamplingParams(Record, frozen=True):
@@ -49,6 +52,8 @@ class Sample(Record, frozen=True):
     epoch: int = 0
     user_weight: float = 1.0  # of its user's share of the device; set when it is sent
     images: Images | None = None
+    is_recorded: bool = False  # for the server to act on
+    is_tempered: bool = False  # the new tokens' logprobs are under its temperature; set when it is sent
 
 
 class Candidates(Record, frozen=True):
@@ -63,6 +68,13 @@ class Completion(Record, frozen=True):
     logprobs: Array  # float32
     stop_reason: Literal["stop", "length"] | None  # None only in `Progress`
     top: Candidates | None = None
+
+
+class SamplingRecord(Record, frozen=True):
+    """What `stable_reinforce` needs to know of a sampled sequence."""
+
+    tokens: Array  # int32
+    top: Candidates
 
 
 class PromptScores(Record, frozen=True):
@@ -84,3 +96,4 @@ class Samples(Record, frozen=True):
     completions: tuple[Completion, ...]
     scores: PromptScores | None = None
     cached_tokens: int = 0
+    records: tuple[SamplingRecord, ...] = ()  # for each completion; the server adds them, and stores them apart

@@ -1,5 +1,6 @@
 """Commands for the trainer and their results. One tenant's commands take effect in the order they were sent."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -7,13 +8,18 @@ from msgspec.structs import replace
 
 from engine.records.base import Array, Record
 from engine.records.images import Images
+from engine.records.sampling import Candidates
 from engine.records.weights import AdapterSpec, Stored, Version
 
 
 class LossSignature(NamedTuple):
     inputs: tuple[str, ...]
-    defaults: dict[str, float]
+    defaults: dict[str, float | str]
+    choices: Mapping[str, tuple[str, ...]] = {}  # for the settings that are words
 
+
+STABLE_REINFORCE = "stable_reinforce"
+IS_SAMPLED = "is_sampled"  # a further input of that loss, made from the provenance spans
 
 _POLICY_INPUTS = ("logprobs", "advantages")
 
@@ -26,6 +32,9 @@ LOSSES = {
     "gspo": LossSignature(
         (*_POLICY_INPUTS, "sequence_ratio_mask"), {"clip_low_threshold": 0.9997, "clip_high_threshold": 1.0004}
     ),
+    STABLE_REINFORCE: LossSignature(
+        _POLICY_INPUTS, {"kl_coeff": 0.01, "kl_estimator": "k1"}, {"kl_estimator": ("k1", "k3")}
+    ),
 }
 
 
@@ -37,6 +46,7 @@ class Batch(Record, frozen=True):
     tokens: Array  # int32 [tokens]
     targets: Array  # int32 [tokens, width]
     inputs: dict[str, Array]  # float32 [tokens, width], for each input of the loss's signature
+    sampler_top: Candidates | None = None  # for `stable_reinforce`: a row for each token whose advantage is not zero
 
 
 class AdamParams(Record, frozen=True):
@@ -68,7 +78,7 @@ class ForwardBackward(Record, frozen=True):
     tenant: str
     batch: Batch
     loss: str
-    config: dict[str, float]
+    config: dict[str, float | str]
     forward_only: bool = False
     user_weight: float = 1.0  # of its user's share of the device; set when it is sent
     images: Images | None = None

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from engine.records.errors import OverloadedError, UserError
-from engine.records.sampling import Sample
+from engine.records.sampling import RECORDED_TOP, Sample
 from engine.scheduling.allowances import Allowances
 from engine.scheduling.presence import Presence
 from engine.store import Store
@@ -12,12 +12,15 @@ from engine.store.holdings import Holding
 # Of the quota, what requests and results may always take: full of checkpoints, a user can still train and sample.
 _WORKING_SHARE = 0.1
 _SILENT_S = 60  # several heartbeats: such a client is not about to fetch its results
+_SPARE_SHARE = 0.1  # of that room; with less of it free, sampling records go early
+_SHORTEST_RECORD_S = 3600
 _CELL_BYTES = 8  # a token and its logprob
 
 
 def result_bytes(sample: Sample) -> int:
     """At most. It can be a million times the request's size, so room for it is set aside beforehand."""
-    cells = sample.num_samples * sample.params.max_tokens * (1 + sample.top_logprobs)
+    recorded = 1 + RECORDED_TOP if sample.is_recorded else 0
+    cells = sample.num_samples * sample.params.max_tokens * (1 + sample.top_logprobs + recorded)
     if scoring := sample.scoring:
         targets = 0 if scoring.targets is None else scoring.targets.size
         cells += (len(sample.prompt) - scoring.first) * (1 + scoring.top_k + scoring.draws) + targets
@@ -27,6 +30,7 @@ def result_bytes(sample: Sample) -> int:
 class DiskQuota:
     def __init__(self, store: Store, presence: Presence, allowances: Allowances, base_models: list[str]) -> None:
         self._holdings = store.holdings
+        self._sampling_records = store.journal.sampling_records
         self._presence = presence
         self._allowances = allowances
         self.set_aside: Counter[str] = Counter()  # by owner, for results that are not stored yet
@@ -43,6 +47,12 @@ class DiskQuota:
         holding = self._holdings.of(owner)
         return self._working_bytes(owner, holding) - sum(holding.bytes_by_session.values()) - self.set_aside[owner]
 
+    def shed_records(self) -> None:
+        """A day of a fast run's records can fill a quota, and would stop the run for the sake of what it has used."""
+        for owner in {client.owner for client in self._presence.clients.values()}:
+            if self.free_bytes(owner) < _SPARE_SHARE * self._working_bytes(owner, self._holdings.of(owner)):
+                self._sampling_records.delete_unused(owner, _SHORTEST_RECORD_S)
+
     def refusal(self, owner: str, result_bytes: int = 0) -> OverloadedError | UserError:
         """Of a request whose result needs more than `free_bytes`."""
         holding = self._holdings.of(owner)
@@ -53,7 +63,7 @@ class DiskQuota:
         return OverloadedError(
             "your requests and their results leave no room in your quota "
             f"({self._allowances.quota(owner, 'max_disk_gb').origin}): fetch the results, and try again after "
-            "--result-retention"
+            "--result-retention. Sampling records stay for an hour after their last use"
         )
 
     def take_waiting_owners(self, base_model: str) -> set[str]:

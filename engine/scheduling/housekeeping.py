@@ -8,6 +8,7 @@ import anyio
 import structlog
 
 from engine.records.errors import ServerError
+from engine.scheduling.disk_quota import DiskQuota
 from engine.scheduling.futures import Futures
 from engine.scheduling.presence import Presence
 from engine.store import Store
@@ -19,10 +20,12 @@ _MEASURED_EVERY = 10  # rounds
 log = structlog.get_logger()
 
 
-async def keep_house(store: Store, futures: Futures, presence: Presence) -> None:
+async def keep_house(store: Store, futures: Futures, presence: Presence, disk_quota: DiskQuota) -> None:
     chores: list[Callable[[], object]] = [
         store.checkpoints.delete_expired,
         store.uploads.delete_expired,
+        store.journal.sampling_records.delete_expired,
+        disk_quota.shed_records,
         store.folders.collect,
         store.database.tidy,
         futures.tidy,

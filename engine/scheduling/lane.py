@@ -48,6 +48,7 @@ class LaneContext:
     route: Route
     tasks: TaskGroup
     followers: TaskPool  # each waits for one job's answer
+    tempers_logprobs: bool
 
 
 class Lane(ABC):

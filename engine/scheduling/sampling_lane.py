@@ -11,6 +11,7 @@ from engine.records.sampling import Progress, Sample, Samples
 from engine.scheduling.commands import with_path
 from engine.scheduling.job import Attempt, Job
 from engine.scheduling.lane import Lane, LaneContext
+from engine.scheduling.recording import top_to_ask_for, with_records
 
 _RESEND_DELAY_S = 0.5
 
@@ -66,7 +67,15 @@ class SamplingLane(Lane):
     def _send(self, job: Job) -> Attempt:
         route = self._context.route
         assert route.link is not None and isinstance(job.request, Sample)
-        command = replace(job.request, tenant=self.tenant, epoch=route.epoch, user_weight=self.weight)
+        command = replace(
+            job.request,
+            tenant=self.tenant,
+            epoch=route.epoch,
+            user_weight=self.weight,
+            top_logprobs=top_to_ask_for(job.request),
+            # At 1 nothing changes, and at 0 every logprob would be 0 or minus infinity.
+            is_tempered=self._context.tempers_logprobs and job.request.params.temperature not in (0, 1),
+        )
         return Attempt(route.link.send(command, partial(_stream, job) if job.on_progress else None, user=self.owner))
 
     async def _follow(self, job: Job, attempt: Attempt) -> None:
@@ -83,11 +92,11 @@ class SamplingLane(Lane):
         elif isinstance(answer, WarmloopError):
             self.fail(job, with_path(job.path, answer))
         else:
-            assert isinstance(answer, Samples)
+            assert isinstance(answer, Samples) and isinstance(job.request, Sample)
             del self.pending[job]
             self._context.admission.quarantine.clear(job)
             self._context.metrics.sampled_tokens.inc(sum(len(one.tokens) for one in answer.completions))
-            self._context.futures.end(job, answer, replayable=False)
+            self._context.futures.end(job, with_records(job.request, answer), replayable=False)
         self._refill()
 
     def _resend(self, job: Job) -> None:

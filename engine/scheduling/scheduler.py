@@ -73,6 +73,7 @@ class Scheduler:
                 Route(),
                 tasks,
                 followers,
+                settings.sampled_logprobs == "tempered",
             )
             self.lanes[model.name] = ModelLanes(model, context)
 
@@ -89,7 +90,7 @@ class Scheduler:
             scheduler = cls(settings, store, models, allowance_of, tasks)
             try:
                 recover(store, list(scheduler.lanes.values()), scheduler.presence, scheduler.futures)
-                tasks.start_soon(keep_house, store, scheduler.futures, scheduler.presence)
+                tasks.start_soon(keep_house, store, scheduler.futures, scheduler.presence, scheduler.disk_quota)
                 for lanes in scheduler.lanes.values():
                     tasks.start_soon(lanes.take_snapshots, settings.snapshot_interval, scheduler.disk_quota)
                 yield scheduler

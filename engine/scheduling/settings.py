@@ -1,5 +1,7 @@
 """The settings that scheduling reads."""
 
+from typing import Literal
+
 from pydantic import BaseModel, Field
 
 
@@ -23,3 +25,6 @@ class SchedulingSettings(BaseModel):
     max_queued_requests: int = Field(default=100_000, ge=1, description="Pending requests per user, before 429.")
     max_queued_gb: float = Field(default=2, gt=0, description="Size of one user's pending requests, before 429.")
     max_disk_gb: float = Field(default=1000, gt=0, description="Of all that one user stores, results included.")
+    sampled_logprobs: Literal["raw", "tempered"] = Field(
+        default="raw", description="Of sampled tokens: the model's own, or under the request's temperature."
+    )

@@ -12,6 +12,7 @@ from engine.records.weights import AdapterSpec
 from engine.scheduling.compatibility import check_loadable, check_served, needs_other_layout, spec_for_new_run
 from engine.scheduling.job import Job
 from engine.scheduling.lane import LaneContext
+from engine.scheduling.notices import Notices
 from engine.scheduling.presence import Presence
 from engine.scheduling.tenants import Tenants
 from engine.scheduling.training_lane import FIRST_SEQ, TrainingLane, request_id_of
@@ -32,6 +33,7 @@ class Training:
         self._futures = context.futures
         self._disk_quota = context.disk_quota
         self._allowances = context.allowances
+        self._notices = Notices()
 
     async def create(
         self,
@@ -111,6 +113,7 @@ class Training:
             except (UserError, ServerError) as error:
                 self._futures.record(entry, Failure.of(error))
             else:
+                self._notices.give(lane, request)
                 lane.set_spec(run.spec)
                 lane.add(Job(entry, lane, request))
         await self._store.database.durable()

@@ -12,11 +12,12 @@ from msgspec.structs import replace
 from engine.records.base import decode, encode
 from engine.records.images import Images, files_bytes
 from engine.records.requests import Outcome, Request
-from engine.records.sampling import Sample
+from engine.records.sampling import Sample, Samples
 from engine.records.training import ForwardBackward
 from engine.store.database import Database
 from engine.store.folders import Folders
 from engine.store.runs import Run
+from engine.store.sampling_records import SamplingRecords
 
 _ITS_IMAGES = "FROM journal_images JOIN images USING (owner, sha256) WHERE position"
 
@@ -55,6 +56,7 @@ class Journal:
     def __init__(self, database: Database, folders: Folders) -> None:
         self._database = database
         self._folders = folders
+        self.sampling_records = SamplingRecords(database)
 
     def append(self, entry: Entry, request: Request) -> Entry:
         """Returns the entry with its position and size."""
@@ -123,11 +125,19 @@ class Journal:
         return self._database.column(sql, msgspec.json.encode(request_ids).decode())
 
     def set_outcomes(self, ended: Iterable[tuple[Entry, Outcome]]) -> None:
-        self._database.write_many(
-            """INSERT INTO futures (request_id, session_id, note, outcome) VALUES (?, ?, ?, ?)
-               ON CONFLICT (request_id) DO UPDATE SET note = excluded.note, outcome = excluded.outcome""",
-            ((entry.request_id, entry.session_id, entry.note, encode(outcome)) for entry, outcome in ended),
-        )
+        """A sample's records are stored apart, since they outlive its result."""
+        with self._database.transaction():
+            rows = []
+            for entry, outcome in ended:
+                if isinstance(outcome, Samples) and outcome.records:
+                    self.sampling_records.add(entry.session_id, entry.request_id, outcome.records)
+                    outcome = replace(outcome, records=())
+                rows.append((entry.request_id, entry.session_id, entry.note, encode(outcome)))
+            self._database.write_many(
+                """INSERT INTO futures (request_id, session_id, note, outcome) VALUES (?, ?, ?, ?)
+                   ON CONFLICT (request_id) DO UPDATE SET note = excluded.note, outcome = excluded.outcome""",
+                rows,
+            )
 
     def drop_outcomes(self, request_ids: Iterable[str]) -> None:
         keys = [(key,) for key in request_ids]
@@ -145,6 +155,7 @@ class Journal:
         with self._database.transaction():
             self._database.write("DELETE FROM futures WHERE session_id = ?", session_id)
             self._database.write("DELETE FROM journal WHERE session_id = ?", session_id)
+            self.sampling_records.drop_session(session_id)
 
 
 def _images_of(request: Request) -> Images | None:

@@ -101,5 +101,7 @@ class Sessions:
                 heard_before,
             )
             self._database.write(
-                f"DELETE FROM sessions WHERE id IN ({old} EXCEPT SELECT session_id FROM runs)", heard_before
+                f"""DELETE FROM sessions WHERE id IN ({old} EXCEPT SELECT session_id FROM runs)
+                    AND NOT EXISTS (SELECT 1 FROM sampling_records WHERE session_id = sessions.id)""",
+                heard_before,
             )

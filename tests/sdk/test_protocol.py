@@ -52,7 +52,7 @@ def test_a_request_that_is_refused_or_never_sent_changes_nothing_and_later_ones_
         r"data\[1\].model_input\[0\] is -1": run.forward_backward([datum(), datum([-1, 2])], "cross_entropy"),
         r"target_tokens\[0\] is 272": run.forward_backward([datum([1, VOCAB_SIZE])], "cross_entropy"),
         "takes only text": run.forward_backward([tinker.Datum(image, datum().loss_fn_inputs)], "cross_entropy"),
-        "'stable_reinforce' is not supported": run.forward_backward([datum()], "stable_reinforce"),
+        "but stable_reinforce takes": run.forward_backward([datum()], "stable_reinforce"),
         "learning_rate is -1": run.optim_step(adam(learning_rate=-1)),
         "beta2 is 1": run.optim_step(adam(beta2=1)),
         "only AdamW": run.optim_step(tinker.types.DimuonParams(learning_rate=1)),

@@ -39,7 +39,7 @@ def test_a_new_run_is_the_base_model_and_learns(new_run, reference, model_name):
 
 @pytest.mark.parametrize(("loss", "config", "formula"), POLICY_LOSSES)
 def test_a_policy_loss_is_its_formula(new_run, reference, loss, config, formula):
-    assert {"cross_entropy", *(name for name, _, _ in POLICY_LOSSES)} == set(LOSSES)
+    assert {"cross_entropy", "stable_reinforce", *(name for name, _, _ in POLICY_LOSSES)} == set(LOSSES)
     expected = chosen(reference)
     inputs = {"logprobs": expected - LOG_RATIOS, "advantages": ADVANTAGES, "sequence_ratio_mask": MASK}
     data = [datum(**{name: inputs[name].tolist() for name in LOSSES[loss].inputs})]

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from engine.records.errors import Failure
 from engine.records.launch import Launch, WorkerSettings
-from engine.records.sampling import Progress, Sample, SamplingParams
+from engine.records.sampling import RECORDED_TOP, Candidates, Progress, Sample, SamplingParams
 from engine.records.training import LOSSES, AdamParams, Attach, Batch, ForwardBackward, OptimStep, Publish, Save
 from engine.records.weights import OPTIMIZER_STATE, AdapterSpec, Version
 from engine.worker.memory.plan import make_plan
@@ -129,7 +129,23 @@ def train(tenant, lengths, seed=0, loss="cross_entropy", width=1, forward_only=F
         rng.integers(0, vocabulary, (total, width), np.int32),
         {name: made[name].astype(np.float32) for name in LOSSES[loss].inputs},
     )
+    if loss == "stable_reinforce":
+        batch = with_sampler_top(batch, rng, vocabulary)
     return ForwardBackward(tenant, batch, loss, LOSSES[loss].defaults | config, forward_only)
+
+
+def with_sampler_top(batch, rng, vocabulary):
+    """Every fourth token is a prompt's, and some sampled ones have no advantage."""
+    places = np.arange(len(batch.tokens))[:, None]
+    advantages = batch.inputs["advantages"] * (places % 4 > 0) * (places % 7 > 0)
+    count = np.count_nonzero(advantages)
+    tokens = (rng.integers(0, vocabulary, (count, 1)) + 3 * np.arange(RECORDED_TOP)) % vocabulary
+    logprobs = np.log(rng.dirichlet(np.ones(RECORDED_TOP + 1), count)[:, 1:])
+    return replace(
+        batch,
+        inputs=batch.inputs | {"advantages": advantages, "is_sampled": places % 4 > 0},
+        sampler_top=Candidates(tokens.astype(np.int32), logprobs.astype(np.float32)),
+    )
 
 
 def with_tokens(command, sequences):

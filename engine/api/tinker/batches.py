@@ -9,12 +9,12 @@ from google.protobuf.message import DecodeError
 from engine.api.bodies import brief
 from engine.api.checks import MAX_CELLS, check_at_most, check_cells, check_token_ids
 from engine.api.images import ONLY_INLINE, ImageReader
-from engine.api.tinker import tensors
+from engine.api.tinker import provenance, tensors
 from engine.api.tinker.protobuf import messages
 from engine.records.base import Array
 from engine.records.errors import UserError
 from engine.records.launch import ModelInfo
-from engine.records.training import LOSSES, Batch, ForwardBackward
+from engine.records.training import LOSSES, STABLE_REINFORCE, Batch, ForwardBackward
 
 MAX_DATUMS = 16384
 
@@ -22,7 +22,6 @@ _TARGETS = "target_tokens"
 _WEIGHTS = "weights"
 _RATIO_MASK = "sequence_ratio_mask"
 _REFUSED_LOSSES = {
-    "stable_reinforce": "its formula is not public; pass loss_fn='importance_sampling', or 'cispo' for off-policy data",
     "custom": "custom losses run in the client; call forward_backward_custom",
 }
 
@@ -52,11 +51,13 @@ def forward_backward(request: Any, model: ModelInfo) -> ForwardBackward:
     config = _loss_config(request)
     reader = ImageReader(model)
     batch = _batch(request.data, loss, model, reader)
+    if loss == STABLE_REINFORCE:
+        batch = provenance.with_sampled_marked(batch, request.data)
     return ForwardBackward(request.model_id, batch, loss, config, request.forward_only, images=reader.images)
 
 
-def _loss_config(request: Any) -> dict[str, float]:
-    defaults = LOSSES[request.loss_fn].defaults
+def _loss_config(request: Any) -> dict[str, float | str]:
+    _, defaults, choices = LOSSES[request.loss_fn]
     given = dict(request.loss_fn_config)
     for name, value in request.loss_fn_config_v2.items():
         given[name] = value.number if value.HasField("number") else value.text
@@ -64,10 +65,13 @@ def _loss_config(request: Any) -> dict[str, float]:
         if name not in defaults:
             takes = ", ".join(defaults) or "no settings"
             raise UserError(f"loss_fn_config has {brief(name)}, but {request.loss_fn} takes {takes}")
-        if isinstance(value, str) or not math.isfinite(value) or value < 0:
+        if name in choices:
+            if value not in choices[name]:
+                raise UserError(f"loss_fn_config[{name!r}] is {brief(value)}, but must be {' or '.join(choices[name])}")
+        elif isinstance(value, str) or not math.isfinite(value) or value < 0:
             raise UserError(f"loss_fn_config[{name!r}] is {brief(value)}, but must be a finite number, 0 or more")
     config = defaults | given
-    low, high = config.get("clip_low_threshold", 0), config.get("clip_high_threshold", 0)
+    low, high = float(config.get("clip_low_threshold", 0)), float(config.get("clip_high_threshold", 0))
     if low > high:
         raise UserError(f"clip_low_threshold is {low}, which is above clip_high_threshold, {high}")
     return config

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import numpy as np
+from msgspec.structs import replace
 from pydantic import Field, field_validator
 
 from engine.api import checks
@@ -117,19 +118,13 @@ class SampleRequest(Body):
     record_stability_info: bool | None = None
 
     def checked(self, model: ModelInfo, max_samples: int) -> tuple[Sample, PromptReport | None]:
-        if self.record_stability_info:
-            raise UserError(
-                "record_stability_info is not supported: it serves the loss 'stable_reinforce', whose formula is "
-                "not public; train with loss_fn='importance_sampling', or 'cispo' for off-policy data"
-            )
         prompt, images = self.prompt.checked(model)
         params = self.sampling_params.checked(prompt, model)
         checks.check_at_most(self.num_samples, max_samples, "num_samples", "--max-samples-per-request")
         checks.check_top(self.topk_sample_logprobs, self.num_samples * params.max_tokens, "topk_sample_logprobs", model)
         scoring, report = self._scoring(len(prompt), model)
-        return Sample(
-            "", None, prompt, params, self.num_samples, self.topk_sample_logprobs, scoring, images=images
-        ), report
+        sample = Sample("", None, prompt, params, self.num_samples, self.topk_sample_logprobs, scoring, images=images)
+        return replace(sample, is_recorded=bool(self.record_stability_info)), report
 
     def _scoring(self, length: int, model: ModelInfo) -> tuple[PromptScoring | None, PromptReport | None]:
         first, rows = 1, length - 1

@@ -11,6 +11,7 @@ from engine.api.images import run_check
 from engine.api.tinker.samples import SampleRequest
 from engine.records.base import encode
 from engine.records.errors import UserError
+from engine.store.sampling_records import sequence_id
 
 router = APIRouter()
 
@@ -32,7 +33,7 @@ async def sample(request: Request, access: Accessor) -> Response:
     command, report = await run_check(check, has_images=body.prompt.has_images)
     note = None if report is None else encode(report)
     request_id = await model.lanes.sampling.submit(sampler, body.seq_id, command, note)
-    sequence_ids = [f"{request_id}:{index}" for index in range(body.num_samples)]
+    sequence_ids = [sequence_id(request_id, index) for index in range(body.num_samples)]
     return json_reply({"request_id": request_id, "sample_sequence_ids": sequence_ids})
 
 

@@ -14,13 +14,15 @@ from engine.api.access import Access, Accessor
 from engine.api.bodies import Body, Count, json_reply, parse_json, read_body, read_json
 from engine.api.checks import Seed, check_at_most, seed_or_random
 from engine.api.images import run_check
-from engine.api.tinker import batches, steps
+from engine.api.tinker import batches, provenance, steps
 from engine.api.tinker.fields import Metadata
 from engine.lifecycle.models import ServedModel
-from engine.records.errors import Failure, UserError
+from engine.records.errors import Failure, ServerError, UserError
 from engine.records.launch import ModelInfo
 from engine.records.requests import LoadCheckpoint, TrainingRequest
+from engine.records.training import ForwardBackward
 from engine.records.weights import AdapterSpec
+from engine.store import Run
 
 router = APIRouter()
 
@@ -69,7 +71,12 @@ class _MaybeNumbered(BaseModel, protected_namespaces=()):
 async def forward_backward(request: Request, access: Accessor) -> Response:
     message = batches.parse_request(await read_body(request))
     check = partial(batches.forward_backward, message)
-    return await _submit(access, message.model_id, message.seq_id, check, has_images=batches.has_images(message))
+    resolve = partial(
+        provenance.with_records, data=message.data, records=access.services.store.journal.sampling_records
+    )
+    return await _submit(
+        access, message.model_id, message.seq_id, check, resolve, has_images=batches.has_images(message)
+    )
 
 
 @router.post("/optim_step")
@@ -130,13 +137,22 @@ async def _submit_json(access: Access, body: bytes, kind: type[steps.Step]) -> R
 
 
 async def _submit(
-    access: Access, run_id: str, seq: int, check: Callable[[ModelInfo], TrainingRequest], *, has_images: bool = False
+    access: Access,
+    run_id: str,
+    seq: int,
+    check: Callable[[ModelInfo], TrainingRequest],
+    resolve: Callable[[ForwardBackward, Run, ModelInfo], ForwardBackward] | None = None,
+    *,
+    has_images: bool = False,
 ) -> Response:
-    model = access.services.models.of(access.run(run_id).base_model)
+    run = access.run(run_id)
+    model = access.services.models.of(run.base_model)
     checked: TrainingRequest | Failure
     try:
         checked = await run_check(partial(check, model.info), has_images=has_images)
-    except UserError as error:
+        if resolve and isinstance(checked, ForwardBackward):  # here, as `check` may run in a thread
+            checked = resolve(checked, run, model.info)
+    except (UserError, ServerError) as error:
         checked = Failure.of(error)
     request_id = await model.lanes.training.submit(run_id, seq, checked)
     return json_reply({"request_id": request_id, "model_id": run_id})

@@ -1,5 +1,6 @@
 """A `Sample` as a request to vLLM's `/v1/completions`, and its replies as `Samples`."""
 
+from itertools import chain
 from typing import Any, Literal
 
 import msgspec
@@ -66,6 +67,8 @@ def check_supported(sample: Sample) -> None:
         raise DeclinedError("a schema")
     if sample.params.logit_bias or sample.params.allowed_tokens or sample.params.min_tokens:
         raise DeclinedError("logit_bias, allowed_token_ids or min_tokens")
+    if sample.is_tempered:
+        raise DeclinedError("tempered logprobs")  # It has one kind for all requests, and that one includes truncation.
     if 0 < sample.params.temperature < _LOWEST_TEMPERATURE:
         raise DeclinedError(f"a temperature between 0 and {_LOWEST_TEMPERATURE}")
 
@@ -143,13 +146,13 @@ def _completion(choice: _Choice, width: int) -> Completion:
 
 def _top(rows: list[dict[str, float | None]], width: int) -> Candidates:
     """A row maps `token_id:N` to a logprob, and has the sampled token too, even if that is not among the best."""
-    tokens, logprobs = np.empty((len(rows), width), np.int32), np.empty((len(rows), width), np.float32)
-    for position, row in enumerate(rows):
-        values = np.array(list(row.values()), np.float32)
-        best = np.argsort(-values, kind="stable")[:width]
-        tokens[position] = np.array([int(key.removeprefix("token_id:")) for key in row])[best]
-        logprobs[position] = values[best]
-    return Candidates(tokens, logprobs)
+    counts = np.fromiter(map(len, rows), np.int64, len(rows))
+    is_listed = np.arange(counts.max(initial=width)) < counts[:, None]
+    tokens, logprobs = np.zeros(is_listed.shape, np.int32), np.full(is_listed.shape, -np.inf, np.float32)
+    tokens[is_listed] = np.fromstring("".join(chain(*rows)).replace("token_id:", " "), np.int32, sep=" ")
+    logprobs[is_listed] = list(chain(*map(dict.values, rows)))
+    best = np.argsort(-logprobs, kind="stable")[:, :width]
+    return Candidates(np.take_along_axis(tokens, best, 1), np.take_along_axis(logprobs, best, 1))
 
 
 def _joined(pieces: list[Completion]) -> Completion:

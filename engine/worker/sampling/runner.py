@@ -20,6 +20,8 @@ from engine.worker.sampling.batcher import PrefillChunk
 from engine.worker.sampling.choice import Chooser
 from engine.worker.sampling.processors import process
 from engine.worker.sampling.sequences import Sequence
+from engine.worker.sampling.tempering import Tempering
+from engine.worker.sampling.top_tokens import top_tokens
 
 
 class Burst(NamedTuple):
@@ -62,13 +64,16 @@ class Runner:
                 logits = model.head.logits(model.forward(batch).hidden, lora)
                 if step == 0:  # while the device is busy with the first pass
                     chooser = Chooser(model, [command.params for command in commands])
+                    tempering = Tempering(model, commands) if any(each.is_tempered for each in commands) else None
                     is_processed = any(sequence.group.is_processed for sequence in sequences)
                     keys = self._upload(np.array([sequence.key for sequence in sequences]))
                     drawn = chooser.draw_noise(keys, self._upload(firsts + np.arange(steps)[:, None]))
                 scores = process(logits.values, sequences, self._upload) if is_processed else logits.values
                 chosen = chooser.choose(scores, drawn[step])
                 reported.append(chosen[:, None] if asking is None else _with_top(chosen, logits.values, asking, top))
-                logprobs.append(logits.logprobs(reported[-1]))
+                logprobs.append(
+                    tempering.logprobs(logits, reported[-1]) if tempering else logits.logprobs(reported[-1])
+                )
                 batch = replace(batch, tokens=chosen, firsts=batch.firsts + 1)
                 if batch.embeddings:  # a prompt ended in an image, whose last token that step took
                     offsets = self._images.offsets([each.group.images for each in sequences], batch.firsts)
@@ -103,8 +108,10 @@ class Runner:
 
 def _with_top(chosen: Tensor, logits: Tensor, rows: Tensor, top: int) -> Tensor:
     """The likeliest tokens are looked for only in the `rows` that ask for them."""
+    if len(rows) == len(logits):
+        return torch.cat([chosen[:, None], top_tokens(logits, top)], 1)
     tokens = chosen[:, None].repeat(1, 1 + top)
-    tokens[rows, 1:] = (logits if len(rows) == len(logits) else logits[rows]).topk(top).indices
+    tokens[rows, 1:] = top_tokens(logits[rows], top)
     return tokens
 
 

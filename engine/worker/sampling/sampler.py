@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import TypeVar
 
+import numpy as np
 import structlog
 import torch
 
@@ -204,7 +205,7 @@ class Sampler:
             sequence.logprobs += logprobs[row][:kept]
             if top := group.command.top_logprobs:
                 cells = row, slice(kept), slice(1, top + 1)
-                sequence.top += zip(all_tokens[cells].copy(), all_logprobs[cells].copy(), strict=True)
+                sequence.top.append((all_tokens[cells].astype(np.int32), all_logprobs[cells].copy()))
             sequence.cached, sequence.ahead = sequence.cached + kept, 0
             self.sampled_tokens += kept
             if stop or not sequence.remaining or len(sequence) > self.capacity:

@@ -20,6 +20,7 @@ from engine.worker.model.model import Model
 from engine.worker.request import Account
 from engine.worker.sampling.choice import Chooser
 from engine.worker.sampling.sequences import Group
+from engine.worker.sampling.top_tokens import top_tokens
 
 # Costs are in rows of logits. A draw costs a row one more.
 _CELLS_PER_ROW = 256  # of top tokens and targets
@@ -70,7 +71,7 @@ def _score(model: Model, command: Sample, logits: Logits, first: int, drawn: Seq
     scoring, upload, count = command.scoring, model.device.upload, len(logits.values)
     assert scoring
     logprobs = logits.logprobs(upload(command.prompt[first : first + count, None].astype(np.int64)))[:, 0]
-    top = _candidates(logits, logits.values.topk(scoring.top_k).indices) if scoring.top_k else None
+    top = _candidates(logits, top_tokens(logits.values, scoring.top_k)) if scoring.top_k else None
     targets = draws = None
     if scoring.targets is not None:
         wanted = upload(scoring.targets[first - scoring.first :][:count].astype(np.int64))

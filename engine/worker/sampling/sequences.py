@@ -106,7 +106,7 @@ class Sequence:
         self.key = noise.key_of("sample", group.command.params.seed, index)
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
-        self.top: list[tuple[Array, Array]] = []
+        self.top: list[tuple[Array, Array]] = []  # tokens and logprobs, a burst at a time
         self.stop_reason: Literal["stop", "length"] | None = None
         self.pages: list[int] = []
         self.cached = 0  # positions
@@ -133,10 +133,10 @@ class Sequence:
         return np.concatenate([self.group.command.prompt, np.array(self.tokens, np.int64)])
 
     def completion(self, start: int = 0) -> Completion:
+        """`start` is 0, or where the last burst's tokens begin."""
         top = None
         if self.top:
-            tokens, logprobs = zip(*self.top[start:], strict=True)
-            top = Candidates(np.array(tokens, np.int32), np.array(logprobs, np.float32))
+            top = Candidates(*map(np.concatenate, zip(*(self.top[-1:] if start else self.top), strict=True)))
         return Completion(
             np.array(self.tokens[start:], np.int32), np.array(self.logprobs[start:], np.float32), self.stop_reason, top
         )

@@ -19,6 +19,7 @@ from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.ledger import Cost
 from engine.worker.model.decoder import Recompute
 from engine.worker.model.model import Model
+from engine.worker.training.centering import Centering
 from engine.worker.training.losses import BY_SEQUENCE, FUNCTIONS
 from engine.worker.training.units import Unit
 from engine.worker.weights.slot import Slot
@@ -31,7 +32,7 @@ class _Objective:
     start: int
     end: int
     loss: str
-    config: dict[str, float]
+    config: dict[str, float | str]
     inputs: dict[str, Tensor]
     data: list[slice]  # each one's targets, before they were sorted
 
@@ -93,7 +94,10 @@ def pack(model: Model, units: Sequence[Unit], slots: Mapping[str, Slot], images:
 def forward_backward(
     model: Model, batch: PackedBatch, units: Sequence[Unit], recompute: Recompute, scored: Callable[[], object]
 ) -> Tensor:
-    """Adds to the slots' gradients. Returns the data's logprobs, flat, on the host by the time `scored` is called."""
+    """Adds to the slots' gradients. The result is on the host by the time `scored` is called.
+
+    It has a column for each target of each datum: its logprob and, if any datum is centred, the loss that this adds.
+    """
     head, where = model.head, model.device.where
     # Every rank computes the whole head, and its gradient is to be counted once.
     segments = batch.segments if model.shard.rank == 0 else [_without_gradient(each) for each in batch.segments]
@@ -102,18 +106,22 @@ def forward_backward(
         targets = _Targets(units, model.device.upload)
         objectives, d_hidden = _objectives(units, targets.order, model.device.upload), torch.empty_like(hidden)
         logprobs, d_logprobs = torch.zeros(2, len(targets.order), device=where)
+        is_centred = any(datum.job.command.batch.sampler_top for unit in units for datum in unit.data)
+        centering = Centering(units, model.device.upload) if is_centred else None
 
         def score(start: int, end: int, differentiates: bool) -> None:
             (own, chunk), lora = targets.of_rows(start, end), head.adapters(clip(segments, start, end))
             logits = head.logits(hidden[start:end], lora)
             logprobs[own] = logits.target_logprobs(chunk)
-            if not differentiates:
-                return
-            for each in objectives:
+            for each in objectives if differentiates else ():
                 first, last = max(own.start, each.start), min(own.stop, each.end)
                 if first < last and each.loss not in BY_SEQUENCE:
                     d_logprobs[first:last] = each.gradient(logprobs, slice(first - each.start, last - each.start))
-            d_hidden[start:end] = head.backward(hidden[start:end], lora, logits, chunk, d_logprobs[own].clone())
+            d_chunk = d_logprobs[own].clone()
+            if centering:
+                chunk, d_chunk = centering.score(logits, start, chunk, d_chunk)
+            if differentiates:
+                d_hidden[start:end] = head.backward(hidden[start:end], lora, logits, chunk, d_chunk)
 
         if by_sequence := [each for each in objectives if each.loss in BY_SEQUENCE]:
             # These need all of a datum's logprobs at once, so the logits are made twice.
@@ -124,7 +132,9 @@ def forward_backward(
                     d_logprobs[places] = each.gradient(logprobs, places - each.start)
         for start, end in head.chunks(segments):
             score(start, end, differentiates=bool(objectives))
-        on_host = model.device.download(logprobs[targets.places])
+        on_host = model.device.download(
+            torch.stack([logprobs[targets.places], centering.losses]) if centering else logprobs[None, targets.places]
+        )
         model.device.then(scored)
         if objectives:
             backward(d_hidden)

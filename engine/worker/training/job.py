@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from engine.records.base import Array
+from engine.records.sampling import Candidates
 from engine.records.training import ForwardBackward, Logprobs
 from engine.worker.batch.images import SequenceImages, by_sequence, content_ids
 from engine.worker.request import Request
@@ -22,6 +24,10 @@ class Job:
         starts = (rows.start for rows in self.rows)
         self.images = dict(zip(starts, by_sequence(command.images, ends), strict=True))
         self.logprobs: Array = np.zeros(command.batch.targets.shape, np.float32)
+        self.centering_losses: Array | None = None
+        if command.batch.sampler_top:
+            self.centering_losses = np.zeros(len(command.batch.tokens), np.float32)
+            self.tops_before = np.concatenate([[0], np.cumsum(command.batch.inputs["advantages"] != 0)])  # each token
 
     @property
     def data(self) -> list["Datum"]:
@@ -44,6 +50,8 @@ class Job:
             )
             for rows in (self.rows if command.loss in BY_SEQUENCE else [slice(None)])
         )
+        if self.centering_losses is not None:
+            loss += float(self.centering_losses.sum(dtype=np.float64))
         self.request.answer(Logprobs(batch.lengths, batch.widths, self.logprobs, loss))
 
 
@@ -68,3 +76,16 @@ class Datum(NamedTuple):
     @property
     def targets(self) -> Array:
         return self.job.command.batch.targets[self.rows]
+
+    @property
+    def sampler_top(self) -> Candidates | None:
+        if (top := self.job.command.batch.sampler_top) is None:
+            return None
+        own = slice(self.job.tops_before[self.rows.start], self.job.tops_before[self.rows.stop])
+        return Candidates(top.tokens[own], top.logprobs[own])
+
+    def take(self, scores: Tensor) -> None:
+        """Its part of what `forward_backward` returns."""
+        self.job.logprobs[self.rows] = scores[0].numpy().reshape(self.targets.shape)
+        if self.job.centering_losses is not None:
+            self.job.centering_losses[self.rows] = scores[1].numpy()

@@ -42,13 +42,23 @@ def gspo(lp: Tensor, logprobs: Tensor, advantages: Tensor, sequence_ratio_mask: 
     return ppo(lp, lp.detach() - log_ratio, advantages, **clipping)
 
 
+def stable_reinforce(
+    lp: Tensor, logprobs: Tensor, advantages: Tensor, is_sampled: Tensor, kl_coeff: float, kl_estimator: str
+) -> Tensor:
+    """Without the term that centres the scores, which `centering.py` adds."""
+    log_ratio = torch.where(is_sampled & (kl_coeff != 0), lp - logprobs, 0)
+    kl = -log_ratio if kl_estimator == "k1" else log_ratio.expm1() - log_ratio
+    return -lp * advantages + kl_coeff * kl
+
+
 def _ratio(lp: Tensor, logprobs: Tensor, counts: Tensor) -> Tensor:
     """1 where it does not count: a placeholder logprob such as -100 overflows, and infinity times zero is NaN."""
     return torch.where(counts, lp - logprobs, 0).exp()
 
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    function.__name__: function for function in (cross_entropy, importance_sampling, ppo, cispo, dro, gspo)
+    function.__name__: function
+    for function in (cross_entropy, importance_sampling, ppo, cispo, dro, gspo, stable_reinforce)
 }
 
 # These take one whole sequence at a time. The others take any run of tokens.

@@ -26,7 +26,7 @@ log = structlog.get_logger()
 
 class Scored(NamedTuple):
     units: list[int]  # indices
-    logprobs: Tensor | None  # None if the unit does not fit even alone
+    logprobs: Tensor | None  # as `forward_backward` returns them; None if the unit does not fit even alone
 
 
 class Passes:

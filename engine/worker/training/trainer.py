@@ -198,8 +198,8 @@ def _deliver(units: Sequence[Unit], scored: Sequence[Scored], finished: Sequence
     for run, logprobs in scored:
         if logprobs is not None:
             data = [datum for index in run for datum in units[index].data]
-            for datum, own in zip(data, logprobs.split([datum.targets.size for datum in data]), strict=True):
-                datum.job.logprobs[datum.rows] = own.numpy().reshape(datum.targets.shape)
+            for datum, own in zip(data, logprobs.split([datum.targets.size for datum in data], 1), strict=True):
+                datum.take(own)
     for job in finished:
         job.finish()
 

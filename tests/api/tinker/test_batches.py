@@ -79,7 +79,7 @@ WRONG = {
     "data is empty": batch_request(),
     "number of datums": batch_request(*[messages.Datum()] * (MAX_DATUMS + 1)),
     "'mse' is not supported: the losses are cross_entropy": batch_request(datum(), loss_fn="mse"),
-    "'stable_reinforce' is not supported: .*'importance_sampling'": batch_request(datum(), loss_fn="stable_reinforce"),
+    "model_input_spans is missing": batch_request(policy_datum(), loss_fn="stable_reinforce"),
     "head_losses": batch_request(datum(), head_losses={"value": {}}),
     r"only cross_entropy takes \[N, K\]": batch_request(policy_datum(target_tokens=[[1, 2]] * 3), loss_fn="ppo"),
     "has 'beta', but ppo takes clip_low_threshold": ppo(loss_fn_config={"beta": 1}),

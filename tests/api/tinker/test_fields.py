@@ -166,7 +166,7 @@ def test_each_field_of_a_protobuf_batch_changes_the_command_or_is_refused_by_nam
     fields = {
         field.name for kind in (messages.ForwardBackwardRequest, messages.Datum) for field in kind.DESCRIPTOR.fields
     }
-    # Spans say where tokens came from, which no loss here depends on.
+    # Spans say where tokens came from, which only stable_reinforce reads: see test_provenance.py.
     assert fields - {"seq_id", "data", "model_input_spans", "loss_fn_input_spans"} == set(changes)
     for name, change in changes.items():
         try:

@@ -90,7 +90,6 @@ WRONG = {
     r"data\[1\] is -2": with_targets([1, -2], [2, 1]),
     "the shape must fit them": with_targets([1, 2, 3], [2, 1]),
     "sparse indices that do not fit": with_targets([1], [2, 1], sparse_crow_indices=[0, 1, 1]),
-    "record_stability_info is not supported.*importance_sampling": sample_request(record_stability_info=True),
 }
 
 

@@ -3,9 +3,22 @@
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from engine.records.training import LOSSES, AdamParams, OptimStep
-from tests.worker.harness import backpropagate, gradient_error, target_logprobs, train, trained
+from engine.worker.batch.packed import Mode
+from tests.worker.harness import (
+    all_logprobs,
+    backpropagate,
+    branching,
+    gradient_error,
+    record_passes,
+    rows_of,
+    target_logprobs,
+    train,
+    trained,
+    with_tokens,
+)
 
 LENGTHS = [30, 7, 19]
 
@@ -16,6 +29,9 @@ def published_formula(loss, lp, inputs, config):
         return -(inputs["weights"] * lp).sum()
     q, advantage = inputs["logprobs"], inputs["advantages"]
     ratio = torch.exp(lp - q)
+    if loss == "stable_reinforce":  # without its centering
+        kl = q - lp if config["kl_estimator"] == "k1" else ratio - 1 - ratio.log()
+        return (-advantage * lp + config["kl_coeff"] * kl * inputs["is_sampled"]).sum()
     if loss == "gspo":
         parts = zip((lp - q).split(LENGTHS), inputs["sequence_ratio_mask"].split(LENGTHS), strict=True)
         means = torch.cat([gap[mask > 0].mean().expand_as(gap) for gap, mask in parts])
@@ -30,6 +46,30 @@ def published_formula(loss, lp, inputs, config):
     return -torch.min(ratio * advantage, clipped * advantage).sum()
 
 
+def centering(oracle, batch):
+    sequences = np.split(batch.tokens, np.cumsum(batch.lengths)[:-1])
+    advantages = torch.from_numpy(batch.inputs["advantages"])
+    rows = advantages[:, 0] != 0
+    lp = torch.cat([all_logprobs(oracle, tokens) for tokens in sequences])[rows]
+    lp, q = (
+        lp.gather(1, torch.from_numpy(batch.sampler_top.tokens).long()),
+        torch.tensor(batch.sampler_top.logprobs).exp(),
+    )
+    rho = (1 - q.sum(1, keepdim=True)) / (1 - lp.exp().sum(1, keepdim=True)).clamp(min=1e-6)
+    return (advantages[rows] * (q - rho * lp.exp()).detach() * lp).sum()
+
+
+def assert_matches_formula(rig, tenant, command, result):
+    oracle = rig.oracle(*tenant)
+    inputs = {name: torch.from_numpy(values) for name, values in command.batch.inputs.items()}
+    expected = published_formula(command.loss, target_logprobs(oracle, command.batch), inputs, command.config)
+    if command.batch.sampler_top:
+        expected = expected + centering(oracle, command.batch)
+    expected.backward()
+    assert result.loss == pytest.approx(expected.item(), rel=1e-4, abs=1e-3), command.loss
+    assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-4, command.loss
+
+
 def test_all_losses_in_one_pass_match_their_formulas(rig, monkeypatch):
     monkeypatch.setattr(rig.worker.model.head, "chunk_rows", 16)  # so that sequences span chunks
     tenants = [rig.tenant(rank=2 + index, seed=index) for index in range(len(LOSSES))]
@@ -39,12 +79,17 @@ def test_all_losses_in_one_pass_match_their_formulas(rig, monkeypatch):
         for (name, _), loss in zip(tenants, LOSSES, strict=True)
     ]
     for tenant, command, result in zip(tenants, commands, rig.run(*commands), strict=True):
-        oracle = rig.oracle(*tenant)
-        inputs = {name: torch.from_numpy(values) for name, values in command.batch.inputs.items()}
-        expected = published_formula(command.loss, target_logprobs(oracle, command.batch), inputs, command.config)
-        expected.backward()
-        assert result.loss == pytest.approx(expected.item(), rel=1e-4, abs=1e-3), command.loss
-        assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-4, command.loss
+        assert_matches_formula(rig, tenant, command, result)
+
+
+def test_stable_reinforce_shares_prefixes_and_its_forward_pass_adds_nothing(rig):
+    tenant, sequences = rig.tenant(), branching(np.random.default_rng(0))
+    command = train(tenant[0], list(map(len, sequences)), loss="stable_reinforce", kl_estimator="k3", kl_coeff=0.3)
+    command, batches = with_tokens(command, sequences), record_passes(rig)
+    scored, result = rig.run(replace(command, forward_only=True), command)
+    assert 0 < rows_of(batches, Mode.TRAIN) < sum(map(len, sequences)) * 1.5  # for both requests
+    assert scored.loss == pytest.approx(result.loss, rel=1e-5)
+    assert_matches_formula(rig, tenant, command, result)
 
 
 @pytest.mark.parametrize("loss", ["importance_sampling", "ppo", "cispo", "gspo"])
