@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -49,6 +49,8 @@ class Config(
         name = info.field_name or ""
         annotation = cls.model_fields[name].annotation
         kinds = get_args(annotation) or (annotation,)
+        if get_origin(annotation) is list:
+            return [item for each in (value if isinstance(value, list | tuple) else [value]) for item in _items(each)]
         if not isinstance(value, str):
             return value
         value = _unquoted(value)
@@ -75,6 +77,16 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def _unquoted(text: str) -> str:
     quoted = _QUOTED.fullmatch(text)
     return quoted[quoted.lastindex or 0] if quoted else text
+
+
+def _items(value: Any) -> list[Any]:
+    """A variable cannot be repeated, so text may list several with commas. A path that exists is one."""
+    if not isinstance(value, str) or os.path.exists(value):
+        return [value]
+    listed = value.strip() if re.search(r"""["'”]\s*,""", value) else _unquoted(value).strip()
+    listed = listed[1:-1] if listed.startswith("[") and listed.endswith("]") else listed
+    items = [_unquoted(item).strip() for item in listed.split(",")]
+    return [item for item in items if item and item.lower() != "none"]
 
 
 def _expand_path(text: str) -> str:
@@ -105,7 +117,8 @@ def _read_file(path: Path) -> dict[str, Any]:
     for key, value in table.items():
         name = key.replace("-", "_")
         if isinstance(value, dict):
-            raise StartupError(f"the config file {path} has a table [{key}]: put settings at the top level")
+            way_out = f"write [[{key}]] above each model" if name == "extra_model" else "put settings at the top level"
+            raise StartupError(f"the config file {path} has a table [{key}]: {way_out}")
         if name not in known:
             raise StartupError(f"the config file {path} has an unknown key {key!r}: {suggest(name, known)}")
         if name in settings:

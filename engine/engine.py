@@ -21,6 +21,7 @@ from engine.api.tinker.protobuf import messages
 from engine.api.tinker.samples import SampleRequest
 from engine.api.tinker.training import Lora
 from engine.config import Config
+from engine.lifecycle.models import ServedModel
 from engine.records.errors import ConflictError, Failure, NotFoundError, OverloadedError, UserError, WarmloopError
 from engine.records.requests import CheckpointSaved, PublishSampler, SamplerReady, SaveCheckpoint, TrainingRequest
 from engine.records.sampling import Samples
@@ -30,7 +31,7 @@ from engine.scheduling import Tenant
 from engine.scheduling.compatibility import spec_for_new_run
 from engine.service import open_service
 from engine.store import Run
-from statemachine import Create, Delete, Expire, Kind, State
+from statemachine import Create, Delete, Expire, Kind, Resume, Shutdown, State, Unload
 from statemachine.data import ServicePhase
 from statemachine.events import Request
 
@@ -46,6 +47,7 @@ class Engine:
     """Use as `async with Engine(config) as engine`, under asyncio, from any number of tasks.
 
     Training tenants outlive the block: the next `Engine` on the same data folder finds them by their names.
+    A tenant's name is its own among all models. Where `model` is left out, it is the tenant's, or else the first.
     """
 
     def __init__(self, config: Config) -> None:
@@ -56,47 +58,62 @@ class Engine:
 
     async def __aenter__(self) -> Self:
         service = await self._exit.enter_async_context(open_service(self._config))
-        self._model, self._store = service.models.first.info, service.store
-        self._scheduler, self._lifecycle = service.scheduler, service.models.first.lifecycle
-        self._models, self._lanes = service.models, service.models.first.lanes
+        self._store, self._scheduler, self._models = service.store, service.scheduler, service.models
         return self
 
     async def __aexit__(self, *exception: Any) -> bool | None:
         return await self._exit.__aexit__(*exception)
 
     @property
+    def models(self) -> tuple[str, ...]:
+        return tuple(model.info.name for model in self._models)
+
+    @property
     def state(self) -> State:
-        return self._lifecycle.data.state
+        return self._models.first.lifecycle.data.state
 
     @property
     def epoch(self) -> int:
-        return self._lifecycle.data.epoch
+        return self._models.first.lifecycle.data.epoch
 
-    async def submit(self, event: Request | Expire) -> None:
-        """Returns once a request has come true, or raises why it will not. `Expire` has no outcome to wait for."""
+    def state_of(self, model: str) -> State:
+        return self._models.named(model).lifecycle.data.state
+
+    def epoch_of(self, model: str) -> int:
+        return self._models.named(model).lifecycle.data.epoch
+
+    async def submit(self, event: Request | Expire, *, model: str | None = None) -> None:
+        """Returns once a request has come true, or raises why it will not. `Expire` has no outcome to wait for.
+
+        `Shutdown`, and `Unload` without a model, go to all models.
+        """
         match event:
             case Create(kind=Kind.SAMPLER):
-                await self._create(event, None)
+                await self._create(event, None, model)
             case Create(kind=kind):
-                rank = 0 if kind == Kind.FULL else min(DEFAULT_RANK, self._config.max_lora_rank)
-                await self._create(event, Lora(rank=rank).checked())
+                rank = 0 if kind == Kind.FULL else min(DEFAULT_RANK, self._model_of(event.tenant, model).max_lora_rank)
+                await self._create(event, Lora(rank=rank).checked(), model)
             case Delete():
-                await self._delete(event)
+                await self._delete(event, model)
             case Expire():
-                self._lifecycle.post(event)
+                self._model_of(event.tenant, model).lifecycle.post(event)
+            case Resume():
+                await self._model_of(event.tenant, model).lifecycle.submit(event)
+            case Shutdown() | Unload() if model is None or isinstance(event, Shutdown):
+                await self._models.submit_to_all(event)
             case _:
-                await self._lifecycle.submit(event)
+                await self._models.named(model).lifecycle.submit(event)
 
-    async def create(self, tenant: str, *, rank: int, **lora: Any) -> None:
+    async def create(self, tenant: str, *, rank: int, model: str | None = None, **lora: Any) -> None:
         """Submit `Create` for a chosen adapter. `lora` takes `seed`, `train_attn`, `train_mlp` and `train_unembed`."""
         spec = parse_json(_json(rank=rank, **lora), Lora).checked()
-        check_at_most(rank, self._config.max_lora_rank, "rank", "max_lora_rank")
+        check_at_most(rank, self._model_of(tenant, model).max_lora_rank, "rank", "max_lora_rank")
         run = self._store.runs.find(tenant)
         if run and not run.closed and spec != replace(run.spec, seed=spec.seed, expert_layout=spec.expert_layout):
             raise ConflictError(
                 f"{tenant!r} exists with another rank or other modules: delete it, or choose another name"
             )
-        await self._create(Create(tenant, Kind.LORA if rank else Kind.FULL), spec)
+        await self._create(Create(tenant, Kind.LORA if rank else Kind.FULL), spec, model)
 
     async def forward_backward(
         self, tenant: str, data: Sequence[Mapping[str, ArrayLike]], loss_fn: str = "cross_entropy", **config: float
@@ -105,7 +122,7 @@ class Engine:
         message = messages.ForwardBackwardRequest(
             model_id=tenant, data=map(_datum, data), loss_fn=loss_fn, loss_fn_config=config
         )
-        return await self._train(tenant, batches.forward_backward(message, self._model), Logprobs)
+        return await self._train(tenant, batches.forward_backward(message, self._model_of(tenant).info), Logprobs)
 
     async def optim_step(self, tenant: str, **adam: float) -> Stepped:
         """Takes the fields of the SDK's `AdamParams`."""
@@ -121,7 +138,7 @@ class Engine:
         """Returns a sampler on the tenant's weights as they are now. A sampling tenant has the base model's."""
         found = self._find(tenant)
         if found.training is None:
-            return await self._lanes.sampling.create(found.client.session_id, 0, None)
+            return await self._model_of(tenant).lanes.sampling.create(found.client.session_id, 0, None)
         return (await self._train(tenant, PublishSampler(found.training.last_seq + 1), SamplerReady)).sampler_id
 
     async def sample(self, sampler: str, prompt: ArrayLike, *, num_samples: int = 1, **params: Any) -> Samples:
@@ -134,26 +151,29 @@ class Engine:
             sampling_params=params,
             num_samples=num_samples,
         )
-        sample, _ = parse_json(body, SampleRequest).checked(self._model, self._config.max_samples_per_request)
-        request_id = await self._lanes.sampling.submit(self._store.samplers.get(sampler), seq, sample)
+        stored = self._store.samplers.get(sampler)
+        model = self._models.of(stored.base_model)
+        sample, _ = parse_json(body, SampleRequest).checked(model.info, self._config.max_samples_per_request)
+        request_id = await model.lanes.sampling.submit(stored, seq, sample)
         return await self._outcome(request_id, Samples)
 
-    async def _create(self, create: Create, spec: AdapterSpec | None) -> None:
+    async def _create(self, create: Create, spec: AdapterSpec | None, model_name: str | None) -> None:
         async with self._turns.setdefault(create.tenant, asyncio.Lock()):
-            tenant = self._lanes.tenants.find(create.tenant) or await self._register(create.tenant, spec)
+            model = self._model_of(create.tenant, model_name)
+            tenant = model.lanes.tenants.find(create.tenant) or await self._register(create.tenant, spec, model)
             if tenant.kind != create.kind:
                 raise ConflictError(
                     f"{tenant.id!r} exists as a {tenant.kind} tenant: delete it, or choose another name"
                 )
             try:
-                await self._lifecycle.submit(Create(tenant.id, Kind(tenant.kind), cause=create.cause))
+                await model.lifecycle.submit(Create(tenant.id, Kind(tenant.kind), cause=create.cause))
             except WarmloopError:
-                known = self._lifecycle.data.tenants.get(tenant.id)
+                known = model.lifecycle.data.tenants.get(tenant.id)
                 if not (known and known.ever_attached):  # a first create that fails leaves nothing behind
                     await self._finish(tenant)
                 raise
 
-    async def _register(self, name: str, spec: AdapterSpec | None) -> Tenant:
+    async def _register(self, name: str, spec: AdapterSpec | None, model: ServedModel) -> Tenant:
         """Each tenant is a client session of its own, so that its sampling and its results end with it."""
         if not _NAME.fullmatch(name):
             raise UserError(f"{name!r} cannot name a tenant: use 1 to 100 letters, digits, and . _ -")
@@ -162,24 +182,32 @@ class Engine:
         session = await self._scheduler.open_session(LOCAL_USER.name)
         run = None
         if spec:
-            spec = spec_for_new_run(spec, self._model)
-            run = Run(id=name, session_id=session.id, owner=session.owner, base_model=self._model.name, spec=spec)
+            spec = spec_for_new_run(spec, model.info)
+            run = Run(id=name, session_id=session.id, owner=session.owner, base_model=model.info.name, spec=spec)
             self._store.runs.add(run)
             await self._store.database.durable()
-        return self._lanes.tenants.add(name, self._scheduler.presence.hear(session.id), run)
+        return model.lanes.tenants.add(name, self._scheduler.presence.hear(session.id), run)
 
-    async def _delete(self, delete: Delete) -> None:
+    async def _delete(self, delete: Delete, model_name: str | None) -> None:
         async with self._turns.setdefault(delete.tenant, asyncio.Lock()):
-            tenant = self._lanes.tenants.find(delete.tenant)
-            await self._lifecycle.submit(delete)
+            model = self._model_of(delete.tenant, model_name)
+            tenant = model.lanes.tenants.find(delete.tenant)
+            await model.lifecycle.submit(delete)
             if tenant and _NAME.fullmatch(tenant.id):  # an SDK client's session may have other tenants
                 await self._finish(tenant)
 
     async def _finish(self, tenant: Tenant) -> None:
         await self._models.delete(await self._scheduler.finish_session(tenant.client.session_id, "success"))
 
+    def _model_of(self, tenant: str, name: str | None = None) -> ServedModel:
+        named = self._models.named(name)
+        own = next((model for model in (named, *self._models) if model.lanes.tenants.find(tenant)), named)
+        if name is not None and own is not named:
+            raise ConflictError(f"{tenant!r} exists on {own.info.name!r}: delete it, or choose another name")
+        return own
+
     def _find(self, name: str) -> Tenant:
-        tenant = self._lanes.tenants.find(name)
+        tenant = self._model_of(name).lanes.tenants.find(name)
         if tenant is None:
             raise NotFoundError(f"there is no tenant {name!r}: create it first")
         return tenant
@@ -188,11 +216,12 @@ class Engine:
         lane = self._find(name).training
         if lane is None:
             raise UserError(f"{name!r} is a sampling tenant, and cannot train")
-        return await self._outcome(await self._lanes.training.submit(name, lane.last_seq + 1, request), kind)
+        request_id = await self._model_of(name).lanes.training.submit(name, lane.last_seq + 1, request)
+        return await self._outcome(request_id, kind)
 
     async def _outcome(self, request_id: str, kind: type[T]) -> T:
         while (outcome := (await self._scheduler.futures.wait(request_id, None, _POLL_S)).outcome) is None:
-            if self._lifecycle.data.service is ServicePhase.CLOSED:
+            if all(model.lifecycle.data.service is ServicePhase.CLOSED for model in self._models):
                 raise OverloadedError("the engine has shut down; the next one on this data folder runs the request")
         if isinstance(outcome, Failure):
             raise outcome.error()

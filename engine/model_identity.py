@@ -1,5 +1,6 @@
 """A base model is known by its weights: the data folder remembers which weights each name stood for."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -35,6 +36,19 @@ async def identify_model(config: Config, store: Store) -> ModelInfo:
     await store.database.durable()
     log.info("base model", name=model.name, fingerprint=model.fingerprint, revision=model.revision)
     return model
+
+
+async def identify_models(configs: Sequence[Config], store: Store) -> list[ModelInfo]:
+    """`identify_model` for all of a server's models, each of which then knows of the others."""
+    models = [await identify_model(config, store) for config in configs]
+    for model, config in zip(models, configs, strict=True):
+        others = [other for other in models if other is not model]
+        # A later model's name may have stood for other weights when this one was identified.
+        twins = {other.name for other in others if model.fingerprint and other.fingerprint == model.fingerprint}
+        model.served_beside = tuple(other.name for other in others)
+        model.aliases = model.aliases.difference(model.served_beside) | twins
+        model.further_names = tuple(dict.fromkeys(name for name in config.alias if name != model.name))
+    return models
 
 
 def check_model(config: Config, store: Store) -> ModelInfo:

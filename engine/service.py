@@ -1,8 +1,8 @@
 """Wires the parts together. `warmloop serve` puts HTTP in front of them, and `Engine` a Python interface."""
 
 import ctypes
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,16 +10,22 @@ import anyio
 import structlog
 
 from engine.config import Config
-from engine.lifecycle.lifecycle import Lifecycle
+from engine.lifecycle.devices import Devices
+from engine.lifecycle.lifecycle import Lifecycle, Sharing
 from engine.lifecycle.models import ServedModel, ServedModels
 from engine.lifecycle.producers import reap_sessions
-from engine.model_identity import identify_model
-from engine.placement.factory import open_placement
+from engine.lifecycle.turns import overfull
+from engine.model_configs import model_configs
+from engine.model_identity import identify_models
+from engine.placement.factory import ModelToPlace, open_placements
+from engine.placement.interface import Demand, Placement
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo, WorkerSettings
 from engine.scheduling import Scheduler
 from engine.scheduling.allowances import AllowanceOf, default_allowance
 from engine.store import Store
+from engine.store.proxy import Proxy
+from statemachine import Shutdown
 
 log = structlog.get_logger()
 
@@ -34,27 +40,60 @@ class Service:
 @asynccontextmanager
 async def open_service(config: Config, allowance_of: AllowanceOf = default_allowance) -> AsyncIterator[Service]:
     """Raises `StartupError`. It does not wait for a runtime."""
-    _check_gpu_driver(config)
+    configs = model_configs(config)
+    for each in configs:
+        _check_gpu_driver(each)
     with ungrouped(), Store.open(config.data_dir, flush=config.fsync) as store:
-        model = await identify_model(config, store)
-        worker, is_length_given = worker_settings(config, model), "max_sequence_length" in config.model_fields_set
+        infos = await identify_models(configs, store)
         async with (
-            open_placement(
-                config,
-                worker,
+            open_placements(
+                list(map(_to_place, configs, infos)),
                 versions_dir=store.versions_dir,
                 scratch_dir=store.scratch_dir,
                 logs=config.logs,
-                on_longest_sequence=None if is_length_given else partial(_fit_context, model, model.context_length),
-            ) as placement,
-            Scheduler.open(config, store, [model], allowance_of) as scheduler,
-            Lifecycle.open(config, placement, scheduler.lanes[model.name].tenants, store.proxy) as lifecycle,
-            anyio.create_task_group() as tasks,
+            ) as placements,
+            Scheduler.open(config, store, infos, allowance_of) as scheduler,
+            open_models(configs, placements, scheduler, store) as models,
         ):
-            models = ServedModels([ServedModel(model, scheduler.lanes[model.name], lifecycle, config.max_lora_rank)])
-            tasks.start_soon(reap_sessions, scheduler, config, lambda name: models.of(name).lifecycle)
             yield Service(store, scheduler, models)
-            tasks.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def open_models(
+    configs: Sequence[Config], placements: Sequence[Placement], scheduler: Scheduler, store: Store
+) -> AsyncIterator[ServedModels]:
+    """Starts a lifecycle for each of the scheduler's models."""
+    devices, served = Devices(configs[0].device_turn), list[ServedModel]()
+    prewarmed: list[Demand] = []
+    async with AsyncExitStack() as stack:
+        for config, placement, (name, lanes) in zip(configs, placements, scheduler.lanes.items(), strict=True):
+            sharing = None
+            if len(configs) > 1:
+                demand = await placement.demand()
+                sharing = Sharing(name, lanes.admission, devices, has_room_at_start=not overfull([*prewarmed, demand]))
+                prewarmed += [demand] if config.prewarm_inference and sharing.has_room_at_start else []
+            proxy = Proxy(store.database, name) if served else store.proxy
+            lifecycle = await stack.enter_async_context(
+                Lifecycle.open(config, placement, lanes.tenants, proxy, sharing)
+            )
+            served.append(ServedModel(lanes.model, lanes, lifecycle, config.max_lora_rank))
+        models = ServedModels(served)
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(reap_sessions, scheduler, configs[0], lambda name: models.of(name).lifecycle)
+                if len(models) > 1:
+                    tasks.start_soon(devices.watch)
+                yield models
+                tasks.cancel_scope.cancel()
+        finally:
+            for model in served[:-1]:  # the stack would close them one by one, the last one first
+                model.lifecycle.post(Shutdown())
+
+
+def _to_place(config: Config, model: ModelInfo) -> ModelToPlace:
+    is_length_given = "max_sequence_length" in config.model_fields_set
+    on_longest_sequence = None if is_length_given else partial(_fit_context, model, model.context_length)
+    return ModelToPlace(config, worker_settings(config, model), on_longest_sequence)
 
 
 def worker_settings(config: Config, model: ModelInfo) -> WorkerSettings:
@@ -67,7 +106,9 @@ def _fit_context(model: ModelInfo, own_length: int, longest_sequence: int) -> No
     """All that checks requests shares this one `ModelInfo`."""
     model.context_length = min(own_length, longest_sequence)
     if longest_sequence < own_length:
-        log.warning("memory limits the context", context_length=longest_sequence, of_the_model=own_length)
+        log.warning(
+            "memory limits the context", model=model.name, context_length=longest_sequence, of_the_model=own_length
+        )
 
 
 def _check_gpu_driver(config: Config) -> None:

@@ -1,10 +1,11 @@
 """The settings of the service as a whole."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import platformdirs
 from pydantic import BaseModel, Field
+from pydantic_settings import NoDecode
 
 from engine.logs import LogStyle
 
@@ -21,6 +22,12 @@ class ServerSettings(BaseModel):
     )
     served_model_name: str | None = Field(
         default=None, description="The name that clients give the model. Unset: `base_model`, exactly as written."
+    )
+    alias: Annotated[list[str], NoDecode] = Field(
+        default_factory=list, description="A further name that clients may give the model. Can be repeated."
+    )
+    extra_model: Annotated[list[str | dict[str, Any]], NoDecode] = Field(
+        default_factory=list, description="A further base model to serve: Hub name or folder. Can be repeated."
     )
     accept_changed_weights: bool = Field(
         default=False, description="Let the runs and checkpoints under that name go on with other base weights."

@@ -7,17 +7,22 @@ from engine.cli.flags import add_settings, config_from
 from engine.cli.imports import gc_paused
 from engine.config import Config
 from engine.doctor.finding import Finding
+from engine.lifecycle.turns import overfull
 from engine.logs import LogStyle, configure_logs
+from engine.model_configs import model_configs, name_of
 from engine.model_info import read_model_info
+from engine.placement.interface import Demand
 from engine.placement.plan import PlacementPlan
+from engine.placement.shares import divide, memory_demand
 from engine.records.errors import StartupError, UserError
+from engine.records.launch import TOO_LARGE
 from engine.service import worker_settings
 
 _AMPERE = (8, 0)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "A model is looked at only if --base-model is set. Only its config is read."
+    parser.epilog = "A model is looked at only if --base-model or --extra-model is set. Only its config is read."
     parser.add_argument(
         "--gpu-gib", type=float, metavar="NUMBER", help="Plan for a GPU of this size, as 79.2 for an H100."
     )
@@ -37,24 +42,45 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _examine(config: Config, gpu_gib: float | None) -> Iterator[Finding]:
-    plan = PlacementPlan.of(config, config, config.data_dir, config.data_dir)
+    configs = model_configs(config)
+    plans = [PlacementPlan.of(each, each, config.data_dir, config.data_dir) for each in configs]
     with gc_paused():
         from engine.doctor.machine import Gpu, check_machine, find_gpus  # brings torch
 
     gpus = find_gpus()
-    yield from check_machine(config, plan, gpus)
-    if "base_model" not in config.model_fields_set:
+    # Once each, though every model's settings are looked at.
+    yield from dict.fromkeys(found for each in zip(configs, plans, strict=True) for found in check_machine(*each, gpus))
+    if "base_model" not in config.model_fields_set and not config.extra_model:
         return
     try:
-        info = read_model_info(config)
+        infos = list(map(read_model_info, configs))
     except StartupError as error:
         yield Finding("fail", "model", str(error))
         return
     with gc_paused():
         from engine.doctor.model import check_model
 
-    gpu = min(gpus, key=lambda each: each.memory_bytes) if gpus and config.device != "cpu" else None
-    if gpu_gib:
-        gpu = Gpu(f"a GPU of {gpu_gib:g} GiB", int(gpu_gib * (1 << 30)), _AMPERE)
-    plan = PlacementPlan.of(config, worker_settings(config, info), config.data_dir, config.data_dir)
-    yield from check_model(info, plan, gpu)
+    workers = map(worker_settings, configs, infos)
+    alone = [PlacementPlan.of(c, w, config.data_dir, config.data_dir) for c, w in zip(configs, workers, strict=True)]
+    demands = []
+    for each, info, plan, plan_alone in zip(configs, infos, divide(alone, bool(gpus or gpu_gib)), alone, strict=True):
+        own = [gpu for index, gpu in enumerate(gpus) if index in each.devices] or gpus
+        gpu = min(own, key=lambda one: one.memory_bytes) if own and each.device != "cpu" else None
+        if gpu_gib:
+            gpu = Gpu(f"a GPU of {gpu_gib:g} GiB", int(gpu_gib * (1 << 30)), _AMPERE)
+        findings = list(check_model(info, plan, gpu))
+        if TOO_LARGE in findings[0].text and plan.worker.memory_fraction != plan_alone.worker.memory_fraction:
+            plan, findings = plan_alone, list(check_model(info, plan_alone, gpu))  # as the server would
+        demands.append(memory_demand(plan, gpu is not None))
+        yield from findings
+    if len(configs) > 1:
+        yield _sharing(dict(zip(map(name_of, configs), demands, strict=True)))
+
+
+def _sharing(demands: dict[str, Demand]) -> Finding:
+    if not any(demands.values()):
+        return Finding("ok", "sharing", "Ray places each model, and they take turns if the cluster is too small")
+    if not (devices := overfull(demands.values())):
+        return Finding("ok", "sharing", "all models can be warm at once")
+    rivals = ", ".join(name for name, demand in demands.items() if devices & demand.keys())
+    return Finding("warn", "sharing", f"{rivals} take turns: their shares of {min(devices)} add up to more than 1")

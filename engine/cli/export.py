@@ -11,6 +11,7 @@ from engine.adapters.forms import peft_form, tinker_form
 from engine.cli.flags import add_settings, config_from
 from engine.cli.imports import gc_paused
 from engine.config import Config
+from engine.model_configs import model_configs, name_of
 from engine.model_identity import check_model
 from engine.records.errors import UserError, WarmloopError
 from engine.records.launch import ModelInfo
@@ -68,6 +69,7 @@ def _family(checkpoint: Checkpoint, folder: Path, config: Config, for_cookbook: 
 def _base_model(checkpoint: Checkpoint, config: Config) -> ModelInfo:
     """A checkpoint has only the name that clients knew it by."""
     name = checkpoint.base_model
+    config = next((each for each in model_configs(config) if name_of(each) == name), config)
     with Store.open(config.data_dir, server=False) as store:
         if "base_model" not in config.model_fields_set:
             known = store.base_models.by_name().get(name)

@@ -24,9 +24,10 @@ def add_settings(parser: argparse.ArgumentParser, only: Collection[str] | None =
                 continue
             default = shown_default(field)
             text = f"{field.description} [{default}]" if default else field.description or ""
+            action = "append" if get_origin(field.annotation) is list else "store"
             argument = section.add_argument(
                 flag(name),
-                action=argparse.BooleanOptionalAction if field.annotation is bool else "store",
+                action=argparse.BooleanOptionalAction if field.annotation is bool else action,
                 default=argparse.SUPPRESS,
                 help=text.replace("%", "%%"),
             )
@@ -57,6 +58,8 @@ def variable(name: str) -> str:
 
 def placeholder(field: FieldInfo) -> str | None:
     kind: Any = (*get_args(field.annotation), field.annotation)[0]
+    if get_origin(field.annotation) is list:
+        return "N,..." if kind is int else "TEXT"
     for choices in (field.annotation, kind):
         if get_origin(choices) is Literal:
             return "|".join(get_args(choices))

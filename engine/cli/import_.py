@@ -16,6 +16,7 @@ from engine.cli.flags import add_settings, config_from
 from engine.cli.imports import gc_paused
 from engine.cli.remote import ask
 from engine.config import Config
+from engine.model_configs import config_named
 from engine.model_identity import check_model, identify_model
 from engine.model_info import read_model_info
 from engine.records.errors import UserError
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", help="Upload it to this server, instead of writing to the data folder.")
     parser.add_argument("--api-key", metavar="KEY", help="With --url, its owner's key. [TINKER_API_KEY]")
     parser.add_argument("--user", help="Without --url, its owner, as named in the keys file. [local]")
+    parser.add_argument("--model", metavar="NAME", help="Which base model of that server, or of --config. [the first]")
     add_settings(
         parser,
         only=["base_model", "revision", "served_model_name", "accept_changed_weights", "data_dir", "max_lora_rank"],
@@ -39,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     _check_flags(arguments)
     config = config_from(arguments)
+    if arguments.model and arguments.url is None:
+        config = config_named(config, arguments.model)
     with redirect_stdout(sys.stderr), adapter_folder(arguments.folder.expanduser()) as folder:
         trained_on = read_config(folder).base_model_name_or_path
         if arguments.url is None:
@@ -62,7 +66,7 @@ def _check_flags(arguments: argparse.Namespace) -> None:
 
 
 def _upload(folder: Path, arguments: argparse.Namespace) -> str:
-    model = getattr(arguments, "served_model_name", None) or getattr(arguments, "base_model", None)
+    model = arguments.model or getattr(arguments, "served_model_name", None) or getattr(arguments, "base_model", None)
     upload = ask(arguments, "POST", "external_weights_upload_start", json={"base_model": model})
     for name, target in upload["urls_v2"].items():
         with (folder / name).open("rb") as file:

@@ -5,9 +5,11 @@ import json
 
 from engine.cli import remote
 
-add_arguments = remote.add_arguments
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    remote.add_model_arguments(parser, "the first")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    runtime = remote.ask(arguments, "POST", "runtime/prewarm")
-    print(json.dumps(runtime) if arguments.json else remote.describe(runtime))
+    runtime = remote.ask(arguments, "POST", "runtime/prewarm", params=remote.given(model=arguments.model))
+    print(json.dumps(runtime) if arguments.json else remote.describe_models(runtime))

@@ -17,6 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print the server's reply as JSON.")
 
 
+def add_model_arguments(parser: argparse.ArgumentParser, default: str) -> None:
+    add_arguments(parser)
+    parser.add_argument("--model", metavar="NAME", help=f"Which of the server's base models. [{default}]")
+
+
 def ask(arguments: argparse.Namespace, method: str, route: str, **content: Any) -> dict[str, Any]:
     """`content` is the request's body, as `httpx.request` takes it."""
     local = f"127.0.0.1:{os.environ.get('WARMLOOP_PORT') or 8000}"
@@ -45,6 +50,12 @@ def given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def describe_models(runtime: dict[str, Any]) -> str:
+    """A line for each, if the server has several."""
+    return "\n".join(f"{each['model']}: {describe(each)}" for each in runtime.get("models", ())) or describe(runtime)
+
+
 def describe(runtime: dict[str, Any]) -> str:
     workers = ", ".join(map(str, runtime["worker_pids"])) or "none"
-    return f"{runtime['state']}, epoch {runtime['epoch']}, tenants: {runtime['tenants']}, workers: {workers}"
+    waiting = f"; {runtime['waiting']}" if runtime.get("waiting") else ""
+    return f"{runtime['state']}, epoch {runtime['epoch']}, tenants: {runtime['tenants']}, workers: {workers}{waiting}"

@@ -19,6 +19,7 @@ from engine.cli.welcome import welcome
 from engine.config import Config
 from engine.logs import configure_logs
 from engine.service import Service, open_service, ungrouped
+from statemachine import Shutdown
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,5 +81,5 @@ async def _drain(service: Service, received: signal.Signals, signals: AsyncItera
 
     async with anyio.create_task_group() as impatience:
         impatience.start_soon(leave_at_the_next_signal)
-        await service.models.shut_down(received.name)
+        await service.models.submit_to_all(Shutdown(cause=received.name))
         impatience.cancel_scope.cancel()

@@ -10,14 +10,23 @@ from engine.cli import remote, tables
 _TRANSITIONS_SHOWN = 8
 _GIB = 1 << 30
 
-add_arguments = remote.add_arguments
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    remote.add_model_arguments(parser, "all")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    status = remote.ask(arguments, "GET", "status")
+    status = remote.ask(arguments, "GET", "status", params=remote.given(model=arguments.model))
     if arguments.json:
         print(json.dumps(status))
         return
+    _show(status)
+    for other in status.get("models", [])[1:] if arguments.model is None else ():
+        print()
+        _show(remote.ask(arguments, "GET", "status", params={"model": other["model"]}))
+
+
+def _show(status: dict[str, Any]) -> None:
     print(f"{status['model']}: {remote.describe(status)}")
     print(f"Tokens: {status['tokens']['trained']:,} trained, {status['tokens']['sampled']:,} sampled")
     if problem := status.get("keys_problem"):

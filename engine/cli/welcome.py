@@ -8,6 +8,7 @@ import anyio
 import structlog
 
 from engine.config import Config
+from engine.lifecycle.models import ServedModel
 from engine.records.errors import ConflictError, ServerError, StartupError
 from engine.service import Service
 from statemachine import Prewarm
@@ -18,27 +19,29 @@ log = structlog.get_logger()
 
 
 async def welcome(config: Config, service: Service, url: str) -> None:
-    """Raises `StartupError` if the model was to be prewarmed and cannot load."""
-    prewarm = service.models.first.lifecycle.data.policy.prewarm
-    if prewarm:
-        await _wait_until_warm(service)
-    name = service.models.first.info.name
+    """Raises `StartupError` if a model was to be prewarmed and cannot load."""
+    prewarmed = [model for model in service.models if model.lifecycle.prewarms_at_start]
+    async with anyio.create_task_group() as loading:
+        for model in prewarmed:
+            loading.start_soon(_wait_until_warm, model)
+    names = [model.info.name for model in service.models]
+    note = f" (the first request loads {'the' if len(names) == 1 else 'a'} model)" * (len(prewarmed) < len(names))
     key = "YOUR_KEY" if config.api_keys_file else "tml-local"
     print(
-        f"\nwarmloop is serving {name} at {url}{'' if prewarm else ' (the first request loads the model)'}\n\n"
+        f"\nwarmloop is serving {', '.join(names)} at {url}{note}\n\n"
         f"  export TINKER_BASE_URL={shlex.quote(url)}\n"
         f"  export TINKER_API_KEY={key}\n\n"
-        f"  tinker.ServiceClient().create_lora_training_client(base_model={name!r})\n",
+        f"  tinker.ServiceClient().create_lora_training_client(base_model={names[0]!r})\n",
         flush=True,
     )
 
 
-async def _wait_until_warm(service: Service) -> None:
+async def _wait_until_warm(model: ServedModel) -> None:
     async with anyio.create_task_group() as progress:
-        progress.start_soon(_show_progress, service.models.first.info.source)
+        progress.start_soon(_show_progress, model.info.source)
         try:
             with suppress(ConflictError):  # an admin unloaded it meanwhile
-                await service.models.first.lifecycle.submit(Prewarm(cause="the welcome waits for the model"))
+                await model.lifecycle.submit(Prewarm(cause="the welcome waits for the model"))
         except ServerError as error:
             raise StartupError(str(error)) from None
         progress.cancel_scope.cancel()

@@ -91,7 +91,7 @@ def _check_gpus(config: Config, plan: PlacementPlan, gpus: list[Gpu]) -> Iterato
             yield Finding("warn", f"GPU {index}", f"{described}; {lack}, so the server runs plain torch")
         else:
             yield Finding("ok", f"GPU {index}", "{}, compute capability {}.{}".format(described, *gpu.capability))
-    needed = plan.bundles * config.tensor_parallel_size
+    needed = 1 + max(max(plan.devices_of(bundle)) for bundle in range(plan.bundles))
     if gpus and needed > len(gpus) and not config.ray_address:
         yield Finding("fail", "GPUs", f"these settings need {needed}, and there are {len(gpus)}")
 

@@ -30,7 +30,9 @@ class Entry:
 
 
 class History:
-    def __init__(self, owner_of: Callable[[str], str | None]) -> None:
+    def __init__(self, owner_of: Callable[[str], str | None], model: str | None = None) -> None:
+        """`model` is for the log of a server that has several."""
+        self._labels = {"model": model} if model else {}
         self._owner_of = owner_of
         self.recent: deque[Entry] = deque(maxlen=_KEPT)
         self.counts: Counter[tuple[str, str, str]] = Counter()  # by row, source and destination
@@ -50,6 +52,7 @@ class History:
         self.recent.append(entry)
         self.counts[entry.row, entry.source, entry.dest] += 1
         about = {"tenant": entry.tenant, "user": self._owner_of(entry.tenant)} if entry.tenant else {}
+        about |= self._labels
         log.info(name, row=row.id, source=entry.source, dest=entry.dest, epoch=entry.epoch, **about, cause=entry.cause)
 
 

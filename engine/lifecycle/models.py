@@ -1,18 +1,17 @@
 """The base models of one server, each with its own lanes and its own run of the state machine, and their names."""
 
+import asyncio
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-
-import anyio
 
 from engine.lifecycle.lifecycle import Lifecycle
 from engine.records.errors import UserError
 from engine.records.launch import ModelInfo
 from engine.scheduling import ClosedTenant, ModelLanes
 from engine.scheduling.compatibility import by_stored_name
-from statemachine import Delete, Shutdown
+from statemachine import Delete, Shutdown, Unload
 
 _CONTEXT_SUFFIX = re.compile(r":peft:\d+$")  # hosted Tinker names a longer context so
 
@@ -59,8 +58,6 @@ class ServedModels:
         for tenant in tenants:
             await self.of(tenant.base_model).lifecycle.submit(Delete(tenant.id, cause=cause))
 
-    async def shut_down(self, cause: str) -> None:
-        """All at once: none is to take the room that another leaves."""
-        async with anyio.create_task_group() as closing:
-            for model in self:
-                closing.start_soon(model.lifecycle.submit, Shutdown(cause=cause))
+    async def submit_to_all(self, request: Unload | Shutdown) -> None:
+        """At once, so that none waits for another's drain, or takes the room that it leaves."""
+        await asyncio.gather(*(model.lifecycle.submit(request) for model in self))

@@ -10,6 +10,7 @@ import anyio
 import structlog
 from anyio.abc import TaskGroup
 
+from engine.lifecycle.devices import Seat
 from engine.lifecycle.queue import EventQueue, error_of
 from engine.placement.interface import Link, Placement, Runtime
 from engine.records.errors import OverloadedError, ServerError, WarmloopError, WorkerLostError
@@ -46,6 +47,7 @@ class EffectRunner:
         queue: EventQueue,
         tasks: TaskGroup,
         drain_timeout_s: float,
+        seat: Seat | None,
     ) -> None:
         self._placement = placement
         self._tenants = tenants
@@ -53,6 +55,7 @@ class EffectRunner:
         self._queue = queue
         self._tasks = tasks
         self._drain_timeout_s = drain_timeout_s
+        self._seat = seat
         self._running: dict[fx.SlowEffect, _Running] = {}
         self._allocations: dict[int, _Allocation] = {}  # by epoch, from the end of a start until it is freed
         self._freeing = anyio.Lock()
@@ -137,6 +140,8 @@ class EffectRunner:
         return None
 
     async def _start(self, epoch: int) -> RuntimeInfo:
+        if self._seat:
+            await self._seat.take(await self._placement.demand())
         runtime = await self._placement.start(epoch, partial(self._need_fallback, epoch))
         allocation = self._allocations[epoch] = _Allocation(runtime)
         self._tasks.start_soon(self._watch, allocation)
@@ -162,6 +167,8 @@ class EffectRunner:
             if deadline.cancelled_caught:
                 log.warning("saving ran past --drain-timeout; the journal will restore the rest")
             await self._free(release.epoch)
+            if self._seat:  # every start ends in a release, also one that failed or never had room
+                self._seat.give_back()
 
     async def _discard(self, epoch: int) -> None:
         async with self._freeing:

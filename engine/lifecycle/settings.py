@@ -23,6 +23,9 @@ class LifecycleSettings(BaseModel):
     run_retention: float = Field(
         default=7 * DAY_S, gt=0, description="Seconds until tenants parked that way are deleted. Checkpoints stay."
     )
+    device_turn: float = Field(
+        default=300, ge=0, description="Seconds that a busy model keeps a device while another model waits for it."
+    )
     start_attempts: int = Field(
         default=3, ge=1, description="Runtimes that may fail under a waiting request before the request fails."
     )

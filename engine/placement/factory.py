@@ -1,56 +1,67 @@
-"""Joins a cluster (this machine or Ray) and a sampler (built-in or vLLM) into a `Placement`."""
+"""Joins a cluster (this machine or Ray) and a sampler (built-in or vLLM) into each model's `Placement`."""
 
 import shutil
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
+
+import structlog
 
 from engine.logs import LogStyle
 from engine.placement.group import Cluster
-from engine.placement.interface import AskForTrainer, Placement, Runtime
+from engine.placement.interface import AskForTrainer, Demand, Placement, Runtime
 from engine.placement.local import LocalCluster
 from engine.placement.plan import PlacementPlan
 from engine.placement.ray.connection import open_ray
 from engine.placement.runtime import BuiltinRuntime
 from engine.placement.settings import PlacementSettings
-from engine.placement.vllm.command import find_vllm
+from engine.placement.shares import divide, memory_demand, with_share_of
+from engine.placement.vllm.command import find_vllm, uses_gpu
 from engine.placement.vllm.runtime import VllmRuntime
-from engine.records.launch import WorkerSettings
+from engine.records.errors import StartupError
+from engine.records.launch import TOO_LARGE, WorkerSettings
+
+log = structlog.get_logger()
+
+
+class ModelToPlace(NamedTuple):
+    settings: PlacementSettings
+    worker: WorkerSettings
+    on_longest_sequence: Callable[[int], None] | None = None  # hears what each runtime's memory allows, without vLLM
 
 
 @asynccontextmanager
-async def open_placement(
-    settings: PlacementSettings,
-    worker: WorkerSettings,
-    *,
-    versions_dir: Path,
-    scratch_dir: Path,
-    logs: LogStyle,
-    on_longest_sequence: Callable[[int], None] | None = None,
-) -> AsyncIterator[Placement]:
+async def open_placements(
+    models: Sequence[ModelToPlace], *, versions_dir: Path, scratch_dir: Path, logs: LogStyle
+) -> AsyncIterator[list[Placement]]:
     """Raises `StartupError` for what is wrong already: clashing settings, no vLLM, no cluster, no shared disk.
 
     It empties `scratch_dir`, so hold the data folder's lock first. Release every runtime before leaving.
-    `on_longest_sequence` hears what each runtime's memory allows, unless vLLM samples.
     """
-    plan = replace(PlacementPlan.of(settings, worker, versions_dir, scratch_dir), logs=logs)
-    if settings.sampler == "vllm" and not settings.ray_address:
-        find_vllm(settings.vllm_executable)
-    shutil.rmtree(plan.scratch_dir, ignore_errors=True)
-    if settings.placement == "local":
-        yield _Placement(plan, LocalCluster(plan), on_longest_sequence)
-    else:
-        async with open_ray(plan) as cluster:
-            yield _Placement(plan, cluster, on_longest_sequence)
+    alone = [replace(PlacementPlan.of(m.settings, m.worker, versions_dir, scratch_dir), logs=logs) for m in models]
+    for settings, *_ in models:
+        if settings.sampler == "vllm" and not settings.ray_address:
+            find_vllm(settings.vllm_executable)
+    shutil.rmtree(scratch_dir, ignore_errors=True)
+    async with AsyncExitStack() as stack:
+        clusters: Sequence[Cluster] = [LocalCluster(plan) for plan in alone]
+        if models[0].settings.placement == "ray":
+            clusters = await stack.enter_async_context(open_ray(alone))
+        yield list(map(_Placement, divide(alone), alone, clusters, (model.on_longest_sequence for model in models)))
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Placement:
     plan: PlacementPlan
+    plan_alone: PlacementPlan
     cluster: Cluster
     on_longest_sequence: Callable[[int], None] | None
     can_prewarm = True
+
+    async def demand(self) -> Demand:
+        return {**memory_demand(self.plan, uses_gpu(self.plan.worker)), **await self.cluster.demand()}
 
     async def start(self, epoch: int, ask_for_trainer: AskForTrainer) -> Runtime:
         group = await self.cluster.reserve()
@@ -63,7 +74,15 @@ class _Placement:
             await runtime.start_sampler()
             if self.on_longest_sequence and isinstance(runtime, BuiltinRuntime):
                 self.on_longest_sequence(await runtime.longest_sequence())
-        except BaseException:
+        except BaseException as error:
             await runtime.release()
+            if isinstance(error, StartupError) and TOO_LARGE in str(error):
+                self._stop_dividing()
             raise
         return runtime
+
+    def _stop_dividing(self) -> None:
+        """The next attempt has the share that the model would have alone, and takes turns if it must."""
+        if self.plan.worker.memory_fraction != self.plan_alone.worker.memory_fraction:
+            log.warning("too large for an equal share of its device", model=self.plan.worker.base_model)
+            self.plan = with_share_of(self.plan, self.plan_alone)

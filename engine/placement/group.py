@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from engine.placement.hangs import Vitals
+from engine.placement.interface import Demand
 from engine.records.launch import Launched
 
 LOOPBACK = "127.0.0.1"
@@ -52,5 +53,8 @@ class PlacementGroup(Protocol):
 
 
 class Cluster(Protocol):
+    async def demand(self) -> Demand:
+        """What one group takes of the cluster's own resources."""
+
     async def reserve(self) -> PlacementGroup:
         """Raises `StartupError`. Failed or cancelled, it leaves nothing reserved."""

@@ -1,6 +1,6 @@
 """What the rest of the server knows of placement, whether workers are children or Ray actors."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Protocol, TypeAlias
 
 from engine.records.sampling import Progress
@@ -9,6 +9,9 @@ from engine.records.wire import Command, Result
 # Returns once `Runtime.start_trainer` has succeeded. Raises `ServerError` if that failed, and `WorkerLostError` if the
 # runtime has stopped serving.
 AskForTrainer: TypeAlias = Callable[[], Awaitable[None]]
+
+# The share that a runtime takes of each device, by the device's name.
+Demand: TypeAlias = Mapping[str, float]
 
 
 class Pending(Protocol):
@@ -68,6 +71,9 @@ class Placement(Protocol):
     @property
     def can_prewarm(self) -> bool:
         """Whether a runtime can sample before any tenant has come."""
+
+    async def demand(self) -> Demand:
+        """Of the next runtime."""
 
     async def start(self, epoch: int, ask_for_trainer: AskForTrainer) -> Runtime:
         """Raises `StartupError`. Failed or cancelled, it leaves nothing behind.

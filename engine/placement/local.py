@@ -1,4 +1,4 @@
-"""Bundles on this machine. Nothing is really reserved: bundles take the visible GPUs in order."""
+"""Bundles on this machine. Nothing is really reserved: bundles take the model's GPUs in order."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ import anyio
 from engine.placement.child import Child
 from engine.placement.group import LOOPBACK
 from engine.placement.hangs import Vitals
+from engine.placement.interface import Demand
 from engine.placement.plan import PlacementPlan
 from engine.records.errors import StartupError
 from engine.records.launch import Launched
@@ -62,5 +63,7 @@ class LocalCluster:
     plan: PlacementPlan
 
     async def reserve(self) -> LocalGroup:
-        devices = self.plan.worker.tensor_parallel_size
-        return LocalGroup([LocalBundle(index * devices) for index in range(self.plan.bundles)])
+        return LocalGroup([LocalBundle(self.plan.devices_of(index)[0]) for index in range(self.plan.bundles)])
+
+    async def demand(self) -> Demand:
+        return {}

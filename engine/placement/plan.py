@@ -1,6 +1,7 @@
 """The settings, checked against each other and turned into bundles and shares of memory."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,6 +23,7 @@ class PlacementPlan:
     versions_dir: Path
     scratch_dir: Path
     logs: LogStyle = field(default_factory=LogStyle)
+    is_share_given: bool = False  # of memory, by the operator
 
     @classmethod
     def of(
@@ -42,7 +44,11 @@ class PlacementPlan:
             changes["compile_cache_dir"] = worker.compile_cache_dir.absolute()
         if settings.sampler == "vllm" and settings.sampler_gpus == "shared":
             changes["memory_fraction"] = _share_beside_vllm(worker.memory_fraction, vllm_share(settings))
-        return cls(settings, worker.model_copy(update=changes), versions_dir.absolute(), scratch_dir.absolute())
+        is_share_given = bool(worker.memory_fraction or (settings.sampler == "vllm" and settings.vllm_memory_fraction))
+        worker = worker.model_copy(update=changes)
+        plan = cls(settings, worker, versions_dir.absolute(), scratch_dir.absolute(), is_share_given=is_share_given)
+        _check_devices(plan)
+        return plan
 
     @property
     def ranks(self) -> int:
@@ -59,6 +65,11 @@ class PlacementPlan:
     def bundles(self) -> int:
         return max(self.worker.trainer_replicas, self.vllm_bundles.stop)
 
+    def devices_of(self, bundle: int) -> Sequence[int]:
+        """On this machine, among the visible GPUs."""
+        size = self.worker.tensor_parallel_size
+        return (self.settings.devices or range(self.bundles * size))[bundle * size : (bundle + 1) * size]
+
 
 def vllm_share(settings: PlacementSettings) -> float:
     default = _VLLM_SHARE_BESIDE_TRAINER if settings.sampler_gpus == "shared" else _GPU_SHARE
@@ -74,6 +85,22 @@ def _share_beside_vllm(asked: float | None, vllm: float) -> float:
             "lower it, or pass --sampler-gpus separate"
         )
     return share
+
+
+def _check_devices(plan: PlacementPlan) -> None:
+    devices, needed = plan.settings.devices, plan.bundles * plan.worker.tensor_parallel_size
+    if not devices:
+        return
+    given = f"--devices {','.join(map(str, devices))} of {plan.worker.base_model}"
+    if plan.settings.placement == "ray":
+        raise StartupError(f"{given} needs --placement local: Ray chooses the GPUs itself")
+    if min(devices) < 0 or len(set(devices)) < len(devices):
+        raise StartupError(f"{given} must be different numbers, from 0 up")
+    if len(devices) < needed:
+        raise StartupError(f"{given} are too few: its replicas and --tensor-parallel-size need {needed}")
+    for copy in map(plan.devices_of, range(plan.bundles)):
+        if list(copy) != list(range(copy[0], copy[0] + len(copy))):
+            raise StartupError(f"{given}: one copy's GPUs must be consecutive; reorder them with CUDA_VISIBLE_DEVICES")
 
 
 def _refuse_unused(settings: PlacementSettings) -> None:

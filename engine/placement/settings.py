@@ -1,8 +1,9 @@
 """The settings that say where workers run and what samples."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
+from pydantic_settings import NoDecode
 
 
 class PlacementSettings(BaseModel):
@@ -10,6 +11,9 @@ class PlacementSettings(BaseModel):
 
     placement: Literal["local", "ray"] = Field(
         default="local", description="Workers are children of the server, or run in a Ray placement group."
+    )
+    devices: Annotated[list[int], NoDecode] = Field(
+        default_factory=list, description="The model's GPUs, by their place among the visible ones. Unset: the first."
     )
     worker_timeout: float = Field(
         default=300,

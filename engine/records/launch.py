@@ -13,6 +13,8 @@ from engine.logs import LogStyle
 from engine.records.images import VisionInfo
 from engine.records.weights import ExpertLayout
 
+TOO_LARGE = "is too large: its weights"  # in the error of a worker whose share of memory cannot hold the model
+
 
 class WorkerSettings(BaseModel):
     """Model and memory"""

@@ -1,26 +1,30 @@
-"""The published address of the live runtime's sampler."""
+"""The published address of a model's live runtime's sampler."""
 
 from engine.store.database import Database
 
-_FIRST_MODEL = "model = ''"
-
 
 class Proxy:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, model: str = "") -> None:
+        """The server's first model has no name here, so its epochs go on whatever it is called."""
         self._database = database
+        self._model = model
 
     @property
     def url(self) -> str | None:
-        url: str | None = self._database.value(f"SELECT proxy_url FROM runtimes WHERE {_FIRST_MODEL}")
+        url: str | None = self._database.value("SELECT max(proxy_url) FROM runtimes WHERE model = ?", self._model)
         return url
 
     @property
     def epoch(self) -> int:
         """Of the last runtime that was published, before a restart too; 0 if none ever was."""
-        return int(self._database.value(f"SELECT epoch FROM runtimes WHERE {_FIRST_MODEL}"))
+        return int(self._database.value("SELECT ifnull(max(epoch), 0) FROM runtimes WHERE model = ?", self._model))
 
     def publish(self, epoch: int, url: str) -> None:
-        self._database.write(f"UPDATE runtimes SET epoch = ?, proxy_url = ? WHERE {_FIRST_MODEL}", epoch, url)
+        self._database.write("INSERT OR REPLACE INTO runtimes VALUES (?, ?, ?)", self._model, epoch, url)
 
     def retract(self) -> None:
-        self._database.write(f"UPDATE runtimes SET proxy_url = NULL WHERE {_FIRST_MODEL} AND proxy_url NOT NULL")
+        self._database.write("UPDATE runtimes SET proxy_url = NULL WHERE model = ? AND proxy_url NOT NULL", self._model)
+
+    def retract_all(self) -> None:
+        """Every model's."""
+        self._database.write("UPDATE runtimes SET proxy_url = NULL WHERE proxy_url NOT NULL")

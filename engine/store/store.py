@@ -130,7 +130,7 @@ class Store:
                 self.folders.sweep()
         shutil.rmtree(self.scratch_dir, ignore_errors=True)
         self.scratch_dir.mkdir(exist_ok=True)
-        self.proxy.retract()
+        self.proxy.retract_all()
 
 
 def _upgrade(root: Path, database: Database, server: bool) -> None:

@@ -97,3 +97,13 @@ async def test_its_largest_rank_and_sequence_are_the_real_workers(doctor, tiny_m
         await trainer.send(train("a", [tokens])).result()
         with pytest.raises(UserError, match="does not fit"):
             await trainer.send(train("a", [tokens + 1])).result()
+
+
+@pytest.mark.parametrize(
+    ("gpu_gib", "verdict", "text"),
+    [(79.2, "ok", "all models can be warm at once"), (24, "warn", "take turns: their shares of GPU 0")],
+)
+def test_it_says_whether_models_fit_together(doctor, tiny_model, gpu_gib, verdict, text):
+    findings, refusal = doctor("--extra-model", tiny_model, "--gpu-gib", gpu_gib, shape=shapes.QWEN3_8B)
+    assert refusal is None and findings["model"][1].startswith(str(tiny_model))
+    assert findings["sharing"][0] == verdict and text in findings["sharing"][1]

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from engine.logs import LogStyle
-from engine.placement.factory import open_placement
+from engine.placement.factory import ModelToPlace, open_placements
 from engine.placement.settings import PlacementSettings
 from engine.records.launch import WorkerSettings
 
@@ -24,15 +24,16 @@ SMALL_VLLM = {
 }
 
 
-def placement_for(model, folder, **settings):
+@asynccontextmanager
+async def placement_for(model, folder, **settings):
     worker = WorkerSettings(**{"base_model": str(model), "device": "cpu"} | settings)
-    return open_placement(
-        PlacementSettings(**settings),
-        worker,
+    async with open_placements(
+        [ModelToPlace(PlacementSettings(**settings), worker)],
         versions_dir=folder / "versions",
         scratch_dir=folder / "scratch",
         logs=LogStyle(),
-    )
+    ) as [placement]:
+        yield placement
 
 
 async def never_asked():

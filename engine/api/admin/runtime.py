@@ -1,4 +1,4 @@
-"""Health, and the runtime: looking at it, warming it up and unloading it."""
+"""Health, and a model's runtime: looking at it, warming it up and unloading it. `?model=` says which."""
 
 import shutil
 from typing import Any
@@ -10,10 +10,11 @@ from engine.api.admin.viewer import Viewer
 from engine.api.keys import Admin
 from engine.api.services import Services, services_of
 from engine.lifecycle.lifecycle import Lifecycle
-from engine.records.errors import WarmloopError
+from engine.lifecycle.models import ServedModel, ServedModels
+from engine.records.errors import UserError, WarmloopError
 from engine.records.wire import Inspect, Usage
 from statemachine import Prewarm, State, Unload
-from statemachine.data import ServicePhase
+from statemachine.data import Data, ServicePhase
 
 _INSPECT_TIMEOUT_S = 5
 _LEAST_FREE_BYTES = 1 << 20
@@ -27,46 +28,74 @@ async def healthz() -> dict[str, str]:
 
 
 @router.get("/readyz")
-async def readyz(request: Request) -> dict[str, str]:
-    if obstacle := why_not_ready(services_of(request)):
+async def readyz(request: Request, model: str | None = None) -> dict[str, str]:
+    # It takes no key, so it does not say which models there are.
+    services = services_of(request)
+    try:
+        models = list(services.models) if model is None else [services.models.named(model)]
+    except UserError:
+        raise HTTPException(503, "that model is not served here") from None
+    if obstacle := why_not_ready(services, models):
         raise HTTPException(503, obstacle)
     return {"status": "ready"}
 
 
 @router.get("/runtime")
-async def get_runtime(request: Request, _: Viewer) -> dict[str, Any]:
-    return describe_runtime(services_of(request).models.first.lifecycle)
+async def get_runtime(request: Request, _: Viewer, model: str | None = None) -> dict[str, Any]:
+    models = services_of(request).models
+    return describe_runtime(models.named(model), models)
 
 
 @router.post("/runtime/prewarm")
-async def prewarm(request: Request, admin: Admin) -> dict[str, Any]:
-    lifecycle = services_of(request).models.first.lifecycle
-    await lifecycle.submit(Prewarm(cause=f"asked for by {admin.name}"))
-    return describe_runtime(lifecycle)
+async def prewarm(request: Request, admin: Admin, model: str | None = None) -> dict[str, Any]:
+    models = services_of(request).models
+    await models.named(model).lifecycle.submit(Prewarm(cause=f"asked for by {admin.name}"))
+    return describe_runtime(models.named(model), models)
 
 
 @router.post("/runtime/unload")
-async def unload(request: Request, admin: Admin) -> dict[str, Any]:
-    lifecycle = services_of(request).models.first.lifecycle
-    await lifecycle.submit(Unload(cause=f"asked for by {admin.name}"))
-    return describe_runtime(lifecycle)
+async def unload(request: Request, admin: Admin, model: str | None = None) -> dict[str, Any]:
+    """Without a model, all of them: whoever asks wants the devices back."""
+    models, event = services_of(request).models, Unload(cause=f"asked for by {admin.name}")
+    await (models.submit_to_all(event) if model is None else models.named(model).lifecycle.submit(event))
+    return describe_runtime(models.named(model), models)
 
 
-def why_not_ready(services: Services) -> str | None:
-    """A cold server with nothing wrong is ready, or nobody would send it the request that warms it."""
-    data = services.models.first.lifecycle.data
+def why_not_ready(services: Services, models: list[ServedModel]) -> str | None:
+    """Once it has started, one model that can work is enough: another's crash must not take it out of service."""
+    obstacles = [_obstacle(model.lifecycle.data) for model in models]
+    if all(obstacles):
+        return obstacles[0]
+    if any(model.lifecycle.is_in_first_prewarm for model in models):
+        return "the runtime is starting"
+    if shutil.disk_usage(services.store.scratch_dir.parent).free < _LEAST_FREE_BYTES:
+        return "the data folder's disk is full"
+    return None
+
+
+def _obstacle(data: Data) -> str | None:
+    """A cold model with nothing wrong is ready, or nobody would send it the request that warms it."""
     if data.service is not ServicePhase.OPEN:
         return "the server is shutting down"
     if data.state is State.DRAINING:
         return "the runtime is being released"
     if data.state is State.COLD and (data.pinned or (data.faults and data.awaited)):
         return "the runtime is starting again after a fault" if data.faults else "the runtime is starting"
-    if shutil.disk_usage(services.store.scratch_dir.parent).free < _LEAST_FREE_BYTES:
-        return "the data folder's disk is full"
     return None
 
 
-def describe_runtime(lifecycle: Lifecycle) -> dict[str, Any]:
+def describe_runtime(model: ServedModel, models: ServedModels) -> dict[str, Any]:
+    """A server of several models adds which one this is, and a list of all."""
+    if len(models) == 1:
+        return _describe(model.lifecycle)
+    described = {
+        each.info.name: _describe(each.lifecycle) | {"model": each.info.name, "waiting": each.lanes.admission.obstacle}
+        for each in models
+    }
+    return described[model.info.name] | {"models": list(described.values())}
+
+
+def _describe(lifecycle: Lifecycle) -> dict[str, Any]:
     data = lifecycle.data
     return {
         "state": data.state.name,

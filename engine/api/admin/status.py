@@ -1,4 +1,4 @@
-"""What the status page and `warmloop status` show. Only an admin sees other users' tenants."""
+"""What the status page and `warmloop status` show of a model. Only an admin sees other users' tenants."""
 
 import time
 from dataclasses import asdict
@@ -22,11 +22,12 @@ router = APIRouter()
 
 
 @router.get("/api/v1/status")
-async def status(request: Request, viewer: Viewer) -> Response:
-    services = services_of(request)
-    lifecycle, scheduler = services.models.first.lifecycle, services.models.first.lanes
+async def status(request: Request, viewer: Viewer, model: str | None = None) -> Response:
+    models = services_of(request).models
+    served = models.named(model)
+    lifecycle, lanes = served.lifecycle, served.lanes
     usage = await measure_usage(lifecycle)
-    visible = [tenant for tenant in scheduler.status() if viewer.admin or tenant.owner == viewer.name]
+    visible = [tenant for tenant in lanes.status() if viewer.admin or tenant.owner == viewer.name]
     listed = {tenant.id for tenant in sorted(visible, key=lambda tenant: bool(tenant.pending))[-_TENANTS_LISTED:]}
     transitions = [asdict(entry) for entry in lifecycle.history.recent]
     if not viewer.admin:
@@ -36,9 +37,9 @@ async def status(request: Request, viewer: Viewer) -> Response:
             for entry in transitions
         ]
         usage = usage and msgspec.structs.replace(usage, resident=tuple(own.intersection(usage.resident)), versions=())
-    report = describe_runtime(lifecycle) | {
+    report = describe_runtime(served, models) | {
         "time": time.time(),
-        "model": services.models.first.info.name,
+        "model": served.info.name,
         "admin": viewer.admin,
         "keys_problem": request.app.state.keys.problem if viewer.admin else None,
         "edges": [
@@ -49,7 +50,7 @@ async def status(request: Request, viewer: Viewer) -> Response:
         "tenant_list": [_describe(tenant, lifecycle.data.tenants) for tenant in visible if tenant.id in listed],
         "tenants_listed_of": len(visible),
         "tokens": {
-            kind: int(scheduler.metrics.registry.get_sample_value("warmloop_tokens_total", {"kind": kind}) or 0)
+            kind: int(lanes.metrics.registry.get_sample_value("warmloop_tokens_total", {"kind": kind}) or 0)
             for kind in ("trained", "sampled")
         },
         "usage": usage and msgspec.structs.asdict(usage),

@@ -10,6 +10,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from engine.placement.interface import Demand
 from engine.placement.plan import PlacementPlan
 from engine.placement.ray.group import RayGroup
 from engine.placement.ray.node import NodeRequirements, check_node
@@ -20,8 +21,9 @@ _NODE_DEADLINE_S = 120
 
 
 class RayCluster:
-    def __init__(self, plan: PlacementPlan) -> None:
+    def __init__(self, plan: PlacementPlan, bundles_of_all_models: int) -> None:
         self._plan = plan
+        self._bundles_of_all_models = bundles_of_all_models
         self._requirements = NodeRequirements(
             marker=plan.scratch_dir / f"marker-{secrets.token_hex(8)}",
             model_folder=Path(plan.worker.base_model) if Path(plan.worker.base_model).is_dir() else None,
@@ -72,10 +74,23 @@ class RayCluster:
             raise
         return group
 
+    async def demand(self) -> Demand:
+        return await anyio.to_thread.run_sync(self._demand)
+
+    def _demand(self) -> Demand:
+        """Of all that the cluster has, or may grow to."""
+        present, most = ray.cluster_resources(), _most_resources()
+        return {
+            f"Ray's {kind}s": count * self._plan.bundles / max(present.get(kind, 0), most.get(kind, 0), 1)
+            for kind, count in self._bundle_resources().items()
+        }
+
     def _bundle_resources(self) -> dict[str, int]:
         plan, total = self._plan, ray.cluster_resources()
         devices = plan.worker.tensor_parallel_size
-        share = devices if plan.settings.ray_address else max(1, int(total.get("CPU", 0)) // plan.bundles)
+        share = (
+            devices if plan.settings.ray_address else max(1, int(total.get("CPU", 0)) // self._bundles_of_all_models)
+        )
         resources = {"CPU": plan.settings.ray_cpus or share}
         if plan.worker.device == "cuda" or (plan.worker.device == "auto" and (total.get("GPU") or _can_grow_gpus())):
             resources["GPU"] = devices
@@ -98,7 +113,12 @@ class RayCluster:
 
 def _can_grow_gpus() -> bool:
     """Whether the autoscaler has a type of node with GPUs. It starts one only for a group that asks for them."""
-    return bool((ray._private.state.state.get_max_resources_from_cluster_config() or {}).get("GPU"))
+    return bool(_most_resources().get("GPU"))
+
+
+def _most_resources() -> Mapping[str, int]:
+    """What the autoscaler may grow to. Empty without one."""
+    return ray._private.state.state.get_max_resources_from_cluster_config() or {}
 
 
 def _bundles_in(node: Mapping[str, float], resources: Mapping[str, int]) -> int:

@@ -7,7 +7,7 @@ import logging
 import os
 import secrets
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
@@ -40,30 +40,33 @@ class HeadLaunch(BaseModel):
 
 
 @asynccontextmanager
-async def open_ray(plan: PlacementPlan) -> AsyncIterator[Cluster]:
+async def open_ray(plans: Sequence[PlacementPlan]) -> AsyncIterator[list[Cluster]]:
+    """One connection, and each model's view of the cluster."""
+    settings, bundles = plans[0].settings, sum(plan.bundles for plan in plans)
     if not importlib.util.find_spec("ray"):
         raise StartupError("--placement ray needs Ray; install it with: pip install ray")
     for name, value in QUIET_RAY.items():
         os.environ.setdefault(name, value)
 
     async with AsyncExitStack() as stack:
-        address = plan.settings.ray_address or await stack.enter_async_context(_private_ray(plan))
-        await stack.enter_async_context(_joined(address, plan.settings.ray_timeout))
+        address = settings.ray_address or await stack.enter_async_context(_private_ray(bundles))
+        await stack.enter_async_context(_joined(address, settings.ray_timeout))
 
         from engine.placement.ray.cluster import RayCluster
 
-        cluster = RayCluster(plan)
-        await cluster.check()
-        yield cluster
+        clusters = [RayCluster(plan, bundles) for plan in plans]
+        for cluster in clusters:
+            await cluster.check()
+        yield list(clusters)
 
 
 @asynccontextmanager
-async def _private_ray(plan: PlacementPlan) -> AsyncIterator[str]:
+async def _private_ray(bundles: int) -> AsyncIterator[str]:
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
         raise StartupError("this program is already connected to Ray; set ray_address to that cluster's address")
     # Ray would otherwise leave a token in the home folder, and take it for that of any cluster joined later.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
-    launch = HeadLaunch(cpus=max(os.cpu_count() or 1, plan.bundles))
+    launch = HeadLaunch(cpus=max(os.cpu_count() or 1, bundles))
     head = Child("Ray", "engine.placement.ray.head", launch.model_dump_json(), {})
     try:
         await asyncio.wrap_future(in_thread(lambda: importlib.import_module("ray")))  # while the head starts

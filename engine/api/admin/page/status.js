@@ -10,6 +10,7 @@ const CENTRES = { COLD: [90, 25], WARM_IDLE: [410, 25], SERVING_N_TENANTS: [410,
 
 const byId = (id) => document.getElementById(id);
 const counts = [];
+let chosenModel = null; // the server's first, until another is chosen
 
 function html(tag, ...children) {
   const element = document.createElement(tag);
@@ -52,6 +53,23 @@ function edge({ source, dest, rows }) {
   return svg("g", { class: "edge" }, line, svg("text", at(0.5), rows.join(" ")));
 }
 
+function showModels({ model: shown, models = [] }) {
+  byId("models-shown").hidden = !models.length;
+  const rows = models.map(({ model, state, starting, epoch, tenants, waiting }) => {
+    const choose = html("button", model);
+    choose.disabled = model === shown;
+    choose.addEventListener("click", () => {
+      chosenModel = model;
+      refresh();
+    });
+    return row(choose, starting ? `${state}, starting` : state, epoch, tenants, waiting);
+  });
+  // Only when something has changed, or a button would be replaced in the middle of a click.
+  const drawn = JSON.stringify([shown, rows.map((each) => each.textContent)]);
+  if (byId("models").dataset.drawn !== drawn) byId("models").replaceChildren(...rows);
+  byId("models").dataset.drawn = drawn;
+}
+
 function showDiagram(status) {
   const states = Object.entries(CENTRES).map(([state, [x, y]]) => {
     const box = svg("rect", { x: x - BOX.width / 2, y: y - BOX.height / 2, rx: 8, ...BOX });
@@ -63,7 +81,8 @@ function showDiagram(status) {
 }
 
 function showThroughput(status) {
-  counts.push({ time: status.time, ...status.tokens });
+  if (counts.length && counts[0].model !== status.model) counts.length = 0;
+  counts.push({ model: status.model, time: status.time, ...status.tokens });
   if (counts.length > RATE_POINTS) counts.shift();
   for (const kind of ["trained", "sampled"]) {
     const rates = counts.slice(1).map((now, i) => {
@@ -129,8 +148,10 @@ async function refresh() {
   const key = sessionStorage.getItem("key");
   const main = document.querySelector("main");
   try {
-    const reply = await fetch("api/v1/status", { headers: key ? { "X-API-Key": key } : {} });
+    const query = chosenModel === null ? "" : `?${new URLSearchParams({ model: chosenModel })}`;
+    const reply = await fetch(`api/v1/status${query}`, { headers: key ? { "X-API-Key": key } : {} });
     const refused = reply.status === 401;
+    if (reply.status === 400) chosenModel = null; // the server was started again without it
     if (!refused && !reply.ok) throw new Error(reply.statusText);
     byId("sign-in").hidden = !refused;
     if (main.hidden !== refused) main.hidden = refused;
@@ -141,6 +162,7 @@ async function refresh() {
     byId("model").textContent = status.model;
     byId("problem").textContent = status.keys_problem ?? "";
     byId("pruning").hidden = !status.admin;
+    showModels(status);
     for (const show of [showDiagram, showThroughput, showRuntime, showTenants, showTransitions]) show(status);
   } catch (error) {
     main.classList.add("stale");
