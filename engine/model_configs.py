@@ -39,7 +39,7 @@ def config_named(config: Config, name: str) -> Config:
 
 
 def _of_extra(config: Config, extra: str | dict[str, Any]) -> Config:
-    table = {"base_model": extra} if isinstance(extra, str) else extra
+    table: dict[str, Any] = {"base_model": extra} if isinstance(extra, str) else extra
     own = {key.replace("-", "_"): value for key, value in table.items()}
     if "base_model" not in own:
         raise StartupError('an [[extra_model]] table names no model: add base_model = "..."')
@@ -50,7 +50,7 @@ def _of_extra(config: Config, extra: str | dict[str, Any]) -> Config:
         if name in Config.model_fields:
             raise StartupError(f"{place} sets {name}, which is the whole server's: move it above the first table")
         raise StartupError(f"{place} has an unknown key {name!r}: {suggest(name, _OWN)}")
-    inherited: dict[str, Any] = config.model_dump(exclude_unset=True) | _IDENTITY | {"config": None, "extra_model": []}
+    inherited = config.model_dump(exclude_unset=True) | _IDENTITY | {"config": None, "extra_model": []}
     try:
         return Config(**inherited | own)
     except ValidationError as error:

@@ -53,9 +53,9 @@ def command(server, capsys, *words):
 def test_each_name_leads_to_its_own_model(server, service, tiny_model, teacher):
     from transformers import AutoModelForCausalLM
 
-    listed = service.create_rest_client().get_server_capabilities().result().supported_models
+    listed = server.http.get("/api/v1/get_server_capabilities").json()["supported_models"]
     contexts = {server.model: CONTEXT_LENGTH, "teacher": 512, "judge": 512}
-    assert {model.model_name: model.max_context_length for model in listed} == contexts
+    assert {model["model_name"]: model["max_context_length"] for model in listed} == contexts
     expected = {folder: chosen(AutoModelForCausalLM.from_pretrained(folder)) for folder in (tiny_model, teacher)}
     for name in (server.model, f"{server.model}:peft:262144", "teacher", "judge:peft:65536"):
         found = sampler_logprobs(service.create_sampling_client(base_model=name).result())
