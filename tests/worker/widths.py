@@ -43,5 +43,6 @@ WIDTHS = {
         shared_expert_intermediate_size=512,
     ),
     "gpt_oss": _shape(2880, 64, 8, 64, 2880, **_SLIDING, num_local_experts=32, num_experts_per_tok=4),
-    "gemma2": _shape(2304, 8, 4, 256, 9216, **_SLIDING),
+    # Tied random embeddings give each token a logit near 30 for itself, where bfloat16 steps by 0.125.
+    "gemma2": _shape(2304, 8, 4, 256, 9216, **_SLIDING, tie_word_embeddings=False),
 }

@@ -63,16 +63,21 @@ class MixtureOfExperts:
         (outer_a, inner_b), (inner_a, outer_b) = self._gate_up_factors, self._down_factors
         has_per_expert = adapts(lora.segments, Section.PER_EXPERT)
 
-        gate_up = groups.dispatch_product(x, self._gate_up)
+        gate_up, lora_hidden = lora.overlap(
+            lambda: groups.dispatch_product(x, self._gate_up),
+            lambda: groups.dispatch(lora.project(x, None, outer_a)[1]),
+        )
         if has_per_expert:
             gate_up = add_per_expert(groups, groups.dispatch(x), gate_up, self._per_expert_factors[0])
-        lora_hidden = groups.dispatch(lora.project(x, None, outer_a)[1])
         inner, down_hidden = groups.lora.activate(
             gate_up, lora_hidden, (inner_b, inner_a), self._activation, groups.sort(shares)
         )
-        if down_hidden is None:
-            down_hidden = groups.lora.project(inner, None, inner_a)[1]
-        y = groups.combine_product(inner, self._down)
+        y, combined_hidden = lora.overlap(
+            lambda: groups.combine_product(inner, self._down),
+            lambda: groups.combine(
+                groups.lora.project(inner, None, inner_a)[1] if down_hidden is None else down_hidden
+            ),
+        )
         if has_per_expert:
             zeros = inner.new_zeros(len(inner), x.shape[1])
             y = y + groups.combine(add_per_expert(groups, inner, zeros, self._per_expert_factors[1]))
@@ -84,7 +89,7 @@ class MixtureOfExperts:
         if self._shared:
             mlp, gate = self._shared
             residual = mlp(x, context, residual, gate(x, context)[:, 0].sigmoid())
-        return lora.add_update(y, groups.combine(down_hidden), outer_b, residual)
+        return lora.add_update(y, combined_hidden, outer_b, residual)
 
     def _route(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their shares of its output."""

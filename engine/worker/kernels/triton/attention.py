@@ -171,9 +171,9 @@ def _shape(spec: AttentionSpec, half: int) -> Shape:
     size, kv_width = spec.head_size, spec.kv_heads * spec.head_size
     q_stride = size * (1 + spec.gated)
     eps, offset = (spec.q_norm.eps, spec.q_norm.offset) if spec.q_norm else (0.0, 0.0)
+    heads = spec.heads, spec.kv_heads, spec.heads // spec.kv_heads, size, max(16, int(next_power_of_2(size))), half
     return Shape(
-        *(spec.heads, spec.kv_heads, spec.heads // spec.kv_heads, size, max(16, int(next_power_of_2(size))), half),
-        *(q_stride, kv_width, spec.heads * q_stride + 2 * kv_width, spec.scale, spec.softcap, eps, offset),
+        *heads, q_stride, kv_width, spec.heads * q_stride + 2 * kv_width, spec.scale, spec.softcap, eps, offset
     )
 
 

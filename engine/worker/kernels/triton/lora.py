@@ -24,12 +24,12 @@ U = TypeVar("U")
 
 MANY_ROWS, FEW_ROWS = 64, 16  # in a tile; few suit decoding, where a tenant has few
 _RANK_BLOCK = lora_products.RANK_BLOCK.value
-_SHRINK = {MANY_ROWS: {"STEP": 128, "num_stages": 3}, FEW_ROWS: {"STEP": 256, "num_stages": 3}}
+_SHRINK = {MANY_ROWS: {"STEP": 128, "num_stages": 3}, FEW_ROWS: {"STEP": 128, "num_stages": 4}}
 _EXPAND = {MANY_ROWS: {"COLUMNS": 64, "STAGES": 3}, FEW_ROWS: {"COLUMNS": 128, "STAGES": 1}}
-_GATED = {MANY_ROWS: {"COLUMNS": 64, "STAGES": 3}, FEW_ROWS: {"COLUMNS": 128, "STAGES": 1}}
+_GATED = {MANY_ROWS: {"COLUMNS": 64, "STAGES": 3}, FEW_ROWS: {"COLUMNS": 64, "STAGES": 3}}
 _GATED_BACKWARD = {"COLUMNS": 32, "STAGES": 3}
 _ACCUMULATE_COLUMNS = 64
-_ENOUGH_PROGRAMS = 2048  # to keep a large GPU evenly busy
+_ENOUGH_PROGRAMS = 1024  # to keep a large GPU evenly busy
 _SPARE_TILES = 8  # in a graph, for the short tile that ends each segment
 _MOST_PROGRAMS = 65535  # along a grid's later axes
 
@@ -108,7 +108,7 @@ class TiledLora(LoraBatch):
 
     def accumulate(self, lora_hidden: Tensor, x: Tensor, factor: LoraFactor) -> None:
         slices, tiling = _cut_slices(factor, _ACCUMULATE_COLUMNS, x.device, by_column=not factor.is_b), self.tiling
-        is_crowded = len(slices.table) * tiling.learner_programs > _ENOUGH_PROGRAMS // 8
+        is_crowded = len(slices.table) * tiling.learner_programs > _ENOUGH_PROGRAMS // 4
         lora_products.accumulate[len(slices.table), len(tiling.edges), tiling.learner_programs](
             *(x, x.stride(0), lora_hidden, factor.parts, self.width, tiling.learners, tiling.edges),
             *(tiling.edges.stride(0), tiling.first_expert, tiling.adapters, 2 + 2 * factor.section, slices.table),
@@ -120,7 +120,7 @@ class TiledLora(LoraBatch):
 
     def overlap(self, main: Callable[[], T], side: Callable[[], U]) -> tuple[T, U]:
         # Outside a graph, switching streams costs the host more than it saves the device.
-        if not (self.tiling.tiles.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if torch.is_grad_enabled() or not (self.tiling.tiles.is_cuda and torch.cuda.is_current_stream_capturing()):
             return main(), side()
         current, other = torch.cuda.current_stream(), _side_stream()
         other.wait_stream(current)
