@@ -16,6 +16,8 @@ def run_client(server, packages, script, *arguments):
         "PYTHONPATH": os.pathsep.join(str(Path(os.environ["TEST_SDKS"], name)) for name in packages),
         "TINKER_BASE_URL": server.url,
         "HF_HUB_OFFLINE": "1",
+        # The cookbook has no switch for its download of hosted Tinker's prices. This ends it at the test's own server.
+        "https_proxy": server.url,
     }
     before = sessions(server)
     command = [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
