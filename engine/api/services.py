@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import anyio
 from fastapi import Request
 
-from engine.api.openai.grammar_checks import GrammarChecks
+from engine.api.grammar.checks import GrammarChecks
 from engine.api.settings import ApiSettings
 from engine.lifecycle.models import ServedModels
 from engine.scheduling import Scheduler

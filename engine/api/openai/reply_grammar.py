@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from engine.api.grammar.lark import SPACE, Grammar, Lark, literal, one_of
 from engine.api.openai import schemas
 from engine.api.openai.chat_request import ChatRequest, Function
-from engine.api.openai.lark import SPACE, Grammar, Lark, literal, one_of
 from engine.api.openai.parsing import REASONING_FIELDS
 from engine.api.openai.requests import GenerationRequest
 from engine.api.openai.response_templates import Format

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from engine.api import checks
 from engine.api.access import Access, Accessor
 from engine.api.bodies import json_reply, read_json
+from engine.api.grammar.lark import Grammar
 from engine.api.images import DECODERS, vision_of
 from engine.api.openai.chat_replies import ChatReplies
 from engine.api.openai.chat_request import ChatRequest
 from engine.api.openai.completion_replies import CompletionReplies
 from engine.api.openai.generation import Generation
 from engine.api.openai.image_parts import with_images
-from engine.api.openai.lark import Grammar
 from engine.api.openai.replies import Replies
 from engine.api.openai.reply_grammar import chat_grammar, completion_grammar
 from engine.api.openai.requests import CompletionRequest, GenerationRequest

@@ -13,8 +13,8 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from engine.api.bodies import parse_json
+from engine.api.grammar.checks import GrammarChecks
 from engine.api.openai.chat_request import ChatRequest
-from engine.api.openai.grammar_checks import GrammarChecks
 from engine.api.openai.parsing import MessageStream
 from engine.api.openai.reply_grammar import chat_grammar
 from engine.api.openai.text import Piece

@@ -8,8 +8,8 @@ from collections import defaultdict
 import anyio
 import msgspec
 
-from engine.api.openai import grammar_trial
-from engine.api.openai.lark import Grammar
+from engine.api.grammar import trial
+from engine.api.grammar.lark import Grammar
 from engine.records.errors import ServerError, UserError
 
 _REMEMBERED = 4096
@@ -34,12 +34,12 @@ class GrammarChecks:
 
 async def _try(field: str, grammar: Grammar) -> None:
     grammars = msgspec.json.encode([(field, grammar.lark), *grammar.schemas])
-    trial = await anyio.run_process([sys.executable, "-P", grammar_trial.__file__], input=grammars, check=False)
-    if trial.returncode == -signal.SIGPROF:
-        raise UserError(f"{field}: the schema is too large; it takes over {grammar_trial.COMPILE_S} s to compile")
-    if trial.returncode < 0:
+    done = await anyio.run_process([sys.executable, "-P", trial.__file__], input=grammars, check=False)
+    if done.returncode == -signal.SIGPROF:
+        raise UserError(f"{field}: the schema is too large; it takes over {trial.COMPILE_S} s to compile")
+    if done.returncode < 0:
         raise UserError(f"{field}: the schema is too large, or nested too deeply, to compile")
-    if trial.stdout:
-        raise UserError(trial.stdout.decode())
-    if trial.returncode:
-        raise ServerError(f"a schema could not be compiled: {trial.stderr.decode().strip().splitlines()[-1]}")
+    if done.stdout:
+        raise UserError(done.stdout.decode())
+    if done.returncode:
+        raise ServerError(f"a schema could not be compiled: {done.stderr.decode().strip().splitlines()[-1]}")

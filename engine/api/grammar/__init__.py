@@ -1,0 +1,1 @@
+"""Writing a grammar for the sampler, and seeing that it is safe to compile."""
