@@ -26,9 +26,10 @@ class Reference:
     """A sequence is a list of parts: token ids, or an image file."""
 
     def __init__(self, folder):
-        from transformers import AutoConfig, AutoImageProcessor
+        from transformers import AutoConfig, Qwen2VLImageProcessorPil
 
-        self._processor, self._config = AutoImageProcessor.from_pretrained(folder), AutoConfig.from_pretrained(folder)
+        self._processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
+        self._config = AutoConfig.from_pretrained(folder)
 
     def tokens(self, parts):
         def ids(part):

@@ -24,6 +24,7 @@ from engine.placement.vllm.links import WritingLink
 from engine.placement.vllm.probe import check_adapters_apply
 from engine.placement.vllm.registry import Registry
 from engine.records.errors import ServerError, StaleEpochError, StartupError, UserError, WarmloopError, WorkerLostError
+from engine.records.images import Image, Images, ImageSpan
 from engine.records.sampling import PromptScoring
 from engine.records.training import AdamParams, Attach, Batch, Detach, ForwardBackward, OptimStep, Publish, Save
 from engine.records.weights import ADAPTER_WEIGHTS, AdapterSpec, Version
@@ -368,6 +369,12 @@ class TestVllm:
         with anyio.fail_after(30):  # The result is the proxy's. At the worker, `Inspect` can overtake the `Detach`.
             while version.id in (await vllm.do(Inspect())).versions:
                 await anyio.lowlevel.checkpoint()
+
+    async def test_images_go_to_a_worker(self, vllm):
+        """vLLM would take their stand-in tokens for text. This model has no tower, so only a worker refuses them."""
+        images = Images((ImageSpan(0, Image("hash", 1, 1)),), {"hash": b""})
+        with pytest.raises(UserError, match="without its vision tower"):
+            await vllm.sample(None, images=images)
 
     async def test_it_keeps_its_process_and_url_while_workers_come_and_go(self, vllm):
         runtime = vllm.runtime
