@@ -13,6 +13,8 @@ ANY_TEXT = "/(?s:.*)/"
 
 # With free whitespace, a model can go on writing it until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Or else a mask looks ahead through all the text that is forced, which a short pattern can make seconds long.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 class Grammar(NamedTuple):
@@ -28,7 +30,7 @@ class Lark:
         self._characters = 0
 
     def grammar(self, start: str) -> Grammar:
-        return Grammar("\n".join([f"start: {start}", *self._rules]), self._schemas)
+        return Grammar("\n".join([_OPTIONS, f"start: {start}", *self._rules]), self._schemas)
 
     def json(self, schema: dict[str, Any], field: str, *, is_strict: bool = True) -> str:
         """Unless it is strict, keywords that cannot be enforced are passed over."""
