@@ -50,7 +50,8 @@ def _of_extra(config: Config, extra: str | dict[str, Any]) -> Config:
         if name in Config.model_fields:
             raise StartupError(f"{place} sets {name}, which is the whole server's: move it above the first table")
         raise StartupError(f"{place} has an unknown key {name!r}: {suggest(name, _OWN)}")
-    inherited = config.model_dump(exclude_unset=True) | _IDENTITY | {"config": None, "extra_model": []}
+    inherited = config.model_dump(exclude_unset=True) | _IDENTITY
+    inherited.update(config=None, extra_model=[])
     try:
         return Config(**inherited | own)
     except ValidationError as error:

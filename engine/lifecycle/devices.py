@@ -36,6 +36,9 @@ class Devices:
 
     def look(self) -> None:
         turns, now = self.turns, anyio.current_time()
+        for model in [model for model in turns.waiters if not self._seats[model].is_wanted]:
+            turns.leave(model)  # or it would drain another model for nobody
+            self._seats[model].post(Unload(cause="those who waited for room have left"))
         for model in turns.grant():
             self._seats[model].granted.set()
         for model, holder in turns.holders.items():
@@ -62,6 +65,10 @@ class Seat:
     granted: anyio.Event = field(default_factory=anyio.Event)
     _started_for: set[str] = field(default_factory=set)  # tenants
     _jobs_released: int = 0
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.data.pinned or bool(self.data.tenants.waiting)
 
     async def take(self, demand: Demand) -> None:
         """Waits for room. However it ends, `give_back` must follow."""

@@ -261,6 +261,23 @@ def test_a_busy_model_keeps_its_device_for_a_whole_turn():
     run(scenario)
 
 
+def test_nothing_is_drained_for_a_request_that_was_withdrawn():
+    async def scenario(folder):
+        async with world(folder, {"a": WHOLE, "b": WHOLE}) as w, anyio.create_task_group() as hogging:
+            hogging.start_soon(w.hog, "a")
+            await anyio.sleep(TURN_S)
+            session_id = w.scheduler.futures.find(await w.send_sample("b")).session_id
+            await anyio.sleep(TURN_S / 2)
+            assert w.data("b").starting
+            await w.models.delete(await w.scheduler.finish_session(session_id, "interrupted"))
+            await anyio.sleep(10 * TURN_S)
+            assert (w.data("a").epoch, w.data("b").starting) == (1, False)
+            await w.sample("b")
+            hogging.cancel_scope.cancel()
+
+    run(scenario)
+
+
 def test_the_models_that_fit_together_are_prewarmed_and_still_give_way():
     async def scenario(folder):
         async with world(folder, {"a": HALF, "large": WHOLE, "b": HALF}, prewarm_inference=True) as w:
