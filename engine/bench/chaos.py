@@ -86,6 +86,7 @@ def run_chaos(
     faults: Counter[str],
     tenants: int,
     seed: int,
+    reinforces: bool,
     flags: Sequence[str],
     on_fault: Callable[[], None],
 ) -> Report:
@@ -105,7 +106,9 @@ def run_chaos(
         ) as http,
     ):
         seeds = [f"{seed}/{tenant}" for tenant in range(tenants)]
-        players = [_Player(server, Script(server.url, one, longest), lambda _: over.is_set()) for one in seeds]
+        players = [
+            _Player(server, Script(server.url, one, longest, reinforces), lambda _: over.is_set()) for one in seeds
+        ]
         twins = [_Player(calm, replace(each.script, url=calm.url, seen=[]), each.ends_after) for each in players]
         _Tormentor(server, http, players, random.Random(seed), report).inflict(faults, on_fault)
         over.set()

@@ -5,7 +5,7 @@ It handles no error but a full disk's refusal. Such a request must have changed 
 
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -38,18 +38,24 @@ class Script:
     url: str
     seed: str
     longest: int  # tokens in a sequence
+    reinforces: bool = False  # it trains on its own samples, with `stable_reinforce`
     refused: set[int] = field(default_factory=set)  # requests, by number
     seen: list[Round] = field(default_factory=list)
 
     def play(self, is_over: Callable[[int], bool]) -> str:
         """Run rounds until `is_over` says so of their count. Returns the path of the final state."""
         self._numbers = count()
+        self._rollouts: list[tinker.Datum] = []  # a round old, so that faults come between a record and its use
         self._dice = dice = random.Random(self.seed)
         with tinker.ServiceClient(base_url=self.url, api_key=API_KEY) as self._service:
             self._trainer = self._service.create_lora_training_client(
                 MODEL_NAME, rank=dice.choice([2, 4, 8, 16]), seed=dice.randrange(1 << 30)
             ).result()
-            self._samplers = [self._service.create_sampling_client(base_model=MODEL_NAME).result()]
+            self._samplers = [
+                self._service.create_sampling_client(
+                    base_model=MODEL_NAME, record_stability_info=self.reinforces
+                ).result()
+            ]
             while not is_over(len(self.seen)):
                 self.seen.append(self._round(str(len(self.seen))))
             self._trainer.optim_step(_ADAM)  # so that unstepped gradients show in the state
@@ -58,12 +64,13 @@ class Script:
     def _round(self, name: str) -> Round:
         """Everything is queued before anything is awaited. A third of the rounds leave their gradients unstepped."""
         dice, trainer, send = self._dice, self._trainer, self._send
-        batches = [self._batch() for _ in range(dice.randint(1, 2))]
-        backwards = [send(partial(trainer.forward_backward, batch, "cross_entropy")) for batch in batches]
+        backwards = [send(partial(trainer.forward_backward, *arguments)) for arguments in self._training_calls()]
         steps = [send(partial(trainer.optim_step, _ADAM))] if dice.random() < 2 / 3 else []
-        params = tinker.SamplingParams(max_tokens=4, stop=[], seed=dice.randrange(1 << 30))
+        group_size, max_tokens = (4, self.longest // 8) if self.reinforces else (2, 4)
+        params = tinker.SamplingParams(max_tokens=max_tokens, stop=[], seed=dice.randrange(1 << 30))
         prompt = tinker.ModelInput.from_ints(self._tokens(self.longest // 4))
-        sampling = send(partial(dice.choice(self._samplers).sample, prompt, 2, params, include_prompt_logprobs=True))
+        sampler = dice.choice(self._samplers)
+        sampling = send(partial(sampler.sample, prompt, group_size, params, include_prompt_logprobs=True))
         self._sometimes_save(name)
         computed, drawn = [np.zeros(1)], [np.zeros(1)]
         for result in filter(None, (wait() for wait in backwards)):
@@ -73,16 +80,25 @@ class Script:
         if samples := sampling():
             computed.append(np.array(samples.prompt_logprobs[1:]))  # these tell which weights answered
             drawn += [np.array([*each.tokens, *each.logprobs]) for each in samples.sequences]
+        self._rollouts = _rollouts(prompt.to_ints(), samples.sequences) if samples and self.reinforces else []
         return Round(np.concatenate(computed), np.concatenate(drawn))
+
+    def _training_calls(self) -> list[tuple[Any, ...]]:
+        """The arguments of this round's `forward_backward` calls."""
+        if not self.reinforces:
+            return [(self._batch(), "cross_entropy") for _ in range(self._dice.randint(1, 2))]
+        config = {"kl_estimator": self._dice.choice(["k1", "k3"])}
+        return [(self._rollouts, "stable_reinforce", config)] if self._rollouts else []
 
     def _sometimes_save(self, name: str) -> None:
         roll, trainer, service, send = self._dice.random(), self._trainer, self._service, self._send
-        sampler = None
+        sampler, records = None, self.reinforces
         if roll < 0.25:
-            sampler = send(trainer.save_weights_and_get_sampling_client)()
+            sampler = send(partial(trainer.save_weights_and_get_sampling_client, record_stability_info=records))()
         elif roll < 0.3:
             if saved := send(partial(trainer.save_weights_for_sampler, name))():
-                sampler = send(partial(service.create_sampling_client, model_path=saved.path))()
+                create = partial(service.create_sampling_client, model_path=saved.path, record_stability_info=records)
+                sampler = send(create)()
         elif roll < 0.32 and (saved := send(partial(trainer.save_state, name))()):
             resumed = send(partial(service.create_training_client_from_state_with_optimizer, saved.path))()
             self._trainer = resumed or trainer
@@ -122,3 +138,25 @@ class Script:
 
     def _tokens(self, length: int) -> list[int]:
         return [self._dice.randrange(TOKEN_IDS) for _ in range(length)]
+
+
+def _rollouts(prompt: list[int], sequences: Sequence[tinker.SampledSequence]) -> list[tinker.Datum]:
+    """The reward is the share of even tokens."""
+    rewards = np.array([np.mean(np.array(each.tokens) % 2 == 0) for each in sequences])
+    data, padding = [], [0.0] * (len(prompt) - 1)
+    for sequence, advantage in zip(sequences, (rewards - rewards.mean()).tolist(), strict=True):
+        tokens, length = [*prompt, *sequence.tokens], len(sequence.tokens)
+        inputs = {
+            "target_tokens": tinker.TensorData(tokens[1:], "int64"),
+            "logprobs": tinker.TensorData([*padding, *(sequence.logprobs or [])], "float32"),
+            "advantages": tinker.TensorData(padding + [advantage] * length, "float32"),
+        }
+        prompted = partial(tinker.PromptProvenanceSpan, sequence_id=sequence.sequence_id)
+        sampled = partial(tinker.SampledProvenanceSpan, sequence_id=sequence.sequence_id)
+        data.append(
+            tinker.Datum(tinker.ModelInput.from_ints(tokens[:-1]), inputs).with_provenance(
+                [prompted(length=len(prompt)), sampled(length=length - 1)],
+                [prompted(offset=1, length=len(padding)), sampled(length=length)],
+            )
+        )
+    return data

@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hangs", type=int, metavar="N", help="Times that a worker is frozen. Unset: one for every five kills.")
     add("--full-disks", type=int, metavar="N", help="Times that no file can be written; Linux only. Unset: as --hangs.")
     add("--tenants", type=int, default=4, metavar="N", help="SDK clients that train and sample. [%(default)s]")
+    add("--rl", action="store_true", help="Tenants train on their own stale samples, with stable_reinforce.")
     add("--seed", type=int, default=0, metavar="N", help="Decides the scripts, victims and delays. [%(default)s]")
     add("--preset", choices=PRESETS, help="Serve this model of `warmloop bench`. Unset: a tiny one in float32.")
     add("--layers", type=int, metavar="N", help="Keep only the first layers of the preset's model.")
@@ -56,6 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
                 faults=faults,
                 tenants=arguments.tenants,
                 seed=arguments.seed,
+                reinforces=arguments.rl,
                 flags=arguments.serve_flags,
                 on_fault=lambda: progress.advance(bar),
             )

@@ -1,15 +1,18 @@
 """Commands for the trainer and their results. One tenant's commands take effect in the order they were sent."""
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
+from msgspec import field
 from msgspec.structs import replace
 
 from engine.records.base import Array, Record
 from engine.records.images import Images
 from engine.records.sampling import Candidates
 from engine.records.weights import AdapterSpec, Stored, Version
+
+Optimizer: TypeAlias = Literal["adamw", "dimuon"]
 
 
 class LossSignature(NamedTuple):
@@ -58,6 +61,12 @@ class AdamParams(Record, frozen=True):
     grad_clip_norm: float = 0.0
 
 
+class DimuonParams(Record, frozen=True):
+    learning_rate: float
+    beta1: float = 0.9
+    grad_clip_norm: float = 0.0
+
+
 class Attach(Record, frozen=True):
     """Give a tenant a slot: pristine, or all that `source` holds. Answered with `Ok`."""
 
@@ -88,7 +97,15 @@ class OptimStep(Record, frozen=True):
     """Answered with `Stepped`."""
 
     tenant: str
-    adam: AdamParams
+    params: AdamParams | DimuonParams = field(name="adam")  # its name in the stored format
+
+    @property
+    def adam(self) -> AdamParams | DimuonParams:
+        return self.params
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return "dimuon" if isinstance(self.params, DimuonParams) else "adamw"
 
 
 class Publish(Record, frozen=True):

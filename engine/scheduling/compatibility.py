@@ -1,4 +1,4 @@
-"""Whether stored weights fit the model and the run that are to use them."""
+"""Whether stored weights and optimizer steps fit the model and the run that are to use them."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from engine.records.errors import UserError
 from engine.records.launch import ModelInfo
+from engine.records.training import OptimStep
 from engine.records.weights import AdapterSpec
-from engine.store import Checkpoint
+from engine.store import Checkpoint, Run
 
 T = TypeVar("T")
 
@@ -43,7 +44,8 @@ def needs_other_layout(checkpoint: Checkpoint, spec: AdapterSpec) -> bool:
     return has_experts and checkpoint.spec.expert_layout != spec.expert_layout
 
 
-def check_loadable(checkpoint: Checkpoint, spec: AdapterSpec, *, with_optimizer: bool) -> None:
+def check_loadable(checkpoint: Checkpoint, run: Run, *, with_optimizer: bool) -> None:
+    spec = run.spec
     if checkpoint.spec.rank != spec.rank:
         raise UserError(f"{checkpoint.path} has rank {checkpoint.spec.rank}, but this run has rank {spec.rank}")
     for part in ("train_attn", "train_mlp", "train_unembed"):
@@ -56,3 +58,22 @@ def check_loadable(checkpoint: Checkpoint, spec: AdapterSpec, *, with_optimizer:
         )
     if with_optimizer and checkpoint.kind != "weights":
         raise UserError(f"{checkpoint.path} holds no optimizer state: load its weights alone, or use save_state")
+    if with_optimizer and checkpoint.optimizer != run.optimizer:
+        raise UserError(
+            f"{checkpoint.path} holds the state of {checkpoint.optimizer}, but this run uses {run.optimizer}: "
+            "load its weights alone, or use create_training_client_from_state_with_optimizer"
+        )
+
+
+def check_optimizer(run: Run) -> None:
+    if run.optimizer == "dimuon" and not run.spec.rank:
+        raise UserError("dimuon steps on LoRA factors, and rank 0 has none: use a LoRA rank, or AdamW")
+
+
+def check_step(step: OptimStep, run: Run) -> None:
+    if step.optimizer != run.optimizer:
+        raise UserError(
+            f"this step is for {step.optimizer}, but the run was made with {run.optimizer}. Nothing has changed, and "
+            "its gradient is kept. To switch, save_state and then create_training_client_from_state(path, "
+            "optimizer=...), which takes the weights and starts that optimizer afresh"
+        )

@@ -182,6 +182,13 @@ class Futures:
             for entry, outcome in ended:
                 self.record(entry, outcome)
 
+    def write_refused_records(self, session_id: str | None) -> None:
+        """Store the sampling records that a full disk refused, as they are about to be used. Raises `ServerError`."""
+        for entry, outcome, _ in list(self._unstored.values()):
+            if entry.session_id == session_id and isinstance(outcome, Samples) and outcome.records:
+                self._write(entry, outcome, replayable=False)
+                del self._unstored[entry.request_id]
+
     def tidy(self) -> None:
         """Store what nobody has polled for or a full disk refused, and drop results that were fetched a while ago."""
         self.write_samples()

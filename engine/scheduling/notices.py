@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 import structlog
 
 from engine.records.requests import TrainingRequest
-from engine.records.training import STABLE_REINFORCE, ForwardBackward
+from engine.records.training import STABLE_REINFORCE, ForwardBackward, OptimStep
 from engine.scheduling.training_lane import TrainingLane
 
 log = structlog.get_logger()
@@ -24,4 +24,6 @@ class Notices:
 def _notice(request: TrainingRequest) -> str | None:
     if isinstance(request, ForwardBackward) and request.loss == STABLE_REINFORCE:
         return "stable_reinforce's gradient is unpublished, and this run uses score centering"
+    if isinstance(request, OptimStep) and request.optimizer == "dimuon":
+        return "Dimuon is published only in part, and this run uses warmloop's reading of it"
     return None

@@ -7,9 +7,16 @@ from msgspec.structs import replace
 from engine.records.errors import Failure, OverloadedError, ServerError, UserError
 from engine.records.launch import ModelInfo
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint, StartRun, TrainingRequest
-from engine.records.training import ForwardBackward
+from engine.records.training import ForwardBackward, Optimizer, OptimStep
 from engine.records.weights import AdapterSpec
-from engine.scheduling.compatibility import check_loadable, check_served, needs_other_layout, spec_for_new_run
+from engine.scheduling.compatibility import (
+    check_loadable,
+    check_optimizer,
+    check_served,
+    check_step,
+    needs_other_layout,
+    spec_for_new_run,
+)
 from engine.scheduling.job import Job
 from engine.scheduling.lane import LaneContext
 from engine.scheduling.notices import Notices
@@ -41,6 +48,7 @@ class Training:
         model_seq: int,
         spec: AdapterSpec,
         *,
+        optimizer: Optimizer = "adamw",
         source: LoadCheckpoint | None = None,
         user_metadata: dict[str, str] | None = None,
     ) -> str:
@@ -56,6 +64,7 @@ class Training:
                 owner=client.owner,
                 base_model=self._model.name,
                 spec=spec if source else spec_for_new_run(spec, self._model),
+                optimizer=optimizer,
                 user_metadata=user_metadata,
                 project_id=self._store.sessions.get(session_id).project_id,
             )
@@ -63,6 +72,7 @@ class Training:
             try:
                 with self._store.database.transaction():
                     self._check_permitted(run)
+                    check_optimizer(run)
                     self._disk_quota.check_keeping(run.owner)
                     self._store.runs.add(run)
                     entry = self._store.journal.append(self._describe(entry, run, request), request)
@@ -137,12 +147,14 @@ class Training:
         match request:
             case ForwardBackward():
                 return replace(entry, tokens=len(request.batch.tokens))
+            case OptimStep():
+                check_step(request, run)
             case PublishSampler():
                 return replace(entry, version=uuid.uuid4().hex)
             case LoadCheckpoint():
                 checkpoint = self._store.checkpoints.get(request.path)
                 check_served(checkpoint.base_model, self._model, checkpoint.path)
-                check_loadable(checkpoint, run.spec, with_optimizer=request.optimizer)
+                check_loadable(checkpoint, run, with_optimizer=request.optimizer)
                 return replace(entry, folder=checkpoint.folder)
             case SaveCheckpoint():
                 self._store.checkpoints.check_name(run.id, request)

@@ -7,6 +7,7 @@ import msgspec
 
 from engine.records.errors import ConflictError, NotFoundError, UserError
 from engine.records.requests import CheckpointKind, SaveCheckpoint
+from engine.records.training import Optimizer
 from engine.records.weights import AdapterSpec, Stored
 from engine.store.database import Database, Page
 from engine.store.folders import Folders
@@ -17,7 +18,7 @@ _KEY = "run_id = ? AND kind = ? AND name = ?"
 _PATH = f"'{_SCHEME}' || run_id || '/' || kind || '/' || name"
 _NOW = "(julianday('now') - 2440587.5) * 86400"
 _LIVE = f"""
-    SELECT checkpoints.*, runs.owner, runs.project_id, runs.base_model, runs.spec, folders.size_bytes
+    SELECT checkpoints.*, runs.owner, runs.project_id, runs.base_model, runs.spec, runs.optimizer, folders.size_bytes
     FROM checkpoints JOIN runs ON runs.id = run_id JOIN folders ON folders.name = folder
     WHERE expires_at IS NULL OR expires_at > {_NOW}
 """
@@ -48,6 +49,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     base_model: str
     spec: AdapterSpec
     size_bytes: int
+    optimizer: Optimizer = "adamw"  # its run's
 
     @property
     def path(self) -> str:

@@ -5,6 +5,7 @@ import time
 import msgspec
 
 from engine.records.errors import NotFoundError
+from engine.records.training import Optimizer
 from engine.records.weights import AdapterSpec, Stored
 from engine.store.database import Database, Page
 from engine.store.folders import Folders
@@ -16,6 +17,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     owner: str
     base_model: str
     spec: AdapterSpec
+    optimizer: Optimizer = "adamw"  # for good: whose state its snapshot and checkpoints hold
     user_metadata: dict[str, str] | None = None
     project_id: str | None = None
     created_at: float = msgspec.field(default_factory=time.time)

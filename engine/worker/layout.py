@@ -117,6 +117,13 @@ class Layout:
             )
             yield target, a, b
 
+    def matrices(self, spec: AdapterSpec) -> Iterator[Matrices]:
+        """Each target's A and B, with offsets from the start of the buffer."""
+        starts = self._starts(spec)
+        for target in self.targets_of(spec):
+            start = (starts[target.section] or 0) // spec.rank
+            yield from (factor._replace(offset=start + factor.offset) for factor in (target.a, target.b))
+
     def parameter_views(self, flat: Tensor) -> Iterator[tuple[str, Tensor]]:
         start = 0
         for name, parameter in self.parameters.items():

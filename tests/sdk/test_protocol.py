@@ -55,7 +55,7 @@ def test_a_request_that_is_refused_or_never_sent_changes_nothing_and_later_ones_
         "but stable_reinforce takes": run.forward_backward([datum()], "stable_reinforce"),
         "learning_rate is -1": run.optim_step(adam(learning_rate=-1)),
         "beta2 is 1": run.optim_step(adam(beta2=1)),
-        "only AdamW": run.optim_step(tinker.types.DimuonParams(learning_rate=1)),
+        "is for dimuon, but the run was made with adamw": run.optim_step(tinker.types.DimuonParams(learning_rate=1)),
         "'../../up' cannot name a checkpoint": run.save_state("../../up"),
         "ttl_seconds is 0": run.save_weights_for_sampler("brief", ttl_seconds=0),
         "it is not an age1": run.save_weights_external("x", age_encryption_recipients=["age1"]),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from engine.records.sampling import RECORDED_TOP
+from engine.store import Store
 from tests.sdk.steps import TOKENS, adam, assert_differ, assert_same, datum, logprobs, sample, table, train
 
 pytestmark = pytest.mark.slow
@@ -67,3 +68,33 @@ def test_a_sequence_that_this_session_did_not_record_is_refused(server, new_run,
         for sampler in (base_sampler, recording):
             with pytest.raises(Exception, match="this session has no record"):
                 run.forward_backward([rollout(sample(sampler).sequences[0], 1.0)], "stable_reinforce").result()
+
+
+def test_a_tempered_dimuon_run_is_replayed_without_its_records_and_goes_on_with_those_left(
+    start_server, model_name, reference
+):
+    import tinker
+
+    def step(run, data):
+        run.forward_backward(data, "stable_reinforce").result()
+        run.optim_step(tinker.DimuonParams(learning_rate=0.01)).result()
+        return logprobs(run)
+
+    server = start_server("--sampled-logprobs", "tempered")
+    with server.client() as service:
+        sampler = service.create_sampling_client(base_model=model_name, record_stability_info=True).result()
+        sequences = sample(sampler, n=4, seed=0, temperature=0.5).sequences
+        rows = table(reference, TOKENS + list(sequences[0].tokens))[len(TOKENS) - 1 : -1] / 0.5
+        assert_same(sequences[0].logprobs, rows[range(8), sequences[0].tokens] - np.logaddexp.reduce(rows, 1))
+
+        data, dimuon = list(map(rollout, sequences, [1.0, -1.0, 2.0, -2.0])), tinker.DimuonOptimizerConfig()
+        run, twin = (service.create_lora_training_client(model_name, 4, 0, optimizer=dimuon).result() for _ in "12")
+        expected = [step(twin, data[:2]), step(twin, data[2:])]
+        assert_differ(*expected)
+        step(run, data[:2])
+        server.kill()
+        with Store.open(server.data_dir, server=False) as store:
+            ids = [each.sequence_id for each in sequences[:2]]
+            assert store.database.write("DELETE FROM sampling_records WHERE sequence_id IN (?, ?)", *ids) == 2
+        server.start()
+        assert_same([logprobs(run), step(run, data[2:])], expected)

@@ -155,7 +155,7 @@ def test_a_run_that_cannot_be_made_is_refused_by_name(service, new_run, tmp_path
         "rank is 129, but may be at most 128": lambda: new_run(rank=129),
         "rank is -1": lambda: new_run(rank=-1),
         "rank 0 trains the whole model": lambda: new_run(rank=0, train_mlp=False),
-        "'dimuon'.* is not supported": lambda: new_run(optimizer=tinker.types.DimuonOptimizerConfig()),
+        "'adamw' or 'dimuon'": lambda: new_run(optimizer=tinker.types.optimizer.OptimizerConfigBase(type="sgd")),
         "'Qwen/Qwen3-8B' is not served here": lambda: service.create_lora_training_client("Qwen/Qwen3-8B").result(),
         "is not served here": lambda: service.create_sampling_client(base_model=str(tmp_path)).result(),
         "not a checkpoint path": lambda: service.create_training_client_from_state(str(tmp_path)).result(),

@@ -3,8 +3,8 @@
 import numpy as np
 from msgspec.structs import replace
 
-from engine.records.sampling import PromptScoring
-from engine.records.training import AdamParams, Attach, Detach, OptimStep
+from engine.records.sampling import RECORDED_TOP, Candidates, PromptScoring
+from engine.records.training import LOSSES, AdamParams, Attach, Detach, ForwardBackward, OptimStep
 from tests.worker.harness import sample, train, with_tokens
 
 
@@ -48,6 +48,42 @@ def check_company_changes_nothing(rig, tenant, lengths, company):
     assert np.isfinite(stepped.grad_norm)
     for found, expected in zip(*outcomes, strict=True):
         same_bits(found, expected)
+
+
+def check_stable_reinforce(rig, tenant, other, prompt, max_tokens):
+    """Tops and centring are the same in company. On-policy, the gradient has the bits of importance sampling's."""
+    (name, spec), version = tenant, rig.publish(*tenant)
+    request = sample(version, prompt, max_tokens=max_tokens, num_samples=2, top_logprobs=RECORDED_TOP)
+    tempered = sample(version, 3, max_tokens=1, params={"temperature": 0.5}, top_logprobs=20, is_tempered=True)
+    samples, beside = rig.do(request), rig.do(tempered, request)
+    tops = [each.top for each in samples.completions]
+    for top, again in zip(tops, beside.completions, strict=True):
+        same_bits(top.tokens, again.top.tokens)
+        same_bits(top.logprobs, again.top.logprobs)
+
+    batch = learning_from("twin", request, samples)[0].batch
+    is_sampled = np.tile(np.arange(batch.lengths[0]) >= prompt - 1, 2)[:, None]
+    inputs = {"logprobs": is_sampled * np.float32(0), "advantages": is_sampled * np.float32(0.7)}
+    inputs["logprobs"][is_sampled] = np.concatenate([each.logprobs for each in samples.completions])
+    top = Candidates(np.concatenate([top.tokens for top in tops]), np.concatenate([top.logprobs for top in tops]))
+    saved = rig.save(name, "optimizer")
+
+    def outcome(loss, batch, *company, **config):
+        rig.do(Attach("twin", spec, saved))
+        result = rig.do(*company, ForwardBackward("twin", batch, loss, LOSSES[loss].defaults | config))
+        gradient = rig.worker.trainer.slots.get("twin").gradient.cpu().numpy().copy()
+        rig.do(Detach("twin"))
+        return gradient, result.loss
+
+    fresh = replace(batch, inputs=inputs | {"is_sampled": is_sampled}, sampler_top=top)
+    expected, _ = outcome("importance_sampling", replace(batch, inputs=inputs))
+    same_bits(outcome("stable_reinforce", fresh, kl_coeff=0)[0], expected)
+    stale = replace(fresh, sampler_top=replace(top, logprobs=top.logprobs - 0.5))
+    gradient, loss = outcome("stable_reinforce", stale, kl_coeff=0)
+    shared = outcome("stable_reinforce", stale, train(other[0], [11], loss="stable_reinforce"), kl_coeff=0)
+    same_bits(shared[0], gradient)
+    assert shared[1] == loss
+    assert np.abs(gradient - expected).max() > 1e-3 * np.abs(expected).max()
 
 
 def check_the_cache_changes_nothing(rig, tenant, prompt, max_tokens=24):

@@ -139,3 +139,4 @@ def test_bits_depend_on_no_neighbour_and_no_cache(rig, seed):
     bits.check_sampled_trained_and_scored_agree(rig, own, prompt, 45, num_samples, company())
     bits.check_company_changes_nothing(rig, own, lengths(), company)
     bits.check_the_cache_changes_nothing(rig, own, prompt)
+    bits.check_stable_reinforce(rig, own, others[0], prompt, 45)

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from engine.api.access import Accessor
 from engine.api.bodies import Body, Count, json_reply, read_json
 from engine.api.tinker.fields import Label, Paging, Ttl
-from engine.api.tinker.listings import cursor, listed_checkpoint, rank_of
+from engine.api.tinker.listings import cursor, listed_checkpoint, optimizer_of, rank_of
 from engine.records.requests import SaveCheckpoint
 from engine.store import Run
 from engine.store.checkpoints import checkpoint_path
@@ -54,7 +54,7 @@ async def weights_info(request: Request, access: Accessor) -> Response:
     checkpoint = access.readable_checkpoint((await read_json(request, _WeightsInfo)).tinker_path)
     spec = checkpoint.spec
     modules = {"train_attn": spec.train_attn, "train_mlp": spec.train_mlp, "train_unembed": spec.train_unembed}
-    return json_reply({"base_model": checkpoint.base_model, **rank_of(spec), **modules})
+    return json_reply({"base_model": checkpoint.base_model, **rank_of(spec), **modules, **optimizer_of(checkpoint)})
 
 
 @router.delete(CHECKPOINT, status_code=204)
@@ -91,6 +91,7 @@ async def copy(request: Request, access: Accessor, x_idempotency_key: Annotated[
             owner=access.owner,
             base_model=source.base_model,
             spec=source.spec,
+            optimizer=source.optimizer,
             project_id=project_id,
         )
         save = SaveCheckpoint(

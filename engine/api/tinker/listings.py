@@ -29,6 +29,11 @@ def rank_of(spec: AdapterSpec) -> dict[str, object]:
     return {"is_lora": spec.rank > 0, "lora_rank": spec.rank or None}
 
 
+def optimizer_of(trained: Run | Checkpoint) -> dict[str, object]:
+    """AdamW goes without saying, also to an SDK that knows of no other."""
+    return {} if trained.optimizer == "adamw" else {"optimizer_config": {"type": trained.optimizer, "version": 1}}
+
+
 def listed_checkpoint(checkpoint: Checkpoint) -> dict[str, object]:
     return {
         "checkpoint_id": f"{checkpoint.kind}/{checkpoint.name}",

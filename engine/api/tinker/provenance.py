@@ -14,7 +14,7 @@ from engine.records.base import Array
 from engine.records.errors import UserError
 from engine.records.launch import ModelInfo
 from engine.records.sampling import Candidates, SamplingRecord
-from engine.records.training import IS_SAMPLED, STABLE_REINFORCE, Batch, ForwardBackward
+from engine.records.training import IS_SAMPLED, Batch, ForwardBackward
 from engine.store import Run
 from engine.store.sampling_records import SamplingRecords
 
@@ -44,8 +44,6 @@ def with_sampled_marked(batch: Batch, data: Any) -> Batch:
 def with_records(
     command: ForwardBackward, run: Run, model: ModelInfo, data: Any, records: SamplingRecords
 ) -> ForwardBackward:
-    if command.loss != STABLE_REINFORCE:
-        return command
     batch, tokens, logprobs = command.batch, [], []
     spans, has_advantage = list(_sampled_spans(data, batch.lengths)), batch.inputs["advantages"][:, 0] != 0
     found = records.use(run.session_id or "", {span.sequence_id for span in spans})

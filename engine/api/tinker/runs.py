@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from engine.api.access import Accessor
 from engine.api.bodies import Body, json_reply, read_json
 from engine.api.tinker.fields import Paging, Scope
-from engine.api.tinker.listings import cursor, listed_run, rank_of
+from engine.api.tinker.listings import cursor, listed_run, optimizer_of, rank_of
 
 router = APIRouter()
 
@@ -26,7 +26,8 @@ async def get_info(request: Request, access: Accessor) -> Response:
     run = access.run((await read_json(request, _GetInfo)).model_id)
     model = access.services.models.of(run.base_model).info
     data = {"model_name": run.base_model, "tokenizer_id": model.source, "arch": model.architecture}
-    return json_reply({"model_id": run.id, "model_name": run.base_model, "model_data": data, **rank_of(run.spec)})
+    names = {"model_id": run.id, "model_name": run.base_model}
+    return json_reply({**names, "model_data": data, **rank_of(run.spec), **optimizer_of(run)})
 
 
 @router.get("/training_runs")

@@ -1,15 +1,15 @@
 """The JSON requests that a training client numbers, each as a checked request for its lane."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
 from engine.api.access import Access
-from engine.api.bodies import Body, Count, brief
+from engine.api.bodies import Body, Count
 from engine.api.tinker.fields import CheckpointName, Metadata, Recipients, Ttl
 from engine.records.errors import UserError
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint, TrainingRequest
-from engine.records.training import AdamParams, OptimStep
+from engine.records.training import AdamParams, DimuonParams, Optimizer, OptimStep
 
 _Size = Annotated[float, Field(ge=0, le=1e30)]  # the optimizer works in float32
 _Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -31,9 +31,9 @@ class Step(Body):
         raise NotImplementedError
 
 
-def check_optimizer(options: dict[str, Any] | None) -> None:
-    if options not in (None, {"type": "adamw"}):
-        raise UserError(f"the optimizer {brief(options)} is not supported: only AdamW is, with AdamParams")
+class OptimizerConfig(Body):
+    type: Optimizer = "adamw"
+    version: Literal[1] = 1
 
 
 class Adam(Body):
@@ -45,16 +45,26 @@ class Adam(Body):
     grad_clip_norm: _Size = _DEFAULTS.grad_clip_norm
 
 
+class _Dimuon(Body):
+    type: Literal["dimuon"]
+    learning_rate: _Size
+    beta1: _Decay = 0.9
+    grad_clip_norm: Annotated[float, Field(le=1e30)] = 0.0  # below 0 is off too
+
+
 class Optimize(Step):
     type: Literal["optim_step"] = "optim_step"
     adam_params: Adam | None = None
-    optimizer_params: dict[str, Any] | None = None
+    optimizer_params: _Dimuon | None = None
 
     def checked(self, access: Access) -> TrainingRequest:
-        check_optimizer(self.optimizer_params)
-        if self.adam_params is None:
-            raise UserError("adam_params is missing")
-        return OptimStep(self.model_id, AdamParams(**self.adam_params.__dict__))
+        if self.adam_params and not self.optimizer_params:
+            return OptimStep(self.model_id, AdamParams(**self.adam_params.__dict__))
+        if (given := self.optimizer_params) and not self.adam_params:
+            return OptimStep(
+                self.model_id, DimuonParams(given.learning_rate, given.beta1, max(given.grad_clip_norm, 0.0))
+            )
+        raise UserError("give either adam_params or optimizer_params")
 
 
 class SaveState(Step):

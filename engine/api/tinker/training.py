@@ -5,7 +5,7 @@ A numbered request that is wrong fails through its future, as the SDK expects, a
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
@@ -20,7 +20,7 @@ from engine.lifecycle.models import ServedModel
 from engine.records.errors import Failure, ServerError, UserError
 from engine.records.launch import ModelInfo
 from engine.records.requests import LoadCheckpoint, TrainingRequest
-from engine.records.training import ForwardBackward
+from engine.records.training import STABLE_REINFORCE, ForwardBackward, Optimizer
 from engine.records.weights import AdapterSpec
 from engine.store import Run
 
@@ -48,7 +48,7 @@ class _NewRun(Body):
     model_seq_id: Count
     base_model: str | None = None
     user_metadata: Metadata | None = None
-    optimizer_config: dict[str, Any] | None = None
+    optimizer_config: steps.OptimizerConfig | None = None
 
 
 class _CreateModel(_NewRun):
@@ -71,9 +71,13 @@ class _MaybeNumbered(BaseModel, protected_namespaces=()):
 async def forward_backward(request: Request, access: Accessor) -> Response:
     message = batches.parse_request(await read_body(request))
     check = partial(batches.forward_backward, message)
-    resolve = partial(
-        provenance.with_records, data=message.data, records=access.services.store.journal.sampling_records
-    )
+
+    def with_records(command: ForwardBackward, run: Run, model: ModelInfo) -> ForwardBackward:
+        access.services.scheduler.futures.write_refused_records(run.session_id)
+        records = access.services.store.journal.sampling_records
+        return provenance.with_records(command, run, model, message.data, records)
+
+    resolve = with_records if message.loss_fn == STABLE_REINFORCE else None
     return await _submit(
         access, message.model_id, message.seq_id, check, resolve, has_images=batches.has_images(message)
     )
@@ -116,17 +120,25 @@ async def load_weights(request: Request, access: Accessor) -> Response:
     checkpoint = access.readable_checkpoint(body.path)
     models = access.services.models
     model = models.of(checkpoint.base_model) if body.base_model is None else models.named(body.base_model)
-    return await _create(access, body, model, checkpoint.spec, LoadCheckpoint(checkpoint.path, body.optimizer))
+    source = LoadCheckpoint(checkpoint.path, body.optimizer)
+    return await _create(
+        access, body, model, checkpoint.spec, source, checkpoint.optimizer if body.optimizer else "adamw"
+    )
 
 
 async def _create(
-    access: Access, body: _NewRun, model: ServedModel, spec: AdapterSpec, source: LoadCheckpoint | None
+    access: Access,
+    body: _NewRun,
+    model: ServedModel,
+    spec: AdapterSpec,
+    source: LoadCheckpoint | None,
+    default: Optimizer = "adamw",
 ) -> Response:
     session = access.session(body.session_id)
     check_at_most(spec.rank, model.max_lora_rank, "rank", "--max-lora-rank")
-    steps.check_optimizer(body.optimizer_config)
+    optimizer = body.optimizer_config.type if body.optimizer_config else default
     request_id = await model.lanes.training.create(
-        session.id, body.model_seq_id, spec, source=source, user_metadata=body.user_metadata
+        session.id, body.model_seq_id, spec, optimizer=optimizer, source=source, user_metadata=body.user_metadata
     )
     return json_reply({"request_id": request_id})
 

@@ -1,4 +1,4 @@
-"""One tenant's training state: float32 weights, Adam moments and gradient, and the copy that passes read."""
+"""One tenant's training state: float32 weights, moments and gradient, and the copy that passes read."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from engine.records.errors import UserError
-from engine.records.training import AdamParams
+from engine.records.training import AdamParams, DimuonParams
 from engine.records.weights import AdapterSpec, Stored
 from engine.worker.model.model import Model
 from engine.worker.transfers import HostCopy
-from engine.worker.weights import checkpoints
+from engine.worker.weights import checkpoints, dimuon
 
 # A slot's buffers, named as in a checkpoint. Each of a Save's `contents` is a prefix of them.
 ROWS = ("weights", "exp_avg", "exp_avg_sq", "gradient")
@@ -29,7 +29,7 @@ class Slot:
 
     def __init__(self, model: Model, spec: AdapterSpec) -> None:
         """Its buffers are yet to be filled."""
-        self.spec, self._layout = spec, model.layout
+        self.spec, self._model = spec, model
         # On the device, which alone knows in time whether a step was applied.
         self.step = torch.zeros((), device=model.device.where)
         self.master, *self._moments = torch.empty(3, model.layout.size(spec), device=model.device.where)
@@ -98,14 +98,14 @@ class Slot:
 
     def open_gradient(self) -> None:
         if not self.is_open:
-            self.learning = self._layout.weights(self.spec, self.frozen.values, torch.zeros_like(self.master))
+            self.learning = self._model.layout.weights(self.spec, self.frozen.values, torch.zeros_like(self.master))
 
     def rows(self) -> list[Tensor]:
         while self._arrivals:
             self._arrivals.pop()()
         return [self.master, *self._moments, *([self.gradient] if self.has_gradient else [])]
 
-    def apply_adam(self, adam: AdamParams) -> Tensor:
+    def apply(self, params: AdamParams | DimuonParams) -> Tensor:
         """Returns the gradient's norm before clipping, without waiting for the device.
 
         If that is not finite, the gradient is dropped and all else stays as it is.
@@ -113,7 +113,31 @@ class Slot:
         # In two stages: a CPU sums a long float32 vector too coarsely in one.
         parts = self.gradient.split(1 << (30 if self.gradient.is_cuda else 16))
         norm: Tensor = torch.stack([part.norm() for part in parts]).norm()
-        shrink = ((norm + 1e-6) / adam.grad_clip_norm).clamp(min=1) if adam.grad_clip_norm else None
+        shrink = ((norm + 1e-6) / params.grad_clip_norm).clamp(min=1) if params.grad_clip_norm else None
+        if isinstance(params, AdamParams):
+            self._apply_adam(params, shrink, ~norm.isfinite())
+        else:
+            self._apply_dimuon(params, torch.ones_like(norm) if shrink is None else shrink, ~norm.isfinite())
+        self.learning, self.has_gradient = self.frozen, False
+        self._refresh()
+        return norm
+
+    apply_adam = apply
+
+    def _apply_dimuon(self, params: DimuonParams, shrink: Tensor, is_dropped: Tensor) -> None:
+        """It has one moment. The other's buffer holds the directions meanwhile, so nothing changes until all exist."""
+        master, momentum, directions, *_ = self.rows()
+        is_applied = (~is_dropped).float()
+        new_share, shrink = is_applied * (1 - params.beta1), shrink.masked_fill(is_dropped, 1)
+        dimuon.write_directions(self._model, self.spec, momentum, self.gradient, shrink, params.beta1, directions)
+        momentum.lerp_(self.gradient.masked_fill_(is_dropped, 0).div_(shrink), new_share)
+        master.sub_(
+            directions.masked_fill_(is_dropped, 0), alpha=dimuon.step_size(params.learning_rate, self.spec.rank)
+        )
+        directions.zero_()
+        self.step += is_applied
+
+    def _apply_adam(self, adam: AdamParams, shrink: Tensor | None, is_dropped: Tensor) -> None:
         master, exp_avg, exp_avg_sq, *_ = self.rows()
         adamw(
             [master],
@@ -124,7 +148,7 @@ class Slot:
             [self.step],
             fused=True,
             grad_scale=shrink,
-            found_inf=(~norm.isfinite()).float(),
+            found_inf=is_dropped.float(),
             amsgrad=False,
             beta1=adam.beta1,
             beta2=adam.beta2,
@@ -133,9 +157,6 @@ class Slot:
             eps=adam.eps,
             maximize=False,
         )
-        self.learning, self.has_gradient = self.frozen, False
-        self._refresh()
-        return norm
 
     def _refresh(self) -> None:
         self.frozen.values.copy_(self.master)

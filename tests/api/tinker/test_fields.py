@@ -66,6 +66,10 @@ COMMANDS = {
         lambda body: step(steps.Optimize)({"adam_params": body}),
         {"learning_rate": 0, "beta1": 0, "beta2": 0, "eps": 0, "weight_decay": 1, "grad_clip_norm": 1},
     ),
+    "DimuonParams": (
+        lambda body: step(steps.Optimize)({"optimizer_params": {"type": "dimuon", "learning_rate": 1} | body}),
+        {"learning_rate": 0, "beta1": 0, "grad_clip_norm": 1},
+    ),
     "SaveWeightsRequest": (
         lambda body: step(steps.SaveState)({"path": "a"} | body),
         {"path": "b", "ttl_seconds": 60, "overwrite": True, "user_metadata": {"a": "b"}},
@@ -116,7 +120,7 @@ def sdk_types():
     modules = [importlib.import_module(f"tinker.types.{found.name}") for found in pkgutil.iter_modules(types.__path__)]
     requests = {kind for module in modules for name, kind in vars(module).items() if name.endswith("Request")}
     read = [kind for kind in requests if issubclass(kind, BaseModel) and kind.__name__ not in UNREAD]
-    return {part.__name__: part for kind in read for part in with_parts(kind)}
+    return {part.__name__: part for kind in [*read, types.DimuonParams] for part in with_parts(kind)}
 
 
 @pytest.mark.parametrize("kind", COMMANDS)
@@ -141,9 +145,7 @@ def test_no_field_that_is_on_by_default_is_unknown(sdk_types):
         if not field.is_required() and field.get_default(call_default_factory=True)
     }
     assert ("LoraConfig", "train_mlp") in on_by_default
-    assert {(kind, name) for kind, name in on_by_default if name not in known} <= {
-        ("DimuonOptimizerConfig", "version"),  # in a table that is compared whole
-    }
+    assert not {(kind, name) for kind, name in on_by_default if name not in known}
 
 
 def test_each_field_of_a_protobuf_batch_changes_the_command_or_is_refused_by_name():
