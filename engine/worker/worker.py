@@ -135,6 +135,8 @@ class Worker:
             self.device.wait() if samples else self.trainer.passes.wait_until_scored()
         elif samples:
             self.sampler.turn(turn)
+            if self.trainer.long_pass and not self.sampler.batcher.admitted:  # they may be waiting for its memory
+                self.trainer.continue_long_pass(turn)
         self.schedule.took(turn, time.perf_counter() - started)
 
     def _next_turn(self) -> Turn | None:

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from engine.records.errors import Failure
 from engine.worker.batch.packed import Mode
-from engine.worker.model.decoder import Recompute
+from engine.worker.model.stepwise import Recompute
 from tests import tiny
 from tests.photos import photo
 from tests.worker.harness import Rig, record_passes, rows_of, sample, train
@@ -57,7 +57,7 @@ def test_training_and_sampling_match_peft(rigs, family):
 
 def test_recomputed_layers_add_their_image_features_again(rigs, monkeypatch):
     rig = rigs("qwen3_vl")
-    monkeypatch.setattr(rig.worker.trainer.passes, "_find_memory", lambda *_: Recompute(2, nested=True))
+    monkeypatch.setattr(rig.worker.trainer.passes, "_find_memory", lambda *_: (Recompute(2, nested=True), 0))
     assert errors_against_peft(rig, rig.tenant(), [[TEXT[:3], DOT, TEXT[:9]]], [[DOT]])[2] < 1e-4
 
 

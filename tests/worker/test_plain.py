@@ -5,7 +5,7 @@ import pytest
 
 from engine.records.training import AdamParams, OptimStep
 from engine.worker.memory.activations import Activations
-from engine.worker.model.decoder import Recompute
+from engine.worker.model.stepwise import Recompute
 from tests.tiny import EXPERTS, GATED_DELTA_NET, save_tiny_model
 from tests.worker.families import PLAIN
 from tests.worker.harness import Rig, backpropagate, completion_logprobs, gradient_error, sample, train

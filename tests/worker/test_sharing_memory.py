@@ -10,7 +10,7 @@ from engine.records.training import AdamParams, OptimStep
 from engine.worker.batch.packed import PAGE_TOKENS, Mode
 from engine.worker.memory import kv_cache
 from engine.worker.memory.activations import Activations
-from engine.worker.model.decoder import KEEP_ALL
+from engine.worker.model.stepwise import KEEP_ALL
 from tests.worker.families import save_family
 from tests.worker.harness import Rig, record_passes, rows_of, sample, tokens_of, train
 

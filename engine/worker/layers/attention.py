@@ -32,7 +32,7 @@ class SelfAttention:
             Part(module.v_proj, [scaled(kv_heads, size)]),
         )
         self._output = builder.output(module.o_proj, scaled(heads, size))
-        self.kept_width = self._qkv.b.width + (2 * len(heads) + 2 * len(kv_heads)) * size
+        self.kept_width = self.working_width = self._qkv.b.width + (2 * len(heads) + 2 * len(kv_heads)) * size
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
         assert context.attention

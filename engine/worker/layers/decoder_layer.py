@@ -17,6 +17,7 @@ class Mixer(Protocol):
     """The only place where tokens meet."""
 
     kept_width: int  # elements that a backward pass needs for each token
+    working_width: int  # and those that it makes meanwhile
 
     @property
     def spec(self) -> AttentionSpec | DeltaRuleSpec:

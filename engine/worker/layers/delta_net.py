@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.kernels.interface import PassContext
 from engine.worker.kernels.specs import DeltaRuleSpec, Rotation
 from engine.worker.layers.builder import Builder, Part
@@ -35,6 +36,8 @@ class GatedDeltaNet:
         )
         self._output = builder.output(module.out_proj, values)
         self.kept_width = self._inputs.b.width + len(values)
+        chunk_states = 2 * self.spec.matrix_floats // CHUNK_TOKENS  # and their gradients
+        self.working_width = self.kept_width + self.spec.conv_width + 6 * len(values) + chunk_states
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
         assert context.delta_rule

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from engine.worker.layout import Section
-from engine.worker.model.decoder import Recompute, nest_size
 from engine.worker.model.model import Model
+from engine.worker.model.stepwise import Recompute, nest_size
 
 _LORA_HIDDEN_WIDTH = 1024  # of a layer, at the usual ranks
 
@@ -31,7 +31,13 @@ class Activations:
         # torch's own operations keep more than the kernels do.
         layer_bytes = sum(widths) // len(widths) * size * (1 if model.has_kernels else 2)
         pairs = getattr(config, "num_experts_per_tok", 0) * config.hidden_size * size
-        working_bytes = layer_bytes * (3 if model.is_recurrent else 2) // 2 + pairs + 4 * config.hidden_size * size
+        # The mixer is differentiated after the rest of its layer is freed.
+        layers = model.packed.layers if model.packed else ()
+        mixers = [(each.mixer.working_width - each.feed_forward.kept_width) * size for each in layers]
+        largest_bytes = (
+            max([layer_bytes, *mixers]) if model.has_kernels else layer_bytes * (2 + model.is_recurrent) // 2
+        )
+        working_bytes = largest_bytes + pairs + 5 * config.hidden_size * size
         return cls(config.num_hidden_layers, layer_bytes, config.hidden_size * size, working_bytes)
 
     @property

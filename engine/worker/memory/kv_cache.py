@@ -45,6 +45,11 @@ class KvCache:
     def most_pages(self) -> int:
         return len(self._places) - 1
 
+    @property
+    def awaits_memory(self) -> bool:
+        """Then what does not fit now may fit later."""
+        return self._ledger.lent_bytes > 0
+
     def cells(self, pages: Array) -> Array:
         """The first of each page."""
         blocks, within = np.divmod(self._places[pages], self._plan.block_pages)

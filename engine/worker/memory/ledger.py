@@ -27,17 +27,18 @@ class Holder(Protocol):
 class Ledger:
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
+        self.lent_bytes = 0  # to a training pass that pauses
         self.holders: list[Holder] = []
 
     @property
     def free_bytes(self) -> int:
-        return self.capacity_bytes - sum(holder.device_bytes for holder in self.holders)
+        return self.capacity_bytes - self.lent_bytes - sum(holder.device_bytes for holder in self.holders)
 
     def available_bytes(self, up_to: Cost, asker: Holder | None = None) -> int:
         return self.free_bytes + sum(holder.reclaimable_bytes(up_to) for holder in self.holders if holder is not asker)
 
     def make_room(self, size_bytes: float, up_to: Cost, asker: Holder | None = None) -> bool:
-        """A pass's activations need no entry: they are gone before anything else is launched."""
+        """Unless a pass pauses, its activations need no entry: they are gone before anything else is launched."""
         others = [holder for holder in self.holders if holder is not asker]
         while self.free_bytes < size_bytes:
             if not any(holder.reclaim(cost) for cost in Cost if cost <= up_to for holder in others):

@@ -10,8 +10,8 @@ from engine.records.launch import WorkerSettings
 from engine.worker.batch.packed import PAGE_TOKENS
 from engine.worker.device import Device
 from engine.worker.memory.activations import Activations
-from engine.worker.model.decoder import KEEP_ALL
 from engine.worker.model.model import Model
+from engine.worker.model.stepwise import KEEP_ALL
 
 GIB = 1 << 30
 

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import isqrt
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from engine.worker.batch.packed import Embeddings, Mode, PackedBatch
 from engine.worker.device import Device
@@ -17,16 +15,16 @@ from engine.worker.kernels.tables import FreshTables
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.layers.decoder_layer import DecoderLayer
 from engine.worker.layers.rotary import Rotary
-
-
-class Recompute(NamedTuple):
-    """How many layers keep only their input for the backward pass. With `nested`, only one of every few does."""
-
-    layers: int = 0
-    nested: bool = False
-
-
-KEEP_ALL = Recompute()
+from engine.worker.model.stepwise import (
+    KEEP_ALL,
+    Backward,
+    Layer,
+    Pausing,
+    Recompute,
+    differentiable,
+    infer,
+    without_pausing,
+)
 
 
 class Forward(NamedTuple):
@@ -59,8 +57,28 @@ class PackedDecoder:
         self._mixers = Mixers(next(iter(self.attention), None), next(iter(self.recurrent), None))
 
     def forward(self, batch: PackedBatch, recompute: Recompute = KEEP_ALL) -> Forward:
-        hidden = self.run(self.prepare(batch, len(batch.tokens), FreshTables(self._device)), batch.mode, recompute)
+        if recompute.layers:
+            hidden, backward = without_pausing(self.stepwise(batch, recompute))
+            return Forward(hidden, lambda d_hidden: without_pausing(backward(d_hidden)))
+        hidden = self.run(self.prepare(batch, len(batch.tokens), FreshTables(self._device)), batch.mode)
         return Forward(hidden.detach(), hidden.backward)
+
+    def stepwise(self, batch: PackedBatch, recompute: Recompute) -> Pausing[tuple[Tensor, Backward]]:
+        """`forward`, pausing after each layer."""
+        inputs = self.prepare(batch, len(batch.tokens), FreshTables(self._device))
+        with torch.set_grad_enabled(batch.mode is Mode.TRAIN):
+            x, layers = self._embed_and_layers(inputs)
+
+        def backward(d_hidden: Tensor) -> Pausing[Tensor]:
+            dx = yield from through_layers(d_hidden)
+            if x.requires_grad:  # a fully fine-tuned model's embeddings
+                x.backward(dx)
+            return dx
+
+        if batch.mode is not Mode.TRAIN:
+            return (yield from infer(layers, x)), backward
+        hidden, through_layers = yield from differentiable(layers, recompute)(x)
+        return hidden, backward
 
     def prepare(self, batch: PackedBatch, rows: int, tables: Tables) -> Inputs:
         # Only torch's own operations give the gradients of norms, convolutions and the like.
@@ -73,41 +91,31 @@ class PackedDecoder:
             positions = positions + batch.rotary_offsets.repeat(batch.lengths)
         return Inputs(batch.tokens, tables.put("positions", positions)[:rows], context, batch.embeddings)
 
-    def run(self, inputs: Inputs, mode: Mode, recompute: Recompute = KEEP_ALL) -> Tensor:
+    def run(self, inputs: Inputs, mode: Mode) -> Tensor:
         with torch.set_grad_enabled(mode is Mode.TRAIN):
-            x = self._embed(inputs.tokens)
-            if inputs.embeddings:
-                x = x.index_copy(0, inputs.embeddings.rows, inputs.embeddings.values[0])
+            x, layers = self._embed_and_layers(inputs)
             if mode is Mode.TRAIN and not x.requires_grad:
                 x.requires_grad_()  # the adapters' gradients are side effects, so the backward pass must reach here
-            rotations = {kind: rotary(inputs.positions) for kind, rotary in self._rotaries.items()}
-            steps: list[Callable[[Tensor], Tensor]] = [
-                partial(layer, context=inputs.context, rotation=rotations[kind])
-                for layer, kind in zip(self.layers, self._kinds, strict=True)
-            ]
-            if inputs.embeddings:
-                rows, values = inputs.embeddings
-                steps[: len(values) - 1] = map(partial(_then_add, rows), steps, values[1:])
-            steps[: recompute.layers] = map(recomputed, steps[: recompute.layers])
-            if recompute.nested:
-                size = nest_size(len(steps))
-                steps = [recomputed(partial(_in_turn, steps[at : at + size])) for at in range(0, len(steps), size)]
-            return inputs.context.kernels.rms_norm(_in_turn(steps, x), self._norm)[0]
+            for layer in layers:
+                x = layer(x)
+            return x
+
+    def _embed_and_layers(self, inputs: Inputs) -> tuple[Tensor, list[Layer]]:
+        """The last of them is the final norm."""
+        x, rotations = (
+            self._embed(inputs.tokens),
+            {kind: each(inputs.positions) for kind, each in self._rotaries.items()},
+        )
+        layers: list[Layer] = [
+            partial(layer, context=inputs.context, rotation=rotations[kind])
+            for layer, kind in zip(self.layers, self._kinds, strict=True)
+        ]
+        if inputs.embeddings:
+            rows, values = inputs.embeddings
+            x = x.index_copy(0, rows, values[0])
+            layers[: len(values) - 1] = map(partial(_then_add, rows), layers, values[1:])
+        return x, [*layers, lambda x: inputs.context.kernels.rms_norm(x, self._norm)[0]]
 
 
-def nest_size(layers: int) -> int:
-    return isqrt(layers - 1) + 1
-
-
-def recomputed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
-
-
-def _then_add(rows: Tensor, step: Callable[[Tensor], Tensor], values: Tensor) -> Callable[[Tensor], Tensor]:
-    return lambda x: step(x).index_add(0, rows, values)
-
-
-def _in_turn(steps: Sequence[Callable[[Tensor], Tensor]], x: Tensor) -> Tensor:
-    for step in steps:
-        x = step(x)
-    return x
+def _then_add(rows: Tensor, layer: Layer, values: Tensor) -> Layer:
+    return lambda x: layer(x).index_add(0, rows, values)

@@ -19,7 +19,8 @@ from engine.worker.device import Device
 from engine.worker.kernels.interface import DoesNotFitGraphError
 from engine.worker.kernels.tables import StaticTables
 from engine.worker.layout import Section
-from engine.worker.model.decoder import KEEP_ALL, Forward, PackedDecoder, Recompute
+from engine.worker.model.decoder import Forward, PackedDecoder
+from engine.worker.model.stepwise import KEEP_ALL, Recompute
 
 T = TypeVar("T")
 

@@ -20,12 +20,13 @@ from engine.worker.layers.decoder_layer import DecoderLayer
 from engine.worker.layers.head import Head
 from engine.worker.layers.sharding import Shard
 from engine.worker.layout import Weights
-from engine.worker.model.decoder import KEEP_ALL, Decoder, Forward, PackedDecoder, Recompute
+from engine.worker.model.decoder import Decoder, Forward, PackedDecoder
 from engine.worker.model.families import FAMILIES, build_layer, why_unpackable
 from engine.worker.model.graphs import GraphedDecoder
 from engine.worker.model.loading import load_model, load_skeleton, packs_weights
 from engine.worker.model.numerics import choose_numerics
 from engine.worker.model.plain import PlainDecoder
+from engine.worker.model.stepwise import KEEP_ALL, Recompute
 from engine.worker.model.targets import build_layout
 from engine.worker.model.vision import load_tower
 

@@ -8,11 +8,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from engine.records.base import Array
 from engine.worker.batch.packed import Mode, PackedBatch, Segment, segments_of
@@ -21,10 +23,11 @@ from engine.worker.kernels.interface import Kernels
 from engine.worker.kernels.torch.lora import LoopedLora
 from engine.worker.kernels.torch.stacked_lora import StackedLora
 from engine.worker.layout import Layout, Weights
-from engine.worker.model.decoder import KEEP_ALL, Forward, Recompute, recomputed
+from engine.worker.model.decoder import Forward
 from engine.worker.model.families import fixed_rope_length
 from engine.worker.model.plain_cache import Past, can_join, is_attention_only, join
 from engine.worker.model.plain_lora import PlainLora, replaced
+from engine.worker.model.stepwise import KEEP_ALL, Recompute
 
 # Padding that a call may hold: a share of its tokens, and so many for each sequence.
 _PADDING_SHARE, _DECODE_PADDING_SHARE, _DECODE_PADDING_TOKENS = 0.25, 1.0, 64
@@ -62,7 +65,8 @@ class PlainDecoder:
                 self._stacked.append(lora := StackedLora(segments, self._device, earlier.pop(0) if earlier else None))
             else:
                 lora = LoopedLora(segments)
-            forwards = {layer: recomputed(layer.forward) for layer in self._decoder.layers[: recompute.layers]}
+            recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+            forwards = {layer: partial(recomputed, layer.forward) for layer in self._decoder.layers[: recompute.layers]}
             if not batch.full_weights:
                 forwards |= self._lora.forwards(lora)
             with replaced(forwards), torch.set_grad_enabled(batch.mode is Mode.TRAIN):

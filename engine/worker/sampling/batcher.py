@@ -199,7 +199,8 @@ class Batcher:
         group, held = sequence.group, sequence.group.held
         if len(self.admitted) >= self._plan.max_sequences and not self._preempt_for(sequence):
             return False
-        while held and not self._versions.bring(held, must=not self.admitted):
+        can_wait = self._prefixes.cache.awaits_memory
+        while held and not self._versions.bring(held, must=not (self.admitted or can_wait)):
             if not self._preempt_for(sequence):
                 return False
         if held:
@@ -211,7 +212,7 @@ class Batcher:
             if self._prefixes.is_awaited or not self._preempt_for(sequence):
                 if held:
                     held.running -= 1
-                if not self.admitted:
+                if not (self.admitted or can_wait):
                     raise ServerError("the server has no memory for this request beside what it must keep")
                 return False
         if group.cached_tokens is None:

@@ -7,6 +7,7 @@ several data share has the targets of them all, so targets are sorted by row.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +18,8 @@ from engine.worker.batch.packed import NO_PARENT, Mode, PackedBatch, Segment, cl
 from engine.worker.kernels.interface import Targets
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.ledger import Cost
-from engine.worker.model.decoder import Recompute
 from engine.worker.model.model import Model
+from engine.worker.model.stepwise import Pausing, Recompute
 from engine.worker.training.centering import Centering
 from engine.worker.training.losses import BY_SEQUENCE, FUNCTIONS
 from engine.worker.training.units import Unit
@@ -92,17 +93,27 @@ def pack(model: Model, units: Sequence[Unit], slots: Mapping[str, Slot], images:
 
 
 def forward_backward(
-    model: Model, batch: PackedBatch, units: Sequence[Unit], recompute: Recompute, scored: Callable[[], object]
-) -> Tensor:
+    model: Model,
+    batch: PackedBatch,
+    units: Sequence[Unit],
+    recompute: Recompute,
+    scored: Callable[[], object],
+    pauses: bool,
+) -> Pausing[Tensor]:
     """Adds to the slots' gradients. The result is on the host by the time `scored` is called.
 
-    It has a column for each target of each datum: its logprob and, if any datum is centred, the loss that this adds.
+    With `pauses` it does so after each layer and each chunk of logits. The result has a column for each
+    target of each datum: its logprob and, if any datum is centred, the loss that this adds.
     """
     head, where = model.head, model.device.where
     # Every rank computes the whole head, and its gradient is to be counted once.
     segments = batch.segments if model.shard.rank == 0 else [_without_gradient(each) for each in batch.segments]
     with model.use_full_weights(batch.full_weights):
-        hidden, backward = model.forward(batch, recompute)
+        backward: Callable[[Tensor], Any]
+        if pauses and model.packed:
+            hidden, backward = yield from model.packed.stepwise(batch, recompute)
+        else:
+            hidden, backward = model.forward(batch, recompute)
         targets = _Targets(units, model.device.upload)
         objectives, d_hidden = _objectives(units, targets.order, model.device.upload), torch.empty_like(hidden)
         logprobs, d_logprobs = torch.zeros(2, len(targets.order), device=where)
@@ -127,17 +138,22 @@ def forward_backward(
             # These need all of a datum's logprobs at once, so the logits are made twice.
             for start, end in head.chunks(segments):
                 score(start, end, differentiates=False)
+                if pauses:
+                    yield
             for each in by_sequence:
                 for places in (targets.places[datum] for datum in each.data):
                     d_logprobs[places] = each.gradient(logprobs, places - each.start)
         for start, end in head.chunks(segments):
             score(start, end, differentiates=bool(objectives))
+            if pauses:
+                yield
         on_host = model.device.download(
             torch.stack([logprobs[targets.places], centering.losses]) if centering else logprobs[None, targets.places]
         )
         model.device.then(scored)
         if objectives:
-            backward(d_hidden)
+            layers = backward(d_hidden)
+            yield from layers if pauses else ()
     return on_host
 
 

@@ -1,7 +1,7 @@
 """Each tenant's commands in the order they came, and the choice of units for the next pass."""
 
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
@@ -49,13 +49,17 @@ class Withdrawn(NamedTuple):
     left_gradient: bool  # part of its own is in the tenant's slot
 
 
-Lane: TypeAlias = deque[Job | Work | Control]
+Entry: TypeAlias = Job | Work | Control
+Lane: TypeAlias = deque[Entry]
 
 
 class Lanes:
     """A lane that holds anything is in `_control` or in `training`, by what stands at its head."""
 
-    def __init__(self, model: Model, plan: Plan, weights: Mapping[str, float]) -> None:
+    def __init__(
+        self, model: Model, plan: Plan, weights: Mapping[str, float], must_wait: Callable[[str, Entry], bool]
+    ) -> None:
+        self._must_wait = must_wait
         self._model, self._plan, self._weights = model, plan, weights
         self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()  # by id, for a cancel to find
         self._controls_taken = 0
@@ -68,11 +72,11 @@ class Lanes:
 
     @property
     def control_users(self) -> set[str]:
-        return {lane[0].request.user for lane in self._control.values()}
+        return {user for _, user in self._ready(self._control)}
 
     @property
     def training_users(self) -> set[str]:
-        return {lane[0].request.user for lane in self.training.values()}
+        return {user for _, user in self._ready(self.training)}
 
     def add(self, entry: Job | Control) -> None:
         tenant, self._requests[entry.request.id] = entry.command.tenant, entry.request
@@ -83,7 +87,7 @@ class Lanes:
 
     def take_control(self, users: Collection[str]) -> Control | None:
         """A control command from the head of one of these users' lanes."""
-        tenant = next((each for each, lane in self._control.items() if lane[0].request.user in users), None)
+        tenant = next((each for each, user in self._ready(self._control) if user in users), None)
         if tenant is None:
             return None
         lane = self._control[tenant]
@@ -113,6 +117,17 @@ class Lanes:
                 return Withdrawn(request, tenant, has_gradient)
         return None
 
+    def hold(self, tenant: str, work: Work) -> None:
+        """Keeps work at the head of its lane while its last unit runs, until `release`."""
+        lane = self._control.pop(tenant, None) or self.training.pop(tenant, deque())
+        lane.extendleft([] if work.untaken else [work])
+        self._file(tenant, lane)
+
+    def release(self, tenant: str, work: Work) -> None:
+        if not work.untaken:
+            self.training[tenant].popleft()
+            self._file(tenant, self.training.pop(tenant))
+
     def abandon(self, work: Work) -> None:
         if work.untaken:
             tenant = work.untaken[0].tenant
@@ -129,7 +144,7 @@ class Lanes:
         served = dict.fromkeys(users, 0.0)  # tokens over weight
         while served:
             user = min(served, key=served.__getitem__)
-            tenant = next((each for each, lane in self.training.items() if lane[0].request.user == user), None)
+            tenant = next((each for each, owner in self._ready(self.training) if owner == user), None)
             if tenant is None:
                 del served[user]
                 continue
@@ -178,6 +193,12 @@ class Lanes:
             del lane[1]
         units = plan_units([datum for job in jobs for datum in job.data], sharing, self._plan)
         return Work(jobs, deque(units), len(units))
+
+    def _ready(self, lanes: Mapping[str, Lane]) -> Iterator[tuple[str, str]]:
+        """Tenants and their users."""
+        return (
+            (tenant, lane[0].request.user) for tenant, lane in lanes.items() if not self._must_wait(tenant, lane[0])
+        )
 
     def _file(self, tenant: str, lane: Lane) -> None:
         if lane:

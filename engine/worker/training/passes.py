@@ -14,14 +14,16 @@ from engine.worker.memory.activations import Activations
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.ledger import Cost, Ledger
 from engine.worker.memory.plan import Plan
-from engine.worker.model.decoder import KEEP_ALL, Recompute
 from engine.worker.model.model import Model
+from engine.worker.model.stepwise import KEEP_ALL, Pausing, Recompute
 from engine.worker.peers import Peers
 from engine.worker.training.forward_backward import forward_backward, pack
 from engine.worker.training.units import Unit
 from engine.worker.weights.slot import Slot
 
 log = structlog.get_logger()
+
+_PAUSING_SHARE = 0.9  # of the room; the rest is for the small requests that run in its pauses
 
 
 class Scored(NamedTuple):
@@ -54,71 +56,92 @@ class Passes:
         fitting = self._room(Cost.VERSIONS) // self._activations.token_bytes(KEEP_ALL)
         return min(most, self._plan.longest_sequence, max(fitting, graphed if graphed >= most // 8 else most // 2))
 
+    def tokens_beside(self, other_bytes: int) -> int:
+        """The most that a pass can have in what a paused one leaves."""
+        activations, graphs = self._activations, self._model.graphs
+        room = self._ledger.available_bytes(Cost.IDLE_SLOTS) - other_bytes
+        fitting = room // activations.token_bytes(activations.choices[-1])
+        return 0 if room < 0 else max(fitting, graphs.most_rows(Mode.TRAIN) if graphs else 0)
+
+    def can_pause(self, tokens: int, slot_rank: int) -> bool:
+        """A graph cannot, a fully fine-tuned model stands in for the base meanwhile, and replicas would disagree."""
+        graphed = self._model.graphs.most_rows(Mode.TRAIN) if self._model.graphs else 0
+        return bool(self._model.packed) and tokens > graphed and slot_rank > 0 and self._peers.replicas == 1
+
     def wait_until_scored(self) -> None:
         """Returns while the last backward pass still runs: late enough to batch well, early enough to keep it busy."""
         self._scored.wait()
 
-    def run(self, units: Sequence[Unit], slots: Mapping[str, Slot]) -> list[Scored]:
+    def run(self, units: Sequence[Unit], slots: Mapping[str, Slot], pauses: bool) -> Pausing[list[Scored]]:
         own = share_by_tokens([len(unit.tokens) for unit in units], self._peers.replicas)[self._peers.replica]
-        scored = self._run_or_split(units, own, slots) if own else []
+        scored = (yield from self._run_or_split(units, own, slots, pauses)) if own else []
         if self._peers.replicas > 1:
             self._model.device.wait()
             scored = [part for parts in self._peers.gather(scored)[:: self._peers.shard.ranks] for part in parts]
         return scored
 
-    def _run_or_split(self, units: Sequence[Unit], run: list[int], slots: Mapping[str, Slot]) -> list[Scored]:
+    def _run_or_split(
+        self, units: Sequence[Unit], run: list[int], slots: Mapping[str, Slot], pauses: bool
+    ) -> Pausing[list[Scored]]:
         chosen = [units[index] for index in run]
-        if (logprobs := self._attempt(chosen, slots, is_frugal=False)) is None:
+        if (logprobs := (yield from self._attempt(chosen, slots, pauses, is_frugal=False))) is None:
             users = sorted({unit.job.request.user for unit in chosen})
             log.warning(
                 "out of memory in a training pass", tokens=sum(len(unit.tokens) for unit in chosen), users=users
             )
             self._free_memory()
             if len(run) > 1:
-                halves = run[: len(run) // 2], run[len(run) // 2 :]
-                return [part for half in halves for part in self._run_or_split(units, half, slots)]
-            logprobs = self._attempt(chosen, slots, is_frugal=True)
+                first = yield from self._run_or_split(units, run[: len(run) // 2], slots, pauses)
+                return first + (yield from self._run_or_split(units, run[len(run) // 2 :], slots, pauses))
+            logprobs = yield from self._attempt(chosen, slots, pauses, is_frugal=True)
         return [Scored(run, logprobs)]
 
-    def _attempt(self, units: Sequence[Unit], slots: Mapping[str, Slot], is_frugal: bool) -> Tensor | None:
+    def _attempt(
+        self, units: Sequence[Unit], slots: Mapping[str, Slot], pauses: bool, is_frugal: bool
+    ) -> Pausing[Tensor | None]:
         """All or nothing. A gradient that is still zero, as it is after a step, needs no copy to go back to."""
         learners = {slots[unit.tenant] for unit in units if not unit.job.command.forward_only}
-        before, scored = {}, threading.Event()
+        before, scored, lent_bytes = {}, threading.Event(), 0
         try:
             batch = pack(self._model, units, slots, self._images)
             copies_bytes = sum(slot.gradient.nbytes for slot in learners if slot.has_gradient)
             copies_bytes += batch.embeddings.values.nbytes if batch.embeddings else 0
-            recompute = self._find_memory(batch, copies_bytes, is_frugal)
+            share = 0 if is_frugal else _PAUSING_SHARE if pauses else 1
+            recompute, size_bytes = self._find_memory(batch, copies_bytes, share)
+            self._ledger.lent_bytes += (lent_bytes := size_bytes * pauses)
             for slot in learners:
                 before[slot] = slot.gradient.clone() if slot.has_gradient else slot.gradient.new_zeros(())
-            logprobs = forward_backward(self._model, batch, units, recompute, scored.set)
-        except torch.OutOfMemoryError:
-            if self._model.shard.group:
+            logprobs = yield from forward_backward(self._model, batch, units, recompute, scored.set, pauses)
+        except (torch.OutOfMemoryError, GeneratorExit) as error:
+            is_aborted = isinstance(error, GeneratorExit)
+            if self._model.shard.group and not is_aborted:
                 raise  # the other shards are waiting in a collective
             for slot, gradient in before.items():
                 slot.gradient.copy_(gradient)
+            if is_aborted:
+                raise
         else:
             for slot in learners:
                 slot.has_gradient = True
             self._scored = scored
             return logprobs
+        finally:
+            self._ledger.lent_bytes -= lent_bytes
         gc.collect()  # the traceback's frames hold activations
         return None
 
-    def _find_memory(self, batch: PackedBatch, other_bytes: int, is_frugal: bool) -> Recompute:
+    def _find_memory(self, batch: PackedBatch, other_bytes: int, share: float) -> tuple[Recompute, int]:
         """Recomputing costs more than paging idle tenants out, and less than preempting running sequences."""
         tokens, activations, graphs = len(batch.tokens), self._activations, self._model.graphs
-        if graphs and graphs.has_room_for(batch) and not is_frugal:
+        if graphs and graphs.has_room_for(batch) and share:
             recompute, size_bytes = KEEP_ALL, 0
         elif batch.mode is Mode.SCORE:
             recompute, size_bytes = KEEP_ALL, tokens * activations.working_bytes
         else:
-            recompute = activations.fastest_within(
-                tokens, 0 if is_frugal else self._room(Cost.IDLE_SLOTS) - other_bytes
-            )
+            recompute = activations.fastest_within(tokens, share * self._room(Cost.IDLE_SLOTS) - other_bytes)
             size_bytes = tokens * activations.token_bytes(recompute)
         self._ledger.make_room(size_bytes + other_bytes - self._plan.training_floor_bytes, Cost.RUNNING_SEQUENCES)
-        return recompute
+        return recompute, size_bytes + other_bytes
 
     def _room(self, up_to: Cost) -> int:
         return self._ledger.available_bytes(up_to) + self._plan.training_floor_bytes

@@ -17,16 +17,18 @@ from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.ledger import Cost, Ledger
 from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model
+from engine.worker.model.stepwise import Pausing, without_pausing
 from engine.worker.peers import Peers
 from engine.worker.request import Account, Answer, Request, answer_when_done
 from engine.worker.schedule import Schedule, Turn
 from engine.worker.training.capacity import check_fits
 from engine.worker.training.job import Job
-from engine.worker.training.lanes import Control, ControlCommand, Lanes, Work
+from engine.worker.training.lanes import Control, ControlCommand, Entry, Lanes, Work
+from engine.worker.training.long_pass import LongPass
 from engine.worker.training.passes import Passes, Scored
 from engine.worker.training.saves import Saves
 from engine.worker.training.units import Unit
-from engine.worker.weights.slot import Slot
+from engine.worker.weights.slot import Slot, slot_bytes
 from engine.worker.weights.slots import Slots, not_attached
 from engine.worker.weights.versions import Versions
 
@@ -50,10 +52,11 @@ class Trainer:
         images: ImageFeatures,
     ) -> None:
         self._model, self._plan, self._peers, self._ledger, self._versions = model, plan, peers, ledger, versions
-        self._schedule, self.slots, self.lanes = schedule, slots, Lanes(model, plan, schedule.weights)
+        self._schedule, self.slots, self.lanes = schedule, slots, Lanes(model, plan, schedule.weights, self._must_wait)
         self._images, self.passes = images, Passes(model, plan, peers, ledger, images, self.free_memory)
         self._saves = Saves(model, peers, ledger, versions)
         self.trained_tokens = 0
+        self.long_pass: LongPass | None = None
         slots.queued = self.lanes.training.keys()
         ledger.holders.append(self._saves)
 
@@ -70,6 +73,9 @@ class Trainer:
             self.lanes.add(Job(request, command))
 
     def cancel(self, request_id: int) -> None:
+        if self.long_pass and any(job.request.id == request_id for job in self.long_pass.work.jobs):
+            self.long_pass.abort()
+            self.long_pass = None
         if withdrawn := self.lanes.withdraw(request_id):
             if withdrawn.left_gradient:  # Only a replay takes it out. Later commands fail until the next `Attach`.
                 self.slots.drop(withdrawn.tenant)
@@ -91,13 +97,30 @@ class Trainer:
                 return
 
     def run_pass(self, turn: Turn) -> None:
-        tokens = Counter[Account]()
+        tokens, users = Counter[Account](), turn.users
+        if self.long_pass:
+            if turn.owner == self.long_pass.user:
+                return self.continue_long_pass(turn)
+            users = (turn.owner,)
         with self._schedule.charging("scheduling", turn, tokens):
-            taken = self.lanes.take_pass(turn.token_budget, self._peers.replicas, self.slots, turn.users)
+            taken = self.lanes.take_pass(turn.token_budget, self._peers.replicas, self.slots, users)
             for work, unit in taken:
                 tokens[Account(work.request.user, unit.tenant)] += len(unit.tokens)
+        if self._is_long(taken, turn):
+            ((work, unit),) = taken
+            self.long_pass = LongPass(work, unit.tenant, self._launch(taken, pauses=True))
+            self.lanes.hold(unit.tenant, work)
+            return self.continue_long_pass(turn)
         with self._schedule.charging("train", turn, tokens):
-            self._launch(taken)
+            return without_pausing(self._launch(taken, pauses=False))
+
+    def continue_long_pass(self, turn: Turn) -> None:
+        long_pass = self.long_pass
+        assert long_pass
+        with self._schedule.charging("train", turn, {Account(long_pass.user, long_pass.tenant): 1}):
+            if long_pass.advance(self._model.device, self._peers):
+                self.lanes.release(long_pass.tenant, long_pass.work)
+                self.long_pass = None
 
     def free_memory(self) -> None:
         """After the ledger was wrong, and an allocation failed."""
@@ -105,7 +128,29 @@ class Trainer:
         self._versions.wait_for_copies()
         torch.cuda.empty_cache()
 
-    def _launch(self, taken: Sequence[tuple[Work, Unit]]) -> None:
+    def _is_long(self, taken: Sequence[tuple[Work, Unit]], turn: Turn) -> bool:
+        if self.long_pass or len(taken) != 1:
+            return False
+        tokens, rank = len(taken[0][1].tokens), self.slots.specs[taken[0][1].tenant].rank
+        return tokens > turn.token_budget and self.passes.can_pause(tokens, rank)
+
+    def _must_wait(self, tenant: str, head: Entry) -> bool:
+        """In the pauses of a long pass, only what is small and fits beside it runs."""
+        if not self.long_pass or tenant == self.long_pass.tenant:
+            return False
+        spec = (
+            head.command.spec
+            if isinstance(head, Control) and isinstance(head.command, Attach)
+            else self.slots.specs.get(tenant)
+        )
+        # Its slot, which counts as room while it is idle, and the copies that a pass or a save makes.
+        room = self.passes.tokens_beside(slot_bytes(self._model, spec) * 3 // 2 if spec else 0)
+        if isinstance(head, Control):
+            return not room and not isinstance(head.command, Detach)
+        tokens = len(head.command.batch.tokens) if isinstance(head, Job) else len(head.untaken[0].tokens)
+        return tokens > min(room, self._plan.micro_batch_tokens)
+
+    def _launch(self, taken: Sequence[tuple[Work, Unit]], pauses: bool) -> Pausing[None]:
         units = [unit for _, unit in taken]
         tenants, learners = (
             dict.fromkeys(unit.tenant for unit in units),
@@ -113,7 +158,7 @@ class Trainer:
         )
         with self.slots.pinned(tenants):
             slots = self._with_memory(lambda: {each: self.slots.get(each, learns=each in learners) for each in tenants})
-            scored = self.passes.run(units, slots)
+            scored = yield from self.passes.run(units, slots, pauses)
         for work, unit in (taken[index] for run, logprobs in scored if logprobs is not None for index in run):
             work.has_started, work.unlaunched = True, work.unlaunched - 1
             self.trained_tokens += sum(map(len, unit.sources))

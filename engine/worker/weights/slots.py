@@ -3,6 +3,7 @@
 A tenant is in exactly one of the four places. One that was never used takes no memory at all.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Reversible
 from contextlib import contextmanager
 from itertools import chain, count
@@ -47,7 +48,7 @@ class Slots:
         self.users: dict[str, str] = {}  # by tenant, for the log
         self.resident: dict[str, Slot] = {}  # least recently used first
         self.queued: Reversible[str] = ()  # tenants that wait for a pass, in the order of their turns
-        self._pinned: Collection[str] = ()
+        self._pinned = Counter[str]()
         self._on_host: dict[str, _OnHost] = {}
         self._on_disk: dict[str, _OnDisk] = {}
         self._host_bytes = 0
@@ -61,16 +62,17 @@ class Slots:
         return slot_bytes(self._model, self.specs[tenant])
 
     def holds(self, tenants: int, size_bytes: int) -> bool:
-        """Whether so many tenants of this total size can share a pass. One always can."""
-        return tenants <= 1 or (tenants <= (self._max_resident or tenants) and size_bytes <= self._plan.slot_bytes)
+        """Whether so many tenants of this size can share a pass. One always can; beside a paused pass, one only."""
+        most = 1 if self._pinned else self._max_resident or tenants
+        return tenants <= 1 or (tenants <= most and size_bytes <= self._plan.slot_bytes)
 
     @contextmanager
     def pinned(self, tenants: Collection[str]) -> Iterator[None]:
-        self._pinned = tenants
+        self._pinned.update(iter(tenants))
         try:
             yield
         finally:
-            self._pinned = ()
+            self._pinned -= Counter(iter(tenants))
 
     def get(self, tenant: str, learns: bool = False) -> Slot:
         """Make a pinned tenant resident, with room for a gradient if it `learns`."""
@@ -84,8 +86,9 @@ class Slots:
         return slot
 
     def make_room(self, tenant: str) -> None:
-        if tenant not in self.resident and len(self.resident) == self._max_resident:
-            self.reclaim(Cost.IDLE_SLOTS)
+        if tenant not in self.resident and self._max_resident:
+            for _ in range(len(self.resident) + 1 - self._max_resident):
+                self.reclaim(Cost.IDLE_SLOTS)
         self._ledger.make_room(self.size_of(tenant), Cost.RUNNING_SEQUENCES)
 
     def put(self, tenant: str, slot: Slot) -> None:

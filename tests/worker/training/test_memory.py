@@ -11,7 +11,7 @@ from engine.records.weights import AdapterSpec
 from engine.records.wire import Inspect
 from engine.worker.kernels.torch.lora import LoopedLora
 from engine.worker.memory.activations import Activations
-from engine.worker.model.decoder import Recompute
+from engine.worker.model.stepwise import Recompute
 from tests.worker.harness import Rig, train
 
 
