@@ -57,6 +57,10 @@ class _Neighbour:
         batch = [self._tokens(self._up_to(2048) + 1) for _ in range(96)]
         return [self._trainer.forward_backward(supervised(batch), "cross_entropy"), self._trainer.optim_step(ADAM)]
 
+    def long_sequence(self) -> Futures:
+        batch = [self._tokens(self._target.preset.long_sequences[0])]
+        return [self._trainer.forward_backward(supervised(batch), "cross_entropy"), self._trainer.optim_step(ADAM)]
+
     def steps_and_saves(self) -> Futures:
         futures: Futures = [self._trainer.optim_step(ADAM) for _ in range(self._up_to(64))]
         return [*futures, self._trainer.save_state("greedy", overwrite=True)]
@@ -81,7 +85,7 @@ _LOADS: tuple[_Load, ...] = (
     _Neighbour.alt_tokens,
     _Neighbour.top_tokens,
     _Neighbour.training,
-    _Neighbour.training,
+    _Neighbour.long_sequence,
     _Neighbour.steps_and_saves,
 )
 

@@ -66,7 +66,8 @@ class PlainDecoder:
             else:
                 lora = LoopedLora(segments)
             recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-            forwards = {layer: partial(recomputed, layer.forward) for layer in self._decoder.layers[: recompute.layers]}
+            layers = self._decoder.layers[: recompute.layers]
+            forwards: dict[Any, Any] = {layer: partial(recomputed, layer.forward) for layer in layers}
             if not batch.full_weights:
                 forwards |= self._lora.forwards(lora)
             with replaced(forwards), torch.set_grad_enabled(batch.mode is Mode.TRAIN):

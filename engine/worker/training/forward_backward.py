@@ -152,7 +152,7 @@ def forward_backward(
         )
         model.device.then(scored)
         if objectives:
-            layers = backward(d_hidden)
+            layers: Any = backward(d_hidden)
             yield from layers if pauses else ()
     return on_host
 
