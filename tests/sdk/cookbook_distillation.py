@@ -9,7 +9,7 @@ from tinker_cookbook.recipes.distillation import on_policy_distillation as recip
 student, teacher, log_path = sys.argv[1:]
 datasets.load_deepmath_prompts = lambda split: ["What is 2 + 2?"] * 12
 
-sizes = {"lora_rank": 8, "groups_per_batch": 2, "group_size": 64, "max_tokens": 1, "learning_rate": 1e-2}
+sizes = {"lora_rank": 8, "groups_per_batch": 2, "group_size": 64, "max_tokens": 1, "learning_rate": 5e-3}
 config = recipe.CLIConfig(
     model_name=student, teacher_model=teacher, renderer_name="role_colon", log_path=log_path, **sizes
 )

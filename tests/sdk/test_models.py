@@ -4,12 +4,13 @@ import json
 import os
 import signal
 
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from engine.cli import main
 from tests.sdk.clients import needs_sdks, run_client
-from tests.sdk.steps import TOKENS, assert_same, chosen, datum, logprobs, sample, sampler_logprobs, train
+from tests.sdk.steps import TOKENS, assert_same, chosen, datum, logprobs, sample, sampler_logprobs, table, train
 from tests.server import Server, wait_until
 from tests.tiny import CONTEXT_LENGTH, VOCAB_SIZE, save_tiny_model
 
@@ -120,12 +121,23 @@ def test_the_operator_sees_and_stops_work_on_every_model(server, service, capsys
 
 
 @needs_sdks
-def test_the_cookbook_distils_one_model_into_the_other(server, tmp_path):
+def test_the_cookbook_distils_one_model_into_the_other(server, service, tiny_model, teacher, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     packages = ["cookbook", "cookbook-dependencies/site-packages"]
     run_client(server, packages, "cookbook_distillation.py", server.model, "teacher", tmp_path / "log")
     rows = [json.loads(line) for line in (tmp_path / "log" / "metrics.jsonl").read_text().splitlines()]
-    divergence = [row["teacher_kl"] for row in rows]
-    assert len(rows) == 6 and sum(divergence[-3:]) / 3 < divergence[0]
+    assert len(rows) == 6 and rows[0]["teacher_kl"] > 0
+
+    # The recipe's own figure is a noisy estimate, so the divergence of its one sampled token is worked out here.
+    asked = AutoTokenizer.from_pretrained(tiny_model).encode("User: What is 2 + 2?\n\nAssistant:")
+    before, wanted = (table(AutoModelForCausalLM.from_pretrained(each), asked)[-1] for each in (tiny_model, teacher))
+    final = json.loads((tmp_path / "log" / "checkpoints.jsonl").read_text().splitlines()[-1])["state_path"]
+    student = service.create_training_client_from_state(final).result()
+    outputs = student.forward([datum([*asked, token]) for token in range(VOCAB_SIZE)], "cross_entropy").result()
+    after = np.array([output["logprobs"].to_numpy()[-1] for output in outputs.loss_fn_outputs])
+    first, last = (np.exp(each) @ (each - wanted[:VOCAB_SIZE]) for each in (before, after))
+    assert last < 0.75 * first
 
 
 def test_runs_outlive_a_neighbours_crash_and_a_killed_server_whose_models_then_take_turns(server, service, teacher):
