@@ -194,9 +194,10 @@ def test_a_bad_or_enormous_schema_is_refused_with_its_cause(tmp_path, schema, ca
 
 def test_a_mask_does_not_look_through_all_the_text_that_is_forced(tmp_path):
     shaped = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": "^(a{1000}){1000}$"}}}
-    matcher = Writer(tmp_path, []).ask(LLAMA, response_format=shaped).matcher()
-    matcher.compute_bitmask()
-    assert not matcher.get_error()  # looking ahead ends only at the lexer's limit
+    writer = Writer(tmp_path, ["aa"]).ask(LLAMA, response_format=shaped)
+    matcher = writer.matcher()
+    matcher.consume_tokens(writer.tokenizer.encode('"').ids)
+    assert sum(map(bool, matcher.compute_logit_bias())) == 2  # looking ahead would settle on "aa", and leave out "a"
 
 
 def test_the_server_needs_no_grammar_library_to_start():
