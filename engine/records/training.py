@@ -100,10 +100,6 @@ class OptimStep(Record, frozen=True):
     params: AdamParams | DimuonParams = field(name="adam")  # its name in the stored format
 
     @property
-    def adam(self) -> AdamParams | DimuonParams:
-        return self.params
-
-    @property
     def optimizer(self) -> Optimizer:
         return "dimuon" if isinstance(self.params, DimuonParams) else "adamw"
 

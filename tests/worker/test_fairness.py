@@ -38,7 +38,7 @@ class Device:
             monkeypatch.setattr(f"engine.worker.{module}.time", SimpleNamespace(perf_counter=lambda: self.now_s))
         self._charge(monkeypatch, worker.model, "forward", lambda batch, *_: 0.01 + 0.0015 * len(batch.tokens))
         self._charge(monkeypatch, Chooser, "choose", lambda _, logits, __: 0.0002 * len(logits))
-        self._charge(monkeypatch, Slot, "apply_adam", lambda *_: 0.01)
+        self._charge(monkeypatch, Slot, "apply", lambda *_: 0.01)
 
     def _charge(self, monkeypatch, owner, name, cost_s):
         real = getattr(owner, name)

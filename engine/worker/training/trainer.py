@@ -235,7 +235,7 @@ class Trainer:
     def _step(self, command: OptimStep, answer: Answer) -> None:
         slot, device = self.slots.get(command.tenant, learns=True), self._model.device
         self._peers.sum_to_all(slot.gradient)
-        norm, step = device.download(torch.stack([slot.apply_adam(command.adam), slot.step]))
+        norm, step = device.download(torch.stack([slot.apply(command.params), slot.step]))
         device.then(lambda: answer(Stepped(int(step), float(norm))))
 
 

@@ -122,8 +122,6 @@ class Slot:
         self._refresh()
         return norm
 
-    apply_adam = apply
-
     def _apply_dimuon(self, params: DimuonParams, shrink: Tensor, is_dropped: Tensor) -> None:
         """It has one moment. The other's buffer holds the directions meanwhile, so nothing changes until all exist."""
         master, momentum, directions, *_ = self.rows()
