@@ -193,6 +193,17 @@ async def test_greedy_samples_all_take_the_likeliest_token(rig, params):
     assert first == second == tuple(best.tolist())
 
 
+async def test_penalties_masks_and_grammars_are_honoured(rig):
+    async def drawn(**params):
+        [tokens] = tokens_of(await rig.sample(None, params={"temperature": 0.0} | params))
+        return tokens
+
+    assert await drawn(repetition_penalty=0.01) != await drawn()
+    assert set(await drawn(logit_bias=((7, 100),))) == set(await drawn(allowed_tokens=(7,))) == {7}
+    assert len(await drawn(min_tokens=3, stop_tokens=(7,), logit_bias=((7, 100),))) == 4
+    assert await drawn(grammar="start: <[7]> <[9]>", stop_tokens=(9,)) == (7, 9)
+
+
 async def test_seeded_samples_repeat_and_share_nothing_with_the_next_seed(rig):
     first, again, *others = [tokens_of(await rig.sample(None, num_samples=4, seed=seed)) for seed in (-1, -1, 0, 1)]
     assert first == again
