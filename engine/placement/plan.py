@@ -42,6 +42,10 @@ class PlacementPlan:
             changes["base_model"] = str(Path(worker.base_model).absolute())
         if worker.compile_cache_dir:
             changes["compile_cache_dir"] = worker.compile_cache_dir.absolute()
+        if settings.sampler == "vllm":
+            if worker.numerics == "exact":
+                raise StartupError("--numerics exact cannot be kept with --sampler vllm, which has kernels of its own")
+            changes["numerics"] = "fast"
         if settings.sampler == "vllm" and settings.sampler_gpus == "shared":
             changes["memory_fraction"] = _share_beside_vllm(worker.memory_fraction, vllm_share(settings))
         is_share_given = bool(worker.memory_fraction or (settings.sampler == "vllm" and settings.vllm_memory_fraction))

@@ -48,6 +48,7 @@ def test_a_shared_gpu_is_split_explicitly(settings, shares):
         ({"sampler": "vllm", "memory_fraction": 0.61}, "0.4 leaves no room for --memory-fraction 0.61"),
         ({"sampler": "vllm", "vllm_memory_fraction": 0.9}, "0.9 leaves no room for the trainer"),
         ({"sampler": "vllm", "vllm_args": "--a 'b"}, "--vllm-args .* closing quotation"),
+        ({"sampler": "vllm", "numerics": "exact"}, "--numerics exact cannot be kept with --sampler vllm"),
         ({"ray_address": "127.0.0.1:6379"}, "needs --placement ray"),
         ({"sampler_replicas": 2}, "needs --sampler vllm"),
         ({"sampler_gpus": "separate"}, "needs --sampler vllm"),
@@ -56,6 +57,10 @@ def test_a_shared_gpu_is_split_explicitly(settings, shares):
 def test_settings_that_clash_are_refused_by_name(settings, message):
     with pytest.raises(StartupError, match=message):
         plan_for(**settings)
+
+
+def test_a_worker_beside_vllm_claims_no_exact_numerics():
+    assert (plan_for().worker.numerics, plan_for(sampler="vllm").worker.numerics) == ("auto", "fast")
 
 
 def test_paths_mean_the_same_in_any_working_directory(tmp_path, monkeypatch):
