@@ -60,7 +60,7 @@ def check_model(info: ModelInfo, placement: PlacementPlan, gpu: Gpu | None) -> I
 
 def _path(model: Model) -> Finding:
     if why := why_unpackable(model.config):
-        return Finding("warn", "path", f"plain transformers, one sequence at a time, since {why}")
+        return Finding("warn", "path", f"plain transformers, on padded batches, since {why}")
     kernels = ("GPU kernels and CUDA graphs" if model.graphs else "GPU kernels") if model.has_kernels else "plain torch"
     text = f"packed, with {kernels}; numerics are {'exact' if model.is_exact else 'fast'}"
     return Finding("warn" if model.device.is_gpu and not model.has_kernels else "ok", "path", text)

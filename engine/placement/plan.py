@@ -43,8 +43,7 @@ class PlacementPlan:
         if worker.compile_cache_dir:
             changes["compile_cache_dir"] = worker.compile_cache_dir.absolute()
         if settings.sampler == "vllm":
-            if worker.numerics == "exact":
-                raise StartupError("--numerics exact cannot be kept with --sampler vllm, which has kernels of its own")
+            _refuse_beside_vllm(worker)
             changes["numerics"] = "fast"
         if settings.sampler == "vllm" and settings.sampler_gpus == "shared":
             changes["memory_fraction"] = _share_beside_vllm(worker.memory_fraction, vllm_share(settings))
@@ -89,6 +88,17 @@ def _share_beside_vllm(asked: float | None, vllm: float) -> float:
             "lower it, or pass --sampler-gpus separate"
         )
     return share
+
+
+def _refuse_beside_vllm(worker: WorkerSettings) -> None:
+    """Each promises that sampling rounds as training does."""
+    asked = {
+        "--numerics exact": worker.numerics == "exact",
+        "--quantize": worker.quantize,
+        "--kv-cache-dtype": worker.kv_cache_dtype != "auto",
+    }
+    if flag := next((flag for flag, is_given in asked.items() if is_given), None):
+        raise StartupError(f"{flag} needs --sampler builtin, since vLLM samples with kernels of its own")
 
 
 def _check_devices(plan: PlacementPlan) -> None:
