@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from engine.engine import Engine
 
 __all__ = ["Config", "Engine"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> type:
