@@ -2,6 +2,8 @@
 
 from typing import Literal, TypeAlias
 
+import xxhash
+
 from engine.records.base import Record
 
 LORA_ALPHA = 32
@@ -38,10 +40,15 @@ class Version(Record, frozen=True):
     """Weights to sample from. An id is never used for other weights.
 
     A checkpoint's version has its checksum. An unnamed one has none: it lives in the sampler's cache, and `folder`,
-    which is `versions_dir/RUN/ID`, exists only if the cache has written it out.
+    which is `versions_dir/versions_folder(RUN)/ID`, exists only if the cache has written it out.
     """
 
     id: str
     spec: AdapterSpec
     folder: str
     checksum: str | None = None
+
+
+def versions_folder(run_id: str) -> str:
+    """The name of the folder that holds a run's unnamed versions. It is part of the stored format."""
+    return xxhash.xxh3_128_hexdigest(run_id.encode())

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import anyio
 import msgspec
-import xxhash
 
 from engine.records.folders import PARTIAL
-from engine.records.weights import Stored
+from engine.records.weights import Stored, versions_folder
 from engine.store.database import Database
 from engine.store.locks import ALONE, lock
 
@@ -74,7 +73,7 @@ class Folders:
 
     def versions_of(self, run_id: str) -> Path:
         """Where the worker keeps a run's unnamed versions."""
-        return self._versions_dir / xxhash.xxh3_128_hexdigest(run_id.encode())
+        return self._versions_dir / versions_folder(run_id)
 
     def release(self) -> None:
         """Note that a reference went, so that the next `collect` looks."""

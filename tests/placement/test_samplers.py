@@ -27,7 +27,7 @@ from engine.records.errors import ServerError, StaleEpochError, StartupError, Us
 from engine.records.images import Image, Images, ImageSpan
 from engine.records.sampling import PromptScoring
 from engine.records.training import AdamParams, Attach, Batch, Detach, ForwardBackward, OptimStep, Publish, Save
-from engine.records.weights import ADAPTER_WEIGHTS, AdapterSpec, Version
+from engine.records.weights import ADAPTER_WEIGHTS, AdapterSpec, Version, versions_folder
 from engine.records.wire import Inspect
 from tests.placement.rig import (
     SMALL_VLLM,
@@ -76,7 +76,7 @@ class Rig:
 
     async def publish(self, tenant, spec):
         name = f"version-{next(_names)}"
-        version = Version(name, spec, str(self.folder / "versions" / tenant / name))
+        version = Version(name, spec, str(self.folder / "versions" / versions_folder(tenant) / name))
         await self.do(Publish(tenant, version))
         return version
 

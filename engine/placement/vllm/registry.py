@@ -19,7 +19,7 @@ from engine.adapters.family import Family
 from engine.placement.vllm.client import VllmClient
 from engine.placement.vllm.staging import stage
 from engine.records.errors import Failure, WarmloopError
-from engine.records.weights import Version
+from engine.records.weights import Version, versions_folder
 from engine.records.wire import Ok
 
 
@@ -74,9 +74,8 @@ class Registry:
         """Drop the versions that the tenant published, and those that only it sampled from."""
         for entry in self._entries.values():
             entry.tenants.discard(tenant)
-        await self._drop(
-            [each for each in self._entries.values() if not each.tenants or tenant in Path(each.version.folder).parts]
-        )
+        own, entries = versions_folder(tenant), self._entries.values()
+        await self._drop([each for each in entries if not each.tenants or Path(each.version.folder).parent.name == own])
 
     async def _register(self, entry: _Entry) -> Ok | Failure:
         with anyio.CancelScope(shield=True):  # Cut short, it would be unknown whether vLLM has the name.
