@@ -124,6 +124,8 @@ def test_chat_takes_images_as_data_urls_and_fetches_no_other(server, reference, 
         "is a damaged image": lambda: chat(cat[:-60]),
         "a text spells that token": lambda: chat(cat, text="<|image_pad|>"),
         "cannot cut a prompt with images": lambda: chat(cat, truncate_prompt_tokens=9),
+        "mm_processor_kwargs is not supported": lambda: chat(cat, mm_processor_kwargs={"max_pixels": 64}),
+        "media_io_kwargs is not supported": lambda: chat(cat, media_io_kwargs={"image": {"image_mode": "L"}}),
     }
     for cause, request in refused.items():
         with pytest.raises(openai.BadRequestError, match=cause):

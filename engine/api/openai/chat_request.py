@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from engine.api.bodies import Body, brief
 from engine.api.openai.parsing import REASONING_FIELDS
 from engine.api.openai.requests import GenerationRequest, NonNegative
+from engine.api.openai.unused_fields import IMAGE_SETTINGS
 
 # The arguments of transformers' renderer that are no variables of a template.
 _RESERVED_VARIABLES = {"messages", "conversations", "chat_template", "return_assistant_tokens_mask"}
@@ -155,6 +156,9 @@ class ChatRequest(GenerationRequest):
             raise ValueError("include_reasoning can only be false with separate_reasoning")
         if self.truncate_prompt_tokens and self.image_urls:
             raise ValueError("truncate_prompt_tokens cannot cut a prompt with images")
+        for name in IMAGE_SETTINGS:
+            if getattr(self, name, None) and self.image_urls:
+                raise ValueError(f"{name} is not supported with images: resize or convert the image itself")
         own = self._own_variables()
         for name, value in (self.chat_template_kwargs or {}).items():
             if name in _RESERVED_VARIABLES:

@@ -4,14 +4,16 @@ from typing import Any
 
 from engine.api.bodies import brief
 
+# vLLM's settings for decoding and resizing. A request that has an image is refused with them.
+IMAGE_SETTINGS = ("media_io_kwargs", "mm_processor_kwargs")
+
 # Labels, and hints about speed, billing or transport.
 HARMLESS = frozenset(
     {
+        *IMAGE_SETTINGS,
         "length_penalty",  # only for beam search
-        "media_io_kwargs",
         "metadata",
         "mm_payload",
-        "mm_processor_kwargs",
         "prediction",
         "priority",
         "prompt_cache_key",
