@@ -4,7 +4,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Self
 import httpx
 
 from engine.config import ENV_PREFIX
+from engine.interpreter import python_command
 from engine.records.errors import StartupError
 
 API_KEY = "tml-local"
@@ -37,7 +37,7 @@ class ChildServer:
         self.data_dir = data_dir
         self.log = log
         place = ["--host", "127.0.0.1", "--port", str(port), "--data-dir", str(data_dir)]
-        self._command = [sys.executable, "-m", "engine.cli", "serve", *flags, *place]
+        self._command = [*python_command(), "-m", "engine.cli", "serve", *flags, *place]
 
     def __enter__(self) -> Self:
         self.start()

@@ -2,13 +2,13 @@
 
 import json
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from engine.checkpoint_files import check_quantization
 from engine.config import Config
+from engine.interpreter import python_command
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo
 from engine.vision_config import read_vision
@@ -131,7 +131,7 @@ def _fetch(name: str, revision: str | None) -> Path:
 def _ask_transformers(file: Path) -> dict[str, Any]:
     """A config may leave out the keys that have its class's defaults, or call them by other names."""
     asked = subprocess.run(
-        [sys.executable, "-c", _ASK_TRANSFORMERS, str(file.parent), *_NEEDED], capture_output=True, text=True
+        [*python_command(), "-c", _ASK_TRANSFORMERS, str(file.parent), *_NEEDED], capture_output=True, text=True
     )
     if asked.returncode:
         raise StartupError(

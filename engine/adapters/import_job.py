@@ -1,19 +1,17 @@
 """An import, as a server hands it to a process of its own."""
 
-import sys
 import tempfile
 from pathlib import Path
 
 import anyio
 import structlog
 
+from engine.interpreter import python_command
 from engine.records.base import Record, decode, encode
 from engine.records.errors import Failure, ServerError
 from engine.records.weights import AdapterSpec, Stored
 
 TIMEOUT_S = 900
-# `-m` looks in the working directory first, where the server's might hold a stranger's `engine`.
-_PACKAGE_ROOT = Path(__file__).parents[2]
 
 log = structlog.get_logger()
 
@@ -35,10 +33,10 @@ async def run_import(job: ImportJob, destination: Path) -> Imported:
     """Raises `UserError` for an adapter that cannot be imported. The process ends if this is cancelled."""
     with tempfile.TemporaryDirectory(prefix="warmloop-import-") as scratch:
         outcome_file = Path(scratch, "outcome")
-        command = [sys.executable, "-m", "engine.adapters.importing", str(destination), str(outcome_file)]
+        command = [*python_command(), "-m", "engine.adapters.importing", str(destination), str(outcome_file)]
         try:
             with anyio.fail_after(TIMEOUT_S):
-                done = await anyio.run_process(command, input=encode(job), check=False, cwd=_PACKAGE_ROOT)
+                done = await anyio.run_process(command, input=encode(job), check=False)
         except TimeoutError:
             raise ServerError(f"converting the adapter took more than {TIMEOUT_S} s") from None
         if done.returncode:

@@ -8,14 +8,13 @@ import asyncio
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from pathlib import Path
 
 import anyio
 
+from engine.interpreter import python_command
 from engine.placement.hangs import Vitals, measure
 from engine.placement.threads import in_thread
 from engine.records.heartbeat import BEAT, SPINS
@@ -28,7 +27,7 @@ class Child:
     def __init__(self, name: str, module: str, request: str, env_defaults: Mapping[str, str]) -> None:
         self._name = name
         self._process = subprocess.Popen(
-            [*_python(), "-m", module],
+            [*python_command(), "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**env_defaults, **os.environ},
@@ -88,9 +87,3 @@ class Child:
     def _kill_group(self) -> None:
         with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for a group of zombies.
             os.killpg(self.pid, signal.SIGKILL)
-
-
-def _python() -> list[str]:
-    """Without -P, a stranger's `engine` folder in the working directory would be imported instead of ours."""
-    in_source_tree = Path.cwd() == Path(__file__).parents[2]
-    return [sys.executable] if in_source_tree else [sys.executable, "-P"]

@@ -51,7 +51,10 @@ def test_an_install_has_the_command_the_status_page_and_the_schema(request, orig
 
 
 def test_in_the_demo_each_tenant_learns_its_own_manner(from_wheel):
+    own_module = from_wheel.parent / "engine.py"  # a user's, in the working directory: no child process may import it
+    own_module.write_text("raise SystemExit('not warmloop')")
     printed = run(from_wheel, from_wheel / "bin" / "warmloop", "demo")
+    own_module.unlink()
 
     rows = re.findall(r"^│ (\w+) +│ What is the capital of France\? +│ (.*?) +│ (.*?) +│$", printed, re.MULTILINE)
     assert len({before for _, before, _ in rows}) == 1
