@@ -12,6 +12,8 @@ import xxhash
 
 from engine.records.errors import StartupError
 
+CONFIG_FILE = "config.json"
+
 _QUANTIZATIONS = ("fp8", "mxfp4")
 # In the order in which transformers looks for them. Each may be split into shards, which an index lists.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -46,7 +48,7 @@ def fingerprint(folder: Path) -> str | None:
     will explain.
     """
     try:
-        tensors = sorted(tensor for file in _weight_files(folder) for tensor in _tensors_in(file))
+        tensors = sorted(tensor for file in weight_files(folder) for tensor in _tensors_in(file))
         stride = _WINDOW_BYTES * math.ceil(sum(tensor.end - tensor.start for tensor in tensors) / _SAMPLED_BYTES)
         with ThreadPoolExecutor(16) as readers:  # a cold disk answers many small reads at once
             digests = b"".join(readers.map(partial(_digest, stride=stride), tensors))
@@ -55,7 +57,8 @@ def fingerprint(folder: Path) -> str | None:
     return xxhash.xxh3_128_hexdigest(digests) if digests else None
 
 
-def _weight_files(folder: Path) -> set[Path]:
+def weight_files(folder: Path) -> set[Path]:
+    """Empty if the folder has no weights."""
     for name in _WEIGHT_FILES:
         if (folder / name).is_file():
             return {folder / name}

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from engine.checkpoint_files import fingerprint
 from engine.config import Config
+from engine.model_configs import name_of
 from engine.model_info import cached_snapshot, download_weights, read_model_info
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo
@@ -86,7 +87,7 @@ def _compare(
 
 def _pinned(config: Config, known: dict[str, KnownModel]) -> str | None:
     """The commit that this name was last served at or, for a new name, that its repository was."""
-    rows = [known.get(config.served_model_name or config.base_model), *known.values()]
+    rows = [known.get(name_of(config)), *known.values()]
     return next((row.revision for row in rows if row and row.repository == config.base_model), None)
 
 

@@ -6,14 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from engine.checkpoint_files import check_quantization
+from engine.checkpoint_files import CONFIG_FILE, check_quantization
 from engine.config import Config
 from engine.interpreter import python_command
+from engine.model_configs import name_of
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo
 from engine.vision_config import read_vision
-
-CONFIG_FILE = "config.json"
 
 # The architectures whose new runs share the outer LoRA factors among experts, named without any `_text`.
 SHARED_OUTER_ARCHITECTURES = frozenset({"qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe", "gpt_oss"})
@@ -41,7 +40,7 @@ def read_model_info(config: Config) -> ModelInfo:
         text = text | _ask_transformers(file)
     if not text["vocab_size"]:
         raise StartupError(f"{config.base_model} has no vocabulary: give --base-model a causal language model")
-    name = config.served_model_name or config.base_model
+    name = name_of(config)
     limit = config.max_sequence_length if "max_sequence_length" in config.model_fields_set else None
     lengths = [length for length in (_context_length(text), limit) if length]
     shares_outer = described["model_type"].removesuffix("_text") in SHARED_OUTER_ARCHITECTURES

@@ -6,7 +6,7 @@ import shutil
 import sysconfig
 from pathlib import Path
 
-_AMPERE = (8, 0)
+AMPERE = (8, 0)
 
 
 def lacks_triton() -> str | None:
@@ -35,7 +35,7 @@ def lacks_python_header() -> str | None:
 
 
 def lacks_generation(capability: tuple[int, int]) -> str | None:
-    if capability >= _AMPERE:
+    if capability >= AMPERE:
         return None
     return (
         f"the GPU has compute capability {capability[0]}.{capability[1]}, with too little shared memory for the "

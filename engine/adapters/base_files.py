@@ -11,10 +11,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from engine.adapters.family import CONFIG_FILE
+from engine.checkpoint_files import CONFIG_FILE, weight_files
 from engine.records.errors import ServerError
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 # Copies of the weights for other runtimes, which a merge would leave stale.
 _OTHER_WEIGHTS = ["*.onnx", "*.onnx_data", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.pt", "*.pth"]
 _OTHER_WEIGHTS += ["consolidated*", "original/*", "metal/*"]
@@ -38,12 +37,9 @@ class BaseFiles:
 
     @cached_property
     def shards(self) -> list[Path]:
-        for name in _WEIGHT_FILES:
-            if (self.folder / name).exists():
-                return [self.folder / name]
-            if (index := self.folder / f"{name}.index.json").exists():
-                return sorted({self.folder / shard for shard in json.loads(index.read_bytes())["weight_map"].values()})
-        raise ServerError(f"{self.source} holds no weights")
+        if not (files := weight_files(self.folder)):
+            raise ServerError(f"{self.source} holds no weights")
+        return sorted(files)
 
     def other_files(self) -> list[Path]:
         """All but weights and hidden files, relative to `folder`."""

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from engine.adapters.exporting import staged
 from engine.cli import tables
+from engine.cli.destination import staged
 from engine.cli.flags import add_settings, config_from
 from engine.records.errors import ServerError
 from engine.records.folders import flush

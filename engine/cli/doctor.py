@@ -17,8 +17,7 @@ from engine.placement.shares import divide, memory_demand
 from engine.records.errors import StartupError, UserError
 from engine.records.launch import TOO_LARGE
 from engine.service import worker_settings
-
-_AMPERE = (8, 0)
+from engine.toolchain import AMPERE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +66,7 @@ def _examine(config: Config, gpu_gib: float | None) -> Iterator[Finding]:
         own = [gpu for index, gpu in enumerate(gpus) if index in each.devices] or gpus
         gpu = min(own, key=lambda one: one.memory_bytes) if own and each.device != "cpu" else None
         if gpu_gib:
-            gpu = Gpu(f"a GPU of {gpu_gib:g} GiB", int(gpu_gib * (1 << 30)), _AMPERE)
+            gpu = Gpu(f"a GPU of {gpu_gib:g} GiB", int(gpu_gib * (1 << 30)), AMPERE)
         findings = list(check_model(info, plan, gpu))
         if TOO_LARGE in findings[0].text and plan.worker.memory_fraction != plan_alone.worker.memory_fraction:
             plan, findings = plan_alone, list(check_model(info, plan_alone, gpu))  # as the server would

@@ -5,18 +5,20 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from engine.adapters.exporting import find_checkpoint, staged
 from engine.adapters.family import Family
 from engine.adapters.forms import peft_form, tinker_form
+from engine.cli.destination import staged
 from engine.cli.flags import add_settings, config_from
 from engine.cli.imports import gc_paused
 from engine.config import Config
 from engine.model_configs import model_configs, name_of
 from engine.model_identity import check_model
 from engine.records.errors import UserError, WarmloopError
+from engine.records.folders import verify
 from engine.records.launch import ModelInfo
 from engine.scheduling.compatibility import is_served
 from engine.store import Checkpoint, Store
+from engine.store.store import check_used
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = config_from(arguments)
-    checkpoint, folder = find_checkpoint(config.data_dir, arguments.path.strip())
+    checkpoint, folder = _find_checkpoint(config.data_dir, arguments.path.strip())
     if arguments.tinker and not checkpoint.spec.rank:
         raise UserError(f"--tinker is for adapters, and {checkpoint.path} is a whole model")
     destination = arguments.folder.expanduser().resolve()
@@ -50,6 +52,16 @@ def run(arguments: argparse.Namespace) -> None:
 
             write_model(folder, checkpoint.spec, model.source, model.revision, config.dtype, into)
     print(destination)
+
+
+def _find_checkpoint(data_dir: Path, path: str) -> tuple[Checkpoint, Path]:
+    """Returns it with its folder, whose checksum has been verified."""
+    check_used(data_dir)
+    with Store.open(data_dir, server=False) as store:
+        checkpoint = store.checkpoints.get(path)
+        stored = store.folders.get(checkpoint.folder)
+    verify(Path(stored.folder), stored.checksum)
+    return checkpoint, Path(stored.folder)
 
 
 def _family(checkpoint: Checkpoint, folder: Path, config: Config, for_cookbook: bool) -> Family | None:

@@ -2,8 +2,6 @@
 
 from pydantic import BaseModel, Field
 
-DAY_S = 24 * 3600
-
 
 class LifecycleSettings(BaseModel):
     """Lifecycle"""
@@ -21,7 +19,7 @@ class LifecycleSettings(BaseModel):
         default=300, gt=0, description="Seconds of silence until a client's tenants are parked. It may still return."
     )
     run_retention: float = Field(
-        default=7 * DAY_S, gt=0, description="Seconds until tenants parked that way are deleted. Checkpoints stay."
+        default=7 * 24 * 3600, gt=0, description="Seconds until tenants parked that way are deleted. Checkpoints stay."
     )
     device_turn: float = Field(
         default=300, ge=0, description="Seconds that a busy model keeps a device while another model waits for it."

@@ -13,12 +13,12 @@ from engine.logs import LogStyle
 from engine.placement.group import Cluster
 from engine.placement.interface import AskForTrainer, Demand, Placement, Runtime
 from engine.placement.local import LocalCluster
-from engine.placement.plan import PlacementPlan
+from engine.placement.plan import PlacementPlan, uses_gpu
 from engine.placement.ray.connection import open_ray
 from engine.placement.runtime import BuiltinRuntime
 from engine.placement.settings import PlacementSettings
 from engine.placement.shares import divide, memory_demand, with_share_of
-from engine.placement.vllm.command import find_vllm, uses_gpu
+from engine.placement.vllm.command import find_vllm
 from engine.placement.vllm.runtime import VllmRuntime
 from engine.records.errors import StartupError
 from engine.records.launch import TOO_LARGE, WorkerSettings

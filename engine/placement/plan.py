@@ -1,6 +1,8 @@
 """The settings, checked against each other and turned into bundles and shares of memory."""
 
+import os
 import shlex
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,6 +74,14 @@ class PlacementPlan:
         """On this machine, among the visible GPUs."""
         size = self.worker.tensor_parallel_size
         return (self.settings.devices or range(self.bundles * size))[bundle * size : (bundle + 1) * size]
+
+
+def uses_gpu(worker: WorkerSettings) -> bool:
+    """On this machine, and without importing torch."""
+    if worker.device != "auto":
+        return worker.device == "cuda"
+    has_driver = Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") is not None
+    return has_driver and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 
 
 def vllm_share(settings: PlacementSettings) -> float:

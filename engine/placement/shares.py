@@ -7,13 +7,12 @@ from dataclasses import replace
 
 from engine.host import memory_bytes
 from engine.placement.interface import Demand
-from engine.placement.plan import PlacementPlan, vllm_share
-from engine.placement.vllm.command import uses_gpu
+from engine.placement.plan import PlacementPlan, uses_gpu, vllm_share
+from engine.records.launch import DEFAULT_GPU_SHARE, DEFAULT_HOST_CACHE_SHARE, DEFAULT_RAM_SHARE
 
 _RAM = "RAM"
-_ALONE = {True: 0.95, False: 0.5}  # a worker's own default, on a GPU and of RAM
+_ALONE = {True: DEFAULT_GPU_SHARE, False: DEFAULT_RAM_SHARE}  # by whether it is on a GPU
 _TOGETHER = {True: 0.9, False: 0.5}  # on a GPU each process's CUDA context comes on top
-_HOST_CACHE_SHARE = 0.25  # a worker's own default
 
 
 def memory_demand(plan: PlacementPlan, on_gpu: bool) -> Demand:
@@ -75,5 +74,5 @@ def _scaled(plan: PlacementPlan, scale: float, on_gpu: bool) -> PlacementPlan:
 def _with_host_cache(plan: PlacementPlan, models: int) -> PlacementPlan:
     if plan.worker.host_cache_gb is not None or plan.settings.ray_address:
         return plan
-    host_cache_gb = memory_bytes() * _HOST_CACHE_SHARE / models / (1 << 30)
+    host_cache_gb = memory_bytes() * DEFAULT_HOST_CACHE_SHARE / models / (1 << 30)
     return replace(plan, worker=plan.worker.model_copy(update={"host_cache_gb": host_cache_gb}))

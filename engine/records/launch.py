@@ -13,6 +13,11 @@ from engine.logs import LogStyle
 from engine.records.images import VisionInfo
 from engine.records.weights import ExpertLayout
 
+# The shares of memory that a worker takes unless its settings say otherwise.
+DEFAULT_GPU_SHARE = 0.95
+DEFAULT_RAM_SHARE = 0.5
+DEFAULT_HOST_CACHE_SHARE = 0.25  # of RAM, for each of the two host caches
+
 TOO_LARGE = "is too large: its weights"  # in the error of a worker whose share of memory cannot hold the model
 
 

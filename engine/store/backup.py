@@ -12,10 +12,10 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine.records.errors import NotFoundError, ServerError
+from engine.records.errors import ServerError
 from engine.records.folders import PARTIAL, flush, verify
 from engine.store.locks import BACKUP_LOCK, GUEST_LOCK, lock
-from engine.store.store import DATABASE
+from engine.store.store import DATABASE, check_used
 
 _USERS_OF_FOLDER = """
     SELECT 'a checkpoint of ' || run_id FROM checkpoints WHERE folder = ?1
@@ -32,8 +32,7 @@ class Backup:
 
 def back_up(root: Path, into: Path) -> Backup:
     """`into` is an empty folder. Raises `OSError` if it cannot be written."""
-    if not (root / DATABASE).exists():
-        raise NotFoundError(f"no server has used {root}: pass the server's --data-dir")
+    check_used(root)
     into.chmod(0o700)
     try:
         with _nothing_removed(root), closing(sqlite3.connect(into / DATABASE)) as copy:

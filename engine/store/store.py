@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from engine.records.errors import ServerError, StartupError
+from engine.records.errors import NotFoundError, ServerError, StartupError
 from engine.store.base_models import BaseModels
 from engine.store.checkpoints import Checkpoints
 from engine.store.database import Database
@@ -131,6 +131,12 @@ class Store:
         shutil.rmtree(self.scratch_dir, ignore_errors=True)
         self.scratch_dir.mkdir(exist_ok=True)
         self.proxy.retract_all()
+
+
+def check_used(root: Path) -> None:
+    """For a command that only reads a data folder: opening a misspelt one would make it."""
+    if not (root / DATABASE).exists():
+        raise NotFoundError(f"no server has used {root}: pass the server's --data-dir")
 
 
 def _upgrade(root: Path, database: Database, server: bool) -> None:

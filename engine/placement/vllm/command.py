@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from engine.adapters.family import Family
 from engine.logs import LogStyle
 from engine.placement.group import COLLECTIVES_ON_LOOPBACK, LOOPBACK
-from engine.placement.plan import vllm_share
+from engine.placement.plan import uses_gpu, vllm_share
 from engine.placement.settings import PlacementSettings
 from engine.placement.vllm.slots import Slots
 from engine.records.errors import StartupError
@@ -109,13 +109,6 @@ def environment(launch: ReplicaLaunch) -> dict[str, str]:
         "CUDA_VISIBLE_DEVICES": _devices(launch) if uses_gpu(launch.worker) else "",
     }
     return {**defaults, **os.environ, **COLLECTIVES_ON_LOOPBACK, **required}
-
-
-def uses_gpu(worker: WorkerSettings) -> bool:
-    if worker.device != "auto":
-        return worker.device == "cuda"
-    has_driver = Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") is not None
-    return has_driver and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 
 
 def _devices(launch: ReplicaLaunch) -> str:

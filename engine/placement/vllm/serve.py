@@ -14,8 +14,9 @@ import structlog
 
 from engine.logs import configure_logs
 from engine.placement.parent_watchdog import answer, read_request
+from engine.placement.plan import uses_gpu
 from engine.placement.threads import in_thread
-from engine.placement.vllm.command import ReplicaLaunch, arguments, environment, uses_gpu
+from engine.placement.vllm.command import ReplicaLaunch, arguments, environment
 from engine.records.errors import StartupError
 from engine.records.heartbeat import heartbeat
 from engine.records.launch import Launched

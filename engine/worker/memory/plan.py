@@ -6,7 +6,7 @@ import torch
 
 from engine.host import memory_bytes
 from engine.records.errors import StartupError
-from engine.records.launch import WorkerSettings
+from engine.records.launch import DEFAULT_GPU_SHARE, DEFAULT_HOST_CACHE_SHARE, DEFAULT_RAM_SHARE, WorkerSettings
 from engine.worker.batch.packed import PAGE_TOKENS
 from engine.worker.device import Device
 from engine.worker.memory.activations import Activations
@@ -21,7 +21,6 @@ GRAPH_SHARE = 0.17  # at most; graphs hold a training pass's activations for goo
 FIXED_CACHE_SHARE = 0.25  # without the kernels, the cache cannot grow
 VERSION_SHARE = 0.1  # beyond it, idle versions leave the device even if nobody needs the room
 IMAGE_SHARE = 0.05  # beyond it, the features of past images are dropped
-HOST_SHARE = 0.25  # of RAM, for each of the two host caches
 
 MOST_SEQUENCES = 512
 
@@ -57,11 +56,11 @@ def memory_limit(settings: WorkerSettings, device: Device, base_bytes: int, idle
     """Refuses a model that is over it. On a GPU it is made binding, unless that one is only planned for."""
     if device.is_gpu:
         free, total = (idle_gpu_bytes, idle_gpu_bytes) if idle_gpu_bytes else torch.cuda.mem_get_info()
-        limit = min(int(total * (settings.memory_fraction or 0.95)), free - 2 * GIB)
+        limit = min(int(total * (settings.memory_fraction or DEFAULT_GPU_SHARE)), free - 2 * GIB)
         if not idle_gpu_bytes:
             torch.cuda.set_per_process_memory_fraction(max(limit, 0) / total)
     else:
-        limit = _each_rank(settings, memory_bytes() * (settings.memory_fraction or 0.5))
+        limit = _each_rank(settings, memory_bytes() * (settings.memory_fraction or DEFAULT_RAM_SHARE))
     if base_bytes * 1.1 > limit:
         raise StartupError(
             f"{settings.base_model} is too large: its weights take {base_bytes / GIB:.2f} GiB of the "
@@ -100,7 +99,9 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
         version_bytes=int(spare * VERSION_SHARE),
         image_cache_bytes=int(spare * IMAGE_SHARE),
         largest_image=int(beside_cache * 0.5 / model.tower.working_bytes) if model.tower else 0,
-        host_bytes=_each_rank(settings, memory_bytes() * HOST_SHARE if host_gb is None else host_gb * GIB),
+        host_bytes=_each_rank(
+            settings, memory_bytes() * DEFAULT_HOST_CACHE_SHARE if host_gb is None else host_gb * GIB
+        ),
         block_pages=block_pages,
         block_bytes=block_pages * page_bytes,
         most_blocks=most_blocks,

@@ -1,0 +1,24 @@
+"""The folder that a command writes its result to. It appears whole or not at all."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from engine.records.errors import ServerError, UserError
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """Yields an empty folder, which becomes `destination` if the block succeeds."""
+    try:
+        if destination.exists() and (destination.is_file() or any(destination.iterdir())):
+            raise UserError(f"{destination} already exists: name a new or empty folder")
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".warmloop-") as scratch:
+            folder = Path(scratch, "folder")
+            folder.mkdir()
+            yield folder
+            folder.rename(destination)
+    except OSError as error:
+        raise ServerError(f"{destination} could not be written: {error.strerror or error}") from error
