@@ -41,9 +41,8 @@ class Data:
     prewarms: dict[Prewarm, int] = field(default_factory=dict)  # each with its strikes
     unloads: list[Request] = field(default_factory=list)  # shutdowns too: all are answered in COLD
     fallbacks: list[NeedFallback] = field(default_factory=list)  # answered once the trainer is up
-    awaited: dict[int, SlowEffect] = field(
-        default_factory=dict
-    )  # by ticket; a completion counts only if its effect is here
+    # By ticket. A completion counts only if its effect is here.
+    awaited: dict[int, SlowEffect] = field(default_factory=dict)
     tickets: int = 0
     outbox: list[Effect] = field(default_factory=list)
 

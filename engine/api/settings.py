@@ -1,3 +1,5 @@
+"""The settings that the routes read."""
+
 from pathlib import Path
 
 from pydantic import BaseModel, Field

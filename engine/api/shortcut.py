@@ -1,4 +1,4 @@
-"""A short way to the routes that every sample takes. FastAPI's middleware and routing would double their cost."""
+"""Calls the two routes that every sample takes directly. FastAPI's middleware and routing would double their cost."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias

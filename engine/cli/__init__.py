@@ -6,7 +6,7 @@ from importlib import import_module
 from keyword import iskeyword
 
 from engine import __version__
-from engine.cli.imports import gc_paused
+from engine.cli.gc_pause import gc_paused
 from engine.cli.parser import Parser
 
 COMMANDS = {

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from engine.child_server import API_KEY, ChildServer, interrupt_on_sigterm
 from engine.cli.flags import add_settings, config_from
-from engine.cli.imports import gc_paused
+from engine.cli.gc_pause import gc_paused
 from engine.records.errors import ServerError, UserError
 
 if TYPE_CHECKING:

@@ -2,9 +2,10 @@
 
 import argparse
 from collections.abc import Iterator
+from itertools import chain
 
 from engine.cli.flags import add_settings, config_from
-from engine.cli.imports import gc_paused
+from engine.cli.gc_pause import gc_paused
 from engine.config import Config
 from engine.doctor.finding import Finding
 from engine.lifecycle.turns import overfull
@@ -44,11 +45,12 @@ def _examine(config: Config, gpu_gib: float | None) -> Iterator[Finding]:
     configs = model_configs(config)
     plans = [PlacementPlan.of(each, each, config.data_dir, config.data_dir) for each in configs]
     with gc_paused():
-        from engine.doctor.machine import Gpu, check_machine, find_gpus  # brings torch
+        from engine.doctor.machine import Gpu, examine_machine, find_gpus  # brings torch
 
     gpus = find_gpus()
-    # Once each, though every model's settings are looked at.
-    yield from dict.fromkeys(found for each in zip(configs, plans, strict=True) for found in check_machine(*each, gpus))
+    # Each model's settings are looked at, and a finding that they share is shown once.
+    of_machine = (examine_machine(each, plan, gpus) for each, plan in zip(configs, plans, strict=True))
+    yield from dict.fromkeys(chain.from_iterable(of_machine))
     if "base_model" not in config.model_fields_set and not config.extra_model:
         return
     try:
@@ -57,7 +59,7 @@ def _examine(config: Config, gpu_gib: float | None) -> Iterator[Finding]:
         yield Finding("fail", "model", str(error))
         return
     with gc_paused():
-        from engine.doctor.model import check_model
+        from engine.doctor.model import examine_model
 
     workers = map(worker_settings, configs, infos)
     alone = [PlacementPlan.of(c, w, config.data_dir, config.data_dir) for c, w in zip(configs, workers, strict=True)]
@@ -67,9 +69,9 @@ def _examine(config: Config, gpu_gib: float | None) -> Iterator[Finding]:
         gpu = min(own, key=lambda one: one.memory_bytes) if own and each.device != "cpu" else None
         if gpu_gib:
             gpu = Gpu(f"a GPU of {gpu_gib:g} GiB", int(gpu_gib * (1 << 30)), AMPERE)
-        findings = list(check_model(info, plan, gpu))
+        findings = list(examine_model(info, plan, gpu))
         if TOO_LARGE in findings[0].text and plan.worker.memory_fraction != plan_alone.worker.memory_fraction:
-            plan, findings = plan_alone, list(check_model(info, plan_alone, gpu))  # as the server would
+            plan, findings = plan_alone, list(examine_model(info, plan_alone, gpu))  # as the server would
         demands.append(memory_demand(plan, gpu is not None))
         yield from findings
     if len(configs) > 1:

@@ -9,7 +9,7 @@ from engine.adapters.family import Family
 from engine.adapters.forms import peft_form, tinker_form
 from engine.cli.destination import staged
 from engine.cli.flags import add_settings, config_from
-from engine.cli.imports import gc_paused
+from engine.cli.gc_pause import gc_paused
 from engine.config import Config
 from engine.model_configs import model_configs, name_of
 from engine.model_identity import check_model

@@ -12,8 +12,8 @@ import anyio
 from engine.adapters.archives import adapter_folder
 from engine.adapters.import_job import ImportJob
 from engine.adapters.peft_config import read_config
-from engine.cli.flags import add_settings, config_from
-from engine.cli.imports import gc_paused
+from engine.cli.flags import add_settings, config_from, flag
+from engine.cli.gc_pause import gc_paused
 from engine.cli.remote import ask
 from engine.config import Config
 from engine.model_configs import config_named
@@ -58,11 +58,9 @@ def run(arguments: argparse.Namespace) -> None:
 def _check_flags(arguments: argparse.Namespace) -> None:
     if arguments.url is None and arguments.api_key:
         raise UserError("--api-key is for a running server: pass its --url too")
-    for name in (
-        ("user", "data_dir", "revision", "accept_changed_weights", "max_lora_rank") if arguments.url is not None else ()
-    ):
-        if getattr(arguments, name, None):
-            raise UserError(f"--{name.replace('_', '-')} cannot go with --url: the server and your key decide that")
+    for name in ("user", "data_dir", "revision", "accept_changed_weights", "max_lora_rank"):
+        if arguments.url is not None and getattr(arguments, name, None):
+            raise UserError(f"{flag(name)} cannot go with --url: the server and your key decide that")
 
 
 def _upload(folder: Path, arguments: argparse.Namespace) -> str:

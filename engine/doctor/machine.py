@@ -38,7 +38,7 @@ def find_gpus() -> list[Gpu]:
     return [Gpu(each.name, each.total_memory, (each.major, each.minor)) for each in found]
 
 
-def check_machine(config: Config, plan: PlacementPlan, gpus: list[Gpu]) -> Iterator[Finding]:
+def examine_machine(config: Config, plan: PlacementPlan, gpus: list[Gpu]) -> Iterator[Finding]:
     if config.device != "cpu":
         yield _check_driver(config, gpus)
         yield from _check_gpus(config, plan, gpus)

@@ -32,7 +32,7 @@ class _PlannedDevice(Device):
         self.has_kernels = gpu is not None and halved and not toolchain.why_no_kernels(gpu.capability)
 
 
-def check_model(info: ModelInfo, placement: PlacementPlan, gpu: Gpu | None) -> Iterator[Finding]:
+def examine_model(info: ModelInfo, placement: PlacementPlan, gpu: Gpu | None) -> Iterator[Finding]:
     """For an idle `gpu`, or else the CPU."""
     ranks = placement.worker.tensor_parallel_size
     changes = {"random_weights": True, "compile": placement.worker.compile and ranks == 1}

@@ -55,7 +55,7 @@ class Devices:
 
 @dataclass
 class Seat:
-    """One model's place in the competition."""
+    """One model's side of the turns: it reports how busy the model is, and makes it wait or give way."""
 
     devices: Devices
     model: str

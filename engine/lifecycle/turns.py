@@ -17,7 +17,7 @@ _WHOLE = 1 + 1e-9
 @dataclass
 class Holder:
     demand: Demand
-    served_at: float | None = None  # when those whom it started for had their slots; until then it stays
+    served_at: float | None = None  # when the tenants that it started for had their slots; it is not drained before
     worked_at: float = 0  # when it was last seen with work
     is_pinned: bool = False
     is_leaving: bool = False

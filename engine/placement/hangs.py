@@ -1,4 +1,4 @@
-"""Tells a process that hangs from one that is at long, honest work.
+"""Tells a process that hangs from one whose work merely takes long.
 
 Progress is a heartbeat, or reading and writing, as in a download. Between two heartbeats a process may also only
 compute, as a compiler does. But so does an endless loop, so computing counts for a limited time.

@@ -41,9 +41,8 @@ class _User:
     weight: float = 0
     jobs_in_flight: int = 0
     tokens_in_flight: int = 0
-    lanes: OrderedDict[FairLane, None] = field(
-        default_factory=OrderedDict
-    )  # those with a job to send, in round-robin order
+    # Those with a job to send, in round-robin order.
+    lanes: OrderedDict[FairLane, None] = field(default_factory=OrderedDict)
     in_heap: bool = False
 
 
@@ -151,7 +150,7 @@ class Admission:
     """Training and sampling take turns inside the worker, so each has a window of its own."""
 
     def __init__(self, window_tokens: int) -> None:
-        self.obstacle: str | None = None  # which other model this one waits for, or gives way to
+        self.obstacle: str | None = None  # for clients: which other model this one waits for, or gives way to
         self.quarantine = Quarantine()
         self.training = FairQueue(window_tokens, self.quarantine)
         self.sampling = FairQueue(_SAMPLING_WINDOWS * window_tokens, self.quarantine)

@@ -9,7 +9,7 @@ from engine.scheduling.presence import Presence
 from engine.store import Store
 from engine.store.holdings import Holding
 
-# Of the quota, what requests and results may always take: full of checkpoints, a user can still train and sample.
+# Requests and results may always take this share of the quota, so a user whose checkpoints fill it can still train.
 _WORKING_SHARE = 0.1
 _SILENT_S = 60  # several heartbeats: such a client is not about to fetch its results
 _SPARE_SHARE = 0.1  # of that room; with less of it free, sampling records go early
@@ -18,7 +18,7 @@ _CELL_BYTES = 8  # a token and its logprob
 
 
 def result_bytes(sample: Sample) -> int:
-    """At most. It can be a million times the request's size, so room for it is set aside beforehand."""
+    """An upper bound. A result can be a million times its request's size, so room for it is set aside beforehand."""
     recorded = 1 + RECORDED_TOP if sample.is_recorded else 0
     cells = sample.num_samples * sample.params.max_tokens * (1 + sample.top_logprobs + recorded)
     if scoring := sample.scoring:
@@ -48,16 +48,16 @@ class DiskQuota:
         return self._working_bytes(owner, holding) - sum(holding.bytes_by_session.values()) - self.set_aside[owner]
 
     def shed_records(self) -> None:
-        """A day of a fast run's records can fill a quota, and would stop the run for the sake of what it has used."""
+        """Drops old sampling records of users near their quota: a fast run's day of them could fill it."""
         for owner in {client.owner for client in self._presence.clients.values()}:
             if self.free_bytes(owner) < _SPARE_SHARE * self._working_bytes(owner, self._holdings.of(owner)):
                 self._sampling_records.delete_unused(owner, _SHORTEST_RECORD_S)
 
-    def refusal(self, owner: str, result_bytes: int = 0) -> OverloadedError | UserError:
-        """Of a request whose result needs more than `free_bytes`."""
+    def refusal(self, owner: str, needed_bytes: int = 0) -> OverloadedError | UserError:
+        """The error for a request whose result needs more than `free_bytes`."""
         holding = self._holdings.of(owner)
-        if self._unattended_bytes(holding) + result_bytes > self._working_bytes(owner, holding):
-            return self._full(owner, holding, result_bytes)
+        if self._unattended_bytes(holding) + needed_bytes > self._working_bytes(owner, holding):
+            return self._full(owner, holding, needed_bytes)
         for owners in self._waiting_owners.values():
             owners.add(owner)
         return OverloadedError(

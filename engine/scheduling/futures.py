@@ -145,7 +145,7 @@ class Futures:
             else:
                 self.record(job.entry, outcome, replayable)
         if job.entry.request_id not in self._unwritten:
-            self._give_back(future)
+            self._release_set_aside(future)
         self._meter.count(job, outcome)
         self._count_by_owner[job.lane.owner] -= 1
         self._bytes_by_owner[job.lane.owner] -= job.entry.size_bytes
@@ -169,7 +169,7 @@ class Futures:
             if future.job and future.outcome and future.session_id in self._presence.clients
         ]
         for future in self._unwritten.values():
-            self._give_back(future)
+            self._release_set_aside(future)
         self._just_written |= self._unwritten
         self._unwritten.clear()
         if not ended:
@@ -205,7 +205,7 @@ class Futures:
             if entry.session_id in self._presence.clients:
                 self.record(entry, outcome, replayable)
 
-    def _give_back(self, future: Future) -> None:
+    def _release_set_aside(self, future: Future) -> None:
         assert future.job
         self._disk_quota.set_aside[future.job.lane.owner] -= future.set_aside_bytes
 

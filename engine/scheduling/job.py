@@ -48,7 +48,7 @@ class Job:
     path: str | None = None  # of the checkpoint that it samples
     on_progress: Callable[[Progress], None] | None = None
     has_streamed: bool = False
-    is_cancelled: bool = False  # and the trainer has yet to say whether that came in time
+    is_cancelled: bool = False  # while in flight: the worker has yet to say whether the cancel came in time
 
 
 @dataclass(eq=False, slots=True)

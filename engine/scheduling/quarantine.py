@@ -13,7 +13,7 @@ _NARROWING = 8
 class Quarantine:
     def __init__(self) -> None:
         self.in_flight: set[Job] = set()
-        self.is_shut = False  # for another reason than a crash: it then has no room at all
+        self.is_shut = False  # by `Admission.shut`: no job is admitted, whatever the limit
         self._suspects: set[Job] = set()
         self._limit: int | None = None
 

@@ -36,7 +36,7 @@ class Tenant:
         self.id = tenant_id
         self.client = client
         self.kind: TenantKind = "sampler" if run is None else "lora" if run.spec.rank else "full"
-        self.is_dormant = False  # it has work, and asks for no slot until a client that wants the work is heard
+        self.is_dormant = False  # it has work, but asks for no slot until one of its clients calls again
         self._ask = ask
         self.sampling = SamplingLane(tenant_id, client.owner, self.wake, is_held_back, context)
         self.training = TrainingLane(run, self.wake, self._ask_to_delete, context) if run else None

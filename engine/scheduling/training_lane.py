@@ -49,7 +49,7 @@ class TrainingLane(Lane):
         self._slot_is_stale = False  # it has an old spec, or the worker has dropped it
         self._saves = 0  # in flight
         self._answered_through = 0  # the journal position of the last job that is known to have run
-        self.recalls = 0
+        self.recalls = 0  # counted so that a snapshot which a recall overtakes is not kept
 
     @property
     def is_open(self) -> bool:

@@ -22,7 +22,7 @@ _LIVE = f"""
     FROM checkpoints JOIN runs ON runs.id = run_id JOIN folders ON folders.name = folder
     WHERE expires_at IS NULL OR expires_at > {_NOW}
 """
-# Copies share a folder. Whoever deletes theirs must not go on paying for someone else's.
+# Copies share a folder. When one is deleted, the folder counts against the owner of the newest that is left.
 _CHARGE_A_HOLDER = """
     UPDATE folders SET owner = holders.owner FROM (
         SELECT folder, owner, max(checkpoints.created_at) FROM checkpoints JOIN runs ON runs.id = run_id

@@ -39,7 +39,7 @@ class Folders:
         self._backup_lock = backup_lock
         self._released = False
         self._abandoned: list[Path] = []
-        self._looking = threading.Lock()  # or two removals would take each other for a backup
+        self._probing = threading.Lock()  # around the backup lock, or one removal would take another for a backup
 
     def new(self) -> Path:
         """Where to write one. It is removed at the next start unless it has been added."""
@@ -108,7 +108,7 @@ class Folders:
 
     def _remove_unless_backing_up(self, folders: list[Path]) -> bool:
         # A backup that starts after this look finds no row that names them.
-        with self._looking, ExitStack() as stack, suppress(OSError):
+        with self._probing, ExitStack() as stack, suppress(OSError):
             if not lock(stack, self._backup_lock, ALONE):
                 return False
         _remove(folders)

@@ -17,7 +17,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     owner: str
     base_model: str
     spec: AdapterSpec
-    optimizer: Optimizer = "adamw"  # for good: whose state its snapshot and checkpoints hold
+    optimizer: Optimizer = "adamw"  # never changes; its snapshot and checkpoints hold this optimizer's state
     user_metadata: dict[str, str] | None = None
     project_id: str | None = None
     created_at: float = msgspec.field(default_factory=time.time)

@@ -39,7 +39,7 @@ class _Stop(Body):
 
 @router.get("/runs")
 async def list_sessions(query: Annotated[_Listing, Query()], request: Request, viewer: Viewer) -> dict[str, Any]:
-    """The sessions that were heard from last, the newest first."""
+    """Up to `limit` of the sessions that were heard from last, ordered by when they began."""
     services, owner = services_of(request), visible_owner(viewer, query.user)
     store, clients = services.store, services.scheduler.presence.clients
     await store.refresh_usage()
@@ -63,14 +63,12 @@ async def stop(request: Request, caller: Caller) -> dict[str, Any]:
     found = _find((await read_json(request, _Stop)).id.strip(), caller, services.store)
     reason = f"stopped by {caller.name}; its checkpoints stay"
     if isinstance(found, Session):
-        was_open, tenants = (
-            found.finish_reason is None,
-            await services.scheduler.finish_session(found.id, STOPPED, reason),
-        )
+        kind, was_open = "session", found.finish_reason is None
+        tenants = await services.scheduler.finish_session(found.id, STOPPED, reason)
     else:
-        was_open, tenants = not found.closed, await services.scheduler.stop_run(found, reason)
+        kind, was_open = "run", not found.closed
+        tenants = await services.scheduler.stop_run(found, reason)
     await services.models.delete(tenants, f"stopped by {caller.name}")
-    kind = "session" if isinstance(found, Session) else "run"
     return {"id": found.id, "kind": kind, "owner": found.owner, "was_open": was_open}
 
 

@@ -68,7 +68,7 @@ def why_not_ready(services: Services, models: list[ServedModel]) -> str | None:
         return obstacles[0]
     if any(model.lifecycle.is_in_first_prewarm for model in models):
         return "the runtime is starting"
-    if shutil.disk_usage(services.store.scratch_dir.parent).free < _LEAST_FREE_BYTES:
+    if shutil.disk_usage(services.store.root).free < _LEAST_FREE_BYTES:
         return "the data folder's disk is full"
     return None
 

@@ -41,9 +41,10 @@ def with_sampled_marked(batch: Batch, data: Any) -> Batch:
     return replace(batch, inputs=batch.inputs | {IS_SAMPLED: is_sampled[:, None]})
 
 
-def with_records(
+def with_sampler_top(
     command: ForwardBackward, run: Run, model: ModelInfo, data: Any, records: SamplingRecords
 ) -> ForwardBackward:
+    """Adds the sampler's likeliest tokens at each position that has an advantage, from the session's records."""
     batch, tokens, logprobs = command.batch, [], []
     spans, has_advantage = list(_sampled_spans(data, batch.lengths)), batch.inputs["advantages"][:, 0] != 0
     found = records.use(run.session_id or "", {span.sequence_id for span in spans})

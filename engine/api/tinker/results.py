@@ -34,7 +34,7 @@ def reply(outcome: Outcome, note: bytes | None) -> Response:
         case Samples():
             return Response(_samples(outcome, note), media_type=CONTENT_TYPE)
         case Stepped(step, grad_norm):
-            # JSON has no word for a norm that is not finite; the SDK reads these strings as floats.
+            # A result stored in format 1 may have a norm that JSON cannot spell. The SDK reads the string as a float.
             norm = grad_norm if math.isfinite(grad_norm) else str(grad_norm)
             return json_reply({"metrics": {"grad_norm:mean": norm, "step:max": step}})
         case RunReady(run_id, None):

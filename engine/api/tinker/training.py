@@ -72,12 +72,12 @@ async def forward_backward(request: Request, access: Accessor) -> Response:
     message = batches.parse_request(await read_body(request))
     check = partial(batches.forward_backward, message)
 
-    def with_records(command: ForwardBackward, run: Run, model: ModelInfo) -> ForwardBackward:
+    def with_sampler_top(command: ForwardBackward, run: Run, model: ModelInfo) -> ForwardBackward:
         access.services.scheduler.futures.write_refused_records(run.session_id)
         records = access.services.store.journal.sampling_records
-        return provenance.with_records(command, run, model, message.data, records)
+        return provenance.with_sampler_top(command, run, model, message.data, records)
 
-    resolve = with_records if message.loss_fn == STABLE_REINFORCE else None
+    resolve = with_sampler_top if message.loss_fn == STABLE_REINFORCE else None
     return await _submit(
         access, message.model_id, message.seq_id, check, resolve, has_images=batches.has_images(message)
     )

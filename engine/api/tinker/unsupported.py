@@ -12,10 +12,7 @@ _REFUSALS = {
     ("GET", "/audit"): "the audit log is not supported: it belongs to the hosted service's organizations",
     ("GET", "/sessions/{session_id}/trace_export"): "trace export is not supported: see the status page and /metrics",
     ("GET", "/auth/apikey/me"): "logging in is not supported: set TINKER_API_KEY",
-    (
-        "DELETE",
-        "/auth/apikey/me",
-    ): "revoking a key by request is not supported: an operator runs `warmloop keys revoke`",
+    ("DELETE", "/auth/apikey/me"): "revoking by request is not supported: an operator runs `warmloop keys revoke`",
 }
 
 router = APIRouter(dependencies=[Depends(authenticate)])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from engine.api.tinker.batches import forward_backward
-from engine.api.tinker.provenance import with_records
+from engine.api.tinker.provenance import with_sampler_top
 from engine.records.errors import UserError
 from engine.records.sampling import RECORDED_TOP, Candidates, SamplingRecord
 from engine.records.weights import AdapterSpec
@@ -23,7 +23,7 @@ def accept(tmp_path_factory):
         records = store.journal.sampling_records
         records.add("own", "a", [record([4, 4], 0), record([4], 100), record([4, 5], 0), record([4, 4], 1000)])
         records.add("another", "b", [record([4, 4], 0)])
-        yield lambda request: with_records(forward_backward(request, MODEL), RUN, MODEL, request.data, records)
+        yield lambda request: with_sampler_top(forward_backward(request, MODEL), RUN, MODEL, request.data, records)
 
 
 def prompt(length):
