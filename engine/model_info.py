@@ -15,7 +15,7 @@ from engine.records.launch import ModelInfo
 from engine.vision_config import read_vision
 
 # The architectures whose new runs share the outer LoRA factors among experts, named without any `_text`.
-SHARED_OUTER_ARCHITECTURES = frozenset({"qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe", "gpt_oss"})
+SHARED_OUTER_ARCHITECTURES = frozenset({"qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe", "gpt_oss", "nemotron_h"})
 
 _UNSTATED_CONTEXT_LENGTH = 32768
 _NEEDED = ("vocab_size", "max_position_embeddings")

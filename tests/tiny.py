@@ -39,6 +39,20 @@ GATED_DELTA_NET = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+NEMOTRON_H = {
+    "hybrid_override_pattern": "M-M*",  # Mamba, an MLP, Mamba, attention; E is experts
+    "num_hidden_layers": None,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 32,
+    "chunk_size": 16,
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 48,
+    "routed_scaling_factor": 2.5,
+    "rescale_prenorm_residual": False,
+}
 VISION_TOWER = {
     "depth": 1,
     "hidden_size": 16,
@@ -68,7 +82,10 @@ CHAT_TEMPLATE = (
 def save_tiny_model(folder: Path, model_type="llama", **overrides) -> Path:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    return _save(folder, AutoModelForCausalLM, AutoConfig.for_model(model_type, **SHAPE | overrides))
+    _save(folder, AutoModelForCausalLM, AutoConfig.for_model(model_type, **SHAPE | overrides))
+    if model_type == "nemotron_h":
+        _rewrite(folder, _draw_nemotron_constants)
+    return folder
 
 
 def save_qwen3_5(folder: Path, **overrides) -> Path:
@@ -114,6 +131,19 @@ def save_gpt_oss(folder: Path, *, plain: Path | None = None, **overrides) -> Pat
     return _quantize(folder, r"experts\.(gate_up|down)_proj$", _to_mxfp4, described, plain)
 
 
+def save_nemotron_h(folder: Path, **overrides) -> Path:
+    """Under `backbone`, with two tensors for each expert, and a config that spells its layers as a pattern."""
+    shape = NEMOTRON_H | {"hybrid_override_pattern": "ME*-"} | overrides
+    save_tiny_model(folder, "nemotron_h", **shape)
+    config = json.loads((folder / "config.json").read_text())
+    del config["layers_block_type"]
+    pattern = shape["hybrid_override_pattern"]
+    (folder / "config.json").write_text(
+        json.dumps(config | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}, indent=2)
+    )
+    return folder
+
+
 def save_qwen3_fp8(folder: Path, *, plain: Path | None = None, **overrides) -> Path:
     return quantize_to_fp8(save_tiny_model(folder, "qwen3", **overrides), plain=plain)
 
@@ -132,6 +162,7 @@ PUBLISHED = {
     "qwen3_5_moe": save_qwen3_5_moe,
     "qwen3_moe": save_qwen3_moe,
     "gpt_oss": save_gpt_oss,
+    "nemotron_h": save_nemotron_h,
     "qwen3_fp8": save_qwen3_fp8,
 }
 
@@ -223,6 +254,17 @@ def _draw_expert_biases(tensors):
     for name in sorted(tensors):
         if name.endswith("_proj_bias"):
             tensors[name].normal_(std=0.1)
+
+
+def _draw_nemotron_constants(tensors):
+    """transformers starts these the same for every head, channel and expert, which would hide a wrong index."""
+    for name in sorted(tensors):
+        if name.endswith((".D", "norm.weight", "conv1d.bias", "_proj.bias", "e_score_correction_bias")):
+            tensors[name] += tensors[name].clone().normal_(std=0.2)
+        elif name.endswith("conv1d.weight"):
+            tensors[name].normal_(std=0.5)
+        elif name.endswith("dt_bias"):
+            tensors[name].uniform_(-3, 0)
 
 
 def _quantize(folder, pattern, encode, described, plain):

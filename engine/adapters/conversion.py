@@ -40,8 +40,14 @@ def convert(
         raise UserError(f"the adapter changes layers of {missing[0]}, but lora_config has that switched off")
 
     shared = replace(spec, rank=1, train_mlp=True, expert_layout="shared_outer")
-    if any(f".{GATE}.lora_" in name for name in base.shapes(shared)) and _outer_factors_are_shared(pairs):
+    has_shared = not family.has_gates or any(f".{GATE}.lora_" in name for name in base.shapes(shared))
+    if has_shared and _outer_factors_are_shared(pairs):
         spec = replace(spec, expert_layout="shared_outer")
+    elif not family.has_gates:
+        raise UserError(
+            f"the adapter has both matrices for each expert, but runs on {family.model_type} share one of them among "
+            "the experts: merge the adapter with PEFT and serve that model"
+        )
     else:
         spec, pairs = replace(spec, expert_layout="per_expert"), _per_expert(pairs, matcher.layers, family)
 
@@ -58,7 +64,7 @@ def convert(
 
 def largest_file_bytes(base: Skeleton, max_rank: int) -> int:
     """Generously: float32 at four times the rank, which covers fused layers and a vision tower, and both embeddings."""
-    per_rank = sum(shape.numel() for shape in base.shapes(AdapterSpec(1, 0)).values())
+    per_rank = max(map(base.layout.size, (AdapterSpec(1, 0), AdapterSpec(1, 0, expert_layout="shared_outer"))))
     embeddings: int = base.module.get_input_embeddings().weight.numel()
     return 4 * (4 * max_rank * per_rank + 2 * embeddings) + _HEADER_BYTES
 

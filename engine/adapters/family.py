@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engine.adapters.pairs import DOWN, GATE, PROJECTIONS
 from engine.records.errors import ServerError
 from engine.records.weights import ADAPTER_CONFIG
 
@@ -48,3 +49,17 @@ class Family:
     def interleaves_experts(self) -> bool:
         """Whether the outputs of `gate_up_proj` alternate between gate and up, and its inputs come first."""
         return self.model_type == "gpt_oss"
+
+    @property
+    def has_gates(self) -> bool:
+        """Whether its MLPs and experts do. Without them, new runs have only the `shared_outer` layout."""
+        return self.model_type != "nemotron_h"
+
+    @property
+    def projections(self) -> dict[str, str]:
+        """An expert's layers, by hosted Tinker's names. Without a gate, up takes its name."""
+        return PROJECTIONS if self.has_gates else {GATE: "up_proj", DOWN: "down_proj"}
+
+    def part(self, name: str) -> str:
+        """Hosted Tinker's name for an expert's layer, given that or transformers'."""
+        return next((part for part, projection in self.projections.items() if name == projection), name)

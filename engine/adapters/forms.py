@@ -46,7 +46,7 @@ class _Adapter:
 
     def experts(self, holder: str, family: Family) -> dict[str, Pair]:
         if self.shares_factors:
-            return {part: Pair(*self.sides(f"{holder}.{part}")) for part in PROJECTIONS}
+            return {part: Pair(*self.sides(f"{holder}.{part}")) for part in family.projections}
         count = len(self.tensors[key(holder, "A")]) // self.config["r"]
         gate_up, down = (Pair.unpacked(*self.sides(module), count) for module in (holder + INNER_WRAPPER, holder))
         gate, up = split_gate_up(gate_up, family.interleaves_experts)
@@ -84,9 +84,10 @@ def peft_form(folder: Path, family: Family | None) -> dict[str, Stream]:
     elif adapter.shares_factors:
         tensors = adapter.plain | dict(_parameter_pairs(adapter, family))
         config["target_modules"] = adapter.linear_targets()
-        config["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
-        config["rank_pattern"] = {"gate_up_proj": 2 * config["r"]}
-        config["alpha_pattern"] = {"gate_up_proj": 2 * config["lora_alpha"]}
+        config["target_parameters"] = [f"experts.{'gate_' * family.has_gates}up_proj", "experts.down_proj"]
+        if family.has_gates:
+            config["rank_pattern"] = {"gate_up_proj": 2 * config["r"]}
+            config["alpha_pattern"] = {"gate_up_proj": 2 * config["lora_alpha"]}
     if family.has_vision_tower and family.model_type != "llama4":
         tensors = _renamed(tensors, lambda name: name.replace(PREFIX + _TEXT_ONLY, PREFIX + _PUBLISHED))
         # PEFT matches the end of a name, so these serve the class without the vision tower too.
@@ -138,9 +139,9 @@ def _pairs_for_each_expert(adapter: _Adapter, family: Family) -> Iterator[tuple[
 
 def _parameter_pairs(adapter: _Adapter, family: Family) -> Iterator[tuple[str, LazyTensor]]:
     for holder in adapter.holders:
-        gate, up, down = adapter.experts(holder, family).values()
-        gate_rows, up_rows = gate_and_up_rows(2 * gate.b.shape[1], family.interleaves_experts)
-        yield from _packed(holder + INNER_WRAPPER, [(gate, gate_rows), (up, up_rows)])
+        *first, down = adapter.experts(holder, family).values()
+        rows = gate_and_up_rows(2 * first[0].b.shape[1], family.interleaves_experts)  # a lone up has the first
+        yield from _packed(holder + INNER_WRAPPER, list(zip(first, rows, strict=False)))
         yield from _packed(holder, [(down, slice(None))])
 
 

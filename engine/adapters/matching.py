@@ -17,9 +17,8 @@ from engine.records.weights import AdapterSpec
 
 GROUPS = ("train_attn", "train_mlp", "train_unembed")
 
-_PARTS = {name: part for part, projection in PROJECTIONS.items() for name in (part, projection)}
+_PARTS = [*PROJECTIONS, *PROJECTIONS.values()]
 _EXPERT = re.compile(rf"(?P<holder>.+\.experts)(\.(?P<expert>\d{{1,6}}))?\.(?P<part>{'|'.join(_PARTS)})")
-_QKV_PART = re.compile(r"(?P<layer>.+\.in_proj_)(?P<part>[qkv])")
 _ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.base_layer)*$")
 _OTHER_TOWER = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|connector)\.")
 
@@ -31,14 +30,17 @@ class Layer(NamedTuple):
     experts: int = 1
 
 
-def layers_of(base: Skeleton) -> dict[str, Layer]:
+def layers_of(base: Skeleton, family: Family) -> dict[str, Layer]:
     """All that a run can adapt, by bare name, with experts under `w1`, `w3` and `w2`."""
     layers: dict[str, Layer] = {}
     for group in GROUPS:
         attn, mlp, unembed = (group == each for each in GROUPS)
-        shapes = base.shapes(AdapterSpec(1, 0, attn, mlp, unembed, "per_expert"))
+        shapes = base.shapes(
+            AdapterSpec(1, 0, attn, mlp, unembed, "per_expert" if family.has_gates else "shared_outer")
+        )
         for name in [name for name in shapes if ".lora_A." in name]:
-            (experts, inputs), (outputs, _) = shapes[name], shapes[name.replace(".lora_A.", ".lora_B.")]
+            a, b = shapes[name], shapes[name.replace(".lora_A.", ".lora_B.")]
+            inputs, outputs, experts = a[-1], b[-2], max(a[0], b[0]) if len(a) == 3 else a[0]
             module = bare(name.removeprefix(PREFIX).rpartition(".lora_")[0])
             if module.endswith(INNER_WRAPPER):
                 holder = module.removesuffix(INNER_WRAPPER)
@@ -46,7 +48,7 @@ def layers_of(base: Skeleton) -> dict[str, Layer]:
             elif module.endswith(".experts"):
                 layers[f"{module}.{DOWN}"] = Layer(group, inputs, outputs, experts)
             else:
-                layers[module] = Layer(group, inputs, outputs)
+                layers[module] = Layer(group, inputs, outputs, experts)
     return layers
 
 
@@ -54,22 +56,22 @@ class Matcher:
     """Gathers pairs under the names of `layers`. Each B has its scale multiplied in."""
 
     def __init__(self, base: Skeleton, family: Family, config: PeftConfig) -> None:
-        self.layers = layers_of(base)
+        self.layers = layers_of(base, family)
         self._names = Names(base.module)
         self._text_config = base.module.config.get_text_config()
         self._family = family
         self._config = config
         self._pairs: dict[str, Pair] = {}
         self._single_experts: defaultdict[str, dict[int, Pair]] = defaultdict(dict)
-        self._qkv_parts: defaultdict[str, dict[str, tuple[Pair, slice]]] = defaultdict(dict)
+        self._fused_parts: defaultdict[str, dict[int, tuple[Pair, slice]]] = defaultdict(dict)
 
     def match(self, matrices: dict[str, tuple[Array, Array]]) -> dict[str, Pair]:
         for module, (a, b) in matrices.items():
             self._add(module, a, b)
         for name, pairs in self._single_experts.items():
             self._keep(name, _stacked(pairs, self.layers[name]))
-        for name, parts in self._qkv_parts.items():
-            self._keep(name, fuse([parts[part] for part in "qkv" if part in parts], self.layers[name].outputs))
+        for name, parts in self._fused_parts.items():
+            self._keep(name, fuse([parts[start] for start in sorted(parts)], self.layers[name].outputs))
         if not self._pairs:
             raise UserError("the adapter changes no attention, MLP or output layer of the base model")
         return self._pairs
@@ -80,8 +82,8 @@ class Matcher:
             name = re.sub(r"\.attn\.", ".self_attn.", name)  # hosted Tinker's gpt-oss
         # Hosted Tinker's output layer, and what the cookbook makes of that where embeddings are tied.
         name = HEAD if name in ("unembed_tokens", EMBEDDINGS) else name
-        expert, qkv = _EXPERT.fullmatch(name), _QKV_PART.fullmatch(name)
-        if expert and (stack := f"{expert['holder']}.{_PARTS[expert['part']]}") in self.layers:
+        expert = _EXPERT.fullmatch(name)
+        if expert and (stack := f"{expert['holder']}.{self._family.part(expert['part'])}") in self.layers:
             layer = self.layers[stack]
             if expert["expert"] is None:
                 self._keep(stack, self._hosted(module, a, b, layer))
@@ -93,12 +95,10 @@ class Matcher:
             self._keep(name, self._flat(module, a, b, self.layers[name]))
         elif f"{name.removesuffix(INNER_WRAPPER)}.{DOWN}" in self.layers:
             self._add_parameter(module, name.removesuffix(INNER_WRAPPER), a, b)
-        elif qkv and (fused := f"{qkv['layer']}qkv") in self.layers:
-            layer = self.layers[fused]
-            keys = self._text_config.linear_num_key_heads * self._text_config.linear_key_head_dim
-            start, stop = {"q": (0, keys), "k": (keys, 2 * keys), "v": (2 * keys, layer.outputs)}[qkv["part"]]
-            pair = self._flat(module, a, b, layer._replace(outputs=stop - start))
-            self._qkv_parts[fused][qkv["part"]] = pair, slice(start, stop)
+        elif within := self._within_fused(name):
+            fused, rows = within
+            pair = self._flat(module, a, b, self.layers[fused]._replace(outputs=rows.stop - rows.start))
+            self._fused_parts[fused][rows.start] = pair, rows
         elif not (kind := _untrained_kind(name)):
             raise UserError(
                 f"the adapter changes {module}, which is not an attention, MLP or output layer of the base model: "
@@ -107,11 +107,30 @@ class Matcher:
         elif b.any():  # while B is zero, as `all-linear` leaves a vision tower that saw no image, it does nothing
             raise UserError(f"the adapter changes {module}, {kind}, which runs do not train: merge it with PEFT")
 
+    def _within_fused(self, name: str) -> tuple[str, slice] | None:
+        """Hosted Tinker adapts parts of a recurrent layer's input projection. Returns that, and the part's rows."""
+        (parent, _, leaf), config = name.rpartition("."), self._text_config
+        if leaf in ("in_proj_q", "in_proj_k", "in_proj_v") and (fused := f"{parent}.in_proj_qkv") in self.layers:
+            keys, part = config.linear_num_key_heads * config.linear_key_head_dim, "qkv".index(leaf[-1])
+            return fused, slice(part * keys, self.layers[fused].outputs if part == 2 else (part + 1) * keys)
+        if (
+            leaf in ("gate_proj", "x_proj")
+            and (fused := f"{parent}.in_proj") in self.layers
+            and not self._family.has_gates
+        ):
+            inner = config.mamba_num_heads * config.mamba_head_dim
+            return fused, slice(0, inner) if leaf == "gate_proj" else slice(inner, 2 * inner)
+        return None
+
     def _add_parameter(self, module: str, holder: str, a: Array, b: Array) -> None:
         """PEFT names the wrappers around the experts by how deeply they nest, so only shapes tell them apart."""
         gate, down = self.layers[f"{holder}.{GATE}"], self.layers[f"{holder}.{DOWN}"]
         wrapped = module.removesuffix(INNER_WRAPPER)
-        if (a.shape[-1:], b.shape[:1]) == ((down.inputs,), (down.outputs,)):
+        fits_down = (a.shape[-1:], b.shape[:1]) == ((down.inputs,), (down.outputs,))
+        if not self._family.has_gates and (module != wrapped or not fits_down):
+            self._keep(f"{holder}.{GATE}", self._flat(f"{wrapped}.up_proj", a, b, gate))
+            return
+        if fits_down:
             self._keep(f"{holder}.{DOWN}", self._flat(f"{wrapped}.down_proj", a, b, down))
             return
         fused = self._flat(f"{wrapped}.gate_up_proj", a, b, gate._replace(outputs=2 * gate.outputs))

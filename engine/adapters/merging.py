@@ -25,8 +25,8 @@ from engine.adapters.skeleton import Skeleton
 from engine.records.errors import ServerError
 from engine.records.weights import FULL_WEIGHTS, LORA_ALPHA, AdapterSpec
 
-_PARTS = {name: part for part, projection in PROJECTIONS.items() for name in (part, projection)}
-_ONE_EXPERT = re.compile(rf"(?P<holder>.+\.experts)\.(?P<expert>\d+)\.(?P<part>{'|'.join(_PARTS)})\.weight")
+_PARTS = "|".join([*PROJECTIONS, *PROJECTIONS.values()])
+_ONE_EXPERT = re.compile(rf"(?P<holder>.+\.experts)\.(?P<expert>\d+)\.(?P<part>{_PARTS})\.weight")
 _HEAD_WEIGHT = f"{HEAD}.weight"
 
 
@@ -42,17 +42,17 @@ class _Adapter:
     def change(self, name: str, weight: Tensor) -> Tensor:
         holder, _, leaf = name.rpartition(".")
         if match := _ONE_EXPERT.fullmatch(name):
-            module = f"{match['holder']}.{_PARTS[match['part']]}"
+            module = f"{match['holder']}.{self._family.part(match['part'])}"
             return weight + self._delta(module, int(match["expert"])) if module in self._pairs else weight
         if leaf == "weight" and holder in self._pairs:
             return weight + self._delta(holder, 0)
-        if leaf not in ("gate_up_proj", "down_proj") or f"{holder}.{DOWN}" not in self._pairs:
+        if leaf not in ("gate_up_proj", "up_proj", "down_proj") or f"{holder}.{DOWN}" not in self._pairs:
             return weight
         interleaved = self._family.interleaves_experts
         weight = weight.to(torch.float32, copy=True)
         for expert, matrix in enumerate(weight.mT if interleaved else weight):
             rows = dict(zip((GATE, UP), gate_and_up_rows(len(matrix), interleaved), strict=True))
-            for part, own in rows.items() if leaf == "gate_up_proj" else [(DOWN, slice(None))]:
+            for part, own in rows.items() if leaf == "gate_up_proj" else [(self._family.part(leaf), slice(None))]:
                 matrix[own] += self._delta(f"{holder}.{part}", expert)
         return weight
 
@@ -65,15 +65,16 @@ class _Adapter:
 class _WholeModel:
     """Replaces a weight of the base model. It has transformers' own names, with experts stacked."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, family: Family) -> None:
+        self._family = family
         self._weights = {bare(name): weight for name, weight in load_file(folder / FULL_WEIGHTS).items()}
         self.unused = set(self._weights)
 
     def change(self, name: str, weight: Tensor) -> Tensor:
         index: Any = ...
         if name not in self._weights and (match := _ONE_EXPERT.fullmatch(name)):
-            part = _PARTS[match["part"]]
-            name = f"{match['holder']}.{'down_proj' if part == DOWN else 'gate_up_proj'}"
+            part, first = self._family.part(match["part"]), "gate_up_proj" if self._family.has_gates else "up_proj"
+            name = f"{match['holder']}.{'down_proj' if part == DOWN else first}"
             index = int(match["expert"]), slice(len(weight), None) if part == UP else slice(len(weight))
         self.unused.discard(name)
         return self._weights[name][index] if name in self._weights else weight
@@ -84,7 +85,7 @@ def write_model(folder: Path, spec: AdapterSpec, source: str, revision: str | No
     base, family = BaseFiles(source, revision), Family.of(source, revision)
     model = Skeleton(source, revision).module
     names = Names(model)
-    trained = _Adapter(folder, spec.rank, family) if spec.rank else _WholeModel(folder)
+    trained = _Adapter(folder, spec.rank, family) if spec.rank else _WholeModel(folder, family)
     shapes = {bare(name): parameter.shape for name, parameter in model.named_parameters()}
     tied = model.config.tie_word_embeddings
     # An adapter changes the output layer alone. Merged into a tied weight, it would change the inputs too.

@@ -68,8 +68,9 @@ class Weights:
 
 
 class Layout:
-    def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
-        self.parameters = dict(parameters)
+    def __init__(self, parameters: Mapping[str, nn.Parameter], per_expert_is_format_1: bool = False) -> None:
+        """Format 1 counted Nemotron-H's MLPs as attention. Its runs, which are the `per_expert` ones, still do."""
+        self.parameters, self.per_expert_is_format_1 = dict(parameters), per_expert_is_format_1
         self.targets: list[Target] = []
         self._section_sizes = dict.fromkeys(Section, 0)
 
@@ -157,7 +158,7 @@ class Layout:
                 view.copy_(self.parameters[name].detach())
             return
         starts, counted, pieces = self._starts(spec), 0, []
-        for target in sorted(self.targets_of(spec), key=lambda target: _flag_of(target.section)):
+        for target in sorted(self.targets_of(spec), key=lambda target: self._flag_of(spec, target.section)):
             start = (starts[target.section] or 0) + target.a.offset * spec.rank
             for expert in range(target.a.experts):
                 edge = start + expert * target.a.expert_stride * spec.rank
@@ -180,8 +181,14 @@ class Layout:
         return [
             section
             for section, size in self._section_sizes.items()
-            if spec.rank and size and flags[_flag_of(section)] and section is not unused
+            if spec.rank and size and flags[self._flag_of(spec, section)] and section is not unused
         ]
+
+    def _flag_of(self, spec: AdapterSpec, section: Section) -> int:
+        """Which of `train_attn`, `train_mlp` and `train_unembed` covers it."""
+        if section is Section.MLP and self.per_expert_is_format_1 and spec.expert_layout == "per_expert":
+            return 0
+        return {Section.ATTN: 0, Section.UNEMBED: 2}.get(section, 1)
 
     def _starts(self, spec: AdapterSpec) -> tuple[int | None, ...]:
         starts: list[int | None] = [None] * len(Section)
@@ -208,11 +215,6 @@ class Layout:
 def text_only_name(name: str) -> str:
     """Format 1 named an adapter's modules after the class without a vision tower."""
     return name.replace("model.language_model.", "model.")
-
-
-def _flag_of(section: Section) -> int:
-    """Which of `train_attn`, `train_mlp` and `train_unembed` covers it."""
-    return {Section.ATTN: 0, Section.UNEMBED: 2}.get(section, 1)
 
 
 def _aligned(size: int) -> int:

@@ -5,7 +5,7 @@ any leak between the two shows. In bfloat16 a tolerance must be wide, so the res
 answer than to those of a model that ignores the adapter or the window.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -117,7 +117,7 @@ def _reference(model: Model, tokens: Tensor, adapter: Weights | None) -> Tensor:
     }
     updates: dict[Tensor, list[tuple[Target, Tensor, Tensor]]] = {}
     for target, a, b in model.layout.factors(adapter.spec, adapter.values) if adapter else ():
-        updates.setdefault(by_name[text_only_name(_parameter_name(target))], []).append((target, a, b))
+        updates.setdefault(by_name[_parameter_name(target, by_name)], []).append((target, a, b))
 
     def merged(module: nn.Module, forward: Any, *arguments: Any, **options: Any) -> Any:
         originals = {each: each.data for each in module.parameters()}
@@ -138,11 +138,12 @@ def _reference(model: Model, tokens: Tensor, adapter: Weights | None) -> Tensor:
     return torch.log_softmax(logits[0, -_COMPARED:].float(), 1)
 
 
-def _parameter_name(target: Target) -> str:
+def _parameter_name(target: Target, known: Container[str]) -> str:
     if target.section is Section.SHARED_OUTER:
-        experts, _, name = target.name.rpartition(".")
-        return f"{experts}.{'down_proj' if name == 'w2' else 'gate_up_proj'}"
-    return target.parameter or f"{target.name}.weight"
+        experts, _, name = text_only_name(target.name).rpartition(".")
+        parameters = ["down_proj"] if name == "w2" else ["gate_up_proj", "up_proj"]
+        return next(whole for each in parameters if (whole := f"{experts}.{each}") in known)
+    return text_only_name(target.parameter or f"{target.name}.weight")
 
 
 def _experts_of(layer: nn.Module, parameter: Tensor) -> Any:

@@ -7,6 +7,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from tests.worker.oracle import ADAPTING_OUT_PROJ
+
 TOKENS = [5, 17, 200, 3, 99, 42, 7, 150, 61]
 CLOSE = {"atol": 1e-4, "rtol": 0}
 
@@ -24,6 +26,7 @@ def published(folder):
     return auto_class.from_pretrained(folder, dtype=torch.float32)
 
 
+@ADAPTING_OUT_PROJ
 def peft_logprobs(base, adapter, load=published):
     return logprobs_of(PeftModel.from_pretrained(load(base), adapter))
 
@@ -57,7 +60,15 @@ def save_hosted_adapter(base, folder, *, shared=True, split_qkv=True, unembed=Tr
         weight += b @ a * 32 / rank
 
     for name, module in model.named_modules():
-        if name.endswith(".experts"):
+        if name.endswith(".experts") and not module.has_gate:
+            adapt(f"{name}.w1", module.up_proj, "A")
+            adapt(f"{name}.w2", module.down_proj, "B")
+            tensors |= {f"base_model.model.{name}.w3.lora_{side}.weight": torch.zeros(0) for side in "AB"}
+        elif name.endswith("mixer.in_proj") and split_qkv:
+            inner = config.mamba_num_heads * config.mamba_head_dim
+            for part, weight in zip(("gate", "x"), module.weight[: 2 * inner].chunk(2), strict=True):
+                adapt(name.replace("in_proj", f"{part}_proj"), weight)
+        elif name.endswith(".experts"):
             gate_up, down = (each.mT if is_gpt_oss else each for each in (module.gate_up_proj, module.down_proj))
             gate, up = (gate_up[:, ::2], gate_up[:, 1::2]) if is_gpt_oss else gate_up.chunk(2, dim=1)
             for part, weight, side in (("w1", gate, "A"), ("w3", up, "A"), ("w2", down, "B")):

@@ -23,7 +23,7 @@ from tests.tiny import save_tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::peft")]
 
-WITH_EXPERTS = ["qwen3_moe", "qwen3_5_moe", "gpt_oss"]
+WITH_EXPERTS = ["qwen3_moe", "qwen3_5_moe", "gpt_oss", "nemotron_h"]
 
 
 @pytest.fixture
@@ -113,10 +113,10 @@ def test_a_pair_for_each_expert_as_transformers_4_named_them(tmp_path, export, m
     assert rank_of(out) == rank_of(export(base, out)) == 6  # gate and up are one layer, from the first import on
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_moe", "nemotron_h"])
 def test_the_cookbook_merges_an_export_in_tinkers_names(base_of, tmp_path, export, cookbook, family):
     base, hosted = base_of(family), tmp_path / "hosted"
-    expected = save_hosted_adapter(base, hosted, shared=False, unembed=family != "qwen3_5")
+    expected = save_hosted_adapter(base, hosted, shared=family == "nemotron_h", unembed=family != "qwen3_5")
 
     out = export(base, hosted, "--tinker")
     cookbook.build_hf_model(base_model=str(base), adapter_path=str(out), output_path=str(tmp_path / "merged"))
@@ -138,6 +138,12 @@ def test_what_cannot_be_imported_is_refused_with_its_cause(base_of, tmp_path, ex
     save_adapter(tmp_path / "adapter", tensors, r=2)
     with pytest.raises(SystemExit, match=cause):
         export(base_of(family), tmp_path / "adapter")
+
+
+def test_experts_without_a_gate_need_a_shared_factor(base_of, tmp_path, export):
+    save_hosted_adapter(base_of("nemotron_h"), tmp_path / "hosted", shared=False)
+    with pytest.raises(SystemExit, match="runs on nemotron_h share one of them among the experts"):
+        export(base_of("nemotron_h"), tmp_path / "hosted")
 
 
 def test_a_rank_that_grows_by_fusing_is_explained(warmloop, base_of, tmp_path):

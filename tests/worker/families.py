@@ -3,7 +3,7 @@
 import torch
 from safetensors.torch import load, save_file
 
-from tests.tiny import EXPERTS, GATED_DELTA_NET, SLIDING, save_tiny_model
+from tests.tiny import EXPERTS, GATED_DELTA_NET, NEMOTRON_H, SLIDING, save_tiny_model
 
 PACKED = {
     "llama": {"tie_word_embeddings": True, "attention_bias": True},
@@ -17,6 +17,9 @@ PACKED = {
     "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **SLIDING},
     "gemma3_text": SLIDING,
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **SLIDING},
+    "nemotron_h": NEMOTRON_H
+    | {"hybrid_override_pattern": "ME*M-", "use_bias": True, "mlp_bias": True, "moe_latent_size": 32}
+    | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "time_step_limit": (0.05, 1.0)},
 }
 PLAIN = {
     "phi3": {"sliding_window": 8},

@@ -1,6 +1,7 @@
 """A checkpoint on transformers' published class, in float32, with PEFT's gradients."""
 
 import json
+from unittest.mock import patch
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -8,6 +9,9 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils import parametrize
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+# PEFT refuses Mamba's `out_proj`, which `mamba_ssm`'s fused kernel would skip. The oracles never run that kernel.
+ADAPTING_OUT_PROJ = patch("peft.tuners.tuners_utils._check_lora_target_modules_mamba", lambda *_: None)
 
 
 class SharedOuter(nn.Module):
@@ -24,6 +28,7 @@ class SharedOuter(nn.Module):
         return weight + (update.mT if self.is_transposed else update)
 
 
+@ADAPTING_OUT_PROJ
 def with_adapter(base, folder, device="cpu"):
     has_tower = hasattr(AutoConfig.from_pretrained(base), "vision_config")
     model = (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_pretrained(
@@ -40,7 +45,8 @@ def with_adapter(base, folder, device="cpu"):
         parameter.data.copy_(tensors[name])
     for path in {name.partition(".w")[0] for name in shared}:
         experts = model.get_submodule(path)
-        for parameter, parts in (("gate_up_proj", "13"), ("down_proj", "2")):
+        first = ("gate_up_proj", "13") if experts.has_gate else ("up_proj", "1")
+        for parameter, parts in (first, ("down_proj", "2")):
             pairs = [[shared[f"{path}.w{part}.lora_{factor}.weight"] for factor in "AB"] for part in parts]
             parametrize.register_parametrization(experts, parameter, SharedOuter(experts, pairs, 32 / described["r"]))
     model.shared_outer = shared

@@ -35,8 +35,13 @@ def check_training(rig):
     bits.check_company_changes_nothing(rig, own, [9, 14], lambda: [train(other[0], [21])])
 
 
-def test_a_hybrid_with_experts_has_the_same_bits_in_every_kernel(tmp_path):
-    rig = exact_rig(tmp_path, "qwen3_5_moe_text", **SHAPES["qwen3_5_moe_text"])
+@pytest.mark.parametrize(
+    ("model_type", "shape"),
+    [("qwen3_5_moe_text", SHAPES["qwen3_5_moe_text"]), ("nemotron_h", {"hybrid_override_pattern": "ME*"})],
+    ids=["qwen3_5_moe_text", "nemotron_h"],
+)
+def test_a_hybrid_with_experts_has_the_same_bits_in_every_kernel(model_type, shape, tmp_path):
+    rig = exact_rig(tmp_path, model_type, **shape)
     own, other = rig.tenants
     bits.check_sampled_trained_and_scored_agree(rig, own, 63, 3, 2, [sample(rig.publish(*other), 5, max_tokens=1)])
     check_training(rig)

@@ -73,7 +73,9 @@ def routed_like(rig, tenant, oracle):
         spans = np.array([len(tokens)]), np.array([0]), [Segment(0, len(tokens), weights)]
         rig.worker.model.packed.forward(PackedBatch(Mode.SCORE, tokens, *spans))
 
-    def ours(scores, k, dim):
+    def ours(scores, k, dim, **_):
+        if scores.shape[1] == 1:  # Nemotron-H first chooses among its groups of experts
+            return topk(scores, k)
         chosen, logits = choices.pop(0), scores.detach().log() if scores.min() >= 0 else scores.detach()
         shortfall = topk(logits, k).values[:, -1] - logits.gather(1, chosen).amin(1)
         shortfalls.append(float((shortfall / logits.std(1)).max()))

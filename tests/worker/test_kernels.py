@@ -35,6 +35,13 @@ SHAPES = {
     "gemma2": ONE_WINDOWED_LAYER | {"head_dim": 24, "intermediate_size": 1030, "vocab_size": 601},
     "gpt_oss": ONE_WINDOWED_LAYER | {"num_attention_heads": 6, "intermediate_size": 32},
     "qwen3_5_moe_text": {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_key_value_heads": 1},
+    # A head takes two blocks of values, the second mostly empty.
+    "nemotron_h": {
+        "hybrid_override_pattern": "ME",
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 80,
+        "num_key_value_heads": 1,
+    },
 }
 
 

@@ -40,7 +40,7 @@ def plant(monkeypatch, mode, operation, fault):
 
 
 @pytest.mark.parametrize(("mode", "stage"), STAGES)
-@pytest.mark.parametrize(("family", "operation"), [("qwen2", "attention"), ("qwen3_5_text", "delta_rule")])
+@pytest.mark.parametrize(("family", "operation"), [("qwen2", "attention"), ("qwen3_5_text", "recurrence")])
 def test_a_faint_leak_between_sequences_is_refused(models, tmp_path, monkeypatch, family, operation, mode, stage):
     plant(monkeypatch, mode, operation, lambda right, _: lambda x, *rest: right(x + 1e-9 * x.roll(1, 0), *rest))
     with pytest.raises(StartupError, match=f"{family} is not supported: one sequence's values reach .*, in {stage}"):

@@ -43,6 +43,19 @@ WIDTHS = {
         shared_expert_intermediate_size=512,
     ),
     "gpt_oss": _shape(2880, 64, 8, 64, 2880, **_SLIDING, num_local_experts=32, num_experts_per_tok=4),
+    "nemotron_h": _shape(
+        *(2688, 32, 2, 128, 1856),
+        hybrid_override_pattern="ME*M",  # a layer here is one block
+        num_hidden_layers=4,
+        mamba_num_heads=64,
+        mamba_head_dim=64,
+        chunk_size=32,  # only the oracle's, whose memory grows with it
+        n_routed_experts=64,
+        num_experts_per_tok=6,
+        moe_intermediate_size=1856,
+        moe_shared_expert_intermediate_size=3712,
+        routed_scaling_factor=2.5,
+    ),
     # Tied random embeddings give each token a logit near 30 for itself, where bfloat16 steps by 0.125.
     "gemma2": _shape(2304, 8, 4, 256, 9216, **_SLIDING, tie_word_embeddings=False),
 }

@@ -16,7 +16,7 @@ from engine.records.base import Array
 from engine.worker.layout import Section, Weights
 
 PAGE_TOKENS = 16
-CHUNK_TOKENS = 32  # of the delta rule; a recurrent state advances by whole chunks
+CHUNK_TOKENS = 32  # a recurrent state advances by whole chunks
 NO_PARENT = -1
 
 

@@ -10,7 +10,7 @@ from engine.records.base import Array
 from engine.worker.batch.packed import PackedBatch, Segment
 from engine.worker.kernels.base_weight import BaseWeight, ExpertWeights
 from engine.worker.kernels.lora import LoraBatch
-from engine.worker.kernels.specs import AttentionSpec, DeltaRuleSpec, Norm, Rotation
+from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec, Rotation
 
 VOCABULARY_BLOCK = 512
 COLDEST = 1e-6  # stands in for temperature 0 as a divisor
@@ -35,8 +35,8 @@ class Attention(Protocol):
         """From the fused projection to the output projection's input."""
 
 
-class DeltaRule(Protocol):
-    def __call__(self, projected: Tensor, spec: DeltaRuleSpec) -> Tensor:
+class Recurrence(Protocol):
+    def __call__(self, projected: Tensor, spec: RecurrentSpec) -> Tensor:
         """From the fused projection to the output projection's input."""
 
 
@@ -67,7 +67,7 @@ class Mixers(NamedTuple):
     """One layer of each kind that the model has. All layers of a kind have the same shape."""
 
     attention: AttentionSpec | None
-    delta_rule: DeltaRuleSpec | None
+    recurrent: RecurrentSpec | None
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class PassContext:
     kernels: "Kernels"
     lora: LoraBatch
     attention: Attention | None
-    delta_rule: DeltaRule | None
+    recurrence: Recurrence | None
     uses_full_weights: bool  # a fully fine-tuned model stands in for the base
     variant: Hashable = None  # passes of one size and variant launch the same kernels
 

@@ -99,18 +99,20 @@ class LoraBatch(ABC):
         activation: Activation,
         row_scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The inside of a gated MLP: finish gate and up with their B, activate, and scale each row.
+        """The inside of an MLP: finish up, and any gate, with their B, activate, and scale each row.
 
         Also returns `lora_hidden` for the down projection's A, the second of `factors`, if that comes for free.
         """
         if activation.interleaved:
             gate_up = torch.cat([gate_up[:, ::2], gate_up[:, 1::2]], 1)
-        gate, up = self.add_update(gate_up, lora_hidden, factors[0]).chunk(2, 1)
-        inner = gated(gate, up, activation)
+        inner = _activated(self.add_update(gate_up, lora_hidden, factors[0]), activation)
         return inner if row_scales is None else inner * row_scales[:, None].to(inner.dtype), None
 
 
-def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+def _activated(gate_up: Tensor, activation: Activation) -> Tensor:
+    if not activation.has_gate:
+        return gate_up.relu().square()
+    gate, up = gate_up.chunk(2, 1)
     match activation.kind:
         case "silu":
             return functional.silu(gate) * up

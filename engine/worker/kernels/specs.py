@@ -1,7 +1,7 @@
 """What a kernel needs to know of a layer. Tensors are the model's own parameters, or this rank's shards of them."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,12 +21,16 @@ class Norm(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """How a gated MLP combines its gate and up projections."""
+    """How an MLP combines its gate and up projections. With `squared_relu` it has no gate."""
 
-    kind: Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu"]
+    kind: Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu", "squared_relu"]
     alpha: float = 1.0  # these two are of `clamped_swiglu`
     limit: float = 0.0
     interleaved: bool = False  # gate and up alternate, instead of lying side by side
+
+    @property
+    def has_gate(self) -> bool:
+        return self.kind != "squared_relu"
 
 
 class Rotation(NamedTuple):
@@ -61,14 +65,16 @@ class AttentionSpec:
         return q, gate, k.unflatten(1, (-1, size)), v.unflatten(1, (-1, size))
 
 
-@dataclass(frozen=True, eq=False)
-class DeltaRuleSpec:
-    """A gated delta net. Its input is q, k, v, b, a and z side by side.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RecurrentSpec:
+    """A causal convolution, then a matrix for each head that tokens write to and read from, then a gated norm.
 
-    A sequence's state is the delta rule's matrices as of its last whole chunk, a ring of its latest inputs, and the
-    convolution's outputs in the open chunk. Every pass computes that chunk anew from those, so a token has the same
-    bits however it is reached, and a decoding step writes the matrices only once a chunk.
+    A sequence's state is the matrices as of its last whole chunk, a ring of its latest inputs, and the convolution's
+    outputs in the open chunk. Every pass computes that chunk anew from those, so a token has the same bits however it
+    is reached, and a decoding step writes the matrices only once a chunk.
     """
+
+    scalars: ClassVar[int]  # inputs of each head that follow the convolution's
 
     index: int  # among the recurrent layers
     key_heads: int
@@ -76,6 +82,7 @@ class DeltaRuleSpec:
     key_size: int
     value_size: int
     conv_weight: Tensor  # [conv width, 1, taps]
+    conv_bias: Tensor | None = None
     a_log: Tensor  # [value heads]
     dt_bias: Tensor
     norm: Norm
@@ -85,17 +92,21 @@ class DeltaRuleSpec:
         return self.conv_weight.shape[-1]
 
     @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
     def conv_width(self) -> int:
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+        return 2 * self.key_heads * self.key_size + self.value_width
 
     @property
     def ring_shape(self) -> tuple[int, int]:
         """Position p lies in row p modulo the height. The columns are the inputs but for z."""
-        return CHUNK_TOKENS + self.taps, self.conv_width + 2 * self.value_heads
+        return CHUNK_TOKENS + self.taps, self.conv_width + self.scalars * self.value_heads
 
     @property
     def matrix_floats(self) -> int:
-        return self.value_heads * self.value_size * self.key_size
+        return self.value_width * self.key_size
 
     @property
     def ring_floats(self) -> int:
@@ -111,3 +122,22 @@ class DeltaRuleSpec:
         matrices, ring = state[self.index].split([self.matrix_floats, self.state_floats - self.matrix_floats])
         ring = ring.view(self.conv_weight.dtype)[: torch.Size(self.ring_shape).numel()]
         return matrices.view(self.value_heads, self.value_size, self.key_size), ring.view(self.ring_shape)
+
+
+class DeltaRuleSpec(RecurrentSpec):
+    """A gated delta net. Its input is q, k, v, b, a and z side by side."""
+
+    scalars = 2
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MambaSpec(RecurrentSpec):
+    """Mamba-2. Its input is z, x, B, C and dt side by side.
+
+    x are its values, B its keys and C its queries. A key head is one of its groups, and a key as long as its state.
+    """
+
+    scalars = 1
+
+    skip: Tensor  # D: [value heads]
+    dt_limits: tuple[float, float]

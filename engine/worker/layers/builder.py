@@ -32,6 +32,7 @@ class Part(NamedTuple):
 class Builder:
     kernels: Kernels
     shard: Shard
+    dtype: torch.dtype
     fp8: bool
     norm_offset: float
     targets: Mapping[str, Target]  # by their names within the layer
@@ -85,7 +86,7 @@ class Builder:
 
     def _gather(self, local: Callable[[], Tensor], shape: torch.Size, where: tuple[Any, ...]) -> Tensor:
         own = local()
-        if not self.shard.group:
+        if own.shape == shape:
             return own
         whole = own.new_zeros(shape)
         whole[where] = own

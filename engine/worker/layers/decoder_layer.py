@@ -1,15 +1,15 @@
-"""A decoder layer: a token mixer and a feed-forward block, each after a norm and around a residual connection."""
+"""A decoder layer: a token mixer, a feed-forward block or both, each after a norm and around a residual connection."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from engine.records.heartbeat import heartbeat
 from engine.worker.kernels.interface import PassContext
-from engine.worker.kernels.specs import AttentionSpec, DeltaRuleSpec, Norm, Rotation
+from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec, Rotation
 from engine.worker.layers.sharding import Shard
 
 
@@ -20,7 +20,7 @@ class Mixer(Protocol):
     working_width: int  # and those that it makes meanwhile
 
     @property
-    def spec(self) -> AttentionSpec | DeltaRuleSpec:
+    def spec(self) -> AttentionSpec | RecurrentSpec:
         """Declares its state: for each token, or for each sequence."""
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor: ...
@@ -32,27 +32,40 @@ class FeedForward(Protocol):
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None) -> Tensor: ...
 
 
+class Norms(NamedTuple):
+    """Of one block."""
+
+    before: Norm
+    after: Norm | None = None  # Gemma also normalizes what each block adds
+
+
 @dataclass(frozen=True)
 class DecoderLayer:
-    mixer: Mixer
-    feed_forward: FeedForward
-    norms: tuple[Norm, Norm]
-    output_norms: tuple[Norm | None, Norm | None]  # Gemma also normalizes what each block adds
+    mixer: Mixer | None
+    feed_forward: FeedForward | None
+    norms: tuple[Norms, ...]  # for each block that it has
     shard: Shard
 
     def __call__(self, x: Tensor, context: PassContext, rotation: Rotation) -> Tensor:
         heartbeat.beat()
-        x = self._block(partial(self.mixer, rotation=rotation), 0, x, context)
-        return self._block(self.feed_forward, 1, x, context)
+        if self.mixer:
+            x = self._block(partial(self.mixer, rotation=rotation), self.norms[0], x, context)
+        return self._block(self.feed_forward, self.norms[-1], x, context) if self.feed_forward else x
 
     @property
     def kept_width(self) -> int:
-        hidden_copies = 6 if self.output_norms[0] else 4
-        return self.mixer.kept_width + self.feed_forward.kept_width + hidden_copies * len(self.norms[0].weight)
+        hidden_copies = sum((3 if norms.after else 2) * len(norms.before.weight) for norms in self.norms)
+        return hidden_copies + sum(block.kept_width for block in (self.mixer, self.feed_forward) if block)
 
-    def _block(self, block: Callable[..., Tensor], index: int, x: Tensor, context: PassContext) -> Tensor:
-        (normed, x), output_norm = context.kernels.rms_norm(x, self.norms[index]), self.output_norms[index]
-        if not output_norm and not self.shard.group:
+    @property
+    def working_width(self) -> int:
+        """Beyond `kept_width`. The mixer is differentiated after the rest of its layer is freed."""
+        freed = self.feed_forward.kept_width if self.feed_forward else 0
+        return self.mixer.working_width - freed if self.mixer else freed
+
+    def _block(self, block: Callable[..., Tensor], norms: Norms, x: Tensor, context: PassContext) -> Tensor:
+        normed, x = context.kernels.rms_norm(x, norms.before)
+        if not norms.after and not self.shard.group:
             return block(normed, context, x)  # its last kernel adds the residual
         y = self.shard.leave(block(self.shard.enter(normed), context, None))
-        return x + (context.kernels.rms_norm(y, output_norm)[0] if output_norm else y)
+        return x + (context.kernels.rms_norm(y, norms.after)[0] if norms.after else y)

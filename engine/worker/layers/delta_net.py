@@ -21,7 +21,11 @@ class GatedDeltaNet:
             scaled(value_heads, module.head_v_dim, 2 * module.key_dim),
         ]
         self.spec = DeltaRuleSpec(
-            *(index, len(key_heads), len(value_heads), module.head_k_dim, module.head_v_dim),
+            index=index,
+            key_heads=len(key_heads),
+            value_heads=len(value_heads),
+            key_size=module.head_k_dim,
+            value_size=module.head_v_dim,
             conv_weight=take(module.conv1d.weight, qkv),
             a_log=take(module.A_log, [value_heads]),
             dt_bias=take(module.dt_bias, [value_heads]),
@@ -40,5 +44,5 @@ class GatedDeltaNet:
         self.working_width = self.kept_width + self.spec.conv_width + 6 * len(values) + chunk_states
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
-        assert context.delta_rule
-        return self._output(context.delta_rule(self._inputs(x, context), self.spec), context, residual)
+        assert context.recurrence
+        return self._output(context.recurrence(self._inputs(x, context), self.spec), context, residual)

@@ -1,4 +1,4 @@
-"""A gated MLP."""
+"""An MLP, with or without a gate."""
 
 from typing import Any
 
@@ -9,12 +9,13 @@ from engine.worker.kernels.specs import Activation
 from engine.worker.layers.builder import Builder, Part
 
 
-class GatedMlp:
+class Mlp:
     def __init__(self, module: Any, activation: Activation, builder: Builder) -> None:
         inner = builder.shard.of(module.down_proj.in_features, "intermediate features")
-        self._gate_up = builder.fused(Part(module.gate_proj, [inner]), Part(module.up_proj, [inner]))
+        linears = [module.gate_proj, module.up_proj] if activation.has_gate else [module.up_proj]
+        self._gate_up = builder.fused(*(Part(linear, [inner]) for linear in linears))
         self._down, self._activation = builder.output(module.down_proj, inner), activation
-        self.kept_width = 3 * len(inner)
+        self.kept_width = self._gate_up.b.width + len(inner)
 
     def __call__(
         self, x: Tensor, context: PassContext, residual: Tensor | None, row_scales: Tensor | None = None

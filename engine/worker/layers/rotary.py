@@ -22,3 +22,9 @@ class Rotary:
         """`positions` is [rows] or [axes, rows]."""
         angles = (positions[:, None] if positions.dim() == 1 else positions.T[:, self._axes]) * self._frequencies
         return Rotation((angles.cos() * self._scale).contiguous(), (angles.sin() * self._scale).contiguous())
+
+
+def no_rotation(head_size: int, positions: Tensor) -> Rotation:
+    """For attention without positions. Turning by zero changes no value, and needs no kernel of its own."""
+    zeros = torch.zeros(len(positions), head_size // 2, device=positions.device)
+    return Rotation(zeros + 1, zeros)

@@ -29,14 +29,17 @@ class Activations:
             total = sum((each.a.width + each.b.width) * (choices if each.parameter else 1) for each in inner)
             widths = [total // config.num_hidden_layers]
         # torch's own operations keep more than the kernels do.
-        layer_bytes = sum(widths) // len(widths) * size * (1 if model.has_kernels else 2)
+        mean_width = sum(widths) // len(widths)
+        layer_bytes = mean_width * size * (1 if model.has_kernels else 2)
         pairs = getattr(config, "num_experts_per_tok", 0) * config.hidden_size * size
-        # The mixer is differentiated after the rest of its layer is freed.
-        layers = model.packed.layers if model.packed else ()
-        mixers = [(each.mixer.working_width - each.feed_forward.kept_width) * size for each in layers]
-        largest_bytes = (
-            max([layer_bytes, *mixers]) if model.has_kernels else layer_bytes * (2 + model.is_recurrent) // 2
-        )
+        if model.packed and model.has_kernels:
+            # The one layer that is recomputed at a time may keep more than the mean.
+            layers = zip(model.packed.layers, widths, strict=True)
+            largest_bytes = size * max(
+                mean_width, *(each.working_width + max(own - mean_width, 0) for each, own in layers)
+            )
+        else:
+            largest_bytes = layer_bytes * (2 + model.is_recurrent) // 2
         working_bytes = largest_bytes + pairs + 5 * config.hidden_size * size
         return cls(config.num_hidden_layers, layer_bytes, config.hidden_size * size, working_bytes)
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from engine.worker.batch.packed import Embeddings, Mode, PackedBatch
 from engine.worker.device import Device
 from engine.worker.kernels.interface import Kernels, Mixers, PassContext, Tables
-from engine.worker.kernels.specs import AttentionSpec, DeltaRuleSpec, Norm
+from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec
 from engine.worker.kernels.tables import FreshTables
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.layers.decoder_layer import DecoderLayer
-from engine.worker.layers.rotary import Rotary
+from engine.worker.layers.rotary import Rotary, no_rotation
 from engine.worker.model.stepwise import (
     KEEP_ALL,
     Backward,
@@ -50,10 +50,14 @@ class PackedDecoder:
         self.layers, self.kernels, self._norm, self._device = layers, kernels, norm, device
         self._embed, self._differentiable = module.get_input_embeddings(), TorchKernels(device)
         self._kinds = getattr(module.config, "layer_types", None) or [None] * len(layers)
-        self._rotaries = {kind: Rotary(module.rotary_emb, kind) for kind in self._kinds}
-        specs = [layer.mixer.spec for layer in layers]
+        rotary = getattr(module, "rotary_emb", None)
+        self._rotaries = {
+            kind: Rotary(rotary, kind) if rotary else partial(no_rotation, module.config.head_dim)
+            for kind in self._kinds
+        }
+        specs = [layer.mixer.spec for layer in layers if layer.mixer]
         self.attention = [spec for spec in specs if isinstance(spec, AttentionSpec)]
-        self.recurrent = [spec for spec in specs if isinstance(spec, DeltaRuleSpec)]
+        self.recurrent = [spec for spec in specs if isinstance(spec, RecurrentSpec)]
         self._mixers = Mixers(next(iter(self.attention), None), next(iter(self.recurrent), None))
 
     def forward(self, batch: PackedBatch, recompute: Recompute = KEEP_ALL) -> Forward:
@@ -102,10 +106,8 @@ class PackedDecoder:
 
     def _embed_and_layers(self, inputs: Inputs) -> tuple[Tensor, list[Layer]]:
         """The last of them is the final norm."""
-        x, rotations = (
-            self._embed(inputs.tokens),
-            {kind: each(inputs.positions) for kind, each in self._rotaries.items()},
-        )
+        x = self._embed(inputs.tokens)
+        rotations = {kind: rotary(inputs.positions) for kind, rotary in self._rotaries.items()}
         layers: list[Layer] = [
             partial(layer, context=inputs.context, rotation=rotations[kind])
             for layer, kind in zip(self.layers, self._kinds, strict=True)

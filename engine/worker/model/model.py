@@ -21,7 +21,7 @@ from engine.worker.layers.head import Head
 from engine.worker.layers.sharding import Shard
 from engine.worker.layout import Weights
 from engine.worker.model.decoder import Decoder, Forward, PackedDecoder
-from engine.worker.model.families import FAMILIES, build_layer, why_unpackable
+from engine.worker.model.families import FAMILIES, why_no_kernels, why_unpackable
 from engine.worker.model.graphs import GraphedDecoder
 from engine.worker.model.loading import load_model, load_skeleton, packs_weights
 from engine.worker.model.numerics import choose_numerics
@@ -58,7 +58,7 @@ class Model:
             layers: dict[int, DecoderLayer] = {}
             self.module = load_model(settings, device, lambda at, layer: layers.update({at: self._build(at, layer)}))
             decoder, ordered = self.module.get_decoder(), [layers[index] for index in sorted(layers)]
-            norm = self._builder(decoder, "").norm(decoder.norm)
+            norm = self._builder(decoder, "").norm(getattr(decoder, FAMILIES[self.config.model_type].final_norm))
             self._decoder = self.packed = PackedDecoder(decoder, ordered, norm, self.kernels, device)
             if self.has_kernels and settings.compile and device.has_graphs and not shard.group:
                 self._decoder = self.graphs = GraphedDecoder(self.packed, device, self.config.hidden_size)
@@ -101,15 +101,16 @@ class Model:
                 parameter.requires_grad_(False).data, parameter.grad = base[name], None
 
     def _build(self, index: int, module: nn.Module) -> DecoderLayer:
-        return build_layer(module, index, self.config, self.cache_dtype, self._builder(module, f".layers.{index}."))
+        builder = self._builder(module, f".layers.{index}.")
+        return FAMILIES[self.config.model_type].build_layer(module, index, self.config, self.cache_dtype, builder)
 
     def _builder(self, module: nn.Module, path: str) -> Builder:
         targets = {each.name.partition(path)[2]: each for each in self.layout.targets if path and path in each.name}
-        names, offset = (
-            {child: name for name, child in module.named_modules()},
-            FAMILIES[self.config.model_type].norm_offset,
+        names = {child: name for name, child in module.named_modules()}
+        offset = FAMILIES[self.config.model_type].norm_offset
+        return Builder(
+            self.kernels, self.shard, self.device.dtype, self.is_quantized, offset, targets, names, self.emptied
         )
-        return Builder(self.kernels, self.shard, self.is_quantized, offset, targets, names, self.emptied)
 
 
 def _refuse_unless_plain(settings: WorkerSettings, model_type: str, why: str) -> None:
@@ -124,11 +125,9 @@ def _refuse_unless_plain(settings: WorkerSettings, model_type: str, why: str) ->
 
 
 def _suits_kernels(config: Any) -> bool:
-    sizes = {getattr(config, f"linear_{kind}_head_dim", 16) for kind in ("key", "value")}
-    if len(sizes) > 1 or sizes - {16, 32, 64, 128}:
-        log.warning("serving without GPU kernels, which is several times slower", why=f"recurrent heads of {sizes}")
-        return False
-    return True
+    if why := why_no_kernels(config):
+        log.warning("serving without GPU kernels, which is several times slower", why=why)
+    return not why
 
 
 def _triton(settings: WorkerSettings, device: Device, exact: bool) -> Kernels:

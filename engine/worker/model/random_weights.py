@@ -19,7 +19,7 @@ def randomize(model: Any, where: torch.device, stream: LayerStream) -> None:
         layer.to_empty(device=where).apply(model.get_decoder()._init_weights)
         for module in layer.modules():
             if hasattr(module, "A_log") and hasattr(module, "dt_bias"):
-                _randomize_gated_delta_net(module)
+                _randomize_recurrent(module)
         stream.take_next(layers)
     model.to_empty(device=where).init_weights()
     embeddings = model.get_input_embeddings().weight
@@ -28,7 +28,7 @@ def randomize(model: Any, where: torch.device, stream: LayerStream) -> None:
         embeddings.normal_(std=2 * math.sqrt(len(layers)))
 
 
-def _randomize_gated_delta_net(module: Any) -> None:
+def _randomize_recurrent(module: Any) -> None:
     """Mamba 2's ranges, so that heads remember from one token to a thousand. transformers' forget at once."""
     like = torch.empty_like(module.A_log, dtype=torch.float32)
     module.A_log.copy_(like.uniform_(1, 16).log())

@@ -12,11 +12,13 @@ EXPERT_PARAMETERS = ("gate_up_proj", "down_proj")
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 _MLP_NAMES = {"mlp", "feed_forward", "block_sparse_moe", "shared_mlp", "fc1", "fc2"}
+_NEMOTRON_MLP = {"up_proj", "down_proj", "fc1_latent_proj", "fc2_latent_proj"}  # its blocks are all called `mixer`
 
 
 def build_layout(model: Any, config: Any, shares_outer: bool) -> Layout:
     """Needs only shapes. `config` is the published one; if it has a vision tower, names are those of that class."""
-    layout, inside = Layout({}), set(decoder_layers(model).modules())
+    layout = Layout({}, per_expert_is_format_1=config.model_type == "nemotron_h")
+    inside = set(decoder_layers(model).modules())
     for path, parent in model.named_modules():
         if parent not in inside:
             continue
@@ -24,9 +26,14 @@ def build_layout(model: Any, config: Any, shares_outer: bool) -> Layout:
             path = path.replace("model.", "model.language_model.", 1)
         if holds_experts(parent):
             _add_experts(layout, path, parent, shares_outer)
+        elif shares_outer and hasattr(parent, "is_transposed"):
+            _add_experts_without_gate(layout, path, parent)
         for name, child in parent.named_children():
             if type(child) is nn.Linear and name not in _ROUTERS:
-                section = Section.MLP if _MLP_NAMES & {*path.split("."), name} else Section.ATTN
+                is_mlp = _MLP_NAMES & {*path.split("."), name} or (
+                    layout.per_expert_is_format_1 and name in _NEMOTRON_MLP
+                )
+                section = Section.MLP if is_mlp else Section.ATTN
                 layout.add(f"{path}.{name}", section, (child.in_features, child.out_features))
     if not layout.targets:
         raise StartupError(f"{type(model).__name__} is not supported: it has no plain linear layers to adapt")
@@ -49,3 +56,10 @@ def _add_experts(layout: Layout, path: str, experts: Any, shares_outer: bool) ->
         layout.add(f"{path}.w1", Section.SHARED_OUTER, (hidden, inner), (1, count))
         layout.add(f"{path}.w3", Section.SHARED_OUTER, (hidden, inner), (1, count))
         layout.add(f"{path}.w2", Section.SHARED_OUTER, (inner, hidden), (count, 1))
+
+
+def _add_experts_without_gate(layout: Layout, path: str, experts: Any) -> None:
+    """Hosted Tinker's names for up and down. There is no `per_expert` layout for these."""
+    count, hidden, inner = experts.down_proj.shape
+    layout.add(f"{path}.w1", Section.SHARED_OUTER, (hidden, inner), (1, count))
+    layout.add(f"{path}.w2", Section.SHARED_OUTER, (inner, hidden), (count, 1))

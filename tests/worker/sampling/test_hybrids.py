@@ -12,9 +12,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_memory_is_nan")]
 TEXT = np.random.default_rng(0).integers(0, 256, 600)
 
 
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    return save_family(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text")
+@pytest.fixture(scope="module", params=["qwen3_5_text", "nemotron_h"])
+def hybrid(request, tmp_path_factory):
+    return save_family(tmp_path_factory.mktemp("hybrid"), request.param)
 
 
 def check(oracle, request, samples):

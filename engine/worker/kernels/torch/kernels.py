@@ -23,10 +23,10 @@ from engine.worker.kernels.lora import LoraBatch
 from engine.worker.kernels.specs import Norm
 from engine.worker.kernels.torch.attention import attention_for
 from engine.worker.kernels.torch.cpu_weight import CpuWeight, suits_onednn
-from engine.worker.kernels.torch.delta_rule import LoopedDeltaRule
 from engine.worker.kernels.torch.experts import LoopedGroups
 from engine.worker.kernels.torch.lora import LoopedLora
 from engine.worker.kernels.torch.norm import rms_norm
+from engine.worker.kernels.torch.recurrence import LoopedRecurrence
 from engine.worker.kernels.torch.stacked_lora import StackedLora
 from engine.worker.kernels.torch.truncation import thresholds
 
@@ -41,7 +41,7 @@ class TorchKernels:
         if batch.mode is Mode.DECODE and not batch.full_weights:
             lora = self._stacked = StackedLora(batch.segments, self._device, self._stacked)
         attention = attention_for(batch, self._device)
-        return PassContext(self, lora, attention, LoopedDeltaRule(batch), batch.full_weights is not None)
+        return PassContext(self, lora, attention, LoopedRecurrence(batch), batch.full_weights is not None)
 
     def lora(self, segments: Sequence[Segment]) -> LoraBatch:
         return LoopedLora(segments)

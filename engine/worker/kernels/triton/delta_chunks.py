@@ -6,18 +6,16 @@ With g the running sum of log decays in a chunk, D_ij = exp(g_i - g_j) for i >= 
     U = T (beta * (v - exp(g) * k S'))                  O = exp(g) * q S' + P U
     next S = exp(g_last) S + (exp(g_last - g) * U)' k
 
-The scans work on the transposes, which keeps S in registers as a left operand. A span is (first chunk, end of its
-chunks, address of its first state, address for its last, range of its children).
+The scans work on the transposes, which keeps S in registers as a left operand.
 """
 
 import triton
 import triton.language as tl
 
-from engine.worker.kernels.triton.delta_inputs import CHUNK, CHUNK_FIELDS, input_rows, open_chunk
+from engine.worker.kernels.triton.convolution import CHUNK, CHUNK_FIELDS, input_rows, open_chunk
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
+from engine.worker.kernels.triton.recurrence import SPAN_FIELDS, chunk_decays, softplus
 from engine.worker.kernels.triton.rows import zeros
-
-SPAN_FIELDS = tl.constexpr(6)
 
 
 @triton.jit
@@ -30,12 +28,6 @@ def _queries_and_keys(own_mixed: tl.tensor, head: tl.tensor, real: tl.tensor, SH
     rows = own_mixed + tl.arange(0, CHUNK)[:, None] * SHAPE.conv_width
     cells = rows + head // SHAPE.group * SHAPE.size + tl.arange(0, SHAPE.size)[None, :]
     return tl.load(cells, real[:, None], 0.0), tl.load(cells + SHAPE.key_heads * SHAPE.size, real[:, None], 0.0)
-
-
-@triton.jit
-def _decays(g: tl.tensor) -> tl.tensor:
-    tokens = tl.arange(0, CHUNK)
-    return tl.exp(tl.where(tokens[:, None] >= tokens[None, :], g[:, None] - g[None, :], float("-inf")))
 
 
 @triton.jit
@@ -67,9 +59,8 @@ def prepare(
         beta = tl.where(real, tl.sigmoid(tl.load(rows + SHAPE.conv_width + head, real, 0.0).to(tl.float32)), 0.0)
         a = tl.load(rows + SHAPE.conv_width + SHAPE.value_heads + head, real, 0.0).to(tl.float32)
         a += tl.load(dt_bias + head).to(tl.float32)
-        small = tl.exp(-tl.abs(a))
-        softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-3, small * (1 - small / 2), tl.log(1 + small))
-        g = tl.cumsum(tl.where(real, -tl.exp(tl.load(a_log + head).to(tl.float32)) * softplus, 0.0), 0)
+        dt = softplus(a)
+        g = tl.cumsum(tl.where(real, -tl.exp(tl.load(a_log + head).to(tl.float32)) * dt, 0.0), 0)
         own, tokens = index.to(tl.int64) * SHAPE.value_heads + head, tl.arange(0, CHUNK)
         tl.store(gates + own * 2 * CHUNK + tokens, g)
         tl.store(gates + (own * 2 + 1) * CHUNK + tokens, beta)
@@ -77,7 +68,7 @@ def prepare(
             q, k = _queries_and_keys(open_chunk(chunk, ring_offset, squares.dtype.element_ty, SHAPE), head, real, SHAPE)
         else:
             q, k = _queries_and_keys(_rows_of(mixed, index, SHAPE), head, real, SHAPE)
-        i, j, decays = tokens[:, None], tokens[None, :], _decays(g)
+        i, j, decays = tokens[:, None], tokens[None, :], chunk_decays(g)
         cells = squares + own * 2 * CHUNK * CHUNK + i * CHUNK + j
         tl.store(cells + CHUNK * CHUNK, tl.dot(q, tl.trans(k)) * decays)
         below = tl.where(i > j, tl.dot(k, tl.trans(k)) * decays * beta[:, None], 0.0)
@@ -285,7 +276,7 @@ def chunk_backward(
             tl.debug_barrier()
             tl.store(v_cells, d_error * beta[:, None])
         q, k = _queries_and_keys(_rows_of(mixed, index, SHAPE), head, real, SHAPE)
-        decays, decay = _decays(g), tl.exp(g)[:, None]
+        decays, decay = chunk_decays(g), tl.exp(g)[:, None]
         by_result, by_error, by_next = by_result * decay, -by_error * decay, by_next * tl.exp(last - g)[:, None]
         d_p, d_below = d_p * decays, tl.where(tokens[:, None] > tokens[None, :], -d_below * decays, 0.0)
         below_terms, error_terms = d_below * tl.dot(k, tl.trans(k)), tl.sum(by_error * k, 1)
@@ -305,3 +296,26 @@ def chunk_backward(
         rate = tl.exp(tl.load(a_log + head).to(tl.float32))
         tl.store(d_projected + b_cells, d_beta * beta * (1 - beta), real)
         tl.store(d_projected + b_cells + SHAPE.value_heads, -d_log_decay * rate * tl.sigmoid(a), real)
+
+
+@launched_early
+@triton.jit
+def gated_norm(
+    x: tl.tensor, projected: tl.tensor, weight: tl.tensor, dy: tl.tensor, d_projected: tl.tensor, SHAPE: tl.constexpr
+) -> None:
+    """Grid: (rows,). Overwrites `x` with the result; given `dy`, with its own gradient, and writes z's too."""
+    await_inputs()
+    row, heads = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(SHAPE.value_heads))[:, None]
+    within, inside = tl.arange(0, SHAPE.size)[None, :], heads < SHAPE.value_heads
+    cells = (row * SHAPE.value_heads + heads) * SHAPE.size + within
+    z_cells = row * SHAPE.width + SHAPE.ring_width + heads * SHAPE.size + within
+    values, z = tl.load(x + cells, inside, 0.0).to(tl.float32), tl.load(projected + z_cells, inside, 0.0).to(tl.float32)
+    inverse, share = tl.rsqrt(tl.sum(values * values, 1) / SHAPE.size + SHAPE.norm_eps)[:, None], tl.sigmoid(z)
+    unit, scales = values * inverse, tl.load(weight + within).to(tl.float32)
+    if dy is None:
+        tl.store(x + cells, unit * scales * z * share, inside)
+    else:
+        scaled = tl.load(dy + cells, inside, 0.0).to(tl.float32) * scales
+        tl.store(d_projected + z_cells, scaled * unit * share * (1 + z * (1 - share)), inside)
+        d_unit = scaled * z * share
+        tl.store(x + cells, (d_unit - unit * (tl.sum(d_unit * unit, 1) / SHAPE.size)[:, None]) * inverse, inside)

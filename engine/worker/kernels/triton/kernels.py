@@ -15,18 +15,20 @@ from engine.worker.kernels.interface import (
     ExpertGroups,
     Mixers,
     PassContext,
+    Recurrence,
     Tables,
     Targets,
     Truncation,
 )
 from engine.worker.kernels.lora import LoraBatch
-from engine.worker.kernels.specs import Norm
+from engine.worker.kernels.specs import DeltaRuleSpec, MambaSpec, Norm
 from engine.worker.kernels.tables import FreshTables
 from engine.worker.kernels.triton import logits as logit_kernels
 from engine.worker.kernels.triton.attention import TiledAttention
 from engine.worker.kernels.triton.delta_rule import ChunkedDeltaRule
 from engine.worker.kernels.triton.experts import SortedGroups
 from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
+from engine.worker.kernels.triton.mamba import ChunkedMamba
 from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
 from engine.worker.kernels.triton.rows import RmsNorm, rms_norm
 
@@ -47,15 +49,13 @@ class TritonKernels:
         tile_rows = FEW_ROWS if batch.mode is Mode.DECODE else MANY_ROWS
         lora = TiledLora.over(batch.segments, rows, tile_rows, tables, self._max_rank)
         attention = TiledAttention(batch, rows, mixers.attention, tables) if mixers.attention else None
-        delta_rule = ChunkedDeltaRule(batch, rows, mixers.delta_rule, tables) if mixers.delta_rule else None
-        return PassContext(
-            self,
-            lora,
-            attention,
-            delta_rule,
-            batch.full_weights is not None,
-            variant=bool(attention and attention.shared),
-        )
+        recurrence: Recurrence | None = None
+        if isinstance(mixers.recurrent, MambaSpec):
+            recurrence = ChunkedMamba(batch, rows, mixers.recurrent, tables)
+        elif isinstance(mixers.recurrent, DeltaRuleSpec):
+            recurrence = ChunkedDeltaRule(batch, rows, mixers.recurrent, tables)
+        variant = bool(attention and attention.shared)
+        return PassContext(self, lora, attention, recurrence, batch.full_weights is not None, variant)
 
     def lora(self, segments: Sequence[Segment]) -> LoraBatch:
         rows = segments[-1].end

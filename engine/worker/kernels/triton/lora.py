@@ -138,6 +138,8 @@ class TiledLora(LoraBatch):
         activation: Activation,
         row_scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
+        if not activation.has_gate:
+            return rows.SquaredRelu.apply(self.add_update(gate_up, lora_hidden, factors[0]), row_scales), None
         if torch.is_grad_enabled():
             return _Activate.apply(gate_up, lora_hidden, row_scales, self, factors, activation)  # type: ignore[no-any-return]
         inner = gate_up.new_empty(len(gate_up), factors[1].width)

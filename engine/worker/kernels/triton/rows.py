@@ -15,6 +15,7 @@ from engine.worker.kernels.triton.launch import await_inputs, launched_early
 
 FP8_MAX = tl.constexpr(base_weight.FP8_MAX)
 TINY = tl.constexpr(base_weight.TINY)
+_RELU_BLOCK = 2048
 
 
 @triton.jit
@@ -73,6 +74,54 @@ def rms_norm(x: Tensor, norm: Norm, dy: Tensor | None = None, d_residual: Tensor
         x, norm.weight, dy, d_residual, out, norm.eps, norm.offset, x.shape[1], block, num_warps=_warps(block)
     )
     return out
+
+
+@launched_early
+@triton.jit
+def _squared_relu(
+    x: tl.tensor,
+    row_scales: tl.tensor,
+    dy: tl.tensor,
+    out: tl.tensor,
+    d_row_scales: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Given `dy`, writes the gradients of `x` and of the row's scale instead."""
+    await_inputs()
+    row, total = tl.program_id(0).to(tl.int64), tl.zeros((BLOCK,), tl.float32)
+    scale = 1.0 if row_scales is None else tl.load(row_scales + row)
+    for at in range(0, WIDTH, BLOCK):
+        columns = at + tl.arange(0, BLOCK)
+        cells, inside = row * WIDTH + columns, columns < WIDTH
+        values = tl.load(x + cells, inside, 0.0).to(tl.float32)
+        values = tl.where(values < 0, 0.0, values)  # not `maximum`, which would hide a NaN
+        if dy is None:
+            tl.store(out + cells, values * values * scale, inside)
+        else:
+            half = tl.load(dy + cells, inside, 0.0).to(tl.float32) * values
+            tl.store(out + cells, 2 * half * scale, inside)
+            total += half * values
+    if d_row_scales is not None:
+        tl.store(d_row_scales + row, tl.sum(total))
+
+
+class SquaredRelu(Function):
+    """Times a scale for each row, if there are any."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, row_scales: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, row_scales)
+        out = torch.empty_like(x)
+        _squared_relu[(len(x),)](x, row_scales, None, out, None, x.shape[1], _RELU_BLOCK, num_warps=8)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, row_scales = ctx.saved_tensors
+        dx, d_row_scales = torch.empty_like(x), None if row_scales is None else torch.empty_like(row_scales)
+        _squared_relu[(len(x),)](x, row_scales, dy.contiguous(), dx, d_row_scales, x.shape[1], _RELU_BLOCK, num_warps=8)
+        return dx, d_row_scales
 
 
 @launched_early

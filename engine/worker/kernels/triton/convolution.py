@@ -1,6 +1,6 @@
-"""What surrounds the delta rule: the causal convolution before it and the gated norm after it, forward and backward.
+"""The causal convolution that opens a recurrent layer, forward and backward.
 
-Between them, tokens lie in whole chunks, padded with zeros. A chunk is (the row of its first position, the first
+After it, tokens lie in whole chunks, padded with zeros. A chunk is (the row of its first position, the first
 index that this pass brings, its length, its position, where earlier inputs are, the range of its successors).
 Earlier inputs are in a sequence's ring, given by address; without a cache they end at a row of the parent span.
 """
@@ -47,16 +47,18 @@ def open_chunk(chunk: tl.tensor, ring_offset: tl.tensor, dtype: tl.constexpr, SH
 def convolve(
     projected: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     mixed: tl.tensor,
     d_qk: tl.tensor,
     chunks: tl.tensor,
     ring_offset: tl.tensor,
     SHAPE: tl.constexpr,
+    BACKWARD: tl.constexpr,
 ) -> None:
-    """Grid: (chunks, query, key and value heads). Writes `mixed`: q, k and v, with q and k normalized.
+    """Grid: (chunks, conv width / size). Writes `mixed`, with the q and k of SHAPE.key_heads normalized.
 
-    Given `d_qk` [tokens, 2, value heads, size], and the values' gradient in `mixed`, it overwrites `mixed` with the
-    gradient of the convolution's output. Without `mixed` it decodes: a program takes the one new token of many chunks.
+    Without `mixed` it decodes: a program takes the one new token of many chunks. With BACKWARD, `mixed` holds its own
+    gradient, but for that of q and k in `d_qk` [tokens, 2, value heads, size], and gets that of the sums over taps.
     """
     await_inputs()
     index, head = tl.program_id(0) * (CHUNK if mixed is None else 1), tl.program_id(1)
@@ -72,12 +74,14 @@ def convolve(
             rows, exists = input_rows(projected, chunk, own_rows - (SHAPE.taps - 1 - tap), ring_offset, SHAPE)
             inputs = tl.load(rows[:, None] + columns[None, :], exists[:, None], 0.0).to(tl.float32)
             total = tl.fma(inputs, tl.load(weight + columns * SHAPE.taps + tap).to(tl.float32)[None, :], total)
+        if bias is not None:
+            total += tl.load(bias + columns).to(tl.float32)[None, :]
         share, real = tl.sigmoid(total), (own_rows < tl.load(chunk + 2))[:, None]
         values, tokens = total * share, (index.to(tl.int64) * CHUNK + own_rows)[:, None]
         if mixed is not None:
             cells = mixed + tokens * SHAPE.conv_width + columns[None, :]
         scale = tl.where(head < SHAPE.key_heads, SHAPE.size**-0.5, 1.0)
-        if d_qk is None:
+        if not BACKWARD:
             if head < 2 * SHAPE.key_heads:
                 values *= (tl.rsqrt(tl.sum(values * values, 1) + L2_EPS) * scale)[:, None]
             if mixed is not None:
@@ -87,7 +91,9 @@ def convolve(
                 is_open = True if mixed is None else tl.load(chunk + 2) < CHUNK
                 tl.store(kept[:, None] + columns[None, :], values, real & is_open)
         else:
-            if head < 2 * SHAPE.key_heads:
+            if d_qk is None:
+                gradient = tl.load(cells, real, 0.0).to(tl.float32)
+            elif head < 2 * SHAPE.key_heads:
                 gradient = zeros(CHUNK, SHAPE.size)
                 for member in tl.static_range(tl.constexpr(SHAPE.group)):
                     own = (tokens * 2 * SHAPE.value_heads + head * SHAPE.group + member) * SHAPE.size
@@ -139,26 +145,3 @@ def remember(
         ring = tl.multiple_of((tl.load(entry + 1) + ring_offset).to(projected.dtype), 16)
         inputs = tl.load(projected + tl.load(entry) * SHAPE.width + columns, inside)
         tl.store(ring + tl.load(entry + 2) % SHAPE.ring_rows * SHAPE.ring_width + columns, inputs, inside)
-
-
-@launched_early
-@triton.jit
-def gated_norm(
-    x: tl.tensor, projected: tl.tensor, weight: tl.tensor, dy: tl.tensor, d_projected: tl.tensor, SHAPE: tl.constexpr
-) -> None:
-    """Grid: (rows,). Overwrites `x` with the result; given `dy`, with its own gradient, and writes z's too."""
-    await_inputs()
-    row, heads = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(SHAPE.value_heads))[:, None]
-    within, inside = tl.arange(0, SHAPE.size)[None, :], heads < SHAPE.value_heads
-    cells = (row * SHAPE.value_heads + heads) * SHAPE.size + within
-    z_cells = row * SHAPE.width + SHAPE.ring_width + heads * SHAPE.size + within
-    values, z = tl.load(x + cells, inside, 0.0).to(tl.float32), tl.load(projected + z_cells, inside, 0.0).to(tl.float32)
-    inverse, share = tl.rsqrt(tl.sum(values * values, 1) / SHAPE.size + SHAPE.norm_eps)[:, None], tl.sigmoid(z)
-    unit, scales = values * inverse, tl.load(weight + within).to(tl.float32)
-    if dy is None:
-        tl.store(x + cells, unit * scales * z * share, inside)
-    else:
-        scaled = tl.load(dy + cells, inside, 0.0).to(tl.float32) * scales
-        tl.store(d_projected + z_cells, scaled * unit * share * (1 + z * (1 - share)), inside)
-        d_unit = scaled * z * share
-        tl.store(x + cells, (d_unit - unit * (tl.sum(d_unit * unit, 1) / SHAPE.size)[:, None]) * inverse, inside)

@@ -1,0 +1,68 @@
+"""Recurrent layers, a span at a time: each goes on from its parent's state, or from the one that the sampler keeps."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.worker.batch.packed import CHUNK_TOKENS, PackedBatch
+from engine.worker.kernels.specs import MambaSpec, RecurrentSpec
+from engine.worker.kernels.torch import delta_rule, mamba
+
+# From the convolution's outputs, the heads' scalars and the first state, to outputs and the last whole chunk's state.
+Scan: TypeAlias = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class LoopedRecurrence:
+    def __init__(self, batch: PackedBatch) -> None:
+        self._batch = batch
+
+    def __call__(self, projected: Tensor, spec: RecurrentSpec) -> Tensor:
+        if isinstance(spec, MambaSpec):
+            z, inputs = projected.split([spec.value_width, spec.ring_shape[1]], 1)
+            return mamba.gated_norm(self._mix(inputs, spec, partial(mamba.scan, spec)), z, spec)
+        inputs, z = projected.split([spec.ring_shape[1], spec.value_width], 1)
+        return delta_rule.gated_norm(self._mix(inputs, spec, partial(delta_rule.scan, spec)), z, spec)
+
+    def _mix(self, inputs: Tensor, spec: RecurrentSpec, scan: Scan) -> Tensor:
+        spans = inputs.split(self._batch.lengths.tolist())
+        return torch.cat((self._continue if self._batch.cache else self._from_parents)(spans, spec, scan))
+
+    def _from_parents(self, spans: tuple[Tensor, ...], spec: RecurrentSpec, scan: Scan) -> list[Tensor]:
+        outputs: list[Tensor] = []
+        states: list[Tensor] = []
+        for span, path in zip(spans, self._batch.ancestry, strict=True):
+            before, first = (spans[path[-2]][1 - spec.taps :], states[path[-2]]) if len(path) > 1 else (span[:0], None)
+            out, state = _run(torch.cat([before, span]), len(span), first, spec, scan)
+            outputs.append(out)
+            states.append(state)
+        return outputs
+
+    def _continue(self, spans: tuple[Tensor, ...], spec: RecurrentSpec, scan: Scan) -> list[Tensor]:
+        assert self._batch.cache
+        outputs = []
+        for span, first, state in zip(spans, self._batch.firsts.tolist(), self._batch.cache.states, strict=True):
+            matrices, ring = spec.views(state)
+            boundary, end = first - first % CHUNK_TOKENS, first + len(span)
+            before = ring[torch.arange(max(boundary + 1 - spec.taps, 0), first, device=ring.device) % len(ring)]
+            out, advanced = _run(torch.cat([before, span]), end - boundary, matrices if boundary else None, spec, scan)
+            if end - boundary >= CHUNK_TOKENS:
+                matrices.copy_(advanced)
+            latest = span[-len(ring) :]
+            ring[torch.arange(end - len(latest), end, device=ring.device) % len(ring)] = latest
+            outputs.append(out[-len(span) :])
+        return outputs
+
+
+def _run(inputs: Tensor, count: int, state: Tensor | None, spec: RecurrentSpec, scan: Scan) -> tuple[Tensor, Tensor]:
+    """Convolves and scans the last `count` inputs, which start a chunk."""
+    unmixed, scalars = inputs.float().tensor_split([spec.conv_width], 1)
+    padded = functional.pad(unmixed, (0, 0, spec.taps - 1 - (len(inputs) - count), 0))
+    taps = spec.conv_weight[:, 0].float().unbind(1)
+    total = torch.stack([padded[tap : tap + count] * taps[tap] for tap in range(spec.taps)]).sum(0)
+    mixed = functional.silu(total if spec.conv_bias is None else total + spec.conv_bias)
+    state = mixed.new_zeros(spec.value_heads, spec.value_size, spec.key_size) if state is None else state
+    return scan(mixed, scalars[-count:], state)

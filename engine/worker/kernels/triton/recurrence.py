@@ -1,0 +1,164 @@
+"""What recurrent layers share: a pass's tables of chunks and spans, and the convolution's launches.
+
+Chunks are as in `convolution`. A span is (first chunk, end of its chunks, address of its first state, address for its
+last, range of its children).
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv
+
+from engine.records.base import Array
+from engine.worker.batch.packed import CHUNK_TOKENS, NO_PARENT, Mode, PackedBatch
+from engine.worker.kernels.autograd import Function
+from engine.worker.kernels.interface import DoesNotFitGraphError, Tables
+from engine.worker.kernels.specs import RecurrentSpec
+from engine.worker.kernels.tables import counted, cut
+from engine.worker.kernels.triton import convolution
+from engine.worker.kernels.triton.convolution import CHUNK
+
+Spec = TypeVar("Spec", bound=RecurrentSpec)
+
+SPAN_FIELDS = tl.constexpr(6)
+VALUE_BLOCK = 64  # of a head's values, for one program of a scan
+_RING_BLOCK = 1024
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(small < 1e-3, small * (1 - small / 2), tl.log(1 + small))
+
+
+@triton.jit
+def chunk_decays(g: tl.tensor) -> tl.tensor:
+    """From token j to token i of a chunk, given the running sum of its log decays. Zero where j is later."""
+    tokens = tl.arange(0, CHUNK)
+    return tl.exp(tl.where(tokens[:, None] >= tokens[None, :], g[:, None] - g[None, :], float("-inf")))
+
+
+class _Level(NamedTuple):
+    """The spans with the same number of ancestors, which one launch scans."""
+
+    spans: Tensor
+    programs: int
+
+
+class ChunkedRecurrence(ABC, Generic[Spec]):
+    def __init__(self, batch: PackedBatch, rows: int, spec: Spec, tables: Tables) -> None:
+        lengths, firsts, self._is_cached = batch.lengths, batch.firsts, batch.cache is not None
+        self._is_decoding = batch.mode is Mode.DECODE
+        parents = np.full(len(lengths), NO_PARENT) if batch.parents is None else batch.parents
+        has_parent, open_tokens = parents != NO_PARENT, firsts % CHUNK_TOKENS
+        spans, within = cut(open_tokens + lengths, CHUNK_TOKENS)
+        chunk_edges = np.searchsorted(spans, np.arange(len(lengths) + 1))
+        self._chunks_room, most_spans = len(spans), len(lengths)
+        if tables.is_static:
+            most_spans = rows if batch.mode is Mode.DECODE else rows // 64 + 8
+            self._chunks_room = rows if batch.mode is Mode.DECODE else rows // CHUNK_TOKENS + most_spans
+            if len(spans) > self._chunks_room or has_parent.any():
+                raise DoesNotFitGraphError
+
+        if batch.cache:
+            earlier = np.array([state.data_ptr() for state in batch.cache.states])
+            sources = np.where(firsts >= CHUNK_TOKENS, earlier, 0)
+            targets = np.where(open_tokens + lengths >= CHUNK_TOKENS, earlier, 0)
+            owners, back = cut(np.minimum(lengths, spec.ring_shape[0]), 1)
+            latest = counted(batch.ends[owners] - 1 - back, earlier[owners], (firsts + lengths)[owners] - 1 - back)
+            self._latest, self._latest_programs = tables.put("latest inputs", latest), min(rows, 1024)
+        else:
+            # A span in a tree has a state for its children to start from, which later holds a gradient for its parent.
+            is_related = has_parent | np.isin(np.arange(len(lengths)), parents)
+            self._handed_on = batch.tokens.new_empty(is_related.sum(), spec.matrix_floats, dtype=torch.float32)
+            places = self._handed_on.data_ptr() + (is_related.cumsum() - 1) * spec.matrix_floats * 4
+            earlier, targets = batch.ends[parents], np.where(is_related, places, 0)
+            sources = np.where(has_parent, targets[parents], 0)
+
+        predecessors = np.arange(len(spans)) - 1
+        predecessors[chunk_edges[:-1]] = np.where(has_parent, chunk_edges[1:][parents] - 1, NO_PARENT)
+        successors, *successor_ranges = _grouped(predecessors)
+        children, *child_ranges = _grouped(parents)
+        first_new = open_tokens[spans] - within
+        chunks = counted(
+            *(batch.starts[spans] - first_new, first_new, np.minimum(first_new + lengths[spans], CHUNK_TOKENS)),
+            *(firsts[spans] - first_new, earlier[spans], *successor_ranges),
+        )
+        self._chunks = tables.put("chunks", chunks)
+        if batch.mode is Mode.TRAIN:
+            self._successors, self._children = (
+                tables.put("successors", successors),
+                tables.put("children", targets[children]),
+            )
+        columns = np.stack([chunk_edges[:-1], chunk_edges[1:], sources, targets, *child_ranges])
+        depths = np.array([len(path) - 1 for path in batch.ancestry]) if has_parent.any() else 0 * lengths
+        self._levels = [
+            _Level(tables.put("spans", counted(*columns[:, depths == depth])), min(most_spans, 65535))
+            for depth in range(depths.max() + 1)
+        ]
+
+    def __call__(self, projected: Tensor, spec: Any) -> Tensor:
+        return _Recur.apply(projected, self, spec) if torch.is_grad_enabled() else self.forward(projected, spec)
+
+    @abstractmethod
+    def forward(self, projected: Tensor, spec: Spec) -> Tensor: ...
+
+    @abstractmethod
+    def backward(self, dy: Tensor, projected: Tensor, spec: Spec) -> Tensor:
+        """Scans again first: the states of all chunks are too large to keep for every layer."""
+
+    def _convolve(self, inputs: Tensor, spec: Spec, shape: Any) -> Tensor | None:
+        """`inputs` starts at the convolution's columns. In decoding, its outputs are only in the sequences' states."""
+        count = self._chunks_room
+        mixed = None if self._is_decoding else inputs.new_empty(count * CHUNK_TOKENS, spec.conv_width)
+        convolution.convolve[cdiv(count, CHUNK_TOKENS) if self._is_decoding else count, spec.conv_width // shape.size](
+            *(inputs, spec.conv_weight, spec.conv_bias, mixed, None, self._chunks, self._ring_offset(spec), shape),
+            BACKWARD=False,
+            enable_fp_fusion=False,
+        )
+        return mixed
+
+    def _convolve_backward(
+        self, inputs: Tensor, d_mixed: Tensor | None, d_qk: Tensor | None, d_inputs: Tensor, spec: Spec, shape: Any
+    ) -> None:
+        grid, weight = (self._chunks_room, spec.conv_width // shape.size), spec.conv_weight
+        convolution.convolve[grid](
+            inputs, weight, spec.conv_bias, d_mixed, d_qk, self._chunks, -1, shape, BACKWARD=True
+        )
+        convolution.convolve_backward[grid](d_mixed, weight, d_inputs, self._chunks, self._successors, shape)
+
+    def _remember(self, inputs: Tensor, spec: Spec, shape: Any) -> None:
+        if self._is_cached:
+            grid = cdiv(shape.ring_width, _RING_BLOCK), self._latest_programs
+            convolution.remember[grid](inputs, self._latest, self._ring_offset(spec), shape, _RING_BLOCK)
+
+    def _state_offset(self, spec: Spec) -> int:
+        """In bytes from the start of a sequence's state."""
+        return spec.index * spec.state_floats * 4 if self._is_cached else 0
+
+    def _ring_offset(self, spec: Spec) -> int:
+        return self._state_offset(spec) + spec.matrix_floats * 4 if self._is_cached else -1
+
+
+class _Recur(Function):
+    @staticmethod
+    def forward(ctx: Any, projected: Tensor, recurrence: ChunkedRecurrence[Spec], spec: Spec) -> Tensor:
+        ctx.recurrence, ctx.spec = recurrence, spec
+        ctx.save_for_backward(projected)
+        return recurrence.forward(projected, spec)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.recurrence.backward(dy.contiguous(), *ctx.saved_tensors, ctx.spec), None, None
+
+
+def _grouped(parents: Array) -> tuple[Array, Array, Array]:
+    """The indices sorted by parent, and the range of them that each index has as children."""
+    order = np.argsort(parents, kind="stable")
+    edges = np.searchsorted(parents[order], np.arange(len(parents) + 1))
+    return order, edges[:-1], edges[1:]

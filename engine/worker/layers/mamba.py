@@ -1,0 +1,50 @@
+"""The Mamba-2 mixer of Nemotron-H. Its state has a fixed size for each sequence."""
+
+from typing import Any
+
+from torch import Tensor
+
+from engine.worker.batch.packed import CHUNK_TOKENS
+from engine.worker.kernels.interface import PassContext
+from engine.worker.kernels.specs import MambaSpec, Rotation
+from engine.worker.layers.builder import Builder, Part
+from engine.worker.layers.sharding import scaled, take
+
+
+class Mamba:
+    def __init__(self, module: Any, index: int, builder: Builder) -> None:
+        groups = builder.shard.of(module.n_groups, "Mamba groups")
+        heads, inner, size = (
+            builder.shard.of(module.num_heads, "Mamba heads"),
+            module.intermediate_size,
+            module.ssm_state_size,
+        )
+        values, norm = scaled(heads, module.head_dim), builder.norm(module.norm)
+        xbc = [values, scaled(groups, size, inner), scaled(groups, size, inner + module.n_groups * size)]
+        least_dt, most_dt = map(float, module.time_step_limit)
+        self.spec = MambaSpec(
+            index=index,
+            key_heads=len(groups),
+            value_heads=len(heads),
+            key_size=size,
+            value_size=module.head_dim,
+            conv_weight=take(module.conv1d.weight, xbc),
+            conv_bias=None if module.conv1d.bias is None else take(module.conv1d.bias, xbc),
+            a_log=take(module.A_log, [heads]),
+            dt_bias=take(module.dt_bias, [heads]),
+            norm=norm._replace(weight=take(norm.weight, [values])),
+            skip=take(module.D, [heads]),
+            dt_limits=(least_dt, most_dt),
+        )
+        outputs = [values, *(scaled(each, 1, inner) for each in xbc), scaled(heads, 1, inner + module.conv_dim)]
+        self._inputs, self._output = (
+            builder.fused(Part(module.in_proj, outputs)),
+            builder.output(module.out_proj, values),
+        )
+        self.kept_width = self._inputs.b.width + len(values)
+        chunk_states = 2 * self.spec.matrix_floats // CHUNK_TOKENS  # and their gradients
+        self.working_width = self.kept_width + 2 * self.spec.conv_width + len(values) + chunk_states
+
+    def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
+        assert context.recurrence
+        return self._output(context.recurrence(self._inputs(x, context), self.spec), context, residual)

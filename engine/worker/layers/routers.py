@@ -1,0 +1,61 @@
+"""How a token's experts are chosen. No adapter changes a router."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.worker.kernels.autograd import Linear
+from engine.worker.kernels.interface import PassContext
+from engine.worker.layers.builder import Builder
+
+
+class FrozenProduct:
+    """A narrow product that no adapter changes, in float32."""
+
+    def __init__(self, parameter: Tensor, builder: Builder, is_transposed: bool = False) -> None:
+        self._parameter, self._is_transposed = parameter, is_transposed
+        # transformers keeps some routers in float32, but the kernels take weights of the inputs' type.
+        self._weight = builder.kernels.narrow_weight((parameter.T if is_transposed else parameter).to(builder.dtype))
+
+    def __call__(self, x: Tensor, context: PassContext) -> Tensor:
+        if context.uses_full_weights:
+            return x.float() @ (self._parameter if self._is_transposed else self._parameter.T).float()
+        return Linear.of(x, self._weight.product, self._weight.transposed_product)
+
+
+class SoftmaxRouter:
+    def __init__(self, module: Any, builder: Builder) -> None:
+        self._module, self._product = module, FrozenProduct(module.weight, builder)
+        self._bias, self._normalizes = getattr(module, "bias", None), getattr(module, "norm_topk_prob", True)
+
+    def __call__(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:
+        logits = self._product(x, context)
+        if self._bias is not None:
+            logits = logits + self._bias
+        likeliest, chosen = logits.topk(self._module.top_k)
+        return chosen, likeliest.softmax(1) if self._normalizes else logits.softmax(1).gather(1, chosen)
+
+
+class SigmoidRouter:
+    """DeepSeek-V3's. A bias that balances the load counts in the choice, but not in the shares."""
+
+    def __init__(self, module: Any, builder: Builder) -> None:
+        self._module, self._product = module, FrozenProduct(module.weight, builder)
+        self._groups = module.n_group if hasattr(module, "n_group") else module.num_group
+
+    def __call__(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:
+        module, logits = self._module, self._product(x, context)
+        scores = logits.detach().sigmoid() + module.e_score_correction_bias
+        if module.topk_group < self._groups:
+            groups = scores.view(len(x), self._groups, -1)
+            best = groups.topk(2).values.sum(2).topk(module.topk_group).indices
+            is_dropped = torch.ones_like(groups[:, :, 0], dtype=torch.bool).scatter(1, best, False)
+            scores = groups.masked_fill(is_dropped[:, :, None], -math.inf).flatten(1)
+        chosen = scores.topk(module.top_k).indices
+        own = logits.gather(1, chosen)
+        # Divides by the sum through softmax, whose order of adding does not depend on the number of rows.
+        shares = functional.logsigmoid(own).softmax(1) if module.norm_topk_prob else own.sigmoid()
+        return chosen, shares * module.routed_scaling_factor
