@@ -37,7 +37,7 @@ def write(model: Base, folder: Path, spec: AdapterSpec, weights: Tensor, state: 
     """`state` has the optimizer's flat buffers by name, and its step count."""
 
     def fill(partial: Path) -> None:
-        save_file(model.layout.named(spec, weights), partial / _weights_file(spec), {"format": "pt"})
+        save_file(model.layout.named(spec, weights) | _buffers(model, spec), partial / _weights_file(spec), {"format": "pt"})
         if spec.rank:
             (partial / ADAPTER_CONFIG).write_text(json.dumps(_peft_config(model, spec), indent=2), encoding="utf-8")
         else:
@@ -62,7 +62,8 @@ def read_weights(model: Base, folder: Path, checksum: str | None, spec: AdapterS
         verify(folder, checksum)
     if not (folder / _weights_file(spec)).exists():
         raise UserError(f"the checkpoint does not hold {'a LoRA adapter' if spec.rank else 'a whole model'}")
-    model.layout.fill(spec, into, _read(folder / _weights_file(spec)))
+    tensors, untrained = _read(folder / _weights_file(spec)), _buffers(model, spec)
+    model.layout.fill(spec, into, {name: tensor for name, tensor in tensors.items() if name not in untrained})
 
 
 def read_state(model: Base, folder: Path, spec: AdapterSpec, into: Mapping[str, Tensor]) -> int | None:
@@ -74,6 +75,14 @@ def read_state(model: Base, folder: Path, spec: AdapterSpec, into: Mapping[str, 
         own = {name.partition("/")[2]: tensor for name, tensor in tensors.items() if name.startswith(f"{kind}/")}
         model.layout.fill(spec, flat, own)
     return int(tensors[_STEP])
+
+
+def _buffers(model: Base, spec: AdapterSpec) -> dict[str, Tensor]:
+    """What a whole model's files hold beside its parameters, such as a router's balancing bias."""
+    if spec.rank:
+        return {}
+    stored = model.module.state_dict()
+    return {name: buffer for name, buffer in model.module.named_buffers() if name in stored}
 
 
 def _read(path: Path) -> dict[str, Tensor]:
