@@ -48,7 +48,7 @@ def test_its_routes_flags_settings_arguments_and_errors_are_all_still_there(rele
 
 
 def carry_on(service, model, interrupt):
-    """The interruption meets moments, an unstepped gradient, two kinds of sampler, a checkpoint and pending requests."""
+    """The interruption meets moments, an unstepped gradient, two kinds of sampler, a checkpoint and queued work."""
     trainer = create(service, model)
     train(trainer, 1)
     unnamed = trainer.save_weights_and_get_sampling_client().result()

@@ -37,7 +37,8 @@ def write(model: Base, folder: Path, spec: AdapterSpec, weights: Tensor, state: 
     """`state` has the optimizer's flat buffers by name, and its step count."""
 
     def fill(partial: Path) -> None:
-        save_file(model.layout.named(spec, weights) | _buffers(model, spec), partial / _weights_file(spec), {"format": "pt"})
+        tensors = model.layout.named(spec, weights) | _buffers(model, spec)
+        save_file(tensors, partial / _weights_file(spec), {"format": "pt"})
         if spec.rank:
             (partial / ADAPTER_CONFIG).write_text(json.dumps(_peft_config(model, spec), indent=2), encoding="utf-8")
         else:
