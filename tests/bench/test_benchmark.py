@@ -128,6 +128,7 @@ def test_the_command_measures_a_real_server_beside_its_baselines(tmp_path, capsy
     # The first three would start five more workers, and `memory` is `longest` and `crowd`.
     left_out = ("start", "durability", "restart", "memory", "routing", "vllm")
     names = [name for name in MEASUREMENT_NAMES if name not in left_out]
+    names.sort(key=lambda name: name != "reason")  # any workload can come first, on a cold server
     monkeypatch.setattr(run, "CARDS", {"cores": Card(1e12, 1e11)})
     output, plot = tmp_path / "bench.json", tmp_path / "sweep.png"
     brief = ["--laps", "1", "--lap-seconds", "0", "--long-sequences", "1024", "50000"]

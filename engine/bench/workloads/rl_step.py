@@ -35,8 +35,10 @@ def agent(rig: Rig) -> Iterator[Figure]:
 
 
 def _figures(rig: Rig, workload: str, shape: Rollouts) -> Iterator[Figure]:
+    # The warm-up is a very small step, so whatever a first large one stalls on counts against the server.
+    rig.client(partial(_steps, replace(shape, prompts=1, samples=2, new_tokens=_WARM_UP_TOKENS), 1))
     before = rig.read()
-    steps = rig.client(partial(_steps, shape))
+    steps = rig.client(partial(_steps, shape, rig.preset.laps))
     after = rig.read()
     yield Figure(
         workload,
@@ -53,13 +55,11 @@ def _figures(rig: Rig, workload: str, shape: Rollouts) -> Iterator[Figure]:
     yield Figure(workload, "logprobs that differ", "% of tokens", [100 * step.mismatched for step in steps])
 
 
-def _steps(shape: Rollouts, target: Target) -> list[_Step]:
-    """The warm-up is a very small step, so whatever a first large one stalls on counts against the server."""
+def _steps(shape: Rollouts, count: int, target: Target) -> list[_Step]:
     random = np.random.default_rng(0)
     with target.connect() as service:
         trainer = target.create(service)
-        _step(target, trainer, replace(shape, prompts=1, samples=2, new_tokens=_WARM_UP_TOKENS), random)
-        return [_step(target, trainer, shape, random) for _ in range(target.preset.laps)]
+        return [_step(target, trainer, shape, random) for _ in range(count)]
 
 
 def _step(target: Target, trainer: tinker.TrainingClient, shape: Rollouts, random: np.random.Generator) -> _Step:
