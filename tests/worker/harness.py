@@ -178,7 +178,7 @@ def sample(version, prompt, tenant="sampler", max_tokens=8, seed=0, params=None,
 def all_logprobs(oracle, tokens):
     """[tokens, vocabulary]"""
     ids = torch.as_tensor(np.asarray(tokens), device=oracle.device).long()
-    return oracle(input_ids=ids[None]).logits[0].float().log_softmax(-1)
+    return oracle(input_ids=ids[None], use_cache=False).logits[0].float().log_softmax(-1)
 
 
 def target_logprobs(oracle, batch):

@@ -32,9 +32,10 @@ def test_training_and_sampling_match_peft(model_type, tmp_path):
     rig = Rig(model, tmp_path, micro_batch_tokens=256)
     warm_up(rig.worker)
     assert (rig.worker.model.packed is not None) == (model_type in PACKED)
+    attention = model_type == "nemotron_h"  # whose `per_expert` layout counts its MLPs as attention
     tenants = [
         rig.tenant(rank=3, expert_layout="shared_outer"),
-        rig.tenant(rank=8, seed=1, train_attn=False, train_unembed=False),
+        rig.tenant(rank=8, seed=1, train_attn=attention, train_unembed=False),
     ]
     sequences = branching(np.random.default_rng(0))
     batches = [

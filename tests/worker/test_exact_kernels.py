@@ -1,6 +1,7 @@
 """`--numerics exact` in Triton's interpreter, through the stand-in for graphs. `test_gpu.py` does the same on a GPU."""
 
 import pytest
+import torch
 
 from engine.records.errors import StartupError
 from engine.records.training import Attach
@@ -11,7 +12,7 @@ from tests.tiny import save_tiny_model
 from tests.worker import bits
 from tests.worker.families import PACKED
 from tests.worker.harness import Rig, sample, train
-from tests.worker.interpreter import kernel_rig
+from tests.worker.interpreter import ON_GPU, kernel_rig
 from tests.worker.test_kernels import SHAPES
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -40,7 +41,9 @@ def check_training(rig):
     [("qwen3_5_moe_text", SHAPES["qwen3_5_moe_text"]), ("nemotron_h", {"hybrid_override_pattern": "ME*"})],
     ids=["qwen3_5_moe_text", "nemotron_h"],
 )
-def test_a_hybrid_with_experts_has_the_same_bits_in_every_kernel(model_type, shape, tmp_path):
+def test_a_hybrid_with_experts_has_the_same_bits_in_every_kernel(model_type, shape, tmp_path, monkeypatch):
+    if not ON_GPU:  # where torch's sigmoid rounds the last few elements of a tensor in another way than the rest
+        monkeypatch.setattr(torch.Tensor, "sigmoid", lambda x: torch.sigmoid(x.double()).to(x.dtype))
     rig = exact_rig(tmp_path, model_type, **shape)
     own, other = rig.tenants
     bits.check_sampled_trained_and_scored_agree(rig, own, 63, 3, 2, [sample(rig.publish(*other), 5, max_tokens=1)])

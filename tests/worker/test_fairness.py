@@ -15,7 +15,7 @@ from engine.records.training import AdamParams, Attach, Detach, OptimStep
 from engine.records.weights import AdapterSpec
 from engine.records.wire import Cancel
 from engine.worker.request import Request
-from engine.worker.sampling import scoring
+from engine.worker.sampling import runner, scoring
 from engine.worker.sampling.choice import Chooser
 from engine.worker.training.fair_thread import FairThread
 from engine.worker.weights.slot import Slot
@@ -205,8 +205,8 @@ def test_users_share_pages_and_the_batch_by_weight_and_then_preempt_no_more(devi
 
 
 def test_costly_options_slow_no_other_sequence(device_with, monkeypatch):
-    device, searched, topk = device_with(burst_steps=4, runs_ahead=True), [], torch.Tensor.topk
-    monkeypatch.setattr(torch.Tensor, "topk", lambda rows, k: searched.append((len(rows), k)) or topk(rows, k))
+    device, searched, top = device_with(burst_steps=4, runs_ahead=True), [], runner.top_tokens
+    monkeypatch.setattr(runner, "top_tokens", lambda rows, k: searched.append((len(rows), k)) or top(rows, k))
     options = [{"top_logprobs": VOCAB_SIZE}, {"top_logprobs": 3}, {"params": {"presence_penalty": 1.0}}]
     options.append({"params": {"stop_strings": ("x" * 1024,) * 256}})
     together = [device.send("ada", sample(None, 9, max_tokens=16, **each)) for each in options]

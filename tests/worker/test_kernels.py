@@ -51,9 +51,10 @@ def test_kernels_match_peft_beside_a_tenant_that_is_nan(model_type, tmp_path):
     plain, rig = Rig(model, tmp_path / "plain"), kernel_rig(model, tmp_path, micro_batch_tokens=256)
     broken = "broken", AdapterSpec(4, 0, expert_layout="shared_outer")
     rig.do(Attach(*broken), OptimStep(broken[0], AdamParams(float("inf"), weight_decay=1.0)))
+    attention = model_type == "nemotron_h"  # whose `per_expert` layout counts its MLPs as attention
     tenants = [
         plain.tenant(rank=40, expert_layout="shared_outer"),
-        plain.tenant(rank=3, seed=1, train_attn=False, train_unembed=False),
+        plain.tenant(rank=3, seed=1, train_attn=attention, train_unembed=False),
     ]
     rig.do(*(Attach(name, spec, plain.save(name)) for name, spec in tenants))
     trunk = np.random.default_rng(0).integers(0, 256, 70)

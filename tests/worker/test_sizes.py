@@ -35,6 +35,12 @@ def small(tmp_path, monkeypatch):
     return lambda family: Rig(save_family(tmp_path / "model", family), tmp_path, memory_fraction=1)
 
 
+def test_an_adapter_with_no_weights_is_refused(tmp_path):
+    rig = Rig(save_family(tmp_path / "model", "nemotron_h"), tmp_path)
+    (refused,) = rig.run(Attach("empty", AdapterSpec(4, 0, train_attn=False, train_unembed=False)))
+    assert refused.kind == "user" and "none of the layers" in refused.message
+
+
 @pytest.mark.parametrize(("family", "layout"), [("qwen3", "per_expert"), ("qwen3_5_moe_text", "shared_outer")])
 def test_a_rank_that_cannot_fit_is_refused_with_the_largest_that_can(small, family, layout):
     rig = small(family)

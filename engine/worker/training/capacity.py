@@ -10,6 +10,8 @@ from engine.worker.weights.slot import slot_bytes
 
 
 def check_fits(model: Model, plan: Plan, spec: AdapterSpec) -> None:
+    if not model.layout.size(spec):
+        raise UserError("this model has none of the layers that the run would train: set train_attn")
     room = _room_bytes(plan)
     if spec.rank == 0:
         room += plan.graph_bytes
