@@ -77,7 +77,7 @@ def save_hosted_adapter(base, folder, *, shared=True, split_qkv=True, unembed=Tr
             keys = config.linear_num_key_heads * config.linear_key_head_dim
             for part, weight in zip("qkv", module.weight.tensor_split([keys, 2 * keys]), strict=True):
                 adapt(name.removesuffix("qkv") + part, weight)
-        elif ".layers." in name and name.endswith(("_proj", "in_proj_z", "in_proj_qkv")):
+        elif ".layers." in name and name.endswith(("_proj", "in_proj_z", "in_proj_qkv")) and hasattr(module, "weight"):
             adapt(name, module.weight)
     if unembed:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone(), requires_grad=False)

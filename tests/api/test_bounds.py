@@ -153,7 +153,7 @@ def cells_of_a_sample(count):
 
 def logprobs_of_a_reply(count):
     request = parsed(CompletionRequest, model="tiny", prompt="a", max_tokens=1, logprobs=0, n=count)
-    return routes._samples(request, [Prompt([1])], MODEL, "logprobs")
+    return routes._samples(request, [Prompt([1])], None, MODEL, "logprobs")
 
 
 @pytest.mark.parametrize(

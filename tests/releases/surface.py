@@ -13,6 +13,7 @@ from engine import Config, Engine
 from engine.api.app import create_app
 from engine.api.keys import Keys
 from engine.api.settings import ApiSettings
+from engine.bench.presets import MEASUREMENT_NAMES
 from engine.cli import COMMANDS
 from engine.cli.parser import Parser
 from engine.records import errors
@@ -31,7 +32,7 @@ for command in COMMANDS:
     parser = Parser()
     import_module(f"engine.cli.{command}{'_' * iskeyword(command)}").add_arguments(parser)
     for flag, action in parser._option_string_actions.items():
-        for choice in ("", *(action.choices or ())):
+        for choice in ("", *(MEASUREMENT_NAMES if flag == "--only" else action.choices or ())):
             print("flag", command, flag, choice)
 
 for name in Config.model_fields:

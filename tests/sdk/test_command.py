@@ -13,8 +13,10 @@ pytestmark = pytest.mark.slow
 def command(server, monkeypatch):
     from click.testing import CliRunner
     from tinker.cli.__main__ import main_cli
+    from tinker.lib.internal_client_holder import sessionless_holder_cache
 
     monkeypatch.setenv("TINKER_BASE_URL", server.url)
+    monkeypatch.setattr(sessionless_holder_cache, "_holders", {})  # or it keeps the URL that this process first used
 
     def run(*arguments):
         output = CliRunner().invoke(main_cli, ["--format", "json", *arguments], catch_exceptions=False).stdout

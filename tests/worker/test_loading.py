@@ -80,10 +80,10 @@ def test_bfloat16_weights_are_rounded_once_and_take_the_bytes_foretold(models, f
     stored = load_file(models / family / "model.safetensors")
     tower_bytes = sum(tensor.numel() * 2 for name, tensor in stored.items() if name.startswith("model.visual."))
     assert 2 * model.num_parameters() + tower_bytes == weight_bytes(settings, Device(settings))
-    # transformers keeps Nemotron-H's routers in float32, which adds little.
-    routers = {name for name in exact if ".mixer.gate." in name}
-    rounded = {name: tensor if name in routers else tensor.bfloat16() for name, tensor in exact.items()}
-    torch.testing.assert_close(model.cpu().state_dict(), rounded, atol=0, rtol=0)
+    # Which parts of Nemotron-H's routers stay in float32 depends on the release of transformers.
+    found = model.cpu().state_dict()
+    rounded = {name: exact[name].to(found[name].dtype if ".mixer.gate." in name else torch.bfloat16) for name in exact}
+    torch.testing.assert_close(found, rounded, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -9,6 +9,7 @@ from engine.records.errors import NotFoundError
 
 _REFUSALS = {
     ("POST", "/unload_model"): "unloading one run is not supported: finish its session, or use `warmloop stop`",
+    ("GET", "/billing/{report:path}"): "this billing report is not supported: there are only usage and storage",
     ("GET", "/audit"): "the audit log is not supported: it belongs to the hosted service's organizations",
     ("GET", "/sessions/{session_id}/trace_export"): "trace export is not supported: see the status page and /metrics",
     ("GET", "/auth/apikey/me"): "logging in is not supported: set TINKER_API_KEY",
