@@ -35,13 +35,17 @@ settings.load_profile("seeded")
 
 # The files that take about a minute or more, longest first. `.ci/run` prints the slowest tests.
 LONGEST = [
-    "tests/docs/test_snippets.py",
+    "tests/worker/test_exact_kernels.py",
     "tests/placement/ray/test_private.py",
+    "tests/docs/test_snippets.py",
     "tests/scheduling/test_survival.py",
+    "tests/worker/test_kernels.py",
     "tests/placement/test_samplers.py",
-    "tests/lifecycle/test_processes.py",
-    "tests/placement/ray/test_cluster.py",
     "tests/packaging/test_install.py",
+    "tests/placement/ray/test_cluster.py",
+    "tests/lifecycle/test_processes.py",
+    "tests/worker/test_parallel.py",
+    "tests/scheduling/test_load.py",
     "tests/bench/test_benchmark.py",
 ]
 
