@@ -83,7 +83,7 @@ class Things:
     def send(self, call, user="ada", **options):
         """As `user`, or with no key for None."""
         names = {"session_id": self.session, "run_id": self.run, "sampler_id": self.sampler}
-        names |= {"kind": "sampler_weights", "name": "saved", "file": "x", "model": self.path}
+        names |= {"kind": "sampler_weights", "name": "saved", "report": "x", "file": "x", "model": self.path}
         url = call.path.replace(":path", "").format(**names)
         options |= {"content": call.body} if isinstance(call.body, bytes) else {"json": call.body}
         headers = {"X-API-Key": KEYS.get(user, user or "")} | options.pop("headers", {})
