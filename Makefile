@@ -26,7 +26,7 @@ test-gpu: install
 	$(BIN)/python -m pytest -m gpu --numprocesses 4 --dist loadgroup $$(grep -rl --include='test_*.py' 'mark\.gpu' tests) $(FLAGS)
 
 quick: install
-	$(BIN)/pytest -m "not slow" $(FLAGS)
+	$(BIN)/pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist loadfile $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .
