@@ -78,12 +78,13 @@ def check_stable_reinforce(rig, tenant, other, prompt, max_tokens):
     fresh = replace(batch, inputs=inputs | {"is_sampled": is_sampled}, sampler_top=top)
     expected, _ = outcome("importance_sampling", replace(batch, inputs=inputs))
     same_bits(outcome("stable_reinforce", fresh, kl_coeff=0)[0], expected)
-    stale = replace(fresh, sampler_top=replace(top, logprobs=top.logprobs - 0.5))
+    # Far off, since on a flat distribution the top tokens hold little mass for centring to act on.
+    stale = replace(fresh, sampler_top=replace(top, logprobs=top.logprobs - 3))
     gradient, loss = outcome("stable_reinforce", stale, kl_coeff=0)
     shared = outcome("stable_reinforce", stale, train(other[0], [11], loss="stable_reinforce"), kl_coeff=0)
     same_bits(shared[0], gradient)
     assert shared[1] == loss
-    assert np.isfinite(gradient).all() and (gradient != expected).any()
+    assert np.abs(gradient - expected).max() > 1e-3 * np.abs(expected).max()
 
 
 def check_the_cache_changes_nothing(rig, tenant, prompt, max_tokens=24):

@@ -123,8 +123,10 @@ def test_random_weights_need_only_a_config_and_are_always_the_same(models, famil
     logits = first(TOKENS).logits
     assert logits.isfinite().all() and logits.std() > 0.1 and torch.equal(logits, second(TOKENS).logits)
     assert [name for name, _ in first.named_parameters()] == [name for name, _ in real.named_parameters()]
-    computed = {name: buffer for name, buffer in real.named_buffers() if name not in real.state_dict()}
-    torch.testing.assert_close({name: first.get_buffer(name) for name in computed}, computed)
+    for name, buffer in real.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # Nemotron-H learns it, so no config gives it
+            buffer.zero_()
+    torch.testing.assert_close(dict(first.named_buffers()), dict(real.named_buffers()))
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "qwen3_5_moe_text"])
