@@ -5,6 +5,7 @@ FLAGS ?=
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 TORCH := $(shell grep '^torch==' constraints.txt)
 
 .PHONY: serve demo test pytest test-gpu quick lint install constraints
@@ -19,14 +20,14 @@ test: lint pytest
 
 # tests/conftest.py orders the files. xdist would go by their number of tests, which leaves the longest until last.
 pytest: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(FLAGS)
+	$(PYTEST) --no-loadscope-reorder $(FLAGS)
 
 # Only the files with such tests are collected, so this needs neither Ray nor a browser.
 test-gpu: install
 	$(BIN)/python -m pytest -m gpu --numprocesses 4 --dist loadgroup $$(grep -rl --include='test_*.py' 'mark\.gpu' tests) $(FLAGS)
 
 quick: install
-	$(BIN)/pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist loadfile $(FLAGS)
+	$(PYTEST) -m "not slow" $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .
