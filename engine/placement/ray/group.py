@@ -17,6 +17,7 @@ from engine.placement.threads import in_thread
 from engine.records.errors import StartupError
 from engine.records.launch import Launched
 
+_PLACING_DEADLINE_S = 2
 _REMOVE_DEADLINE_S = 10
 
 
@@ -98,7 +99,13 @@ class RayGroup:
     async def release(self) -> None:
         # A cluster that does not answer frees the group when this process leaves it.
         with anyio.move_on_after(_REMOVE_DEADLINE_S, shield=True), suppress(RayError):
-            await asyncio.wrap_future(in_thread(lambda: ray.util.remove_placement_group(self._group)))
+            await asyncio.wrap_future(in_thread(self._remove))
+
+    def _remove(self) -> None:
+        # A group that is removed while Ray places it can keep its resources for good (seen in Ray 2.61).
+        with suppress(Exception):  # Ray raises that bare class if someone else has removed the group.
+            self._group.wait(_PLACING_DEADLINE_S)
+        ray.util.remove_placement_group(self._group)
 
     def _create_actors(self) -> list[Any]:
         actor_class = ray.remote(BundleActor)

@@ -77,7 +77,7 @@ def live_groups(cluster):
 
 def assert_nothing_is_reserved(cluster):
     wait_until(lambda: not live_groups(cluster))
-    wait_until(lambda: cluster.ray.available_resources().get("CPU") == cluster.ray.cluster_resources()["CPU"])
+    wait_until(lambda: cluster.ray.available_resources().get("CPU") == cluster.ray.cluster_resources()["CPU"], 60)
 
 
 def joined(cluster, model, folder, **settings):
@@ -119,6 +119,13 @@ class TestReservations:
             tasks.cancel_scope.cancel()
         assert len(cluster.ray.util.placement_group_table()) == groups_before + 1
         assert not workers_on(node)
+        assert_nothing_is_reserved(cluster)
+
+    async def test_groups_that_are_released_while_ray_places_them_keep_nothing(self, cluster):
+        from engine.placement.ray.group import RayGroup
+
+        for _ in range(300):
+            await RayGroup({"CPU": 0.001}, 2).release()
         assert_nothing_is_reserved(cluster)
 
     @pytest.mark.parametrize(("sampler_gpus", "expected"), [("shared", 1), ("separate", 2)])
