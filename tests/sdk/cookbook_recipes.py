@@ -31,7 +31,8 @@ data_set("openai/gsm8k", "main", {"question": "What is 0 + 1?", "answer": "#### 
 train, test = generate_dataset(num_train=6, num_test=1, seed=0, write_dir=".")
 
 run("sl_loop", "batch_size=2 learning_rate=1e-2")
-run("rl_loop", "batch_size=2 group_size=8 max_tokens=32")
+# rl_loop takes no seed, and skips a step if no group has mixed rewards. At this length, about half of the samples win.
+run("rl_loop", "batch_size=2 group_size=16 max_tokens=12")
 run("math_rl.train", "groups_per_batch=2 group_size=8 max_tokens=64 sampling_steps_ahead=2 eval_every=0")
 run(
     "rubric.train",
