@@ -61,7 +61,7 @@ def _record(run, d_hidden, pool, warms):
     return graphs.Recorded(forward, lambda: outputs.pop().backward(d_hidden))
 
 
-def kernel_rig(model, folder, checks=False, **settings):
+def kernel_rig(model, folder, checks=False, record=_record, **settings):
     """On a GPU if there is one. The start-up check takes the interpreter several seconds, so it is a choice."""
     if ON_GPU:
         rig = Rig(model, folder, device="cuda", memory_fraction=0.05, **settings)
@@ -69,7 +69,7 @@ def kernel_rig(model, folder, checks=False, **settings):
         return rig
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(worker, "Device", _Interpreted)
-        patch.setattr(graphs, "record", _record)
+        patch.setattr(graphs, "record", record)
         patch.setattr(graphs, "new_pool", lambda: None)
         if not checks:
             patch.setattr(worker, "self_check", lambda *_: None)

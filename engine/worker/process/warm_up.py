@@ -32,8 +32,10 @@ def _rehearse(worker: Worker) -> None:
     spec, prompt = AdapterSpec(rank=1, seed=0, expert_layout="shared_outer"), np.zeros(8, np.int32)
     version, params = Version(_TENANT, spec, ""), SamplingParams(max_tokens=2, seed=0, top_p=0.5)
     plan = worker.plan
-    # Small passes and large ones choose different kernels.
-    lengths = [8, 100, min(plan.micro_batch_tokens, plan.longest_sequence, 2048)] if worker.device.is_gpu else [8]
+    # Small passes, large ones and those too large for a graph choose different kernels.
+    lengths = (
+        [8, 100, min(max(plan.graph_tokens + 1, 2048), plan.longest_sequence)] if worker.model.has_kernels else [8]
+    )
     adam = AdamParams(grad_clip_norm=1.0)
     steps: list[list[Command]] = [[_training(length), OptimStep(_TENANT, adam)] for length in lengths]
     acts: list[list[Command]] = [

@@ -13,6 +13,7 @@ from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.rows import quantize
 
 _MULTIPROCESSORS = 132
+_MANY_TILES = 32  # stands for any larger number of rows, so that a new length compiles no new kernel
 _BAND = tl.constexpr(8)  # tiles of rows that run together, and so share each block of the weights in the L2 cache
 
 
@@ -99,7 +100,8 @@ def matmul(
     (outputs, inputs), count, (by_row, by_column) = weight.shape, len(x), scales or (None, None)
     # The narrowest blocks that all run at once; but each reads all of `x`, which counts for more in a short sum.
     widths = (64,) if outputs >= 4096 >= inputs else (16, 32, 64)
-    columns = next((wide for wide in widths if cdiv(count, 64) * cdiv(outputs, wide) <= _MULTIPROCESSORS), 128)
+    tiles = cdiv(count, 64) if count <= 128 else _MANY_TILES
+    columns = next((wide for wide in widths if tiles * cdiv(outputs, wide) <= _MULTIPROCESSORS), 128)
     blocks = Blocks(64, columns, 256 if scales else 128, 4, {128: 3, 64: 5}.get(columns, 6))
     out = x.new_empty(count, outputs, dtype=dtype or x.dtype)
     _launch((x, None, by_row, weight, by_column, None, out, None, count), cdiv(count, blocks.rows), weight, blocks)
