@@ -1,11 +1,14 @@
+import ctypes
 import fcntl
 import os
+import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from engine.host import memory_bytes
-from engine.records.folders import flush_to_drive
+from engine.records.folders import flush, flush_to_drive
 
 RAM = psutil.virtual_memory().total
 
@@ -37,3 +40,17 @@ def test_a_flush_reaches_the_drive_where_fsync_would_not(monkeypatch):
     monkeypatch.setattr(os, "fsync", calls.append)
     flush_to_drive(7)
     assert calls == [(7, 51)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sync_file_range")
+def test_a_large_file_reaches_the_disk_in_pieces_before_its_flush(tmp_path, monkeypatch):
+    calls, real = [], ctypes.CDLL(None).sync_file_range
+
+    def write_back(descriptor, start, size, flags):
+        calls.append((start.value >> 20, size.value >> 20, real(descriptor, start, size, flags)))
+
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(sync_file_range=write_back))
+    monkeypatch.setattr(os, "fsync", lambda _: calls.append("fsync"))
+    (tmp_path / "weights").write_bytes(bytes(33 << 20))
+    flush(tmp_path / "weights")
+    assert calls == [(0, 16, 0), (16, 16, 0), (32, 16, 0), "fsync"]

@@ -1,9 +1,11 @@
 """How a folder of weights is written and checked: it exists whole under its name, or not at all."""
 
+import ctypes
 import fcntl
 import os
 import shutil
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,25 +16,41 @@ from engine.records.weights import Stored
 
 PARTIAL = ".partial"
 _BLOCK_BYTES = 1 << 22
+_FLUSH_BYTES = 1 << 24
+_WRITE_AND_WAIT = 7  # all three flags of `sync_file_range`
 
 
 def checksum(folder: Path) -> str:
     digest = xxhash.xxh3_128()
-    for path in sorted(folder.iterdir()):
-        digest.update(f"{path.name}\0{path.stat().st_size}\0".encode())
-        with path.open("rb") as file:
-            while block := file.read(_BLOCK_BYTES):
-                digest.update(block)
+    for block in _blocks(folder):
+        digest.update(block)
     return digest.hexdigest()
 
 
 def verify(folder: Path, expected: str) -> None:
+    for _ in verifying(folder, expected):
+        pass
+
+
+def verifying(folder: Path, expected: str) -> Iterator[int]:
+    """Pauses after each block, and gives its size."""
+    digest = xxhash.xxh3_128()
     try:
-        found = checksum(folder)
+        for block in _blocks(folder):
+            digest.update(block)
+            yield len(block)
     except OSError as error:
         raise ServerError(f"the checkpoint is damaged: its files cannot be read ({error.strerror})") from error
-    if found != expected:
+    if digest.hexdigest() != expected:
         raise ServerError("the checkpoint is damaged: its files no longer match their checksum")
+
+
+def _blocks(folder: Path) -> Iterator[bytes]:
+    for path in sorted(folder.iterdir()):
+        yield f"{path.name}\0{path.stat().st_size}\0".encode()
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                yield block
 
 
 def write_folder(folder: Path, fill: Callable[[Path], None]) -> Stored:
@@ -66,6 +84,17 @@ def flush_to_drive(descriptor: int) -> None:
 def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
+        if sys.platform == "linux" and path.stat().st_size > _FLUSH_BYTES and path.is_file():
+            _write_back_in_pieces(path)
         flush_to_drive(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _write_back_in_pieces(path: Path) -> None:
+    """All at once, a large file fills the disk's queue, and every user's journal waits behind it."""
+    write_back = ctypes.CDLL(None).sync_file_range
+    # Linux reports a failed write once to each descriptor. So this has its own, and leaves that to the flush.
+    with path.open("rb") as file:
+        for start in range(0, path.stat().st_size, _FLUSH_BYTES):
+            write_back(file.fileno(), ctypes.c_int64(start), ctypes.c_int64(_FLUSH_BYTES), _WRITE_AND_WAIT)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from engine.records.errors import CANCELLED, Failure
 from engine.records.sampling import PromptScoring
-from engine.records.training import AdamParams, Attach, Detach, OptimStep
+from engine.records.training import AdamParams, Attach, Detach, Load, OptimStep
 from engine.records.weights import AdapterSpec
 from engine.records.wire import Cancel
 from engine.worker.request import Request
@@ -136,6 +136,25 @@ def test_a_small_request_takes_as_many_turns_as_it_would_alone(device, load, hea
     assert device.turns_until(stepped := device.send("other", OptimStep("other", AdamParams()))) == 1
     assert stepped[0].step == 1
     assert device.worker.has_work
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_others_take_turns_while_a_checkpoint_is_verified(device, monkeypatch, is_cancelled):
+    name, _ = device.rig.tenant()
+    stored, expected = device.rig.save(name, "optimizer"), device.rig.do(train(name, [9], forward_only=True))
+    monkeypatch.setattr("engine.records.folders._BLOCK_BYTES", 1000)
+    monkeypatch.setattr("engine.worker.training.trainer._VERIFIED_BYTES", 2000)
+    device.send("ada", Attach("ada", SPEC))
+    loaded, scored = device.send("ada", Load("ada", stored, True)), device.send("ada", train("ada", [9]))
+    device.turns(3)
+    device.send("bob", Attach("bob", SPEC))
+    assert device.turns_until(device.send("bob", OptimStep("bob", AdamParams()))) <= 2
+    assert not loaded and not scored
+    if is_cancelled:
+        device.send("ada", Cancel(device.requests[1].id))
+    device.turns_until(scored)
+    assert isinstance(loaded[0], Failure) == is_cancelled
+    assert np.allclose(scored[0].logprobs, expected.logprobs, atol=1e-5) != is_cancelled
 
 
 def test_a_users_own_small_session_gets_into_a_cache_that_another_has_filled(device):

@@ -27,6 +27,7 @@ class Control(NamedTuple):
 
     request: Request
     command: ControlCommand
+    verifying: Iterator[int]  # what is left to check of the checkpoint that it loads
 
 
 @dataclass(eq=False)
@@ -117,11 +118,15 @@ class Lanes:
                 return Withdrawn(request, tenant, has_gradient)
         return None
 
+    def put_back(self, tenant: str, *entries: Entry) -> None:
+        """At the head of the lane, which then waits behind the others."""
+        lane = self._control.pop(tenant, None) or self.training.pop(tenant, deque())
+        lane.extendleft(entries)
+        self._file(tenant, lane)
+
     def hold(self, tenant: str, work: Work) -> None:
         """Keeps work at the head of its lane while its last unit runs, until `release`."""
-        lane = self._control.pop(tenant, None) or self.training.pop(tenant, deque())
-        lane.extendleft([] if work.untaken else [work])
-        self._file(tenant, lane)
+        self.put_back(tenant, *([] if work.untaken else [work]))
 
     def release(self, tenant: str, work: Work) -> None:
         if not work.untaken:

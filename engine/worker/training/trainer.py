@@ -4,11 +4,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 
 from engine.records.errors import CANCELLED, AbortedError, Failure, UserError, WarmloopError
+from engine.records.folders import verifying
 from engine.records.training import Attach, Detach, ForwardBackward, Load, OptimStep, Publish, Save, Stepped
 from engine.records.weights import Stored
 from engine.records.wire import Ok
@@ -37,6 +40,8 @@ T = TypeVar("T")
 # A turn of control commands ends at either. On a GPU most are only launched, which takes no time.
 _CONTROL_TURN_S = 0.05
 _CONTROL_TURN_COMMANDS = 64
+# Of one checkpoint in a turn. That also brings it into the page cache, so that loading it waits for no disk.
+_VERIFIED_BYTES = 1 << 25
 
 
 class Trainer:
@@ -62,7 +67,9 @@ class Trainer:
 
     def submit(self, request: Request, command: ControlCommand | ForwardBackward) -> None:
         if not isinstance(command, ForwardBackward):
-            self.lanes.add(Control(request, command))
+            source = command.source if isinstance(command, Attach | Load) else None
+            blocks = verifying(Path(source.folder), source.checksum) if source else iter(())
+            self.lanes.add(Control(request, command, blocks))
         elif not len(command.batch.lengths):
             Job(request, command).finish()
         elif (longest := int(command.batch.lengths.max())) > self._plan.longest_sequence:
@@ -86,12 +93,17 @@ class Trainer:
         for _ in range(_CONTROL_TURN_COMMANDS):
             if (control := self.lanes.take_control(turn.users)) is None:
                 return
-            request, command = control
+            request, command, blocks = control
             with self._schedule.charging("steps", turn, {Account(request.user, command.tenant): 1}):
                 try:
+                    if any(size_bytes >= _VERIFIED_BYTES for size_bytes in accumulate(blocks)):
+                        self.lanes.put_back(command.tenant, control)
+                        return
                     with self.slots.pinned([command.tenant]):
                         self._with_memory(partial(self._carry_out, request, command))
                 except WarmloopError as error:
+                    if isinstance(command, Attach):
+                        self.slots.drop(command.tenant)
                     request.answer(Failure.of(error))
             if self._peers.from_leader(time.perf_counter() > deadline):
                 return
@@ -218,16 +230,12 @@ class Trainer:
             self._ledger.capacity_bytes = self._plan.shared_bytes + self._plan.graph_bytes
         self.slots.drop(tenant)
         self.slots.specs[tenant] = spec
-        try:
-            if command.source:
-                self._load(tenant, command.source, None)
-        except WarmloopError:
-            self.slots.drop(tenant)
-            raise
+        if command.source:
+            self._load(tenant, command.source, None)
 
     def _load(self, tenant: str, source: Stored, optimizer: bool | None) -> None:
         self.slots.make_room(tenant)
-        slot = Slot.load(self._model, self.slots.specs[tenant], source, optimizer)
+        slot = Slot.load(self._model, self.slots.specs[tenant], Path(source.folder), optimizer)
         if slot.has_gradient and not self._peers.leads:
             slot.gradient.zero_()
         self.slots.put(tenant, slot)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from engine.records.errors import ServerError, UserError
-from engine.records.folders import verify, write_folder
+from engine.records.folders import write_folder
 from engine.records.weights import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -58,9 +58,7 @@ def write(model: Base, folder: Path, spec: AdapterSpec, weights: Tensor, state: 
         raise ServerError(f"the checkpoint could not be written: {error}") from error
 
 
-def read_weights(model: Base, folder: Path, checksum: str | None, spec: AdapterSpec, into: Tensor) -> None:
-    if checksum:
-        verify(folder, checksum)
+def read_weights(model: Base, folder: Path, spec: AdapterSpec, into: Tensor) -> None:
     if not (folder / _weights_file(spec)).exists():
         raise UserError(f"the checkpoint does not hold {'a LoRA adapter' if spec.rank else 'a whole model'}")
     tensors, untrained = _read(folder / _weights_file(spec)), _buffers(model, spec)

@@ -9,7 +9,7 @@ from torch.optim.adamw import adamw
 
 from engine.records.errors import UserError
 from engine.records.training import AdamParams, DimuonParams
-from engine.records.weights import AdapterSpec, Stored
+from engine.records.weights import AdapterSpec
 from engine.worker.model.model import Model
 from engine.worker.transfers import HostCopy
 from engine.worker.weights import checkpoints, dimuon
@@ -65,10 +65,10 @@ class Slot:
         return slot
 
     @classmethod
-    def load(cls, model: Model, spec: AdapterSpec, source: Stored, optimizer: bool | None) -> "Slot":
+    def load(cls, model: Model, spec: AdapterSpec, folder: Path, optimizer: bool | None) -> "Slot":
         """With `optimizer` None, all that the folder holds: its gradient too."""
-        slot, folder = cls.pristine(model, spec), Path(source.folder)
-        checkpoints.read_weights(model, folder, source.checksum, spec, slot.master)
+        slot = cls.pristine(model, spec)
+        checkpoints.read_weights(model, folder, spec, slot.master)
         slot._refresh()
         if optimizer is not False:
             wanted = dict(zip(ROWS[1:], slot._moments, strict=False))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from engine.records.errors import UserError
+from engine.records.folders import verify
 from engine.records.weights import Version
 from engine.worker.layout import Weights
 from engine.worker.memory.ledger import Cost, Ledger
@@ -196,6 +197,8 @@ class Versions:
                 "this sampling client's weights are gone: unnamed versions are kept only up to a budget. "
                 "Publish again, or keep weights under a name with save_weights_for_sampler"
             )
+        if version.checksum:
+            verify(Path(version.folder), version.checksum)
         values = torch.zeros(model.layout.size(version.spec), dtype=model.device.dtype, device=model.device.where)
-        checkpoints.read_weights(model, Path(version.folder), version.checksum, version.spec, values)
+        checkpoints.read_weights(model, Path(version.folder), version.spec, values)
         return values
