@@ -3,10 +3,13 @@
 Like a graph, the stand-in runs what it was given at capture, so it learns of a batch only through the static tables.
 """
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 import triton.language as tl
+from triton.language import semantic
 from triton.runtime import interpreter
 
 from engine.worker import device, worker
@@ -20,6 +23,7 @@ ON_GPU = torch.cuda.is_available()
 def _hurry_the_interpreter():
     """It pays by the program and by the call, so launches are sized for a very small GPU."""
     matmul._MULTIPROCESSORS, matmul._BAND, lora._ENOUGH_PROGRAMS, lora._SPARE_TILES = 1, tl.constexpr(2), 8, 1
+    graphs._SPACING = dict.fromkeys(graphs._SPACING, (8, 2))  # each padding row costs programs too
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     call, patched = interpreter.InterpretedFunction.__call__, set()
 
@@ -32,6 +36,40 @@ def _hurry_the_interpreter():
     interpreter.InterpretedFunction.__call__ = call_without_patching_again
 
 
+def _remember(function, key):
+    known = {}
+
+    def remembered(*arguments):
+        if (own := key(*arguments)) not in known:
+            known[own] = function(*arguments)
+        return known[own]
+
+    return remembered
+
+
+def _work_types_out_once():
+    """The interpreter spends most of its time on building the same few types and shapes, for every operation."""
+    broadcast, initialize = semantic.TritonSemantic.broadcast_impl_value, tl.tensor.__init__
+
+    one_for_each_shape = _remember(lambda shape: shape, str)
+
+    @partial(_remember, key=lambda kind: kind.name)
+    def fields_of(kind):
+        initialize(blank := object.__new__(tl.tensor), None, kind)
+        return vars(blank) | {"shape": one_for_each_shape(blank.shape)}
+
+    def initialize_from_fields(tensor, handle, kind):
+        vars(tensor).update(fields_of(kind), handle=handle)
+
+    def broadcast_unless_alike(rules, left, right):
+        return (left, right) if left.shape is right.shape else broadcast(rules, left, right)
+
+    tl.tensor.__init__, semantic.TritonSemantic.broadcast_impl_value = initialize_from_fields, broadcast_unless_alike
+    interpreter._get_np_dtype = _remember(interpreter._get_np_dtype, str)
+    tl.block_type.to_ir = _remember(tl.block_type.to_ir, lambda kind, _: kind.name)
+    tl.block_type.with_element_ty = _remember(tl.block_type.with_element_ty, lambda kind, of: (kind.name, of.name))
+
+
 def _dot_like_a_tensor_core(builder, left, right, total, *_):
     """Adds sixteen products at a time, in order. numpy's sums depend on a tile's shape, and on a row's place in it."""
     left, right, result = left.data.astype(np.float64), right.data.astype(np.float64), total.data
@@ -42,6 +80,7 @@ def _dot_like_a_tensor_core(builder, left, right, total, *_):
 
 if not ON_GPU:
     _hurry_the_interpreter()
+    _work_types_out_once()
     interpreter.InterpreterBuilder.create_dot = _dot_like_a_tensor_core
 
 
