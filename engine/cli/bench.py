@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--base-model", metavar="TEXT", help="Hub name or folder, in place of the preset's model.")
     add("--layers", type=_count, metavar="N", help="Keep only the first layers of the preset's model.")
     add("--rank", type=_count, metavar="N", help="Of every adapter, in place of the preset's.")
+    add("--decode-tokens", type=_count, nargs=2, metavar=("PROMPT", "NEW"), help="Of each sequence in `decode`.")
     add("--long-sequences", type=_count, nargs="+", metavar="TOKENS", help="The lengths that `longest` tries.")
     add("--dtype", choices=("float32", "bfloat16"), help="In place of the preset's, for the baselines too.")
     add("--laps", type=_count, metavar="N", help="Timed laps of each workload.")
@@ -99,6 +100,10 @@ def _preset(arguments: argparse.Namespace) -> Preset:
     if rank := arguments.rank:
         tenants, decode = replace(preset.tenants, rank=None), replace(preset.decode, rank=None)
         preset = replace(preset, rank=rank, tenants=tenants, decode=decode)
+    if arguments.decode_tokens:
+        prompt, new = arguments.decode_tokens
+        decode = replace(preset.decode, prompt_tokens=prompt, new_tokens=new)
+        preset = replace(preset, decode=decode, generated_tokens=min(new, preset.generated_tokens))
     return with_layers(preset, arguments.layers) if arguments.layers else preset
 
 

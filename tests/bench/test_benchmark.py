@@ -65,7 +65,7 @@ def planned(monkeypatch, tmp_path, *words):
 
 def test_the_command_cuts_a_shape_and_gives_a_workload_its_own_laps(monkeypatch, tmp_path):
     words = ["--preset", "qwen3.6-35b-a3b", "--layers", "4", "--rank", "16", "--serve-flags=--no-compile --no-fsync"]
-    plan = planned(monkeypatch, tmp_path, *words, "--only", "tenants", "reason:1")
+    plan = planned(monkeypatch, tmp_path, *words, "--decode-tokens", "16", "32", "--only", "tenants", "reason:1")
 
     assert (plan.names, plan.laps) == (("tenants", "reason"), {"reason": 1})
     assert plan.server_flags[-2:] == ("--no-compile", "--no-fsync")
@@ -73,6 +73,11 @@ def test_the_command_cuts_a_shape_and_gives_a_workload_its_own_laps(monkeypatch,
     assert text["num_hidden_layers"] == 4
     assert text["layer_types"] == ["linear_attention"] * 3 + ["full_attention"]
     assert (plan.preset.rank, plan.preset.tenants.rank, plan.preset.decode.rank) == (16, None, None)
+    assert (plan.preset.decode.prompt_tokens, plan.preset.decode.new_tokens, plan.preset.generated_tokens) == (
+        16,
+        32,
+        32,
+    )
 
 
 @pytest.mark.parametrize(

@@ -100,14 +100,17 @@ class _Decoding(_Cached):
         # A short sequence is padded with its own last token: a mask would not stop a NaN in another's page.
         read = self._cache.cells(np.arange(len(last))[:, None], np.minimum(positions, last))
         self._read, self._behind = device.upload(read.ravel()), device.upload(last - positions)[:, None, None]
+        self._masks: dict[int, Tensor] = {}  # by window
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
         k, v = (
             cached.index_select(0, self._read).to(q.dtype).unflatten(0, (len(q), -1)).transpose(1, 2)
             for cached in self._extend(k, v, spec)
         )
+        if spec.window not in self._masks:
+            self._masks[spec.window] = (self._behind >= 0) & (self._behind < spec.window)
         # GQA: folds each KV head's query group into the query axis, so that one call serves all.
-        q, mask = q.unflatten(1, (spec.kv_heads, -1)), (self._behind >= 0) & (self._behind < spec.window)
+        q, mask = q.unflatten(1, (spec.kv_heads, -1)), self._masks[spec.window]
         if _is_explicit(spec):
             sinks = None if spec.sinks is None else spec.sinks.view(spec.kv_heads, -1, 1)
             return _explicit(q, k, v, mask, sinks, spec).flatten(1, 2)

@@ -1,4 +1,4 @@
-"""A float32 weight's products by oneDNN. For the few rows of a decoding step, BLAS spends half its time repacking."""
+"""A float32 weight's products on a CPU. For the few rows of a decoding step, BLAS spends half its time repacking."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from engine.worker.kernels.base_weight import DenseWeight
 
 _LEAST_ELEMENTS = 1 << 16  # below it, the call costs more than it saves
-_TYPICAL_ROWS = 32
+_SUBNORMAL_ERROR = 2.0**-25  # the most that float16 rounds its smallest numbers by
 
 
 def suits_onednn(values: Tensor) -> bool:
@@ -16,17 +16,25 @@ def suits_onednn(values: Tensor) -> bool:
 
 class CpuWeight(DenseWeight):
     def __init__(self, values: Tensor, keeps_packed: bool) -> None:
-        """With `keeps_packed` it holds a second copy, in oneDNN's own layout."""
+        """With `keeps_packed` it holds a copy in float16, which FBGEMM reads twice as fast and sums in float32."""
         super().__init__(values)
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(values, _TYPICAL_ROWS) if keeps_packed else None
+        packs = keeps_packed and torch.backends.quantized.engine in ("x86", "fbgemm") and _fits_float16(values)
+        self._packed = torch.ops.quantized.linear_prepack_fp16(values.detach(), None) if packs else None
         self._base_address = values.data_ptr()  # a fully fine-tuned model may stand in for `values`
 
     def product(self, x: Tensor) -> Tensor:
-        is_base = self._values.data_ptr() == self._base_address
-        return _linear(x, self._packed if is_base and self._packed is not None else self._values)
+        if self._packed is None or self._values.data_ptr() != self._base_address:
+            return _linear(x, self._values)
+        y: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(x, self._packed)
+        return y
 
     def transposed_product(self, dy: Tensor) -> Tensor:
         return _linear(dy, self._values.T)
+
+
+def _fits_float16(values: Tensor) -> bool:
+    """Weights that were published in 16 bits do."""
+    return bool(values.half().float().sub_(values).abs_().max() <= _SUBNORMAL_ERROR)
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:

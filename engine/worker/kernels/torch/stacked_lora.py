@@ -73,9 +73,7 @@ class StackedLora(LoopedLora):
             rank = group.adapters[0].spec.rank
             own, hidden = group.take(y), group.take(lora_hidden)[..., :rank].unbind(2)
             for piece, stack in zip(factor.slices, group.stack(factor), strict=True):
-                own.narrow(2, piece.column, piece.width).add_(
-                    torch.bmm(hidden[piece.part], stack), alpha=LORA_ALPHA / rank
-                )
+                own.narrow(2, piece.column, piece.width).baddbmm_(hidden[piece.part], stack, alpha=LORA_ALPHA / rank)
             if not group.is_everything:
                 y.index_copy_(0, group.rows, own.flatten(0, 1))
         return y if residual is None else y.add_(residual)
