@@ -3,12 +3,16 @@
 import gc
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NoReturn
+
+import torch
 
 from engine.records.heartbeat import heartbeat
 from engine.records.launch import Launch
 from engine.records.wire import Command
 from engine.worker.process.connections import Listener
+from engine.worker.process.cores import Cores
 from engine.worker.process.warm_up import warm_up
 from engine.worker.request import Request
 from engine.worker.worker import Worker
@@ -17,8 +21,10 @@ from engine.worker.worker import Worker
 def serve(launch: Launch, ready: Callable[[str | None], None]) -> NoReturn:
     gc.freeze()
     gc.enable()
-    worker = Worker(launch)
-    warm_up(worker)
+    sharing = Cores().sharing if _shares_cores(launch) else nullcontext
+    with sharing():
+        worker = Worker(launch)
+        warm_up(worker)
     # A full collection would otherwise walk torch and transformers, and stall the device for 100 ms or more.
     gc.freeze()
     # Answers are sent by other threads, which by default wait 5 ms for their turn.
@@ -31,9 +37,16 @@ def serve(launch: Launch, ready: Callable[[str | None], None]) -> NoReturn:
     while True:
         arrivals = listener.take(wait=not worker.has_work)
         worker.peers.from_leader([(each.id, each.user, each.command) for each in arrivals])
-        worker.step(arrivals)
+        with sharing():
+            worker.step(arrivals)
         if worker.has_work:
             heartbeat.beat()
+
+
+def _shares_cores(launch: Launch) -> bool:
+    """Not among several ranks: they must round alike, so their threads stay as they are."""
+    on_cpu = launch.settings.device == "cpu" or not torch.cuda.device_count()
+    return on_cpu and sys.platform == "linux" and launch.rendezvous is None
 
 
 def _follow(worker: Worker) -> NoReturn:
