@@ -57,6 +57,21 @@ def test_training_and_sampling_match_peft(model_type, tmp_path):
             np.testing.assert_allclose(completion.logprobs, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma2", "gpt_oss"])
+def test_decoding_from_a_narrower_cache_matches_training(model_type, tmp_path):
+    """Such a cache is gathered first, while one in float32 is read where it lies."""
+    rig = Rig(save_family(tmp_path / "model", model_type), tmp_path, kv_cache_dtype="fp8")
+    tenant, spec = rig.tenant()
+    requests = [sample(rig.publish(tenant, spec), length) for length in (3, 60)]
+    for request, sampled in zip(requests, rig.run(*requests), strict=True):
+        (completion,) = sampled.completions
+        tokens = np.concatenate([request.prompt, completion.tokens])
+        scoring = with_tokens(train(tenant, [len(tokens) - 1], forward_only=True), [tokens[:-1]])
+        scoring.batch.targets[:, 0] = tokens[1:]
+        trained = rig.do(scoring).logprobs[-len(completion.tokens) :, 0]
+        np.testing.assert_allclose(completion.logprobs, trained, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("model_type", "overrides", "reason"),
     [

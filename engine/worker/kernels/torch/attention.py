@@ -4,13 +4,14 @@ Queries are [tokens, heads, head size]; keys and values are [tokens, kv heads, h
 """
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from engine.worker.batch.packed import Mode, PackedBatch
@@ -101,20 +102,42 @@ class _Decoding(_Cached):
         read = self._cache.cells(np.arange(len(last))[:, None], np.minimum(positions, last))
         self._read, self._behind = device.upload(read.ravel()), device.upload(last - positions)[:, None, None]
         self._masks: dict[int, Tensor] = {}  # by window
+        self._patterns: dict[int, Tensor] = {}  # by number of heads
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
-        k, v = (
-            cached.index_select(0, self._read).to(q.dtype).unflatten(0, (len(q), -1)).transpose(1, 2)
-            for cached in self._extend(k, v, spec)
-        )
+        keys, values = self._extend(k, v, spec)
         if spec.window not in self._masks:
             self._masks[spec.window] = (self._behind >= 0) & (self._behind < spec.window)
         # GQA: folds each KV head's query group into the query axis, so that one call serves all.
         q, mask = q.unflatten(1, (spec.kv_heads, -1)), self._masks[spec.window]
+        sinks = None if spec.sinks is None else spec.sinks.view(spec.kv_heads, -1, 1)
+        if keys.is_cpu and keys.dtype == torch.float32:
+            # Sparse products read the cache where it lies, which saves copying it at every step.
+            pattern, keys, values = self._pattern(keys, spec), keys.flatten(0, 1), values.flatten(0, 1)
+            products = torch.sparse.sampled_addmm(pattern, q.flatten(0, 2), keys.T).values()
+            weights = _weights(products.view(*q.shape[:3], -1), mask, sinks, spec).flatten(0, 2)
+            out = embedding_bag(pattern.col_indices().view_as(weights), values, mode="sum", per_sample_weights=weights)
+            return out.view(len(q), spec.heads, -1)
+        k, v = (
+            cached.index_select(0, self._read).to(q.dtype).unflatten(0, (len(q), -1)).transpose(1, 2)
+            for cached in (keys, values)
+        )
         if _is_explicit(spec):
-            sinks = None if spec.sinks is None else spec.sinks.view(spec.kv_heads, -1, 1)
-            return _explicit(q, k, v, mask, sinks, spec).flatten(1, 2)
+            return (_weights(q @ k.mT, mask, sinks, spec).to(v.dtype) @ v).flatten(1, 2)
         return scaled_dot_product_attention(q, k, v, mask, scale=spec.scale).flatten(1, 2)
+
+    def _pattern(self, keys: Tensor, spec: AttentionSpec) -> Tensor:
+        """Sparse zeros, [sequences * heads, cells * kv heads], at the keys that each query reads."""
+        if spec.heads not in self._patterns:
+            kv_head = torch.arange(spec.heads)[:, None] // (spec.heads // spec.kv_heads)
+            columns = (self._read.view(len(self._lengths), 1, -1) * spec.kv_heads + kv_head).flatten(0, 1)
+            starts, shape = torch.arange(len(columns) + 1) * columns.shape[1], (len(columns), len(keys) * spec.kv_heads)
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the layout is in beta
+                # Unchecked, since the columns are in the sequence's order and its padding repeats one.
+                self._patterns[spec.heads] = torch.sparse_csr_tensor(
+                    starts, columns.ravel(), torch.zeros(columns.numel()), shape, check_invariants=False
+                )
+        return self._patterns[spec.heads]
 
 
 def _round_to_fp8(x: Tensor) -> Tensor:
@@ -164,17 +187,19 @@ def _one_block(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
     q, k, v = (tokens_first.transpose(0, 1)[None] for tokens_first in (q, k, v))
     if is_explicit:
         assert mask is not None
-        out = _explicit(q, k, v, mask, None if spec.sinks is None else spec.sinks[:, None, None], spec)
+        sinks = None if spec.sinks is None else spec.sinks[:, None, None]
+        out = _weights(q @ k.mT, mask, sinks, spec).to(v.dtype) @ v
     else:
         out = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=q.is_cpu)
     return out[0].transpose(0, 1)
 
 
-def _explicit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Tensor | None, spec: AttentionSpec) -> Tensor:
-    """With the scores written out, since torch's fused attention knows neither soft-capping nor sinks."""
-    scores = (q @ k.mT).float() * spec.scale
+def _weights(products: Tensor, mask: Tensor, sinks: Tensor | None, spec: AttentionSpec) -> Tensor:
+    """Of the values, from queries times keys. torch's fused attention knows neither soft-capping nor sinks."""
+    scores = products.float() * spec.scale
     if spec.softcap:
         scores = (scores / spec.softcap).tanh() * spec.softcap
     scores = scores.masked_fill(~mask, -math.inf)
-    total = scores.logsumexp(-1, keepdim=True)
-    return (scores - (total if sinks is None else total.logaddexp(sinks.float()))).exp().to(v.dtype) @ v
+    if sinks is None:
+        return scores.softmax(-1)
+    return (scores - scores.logsumexp(-1, keepdim=True).logaddexp(sinks.float())).exp()
