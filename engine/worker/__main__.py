@@ -56,7 +56,8 @@ def _configure_libraries(launch: Launch) -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if launch.logs.format == "json" or not sys.stderr.isatty():
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    # Threads that spin between operations need no waking, but crawl on busy cores. Only a lone rank leaves those.
+    # Threads that spin between operations need no waking, but crawl on busy cores.
+    # `Cores` keeps a lone rank on a CPU off those. Several ranks cannot use it, so they spin less.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000" if launch.rendezvous else "30000")
     # Slots and passes of all sizes would fragment fixed segments.
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
