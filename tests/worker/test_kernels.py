@@ -8,7 +8,7 @@ from engine.records.training import AdamParams, Attach, OptimStep
 from engine.records.weights import AdapterSpec
 from engine.worker.device import Device
 from engine.worker.kernels.base_weight import quantize_rows
-from engine.worker.kernels.interface import Truncation
+from engine.worker.kernels.interface import VOCABULARY_BLOCK, Truncation
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.kernels.triton import matmul, rows
 from engine.worker.kernels.triton.kernels import TritonKernels
@@ -102,6 +102,22 @@ def test_the_threshold_kernel_keeps_the_tokens_that_torch_keeps(device):
     )
     assert torch.equal(found, expected)
     assert found.sum(1)[[0, 5]].tolist() == [700, 1]
+
+
+def test_the_choice_kernel_takes_the_token_that_torch_takes_and_a_real_one_among_nans(device):
+    generator, vocabulary = torch.Generator().manual_seed(0), 2 * VOCABULARY_BLOCK + 70
+    logits = torch.randn(24, vocabulary, generator=generator).to(device.where, device.dtype)
+    noise = (5 * torch.randn(24, VOCABULARY_BLOCK + 3, generator=generator)).to(device.where)
+    logits[0] = torch.nan
+    least = torch.tensor([-torch.inf, 1.5], device=device.where).repeat(12)
+    in_torch = TorchKernels(device)
+    maxima = in_torch.soft_maxima(logits, torch.ones_like(least), least)
+
+    found = TritonKernels(device, 32, exact=False).choose(logits, maxima, least, noise)
+
+    assert torch.equal(found[1:], in_torch.choose(logits, maxima, least, noise)[1:])
+    assert set((found // VOCABULARY_BLOCK).tolist()) == {0, 1, 2}
+    assert 0 <= found[0] < vocabulary
 
 
 def test_the_kernels_around_fp8_products_match_torch(device):

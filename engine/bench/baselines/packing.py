@@ -1,4 +1,4 @@
-"""What lets transformers' layers take packed sequences on a GPU: flash attention, and fla's convolution."""
+"""What lets transformers' layers take packed sequences on a GPU: flash attention, and fla's kernels."""
 
 import sys
 from functools import partial
@@ -19,9 +19,12 @@ def pack_attention(longest: int) -> str:
     return _VARLEN
 
 
-def pack_convolution(model: Any) -> None:
+def pack_delta_net(model: Any) -> None:
     """transformers hands sequence bounds to fla's delta rule, but takes its convolution from another package."""
-    vars(sys.modules[type(model).__module__])["causal_conv1d_fn"] = _fla_convolution
+    functions = vars(sys.modules[type(model).__module__])
+    functions["causal_conv1d_fn"] = _fla_convolution
+    # torch 2.11's compiler would tell it that it is being exported, and it would fall back to plain torch.
+    functions["torch_chunk_gated_delta_rule"] = torch.compiler.disable(functions["torch_chunk_gated_delta_rule"])
 
 
 def _varlen_attention(

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from engine.bench.baselines import PEFT, TUNED_PEFT
 from engine.bench.baselines.common import time_rounds, with_adapters
 from engine.bench.baselines.experts import add_expert_adapters
-from engine.bench.baselines.packing import pack_attention, pack_convolution
+from engine.bench.baselines.packing import pack_attention, pack_delta_net
 from engine.bench.data import batches, token_count
 from engine.bench.model import Model, expert_modules, is_hybrid
 from engine.bench.presets import Preset, Training
@@ -65,7 +65,7 @@ def tuned(rank: int, workloads: dict[str, Training], preset: Preset, model: Mode
 
     if on_gpu:
         if is_hybrid(base):
-            pack_convolution(base)
+            pack_delta_net(base)
         # The first layer's input then needs a gradient like the others', and all share one compilation.
         base.enable_input_require_grads()
         # Or each float, such as LoRA's scale, becomes a tensor on the CPU with a C++ kernel of its own.

@@ -129,3 +129,9 @@ class Kernels(Protocol):
 
     def soft_maxima(self, logits: Tensor, temperatures: Tensor, thresholds: Tensor) -> Tensor:
         """`t * logsumexp(logits / t)` over what each block of a row keeps, which at t = 0 is the maximum."""
+
+    def choose(self, logits: Tensor, maxima: Tensor, thresholds: Tensor, noise: Tensor) -> Tensor:
+        """In the block with the greatest soft maximum, the greatest logit that is kept; both with noise added.
+
+        A row of `noise` has a block's tokens, then the blocks.
+        """

@@ -30,7 +30,6 @@ class Chooser:
         ).T
         *limits, self._no_thresholds = model.device.upload(table)[:, : len(params)]
         self._truncation = Truncation(*limits)
-        self._within = torch.arange(BLOCK, device=model.device.where)
         self._truncates = any(row.top_k > 0 or row.top_p < 1 or row.min_p > 0 for row in params)
 
     def draw_noise(self, keys: Tensor, positions: Tensor) -> Tensor:
@@ -42,10 +41,4 @@ class Chooser:
     def choose(self, logits: Tensor, drawn: Tensor) -> Tensor:
         least = self._kernels.thresholds(logits, self._truncation) if self._truncates else self._no_thresholds
         maxima = self._kernels.soft_maxima(logits, self._truncation.temperature, least)
-        tokens = torch.add(self._within, (maxima + drawn[:, BLOCK:]).argmax(1, keepdim=True), alpha=BLOCK)
-        real = tokens.clamp(max=self._vocabulary - 1)
-        scores, is_kept = logits.gather(1, real), tokens == real
-        if self._truncates:
-            is_kept &= scores >= least[:, None]
-        scores = torch.where(is_kept, scores + drawn[:, :BLOCK], -math.inf)
-        return real.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+        return self._kernels.choose(logits, maxima, least, drawn)

@@ -86,6 +86,15 @@ class TorchKernels:
         shares = _largest_share(blocks.div_(temperatures.clamp(min=COLDEST)[:, None, None]))
         return maxima - temperatures[:, None] * shares.nan_to_num(1).log()  # a block may keep nothing
 
+    def choose(self, logits: Tensor, maxima: Tensor, thresholds: Tensor, noise: Tensor) -> Tensor:
+        within, by_block = noise[:, :VOCABULARY_BLOCK], noise[:, VOCABULARY_BLOCK:]
+        first = (maxima + by_block).argmax(1, keepdim=True) * VOCABULARY_BLOCK
+        tokens = first + torch.arange(VOCABULARY_BLOCK, device=logits.device)
+        real = tokens.clamp(max=logits.shape[1] - 1)
+        scores = logits.gather(1, real)
+        scores = torch.where((tokens == real) & (scores >= thresholds[:, None]), scores + within, -math.inf)
+        return real.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+
 
 def _largest_share(logits: Tensor) -> Tensor:
     """`exp(max - logsumexp)`. On a CPU, softmax's one fused pass takes a third of the time of `logsumexp`."""

@@ -18,6 +18,8 @@ from engine.worker.kernels.triton import flash, rotary
 
 _TILE = 64
 _STEP = 64  # of the forward pass, whose bits depend on it
+_DECODING_STAGES = 5  # with two steps' keys on their way, where heads are narrow enough for that
+_USUAL_GROUP = 8  # samples of one prompt
 _FEWEST_SHARED_TOKENS = 128
 _FEWEST_SAVED_TOKENS = 2048  # for a launch of its own to pay
 
@@ -69,7 +71,7 @@ class TiledAttention:
                 begins[first : first + count] = length
             firsts, sizes, lengths = np.array(groups).T
             columns = firsts, sizes, lengths, table_starts[firsts], 0 * firsts, lengths
-            self.shared = put("shared prompts", tokens, lengths, *columns)
+            self.shared = put("shared prompts", min(tokens, _USUAL_GROUP), lengths, *columns)
         ends = positions + counts
         columns = starts, counts, positions, table_starts[spans], begins, ends
         self._queries = put("query tiles", 1 if self._is_decoding else tokens, ends - begins, *columns)
@@ -101,8 +103,8 @@ class TiledAttention:
         def launch(tiles: _Tiles, out: Tensor | None) -> None:
             flash.forward[spec.kv_heads, tiles.programs](
                 *(q, keys, values, qkv, spec.sinks, out, logsumexp, carry, tiles.table, self._pages, spec.window),
-                *(shape, _TILE, _STEP if shape.wide <= 128 else _STEP // 2),
-                num_stages=3,
+                *(shape, _TILE, _STEP if shape.wide <= 128 else _STEP // 2, self._is_decoding),
+                num_stages=_DECODING_STAGES if self._is_decoding and shape.wide <= 128 else 3,
                 enable_fp_fusion=False,
             )
 

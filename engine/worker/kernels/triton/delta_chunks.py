@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from engine.worker.kernels.triton.convolution import CHUNK, CHUNK_FIELDS, input_rows, open_chunk
-from engine.worker.kernels.triton.launch import await_inputs, launched_early
+from engine.worker.kernels.triton.launch import await_inputs, launch_next, launched_early
 from engine.worker.kernels.triton.recurrence import SPAN_FIELDS, chunk_decays, softplus
 from engine.worker.kernels.triton.rows import zeros
 
@@ -304,6 +304,7 @@ def gated_norm(
     x: tl.tensor, projected: tl.tensor, weight: tl.tensor, dy: tl.tensor, d_projected: tl.tensor, SHAPE: tl.constexpr
 ) -> None:
     """Grid: (rows,). Overwrites `x` with the result; given `dy`, with its own gradient, and writes z's too."""
+    launch_next()
     await_inputs()
     row, heads = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(SHAPE.value_heads))[:, None]
     within, inside = tl.arange(0, SHAPE.size)[None, :], heads < SHAPE.value_heads

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from engine.worker.batch.packed import PAGE_TOKENS
-from engine.worker.kernels.triton.launch import await_inputs, launched_early
+from engine.worker.kernels.triton.launch import await_inputs, launch_next, launched_early, prefetch_lines
 from engine.worker.kernels.triton.rows import zeros
 
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -66,6 +66,25 @@ def _paged(pages: tl.tensor, seen: tl.tensor, end: tl.tensor, SHAPE: tl.constexp
     return cells * SHAPE.kv_width + tl.program_id(0) * SHAPE.size
 
 
+@triton.jit
+def _prefetch_steps(
+    keys: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    SHAPE: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The first two from `begin`."""
+    lines: tl.constexpr = (SHAPE.wide * keys.dtype.element_ty.primitive_bitwidth + 1023) // 1024  # of a head
+    places = tl.arange(0, 2 * STEP * lines)
+    seen = begin + places // lines
+    cells = _paged(pages, seen, end, SHAPE) + places % lines * (SHAPE.size // lines)
+    prefetch_lines(keys + cells, seen < end)
+    prefetch_lines(values + cells, seen < end)
+
+
 @launched_early
 @triton.jit(do_not_specialize=["window"])
 def forward(
@@ -83,17 +102,23 @@ def forward(
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
+    PREFETCHES: tl.constexpr,
 ) -> None:
     """Grid: (KV heads, any number).
 
     Without `out`, it stops after a prompt that the tile's sequences share, and leaves its running sums in `carry`
     [rows, heads, size + 4]. A second launch goes on from there, with the same bits as if it had read the prompt itself.
     """
-    await_inputs()
+    launch_next()
     SCALE: tl.constexpr = SHAPE.scale * LOG2_E
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
         rows, heads, real, position, table, begin, end = _query_tile(tiles, index, TILE, SHAPE)
         own, positions = rows * SHAPE.heads + heads, position + tl.arange(0, TILE) // SHAPE.group
+        if carry is None or out is None:
+            begin = tl.maximum(position - window + 1, 0) // STEP * STEP
+        if PREFETCHES:
+            _prefetch_steps(keys, values, pages + table, begin, end, SHAPE, STEP)
+        await_inputs()
         queries = _load(q, own * SHAPE.size, real, SHAPE)
         if carry is not None and out is not None:
             carried, kept = real & (begin > 0), own * (SHAPE.size + 4)
@@ -101,7 +126,6 @@ def forward(
             row_max = tl.load(carry + kept + SHAPE.size, carried, LOWEST)
             row_sum = tl.load(carry + kept + SHAPE.size + 1, carried, 0.0)
         else:
-            begin = tl.maximum(position - window + 1, 0) // STEP * STEP
             total = zeros(TILE, SHAPE.wide)
             row_max, row_sum = tl.full((TILE,), LOWEST, tl.float32), tl.zeros((TILE,), tl.float32)
         for at in range(begin, end, STEP):
@@ -133,8 +157,10 @@ def forward(
                 total *= tl.sigmoid(gates.to(tl.float32))
             _store(out, own * SHAPE.size, total, real, SHAPE)
             tl.store(logsumexp + own, row_max + tl.log2(row_sum), real)
+    await_inputs()
 
 
+@launched_early
 @triton.jit(do_not_specialize=["window"])
 def backward_queries(
     q: tl.tensor,
@@ -156,6 +182,7 @@ def backward_queries(
     STEP: tl.constexpr,
 ) -> None:
     """Grid: (KV heads, any number). Also writes the gates' gradient, and `d_ungated` and `delta` for the keys."""
+    await_inputs()
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
         rows, heads, real, position, table, _begin, end = _query_tile(tiles, index, TILE, SHAPE)
         own, positions = rows * SHAPE.heads + heads, position + tl.arange(0, TILE) // SHAPE.group
@@ -185,6 +212,7 @@ def backward_queries(
         _store(d_q, own * SHAPE.size, total * SHAPE.scale, real, SHAPE)
 
 
+@launched_early
 @triton.jit(do_not_specialize=["window"])
 def backward_keys(
     q: tl.tensor,
@@ -206,6 +234,7 @@ def backward_keys(
 
     Spans lie in depth-first order, so the rows from a key up to that second end are just those that can see it.
     """
+    await_inputs()
     dtype: tl.constexpr = q.dtype.element_ty
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
         tile, within = tiles + 1 + index * 4, tl.arange(0, TILE)

@@ -1,6 +1,6 @@
 """The inside of a gated MLP, with the LoRA products on either side of it folded in.
 
-Tiles and slices are as in `lora_products`. The slices are three: gate's B, up's B and the down projection's A.
+Tiles and slices are as in `lora_tiles`. The slices are three: gate's B, up's B and the down projection's A.
 A program takes a `span` of the columns. Given `partials`, it also does `shrink`'s work on what it writes, for the
 first block of ranks and with the same bits.
 """
@@ -8,8 +8,17 @@ first block of ranks and with the same bits.
 import triton
 import triton.language as tl
 
-from engine.worker.kernels.triton.launch import await_inputs, launched_early
-from engine.worker.kernels.triton.lora_products import RANK_BLOCK, find_matrix, read_term, read_tile, scale_of, update
+from engine.worker.kernels.triton.launch import await_inputs, launch_next, launched_early
+from engine.worker.kernels.triton.lora_tiles import (
+    RANK_BLOCK,
+    find_matrix,
+    find_term,
+    prefetch_columns,
+    read_term,
+    read_tile,
+    scale_of,
+    update,
+)
 
 
 @triton.jit
@@ -124,19 +133,24 @@ def activate(
 
     `d_gate_up` has gate and up side by side, and `d_row_scales` has a term for each span.
     """
-    await_inputs()
+    launch_next()
     spans, ranks = tl.num_programs(0), tl.arange(0, RANK_BLOCK)
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
         tile = read_tile(tiles, index, adapters, field, ROWS)
         rows, real, rank, address, expert = tile
-        gate_term = read_term(hidden + rows * 2 * ranks_stride, ranks_stride, slices, tile, ALIGN, 1)
-        up_term = read_term(hidden + (rows * 2 + 1) * ranks_stride, ranks_stride, slices + 7, tile, ALIGN, 1)
+        gate_found = find_term(hidden + rows * 2 * ranks_stride, ranks_stride, slices, tile, ALIGN, 1)
+        up_found = find_term(hidden + (rows * 2 + 1) * ranks_stride, ranks_stride, slices + 7, tile, ALIGN, 1)
+        if STAGES == 1:
+            prefetch_columns(slices, tile, tl.program_id(0) * span, span, inner.dtype.element_ty, ALIGN)
+            prefetch_columns(slices + 7, tile, tl.program_id(0) * span, span, inner.dtype.element_ty, ALIGN)
+        await_inputs()
         if d_gate_up is None:
             matrix, stride = find_matrix(slices + 14, address, rank, expert, inner.dtype.element_ty, ALIGN)
             down_term = matrix + ranks[:, None] * stride, ranks[:, None] < rank
         else:
-            down_term = read_term(d_down_hidden + rows * ranks_stride, ranks_stride, slices + 14, tile, ALIGN, 1)
-        terms = gate_term, up_term, down_term
+            own_hidden = d_down_hidden + rows * ranks_stride
+            down_term = read_term(find_term(own_hidden, ranks_stride, slices + 14, tile, ALIGN, 1))
+        terms = read_term(gate_found), read_term(up_found), down_term
         row_scale = None if row_scales is None else tl.load(row_scales + rows, real, 0.0)
         if rank > RANK_BLOCK:
             sums = _activate_tile(
@@ -180,3 +194,4 @@ def activate(
                 tl.store(d_row_scales + rows * spans + tl.program_id(0), sums[2], real)
         elif partials is not None:
             tl.store(partials + (rows * spans + tl.program_id(0)) * ranks_stride + ranks[None, :], sums[0], real)
+    await_inputs()

@@ -105,3 +105,8 @@ class TritonKernels:
             logits, temperatures, thresholds, out, vocabulary, VOCABULARY_BLOCK, blocks
         )
         return out
+
+    def choose(self, logits: Tensor, maxima: Tensor, thresholds: Tensor, noise: Tensor) -> Tensor:
+        out = logits.new_empty(len(logits), dtype=torch.int64)
+        logit_kernels.choose[(len(logits),)](logits, maxima, thresholds, noise, out, logits.shape[1], VOCABULARY_BLOCK)
+        return out

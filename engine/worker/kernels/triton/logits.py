@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from engine.worker.kernels import interface
+from engine.worker.kernels.triton.launch import await_inputs, launched_early
 
 COLDEST = tl.constexpr(interface.COLDEST)
 LOWEST = tl.constexpr(-1e30)  # a maximum that, unlike -inf, can be subtracted from itself
@@ -15,9 +16,11 @@ def _block(row: tl.tensor, at: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.co
     return tl.load(row + tokens, tokens < VOCABULARY, float("-inf")).to(tl.float32)
 
 
+@launched_early
 @triton.jit
 def logsumexp(logits: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """Grid: (rows,)."""
+    await_inputs()
     row = logits + tl.program_id(0).to(tl.int64) * VOCABULARY
     maxima, sums = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
     for at in range(0, VOCABULARY, 4 * BLOCK):  # four at once, to rescale less often
@@ -126,6 +129,7 @@ def thresholds(
     tl.store(out + index, tl.minimum(least, row_max))
 
 
+@launched_early
 @triton.jit
 def soft_maxima(
     logits: tl.tensor,
@@ -137,6 +141,7 @@ def soft_maxima(
     BLOCKS: tl.constexpr,
 ) -> None:
     """Grid: (rows, blocks / BLOCKS)."""
+    await_inputs()
     row, blocks = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     tokens = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     values = tl.load(logits + row * VOCABULARY + tokens, tokens < VOCABULARY, float("-inf")).to(tl.float32)
@@ -145,3 +150,26 @@ def soft_maxima(
     sums = tl.sum(tl.exp((values - tl.maximum(maxima, LOWEST)[:, None]) * (1 / tl.maximum(temperature, COLDEST))), 1)
     count = tl.cdiv(VOCABULARY, BLOCK)
     tl.store(out + row * count + blocks, maxima + temperature * tl.log(tl.maximum(sums, 1.0)), blocks < count)
+
+
+@launched_early
+@triton.jit(do_not_specialize_on_alignment=["noise"])
+def choose(
+    logits: tl.tensor,
+    maxima: tl.tensor,
+    least: tl.tensor,
+    noise: tl.tensor,
+    out: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: (rows,). Whatever NaNs do to the order, the result is a token of the vocabulary."""
+    await_inputs()
+    count: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
+    row, blocks = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(count))
+    own_noise = noise + row * (BLOCK + count)
+    by_block = tl.load(maxima + row * count + blocks, blocks < count, float("-inf"))
+    first = tl.argmax(by_block + tl.load(own_noise + BLOCK + blocks, blocks < count, 0.0), 0) * BLOCK
+    values = _block(logits + row * VOCABULARY, first, VOCABULARY, BLOCK)
+    scores = tl.where(values >= tl.load(least + row), values + tl.load(own_noise + tl.arange(0, BLOCK)), float("-inf"))
+    tl.store(out + row, tl.minimum(first + tl.argmax(scores, 0), VOCABULARY - 1))

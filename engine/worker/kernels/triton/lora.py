@@ -12,21 +12,23 @@ from triton import cdiv, next_power_of_2
 
 from engine.worker.batch.packed import Segment
 from engine.worker.kernels.autograd import Function
+from engine.worker.kernels.base_weight import BaseWeight
 from engine.worker.kernels.interface import Tables
 from engine.worker.kernels.lora import ColumnSlice, LoraBatch, LoraFactor
 from engine.worker.kernels.specs import Activation
 from engine.worker.kernels.tables import counted, cut
-from engine.worker.kernels.triton import gated, lora_products, rows
+from engine.worker.kernels.triton import gated, lora_products, lora_tiles, rows
+from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
 from engine.worker.layout import ALIGNMENT, Section, Weights
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 MANY_ROWS, FEW_ROWS = 64, 16  # in a tile; few suit decoding, where a tenant has few
-_RANK_BLOCK = lora_products.RANK_BLOCK.value
-_SHRINK = {MANY_ROWS: {"STEP": 128, "num_stages": 3}, FEW_ROWS: {"STEP": 128, "num_stages": 4}}
+_RANK_BLOCK = lora_tiles.RANK_BLOCK.value
+_SHRINK = {MANY_ROWS: {"STEP": 128, "num_stages": 3}, FEW_ROWS: {"STEP": 256, "num_stages": 3}}
 _EXPAND = {MANY_ROWS: {"COLUMNS": 64, "STAGES": 3}, FEW_ROWS: {"COLUMNS": 128, "STAGES": 1}}
-_GATED = {MANY_ROWS: {"COLUMNS": 64, "STAGES": 3}, FEW_ROWS: {"COLUMNS": 64, "STAGES": 3}}
+_GATED = {"COLUMNS": 64, "STAGES": 3}
 _GATED_BACKWARD = {"COLUMNS": 32, "STAGES": 3}
 _ACCUMULATE_COLUMNS = 64
 _ENOUGH_PROGRAMS = 1024  # to keep a large GPU evenly busy
@@ -35,7 +37,7 @@ _MOST_PROGRAMS = 65535  # along a grid's later axes
 
 
 class Tiling(NamedTuple):
-    """The tables that `lora_products` reads."""
+    """The tables that `lora_tiles` reads."""
 
     adapters: Tensor
     learners: Tensor
@@ -71,6 +73,21 @@ class TiledLora(LoraBatch):
         )
         rank = max_rank if tables.is_static else max(weights.spec.rank if weights else 1 for _, _, weights in segments)
         return cls(segments, tiling, cdiv(rank, _RANK_BLOCK) * _RANK_BLOCK)
+
+    def project(self, x: Tensor, weight: BaseWeight | None, a: LoraFactor | None) -> tuple[Tensor, Tensor]:
+        is_unsplit = isinstance(weight, UnsplitWeight | ScaledWeight) and len(x) <= weight.most_rows
+        if not (weight and a and is_unsplit and self.tiling.tile_rows == FEW_ROWS) or torch.is_grad_enabled():
+            return super().project(x, weight, a)
+        # Before the product: these are written while it runs, so they must not reuse what it frees.
+        slices, partials = _cut_slices(a, None, x.device), self.new_partials(x, a)
+        sums = x.new_empty(len(x), a.parts, self.width) if len(slices.table) > a.parts else None
+        arrivals, y = _arrivals(x.device), weight.product(x)
+        lora_products.shrink_beside[len(slices.table), self._programs](
+            *(x, x.stride(0), partials, sums, arrivals, a.parts, self.width, *self._where(a), slices.table),
+            *(slices.edges, slices.align, FEW_ROWS),
+            **_SHRINK[FEW_ROWS],
+        )
+        return y, partials if sums is None else sums
 
     def shrink(self, x: Tensor, factor: LoraFactor) -> Tensor:
         return self.finish_shrink(x, factor, self.new_partials(x, factor), first_rank=0)
@@ -152,9 +169,11 @@ class TiledLora(LoraBatch):
         self, tensors: tuple[Tensor | None, ...], factors: tuple[LoraFactor, LoraFactor], activation: Activation
     ) -> None:
         width, rows, slices = factors[1].width, self.tiling.tile_rows, _whole_slices(factors, self.tiling.tiles.device)
-        blocks, span = _GATED[rows] if tensors[-2] is None else _GATED_BACKWARD, _shrink_columns(width)
+        blocks, span = _GATED if tensors[-2] is None else _GATED_BACKWARD, _shrink_columns(width)
         if rows == FEW_ROWS:
             span //= self._splits(cdiv(width, span), span // blocks["COLUMNS"])
+        if span == blocks["COLUMNS"]:
+            blocks = blocks | {"STAGES": 1}
         gated.activate[cdiv(width, span), self._programs](
             *(*tensors, width, span, self.width, *self._where(factors[0]), slices.table),
             *(activation, slices.align, rows),
@@ -256,6 +275,12 @@ def _adapter(weights: Weights | None) -> list[int]:
         for flat in (weights.values, weights.gradient):
             row.append(0 if start is None or flat is None else flat.data_ptr() + start * flat.itemsize)
     return row
+
+
+@cache
+def _arrivals(device: torch.device) -> Tensor:
+    """A counter for each tile and part of a decoding step."""
+    return torch.zeros(1 << 14, dtype=torch.int32, device=device)
 
 
 @cache

@@ -1,93 +1,73 @@
-"""The three products of LoRA, over tiles of rows that each have their own adapter.
-
-A tile is (start, end, segment, expert). A segment's adapter is its rank, then the addresses of its values and its
-gradient for each section, which are 0 where it has none. A slice is as `ColumnSlice`, in units of ALIGN.
-"""
+"""The three products of LoRA, over tiles of rows that each have their own adapter. Tables are as in `lora_tiles`."""
 
 import triton
 import triton.language as tl
 
-from engine.records.weights import LORA_ALPHA
-from engine.worker.kernels.triton.launch import await_inputs, launched_early
-from engine.worker.layout import Section
-
-RANK_BLOCK = tl.constexpr(32)
-ALPHA = tl.constexpr(float(LORA_ALPHA))
-ADAPTER_FIELDS = tl.constexpr(1 + 2 * len(Section))
-
-
-@triton.jit
-def read_adapter(adapters: tl.tensor, segment: tl.tensor, field: tl.tensor) -> tuple:
-    row = adapters + segment * ADAPTER_FIELDS
-    address = tl.load(row + field)
-    return tl.where(address == 0, 0, tl.load(row)).to(tl.int32), address
-
-
-@triton.jit
-def read_tile(tiles: tl.tensor, index: tl.tensor, adapters: tl.tensor, field: tl.tensor, ROWS: tl.constexpr) -> tuple:
-    row = tiles + 1 + index * 4
-    rank, address = read_adapter(adapters, tl.load(row + 2), field)
-    rows = (tl.load(row) + tl.arange(0, ROWS))[:, None]
-    return rows, rows < tl.load(row + 1), rank, address, tl.load(row + 3)
+from engine.worker.kernels.triton.launch import await_inputs, launch_next, launched_early
+from engine.worker.kernels.triton.lora_tiles import (
+    RANK_BLOCK,
+    find_matrix,
+    find_term,
+    prefetch_columns,
+    read_adapter,
+    read_columns,
+    read_term,
+    read_tile,
+    scale_of,
+    update,
+)
 
 
 @triton.jit
-def read_columns(piece: tl.tensor, ALIGN: tl.constexpr) -> tuple:
-    # The units tell the compiler that it may load vectors.
-    return tl.load(piece + 1).to(tl.int32) * ALIGN, tl.load(piece + 2).to(tl.int32) * ALIGN
-
-
-@triton.jit
-def find_matrix(
-    piece: tl.tensor, address: tl.tensor, rank: tl.tensor, expert: tl.tensor, dtype: tl.constexpr, ALIGN: tl.constexpr
-) -> tuple:
-    """The slice's first element, and the stride between ranks."""
-    pointer = address.to(tl.pointer_type(dtype))
-    if ALIGN > 1:
-        pointer = tl.multiple_of(pointer, 16)
-    offset = (tl.load(piece + 3) + expert * tl.load(piece + 6)) * rank + tl.load(piece + 4)
-    return pointer + offset * ALIGN, tl.load(piece + 5).to(tl.int32) * ALIGN
-
-
-@triton.jit
-def scale_of(rank: tl.tensor, IS_B: tl.constexpr) -> tl.tensor:
-    return tl.full((), ALPHA, tl.float32) / tl.maximum(rank, 1).to(tl.float32) if IS_B else 1.0
-
-
-@triton.jit
-def read_term(
-    hidden: tl.tensor,
+def _shrink_tile(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    out: tl.tensor,
     ranks_stride: tl.tensor,
-    pieces: tl.tensor,
     tile: tl.tuple,
-    ALIGN: tl.constexpr,
-    PARTS: tl.constexpr,
-) -> tuple:
-    """What `update` needs for the slices of PARTS parts, whose ranks it lays side by side. `hidden` is by row."""
-    _rows, real, rank, address, expert = tile
-    inner = tl.arange(0, triton.next_power_of_2(PARTS) * RANK_BLOCK)
-    part, ranks = inner // RANK_BLOCK, inner % RANK_BLOCK
-    piece = pieces if PARTS == 1 else pieces + tl.minimum(part, PARTS - 1)[:, None] * 7
-    matrix, stride = find_matrix(piece, address, rank, expert, hidden.dtype.element_ty, ALIGN)
-    hidden, real = hidden + (part * ranks_stride + ranks)[None, :], real & (rank > 0) & (part < PARTS)[None, :]
-    ranks_left = tl.where(part < PARTS, rank - ranks, 0)[:, None]
-    return tl.load(hidden, real, 0.0), hidden, real, matrix + ranks[:, None] * stride, stride, ranks_left, rank
+    matrix: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    IS_B: tl.constexpr,
+    FIRST_RANK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """`x` and `matrix` start at the slice."""
+    rows, real, rank, _address, _expert = tile
+    for first in range(FIRST_RANK, rank, RANK_BLOCK):
+        ranks = (first + tl.arange(0, RANK_BLOCK))[None, :]
+        total = tl.zeros((rows.shape[0], RANK_BLOCK), tl.float32)
+        for at in range(0, width, STEP):
+            columns = at + tl.arange(0, STEP)
+            inside = columns < width
+            inputs = tl.load(x + rows * x_stride + columns[None, :], real & inside[None, :], 0.0, cache_modifier=".cg")
+            factor = tl.load(matrix + ranks * stride + columns[:, None], (ranks < rank) & inside[:, None], 0.0)
+            total = tl.dot(inputs, factor, total)
+        own = out + (rows * tl.num_programs(0) + tl.program_id(0)) * ranks_stride
+        tl.store(own + ranks, total * scale_of(rank, IS_B), real)
 
 
 @triton.jit
-def update(term: tl.tuple, columns: tl.tensor, inside: tl.tensor, IS_WIDE: tl.constexpr) -> tuple:
-    """`lora_hidden` times some columns of the matrix, and the matrix's first block of ranks.
-
-    Only a loop with no loop inside is pipelined, so callers are compiled both with and without further blocks.
-    """
-    first_hidden, hidden, real, matrix, stride, ranks_left, rank = term
-    first_factor = tl.load(matrix + columns, (ranks_left > 0) & inside, 0.0)
-    total = tl.dot(first_hidden, first_factor)
-    if IS_WIDE:
-        for first in tl.range(RANK_BLOCK, rank, RANK_BLOCK, num_stages=1):
-            factor = tl.load(matrix + first * stride + columns, (ranks_left > first) & inside, 0.0)
-            total = tl.dot(tl.load(hidden + first, real, 0.0), factor, total)
-    return total, first_factor
+def _sum_tile(
+    partials: tl.tensor,
+    out: tl.tensor,
+    ranks_stride: tl.tensor,
+    tile: tl.tuple,
+    part: tl.tensor,
+    parts: tl.tensor,
+    edges: tl.tuple,
+) -> None:
+    """From [rows, slices, ranks] to [rows, parts, ranks]. `edges` are the part's two, and the end of all slices."""
+    rows, real, rank, _address, _expert = tile
+    begin, end, slices = edges
+    for first in range(0, rank, RANK_BLOCK):
+        ranks = (first + tl.arange(0, RANK_BLOCK))[None, :]
+        total = tl.zeros((rows.shape[0], RANK_BLOCK), tl.float32)
+        for four in range(begin.to(tl.int32), end.to(tl.int32), 4):  # so that their loads overlap
+            for one in tl.static_range(4):
+                own = partials + (rows * slices + four + one) * ranks_stride
+                total += tl.load(own + ranks, real & (four + one < end), 0.0)
+        tl.store(out + (rows * parts + part) * ranks_stride + ranks, total, real)
 
 
 @launched_early
@@ -108,23 +88,57 @@ def shrink(
     STEP: tl.constexpr,
 ) -> None:
     """Grid: (slices, any number). `out` is [rows, slices, ranks]."""
-    await_inputs()
+    launch_next()
     piece = slices + tl.program_id(0) * 7
     column, width = read_columns(piece, ALIGN)
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
-        rows, real, rank, address, expert = read_tile(tiles, index, adapters, field, ROWS)
-        matrix, stride = find_matrix(piece, address, rank, expert, x.dtype.element_ty, ALIGN)
-        for first in range(FIRST_RANK, rank, RANK_BLOCK):
-            ranks = (first + tl.arange(0, RANK_BLOCK))[None, :]
-            total = tl.zeros((ROWS, RANK_BLOCK), tl.float32)
-            for at in range(0, width, STEP):
-                columns = at + tl.arange(0, STEP)
-                inside = columns < width
-                inputs = tl.load(x + rows * x_stride + column + columns[None, :], real & inside[None, :], 0.0)
-                factor = tl.load(matrix + ranks * stride + columns[:, None], (ranks < rank) & inside[:, None], 0.0)
-                total = tl.dot(inputs, factor, total)
-            own = out + (rows * tl.num_programs(0) + tl.program_id(0)) * ranks_stride
-            tl.store(own + ranks, total * scale_of(rank, IS_B), real)
+        tile = read_tile(tiles, index, adapters, field, ROWS)
+        matrix, stride = find_matrix(piece, tile[3], tile[2], tile[4], x.dtype.element_ty, ALIGN)
+        await_inputs()
+        _shrink_tile(x + column, x_stride, out, ranks_stride, tile, matrix, stride, width, IS_B, FIRST_RANK, STEP)
+    await_inputs()
+
+
+@launched_early
+@triton.jit(do_not_specialize=["field", "parts"])
+def shrink_beside(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    partials: tl.tensor,
+    out: tl.tensor,
+    arrivals: tl.tensor,
+    parts: tl.tensor,
+    ranks_stride: tl.tensor,
+    tiles: tl.tensor,
+    adapters: tl.tensor,
+    field: tl.tensor,
+    slices: tl.tensor,
+    part_edges: tl.tensor,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """`shrink` by A and, given `out`, `sum_slices`, while the base product of the same `x` still runs.
+
+    That product awaited `x` before it launched this kernel, which so need not wait for it. The last program to finish
+    a part's slices adds them up, in their order. `arrivals` counts them, and is left at zero.
+    """
+    launch_next()
+    piece = slices + tl.program_id(0) * 7
+    column, width = read_columns(piece, ALIGN)
+    part = tl.load(piece)
+    begin, end = tl.load(part_edges + part), tl.load(part_edges + part + 1)
+    for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
+        tile = read_tile(tiles, index, adapters, field, ROWS)
+        matrix, stride = find_matrix(piece, tile[3], tile[2], tile[4], x.dtype.element_ty, ALIGN)
+        _shrink_tile(x + column, x_stride, partials, ranks_stride, tile, matrix, stride, width, False, 0, STEP)
+        if out is not None:
+            tl.debug_barrier()  # every thread's stores come before the count
+            if tl.atomic_add(arrivals + index * parts + part, 1) == end - begin - 1:
+                tl.store(arrivals + index * parts + part, 0)
+                _sum_tile(partials, out, ranks_stride, tile, part, parts, (begin, end, tl.num_programs(0)))
+    if tl.program_id(0) + tl.program_id(1) == 0:  # the others make room for those that have yet to start
+        await_inputs()
 
 
 @launched_early
@@ -139,20 +153,15 @@ def sum_slices(
     part_edges: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    """Grid: (parts, any number). From [rows, slices, ranks] to [rows, parts, ranks]."""
-    await_inputs()
+    """Grid: (parts, any number)."""
+    launch_next()
     part, parts = tl.program_id(0), tl.num_programs(0)
-    begin, end, slices = tl.load(part_edges + part), tl.load(part_edges + part + 1), tl.load(part_edges + parts)
+    edges = tl.load(part_edges + part), tl.load(part_edges + part + 1), tl.load(part_edges + parts)
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
-        rows, real, rank, _address, _expert = read_tile(tiles, index, adapters, field, ROWS)
-        for first in range(0, rank, RANK_BLOCK):
-            ranks = (first + tl.arange(0, RANK_BLOCK))[None, :]
-            total = tl.zeros((ROWS, RANK_BLOCK), tl.float32)
-            for four in range(begin.to(tl.int32), end.to(tl.int32), 4):  # so that their loads overlap
-                for one in tl.static_range(4):
-                    own = partials + (rows * slices + four + one) * ranks_stride
-                    total += tl.load(own + ranks, real & (four + one < end), 0.0)
-            tl.store(out + (rows * parts + part) * ranks_stride + ranks, total, real)
+        tile = read_tile(tiles, index, adapters, field, ROWS)
+        await_inputs()
+        _sum_tile(partials, out, ranks_stride, tile, part, parts, edges)
+    await_inputs()
 
 
 @triton.jit
@@ -201,7 +210,7 @@ def expand(
     STAGES: tl.constexpr,
 ) -> None:
     """Grid: (any number, ranges of columns, any number). A range has one slice of B, or one of each part's A."""
-    await_inputs()
+    launch_next()
     pieces = slices + tl.program_id(1) * SUMMED * 7
     column, width = read_columns(pieces, ALIGN)
     for index in range(tl.program_id(2), tl.load(tiles).to(tl.int32), tl.num_programs(2)):
@@ -209,14 +218,17 @@ def expand(
         rows, changed, rank, _address, _expert = tile
         if residual is None:
             changed &= rank > 0
-        term = read_term(
-            hidden + (rows * parts + tl.load(pieces)) * ranks_stride, ranks_stride, pieces, tile, ALIGN, SUMMED
-        )
-        starts, scale = rows * y_stride + column, scale_of(rank, IS_B)
+        own_hidden = hidden + (rows * parts + tl.load(pieces)) * ranks_stride
+        found = find_term(own_hidden, ranks_stride, pieces, tile, ALIGN, SUMMED)
+        if STAGES == 1:
+            prefetch_columns(pieces, tile, tl.program_id(0) * COLUMNS, COLUMNS, hidden.dtype.element_ty, ALIGN)
+        await_inputs()
+        term, starts, scale = read_term(found), rows * y_stride + column, scale_of(rank, IS_B)
         if rank > RANK_BLOCK:
             _expand_tile(y, residual, starts, changed, width, term, scale, True, COLUMNS, 1)
         else:
             _expand_tile(y, residual, starts, changed, width, term, scale, False, COLUMNS, STAGES)
+    await_inputs()
 
 
 @triton.jit(do_not_specialize=["field", "parts", "edges_stride"])

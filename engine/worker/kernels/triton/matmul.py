@@ -9,12 +9,13 @@ from torch import Tensor
 from triton import cdiv
 
 from engine.worker.kernels.base_weight import DenseWeight, Fp8Weight
-from engine.worker.kernels.triton.launch import await_inputs, launched_early
+from engine.worker.kernels.triton.launch import await_inputs, launched_early, prefetch
 from engine.worker.kernels.triton.rows import quantize
 
 _MULTIPROCESSORS = 132
 _MANY_TILES = 32  # stands for any larger number of rows, so that a new length compiles no new kernel
 _BAND = tl.constexpr(8)  # tiles of rows that run together, and so share each block of the weights in the L2 cache
+_MOST_PREFETCHED_BYTES = 1 << 24  # more would leave the L2 cache before it is read
 
 
 class Blocks(NamedTuple):
@@ -43,18 +44,23 @@ def _matmul(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    PREFETCHED: tl.constexpr,
 ) -> None:
     """`tiles` is counted, of (start, end, expert); without it there are `count` rows and one matrix.
 
-    `sources` has the row of `x` for each row of `out`. `scales` lie along the weights' first axis.
+    `sources` has the row of `x` for each row of `out`. `scales` lie along the weights' first axis. The first
+    PREFETCHED inputs' weights are fetched while the small kernels before this one leave the memory idle.
     """
-    await_inputs()
     blocks: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     total_tiles = tl.cdiv(count, ROWS) if tiles is None else tl.load(tiles).to(tl.int32)
     first = tl.program_id(0) // (_BAND * blocks) * _BAND
     height, within = tl.maximum(tl.minimum(total_tiles - first, _BAND), 1), tl.program_id(0) % (_BAND * blocks)
     tile, block = first + within % height, within // height
     if (tile < total_tiles) & (block < blocks):
+        if PREFETCHED and tile == 0:
+            own = weights + block.to(tl.int64) * COLUMNS * INPUTS
+            prefetch(own, INPUTS, tl.minimum(COLUMNS, OUTPUTS - block * COLUMNS), PREFETCHED)
+        await_inputs()  # before the next kernel is launched, which `shrink_beside` counts on
         if tiles is None:
             start, end, expert = tile.to(tl.int64) * ROWS, count, 0
         else:
@@ -91,6 +97,7 @@ def _matmul(
         if bias is not None:
             total += tl.load(bias + expert * OUTPUTS + columns, inside, 0.0).to(tl.float32)[None, :]
         tl.store(out + rows[:, None] * OUTPUTS + columns[None, :], total, real[:, None] & inside[None, :])
+    await_inputs()
 
 
 def matmul(
@@ -102,9 +109,13 @@ def matmul(
     widths = (64,) if outputs >= 4096 >= inputs else (16, 32, 64)
     tiles = cdiv(count, 64) if count <= 128 else _MANY_TILES
     columns = next((wide for wide in widths if tiles * cdiv(outputs, wide) <= _MULTIPROCESSORS), 128)
-    blocks = Blocks(64, columns, 256 if scales else 128, 4, {128: 3, 64: 5}.get(columns, 6))
+    blocks = Blocks(64, columns, 256 if scales else 128, 4, {128: 4, 64: 5}.get(columns, 6))
+    if columns == 16 and not scales:
+        blocks = blocks._replace(step=256, stages=4)
+    ahead = min(inputs // 3, _MOST_PREFETCHED_BYTES // weight.itemsize // outputs) // 128 * 128
     out = x.new_empty(count, outputs, dtype=dtype or x.dtype)
-    _launch((x, None, by_row, weight, by_column, None, out, None, count), cdiv(count, blocks.rows), weight, blocks)
+    arguments = x, None, by_row, weight, by_column, None, out, None, count
+    _launch(arguments, cdiv(count, blocks.rows), weight, blocks, ahead if weight.stride(1) == 1 else 0)
     return out
 
 
@@ -127,10 +138,10 @@ def grouped_matmul(
     return out
 
 
-def _launch(arguments: tuple[object, ...], tiles: int, weights: Tensor, blocks: Blocks) -> None:
+def _launch(arguments: tuple[object, ...], tiles: int, weights: Tensor, blocks: Blocks, prefetched: int = 0) -> None:
     outputs, inputs = weights.shape[-2:]
-    _matmul[(cdiv(tiles, _BAND.value) * _BAND.value * cdiv(outputs, blocks.columns),)](
-        *(*arguments, inputs, outputs, weights.stride(-1) == 1, *blocks[:3]),
+    _matmul[(tiles * cdiv(outputs, blocks.columns),)](
+        *(*arguments, inputs, outputs, weights.stride(-1) == 1, *blocks[:3], prefetched),
         num_warps=blocks.warps,
         num_stages=blocks.stages,
         enable_fp_fusion=False,
@@ -142,14 +153,14 @@ class UnsplitWeight(DenseWeight):
 
     def __init__(self, values: Tensor, most_rows: float, dtype: torch.dtype | None = None) -> None:
         super().__init__(values)
-        self._most_rows, self._dtype = most_rows, dtype
+        self.most_rows, self._dtype = most_rows, dtype
 
     def product(self, x: Tensor) -> Tensor:
-        return matmul(x, self._values, self._dtype) if len(x) <= self._most_rows else x @ self._values.T
+        return matmul(x, self._values, self._dtype) if len(x) <= self.most_rows else x @ self._values.T
 
     def transposed_product(self, dy: Tensor) -> Tensor:
         dy = dy.to(self._values.dtype)
-        return matmul(dy, self._values.T) if len(dy) <= self._most_rows else dy @ self._values
+        return matmul(dy, self._values.T) if len(dy) <= self.most_rows else dy @ self._values
 
 
 class ScaledWeight(Fp8Weight):
@@ -157,11 +168,11 @@ class ScaledWeight(Fp8Weight):
 
     def __init__(self, values: Tensor, most_rows: float) -> None:
         super().__init__(values)
-        self._most_rows = most_rows
+        self.most_rows = most_rows
 
     def product(self, x: Tensor) -> Tensor:
         rows, scales = quantize(x)
-        if len(x) <= self._most_rows:
+        if len(x) <= self.most_rows:
             return matmul(rows, self._values, x.dtype, (scales, self._scales))
         return torch._scaled_mm(rows, self._values.T, scales, self._scales, out_dtype=x.dtype, use_fast_accum=True)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from engine.worker.kernels.triton.launch import await_inputs, launched_early
+from engine.worker.kernels.triton.launch import await_inputs, launch_next, launched_early, prefetch
 
 
 @triton.jit
@@ -63,20 +63,28 @@ def forward(
     SHAPE: tl.constexpr,
 ) -> None:
     """`cells` is counted, and says where each row's key and value go."""
-    await_inputs()
+    launch_next()
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(cells):
         own, cos, sin = qkv + row * SHAPE.width, cos + row * SHAPE.half, sin + row * SHAPE.half
         cell = tl.load(cells + 1 + row) * SHAPE.kv_width
+        prefetch(cos, 0, 1, SHAPE.half)
+        prefetch(sin, 0, 1, SHAPE.half)
+        if q_weight is not None:
+            prefetch(q_weight, 0, 1, SHAPE.size)
+            prefetch(k_weight, 0, 1, SHAPE.size)
+        await_inputs()
         rotated, heads, within, inside = _rotate(own, SHAPE.q_stride, None, q_weight, cos, sin, SHAPE.heads, SHAPE)
-        tl.store(q + (row * SHAPE.heads + heads) * SHAPE.size + within, rotated, inside)
         own += SHAPE.heads * SHAPE.q_stride
         key, kv_heads, within, kv_inside = _rotate(own, SHAPE.size, None, k_weight, cos, sin, SHAPE.kv_heads, SHAPE)
         offsets = kv_heads * SHAPE.size + within
-        tl.store(keys + cell + offsets, key, kv_inside)
         tl.store(values + cell + offsets, tl.load(own + SHAPE.kv_width + offsets, kv_inside).to(tl.float32), kv_inside)
+        tl.store(keys + cell + offsets, key, kv_inside)
+        tl.store(q + (row * SHAPE.heads + heads) * SHAPE.size + within, rotated, inside)
+    await_inputs()
 
 
+@launched_early
 @triton.jit
 def backward(
     qkv: tl.tensor,
@@ -89,6 +97,7 @@ def backward(
     d_qkv: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     own, cos, sin = row * SHAPE.width, cos + row * SHAPE.half, sin + row * SHAPE.half
     d_q, d_k = d_q + row * SHAPE.heads * SHAPE.size, d_k + row * SHAPE.kv_width

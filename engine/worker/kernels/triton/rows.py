@@ -11,7 +11,7 @@ from triton import cdiv, next_power_of_2
 from engine.worker.kernels import base_weight
 from engine.worker.kernels.autograd import Function
 from engine.worker.kernels.specs import Norm
-from engine.worker.kernels.triton.launch import await_inputs, launched_early
+from engine.worker.kernels.triton.launch import await_inputs, launch_next, launched_early
 
 FP8_MAX = tl.constexpr(base_weight.FP8_MAX)
 TINY = tl.constexpr(base_weight.TINY)
@@ -38,11 +38,12 @@ def _rms_norm(
     BLOCK: tl.constexpr,
 ) -> None:
     """Given `dy`, writes the gradient of `x` instead."""
-    await_inputs()
+    launch_next()
     columns = tl.arange(0, BLOCK)
     cells, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    values = tl.load(x + cells, inside, 0.0).to(tl.float32)
     scales = tl.load(weight + columns, inside, 0.0).to(tl.float32) + OFFSET
+    await_inputs()
+    values = tl.load(x + cells, inside, 0.0).to(tl.float32)
     if dy is not None:
         scales *= tl.load(dy + cells, inside, 0.0).to(tl.float32)
     added = 0.0 if d_residual is None else tl.load(d_residual + cells, inside, 0.0).to(tl.float32)
@@ -129,6 +130,7 @@ class SquaredRelu(Function):
 def _quantize(
     x: tl.tensor, factors: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    launch_next()
     await_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
