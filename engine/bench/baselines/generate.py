@@ -37,8 +37,9 @@ def generate(preset: Preset, model: Model) -> Iterator[Figure]:
         return int(output.numel() - prompts.numel())
 
     def measure(name: str, **options: Any) -> Figure:
-        run_round(2, **options)
-        return time_rounds("decode", name, preset, partial(run_round, preset.generated_tokens, **options))
+        whole_round = partial(run_round, preset.generated_tokens, **options)
+        whole_round()  # attention is planned anew for each length that it has not met
+        return time_rounds("decode", name, preset, whole_round)
 
     if not merged:
         yield measure(GENERATE, adapter_names=[str(index % shape.adapters) for index in range(shape.sequences)])

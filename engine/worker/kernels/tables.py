@@ -4,6 +4,9 @@ A counted table is its number of rows, then the rows. A kernel's programs share 
 grid was fixed in a graph serves any number of tenants and sequences.
 """
 
+from collections.abc import Sequence
+from itertools import chain
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -59,4 +62,8 @@ def cut(lengths: Array, size: int) -> tuple[Array, Array]:
 
 
 def counted(*columns: Array) -> Array:
-    return np.concatenate([[len(columns[0])], np.stack(columns, 1).ravel()], dtype=np.int64)
+    return np.concatenate([[len(columns[0])], np.transpose(columns).ravel()], dtype=np.int64)
+
+
+def counted_rows(rows: Sequence[tuple[int, ...]]) -> Array:
+    return np.array([len(rows), *chain.from_iterable(rows)], np.int64)

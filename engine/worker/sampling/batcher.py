@@ -60,7 +60,7 @@ class Batcher:
         self._fresh: set[Sequence] = set()  # in the prefill that is being put together
         self._is_full = False  # for that prefill, a sequence has found no room
         self._promised_pages = 0  # that admitted sequences are still expected to take
-        self._backlog = False  # the last prefill ended for want of tokens, not of memory
+        self._is_filling = False  # prompts have just been prefilled, so more are likely to be waiting or on their way
 
     @property
     def has_work(self) -> bool:
@@ -96,7 +96,7 @@ class Batcher:
                 chunks.append(PrefillChunk(sequence, start, end))
                 room -= end - start
             is_cut |= room < 0  # the plain path takes a prompt whole
-        self._backlog = room <= 0
+        self._is_filling = bool(chunks) or room <= 0
         self._fresh.clear()
         return Prefill(chunks, followers, room > 0 and (is_cut or prefixes.is_awaited))
 
@@ -107,7 +107,7 @@ class Batcher:
             (self._costly if sequence.group.is_costly else self._decoding)[sequence] = None
         ready = self._decoding if only is None else [s for s in self._decoding if s.group.account.user in only]
         wanted = {s: left for s in ready if (left := s.remaining - s.ahead) > 0}
-        steps = 1 if self._backlog else min(self._plan.burst_steps, max(wanted.values(), default=0))
+        steps = 1 if self._is_filling else min(self._plan.burst_steps, max(wanted.values(), default=0))
         return self._with_pages(wanted, steps), steps
 
     def take_costly(self, users: tuple[str, ...]) -> list[Sequence]:

@@ -192,13 +192,14 @@ class Sampler:
     def _extend(self, burst: Burst) -> None:
         all_tokens, all_logprobs = burst.tokens.numpy(), burst.logprobs.numpy()
         tokens, logprobs = all_tokens[..., 0].tolist(), all_logprobs[..., 0].tolist()
+        longest = self.capacity + 1
         for row, sequence in enumerate(burst.sequences):
             group = sequence.group
             if sequence.ahead and math.isnan(logprobs[row][0]):
                 self._fail(group, UserError("these weights give logits that are not finite: the run has diverged"))
             if not sequence.ahead:
                 continue
-            had, new = len(sequence.tokens), tokens[row][: sequence.remaining]
+            had, new = len(sequence.tokens), tokens[row][: min(sequence.remaining, longest - len(sequence))]
             stop = self._stops.first_stop(sequence, new)
             kept = stop or len(new)
             sequence.tokens += new[:kept]
@@ -208,7 +209,7 @@ class Sampler:
                 sequence.top.append((all_tokens[cells].astype(np.int32), all_logprobs[cells].copy()))
             sequence.cached, sequence.ahead = sequence.cached + kept, 0
             self.sampled_tokens += kept
-            if stop or not sequence.remaining or len(sequence) > self.capacity:
+            if stop or not sequence.remaining or len(sequence) == longest:
                 sequence.stop_reason = "stop" if stop else "length"
             if group.command.stream:
                 group.request.answer(Progress(sequence.index, sequence.completion(had)))

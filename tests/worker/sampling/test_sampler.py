@@ -147,10 +147,11 @@ def test_running_ahead_changes_nothing_for_sequences_that_stop_are_penalised_or_
     assert other.holds_no_pages
 
 
-def test_a_sequence_that_fills_the_cache_ends_by_length(replan):
+def test_a_sequence_that_fills_the_cache_ends_at_one_length_wherever_its_bursts_fall(replan):
     rig = replan(block_pages=5, burst_steps=4, runs_ahead=True)
-    (completion,) = rig.do(sample(None, 10, max_tokens=500)).completions
-    assert (len(completion.tokens), completion.stop_reason) == (48, "length")
+    for prompt in range(10, 14):
+        (completion,) = rig.do(sample(None, prompt, max_tokens=500)).completions
+        assert (prompt + len(completion.tokens), completion.stop_reason) == (57, "length")
 
 
 @pytest.mark.parametrize("runs_ahead", [False, True])

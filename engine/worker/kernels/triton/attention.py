@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from engine.records.base import Array
 from engine.worker.batch.packed import PAGE_TOKENS, Mode, PackedBatch
@@ -15,6 +14,7 @@ from engine.worker.kernels.interface import Tables
 from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, Rotation
 from engine.worker.kernels.tables import counted, cut
 from engine.worker.kernels.triton import flash, rotary
+from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 _TILE = 64
 _STEP = 64  # of the forward pass, whose bits depend on it
@@ -173,7 +173,7 @@ def _shape(spec: AttentionSpec, half: int) -> Shape:
     size, kv_width = spec.head_size, spec.kv_heads * spec.head_size
     q_stride = size * (1 + spec.gated)
     eps, offset = (spec.q_norm.eps, spec.q_norm.offset) if spec.q_norm else (0.0, 0.0)
-    heads = spec.heads, spec.kv_heads, spec.heads // spec.kv_heads, size, max(16, int(next_power_of_2(size))), half
+    heads = spec.heads, spec.kv_heads, spec.heads // spec.kv_heads, size, max(16, next_power_of_2(size)), half
     return Shape(
         *heads, q_stride, kv_width, spec.heads * q_stride + 2 * kv_width, spec.scale, spec.softcap, eps, offset
     )

@@ -4,13 +4,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from engine.worker.kernels.autograd import Linear
 from engine.worker.kernels.base_weight import ExpertWeights
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.lora import TiledLora
 from engine.worker.kernels.triton.matmul import grouped_matmul
+from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 _TOKENS = tl.constexpr(256)
 _MOST_TILE_PROGRAMS = 2048

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from engine.worker.batch.packed import Mode, PackedBatch, Segment
 from engine.worker.device import Device
@@ -31,6 +30,7 @@ from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
 from engine.worker.kernels.triton.mamba import ChunkedMamba
 from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
 from engine.worker.kernels.triton.rows import RmsNorm, rms_norm
+from engine.worker.kernels.triton.sizes import cdiv
 
 _ROW_BLOCK = 4096
 _MOST_UNSPLIT_ROWS = 128

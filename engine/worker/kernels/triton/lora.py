@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from engine.worker.batch.packed import Segment
 from engine.worker.kernels.autograd import Function
@@ -16,9 +15,10 @@ from engine.worker.kernels.base_weight import BaseWeight
 from engine.worker.kernels.interface import Tables
 from engine.worker.kernels.lora import ColumnSlice, LoraBatch, LoraFactor
 from engine.worker.kernels.specs import Activation
-from engine.worker.kernels.tables import counted, cut
+from engine.worker.kernels.tables import counted_rows
 from engine.worker.kernels.triton import gated, lora_products, lora_tiles, rows
 from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
+from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
 from engine.worker.layout import ALIGNMENT, Section, Weights
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ U = TypeVar("U")
 
 MANY_ROWS, FEW_ROWS = 64, 16  # in a tile; few suit decoding, where a tenant has few
 _RANK_BLOCK = lora_tiles.RANK_BLOCK.value
-_SHRINK = {MANY_ROWS: {"STEP": 128, "num_stages": 3}, FEW_ROWS: {"STEP": 256, "num_stages": 3}}
+_SHRINK = {MANY_ROWS: {"STEP": 128, "num_stages": 3}, FEW_ROWS: {"STEP": 256, "num_stages": 4}}
 _EXPAND = {MANY_ROWS: {"COLUMNS": 64, "STAGES": 3}, FEW_ROWS: {"COLUMNS": 128, "STAGES": 1}}
 _GATED = {"COLUMNS": 64, "STAGES": 3}
 _GATED_BACKWARD = {"COLUMNS": 32, "STAGES": 3}
@@ -56,20 +56,21 @@ class TiledLora(LoraBatch):
 
     @classmethod
     def over(cls, segments: Sequence[Segment], rows: int, tile_rows: int, tables: Tables, max_rank: int) -> "TiledLora":
-        edges = np.array([0, *(segment.end for segment in segments)])
-        owners, within = cut(np.diff(edges), tile_rows)
-        starts = edges[owners] + within
-        tiles = counted(starts, np.minimum(starts + tile_rows, edges[owners + 1]), owners, 0 * owners)
+        # In lists, not numpy: these are short, and every step of decoding makes them.
+        tiles = [
+            (at, min(at + tile_rows, end), owner, 0)
+            for owner, (start, end, _) in enumerate(segments)
+            for at in range(start, end, tile_rows)
+        ]
         runs = [list(run) for _, run in groupby(range(len(segments)), lambda index: segments[index].weights)]
-        learners = np.array([(run[0], run[-1] + 1) for run in runs])
         tiling = Tiling(
             tables.put("adapters", np.array([_adapter(segment.weights) for segment in segments])),
-            tables.put("learners", counted(*learners.T)),
+            tables.put("learners", counted_rows([(run[0], run[-1] + 1) for run in runs])),
             _SPARE_TILES if tables.is_static else len(runs),
-            tables.put("lora tiles", tiles),
+            tables.put("lora tiles", counted_rows(tiles)),
             tile_rows,
-            cdiv(rows, tile_rows) + _SPARE_TILES if tables.is_static else len(owners),
-            tables.put("segment edges", edges)[None],
+            cdiv(rows, tile_rows) + _SPARE_TILES if tables.is_static else len(tiles),
+            tables.put("segment edges", np.array([0, *(segment.end for segment in segments)]))[None],
         )
         rank = max_rank if tables.is_static else max(weights.spec.rank if weights else 1 for _, _, weights in segments)
         return cls(segments, tiling, cdiv(rank, _RANK_BLOCK) * _RANK_BLOCK)
@@ -183,7 +184,7 @@ class TiledLora(LoraBatch):
 
     def _splits(self, ranges: int, most: int) -> int:
         """How many programs share a range of a tile's columns."""
-        return min(most, int(next_power_of_2(cdiv(_ENOUGH_PROGRAMS, ranges * self._programs))))
+        return min(most, next_power_of_2(cdiv(_ENOUGH_PROGRAMS, ranges * self._programs)))
 
     @property
     def _programs(self) -> int:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.kernels.specs import MambaSpec
 from engine.worker.kernels.triton import mamba_chunks
 from engine.worker.kernels.triton.recurrence import VALUE_BLOCK, ChunkedRecurrence
+from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 _CONV_BLOCK = 128
 

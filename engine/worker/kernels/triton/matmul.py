@@ -6,11 +6,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 
 from engine.worker.kernels.base_weight import DenseWeight, Fp8Weight
 from engine.worker.kernels.triton.launch import await_inputs, launched_early, prefetch
 from engine.worker.kernels.triton.rows import quantize
+from engine.worker.kernels.triton.sizes import cdiv
 
 _MULTIPROCESSORS = 132
 _MANY_TILES = 32  # stands for any larger number of rows, so that a new length compiles no new kernel

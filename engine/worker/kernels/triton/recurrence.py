@@ -12,7 +12,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 
 from engine.records.base import Array
 from engine.worker.batch.packed import CHUNK_TOKENS, NO_PARENT, Mode, PackedBatch
@@ -22,6 +21,7 @@ from engine.worker.kernels.specs import RecurrentSpec
 from engine.worker.kernels.tables import counted, cut
 from engine.worker.kernels.triton import convolution
 from engine.worker.kernels.triton.convolution import CHUNK
+from engine.worker.kernels.triton.sizes import cdiv
 
 Spec = TypeVar("Spec", bound=RecurrentSpec)
 

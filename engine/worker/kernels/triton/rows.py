@@ -6,12 +6,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from engine.worker.kernels import base_weight
 from engine.worker.kernels.autograd import Function
 from engine.worker.kernels.specs import Norm
 from engine.worker.kernels.triton.launch import await_inputs, launch_next, launched_early
+from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 FP8_MAX = tl.constexpr(base_weight.FP8_MAX)
 TINY = tl.constexpr(base_weight.TINY)
