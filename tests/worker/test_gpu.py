@@ -142,3 +142,10 @@ def test_bits_depend_on_no_neighbour_and_no_cache(rig, seed):
     bits.check_company_changes_nothing(rig, own, lengths(), company)
     bits.check_the_cache_changes_nothing(rig, own, prompt)
     bits.check_stable_reinforce(rig, own, others[0], prompt, 45)
+
+
+def test_a_graph_leaves_nothing_behind_that_another_reads(rig):
+    version = rig.publish(*rig.tenants[0])
+    for rows in (400, 256, 140):
+        rig.do(*(sample(version, [token % 256], max_tokens=2) for token in range(rows)))
+        bits.check_sampled_trained_and_scored_agree(rig, rig.tenants[0], 5, 4, 2)

@@ -5,6 +5,9 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime import interpreter, jit
@@ -85,3 +88,35 @@ def test_no_tenant_or_size_needs_a_kernel_that_the_start_did_not_compile(model_t
 
     assert len(at_start) > 30
     assert variants - at_start == set()
+
+
+class Made(TorchDispatchMode):
+    """Notes the memory of each new tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        results = operation(*arguments, **(options or {}))
+        if not any(each.alias_info for each in operation._schema.returns):
+            tensors = [each for each in tree_leaves(results) if isinstance(each, torch.Tensor)]
+            self.storages += [StorageWeakRef(each.untyped_storage()) for each in tensors]
+        return results
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_moe_text", "gpt_oss", "nemotron_h"])
+def test_nothing_that_is_made_in_a_capture_outlives_it(model_type, variants, tmp_path):
+    """Graphs share their memory, so the replay of an earlier one would overwrite it."""
+    captures = []
+
+    def record(run, d_hidden, pool, warms):
+        with Made() as made:
+            run() if d_hidden is None else run().backward(d_hidden)
+        captures.append(made.storages)
+        return record_once(run, d_hidden, pool, warms)
+
+    kernel_rig(save_family(tmp_path / "model", model_type), tmp_path, record=record, micro_batch_tokens=128)
+
+    assert len(captures) > 10 and all(captures)
+    assert all(storage.expired() for storages in captures for storage in storages)

@@ -39,6 +39,8 @@ _MOST_UNSPLIT_ROWS = 128
 class TritonKernels:
     def __init__(self, device: Device, max_rank: int, exact: bool) -> None:
         self._device, self._max_rank = device, max_rank
+        # One for each tile and part. Made in a graph's capture, they would lie where other graphs keep temporaries.
+        self._arrivals = torch.zeros(1 << 14, dtype=torch.int32, device=device.where)
         # Under Triton's interpreter the other products would be a CPU's, whose sums depend on the batch.
         self._most_unsplit_rows = _MOST_UNSPLIT_ROWS if device.is_gpu else math.inf
         if device.is_gpu and exact:
@@ -47,7 +49,7 @@ class TritonKernels:
 
     def context(self, batch: PackedBatch, rows: int, mixers: Mixers, tables: Tables) -> PassContext:
         tile_rows = FEW_ROWS if batch.mode is Mode.DECODE else MANY_ROWS
-        lora = TiledLora.over(batch.segments, rows, tile_rows, tables, self._max_rank)
+        lora = TiledLora.over(batch.segments, rows, tile_rows, tables, self._max_rank, self._arrivals)
         attention = TiledAttention(batch, rows, mixers.attention, tables) if mixers.attention else None
         recurrence: Recurrence | None = None
         if isinstance(mixers.recurrent, MambaSpec):
@@ -60,7 +62,7 @@ class TritonKernels:
     def lora(self, segments: Sequence[Segment]) -> LoraBatch:
         rows = segments[-1].end
         tile_rows = FEW_ROWS if rows <= FEW_ROWS * len(segments) else MANY_ROWS
-        return TiledLora.over(segments, rows, tile_rows, FreshTables(self._device), self._max_rank)
+        return TiledLora.over(segments, rows, tile_rows, FreshTables(self._device), self._max_rank, self._arrivals)
 
     def base_weight(self, values: Tensor, fp8: bool) -> BaseWeight:
         if not fp8:

@@ -46,6 +46,7 @@ class Tiling(NamedTuple):
     tile_rows: int
     tile_programs: int
     edges: Tensor  # [experts, at least segments + 1]: the first row of each segment, and the end
+    arrivals: Tensor  # zeros, for `shrink_beside`
     first_expert: int = 0
 
 
@@ -55,7 +56,9 @@ class TiledLora(LoraBatch):
         self.tiling, self.width = tiling, width
 
     @classmethod
-    def over(cls, segments: Sequence[Segment], rows: int, tile_rows: int, tables: Tables, max_rank: int) -> "TiledLora":
+    def over(
+        cls, segments: Sequence[Segment], rows: int, tile_rows: int, tables: Tables, max_rank: int, arrivals: Tensor
+    ) -> "TiledLora":
         # In lists, not numpy: these are short, and every step of decoding makes them.
         tiles = [
             (at, min(at + tile_rows, end), owner, 0)
@@ -71,6 +74,7 @@ class TiledLora(LoraBatch):
             tile_rows,
             cdiv(rows, tile_rows) + _SPARE_TILES if tables.is_static else len(tiles),
             tables.put("segment edges", np.array([0, *(segment.end for segment in segments)]))[None],
+            arrivals,
         )
         rank = max_rank if tables.is_static else max(weights.spec.rank if weights else 1 for _, _, weights in segments)
         return cls(segments, tiling, cdiv(rank, _RANK_BLOCK) * _RANK_BLOCK)
@@ -82,10 +86,10 @@ class TiledLora(LoraBatch):
         # Before the product: these are written while it runs, so they must not reuse what it frees.
         slices, partials = _cut_slices(a, None, x.device), self.new_partials(x, a)
         sums = x.new_empty(len(x), a.parts, self.width) if len(slices.table) > a.parts else None
-        arrivals, y = _arrivals(x.device), weight.product(x)
+        y = weight.product(x)
         lora_products.shrink_beside[len(slices.table), self._programs](
-            *(x, x.stride(0), partials, sums, arrivals, a.parts, self.width, *self._where(a), slices.table),
-            *(slices.edges, slices.align, FEW_ROWS),
+            *(x, x.stride(0), partials, sums, self.tiling.arrivals, a.parts, self.width, *self._where(a)),
+            *(slices.table, slices.edges, slices.align, FEW_ROWS),
             **_SHRINK[FEW_ROWS],
         )
         return y, partials if sums is None else sums
@@ -276,12 +280,6 @@ def _adapter(weights: Weights | None) -> list[int]:
         for flat in (weights.values, weights.gradient):
             row.append(0 if start is None or flat is None else flat.data_ptr() + start * flat.itemsize)
     return row
-
-
-@cache
-def _arrivals(device: torch.device) -> Tensor:
-    """A counter for each tile and part of a decoding step."""
-    return torch.zeros(1 << 14, dtype=torch.int32, device=device)
 
 
 @cache
