@@ -40,6 +40,7 @@ class Turn(NamedTuple):
     users: tuple[str, ...]  # who may take part, furthest behind first
     token_budget: int  # of a training pass or a prefill
     is_on_credit: bool = False  # its owner was idle until a moment ago
+    is_shared: bool = False  # more than one user has had work lately
 
     @property
     def owner(self) -> str:
@@ -84,7 +85,7 @@ class Schedule:
             self._training_lead_s[owner] = 0.0
         trains = owner in training and self._training_lead_s.get(owner, 0.0) <= 0
         kind, work = (Kind.TRAINING, "train") if trains else (Kind.SAMPLING, "prefill")
-        return Turn(kind, users, self._token_budget(work), self._virtual_s[owner] < self._clock_s)
+        return Turn(kind, users, self._token_budget(work), self._virtual_s[owner] < self._clock_s, self._is_shared)
 
     def took(self, turn: Turn, duration_s: float) -> None:
         lead_s = duration_s / _TRAINING_TIMES if turn.kind is Kind.TRAINING else -duration_s
@@ -104,9 +105,13 @@ class Schedule:
         with self._lock:
             return self._unreported_s.pop(tenant, 0.0)
 
+    @property
+    def _is_shared(self) -> bool:
+        return len(self._seen_at_s) > 1
+
     def _token_budget(self, kind: str) -> int:
         most = self._most_tokens
-        if len(self._seen_at_s) < 2 or kind not in self._token_s:
+        if not self._is_shared or kind not in self._token_s:
             return most
         return max(most // 4, min(most, int(_SHARED_PASS_S / self._token_s[kind])))
 

@@ -57,7 +57,7 @@ def test_training_and_sampling_match_peft(rigs, family):
 
 def test_recomputed_layers_add_their_image_features_again(rigs, monkeypatch):
     rig = rigs("qwen3_vl")
-    monkeypatch.setattr(rig.worker.trainer.passes, "_find_memory", lambda *_: (Recompute(2, nested=True), 0))
+    monkeypatch.setattr(rig.worker.trainer.passes, "_choose_memory", lambda *_: (Recompute(2, nested=True), 0))
     assert errors_against_peft(rig, rig.tenant(), [[TEXT[:3], DOT, TEXT[:9]]], [[DOT]])[2] < 1e-4
 
 

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from engine.records.errors import Failure
 from engine.records.training import AdamParams, OptimStep
 from engine.worker.batch.packed import PAGE_TOKENS, Mode
 from engine.worker.memory import kv_cache
 from engine.worker.memory.activations import Activations
+from engine.worker.memory.ledger import Cost
 from engine.worker.model.stepwise import KEEP_ALL
 from tests.worker.families import save_family
 from tests.worker.harness import Rig, record_passes, rows_of, sample, tokens_of, train
@@ -66,6 +68,12 @@ def blocks_of(rig):
     return rig.worker.cache.device_bytes // rig.worker.plan.block_bytes
 
 
+def turn_until(rig, is_reached):
+    while not is_reached():
+        assert rig.worker.has_work
+        rig.worker.step()
+
+
 def test_the_cache_takes_an_idle_tenants_memory_and_training_takes_it_back(roomy, cramped):
     outcomes = []
     for rig in (roomy, cramped):
@@ -98,6 +106,55 @@ def test_giving_back_moves_running_sequences_and_recomputes_none(roomy, cramped)
     cramped.run()
     assert rows_of(batches, Mode.PREFILL) == 1399 + 199
     assert tokens_of(answers[2]) == tokens_of(roomy.do(request))
+
+
+def test_a_small_step_beside_a_paused_pass_takes_its_room_from_samples(cramped, monkeypatch):
+    monkeypatch.setattr("engine.worker.training.long_pass._TURN_S", -1)
+    (own, _), (other, _) = cramped.tenant(rank=1), cramped.tenant(rank=4)
+    sampled, long, small, needed_bytes = [], [], [], cramped.worker.trainer.slots.size_of(other)
+    cramped.submit(*((sample(None, 120 + at, max_tokens=90), sampled.append) for at in range(12)), users=["cyd"] * 12)
+    turn_until(cramped, lambda: cramped.worker.ledger.available_bytes(Cost.IDLE_SLOTS) < 3 * needed_bytes)
+    cramped.submit((train(own, [25]), long.append), users=["ada"])
+    turn_until(cramped, lambda: cramped.worker.trainer.long_pass)
+    assert cramped.worker.ledger.available_bytes(Cost.IDLE_SLOTS) < needed_bytes
+
+    cramped.submit((train(other, [2]), small.append), (OptimStep(other, AdamParams()), small.append), users=["bob"] * 2)
+    turn_until(cramped, lambda: len(small) == 2)
+
+    assert small[1].step == 2 and not long
+    cramped.run()
+    assert [type(each).__name__ for each in (*long, *sampled)] == ["Logprobs", *["Samples"] * 12]
+
+
+CROWDING = {
+    "samples": lambda names: [sample(None, 9, max_tokens=2, num_samples=100)],
+    "a long sequence": lambda names: [train(names[-1], [40])],
+    "a pass that could keep its activations": lambda names: [train(names[-1], [24])],
+    "tenants that were paged out": lambda names: [train(name, [2]) for name in names[:12]],
+}
+
+
+@pytest.mark.parametrize("load", CROWDING)
+def test_no_turn_pages_out_more_than_a_few_tenants(cramped, monkeypatch, load):
+    monkeypatch.setattr("engine.worker.training.long_pass._TURN_S", -1)
+    worker, names = cramped.worker, []
+    while worker.trainer.slots.paged_out < 12:
+        names.append(cramped.tenant(rank=1, steps=0)[0])
+        cramped.do(OptimStep(names[-1], AdamParams()))
+    size_bytes, activations = worker.trainer.slots.size_of(names[0]), Activations.of(worker.model)
+    # As on a GPU, the workspace holds a pass that recomputes.
+    floor_bytes = 24 * activations.token_bytes(activations.choices[-1])
+    vars(worker.plan).update(paging_bytes=size_bytes, slot_bytes=1 << 30, training_floor_bytes=floor_bytes)
+    paged, answers = [worker.ledger.paged_bytes], []
+
+    cramped.submit(*((command, answers.append) for command in CROWDING[load](names)))
+    paged.append(worker.ledger.paged_bytes)
+    while worker.has_work:
+        worker.step()
+        paged.append(worker.ledger.paged_bytes)
+
+    assert answers and not any(isinstance(each, Failure) for each in answers)
+    assert max(np.diff(paged)) <= 4 * size_bytes + worker.plan.block_bytes * (load == "samples")
 
 
 @pytest.mark.parametrize("seed", range(2))

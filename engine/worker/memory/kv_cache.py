@@ -50,6 +50,10 @@ class KvCache:
         """Then what does not fit now may fit later."""
         return self._ledger.lent_bytes > 0
 
+    @property
+    def paged_bytes(self) -> int:
+        return self._ledger.paged_bytes
+
     def cells(self, pages: Array) -> Array:
         """The first of each page."""
         blocks, within = np.divmod(self._places[pages], self._plan.block_pages)
@@ -90,6 +94,8 @@ class KvCache:
         return len(self._blocks) * self._plan.block_bytes
 
     def reclaimable_bytes(self, up_to: Cost) -> int:
+        if up_to is Cost.RUNNING_SEQUENCES:
+            return self.device_bytes - self._plan.block_bytes
         spare = self.pages.free if up_to is Cost.NOTHING else self.pages.available
         return min(spare // self._plan.block_pages, len(self._blocks) - 1) * self._plan.block_bytes
 

@@ -28,6 +28,7 @@ class Ledger:
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
         self.lent_bytes = 0  # to a training pass that pauses
+        self.paged_bytes = 0  # of tenants that were paged out to make room, ever
         self.holders: list[Holder] = []
 
     @property
@@ -40,7 +41,10 @@ class Ledger:
     def make_room(self, size_bytes: float, up_to: Cost, asker: Holder | None = None) -> bool:
         """Unless a pass pauses, its activations need no entry: they are gone before anything else is launched."""
         others = [holder for holder in self.holders if holder is not asker]
-        while self.free_bytes < size_bytes:
-            if not any(holder.reclaim(cost) for cost in Cost if cost <= up_to for holder in others):
+        while (free_bytes := self.free_bytes) < size_bytes:
+            paid = next((cost for cost in Cost if cost <= up_to for holder in others if holder.reclaim(cost)), None)
+            if paid is None:
                 return False
+            if paid is Cost.IDLE_SLOTS:
+                self.paged_bytes += self.free_bytes - free_bytes
         return True

@@ -26,6 +26,7 @@ MOST_SEQUENCES = 512
 
 _WORKSPACE_BYTES = 5 * GIB
 _BLOCK_BYTES = 1 << 29
+_PAGING_BYTES = GIB  # takes up to half a second, while the host's memory has yet to be pinned
 _BURST_BYTES = 1 << 35  # of weights read in one burst of decoding: about 12 ms of an H100's bandwidth
 
 
@@ -41,6 +42,7 @@ class Plan:
     image_cache_bytes: int
     largest_image: int  # tokens
     host_bytes: int
+    paging_bytes: int  # of tenants; having paged out so much, a turn takes on no more work
     block_pages: int
     block_bytes: int
     most_blocks: int
@@ -102,6 +104,7 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
         host_bytes=_each_rank(
             settings, memory_bytes() * DEFAULT_HOST_CACHE_SHARE if host_gb is None else host_gb * GIB
         ),
+        paging_bytes=_PAGING_BYTES,
         block_pages=block_pages,
         block_bytes=block_pages * page_bytes,
         most_blocks=most_blocks,

@@ -50,6 +50,8 @@ class States:
         return (self.running + len(self._snapshots)) * self.size_bytes
 
     def reclaimable_bytes(self, up_to: Cost) -> int:
+        if up_to is Cost.RUNNING_SEQUENCES:
+            return self.device_bytes
         return len(self._snapshots) * self.size_bytes if up_to >= Cost.IDLE_PREFIXES else 0
 
     def reclaim(self, cost: Cost) -> bool:

@@ -58,7 +58,7 @@ class Batcher:
         self._decoding: dict[Sequence, None] = {}
         self._costly: dict[Sequence, None] = {}
         self._fresh: set[Sequence] = set()  # in the prefill that is being put together
-        self._is_full = False  # for that prefill, a sequence has found no room
+        self._is_full = False  # that prefill admits no more: a sequence found no room, or room was slow to make
         self._promised_pages = 0  # that admitted sequences are still expected to take
         self._is_filling = False  # prompts have just been prefilled, so more are likely to be waiting or on their way
 
@@ -77,7 +77,7 @@ class Batcher:
             self._promised_pages = sum(map(self._growth_pages, self.admitted))
         self.shares.forget_pages()
         prefixes.start_pass()
-        self._is_full = False
+        self._is_full, most_paged_bytes = False, prefixes.cache.paged_bytes + self._plan.paging_bytes
         # Also with no room left, since a prompt's further samples need none.
         while not is_cut and (sequence := self._next_to_prefill(users)) is not None:
             self._fresh.add(sequence)
@@ -96,6 +96,7 @@ class Batcher:
                 chunks.append(PrefillChunk(sequence, start, end))
                 room -= end - start
             is_cut |= room < 0  # the plain path takes a prompt whole
+            self._is_full |= prefixes.cache.paged_bytes >= most_paged_bytes
         self._is_filling = bool(chunks) or room <= 0
         self._fresh.clear()
         return Prefill(chunks, followers, room > 0 and (is_cut or prefixes.is_awaited))

@@ -19,6 +19,7 @@ ControlCommand: TypeAlias = Attach | Detach | OptimStep | Publish | Save | Load
 
 # A tenant's turn in a pass. Smaller turns would leave many requests half done and none answered.
 _TURNS_PER_PASS = 4
+_PAGING_TIMES = 2  # of `paging_bytes` may come to the device for a pass, which with one tenant alone is often small
 _CONTROLS_IN_A_ROW = 8  # of one tenant, whose slot is then paged in once for them all
 
 
@@ -145,7 +146,7 @@ class Lanes:
     ) -> list[tuple[Work, Unit]]:
         """Users share the budget by weight, and their tenants take turns. A unit over it has a replica to itself."""
         taken: dict[str, list[tuple[Work, Unit]]] = {}
-        room, size_bytes = token_budget * replicas, 0
+        room, size_bytes, absent_bytes = token_budget * replicas, 0, 0
         served = dict.fromkeys(users, 0.0)  # tokens over weight
         while served:
             user = min(served, key=served.__getitem__)
@@ -160,7 +161,11 @@ class Lanes:
                     job.request.answer(Failure.of(not_attached(tenant)))
                 self._file(tenant, self.training.pop(tenant))
                 continue
-            size_bytes += 0 if tenant in taken else slots.size_of(tenant)
+            if tenant not in taken:
+                if absent_bytes >= _PAGING_TIMES * self._plan.paging_bytes:
+                    break
+                size_bytes += slots.size_of(tenant)
+                absent_bytes += 0 if tenant in slots.resident else slots.size_of(tenant)
             if not slots.holds(len(taken) + (tenant not in taken), size_bytes):
                 break
             units, spent = self._take_turn(lane, room, token_budget)

@@ -24,6 +24,7 @@ from engine.worker.weights.slot import Slot
 log = structlog.get_logger()
 
 _PAUSING_SHARE = 0.9  # of the room; the rest is for the small requests that run in its pauses
+_SHARED_PAUSING_SHARE = 0.5  # among several users, who would otherwise have little memory until it ends
 
 
 class Scored(NamedTuple):
@@ -57,9 +58,9 @@ class Passes:
         return min(most, self._plan.longest_sequence, max(fitting, graphed if graphed >= most // 8 else most // 2))
 
     def tokens_beside(self, other_bytes: int) -> int:
-        """The most that a pass can have in what a paused one leaves."""
+        """The most that a pass can have in what a paused one leaves. Samples that have filled it give way."""
         activations, graphs = self._activations, self._model.graphs
-        room = self._ledger.available_bytes(Cost.IDLE_SLOTS) - other_bytes
+        room = self._ledger.available_bytes(Cost.RUNNING_SEQUENCES) - other_bytes
         fitting = room // activations.token_bytes(activations.choices[-1])
         return 0 if room < 0 else max(fitting, graphs.most_rows(Mode.TRAIN) if graphs else 0)
 
@@ -72,32 +73,35 @@ class Passes:
         """Returns while the last backward pass still runs: late enough to batch well, early enough to keep it busy."""
         self._scored.wait()
 
-    def run(self, units: Sequence[Unit], slots: Mapping[str, Slot], pauses: bool) -> Pausing[list[Scored]]:
+    def run(
+        self, units: Sequence[Unit], slots: Mapping[str, Slot], pauses: bool, is_shared: bool
+    ) -> Pausing[list[Scored]]:
+        share = (_SHARED_PAUSING_SHARE if is_shared else _PAUSING_SHARE) if pauses else 1
         own = share_by_tokens([len(unit.tokens) for unit in units], self._peers.replicas)[self._peers.replica]
-        scored = (yield from self._run_or_split(units, own, slots, pauses)) if own else []
+        scored = (yield from self._run_or_split(units, own, slots, pauses, share)) if own else []
         if self._peers.replicas > 1:
             self._model.device.wait()
             scored = [part for parts in self._peers.gather(scored)[:: self._peers.shard.ranks] for part in parts]
         return scored
 
     def _run_or_split(
-        self, units: Sequence[Unit], run: list[int], slots: Mapping[str, Slot], pauses: bool
+        self, units: Sequence[Unit], run: list[int], slots: Mapping[str, Slot], pauses: bool, share: float
     ) -> Pausing[list[Scored]]:
         chosen = [units[index] for index in run]
-        if (logprobs := (yield from self._attempt(chosen, slots, pauses, is_frugal=False))) is None:
+        if (logprobs := (yield from self._attempt(chosen, slots, pauses, share))) is None:
             users = sorted({unit.job.request.user for unit in chosen})
             log.warning(
                 "out of memory in a training pass", tokens=sum(len(unit.tokens) for unit in chosen), users=users
             )
             self._free_memory()
             if len(run) > 1:
-                first = yield from self._run_or_split(units, run[: len(run) // 2], slots, pauses)
-                return first + (yield from self._run_or_split(units, run[len(run) // 2 :], slots, pauses))
-            logprobs = yield from self._attempt(chosen, slots, pauses, is_frugal=True)
+                first = yield from self._run_or_split(units, run[: len(run) // 2], slots, pauses, share)
+                return first + (yield from self._run_or_split(units, run[len(run) // 2 :], slots, pauses, share))
+            logprobs = yield from self._attempt(chosen, slots, pauses, share=0)
         return [Scored(run, logprobs)]
 
     def _attempt(
-        self, units: Sequence[Unit], slots: Mapping[str, Slot], pauses: bool, is_frugal: bool
+        self, units: Sequence[Unit], slots: Mapping[str, Slot], pauses: bool, share: float
     ) -> Pausing[Tensor | None]:
         """All or nothing. A gradient that is still zero, as it is after a step, needs no copy to go back to."""
         learners = {slots[unit.tenant] for unit in units if not unit.job.command.forward_only}
@@ -106,9 +110,13 @@ class Passes:
             batch = pack(self._model, units, slots, self._images)
             copies_bytes = sum(slot.gradient.nbytes for slot in learners if slot.has_gradient)
             copies_bytes += batch.embeddings.values.nbytes if batch.embeddings else 0
-            share = 0 if is_frugal else _PAUSING_SHARE if pauses else 1
-            recompute, size_bytes = self._find_memory(batch, copies_bytes, share)
-            self._ledger.lent_bytes += (lent_bytes := size_bytes * pauses)
+            recompute, size_bytes = self._choose_memory(batch, copies_bytes, share, pauses)
+            if not pauses:
+                self._ledger.make_room(size_bytes - self._plan.training_floor_bytes, Cost.RUNNING_SEQUENCES)
+            while pauses and lent_bytes < size_bytes:
+                if lent_bytes:
+                    yield
+                lent_bytes += self._borrow(min(size_bytes - lent_bytes, self._plan.paging_bytes))
             for slot in learners:
                 before[slot] = slot.gradient.clone() if slot.has_gradient else slot.gradient.new_zeros(())
             logprobs = yield from forward_backward(self._model, batch, units, recompute, scored.set, pauses)
@@ -130,18 +138,25 @@ class Passes:
         gc.collect()  # the traceback's frames hold activations
         return None
 
-    def _find_memory(self, batch: PackedBatch, other_bytes: int, share: float) -> tuple[Recompute, int]:
-        """Recomputing costs more than paging idle tenants out, and less than preempting running sequences."""
+    def _choose_memory(self, batch: PackedBatch, other_bytes: int, share: float, pauses: bool) -> tuple[Recompute, int]:
+        """Recomputing costs more than paging idle tenants out over several turns, and less than preempting samples."""
         tokens, activations, graphs = len(batch.tokens), self._activations, self._model.graphs
         if graphs and graphs.has_room_for(batch) and share:
             recompute, size_bytes = KEEP_ALL, 0
         elif batch.mode is Mode.SCORE:
             recompute, size_bytes = KEEP_ALL, tokens * activations.working_bytes
         else:
-            recompute = activations.fastest_within(tokens, share * self._room(Cost.IDLE_SLOTS) - other_bytes)
+            room = self._room(Cost.IDLE_SLOTS)
+            if not pauses:
+                room = min(room, self._room(Cost.VERSIONS) + self._plan.paging_bytes)
+            recompute = activations.fastest_within(tokens, share * room - other_bytes)
             size_bytes = tokens * activations.token_bytes(recompute)
-        self._ledger.make_room(size_bytes + other_bytes - self._plan.training_floor_bytes, Cost.RUNNING_SEQUENCES)
         return recompute, size_bytes + other_bytes
+
+    def _borrow(self, size_bytes: int) -> int:
+        self._ledger.make_room(size_bytes, Cost.RUNNING_SEQUENCES)
+        self._ledger.lent_bytes += size_bytes
+        return size_bytes
 
     def _room(self, up_to: Cost) -> int:
         return self._ledger.available_bytes(up_to) + self._plan.training_floor_bytes

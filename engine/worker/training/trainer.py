@@ -120,11 +120,11 @@ class Trainer:
                 tokens[Account(work.request.user, unit.tenant)] += len(unit.tokens)
         if self._is_long(taken, turn):
             ((work, unit),) = taken
-            self.long_pass = LongPass(work, unit.tenant, self._launch(taken, pauses=True))
+            self.long_pass = LongPass(work, unit.tenant, self._launch(taken, turn, pauses=True))
             self.lanes.hold(unit.tenant, work)
             return self.continue_long_pass(turn)
         with self._schedule.charging("train", turn, tokens):
-            return without_pausing(self._launch(taken, pauses=False))
+            return without_pausing(self._launch(taken, turn, pauses=False))
 
     def continue_long_pass(self, turn: Turn) -> None:
         long_pass = self.long_pass
@@ -162,7 +162,7 @@ class Trainer:
         tokens = len(head.command.batch.tokens) if isinstance(head, Job) else len(head.untaken[0].tokens)
         return tokens > min(room, self._plan.micro_batch_tokens)
 
-    def _launch(self, taken: Sequence[tuple[Work, Unit]], pauses: bool) -> Pausing[None]:
+    def _launch(self, taken: Sequence[tuple[Work, Unit]], turn: Turn, pauses: bool) -> Pausing[None]:
         units = [unit for _, unit in taken]
         tenants, learners = (
             dict.fromkeys(unit.tenant for unit in units),
@@ -170,7 +170,7 @@ class Trainer:
         )
         with self.slots.pinned(tenants):
             slots = self._with_memory(lambda: {each: self.slots.get(each, learns=each in learners) for each in tenants})
-            scored = yield from self.passes.run(units, slots, pauses)
+            scored = yield from self.passes.run(units, slots, pauses, turn.is_shared)
         for work, unit in (taken[index] for run, logprobs in scored if logprobs is not None for index in run):
             work.has_started, work.unlaunched = True, work.unlaunched - 1
             self.trained_tokens += sum(map(len, unit.sources))

@@ -120,6 +120,8 @@ class Versions:
         self._copier.submit(int).result()
 
     def reclaimable_bytes(self, up_to: Cost) -> int:
+        if up_to is Cost.RUNNING_SEQUENCES:
+            return self.device_bytes
         return sum(held.size_bytes for held in self._on_device if not held.running) if up_to >= Cost.VERSIONS else 0
 
     def reclaim(self, cost: Cost) -> bool:
