@@ -59,8 +59,10 @@ def _configure_libraries(launch: Launch) -> None:
     # Threads that spin between operations need no waking, but crawl on busy cores.
     # `Cores` keeps a lone rank on a CPU off those. Several ranks cannot use it, so they spin less.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000" if launch.rendezvous else "30000")
-    # Slots and passes of all sizes would fragment fixed segments.
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # Slots and passes of all sizes would fragment fixed segments. Paging out waits for host memory to be pinned,
+    # which several threads do twice as fast as one.
+    pinning = "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", f"expandable_segments:True,{pinning}")
 
 
 def _exit_with_parent() -> NoReturn:

@@ -26,7 +26,7 @@ MOST_SEQUENCES = 512
 
 _WORKSPACE_BYTES = 5 * GIB
 _BLOCK_BYTES = 1 << 29
-_PAGING_BYTES = GIB  # takes up to half a second, while the host's memory has yet to be pinned
+_PAGING_BYTES = GIB  # takes a few tenths of a second, while the host's memory has yet to be pinned
 _BURST_BYTES = 1 << 35  # of weights read in one burst of decoding: about 12 ms of an H100's bandwidth
 
 
