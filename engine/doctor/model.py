@@ -48,7 +48,7 @@ def examine_model(info: ModelInfo, placement: PlacementPlan, gpu: Gpu | None) ->
         yield Finding("fail", "model", " ".join(str(error).split()))
         return
     plan = make_plan(settings, model, limit_bytes, base_bytes, placement.settings.sampler == "builtin")
-    dtype = "FP8" if settings.quantize else str(device.dtype).removeprefix("torch.")
+    dtype = settings.quantize.upper() if settings.quantize else str(device.dtype).removeprefix("torch.")
     sizes = f"{in_gib(base_bytes)} in {dtype}, of the {in_gib(limit_bytes)} that it may use"
     yield Finding("ok", "model", f"{info.name} takes {sizes} on {gpu.name if gpu else 'the CPU'}")
     yield _path(model)

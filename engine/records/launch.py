@@ -35,8 +35,9 @@ class WorkerSettings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         default="auto", description="Of the base weights; `auto` is bfloat16 on a GPU. Master weights are float32."
     )
-    quantize: Literal["fp8"] | None = Field(
-        default=None, description="Keep the layers' frozen weights in 8 bits, for training and sampling alike."
+    quantize: Literal["fp8", "mxfp4"] | None = Field(
+        default=None,
+        description="Keep the layers' frozen weights in 8 bits, or only the experts' in 4, in training and sampling.",
     )
     kv_cache_dtype: Literal["auto", "fp8"] = Field(
         default="auto", description="Of attention's keys and values, in training too. `auto` is the model's dtype."

@@ -46,7 +46,7 @@ def self_check(model: Model, cache: KvCache) -> None:
         with _without_window(model.module.config.get_text_config()):
             wrong["the sliding window"] = _reference(model, tokens, adapter)
 
-    is_coarse = model.is_quantized or model.cache_dtype != model.device.dtype
+    is_coarse = model.settings.quantize == "fp8" or model.cache_dtype != model.device.dtype
     tolerance = 0.8 if is_coarse else 1e-3 if model.device.dtype == torch.float32 else 0.3
     served = _served(model, cache, tokens, adapter)
     for stage, found in served.items():

@@ -12,6 +12,7 @@ from transformers import AutoConfig
 from engine.records.training import AdamParams, Attach, OptimStep
 from engine.records.weights import AdapterSpec
 from engine.worker.batch.packed import Mode, PackedBatch, Segment
+from engine.worker.kernels.expert_weights import Mxfp4Experts
 from engine.worker.layers.experts import MixtureOfExperts
 from engine.worker.model.loading import random_model
 from engine.worker.process.warm_up import warm_up
@@ -32,6 +33,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.skipif(not torch.cu
 
 FP8 = {"quantize": "fp8", "kv_cache_dtype": "fp8"}
 CASES = {name: (name, {}) for name in WIDTHS} | {f"{name}-fp8": (name, FP8) for name in ("qwen3", "qwen3_5_moe_text")}
+CASES["gpt_oss-mxfp4"] = "gpt_oss", {"quantize": "mxfp4"}
 NEAR_TIE = 0.15  # of the spread of a token's routing scores
 
 
@@ -42,6 +44,9 @@ def rig(request, tmp_path_factory):
     model = random_model(config, torch.device("cuda"), dtype=torch.bfloat16)
     if not config.tie_word_embeddings:  # the benchmark's large embeddings would hide what the layers get wrong
         model.get_input_embeddings().weight.data.normal_(std=0.5)
+    if settings.get("quantize") == "mxfp4":  # as published, so that the oracle has the same weights
+        for stack in (parameter for parameter in model.parameters() if parameter.dim() == 3):
+            stack.data.copy_(Mxfp4Experts(stack.data.mT, None).dequantized().mT)
     model.save_pretrained(folder / "model")
     del model
     settings = settings | {"numerics": "exact", "micro_batch_tokens": 2048, "memory_fraction": 0.15}
@@ -89,7 +94,7 @@ def routed_like(rig, tenant, oracle):
 
 
 def test_training_and_sampling_match_float32_peft(rig):
-    (own, neighbour), is_fp8 = rig.tenants[:2], rig.worker.model.is_quantized
+    (own, neighbour), is_fp8 = rig.tenants[:2], rig.worker.model.settings.quantize == "fp8"
     data = [*branching(np.random.default_rng(0), prefix=128), np.arange(300), np.arange(1)]
     command = with_tokens(train(own[0], list(map(len, data))), data)
     request = sample(rig.publish(*own), 150, max_tokens=40, num_samples=3)

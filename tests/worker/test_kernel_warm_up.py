@@ -25,6 +25,7 @@ from tests.worker.interpreter import ON_GPU, kernel_rig
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="it replaces Triton's interpreter")]
 
 GRAPH_TOKENS = 2048
+FAMILIES = ["qwen3", "qwen3_5_moe_text", "gpt_oss", "nemotron_h"]
 
 
 @cache
@@ -61,11 +62,11 @@ def record_once(run, d_hidden, pool, warms):
     return graphs.Recorded(output.detach, lambda: None)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_moe_text", "gpt_oss", "nemotron_h"])
-def test_no_tenant_or_size_needs_a_kernel_that_the_start_did_not_compile(model_type, variants, tmp_path):
+@pytest.mark.parametrize(("model_type", "quantize"), [*((each, None) for each in FAMILIES), ("gpt_oss", "mxfp4")])
+def test_no_tenant_or_size_needs_a_kernel_that_the_start_did_not_compile(model_type, quantize, variants, tmp_path):
     model = save_family(tmp_path / "model", model_type)
     plan = {"graph_tokens": GRAPH_TOKENS, "longest_sequence": 4096}
-    rig = kernel_rig(model, tmp_path, record=record_once, plan=plan, micro_batch_tokens=4096)
+    rig = kernel_rig(model, tmp_path, record=record_once, plan=plan, micro_batch_tokens=4096, quantize=quantize)
     warm_up(rig.worker)
     at_start = set(variants)
 
@@ -105,7 +106,7 @@ class Made(TorchDispatchMode):
         return results
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_moe_text", "gpt_oss", "nemotron_h"])
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_nothing_that_is_made_in_a_capture_outlives_it(model_type, variants, tmp_path):
     """Graphs share their memory, so the replay of an earlier one would overwrite it."""
     captures = []

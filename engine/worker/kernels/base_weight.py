@@ -66,26 +66,6 @@ class Fp8Weight:
         return self._values.float().mul_(self._scales.T)
 
 
-class ExpertWeights:
-    """A matrix for each expert. In FP8 only they are quantized, not their inputs: that is for memory, not for speed."""
-
-    def __init__(self, parameter: Tensor, is_transposed: bool, bias: Tensor | None, fp8: bool) -> None:
-        self._parameter, self._is_transposed, self.bias = parameter, is_transposed, bias
-        self.scales: Tensor | None = None  # [experts, outputs]
-        if fp8:
-            values, scales = zip(*map(quantize_rows, self.values), strict=True)
-            self._parameter, self._is_transposed = torch.stack(values), False
-            self.scales = torch.stack(scales)[..., 0]
-
-    @property
-    def values(self) -> Tensor:
-        """[experts, outputs, inputs]"""
-        return self._parameter.mT if self._is_transposed else self._parameter
-
-    def dequantized(self) -> Tensor:
-        return self.values if self.scales is None else self.values.float().mul_(self.scales[..., None])
-
-
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """FP8 values, and float32 scales [rows, 1]. As powers of two, they can be applied in any order."""
     scales = (x.abs().amax(1, keepdim=True).float().clamp(min=TINY) / FP8_MAX).log2().ceil().exp2()

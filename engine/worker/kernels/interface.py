@@ -8,7 +8,8 @@ from torch import Tensor
 
 from engine.records.base import Array
 from engine.worker.batch.packed import PackedBatch, Segment
-from engine.worker.kernels.base_weight import BaseWeight, ExpertWeights
+from engine.worker.kernels.base_weight import BaseWeight
+from engine.worker.kernels.expert_weights import ExpertWeights
 from engine.worker.kernels.lora import LoraBatch
 from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec, Rotation
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from engine.worker.kernels.base_weight import ExpertWeights
+from engine.worker.kernels.expert_weights import ExpertWeights, Mxfp4Experts, StackedExperts
 from engine.worker.kernels.interface import Kernels
 from engine.worker.kernels.lora import ColumnSlice, LoraFactor
 from engine.worker.kernels.specs import Norm
@@ -33,7 +33,7 @@ class Builder:
     kernels: Kernels
     shard: Shard
     dtype: torch.dtype
-    fp8: bool
+    quantize: str | None
     norm_offset: float
     targets: Mapping[str, Target]  # by their names within the layer
     names: Mapping[nn.Module, str]
@@ -56,33 +56,37 @@ class Builder:
     def experts(self, module: Any, name: str, own: range, bias: Tensor | None = None) -> ExpertWeights:
         parameter, is_transposed = getattr(module, name), module.is_transposed
         shape, dtype = parameter.shape, parameter.dtype
-        weights = ExpertWeights(take(parameter, [own]), is_transposed, bias, self.fp8)
+        weights: ExpertWeights
+        weights = stacked = StackedExperts(take(parameter, [own]), is_transposed, bias, self.quantize == "fp8")
+        if self.quantize == "mxfp4":
+            weights = Mxfp4Experts(stacked.values, bias)
 
         def local() -> Tensor:
             return (weights.dequantized().mT if is_transposed else weights.dequantized()).to(dtype)
 
-        self._empty(parameter, partial(self._gather, local, shape, (slice(own.start, own.stop),)))
+        if self.quantize or self.shard.group:
+            self._empty(parameter, partial(self._gather, local, shape, (slice(own.start, own.stop),)))
         return weights
 
     def _linear(self, parts: Sequence[Part], inputs: range, has_bias: bool) -> FusedLinear:
         pieces = [take(take(linear.weight, outputs), [inputs], 1).data for linear, outputs in parts]
         values, dtype = torch.cat(pieces) if len(pieces) > 1 else pieces[0], pieces[0].dtype
-        weight, start = self.kernels.base_weight(values, self.fp8), 0
+        weight, start = self.kernels.base_weight(values, self.quantize == "fp8"), 0
         for (linear, outputs), count in zip(parts, map(len, pieces), strict=True):
             own = slice(start, start + count)
             where = [row for each in outputs for row in each], slice(inputs.start, inputs.stop)
             local = partial(lambda own: weight.dequantized()[own].to(dtype), own)
             rebuild = partial(self._gather, local, linear.weight.shape, where)
             linear.weight.data, start = values[own], start + count
-            self._empty(linear.weight, rebuild)
+            if self.quantize == "fp8" or self.shard.group:
+                self._empty(linear.weight, rebuild)
         bias = torch.cat([take(linear.bias, outputs) for linear, outputs in parts]) if has_bias else None
         targets = [self.targets[self.names[linear]] for linear, _ in parts]
         a, b = factors(targets, inputs, [outputs for _, outputs in parts])
         return FusedLinear([linear for linear, _ in parts], weight, bias, a, b)
 
     def _empty(self, parameter: Tensor, rebuild: Callable[[], Tensor]) -> None:
-        if self.fp8 or self.shard.group:
-            parameter.data, self.emptied[parameter] = parameter.new_empty(0), rebuild
+        parameter.data, self.emptied[parameter] = parameter.new_empty(0), rebuild
 
     def _gather(self, local: Callable[[], Tensor], shape: torch.Size, where: tuple[Any, ...]) -> Tensor:
         own = local()

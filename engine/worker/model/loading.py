@@ -23,6 +23,7 @@ from engine.worker.model.vision import tower_bytes
 
 _LEAST_PACKED_BYTES = 1 << 24
 _PACKED_SHARE = 0.2  # of the memory that the worker may use
+_MXFP4_BYTES = 0.55  # of a weight, with its share of the scales and the padding
 _WITHOUT_TEXT_CLASS = ("qwen3_vl", "qwen3_vl_moe")  # transformers has only the class with the tower
 
 
@@ -32,9 +33,14 @@ def weight_bytes(settings: WorkerSettings, device: Device) -> int:
     total = sum(parameter.numel() for parameter in skeleton.parameters())
     size *= 2 if packs_weights(skeleton, settings, device) else 1
     matrices = sum(parameter.numel() for parameter in decoder_layers(skeleton).parameters() if parameter.dim() > 1)
-    return tower_bytes(settings, config, device) + int(
-        (total - matrices) * size + matrices * (1 if settings.quantize else size) // settings.tensor_parallel_size
-    )
+    matrix_bytes = matrices * (1 if settings.quantize == "fp8" else size)
+    if settings.quantize == "mxfp4":
+        if not (counts := _expert_sizes(skeleton)):
+            raise StartupError("--quantize mxfp4 is for experts, and this model has none: use --quantize fp8")
+        # A backward pass unpacks one at a time, in a graph and outside one.
+        matrix_bytes += int(sum(counts) * (_MXFP4_BYTES - size)) + 2 * max(counts) * size
+    others_bytes = (total - matrices) * size
+    return tower_bytes(settings, config, device) + int(others_bytes + matrix_bytes // settings.tensor_parallel_size)
 
 
 def packs_weights(skeleton: Any, settings: WorkerSettings, device: Device) -> bool:
@@ -106,6 +112,12 @@ def load_tokenizer(settings: WorkerSettings) -> Any | None:
     # Where the files are missing, some classes make up a vocabulary of their special tokens alone.
     ordinary = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
     return tokenizer if any(token.isalnum() for token in ordinary) else None
+
+
+def _expert_sizes(skeleton: Any) -> list[int]:
+    """Of each stack of matrices."""
+    parameters = decoder_layers(skeleton).named_parameters()
+    return [parameter.numel() for name, parameter in parameters if ".experts." in name and parameter.dim() == 3]
 
 
 def _read_config(settings: WorkerSettings) -> Any:

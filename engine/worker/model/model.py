@@ -42,7 +42,6 @@ class Model:
             _refuse_unless_plain(settings, self.config.model_type, unpackable)
         self.has_kernels = device.has_kernels and not unpackable and _suits_kernels(self.config)
         self.is_exact = choose_numerics(settings, self.has_kernels, unpackable)
-        self.is_quantized = settings.quantize is not None
         in_torch = TorchKernels(device, packs_weights(skeleton, settings, device))
         self.kernels = _triton(settings, device, self.is_exact) if self.has_kernels else in_torch
         self.layout = build_layout(skeleton, published, shares_outer=not unpackable)
@@ -108,9 +107,8 @@ class Model:
         targets = {each.name.partition(path)[2]: each for each in self.layout.targets if path and path in each.name}
         names = {child: name for name, child in module.named_modules()}
         offset = FAMILIES[self.config.model_type].norm_offset
-        return Builder(
-            self.kernels, self.shard, self.device.dtype, self.is_quantized, offset, targets, names, self.emptied
-        )
+        dtype, quantize = self.device.dtype, self.settings.quantize
+        return Builder(self.kernels, self.shard, dtype, quantize, offset, targets, names, self.emptied)
 
 
 def _refuse_unless_plain(settings: WorkerSettings, model_type: str, why: str) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from engine.worker.kernels.base_weight import BaseWeight, ExpertWeights
+from engine.worker.kernels.base_weight import BaseWeight
+from engine.worker.kernels.expert_weights import StackedExperts
 from engine.worker.kernels.interface import Kernels
 from engine.worker.kernels.lora import LoraFactor
 from engine.worker.kernels.torch.experts import LoopedGroups
@@ -63,7 +64,7 @@ def _experts(module: Any, pairs: Any, lora: LoopedLora, x: Tensor, chosen: Tenso
     rows = groups.dispatch(x)
     for name, pair in zip(EXPERT_PARAMETERS, pairs, strict=True):
         bias = getattr(module, f"{name}_bias") if module.has_bias else None
-        y = groups.product(rows, ExpertWeights(getattr(module, name), module.is_transposed, bias, fp8=False))
+        y = groups.product(rows, StackedExperts(getattr(module, name), module.is_transposed, bias, fp8=False))
         y = add_per_expert(groups, rows, y, pair)
         rows = y if name == "down_proj" else module._apply_gate(y)
     return groups.combine(rows * groups.sort(shares)[:, None]).to(x.dtype)

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.worker.batch.packed import Segment
-from engine.worker.kernels.base_weight import ExpertWeights
+from engine.worker.kernels.expert_weights import ExpertWeights
 from engine.worker.kernels.torch.lora import LoopedLora
 
 
@@ -45,14 +45,8 @@ class LoopedGroups:
         return self.combine(self.product(pairs, weights))
 
     def product(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
-        matrices = weights.values.unbind()
-        biases = [None] * len(matrices) if weights.bias is None else weights.bias.unbind()
-
-        def matrix(expert: int) -> Tensor:
-            if weights.scales is None:
-                return matrices[expert]
-            return (matrices[expert].float() * weights.scales[expert, :, None]).to(pairs.dtype)
-
+        matrix = weights.by_expert()
+        biases = [None] * len(self._sizes) if weights.bias is None else weights.bias.unbind()
         # The first even if it has no pairs, so that there is a result.
-        by_expert = ((expert, own) for expert, own in enumerate(pairs.split(self._sizes)) if len(own) or not expert)
-        return torch.cat([functional.linear(own, matrix(expert), biases[expert]) for expert, own in by_expert])
+        by_expert = ((at, own) for at, own in enumerate(pairs.split(self._sizes)) if len(own) or not at)
+        return torch.cat([functional.linear(own, matrix(at).to(own.dtype), biases[at]) for at, own in by_expert])

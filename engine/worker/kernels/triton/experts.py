@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.worker.kernels.autograd import Linear
-from engine.worker.kernels.base_weight import ExpertWeights
+from engine.worker.kernels.expert_weights import ExpertWeights, Mxfp4Experts
+from engine.worker.kernels.triton import mxfp4
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.lora import TiledLora
 from engine.worker.kernels.triton.matmul import grouped_matmul
@@ -155,21 +156,28 @@ class SortedGroups:
     def dispatch_product(self, x: Tensor, weights: ExpertWeights) -> Tensor:
         return Linear.of(
             x,
-            lambda x: self._product(x, self._sources, weights.values, weights.scales, weights.bias),
-            lambda dy: self._combine(self._product(dy, None, weights.values.mT, weights.scales)),
+            lambda x: self._product(x, self._sources, weights),
+            lambda dy: self._combine(self._transposed_product(dy, None, weights)),
         )
 
     def combine_product(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
         return Linear.of(
             pairs,
-            lambda pairs: self._combine(self._product(pairs, None, weights.values, weights.scales)),
-            lambda dy: self._product(dy, self._sources, weights.values.mT, weights.scales),
+            lambda pairs: self._combine(self._product(pairs, None, weights)),
+            lambda dy: self._transposed_product(dy, self._sources, weights),
         )
 
-    def _product(
-        self, x: Tensor, sources: Tensor | None, values: Tensor, scales: Tensor | None, bias: Tensor | None = None
-    ) -> Tensor:
-        return grouped_matmul(x, sources, values, (scales, bias), self._tiles, self._tile_rows)
+    def _product(self, x: Tensor, sources: Tensor | None, weights: ExpertWeights) -> Tensor:
+        if isinstance(weights, Mxfp4Experts):
+            return mxfp4.grouped_product(x, sources, weights, self._tiles, self._tile_rows)
+        return grouped_matmul(x, sources, weights.values, (weights.scales, weights.bias), self._tiles, self._tile_rows)
+
+    def _transposed_product(self, dy: Tensor, sources: Tensor | None, weights: ExpertWeights) -> Tensor:
+        if isinstance(weights, Mxfp4Experts):
+            values, scales = mxfp4.unpacked(weights, dy.dtype), None
+        else:
+            values, scales = weights.values, weights.scales
+        return grouped_matmul(dy, sources, values.mT, (scales, None), self._tiles, self._tile_rows)
 
     def _dispatch(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._sources)

@@ -1,0 +1,81 @@
+"""The frozen matrices of a layer's experts. Only they are quantized, never their inputs."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.worker.kernels.base_weight import quantize_rows
+
+MXFP4_GROUP = 32  # inputs that share a power of two
+STEP_GROUPS = 4
+MOST_EXPONENT = 32  # either way; no trained weight comes near it
+_MXFP4_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # a code's low three bits; the fourth is its sign
+_EXPONENT_BIAS = 127
+
+
+class StackedExperts:
+    """In the model's dtype, or in FP8 with a scale for each output."""
+
+    def __init__(self, parameter: Tensor, is_transposed: bool, bias: Tensor | None, fp8: bool) -> None:
+        self._parameter, self._is_transposed, self.bias = parameter, is_transposed, bias
+        self.scales: Tensor | None = None  # [experts, outputs]
+        if fp8:
+            values, scales = zip(*map(quantize_rows, self.values), strict=True)
+            self._parameter, self._is_transposed = torch.stack(values), False
+            self.scales = torch.stack(scales)[..., 0]
+
+    @property
+    def values(self) -> Tensor:
+        """[experts, outputs, inputs]"""
+        return self._parameter.mT if self._is_transposed else self._parameter
+
+    def dequantized(self) -> Tensor:
+        return self.values if self.scales is None else self.values.float().mul_(self.scales[..., None])
+
+    def by_expert(self) -> Callable[[int], Tensor]:
+        """Returns a function that gives one expert's matrix, dequantized."""
+        matrices, scales = self.values.unbind(), self.scales
+        return matrices.__getitem__ if scales is None else lambda at: matrices[at].float() * scales[at, :, None]
+
+
+class Mxfp4Experts:
+    """In the format of gpt-oss's checkpoints, whose weights so stay exactly what they are. The layout is our own.
+
+    Inputs are cut into steps of four groups. For each step and output, `codes` has a word for each place in a group,
+    with the four groups' codes from its low bits up, and `exponents` has the four groups' biased exponents.
+    """
+
+    def __init__(self, values: Tensor, bias: Tensor | None) -> None:
+        """`values` is [experts, outputs, inputs]."""
+        self.shape, self.bias, self._dtype = values.shape, bias, values.dtype
+        sizes = torch.tensor(_MXFP4_SIZES, device=values.device)
+        self._numbers, self._midpoints = torch.cat([sizes, -sizes]), (sizes[1:] + sizes[:-1]) / 2
+        self._shifts = 4 * torch.arange(STEP_GROUPS, dtype=torch.int32, device=values.device)[:, None]
+        codes, exponents = zip(*map(self._quantize, values), strict=True)
+        self.codes = torch.stack(codes)  # int16 [experts, steps, outputs, group]
+        self.exponents = torch.stack(exponents)  # uint8 [experts, steps, outputs, groups]
+
+    def dequantized(self) -> Tensor:
+        return torch.stack(list(map(self._dequantize, range(len(self.codes)))))
+
+    def by_expert(self) -> Callable[[int], Tensor]:
+        return self._dequantize
+
+    def _quantize(self, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        padded = functional.pad(matrix.float(), (0, -matrix.shape[1] % (STEP_GROUPS * MXFP4_GROUP)))
+        groups = padded.reshape(len(matrix), -1, STEP_GROUPS, MXFP4_GROUP).transpose(0, 1).contiguous()
+        exponents = (groups.abs().amax(3) / _MXFP4_SIZES[-1]).log2().ceil().clamp(-MOST_EXPONENT, MOST_EXPONENT)
+        scaled = groups / exponents.exp2()[..., None]
+        codes = torch.bucketize(scaled.abs(), self._midpoints) + 8 * (scaled < 0)
+        return (codes << self._shifts).sum(2).to(torch.int16), (exponents + _EXPONENT_BIAS).to(torch.uint8)
+
+    def _dequantize(self, expert: int) -> Tensor:
+        numbers = self._numbers[self.codes[expert, :, :, None] >> self._shifts & 15]
+        groups = numbers * (self.exponents[expert, ..., None].float() - _EXPONENT_BIAS).exp2()
+        return groups.transpose(0, 1).flatten(1)[:, : self.shape[2]].to(self._dtype)
+
+
+ExpertWeights: TypeAlias = StackedExperts | Mxfp4Experts
