@@ -143,7 +143,7 @@ class Worker:
         lanes = self.trainer.lanes
         turn = self.schedule.next_turn(lanes.control_users, lanes.training_users, self.sampler.batcher.shares.users)
         if turn and turn.kind is Kind.TRAINING:
-            turn = turn._replace(token_budget=min(turn.token_budget, self.trainer.passes.token_budget))
+            turn = turn._replace(token_budget=min(turn.token_budget, self.trainer.token_budget))
         return self.peers.from_leader(turn)
 
     def _sample(self, request: Request, command: Sample) -> None:

@@ -126,6 +126,26 @@ def test_a_small_step_beside_a_paused_pass_takes_its_room_from_samples(cramped, 
     assert [type(each).__name__ for each in (*long, *sampled)] == ["Logprobs", *["Samples"] * 12]
 
 
+def test_a_pass_is_cut_to_what_fits_beside_its_gradients_and_recomputes_nothing(cramped, monkeypatch):
+    worker, recomputed = cramped.worker, []
+    names = [cramped.tenant(rank=8)[0] for _ in range(2)]
+    gradient_bytes = worker.trainer.slots.get(names[0]).master.nbytes
+    token_bytes = Activations.of(worker.model).token_bytes(KEEP_ALL)
+    worker.ledger.capacity_bytes += 30 * token_bytes + 2 * gradient_bytes - worker.ledger.free_bytes
+    forward = worker.model.forward
+
+    def noting(batch, recompute):
+        recomputed.append((len(batch.tokens), recompute.layers))
+        return forward(batch, recompute)
+
+    monkeypatch.setattr(worker.model, "forward", noting)
+    vars(worker.plan).update(slot_bytes=1 << 30)
+
+    cramped.do(*(train(name, [4] * 5) for name in names))
+
+    assert recomputed == [(28, 0), (12, 0)]
+
+
 CROWDING = {
     "samples": lambda names: [sample(None, 9, max_tokens=2, num_samples=100)],
     "a long sequence": lambda names: [train(names[-1], [40])],

@@ -47,14 +47,13 @@ class Passes:
         self._scored = threading.Event()
         self._scored.set()
 
-    @property
-    def token_budget(self) -> int:
+    def token_budget(self, other_bytes: int) -> int:
         """What fits without recomputing or paging, but never so little that launching kernels would take longer."""
         most, graphed = (
             self._plan.micro_batch_tokens,
             self._model.graphs.most_rows(Mode.TRAIN) if self._model.graphs else 0,
         )
-        fitting = self._room(Cost.VERSIONS) // self._activations.token_bytes(KEEP_ALL)
+        fitting = (self._room(Cost.VERSIONS) - other_bytes) // self._activations.token_bytes(KEEP_ALL)
         return min(most, self._plan.longest_sequence, max(fitting, graphed if graphed >= most // 8 else most // 2))
 
     def tokens_beside(self, other_bytes: int) -> int:

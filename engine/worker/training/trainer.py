@@ -65,6 +65,12 @@ class Trainer:
         slots.queued = self.lanes.training.keys()
         ledger.holders.append(self._saves)
 
+    @property
+    def token_budget(self) -> int:
+        """Each tenant that joins the pass first takes room for its gradient, or for a copy of it."""
+        queued = (slot for tenant, slot in self.slots.resident.items() if tenant in self.lanes.training)
+        return self.passes.token_budget(sum(slot.master.nbytes for slot in queued))
+
     def submit(self, request: Request, command: ControlCommand | ForwardBackward) -> None:
         if not isinstance(command, ForwardBackward):
             source = command.source if isinstance(command, Attach | Load) else None
