@@ -6,6 +6,7 @@ import shutil
 import sysconfig
 from pathlib import Path
 
+ADA = (8, 9)  # the first with FP8
 AMPERE = (8, 0)
 
 

@@ -36,6 +36,7 @@ settings.load_profile("seeded")
 # The files that take about a minute or more, longest first. `.ci/run` prints the slowest tests.
 LONGEST = [
     "tests/worker/test_exact_kernels.py",
+    "tests/worker/test_kernels_fit.py",
     "tests/placement/ray/test_private.py",
     "tests/docs/test_snippets.py",
     "tests/scheduling/test_survival.py",

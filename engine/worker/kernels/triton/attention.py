@@ -14,7 +14,7 @@ from engine.worker.kernels.interface import Tables
 from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, Rotation
 from engine.worker.kernels.tables import counted, cut
 from engine.worker.kernels.triton import flash, rotary
-from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
+from engine.worker.kernels.triton.sizes import SHARED_MEMORY_BYTES, cdiv, next_power_of_2
 
 _TILE = 64
 _STEP = 64  # of the forward pass, whose bits depend on it
@@ -22,6 +22,12 @@ _DECODING_STAGES = 5  # with two steps' keys on their way, where heads are narro
 _USUAL_GROUP = 8  # samples of one prompt
 _FEWEST_SHARED_TOKENS = 128
 _FEWEST_SAVED_TOKENS = 2048  # for a launch of its own to pay
+
+# For the queries' kernel, then the keys', by the width of a head.
+_NARROW_BACKWARD = ({"STEP": 64, "num_warps": 4, "num_stages": 2},) * 2
+_WIDE_BACKWARD = {"STEP": 64, "num_warps": 8, "num_stages": 2}, {"STEP": 32, "num_warps": 8, "num_stages": 3}
+if SHARED_MEMORY_BYTES < 160 << 10:
+    _WIDE_BACKWARD = ({"STEP": 16, "num_warps": 8, "num_stages": 2},) * 2
 
 
 class Shape(NamedTuple):
@@ -118,18 +124,16 @@ class TiledAttention:
         (qkv, out, q, keys, values, logsumexp), shape = saved, _shape(spec, rotation.cos.shape[1])
         d_qkv, d_q, delta = map(torch.empty_like, (qkv, q, logsumexp))
         d_k, d_ungated = torch.empty_like(keys, dtype=q.dtype), torch.empty_like(q) if spec.gated else d_out
-        is_wide = shape.wide > 128
+        by_queries, by_keys = _NARROW_BACKWARD if shape.wide <= 128 else _WIDE_BACKWARD
         flash.backward_queries[spec.kv_heads, self._queries.programs](
             *(q, keys, values, qkv, out, d_out, d_ungated, logsumexp, delta, d_q, d_qkv, self._queries.table),
-            *(self._pages, spec.window, shape, _TILE, 64),
-            num_warps=8 if is_wide else 4,
-            num_stages=2,
+            *(self._pages, spec.window, shape, _TILE),
+            **by_queries,
         )
         flash.backward_keys[spec.kv_heads, self._keys.programs](
             *(q, keys, values, d_ungated, logsumexp, delta, d_k, d_qkv, self._keys.table, self._positions),
-            *(spec.window, shape, _TILE, 32 if is_wide else 64),
-            num_warps=8 if is_wide else 4,
-            num_stages=3 if is_wide else 2,
+            *(spec.window, shape, _TILE),
+            **by_keys,
         )
         rotary.backward[(len(qkv),)](qkv, *_norm_weights(spec), *rotation, d_q, d_k, d_qkv, shape)
         return d_qkv

@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.worker.kernels.base_weight import DenseWeight, Fp8Weight
 from engine.worker.kernels.triton.launch import await_inputs, launched_early, prefetch
 from engine.worker.kernels.triton.rows import quantize
-from engine.worker.kernels.triton.sizes import cdiv
+from engine.worker.kernels.triton.sizes import SHARED_MEMORY_BYTES, cdiv
 
 _MULTIPROCESSORS = 132
 _MANY_TILES = 32  # stands for any larger number of rows, so that a new length compiles no new kernel
@@ -114,8 +114,8 @@ def matmul(
         blocks = blocks._replace(step=256, stages=4)
     ahead = min(inputs // 3, _MOST_PREFETCHED_BYTES // weight.itemsize // outputs) // 128 * 128
     out = x.new_empty(count, outputs, dtype=dtype or x.dtype)
-    arguments = x, None, by_row, weight, by_column, None, out, None, count
-    _launch(arguments, cdiv(count, blocks.rows), weight, blocks, ahead if weight.stride(1) == 1 else 0)
+    arguments = None, by_row, weight, by_column, None, out, None, count
+    _launch(x, arguments, cdiv(count, blocks.rows), weight, blocks, ahead if weight.stride(1) == 1 else 0)
     return out
 
 
@@ -134,16 +134,21 @@ def grouped_matmul(
         blocks = Blocks(64, 128, 64, 4, 4)
     if blocks.columns == 256 and -out.shape[1] % 256 > out.shape[1] // 8:
         blocks = Blocks(128, 128, 64, 4, 3)
-    _launch((x, sources, None, weights, *epilogue, out, tiles, 0), len(tiles) // 3, weights, blocks)
+    _launch(x, (sources, None, weights, *epilogue, out, tiles, 0), len(tiles) // 3, weights, blocks)
     return out
 
 
-def _launch(arguments: tuple[object, ...], tiles: int, weights: Tensor, blocks: Blocks, prefetched: int = 0) -> None:
+def _launch(
+    x: Tensor, arguments: tuple[object, ...], tiles: int, weights: Tensor, blocks: Blocks, prefetched: int = 0
+) -> None:
     outputs, inputs = weights.shape[-2:]
+    stage_bytes = (blocks.rows + blocks.columns) * blocks.step * x.itemsize
     _matmul[(tiles * cdiv(outputs, blocks.columns),)](
-        *(*arguments, inputs, outputs, weights.stride(-1) == 1, *blocks[:3], prefetched),
+        *(x, *arguments, inputs, outputs, weights.stride(-1) == 1, *blocks[:3], prefetched),
         num_warps=blocks.warps,
-        num_stages=blocks.stages,
+        num_stages=min(
+            blocks.stages, 1 + SHARED_MEMORY_BYTES // stage_bytes
+        ),  # before Hopper, the last needs no buffer
         enable_fp_fusion=False,
     )
 

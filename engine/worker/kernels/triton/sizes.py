@@ -1,4 +1,11 @@
-"""Arithmetic for launches. On the host, Triton's own two functions take microseconds a call."""
+"""What the sizes of launches follow from. On the host, Triton's own two functions take microseconds a call."""
+
+import torch
+
+# That one program may use: 227 KiB on an H100, 163 on an A100, and 99 on the other cards of Ampere and Ada.
+SHARED_MEMORY_BYTES = 227 << 10
+if torch.cuda.is_available():
+    SHARED_MEMORY_BYTES = torch.cuda.get_device_properties().shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 def cdiv(count: int, size: int) -> int:
