@@ -34,10 +34,8 @@ def main(model_type, quantize=None):
     CUDABackend.make_cubin = lambda *_: b""
 
     def compile_only(kernel, *arguments, grid, warmup, **options):
-        name, compiled = (
-            f"{kernel.fn.__module__}.{kernel.fn.__name__}",
-            run(kernel, *arguments, grid=grid, warmup=True, **options),
-        )
+        name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
+        compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
         needs[name] = max(needs.get(name, 0), compiled.metadata.shared)
 
     class WithKernels(worker.Device):

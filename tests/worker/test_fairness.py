@@ -230,9 +230,8 @@ def test_costly_options_slow_no_other_sequence(device_with, monkeypatch):
     options.append({"params": {"stop_strings": ("x" * 1024,) * 256}})
     together = [device.send("ada", sample(None, 9, max_tokens=16, **each)) for each in options]
     plain = device.samples("ada", "sampler", 8, 9, 16)
-    assert (
-        device.turns_until(plain[0]) == 1 + 16 // 4 + 1
-    )  # a step with the prefill, whole bursts, and the last one read
+    # A step with the prefill, whole bursts, and the last one read.
+    assert device.turns_until(plain[0]) == 1 + 16 // 4 + 1
     assert [bool(outcomes) for outcomes in together] == [False, True, False, False]
     assert set(searched) == {(1, VOCAB_SIZE), (1, 3)}
     device.turns(16)

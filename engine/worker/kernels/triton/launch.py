@@ -2,7 +2,8 @@
 
 A decoding step is hundreds of kernels of a few microseconds each, so the gaps between them count. Until it has called
 `await_inputs`, a kernel writes nothing and reads only weights and tables. Those are safe, since a copy or one of
-torch's kernels, which wait for everything before them, always follows their last change.
+torch's kernels, which wait for everything before them, always follows their last change. `shrink_beside` is the one
+exception, and says why it may be.
 """
 
 from typing import Any

@@ -40,6 +40,7 @@ def _shrink_tile(
         for at in range(0, width, STEP):
             columns = at + tl.arange(0, STEP)
             inside = columns < width
+            # Past the L1 cache, which may be stale in a kernel that has not awaited its inputs.
             inputs = tl.load(x + rows * x_stride + columns[None, :], real & inside[None, :], 0.0, cache_modifier=".cg")
             factor = tl.load(matrix + ranks * stride + columns[:, None], (ranks < rank) & inside[:, None], 0.0)
             total = tl.dot(inputs, factor, total)

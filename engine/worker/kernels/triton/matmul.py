@@ -143,12 +143,11 @@ def _launch(
 ) -> None:
     outputs, inputs = weights.shape[-2:]
     stage_bytes = (blocks.rows + blocks.columns) * blocks.step * x.itemsize
+    most_stages = 1 + SHARED_MEMORY_BYTES // stage_bytes  # before Hopper, the last needs no buffer
     _matmul[(tiles * cdiv(outputs, blocks.columns),)](
         *(x, *arguments, inputs, outputs, weights.stride(-1) == 1, *blocks[:3], prefetched),
         num_warps=blocks.warps,
-        num_stages=min(
-            blocks.stages, 1 + SHARED_MEMORY_BYTES // stage_bytes
-        ),  # before Hopper, the last needs no buffer
+        num_stages=min(blocks.stages, most_stages),
         enable_fp_fusion=False,
     )
 
