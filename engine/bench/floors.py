@@ -1,9 +1,12 @@
-"""What no server could beat on a card, in bfloat16, from the model's shape alone.
+"""What no server could beat on a card, from the model's shape alone.
 
 Training takes 4 FLOP for each active weight and token, and prefill 2. A decoding step reads weights, adapters and cache
-once, and reads and writes recurrent state. Attention's own arithmetic is left out.
+once, and reads and writes recurrent state. Attention's own arithmetic is left out. Quantized weights count with their
+own size, and products in FP8 at twice the speed of bfloat16.
 """
 
+import argparse
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +22,7 @@ FLOOR = "floor"
 
 _BFLOAT16_BYTES = 2
 _FLOAT32_BYTES = 4
+_EXPERT_BYTES = {"fp8": 1, "mxfp4": 17 / 32}
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,13 @@ CARDS = {"H100 80GB HBM3": Card(798e12, 3.0e12), "H200": Card(790e12, 4.3e12)}
 
 
 class Floors:
-    def __init__(self, source: str, card: Card) -> None:
+    def __init__(self, source: str, card: Card, server_flags: Sequence[str] = ()) -> None:
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        parser.add_argument("--quantize")
+        parser.add_argument("--kv-cache-dtype")
+        settings, _ = parser.parse_known_args(server_flags)
+        self._expert_bytes = _EXPERT_BYTES.get(settings.quantize, _BFLOAT16_BYTES)
+        self._key_bytes = 1 if settings.kv_cache_dtype == "fp8" else _BFLOAT16_BYTES
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source))
         self._card = card
@@ -42,8 +52,10 @@ class Floors:
         experts = list(expert_modules(model).values())
         self._expert_weights = sum(map(_weights, experts))
         self._routed_share = config.num_experts_per_tok / len(experts[0].down_proj) if experts else 0
-        # The input embedding is only looked up.
-        self._dense_weights = _weights(model.get_decoder().layers) - self._expert_weights + _weights(model.lm_head)
+        self._layer_share = 0.5 if settings.quantize == "fp8" else 1
+        # In the bfloat16 weights that would cost as much. The input embedding is only looked up.
+        layer_weights = _weights(model.get_decoder().layers) - self._expert_weights
+        self._dense_weights = self._layer_share * layer_weights + _weights(model.lm_head)
         self._adapter_weights_a_rank = sum(
             linear.in_features + linear.out_features for linear in adapted_linears(model).values()
         ) + sum(_expert_adapter_weights_a_rank(each, config.hidden_size) for each in experts)
@@ -62,7 +74,7 @@ class Floors:
         return {workload: Figure(workload, FLOOR, unit, [value]) for workload, (unit, value) in floors.items()}
 
     def _training_s(self, tokens: int) -> float:
-        active = self._dense_weights + self._routed_share * self._expert_weights
+        active = self._dense_weights + self._layer_share * self._routed_share * self._expert_weights
         return 4 * active * tokens / self._card.flop_a_second
 
     def _decoding_rate(self, shape: Decoding, rank: int) -> float:
@@ -80,8 +92,9 @@ class Floors:
         """Halfway through the answers, with tokens routed evenly."""
         sequences = shape.prompts * shape.samples
         experts_read = 1 - (1 - self._routed_share) ** sequences
-        weights = self._dense_weights + experts_read * self._expert_weights + total_rank * self._adapter_weights_a_rank
-        moved = _BFLOAT16_BYTES * weights + sum(self._cache_bytes(kind, shape) for kind in self._layer_types)
+        moved = _BFLOAT16_BYTES * (self._dense_weights + total_rank * self._adapter_weights_a_rank)
+        moved += self._expert_bytes * experts_read * self._expert_weights
+        moved += sum(self._cache_bytes(kind, shape) for kind in self._layer_types)
         return max(moved / self._card.bytes_a_second, self._training_s(sequences) / 2)
 
     def _cache_bytes(self, layer_type: str, shape: Rollouts) -> float:
@@ -94,7 +107,7 @@ class Floors:
             own = min(own, config.sliding_window)
             shared = min(shared, config.sliding_window - own)
         width: int = 2 * config.num_key_value_heads * config.head_dim
-        return (shape.prompts * shared + sequences * own) * width * _BFLOAT16_BYTES
+        return (shape.prompts * shared + sequences * own) * width * self._key_bytes
 
 
 def _weights(module: nn.Module) -> int:

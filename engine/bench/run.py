@@ -105,7 +105,7 @@ def run(plan: Plan) -> Report:
         model = prepare_model(preset, Path(scratch, "model"), shared_weights=shared_weights, timeout_s=timeout_s)
         rig = Rig(plan, model, Path(scratch))
         for card in [card for name, card in CARDS.items() if name in setup["hardware"]]:
-            for workload, floor in Floors(model.source, card).figures(preset).items():
+            for workload, floor in Floors(model.source, card, plan.server_flags).figures(preset).items():
                 if workload in plan.names:
                     report.add(floor)
         try:

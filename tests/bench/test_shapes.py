@@ -41,15 +41,17 @@ def test_the_gpu_presets_have_the_published_sizes(name, billions, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"),
+    ("name", "flags", "expected"),
     [
-        ("qwen3-8b", {"tenants": 26400, "decode": 10100, "reason": 22.5, "agent": 1.5}),
-        ("qwen3.5-4b", {"tenants": 47400, "decode": 11800}),
-        ("gpt-oss-20b", {"tenants": 55000, "decode": 4550}),
+        ("qwen3-8b", "", {"tenants": 26400, "decode": 10100, "reason": 22.5, "agent": 1.5}),
+        ("qwen3.5-4b", "", {"tenants": 47400, "decode": 11800}),
+        ("gpt-oss-20b", "", {"tenants": 55000, "decode": 4550}),
+        ("gpt-oss-20b", "--quantize=mxfp4", {"tenants": 55000, "decode": 13600}),
+        ("qwen3-8b", "--no-fsync --quantize fp8 --kv-cache-dtype fp8", {"tenants": 48700, "decode": 17700}),
     ],
 )
-def test_floors_are_those_worked_out_on_paper(name, expected, tmp_path):
-    floors = Floors(model_of(name, tmp_path).source, CARDS["H100 80GB HBM3"]).figures(PRESETS[name])
+def test_floors_are_those_worked_out_on_paper(name, flags, expected, tmp_path):
+    floors = Floors(model_of(name, tmp_path).source, CARDS["H100 80GB HBM3"], flags.split()).figures(PRESETS[name])
     assert {workload: floors[workload].median for workload in expected} == pytest.approx(expected, rel=0.02)
 
 

@@ -120,6 +120,22 @@ def test_the_choice_kernel_takes_the_token_that_torch_takes_and_a_real_one_among
     assert 0 <= found[0] < vocabulary
 
 
+def test_the_routing_kernel_matches_torch_and_takes_distinct_experts_among_ties_and_nans(device):
+    generator, kernels = torch.Generator().manual_seed(0), TritonKernels(device, 32, exact=False)
+    logits = torch.randn(9, 60, generator=generator).to(device.where).requires_grad_()
+    d_shares = torch.randn(9, 6, generator=generator).to(device.where)
+    found, expected = (
+        (chosen, shares, *torch.autograd.grad(shares, logits, d_shares))
+        for chosen, shares in (kernels.top_k_softmax(logits, 6), TorchKernels(device).top_k_softmax(logits, 6))
+    )
+    torch.testing.assert_close(found, expected)
+
+    alike = torch.tensor([0, torch.nan, torch.inf, -torch.inf], device=device.where)[:, None].repeat(1, 60)
+    chosen, shares = kernels.top_k_softmax(alike, 6)
+    assert chosen.tolist() == [list(range(6))] * 4
+    assert shares.isnan().all(1).tolist() == [False, True, True, True]
+
+
 def test_the_kernels_around_fp8_products_match_torch(device):
     x, factors = torch.randn(3, 200, device=device.where), torch.rand(200, device=device.where)
     (values, scales), (expected, expected_scales) = rows.quantize(x, factors), quantize_rows(x * factors)

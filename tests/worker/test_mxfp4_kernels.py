@@ -28,6 +28,7 @@ def values():
     return (torch.tensor(tiny.FP4_VALUES)[codes] * scales).flatten(2).to(WHERE, DTYPE)
 
 
+@pytest.mark.gpu
 def test_weights_that_were_in_mxfp4_come_back_unchanged(values):
     weights = Mxfp4Experts(values, None)
     assert torch.equal(weights.dequantized(), values)
@@ -39,17 +40,18 @@ def test_other_weights_are_rounded_as_a_checkpoint_s_are():
     assert torch.equal(Mxfp4Experts(values.mT, None).dequantized().mT, tiny._to_mxfp4("", values)[1])
 
 
+@pytest.mark.gpu
 def test_the_product_matches_torch_with_the_same_bits_in_every_size_of_tile(values):
     generator = torch.Generator().manual_seed(1)
     x, bias = (torch.randn(size, generator=generator).to(WHERE, DTYPE) for size in ((60, 160), (3, 140)))
     weights, sources = Mxfp4Experts(values, bias), torch.randint(60, (90,), generator=generator).to(WHERE)
-    tiles = torch.tensor([2, 0, 40, 2, 40, 45, 0, 9, 9, 9], device=WHERE)
-    experts = [2] * 40 + [0] * 5
-    expected = (values[experts].float() @ x[sources[:45], :, None].float())[..., 0] + bias[experts]
+    tiles = torch.tensor([2, 0, 19, 2, 19, 24, 0, 9, 9, 9], device=WHERE)
+    experts = [2] * 19 + [0] * 5
+    expected = (values[experts].float() @ x[sources[:24], :, None].float())[..., 0] + bias[experts]
 
     few, *others = (
-        mxfp4.grouped_product(x, sources[:pairs], weights, tiles, rows)[:45].float().cpu()
-        for pairs, rows in ((45, 64), (90, 64), (90, 128))
+        mxfp4.grouped_product(x, sources[:pairs], weights, tiles, rows)[:24].float().cpu()
+        for pairs, rows in ((24, 64), (45, 64), (90, 64), (90, 128))
     )
 
     assert (few - expected.cpu()).norm() < (1e-2 if ON_GPU else 1e-6) * expected.norm()

@@ -12,6 +12,10 @@ from engine.worker.kernels.base_weight import quantize_rows
 MXFP4_GROUP = 32  # inputs that share a power of two
 STEP_GROUPS = 4
 MOST_EXPONENT = 32  # either way; no trained weight comes near it
+# For each group of a step, how far left its sizes and its signs must move to reach their places in a bfloat16.
+# Where the two are equal, one shift and one mask unpack a code.
+SIZE_SHIFTS, SIGN_SHIFTS = (0, 3, 6, -3), (0, 3, 1, 2)
+SIZE_BIT, SIGN_BIT = 6, 15
 _MXFP4_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # a code's low three bits; the fourth is its sign
 _EXPONENT_BIAS = 127
 
@@ -45,7 +49,7 @@ class Mxfp4Experts:
     """In the format of gpt-oss's checkpoints, whose weights so stay exactly what they are. The layout is our own.
 
     Inputs are cut into steps of four groups. For each step and output, `codes` has a word for each place in a group,
-    with the four groups' codes from its low bits up, and `exponents` has the four groups' biased exponents.
+    with the four groups' codes, and `exponents` has the four groups' biased exponents.
     """
 
     def __init__(self, values: Tensor, bias: Tensor | None) -> None:
@@ -53,7 +57,8 @@ class Mxfp4Experts:
         self.shape, self.bias, self._dtype = values.shape, bias, values.dtype
         sizes = torch.tensor(_MXFP4_SIZES, device=values.device)
         self._numbers, self._midpoints = torch.cat([sizes, -sizes]), (sizes[1:] + sizes[:-1]) / 2
-        self._shifts = 4 * torch.arange(STEP_GROUPS, dtype=torch.int32, device=values.device)[:, None]
+        shifts = torch.tensor([SIZE_SHIFTS, SIGN_SHIFTS], dtype=torch.int32, device=values.device)[..., None]
+        self._size_bits, self._sign_bits = SIZE_BIT - shifts[0], SIGN_BIT - shifts[1]
         codes, exponents = zip(*map(self._quantize, values), strict=True)
         self.codes = torch.stack(codes)  # int16 [experts, steps, outputs, group]
         self.exponents = torch.stack(exponents)  # uint8 [experts, steps, outputs, groups]
@@ -69,11 +74,12 @@ class Mxfp4Experts:
         groups = padded.reshape(len(matrix), -1, STEP_GROUPS, MXFP4_GROUP).transpose(0, 1).contiguous()
         exponents = (groups.abs().amax(3) / _MXFP4_SIZES[-1]).log2().ceil().clamp(-MOST_EXPONENT, MOST_EXPONENT)
         scaled = groups / exponents.exp2()[..., None]
-        codes = torch.bucketize(scaled.abs(), self._midpoints) + 8 * (scaled < 0)
-        return (codes << self._shifts).sum(2).to(torch.int16), (exponents + _EXPONENT_BIAS).to(torch.uint8)
+        codes = torch.bucketize(scaled.abs(), self._midpoints) << self._size_bits | (scaled < 0) << self._sign_bits
+        return codes.sum(2).to(torch.int16), (exponents + _EXPONENT_BIAS).to(torch.uint8)
 
     def _dequantize(self, expert: int) -> Tensor:
-        numbers = self._numbers[self.codes[expert, :, :, None] >> self._shifts & 15]
+        words = self.codes[expert, :, :, None]
+        numbers = self._numbers[words >> self._size_bits & 7 | (words >> self._sign_bits & 1) << 3]
         groups = numbers * (self.exponents[expert, ..., None].float() - _EXPONENT_BIAS).exp2()
         return groups.transpose(0, 1).flatten(1)[:, : self.shape[2]].to(self._dtype)
 

@@ -111,8 +111,14 @@ class Kernels(Protocol):
     def narrow_weight(self, values: Tensor) -> BaseWeight:
         """For a router: its product is in float32, where fewer experts tie."""
 
+    def add_bias(self, y: Tensor, bias: Tensor) -> Tensor:
+        """Overwrites `y`. The bias is frozen."""
+
     def rms_norm(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         """Also returns `x` for the residual connection, so that one kernel can add the two gradients."""
+
+    def top_k_softmax(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Where each row's greatest logits are, and the softmax of those. A NaN counts as greatest."""
 
     def group_by_expert(self, chosen: Tensor, experts: range, lora: LoraBatch) -> ExpertGroups:
         """`chosen` is [rows, experts per token]. Choices outside `experts` are left to other ranks."""

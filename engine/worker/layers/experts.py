@@ -4,8 +4,11 @@ With `shared_outer` adapters the factors on the hidden side meet each token once
 from its experts. `per_expert` adapters need a copy of the token for each expert, and so cost more.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from engine.worker.batch.packed import adapts
@@ -40,13 +43,17 @@ class MixtureOfExperts:
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None) -> Tensor:
         chosen, shares = self._route(x, context)
-        if self._shared:
-            scales = self._shared_gate(x, context)[:, 0].sigmoid() if self._shared_gate else None
-            residual = self._shared(x, context, residual, scales)
+        add_shared = partial(self._add_shared, x, context, residual)
         if not self._latent:
-            return self._routed(x, chosen, shares, context, residual)
+            return self._routed(x, chosen, shares, context, add_shared)
         into, out_of = self._latent
-        return out_of(self._routed(into(x, context), chosen, shares, context, None), context, residual)
+        return out_of(self._routed(into(x, context), chosen, shares, context, lambda: None), context, add_shared())
+
+    def _add_shared(self, x: Tensor, context: PassContext, residual: Tensor | None) -> Tensor | None:
+        if not self._shared:
+            return residual
+        scales = self._shared_gate(x, context)[:, 0].sigmoid() if self._shared_gate else None
+        return self._shared(x, context, residual, scales)
 
     def _route(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their shares of its output."""
@@ -72,20 +79,29 @@ class RoutedExperts:
         self.kept_width = self._gate_up_factors[1].width + self._down_factors[0].width  # for each of a token's experts
 
     def __call__(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, context: PassContext, residual: Tensor | None
+        self, x: Tensor, chosen: Tensor, shares: Tensor, context: PassContext, residual: Callable[[], Tensor | None]
     ) -> Tensor:
-        groups, lora = context.kernels.group_by_expert(chosen, self._own, context.lora), context.lora
-        (outer_a, inner_b), (inner_a, outer_b) = self._gate_up_factors, self._down_factors
+        """`residual` is computed while the tokens are grouped, which leaves most of a GPU idle."""
+        (outer_a, inner_b), (inner_a, outer_b), lora = self._gate_up_factors, self._down_factors, context.lora
         has_per_expert = adapts(lora.segments, Section.PER_EXPERT)
 
-        gate_up, lora_hidden = lora.overlap(
-            lambda: groups.dispatch_product(x, self._gate_up),
-            lambda: groups.dispatch(lora.project(x, None, outer_a)[1]),
+        ungrouped, groups = lora.overlap(
+            lambda: (residual(), lora.project(x, None, outer_a)[1]),
+            lambda: context.kernels.group_by_expert(chosen, self._own, lora),
         )
+
+        def small_parts(added: Tensor | None, outer_hidden: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+            added = self._add_biases(added, chosen, shares, x.dtype, context)
+            return added, groups.dispatch(outer_hidden), groups.sort(shares)
+
+        gate_up, parts = lora.overlap(
+            lambda: groups.dispatch_product(x, self._gate_up), lambda: small_parts(*ungrouped)
+        )
+        added, lora_hidden, row_scales = parts
         if has_per_expert:
             gate_up = add_per_expert(groups, groups.dispatch(x), gate_up, self._per_expert_factors[0])
         inner, down_hidden = groups.lora.activate(
-            gate_up, lora_hidden, (inner_b, inner_a), self._activation, groups.sort(shares)
+            gate_up, lora_hidden, (inner_b, inner_a), self._activation, row_scales
         )
         y, combined_hidden = lora.overlap(
             lambda: groups.combine_product(inner, self._down),
@@ -96,12 +112,16 @@ class RoutedExperts:
         if has_per_expert:
             zeros = inner.new_zeros(len(inner), x.shape[1])
             y = y + groups.combine(add_per_expert(groups, inner, zeros, self._per_expert_factors[1]))
+        return lora.add_update(y, combined_hidden, outer_b, added)
 
-        if self._down_bias:
-            dense = shares.new_zeros(len(x), self._experts).scatter(1, chosen, shares)
-            biases = self._down_bias(dense[:, self._own.start : self._own.stop].to(x.dtype), context)
-            residual = (biases if residual is None else biases + residual).to(x.dtype)
-        return lora.add_update(y, combined_hidden, outer_b, residual)
+    def _add_biases(
+        self, residual: Tensor | None, chosen: Tensor, shares: Tensor, dtype: torch.dtype, context: PassContext
+    ) -> Tensor | None:
+        if not self._down_bias:
+            return residual
+        dense = shares.new_zeros(len(shares), self._experts).scatter_(1, chosen, shares)
+        biases = self._down_bias(dense[:, self._own.start : self._own.stop].to(dtype), context)
+        return (biases if residual is None else biases + residual).to(dtype)
 
 
 def add_per_expert(groups: ExpertGroups, pairs: Tensor, y: Tensor, pair: tuple[LoraFactor, LoraFactor]) -> Tensor:

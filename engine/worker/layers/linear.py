@@ -31,4 +31,4 @@ class FusedLinear:
             y = torch.cat([module(x) for module in self.modules], 1)
             return y, x.new_zeros(len(x), self.a.parts, 0)
         y, lora_hidden = context.lora.project(x, self.weight, self.a if shrinks else None)
-        return y if self.bias is None else y.add_(self.bias), lora_hidden
+        return y if self.bias is None else context.kernels.add_bias(y, self.bias), lora_hidden

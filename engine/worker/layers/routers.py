@@ -34,9 +34,9 @@ class SoftmaxRouter:
     def __call__(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:
         logits = self._product(x, context)
         if self._bias is not None:
-            logits = logits + self._bias
-        likeliest, chosen = logits.topk(self._module.top_k)
-        return chosen, likeliest.softmax(1) if self._normalizes else logits.softmax(1).gather(1, chosen)
+            logits = logits + self._bias if context.uses_full_weights else context.kernels.add_bias(logits, self._bias)
+        chosen, shares = context.kernels.top_k_softmax(logits, self._module.top_k)
+        return chosen, shares if self._normalizes else logits.softmax(1).gather(1, chosen)
 
 
 class SigmoidRouter:

@@ -54,8 +54,15 @@ class TorchKernels:
     def narrow_weight(self, values: Tensor) -> BaseWeight:
         return NarrowWeight(values)
 
+    def add_bias(self, y: Tensor, bias: Tensor) -> Tensor:
+        return y.add_(bias)
+
     def rms_norm(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         return rms_norm(x, norm), x
+
+    def top_k_softmax(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        greatest, chosen = logits.topk(count)
+        return chosen, greatest.softmax(1)
 
     def group_by_expert(self, chosen: Tensor, experts: range, lora: LoraBatch) -> ExpertGroups:
         assert isinstance(lora, LoopedLora)

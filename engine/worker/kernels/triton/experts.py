@@ -9,29 +9,30 @@ from engine.worker.kernels.autograd import Linear
 from engine.worker.kernels.expert_weights import ExpertWeights, Mxfp4Experts
 from engine.worker.kernels.triton import mxfp4
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
-from engine.worker.kernels.triton.lora import TiledLora
+from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
 from engine.worker.kernels.triton.matmul import grouped_matmul
 from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
 
-_TOKENS = tl.constexpr(256)
+_SORT = {MANY_ROWS: {"TOKENS": 256, "num_warps": 4}, FEW_ROWS: {"TOKENS": 32, "num_warps": 1}}
 _MOST_TILE_PROGRAMS = 2048
 
 
 @triton.jit
 def _matches(
-    chosen: tl.tensor, at: tl.tensor, end: tl.tensor, expert: tl.tensor, CHOICES: tl.constexpr, WIDE: tl.constexpr
+    chosen: tl.tensor, tokens: tl.tensor, end: tl.tensor, expert: tl.tensor, CHOICES: tl.constexpr, WIDE: tl.constexpr
 ) -> tuple:
     """For a block of tokens: whether each chose the expert, and as which of its choices."""
-    tokens, choices = at + tl.arange(0, _TOKENS), tl.arange(0, WIDE)[None, :]
+    choices = tl.arange(0, WIDE)[None, :]
     found = tl.load(chosen + tokens[:, None] * CHOICES + choices, (tokens[:, None] < end) & (choices < CHOICES), -1)
     choice = tl.max(tl.where(found == expert, choices, -1), 1)
     return choice >= 0, choice
 
 
 @launched_early
-@triton.jit(do_not_specialize=["first_expert", "edges_stride"])
+@triton.jit(do_not_specialize=["pairs", "first_expert", "edges_stride"])
 def _sort(
     chosen: tl.tensor,
+    pairs: tl.tensor,
     learners: tl.tensor,
     segment_edges: tl.tensor,
     first_expert: tl.tensor,
@@ -48,8 +49,12 @@ def _sort(
     EXPERTS: tl.constexpr,
     CHOICES: tl.constexpr,
     WIDE: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
-    """A counting sort. Grid: (experts,). The first launch fills `totals` with each one's pairs and LoRA tiles."""
+    """A counting sort. Grid: (experts,).
+
+    The first launch fills `totals` with each one's pairs and LoRA tiles, and marks every pair as being in no tile.
+    """
     await_inputs()
     own, pair, lora_tile = tl.program_id(0), 0, 0
     segments = tl.load(learners + 2 * tl.load(learners)).to(tl.int32)
@@ -61,13 +66,11 @@ def _sort(
         tl.store(edges + own * edges_stride, pair)
     for segment in range(segments):
         end, start = tl.load(segment_edges + segment + 1).to(tl.int32), pair
-        for at in range(tl.load(segment_edges + segment).to(tl.int32), end, _TOKENS):
-            hits, choice = _matches(chosen, at, end, first_expert + own, CHOICES, WIDE)
+        for at in range(tl.load(segment_edges + segment).to(tl.int32), end, TOKENS):
+            tokens = at + tl.arange(0, TOKENS)
+            hits, choice = _matches(chosen, tokens, end, first_expert + own, CHOICES, WIDE)
             if PLACES:
-                place, flat = (
-                    pair + tl.cumsum(hits.to(tl.int32), 0) - 1,
-                    (at + tl.arange(0, _TOKENS)) * CHOICES + choice,
-                )
+                place, flat = pair + tl.cumsum(hits.to(tl.int32), 0) - 1, tokens * CHOICES + choice
                 tl.store(order + place, flat, hits)
                 tl.store(places + flat, place, hits)
             pair += tl.sum(hits.to(tl.int32))
@@ -92,6 +95,10 @@ def _sort(
     else:
         tl.store(totals + 2 * own, pair)
         tl.store(totals + 2 * own + 1, lora_tile)
+        for at in range(own * TOKENS, pairs, tl.num_programs(0) * TOKENS):
+            cells = at + tl.arange(0, TOKENS)
+            tl.store(order + cells, 0, cells < pairs)
+            tl.store(places + cells, -1, cells < pairs)
 
 
 @launched_early
@@ -115,26 +122,19 @@ class SortedGroups:
         (rows, self._choices), pairs, count, tiling = chosen.shape, chosen.numel(), len(experts), lora.tiling
         segments = min(rows, tiling.edges.shape[1] - 1)
         self._tile_rows = 128 if pairs > 48 * count else 64
-        self._order, self._places = chosen.new_zeros(pairs), chosen.new_full((pairs,), -1)
+        self._order, self._places = chosen.new_empty(pairs), chosen.new_empty(pairs)
         self._tiles = chosen.new_empty(1 + 3 * min(pairs, pairs // self._tile_rows + count))
         most_lora_tiles = min(pairs, pairs // tiling.tile_rows + count * segments)
         edges, lora_tiles = chosen.new_empty(count, segments + 1), chosen.new_empty(1 + 4 * most_lora_tiles)
         totals = chosen.new_empty(count, 2, dtype=torch.int32)
         for places in (False, True):
             _sort[(count,)](
-                *(chosen, tiling.learners, tiling.edges, experts.start, totals, self._order, self._places, edges),
-                *(
-                    segments + 1,
-                    lora_tiles,
-                    self._tiles,
-                    places,
-                    tiling.tile_rows,
-                    self._tile_rows,
-                    next_power_of_2(count),
-                ),
-                *(self._choices, next_power_of_2(self._choices)),
+                *(chosen, pairs, tiling.learners, tiling.edges, experts.start, totals, self._order, self._places),
+                *(edges, segments + 1, lora_tiles, self._tiles, places, tiling.tile_rows, self._tile_rows),
+                *(next_power_of_2(count), self._choices, next_power_of_2(self._choices)),
+                **_SORT[tiling.tile_rows],
             )
-        self._sources = self._order // self._choices
+        self._sources = self._order // self._choices  # in torch, so that later kernels may read the tiles early
         programs = min(
             most_lora_tiles, pairs // tiling.tile_rows + count * tiling.learner_programs, _MOST_TILE_PROGRAMS
         )

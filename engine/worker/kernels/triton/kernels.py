@@ -29,7 +29,8 @@ from engine.worker.kernels.triton.experts import SortedGroups
 from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
 from engine.worker.kernels.triton.mamba import ChunkedMamba
 from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
-from engine.worker.kernels.triton.rows import RmsNorm, rms_norm
+from engine.worker.kernels.triton.routing import TopKSoftmax, top_k_softmax
+from engine.worker.kernels.triton.rows import RmsNorm, add_bias, rms_norm
 from engine.worker.kernels.triton.sizes import cdiv
 
 _ROW_BLOCK = 4096
@@ -73,8 +74,14 @@ class TritonKernels:
     def narrow_weight(self, values: Tensor) -> BaseWeight:
         return UnsplitWeight(values, math.inf, torch.float32)
 
+    def add_bias(self, y: Tensor, bias: Tensor) -> Tensor:
+        return add_bias(y, bias)
+
     def rms_norm(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         return RmsNorm.apply(x, norm) if torch.is_grad_enabled() else (rms_norm(x, norm), x)
+
+    def top_k_softmax(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return TopKSoftmax.apply(logits, count) if torch.is_grad_enabled() else top_k_softmax(logits, count)
 
     def group_by_expert(self, chosen: Tensor, experts: range, lora: LoraBatch) -> ExpertGroups:
         assert isinstance(lora, TiledLora)

@@ -5,46 +5,83 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.worker.kernels.expert_weights import MOST_EXPONENT, MXFP4_GROUP, STEP_GROUPS, Mxfp4Experts
+from engine.worker.kernels.expert_weights import (
+    MOST_EXPONENT,
+    MXFP4_GROUP,
+    SIGN_SHIFTS,
+    SIZE_SHIFTS,
+    STEP_GROUPS,
+    Mxfp4Experts,
+)
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.sizes import cdiv
 
 GROUP = tl.constexpr(MXFP4_GROUP)
-GROUPS = tl.constexpr(STEP_GROUPS)
+STEP = tl.constexpr(STEP_GROUPS * MXFP4_GROUP)
 # In a bfloat16's sign and lowest bits of exponent, a code is its number times 2^-126. One factor could undo that only
 # for small weights, so they are left too small by HEADROOM, which is made up for at the end.
 HEADROOM = tl.constexpr(2.0**MOST_EXPONENT)
 RAISED = tl.constexpr(126 - MOST_EXPONENT)
+_SHIFTS = tl.constexpr(tuple(zip(SIZE_SHIFTS, SIGN_SHIFTS, strict=True)))
 
-_COLUMNS = 128
-_FEW_ROWS = 32
-_LAUNCH = {
-    _FEW_ROWS: {"num_warps": 4, "num_stages": 3},
-    64: {"num_warps": 4, "num_stages": 3},
-    128: {"num_warps": 8, "num_stages": 3},
+_FEW_ROWS = (16, 32)  # each is used where it is twice an expert's even share of the rows
+_BLOCKS = {  # by rows
+    16: {"COLUMNS": 128, "num_warps": 4, "num_stages": 4},
+    32: {"COLUMNS": 128, "num_warps": 4, "num_stages": 4},
+    64: {"COLUMNS": 128, "num_warps": 8, "num_stages": 3},
+    128: {"COLUMNS": 256, "num_warps": 16, "num_stages": 3},
 }
+_UNPACKED_COLUMNS = 64
 
 
 @triton.jit
-def _read_step(codes: tl.tensor, exponents: tl.tensor, cells: tl.tensor) -> tuple:
-    """As 32-bit words. `cells` count through experts, steps and outputs."""
-    words = tl.load(codes + cells[:, None] * (GROUP // 2) + tl.arange(0, GROUP // 2)[None, :])
-    return words.to(tl.uint32, bitcast=True), tl.load(exponents + cells)
+def _find_step(codes: tl.tensor, exponents: tl.tensor, cells: tl.tensor) -> tuple:
+    """`cells` count through experts, steps and outputs."""
+    return codes + cells[:, None] * GROUP + tl.arange(0, GROUP)[None, :], exponents + cells
 
 
-@triton.jit
-def _from_bfloat16_bits(bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return (bits.to(tl.uint32) << 16 if dtype == tl.float32 else bits.to(tl.uint16)).to(dtype, bitcast=True)
+@triton.constexpr_function
+def _unpack_two(size_shift: int, sign_shift: int) -> str:
+    """PTX for two weights at once, which Triton would unpack one by one. `lop3` takes the signs from `sign`."""
+    return f"""{{
+        .reg .b32 size, sign;
+        {"shl" if size_shift >= 0 else "shr"}.b32 size, $1, {abs(size_shift)};
+        shl.b32 sign, $1, {sign_shift};
+        {"" if size_shift == sign_shift else "lop3.b32 size, size, sign, 0x80008000, 0xD8;"}
+        and.b32 size, size, 0x81C081C0;
+        mov.b32 sign, 0x80008000;
+        fma.rn.bf16x2 $0, size, $2, sign;
+    }}"""
 
 
 @triton.jit
 def _unpack_group(step: tl.tuple, INDEX: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """[outputs, GROUP], too small by HEADROOM. Each operation on a word serves two weights."""
+    """[outputs, GROUP], too small by HEADROOM."""
     words, exponents = step
-    own = words >> 4 * INDEX
-    pairs = (own & 0x70007) << 6 | (own & 0x80008) << 12
-    numbers = _from_bfloat16_bits(tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)), dtype)
-    return numbers * _from_bfloat16_bits((exponents >> 8 * INDEX & 255) + RAISED << 7, dtype)[:, None]
+    size_shift: tl.constexpr = _SHIFTS[INDEX][0]
+    sign_shift: tl.constexpr = _SHIFTS[INDEX][1]
+    scales = ((exponents >> 8 * INDEX & 255) + RAISED)[:, None]
+    if dtype == tl.bfloat16:
+        code: tl.constexpr = _unpack_two(size_shift, sign_shift)
+        twice = scales * 0x800080  # as two bfloat16s
+        values = tl.inline_asm_elementwise(code, "=r,r,r,r", [words, twice], tl.bfloat16, True, 2)
+    else:  # the same in float32
+        bits = words.to(tl.int32) << 16 + size_shift & 0x1C00000 | words.to(tl.int32) >> 15 - sign_shift << 31
+        values = bits.to(dtype, bitcast=True) * (scales << 23).to(dtype, bitcast=True)
+    return values
+
+
+@triton.jit
+def _side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+
+
+@triton.jit
+def _unpack_step(step: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
+    return _side_by_side(
+        _side_by_side(_unpack_group(step, 0, dtype), _unpack_group(step, 1, dtype)),
+        _side_by_side(_unpack_group(step, 2, dtype), _unpack_group(step, 3, dtype)),
+    )
 
 
 @launched_early
@@ -60,47 +97,46 @@ def _product(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     STEPS: tl.constexpr,
+    PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Grid: (tiles * outputs / COLUMNS,). `tiles` and `sources` are as in `matmul`.
+    """Grid: (tiles * outputs / COLUMNS * PARTS,). `tiles` and `sources` are as in `matmul`; a tile has PARTS of ROWS.
 
     It computes the transpose: only the left operand can go from registers, where it is unpacked, to the tensor cores.
     """
     await_inputs()
     blocks: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
-    index, columns = tl.program_id(0) // blocks, tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
-    if index < tl.load(tiles):
-        tile, readable = tiles + 1 + 3 * index, tl.minimum(columns, OUTPUTS - 1)
-        end, expert = tl.load(tile + 1), tl.load(tile + 2)
-        for start in range(tl.load(tile), end, ROWS):
-            rows = start + tl.arange(0, ROWS)
-            real = rows < end
-            inputs = x + (rows if sources is None else tl.load(sources + rows, real, 0))[None, :] * INPUTS
-            total = tl.zeros((COLUMNS, ROWS), tl.float32)
-            for at in range(STEPS):
-                step = _read_step(codes, exponents, (expert * STEPS + at) * OUTPUTS + readable)
-                for group in tl.static_range(GROUPS):
-                    within = (tl.arange(0, GROUP) + (at * GROUPS + group) * GROUP)[:, None]
-                    right = tl.load(inputs + within, real[None, :] & (within < INPUTS), 0.0)
-                    total = tl.dot(_unpack_group(step, group, right.dtype), right, total)
-            total *= HEADROOM
-            if bias is not None:
-                total += tl.load(bias + expert * OUTPUTS + readable).to(tl.float32)[:, None]
-            tl.store(
-                out + rows[None, :] * OUTPUTS + columns[:, None], total, real[None, :] & (columns < OUTPUTS)[:, None]
-            )
+    block, piece = tl.program_id(0) % blocks, tl.program_id(0) // blocks
+    index, part = piece // PARTS, piece % PARTS
+    tile = tiles + 1 + 3 * index
+    start, end, expert = tl.load(tile) + part * ROWS, tl.load(tile + 1), tl.load(tile + 2)
+    if (index < tl.load(tiles)) & (start < end):
+        rows, columns, steps = start + tl.arange(0, ROWS), block * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, STEP)
+        real, readable = rows < end, tl.minimum(columns, OUTPUTS - 1)
+        inputs = x + (rows if sources is None else tl.load(sources + rows, real, 0))[None, :] * INPUTS + steps[:, None]
+        words, scales = _find_step(codes, exponents, expert * STEPS * OUTPUTS + readable)
+        total = tl.zeros((COLUMNS, ROWS), tl.float32)
+        for at in range(0, INPUTS, STEP):
+            step = tl.load(words), tl.load(scales)
+            right = tl.load(inputs, real[None, :] & (steps[:, None] < INPUTS - at), 0.0)
+            total = tl.dot(_unpack_step(step, right.dtype), right, total)
+            inputs, words, scales = inputs + STEP, words + OUTPUTS * GROUP, scales + OUTPUTS
+        total *= HEADROOM
+        if bias is not None:
+            total += tl.load(bias + expert * OUTPUTS + readable).to(tl.float32)[:, None]
+        tl.store(out + rows[None, :] * OUTPUTS + columns[:, None], total, real[None, :] & (columns < OUTPUTS)[:, None])
 
 
 def grouped_product(x: Tensor, sources: Tensor | None, weights: Mxfp4Experts, tiles: Tensor, tile_rows: int) -> Tensor:
     """`grouped_matmul`, with the bias."""
     experts, outputs, inputs = weights.shape
     out = x.new_empty(len(x if sources is None else sources), outputs)
-    rows = _FEW_ROWS if 2 * len(out) <= _FEW_ROWS * experts else tile_rows
-    _product[(len(tiles) // 3 * cdiv(outputs, _COLUMNS),)](
-        *(x, sources, *_words(weights), weights.bias, out, tiles),
-        *(inputs, outputs, weights.codes.shape[1], rows, _COLUMNS),
-        **_LAUNCH[rows],
+    rows = next((few for few in _FEW_ROWS if 2 * len(out) <= few * experts), tile_rows)
+    parts, blocks = tile_rows // rows, _BLOCKS[rows]
+    _product[(len(tiles) // 3 * cdiv(outputs, blocks["COLUMNS"]) * parts,)](
+        *(x, sources, *_words(weights), weights.bias, out, tiles, inputs, outputs, weights.codes.shape[1], parts, rows),
+        **blocks,
         enable_fp_fusion=False,
     )
     return out
@@ -118,20 +154,22 @@ def _unpack(
     """Grid: (steps, outputs / COLUMNS, experts)."""
     at, expert = tl.program_id(0), tl.program_id(2).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    step = _read_step(codes, exponents, (expert * tl.num_programs(0) + at) * OUTPUTS + tl.minimum(columns, OUTPUTS - 1))
-    for group in tl.static_range(GROUPS):
-        within = (tl.arange(0, GROUP) + (at * GROUPS + group) * GROUP)[None, :]
-        values = _unpack_group(step, group, out.dtype.element_ty).to(tl.float32) * HEADROOM
-        inside = (columns < OUTPUTS)[:, None] & (within < INPUTS)
-        tl.store(out + (expert * OUTPUTS + columns[:, None]) * INPUTS + within, values, inside)
+    cells = (expert * tl.num_programs(0) + at) * OUTPUTS + tl.minimum(columns, OUTPUTS - 1)
+    words, scales = _find_step(codes, exponents, cells)
+    values = _unpack_step((tl.load(words), tl.load(scales)), out.dtype.element_ty).to(tl.float32) * HEADROOM
+    within = (at * STEP + tl.arange(0, STEP))[None, :]
+    inside = (columns < OUTPUTS)[:, None] & (within < INPUTS)
+    tl.store(out + (expert * OUTPUTS + columns[:, None]) * INPUTS + within, values, inside)
 
 
 def unpacked(weights: Mxfp4Experts, dtype: torch.dtype) -> Tensor:
     """For a backward pass, whose sums run across the groups."""
     (experts, outputs, inputs), out = weights.shape, weights.codes.new_empty(weights.shape, dtype=dtype)
-    _unpack[weights.codes.shape[1], cdiv(outputs, _COLUMNS), experts](*_words(weights), out, inputs, outputs, _COLUMNS)
+    _unpack[weights.codes.shape[1], cdiv(outputs, _UNPACKED_COLUMNS), experts](
+        *_words(weights), out, inputs, outputs, _UNPACKED_COLUMNS
+    )
     return out
 
 
 def _words(weights: Mxfp4Experts) -> tuple[Tensor, Tensor]:
-    return weights.codes.view(torch.int32), weights.exponents.view(torch.int32)
+    return weights.codes, weights.exponents.view(torch.int32)

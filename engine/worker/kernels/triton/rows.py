@@ -16,6 +16,7 @@ from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
 FP8_MAX = tl.constexpr(base_weight.FP8_MAX)
 TINY = tl.constexpr(base_weight.TINY)
 _RELU_BLOCK = 2048
+_BIAS_BLOCK = 1024
 
 
 @triton.jit
@@ -75,6 +76,23 @@ def rms_norm(x: Tensor, norm: Norm, dy: Tensor | None = None, d_residual: Tensor
         x, norm.weight, dy, d_residual, out, norm.eps, norm.offset, x.shape[1], block, num_warps=_warps(block)
     )
     return out
+
+
+@launched_early
+@triton.jit
+def _add_bias(y: tl.tensor, bias: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    cells, inside = y + tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    launch_next()
+    added = tl.load(bias + columns, inside).to(tl.float32)
+    await_inputs()
+    tl.store(cells, tl.load(cells, inside).to(tl.float32) + added, inside)
+
+
+def add_bias(y: Tensor, bias: Tensor) -> Tensor:
+    """Autograd need not know of it, since it changes no gradient."""
+    _add_bias[len(y), cdiv(len(bias), _BIAS_BLOCK)](y, bias, len(bias), _BIAS_BLOCK)
+    return y
 
 
 @launched_early
