@@ -119,6 +119,12 @@ def _reference(model: Model, tokens: Tensor, adapter: Weights | None) -> Tensor:
     for target, a, b in model.layout.factors(adapter.spec, adapter.values) if adapter else ():
         updates.setdefault(by_name[_parameter_name(target, by_name)], []).append((target, a, b))
 
+    head = model.module.get_output_embeddings()
+    head_updates = updates.pop(head.weight, [])  # a merged copy of the head might not fit
+
+    def adapt_head(_head: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
+        return sum((LORA_ALPHA / a.shape[1] * (inputs[0] @ a.mT) @ b for _, a, b in head_updates), logits)
+
     def merged(module: nn.Module, forward: Any, *arguments: Any, **options: Any) -> Any:
         originals = {each: each.data for each in module.parameters()}
         for each in originals:
@@ -131,7 +137,8 @@ def _reference(model: Model, tokens: Tensor, adapter: Weights | None) -> Tensor:
                 each.data = data
 
     with ExitStack() as stack:
-        for module in (*decoder_layers(model.module), model.module.get_output_embeddings()):
+        stack.enter_context(head.register_forward_hook(adapt_head))
+        for module in (*decoder_layers(model.module), head):
             vars(module)["forward"] = partial(merged, module, module.forward)
             stack.callback(vars(module).pop, "forward")
         logits = model.module(input_ids=tokens[None], use_cache=False, logits_to_keep=_COMPARED).logits
@@ -157,7 +164,7 @@ def _merged(weight: Tensor, updates: list[tuple[Target, Tensor, Tensor]], expert
     for part, (_, a, b) in enumerate(updates):
         is_split = experts is None or experts.is_concatenated
         own = matrices.chunk(len(updates), 1)[part] if is_split else matrices[:, part :: len(updates)]
-        own.add_(b.mT @ a, alpha=LORA_ALPHA / a.shape[1])
+        own.baddbmm_(b.mT.expand(len(own), -1, -1), a.expand(len(own), -1, -1), alpha=LORA_ALPHA / a.shape[1])
     return merged
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import torch
 
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
@@ -13,6 +14,8 @@ from engine.worker.kernels.specs import NO_WINDOW
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.kernels.torch.lora import LoopedLora
 from engine.worker.model.numerics import choose_numerics
+from engine.worker.self_check import self_check
+from tests.tiny import save_tiny_model
 from tests.worker.families import save_family
 from tests.worker.harness import Rig
 
@@ -97,3 +100,13 @@ def test_exact_is_refused_on_a_cpu_and_for_full_fine_tuning(tiny_model, tmp_path
     monkeypatch.setattr("engine.worker.worker.self_check", lambda *_: None)
     (refused,) = Rig(tiny_model, tmp_path, numerics="exact").run(Attach("full", AdapterSpec(0, 0)))
     assert refused.message.startswith("full fine-tuning does not support --numerics exact")
+
+
+def test_the_check_makes_no_copy_of_the_head_which_might_not_fit(tmp_path):
+    worker = Rig(save_tiny_model(tmp_path / "model", "qwen3", vocab_size=20000), tmp_path).worker
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        self_check(worker.model, worker.cache)
+
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    assert 0 < largest < worker.model.module.get_output_embeddings().weight.nbytes / 2
