@@ -10,13 +10,14 @@ from engine.worker.device import Device
 from engine.worker.kernels.base_weight import quantize_rows
 from engine.worker.kernels.interface import VOCABULARY_BLOCK, Truncation
 from engine.worker.kernels.torch.kernels import TorchKernels
-from engine.worker.kernels.triton import matmul, rows
+from engine.worker.kernels.triton import attention, matmul, rows
 from engine.worker.kernels.triton.kernels import TritonKernels
 from tests.tiny import save_tiny_model
 from tests.worker.families import PACKED
 from tests.worker.harness import (
     Rig,
     backpropagate,
+    branching,
     completion_logprobs,
     gradient_error,
     launch_for,
@@ -51,10 +52,10 @@ def test_kernels_match_peft_beside_a_tenant_that_is_nan(model_type, tmp_path):
     plain, rig = Rig(model, tmp_path / "plain"), kernel_rig(model, tmp_path, micro_batch_tokens=256)
     broken = "broken", AdapterSpec(4, 0, expert_layout="shared_outer")
     rig.do(Attach(*broken), OptimStep(broken[0], AdamParams(float("inf"), weight_decay=1.0)))
-    attention = model_type == "nemotron_h"  # whose `per_expert` layout counts its MLPs as attention
+    trains_attention = model_type == "nemotron_h"  # whose `per_expert` layout counts its MLPs as attention
     tenants = [
         plain.tenant(rank=40, expert_layout="shared_outer"),
-        plain.tenant(rank=3, seed=1, train_attn=attention, train_unembed=False),
+        plain.tenant(rank=3, seed=1, train_attn=trains_attention, train_unembed=False),
     ]
     rig.do(*(Attach(name, spec, plain.save(name)) for name, spec in tenants))
     trunk = np.random.default_rng(0).integers(0, 256, 70)
@@ -73,6 +74,25 @@ def test_kernels_match_peft_beside_a_tenant_that_is_nan(model_type, tmp_path):
         assert gradient_error(rig.gradients(tenant[0]), oracle) < GRADIENT_ERROR
         expected = completion_logprobs(oracle, request.prompt, completion)
         assert np.abs(completion.logprobs - expected).mean() < 2 * LOGPROB_ERROR
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows_a_piece", [4, 1000], ids=["in a graph", "too many for a graph"])
+def test_a_prompt_s_keys_get_the_right_gradient_in_pieces(rows_a_piece, tmp_path, monkeypatch):
+    monkeypatch.setattr(attention, "_PIECE", 32)
+    monkeypatch.setattr(attention, "_ROWS_A_PIECE", rows_a_piece)
+    model = save_tiny_model(tmp_path / "model", "qwen3", num_hidden_layers=1)
+    plain, rig = Rig(model, tmp_path / "plain"), kernel_rig(model, tmp_path, micro_batch_tokens=256)
+    name, spec = plain.tenant()
+    tree, key_tiles, found = branching(np.random.default_rng(0), prefix=96), attention._key_tiles, []
+    batch = with_tokens(train(name, list(map(len, tree))), tree)
+    monkeypatch.setattr(attention, "_key_tiles", lambda batch: found.append(key_tiles(batch)) or found[-1])
+
+    rig.do(Attach(name, spec, plain.save(name)), batch)
+
+    backpropagate(oracle := rig.oracle(name, spec), batch)
+    assert gradient_error(rig.gradients(name), oracle) < GRADIENT_ERROR
+    assert [pieces > 8 for _, _, pieces in found] == [True] * (1 if rows_a_piece == 4 else 2)
 
 
 def test_the_kernels_pass_the_start_up_check_with_fp8_weights_and_cache(tmp_path):
@@ -120,6 +140,7 @@ def test_the_choice_kernel_takes_the_token_that_torch_takes_and_a_real_one_among
     assert 0 <= found[0] < vocabulary
 
 
+@pytest.mark.gpu
 def test_the_routing_kernel_matches_torch_and_takes_distinct_experts_among_ties_and_nans(device):
     generator, kernels = torch.Generator().manual_seed(0), TritonKernels(device, 32, exact=False)
     logits = torch.randn(9, 60, generator=generator).to(device.where).requires_grad_()
@@ -134,6 +155,19 @@ def test_the_routing_kernel_matches_torch_and_takes_distinct_experts_among_ties_
     chosen, shares = kernels.top_k_softmax(alike, 6)
     assert chosen.tolist() == [list(range(6))] * 4
     assert shares.isnan().all(1).tolist() == [False, True, True, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile_rows", [64, 128])
+def test_experts_in_fp8_give_every_value_exactly(device, tile_rows):
+    values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0)
+    weights = torch.stack([values.roll(shift) for shift in range(40)]).view(2, 160, 32)
+    x, tiles = torch.eye(32, device=device.where, dtype=device.dtype), torch.tensor([1, 0, 32, 1], device=device.where)
+    stored, scales = weights.to(device.where, torch.float8_e4m3fn), torch.full((2, 160), 2.0, device=device.where)
+
+    found = matmul.grouped_matmul(x, None, stored, (scales, None), tiles, tile_rows)
+
+    assert torch.equal(found.float().cpu(), 2 * weights[1].T)
 
 
 def test_the_kernels_around_fp8_products_match_torch(device):

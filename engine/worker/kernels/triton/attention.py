@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.records.base import Array
 from engine.worker.batch.packed import PAGE_TOKENS, Mode, PackedBatch
 from engine.worker.kernels.autograd import Function
-from engine.worker.kernels.interface import Tables
+from engine.worker.kernels.interface import DoesNotFitGraphError, Tables
 from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, Rotation
 from engine.worker.kernels.tables import counted, cut
 from engine.worker.kernels.triton import flash, rotary
@@ -22,6 +22,10 @@ _DECODING_STAGES = 5  # with two steps' keys on their way, where heads are narro
 _USUAL_GROUP = 8  # samples of one prompt
 _FEWEST_SHARED_TOKENS = 128
 _FEWEST_SAVED_TOKENS = 2048  # for a launch of its own to pay
+# A short prompt has few tiles of keys, which a whole group's rows can see. So each is shared out among programs.
+_LONGEST_SPLIT_SPAN = 512
+_PIECE = 2048  # rows
+_ROWS_A_PIECE = _PIECE * _TILE // _LONGEST_SPLIT_SPAN  # of a graph; only prompts within prompts can need more pieces
 
 # For the queries' kernel, then the keys', by the width of a head.
 _NARROW_BACKWARD = ({"STEP": 64, "num_warps": 4, "num_stages": 2},) * 2
@@ -82,11 +86,12 @@ class TiledAttention:
         columns = starts, counts, positions, table_starts[spans], begins, ends
         self._queries = put("query tiles", 1 if self._is_decoding else tokens, ends - begins, *columns)
         if batch.mode is Mode.TRAIN:
-            spans, within = cut(batch.lengths, _TILE)
-            starts, ends, reaches = batch.starts[spans] + within, batch.ends[spans], batch.subtree_ends[spans]
-            self._keys = put(
-                "key tiles", _TILE, reaches - starts, starts, np.minimum(ends - starts, _TILE), ends, reaches
-            )
+            tiles, split, pieces = _key_tiles(batch)
+            self._keys = put("key tiles", _TILE, tiles[3] - tiles[2], *tiles)
+            self._split = tables.put("split key tiles", counted(*split))
+            self._pieces = max(1, rows // _ROWS_A_PIECE if tables.is_static else pieces)
+            if pieces > self._pieces:
+                raise DoesNotFitGraphError
             self._positions = tables.put("key positions", batch.positions)
 
     def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
@@ -130,10 +135,14 @@ class TiledAttention:
             *(self._pages, spec.window, shape, _TILE),
             **by_queries,
         )
+        partials = logsumexp.new_empty(self._pieces, _TILE, 2, shape.kv_width)
         flash.backward_keys[spec.kv_heads, self._keys.programs](
-            *(q, keys, values, d_ungated, logsumexp, delta, d_k, d_qkv, self._keys.table, self._positions),
+            *(q, keys, values, d_ungated, logsumexp, delta, d_k, d_qkv, partials, self._keys.table, self._positions),
             *(spec.window, shape, _TILE),
             **by_keys,
+        )
+        flash.sum_pieces[spec.kv_heads, cdiv(self._pieces, 2)](
+            partials, d_k, d_qkv, self._split, shape, _TILE, num_warps=8
         )
         rotary.backward[(len(qkv),)](qkv, *_norm_weights(spec), *rotation, d_q, d_k, d_qkv, shape)
         return d_qkv
@@ -157,6 +166,24 @@ def _pages_in_batch(batch: PackedBatch) -> tuple[Array, Array]:
     own = [np.arange(start, end, PAGE_TOKENS) for start, end in zip(batch.starts, batch.ends, strict=True)]
     counts = -(-(batch.firsts + batch.lengths) // PAGE_TOKENS)
     return np.concatenate([own[span] for path in batch.ancestry for span in path]), np.cumsum(counts) - counts
+
+
+def _key_tiles(batch: PackedBatch) -> tuple[tuple[Array, ...], tuple[Array, ...], int]:
+    """The columns of two tables, and the number of pieces. The cuts follow from a tile's own tree, since they round.
+
+    A program's work is (first row, keys, the range of rows to visit counted from the first, whether the span has
+    children, its piece or -1). A split tile is (first row, keys, its range of pieces).
+    """
+    spans, within = cut(batch.lengths, _TILE)
+    starts, keys = batch.starts[spans] + within, np.minimum(batch.lengths[spans] - within, _TILE)
+    seen_by, has_children = batch.subtree_ends[spans] - starts, (batch.subtree_ends > batch.ends)[spans]
+    counts = np.where(has_children & (batch.lengths[spans] <= _LONGEST_SPLIT_SPAN), (seen_by // _PIECE).clip(1), 1)
+    tiles, which = cut(counts, 1)
+    ends = np.where(which + 1 == counts[tiles], seen_by[tiles], (which + 1) * _PIECE)
+    is_piece, split = counts[tiles] > 1, np.flatnonzero(counts > 1)
+    pieces, last = np.where(is_piece, is_piece.cumsum() - 1, -1), counts[split].cumsum()
+    work = starts[tiles], keys[tiles], which * _PIECE, ends, has_children[tiles], pieces
+    return work, (starts[split], keys[split], last - counts[split], last), int(is_piece.sum())
 
 
 def _shared_prompts(shared: Array, most: int) -> list[tuple[int, int, int]]:

@@ -212,6 +212,21 @@ def backward_queries(
         _store(d_q, own * SHAPE.size, total * SHAPE.scale, real, SHAPE)
 
 
+@triton.jit
+def _store_key_gradients(
+    d_k: tl.tensor,
+    d_qkv: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    d_keys: tl.tensor,
+    d_values: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    head = tl.program_id(0) * SHAPE.size
+    _store(d_k, rows * SHAPE.kv_width + head, d_keys * SHAPE.scale, real, SHAPE)
+    _store(d_qkv, (rows + 1) * SHAPE.width - SHAPE.kv_width + head, d_values, real, SHAPE)
+
+
 @launched_early
 @triton.jit(do_not_specialize=["window"])
 def backward_keys(
@@ -223,6 +238,7 @@ def backward_keys(
     delta: tl.tensor,
     d_k: tl.tensor,
     d_qkv: tl.tensor,
+    partials: tl.tensor,
     tiles: tl.tensor,
     positions: tl.tensor,
     window: tl.tensor,
@@ -230,21 +246,22 @@ def backward_keys(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Grid: (KV heads, any number). A tile is (first row, keys, end of its span, end of the spans that continue it).
+    """Grid: (KV heads, any number). Tiles are as `_key_tiles` gives them.
 
-    Spans lie in depth-first order, so the rows from a key up to that second end are just those that can see it.
+    Spans lie in depth-first order, so the rows that can see a key are the ones from it to the end of its subtree.
     """
     await_inputs()
     dtype: tl.constexpr = q.dtype.element_ty
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
-        tile, within = tiles + 1 + index * 4, tl.arange(0, TILE)
-        start, real, end = tl.load(tile), within < tl.load(tile + 1), tl.load(tile + 3)
-        count = tl.where(end > tl.load(tile + 2), end - start, tl.minimum(end - start, TILE + window - 1)).to(tl.int32)
+        tile, within = tiles + 1 + index * 6, tl.arange(0, TILE)
+        start, real = tl.load(tile), within < tl.load(tile + 1)
+        skipped, count = tl.load(tile + 2).to(tl.int32), tl.load(tile + 3).to(tl.int32)
+        count = tl.where(tl.load(tile + 4) > 0, count, tl.minimum(count, TILE + window - 1))
         head, seen = tl.program_id(0) * SHAPE.size, tl.load(positions + start).to(tl.int32) + within
         cells = (start + within) * SHAPE.kv_width + head
         own_keys, own_values = _load(keys, cells, real, SHAPE).to(dtype), _load(values, cells, real, SHAPE).to(dtype)
         d_keys, d_values = zeros(TILE, SHAPE.wide), zeros(TILE, SHAPE.wide)
-        for at in range(0, count * SHAPE.group, STEP):
+        for at in range(skipped * SHAPE.group, count * SHAPE.group, STEP):
             pairs = at + tl.arange(0, STEP)
             rows, asks = start + pairs // SHAPE.group, pairs < count * SHAPE.group
             theirs = rows * SHAPE.heads + tl.program_id(0) * SHAPE.group + pairs % SHAPE.group
@@ -260,5 +277,27 @@ def backward_keys(
             d_values = tl.dot(shares.to(dtype), d_outs, d_values)
             d_shares = tl.dot(own_values, tl.trans(d_outs)) - tl.load(delta + theirs, asks, 0.0)[None, :]
             d_keys = tl.dot(_through_cap(shares * d_shares, scores, SHAPE).to(dtype), queries, d_keys)
-        _store(d_k, cells, d_keys * SHAPE.scale, real, SHAPE)
-        _store(d_qkv, (start + within + 1) * SHAPE.width - SHAPE.kv_width + head, d_values, real, SHAPE)
+        piece = tl.load(tile + 5)
+        if piece < 0:
+            _store_key_gradients(d_k, d_qkv, start + within, real, d_keys, d_values, SHAPE)
+        else:
+            own = (piece * TILE + within) * 2 * SHAPE.kv_width + head
+            _store(partials, own, d_keys, real, SHAPE)
+            _store(partials, own + SHAPE.kv_width, d_values, real, SHAPE)
+
+
+@launched_early
+@triton.jit
+def sum_pieces(
+    partials: tl.tensor, d_k: tl.tensor, d_qkv: tl.tensor, tiles: tl.tensor, SHAPE: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    """Grid: (KV heads, any number). Finishes the tiles that `backward_keys` took in pieces."""
+    await_inputs()
+    for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
+        tile, within = tiles + 1 + index * 4, tl.arange(0, TILE)
+        real, d_keys, d_values = within < tl.load(tile + 1), zeros(TILE, SHAPE.wide), zeros(TILE, SHAPE.wide)
+        for piece in range(tl.load(tile + 2), tl.load(tile + 3)):
+            own = (piece * TILE + within) * 2 * SHAPE.kv_width + tl.program_id(0) * SHAPE.size
+            d_keys += _load(partials, own, real, SHAPE)
+            d_values += _load(partials, own + SHAPE.kv_width, real, SHAPE)
+        _store_key_gradients(d_k, d_qkv, tl.load(tile) + within, real, d_keys, d_values, SHAPE)

@@ -16,6 +16,18 @@ _MULTIPROCESSORS = 132
 _MANY_TILES = 32  # stands for any larger number of rows, so that a new length compiles no new kernel
 _BAND = tl.constexpr(8)  # tiles of rows that run together, and so share each block of the weights in the L2 cache
 _MOST_PREFETCHED_BYTES = 1 << 24  # more would leave the L2 cache before it is read
+# Moves the bits of two FP8 values to their places in bfloat16, and makes up for the exponents' bias with 2^120.
+_WIDEN_TWO = tl.constexpr("""{
+    .reg .b32 sign, size, factor;
+    mov.b32 sign, {$1, $1};
+    prmt.b32 sign, sign, 0, 0x1404;
+    shr.b32 size, sign, 4;
+    lop3.b32 size, size, sign, 0x80008000, 0xD8;
+    and.b32 size, size, 0x87F087F0;
+    mov.b32 sign, 0x80008000;
+    mov.b32 factor, 0x7B807B80;
+    fma.rn.bf16x2 $0, size, factor, sign;
+}""")
 
 
 class Blocks(NamedTuple):
@@ -24,6 +36,16 @@ class Blocks(NamedTuple):
     step: int
     warps: int
     stages: int
+
+
+@triton.jit
+def _widen(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Triton's own way from FP8 to bfloat16 takes a slow instruction for each value."""
+    if dtype == tl.bfloat16:
+        wide = tl.inline_asm_elementwise(_WIDEN_TWO, "=r,h", [values], tl.bfloat16, True, 2)
+    else:
+        wide = values.to(dtype)
+    return wide
 
 
 @launched_early
@@ -77,7 +99,9 @@ def _matmul(
             matrix += columns.to(tl.int64)[None, :] * INPUTS + steps[:, None]
         else:
             matrix += columns[None, :] + steps[:, None] * OUTPUTS
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        # Only the left operand can go from registers, where FP8 is widened, to the tensor cores.
+        FLIPPED: tl.constexpr = INPUTS_LAST and weights.dtype != x.dtype
+        total = tl.zeros((COLUMNS, ROWS) if FLIPPED else (ROWS, COLUMNS), tl.float32)
         for at in range(0, INPUTS, STEP):
             if INPUTS % STEP == 0:
                 left, right = tl.load(inputs, real[:, None], 0.0), tl.load(matrix, inside[None, :], 0.0)
@@ -87,9 +111,14 @@ def _matmul(
             if scales is not None and not INPUTS_LAST:
                 by_input = tl.load(scales + expert * INPUTS + at + steps, steps < INPUTS - at, 0.0)
                 left = (left * by_input[None, :]).to(left.dtype)
-            total = tl.dot(left, right.to(left.dtype), total)
+            if FLIPPED:
+                total = tl.dot(_widen(right.T, left.dtype), left.T, total)
+            else:
+                total = tl.dot(left, right.to(left.dtype), total)
             inputs += STEP
             matrix += STEP if INPUTS_LAST else STEP * OUTPUTS
+        if FLIPPED:
+            total = total.T
         if scales is not None and INPUTS_LAST:
             total *= tl.load(scales + expert * OUTPUTS + columns, inside, 0.0)[None, :]
         if row_scales is not None:
@@ -134,6 +163,8 @@ def grouped_matmul(
         blocks = Blocks(64, 128, 64, 4, 4)
     if blocks.columns == 256 and -out.shape[1] % 256 > out.shape[1] // 8:
         blocks = Blocks(128, 128, 64, 4, 3)
+    if weights.dtype != x.dtype and weights.stride(-1) == 1:
+        blocks = Blocks(tile_rows, 128, 128 if tile_rows == 64 else 64, 8, 3)
     _launch(x, (sources, None, weights, *epilogue, out, tiles, 0), len(tiles) // 3, weights, blocks)
     return out
 
