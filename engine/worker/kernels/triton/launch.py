@@ -54,3 +54,17 @@ def prefetch(first: tl.tensor, stride: tl.tensor, rows: tl.tensor, width: tl.ten
         for at in range(0, rows * per_row, _THREADS):
             lines = at + tl.arange(0, _THREADS)
             prefetch_lines(first + lines // per_row * stride + lines % per_row * line, lines < rows * per_row)
+
+
+_IS_HOPPER = tl.constexpr(torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9)
+_AWAIT_PRODUCTS = tl.constexpr("wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;")
+
+
+@triton.jit
+def await_products() -> None:
+    """Must follow a loop's `dot` whose left operand is made from loaded values.
+
+    Or Triton's next iteration may overwrite it while a Hopper's tensor cores still read it (triton-lang/triton#9433).
+    """
+    if _IS_HOPPER:
+        tl.inline_asm_elementwise(_AWAIT_PRODUCTS, "=r", [], tl.int32, False, 1)

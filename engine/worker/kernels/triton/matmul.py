@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.worker.kernels.base_weight import DenseWeight, Fp8Weight
-from engine.worker.kernels.triton.launch import await_inputs, launched_early, prefetch
+from engine.worker.kernels.triton.launch import await_inputs, await_products, launched_early, prefetch
 from engine.worker.kernels.triton.rows import quantize
 from engine.worker.kernels.triton.sizes import SHARED_MEMORY_BYTES, cdiv
 
@@ -113,6 +113,7 @@ def _matmul(
                 left = (left * by_input[None, :]).to(left.dtype)
             if FLIPPED:
                 total = tl.dot(_widen(right.T, left.dtype), left.T, total)
+                await_products()
             else:
                 total = tl.dot(left, right.to(left.dtype), total)
             inputs += STEP

@@ -13,7 +13,7 @@ from engine.worker.kernels.expert_weights import (
     STEP_GROUPS,
     Mxfp4Experts,
 )
-from engine.worker.kernels.triton.launch import await_inputs, launched_early
+from engine.worker.kernels.triton.launch import await_inputs, await_products, launched_early
 from engine.worker.kernels.triton.sizes import cdiv
 
 GROUP = tl.constexpr(MXFP4_GROUP)
@@ -121,6 +121,7 @@ def _product(
             step = tl.load(words), tl.load(scales)
             right = tl.load(inputs, real[None, :] & (steps[:, None] < INPUTS - at), 0.0)
             total = tl.dot(_unpack_step(step, right.dtype), right, total)
+            await_products()
             inputs, words, scales = inputs + STEP, words + OUTPUTS * GROUP, scales + OUTPUTS
         total *= HEADROOM
         if bias is not None:
