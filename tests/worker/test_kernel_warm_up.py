@@ -1,5 +1,6 @@
 """No request waits for a kernel to be compiled. Launches are only noted, by what Triton would compile them for."""
 
+import gc
 from functools import cache
 
 import numpy as np
@@ -121,3 +122,19 @@ def test_nothing_that_is_made_in_a_capture_outlives_it(model_type, variants, tmp
 
     assert len(captures) > 10 and all(captures)
     assert all(storage.expired() for storages in captures for storage in storages)
+
+
+def test_no_garbage_is_collected_in_a_capture(variants, tmp_path):
+    """Destroying an old graph would ruin it."""
+    collections = []
+
+    def record(*arguments, **options):
+        before = gc.get_stats()
+        _enough_to_set_off_a_collection = [[] for _ in range(3 * gc.get_threshold()[0])]
+        collections.append(gc.get_stats() != before)
+        return record_once(*arguments, **options)
+
+    kernel_rig(save_family(tmp_path / "model", "qwen3"), tmp_path, record=record, micro_batch_tokens=128)
+
+    assert set(collections) == {False}
+    assert gc.isenabled()

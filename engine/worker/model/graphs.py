@@ -5,10 +5,12 @@ A graph holds no tenant, rank or length: its kernels read those from tables that
 hold leftovers, which are in no table and which no real row reads.
 """
 
+import gc
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -70,9 +72,9 @@ class GraphedDecoder:
             for batch in examples(rows):
                 inputs = self._eager.prepare(batch, rows, self._tables)._replace(tokens=self._tokens[:rows])
                 variant, d_hidden = inputs.context.variant, self._d_hidden[:rows] if mode is Mode.TRAIN else None
-                self._recorded[mode][rows, variant] = record(
-                    lambda inputs=inputs: self._eager.run(inputs, mode), d_hidden, pool, warms=variant not in warmed
-                )
+                run = partial(self._eager.run, inputs, mode)
+                with _without_collecting():
+                    self._recorded[mode][rows, variant] = record(run, d_hidden, pool, warms=variant not in warmed)
                 warmed.add(variant)
         self._sizes[mode] = sizes
 
@@ -105,6 +107,16 @@ def bucket_sizes(mode: Mode, most_rows: int) -> list[int]:
     ):
         sizes.append(size)
     return sizes
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The garbage may hold a released graph, and destroying one ruins a capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def new_pool() -> Any:
