@@ -14,9 +14,11 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _IS_SUPPORTED = tl.constexpr(torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0))
+_IS_HOPPER = tl.constexpr(torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9)
 _LINE_BYTES = tl.constexpr(128)
 _THREADS = tl.constexpr(128)
 _PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }")
+_AWAIT_PRODUCTS = tl.constexpr("wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;")
 
 
 def launched_early(kernel: Any) -> Any:
@@ -54,10 +56,6 @@ def prefetch(first: tl.tensor, stride: tl.tensor, rows: tl.tensor, width: tl.ten
         for at in range(0, rows * per_row, _THREADS):
             lines = at + tl.arange(0, _THREADS)
             prefetch_lines(first + lines // per_row * stride + lines % per_row * line, lines < rows * per_row)
-
-
-_IS_HOPPER = tl.constexpr(torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9)
-_AWAIT_PRODUCTS = tl.constexpr("wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;")
 
 
 @triton.jit
