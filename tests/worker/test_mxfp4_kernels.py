@@ -41,18 +41,20 @@ def test_other_weights_are_rounded_as_a_checkpoint_s_are():
 
 
 @pytest.mark.gpu
-def test_the_product_matches_torch_with_the_same_bits_in_every_size_of_tile(values):
+def test_the_product_matches_torch_with_the_same_bits_in_every_size_of_tile(values, monkeypatch):
     generator = torch.Generator().manual_seed(1)
     x, bias = (torch.randn(size, generator=generator).to(WHERE, DTYPE) for size in ((60, 160), (3, 140)))
     weights, sources = Mxfp4Experts(values, bias), torch.randint(60, (90,), generator=generator).to(WHERE)
-    tiles = torch.tensor([2, 0, 19, 2, 19, 24, 0, 9, 9, 9], device=WHERE)
-    experts = [2] * 19 + [0] * 5
-    expected = (values[experts].float() @ x[sources[:24], :, None].float())[..., 0] + bias[experts]
+    tiles = torch.tensor([2, 0, 40, 2, 40, 45, 0, 9, 9, 9], device=WHERE)
+    experts = [2] * 40 + [0] * 5
+    expected = (values[experts].float() @ x[sources[:45], :, None].float())[..., 0] + bias[experts]
 
-    few, *others = (
-        mxfp4.grouped_product(x, sources[:pairs], weights, tiles, rows)[:24].float().cpu()
-        for pairs, rows in ((24, 64), (45, 64), (90, 64), (90, 128))
-    )
+    def product(pairs, rows):
+        return mxfp4.grouped_product(x, sources[:pairs], weights, tiles, rows)[:45].float().cpu()
+
+    few, *others = product(45, 64), product(90, 64), product(90, 128)
+    monkeypatch.setattr(weights, "shape", (6, *weights.shape[1:]))  # among more experts, each has fewer rows still
+    others.append(product(45, 64))
 
     assert (few - expected.cpu()).norm() < (1e-2 if ON_GPU else 1e-6) * expected.norm()
     for other in others:

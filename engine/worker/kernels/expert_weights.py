@@ -15,7 +15,7 @@ MOST_EXPONENT = 32  # either way; no trained weight comes near it
 # For each group of a step, how far left its sizes and its signs must move to reach their places in a bfloat16.
 # Where the two are equal, one shift and one mask unpack a code.
 SIZE_SHIFTS, SIGN_SHIFTS = (0, 3, 6, -3), (0, 3, 1, 2)
-SIZE_BIT, SIGN_BIT = 6, 15
+_SIZE_BIT, _SIGN_BIT = 6, 15
 _MXFP4_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # a code's low three bits; the fourth is its sign
 _EXPONENT_BIAS = 127
 
@@ -58,7 +58,7 @@ class Mxfp4Experts:
         sizes = torch.tensor(_MXFP4_SIZES, device=values.device)
         self._numbers, self._midpoints = torch.cat([sizes, -sizes]), (sizes[1:] + sizes[:-1]) / 2
         shifts = torch.tensor([SIZE_SHIFTS, SIGN_SHIFTS], dtype=torch.int32, device=values.device)[..., None]
-        self._size_bits, self._sign_bits = SIZE_BIT - shifts[0], SIGN_BIT - shifts[1]
+        self._size_bits, self._sign_bits = _SIZE_BIT - shifts[0], _SIGN_BIT - shifts[1]
         codes, exponents = zip(*map(self._quantize, values), strict=True)
         self.codes = torch.stack(codes)  # int16 [experts, steps, outputs, group]
         self.exponents = torch.stack(exponents)  # uint8 [experts, steps, outputs, groups]
