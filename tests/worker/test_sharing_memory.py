@@ -146,6 +146,18 @@ def test_a_pass_is_cut_to_what_fits_beside_its_gradients_and_recomputes_nothing(
     assert recomputed == [(28, 0), (12, 0)]
 
 
+@pytest.mark.parametrize(
+    ("graphed", "fitting", "budget"), [(16, 5, 16), (16, 31, 16), (16, 32, 32), (16, 99, 48), (4, 5, 24), (4, 31, 31)]
+)
+def test_a_pass_leaves_its_graph_only_to_be_much_larger(cramped, monkeypatch, graphed, fitting, budget):
+    worker = cramped.worker
+    token_bytes = Activations.of(worker.model).token_bytes(KEEP_ALL)
+    worker.ledger.capacity_bytes += fitting * token_bytes - worker.ledger.free_bytes
+    monkeypatch.setattr(worker.model, "graphs", SimpleNamespace(most_rows=lambda _: graphed))
+
+    assert worker.trainer.token_budget == budget
+
+
 CROWDING = {
     "samples": lambda names: [sample(None, 9, max_tokens=2, num_samples=100)],
     "a long sequence": lambda names: [train(names[-1], [40])],

@@ -54,7 +54,13 @@ class Passes:
             self._model.graphs.most_rows(Mode.TRAIN) if self._model.graphs else 0,
         )
         fitting = (self._room(Cost.VERSIONS) - other_bytes) // self._activations.token_bytes(KEEP_ALL)
-        return min(most, self._plan.longest_sequence, max(fitting, graphed if graphed >= most // 8 else most // 2))
+        if graphed < most // 8:
+            tokens = max(fitting, most // 2)
+        elif fitting < 2 * graphed:
+            tokens = graphed  # launching an expert model's kernels one by one takes about as long as two graphs
+        else:
+            tokens = fitting
+        return min(most, self._plan.longest_sequence, tokens)
 
     def tokens_beside(self, other_bytes: int) -> int:
         """The most that a pass can have in what a paused one leaves. Samples that have filled it give way."""
