@@ -25,6 +25,7 @@ from engine.worker.memory.pages import pages_for
 from engine.worker.memory.plan import state_shape
 from engine.worker.model.layer_stream import decoder_layers
 from engine.worker.model.model import Model
+from engine.worker.model.quiet import without_warnings
 
 log = structlog.get_logger()
 
@@ -137,6 +138,8 @@ def _reference(model: Model, tokens: Tensor, adapter: Weights | None) -> Tensor:
                 each.data = data
 
     with ExitStack() as stack:
+        if model.packed:
+            stack.enter_context(without_warnings())  # they ask for libraries that speed up layers which will not serve
         stack.enter_context(head.register_forward_hook(adapt_head))
         for module in (*decoder_layers(model.module), head):
             vars(module)["forward"] = partial(merged, module, module.forward)

@@ -1,9 +1,11 @@
 """The start-up check refuses a serving path that is wrong, and a promise that cannot be kept."""
 
 import dataclasses
+import logging
 
 import pytest
 import torch
+import transformers
 
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
@@ -16,7 +18,7 @@ from engine.worker.kernels.torch.lora import LoopedLora
 from engine.worker.model.numerics import choose_numerics
 from engine.worker.self_check import self_check
 from tests.tiny import save_tiny_model
-from tests.worker.families import save_family
+from tests.worker.families import PACKED, save_family
 from tests.worker.harness import Rig
 
 pytestmark = pytest.mark.slow
@@ -110,3 +112,15 @@ def test_the_check_makes_no_copy_of_the_head_which_might_not_fit(tmp_path):
 
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert 0 < largest < worker.model.module.get_output_embeddings().weight.nbytes / 2
+
+
+@pytest.mark.parametrize(("family", "is_advised"), [("qwen3_5_moe_text", False), ("qwen3_next", True)])
+def test_faster_libraries_are_advised_only_for_layers_that_will_serve(
+    tmp_path, monkeypatch, caplog, family, is_advised
+):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    transformers.logging.warning_once.cache_clear()
+
+    Rig(save_tiny_model(tmp_path / "model", family, **PACKED["qwen3_5_moe_text"]), tmp_path)
+
+    assert ("flash-linear-attention" in caplog.text) == is_advised

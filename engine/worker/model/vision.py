@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import structlog
 import torch
-import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForImageTextToText
@@ -18,6 +17,7 @@ from engine.records.images import Image, VisionInfo
 from engine.records.launch import WorkerSettings
 from engine.vision_config import read_vision
 from engine.worker.device import Device
+from engine.worker.model.quiet import without_warnings
 
 log = structlog.get_logger()
 
@@ -74,9 +74,7 @@ def load_tower(settings: WorkerSettings, config: Any, device: Device) -> VisionT
         torch.manual_seed(0)
         with device.where:
             return VisionTower(tower_class._from_config(config.vision_config, dtype=device.dtype), info, device)
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # or it would list all of the text model's weights as unexpected
-    try:
+    with without_warnings():  # or it would list all of the text model's weights as unexpected
         module, report = tower_class.from_pretrained(
             settings.base_model,
             revision=settings.revision,
@@ -86,8 +84,6 @@ def load_tower(settings: WorkerSettings, config: Any, device: Device) -> VisionT
             key_mapping={r"^model\.visual\.": ""},
             output_loading_info=True,
         )
-    finally:
-        transformers.logging.set_verbosity(verbosity)
     scales = [name for name in report["unexpected_keys"] if name.startswith("blocks.") and "_scale" in name]
     if faults := sorted([*report["missing_keys"], *scales]):
         log.warning("serving without images: the vision tower's weights are missing or quantized", such_as=faults[0])
