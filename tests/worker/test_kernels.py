@@ -77,6 +77,23 @@ def test_kernels_match_peft_beside_a_tenant_that_is_nan(model_type, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("model_type", SHAPES)
+def test_a_full_fine_tune_trains_and_samples_on_its_own_weights(model_type, tmp_path):
+    model = save_tiny_model(tmp_path / "model", model_type, **PACKED[model_type] | SHAPES[model_type])
+    rig = kernel_rig(model, tmp_path, micro_batch_tokens=256)
+    tenant = rig.tenant(rank=0)
+    batch, request = train(tenant[0], [70, 9]), sample(rig.publish(*tenant), 19, max_tokens=3)
+
+    scored, sampled = rig.run(batch, request)
+
+    oracle, (completion,) = rig.oracle(*tenant), sampled.completions
+    assert np.abs(scored.logprobs - backpropagate(oracle, batch).numpy()).mean() < LOGPROB_ERROR
+    assert gradient_error(rig.gradients(tenant[0]), oracle) < GRADIENT_ERROR
+    expected = completion_logprobs(oracle, request.prompt, completion)
+    assert np.abs(completion.logprobs - expected).mean() < 2 * LOGPROB_ERROR
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("rows_a_piece", [4, 1000], ids=["in a graph", "too many for a graph"])
 def test_a_prompt_s_keys_get_the_right_gradient_in_pieces(rows_a_piece, tmp_path, monkeypatch):
     monkeypatch.setattr(attention, "_PIECE", 32)

@@ -76,8 +76,9 @@ class TiledLora(LoraBatch):
             tables.put("segment edges", np.array([0, *(segment.end for segment in segments)]))[None],
             arrivals,
         )
-        rank = max_rank if tables.is_static else max(weights.spec.rank if weights else 1 for _, _, weights in segments)
-        return cls(segments, tiling, cdiv(rank, _RANK_BLOCK) * _RANK_BLOCK)
+        rank = max_rank if tables.is_static else max(weights.spec.rank if weights else 0 for _, _, weights in segments)
+        # `activate` writes the first block of ranks even where there is no adapter.
+        return cls(segments, tiling, max(cdiv(rank, _RANK_BLOCK), 1) * _RANK_BLOCK)
 
     def project(self, x: Tensor, weight: BaseWeight | None, a: LoraFactor | None) -> tuple[Tensor, Tensor]:
         is_unsplit = isinstance(weight, UnsplitWeight | ScaledWeight) and len(x) <= weight.most_rows
