@@ -24,7 +24,7 @@ pytest: install
 
 # Only the files with such tests are collected, so this needs neither Ray nor a browser.
 test-gpu: install
-	$(BIN)/python -m pytest -m gpu --numprocesses 4 --dist loadgroup $$(grep -rl --include='test_*.py' 'mark\.gpu' tests) $(FLAGS)
+	TEST_GPU=1 $(BIN)/python -m pytest -m gpu --numprocesses 4 --dist loadgroup $$(grep -rl --include='test_*.py' 'mark\.gpu' tests) $(FLAGS)
 
 quick: install
 	$(PYTEST) -m "not slow" $(FLAGS)

@@ -20,9 +20,10 @@ os.environ |= {
 }
 # Tiny models gain nothing from threads, and tests run several processes at once.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Without a GPU, kernels run in Triton's interpreter. Triton reads this when torch first imports it.
-if not shutil.which("nvidia-smi"):
-    os.environ["TRITON_INTERPRET"] = "1"
+# Only `make test-gpu` sees a GPU: other tests expect float32, and each of their servers would take all of its memory.
+# Without one, kernels run in Triton's interpreter. Triton reads this when torch first imports it.
+if not (os.environ.get("TEST_GPU") and shutil.which("nvidia-smi")):
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 # Or each of the many processes that the tests start would compile its imports again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # At the default threshold, the collector walks torch and transformers many times over while they are imported.

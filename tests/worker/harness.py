@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file
@@ -22,6 +23,8 @@ from engine.worker.request import Request
 from engine.worker.worker import Worker
 from tests.tiny import VOCAB_SIZE
 from tests.worker.oracle import trained, with_adapter
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make test-gpu`")
 
 _names = itertools.count()
 

@@ -23,13 +23,14 @@ from tests.worker.harness import (
     branching,
     completion_logprobs,
     gradient_error,
+    needs_gpu,
     sample,
     train,
     with_tokens,
 )
 from tests.worker.widths import WIDTHS
 
-pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+pytestmark = [pytest.mark.slow, pytest.mark.gpu, needs_gpu]
 
 FP8 = {"quantize": "fp8", "kv_cache_dtype": "fp8"}
 CASES = {name: (name, {}) for name in WIDTHS} | {f"{name}-fp8": (name, FP8) for name in ("qwen3", "qwen3_5_moe_text")}

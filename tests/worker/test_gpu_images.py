@@ -10,11 +10,11 @@ from transformers import AutoModelForImageTextToText
 from engine.worker.batch.packed import Mode
 from tests.photos import photo
 from tests.tiny import DEEPSTACK, IMAGE_PROCESSOR, config_with_tower
-from tests.worker.harness import Rig, sample, train
+from tests.worker.harness import Rig, needs_gpu, sample, train
 from tests.worker.images import check_bits, errors_against_peft, record_eager_passes, sampling
 from tests.worker.widths import WIDTHS
 
-pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+pytestmark = [pytest.mark.slow, pytest.mark.gpu, needs_gpu]
 
 TOWER = DEEPSTACK | {"hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16}
 TOWER |= {"num_position_embeddings": 2304, "initializer_range": 0.02}

@@ -1,4 +1,4 @@
-"""Every Triton kernel against plain torch and PEFT: in the interpreter, or where there is a GPU on it, in bfloat16."""
+"""Every Triton kernel against plain torch and PEFT: in the interpreter, or under `make test-gpu` on a GPU."""
 
 import numpy as np
 import pytest

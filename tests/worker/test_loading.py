@@ -17,6 +17,7 @@ from engine.worker.device import Device
 from engine.worker.model.layer_stream import decoder_layers
 from engine.worker.model.loading import load_model, load_tokenizer, random_model, weight_bytes
 from tests import tiny
+from tests.worker.harness import needs_gpu
 
 TOKENS = torch.arange(3, 27)[None]
 QUANTIZED = {
@@ -26,10 +27,7 @@ QUANTIZED = {
     "qwen3_5_moe_fp8": lambda folder, plain: tiny.quantize_to_fp8(tiny.save_qwen3_5_moe(folder), plain=plain),
 }
 FAMILIES = list(tiny.PUBLISHED | QUANTIZED)
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]),
-]
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
 
 pytestmark = pytest.mark.slow
 
