@@ -11,7 +11,6 @@ import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 from engine.records.errors import Failure
 from engine.records.launch import Launch, WorkerSettings
@@ -22,7 +21,7 @@ from engine.worker.memory.plan import make_plan
 from engine.worker.request import Request
 from engine.worker.worker import Worker
 from tests.tiny import VOCAB_SIZE
-from tests.worker.oracle import trained, with_adapter
+from tests.worker.oracle import in_float32, trained, with_adapter
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make test-gpu`")
 
@@ -113,7 +112,7 @@ class Rig:
         """The tenant as it is now, loaded by PEFT or transformers from its checkpoint."""
         folder = self.save(tenant, "weights").folder
         if not spec.rank:
-            return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device).eval()
+            return in_float32(folder, device).eval()
         return with_adapter(self.base, Path(folder), device).eval()
 
 

@@ -28,12 +28,16 @@ class SharedOuter(nn.Module):
         return weight + (update.mT if self.is_transposed else update)
 
 
+def in_float32(folder, device="cpu"):
+    config = AutoConfig.from_pretrained(folder)
+    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None  # SDPA has no cap
+    auto_class = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+    return auto_class.from_pretrained(folder, dtype=torch.float32, device_map=device, attn_implementation=attention)
+
+
 @ADAPTING_OUT_PROJ
 def with_adapter(base, folder, device="cpu"):
-    has_tower = hasattr(AutoConfig.from_pretrained(base), "vision_config")
-    model = (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_pretrained(
-        base, dtype=torch.float32, device_map=device
-    )
+    model = in_float32(base, device)
     tensors = load_file(folder / "adapter_model.safetensors", device)
     shared = {name: tensor.requires_grad_() for name, tensor in tensors.items() if tensor.dim() == 3}
     if not shared:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -19,7 +20,7 @@ from engine.worker.model.numerics import choose_numerics
 from engine.worker.self_check import self_check
 from tests.tiny import save_tiny_model
 from tests.worker.families import PACKED, save_family
-from tests.worker.harness import Rig
+from tests.worker.harness import Rig, backpropagate, train
 
 pytestmark = pytest.mark.slow
 
@@ -124,3 +125,12 @@ def test_faster_libraries_are_advised_only_for_layers_that_will_serve(
     Rig(save_tiny_model(tmp_path / "model", family, **PACKED["qwen3_5_moe_text"]), tmp_path)
 
     assert ("flash-linear-attention" in caplog.text) == is_advised
+
+
+def test_capped_attention_is_checked_with_its_cap_where_transformers_would_take_sdpa(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.Gemma2PreTrainedModel, "_supports_sdpa", True)  # as in 5.17
+    rig = Rig(save_tiny_model(tmp_path / "model", "gemma2", attn_logit_softcapping=0.1), tmp_path)
+    tenant = rig.tenant()
+    command = train(tenant[0], [30])
+
+    np.testing.assert_allclose(rig.do(command).logprobs, backpropagate(rig.oracle(*tenant), command), atol=1e-4)

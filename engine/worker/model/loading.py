@@ -128,6 +128,8 @@ def _read_config(settings: WorkerSettings) -> Any:
         check_quantization(settings.base_model, quantization)
         # Otherwise transformers would keep it quantized on a GPU, in layers of its own that cannot be adapted.
         config.quantization_config = text_config.quantization_config = quantization | {"dequantize": True}
+    if getattr(text_config, "attn_logit_softcapping", None):
+        config._attn_implementation = "eager"  # transformers 5.17 would take SDPA, which leaves the cap out
     return config
 
 
