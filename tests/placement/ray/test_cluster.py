@@ -31,13 +31,14 @@ class Cluster:
     @contextmanager
     def node(self, cpus, gpus=0, cwd=ROOT):
         command = [sys.executable, "-m", "tests.placement.ray.node", str(cpus), str(gpus), self.folder]
+        absent_gpus = ",".join(str(100 + index) for index in range(gpus))  # Ray counts these, and CUDA finds none
         with subprocess.Popen(
             [*command, self.address] if self.address else command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             cwd=cwd,
-            env=os.environ | {"PYTHONPATH": str(ROOT)},
+            env=os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": absent_gpus},
             start_new_session=True,
         ) as process:
             try:
