@@ -5,6 +5,7 @@ import os
 import signal
 import time
 
+import anyio
 import httpx
 import psutil
 
@@ -18,6 +19,11 @@ def wait_until(condition, timeout_s=120):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return value
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await anyio.sleep(0.002)
 
 
 def is_running(pid):

@@ -26,12 +26,14 @@ class Acceptor:
         self._most = max(open_files - _KEPT_FILES, open_files // 2)
         self._connections = connections
         self._connecting: set[asyncio.Task[None]] = set()
-        self._warned_at = -math.inf
+        self._warned_at: dict[str, float] = {}
 
-    @property
-    def is_crowded(self) -> bool:
-        """A request should then give its connection back at once, so that the backlog keeps moving."""
-        return len(self._connections) > self._most * _CROWDED_SHARE
+    def check_crowding(self) -> bool:
+        """Whether a request should give its connection back at once, so that the backlog keeps moving."""
+        is_crowded = len(self._connections) > self._most * _CROWDED_SHARE
+        if is_crowded:
+            self._warn("short of open files, so results come late: raise the hard limit, `ulimit -Hn`")
+        return is_crowded
 
     async def run(self, listener: socket.socket, new_protocol: Callable[[], asyncio.Protocol]) -> None:
         listener.setblocking(False)
@@ -49,12 +51,11 @@ class Acceptor:
                 await anyio.sleep(_PAUSE_S)
             else:
                 await anyio.sleep(_PAUSE_S)
-            if self.is_crowded:
-                self._warn("short of open files, so results come late: raise the hard limit, `ulimit -Hn`")
+            self.check_crowding()  # idle connections may fill it too, and then no request gets in to notice
 
     def _warn(self, event: str, **details: object) -> None:
-        if time.monotonic() - self._warned_at >= _WARN_EVERY_S:
-            self._warned_at = time.monotonic()
+        if time.monotonic() - self._warned_at.get(event, -math.inf) >= _WARN_EVERY_S:
+            self._warned_at[event] = time.monotonic()
             log.warning(event, limit=self._open_files, **details)
 
 

@@ -94,7 +94,7 @@ class HttpServer(uvicorn.Server):
             task.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._acceptor.is_crowded:
+        if self._acceptor.check_crowding():
             scope[CROWDED], send = True, partial(_send_and_close, send)
         try:
             await self._app(scope, receive, send)

@@ -6,6 +6,7 @@ import pytest
 from engine.api.keys import LOCAL_USER, Keys, User
 from engine.cli import main
 from engine.records.errors import StartupError
+from tests.server import until
 
 CLEAN = '[users.ada]\nkey = "tml-secret-a"\nadmin = true\n[users.bob-2]\nkey = "tml-secret-b"\n'
 
@@ -88,10 +89,6 @@ def test_a_user_has_the_servers_limits_unless_the_file_gives_others(tmp_path):
 
 @pytest.mark.anyio
 async def test_edits_are_followed_and_a_broken_one_keeps_the_old_keys(tmp_path, monkeypatch):
-    async def until(condition):
-        while not condition():  # noqa: ASYNC110
-            await anyio.sleep(0.01)
-
     monkeypatch.setattr("engine.api.keys._POLL_S", 0.01)
     keys, file = keys_from(tmp_path, CLEAN), tmp_path / "keys.toml"
     async with anyio.create_task_group() as watching:

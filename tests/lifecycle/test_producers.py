@@ -16,6 +16,7 @@ from engine.store import Store
 from statemachine import State, Unload
 from tests.lifecycle.backend import Backend
 from tests.scheduling.rig import MODEL, SPEC, Call, sample
+from tests.server import until
 
 pytestmark = pytest.mark.anyio
 
@@ -34,11 +35,6 @@ async def service(folder, backend, **settings):
 
 def fired(lifecycle, row):
     return sum(entry.row == row for entry in lifecycle.history.recent)
-
-
-async def until(condition):
-    while not condition():  # noqa: ASYNC110
-        await anyio.sleep(0.002)
 
 
 async def test_a_refused_create_gives_the_reason_and_closes_its_run(tmp_path):
