@@ -57,6 +57,8 @@ $(VENV)/.server: pyproject.toml $(VENV)/.torch
 	$(PIP) --editable .
 	@touch $@
 
+# The tests only read the chat templates in TRL's wheel, so its dependencies are left out.
 $(VENV)/.dev: $(VENV)/.server
 	$(PIP) --editable '.[dev]'
+	$(PIP) --no-deps trl
 	@touch $@
