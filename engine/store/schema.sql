@@ -1,4 +1,4 @@
--- Format 2, as a new database gets it. An older one gets there through migrations/, to the same tables.
+-- Format 3, as a new database gets it. An older one gets there through migrations/, to the same tables.
 -- Times are seconds since 1970. No row says where the data folder lies, so it can be moved.
 
 -- What each name in a `base_model` column stands for. Names with one fingerprint are one model. A name has no row until
@@ -52,6 +52,7 @@ CREATE TABLE runs (
 );
 CREATE INDEX runs_by_owner ON runs (owner, created_at);
 CREATE INDEX runs_by_session ON runs (session_id);
+CREATE INDEX runs_unclosed ON runs (id) WHERE NOT closed;
 
 CREATE TABLE checkpoints (
     run_id TEXT NOT NULL,
@@ -66,6 +67,7 @@ CREATE TABLE checkpoints (
     PRIMARY KEY (run_id, kind, name)
 );
 CREATE INDEX checkpoints_by_expiry ON checkpoints (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX checkpoints_by_folder ON checkpoints (folder);
 
 CREATE TABLE samplers (
     id TEXT PRIMARY KEY,

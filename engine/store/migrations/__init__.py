@@ -7,7 +7,7 @@ one transaction with the new number, and touch no other file. So a kill at any p
 import sqlite3
 from importlib.resources import files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def migrate(connection: sqlite3.Connection, found: int) -> None:
