@@ -112,6 +112,16 @@ def test_each_layer_is_converted_before_the_next_is_read(models, family, random_
         assert torch.equal(model.cpu()(TOKENS).logits, unconverted.cpu()(TOKENS).logits)
 
 
+@pytest.mark.parametrize(
+    ("settings", "reserves"), [({}, True), ({"quantize": "fp8"}, False), ({"tensor_parallel_size": 2}, False)]
+)
+def test_the_unconverted_size_is_reserved_only_if_the_model_keeps_it(models, monkeypatch, settings, reserves):
+    calls = []
+    monkeypatch.setattr("transformers.modeling_utils.caching_allocator_warmup", lambda *given: calls.append(given))
+    load(models / "qwen3_moe", lambda index, layer: None, **settings)
+    assert bool(calls) == reserves
+
+
 @pytest.mark.parametrize("family", tiny.PUBLISHED)
 def test_random_weights_need_only_a_config_and_are_always_the_same(models, family, tmp_path):
     shutil.copy(models / family / "config.json", tmp_path)

@@ -5,8 +5,10 @@ the device, and is dequantized or stacked there.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -84,7 +86,7 @@ def load_model(
         model = text_model(config, dtype=device.dtype)
         randomize(model, device.where, stream)
     elif convert_layer:
-        with stream.watching():
+        with stream.watching(), _reserving_only_what_fits(settings):
             model = _read_weights(settings, config, device)
     else:
         model = _read_weights(settings, config, device)
@@ -163,6 +165,16 @@ def _read_weights(settings: WorkerSettings, config: Any, device: Device) -> Any:
     if scales := sorted(name for name in report["unexpected_keys"] if name.endswith(("_scale", "_scale_inv"))):
         raise StartupError(f"{settings.base_model} has scales that its config does not explain, such as {scales[0]}")
     return _without_tower(model)
+
+
+def _reserving_only_what_fits(settings: WorkerSettings) -> AbstractContextManager[object]:
+    """Keeps transformers from reserving the whole unconverted model on the GPU, if the converted one is smaller.
+
+    That reservation speeds loading up, but may be over the allocator's cap, and transformers has no switch for it.
+    """
+    if settings.quantize or settings.tensor_parallel_size > 1:
+        return patch("transformers.modeling_utils.caching_allocator_warmup", lambda *_, **__: None)
+    return nullcontext()
 
 
 def _cast_dequantized(module: nn.Module, config: Any, dtype: torch.dtype) -> None:
