@@ -83,6 +83,8 @@ class Device:
         wait = self.mark()
 
         def fetch() -> Tensor:
+            # A new thread starts on GPU 0, where it would open a context, though another model may have filled it.
+            torch.cuda.set_device(self.where)
             wait()
             host = torch.empty(tensor.shape, dtype=tensor.dtype)
             staging = torch.empty(_STAGING_BYTES // tensor.itemsize, dtype=tensor.dtype, pin_memory=True)

@@ -25,6 +25,7 @@ class HostCopy:
 
     def tensor(self) -> Tensor:
         if self._written:
+            torch.cuda.set_device(self._written.device)  # Any thread may call this, and a new one starts on GPU 0.
             self._written.synchronize()
         return torch.cat(self._pieces)
 

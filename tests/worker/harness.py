@@ -58,7 +58,7 @@ class Rig:
         self.worker.step(requests)
         return [request.id for request in requests]
 
-    def run(self, *commands):
+    def run(self, *commands, user=""):
         """Submits them together, and returns their outcomes."""
         outcomes, done = {}, threading.Semaphore(0)
 
@@ -72,14 +72,15 @@ class Rig:
 
             return answer
 
-        self.submit(*((command, answer_for(index)) for index, command in enumerate(commands)))
+        arrivals = [(command, answer_for(index)) for index, command in enumerate(commands)]
+        self.submit(*arrivals, users=[user] * len(arrivals))
         while self.worker.has_work:
             self.worker.step()
         assert all(done.acquire(timeout=120) for _ in commands)
         return [outcomes[index] for index in range(len(commands))]
 
-    def do(self, *commands):
-        outcomes = self.run(*commands)
+    def do(self, *commands, user=""):
+        outcomes = self.run(*commands, user=user)
         assert not [outcome for outcome in outcomes if isinstance(outcome, Failure)], outcomes
         return outcomes[-1]
 

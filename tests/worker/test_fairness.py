@@ -249,7 +249,7 @@ def test_scores_made_in_pieces_and_across_a_preemption_are_those_made_at_once(de
     batcher.preempt(next(iter(batcher.admitted)))
     assert device.turns_until(pieces) > 30
     found = pieces[0].scores
-    device.worker.sampler._scorer = scoring.Scorer(device.worker.model, 1 << 20)
+    device.worker.sampler._scorer = scoring.Scorer(device.worker.model, 1 << 20, device.worker.sampler._fail)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scoring, "_DRAWS_PER_TURN", 35)
         whole = device.rig.do(command).scores

@@ -8,8 +8,9 @@ from engine.records.training import AdamParams, Attach, OptimStep
 from engine.records.weights import AdapterSpec
 from engine.worker.device import Device
 from engine.worker.kernels.base_weight import quantize_rows
-from engine.worker.kernels.interface import VOCABULARY_BLOCK, Truncation
+from engine.worker.kernels.interface import VOCABULARY_BLOCK, Cutoffs, Truncation
 from engine.worker.kernels.torch.kernels import TorchKernels
+from engine.worker.kernels.torch.truncation import drop_cut
 from engine.worker.kernels.triton import attention, matmul, rows
 from engine.worker.kernels.triton.kernels import TritonKernels
 from tests.tiny import save_tiny_model
@@ -129,30 +130,45 @@ def device(tmp_path_factory):
     return Device(launch_for("", tmp_path_factory.mktemp("device"), device="auto").settings)
 
 
-def test_the_threshold_kernel_keeps_the_tokens_that_torch_keeps(device):
-    logits = (torch.randn(6, 700, generator=torch.Generator().manual_seed(0)) * 3 - 4).to(device.where, device.dtype)
-    limits = [(1, 0, 1, 0), (1, 5, 1, 0), (0.7, 0, 0.9, 0), (2, 40, 0.5, 0), (1, 0, 1, 0.1), (0, 0, 0.3, 0)]
+def kept_by_sorting(row, temperature, top_k, top_p, min_p):
+    values, order = row.double().sort(descending=True, stable=True)
+    shares = (values[: int(top_k) or None] / max(temperature, 1e-6)).softmax(0)
+    is_kept = ((shares.cumsum(0) - shares < top_p) | (top_p == 1)) & (shares >= min_p * shares[0])
+    return sorted(order[: len(shares)][is_kept].tolist())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("highest", [-3, 0, 4])
+def test_truncation_keeps_what_a_stable_sort_keeps_however_many_logits_tie(device, monkeypatch, dtype, highest):
+    monkeypatch.setattr("engine.worker.kernels.triton.kernels._ROW_BLOCK", 512)  # so that ties span several blocks
+    limits = [(1, 0, 1, 0), (1, 1, 1, 0), (1, 99, 1, 0), (0.7, 0, 0.9, 0), (2, 70, 0.61, 0), (1, 150, 0.999, 0)]
+    limits += [(1, 0, 1, 0.1), (1, 5, 1, 1), (0, 0, 0.31, 0), (1, 0, 1e-9, 0)]
+    steps = torch.randint(40, (len(limits), 1500), generator=torch.Generator().manual_seed(0))
+    logits, tokens = (highest - steps / 4).to(device.where, dtype), torch.arange(1500, device=device.where)
     truncation = Truncation(*(column.clone() for column in torch.tensor(limits, device=device.where).T))
-    expected, found = (
-        logits >= kernels.thresholds(logits, truncation)[:, None]
-        for kernels in (TorchKernels(device), TritonKernels(device, 32, exact=False))
-    )
-    assert torch.equal(found, expected)
-    assert found.sum(1)[[0, 5]].tolist() == [700, 1]
+    expected = [kept_by_sorting(row, *own) for row, own in zip(logits, limits, strict=True)]
+    assert [len(expected[row]) for row in (0, 1, 2, 7, 9)] == [1500, 1, 99, 5, 1]
+
+    for kernels in (TorchKernels(device), TritonKernels(device, 32, exact=False)):
+        cutoffs = kernels.cutoffs(logits, truncation)
+        kept = drop_cut(logits, tokens, cutoffs)
+        assert [tokens[row.isfinite()].tolist() for row in kept] == expected
+        by_block = torch.stack([block.float().logsumexp(1) for block in kept.split(VOCABULARY_BLOCK, 1)], 1)
+        torch.testing.assert_close(kernels.soft_maxima(logits, torch.ones_like(cutoffs.least), cutoffs), by_block)
 
 
 def test_the_choice_kernel_takes_the_token_that_torch_takes_and_a_real_one_among_nans(device):
     generator, vocabulary = torch.Generator().manual_seed(0), 2 * VOCABULARY_BLOCK + 70
-    logits = torch.randn(24, vocabulary, generator=generator).to(device.where, device.dtype)
+    logits = torch.randn(24, vocabulary, generator=generator).round().to(device.where, device.dtype)
     noise = (5 * torch.randn(24, VOCABULARY_BLOCK + 3, generator=generator)).to(device.where)
     logits[0] = torch.nan
-    least = torch.tensor([-torch.inf, 1.5], device=device.where).repeat(12)
-    in_torch = TorchKernels(device)
-    maxima = in_torch.soft_maxima(logits, torch.ones_like(least), least)
+    least = torch.tensor([-torch.inf, 2], device=device.where).repeat(12)
+    cutoffs, in_torch = Cutoffs(least, torch.full_like(least, 300)), TorchKernels(device)
+    maxima = in_torch.soft_maxima(logits, torch.ones_like(least), cutoffs)
 
-    found = TritonKernels(device, 32, exact=False).choose(logits, maxima, least, noise)
+    found = TritonKernels(device, 32, exact=False).choose(logits, maxima, cutoffs, noise)
 
-    assert torch.equal(found[1:], in_torch.choose(logits, maxima, least, noise)[1:])
+    assert torch.equal(found[1:], in_torch.choose(logits, maxima, cutoffs, noise)[1:])
     assert set((found // VOCABULARY_BLOCK).tolist()) == {0, 1, 2}
     assert 0 <= found[0] < vocabulary
 

@@ -17,17 +17,18 @@ _REMEMBERED = 4096
 
 class GrammarChecks:
     def __init__(self) -> None:
-        self._passed: dict[bytes, None] = {}
+        # By user and digest. A shared entry would tell a user, by its speed, which schemas others use.
+        self._passed: dict[tuple[str, bytes], None] = {}
         self._turns: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)  # a user's trials wait only for their own
 
     async def check(self, user: str, field: str, grammar: Grammar) -> None:
-        digest = hashlib.sha256(grammar.lark.encode()).digest()
-        if digest in self._passed:
+        key = user, hashlib.sha256(grammar.lark.encode()).digest()
+        if key in self._passed:
             return
         async with self._turns[user]:
-            if digest not in self._passed:
+            if key not in self._passed:
                 await _try(field, grammar)
-                self._passed[digest] = None
+                self._passed[key] = None
         if len(self._passed) > _REMEMBERED:
             del self._passed[next(iter(self._passed))]
 

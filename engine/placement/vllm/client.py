@@ -50,10 +50,10 @@ class VllmClient:
     async def unregister(self, name: str) -> None:
         await self._http.post("/v1/unload_lora_adapter", json={"lora_name": name})
 
-    async def complete(self, sample: Sample, model: str, report: Callable[[Progress], None]) -> Samples:
+    async def complete(self, sample: Sample, model: str, user: str, report: Callable[[Progress], None]) -> Samples:
         """Cancelling it closes the connection, on which vLLM frees the sequences."""
         with self._calling():
-            return await self._complete(sample, model, report)
+            return await self._complete(sample, model, user, report)
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
@@ -64,9 +64,9 @@ class VllmClient:
         finally:
             self._open_calls -= 1
 
-    async def _complete(self, sample: Sample, model: str, report: Callable[[Progress], None]) -> Samples:
-        transcript = Transcript(sample)
-        async with self._turns, self._http.stream("POST", "/v1/completions", json=request_body(sample, model)) as reply:
+    async def _complete(self, sample: Sample, model: str, user: str, report: Callable[[Progress], None]) -> Samples:
+        transcript, body = Transcript(sample), request_body(sample, model, user)
+        async with self._turns, self._http.stream("POST", "/v1/completions", json=body) as reply:
             if reply.is_error:
                 raise DeclinedError(f"a request that it refuses: {await self._reason(reply)}")
             try:

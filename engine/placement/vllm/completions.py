@@ -1,5 +1,6 @@
 """A `Sample` as a request to vLLM's `/v1/completions`, and its replies as `Samples`."""
 
+import hashlib
 from itertools import chain
 from typing import Any, Literal
 
@@ -7,6 +8,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from engine.records.base import Array
 from engine.records.errors import ServerError
 from engine.records.sampling import Candidates, Completion, Progress, Sample, Samples
 
@@ -73,16 +75,22 @@ def check_supported(sample: Sample) -> None:
         raise DeclinedError(f"a temperature between 0 and {_LOWEST_TEMPERATURE}")
 
 
-def request_body(sample: Sample, model: str) -> dict[str, Any]:
+def _is_greedy(sample: Sample) -> bool:
+    """vLLM's top-k keeps ties and draws among them, so a `top_k` of 1 is sent as temperature 0."""
+    return sample.params.temperature == 0 or sample.params.top_k == 1
+
+
+def request_body(sample: Sample, model: str, user: str) -> dict[str, Any]:
     params = sample.params
     return {
         "model": model,
         "prompt": sample.prompt.tolist(),
-        "n": sample.num_samples if params.temperature else 1,  # It refuses to be greedy several times.
+        "n": 1 if _is_greedy(sample) else sample.num_samples,  # It refuses to be greedy several times.
         "max_tokens": params.max_tokens,
-        # vLLM seeds sample i with seed + i, so requests with neighbouring seeds would share their samples.
-        "seed": xxhash.xxh3_64_intdigest(str(params.seed).encode()) >> 2,
-        "temperature": params.temperature,
+        # vLLM seeds sample i with seed + i alone, so neighbouring seeds and different prompts would share their noise.
+        "seed": xxhash.xxh3_64_intdigest(f"{params.seed} ".encode() + sample.prompt.tobytes()) >> 2,
+        "cache_salt": hashlib.sha256(user.encode()).hexdigest(),  # It shares prefixes only under the same salt.
+        "temperature": 0 if _is_greedy(sample) else params.temperature,
         "top_k": max(params.top_k, 0),
         "top_p": params.top_p,
         "min_p": params.min_p,
@@ -118,7 +126,7 @@ class Transcript:
         progress = []
         for choice in response.choices:
             gained = _completion(choice, self._sample.top_logprobs)
-            for index in [choice.index] if self._sample.params.temperature else range(self._sample.num_samples):
+            for index in range(self._sample.num_samples) if _is_greedy(self._sample) else [choice.index]:
                 self._pieces[index].append(gained)
                 progress.append(Progress(index, gained))
         return progress
@@ -133,15 +141,19 @@ def _completion(choice: _Choice, width: int) -> Completion:
     reasons: dict[str | None, Literal["stop", "length"] | None] = {"stop": "stop", "length": "length", None: None}
     if choice.finish_reason not in reasons:
         raise ServerError(f"vLLM ended a sample early: {choice.finish_reason}")
-    logprobs = np.array(choice.logprobs.token_logprobs, np.float32)  # JSON's null becomes NaN
-    if np.isnan(logprobs).any():
-        raise ServerError("vLLM gave logprobs that are not finite")
     return Completion(
         tokens=np.array(choice.token_ids, np.int32),
-        logprobs=logprobs,
+        logprobs=_finite(choice.logprobs.token_logprobs),
         stop_reason=reasons[choice.finish_reason],
         top=_top(choice.logprobs.top_logprobs, width) if width else None,
     )
+
+
+def _finite(listed: list[float | None]) -> Array:
+    logprobs = np.array(listed, np.float32)  # JSON's null becomes NaN
+    if not np.isfinite(logprobs).all():
+        raise ServerError("vLLM gave logprobs that are not finite")
+    return logprobs
 
 
 def _top(rows: list[dict[str, float | None]], width: int) -> Candidates:
@@ -150,7 +162,7 @@ def _top(rows: list[dict[str, float | None]], width: int) -> Candidates:
     is_listed = np.arange(counts.max(initial=width)) < counts[:, None]
     tokens, logprobs = np.zeros(is_listed.shape, np.int32), np.full(is_listed.shape, -np.inf, np.float32)
     tokens[is_listed] = np.fromstring("".join(chain(*rows)).replace("token_id:", " "), np.int32, sep=" ")
-    logprobs[is_listed] = list(chain(*map(dict.values, rows)))
+    logprobs[is_listed] = _finite(list(chain(*map(dict.values, rows))))
     best = np.argsort(-logprobs, kind="stable")[:, :width]
     return Candidates(np.take_along_axis(tokens, best, 1), np.take_along_axis(logprobs, best, 1))
 

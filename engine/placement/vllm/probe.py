@@ -26,7 +26,7 @@ async def check_adapters_apply(client: VllmClient, registry: Registry, folder: P
     sample = Sample(_NAME, None, np.arange(10, 18, dtype=np.int32), params)
 
     async def logprobs(model: str) -> np.ndarray:
-        return (await client.complete(sample, model, lambda _: None)).completions[0].logprobs
+        return (await client.complete(sample, model, "", lambda _: None)).completions[0].logprobs
 
     try:
         async with registry.use(Version(_NAME, AdapterSpec(1, 0), str(folder)), _NAME) as name:

@@ -65,7 +65,7 @@ class _Connection:
             case Sample(epoch=epoch) if epoch != self._epoch:
                 raise StaleEpochError(f"the sample was meant for epoch {epoch}, but this is epoch {self._epoch}")
             case Sample() as sample:
-                return await self._replicas.sample(sample, partial(self._reply, call.id))
+                return await self._replicas.sample(sample, call.user, partial(self._reply, call.id))
             case Detach(tenant=tenant):
                 await self._replicas.detach(tenant)
             case Cancel(call=earlier):

@@ -43,14 +43,14 @@ class Replicas:
         for index, replica in enumerate(self._replicas):
             await check_adapters_apply(replica.client, replica.registry, self._folder / f"probe-source-{index}")
 
-    async def sample(self, sample: Sample, report: Callable[[Progress], None]) -> Samples:
+    async def sample(self, sample: Sample, user: str, report: Callable[[Progress], None]) -> Samples:
         check_supported(sample)
         replica = min(self._replicas, key=lambda each: each.cost(sample))
         model = replica.registry.use(sample.version, sample.tenant) if sample.version else nullcontext(BASE_MODEL_NAME)
         replica.sequences += sample.num_samples
         try:
             async with model as name:
-                samples = await replica.client.complete(sample, name, report)
+                samples = await replica.client.complete(sample, name, user, report)
         finally:
             replica.sequences -= sample.num_samples
         self._sampled_tokens += sum(len(completion.tokens) for completion in samples.completions)

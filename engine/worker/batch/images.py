@@ -17,6 +17,7 @@ from engine.records.images import Images, ImageSpan
 class SequenceImages(NamedTuple):
     spans: Sequence[ImageSpan]  # counted from the sequence's start
     files: Mapping[str, bytes]
+    user: str  # who sent them
 
     def within(self, first: int, end: int) -> list[ImageSpan]:
         return [span for span in self.spans if span.start < end and span.end > first]
@@ -38,7 +39,7 @@ class SequenceImages(NamedTuple):
         return positions
 
 
-def by_sequence(images: Images | None, ends: Sequence[int]) -> list[SequenceImages | None]:
+def by_sequence(images: Images | None, ends: Sequence[int], user: str) -> list[SequenceImages | None]:
     """For sequences that lie end to end."""
     if images is None:
         return [None] * len(ends)
@@ -46,7 +47,7 @@ def by_sequence(images: Images | None, ends: Sequence[int]) -> list[SequenceImag
     owners = np.searchsorted(ends, [span.start for span in images.spans], "right").tolist()
     for span, owner in zip(images.spans, owners, strict=True):
         spans[owner].append(ImageSpan(span.start - (ends[owner - 1] if owner else 0), span.image))
-    return [SequenceImages(own, images.files) if own else None for own in spans]
+    return [SequenceImages(own, images.files, user) if own else None for own in spans]
 
 
 def content_ids(tokens: Array, images: Images | None) -> Array:

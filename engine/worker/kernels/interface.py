@@ -100,6 +100,13 @@ class Truncation(NamedTuple):
     min_p: Tensor
 
 
+class Cutoffs(NamedTuple):
+    """Where each row of logits is cut: it keeps the logits above `least`, and those equal to it up to `last_token`."""
+
+    least: Tensor  # float32 [rows]
+    last_token: Tensor  # float32 [rows], which holds any token id exactly
+
+
 class Kernels(Protocol):
     def context(self, batch: PackedBatch, rows: int, mixers: Mixers, tables: Tables) -> PassContext:
         """`rows` counts padding too."""
@@ -131,13 +138,13 @@ class Kernels(Protocol):
     ) -> None:
         """Overwrite the logits with their gradient, as of before the cap."""
 
-    def thresholds(self, logits: Tensor, truncation: Truncation) -> Tensor:
-        """The least logit that each row keeps: after top-k, top-p of what is left, and min-p. Ties all stay."""
+    def cutoffs(self, logits: Tensor, truncation: Truncation) -> Cutoffs:
+        """What each row keeps after top-k, top-p of what is left, and min-p. Of equal logits, lower ids come first."""
 
-    def soft_maxima(self, logits: Tensor, temperatures: Tensor, thresholds: Tensor) -> Tensor:
+    def soft_maxima(self, logits: Tensor, temperatures: Tensor, cutoffs: Cutoffs) -> Tensor:
         """`t * logsumexp(logits / t)` over what each block of a row keeps, which at t = 0 is the maximum."""
 
-    def choose(self, logits: Tensor, maxima: Tensor, thresholds: Tensor, noise: Tensor) -> Tensor:
+    def choose(self, logits: Tensor, maxima: Tensor, cutoffs: Cutoffs, noise: Tensor) -> Tensor:
         """In the block with the greatest soft maximum, the greatest logit that is kept; both with noise added.
 
         A row of `noise` has a block's tokens, then the blocks.

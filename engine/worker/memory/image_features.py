@@ -1,7 +1,10 @@
-"""The features of recent images, and a pass's inputs from them. They do not depend on any adapter, so a group's image
-is encoded once for its samples and its training."""
+"""The features of recent images, and a pass's inputs from them.
 
-from collections.abc import Mapping, Sequence
+They do not depend on any adapter, so a group's image is encoded once for its samples and its training. Each user's are
+kept apart, since a quick answer would tell one user that another has sent the same image.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +32,7 @@ class ImageInputs(NamedTuple):
 class ImageFeatures:
     def __init__(self, model: Model, plan: Plan, ledger: Ledger) -> None:
         self._tower, self._device, self._plan, self._ledger = model.tower, model.device, plan, ledger
-        self._features: dict[Image, Tensor] = {}  # least recently used first
+        self._features: dict[tuple[str, Image], Tensor] = {}  # by user and image, least recently used first
         self.device_bytes = 0
 
     def refusal(self, images: Images | None) -> UserError | None:
@@ -54,7 +57,7 @@ class ImageFeatures:
         spans = zip(images, starts.tolist(), firsts.tolist(), (firsts + lengths).tolist(), strict=True)
         with_images = [(own, row, first, end) for own, row, first, end in spans if own]
         pieces = [
-            (span, own.files, row - first, range(max(span.start, first), min(span.end, end)))
+            (span, own, row - first, range(max(span.start, first), min(span.end, end)))
             for own, row, first, end in with_images
             for span in own.within(first, end)
         ]
@@ -67,10 +70,10 @@ class ImageFeatures:
         self._ledger.make_room(size_bytes - self._plan.training_floor_bytes, up_to)
         shape = self._tower.levels, len(rows), self._tower.width
         values = torch.empty(shape, dtype=self._device.dtype, device=self._device.where)
-        for place, (span, files, _, part) in zip(
+        for place, (span, own, _, part) in zip(
             values.split([len(each[-1]) for each in pieces], 1), pieces, strict=True
         ):
-            features = self._get(span.image, files, size_bytes, up_to)
+            features = self._get(span.image, own, size_bytes, up_to)
             place.copy_(features[:, part.start - span.start : part.stop - span.start])
         positions = np.tile(np.arange(lengths.sum()) + np.repeat(firsts - starts, lengths), (3, 1))
         for own, row, first, end in with_images:
@@ -92,15 +95,15 @@ class ImageFeatures:
         self.device_bytes -= self._features.pop(next(iter(self._features))).nbytes
         return True
 
-    def _get(self, image: Image, files: Mapping[str, bytes], other_bytes: int, up_to: Cost) -> Tensor:
+    def _get(self, image: Image, sent: SequenceImages, other_bytes: int, up_to: Cost) -> Tensor:
         assert self._tower
-        if (features := self._features.pop(image, None)) is None:
+        if (features := self._features.pop((sent.user, image), None)) is None:
             size_bytes = image.tokens * self._tower.working_bytes + other_bytes
             self._ledger.make_room(size_bytes - self._plan.training_floor_bytes, up_to)
-            features = self._tower.encode(image, files[image.sha256])
+            features = self._tower.encode(image, sent.files[image.sha256])
             self.device_bytes += features.nbytes
             # The newest stays whatever its size, as the rest of its prefill may come in later passes.
             while self._features and self.device_bytes > self._plan.image_cache_bytes:
                 self.reclaim(Cost.IDLE_PREFIXES)
-        self._features[image] = features
+        self._features[sent.user, image] = features
         return features

@@ -1,6 +1,7 @@
-"""Who owns which page of the key-value cache. A full page of a prompt is shared by all who have the same past.
+"""Who owns which page of the key-value cache. A full page of a prompt is shared by one user's sequences.
 
-Every page is free, in use, or idle: unused but still findable by its key.
+It is never shared between users, since a hit would confirm a guess at another's prompt. Every page is free, in use, or
+idle: unused but still findable by its key.
 """
 
 from collections import defaultdict
@@ -12,14 +13,16 @@ import xxhash
 from engine.records.base import Array
 from engine.worker.batch.packed import PAGE_TOKENS
 
-Key: TypeAlias = tuple[int, int]  # the version's serial, and a hash of all content up to the page's end
+# The user stands beside the hash and not in it, because collisions of this hash can be crafted.
+Prefix: TypeAlias = tuple[str, int]  # the user, and a hash of all content up to the page's end
+Key: TypeAlias = tuple[int, Prefix]  # with the version's serial
 
 
-def page_keys(serial: int, content_ids: Array) -> list[Key]:
+def page_keys(serial: int, user: str, content_ids: Array) -> list[Key]:
     digest, keys = xxhash.xxh3_128(), []
     for end in range(PAGE_TOKENS, len(content_ids) + 1, PAGE_TOKENS):
         digest.update(content_ids[end - PAGE_TOKENS : end].tobytes())
-        keys.append((serial, digest.intdigest()))
+        keys.append((serial, (user, digest.intdigest())))
     return keys
 
 
@@ -33,7 +36,7 @@ class Pages:
         self._free: list[int] = []
         self._users: dict[int, int] = {}
         self._idle: dict[int, None] = {}  # longest idle first
-        self._by_key: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        self._by_key: defaultdict[int, dict[Prefix, int]] = defaultdict(dict)
         self._key_of: dict[int, Key] = {}
 
     @property
@@ -61,8 +64,8 @@ class Pages:
     def find(self, keys: Iterable[Key]) -> list[int]:
         """The pages of the longest known prefix."""
         pages = []
-        for serial, digest in keys:
-            if (page := self._by_key.get(serial, {}).get(digest)) is None:
+        for serial, prefix in keys:
+            if (page := self._by_key.get(serial, {}).get(prefix)) is None:
                 break
             pages.append(page)
         return pages
@@ -104,8 +107,8 @@ class Pages:
             del self._by_key[known]
 
     def _unname(self, page: int) -> None:
-        serial, digest = self._key_of.pop(page)
-        del self._by_key[serial][digest]
+        serial, prefix = self._key_of.pop(page)
+        del self._by_key[serial][prefix]
         if page in self._idle:
             del self._idle[page]
             self._free.append(page)

@@ -14,7 +14,7 @@ from torch import Tensor
 from engine.records.sampling import SamplingParams
 from engine.worker import noise
 from engine.worker.kernels.interface import VOCABULARY_BLOCK as BLOCK
-from engine.worker.kernels.interface import Truncation
+from engine.worker.kernels.interface import Cutoffs, Truncation
 from engine.worker.model.model import Model
 
 
@@ -28,8 +28,8 @@ class Chooser:
         table[:, : len(params)] = np.array(
             [(row.temperature, max(row.top_k, 0), row.top_p, row.min_p, -math.inf) for row in params]
         ).T
-        *limits, self._no_thresholds = model.device.upload(table)[:, : len(params)]
-        self._truncation = Truncation(*limits)
+        *limits, lowest = model.device.upload(table)[:, : len(params)]
+        self._truncation, self._keeping_all = Truncation(*limits), Cutoffs(lowest, lowest)
         self._truncates = any(row.top_k > 0 or row.top_p < 1 or row.min_p > 0 for row in params)
 
     def draw_noise(self, keys: Tensor, positions: Tensor) -> Tensor:
@@ -39,6 +39,6 @@ class Chooser:
         return gumbel * self._truncation.temperature[:, None]
 
     def choose(self, logits: Tensor, drawn: Tensor) -> Tensor:
-        least = self._kernels.thresholds(logits, self._truncation) if self._truncates else self._no_thresholds
-        maxima = self._kernels.soft_maxima(logits, self._truncation.temperature, least)
-        return self._kernels.choose(logits, maxima, least, drawn)
+        cutoffs = self._kernels.cutoffs(logits, self._truncation) if self._truncates else self._keeping_all
+        maxima = self._kernels.soft_maxima(logits, self._truncation.temperature, cutoffs)
+        return self._kernels.choose(logits, maxima, cutoffs, drawn)

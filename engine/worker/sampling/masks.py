@@ -10,7 +10,7 @@ import numpy as np
 
 from engine.records.base import Array
 from engine.records.errors import UserError
-from engine.worker.sampling.sequences import Sequence
+from engine.worker.sampling.sequences import Group, Sequence
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -21,7 +21,12 @@ _KEPT_GRAMMARS = 32
 class Masks:
     def __init__(self, vocabulary: int, tokenizer: Any | None, ends: set[int]) -> None:
         self._vocabulary, self._tokenizer, self._ends = vocabulary, tokenizer, sorted(ends)
-        self.compiled: dict[str | None, LLMatcher] = {}  # by grammar, the oldest first
+        # By user and grammar, the oldest first. A shared one would tell a user, by its speed, which schemas others use.
+        self._compiled: dict[tuple[str, str | None], LLMatcher] = {}
+
+    def compiled(self, group: Group) -> "LLMatcher | None":
+        """Returns the matcher at the start of the request's grammar, if its user has sent that grammar lately."""
+        return self._compiled.get((group.account.user, group.command.params.grammar))
 
     def next_mask(self, sequence: Sequence) -> Array | None:
         """uint8, with a bit for each token, the lowest first. None allows all."""
@@ -44,7 +49,7 @@ class Masks:
 
     def _by_grammar(self, sequence: Sequence, grammar: str) -> Array:
         group = sequence.group
-        group.matcher = group.matcher or self.compiled.get(grammar) or self._compile(grammar)
+        group.matcher = group.matcher or self.compiled(group) or self._compile(group.account.user, grammar)
         matcher = sequence.matcher = sequence.matcher or group.matcher.deep_copy()
         matcher.consume_tokens(sequence.tokens[sequence.matched :])
         sequence.matched = len(sequence.tokens)
@@ -53,14 +58,14 @@ class Masks:
             raise UserError(f"sampling cannot follow this schema: {matcher.get_error().splitlines()[0][:300]}")
         return np.frombuffer(mask, np.uint8, count=-(-self._vocabulary // 8))
 
-    def _compile(self, grammar: str) -> "LLMatcher":
+    def _compile(self, user: str, grammar: str) -> "LLMatcher":
         """The server has seen that this takes no longer than a turn."""
         from llguidance import LLMatcher, LLParserLimits
 
-        if len(self.compiled) >= _KEPT_GRAMMARS:
-            del self.compiled[next(iter(self.compiled))]
+        if len(self._compiled) >= _KEPT_GRAMMARS:
+            del self._compiled[next(iter(self._compiled))]
         limits = LLParserLimits(verbose_errors=False)
-        matcher = self.compiled[grammar] = LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
+        matcher = self._compiled[user, grammar] = LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
         return matcher
 
     @cached_property

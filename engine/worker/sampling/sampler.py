@@ -4,7 +4,6 @@ On a GPU a burst is read only after the next one is launched, so the device neve
 next burst holds for a sequence that turns out to have stopped, or was preempted, is dropped.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import groupby
@@ -13,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 import structlog
 import torch
+import xxhash
 
 from engine.records.errors import CANCELLED, Failure, ServerError, UserError, WarmloopError
 from engine.records.sampling import Progress, Sample, Samples
@@ -28,7 +28,7 @@ from engine.worker.sampling.batcher import Batcher
 from engine.worker.sampling.masks import Masks
 from engine.worker.sampling.prefixes import Prefixes
 from engine.worker.sampling.runner import Burst, Runner
-from engine.worker.sampling.sequences import Group, Sequence
+from engine.worker.sampling.sequences import DIVERGED, Group, Sequence
 from engine.worker.sampling.stops import Stops
 from engine.worker.schedule import Schedule, Turn
 from engine.worker.weights.versions import Versions
@@ -58,7 +58,7 @@ class Sampler:
         self._schedule, self._prefixes, self._free_memory = schedule, prefixes, free_memory
         self._images, self.runner = images, Runner(model, prefixes.cache, images)
         self.batcher = Batcher(plan, schedule.weights, prefixes, versions, self._fail)
-        self._scorer = scoring.Scorer(model, plan.micro_batch_tokens)
+        self._scorer = scoring.Scorer(model, plan.micro_batch_tokens, self._fail)
         self.groups: dict[int, Group] = {}
         self.sampled_tokens = 0
         self._unread: list[Burst] = []
@@ -74,11 +74,12 @@ class Sampler:
             raise refusal
         held = self._versions.acquire(command.tenant, command.version) if command.version else None
         content = content_ids(command.prompt, command.images)
-        keys = page_keys(held.serial if held else _BASE_SERIAL, content) if self._model.packed else []
-        group = self.groups[request.id] = Group(request, command, held, keys, stop_tokens)
+        keys = page_keys(held.serial if held else _BASE_SERIAL, request.user, content) if self._model.packed else []
+        prompt_hash = xxhash.xxh3_128_intdigest(content.tobytes())
+        group = self.groups[request.id] = Group(request, command, held, keys, prompt_hash, stop_tokens)
         group.sequences = [Sequence(group, index) for index in range(command.num_samples)]
         group.unfinished = command.num_samples
-        group.matcher = self._masks.compiled.get(command.params.grammar)
+        group.matcher = self._masks.compiled(group)
         self.batcher.add(group)
 
     def cancel(self, request_id: int) -> None:
@@ -192,19 +193,21 @@ class Sampler:
     def _extend(self, burst: Burst) -> None:
         all_tokens, all_logprobs = burst.tokens.numpy(), burst.logprobs.numpy()
         tokens, logprobs = all_tokens[..., 0].tolist(), all_logprobs[..., 0].tolist()
-        longest = self.capacity + 1
+        longest, has_faults = self.capacity + 1, not np.isfinite(all_logprobs).all()
         for row, sequence in enumerate(burst.sequences):
             group = sequence.group
-            if sequence.ahead and math.isnan(logprobs[row][0]):
-                self._fail(group, UserError("these weights give logits that are not finite: the run has diverged"))
             if not sequence.ahead:
                 continue
             had, new = len(sequence.tokens), tokens[row][: min(sequence.remaining, longest - len(sequence))]
             stop = self._stops.first_stop(sequence, new)
-            kept = stop or len(new)
+            kept, top = stop or len(new), group.command.top_logprobs
+            # Steps after its last token, and top tokens that only its batch-mates asked for, do not count.
+            if has_faults and not np.isfinite(all_logprobs[row, :kept, : 1 + top]).all():
+                self._fail(group, UserError(DIVERGED))
+                continue
             sequence.tokens += new[:kept]
             sequence.logprobs += logprobs[row][:kept]
-            if top := group.command.top_logprobs:
+            if top:
                 cells = row, slice(kept), slice(1, top + 1)
                 sequence.top.append((all_tokens[cells].astype(np.int32), all_logprobs[cells].copy()))
             sequence.cached, sequence.ahead = sequence.cached + kept, 0

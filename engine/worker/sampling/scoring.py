@@ -5,21 +5,21 @@ they are scored in pieces, a budget's worth each turn.
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from engine.records.base import Array
+from engine.records.errors import UserError, WarmloopError
 from engine.records.sampling import Candidates, PromptScores, Sample, SamplingParams
-from engine.worker import noise
 from engine.worker.batch.packed import Segment
 from engine.worker.layers.head import Logits
 from engine.worker.model.model import Model
 from engine.worker.request import Account
 from engine.worker.sampling.choice import Chooser
-from engine.worker.sampling.sequences import Group
+from engine.worker.sampling.sequences import DIVERGED, Group
 from engine.worker.sampling.top_tokens import top_tokens
 
 # Costs are in rows of logits. A draw costs a row one more.
@@ -28,8 +28,8 @@ _DRAWS_PER_TURN = 32  # at most, since each takes its own kernel launches howeve
 
 
 class Scorer:
-    def __init__(self, model: Model, budget_rows: int) -> None:
-        self._model, self._budget_rows = model, budget_rows
+    def __init__(self, model: Model, budget_rows: int, fail: Callable[[Group, WarmloopError], None]) -> None:
+        self._model, self._budget_rows, self._fail = model, budget_rows, fail
         self.groups: dict[Group, None] = {}  # with hidden states; longest without a piece first
 
     def run(self, users: Collection[str], costs: Counter[Account]) -> None:
@@ -40,7 +40,9 @@ class Scorer:
                 return
             costs[group.account] += self._score_piece(group)
             del self.groups[group]
-            if group.hidden:
+            if group.scores and not _is_finite(group.scores[-1]):
+                self._fail(group, UserError(DIVERGED))
+            elif group.hidden:
                 self.groups[group] = None
 
     def _score_piece(self, group: Group) -> int:
@@ -55,7 +57,7 @@ class Scorer:
         with model.use_full_weights(weights if weights and weights.is_full else None):
             logits = model.head.logits(hidden[:rows], model.head.adapters([Segment(0, rows, weights)]))
         draws = range(done, min(done + _DRAWS_PER_TURN, scoring.draws))
-        drawn = [_candidates(logits, _draw(model, command, logits.values, first, draws))] if draws else []
+        drawn = [_candidates(logits, _draw(model, group, logits.values, first, draws))] if draws else []
         if draws.stop < scoring.draws:
             group.drawn += drawn
         else:
@@ -81,6 +83,11 @@ def _score(model: Model, command: Sample, logits: Logits, first: int, drawn: Seq
     return PromptScores(first, logprobs.cpu().numpy(), top, targets, draws)
 
 
+def _is_finite(scores: PromptScores) -> bool:
+    candidates = (each.logprobs for each in (scores.top, scores.draws) if each)
+    return all(np.isfinite(each).all() for each in (scores.logprobs, scores.targets, *candidates) if each is not None)
+
+
 def join(command: Sample, parts: Sequence[PromptScores]) -> PromptScores | None:
     scoring = command.scoring
     if scoring is None:
@@ -97,10 +104,10 @@ def join(command: Sample, parts: Sequence[PromptScores]) -> PromptScores | None:
     )
 
 
-def _draw(model: Model, command: Sample, logits: Tensor, first: int, draws: range) -> Tensor:
-    chooser = Chooser(model, [SamplingParams(1, 0, command.params.temperature)] * len(logits))
+def _draw(model: Model, group: Group, logits: Tensor, first: int, draws: range) -> Tensor:
+    chooser = Chooser(model, [SamplingParams(1, 0, group.command.params.temperature)] * len(logits))
     positions = torch.arange(first, first + len(logits), device=logits.device)[None]
-    keys = (model.device.upload(noise.key_of("draw", command.params.seed, draw)[None]) for draw in draws)
+    keys = (model.device.upload(group.noise_key("draw", draw)[None]) for draw in draws)
     return torch.stack([chooser.choose(logits, chooser.draw_noise(key, positions)[0]) for key in keys], dim=1)
 
 

@@ -20,6 +20,8 @@ from engine.worker.weights.versions import Held
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+DIVERGED = "these weights give logits that are not finite: the run has diverged"
+
 _WIDE_TOP = 256  # likeliest tokens; more than this cost a row more than its share of the pass
 _MANY_STOP_CELLS = 128
 
@@ -32,6 +34,7 @@ class Group:
     command: Sample
     held: Held | None
     keys: list[Key]
+    prompt_hash: int  # of its tokens and images
     stop_tokens: frozenset[int]
     sequences: list["Sequence"] = field(default_factory=list)
     unfinished: int = 0
@@ -51,7 +54,11 @@ class Group:
     @cached_property
     def images(self) -> SequenceImages | None:
         images = self.command.images
-        return SequenceImages(images.spans, images.files) if images else None
+        return SequenceImages(images.spans, images.files, self.request.user) if images else None
+
+    def noise_key(self, purpose: Literal["sample", "draw"], index: int) -> Array:
+        """Returns the key of one stream of noise. It includes the prompt, since clients use one seed for many."""
+        return noise.key_of(purpose, self.command.params.seed, self.prompt_hash, index)
 
     @property
     def weights(self) -> Weights | None:
@@ -103,7 +110,7 @@ class Group:
 class Sequence:
     def __init__(self, group: Group, index: int) -> None:
         self.group, self.index = group, index
-        self.key = noise.key_of("sample", group.command.params.seed, index)
+        self.key = group.noise_key("sample", index)
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.top: list[tuple[Array, Array]] = []  # tokens and logprobs, a burst at a time

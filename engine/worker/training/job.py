@@ -22,7 +22,7 @@ class Job:
         self.rows = [slice(end - length, end) for end, length in zip(ends, lengths, strict=True)]
         self.content_ids = content_ids(command.batch.tokens, command.images)
         starts = (rows.start for rows in self.rows)
-        self.images = dict(zip(starts, by_sequence(command.images, ends), strict=True))
+        self.images = dict(zip(starts, by_sequence(command.images, ends, request.user), strict=True))
         self.logprobs: Array = np.zeros(command.batch.targets.shape, np.float32)
         self.centering_losses: Array | None = None
         if command.batch.sampler_top:

@@ -5,9 +5,11 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from engine.records.sampling import SamplingParams
+from engine.records.sampling import PromptScoring, SamplingParams
 from engine.worker import noise
 from engine.worker.sampling.choice import Chooser
+from engine.worker.sampling.top_tokens import top_tokens
+from tests.worker.harness import sample, tokens_of
 
 VOCABULARY = 1100  # two whole blocks and a short one
 DRAWS = 4000
@@ -52,3 +54,19 @@ def test_frequencies_match_transformers_distribution(choose, params, warpers):
 
 def test_temperature_zero_is_greedy(choose):
     assert set(choose(likely_few(), SamplingParams(1, 0, 0.0), draws=20).tolist()) == {3}
+
+
+@pytest.mark.parametrize(("params", "kept"), [({"top_k": 1}, 1), ({"top_k": 3}, 3), ({"top_p": 1e-6}, 1)])
+def test_ties_are_cut_in_the_order_of_the_reported_top_tokens(choose, params, kept):
+    logits = torch.zeros(VOCABULARY, dtype=torch.bfloat16)
+    logits[[40, 600, 601, 700, 1099]] = 5
+    drawn = choose(logits, SamplingParams(1, 0, **params), draws=100).unique().tolist()
+    assert drawn == top_tokens(logits[None], kept)[0].tolist() == [40, 600, 601][:kept]
+
+
+def test_one_seed_gives_different_prompts_independent_draws(rig):
+    """So hot that a draw is its noise alone. 100 fair draws of about 256 tokens give about 83 different ones."""
+    options = {"max_tokens": 1, "params": {"temperature": 1e4}, "scoring": PromptScoring(draws=1)}
+    results = rig.run(*(sample(None, [first, 7], **options) for first in range(100)))
+    assert len({tokens_of(each)[0][0] for each in results}) > 70
+    assert len({each.scores.draws.tokens.item() for each in results}) > 70

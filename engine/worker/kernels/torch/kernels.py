@@ -12,6 +12,7 @@ from engine.worker.kernels.base_weight import BaseWeight, DenseWeight, Fp8Weight
 from engine.worker.kernels.interface import (
     COLDEST,
     VOCABULARY_BLOCK,
+    Cutoffs,
     ExpertGroups,
     Mixers,
     PassContext,
@@ -28,7 +29,7 @@ from engine.worker.kernels.torch.lora import LoopedLora
 from engine.worker.kernels.torch.norm import rms_norm
 from engine.worker.kernels.torch.recurrence import LoopedRecurrence
 from engine.worker.kernels.torch.stacked_lora import StackedLora
-from engine.worker.kernels.torch.truncation import thresholds
+from engine.worker.kernels.torch.truncation import drop_cut, find_cutoffs
 
 
 class TorchKernels:
@@ -81,25 +82,24 @@ class TorchKernels:
         gradient.index_put_((targets.rows, targets.tokens), d_logprobs, accumulate=True)
         logits.copy_(gradient if through_cap is None else gradient.mul_(through_cap))
 
-    def thresholds(self, logits: Tensor, truncation: Truncation) -> Tensor:
-        return thresholds(logits.float(), truncation)
+    def cutoffs(self, logits: Tensor, truncation: Truncation) -> Cutoffs:
+        return find_cutoffs(logits.float(), truncation)
 
-    def soft_maxima(self, logits: Tensor, temperatures: Tensor, thresholds: Tensor) -> Tensor:
+    def soft_maxima(self, logits: Tensor, temperatures: Tensor, cutoffs: Cutoffs) -> Tensor:
         padded = torch.nn.functional.pad(logits.float(), (0, -logits.shape[1] % VOCABULARY_BLOCK), value=-math.inf)
-        if not logits.is_cpu or thresholds.isfinite().any():
-            padded.masked_fill_(padded < thresholds[:, None], -math.inf)
+        if not logits.is_cpu or cutoffs.least.isfinite().any():
+            padded = drop_cut(padded, torch.arange(padded.shape[1], device=logits.device), cutoffs)
         blocks = padded.view(len(logits), -1, VOCABULARY_BLOCK)
         maxima = blocks.amax(-1)
         shares = _largest_share(blocks.div_(temperatures.clamp(min=COLDEST)[:, None, None]))
         return maxima - temperatures[:, None] * shares.nan_to_num(1).log()  # a block may keep nothing
 
-    def choose(self, logits: Tensor, maxima: Tensor, thresholds: Tensor, noise: Tensor) -> Tensor:
+    def choose(self, logits: Tensor, maxima: Tensor, cutoffs: Cutoffs, noise: Tensor) -> Tensor:
         within, by_block = noise[:, :VOCABULARY_BLOCK], noise[:, VOCABULARY_BLOCK:]
         first = (maxima + by_block).argmax(1, keepdim=True) * VOCABULARY_BLOCK
         tokens = first + torch.arange(VOCABULARY_BLOCK, device=logits.device)
         real = tokens.clamp(max=logits.shape[1] - 1)
-        scores = logits.gather(1, real)
-        scores = torch.where((tokens == real) & (scores >= thresholds[:, None]), scores + within, -math.inf)
+        scores = torch.where(tokens == real, drop_cut(logits.gather(1, real), tokens, cutoffs) + within, -math.inf)
         return real.gather(1, scores.argmax(1, keepdim=True))[:, 0]
 
 

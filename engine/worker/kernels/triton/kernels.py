@@ -11,6 +11,7 @@ from engine.worker.device import Device
 from engine.worker.kernels.base_weight import BaseWeight, Fp8Weight
 from engine.worker.kernels.interface import (
     VOCABULARY_BLOCK,
+    Cutoffs,
     ExpertGroups,
     Mixers,
     PassContext,
@@ -100,22 +101,20 @@ class TritonKernels:
             logits, logsumexp, targets.row_starts, targets.tokens, d_logprobs, softcap, vocabulary, _ROW_BLOCK
         )
 
-    def thresholds(self, logits: Tensor, truncation: Truncation) -> Tensor:
-        out = logits.new_empty(len(logits), dtype=torch.float32)
-        logit_kernels.thresholds[(len(logits),)](
-            logits, *truncation, out, logits.shape[1], 2 * _ROW_BLOCK, num_warps=32
-        )
+    def cutoffs(self, logits: Tensor, truncation: Truncation) -> Cutoffs:
+        out = Cutoffs(*(logits.new_empty(len(logits), dtype=torch.float32) for _ in Cutoffs._fields))
+        logit_kernels.cutoffs[(len(logits),)](logits, *truncation, *out, logits.shape[1], 2 * _ROW_BLOCK, num_warps=32)
         return out
 
-    def soft_maxima(self, logits: Tensor, temperatures: Tensor, thresholds: Tensor) -> Tensor:
+    def soft_maxima(self, logits: Tensor, temperatures: Tensor, cutoffs: Cutoffs) -> Tensor:
         (rows, vocabulary), blocks = logits.shape, _ROW_BLOCK // VOCABULARY_BLOCK
         out = logits.new_empty(rows, cdiv(vocabulary, VOCABULARY_BLOCK), dtype=torch.float32)
         logit_kernels.soft_maxima[rows, cdiv(vocabulary, _ROW_BLOCK)](
-            logits, temperatures, thresholds, out, vocabulary, VOCABULARY_BLOCK, blocks
+            logits, temperatures, *cutoffs, out, vocabulary, VOCABULARY_BLOCK, blocks
         )
         return out
 
-    def choose(self, logits: Tensor, maxima: Tensor, thresholds: Tensor, noise: Tensor) -> Tensor:
+    def choose(self, logits: Tensor, maxima: Tensor, cutoffs: Cutoffs, noise: Tensor) -> Tensor:
         out = logits.new_empty(len(logits), dtype=torch.int64)
-        logit_kernels.choose[(len(logits),)](logits, maxima, thresholds, noise, out, logits.shape[1], VOCABULARY_BLOCK)
+        logit_kernels.choose[(len(logits),)](logits, maxima, *cutoffs, noise, out, logits.shape[1], VOCABULARY_BLOCK)
         return out

@@ -60,6 +60,13 @@ def gradient(
 
 
 @triton.jit
+def _drop_cut(values: tl.tensor, tokens: tl.tensor, least: tl.tensor, last_token: tl.tensor) -> tl.tensor:
+    """Returns the logits of these tokens, with minus infinity for those that their row does not keep."""
+    is_cut = (values < least) | ((values == least) & (tokens > last_token.to(tl.int32)))
+    return tl.where(is_cut, float("-inf"), values)
+
+
+@triton.jit
 def _mass_from(
     row: tl.tensor,
     least: tl.tensor,
@@ -90,23 +97,44 @@ def _bisect(
     coldness: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """The greatest threshold that keeps the `wanted` mass, found one bit at a time."""
-    key, bit = tl.zeros((), tl.int64), tl.full((), 0x80000000, tl.int64)
-    for _ in range(row.dtype.element_ty.primitive_bitwidth):
-        is_enough = _mass_from(row, _float_of(key + bit), row_max, coldness, VOCABULARY, BLOCK) >= wanted
-        key, bit = tl.where(is_enough, key + bit, key), bit >> 1
-    return tl.maximum(_float_of(key), LOWEST)
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the least logit that the `wanted` mass needs, found one bit at a time, and how many of its ties."""
+    BITS: tl.constexpr = row.dtype.element_ty.primitive_bitwidth
+    key, bit, above = tl.zeros((), tl.int64), tl.full((), 0x80000000, tl.int64), tl.zeros((), tl.float32)
+    for _ in range(BITS):
+        mass = _mass_from(row, _float_of(key + bit), row_max, coldness, VOCABULARY, BLOCK)
+        # The last threshold that keeps too little is the next value above the result.
+        key, above = tl.where(mass >= wanted, key + bit, key), tl.where(mass >= wanted, above, mass)
+        bit = bit >> 1
+    # A negative threshold has ones in the bits that the logits' dtype lacks.
+    own_bits = _float_of(key).to(tl.int32, bitcast=True) >> (32 - BITS) << (32 - BITS)
+    least = tl.maximum(own_bits.to(tl.float32, bitcast=True), LOWEST)
+    ties = tl.ceil((wanted - above) / tl.exp2((least - row_max) * coldness))
+    return least, tl.minimum(tl.maximum(ties, 1.0), VOCABULARY)
 
 
 @triton.jit
-def thresholds(
+def _last_tie(
+    row: tl.tensor, least: tl.tensor, ties: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Returns the last of the first `ties` tokens whose logit is `least`, or one past the row if there are fewer."""
+    start, before, seen = tl.zeros((), tl.int32), tl.zeros((), tl.int32), tl.zeros((), tl.int32)
+    for at in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=4):
+        seen += tl.sum((_block(row, at, VOCABULARY, BLOCK) == least).to(tl.int32))
+        start, before = tl.where(seen < ties, start + BLOCK, start), tl.where(seen < ties, seen, before)
+    counts = before + tl.cumsum((_block(row, start, VOCABULARY, BLOCK) == least).to(tl.int32), 0)
+    return start + tl.sum((counts < ties).to(tl.int32))
+
+
+@triton.jit
+def cutoffs(
     logits: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
     min_ps: tl.tensor,
-    out: tl.tensor,
+    least_out: tl.tensor,
+    last_token_out: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -117,16 +145,25 @@ def thresholds(
     maxima = tl.full((BLOCK,), LOWEST, tl.float32)
     for at in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=4):
         maxima = tl.maximum(maxima, _block(row, at, VOCABULARY, BLOCK))
-    row_max, least = tl.max(maxima), tl.full((), LOWEST, tl.float32)
+    row_max, least, last_token = tl.max(maxima), tl.full((), LOWEST, tl.float32), tl.full((), VOCABULARY, tl.int32)
     if (top_k > 0) & (top_k < VOCABULARY):
-        least = _bisect(row, top_k, row_max, 0.0, VOCABULARY, BLOCK)
+        least, ties_by_k = _bisect(row, top_k, row_max, 0.0, VOCABULARY, BLOCK)
+        last_token = _last_tie(row, least, ties_by_k, VOCABULARY, BLOCK)
     if top_p < 1:
-        wanted = tl.maximum(top_p * _mass_from(row, least, row_max, coldness, VOCABULARY, BLOCK), 1.0)
-        least = tl.maximum(least, _bisect(row, wanted, row_max, coldness, VOCABULARY, BLOCK))
+        masses = tl.zeros((BLOCK,), tl.float32)
+        for first in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=4):
+            kept = _drop_cut(_block(row, first, VOCABULARY, BLOCK), first + tl.arange(0, BLOCK), least, last_token)
+            masses += tl.exp2((kept - row_max) * coldness)
+        by_p, ties_by_p = _bisect(row, tl.maximum(top_p * tl.sum(masses), 1.0), row_max, coldness, VOCABULARY, BLOCK)
+        last_by_p = _last_tie(row, by_p, ties_by_p, VOCABULARY, BLOCK)
+        is_tighter = (by_p > least) | ((by_p == least) & (last_by_p < last_token))
+        least, last_token = tl.where(is_tighter, by_p, least), tl.where(is_tighter, last_by_p, last_token)
     min_p = tl.load(min_ps + index)
     if min_p > 0:
-        least = tl.maximum(least, row_max + temperature * tl.log(min_p))
-    tl.store(out + index, tl.minimum(least, row_max))
+        by_min_p = tl.minimum(row_max + temperature * tl.log(min_p), row_max)
+        least, last_token = tl.maximum(least, by_min_p), tl.where(by_min_p > least, VOCABULARY, last_token)
+    tl.store(least_out + index, least)
+    tl.store(last_token_out + index, last_token.to(tl.float32))
 
 
 @launched_early
@@ -135,6 +172,7 @@ def soft_maxima(
     logits: tl.tensor,
     temperatures: tl.tensor,
     least: tl.tensor,
+    last_tokens: tl.tensor,
     out: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -145,7 +183,7 @@ def soft_maxima(
     row, blocks = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     tokens = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     values = tl.load(logits + row * VOCABULARY + tokens, tokens < VOCABULARY, float("-inf")).to(tl.float32)
-    values = tl.where(values < tl.load(least + row), float("-inf"), values)
+    values = _drop_cut(values, tokens, tl.load(least + row), tl.load(last_tokens + row))
     temperature, maxima = tl.load(temperatures + row), tl.max(values, 1)
     sums = tl.sum(tl.exp((values - tl.maximum(maxima, LOWEST)[:, None]) * (1 / tl.maximum(temperature, COLDEST))), 1)
     count = tl.cdiv(VOCABULARY, BLOCK)
@@ -158,6 +196,7 @@ def choose(
     logits: tl.tensor,
     maxima: tl.tensor,
     least: tl.tensor,
+    last_tokens: tl.tensor,
     noise: tl.tensor,
     out: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -171,5 +210,6 @@ def choose(
     by_block = tl.load(maxima + row * count + blocks, blocks < count, float("-inf"))
     first = tl.argmax(by_block + tl.load(own_noise + BLOCK + blocks, blocks < count, 0.0), 0) * BLOCK
     values = _block(logits + row * VOCABULARY, first, VOCABULARY, BLOCK)
-    scores = tl.where(values >= tl.load(least + row), values + tl.load(own_noise + tl.arange(0, BLOCK)), float("-inf"))
+    kept = _drop_cut(values, first + tl.arange(0, BLOCK), tl.load(least + row), tl.load(last_tokens + row))
+    scores = kept + tl.load(own_noise + tl.arange(0, BLOCK))
     tl.store(out + row, tl.minimum(first + tl.argmax(scores, 0), VOCABULARY - 1))
