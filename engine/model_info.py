@@ -1,6 +1,7 @@
 """Learns what the server needs to know of the model from its `config.json`, without importing torch."""
 
 import json
+import re
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -12,12 +13,14 @@ from engine.interpreter import python_command
 from engine.model_configs import name_of
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo
+from engine.records.weights import ADAPTER_CONFIG
 from engine.vision_config import read_vision
 
 # The architectures whose new runs share the outer LoRA factors among experts, named without any `_text`.
 SHARED_OUTER_ARCHITECTURES = frozenset({"qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe", "gpt_oss", "nemotron_h"})
 
 _UNSTATED_CONTEXT_LENGTH = 32768
+_OTHER_TASK = re.compile("For.*(Classification|QuestionAnswering|MultipleChoice|MaskedLM|RewardModel)$")
 _NEEDED = ("vocab_size", "max_position_embeddings")
 _ASK_TRANSFORMERS = """
 import json, sys, transformers
@@ -36,6 +39,8 @@ def read_model_info(config: Config) -> ModelInfo:
     quantization = described.get("quantization_config") or text.get("quantization_config")
     if quantization and not config.random_weights:
         check_quantization(config.base_model, quantization)
+    if not config.random_weights:
+        _check_is_whole_language_model(file, described)
     if not all(key in text for key in _NEEDED):
         text = text | _ask_transformers(file)
     if not text["vocab_size"]:
@@ -72,6 +77,21 @@ def download_weights(repository: str, commit: str) -> None:
 
     with suppress(OSError):
         snapshot_download(repository, revision=commit, allow_patterns=[CONFIG_FILE, "model*.safetensors*"])
+
+
+def _check_is_whole_language_model(file: Path, described: dict[str, Any]) -> None:
+    """Refuses what the folder shows at a glance. The worker compares the weights themselves with the model."""
+    for architecture in described.get("architectures") or ():
+        if _OTHER_TASK.search(str(architecture)):
+            raise StartupError(
+                f"{file} describes a {architecture}, whose head would be ignored: "
+                "give --base-model a causal language model"
+            )
+    if (adapter := file.with_name(ADAPTER_CONFIG)).exists():  # transformers would load the adapter on top
+        raise StartupError(
+            f"{adapter} describes an adapter: give --base-model a folder without one, "
+            "and bring the adapter in with `warmloop import`"
+        )
 
 
 def _context_length(text: dict[str, Any]) -> int | None:

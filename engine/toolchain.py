@@ -1,10 +1,12 @@
-"""What the GPU kernels need of a machine. Each check returns what is lacking and the way out, or None."""
+"""What the GPU kernels need of a machine. Each `lacks_` function returns what is lacking and the way out, or None."""
 
 import importlib.util
 import os
 import shutil
 import sysconfig
 from pathlib import Path
+
+from engine.records.errors import StartupError
 
 ADA = (8, 9)  # the first with FP8
 AMPERE = (8, 0)
@@ -46,3 +48,8 @@ def lacks_generation(capability: tuple[int, int]) -> str | None:
 
 def why_no_kernels(capability: tuple[int, int]) -> str | None:
     return lacks_generation(capability) or lacks_triton() or lacks_compiler() or lacks_python_header()
+
+
+def check_fp8(capability: tuple[int, int]) -> None:
+    if capability < ADA:
+        raise StartupError("FP8 needs an Ada GPU or a later one: leave out --quantize fp8 and --kv-cache-dtype fp8")

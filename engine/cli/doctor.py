@@ -18,11 +18,11 @@ from engine.placement.shares import divide, memory_demand
 from engine.records.errors import StartupError, UserError
 from engine.records.launch import TOO_LARGE
 from engine.service import worker_settings
-from engine.toolchain import AMPERE
+from engine.toolchain import ADA
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "A model is looked at only if --base-model or --extra-model is set. Only its config is read."
+    parser.epilog = "A model is looked at only if --base-model or --extra-model is set. Nothing is loaded."
     parser.add_argument(
         "--gpu-gib", type=float, metavar="NUMBER", help="Plan for a GPU of this size, as 79.2 for an H100."
     )
@@ -68,10 +68,12 @@ def _examine(config: Config, gpu_gib: float | None) -> Iterator[Finding]:
         own = [gpu for index, gpu in enumerate(gpus) if index in each.devices] or gpus
         gpu = min(own, key=lambda one: one.memory_bytes) if own and each.device != "cpu" else None
         if gpu_gib:
-            gpu = Gpu(f"a GPU of {gpu_gib:g} GiB", int(gpu_gib * (1 << 30)), AMPERE)
-        findings = list(examine_model(info, plan, gpu))
+            gpu = Gpu(f"a GPU of {gpu_gib:g} GiB", int(gpu_gib * (1 << 30)), ADA)
+        is_length_given = "max_sequence_length" in each.model_fields_set
+        findings = list(examine_model(info, plan, gpu, is_length_given))
         if TOO_LARGE in findings[0].text and plan.worker.memory_fraction != plan_alone.worker.memory_fraction:
-            plan, findings = plan_alone, list(examine_model(info, plan_alone, gpu))  # as the server would
+            plan = plan_alone  # as the server would
+            findings = list(examine_model(info, plan, gpu, is_length_given))
         demands.append(memory_demand(plan, gpu is not None))
         yield from findings
     if len(configs) > 1:

@@ -23,8 +23,9 @@ from engine.worker.memory.kv_cache import KvCache
 from engine.worker.memory.ledger import Cost, Ledger
 from engine.worker.memory.plan import GIB, make_plan, memory_limit
 from engine.worker.memory.states import States
-from engine.worker.model.loading import load_tokenizer, weight_bytes
+from engine.worker.model.loading import load_tokenizer
 from engine.worker.model.model import Model
+from engine.worker.model.sizes import weight_bytes
 from engine.worker.peers import Peers
 from engine.worker.request import Request
 from engine.worker.sampling.masks import Masks
@@ -75,7 +76,8 @@ class Worker:
         capture_sampling(model, plan, self.cache)
         capture_training(model, plan)
         captured = time.perf_counter()
-        self_check(model, self.cache)
+        with model.on_trial():
+            self_check(model, self.cache)
         durations = {
             "load_s": loaded - started,
             "graphs_s": captured - loaded,
@@ -169,7 +171,7 @@ class Worker:
             trained_tokens=self.trainer.trained_tokens,
             sampled_tokens=self.sampler.sampled_tokens,
             busy_s=dict(self.device.busy_s),
-            longest_sequence=min(self.plan.longest_sequence, self.sampler.capacity),
+            longest_sequence=self.plan.longest_context,
             exact=self.model.is_exact,
         )
 

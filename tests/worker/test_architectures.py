@@ -75,7 +75,7 @@ def test_decoding_from_a_narrower_cache_matches_training(model_type, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "overrides", "reason"),
     [
-        ("granite", {"logits_scaling": 8.0}, "granite is not supported: its logprobs here differ"),
+        ("granite", {"logits_scaling": 8.0}, "granite is not supported: it scales its logits"),
         ("gpt2", {}, "GPT2LMHeadModel is not supported"),
     ],
 )

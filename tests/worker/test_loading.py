@@ -15,7 +15,8 @@ from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
 from engine.worker.model.layer_stream import decoder_layers
-from engine.worker.model.loading import load_model, load_tokenizer, random_model, weight_bytes
+from engine.worker.model.loading import load_model, load_tokenizer, random_model
+from engine.worker.model.sizes import weight_bytes
 from tests import tiny
 from tests.worker.harness import needs_gpu
 

@@ -59,7 +59,9 @@ class Mxfp4Experts:
         self._numbers, self._midpoints = torch.cat([sizes, -sizes]), (sizes[1:] + sizes[:-1]) / 2
         shifts = torch.tensor([SIZE_SHIFTS, SIGN_SHIFTS], dtype=torch.int32, device=values.device)[..., None]
         self._size_bits, self._sign_bits = _SIZE_BIT - shifts[0], _SIGN_BIT - shifts[1]
-        codes, exponents = zip(*map(self._quantize, values), strict=True)
+        # On the meta device, where `doctor` builds a model, one expert gives the shapes of all.
+        quantized = [self._quantize(values[0])] * len(values) if values.is_meta else map(self._quantize, values)
+        codes, exponents = zip(*quantized, strict=True)
         self.codes = torch.stack(codes)  # int16 [experts, steps, outputs, group]
         self.exponents = torch.stack(exponents)  # uint8 [experts, steps, outputs, groups]
 
@@ -74,7 +76,8 @@ class Mxfp4Experts:
         groups = padded.reshape(len(matrix), -1, STEP_GROUPS, MXFP4_GROUP).transpose(0, 1).contiguous()
         exponents = (groups.abs().amax(3) / _MXFP4_SIZES[-1]).log2().ceil().clamp(-MOST_EXPONENT, MOST_EXPONENT)
         scaled = groups / exponents.exp2()[..., None]
-        codes = torch.bucketize(scaled.abs(), self._midpoints) << self._size_bits | (scaled < 0) << self._sign_bits
+        sizes, signs = torch.bucketize(scaled.abs(), self._midpoints), (scaled < 0).int()
+        codes = sizes << self._size_bits | signs << self._sign_bits
         return codes.sum(2).to(torch.int16), (exponents + _EXPONENT_BIAS).to(torch.uint8)
 
     def _dequantize(self, expert: int) -> Tensor:

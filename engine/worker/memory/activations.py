@@ -25,7 +25,7 @@ class Activations:
             widths = [layer.kept_width + _LORA_HIDDEN_WIDTH * model.has_kernels for layer in model.packed.layers]
         else:
             inner = (each for each in model.layout.targets if each.section is not Section.UNEMBED)
-            choices = getattr(config, "num_experts_per_tok", 1)
+            choices = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
             total = sum((each.a.width + each.b.width) * (choices if each.parameter else 1) for each in inner)
             widths = [total // config.num_hidden_layers]
         # torch's own operations keep more than the kernels do.

@@ -1,16 +1,22 @@
 """The memory plan: what is set aside on a device for good, and the limits that follow. The ledger shares the rest."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from engine.host import memory_bytes
 from engine.records.errors import StartupError
 from engine.records.launch import DEFAULT_GPU_SHARE, DEFAULT_HOST_CACHE_SHARE, DEFAULT_RAM_SHARE, WorkerSettings
+from engine.toolchain import ADA
 from engine.worker.batch.packed import PAGE_TOKENS
 from engine.worker.device import Device
 from engine.worker.memory.activations import Activations
 from engine.worker.model.model import Model
+from engine.worker.model.sizes import flags_that_fit
 from engine.worker.model.stepwise import KEEP_ALL
 
 GIB = 1 << 30
@@ -24,6 +30,7 @@ IMAGE_SHARE = 0.05  # beyond it, the features of past images are dropped
 
 MOST_SEQUENCES = 512
 
+_HEADROOM = 1.1  # a model is refused unless so many times its weights fit
 _WORKSPACE_BYTES = 5 * GIB
 _BLOCK_BYTES = 1 << 29
 _PAGING_BYTES = GIB  # takes a few tenths of a second, while the host's memory has yet to be pinned
@@ -53,28 +60,62 @@ class Plan:
     burst_steps: int
     runs_ahead: bool  # a burst is launched before the last one is read
 
+    @property
+    def longest_prompt(self) -> int:
+        """The tokens of a sequence that, alone in the cache, has room for an unread burst and the next."""
+        return (self.block_pages * self.most_blocks - 1) * PAGE_TOKENS - 2 * self.burst_steps
 
-def memory_limit(settings: WorkerSettings, device: Device, base_bytes: int, idle_gpu_bytes: int | None = None) -> int:
-    """Refuses a model that is over it. On a GPU it is made binding, unless that one is only planned for."""
+    @property
+    def longest_context(self) -> int:
+        """The tokens of the longest sequence that can be both trained on and sampled from."""
+        return min(self.longest_sequence, self.longest_prompt)
+
+
+class GpuRoom(NamedTuple):
+    free_bytes: int
+    total_bytes: int
+    capability: tuple[int, int]
+
+
+def memory_limit(settings: WorkerSettings, device: Device, base_bytes: int, planned: GpuRoom | None = None) -> int:
+    """Returns the bytes that the worker may use, and refuses a model that is over them.
+
+    On a GPU the limit is made binding, unless that GPU is only `planned` for.
+    """
     if device.is_gpu:
-        free, total = (idle_gpu_bytes, idle_gpu_bytes) if idle_gpu_bytes else torch.cuda.mem_get_info()
-        limit = min(int(total * (settings.memory_fraction or DEFAULT_GPU_SHARE)), free - 2 * GIB)
-        if not idle_gpu_bytes:
+        free, total, capability = planned or GpuRoom(*torch.cuda.mem_get_info(), torch.cuda.get_device_capability())
+        most = free - 2 * GIB
+        limit = min(int(total * (settings.memory_fraction or DEFAULT_GPU_SHARE)), most)
+        if not planned:
             torch.cuda.set_per_process_memory_fraction(max(limit, 0) / total)
     else:
+        most = _each_rank(settings, memory_bytes())
         limit = _each_rank(settings, memory_bytes() * (settings.memory_fraction or DEFAULT_RAM_SHARE))
-    if base_bytes * 1.1 > limit:
+    if base_bytes * _HEADROOM > limit:
+        has_fp8 = not device.has_kernels or capability >= ADA
+        ways = _ways_to_fit(partial(flags_that_fit, settings, device, has_fp8), base_bytes, limit, most)
         raise StartupError(
             f"{settings.base_model} is too large: its weights take {base_bytes / GIB:.2f} GiB of the "
-            f"{limit / GIB:.2f} GiB it may use on the {'GPU' if device.is_gpu else 'CPU'}; "
-            "raise --memory-fraction or --tensor-parallel-size, "
-            "use --dtype bfloat16 or --quantize fp8, or choose a smaller model"
+            f"{limit / GIB:.2f} GiB it may use on the {'GPU' if device.is_gpu else 'CPU'}; {ways}"
         )
     return limit
 
 
+def _ways_to_fit(flags_within: Callable[[float], list[str]], base_bytes: int, limit_bytes: int, most_bytes: int) -> str:
+    """Returns advice that names only what would work. `most_bytes` is the limit at a --memory-fraction of 1."""
+    ways = [f"use {flags}" for flags in flags_within(limit_bytes / _HEADROOM)]
+    if base_bytes * _HEADROOM <= most_bytes:
+        ways.insert(0, "raise --memory-fraction")
+    elif not ways:
+        ways = [f"raise --memory-fraction and use {flags}" for flags in flags_within(most_bytes / _HEADROOM)]
+    return ", or ".join([*ways, "choose a smaller model"])
+
+
 def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_bytes: int, samples: bool) -> Plan:
-    spare, on_gpu, activations = limit_bytes - base_bytes, model.device.is_gpu, Activations.of(model)
+    spare, on_gpu = limit_bytes - base_bytes, model.device.is_gpu
+    with model.on_trial():
+        activations = Activations.of(model)
+        page_bytes = cache_shape(model, 1).numel() * model.cache_dtype.itemsize or 1
     micro_batch = settings.micro_batch_tokens or (8192 if on_gpu else 1024)
     workspace, token_bytes = int(min(_WORKSPACE_BYTES, spare * WORKSPACE_SHARE)), activations.token_bytes(KEEP_ALL)
     # A model that leaves little room is one whose passes are too slow to need graphs.
@@ -82,7 +123,6 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
     graph_tokens = min(micro_batch, int(graph_room / token_bytes)) // 128 * 128 if model.graphs else 0
     shared = spare - workspace - graph_tokens * token_bytes
 
-    page_bytes = cache_shape(model, 1).numel() * model.cache_dtype.itemsize or 1
     if model.has_kernels:
         block_pages = max(4, min(_BLOCK_BYTES, shared // 16) // page_bytes)
         block_pages = min(block_pages, 1 << 12)
@@ -128,13 +168,15 @@ def cache_shape(model: Model, pages: int) -> torch.Size:
         specs = model.packed.attention
         layers, heads, size = (len(specs), specs[0].kv_heads, specs[0].head_size) if specs else (0, 1, 1)
     else:
-        config = model.config
-        layers, heads = (
-            config.num_hidden_layers,
-            getattr(config, "num_key_value_heads", 0) or config.num_attention_heads,
-        )
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        # transformers holds this cache, so only its size counts. Layers may differ, as Gemma 4's do.
+        widths = list(map(_key_width, model.config.per_layer_config))
+        layers, heads, size = len(widths), 1, math.ceil(sum(widths) / len(widths))
     return torch.Size([layers, 2, pages * PAGE_TOKENS, heads, size])
+
+
+def _key_width(config: Any) -> int:
+    heads = getattr(config, "num_key_value_heads", 0) or config.num_attention_heads
+    return int(heads * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads))
 
 
 def state_shape(model: Model) -> torch.Size:

@@ -6,51 +6,33 @@ the device, and is dequantized or stacked there.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
-from engine.checkpoint_files import check_quantization, fingerprint
-from engine.host import memory_bytes
+from engine.checkpoint_files import CONFIG_FILE, check_quantization, fingerprint
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
-from engine.worker.model.layer_stream import LayerStream, decoder_layers
+from engine.worker.model.layer_stream import LayerStream
+from engine.worker.model.quiet import without_warnings
 from engine.worker.model.random_weights import randomize
-from engine.worker.model.vision import tower_bytes
+from engine.worker.model.refusals import check_loading_report, check_text_config, refusing_on_failure
+from engine.worker.model.stored import HIDE_STACKED_SCALES, StoredTensors, local_weight_files
 
-_LEAST_PACKED_BYTES = 1 << 24
-_PACKED_SHARE = 0.2  # of the memory that the worker may use
-_MXFP4_BYTES = 0.55  # of a weight, with its share of the scales and the padding
 _WITHOUT_TEXT_CLASS = ("qwen3_vl", "qwen3_vl_moe")  # transformers has only the class with the tower
-
-
-def weight_bytes(settings: WorkerSettings, device: Device) -> int:
-    """On each device, known before anything large is read."""
-    (skeleton, config), size = load_skeleton(settings, device), device.dtype.itemsize
-    total = sum(parameter.numel() for parameter in skeleton.parameters())
-    size *= 2 if packs_weights(skeleton, settings, device) else 1
-    matrices = sum(parameter.numel() for parameter in decoder_layers(skeleton).parameters() if parameter.dim() > 1)
-    matrix_bytes = matrices * (1 if settings.quantize == "fp8" else size)
-    if settings.quantize == "mxfp4":
-        if not (counts := _expert_sizes(skeleton)):
-            raise StartupError("--quantize mxfp4 is for experts, and this model has none: use --quantize fp8")
-        # A backward pass unpacks one at a time, in a graph and outside one.
-        matrix_bytes += int(sum(counts) * (_MXFP4_BYTES - size)) + 2 * max(counts) * size
-    others_bytes = (total - matrices) * size
-    return tower_bytes(settings, config, device) + int(others_bytes + matrix_bytes // settings.tensor_parallel_size)
-
-
-def packs_weights(skeleton: Any, settings: WorkerSettings, device: Device) -> bool:
-    """Whether a CPU keeps a second copy of the weights, in the layout that decodes fastest."""
-    size_bytes = sum(parameter.nbytes for parameter in skeleton.parameters())
-    is_plain_float32 = not device.is_gpu and device.dtype == torch.float32 and not settings.quantize
-    most_bytes = memory_bytes() * (settings.memory_fraction or 0.5) * _PACKED_SHARE / settings.trainer_replicas
-    return is_plain_float32 and _LEAST_PACKED_BYTES < size_bytes < most_bytes
 
 
 def load_skeleton(settings: WorkerSettings, device: Device) -> tuple[Any, Any]:
@@ -61,8 +43,8 @@ def load_skeleton(settings: WorkerSettings, device: Device) -> tuple[Any, Any]:
 
 def text_model(config: Any, **options: Any) -> Any:
     """On the meta device, without any vision tower. `options` go to `from_config`."""
-    with torch.device("meta"):
-        return _without_tower(_auto_class(config).from_config(config, **options))
+    with torch.device("meta"), refusing_on_failure(config.model_type, "as transformers builds it"):
+        return _without_tower(_auto_class(config).from_config(config, trust_remote_code=False, **options))
 
 
 def load_model(
@@ -75,9 +57,12 @@ def load_model(
     It is called before the next layer is read, so the unconverted model never has to fit.
     """
     config = _read_config(settings)
+    stored = cache(lambda: StoredTensors(settings))  # a Hub model's files arrive while transformers loads it
 
     def finish(index: int, layer: nn.Module) -> None:
         _cast_dequantized(layer, config, device.dtype)
+        if _is_fp8(config) and not settings.random_weights:
+            stored().scale_stacked_experts(index, layer)
         if convert_layer:
             convert_layer(index, layer.requires_grad_(False))
 
@@ -87,13 +72,19 @@ def load_model(
         randomize(model, device.where, stream)
     elif convert_layer:
         with stream.watching(), _reserving_only_what_fits(settings):
-            model = _read_weights(settings, config, device)
+            model = _read_weights(settings, config, device.dtype, device.where)
     else:
-        model = _read_weights(settings, config, device)
+        model = _read_weights(settings, config, device.dtype, device.where)
     _cast_dequantized(model, config, device.dtype)
     stream.close(model)
     torch.cuda.empty_cache()  # transformers reserves room for the whole unconverted model
     return model.eval().requires_grad_(False)
+
+
+def check_weights(settings: WorkerSettings, dtype: torch.dtype) -> None:
+    """Refuses the files that `load_model` would refuse, by loading them to the meta device, which reads no values."""
+    with without_warnings():
+        _read_weights(settings, _read_config(settings), dtype, torch.device("meta"))
 
 
 def random_model(config: Any, where: torch.device, **options: Any) -> Any:
@@ -108,7 +99,9 @@ def random_model(config: Any, where: torch.device, **options: Any) -> Any:
 def load_tokenizer(settings: WorkerSettings) -> Any | None:
     """Only stop strings need it, so a model without one still serves."""
     try:
-        tokenizer = AutoTokenizer.from_pretrained(settings.base_model, revision=settings.revision)
+        tokenizer = AutoTokenizer.from_pretrained(
+            settings.base_model, revision=settings.revision, trust_remote_code=False
+        )
     except (OSError, ValueError):
         return None
     # Where the files are missing, some classes make up a vocabulary of their special tokens alone.
@@ -116,15 +109,13 @@ def load_tokenizer(settings: WorkerSettings) -> Any | None:
     return tokenizer if any(token.isalnum() for token in ordinary) else None
 
 
-def _expert_sizes(skeleton: Any) -> list[int]:
-    """Of each stack of matrices."""
-    parameters = decoder_layers(skeleton).named_parameters()
-    return [parameter.numel() for name, parameter in parameters if ".experts." in name and parameter.dim() == 3]
-
-
 def _read_config(settings: WorkerSettings) -> Any:
-    config = AutoConfig.from_pretrained(settings.base_model, revision=settings.revision)
-    text_config = config.get_text_config()
+    with refusing_on_failure(settings.base_model, f"as transformers reads its {CONFIG_FILE}"):
+        config = AutoConfig.from_pretrained(settings.base_model, revision=settings.revision, trust_remote_code=False)
+        text_config = config.get_text_config()
+    check_text_config(text_config)
+    if not settings.random_weights and StoredTensors(settings).has_own_head():
+        config.tie_word_embeddings = text_config.tie_word_embeddings = False  # transformers would not tie them either
     quantization = getattr(config, "quantization_config", None) or getattr(text_config, "quantization_config", None)
     if quantization and not settings.random_weights:
         check_quantization(settings.base_model, quantization)
@@ -135,8 +126,22 @@ def _read_config(settings: WorkerSettings) -> Any:
     return config
 
 
+def _is_fp8(config: Any) -> bool:
+    return bool(_quantization(config).get("quant_method") == "fp8")
+
+
+def _quantization(config: Any) -> dict[str, Any]:
+    """Returns the config's quantization settings, which transformers may have turned into an object."""
+    return dict(getattr(config, "quantization_config", None) or {})
+
+
 def _auto_class(config: Any) -> Any:
-    return AutoModelForImageTextToText if config.model_type in _WITHOUT_TEXT_CLASS else AutoModelForCausalLM
+    if not getattr(config, "is_encoder_decoder", False):
+        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type not in _WITHOUT_TEXT_CLASS:
+            return AutoModelForCausalLM
+        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return AutoModelForImageTextToText
+    raise StartupError(f"{config.model_type} is not supported: it is not a causal language model")
 
 
 def _without_tower(model: Any) -> Any:
@@ -146,24 +151,29 @@ def _without_tower(model: Any) -> Any:
     return model
 
 
-def _read_weights(settings: WorkerSettings, config: Any, device: Device) -> Any:
+def _read_weights(settings: WorkerSettings, config: Any, dtype: torch.dtype, where: torch.device) -> Any:
     folder = Path(settings.base_model)
     if settings.fingerprint and fingerprint(folder) not in (None, settings.fingerprint):
         raise StartupError(f"the weights in {folder} have changed since the server started: put the old ones back")
-    model, report = _auto_class(config).from_pretrained(
-        settings.base_model,
-        revision=settings.revision,
-        config=config,
-        dtype=device.dtype,
-        device_map={"": device.where},
-        use_kernels=False,
-        output_loading_info=True,
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise StartupError(f"{settings.base_model} lacks {len(missing)} of its weights, such as {missing[0]}")
-    # Weights that were read without their scales would be nonsense.
-    if scales := sorted(name for name in report["unexpected_keys"] if name.endswith(("_scale", "_scale_inv"))):
-        raise StartupError(f"{settings.base_model} has scales that its config does not explain, such as {scales[0]}")
+    if folder.is_dir() and not local_weight_files(settings):
+        raise StartupError(f"{folder} holds no weights: it has neither model.safetensors nor an index of shards")
+    is_fp8 = _is_fp8(config)
+    with refusing_on_failure(f"the checkpoint in {settings.base_model}", "as transformers reads its weights"):
+        model, report = _auto_class(config).from_pretrained(
+            settings.base_model,
+            revision=settings.revision,
+            config=config,
+            dtype=dtype,
+            device_map={"": where},
+            key_mapping=HIDE_STACKED_SCALES if is_fp8 else None,
+            use_kernels=False,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # they are refused below, by name
+            output_loading_info=True,
+        )
+    check_loading_report(settings.base_model, config.get_text_config(), report)
+    if is_fp8:
+        StoredTensors(settings).check_fp8(_quantization(config).get("weight_block_size"))
     return _without_tower(model)
 
 

@@ -1,7 +1,7 @@
 """The base model as the trainer and the sampler see it. Its own weights are never written to."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,9 +23,11 @@ from engine.worker.layout import Weights
 from engine.worker.model.decoder import Decoder, Forward, PackedDecoder
 from engine.worker.model.families import FAMILIES, why_no_kernels, why_unpackable
 from engine.worker.model.graphs import GraphedDecoder
-from engine.worker.model.loading import load_model, load_skeleton, packs_weights
+from engine.worker.model.loading import load_model, load_skeleton
 from engine.worker.model.numerics import choose_numerics
 from engine.worker.model.plain import PlainDecoder
+from engine.worker.model.refusals import refusing_on_failure
+from engine.worker.model.sizes import packs_weights
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
 from engine.worker.model.targets import build_layout
 from engine.worker.model.vision import load_tower
@@ -44,7 +46,9 @@ class Model:
         self.is_exact = choose_numerics(settings, self.has_kernels, unpackable)
         in_torch = TorchKernels(device, packs_weights(skeleton, settings, device))
         self.kernels = _triton(settings, device, self.is_exact) if self.has_kernels else in_torch
-        self.layout = build_layout(skeleton, published, shares_outer=not unpackable)
+        self._is_plain = bool(unpackable)
+        with self.on_trial():
+            self.layout = build_layout(skeleton, published, shares_outer=not unpackable)
         self.cache_dtype = FP8 if settings.kv_cache_dtype == "fp8" else device.dtype
         self.emptied: dict[Tensor, Callable[[], Tensor]] = {}  # transformers' parameters, and how to rebuild them
 
@@ -52,7 +56,8 @@ class Model:
         self.graphs: GraphedDecoder | None = None
         if unpackable:
             self.module = load_model(settings, device)
-            self._decoder: Decoder = PlainDecoder(self.module, self.layout, in_torch, device)
+            with self.on_trial():
+                self._decoder: Decoder = PlainDecoder(self.module, self.layout, in_torch, device)
         else:
             layers: dict[int, DecoderLayer] = {}
             self.module = load_model(settings, device, lambda at, layer: layers.update({at: self._build(at, layer)}))
@@ -74,6 +79,11 @@ class Model:
     def sharing_tokens(self) -> int:
         """Sequences share a prefix in whole multiples of this."""
         return CHUNK_TOKENS if self.is_recurrent else PAGE_TOKENS
+
+    def on_trial(self) -> AbstractContextManager[None]:
+        """Returns a context for start-up, in which an error on the plain path refuses the architecture."""
+        stage = "in transformers' own layers, as the server calls them"
+        return refusing_on_failure(self.config.model_type, stage) if self._is_plain else nullcontext()
 
     def forward(self, batch: PackedBatch, recompute: Recompute = KEEP_ALL) -> Forward:
         """Call it, and the head, inside `use_full_weights(batch.full_weights)`."""

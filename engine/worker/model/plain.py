@@ -1,4 +1,4 @@
-"""The plain path: padded batches through transformers' own layers and cache. Right for any architecture.
+"""The plain path: padded batches through transformers' own layers and cache.
 
 Sequences of like length share a call, as far as a trial call has shown that the architecture allows it.
 """
@@ -48,7 +48,8 @@ class PlainDecoder:
         self._stacked: list[StackedLora] = []  # of the last decoding step's calls
         # cuDNN's attention builds a plan for each new length, which takes longer than a whole decoding step.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        cache, self._mixes_adapters = self._try_out()
+        # `doctor` builds the model on the meta device, where layers that branch on values cannot run.
+        cache, self._mixes_adapters = (None, False) if device.where.type == "meta" else self._try_out()
         self._joins_caches, self._pads_prompts = can_join(cache), is_attention_only(cache)
 
     def forward(self, batch: PackedBatch, recompute: Recompute = KEEP_ALL) -> Forward:
@@ -129,6 +130,9 @@ class PlainDecoder:
     def _call(self, tokens: Tensor, positions: Tensor, **options: Any) -> Any:
         embedded = self._decoder.get_input_embeddings()(tokens)
         embedded = embedded if embedded.requires_grad else embedded.requires_grad_(torch.is_grad_enabled())
+        if width := getattr(self._decoder, "hidden_size_per_layer_input", 0):
+            # Otherwise Gemma would recover the tokens by comparing each embedding with the whole vocabulary.
+            options["per_layer_inputs"] = self._decoder.embed_tokens_per_layer(tokens).unflatten(-1, (-1, width))
         return self._decoder(inputs_embeds=embedded, position_ids=positions, **options)
 
     @torch.no_grad()

@@ -11,6 +11,7 @@ from engine.worker.model.layer_stream import decoder_layers
 EXPERT_PARAMETERS = ("gate_up_proj", "down_proj")
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
+_GEMMA_ROUTER = ".router.proj"
 _MLP_NAMES = {"mlp", "feed_forward", "block_sparse_moe", "shared_mlp", "fc1", "fc2"}
 _NEMOTRON_MLP = {"up_proj", "down_proj", "fc1_latent_proj", "fc2_latent_proj"}  # its blocks are all called `mixer`
 
@@ -29,7 +30,7 @@ def build_layout(model: Any, config: Any, shares_outer: bool) -> Layout:
         elif shares_outer and hasattr(parent, "is_transposed"):
             _add_experts_without_gate(layout, path, parent)
         for name, child in parent.named_children():
-            if type(child) is nn.Linear and name not in _ROUTERS:
+            if type(child) is nn.Linear and name not in _ROUTERS and not f"{path}.{name}".endswith(_GEMMA_ROUTER):
                 is_mlp = _MLP_NAMES & {*path.split("."), name} or (
                     layout.per_expert_is_format_1 and name in _NEMOTRON_MLP
                 )

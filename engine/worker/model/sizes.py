@@ -1,0 +1,76 @@
+"""How much memory the base model's weights take, and which settings would make them fit."""
+
+from copy import copy
+from itertools import product
+from typing import Any
+
+import torch
+
+from engine.host import memory_bytes
+from engine.records.errors import StartupError
+from engine.records.launch import WorkerSettings
+from engine.worker.device import Device
+from engine.worker.model.families import why_unpackable
+from engine.worker.model.layer_stream import decoder_layers
+from engine.worker.model.loading import load_skeleton
+from engine.worker.model.vision import tower_bytes
+
+_LEAST_PACKED_BYTES = 1 << 24
+_PACKED_SHARE = 0.2  # of the memory that the worker may use
+_MXFP4_BYTES = 0.55  # of a weight, with its share of the scales and the padding
+
+
+def weight_bytes(settings: WorkerSettings, device: Device) -> int:
+    """Returns what the weights take on each device. It is known before anything large is read."""
+    skeleton, config = load_skeleton(settings, device)
+    return _weight_bytes(skeleton, config, settings, device)
+
+
+def packs_weights(skeleton: Any, settings: WorkerSettings, device: Device) -> bool:
+    """Whether a CPU keeps a second copy of the weights, in the layout that decodes fastest."""
+    size_bytes = sum(parameter.nbytes for parameter in skeleton.parameters())
+    is_plain_float32 = not device.is_gpu and device.dtype == torch.float32 and not settings.quantize
+    most_bytes = memory_bytes() * (settings.memory_fraction or 0.5) * _PACKED_SHARE / settings.trainer_replicas
+    return is_plain_float32 and _LEAST_PACKED_BYTES < size_bytes < most_bytes
+
+
+def flags_that_fit(settings: WorkerSettings, device: Device, has_fp8: bool, most_bytes: float) -> list[str]:
+    """Returns each shortest set of flags that the model supports and that brings its weights within `most_bytes`."""
+    skeleton, config = load_skeleton(settings, device)
+    text = config.get_text_config()
+    formats, splits = [], []
+    if not why_unpackable(text):
+        formats = [*(["fp8"] if has_fp8 else []), *(["mxfp4"] if _expert_sizes(skeleton) else [])]
+        # On a CPU, the shards would only divide the same memory.
+        splits = [ranks for ranks in (2, 4, 8) if device.is_gpu and text.num_key_value_heads % ranks == 0]
+    found: dict[frozenset[str], str] = {}
+    for dtype, quantize, ranks in product([None, "bfloat16"], [None, *formats], [None, *splits]):
+        given = {"dtype": dtype, "quantize": quantize, "tensor_parallel_size": ranks}
+        changes = {key: value for key, value in given.items() if value}
+        changed = copy(device)
+        changed.dtype = torch.bfloat16 if dtype else device.dtype
+        if changes and _weight_bytes(skeleton, config, settings.model_copy(update=changes), changed) <= most_bytes:
+            flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in changes.items())
+            found.setdefault(frozenset(changes), flags)
+    # A flag that changes nothing is in no shortest set, since the set fits without it too.
+    return [flags for keys, flags in found.items() if not any(other < keys for other in found)]
+
+
+def _weight_bytes(skeleton: Any, config: Any, settings: WorkerSettings, device: Device) -> int:
+    size = device.dtype.itemsize * (2 if packs_weights(skeleton, settings, device) else 1)
+    total = sum(parameter.numel() for parameter in skeleton.parameters())
+    matrices = sum(parameter.numel() for parameter in decoder_layers(skeleton).parameters() if parameter.dim() > 1)
+    matrix_bytes = matrices * (1 if settings.quantize == "fp8" else size)
+    if settings.quantize == "mxfp4":
+        if not (counts := _expert_sizes(skeleton)):
+            raise StartupError("--quantize mxfp4 is for experts, and this model has none: leave it out")
+        # A backward pass unpacks one at a time, in a graph and outside one.
+        matrix_bytes += int(sum(counts) * (_MXFP4_BYTES - size)) + 2 * max(counts) * size
+    others_bytes = (total - matrices) * size
+    return tower_bytes(settings, config, device) + int(others_bytes + matrix_bytes // settings.tensor_parallel_size)
+
+
+def _expert_sizes(skeleton: Any) -> list[int]:
+    """Returns the number of weights in each stack of experts' matrices."""
+    parameters = decoder_layers(skeleton).named_parameters()
+    return [parameter.numel() for name, parameter in parameters if ".experts." in name and parameter.dim() == 3]

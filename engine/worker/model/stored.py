@@ -1,0 +1,100 @@
+"""The tensors in a base model's files, for the few things that transformers does not read or does not check."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from engine.checkpoint_files import CONFIG_FILE, weight_files
+from engine.records.errors import StartupError
+from engine.records.launch import WorkerSettings
+
+# transformers has no rule for the scales of FP8 experts that are stored stacked. Under this name it passes over them.
+STACKED_SCALES = "_stacked_scales"
+HIDE_STACKED_SCALES = {r"(\.experts\.\w+_proj)_scale_inv$": rf"\1{STACKED_SCALES}"}
+
+_STACKED_SCALE = re.compile(r"model\.(?:language_model\.)?layers\.(\d+)\.(.*experts\.\w+_proj)_scale_inv")
+_HEAD = re.compile(r"(language_model\.)?lm_head\.weight")
+_EMBEDDINGS = re.compile(r"(model\.|language_model\.|backbone\.)*(embed_tokens|embeddings?)\.weight")
+_COMPARED_ROW_STEP = 101
+
+
+def local_weight_files(settings: WorkerSettings) -> set[Path]:
+    """Returns the files that hold the weights. A Hub model has none until all of them have been downloaded."""
+    folder = Path(settings.base_model)
+    if is_on_hub := not folder.is_dir():
+        cached = try_to_load_from_cache(settings.base_model, CONFIG_FILE, revision=settings.revision)
+        if not isinstance(cached, str):
+            return set()
+        folder = Path(cached).parent
+    try:
+        files = weight_files(folder)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise StartupError(f"the index.json in {folder} is damaged ({error!r}): copy it again") from None
+    return set() if is_on_hub and not all(file.exists() for file in files) else files
+
+
+class StoredTensors:
+    """The tensors of the safetensors files that are on this machine. They are mapped, and read only on demand."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._slices: dict[str, Any] = {}
+        self._files: dict[str, Path] = {}
+        for file in sorted(file for file in local_weight_files(settings) if file.suffix == ".safetensors"):
+            try:
+                opened = safe_open(file, "pt")
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"{file} is missing or damaged ({error}): copy or download it again") from None
+            names = opened.keys()
+            self._slices |= {name: opened.get_slice(name) for name in names}
+            self._files |= dict.fromkeys(names, file)
+
+    def has_own_head(self) -> bool:
+        """Returns whether some rows of a stored output layer differ from the embeddings.
+
+        transformers compares all rows as it loads. This lets the memory plan know before that, at little cost.
+        """
+        head, embeddings = (next(filter(each.fullmatch, self._slices), None) for each in (_HEAD, _EMBEDDINGS))
+        if not (head and embeddings):
+            return False
+        first, second = (self._slices[name][:][::_COMPARED_ROW_STEP].float() for name in (head, embeddings))
+        return not torch.equal(first, second)
+
+    def check_fp8(self, block: list[int] | None) -> None:
+        """Refuses the FP8 weights that transformers would silently read as other numbers."""
+        for name, codes in self._slices.items():
+            shape = codes.get_shape()[-2:]
+            if codes.get_dtype() != "F8_E4M3" or len(shape) < 2:
+                continue
+            module = name.removesuffix(".weight")
+            spellings = (f"{name}_scale_inv", f"{module}.scale", f"{module}.qscale_weight")
+            scales = next((self._slices[each] for each in spellings if each in self._slices), None)
+            if scales is None:
+                raise StartupError(f"{self._files[name]} holds {name} in FP8, but {name}_scale_inv is missing")
+            # It takes a block's size from the number of scales, which is wrong if the last block is a partial one.
+            for size, side, count in zip(shape, block or (), scales.get_shape()[-2:], strict=False):
+                if size % side and 1 < count == math.ceil(size / side):
+                    raise StartupError(
+                        f"{self._files[name]} holds {name} with the shape {shape}, which its FP8 blocks of {block} "
+                        "do not divide: give --base-model the unquantized model"
+                    )
+
+    def scale_stacked_experts(self, index: int, layer: nn.Module) -> None:
+        """Multiplies in the scales of a layer's stacked experts. Every dtype holds their FP8 codes exactly."""
+        for name, stored_scales in self._slices.items():
+            if not (match := _STACKED_SCALE.fullmatch(name)) or int(match[1]) != index:
+                continue
+            weights = layer.get_parameter(match[2]).data
+            if self._slices[name.removesuffix("_scale_inv")].get_shape() != list(weights.shape):
+                weights = weights.mT  # transformers transposed them as it read them
+            scales = stored_scales[:].to(weights.device, torch.float32)
+            if scales.dim() != 3 or any(size % count for size, count in zip(weights.shape, scales.shape, strict=True)):
+                raise StartupError(f"{self._files[name]} holds {name}, whose shape does not fit its experts")
+            for matrix, grid in zip(weights, scales.expand(len(weights), -1, -1), strict=True):
+                blocks = matrix.unflatten(1, (grid.shape[1], -1)).unflatten(0, (len(grid), -1))
+                blocks.copy_(blocks.float() * grid[:, None, :, None])
