@@ -33,21 +33,21 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(WarmloopError)
     async def failed(request: Request, error: WarmloopError) -> JSONResponse:
         status = status_of(error)
-        return _reply(request, status, str(error), {"Retry-After": "1"} if status in (429, 503) else None)
+        return error_reply(request, status, str(error), {"Retry-After": "1"} if status in (429, 503) else None)
 
     @app.exception_handler(HTTPException)
     async def refused(request: Request, error: HTTPException) -> JSONResponse:
-        return _reply(request, error.status_code, error.detail, error.headers)
+        return error_reply(request, error.status_code, error.detail, error.headers)
 
     @app.exception_handler(RequestValidationError)
     async def malformed(request: Request, error: RequestValidationError) -> JSONResponse:
-        return _reply(request, 400, describe_fault(error.errors()[0]))
+        return error_reply(request, 400, describe_fault(error.errors()[0]))
 
     @app.exception_handler(ClientDisconnect)
     async def abandoned(request: Request, _error: ClientDisconnect) -> JSONResponse:
-        return _reply(request, 400, "the client went away")
+        return error_reply(request, 400, "the client went away")
 
 
-def _reply(request: Request, status: int, message: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+def error_reply(request: Request, status: int, message: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
     body = openai_error(status, message) if request.url.path.startswith(OPENAI_PREFIX) else {"detail": message}
     return JSONResponse(body, status, headers)

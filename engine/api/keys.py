@@ -11,7 +11,7 @@ import anyio
 import structlog
 from fastapi import Depends, HTTPException, Request
 
-from engine.api.keys_file import KEY_PREFIX, parse, read_text
+from engine.api.keys_file import KEY_PREFIX, close_to_strangers, parse, read_text
 from engine.records.errors import StartupError
 from engine.scheduling.allowances import Allowance, default_allowance
 
@@ -87,6 +87,8 @@ class Keys:
 
     def _take(self, text: str, file: Path) -> None:
         entries = parse(text, file)
+        if self._followed and close_to_strangers(file):
+            log.warning("the keys file was open to every account, and has been closed to them", file=str(file))
         self._users = {_digest(one.key): User(name, one.admin) for name, one in entries.items() if not one.revoked}
         self._allowances = dict(entries)
 

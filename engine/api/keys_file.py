@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import secrets
+import stat
 import tempfile
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,7 @@ from pydantic import BaseModel, Field, StringConstraints, ValidationError
 from tomlkit.items import InlineTable
 
 from engine.records.errors import StartupError, UserError
+from engine.records.folders import PRIVATE_FILE
 from engine.scheduling.allowances import Allowance
 
 KEY_PREFIX = "tml-"
@@ -83,6 +85,19 @@ def add_user(file: Path, name: str, fields: Mapping[str, object]) -> str:
 
     _edit(file, add)
     return key
+
+
+def close_to_strangers(file: Path) -> bool:
+    """Makes a keys file that every account can use its owner's alone. Returns whether it had to, and could.
+
+    One that is open only to its group was set up that way on purpose, and stays so.
+    """
+    file = file.expanduser()
+    with suppress(OSError):  # such as a container's secret, which is mounted read-only
+        if file.stat().st_mode & (stat.S_IROTH | stat.S_IWOTH):
+            file.chmod(PRIVATE_FILE)
+            return True
+    return False
 
 
 def revoke_user(file: Path, name: str) -> None:

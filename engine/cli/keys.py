@@ -5,7 +5,7 @@ import sys
 
 from pydantic import ValidationError
 
-from engine.api.keys_file import add_user, revoke_user
+from engine.api.keys_file import add_user, close_to_strangers, revoke_user
 from engine.cli.flags import add_settings, config_from, flag, placeholder
 from engine.records.errors import UserError
 from engine.scheduling.allowances import Allowance
@@ -33,6 +33,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.action == "add":
         print(add_user(file, name, _fields(arguments)))
         print(f"That is the key of {name}. A server that uses {file} takes it within seconds.", file=sys.stderr)
+        if close_to_strangers(file):
+            notice = "was open to every account, and is now its owner's alone: see that the server can read it"
+            print(f"{file} {notice}.", file=sys.stderr)
     else:
         revoke_user(file, name)
         print(f"Revoked the key of {name}. `warmloop runs` shows what they still have running.")

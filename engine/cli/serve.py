@@ -12,6 +12,7 @@ from uvicorn.loops.auto import auto_loop_factory
 
 from engine.api.app import create_app
 from engine.api.keys import Keys
+from engine.api.local_only import LocalOnly
 from engine.api.services import Services
 from engine.cli.flags import add_settings, config_from
 from engine.cli.http_server import HttpServer, listen, url_of
@@ -44,7 +45,8 @@ async def _serve(config: Config, keys: Keys, listener: socket.socket) -> None:
             scheduler=service.scheduler,
             models=service.models,
         )
-        server = HttpServer(create_app(services, keys))
+        app = create_app(services, keys)
+        server = HttpServer(app if config.api_keys_file else LocalOnly(app, config.host))
         with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with anyio.create_task_group() as serving:
                 serving.start_soon(server.serve, [listener])

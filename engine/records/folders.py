@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import os
 import shutil
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,6 +16,8 @@ from engine.records.errors import ServerError
 from engine.records.weights import Stored
 
 PARTIAL = ".partial"
+PRIVATE_FILE = 0o600
+PRIVATE_FOLDER = 0o700
 _BLOCK_BYTES = 1 << 22
 _FLUSH_BYTES = 1 << 24
 _WRITE_AND_WAIT = 7  # all three flags of `sync_file_range`
@@ -57,9 +60,12 @@ def write_folder(folder: Path, fill: Callable[[Path], None]) -> Stored:
     """`fill` writes files into the folder that it is given, which takes the name `folder` once they are on disk."""
     partial = folder.with_name(folder.name + PARTIAL)
     try:
-        partial.mkdir(parents=True, exist_ok=True)
+        partial.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        partial.mkdir(PRIVATE_FOLDER, exist_ok=True)
         fill(partial)
         files = list(partial.iterdir())
+        for path in files:
+            restrict(path)
         for path in [*files, partial]:
             flush(path)
         stored = Stored(str(folder), checksum(partial), sum(path.stat().st_size for path in files))
@@ -70,6 +76,17 @@ def write_folder(folder: Path, fill: Callable[[Path], None]) -> Stored:
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return stored
+
+
+def restrict(path: Path) -> None:
+    """Takes all access to a file or folder from everyone but its owner.
+
+    It leaves alone one that belongs to another account, such as a mounted volume, and a shared folder such as /tmp.
+    """
+    mode = stat.S_IMODE(path.stat().st_mode)
+    if mode & 0o077 and not mode & stat.S_ISVTX:
+        with suppress(PermissionError):
+            path.chmod(mode & ~0o077)
 
 
 def flush_to_drive(descriptor: int) -> None:

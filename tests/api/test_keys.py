@@ -118,6 +118,7 @@ key = "tml-secret-b"
 @pytest.fixture
 def edit(tmp_path, capsys):
     def edit(*words):
+        capsys.readouterr()  # what a server would have logged
         main(["keys", *words, "--api-keys-file", str(tmp_path / "keys.toml")])
         return capsys.readouterr().out.strip(), Keys(tmp_path / "keys.toml")
 
@@ -151,6 +152,15 @@ def test_adding_and_revoking_keep_the_rest_of_the_file(tmp_path, edit, content):
     assert re.findall("#[^\r\n]*", written) == re.findall("#[^\r\n]*", content)
     assert written.count("\r\n") == (written.count("\n") if "\r" in content else 0)
     assert (tmp_path / "keys.toml").stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize(("before", "after"), [(0o644, 0o600), (0o666, 0o600), (0o640, 0o640), (0o400, 0o400)])
+@pytest.mark.parametrize("use", [Keys, lambda file: main(["keys", "add", "eve", "--api-keys-file", str(file)])])
+def test_a_file_that_every_account_can_read_is_closed_to_them(tmp_path, use, before, after):
+    (file := tmp_path / "keys.toml").write_text(CLEAN)
+    file.chmod(before)
+    use(file)
+    assert file.stat().st_mode & 0o777 == after
 
 
 def test_the_first_user_begins_a_private_file_and_can_be_revoked(tmp_path, edit):

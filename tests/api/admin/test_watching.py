@@ -10,6 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from selenium.webdriver.support.expected_conditions import staleness_of
 
 from engine.cli import main
 from tests.server import Server, wait_until
@@ -139,6 +140,7 @@ def test_the_page_asks_for_a_key_shows_text_as_text_and_updates_itself(keyed, br
         wait_until(field.is_displayed)
         field.clear()
         field.send_keys(key + "\n")
+        wait_until(lambda: staleness_of(field)(browser))  # the page loads afresh
 
     browser.get(keyed.url)
     sign_in("tml-wrong")
@@ -173,6 +175,11 @@ def test_the_page_asks_for_a_key_shows_text_as_text_and_updates_itself(keyed, br
     browser.find_element(By.ID, "remove").click()
     wait_until(lambda: text("#prune-note").startswith("Removed"))
     assert not list(keyed.data_dir.glob("weights/*"))
+
+    browser.execute_script("sessionStorage.setItem('key', 'tml-revoked')")
+    sign_in("tml-bob")
+    wait_until(lambda: text("#diagram .lit"))
+    assert "root" not in text("#transitions") and MARKUP not in text("main") and not text("#prune-note")
 
 
 def test_prewarm_and_unload_from_a_terminal(keyed, capsys):

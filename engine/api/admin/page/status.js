@@ -173,7 +173,7 @@ async function refresh() {
 byId("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   sessionStorage.setItem("key", byId("key").value.trim());
-  refresh();
+  location.reload(); // nothing that was shown to the last key, or is still on its way, may reach the next
 });
 
 (async function poll() {
