@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.records.errors import ServerError
-from engine.records.folders import PARTIAL, flush, verify
+from engine.records.folders import PARTIAL, flush, restrict, verify
 from engine.store.locks import BACKUP_LOCK, GUEST_LOCK, lock
+from engine.store.redo_log import read_records, replay
 from engine.store.store import DATABASE, check_used
 
 _USERS_OF_FOLDER = """
@@ -33,11 +34,14 @@ class Backup:
 def back_up(root: Path, into: Path) -> Backup:
     """`into` is an empty folder. Raises `OSError` if it cannot be written."""
     check_used(root)
-    into.chmod(0o700)
+    restrict(into)
     try:
         with _nothing_removed(root), closing(sqlite3.connect(into / DATABASE)) as copy:
+            records = read_records(root)  # first, so that any group which they miss is in the database
             with closing(sqlite3.connect(f"{(root / DATABASE).as_uri()}?mode=ro", uri=True)) as source:
                 source.backup(copy)
+            with copy:
+                replay(copy, records)
             checksums = copy.execute("SELECT name, checksum FROM folders").fetchall()
             damaged = [
                 user
@@ -52,6 +56,7 @@ def back_up(root: Path, into: Path) -> Backup:
         raise ServerError(f"the database of {root} could not be copied: {error}") from error
     written = list(into.rglob("*"))
     for path in [*written, into]:
+        restrict(path)
         flush(path)
     return Backup(len(checksums), sum(path.stat().st_size for path in written if path.is_file()), damaged)
 
