@@ -1,4 +1,8 @@
-"""Holds each user to their disk quota. A refusal that will pass by itself is a 429; any other says what to delete."""
+"""Holds each user to their disk quota. A refusal that will pass by itself is a 429; any other says what to delete.
+
+What the server stores of its own accord never takes the room of a checkpoint: unnamed versions have a budget of their
+own, and snapshots count only against new runs, each of which would add another.
+"""
 
 from collections import Counter
 
@@ -30,6 +34,7 @@ def result_bytes(sample: Sample) -> int:
 class DiskQuota:
     def __init__(self, store: Store, presence: Presence, allowances: Allowances, base_models: list[str]) -> None:
         self._holdings = store.holdings
+        self._checkpoints = store.checkpoints
         self._sampling_records = store.journal.sampling_records
         self._presence = presence
         self._allowances = allowances
@@ -41,6 +46,17 @@ class DiskQuota:
         holding = self._holdings.of(owner)
         if holding.kept_bytes + self._unattended_bytes(holding) + more_bytes > self._limit_bytes(owner):
             raise self._full(owner, holding, more_bytes)
+
+    def check_new_run(self, owner: str) -> None:
+        """Raises `UserError` if the owner's snapshots have taken the rest of the quota."""
+        holding = self._holdings.of(owner)
+        if holding.kept_bytes + holding.snapshot_bytes + self._unattended_bytes(holding) >= self._limit_bytes(owner):
+            raise self._full(owner, holding, 1)
+
+    def check_saving(self, owner: str, path: str) -> None:
+        """For a save to `path`, which frees the room of a checkpoint that it overwrites. Raises `UserError`."""
+        replaced = self._checkpoints.find(path)
+        self.check_keeping(owner, 1 - (replaced.size_bytes if replaced else 0))
 
     def free_bytes(self, owner: str) -> float:
         """For further requests and results."""
@@ -73,7 +89,7 @@ class DiskQuota:
 
     def _working_bytes(self, owner: str, holding: Holding) -> float:
         limit_bytes = self._limit_bytes(owner)
-        return max(limit_bytes - holding.kept_bytes, _WORKING_SHARE * limit_bytes)
+        return max(limit_bytes - holding.kept_bytes - holding.snapshot_bytes, _WORKING_SHARE * limit_bytes)
 
     def _limit_bytes(self, owner: str) -> float:
         return self._allowances.quota(owner, "max_disk_gb").limit * 1e9
@@ -89,7 +105,8 @@ class DiskQuota:
     def _full(self, owner: str, holding: Holding, more_bytes: int) -> UserError:
         limit_gb, origin = self._allowances.quota(owner, "max_disk_gb")
         more = f", this needs up to {more_bytes / 1e9:.3g} more" if more_bytes > 1 else ""
+        stored_gb = (holding.total_bytes - holding.version_bytes) / 1e9
         return UserError(
-            f"you store {holding.total_bytes / 1e9:.3g} GB{more}, and the limit is {limit_gb:g} ({origin}): delete "
+            f"you store {stored_gb:.3g} GB{more}, and the limit is {limit_gb:g} ({origin}): delete "
             "checkpoints, or end sessions that you no longer need, which `warmloop runs` lists"
         )

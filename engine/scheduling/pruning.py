@@ -42,7 +42,6 @@ def find_leftovers(
     if checkpoints == "none":
         return found
 
-    in_use = store.folders.in_use(ignored_sessions=abandoned)
     by_run: defaultdict[str, list[Checkpoint]] = defaultdict(list)  # newest first
     for checkpoint in store.checkpoints.page().items:
         by_run[checkpoint.run_id].append(checkpoint)
@@ -50,6 +49,7 @@ def find_leftovers(
         run = store.runs.get(run_id)
         if _has_ended(run, abandoned) and run.last_request_at <= time.time() - age_s:
             newest = {one.kind: one for one in reversed(saved)}.values() if checkpoints == "intermediate" else ()
+            in_use = {one.folder for one in saved if store.folders.sessions_using(one.folder) - abandoned}
             if old := tuple(one for one in saved if not (one.public or one.folder in in_use or one in newest)):
                 size_bytes = sum(one.size_bytes for one in old)
                 found.append(Leftover(run.id, run.owner, [run.base_model], run.last_request_at, size_bytes, old))

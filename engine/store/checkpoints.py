@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 
 import msgspec
 
-from engine.records.errors import ConflictError, NotFoundError, UserError
+from engine.records.errors import ConflictError, NotFoundError, ServerError, UserError
 from engine.records.requests import CheckpointKind, SaveCheckpoint
 from engine.records.training import Optimizer
 from engine.records.weights import AdapterSpec, Stored
@@ -13,6 +14,9 @@ from engine.store.database import Database, Page
 from engine.store.folders import Folders
 from engine.store.runs import Run, Runs
 
+DELETED_AT_ONCE = 250  # in one transaction, during which no other request is answered
+
+_USE_STORED_EVERY_S = 60
 _SCHEME = "tinker://"
 _KEY = "run_id = ? AND kind = ? AND name = ?"
 _PATH = f"'{_SCHEME}' || run_id || '/' || kind || '/' || name"
@@ -50,10 +54,14 @@ class Checkpoint(msgspec.Struct, frozen=True):
     spec: AdapterSpec
     size_bytes: int
     optimizer: Optimizer = "adamw"  # its run's
+    used_at: float | None = None  # when it was last read, up to a minute behind
 
     @property
     def path(self) -> str:
         return checkpoint_path(self.run_id, self.kind, self.name)
+
+    def is_visible_to(self, user: str) -> bool:
+        return self.public or self.owner == user
 
 
 class Storage(msgspec.Struct, frozen=True):
@@ -78,6 +86,21 @@ class Checkpoints:
             raise NotFoundError(f"there is no checkpoint {path!r}: it was never saved, was deleted or has expired")
         return checkpoint
 
+    def find(self, path: str) -> Checkpoint | None:
+        with suppress(NotFoundError):
+            return self.get(path)
+        return None
+
+    def use(self, path: str, user: str) -> Checkpoint | None:
+        """Returns the checkpoint if it exists and `user` may see it, and notes the use so that pruning spares it."""
+        checkpoint, now = self.find(path), time.time()
+        if checkpoint is None or not checkpoint.is_visible_to(user):
+            return None
+        if now - (checkpoint.used_at or 0) > _USE_STORED_EVERY_S:
+            with suppress(ServerError):  # a full disk must not keep anyone from reading
+                self._database.write(f"UPDATE checkpoints SET used_at = ? WHERE {_KEY}", now, *_key(checkpoint))
+        return checkpoint
+
     def page(
         self,
         *,
@@ -93,11 +116,14 @@ class Checkpoints:
 
     def check_name(self, run_id: str, save: SaveCheckpoint) -> None:
         if not save.overwrite and (taken := self._find(run_id, save.kind, save.name)):
-            raise ConflictError(f"{taken.path} already exists: choose another name, or overwrite or delete it")
+            # In the SDK, only `save_state` has that argument.
+            overwrite = ", pass overwrite=True" if save.kind == "weights" else ""
+            raise ConflictError(f"{taken.path} already exists: choose another name{overwrite}, or delete it first")
 
     def add(self, run: Run, save: SaveCheckpoint, stored: Stored) -> str:
-        """Returns its path. Samplers of a checkpoint that it overwrites keep their weights."""
+        """Returns its path. A checkpoint that it overwrites stays published, and its samplers keep their weights."""
         self.check_name(run.id, save)
+        replaced = self._find(run.id, save.kind, save.name)
         with self._database.transaction():
             self._database.insert(
                 "checkpoints",
@@ -107,12 +133,10 @@ class Checkpoints:
                 folder=self._folders.add(stored, run.owner),
                 created_at=time.time(),
                 expires_at=_expiry(save.ttl_s),
-                public=False,
+                public=bool(replaced and replaced.public),
                 user_metadata=save.user_metadata,
                 recipients=save.recipients,
             )
-        if save.overwrite:
-            self._folders.release()
         return checkpoint_path(run.id, save.kind, save.name)
 
     def add_with_run(self, run: Run, saves: Iterable[SaveCheckpoint], stored: Stored) -> list[str]:
@@ -139,8 +163,10 @@ class Checkpoints:
         await self._database.durable()
 
     async def delete(self, *checkpoints: Checkpoint) -> None:
-        for checkpoint in checkpoints:
-            self._delete(_KEY, *_key(checkpoint))
+        """Deletes them in one transaction, before anything is awaited, and then removes their files."""
+        keys = msgspec.json.encode(list(map(_key, checkpoints))).decode()
+        fields = ", ".join(f"json_extract(value, '$[{index}]')" for index in range(3))
+        self._delete(f"(run_id, kind, name) IN (SELECT {fields} FROM json_each(?))", keys)
         await self._folders.collect()
 
     def bytes_of_run(self, run_id: str) -> int:
@@ -152,26 +178,29 @@ class Checkpoints:
             Storage,
             f"""SELECT owner, project_id, count(*) AS count, sum(size_bytes) AS size_bytes FROM ({_LIVE})
                 WHERE owner = ifnull(?1, owner) AND (?2 IS NULL OR project_id = ?2) GROUP BY owner, project_id""",
-            *(owner, project_id),
+            owner,
+            project_id,
         )
 
-    def delete_expired(self) -> None:
-        self._delete("expires_at <= ?", time.time())
+    def delete_expired(self) -> bool:
+        """Deletes a batch of them, and returns whether there were any. The rest are invisible meanwhile."""
+        batch = f"SELECT rowid FROM checkpoints WHERE expires_at <= ? LIMIT {DELETED_AT_ONCE}"
+        return self._delete(f"rowid IN ({batch})", time.time())
 
     def _find(self, *key: str) -> Checkpoint | None:
         return self._database.row(Checkpoint, f"SELECT * FROM ({_LIVE}) WHERE {_KEY}", *key)
 
-    def _delete(self, condition: str, *values: object) -> None:
-        def delete() -> None:
+    def _delete(self, condition: str, *values: object) -> bool:
+        def delete() -> bool:
             doomed = f"FROM checkpoints WHERE {condition}"
             folders = self._database.column(f"SELECT folder {doomed}", *values)
             for path in self._database.column(f"DELETE {doomed} RETURNING {_PATH}", *values):
                 self._database.write("UPDATE samplers SET folder = NULL WHERE folder NOT NULL AND model_path = ?", path)
             if folders:
                 self._database.write(_CHARGE_A_HOLDER, msgspec.json.encode(folders).decode())
-                self._folders.release()
+            return bool(folders)
 
-        self._database.freeing(delete)
+        return self._database.freeing(delete)
 
 
 def _key(checkpoint: Checkpoint) -> tuple[str, str, str]:

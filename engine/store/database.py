@@ -10,7 +10,8 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -33,6 +34,8 @@ _JSON_TYPES = (list, dict, msgspec.Struct)
 Row = TypeVar("Row", bound=msgspec.Struct)
 Result = TypeVar("Result")
 
+_THREADS_CONNECTION = ContextVar[sqlite3.Connection]("connection")  # set only inside `in_thread`
+
 sqlite3.register_converter("JSON", json.loads)
 
 
@@ -53,6 +56,7 @@ class Database:
         self._flushing: asyncio.Event | None = None  # set when the flush under way ends
         # Its own threads, so that a flush never queues behind other work.
         self._threads = anyio.CapacityLimiter(2)
+        self._readers = anyio.CapacityLimiter(2)
         self._connection = sqlite3.connect(path, isolation_level=None, detect_types=sqlite3.PARSE_DECLTYPES)
         self._connection.row_factory = sqlite3.Row
         try:
@@ -189,17 +193,36 @@ class Database:
         sql = f"REPLACE INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
         return self._write(sql, values).lastrowid or 0
 
+    async def in_thread(self, read: Callable[[], Result]) -> Result:
+        """Runs `read`, whose work grows with a table, off the event loop.
+
+        Its queries see the database as of one moment. It cannot write, and has no temporary tables.
+        """
+
+        def run() -> Result:
+            uri = f"{self._path.as_uri()}?mode=ro"
+            with closing(sqlite3.connect(uri, uri=True, detect_types=sqlite3.PARSE_DECLTYPES)) as connection:
+                connection.row_factory = sqlite3.Row
+                connection.execute("BEGIN")
+                _THREADS_CONNECTION.set(connection)
+                return read()
+
+        return await anyio.to_thread.run_sync(run, limiter=self._readers)
+
+    def _read(self, sql: str, values: Sequence[object]) -> sqlite3.Cursor:
+        return _THREADS_CONNECTION.get(self._connection).execute(sql, values)
+
     def column(self, sql: str, *values: object) -> list[Any]:
-        return [row[0] for row in self._connection.execute(sql, values)]
+        return [row[0] for row in self._read(sql, values)]
 
     def value(self, sql: str, *values: object) -> Any:
         return next(iter(self.column(sql, *values)), None)
 
     def rows(self, kind: type[Row], sql: str, *values: object) -> list[Row]:
-        return [msgspec.convert(dict(row), kind, strict=False) for row in self._connection.execute(sql, values)]
+        return [msgspec.convert(dict(row), kind, strict=False) for row in self._read(sql, values)]
 
     def row(self, kind: type[Row], sql: str, *values: object) -> Row | None:
-        found = self._connection.execute(sql, values).fetchone()
+        found = self._read(sql, values).fetchone()
         return None if found is None else msgspec.convert(dict(found), kind, strict=False)
 
     def page(

@@ -3,9 +3,12 @@
 import re
 import shutil
 import threading
+import time
 import uuid
-from collections.abc import Collection, Iterable
-from contextlib import ExitStack, suppress
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -17,13 +20,11 @@ from engine.store.database import Database
 from engine.store.locks import ALONE, lock
 
 _OUR_NAME = re.compile(f"[0-9a-f]{{32}}({re.escape(PARTIAL)})?")
-_UNREFERENCED = """
-    SELECT name FROM folders
-    EXCEPT SELECT folder FROM checkpoints
-    EXCEPT SELECT snapshot FROM runs WHERE snapshot IS NOT NULL
-    EXCEPT SELECT folder FROM samplers WHERE folder IS NOT NULL
-    EXCEPT SELECT folder FROM journal WHERE folder IS NOT NULL
-"""
+_REFERENCES = {"checkpoints": "folder", "runs": "snapshot", "samplers": "folder", "journal": "folder"}
+_IS_UNREFERENCED = " AND ".join(
+    f"NOT EXISTS (SELECT 1 FROM {table} WHERE {column} = folders.name)" for table, column in _REFERENCES.items()
+)
+_COLLECTED_AT_ONCE = 250
 
 
 class _Folder(msgspec.Struct):
@@ -40,15 +41,29 @@ class Folders:
         self._released = False
         self._abandoned: list[Path] = []
         self._probing = threading.Lock()  # around the backup lock, or one removal would take another for a backup
+        self._serving: Counter[str] = Counter()  # requests without a session, by the folder that they are reading
+        self._served_at: dict[str, float] = {}
+        self._watch_references()
+
+    def _watch_references(self) -> None:
+        """Triggers note each folder that loses a reference, so that `collect` need not look at the others."""
+        self._database.script("CREATE TEMP TABLE released (name TEXT PRIMARY KEY) WITHOUT ROWID")
+        for table, column in _REFERENCES.items():
+            note = f"WHEN OLD.{column} NOT NULL BEGIN REPLACE INTO released VALUES (OLD.{column}); END"
+            self._database.script(f"""
+                CREATE TEMP TRIGGER {table}_released AFTER DELETE ON {table} {note};
+                CREATE TEMP TRIGGER {table}_moved AFTER UPDATE OF {column} ON {table} {note};
+            """)
 
     def new(self) -> Path:
         """Where to write one. It is removed at the next start unless it has been added."""
         return self._weights_dir / uuid.uuid4().hex
 
-    def add(self, stored: Stored, owner: str) -> str:
+    def add(self, stored: Stored, owner: str, *, is_snapshot: bool = False) -> str:
         """Returns its name, which a row must refer to by the end of the same transaction."""
         name = Path(stored.folder).name
-        self._database.insert("folders", name=name, checksum=stored.checksum, size_bytes=stored.size_bytes, owner=owner)
+        sql = "INSERT INTO folders VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET owner = excluded.owner"
+        self._database.write(sql, name, stored.checksum, stored.size_bytes, owner, is_snapshot)
         return name
 
     def get(self, name: str) -> Stored:
@@ -56,20 +71,35 @@ class Folders:
         return Stored(str(self._weights_dir / name), folder.checksum, folder.size_bytes)
 
     def used_bytes(self, owner: str) -> int:
-        """With those that are still being uploaded."""
-        sums = (f"SELECT sum(size_bytes) FROM {table} WHERE owner = ?" for table in ("folders", "uploads"))
-        return sum(self._database.value(sql, owner) or 0 for sql in sums)
+        """Returns the size of the owner's checkpoints, with those that are still being uploaded."""
+        uploading = self._database.value("SELECT sum(size_bytes) FROM uploads WHERE owner = ?", owner)
+        return self._total_bytes(owner, is_snapshot=False) + int(uploading or 0)
 
-    def in_use(self, ignored_sessions: Collection[str]) -> set[str]:
-        """Those that a sampler answers from, or that a request loads or samples."""
-        holders = "SELECT folder, session_id FROM samplers UNION SELECT folder, session_id FROM journal"
-        return set(
-            self._database.column(
-                f"""SELECT folder FROM ({holders})
-                    WHERE folder NOT NULL AND session_id NOT IN (SELECT value FROM json_each(?))""",
-                msgspec.json.encode(list(ignored_sessions)).decode(),
-            )
-        )
+    def snapshot_bytes(self, owner: str) -> int:
+        return self._total_bytes(owner, is_snapshot=True)
+
+    def _total_bytes(self, owner: str, *, is_snapshot: bool) -> int:
+        sql = "SELECT size_bytes FROM folder_totals WHERE owner = ? AND is_snapshot = ?"
+        return int(self._database.value(sql, owner, is_snapshot) or 0)
+
+    @contextmanager
+    def serving(self, name: str) -> Iterator[None]:
+        """Keeps a folder for a request that has no session, and so no row that would refer to the folder."""
+        self._serving[name] += 1
+        try:
+            yield
+        finally:
+            self._serving -= Counter([name])
+            self._served_at[name] = time.time()
+
+    def is_served(self, name: str, since: float) -> bool:
+        """Whether a request without a session is reading the folder, or has done so since that time."""
+        return name in self._serving or self._served_at.get(name, since) > since
+
+    def sessions_using(self, name: str) -> set[str]:
+        """Returns the sessions with a sampler that answers from the folder, or a request that loads or samples it."""
+        selects = (f"SELECT session_id FROM {table} WHERE folder = ?1" for table in ("samplers", "journal"))
+        return set(self._database.column(" UNION ".join(selects), name))
 
     def versions_of(self, run_id: str) -> Path:
         """Where the worker keeps a run's unnamed versions."""
@@ -89,12 +119,18 @@ class Folders:
         if self._abandoned:
             abandoned, self._abandoned = self._abandoned, []
             await self.remove(abandoned)
-        if not self._released:
-            return
-        deletion = f"DELETE FROM folders WHERE name IN ({_UNREFERENCED}) RETURNING name"
-        names = self._database.freeing(lambda: self._database.column(deletion))
-        self._released = False
-        await self.remove(self._weights_dir / name for name in names)
+        due = "SELECT name FROM released WHERE name NOT IN (SELECT value FROM json_each(?)) LIMIT ?"
+        while names := self._database.column(due, _as_json(self._serving), _COLLECTED_AT_ONCE):
+            unreferenced = self._database.freeing(partial(self._delete_unreferenced, names))
+            for name in unreferenced:
+                self._served_at.pop(name, None)
+            await self.remove(self._weights_dir / name for name in unreferenced)
+
+    def _delete_unreferenced(self, names: list[str]) -> list[str]:
+        is_named = "name IN (SELECT value FROM json_each(?))"
+        self._database.write(f"DELETE FROM released WHERE {is_named}", _as_json(names))
+        deletion = f"DELETE FROM folders WHERE {is_named} AND {_IS_UNREFERENCED} RETURNING name"
+        return self._database.column(deletion, _as_json(names))
 
     async def remove(self, folders: Iterable[Path]) -> None:
         """While a backup is being made, that is left to a later `collect`."""
@@ -117,11 +153,16 @@ class Folders:
     def sweep(self) -> None:
         """Remove what a crash left: half-written folders, whole ones without a row, and closed runs' versions."""
         self.release()
+        self._database.script("REPLACE INTO released SELECT name FROM folders")
         kept = {self._weights_dir / name for name in self._database.column("SELECT name FROM folders")}
         kept |= {self.versions_of(run_id) for run_id in self._database.column("SELECT id FROM runs WHERE NOT closed")}
         # Only names of our own making: a user may have pointed --data-dir at a folder that holds other things.
         found = [*self._weights_dir.iterdir(), *self._versions_dir.iterdir()]
         _remove(folder for folder in found if folder not in kept and _OUR_NAME.fullmatch(folder.name))
+
+
+def _as_json(names: Iterable[str]) -> str:
+    return msgspec.json.encode(list(names)).decode()
 
 
 def _remove(folders: Iterable[Path]) -> None:

@@ -9,7 +9,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import anyio
 import msgspec
@@ -18,6 +18,8 @@ from engine.records.folders import PARTIAL
 from engine.store.database import Database
 from engine.store.folders import Folders
 from engine.store.runs import Runs
+
+_Sizes: TypeAlias = dict[Path, dict[str, int]]  # by a run's folder and the version's name
 
 
 class _Counted(NamedTuple):
@@ -41,12 +43,14 @@ _COUNTED = {
 
 @dataclass(frozen=True)
 class Holding:
-    kept_bytes: int  # checkpoints, snapshots, unnamed versions, uploads and metadata
+    kept_bytes: int  # checkpoints, uploads and metadata, which stay until their owner deletes them
+    snapshot_bytes: int
+    version_bytes: int
     bytes_by_session: dict[str, int]  # requests and results
 
     @property
     def total_bytes(self) -> int:
-        return self.kept_bytes + sum(self.bytes_by_session.values())
+        return self.kept_bytes + self.snapshot_bytes + self.version_bytes + sum(self.bytes_by_session.values())
 
 
 class Holdings:
@@ -54,15 +58,13 @@ class Holdings:
         self._database = database
         self._folders = folders
         self._runs = runs
-        self._version_sizes: dict[Path, int] = {}  # a version never changes, so it is measured once
+        self._version_sizes: _Sizes = {}  # a version never changes, so it is measured once
         self._version_bytes: dict[str, Counter[str]] = {}  # by owner and run
 
     def start_counting(self) -> None:
-        self._database.script("""
-            PRAGMA temp_store = MEMORY;
-            PRAGMA recursive_triggers = ON;  -- or a REPLACE would not count the row that it deletes
-            CREATE TEMP TABLE held (owner, session_id, size_bytes, PRIMARY KEY (owner, session_id)) WITHOUT ROWID;
-        """)
+        self._database.script(
+            "CREATE TEMP TABLE held (owner, session_id, size_bytes, PRIMARY KEY (owner, session_id)) WITHOUT ROWID"
+        )
         for table, counted in _COUNTED.items():
             new, old = _size(counted, "NEW"), _size(counted, "OLD")
             self._database.script(f"""
@@ -77,14 +79,15 @@ class Holdings:
         counts = "SELECT json_group_object(session_id, size_bytes) FROM held WHERE owner = ? AND size_bytes"
         by_session = msgspec.json.decode(self._database.value(counts, owner))
         versions = sum(self._version_bytes.get(owner, {}).values())
-        return Holding(self._folders.used_bytes(owner) + versions + by_session.pop("", 0), by_session)
+        kept_bytes = self._folders.used_bytes(owner) + by_session.pop("", 0)
+        return Holding(kept_bytes, self._folders.snapshot_bytes(owner), versions, by_session)
 
     def of_session(self, owner: str, session_id: str) -> int:
         sql = "SELECT size_bytes FROM held WHERE owner = ? AND session_id = ?"
         return int(self._database.value(sql, owner, session_id) or 0)
 
     def owners(self) -> list[str]:
-        tables = ("held", "folders", "uploads")
+        tables = ("held", "folder_totals", "uploads")
         return self._database.column(" UNION ".join(f"SELECT owner FROM {table} WHERE size_bytes" for table in tables))
 
     def version_bytes(self, owner: str, run_id: str) -> int:
@@ -99,9 +102,9 @@ class Holdings:
         runs = {self._folders.versions_of(run.id): run for run in self._runs.unclosed()}
         self._version_sizes = await anyio.to_thread.run_sync(_measure_versions, list(runs), self._version_sizes)
         self._version_bytes = {}
-        for folder, size_bytes in self._version_sizes.items():
-            run = runs[folder.parent]
-            self._version_bytes.setdefault(run.owner, Counter())[run.id] += size_bytes
+        for run_folder, sizes in self._version_sizes.items():
+            run = runs[run_folder]
+            self._version_bytes.setdefault(run.owner, Counter())[run.id] = sum(sizes.values())
 
 
 def _size(counted: _Counted, row: str) -> str:
@@ -116,12 +119,13 @@ def _add(counted: _Counted, row: str, size: str, source: str = "") -> str:
     """
 
 
-def _measure_versions(run_folders: list[Path], known: dict[Path, int]) -> dict[Path, int]:
-    sizes = {}
+def _measure_versions(run_folders: list[Path], known: _Sizes) -> _Sizes:
+    sizes: _Sizes = {run_folder: {} for run_folder in run_folders}
     for run_folder in run_folders:
         with suppress(OSError):
             for folder in run_folder.iterdir():
                 if not folder.name.endswith(PARTIAL):
                     with suppress(OSError):
-                        sizes[folder] = known.get(folder) or sum(map(os.path.getsize, folder.iterdir()))
+                        known_bytes = known.get(run_folder, {}).get(folder.name)
+                        sizes[run_folder][folder.name] = known_bytes or sum(map(os.path.getsize, folder.iterdir()))
     return sizes

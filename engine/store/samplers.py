@@ -6,7 +6,6 @@ import msgspec
 
 from engine.records.errors import NotFoundError
 from engine.store.database import Database
-from engine.store.folders import Folders
 
 
 class Sampler(msgspec.Struct, frozen=True, kw_only=True):
@@ -26,9 +25,8 @@ def sampler_id(session_id: str, sampler_seq: int) -> str:
 
 
 class Samplers:
-    def __init__(self, database: Database, folders: Folders) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._folders = folders
         self.get_cached = lru_cache(1024)(self.get)  # only its id, session and owner are sure to be up to date
 
     def add(self, sampler: Sampler) -> None:
@@ -49,4 +47,3 @@ class Samplers:
     def release(self, session_id: str) -> None:
         """Let go of the checkpoints that a session's samplers hold."""
         self._database.write("UPDATE samplers SET folder = NULL WHERE session_id = ? AND folder NOT NULL", session_id)
-        self._folders.release()

@@ -15,9 +15,31 @@ CREATE TABLE folders (
     name TEXT PRIMARY KEY,
     checksum TEXT NOT NULL,
     size_bytes INTEGER NOT NULL,
-    owner TEXT NOT NULL  -- whose quota it counts against: the last to save or copy it
+    owner TEXT NOT NULL,  -- whose quota it counts against: the last to save or copy it
+    is_snapshot INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
-CREATE INDEX folders_by_owner ON folders (owner, size_bytes);
+
+-- The sums of `folders`. Every request is checked against its owner's quota, and must not add them up again.
+CREATE TABLE folder_totals (
+    owner TEXT NOT NULL,
+    is_snapshot INTEGER NOT NULL,
+    size_bytes INTEGER NOT NULL,
+    PRIMARY KEY (owner, is_snapshot)
+) WITHOUT ROWID;
+CREATE TRIGGER folder_added AFTER INSERT ON folders BEGIN
+    INSERT INTO folder_totals VALUES (NEW.owner, NEW.is_snapshot, NEW.size_bytes)
+    ON CONFLICT DO UPDATE SET size_bytes = size_bytes + NEW.size_bytes;
+END;
+CREATE TRIGGER folder_removed AFTER DELETE ON folders BEGIN
+    UPDATE folder_totals SET size_bytes = size_bytes - OLD.size_bytes
+    WHERE owner = OLD.owner AND is_snapshot = OLD.is_snapshot;
+END;
+CREATE TRIGGER folder_changed AFTER UPDATE ON folders BEGIN
+    UPDATE folder_totals SET size_bytes = size_bytes - OLD.size_bytes
+    WHERE owner = OLD.owner AND is_snapshot = OLD.is_snapshot;
+    INSERT INTO folder_totals VALUES (NEW.owner, NEW.is_snapshot, NEW.size_bytes)
+    ON CONFLICT DO UPDATE SET size_bytes = size_bytes + NEW.size_bytes;
+END;
 
 CREATE TABLE sessions (
     id TEXT PRIMARY KEY,
@@ -32,6 +54,7 @@ CREATE TABLE sessions (
     finish_detail TEXT
 );
 CREATE INDEX sessions_by_owner ON sessions (owner, created_at);
+CREATE INDEX sessions_unfinished ON sessions (id) WHERE finish_reason IS NULL;
 
 CREATE TABLE runs (
     id TEXT PRIMARY KEY,
@@ -52,6 +75,7 @@ CREATE TABLE runs (
 );
 CREATE INDEX runs_by_owner ON runs (owner, created_at);
 CREATE INDEX runs_by_session ON runs (session_id);
+CREATE INDEX runs_by_snapshot ON runs (snapshot) WHERE snapshot IS NOT NULL;
 CREATE INDEX runs_unclosed ON runs (id) WHERE NOT closed;
 
 CREATE TABLE checkpoints (
@@ -64,6 +88,7 @@ CREATE TABLE checkpoints (
     public INTEGER NOT NULL,
     user_metadata JSON TEXT,
     recipients JSON TEXT,  -- the age keys that its downloads are encrypted to
+    used_at REAL,  -- when it was last read, up to a minute behind; null if never
     PRIMARY KEY (run_id, kind, name)
 );
 CREATE INDEX checkpoints_by_expiry ON checkpoints (expires_at) WHERE expires_at IS NOT NULL;
@@ -81,6 +106,7 @@ CREATE TABLE samplers (
     inflight INTEGER NOT NULL
 );
 CREATE INDEX samplers_by_session ON samplers (session_id);
+CREATE INDEX samplers_by_folder ON samplers (folder) WHERE folder IS NOT NULL;
 CREATE INDEX samplers_by_path ON samplers (model_path, folder) WHERE folder IS NOT NULL;
 
 -- Requests that are pending, and those that changed a run since its snapshot. `request` is a msgpack record.

@@ -55,7 +55,7 @@ class Sessions:
 
     def starting_with(self, prefix: str, owner: str | None) -> list[Session]:
         """Without an `owner`, anyone's."""
-        sql = "SELECT * FROM sessions WHERE substr(id, 1, length(?1)) = ?1 AND owner = ifnull(?2, owner)"
+        sql = "SELECT * FROM sessions WHERE id >= ?1 AND id < ?1 || char(0x10FFFF) AND owner = ifnull(?2, owner)"
         return self._database.rows(Session, sql, prefix, owner)
 
     def models(self, session_id: str) -> list[str]:
@@ -85,7 +85,9 @@ class Sessions:
     def finish(self, session_id: str, reason: str, detail: str | None) -> None:
         self._database.write(
             "UPDATE sessions SET finish_reason = ?, finish_detail = ? WHERE id = ? AND finish_reason IS NULL",
-            *(reason, detail, session_id),
+            reason,
+            detail,
+            session_id,
         )
 
     def prune(self, heard_before: float) -> None:

@@ -14,6 +14,7 @@ from engine.store.database import Database
 from engine.store.folders import Folders
 from engine.store.holdings import Holdings
 from engine.store.journal import Journal
+from engine.store.keyless import hand_over
 from engine.store.locks import ALONE, BACKUP_LOCK, GUEST_LOCK, OPENING_LOCK, SERVER_LOCK, lock
 from engine.store.migrations import FORMAT_VERSION
 from engine.store.proxy import Proxy
@@ -41,12 +42,16 @@ class Store:
             folder.mkdir(exist_ok=True)
         (root / BACKUP_LOCK).touch()
         self.database = database
+        database.script("""
+            PRAGMA temp_store = MEMORY;
+            PRAGMA recursive_triggers = ON;  -- or triggers would miss the row that a REPLACE deletes
+        """)
         self.folders = Folders(database, self.weights_dir, self.versions_dir, root / BACKUP_LOCK)
         self.base_models = BaseModels(database)
         self.sessions = Sessions(database)
         self.runs = Runs(database, self.folders)
         self.checkpoints = Checkpoints(database, self.folders, self.runs)
-        self.samplers = Samplers(database, self.folders)
+        self.samplers = Samplers(database)
         self.uploads = Uploads(database, self.folders, root / "uploads")
         self.journal = Journal(database, self.folders)
         self.proxy = Proxy(database)
@@ -60,10 +65,10 @@ class Store:
 
     @classmethod
     @contextmanager
-    def open(cls, root: Path, *, server: bool = True, flush: bool = True) -> Iterator["Store"]:
+    def open(cls, root: Path, *, server: bool = True, flush: bool = True, heir: str | None = None) -> Iterator["Store"]:
         """A server has the folder's lock, and clears up after the last one. An older format is upgraded.
 
-        Raises `StartupError`.
+        The `heir` becomes the owner of what was stored without keys. Raises `StartupError`.
         """
         root = root.expanduser().absolute()
         with ExitStack() as stack:
@@ -82,6 +87,8 @@ class Store:
                 store = cls(root, database)
                 if server:
                     store._clear_up()
+                    if heir:
+                        hand_over(database, heir)
                     store.holdings.start_counting()
                 else:
                     lock(stack, root / GUEST_LOCK, fcntl.LOCK_SH)

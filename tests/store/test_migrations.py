@@ -18,6 +18,11 @@ from engine.store.migrations import FORMAT_VERSION
 from engine.store.store import DATABASE
 from tests.store.interrupted import REFUSED
 
+ADDED_COLUMNS = {
+    "runs": {"optimizer": "adamw", "close_reason": None},
+    "checkpoints": {"recipients": None, "used_at": None},
+}
+
 
 @pytest.fixture
 def old(tmp_path):
@@ -64,15 +69,19 @@ def test_an_upgrade_keeps_every_row_and_file(old, server):
     assert (before["format"], after["format"]) == (1, FORMAT_VERSION)
     assert before["files"] and after["files"] == before["files"]
     [runtime] = before["tables"].pop("runtime")
+    snapshots = {run["snapshot"] for run in before["tables"]["runs"]}
+    for folder in before["tables"]["folders"]:
+        folder["is_snapshot"] = folder["name"] in snapshots
     for name, rows in before["tables"].items():
-        added = {"runs": {"optimizer": "adamw", "close_reason": None}, "checkpoints": {"recipients": None}}.get(
-            name, {}
-        )
+        added = ADDED_COLUMNS.get(name, {})
         assert rows and after["tables"][name] == [row | added for row in rows], name
     assert after["tables"]["base_models"] == []
     with Store.open(old) as store:
         assert (store.proxy.epoch, store.signing_key) == (7, runtime["signing_key"])
         assert {run.spec.expert_layout for run in store.runs.page().items} == {"per_expert"}
+        totals = [store.folders.used_bytes("ada"), store.folders.snapshot_bytes("ada")]
+    folders = before["tables"]["folders"]
+    assert totals == [sum(one["size_bytes"] for one in folders if one["is_snapshot"] == kind) for kind in (0, 1)]
 
 
 @pytest.mark.slow

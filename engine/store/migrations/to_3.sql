@@ -2,3 +2,33 @@
 
 CREATE INDEX runs_unclosed ON runs (id) WHERE NOT closed;
 CREATE INDEX checkpoints_by_folder ON checkpoints (folder);
+
+CREATE INDEX sessions_unfinished ON sessions (id) WHERE finish_reason IS NULL;
+CREATE INDEX runs_by_snapshot ON runs (snapshot) WHERE snapshot IS NOT NULL;
+CREATE INDEX samplers_by_folder ON samplers (folder) WHERE folder IS NOT NULL;
+ALTER TABLE checkpoints ADD COLUMN used_at REAL;
+
+ALTER TABLE folders ADD COLUMN is_snapshot INTEGER NOT NULL DEFAULT 0;
+UPDATE folders SET is_snapshot = true WHERE name IN (SELECT snapshot FROM runs);
+DROP INDEX folders_by_owner;
+CREATE TABLE folder_totals (
+    owner TEXT NOT NULL,
+    is_snapshot INTEGER NOT NULL,
+    size_bytes INTEGER NOT NULL,
+    PRIMARY KEY (owner, is_snapshot)
+) WITHOUT ROWID;
+CREATE TRIGGER folder_added AFTER INSERT ON folders BEGIN
+    INSERT INTO folder_totals VALUES (NEW.owner, NEW.is_snapshot, NEW.size_bytes)
+    ON CONFLICT DO UPDATE SET size_bytes = size_bytes + NEW.size_bytes;
+END;
+CREATE TRIGGER folder_removed AFTER DELETE ON folders BEGIN
+    UPDATE folder_totals SET size_bytes = size_bytes - OLD.size_bytes
+    WHERE owner = OLD.owner AND is_snapshot = OLD.is_snapshot;
+END;
+CREATE TRIGGER folder_changed AFTER UPDATE ON folders BEGIN
+    UPDATE folder_totals SET size_bytes = size_bytes - OLD.size_bytes
+    WHERE owner = OLD.owner AND is_snapshot = OLD.is_snapshot;
+    INSERT INTO folder_totals VALUES (NEW.owner, NEW.is_snapshot, NEW.size_bytes)
+    ON CONFLICT DO UPDATE SET size_bytes = size_bytes + NEW.size_bytes;
+END;
+INSERT INTO folder_totals SELECT owner, is_snapshot, sum(size_bytes) FROM folders GROUP BY 1, 2;
