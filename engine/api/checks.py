@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 
 from engine.api.bodies import brief
 from engine.records.base import Array
-from engine.records.errors import UserError
+from engine.records.errors import ContextLengthError, UserError
 from engine.records.launch import ModelInfo
 
 # Bounds every [positions, k] table, since a few bytes of a request can ask for a huge one.
@@ -57,9 +57,8 @@ def checked_prompt(ids: Sequence[int], model: ModelInfo) -> Array:
     if not ids:
         raise UserError("the prompt is empty; it needs at least one token")
     if len(ids) >= model.context_length:
-        raise UserError(
-            f"the prompt has {len(ids)} tokens, which leaves no room to sample in a context of {model.context_length}"
-        )
+        cause = f"the prompt has {len(ids)} tokens, which leaves no room to sample"
+        raise ContextLengthError(cause, model.context_length)
     tokens = np.array(ids, np.int64)
     check_token_ids(tokens, "prompt", model)
     return tokens.astype(np.int32)
@@ -69,9 +68,9 @@ def checked_max_tokens(max_tokens: int | None, prompt: Array, model: ModelInfo) 
     room = model.context_length - len(prompt)
     if max_tokens is None:
         return room
-    check_at_most(
-        max_tokens, room, "max_tokens", f"the prompt has {len(prompt)} of the context's {model.context_length}"
-    )
+    if max_tokens > room:
+        cause = f"max_tokens is {max_tokens}, but may be at most {room}, since the prompt has {len(prompt)} tokens"
+        raise ContextLengthError(cause, model.context_length)
     return max_tokens
 
 

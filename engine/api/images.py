@@ -12,7 +12,7 @@ from PIL.Image import DecompressionBombError
 
 from engine import pictures
 from engine.api.checks import check_at_most
-from engine.records.errors import UserError
+from engine.records.errors import ContextLengthError, UserError
 from engine.records.images import Image, Images, ImageSpan, VisionInfo
 from engine.records.launch import ModelInfo
 
@@ -76,10 +76,8 @@ class ImageReader:
                 f"({image.rows} rows of {image.columns}): count them with the image processor of {self._model.name}"
             )
         if position + image.tokens > context_length:
-            raise UserError(
-                f"{field} is an image of {image.tokens} tokens from position {position} on, which does not fit a "
-                f"context of {context_length}: scale it down"
-            )
+            cause = f"{field} is an image of {image.tokens} tokens from position {position} on, which does not fit"
+            raise ContextLengthError(f"{cause}: scale it down", context_length)
         self._spans.append(ImageSpan(self.sequence_start + position, image))
         return [vision.token_id] * image.tokens
 

@@ -23,6 +23,16 @@ class ConflictError(UserError):
     """It clashes with what is there, and will do so again if retried."""
 
 
+class ContextLengthError(UserError):
+    """The prompt, or the prompt and its reply, do not fit."""
+
+    # Clients such as LiteLLM know this error by OpenAI's words for it, and then shorten the conversation.
+    PHRASE = "this model's maximum context length is"
+
+    def __init__(self, cause: str, context_length: int) -> None:
+        super().__init__(f"{cause}; {self.PHRASE} {context_length} tokens")
+
+
 class OverloadedError(WarmloopError):
     """Too much is queued. The same request will be taken later."""
 

@@ -8,9 +8,9 @@ import pytest
 
 from engine.api import checks
 from engine.api.bodies import parse_json
+from engine.api.chat.tokenizer import Prompt
 from engine.api.openai import routes
 from engine.api.openai.requests import CompletionRequest
-from engine.api.openai.tokenizer import Prompt
 from engine.api.tinker.batches import MAX_DATUMS, forward_backward
 from engine.api.tinker.fields import MAX_METADATA_BYTES, MAX_TTL_S
 from engine.api.tinker.samples import SampleRequest

@@ -90,7 +90,7 @@ def test_what_is_wrong_is_named(cause):
 
 def test_an_image_must_fit_the_context():
     assert len(ImageReader(MODEL).add(saved(UPRIGHT), "image", 404)) == 96
-    with pytest.raises(UserError, match=r"96 tokens from position 405 on, .* context of 500"):
+    with pytest.raises(UserError, match=r"96 tokens from position 405 on, .* context length is 500"):
         ImageReader(MODEL).add(saved(UPRIGHT), "image", 405)
 
 

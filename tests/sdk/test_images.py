@@ -119,10 +119,11 @@ def test_chat_takes_images_as_data_urls_and_fetches_no_other(server, reference, 
     assert reply.usage.prompt_tokens == len(reference.tokens(parts))
     expected = reference.continuation(base, parts, reply.choices[0].token_ids)
     np.testing.assert_allclose([each.logprob for each in reply.choices[0].logprobs.content], expected, atol=1e-4)
+    spelled = chat(cat, text="<|image_pad|>").usage.prompt_tokens
+    assert spelled == chat(cat, text="<|image_abc|>").usage.prompt_tokens
     refused = {
         r"messages\[0\].content\[1\] .* fetches no URL": lambda: chat(cat, f"{server.url}/cat.png"),
         "is a damaged image": lambda: chat(cat[:-60]),
-        "a text spells that token": lambda: chat(cat, text="<|image_pad|>"),
         "cannot cut a prompt with images": lambda: chat(cat, truncate_prompt_tokens=9),
         "mm_processor_kwargs is not supported": lambda: chat(cat, mm_processor_kwargs={"max_pixels": 64}),
         "media_io_kwargs is not supported": lambda: chat(cat, media_io_kwargs={"image": {"image_mode": "L"}}),

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from engine.api.chat.tokenizer import Prompt, Tokenizer
 from engine.api.openai.chat_request import ChatRequest
 from engine.api.openai.parsing import MessageStream, Parts
 from engine.api.openai.replies import Choice, Replies, scored
 from engine.api.openai.text import Piece, joined
-from engine.api.openai.tokenizer import Prompt, Tokenizer
 from engine.records.sampling import Completion, PromptScores, Sample
 
 if TYPE_CHECKING:

@@ -1,9 +1,8 @@
 """Completions, chat and models. A model is a base model's name, or a checkpoint's tinker:// path."""
 
 from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import anyio
 from fastapi import APIRouter, Request, Response
@@ -12,26 +11,25 @@ from msgspec.structs import replace
 from engine.api import checks
 from engine.api.access import Access, Accessor
 from engine.api.bodies import json_reply, read_json
+from engine.api.chat.images import with_images
+from engine.api.chat.loading import chat_format_of
+from engine.api.chat.tokenizer import Prompt, Truncation
 from engine.api.grammar.lark import Grammar
 from engine.api.images import DECODERS, vision_of
 from engine.api.openai.chat_replies import ChatReplies
 from engine.api.openai.chat_request import ChatRequest
+from engine.api.openai.chat_template import chat_of
 from engine.api.openai.completion_replies import CompletionReplies
 from engine.api.openai.generation import Generation
-from engine.api.openai.image_parts import with_images
 from engine.api.openai.replies import Replies
 from engine.api.openai.reply_grammar import chat_grammar, completion_grammar
 from engine.api.openai.requests import CompletionRequest, GenerationRequest
-from engine.api.openai.tokenizer import Prompt, Tokenizer, Truncation
 from engine.lifecycle.models import ServedModel
 from engine.records.errors import NotFoundError, UserError
 from engine.records.launch import ModelInfo
 from engine.records.sampling import PromptScoring, Sample
-from engine.scheduling.compatibility import is_served
+from engine.scheduling.compatibility import check_served, is_served
 from engine.store import Checkpoint
-
-if TYPE_CHECKING:
-    from engine.api.openai.chat_template import ChatTemplate
 
 # Each entry is spelled out as JSON, which takes far longer than the SDK's arrays.
 MAX_TOP_LOGPROBS = 20
@@ -51,7 +49,7 @@ async def complete(request: Request, access: Accessor) -> Response:
         prompts = [_prompt(body, one, model, add_special_tokens=body.add_special_tokens is not False) for one in given]
         grammar = completion_grammar(body)
         samples = _samples(body, prompts, grammar, model, "logprobs")
-        return CompletionReplies(body, prompts, samples, _tokenizer(model.source, model.revision)), grammar
+        return CompletionReplies(body, prompts, samples, chat_format_of(model).tokenizer), grammar
 
     return await _generation(access, body, served, checkpoint, prepare)
 
@@ -62,20 +60,22 @@ async def chat(request: Request, access: Accessor) -> Response:
     served, checkpoint = _weights(access, body.model)
     model = served.info
     _check_count(access, body, 1)
-    if urls := body.image_urls:
-        vision_of(model, next(iter(urls)))  # before a text model's template stumbles over it
+    conversation = body.conversation()
+    if images := conversation.images:
+        vision_of(model, images[0].field)  # before a text model's template stumbles over it
 
     def prepare() -> tuple[Replies[Any], Grammar | None]:
-        tokenizer = _tokenizer(model.source, model.revision)
-        rendered = _chat_template(tokenizer.folder).render(body)
-        prompts = [_prompt(body, rendered.prompt, model, add_special_tokens=bool(body.add_special_tokens))]
-        if urls:
-            prompts = [with_images(prompts[0], urls, model)]
-        grammar = chat_grammar(body, rendered.prompt, rendered.form, rendered.fields, tokenizer.added_ids)
+        tokenizer, template = chat_format_of(model)
+        rendered = template.render(conversation)
+        chat = chat_of(rendered, body)
+        prompts = [_prompt(body, rendered.escaped, model, add_special_tokens=bool(body.add_special_tokens))]
+        if images:
+            prompts = [with_images(prompts[0], rendered.images, model)]
+        grammar = chat_grammar(body, chat.prompt, chat.form, chat.fields, tokenizer.added_ids)
         samples = _samples(body, prompts, grammar, model, "top_logprobs")
-        return ChatReplies(body, prompts, samples, tokenizer, rendered), grammar
+        return ChatReplies(body, prompts, samples, tokenizer, chat), grammar
 
-    return await _generation(access, body, served, checkpoint, prepare, DECODERS if urls else None)
+    return await _generation(access, body, served, checkpoint, prepare, DECODERS if images else None)
 
 
 @router.get("/models")
@@ -93,20 +93,14 @@ async def get_model(model: str, access: Accessor) -> Response:
     return json_reply(_listed(checkpoint) if checkpoint else _listed_name(served.info.name))
 
 
-@cache
-def _tokenizer(source: str, revision: str | None) -> Tokenizer:
-    return Tokenizer(source, revision)
-
-
-@cache
-def _chat_template(folder: Path) -> "ChatTemplate":
-    """Loaded on first use, in a thread: importing transformers takes longer than the server's start."""
-    from engine.api.openai.chat_template import ChatTemplate
-
-    return ChatTemplate(folder)
-
-
 def _weights(access: Access, name: str) -> tuple[ServedModel, Checkpoint | None]:
+    base, separator, path = name.partition(";tinker://")
+    if separator:
+        # Hosted Tinker's form, "BASE;tinker://...".
+        served, _ = _weights(access, base)
+        checkpoint = access.readable_checkpoint(f"tinker://{path}")
+        check_served(checkpoint.base_model, served.info, checkpoint.path)
+        return served, checkpoint
     if name.startswith("tinker://"):
         checkpoint = access.readable_checkpoint(name)
         return access.services.models.of(checkpoint.base_model), checkpoint
@@ -138,7 +132,7 @@ def _check_count(access: Access, body: GenerationRequest, prompts: int) -> None:
 def _prompt(body: GenerationRequest, given: str | list[int], model: ModelInfo, *, add_special_tokens: bool) -> Prompt:
     limit = body.prompt_limit(model)
     truncation = Truncation(limit, body.truncation_side or "left") if limit else None
-    tokenizer = _tokenizer(model.source, model.revision)
+    tokenizer = chat_format_of(model).tokenizer
     return tokenizer.prompt(given, model.context_length, truncation, add_special_tokens=add_special_tokens)
 
 

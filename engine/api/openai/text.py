@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from engine.api.openai.tokenizer import Prompt, Tokenizer
+from engine.api.chat.tokenizer import Prompt, Tokenizer
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
 _LONGEST_CHARACTER = 4  # bytes, and so tokens

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine.api.bodies import brief
+from engine.api.bodies import Body, brief
 
 # vLLM's settings for decoding and resizing. A request that has an image is refused with them.
 IMAGE_SETTINGS = ("media_io_kwargs", "mm_processor_kwargs")
@@ -11,6 +11,7 @@ IMAGE_SETTINGS = ("media_io_kwargs", "mm_processor_kwargs")
 HARMLESS = frozenset(
     {
         *IMAGE_SETTINGS,
+        "cache_control",
         "length_penalty",  # only for beam search
         "metadata",
         "mm_payload",
@@ -26,9 +27,23 @@ HARMLESS = frozenset(
         "session_id",
         "spaces_between_special_tokens",  # adds none with a tokenizer.json
         "stream_interval",
+        "tags",
+        "trace_id",
         "user",
     }
 )
+
+# What clients and their libraries attach to a message, a part, a call or a tool. None of it is for the model.
+_COPIES = {"parsed", "parsed_arguments", "provider_specific_fields", "reasoning_details", "reasoning_items"}
+_CACHE_HINTS = {"cache_control", "cache_breakpoint", "cachePoint", "prompt_cache_breakpoint"}
+_SIGNATURES = {"extra_content", "signature", "thought_signature"}
+_PROVIDER_OPTIONS = {"provider_data", "provider_metadata", "provider_options", "providerMetadata", "providerOptions"}
+_IDENTITY = {"id", "uuid", "index", "type", "name", "tool_name", "title", "sender", "agent", "model", "source"}
+_METADATA = {"timestamp", "created", "created_at", "createdAt", "metadata", "meta", "tags", "additional_kwargs"}
+_OUTCOME = {"status", "phase", "finish_reason", "usage", "logprobs", "response_metadata", "annotations", "citations"}
+_IMAGE_HINTS = {"format", "mime_type", "detail"}
+_LABELS = _COPIES | _CACHE_HINTS | _SIGNATURES | _PROVIDER_OPTIONS | _IDENTITY | _METADATA | _OUTCOME | _IMAGE_HINTS
+_PRIVATE_PREFIXES = ("_", "x-", "x_", "litellm_")
 
 # Beside null, the only values that are taken. Any field that is not listed here is taken while it is empty or off.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -51,6 +66,16 @@ _ADVICE = {
 
 
 def check_unused(name: str, value: Any) -> None:
-    if value is None or name in HARMLESS or (value in NEUTRAL[name] if name in NEUTRAL else not value):
+    is_neutral = value is None or (value in NEUTRAL[name] if name in NEUTRAL else not value)
+    if is_neutral or name in HARMLESS or name.startswith(_PRIVATE_PREFIXES):
         return
     raise ValueError(f"the field {brief(name)} is not supported" + (f": {_ADVICE[name]}" if name in _ADVICE else ""))
+
+
+class Labelled(Body):
+    """An object inside a request that may carry labels. Any other unknown field could be content, and is refused."""
+
+    @classmethod
+    def check_unknown(cls, name: str, value: Any) -> None:
+        if name not in _LABELS and not name.startswith(_PRIVATE_PREFIXES):
+            super().check_unknown(name, value)

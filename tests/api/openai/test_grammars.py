@@ -13,8 +13,10 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from engine.api.bodies import parse_json
+from engine.api.chat.template import ChatTemplate
 from engine.api.grammar.checks import GrammarChecks
 from engine.api.openai.chat_request import ChatRequest
+from engine.api.openai.chat_template import chat_of
 from engine.api.openai.parsing import MessageStream
 from engine.api.openai.reply_grammar import chat_grammar
 from engine.api.openai.text import Piece
@@ -47,9 +49,9 @@ TOOLS = [
 
 
 class Writer:
-    def __init__(self, folder, added):
+    def __init__(self, added):
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-        self.folder, self.tokenizer = folder, Tokenizer(models.BPE({each: at for at, each in enumerate(alphabet)}, []))
+        self.tokenizer = Tokenizer(models.BPE({each: at for at, each in enumerate(alphabet)}, []))
         self.tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         self.tokenizer.decoder = decoders.ByteLevel()
         self.tokenizer.add_special_tokens(SPECIAL)
@@ -59,12 +61,10 @@ class Writer:
         self.tokens = LLTokenizer(self.tokenizer.to_str(), eos_token=self.eos)
 
     def ask(self, template, **fields):
-        from engine.api.openai.chat_template import ChatTemplate
-
-        (self.folder / "chat_template.jinja").write_text(template + "\n")
         body = {"model": "tiny", "messages": [{"role": "user", "content": ""}]} | fields
         self.request = parse_json(json.dumps(body).encode(), ChatRequest)
-        self.chat = chat = ChatTemplate(self.folder).render(self.request)
+        rendered = ChatTemplate({"default": template + "\n"}).render(self.request.conversation())
+        self.chat = chat = chat_of(rendered, self.request)
         self.grammar = chat_grammar(self.request, chat.prompt, chat.form, chat.fields, self.added)
         return self
 
@@ -106,8 +106,8 @@ class Writer:
 
 
 @pytest.fixture(params=[MARKERS, []], ids=["markers are tokens", "markers are spelled"])
-def writer(request, tmp_path):
-    return Writer(tmp_path, request.param)
+def writer(request):
+    return Writer(request.param)
 
 
 def assert_valid(calls):
@@ -161,10 +161,10 @@ def test_strict_tools_leave_the_choice_to_the_model(writer, template, text, call
     assert writer.allows(re.sub(r"So:\s", "", call) % "g")
 
 
-def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(tmp_path):
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced():
     def ask(template, strict, schema):
         tool = {"type": "function", "function": {"name": "h", "parameters": {"properties": schema}, "strict": strict}}
-        grammar = Writer(tmp_path, []).ask(template, tools=[TOOLS[1], tool], tool_choice="required").grammar
+        grammar = Writer([]).ask(template, tools=[TOOLS[1], tool], tool_choice="required").grammar
         anyio.run(GrammarChecks().check, "ada", "tool_choice", grammar)
 
     for template, keyword, value in [(JSON, "uniqueItems", True), (XML, "pattern", "a+")]:
@@ -185,16 +185,16 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(tmp_path):
     ],
     ids=["invalid", "empty", "outside", "deep", "slow", "long"],
 )
-def test_a_bad_or_enormous_schema_is_refused_with_its_cause(tmp_path, schema, cause):
+def test_a_bad_or_enormous_schema_is_refused_with_its_cause(schema, cause):
     shaped = {"type": "json_schema", "json_schema": {"schema": schema}}
     with pytest.raises(UserError, match=cause):
-        grammar = Writer(tmp_path, []).ask(LLAMA, response_format=shaped).grammar
+        grammar = Writer([]).ask(LLAMA, response_format=shaped).grammar
         anyio.run(GrammarChecks().check, "ada", "response_format", grammar)
 
 
-def test_a_mask_does_not_look_through_all_the_text_that_is_forced(tmp_path):
+def test_a_mask_does_not_look_through_all_the_text_that_is_forced():
     shaped = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": "^(a{1000}){1000}$"}}}
-    writer = Writer(tmp_path, ["aa"]).ask(LLAMA, response_format=shaped)
+    writer = Writer(["aa"]).ask(LLAMA, response_format=shaped)
     matcher = writer.matcher()
     matcher.consume_tokens(writer.tokenizer.encode('"').ids)
     assert sum(map(bool, matcher.compute_logit_bias())) == 2  # looking ahead would settle on "aa", and leave out "a"

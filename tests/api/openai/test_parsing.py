@@ -4,7 +4,9 @@ import re
 import pytest
 
 from engine.api.bodies import parse_json
+from engine.api.chat.template import ChatTemplate
 from engine.api.openai.chat_request import ChatRequest
+from engine.api.openai.chat_template import chat_of
 from engine.api.openai.parsing import MessageStream
 from engine.api.openai.text import Piece
 from tests.api.openai.templates import HARMONY, JSON, LLAMA, UNTHINKING, XML
@@ -22,15 +24,15 @@ ONE = [{"x": 1}]
 
 
 @pytest.fixture
-def parse(tmp_path):
+def parse():
     """Content, reasoning and the calls' arguments, which are the same however the reply is cut into chunks."""
-    from engine.api.openai.chat_template import ChatTemplate
 
-    def parsed(template, reply, stop_reason="stop", **fields):
-        (tmp_path / "chat_template.jinja").write_text(template + "\n")  # Jinja drops a last line break
+    def parsed(template, reply, stop_reason="stop", own=None, **fields):
         body = {"model": "tiny", "messages": [{"role": "user", "content": ""}], "tools": TOOLS} | fields
         request, results = parse_json(json.dumps(body).encode(), ChatRequest), []
-        chat = ChatTemplate(tmp_path).render(request)
+        chat = chat_of(
+            ChatTemplate({"default": template + "\n"}, response_template=own).render(request.conversation()), request
+        )
         for token in (r"<\|\w+\|>|.", r"<[^<>]+>|\s*\w+|\s+|."):
             pieces = [Piece(text, text.startswith("<|")) for text in re.findall(token, reply, re.DOTALL)]
             stream = MessageStream(chat.new_parser, chat.reply_start, request.max_tool_calls, skip_special_tokens=True)
@@ -97,11 +99,10 @@ def test_the_request_says_what_is_parsed(parse):
     assert parse(JSON, reply, separate_reasoning=False) == ("<think>Hm</think>", "", ONE * 2)
 
 
-def test_a_models_own_response_template_comes_first(parse, tmp_path):
+def test_a_models_own_response_template_comes_first(parse):
     calls = {"open": "[CALLS]", "content": "json", "transform": {"function": "{function}"}, "transform_each": True}
     fields = {"thinking": {"open": "((", "close": "))", "optional": False}, "tool_calls": calls, "content": {}}
-    config = {"response_template": {"start_anchor": "assistant\n", "fields": fields}}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    own = {"start_anchor": "assistant\n", "fields": fields}
     called = json.dumps([{"function": {"name": "f", "arguments": {"x": 1}}}] * 2)
-    assert parse(JSON, f"((Hm)) Yes[CALLS]{called}") == ("Yes", "Hm", ONE * 2)
-    assert parse(JSON, "<think>") == ("<think>", "", [])
+    assert parse(JSON, f"((Hm)) Yes[CALLS]{called}", own=own) == ("Yes", "Hm", ONE * 2)
+    assert parse(JSON, "<think>", own=own) == ("<think>", "", [])

@@ -272,6 +272,7 @@ def test_a_client_that_disconnects_frees_its_sequences(keyed_server, stream):
     [
         ({"model": "gpt-4"}, 404, "'gpt-4' is not served here"),
         ({"model": "tinker://run/sampler_weights/none"}, 404, "no checkpoint"),
+        ({"model": "tiny;tinker://run/sampler_weights/none"}, 404, "no checkpoint"),
         ({"tool_choice": "required"}, 400, "not among the tools"),
         ({"tool_choice": "any"}, 400, "tool_choice is 'any'"),
         ({"response_format": {"type": "json_schema"}}, 400, "response_format: json_schema goes with"),
@@ -293,7 +294,7 @@ def test_a_client_that_disconnects_frees_its_sequences(keyed_server, stream):
             "only text",
         ),
         ({"max_tokens": 1024, "stream": True}, 400, "max_tokens is 1024"),
-        ({"messages": [{"role": "user", "content": "a" * 100_000}]}, 400, "too many for a context of 1024"),
+        ({"messages": [{"role": "user", "content": "a" * 100_000}]}, 400, "characters, which is too many"),
         ({"n": 257}, 400, "--max-samples-per-request"),
         ({"top_logprobs": 2}, 400, "needs logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, 400, "at most 20"),
@@ -307,3 +308,22 @@ def test_what_is_refused_is_named_in_openais_form(client, options, status, cause
         client.chat.completions.create(**{"model": "tiny", "messages": MESSAGES} | options)
     assert (caught.value.status_code, caught.value.type) == (status, "invalid_request_error")
     assert cause in caught.value.body["message"]
+
+
+def test_a_checkpoint_may_follow_its_base_model_as_on_hosted_tinker(client, greeter):
+    import openai
+
+    reply = client.chat.completions.create(model=f"tiny;{greeter}", messages=MESSAGES, temperature=0)
+    assert reply.choices[0].message.content == "Ahoy é!"
+    with pytest.raises(openai.NotFoundError, match="'other' is not served here"):
+        client.chat.completions.create(model=f"other;{greeter}", messages=MESSAGES)
+
+
+@pytest.mark.parametrize(("characters", "max_tokens"), [(2000, None), (100_000, None), (900, 900)])
+def test_a_full_context_has_the_words_and_the_code_that_clients_look_for(client, characters, max_tokens):
+    import openai
+
+    messages = [{"role": "user", "content": "a" * characters}]
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 1024 tokens") as caught:
+        client.chat.completions.create(model="tiny", messages=messages, max_tokens=max_tokens)
+    assert "this model's maximum context length is" in caught.value.body["message"]

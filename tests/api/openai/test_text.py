@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as FastTokenizer
 from tokenizers import decoders, models, pre_tokenizers, processors
 
+from engine.api.chat.tokenizer import Prompt, Tokenizer
 from engine.api.openai.text import TextStream, echo_of, joined
-from engine.api.openai.tokenizer import Prompt, Tokenizer
 
 SPECIAL = "<|im_start|>"
 PARTS = st.sampled_from(["a", "b", " ", "é", "字", "\ufffd", SPECIAL])
@@ -33,11 +33,10 @@ def sentencepiece():
 
 
 @pytest.fixture(scope="module", params=[byte_level, sentencepiece])
-def tokenizer(request, tmp_path_factory):
-    folder, built = tmp_path_factory.mktemp("tokenizer"), request.param()
+def tokenizer(request):
+    built = request.param()
     built.add_special_tokens([SPECIAL])
-    built.save(str(folder / "tokenizer.json"))
-    return Tokenizer(str(folder))
+    return Tokenizer(built)
 
 
 def encoded(tokenizer, text):

@@ -1,29 +1,30 @@
 """Images in a chat: from `data:` URLs to their tokens in the prompt."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from engine.api.bodies import brief
+from engine.api.chat.conversation import Image
+from engine.api.chat.tokenizer import Prompt
 from engine.api.images import ImageReader, from_base64
-from engine.api.openai.tokenizer import Prompt
 from engine.records.errors import UserError
 from engine.records.launch import ModelInfo
 
 
-def with_images(prompt: Prompt, urls: Mapping[str, str], model: ModelInfo) -> Prompt:
-    """`urls` are by field, in order. The chat template has left one image token for each, which grows to its size."""
+def with_images(prompt: Prompt, images: Sequence[Image], model: ModelInfo) -> Prompt:
+    """The chat template has left one image token for each image, which grows to its size."""
     assert model.vision
     ids, token_id, reader = prompt.ids, model.vision.token_id, ImageReader(model)
-    if (found := ids.count(token_id)) != len(urls):
+    if (found := ids.count(token_id)) != len(images):
         raise UserError(
-            f"the messages have {len(urls)} image(s), but their prompt has the image token {found} time(s): "
-            "the chat template left one out, or a text spells that token"
+            f"the messages have {len(images)} image(s), but their prompt has the image token {found} time(s): "
+            "this model's chat template does not show images in messages of every role"
         )
     expanded: list[int] = []
-    remaining = iter(urls.items())
+    remaining = iter(images)
     for token in ids:
         if token == token_id:
-            field, url = next(remaining)
-            expanded += reader.add(_content(url, field), field, len(expanded))
+            image = next(remaining)
+            expanded += reader.add(_content(image.url, image.field), image.field, len(expanded))
         else:
             expanded.append(token)
     return Prompt(expanded, images=reader.images)

@@ -1,17 +1,29 @@
-"""The base model's tokenizer, read without transformers' own classes, which would bring in torch."""
+"""Turns text into a base model's tokens and back."""
 
+import secrets
 from functools import cache, partial
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tokenizers import Tokenizer as FastTokenizer
+from tokenizers import normalizers
 
-from engine.records.errors import ServerError, UserError
+from engine.records.errors import ContextLengthError
 from engine.records.images import Images
 from engine.token_bytes import token_bytes
 
-_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "*.jinja"]
 _MAX_CHARACTERS_PER_TOKEN = 32  # on average: longer text cannot fit the context, and is not worth tokenizing
+
+# Digits pass through a template's filters unchanged, and no text has these by chance.
+_ESCAPE = str(10**23 + secrets.randbelow(10**23))
+
+
+def escape(special_token: str) -> str:
+    """Returns a spelling of a special token that the tokenizer encodes as the token's plain characters."""
+    return special_token[0] + _ESCAPE + special_token[1:]
+
+
+def unescape(text: str) -> str:
+    return text.replace(_ESCAPE, "")
 
 
 class Truncation(NamedTuple):
@@ -31,19 +43,11 @@ class Prompt(NamedTuple):
 
 
 class Tokenizer:
-    """Making one reads files, and may download them."""
-
-    def __init__(self, source: str, revision: str | None = None) -> None:
-        # Imported here, since it would be a quarter of the server's start.
-        from huggingface_hub import snapshot_download
-
-        try:
-            self.folder = Path(source)
-            if not self.folder.is_dir():
-                self.folder = Path(snapshot_download(source, revision=revision, allow_patterns=_FILES))
-            self._tokenizer = FastTokenizer.from_str((self.folder / "tokenizer.json").read_text(encoding="utf-8"))
-        except OSError as error:
-            raise ServerError(f"the model's tokenizer.json cannot be read: {error}") from error
+    def __init__(self, tokenizer: FastTokenizer) -> None:
+        self._tokenizer = tokenizer
+        # Special tokens are looked for before the text is normalized, so an escaped one is whole again only after that.
+        own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+        self._tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(_ESCAPE, ""), *own])
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
@@ -59,9 +63,7 @@ class Tokenizer:
             return Prompt(given[truncation.keeps()] if truncation else given)
         text = given[truncation.keeps(_MAX_CHARACTERS_PER_TOKEN)] if truncation else given
         if len(text) > _MAX_CHARACTERS_PER_TOKEN * context_length:
-            raise UserError(
-                f"the prompt has {len(text):,} characters, too many for a context of {context_length} tokens"
-            )
+            raise ContextLengthError(f"the prompt has {len(text):,} characters, which is too many", context_length)
         # Unlike `encode`, the batch form lets other threads run.
         [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
         if truncation and (len(encoding.ids) > truncation.length or text != given):

@@ -1,0 +1,80 @@
+"""What a chat template can show, found by rendering small conversations and looking for their words.
+
+Templates drop what they do not expect as often as they refuse it, and those of one family differ. So nothing here
+depends on a model's name.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Self, get_args
+
+from engine.api.chat.conversation import Message, ReasoningEffort, Role, Tool, ToolCall
+from engine.api.chat.jinja import Jinja
+
+EFFORTS: tuple[ReasoningEffort, ...] = get_args(ReasoningEffort)
+QUESTION = Message("user", ("question",))
+
+_WORD = "Qz7probe"
+_TOOL = Tool("f", "A tool.", {"type": "object", "properties": {"a": {"type": "string", "description": "Text."}}})
+_ANSWER = Message("assistant", ("answer",))
+# Mistral's templates take only ids of nine characters.
+_CALL = ToolCall("f", {"a": "first-argument"}, "call00001")
+_SECOND_CALL = ToolCall("f", {"a": _WORD}, "call00002")
+_CALLING = Message("assistant", tool_calls=(_CALL,))
+_RESULT = Message("tool", ("result",), tool_call_id=_CALL.id)
+
+
+@dataclass(frozen=True)
+class Abilities:
+    is_harmony: bool  # gpt-oss's format, which has channels
+    system_message: bool
+    later_system_messages: bool
+    repeatable_roles: frozenset[Role]  # of which it shows two messages in a row apart
+    assistant_first: bool
+    no_user_message: bool
+    several_calls: bool  # in one message
+    text_before_calls: bool  # in the same message
+    results_without_calls: bool
+    tools_without_description: bool
+    whole_schemas: bool
+    efforts: tuple[ReasoningEffort, ...]  # the values of `reasoning_effort` that it knows
+    example: str  # a prompt with the markers of ordinary turns
+
+    @classmethod
+    def of(cls, jinja: Jinja, *, with_tools: bool) -> Self:
+        """Tools change how some templates lay out the first messages."""
+        tools = [_TOOL] if with_tools else []
+
+        def prompt(*messages: Message) -> str:
+            return jinja.probe(messages, tools)
+
+        def word(role: Role) -> Message:
+            return Message(role, (_WORD,))
+
+        is_harmony = "<|channel|>" in jinja.source and "<|start|>assistant" in jinja.source
+        greeting = prompt(word("assistant"), QUESTION)
+        repeated: dict[Role, str] = {
+            "user": prompt(QUESTION, word("user")),
+            "assistant": prompt(QUESTION, _ANSWER, word("assistant"), QUESTION),
+        }
+        two_calls = replace(_CALLING, tool_calls=(_CALL, _SECOND_CALL))
+        preamble = prompt(QUESTION, replace(_CALLING, parts=(_WORD,)), _RESULT)
+        nested = {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"enum": [_WORD]}}, "type": "object"}
+        efforts = tuple(effort for effort in EFFORTS if jinja.probe([QUESTION], tools, reasoning_effort=effort))
+        return cls(
+            is_harmony=is_harmony,
+            system_message=_WORD in prompt(word("system"), QUESTION),
+            later_system_messages=_WORD in prompt(QUESTION, _ANSWER, word("system"), QUESTION),
+            repeatable_roles=frozenset(role for role, text in repeated.items() if re.search(rf"\b{_WORD}\b", text)),
+            # With tools, Llama 3 shows the first message as the user's, whoever wrote it.
+            assistant_first=_WORD in greeting and greeting != prompt(word("user"), QUESTION),
+            no_user_message=_WORD in prompt(word("system")),
+            several_calls=_WORD in prompt(QUESTION, two_calls, _RESULT, replace(_RESULT, tool_call_id=_SECOND_CALL.id)),
+            text_before_calls=bool(re.search(f"{_WORD}.*first-argument", preamble, re.DOTALL)),
+            results_without_calls=_WORD in prompt(QUESTION, _ANSWER, replace(_RESULT, parts=(_WORD,))),
+            tools_without_description=bool(jinja.probe([QUESTION], [replace(_TOOL, description=None)])),
+            whole_schemas=_WORD in jinja.probe([QUESTION], [replace(_TOOL, parameters=nested)]),
+            # Harmony's template writes out any value, but the models know three.
+            efforts=("low", "medium", "high") if is_harmony else efforts,
+            example=prompt(word("system"), QUESTION) + prompt(QUESTION, _ANSWER, QUESTION),
+        )

@@ -1,0 +1,63 @@
+"""Runs a chat template through transformers, on messages and tools in the form that templates expect."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from engine.api.chat.conversation import Message, Tool, ToolCall
+
+# Templates read an assistant's reasoning under one of these names.
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
+
+class TemplateError(Exception):
+    """The template raised an error, or failed on a value."""
+
+
+@dataclass(frozen=True)
+class Jinja:
+    source: str
+    named_tokens: Mapping[str, str]  # such as `bos_token`
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
+        # This part of transformers needs no torch, but importing it takes longer than the server's start.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        defaults = {"tools": [_tool(tool) for tool in tools] or None, "add_generation_prompt": True}
+        chat = [_message(message) for message in messages]
+        try:
+            [prompt], _ = render_jinja_template(
+                [chat], chat_template=self.source, **{**self.named_tokens, **defaults, **variables}
+            )
+        except Exception as error:  # A template is a program, and can fail in any way on a client's values.
+            raise TemplateError(str(error)) from error
+        return str(prompt)
+
+    def probe(self, messages: Sequence[Message], tools: Sequence[Tool] = (), **variables: Any) -> str:
+        """Returns the prompt, or an empty string if the template fails."""
+        try:
+            return self.render(messages, tools, variables)
+        except TemplateError:
+            return ""
+
+
+def _message(message: Message) -> dict[str, Any]:
+    parts = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in message.parts]
+    optional = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": [_call(call) for call in message.tool_calls],
+        **dict.fromkeys(_REASONING_FIELDS, message.reasoning),
+    }
+    required = {"role": message.role, "content": parts if message.images else message.text}
+    return required | {name: value for name, value in optional.items() if value}
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"type": "function", "function": function} | ({} if call.id is None else {"id": call.id})
+
+
+def _tool(tool: Tool) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": {name: value for name, value in function.items() if value is not None}}

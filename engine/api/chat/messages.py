@@ -1,0 +1,120 @@
+"""Rearranges messages that a chat template would drop, refuse or misread. All others are left as they are."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby, takewhile
+
+from engine.api.chat.abilities import Abilities
+from engine.api.chat.conversation import Message
+from engine.records.errors import UserError
+
+# Ends Harmony's reasoning and starts a preamble, for which its template has no field.
+_HARMONY_PREAMBLE = "<|end|><|start|>assistant<|channel|>commentary<|message|>"
+
+
+def fit_messages(messages: Sequence[Message], can: Abilities) -> list[Message]:
+    fitted = list(_place_calls(messages, can))
+    fitted = _place_instructions(list(_place_preambles(fitted, can)), can)
+    return _with_first_user_message(list(_join_repeated_roles(fitted, can)), can)
+
+
+def _place_calls(messages: Sequence[Message], can: Abilities) -> Iterator[Message]:
+    """Puts each result behind its call, in the calls' order, since templates show no ids and go by position."""
+    for uses_tools, run in groupby(messages, lambda message: bool(message.tool_calls) or message.role == "tool"):
+        if not uses_tools:
+            yield from run
+            continue
+        exchanges: list[_Exchange] = []
+        by_id: dict[str | None, _Exchange] = {}
+        for message in run:
+            if message.tool_calls:
+                exchanges.append(_Exchange(message))
+                by_id |= {call.id: exchanges[-1] for call in message.tool_calls if call.id}
+            elif exchanges:
+                by_id.get(message.tool_call_id, exchanges[-1]).results.append(message)
+            elif can.results_without_calls:
+                yield message
+            else:
+                raise UserError("a tool's message must follow the assistant's message that has its call")
+        for exchange in exchanges:
+            yield from exchange.messages(is_split=not can.several_calls)
+
+
+class _Exchange:
+    """An assistant's message with calls, and the results that answer them."""
+
+    def __init__(self, calling: Message) -> None:
+        self.calling = calling
+        self.results: list[Message] = []
+
+    def messages(self, *, is_split: bool) -> Iterator[Message]:
+        calls = self.calling.tool_calls
+        places = {call.id: place for place, call in enumerate(calls) if call.id}
+        if len(places) < len(calls) and len(calls) > 1:
+            # Gemma 4 finds a result's function by its id, so each call needs one of its own.
+            calls, places = tuple(replace(call, id=f"call{place:05}") for place, call in enumerate(calls)), {}
+
+        # A result that names no call answers the next one that no other result names.
+        named = {places.get(result.tool_call_id or "") for result in self.results}
+        unnamed = (place for place in range(len(calls)) if place not in named)
+        answers: list[list[Message]] = [[] for _ in calls]
+        for result in self.results:
+            if (place := places.get(result.tool_call_id or "")) is None:
+                place = next(unnamed, len(calls) - 1)
+            answers[place].append(replace(result, tool_call_id=calls[place].id or result.tool_call_id))
+
+        if not is_split:
+            yield replace(self.calling, tool_calls=calls)
+        for place, call in enumerate(calls):
+            if is_split:
+                yield replace(Message("assistant") if place else self.calling, tool_calls=(call,))
+            yield from answers[place]
+
+
+def _place_preambles(messages: Sequence[Message], can: Abilities) -> Iterator[Message]:
+    """A preamble is the text of a message that also has calls. It is shown before them, in every later turn too."""
+    answers = [place for place, each in enumerate(messages) if each.role == "assistant" and not each.tool_calls]
+    for place, message in enumerate(messages):
+        # Harmony's template takes a preamble for reasoning, which it drops once an answer follows.
+        would_be_dropped = can.is_harmony and bool(answers) and place < answers[-1]
+        if not (message.tool_calls and (message.text.strip() or message.images)):
+            yield replace(message, parts=()) if can.is_harmony and message.tool_calls else message
+        elif would_be_dropped or not can.text_before_calls:
+            yield Message("assistant", message.parts, name=message.name)
+            yield replace(message, parts=())
+        elif can.is_harmony and message.reasoning:
+            yield replace(message, parts=(), reasoning=message.reasoning + _HARMONY_PREAMBLE + message.text)
+        else:
+            yield message
+
+
+def _place_instructions(messages: Sequence[Message], can: Abilities) -> list[Message]:
+    """The opening system messages become one. A later one keeps its place, so the prompt before it stays cached."""
+    if can.system_message and can.later_system_messages:
+        return list(messages)
+    opening = list(takewhile(lambda message: message.role == "system", messages)) if can.system_message else []
+    rest = [replace(each, role="user") if each.role == "system" else each for each in messages[len(opening) :]]
+    return [_joined(opening), *rest] if opening else rest
+
+
+def _join_repeated_roles(messages: Sequence[Message], can: Abilities) -> Iterator[Message]:
+    for role, run in groupby(messages, lambda message: None if message.tool_calls else message.role):
+        if role in ("user", "assistant") and role not in can.repeatable_roles:
+            yield _joined(list(run))
+        else:
+            yield from run
+
+
+def _with_first_user_message(messages: list[Message], can: Abilities) -> list[Message]:
+    """Adds an empty one, where the template cannot do without."""
+    roles = [message.role for message in messages if message.role != "system"]
+    if ("user" in roles or can.no_user_message) and (roles[:1] != ["assistant"] or can.assistant_first):
+        return messages
+    start = len(list(takewhile(lambda message: message.role == "system", messages)))
+    return [*messages[:start], Message("user"), *messages[start:]]
+
+
+def _joined(messages: Sequence[Message]) -> Message:
+    parts = [part for message in messages for part in ("\n\n", *message.parts)]
+    reasoning = "\n\n".join(message.reasoning for message in messages if message.reasoning)
+    return replace(messages[0], parts=tuple(parts[1:]), reasoning=reasoning)

@@ -1,0 +1,39 @@
+"""A base model's tokenizer, as transformers builds it from tokenizer.json, tokenizer_config.json and its class.
+
+The worker imports this. The server runs it as a program, which prints the tokenizer and its templates as JSON.
+"""
+
+import json
+import sys
+from typing import Any
+
+
+def read_tokenizer(source: str, revision: str | None) -> Any:
+    """Raises `OSError` or `ValueError` if the model has none."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+    # Where the files are missing, some classes make up a vocabulary of their special tokens alone.
+    ordinary = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
+    if not any(token.isalnum() for token in ordinary):
+        raise ValueError("the model's files have no vocabulary")
+    return tokenizer
+
+
+def _described(tokenizer: Any) -> dict[str, Any]:
+    templates = tokenizer.chat_template or {}
+    return {
+        "tokenizer": tokenizer.backend_tokenizer.to_str(),
+        "named_tokens": {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+        "chat_templates": {"default": templates} if isinstance(templates, str) else templates,
+        "response_template": getattr(tokenizer, "response_template", None),
+    }
+
+
+if __name__ == "__main__":
+    # transformers imports torch wherever it finds it, which takes seconds. A tokenizer does not need it.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        print(json.dumps(_described(read_tokenizer(sys.argv[1], sys.argv[2] or None))))
+    except (OSError, ValueError) as error:
+        sys.exit(" ".join(str(error).split()))
