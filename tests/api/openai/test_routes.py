@@ -1,4 +1,5 @@
 import socket
+from itertools import groupby
 from typing import Literal
 
 import numpy as np
@@ -107,7 +108,10 @@ def test_a_completion_draws_what_the_sdk_draws(client, keyed_server, tokenizer):
         each.choices[0] for each in client.completions.create(model="tiny", **request, extra_body=ENDLESS, stream=True)
     ]
     for index, (choice, sequence) in enumerate(zip(whole, sequences, strict=True)):
-        assert (choice.index, choice.text) == (index, tokenizer.decode(sequence.tokens, skip_special_tokens=True))
+        # The bytes on the two sides of a special token are not one character, even where it is left out.
+        runs = groupby(sequence.tokens, tokenizer.added_tokens_decoder.__contains__)
+        text = "".join(tokenizer.decode(list(run), skip_special_tokens=True) for _, run in runs)
+        assert (choice.index, choice.text) == (index, text)
         assert_same(choice.logprobs.token_logprobs, sequence.logprobs)
         own = [chunk for chunk in chunks if chunk.index == index]
         assert "".join(chunk.text for chunk in own) == choice.text
