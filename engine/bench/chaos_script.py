@@ -1,6 +1,7 @@
 """A tenant's script: an ordinary SDK client whose every choice follows from its seed.
 
 It handles no error but a full disk's refusal. Such a request must have changed nothing, so a twin leaves it out.
+In place of a refused batch the twin sends a wrong one, so that the step behind it fails there too.
 """
 
 import random
@@ -24,6 +25,7 @@ TOKEN_IDS = 256
 _ADAM = tinker.AdamParams(learning_rate=3e-3, eps=1.0, weight_decay=10)
 _KEPT_SAMPLERS = 3
 _FULL_DISK = re.compile("could not write to its data folder|could not be written")
+_BEHIND_FAILED_BATCH = "optim_step was not applied, because a request before it failed"
 
 
 class Round(NamedTuple):
@@ -64,7 +66,10 @@ class Script:
     def _round(self, name: str) -> Round:
         """Everything is queued before anything is awaited. A third of the rounds leave their gradients unstepped."""
         dice, trainer, send = self._dice, self._trainer, self._send
-        backwards = [send(partial(trainer.forward_backward, *arguments)) for arguments in self._training_calls()]
+        backwards = [
+            send(partial(trainer.forward_backward, *arguments), partial(trainer.forward_backward, arguments[0], "gspo"))
+            for arguments in self._training_calls()
+        ]
         steps = [send(partial(trainer.optim_step, _ADAM))] if dice.random() < 2 / 3 else []
         group_size, max_tokens = (4, self.longest // 8) if self.reinforces else (2, 4)
         params = tinker.SamplingParams(max_tokens=max_tokens, stop=[], seed=dice.randrange(1 << 30))
@@ -105,10 +110,11 @@ class Script:
         self._samplers += [sampler] if sampler else []
         del self._samplers[:-_KEPT_SAMPLERS]
 
-    def _send(self, request: Callable[[], Any]) -> Callable[[], Any]:
+    def _send(self, request: Callable[[], Any], if_refused: Callable[[], Any] = lambda: None) -> Callable[[], Any]:
         """Returns a function that waits for the result, which is None if a full disk refused the request."""
         number = next(self._numbers)
         if number in self.refused:
+            if_refused()
             return lambda: None
         future = request()
 
@@ -116,6 +122,8 @@ class Script:
             try:
                 return future.result()
             except Exception as error:
+                if _BEHIND_FAILED_BATCH in str(error):
+                    return None
                 if not _FULL_DISK.search(str(error)):
                     raise
             self.refused.add(number)

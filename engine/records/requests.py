@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from engine.records.base import Record
 from engine.records.errors import Failure
 from engine.records.sampling import Sample, Samples
-from engine.records.training import ForwardBackward, Logprobs, OptimStep, Stepped
+from engine.records.training import DropGradient, ForwardBackward, Logprobs, OptimStep, Stepped
 
 CheckpointKind: TypeAlias = Literal["weights", "sampler_weights", "external_weights"]
 
@@ -56,6 +56,8 @@ class SamplerReady(Record, frozen=True):
     sampler_id: str
 
 
-TrainingRequest: TypeAlias = StartRun | ForwardBackward | OptimStep | LoadCheckpoint | SaveCheckpoint | PublishSampler
+TrainingRequest: TypeAlias = (
+    StartRun | ForwardBackward | OptimStep | DropGradient | LoadCheckpoint | SaveCheckpoint | PublishSampler
+)
 Request: TypeAlias = TrainingRequest | Sample
 Outcome: TypeAlias = RunReady | Logprobs | Stepped | CheckpointSaved | SamplerReady | Samples | Failure

@@ -91,17 +91,26 @@ class ForwardBackward(Record, frozen=True):
     forward_only: bool = False
     user_weight: float = 1.0  # of its user's share of the device; set when it is sent
     images: Images | None = None
+    position: int = 0  # in the journal, by which a step names it; set when it is sent
 
 
 class OptimStep(Record, frozen=True):
-    """Answered with `Stepped`."""
+    """Answered with `Stepped`. If a batch that it `needs` has failed, it acts as `DropGradient` instead."""
 
     tenant: str
     params: AdamParams | DimuonParams = field(name="adam")  # its name in the stored format
+    needs: tuple[int, ...] = ()  # the positions of its batches that are unanswered; set when it is sent
 
     @property
     def optimizer(self) -> Optimizer:
         return "dimuon" if isinstance(self.params, DimuonParams) else "adamw"
+
+
+class DropGradient(Record, frozen=True):
+    """Forget the gradient, and change nothing else. Answered with `Ok`. As a request, it fails with its `reason`."""
+
+    tenant: str
+    reason: str
 
 
 class Publish(Record, frozen=True):
@@ -148,3 +157,4 @@ class Logprobs(Record, frozen=True):
 class Stepped(Record, frozen=True):
     step: int
     grad_norm: float  # before clipping; if it is not finite, the gradient was dropped and no step taken
+    overflows: bool = False  # it would have left a number that is not finite, so the gradient was dropped too

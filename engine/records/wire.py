@@ -10,7 +10,18 @@ from typing import TypeAlias
 from engine.records.base import Record, encode
 from engine.records.errors import Failure
 from engine.records.sampling import Progress, Sample, Samples
-from engine.records.training import Attach, Detach, ForwardBackward, Load, Logprobs, OptimStep, Publish, Save, Stepped
+from engine.records.training import (
+    Attach,
+    Detach,
+    DropGradient,
+    ForwardBackward,
+    Load,
+    Logprobs,
+    OptimStep,
+    Publish,
+    Save,
+    Stepped,
+)
 from engine.records.weights import Stored
 
 LENGTH = struct.Struct("<Q")
@@ -64,6 +75,7 @@ Command: TypeAlias = (
     | Detach
     | ForwardBackward
     | OptimStep
+    | DropGradient
     | Publish
     | Save
     | Load

@@ -15,7 +15,7 @@ from engine.records.requests import (
     SamplerReady,
     SaveCheckpoint,
 )
-from engine.records.training import ForwardBackward, Load, Logprobs, OptimStep, Publish, Save, Stepped
+from engine.records.training import DropGradient, ForwardBackward, Load, Logprobs, OptimStep, Publish, Save, Stepped
 from engine.records.weights import Stored, Version
 from engine.records.wire import Command, Result
 from engine.store import Run, Sampler, Store
@@ -27,13 +27,19 @@ _NOT_FINITE = (
     "optim_step was not applied, because the gradient is not finite: check the logprobs, advantages and weights sent "
     "since the last step. That gradient is dropped; the weights and the optimizer's state are as they were"
 )
+_OVERFLOWS = (
+    "optim_step was not applied, because it would leave weights that are not finite: check learning_rate, "
+    "weight_decay, eps and the betas. Its gradient is dropped; the weights and the optimizer's state are as they were"
+)
+
+
+def adds_gradient(request: object) -> bool:
+    return isinstance(request, ForwardBackward) and not request.forward_only
 
 
 def changes_run(request: Request) -> bool:
     """Whether it must be replayed to rebuild the run and its versions."""
-    if isinstance(request, ForwardBackward):
-        return not request.forward_only
-    return isinstance(request, OptimStep | LoadCheckpoint | PublishSampler)
+    return adds_gradient(request) or isinstance(request, OptimStep | DropGradient | LoadCheckpoint | PublishSampler)
 
 
 def checkpoint_of(request: Request, run: Run) -> str | None:
@@ -65,7 +71,7 @@ def to_command(request: Request, entry: Entry, run: Run, store: Store) -> Comman
             return Save(run.id, str(store.folders.new()), "optimizer" if request.kind == "weights" else "weights")
         case PublishSampler():
             return Publish(run.id, version_of(entry, run, store))
-    assert isinstance(request, ForwardBackward | OptimStep)
+    assert isinstance(request, ForwardBackward | OptimStep | DropGradient)
     return request
 
 
@@ -91,6 +97,8 @@ def conclude(
                 inflight=request.inflight,
             )
             return SamplerReady(sampler.id), partial(_add_sampler, sampler, store)
+        case DropGradient():
+            return Failure("user", request.reason), None
         case ForwardBackward(loss="cross_entropy"):
             assert isinstance(result, Logprobs)
             return result.with_cross_entropy(request.batch.inputs["weights"]), None
@@ -98,6 +106,8 @@ def conclude(
     if isinstance(result, Stepped) and not math.isfinite(result.grad_norm):
         # An outcome rather than an error of the worker's: a replay has to drop that gradient again.
         return Failure("user", _NOT_FINITE), None
+    if isinstance(result, Stepped) and result.overflows:
+        return Failure("user", _OVERFLOWS), None
     return result, None
 
 

@@ -44,6 +44,7 @@ class Job:
     request: Request | None  # None once it has an outcome: a replay reads it from the journal
     pending: bool = True  # False once it has an outcome; if it is sent after that, it is being replayed
     accepted_at: float = field(default_factory=time.monotonic)
+    replacement: Request | None = None  # to replay in place of the journal's request, which a full disk kept
     strikes: int = 0  # workers that died while running it alone
     path: str | None = None  # of the checkpoint that it samples
     on_progress: Callable[[Progress], None] | None = None

@@ -4,11 +4,13 @@ import uuid
 
 from msgspec.structs import replace
 
+from engine.records.accumulation import Accumulation, Part
 from engine.records.errors import Failure, OverloadedError, ServerError, UserError
 from engine.records.launch import ModelInfo
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint, StartRun, TrainingRequest
-from engine.records.training import ForwardBackward, Optimizer, OptimStep
+from engine.records.training import DropGradient, ForwardBackward, Optimizer, OptimStep
 from engine.records.weights import AdapterSpec
+from engine.scheduling.commands import adds_gradient
 from engine.scheduling.compatibility import (
     check_loadable,
     check_optimizer,
@@ -29,6 +31,14 @@ from engine.store.journal import Entry
 
 def run_id_of(session_id: str, model_seq: int) -> str:
     return f"{session_id}:train:{model_seq}"  # the SDK works this out for itself
+
+
+def _lost(last_seq: int, seq: int) -> Failure:
+    return Failure(
+        "server",
+        f"the server has lost this client's requests {last_seq + 1} to {seq - 1}: it was restored from an older "
+        f"backup, or could not take them at the time. The run is as request {last_seq} left it; this one did not run",
+    )
 
 
 class Training:
@@ -81,15 +91,17 @@ class Training:
             else:
                 lane = self._tenants.add(run_id, client, run).training
                 assert lane
+                lane.has_heard_client = True
                 lane.add(Job(entry, lane, request))
         await self._store.database.durable()
         return entry.request_id
 
-    async def submit(self, run_id: str, seq: int, request: TrainingRequest | Failure) -> str:
+    async def submit(self, run_id: str, seq: int, request: TrainingRequest | Failure, part: Part | None = None) -> str:
         """Returns the request's id, the same for a resend. Numbers start at 1 and may have gaps.
 
         Raises `OverloadedError`, or `UserError` if the run is unknown or closed. Any other refusal uses up the
-        number and becomes the outcome, as does one that the caller passes as a `Failure`.
+        number and becomes the outcome, as does one that the caller passes as a `Failure`. `part` describes a batch
+        from a client that may have cut it.
         """
         tenant = self._tenants.find(run_id)
         if tenant is None or tenant.training is None:
@@ -108,26 +120,65 @@ class Training:
             self._futures.record(entry, Failure("user", late))
         else:
             self._futures.check_room(lane.owner)
+            if part is None and isinstance(request, ForwardBackward):
+                part = Part(request.loss, request.forward_only)
             if self._disk_quota.free_bytes(lane.owner) < 0:
                 if isinstance(refusal := self._disk_quota.refusal(lane.owner), OverloadedError):
                     raise refusal
                 request = Failure.of(refusal)
-            lane.last_seq = seq
-            try:
-                if isinstance(request, Failure):
-                    raise request.error()
-                with self._store.database.transaction():
-                    self._store.runs.mark_request(run_id, seq)
-                    run = self._take_layout(lane, request.path) if isinstance(request, LoadCheckpoint) else lane.run
-                    entry = self._store.journal.append(self._describe(entry, run, request), request)
-            except (UserError, ServerError) as error:
-                self._futures.record(entry, Failure.of(error))
-            else:
-                self._notices.give(lane, request)
-                lane.set_spec(run.spec)
-                lane.add(Job(entry, lane, request))
+            self._take(lane, entry, seq, request, part)
         await self._store.database.durable()
         return entry.request_id
+
+    def _take(
+        self, lane: TrainingLane, entry: Entry, seq: int, request: TrainingRequest | Failure, part: Part | None
+    ) -> None:
+        """Use up a new number, and either queue its request or store its refusal."""
+        state, learns = lane.accumulation, part is not None and not part.forward_only
+        if seq > lane.last_seq + 1 and self._has_lost_requests(lane, seq):
+            request = _lost(lane.last_seq, seq)
+            state = state.spoiled(request.message)
+        elif seq > lane.last_seq + 1:
+            state = state.with_gap(lane.last_seq + 1)
+        lane.last_seq, lane.has_heard_client = seq, True
+        if part:
+            state = state.with_part(seq, part)
+            if isinstance(request, Failure):
+                request = replace(request, message=state.cuts.renumbered(request.message))
+            elif learns and state.cuts.is_continuation and state.failure:
+                request = Failure("user", f"the part of this batch before this request failed: {state.failure}")
+        try:
+            if isinstance(request, Failure):
+                raise request.error()
+            self._queue(lane, entry, request, state)
+        except (UserError, ServerError) as error:
+            lane.set_accumulation(state.with_refused_part(str(error)) if learns else state)
+            self._futures.record(entry, Failure.of(error))
+
+    def _has_lost_requests(self, lane: TrainingLane, seq: int) -> bool:
+        """Whether a gap opened while this server was not running, as it does when an older backup is restored."""
+        return not lane.has_heard_client and not self._futures.find(request_id_of(lane.run.id, seq - 1))
+
+    def _queue(self, lane: TrainingLane, entry: Entry, request: TrainingRequest, state: Accumulation) -> None:
+        with self._store.database.transaction():
+            run = self._take_layout(lane, request.path) if isinstance(request, LoadCheckpoint) else lane.run
+            queued: list[tuple[Entry, TrainingRequest]] = [(self._describe(entry, run, request), request)]
+            if adds_gradient(request):
+                if state.has_only_failed_parts:
+                    drop = DropGradient(run.id, "the accepted parts of a failed batch were dropped")
+                    queued.insert(0, (replace(entry, request_id=f"{entry.request_id}:drop"), drop))
+                state = state.with_accepted_part()
+            elif isinstance(request, OptimStep | LoadCheckpoint):
+                if isinstance(request, OptimStep) and (refusal := state.step_refusal):
+                    queued = [(entry, DropGradient(run.id, refusal))]
+                state = state.emptied()
+            self._store.runs.mark_request(run.id, lane.last_seq, state)
+            jobs = [Job(self._store.journal.append(own, each), lane, each) for own, each in queued]
+        lane.accumulation = state
+        self._notices.give(lane, request)
+        lane.set_spec(run.spec)
+        for job in jobs:
+            lane.add(job)
 
     def _take_layout(self, lane: TrainingLane, path: str) -> Run:
         """Older SDKs resume by loading into a new run, which then has to adapt experts as the checkpoint does."""

@@ -5,17 +5,20 @@ That is also how a cancelled request's half-made gradient is taken out.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from engine.placement.interface import Link, Pending
+from engine.records.accumulation import Accumulation, refusal_of_step
 from engine.records.errors import CANCELLED, AbortedError, ServerError, UserError, WarmloopError, WorkerLostError
-from engine.records.requests import RunReady, SaveCheckpoint, StartRun
-from engine.records.training import Attach, ForwardBackward, Logprobs, Save
+from engine.records.requests import LoadCheckpoint, RunReady, SaveCheckpoint, StartRun
+from engine.records.training import Attach, DropGradient, ForwardBackward, Logprobs, OptimStep, Save
 from engine.records.weights import AdapterSpec
-from engine.records.wire import Result
-from engine.scheduling.commands import changes_run, checkpoint_of, conclude, to_command, with_path
+from engine.records.wire import Ok, Result
+from engine.scheduling.commands import adds_gradient, changes_run, checkpoint_of, conclude, to_command, with_path
 from engine.scheduling.futures import Future
 from engine.scheduling.job import Attempt, Job, Waiting
 from engine.scheduling.lane import Lane, LaneContext
@@ -34,6 +37,10 @@ def request_id_of(run_id: str, seq: int) -> str:
     return f"{run_id}:{seq}"
 
 
+def _ends_gradient(job: Job) -> bool:
+    return isinstance(job.request, OptimStep | DropGradient | LoadCheckpoint)
+
+
 class TrainingLane(Lane):
     def __init__(
         self, run: Run, wake: Callable[[], None], on_failed_create: Callable[[], None], context: LaneContext
@@ -41,6 +48,8 @@ class TrainingLane(Lane):
         super().__init__(run.id, run.owner, wake, context, context.admission.training)
         self.run = run
         self.last_seq = run.last_seq
+        self.has_heard_client = False  # since this server started
+        self.accumulation = run.accumulation or Accumulation(has_earlier_batches=run.last_seq > FIRST_SEQ)
         self.journal = RunJournal()
         self.stats = RunStats()
         self._phase: TrainingPhase = Closed()
@@ -84,6 +93,11 @@ class TrainingLane(Lane):
         if spec != self.run.spec:
             self.run, self._slot_is_stale = replace(self.run, spec=spec), True
             self._replace_slot()
+
+    def set_accumulation(self, accumulation: Accumulation) -> None:
+        self.accumulation = accumulation
+        with suppress(ServerError):  # On a full disk, it is stored with the next request that is accepted.
+            self._context.store.runs.mark_request(self.run.id, self.last_seq, accumulation)
 
     def add_replay(self, job: Job) -> None:
         self.journal.jobs[job] = None
@@ -165,6 +179,7 @@ class TrainingLane(Lane):
         return True
 
     def fail(self, job: Job, error: WarmloopError) -> None:
+        self._account_for_failure(job, str(error))
         super().fail(job, error)
         del self.journal.jobs[job]
         if job.entry.request_id == request_id_of(self.run.id, FIRST_SEQ):
@@ -173,7 +188,10 @@ class TrainingLane(Lane):
     def fail_pending(self, error: WarmloopError) -> None:
         self._replay.fail_samples(error)
         self._clear_suspects()
-        super().fail_pending(error)
+        # The newest goes first. Otherwise a batch would turn the step behind it into a drop, which then fails too.
+        for job in [job for job in reversed(self.pending) if job not in self.in_flight]:
+            self.fail(job, error)
+        self._refill()
 
     def give_up(self, cause: WarmloopError) -> None:
         """The run cannot be rebuilt. It is tried again once it has been recalled."""
@@ -197,7 +215,7 @@ class TrainingLane(Lane):
     def _send(self, job: Job) -> Attempt:
         link, store = self.link, self._context.store
         assert link is not None
-        request = job.request or store.journal.request(job.entry)
+        request = job.replacement or job.request or store.journal.request(job.entry)
         if not job.pending:
             self._replay.in_flight.add(job)
             self.journal.mark_overdue()  # or frequent crashes would let the journal grow
@@ -205,12 +223,20 @@ class TrainingLane(Lane):
             self.journal.mark_dirty()
         command = to_command(request, job.entry, self.run, store)
         if isinstance(command, ForwardBackward):
-            command = replace(command, user_weight=self.weight)
+            command = replace(command, user_weight=self.weight, position=job.entry.position)
+        elif isinstance(command, OptimStep):
+            # The step is sent without waiting for its batches, so only the worker can hold it back if one fails.
+            command = replace(command, needs=tuple(batch.entry.position for batch in self._unanswered_batches()))
         self._saves += isinstance(command, Save)
         return Attempt(link.send(command, user=self.owner), Path(command.folder) if isinstance(command, Save) else None)
 
     async def _follow(self, job: Job, attempt: Attempt) -> None:
         answer = await self._answer_to(job, attempt)
+        if isinstance(job.request, OptimStep) and isinstance(answer, Ok):
+            # The worker dropped this step for a batch that failed. That failure names the cause, so it is taken first.
+            for batch, earlier in list(self.in_flight.items()):
+                if batch.entry.position < job.entry.position and adds_gradient(batch.request):
+                    await earlier.ended.wait()
         is_current = self.in_flight.get(job) is attempt
         if is_current and isinstance(answer, AbortedError):
             self._rebuild_without(job)
@@ -226,6 +252,36 @@ class TrainingLane(Lane):
             self._refill()
         if attempt.folder:
             self._context.store.folders.abandon(attempt.folder)
+
+    def _unanswered_batches(self) -> list[Job]:
+        """Returns those at the worker that no step has followed."""
+        since_step = takewhile(lambda job: not _ends_gradient(job), reversed(self.in_flight))
+        return [job for job in since_step if adds_gradient(job.request)]
+
+    def _account_for_failure(self, job: Job, cause: str) -> None:
+        """See to it that no step applies a gradient which the failure of an accepted job has made wrong."""
+        state = self.accumulation
+        if isinstance(job.request, OptimStep | LoadCheckpoint):
+            state = replace(state, has_earlier_batches=True)  # The gradient that it would have ended stays.
+        elif isinstance(job.request, DropGradient) or adds_gradient(job.request):
+            later = takewhile(lambda other: other is not job, reversed(self.pending))
+            if endings := [other for other in later if _ends_gradient(other)]:
+                self._refuse_step(endings[-1], cause)
+            elif isinstance(job.request, DropGradient):
+                state = state.spoiled(cause)
+            else:
+                state = state.with_late_failure(int(job.entry.request_id.rpartition(":")[2]), cause)
+        if state != self.accumulation:
+            self.set_accumulation(state)
+
+    def _refuse_step(self, job: Job, cause: str) -> None:
+        if isinstance(job.request, OptimStep):
+            job.request = DropGradient(self.run.id, refusal_of_step(cause))
+            try:
+                self._context.store.journal.replace_request(job.entry, job.request)
+            except ServerError:
+                job.replacement = job.request
+                self.journal.mark_overdue()
 
     def _can_withdraw(self, job: Job) -> bool:
         """Answers can overtake each other. A later job that has run may have shown this one's effect."""

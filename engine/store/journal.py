@@ -108,6 +108,9 @@ class Journal:
         files = self._database.rows(_File, f"SELECT sha256, content {_ITS_IMAGES} = ?", entry.position)
         return _with_files(request, {file.sha256: file.content for file in files})
 
+    def replace_request(self, entry: Entry, request: Request) -> None:
+        self._database.write("UPDATE journal SET request = ? WHERE position = ?", encode(request), entry.position)
+
     def drop(self, entries: Iterable[Entry]) -> None:
         entries = list(entries)
         # Not by position alone: that of an entry whose transaction failed is given to the next one.

@@ -4,6 +4,7 @@ import time
 
 import msgspec
 
+from engine.records.accumulation import Accumulation
 from engine.records.errors import NotFoundError
 from engine.records.training import Optimizer
 from engine.records.weights import AdapterSpec, Stored
@@ -27,6 +28,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     close_reason: str | None = None  # for its client, if someone stopped it
     snapshot: str | None = None
     inflight_version: str | None = None
+    accumulation: Accumulation | None = None  # as of `last_seq`; None before its first request in format 3
 
     @property
     def ending(self) -> str:
@@ -66,10 +68,9 @@ class Runs:
     def unclosed(self) -> list[Run]:
         return self._database.rows(Run, "SELECT * FROM runs WHERE NOT closed")
 
-    def mark_request(self, run_id: str, seq: int) -> None:
-        self._database.write(
-            "UPDATE runs SET last_seq = max(last_seq, ?), last_request_at = ? WHERE id = ?", seq, time.time(), run_id
-        )
+    def mark_request(self, run_id: str, seq: int, accumulation: Accumulation) -> None:
+        sql = "UPDATE runs SET last_seq = max(last_seq, ?), last_request_at = ?, accumulation = ? WHERE id = ?"
+        self._database.write(sql, seq, time.time(), msgspec.json.encode(accumulation).decode(), run_id)
 
     def set_snapshot(self, run: Run, snapshot: Stored) -> None:
         with self._database.transaction():

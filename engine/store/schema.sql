@@ -71,7 +71,8 @@ CREATE TABLE runs (
     snapshot TEXT,  -- a folder
     inflight_version TEXT,
     optimizer TEXT NOT NULL DEFAULT 'adamw',  -- or 'dimuon': whose state its snapshot and checkpoints hold
-    close_reason TEXT  -- to tell its client, if an admin stopped it
+    close_reason TEXT,  -- to tell its client, if an admin stopped it
+    accumulation JSON TEXT  -- whether its unstepped gradient is made of whole batches, as in records/accumulation.py
 );
 CREATE INDEX runs_by_owner ON runs (owner, created_at);
 CREATE INDEX runs_by_session ON runs (session_id);

@@ -122,6 +122,7 @@ class Worker:
         for request in arrivals:
             self.submit(request)
         turn = self._next_turn()
+        self.trainer.saves.release_tenants(is_idle=turn is None)
         if turn and turn.kind is Kind.CONTROL:
             self.trainer.run_control(turn)
             turn = self._next_turn()

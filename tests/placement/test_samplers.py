@@ -282,7 +282,7 @@ async def test_the_base_model_takes_nothing_from_the_adapters_beside_it(rig):
 
 async def test_diverged_weights_fail_by_name_and_disturb_nobody(rig):
     healthy = await rig.publish(*await rig.tenant())
-    diverged = await rig.publish(*await rig.tenant(learning_rate=float("nan")))
+    diverged = await rig.publish(*await rig.tenant(learning_rate=1e30))  # finite weights, whose products are not
     alone = await rig.greedy(healthy, max_tokens=30)
     failure, beside = await asyncio.gather(
         rig.sample(diverged, list(range(200)), num_samples=8, max_tokens=30),

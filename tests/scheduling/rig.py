@@ -20,6 +20,7 @@ from engine.records.training import (
     Attach,
     Batch,
     Detach,
+    DropGradient,
     ForwardBackward,
     Load,
     Logprobs,
@@ -87,6 +88,7 @@ class Worker:
         self.sent = []  # each command, with its user
         self.slots = {}
         self.versions = {}
+        self.failed = set()  # positions of batches
         self.is_dead = False
 
     def send(self, command, on_progress=None, *, user=""):
@@ -104,6 +106,12 @@ class Worker:
         self.is_dead = True
         while self.calls:
             self.calls.pop().settle(WorkerLostError("gone"))
+
+    def refuse(self, error):
+        """Fail the oldest call, which is a batch."""
+        call = self.calls.popleft()
+        self.failed.add(call.command.position)
+        call.settle(error)
 
     def answer(self, call):
         try:
@@ -123,9 +131,12 @@ class Worker:
                 if not command.forward_only:
                     slot.append(int(command.batch.tokens[0]))
                 return Logprobs(command.batch.lengths, command.batch.widths, np.array(slot, np.int32), 1.0)
-            case OptimStep():
+            case OptimStep() if self.failed.isdisjoint(command.needs):
                 slot.append(STEP)
                 return Stepped(slot.count(STEP), 0.0)
+            case OptimStep() | DropGradient():
+                while slot and slot[-1] != STEP:
+                    slot.pop()
             case Publish():
                 self.versions[command.version.folder] = (command.tenant, list(slot))
             case Save():
@@ -263,8 +274,12 @@ class Rig:
         self.numbers[key] = self.numbers.get(key, 0) + 1
         return self.numbers[key]
 
-    async def submit(self, run, request):
-        return await self.lanes.training.submit(run, self.number(run), request)
+    async def submit(self, run, request, part=None):
+        try:
+            return await self.lanes.training.submit(run, self.number(run), request, part)
+        except WarmloopError:
+            self.numbers[run] -= 1  # The next request stands for the SDK's retry, which has the same number.
+            raise
 
     async def ask(self, sampler_id, request=None):
         sampler = self.store.samplers.get(sampler_id)
@@ -279,8 +294,8 @@ class Rig:
         assert outcome is not None, f"{request_id} never ended"
         return outcome
 
-    async def do(self, run, request):
-        return await self.outcome(await self.submit(run, request))
+    async def do(self, run, request, part=None):
+        return await self.outcome(await self.submit(run, request, part))
 
     async def history(self, run):
         return history(await self.do(run, batch(run, 0, forward_only=True)))

@@ -4,7 +4,7 @@ import pytest
 
 from engine.records.errors import CANCELLED, AbortedError, Failure, UserError
 from engine.records.requests import PublishSampler
-from tests.scheduling.rig import STEP, Rig, batch, history, idle, step
+from tests.scheduling.rig import Rig, batch, history, idle, step
 
 pytestmark = pytest.mark.anyio
 
@@ -37,7 +37,7 @@ async def test_a_cancelled_batch_leaves_no_gradient_now_or_after_a_crash(tmp_pat
         rig.scheduler.futures.cancel(cancelled, "ada")
         if moment == "sent":
             assert [call.cancelled for call in rig.worker.calls] == [True, False, False]
-            rig.worker.calls.popleft().settle(UserError(CANCELLED))
+            rig.worker.refuse(UserError(CANCELLED))
         elif moment == "begun":
             await abort(rig)
         elif moment == "worker dies":
@@ -45,9 +45,10 @@ async def test_a_cancelled_batch_leaves_no_gradient_now_or_after_a_crash(tmp_pat
         await idle()
         assert await rig.outcome(cancelled) == WAS_CANCELLED
         assert history(await rig.outcome(later[0])) == [1, 2, 4]
-        assert await rig.history(run) == [1, 2, 4, STEP]
+        assert f"a request before it failed: {CANCELLED}" in (await rig.outcome(later[1])).message
+        assert await rig.history(run) == []
         await rig.restart()
-        assert await rig.history(run) == [1, 2, 4, STEP]
+        assert await rig.history(run) == []
 
 
 async def test_a_cancel_that_comes_too_late_changes_nothing(tmp_path):

@@ -66,7 +66,7 @@ async def test_a_user_past_the_queue_limit_is_told_to_retry_and_others_are_not(t
             await rig.submit(run, step(run))
         await rig.lanes.training.submit(run, 2, step(run))  # a resend needs no room
         await rig.do(other, step(other))
-        await rig.lanes.training.submit(run, 3, step(run))
+        await rig.submit(run, step(run))
         assert await rig.history(run) == [1, 2, STEP]
 
 

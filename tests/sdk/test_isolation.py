@@ -28,9 +28,10 @@ def test_a_tenant_that_turns_to_nan_changes_nobody_else(new_run):
     assert not math.isfinite(broken.forward_backward([overflowing], "importance_sampling").result().metrics["loss:sum"])
     with pytest.raises(tinker.RequestFailedError, match="gradient is not finite"):
         broken.optim_step(adam()).result()
-    train(broken, 1, learning_rate=1e30, weight_decay=1e30)
-    for _ in range(2):  # With no gradient, the decay alone overflows the weights.
-        broken.optim_step(adam(learning_rate=1e30, weight_decay=1e30)).result()
+    with pytest.raises(tinker.RequestFailedError, match="would leave weights that are not finite"):
+        train(broken, 1, learning_rate=1e30, weight_decay=1e30)
+    train(broken, 2)
+    broken.optim_step(adam(learning_rate=1e30)).result()  # The weights are finite, but their products are not.
     assert np.isnan(logprobs(broken)).all()
 
     # Queued first and long enough to be in the passes that the healthy tenant joins.

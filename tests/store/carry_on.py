@@ -39,8 +39,10 @@ async def carry_on(service, names):
     session = await scheduler.open_session(checkpoint.owner)
     created = await lanes.training.create(session.id, 0, checkpoint.spec, source=LoadCheckpoint(checkpoint.path, True))
     for name, run in (names["runs"] | {"resumed": (await outcome(service, created)).run_id}).items():
-        await lanes.training.submit(run, 100, batch(run, 9))
-        stepped = await outcome(service, await lanes.training.submit(run, 101, OptimStep(run, ADAM)))
-        after = await outcome(service, await lanes.training.submit(run, 102, batch(run, forward_only=True)))
+        seq = service.store.runs.get(run).last_seq + 1
+        seq += scheduler.futures.find(f"{run}:{seq}") is not None  # Older formats do not count a refused request.
+        await lanes.training.submit(run, seq, batch(run, 9))
+        stepped = await outcome(service, await lanes.training.submit(run, seq + 1, OptimStep(run, ADAM)))
+        after = await outcome(service, await lanes.training.submit(run, seq + 2, batch(run, forward_only=True)))
         found[name] = np.append(after.logprobs, [stepped.step, stepped.grad_norm])
     return {name: values.ravel().tolist() for name, values in found.items()}

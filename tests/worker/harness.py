@@ -92,6 +92,12 @@ class Rig:
             self.do(train(name, [9, 14], seed=seed + step), OptimStep(name, AdamParams(learning_rate, eps=1e-6)))
         return name, spec
 
+    def poison(self, tenant):
+        """Make its weights NaN, which no step does, but which a checkpoint of an older release may hold."""
+        slot = self.worker.trainer.slots.get(tenant)
+        for values in (slot.master, slot.frozen.values):
+            values.fill_(torch.nan)
+
     def save(self, tenant, contents="gradients", versions="none"):
         return self.do(Save(tenant, str(self.folder / f"saved-{next(_names)}"), contents, versions))
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine.records.training import AdamParams, Attach, OptimStep
+from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
 from engine.worker.device import Device
 from engine.worker.kernels.base_weight import quantize_rows
@@ -52,7 +52,8 @@ def test_kernels_match_peft_beside_a_tenant_that_is_nan(model_type, tmp_path):
     model = save_tiny_model(tmp_path / "model", model_type, **PACKED[model_type] | SHAPES[model_type])
     plain, rig = Rig(model, tmp_path / "plain"), kernel_rig(model, tmp_path, micro_batch_tokens=256)
     broken = "broken", AdapterSpec(4, 0, expert_layout="shared_outer")
-    rig.do(Attach(*broken), OptimStep(broken[0], AdamParams(float("inf"), weight_decay=1.0)))
+    rig.do(Attach(*broken))
+    rig.poison(broken[0])
     trains_attention = model_type == "nemotron_h"  # whose `per_expert` layout counts its MLPs as attention
     tenants = [
         plain.tenant(rank=40, expert_layout="shared_outer"),

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from engine.records.training import AdamParams, OptimStep
 from engine.worker.memory.activations import Activations
 from engine.worker.model.stepwise import Recompute
 from tests.tiny import EXPERTS, GATED_DELTA_NET, save_tiny_model
@@ -31,7 +30,7 @@ def record_calls(rig):
 def test_sequences_of_any_tenants_join_and_leave_a_batch(model_type, tmp_path, monkeypatch):
     rig = Rig(save_tiny_model(tmp_path / "model", model_type, **MODELS[model_type]), tmp_path)
     tenants, broken = [rig.tenant(rank=3), rig.tenant(rank=3, seed=1)], rig.tenant()
-    rig.do(OptimStep(broken[0], AdamParams(learning_rate=float("inf"))))
+    rig.poison(broken[0])
     oracles, versions = [rig.oracle(*each) for each in tenants], [rig.publish(*each) for each in tenants]
     shapes, answers = record_calls(rig), {}
 

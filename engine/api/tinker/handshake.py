@@ -5,8 +5,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from engine.api.bodies import json_reply
 from engine.api.keys import authenticate
 from engine.api.services import services_of
-
-_CHUNK_BYTES = 5_000_000  # the SDK's own default
+from engine.api.tinker import parts
 
 router = APIRouter(dependencies=[Depends(authenticate)])
 
@@ -19,7 +18,8 @@ async def client_config(request: Request) -> Response:
             # Requests then arrive in order, so a gap in their numbers is one that the client gave up.
             "parallel_fwdbwd_chunks": False,
             "create_model_via_load_weights": True,
-            "fwdbwd_max_chunk_bytes_count": min(_CHUNK_BYTES, services_of(request).settings.max_body_mb << 19),
+            "fwdbwd_max_chunk_bytes_count": parts.part_bytes(services_of(request).settings),
+            "fwdbwd_max_chunk_len": parts.PART_DATUMS,
         }
     )
 

@@ -36,7 +36,7 @@ def reply(outcome: Outcome, note: bytes | None) -> Response:
         case Stepped(step, grad_norm):
             # A result stored in format 1 may have a norm that JSON cannot spell. The SDK reads the string as a float.
             norm = grad_norm if math.isfinite(grad_norm) else str(grad_norm)
-            return json_reply({"metrics": {"grad_norm:mean": norm, "step:max": step}})
+            return json_reply({"metrics": {"grad_norm:mean": norm, "unclipped_grad_l2:mean": norm, "step:max": step}})
         case RunReady(run_id, None):
             return json_reply({"type": "create_model", "model_id": run_id})
         case RunReady(run_id, path):

@@ -14,9 +14,10 @@ from engine.api.access import Access, Accessor
 from engine.api.bodies import Body, Count, json_reply, parse_json, read_body, read_json
 from engine.api.checks import Seed, check_at_most, seed_or_random
 from engine.api.images import run_check
-from engine.api.tinker import batches, provenance, steps
+from engine.api.tinker import batches, parts, provenance, steps
 from engine.api.tinker.fields import Metadata
 from engine.lifecycle.models import ServedModel
+from engine.records.accumulation import Part
 from engine.records.errors import Failure, ServerError, UserError
 from engine.records.launch import ModelInfo
 from engine.records.requests import LoadCheckpoint, TrainingRequest
@@ -78,8 +79,9 @@ async def forward_backward(request: Request, access: Accessor) -> Response:
         return provenance.with_sampler_top(command, run, model, message.data, records)
 
     resolve = with_sampler_top if message.loss_fn == STABLE_REINFORCE else None
+    part = parts.part_of(message, access.services.settings)
     return await _submit(
-        access, message.model_id, message.seq_id, check, resolve, has_images=batches.has_images(message)
+        access, message.model_id, message.seq_id, check, resolve, part=part, has_images=batches.has_images(message)
     )
 
 
@@ -155,6 +157,7 @@ async def _submit(
     check: Callable[[ModelInfo], TrainingRequest],
     resolve: Callable[[ForwardBackward, Run, ModelInfo], ForwardBackward] | None = None,
     *,
+    part: Part | None = None,
     has_images: bool = False,
 ) -> Response:
     run = access.run(run_id)
@@ -166,5 +169,5 @@ async def _submit(
             checked = resolve(checked, run, model.info)
     except (UserError, ServerError) as error:
         checked = Failure.of(error)
-    request_id = await model.lanes.training.submit(run_id, seq, checked)
+    request_id = await model.lanes.training.submit(run_id, seq, checked, part)
     return json_reply({"request_id": request_id, "model_id": run_id})

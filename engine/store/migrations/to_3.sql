@@ -32,3 +32,5 @@ CREATE TRIGGER folder_changed AFTER UPDATE ON folders BEGIN
     ON CONFLICT DO UPDATE SET size_bytes = size_bytes + NEW.size_bytes;
 END;
 INSERT INTO folder_totals SELECT owner, is_snapshot, sum(size_bytes) FROM folders GROUP BY 1, 2;
+
+ALTER TABLE runs ADD COLUMN accumulation JSON TEXT;

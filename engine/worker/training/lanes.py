@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 from engine.records.errors import Failure
-from engine.records.training import Attach, Detach, ForwardBackward, Load, OptimStep, Publish, Save
+from engine.records.training import Attach, Detach, DropGradient, ForwardBackward, Load, OptimStep, Publish, Save
 from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model
 from engine.worker.request import Request
@@ -15,7 +15,7 @@ from engine.worker.training.job import Job
 from engine.worker.training.units import Unit, plan_units
 from engine.worker.weights.slots import Slots, not_attached
 
-ControlCommand: TypeAlias = Attach | Detach | OptimStep | Publish | Save | Load
+ControlCommand: TypeAlias = Attach | Detach | OptimStep | DropGradient | Publish | Save | Load
 
 # A tenant's turn in a pass. Smaller turns would leave many requests half done and none answered.
 _TURNS_PER_PASS = 4

@@ -1,6 +1,9 @@
 """Writes a tenant as it is now, while it trains on."""
 
 from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -14,17 +17,33 @@ from engine.worker.request import Request, answer_when_done
 from engine.worker.training.fair_thread import FairThread
 from engine.worker.weights import checkpoints
 from engine.worker.weights.slot import ROWS, Slot
+from engine.worker.weights.slots import Slots
 from engine.worker.weights.versions import Versions
 
 _SAVED_ROWS = {"weights": 1, "optimizer": 3, "gradients": 4}
 _RECENT_VERSION_BYTES = 1 << 28
+_INLINE_BYTES = 1 << 24  # copying this much takes a few milliseconds, which is no longer than a turn
+_IDLE_WAIT_S = 0.001  # for a copy, before the main loop looks for new requests again
+
+
+@dataclass
+class _Reading:
+    """A copy that is made straight from a slot, which must not change until it is done."""
+
+    slot: Slot | None  # None once it has been waited for, to free its memory
+    rows: Future[list[Tensor]] | None  # None on the ranks that write nothing
 
 
 class Saves:
-    """To the ledger, the holder of the copies that are on their way to the host."""
+    """Starts saves, and counts for the ledger the device memory that their copies keep in use.
 
-    def __init__(self, model: Model, peers: Peers, ledger: Ledger, versions: Versions) -> None:
-        self._model, self._peers, self._ledger, self._versions = model, peers, ledger, versions
+    A save copies the slot on the device if there is room, and the tenant trains on at once. Otherwise another thread
+    copies it to the host, and only that tenant waits.
+    """
+
+    def __init__(self, model: Model, peers: Peers, ledger: Ledger, slots: Slots, versions: Versions) -> None:
+        self._model, self._peers, self._ledger, self._slots, self._versions = model, peers, ledger, slots, versions
+        self._readings: dict[str, _Reading] = {}  # by tenant; all ranks agree on who is here
         self._writer = FairThread("checkpoints")  # one thread, so a tenant's saves are answered in order
         self._copier = FairThread("checkpoint-copies")
         self._copied_bytes = self._fetched_bytes = 0  # each is written by one thread
@@ -32,16 +51,16 @@ class Saves:
     def start(self, command: Save, slot: Slot, request: Request) -> None:
         if command.contents == "gradients" and slot.has_gradient:
             self._peers.sum_to_leader(slot.gradient)
-        if not self._peers.leads:
-            return
         rows, spec = slot.rows()[: _SAVED_ROWS[command.contents]], slot.spec
         size_bytes = sum(row.nbytes for row in rows)
+        fetch = self._copy(command.tenant, request.user, slot, rows)
+        if fetch is None:
+            return
         budget = {"none": 0, "recent": max(size_bytes, _RECENT_VERSION_BYTES), "all": float("inf")}[command.versions]
         versions, step = (
             self._versions.write_recent(command.tenant, budget),
             self._model.device.download(slot.step.long()),
         )
-        fetch = self._copy(request.user, rows, size_bytes)
 
         def write() -> Stored:
             weights, *rest = fetch()
@@ -52,9 +71,27 @@ class Saves:
 
         answer_when_done(request.answer, self._writer.submit(request.user, write))
 
+    def is_reading(self, tenant: str) -> bool:
+        return tenant in self._readings
+
+    def release_tenants(self, is_idle: bool) -> None:
+        """Lets the tenants whose slots have been copied go on. A worker that `is_idle` waits a moment for them."""
+        if not self._readings:
+            return
+        copies = {tenant: reading.rows for tenant, reading in self._readings.items() if reading.rows}
+        done, _ = wait(copies.values(), _IDLE_WAIT_S if is_idle else 0)
+        for tenant in self._peers.from_leader([tenant for tenant, copy in copies.items() if copy in done]):
+            del self._readings[tenant]
+
     @property
     def device_bytes(self) -> int:
-        return self._copied_bytes - self._fetched_bytes
+        # A slot that is paged out while it is read keeps its memory, though `Slots` has stopped counting it.
+        kept = (
+            reading.slot.size_bytes
+            for tenant, reading in self._readings.items()
+            if reading.slot and reading.slot is not self._slots.resident.get(tenant)
+        )
+        return self._copied_bytes - self._fetched_bytes + sum(kept)
 
     def reclaimable_bytes(self, up_to: Cost) -> int:
         return self.device_bytes if up_to >= Cost.IDLE_SLOTS else 0
@@ -63,21 +100,37 @@ class Saves:
         if cost is not Cost.IDLE_SLOTS or not self.device_bytes:
             return False
         self._copier.drain()
+        for reading in self._readings.values():
+            reading.slot = None
         return True
 
-    def _copy(self, user: str, rows: list[Tensor], size_bytes: int) -> Callable[[], list[Tensor]]:
-        device = self._model.device
+    def _copy(self, tenant: str, user: str, slot: Slot, rows: list[Tensor]) -> Callable[[], list[Tensor]] | None:
+        """Returns a function that waits for the rows on the host, or None on a rank that writes nothing."""
+        device, leads, size_bytes = self._model.device, self._peers.leads, sum(row.nbytes for row in rows)
         # Ranks must agree on the free memory, so among several the leader makes no copy on the device.
-        if not (device.is_gpu and self._peers.count == 1 and self._ledger.make_room(size_bytes, Cost.IDLE_PREFIXES)):
-            on_host = [device.fetch_later(row)() if row.is_cuda else row.clone() for row in rows]
-            return lambda: on_host
+        if device.is_gpu and self._peers.count == 1 and self._ledger.make_room(size_bytes, Cost.IDLE_PREFIXES):
+            return self._copy_on_device(user, rows, size_bytes)
+        fetches = [device.fetch_later(row) if row.is_cuda else row.clone for row in rows] if leads else []
+        if size_bytes <= _INLINE_BYTES:
+            on_host = _fetch_all(fetches)
+            return (lambda: on_host) if leads else None
+        copy = self._copier.submit(user, partial(_fetch_all, fetches)) if leads else None
+        self._readings[tenant] = _Reading(slot, copy)
+        return copy.result if copy else None
+
+    def _copy_on_device(self, user: str, rows: list[Tensor], size_bytes: int) -> Callable[[], list[Tensor]]:
         # A copy on the device takes a millisecond.
-        fetches = [device.fetch_later(row.clone()) for row in rows]
+        fetches = [self._model.device.fetch_later(row.clone()) for row in rows]
         self._copied_bytes += size_bytes
 
         def fetch() -> list[Tensor]:
-            fetched = [fetches.pop(0)() for _ in range(len(fetches))]
+            fetched = _fetch_all(fetches)
             self._fetched_bytes += size_bytes
             return fetched
 
         return self._copier.submit(user, fetch).result
+
+
+def _fetch_all(fetches: list[Callable[[], Tensor]]) -> list[Tensor]:
+    """Empties the list as it goes, so that each row's device memory is let go as soon as it has been copied."""
+    return [fetches.pop(0)() for _ in range(len(fetches))]

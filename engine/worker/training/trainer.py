@@ -1,7 +1,7 @@
 """Carries out training commands. Nothing here waits for the device: answers follow once it has caught up."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -12,7 +12,17 @@ import torch
 
 from engine.records.errors import CANCELLED, AbortedError, Failure, UserError, WarmloopError
 from engine.records.folders import verifying
-from engine.records.training import Attach, Detach, ForwardBackward, Load, OptimStep, Publish, Save, Stepped
+from engine.records.training import (
+    Attach,
+    Detach,
+    DropGradient,
+    ForwardBackward,
+    Load,
+    OptimStep,
+    Publish,
+    Save,
+    Stepped,
+)
 from engine.records.weights import Stored
 from engine.records.wire import Ok
 from engine.worker.batch.packed import Mode
@@ -59,11 +69,12 @@ class Trainer:
         self._model, self._plan, self._peers, self._ledger, self._versions = model, plan, peers, ledger, versions
         self._schedule, self.slots, self.lanes = schedule, slots, Lanes(model, plan, schedule.weights, self._must_wait)
         self._images, self.passes = images, Passes(model, plan, peers, ledger, images, self.free_memory)
-        self._saves = Saves(model, peers, ledger, versions)
+        self.saves = Saves(model, peers, ledger, slots, versions)
+        self._failed_batches: defaultdict[str, set[int]] = defaultdict(set)  # their positions, by tenant
         self.trained_tokens = 0
         self.long_pass: LongPass | None = None
         slots.queued = self.lanes.training.keys()
-        ledger.holders.append(self._saves)
+        ledger.holders.append(self.saves)
 
     @property
     def token_budget(self) -> int:
@@ -76,12 +87,14 @@ class Trainer:
             source = command.source if isinstance(command, Attach | Load) else None
             blocks = verifying(Path(source.folder), source.checksum) if source else iter(())
             self.lanes.add(Control(request, command, blocks))
-        elif not len(command.batch.lengths):
+            return
+        self._failed_batches[command.tenant].discard(command.position)  # A batch that was recalled comes again.
+        if not len(command.batch.lengths):
             Job(request, command).finish()
         elif (longest := int(command.batch.lengths.max())) > self._plan.longest_sequence:
-            request.answer(Failure.of(_too_long(longest)))
+            self._fail(request, _too_long(longest))
         elif refusal := self._images.refusal(command.images):
-            request.answer(Failure.of(refusal))
+            self._fail(request, refusal)
         else:
             self.lanes.add(Job(request, command))
 
@@ -92,7 +105,7 @@ class Trainer:
         if withdrawn := self.lanes.withdraw(request_id):
             if withdrawn.left_gradient:  # Only a replay takes it out. Later commands fail until the next `Attach`.
                 self.slots.drop(withdrawn.tenant)
-            withdrawn.request.answer(Failure.of((AbortedError if withdrawn.left_gradient else UserError)(CANCELLED)))
+            self._fail(withdrawn.request, (AbortedError if withdrawn.left_gradient else UserError)(CANCELLED))
 
     def run_control(self, turn: Turn) -> None:
         deadline = time.perf_counter() + _CONTROL_TURN_S
@@ -146,6 +159,11 @@ class Trainer:
         self._versions.wait_for_copies()
         torch.cuda.empty_cache()
 
+    def _fail(self, request: Request, error: WarmloopError) -> None:
+        if isinstance(command := request.command, ForwardBackward):
+            self._failed_batches[command.tenant].add(command.position)
+        request.answer(Failure.of(error))
+
     def _is_long(self, taken: Sequence[tuple[Work, Unit]], turn: Turn) -> bool:
         if self.long_pass or len(taken) != 1:
             return False
@@ -153,7 +171,9 @@ class Trainer:
         return tokens > turn.token_budget and self.passes.can_pause(tokens, rank)
 
     def _must_wait(self, tenant: str, head: Entry) -> bool:
-        """In the pauses of a long pass, only what is small and fits beside it runs."""
+        """A tenant waits while a save reads its slot. In the pauses of a long pass, only what fits beside it runs."""
+        if self.saves.is_reading(tenant):
+            return True
         if not self.long_pass or tenant == self.long_pass.tenant:
             return False
         spec = (
@@ -189,7 +209,7 @@ class Trainer:
                 raise torch.OutOfMemoryError(f"a sequence of {length} tokens no longer fits")
             self.lanes.abandon(work)
             for job in work.jobs:
-                job.request.answer(Failure.of(_too_long(length)))
+                self._fail(job.request, _too_long(length))
         finished = [job for work in dict(taken) if not work.unlaunched for job in work.jobs]
         self._model.device.then(lambda: _deliver(units, scored, finished))
 
@@ -214,12 +234,15 @@ class Trainer:
             case Detach():
                 self.slots.drop(tenant)
                 self._versions.release(tenant)
+                self._failed_batches.pop(tenant, None)
             case Load():
                 self._load(tenant, command.source, command.optimizer)
-            case OptimStep():
+            case OptimStep() if self._failed_batches[tenant].isdisjoint(command.needs):
                 return self._step(command, answer)
+            case OptimStep() | DropGradient():
+                self.slots.get(tenant).drop_gradient()
             case Save():
-                return self._saves.start(command, self.slots.get(tenant), request)
+                return self.saves.start(command, self.slots.get(tenant), request)
             case Publish():
                 values = self.slots.get(tenant).frozen.values
                 if self._peers.replica == 0:
@@ -249,8 +272,8 @@ class Trainer:
     def _step(self, command: OptimStep, answer: Answer) -> None:
         slot, device = self.slots.get(command.tenant, learns=True), self._model.device
         self._peers.sum_to_all(slot.gradient)
-        norm, step = device.download(torch.stack([slot.apply(command.params), slot.step]))
-        device.then(lambda: answer(Stepped(int(step), float(norm))))
+        norm, overflows, step = device.download(torch.stack([*slot.apply(command.params), slot.step]))
+        device.then(lambda: answer(Stepped(int(step), float(norm), bool(overflows))))
 
 
 def _deliver(units: Sequence[Unit], scored: Sequence[Scored], finished: Sequence[Job]) -> None:

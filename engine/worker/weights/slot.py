@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.optim.adamw import adamw
 
@@ -16,6 +17,10 @@ from engine.worker.weights import checkpoints, dimuon
 
 # A slot's buffers, named as in a checkpoint. Each of a Save's `contents` is a prefix of them.
 ROWS = ("weights", "exp_avg", "exp_avg_sq", "gradient")
+
+# Adam divides by `eps` wherever the gradient's square is 0 in float32, which it is for gradients below about this.
+_SMALLEST_EPS = 1e-18
+_TRIAL_ELEMENTS = 1 << 22
 
 
 def slot_bytes(model: Model, spec: AdapterSpec) -> int:
@@ -105,22 +110,30 @@ class Slot:
             self._arrivals.pop()()
         return [self.master, *self._moments, *([self.gradient] if self.has_gradient else [])]
 
-    def apply(self, params: AdamParams | DimuonParams) -> Tensor:
-        """Returns the gradient's norm before clipping, without waiting for the device.
+    def drop_gradient(self) -> None:
+        self.learning, self.has_gradient = self.frozen, False
 
-        If that is not finite, the gradient is dropped and all else stays as it is.
+    def apply(self, params: AdamParams | DimuonParams) -> tuple[Tensor, Tensor]:
+        """Returns the gradient's norm before clipping and whether the step overflows, without waiting for the device.
+
+        If the norm is not finite, or the step would leave a number that is not, the gradient is dropped and all else
+        stays as it is. A step of Dimuon cannot overflow, as its size is bounded whatever the gradient.
         """
         # In two stages: a CPU sums a long float32 vector too coarsely in one.
         parts = self.gradient.split(1 << (30 if self.gradient.is_cuda else 16))
         norm: Tensor = torch.stack([part.norm() for part in parts]).norm()
         shrink = ((norm + 1e-6) / params.grad_clip_norm).clamp(min=1) if params.grad_clip_norm else None
+        overflows = torch.zeros_like(norm, dtype=torch.bool)
         if isinstance(params, AdamParams):
-            self._apply_adam(params, shrink, ~norm.isfinite())
+            params = replace(params, eps=max(params.eps, _SMALLEST_EPS))
+            if _may_overflow(params):
+                overflows = self._try_adam(params, shrink)
+            _apply_adam([*self.rows()[:3], self.gradient], self.step, params, shrink, ~norm.isfinite() | overflows)
         else:
             self._apply_dimuon(params, torch.ones_like(norm) if shrink is None else shrink, ~norm.isfinite())
-        self.learning, self.has_gradient = self.frozen, False
+        self.drop_gradient()
         self._refresh()
-        return norm
+        return norm, overflows
 
     def _apply_dimuon(self, params: DimuonParams, shrink: Tensor, is_dropped: Tensor) -> None:
         """It has one moment. The other's buffer holds the directions meanwhile, so nothing changes until all exist."""
@@ -135,26 +148,49 @@ class Slot:
         directions.zero_()
         self.step += is_applied
 
-    def _apply_adam(self, adam: AdamParams, shrink: Tensor | None, is_dropped: Tensor) -> None:
-        master, exp_avg, exp_avg_sq, *_ = self.rows()
-        adamw(
-            [master],
-            [self.gradient],
-            [exp_avg],
-            [exp_avg_sq],
-            [],
-            [self.step],
-            fused=True,
-            grad_scale=shrink,
-            found_inf=is_dropped.float(),
-            amsgrad=False,
-            beta1=adam.beta1,
-            beta2=adam.beta2,
-            lr=adam.learning_rate,
-            weight_decay=adam.weight_decay,
-            eps=adam.eps,
-            maximize=False,
-        )
+    def _try_adam(self, adam: AdamParams, shrink: Tensor | None) -> Tensor:
+        """Returns whether the step would overflow, by taking it on a copy of one piece after another."""
+        overflows = torch.zeros_like(self.step, dtype=torch.bool)
+        for pieces in zip(*(row.split(_TRIAL_ELEMENTS) for row in [*self.rows()[:3], self.gradient]), strict=True):
+            copy = torch.stack(pieces)
+            _apply_adam(copy.unbind(), self.step.clone(), adam, shrink, torch.zeros_like(overflows))
+            overflows |= ~copy[:3].to(self.frozen.values.dtype).isfinite().all()
+        return overflows
 
     def _refresh(self) -> None:
         self.frozen.values.copy_(self.master)
+
+
+def _may_overflow(adam: AdamParams) -> bool:
+    """Whether a step needs a trial. Ordinary settings need none, and so cost no further pass over the slot.
+
+    A gradient whose norm is finite is below 2e19, and so is its average. With the gain below, a weight then moves by
+    less than 1e31, which rounds to nothing near float32's largest number. The decay must not make a weight grow, and
+    the betas must stay below 1 in float32.
+    """
+    gain = adam.learning_rate / (1 - adam.beta1) / adam.eps
+    return not (gain < 5e11 and adam.learning_rate * adam.weight_decay <= 1 and max(adam.beta1, adam.beta2) < 1 - 1e-6)
+
+
+def _apply_adam(
+    rows: Sequence[Tensor], step: Tensor, adam: AdamParams, shrink: Tensor | None, is_dropped: Tensor
+) -> None:
+    master, exp_avg, exp_avg_sq, gradient = rows
+    adamw(
+        [master],
+        [gradient],
+        [exp_avg],
+        [exp_avg_sq],
+        [],
+        [step],
+        fused=True,
+        grad_scale=shrink,
+        found_inf=is_dropped.float(),
+        amsgrad=False,
+        beta1=adam.beta1,
+        beta2=adam.beta2,
+        lr=adam.learning_rate,
+        weight_decay=adam.weight_decay,
+        eps=adam.eps,
+        maximize=False,
+    )

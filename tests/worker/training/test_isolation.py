@@ -10,7 +10,7 @@ from tests.worker.harness import sample, train
 
 def test_company_changes_nothing_even_when_it_is_nan(rig):
     alone, among, (broken, broken_spec) = rig.tenant(seed=1), rig.tenant(seed=1), rig.tenant(rank=9, seed=2)
-    rig.do(OptimStep(broken, AdamParams(learning_rate=float("inf"))))
+    rig.poison(broken)
     expected = rig.do(train(alone[0], [5, 9]))
     expected_sample = rig.do(sample(rig.publish(*alone), 9)).completions[0]
 

@@ -1,0 +1,42 @@
+"""The limits at which the SDK is told to cut a batch into requests, and how near a request comes to them."""
+
+from typing import Any
+from zlib import crc32
+
+from engine.api.settings import ApiSettings
+from engine.records.accumulation import Part
+
+# A prime, so that a user's own batch is unlikely to end exactly where the SDK would have cut it.
+PART_DATUMS = 4093
+_PART_BYTES = 5_000_000  # the SDK's own default
+
+
+def part_bytes(settings: ApiSettings) -> int:
+    return min(_PART_BYTES, settings.max_body_mb << 19)
+
+
+def part_of(request: Any, settings: ApiSettings) -> Part:
+    """Returns the measurements of a protobuf `ForwardBackwardRequest`, which need not be valid."""
+    sizes = [_datum_bytes(datum) for datum in request.data[: PART_DATUMS + 1]]
+    room_bytes = -1 if len(sizes) == PART_DATUMS else part_bytes(settings) - sum(sizes)
+    is_uncut = len(sizes) > PART_DATUMS or (len(sizes) > 1 and sum(sizes) > part_bytes(settings))
+    return Part(
+        objective=str(crc32(repr((request.loss_fn, sorted(request.loss_fn_config.items()))).encode())),
+        forward_only=request.forward_only,
+        datums=len(request.data),
+        first_bytes=sizes[0] if sizes else 0,
+        room_bytes=None if is_uncut else room_bytes,
+    )
+
+
+def _datum_bytes(datum: Any) -> int:
+    """Returns the size that the SDK counts, which is that of the arrays and files alone."""
+    size = 0
+    for chunk in datum.model_input:
+        size += len(chunk.encoded_text.tokens) or len(chunk.image.data)
+    for tensor in datum.loss_fn_inputs.values():
+        if not (dense := len(tensor.dense)):
+            sparse = tensor.sparse_csr
+            size += len(sparse.values) + len(sparse.crow_indices) + len(sparse.col_indices)
+        size += dense
+    return size
