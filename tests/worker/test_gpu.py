@@ -1,6 +1,7 @@
 """The path that serves on a GPU, at each family's real widths: against float32 PEFT, and bit for bit."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -16,6 +17,7 @@ from engine.worker.kernels.expert_weights import Mxfp4Experts
 from engine.worker.layers.experts import MixtureOfExperts
 from engine.worker.model.loading import random_model
 from engine.worker.process.warm_up import warm_up
+from engine.worker.transfers import HostCopy
 from tests.worker import bits
 from tests.worker.harness import (
     Rig,
@@ -117,7 +119,8 @@ def test_training_and_sampling_match_float32_peft(rig):
 
 def test_a_nan_tenant_in_the_same_graph_changes_not_one_bit(rig):
     broken = "broken", AdapterSpec(8, 0, expert_layout="shared_outer")
-    rig.do(Attach(*broken), OptimStep(broken[0], AdamParams(float("inf"), weight_decay=1.0)))
+    rig.do(Attach(*broken))
+    rig.poison(broken[0])
     own, outcomes = rig.tenants[1], []
     rig.do(OptimStep(own[0], AdamParams(learning_rate=0)))
     for neighbour in (broken, rig.tenants[2]):
@@ -155,3 +158,20 @@ def test_a_graph_leaves_nothing_behind_that_another_reads(rig):
     for rows in (400, 256, 140):
         rig.do(*(sample(version, [token % 256], max_tokens=2) for token in range(rows)))
         bits.check_sampled_trained_and_scored_agree(rig, rig.tenants[0], 5, 4, 2)
+
+
+def test_cublas_agrees_with_triton_on_every_shape_so_that_no_product_is_slowed(rig):
+    agrees = rig.worker.model.kernels.cublas_agrees
+    assert (rig.worker.model.module.get_output_embeddings().weight.shape, False) in agrees
+    assert [shape for shape, is_equal in agrees.items() if not is_equal] == []
+
+
+def test_threads_that_copy_to_the_host_choose_the_workers_gpu_first(rig, monkeypatch):
+    """Or they would open a context on GPU 0."""
+    device, chosen, set_device = rig.worker.device, [], torch.cuda.set_device
+    monkeypatch.setattr(torch.cuda, "set_device", lambda where: chosen.append(where) or set_device(where))
+    values = torch.arange(1000, device=device.where)
+    for fetch in (device.fetch_later(values), HostCopy(values).tensor):
+        with ThreadPoolExecutor(1) as thread:
+            assert torch.equal(thread.submit(fetch).result(), values.cpu())
+    assert chosen == [device.where] * 2

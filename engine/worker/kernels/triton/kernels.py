@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import structlog
 import torch
 from torch import Tensor
 
@@ -25,6 +26,7 @@ from engine.worker.kernels.specs import DeltaRuleSpec, MambaSpec, Norm
 from engine.worker.kernels.tables import FreshTables
 from engine.worker.kernels.triton import logits as logit_kernels
 from engine.worker.kernels.triton.attention import TiledAttention
+from engine.worker.kernels.triton.cublas_check import agrees_with_triton
 from engine.worker.kernels.triton.delta_rule import ChunkedDeltaRule
 from engine.worker.kernels.triton.experts import SortedGroups
 from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
@@ -33,6 +35,8 @@ from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
 from engine.worker.kernels.triton.routing import TopKSoftmax, top_k_softmax
 from engine.worker.kernels.triton.rows import RmsNorm, add_bias, rms_norm
 from engine.worker.kernels.triton.sizes import cdiv
+
+log = structlog.get_logger()
 
 _ROW_BLOCK = 4096
 _MOST_UNSPLIT_ROWS = 128
@@ -45,7 +49,9 @@ class TritonKernels:
         self._arrivals = torch.zeros(1 << 14, dtype=torch.int32, device=device.where)
         # Under Triton's interpreter the other products would be a CPU's, whose sums depend on the batch.
         self._most_unsplit_rows = _MOST_UNSPLIT_ROWS if device.is_gpu else math.inf
-        if device.is_gpu and exact:
+        self._checks_cublas = device.is_gpu and exact
+        self.cublas_agrees: dict[tuple[torch.Size, bool], bool] = {}  # by a weight's shape, and whether it is FP8
+        if self._checks_cublas:
             torch.backends.cuda.preferred_blas_library("cublaslt")
             torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False, False  # the second: split sums
 
@@ -67,10 +73,16 @@ class TritonKernels:
         return TiledLora.over(segments, rows, tile_rows, FreshTables(self._device), self._max_rank, self._arrivals)
 
     def base_weight(self, values: Tensor, fp8: bool) -> BaseWeight:
-        if not fp8:
-            return UnsplitWeight(values, self._most_unsplit_rows)
-        is_aligned = not any(size % 16 for size in values.shape)
-        return ScaledWeight(values, self._most_unsplit_rows) if values.is_cuda and is_aligned else Fp8Weight(values)
+        if fp8 and (not values.is_cuda or any(size % 16 for size in values.shape)):
+            return Fp8Weight(values)
+        weight = (ScaledWeight if fp8 else UnsplitWeight)(values, self._most_unsplit_rows)
+        if self._checks_cublas and (values.shape, fp8) not in self.cublas_agrees:
+            agrees = self.cublas_agrees[values.shape, fp8] = agrees_with_triton(weight, values)
+            if not agrees:
+                log.warning("cuBLAS rounds this product differently, so Triton computes it", shape=list(values.shape))
+        if not self.cublas_agrees.get((values.shape, fp8), True):
+            weight.most_rows = math.inf
+        return weight
 
     def narrow_weight(self, values: Tensor) -> BaseWeight:
         return UnsplitWeight(values, math.inf, torch.float32)
