@@ -41,6 +41,8 @@ from engine.worker.weights.versions import Versions
 
 log = structlog.get_logger()
 
+_READ_POLL_S = 0.002  # between looks at new requests, while all others wait for versions to be read
+
 
 class Worker:
     def __init__(self, launch: Launch) -> None:
@@ -87,6 +89,11 @@ class Worker:
 
     @property
     def has_work(self) -> bool:
+        return self.has_turns or bool(self.sampler.batcher.cold.waiting)
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether any of its work can run now, without waiting for the disk."""
         return self.trainer.lanes.has_control or bool(self.trainer.lanes.training) or self.sampler.batcher.has_work
 
     def submit(self, request: Request) -> None:
@@ -147,7 +154,10 @@ class Worker:
         turn = self.schedule.next_turn(lanes.control_users, lanes.training_users, self.sampler.batcher.shares.users)
         if turn and turn.kind is Kind.TRAINING:
             turn = turn._replace(token_budget=min(turn.token_budget, self.trainer.token_budget))
-        return self.peers.from_leader(turn)
+        finished_reads = self.sampler.batcher.cold.finished_reads(0 if turn else _READ_POLL_S)
+        turn, finished_reads = self.peers.from_leader((turn, finished_reads))
+        self.sampler.batcher.resume(finished_reads)
+        return turn
 
     def _sample(self, request: Request, command: Sample) -> None:
         try:

@@ -11,6 +11,7 @@ from engine.records.errors import ServerError, WarmloopError
 from engine.worker.memory.ledger import Cost
 from engine.worker.memory.pages import pages_for
 from engine.worker.memory.plan import Plan
+from engine.worker.sampling.cold_versions import ColdVersions
 from engine.worker.sampling.lengths import Lengths
 from engine.worker.sampling.prefixes import Prefixes
 from engine.worker.sampling.sequences import Group, Sequence
@@ -49,7 +50,7 @@ class Batcher:
         fail: Callable[[Group, WarmloopError], None],
     ) -> None:
         self._plan, self._prefixes, self._versions, self._fail = plan, prefixes, versions, fail
-        self.lengths = Lengths()
+        self.lengths, self.cold = Lengths(), ColdVersions(versions)
         self.shares = Shares(prefixes.cache.most_pages, plan.max_sequences, weights, self.lengths)
         self.admitted = self.shares.admitted
         # Each of those is in one of these four.
@@ -68,6 +69,11 @@ class Batcher:
 
     def add(self, group: Group) -> None:
         self.shares.queue_of(group.account).extend(group.sequences)
+
+    def resume(self, finished_reads: Collection[str]) -> None:
+        """Puts the sequences whose versions have been read back at the front of their queues."""
+        for sequence in reversed(self.cold.release(finished_reads)):
+            self.shares.queue_of(sequence.group.account).appendleft(sequence)
 
     def take_prefill(self, room: int, users: Collection[str]) -> Prefill:
         prefixes, chunks, followers, is_cut = self._prefixes, [], [], False
@@ -178,6 +184,9 @@ class Batcher:
             if user in prefilling:
                 return prefilling[user]
             group = (sequence := shares.head(user)).group
+            if group.unfinished and self.cold.hold_back(sequence):
+                shares.dequeue(sequence)
+                continue
             try:
                 if group.unfinished and not self._find_room(sequence):
                     self._is_full = self._prefixes.is_awaited or not shares.give_way(sequence)

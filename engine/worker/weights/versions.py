@@ -40,10 +40,15 @@ class Held:
     running: int = 0  # sequences, which pin it to the device
     on_device: Weights | None = None
     on_host: Future[Tensor] | None = None
+    read: Future[Tensor] | None = None  # from its folder, for requests that wait; it goes to the device next
     written: Future[None] | None = None
     newer: list[int] = field(default_factory=lambda: [0])  # its run's count of publishes, shared
     number: int = 0  # that count when it was published
     returned_to: bool = False
+
+    @property
+    def is_in_memory(self) -> bool:
+        return bool(self.on_device or self.on_host)
 
     @property
     def is_old(self) -> bool:
@@ -60,6 +65,7 @@ class Versions:
         self._on_host: dict[Held, None] = {}
         self.device_bytes = self._host_bytes = 0
         self._copier = ThreadPoolExecutor(1, "version-copies")
+        self._reader = ThreadPoolExecutor(1, "version-reads")
         self.dropped: list[int] = []  # serials, for the prefix cache to forget
 
     def publish(self, tenant: str, version: Version, values: Tensor) -> None:
@@ -80,6 +86,9 @@ class Versions:
 
     def finish(self, held: Held) -> None:
         held.requests -= 1
+        if held.read and not held.requests:
+            held.read.cancel()
+            held.read = None
         self._drop_if_unused(held)
 
     def release(self, tenant: str) -> None:
@@ -88,15 +97,23 @@ class Versions:
             held.holders.remove(tenant)
             self._drop_if_unused(held)
 
+    def start_reading(self, held: Held) -> None:
+        """Checks and reads the version's folder on another thread, since that can take seconds."""
+        held.read = self._reader.submit(self._read, held)
+
     def bring(self, held: Held, must: bool) -> bool:
-        """To the device. Unless it `must`, False if there is no room until running sequences end."""
+        """Moves a version that is in memory, or has been read, to the device.
+
+        Unless it `must`, it returns False if there is no room until running sequences end.
+        """
         if held.on_device:
             self._on_device[held] = self._on_device.pop(held)
             return True
         if not self._make_room(held.size_bytes, Cost.IDLE_SLOTS) and not must:
             return False
-        values = held.on_host.result() if held.on_host else self._read(held)
-        self._place(held, values.to(self._model.device.where))
+        values, held.read = held.on_host or held.read, None
+        assert values
+        self._place(held, values.result().to(self._model.device.where))
         return True
 
     def write(self, version_id: str) -> Future[None]:
@@ -142,6 +159,7 @@ class Versions:
 
     def _place(self, held: Held, values: Tensor) -> None:
         self._leave_host(held)
+        held.read = None
         held.on_device, self._on_device[held] = self._model.layout.weights(held.version.spec, values), None
         self.device_bytes += held.size_bytes
 
@@ -201,6 +219,6 @@ class Versions:
             )
         if version.checksum:
             verify(Path(version.folder), version.checksum)
-        values = torch.zeros(model.layout.size(version.spec), dtype=model.device.dtype, device=model.device.where)
+        values = torch.zeros(model.layout.size(version.spec), dtype=model.device.dtype)
         checkpoints.read_weights(model, Path(version.folder), version.spec, values)
         return values

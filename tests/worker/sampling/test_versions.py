@@ -1,13 +1,15 @@
 """A version gives its own answers wherever it has been, or says that it is gone."""
 
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from engine.records.folders import verify
 from engine.records.training import AdamParams, Detach, OptimStep
 from engine.records.weights import Version
-from engine.records.wire import Inspect
+from engine.records.wire import Cancel, Inspect
 from engine.worker.weights.versions import NEWEST
 from tests.worker.harness import Rig, sample, train
 
@@ -74,3 +76,50 @@ def test_a_version_leaves_with_its_last_holder(rig):
     assert {shared.id, own.id, other.id} & set(rig.do(Inspect()).versions) == {shared.id, other.id}
     rig.do(Detach("reader"))
     assert shared.id not in rig.do(Inspect()).versions
+
+
+@pytest.fixture
+def slow_disk(rig, monkeypatch):
+    """Two checkpoints that only the disk has. Checking one goes on until the event is set."""
+    name, spec = rig.tenant()
+    saved = [rig.save(name, "weights") for _ in range(2)]
+    proceed, begun = threading.Event(), []
+
+    def slowly(folder, checksum):
+        begun.append(folder)
+        assert proceed.wait(30)
+        verify(folder, checksum)
+
+    monkeypatch.setattr("engine.worker.weights.versions.verify", slowly)
+    cold = [Version(each.folder, spec, each.folder, each.checksum) for each in saved]
+    yield cold, logprobs(rig, rig.publish(name, spec)), proceed, begun
+    proceed.set()
+
+
+def test_other_work_goes_on_while_a_cold_version_is_read(rig, slow_disk):
+    cold, expected, proceed, begun = slow_disk
+    waiting, others, (busy, _) = [], [], rig.tenant()
+    requests = [sample(version, 20, params={"temperature": 0.0}, num_samples=2) for version in (*cold, cold[0])]
+    rig.submit(*((request, waiting.append) for request in requests))
+    rig.submit((sample(None, 5), others.append), (train(busy, [9]), others.append))
+    while len(others) < 2:
+        rig.worker.step()
+    assert (waiting, {type(each).__name__ for each in others}) == ([], {"Samples", "Logprobs"})
+
+    proceed.set()
+    rig.run()
+
+    assert len(begun) == 2
+    found = [each.logprobs for samples in waiting for each in samples.completions]
+    np.testing.assert_allclose(found, [expected] * 6, atol=1e-5)
+
+
+def test_a_sample_that_waits_for_its_version_can_be_cancelled(rig, slow_disk):
+    (version, _), expected, proceed, _ = slow_disk
+    heard = []
+    (request_id,) = rig.submit((sample(version, 20), heard.append))
+    rig.submit()
+    rig.submit((Cancel(request_id), heard.append))
+    assert (heard[0].message, rig.worker.has_work) == ("the request was cancelled", False)
+    proceed.set()
+    np.testing.assert_allclose(logprobs(rig, version), expected, atol=1e-5)
