@@ -3,12 +3,16 @@
 import json
 import math
 import os
+import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
+from safetensors import SafetensorError, safe_open
 
 from engine.records.errors import StartupError
 
@@ -17,11 +21,20 @@ CONFIG_FILE = "config.json"
 _QUANTIZATIONS = ("fp8", "mxfp4")
 # In the order in which transformers looks for them. Each may be split into shards, which an index lists.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 # Stored fingerprints depend on these two.
 _SAMPLED_BYTES = 256 << 20
 _WINDOW_BYTES = 16 << 10
+
+
+class StoredTensor(NamedTuple):
+    """A tensor's entry in a safetensors file, with the positions of its bytes in that file."""
+
+    name: str
+    dtype: str  # as safetensors spells it, such as BF16
+    shape: list[int]
+    start: int
+    end: int
 
 
 class _Tensor(NamedTuple):
@@ -57,31 +70,43 @@ def fingerprint(folder: Path) -> str | None:
     return xxhash.xxh3_128_hexdigest(digests) if digests else None
 
 
-def weight_files(folder: Path) -> set[Path]:
-    """Empty if the folder has no weights."""
+def weight_files(folder: Path, exists: Callable[[Path], bool] = Path.is_file) -> set[Path]:
+    """Returns the files that transformers reads the weights from, or none if the folder has no weights.
+
+    `exists` may download the file that it is asked about.
+    """
     for name in _WEIGHT_FILES:
-        if (folder / name).is_file():
+        if exists(folder / name):
             return {folder / name}
-        if (index := folder / f"{name}.index.json").is_file():
+        if exists(index := folder / f"{name}.index.json"):
             return {folder / shard for shard in json.loads(index.read_bytes())["weight_map"].values()}
     return set()
 
 
+def read_header(file: Path) -> list[StoredTensor]:
+    """Returns a safetensors file's tensors in the order of their bytes. Raises `ValueError` if it is damaged."""
+    try:
+        with safe_open(file, "numpy") as opened:
+            slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            entries = [(name, each.get_dtype(), each.get_shape()) for name, each in slices.items()]
+    except SafetensorError as error:
+        raise ValueError(f"{file} is damaged: {error}") from error
+    # The library tells no positions, but it has checked that the tensors fill the end of the file without gaps.
+    sizes = [math.prod(shape) * _bits(dtype) // 8 for _, dtype, shape in entries]
+    starts = accumulate(sizes, initial=file.stat().st_size - sum(sizes))
+    return [StoredTensor(*entry, at, at + size) for entry, size, at in zip(entries, sizes, starts, strict=False)]
+
+
+def _bits(dtype: str) -> int:
+    """Returns the width of a type, which every name but BOOL states first, as F8_E4M3 does."""
+    width = re.search(r"\d+", dtype)
+    return int(width[0]) if width else 8
+
+
 def _tensors_in(file: Path) -> list[_Tensor]:
-    size = file.stat().st_size
     if file.suffix != ".safetensors":
-        return [_Tensor(file.name, file, 0, size)]
-    with file.open("rb") as opened:
-        length = int.from_bytes(opened.read(8), "little")
-        header = json.loads(opened.read(min(length, _MAX_HEADER_BYTES)))
-    header.pop("__metadata__", None)
-    tensors = [
-        _Tensor(f"{name} {entry['dtype']} {entry['shape']}", file, *(8 + length + at for at in entry["data_offsets"]))
-        for name, entry in header.items()
-    ]
-    if any(tensor.end > size for tensor in tensors):
-        raise ValueError(f"{file} is cut off")
-    return tensors
+        return [_Tensor(file.name, file, 0, file.stat().st_size)]
+    return [_Tensor(f"{each.name} {each.dtype} {each.shape}", file, each.start, each.end) for each in read_header(file)]
 
 
 def _digest(tensor: _Tensor, stride: int) -> bytes:

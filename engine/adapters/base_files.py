@@ -1,12 +1,16 @@
 """The base model's files as they are published, read a shard or a tensor at a time."""
 
 import json
+import pickle
 import re
+import sys
+import zipfile
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -17,6 +21,9 @@ from engine.records.errors import ServerError
 # Copies of the weights for other runtimes, which a merge would leave stale.
 _OTHER_WEIGHTS = ["*.onnx", "*.onnx_data", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.pt", "*.pth"]
 _OTHER_WEIGHTS += ["consolidated*", "original/*", "metal/*"]
+# What loaders read beside the weights, and the terms under which those may be passed on.
+_COMPANIONS = ["*_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"]
+_COMPANIONS += ["*.model", "*.tiktoken", "chat_template.*", "*.jinja", "*.py", "LICENSE*", "NOTICE*"]
 _ANY_WEIGHTS = re.compile(r".*\.(safetensors|bin)(\.index\.json)?")
 _SCALES = ("_scale_inv", "_scales")
 
@@ -27,22 +34,39 @@ class BaseFiles:
     def __init__(self, source: str, revision: str | None = None) -> None:
         self.source = source
         self._revision = revision
+        self._is_on_hub = not Path(source).is_dir()
 
     @cached_property
     def folder(self) -> Path:
-        if Path(self.source).is_dir():
+        """The model's own folder, or its snapshot in the Hub's cache, which holds only what has been fetched."""
+        if not self._is_on_hub:
             return Path(self.source)
-        folder = self._fetch([*_OTHER_WEIGHTS, "*.bin"])
-        return folder if any(folder.glob("*.safetensors")) else self._fetch(_OTHER_WEIGHTS)
+        if not (config := self._fetch(CONFIG_FILE, self._revision)):
+            raise ServerError(f"the {CONFIG_FILE} of {self.source} is not cached, and could not be fetched")
+        return config.parent
 
     @cached_property
     def shards(self) -> list[Path]:
-        if not (files := weight_files(self.folder)):
-            raise ServerError(f"{self.source} holds no weights")
-        return sorted(files)
+        try:
+            files = sorted(weight_files(self.folder, self._has))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ServerError(f"the index.json of the weights in {self.folder} is damaged: {error!r}") from error
+        way_out = ", and the Hub is out of reach or does not offer that" if self._is_on_hub else ""
+        if not files:
+            raise ServerError(f"{self.folder} holds no weights{way_out}")
+        if missing := next((file for file in files if not self._has(file)), None):
+            raise ServerError(f"{missing} is missing{way_out}")
+        return files
 
     def other_files(self) -> list[Path]:
-        """All but weights and hidden files, relative to `folder`."""
+        """Returns all but weights and hidden files, relative to `folder`. Without the Hub, the cached ones must do."""
+        if self._is_on_hub:
+            try:
+                snapshot_download(
+                    self.source, revision=self.folder.name, allow_patterns=_COMPANIONS, ignore_patterns=_OTHER_WEIGHTS
+                )
+            except Exception as error:  # Releases of the Hub's client raise the errors of different HTTP libraries.
+                print(f"note: only the cached files of {self.source} are copied: {error}", file=sys.stderr)
         paths = (path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file())
         return [
             path
@@ -84,15 +108,28 @@ class BaseFiles:
         """Of all shards, since a weight and its scales may lie in different ones."""
         return {name: tensor for shard in self.shards for name, tensor in _map(shard).items()}
 
-    def _fetch(self, ignored: list[str]) -> Path:
+    def _has(self, file: Path) -> bool:
+        """Returns whether a file of `folder` is there, after fetching it if need be."""
+        if self._is_on_hub and not file.is_file():
+            self._fetch(file.relative_to(self.folder).as_posix(), self.folder.name)  # It is named after its commit.
+        return file.is_file()
+
+    def _fetch(self, name: str, revision: str | None) -> Path | None:
+        """Returns None if the Hub has no such file, or if it is out of reach and the cache has none."""
         try:
-            return Path(snapshot_download(self.source, revision=self._revision, ignore_patterns=ignored))
-        except (errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
-            raise ServerError(f"the files of {self.source} could not be fetched: {error}") from error
+            return Path(hf_hub_download(self.source, name, revision=revision))
+        except errors.EntryNotFoundError:
+            return None
+        except errors.HfHubHTTPError as error:
+            raise ServerError(f"{name} of {self.source} could not be fetched: {error}") from error
 
 
 def _map(shard: Path) -> dict[str, Tensor]:
-    if shard.suffix == ".safetensors":
-        return load_file(shard)
-    tensors: dict[str, Tensor] = torch.load(shard, map_location="cpu", weights_only=True, mmap=True)
+    try:
+        if shard.suffix == ".safetensors":
+            return load_file(shard)
+        # Only torch's zip format can be mapped. Models from before torch 1.6 are read whole.
+        tensors: dict[str, Tensor] = torch.load(shard, "cpu", weights_only=True, mmap=zipfile.is_zipfile(shard))
+    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise ServerError(f"{shard} cannot be read: {error}") from error
     return tensors

@@ -1,7 +1,7 @@
 """A stored adapter as other tools read it. Values are moved and repeated, never computed, so nothing is rounded.
 
-`peft_form` is for PEFT on the published class, and for vLLM. `tinker_form` is for the cookbook's builders, which
-expect hosted Tinker's names. On most dense models both are the stored files themselves.
+`peft_form` is for PEFT on the published class. `vllm_form` is the same wherever vLLM reads that rightly. `tinker_form`
+is for the cookbook's builders, which expect hosted Tinker's names. On most dense models all are the stored files.
 """
 
 import json
@@ -31,7 +31,7 @@ from engine.records.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 _TEXT_ONLY, _PUBLISHED = "model.layers.", "model.language_model.layers."
 _EXPERTS = re.compile(rf"{re.escape(PREFIX)}(.+\.experts)(\.w[123]|\.base_layer)?\.lora_[AB]\.weight")
-# vLLM wants a pair for each expert here, and PEFT converts that. For the other families both want PEFT's own layout.
+# vLLM wants a pair for each expert here, and PEFT converts that. The other families get PEFT's own layout.
 _ONE_PAIR_FOR_EACH_EXPERT = {"qwen3_moe"}
 
 
@@ -78,10 +78,8 @@ def peft_form(folder: Path, family: Family | None) -> dict[str, Stream]:
             )
         return adapter.files(config, tensors)
     if adapter.holders and family.model_type in _ONE_PAIR_FOR_EACH_EXPERT:
-        tensors = adapter.plain | dict(_pairs_for_each_expert(adapter, family))
-        config["target_modules"] = sorted({*adapter.linear_targets(), *PROJECTIONS.values()})
-        config["target_parameters"] = None
-    elif adapter.shares_factors:
+        return _files_with_a_pair_for_each_expert(adapter, family)
+    if adapter.shares_factors:
         tensors = adapter.plain | dict(_parameter_pairs(adapter, family))
         config["target_modules"] = adapter.linear_targets()
         config["target_parameters"] = [f"experts.{'gate_' * family.has_gates}up_proj", "experts.down_proj"]
@@ -95,6 +93,16 @@ def peft_form(folder: Path, family: Family | None) -> dict[str, Stream]:
             if config.get(field) and family.model_type.startswith("qwen3_5"):
                 config[field] = [re.sub(r"^model\.(language_model\.)?", "", name) for name in config[field]]
     return adapter.files(config, tensors)
+
+
+def vllm_form(folder: Path, family: Family) -> dict[str, Stream]:
+    """Returns the files for vLLM, which would cut a stacked `up_proj` into gate and up where experts have no gate.
+
+    Those experts get a pair each, which PEFT does not read for their family.
+    """
+    if not family.has_gates and (adapter := _Adapter(folder)).holders:
+        return _files_with_a_pair_for_each_expert(adapter, family)
+    return peft_form(folder, family)
 
 
 def tinker_form(folder: Path, family: Family) -> dict[str, Stream]:
@@ -129,12 +137,18 @@ def _renamed(tensors: dict[str, LazyTensor], rename: Callable[[str], str]) -> di
     return {rename(name): tensor for name, tensor in tensors.items()}
 
 
+def _files_with_a_pair_for_each_expert(adapter: _Adapter, family: Family) -> dict[str, Stream]:
+    modules = sorted({*adapter.linear_targets(), *family.projections.values()})
+    config = adapter.config | {"target_modules": modules, "target_parameters": None}
+    return adapter.files(config, adapter.plain | dict(_pairs_for_each_expert(adapter, family)))
+
+
 def _pairs_for_each_expert(adapter: _Adapter, family: Family) -> Iterator[tuple[str, LazyTensor]]:
     for holder in adapter.holders:
         for part, pair in adapter.experts(holder, family).items():
             for side, stack in zip("AB", pair.expanded(pair.experts), strict=True):
                 for expert, matrix in enumerate(stack):
-                    yield key(f"{holder}.{expert}.{PROJECTIONS[part]}", side), LazyTensor.of(matrix)
+                    yield key(f"{holder}.{expert}.{family.projections[part]}", side), LazyTensor.of(matrix)
 
 
 def _parameter_pairs(adapter: _Adapter, family: Family) -> Iterator[tuple[str, LazyTensor]]:

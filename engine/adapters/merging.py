@@ -19,15 +19,15 @@ from torch import Tensor
 from engine.adapters.base_files import BaseFiles
 from engine.adapters.family import CONFIG_FILE, Family
 from engine.adapters.forms import stored_pairs
-from engine.adapters.names import EMBEDDINGS, HEAD, Names, bare
+from engine.adapters.names import Names, bare
 from engine.adapters.pairs import DOWN, GATE, PROJECTIONS, UP, gate_and_up_rows
+from engine.adapters.rounding import round_stochastically
 from engine.adapters.skeleton import Skeleton
 from engine.records.errors import ServerError
 from engine.records.weights import FULL_WEIGHTS, LORA_ALPHA, AdapterSpec
 
 _PARTS = "|".join([*PROJECTIONS, *PROJECTIONS.values()])
 _ONE_EXPERT = re.compile(rf"(?P<holder>.+\.experts)\.(?P<expert>\d+)\.(?P<part>{_PARTS})\.weight")
-_HEAD_WEIGHT = f"{HEAD}.weight"
 
 
 class _Adapter:
@@ -87,24 +87,24 @@ def write_model(folder: Path, spec: AdapterSpec, source: str, revision: str | No
     names = Names(model)
     trained = _Adapter(folder, spec.rank, family) if spec.rank else _WholeModel(folder, family)
     shapes = {bare(name): parameter.shape for name, parameter in model.named_parameters()}
-    tied = model.config.tie_word_embeddings
-    # An adapter changes the output layer alone. Merged into a tied weight, it would change the inputs too.
-    untie = bool(tied and spec.rank and spec.train_unembed)
+    in_float32 = model._keep_in_fp32_modules_strict or ()  # transformers never narrows these, such as a router's bias
 
     def merged(name: str, origin: str) -> Tensor:
         weight = base.read(origin)
         if not weight.is_floating_point():
             return weight
         own = torch.bfloat16 if base.is_quantized(origin) else weight.dtype
-        current = names.current(name)
+        wanted = own if dtype == "auto" or any(part in name for part in in_float32) else getattr(torch, dtype)
+        # The base is rounded as a loader would round it, so that only the update is left to chance.
+        weight, current = weight.to(wanted), names.current(name)
         # Qwen3-VL is published with its experts' matrices transposed, which transformers tells by their shape.
         is_transposed = weight.dim() == 3 and shapes.get(current, weight.shape) != weight.shape
         changed = trained.change(current, weight.mT).mT if is_transposed else trained.change(current, weight)
-        return changed.to(own if dtype == "auto" else getattr(torch, dtype), copy=True).contiguous()
+        return round_stochastically(changed, wanted, seed=current)
 
     shards = [{name: name for name in base.names_in(shard)} for shard in base.shards]
-    if tied:
-        _place_head(shards, untie)
+    is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    untie = is_tied and _place_tied_weights(base, shards, names, head_is_adapted=bool(spec.rank and spec.train_unembed))
     _write_shards(base, shards, merged, into)
     if trained.unused:
         raise ServerError(f"{min(trained.unused)} cannot be merged: the files of {base.source} have no such weight")
@@ -114,17 +114,31 @@ def write_model(folder: Path, spec: AdapterSpec, source: str, revision: str | No
     _amend_config(into / CONFIG_FILE, dtype, untie)
 
 
-def _place_head(shards: list[dict[str, str]], untie: bool) -> None:
-    """Each shard maps a tensor to the one that it starts from. A tied output layer may be stored, or left out."""
-    found = {bare(name): (shard, name) for shard in shards for name in shard}
-    if f"{EMBEDDINGS}.weight" not in found:
-        return
-    shard, embeddings = found[f"{EMBEDDINGS}.weight"]
-    if _HEAD_WEIGHT in found and not untie:
-        shard, head = found[_HEAD_WEIGHT]
-        del shard[head]  # a stale copy would keep transformers from tying them
-    elif _HEAD_WEIGHT not in found and untie:
-        shard["language_model." * embeddings.startswith("language_model.") + _HEAD_WEIGHT] = embeddings
+def _place_tied_weights(base: BaseFiles, shards: list[dict[str, str]], names: Names, head_is_adapted: bool) -> bool:
+    """Decides which of two tied weights are written, and returns whether the merged model must be untied.
+
+    Each shard maps a tensor to the one that it starts from. The files may hold the embeddings, the output layer or
+    both. Like transformers, this takes either for the other, and does not tie two that differ.
+    """
+    found = {names.current(name): (shard, name) for shard in shards for name in shard}
+    stored_embeddings, stored_head = found.get(bare(names.embeddings)), found.get(bare(names.head))
+    if not (either := stored_embeddings or stored_head):
+        raise ServerError(f"the files of {base.source} have no {names.embeddings}")
+    shard, origin = either
+    if not stored_embeddings:
+        # They go beside the layers, whose prefix in the files depends on whether the model has a vision tower.
+        prefixes = (name.partition("layers.")[0] for now, (_, name) in found.items() if now.startswith("layers."))
+        shard[next((prefix + bare(names.embeddings) for prefix in prefixes), names.embeddings)] = origin
+    if not stored_head:
+        # An adapter changes the output layer alone. Merged into a tied weight, it would change the inputs too.
+        if head_is_adapted:
+            shard["language_model." * origin.startswith("language_model.") + names.head] = origin
+        return head_is_adapted
+    shard, head = stored_head
+    if head_is_adapted or not torch.equal(base.read(head), base.read(origin)):
+        return True
+    del shard[head]  # After a full fine-tune it would be stale, and keep transformers from tying them.
+    return False
 
 
 def _write_shards(
@@ -136,7 +150,7 @@ def _write_shards(
         file = path.with_suffix(".safetensors").name.removeprefix("pytorch_")
         tensors = {name: merged(name, source) for name, source in sources.items()}
         try:
-            save_file(tensors, into / file, {"format": "pt"})
+            _save(tensors, into / file)
         except SafetensorError as error:
             raise ServerError(f"the model could not be written: {error}") from error
         weight_map |= dict.fromkeys(tensors, file)
@@ -144,6 +158,14 @@ def _write_shards(
     if set(weight_map.values()) != {FULL_WEIGHTS}:
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         (into / f"{FULL_WEIGHTS}.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    """Writes a shard with the mode of any new file. The library's own is for the owner alone, whatever the umask."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(mode)
 
 
 def _amend_config(path: Path, dtype: str, untie: bool) -> None:

@@ -22,7 +22,15 @@ class Names:
     def __init__(self, model: Any) -> None:
         conversions = get_model_conversion_mapping(model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        self._body: str = model.base_model_prefix
+        self._stored = set(map(bare, model.state_dict()))
+        full_names = {module: name for name, module in model.named_modules()}
+        self.embeddings = f"{full_names[model.get_input_embeddings()]}.weight"
+        self.head = f"{full_names[model.get_output_embeddings()]}.weight"
 
     def current(self, name: str) -> str:
         """A parameter's bare name in this release of transformers, such as `mlp` for Mixtral's `block_sparse_moe`."""
-        return bare(rename_source_key(name, self._renamings, [])[0])
+        renamed = bare(rename_source_key(name, self._renamings, [])[0])
+        # A model that was saved without its head, as OPT was, lacks the prefix of its body.
+        within_body = bare(f"{self._body}.{renamed}")
+        return within_body if renamed not in self._stored and within_body in self._stored else renamed

@@ -1,5 +1,6 @@
 """Reads an `adapter_config.json`, and refuses by name whatever is not plain LoRA."""
 
+import difflib
 import json
 import math
 import re
@@ -14,13 +15,20 @@ from engine.records.weights import ADAPTER_CONFIG
 
 T = TypeVar("T")
 
-# These shaped the training, or say what the tensors show anyway. Any other key that is set may change what the
-# tensors mean, as `use_dora` does, so one that a later PEFT adds is refused too.
-_WITHOUT_EFFECT = {
-    *("task_type", "auto_mapping", "peft_version", "revision", "inference_mode", "runtime_config", "lora_dropout"),
-    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
-    *("fan_in_fan_out", "ensure_weight_tying", "megatron_core", "qalora_group_size", "eva_config"),
-}
+# PEFT's keys that change what the tensors mean, and that plain LoRA cannot represent.
+_WITH_EFFECT = {"modules_to_save", "trainable_token_indices", "layer_replication", "lora_bias"}
+_WITH_EFFECT |= {"alora_invocation_tokens", "enable_lora"}
+# PEFT names its variants in these two ways, as in `use_dora` and `arrow_config`, so those of later releases match too.
+_VARIANT = re.compile(r"use_.*|.*_config")
+# These look like variants, but only shaped the training. Whether a start changed the base is in `init_lora_weights`.
+_TRAINING_ONLY = re.compile(
+    r"(runtime|eva|loftq|corda|astra|lora_ga|train|training|trainer|optimizer|data|dataset|model|quantization)_config"
+    r"|use_(cache|gradient_checkpointing|flash_attn|flash_attention|unsloth|peft|lora|qlora|wandb|bf16|fp16|[48]bit)"
+)
+# Without `lora_alpha`, PEFT's default would silently stand in for the scale that one of these means.
+_SCALE = re.compile(r"alpha|scal(e|ing)")
+_CLASSIFYING_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+_CLASSIFYING_HEADS = ("score", "classifier", "qa_outputs", "v_head")
 # The others, such as PiSSA, OLoRA and LoftQ, change the base weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
@@ -54,17 +62,43 @@ def read_config(folder: Path) -> PeftConfig:
         raise UserError(f"{fault['loc'][0]} in {path.name} holds {fault['input']!r}: {fault['msg']}") from None
     if config.peft_type.upper() != "LORA":
         raise UserError(f"peft_type is {config.peft_type!r}, but only LORA adapters can be imported")
+    _check_generates_text(config.model_extra or {})
     if config.init_lora_weights not in _PLAIN_STARTS:
         raise UserError(
             f"init_lora_weights is {config.init_lora_weights!r}, which changes the base weights: save the adapter "
             "again with PEFT's `path_initial_model_for_weight_conversion`, or serve the merged model"
         )
-    if refused := [key for key, value in (config.model_extra or {}).items() if value and key not in _WITHOUT_EFFECT]:
+    if refused := [key for key, value in (config.model_extra or {}).items() if value and _has_effect(key, config)]:
         raise UserError(
             f"{path.name} sets {', '.join(refused)}, which plain LoRA cannot represent: "
             "check the spelling, or merge the adapter with PEFT and serve that model"
         )
     return config
+
+
+def _check_generates_text(keys: Mapping[str, Any]) -> None:
+    """Refuses a classifier's adapter before anything advises merging it, since the result could not be served."""
+    saved = keys.get("modules_to_save")
+    if keys.get("task_type") in _CLASSIFYING_TASKS:
+        evidence = f"task_type is {keys['task_type']!r}"
+    elif isinstance(saved, list) and any(str(name).rpartition(".")[2] in _CLASSIFYING_HEADS for name in saved):
+        evidence = f"modules_to_save is {saved}"
+    else:
+        return
+    raise UserError(
+        f"{evidence} in {ADAPTER_CONFIG}, so the adapter is for a classifier or a reward model. Only models that "
+        "generate text are served: use this one with transformers and PEFT"
+    )
+
+
+def _has_effect(key: str, config: PeftConfig) -> bool:
+    """Returns whether a key that is not read here is, or was meant to be, more than a label that PEFT ignores."""
+    if _VARIANT.fullmatch(key):
+        return not _TRAINING_ONLY.fullmatch(key)
+    if _SCALE.search(key) and "lora_alpha" not in config.model_fields_set:
+        return True
+    known = [*_WITH_EFFECT, "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"]
+    return bool(difflib.get_close_matches(key, known, cutoff=0.8))  # the key itself, or a misspelling
 
 
 def _read_keys(path: Path) -> dict[str, Any]:

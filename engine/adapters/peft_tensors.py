@@ -18,7 +18,7 @@ from engine.records.weights import ADAPTER_WEIGHTS
 
 # A state dict that was saved by hand also has the adapter's name in it.
 _LORA_MATRIX = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])(\.[^.]+)?\.weight")
-_BFLOAT16_ROUNDING = 2**-7
+_LOADED_AS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def read_matrices(folder: Path, base: BaseFiles) -> dict[str, tuple[Array, Array]]:
@@ -57,14 +57,14 @@ def _check_copy_of_base(name: str, tensor: Tensor, base: BaseFiles) -> None:
         raise UserError(f"{name} is LoRA on the input embeddings, which runs do not train: merge the adapter with PEFT")
     wanted = bare(name.replace(INNER_WRAPPER, ""))
     stored = {bare(each): each for shard in base.shards for each in base.names_in(shard)}
-    if wanted == f"{HEAD}.weight" and wanted not in stored:
-        wanted = f"{EMBEDDINGS}.weight"
+    tied = {f"{HEAD}.weight", f"{EMBEDDINGS}.weight"}
+    if wanted in tied and wanted not in stored:
+        [wanted] = tied - {wanted}
     if wanted not in stored:
         raise UserError(f"{name} cannot be represented: only lora_A and lora_B of linear layers can")
     original = base.read(stored[wanted])
-    if tensor.shape != original.shape or not torch.allclose(
-        tensor.float(), original.float(), rtol=_BFLOAT16_ROUNDING, atol=1e-6
-    ):
+    # Any tolerance would take a small update for rounding, and drop it.
+    if not any(torch.equal(tensor, original.to(dtype).to(tensor.dtype)) for dtype in _LOADED_AS):
         raise UserError(
             f"{name} differs from the base model's, which plain LoRA cannot represent: "
             "merge the adapter with PEFT and serve that model"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from engine.checkpoint_files import read_header
 from engine.records.base import Array
 
 _BLOCK_BYTES = 1 << 20
@@ -53,12 +54,9 @@ class LazyTensor(NamedTuple):
 def map_tensors(path: Path) -> dict[str, Array]:
     """Views of one of our own safetensors files, which stay valid if it is deleted."""
     content = np.asarray(np.memmap(path, mode="r"))
-    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-    header = json.loads(content[8:start].tobytes())
-    header.pop("__metadata__", None)
     return {
-        name: content[start:][slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
-        for name, entry in header.items()
+        each.name: content[each.start : each.end].view(_DTYPES[each.dtype]).reshape(each.shape)
+        for each in read_header(path)
     }
 
 

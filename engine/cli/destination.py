@@ -1,5 +1,6 @@
 """The folder that a command writes its result to. It appears whole or not at all."""
 
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ def staged(destination: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".warmloop-") as scratch:
             folder = Path(scratch, "folder")
             folder.mkdir()
+            if destination.exists():  # Whoever made it may have closed it to others.
+                shutil.copymode(destination, folder)
             yield folder
             folder.rename(destination)
     except OSError as error:

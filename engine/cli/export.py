@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from engine.adapters.family import Family
-from engine.adapters.forms import peft_form, tinker_form
+from engine.adapters.forms import peft_form, tinker_form, vllm_form
 from engine.cli.destination import staged
 from engine.cli.flags import add_settings, config_from
 from engine.cli.gc_pause import gc_paused
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--merge", action="store_true", help="Write a whole model, as a full fine-tune always is.")
     form.add_argument("--tinker", action="store_true", help="Use hosted Tinker's names, which the cookbook reads.")
+    form.add_argument("--vllm", action="store_true", help="Lay it out for vLLM, which Nemotron's experts need.")
     add_settings(
         parser, only=["base_model", "revision", "served_model_name", "accept_changed_weights", "data_dir", "dtype"]
     )
@@ -35,13 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = config_from(arguments)
     checkpoint, folder = _find_checkpoint(config.data_dir, arguments.path.strip())
-    if arguments.tinker and not checkpoint.spec.rank:
-        raise UserError(f"--tinker is for adapters, and {checkpoint.path} is a whole model")
+    flag = "--tinker" if arguments.tinker else "--vllm" if arguments.vllm else None
+    if flag and not checkpoint.spec.rank:
+        raise UserError(f"{flag} is for adapters, and {checkpoint.path} is a whole model")
     destination = arguments.folder.expanduser().resolve()
     with redirect_stdout(sys.stderr), staged(destination) as into:
         if checkpoint.spec.rank and not arguments.merge:
-            family = _family(checkpoint, folder, config, arguments.tinker)
-            files = tinker_form(folder, family) if family and arguments.tinker else peft_form(folder, family)
+            family = _family(checkpoint, folder, config, is_needed=bool(flag))
+            form = tinker_form if arguments.tinker else vllm_form if arguments.vllm else peft_form
+            files = form(folder, family) if family else peft_form(folder, None)
             for name, stream in files.items():
                 stream.write(into / name)
         else:
@@ -64,13 +67,13 @@ def _find_checkpoint(data_dir: Path, path: str) -> tuple[Checkpoint, Path]:
     return checkpoint, Path(stored.folder)
 
 
-def _family(checkpoint: Checkpoint, folder: Path, config: Config, for_cookbook: bool) -> Family | None:
+def _family(checkpoint: Checkpoint, folder: Path, config: Config, is_needed: bool) -> Family | None:
     if family := Family.of_adapter(folder):
         return family
     try:
         model = _base_model(checkpoint, config)
     except WarmloopError as error:
-        if for_cookbook or checkpoint.spec.expert_layout == "shared_outer":
+        if is_needed or checkpoint.spec.expert_layout == "shared_outer":
             raise
         # A user's weights must come out even when their base model is gone.
         print(f"note: it keeps the names that it is stored under, since {error}", file=sys.stderr)

@@ -1,5 +1,6 @@
 """With no server running: what is imported and exported again computes what the original did."""
 
+import dataclasses
 import json
 import os
 import pickle
@@ -7,10 +8,12 @@ import shutil
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from engine.adapters.peft_config import PeftConfig, read_config
+from engine.records.errors import UserError
 from tests.adapters.oracle import logprobs_of, peft_logprobs, save_peft_adapter
 from tests.tiny import save_tiny_model
 
@@ -123,6 +126,46 @@ def test_a_wrong_archive_names_its_fault(warmloop, tiny_model, adapter, tmp_path
         warmloop("import", archive, "--data-dir", tmp_path / "data")
 
 
+def test_labels_that_tools_add_to_a_config_are_harmless(tiny_model, adapter, round_trip):
+    expected = save_peft_adapter(tiny_model, adapter, lora_alpha=5)
+    labels = {"unsloth_training_method": "lora", "unsloth_fixed": True, "use_gradient_checkpointing": "unsloth"}
+    labels |= {"lora_dtype": "bfloat16", "lorap_lr_ratio": 16, "lorap_emb_lr": 1e-6, "merge_weights": True}
+    labels |= {"_comment": "second try", "transformers_version": "4.57.1", "training_config": {"epochs": 3}}
+    labels |= {"corda_config": {"corda_method": "ipm"}}  # It stays when PEFT converts CorDA to plain LoRA.
+    config = adapter / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | labels))
+    torch.testing.assert_close(round_trip(tiny_model), expected)
+
+
+def test_every_option_of_peft_is_either_refused_or_known_to_be_plain(tmp_path):
+    """An option that a new release of PEFT adds must not pass for a label."""
+    plain = {"task_type", "auto_mapping", "peft_version", "revision", "inference_mode", "runtime_config", "bias"}
+    plain |= {"target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"}
+    plain |= {"lora_dropout", "fan_in_fan_out", "ensure_weight_tying", "megatron_core", "qalora_group_size"}
+    plain |= {f"{start}_config" for start in ("eva", "loftq", "corda", "astra", "lora_ga")}
+    for name in {field.name for field in dataclasses.fields(LoraConfig)} - plain - PeftConfig.model_fields.keys():
+        (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": 8, name: True}))
+        with pytest.raises(UserError, match=f"sets {name}"):
+            read_config(tmp_path)
+
+
+@pytest.mark.parametrize("options", [{"task_type": "SEQ_CLS"}, {"modules_to_save": ["score"]}], ids=str)
+def test_a_classifiers_adapter_is_refused_without_the_advice_to_merge_it(tiny_model, adapter, refusal, options):
+    classifier = AutoModelForSequenceClassification.from_pretrained(tiny_model)
+    get_peft_model(classifier, LoraConfig(target_modules=["q_proj"], **options)).save_pretrained(adapter)
+    message = refusal()
+    assert "adapter_config.json, so the adapter is for a classifier" in message and "merge" not in message
+
+
+def test_a_small_update_to_the_embeddings_is_not_taken_for_rounding(tiny_model, adapter, refusal, round_trip):
+    expected = save_peft_adapter(tiny_model, adapter)
+    name, original = "model.embed_tokens.weight", load_file(tiny_model / "model.safetensors")
+    edit_tensors(adapter, lambda all_: all_ | {f"base_model.model.{name}": original[name] * 1.001})
+    assert "differs from the base model's" in refusal()
+    edit_tensors(adapter, lambda all_: all_ | {f"base_model.model.{name}": original[name].bfloat16().float()})
+    torch.testing.assert_close(round_trip(tiny_model), expected)
+
+
 def test_added_ranks_and_modules_can_still_learn(tiny_model, adapter, round_trip, tmp_path):
     save_peft_adapter(tiny_model, adapter, rank_pattern={"q_proj": 2})
     round_trip(tiny_model)
@@ -159,6 +202,9 @@ def test_what_plain_lora_cannot_represent_is_refused_by_name(tiny_model, adapter
         ('{"r": 4, "lora_alpha": NaN}', "lora_alpha in"),
         ('{"r": 4, "lora_alpha": 1e300}', "too large"),
         ('{"r": 4, "lora_alfa": 16}', "sets lora_alfa"),
+        ('{"r": 4, "alpha": 16}', "sets alpha"),
+        ('{"r": 4, "lora_alpha": 8, "use_rs_lora": true}', "sets use_rs_lora"),
+        ('{"r": 4, "lora_alpha": 8, "later_variant_config": {"blocks": 2}}', "sets later_variant_config"),
         ('{"r": 4, "rank_pattern": {"(": 2}}', "rank_pattern in"),
         ('{"r": 4,}', "not valid JSON"),
         ("", "not valid JSON"),

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from engine.placement.settings import PlacementSettings
+from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 
 REGISTERED_PER_BATCHED = 4
@@ -12,7 +13,9 @@ _SDK_RANK = 32  # what a client gets unless it asks for another
 _EXPERT_SLOTS_BYTES = 8 << 30  # on each device
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 # vLLM reads these families' adapters in the layout that we stage. For the others it has to convert PEFT's.
-_NATIVE_LAYOUT = ("qwen3_moe", "qwen3_5_moe", "gpt_oss")
+_NATIVE_LAYOUT = ("qwen3_moe", "qwen3_5_moe", "gpt_oss", "nemotron_h")
+# These are staged with a pair for each expert. The others' gate and up may be one pair of twice the rank.
+_AT_THEIR_OWN_RANK = ("qwen3_moe", "nemotron_h")
 
 
 class Slots(NamedTuple):
@@ -26,8 +29,7 @@ class Slots(NamedTuple):
         adapters, rank_bytes = settings.vllm_max_adapters, _expert_bytes(config.get("text_config") or config)
         if not rank_bytes:
             return cls(adapters, _round_up(worker.max_lora_rank))
-        # But for Qwen3-MoE, gate and up with shared outer factors are staged as one pair of twice the rank.
-        widening = 1 if config["model_type"] == "qwen3_moe" else 2
+        widening = 1 if config["model_type"] in _AT_THEIR_OWN_RANK else 2
         room = _EXPERT_SLOTS_BYTES * worker.tensor_parallel_size // rank_bytes  # in ranks, over all slots
         ranks = [rank for rank in _RANKS if rank <= _round_up(worker.max_lora_rank * widening)]
         # Ranks above the usual one are given up first, then slots, and then the usual rank.
@@ -49,5 +51,19 @@ def _expert_bytes(config: dict[str, Any]) -> int:
     experts = next((config[name] for name in _EXPERT_COUNTS if config.get(name)), 0)
     if not experts:
         return 0
-    width = config["hidden_size"] + (config.get("moe_intermediate_size") or config["intermediate_size"])
-    return int(config["num_hidden_layers"] * experts * 3 * width * 2)
+    try:
+        width = config["hidden_size"] + (config.get("moe_intermediate_size") or config["intermediate_size"])
+        return int(_layers_with_experts(config) * experts * 3 * width * 2)
+    except KeyError as error:
+        raise StartupError(
+            f"the base model's config.json has no {error.args[0]}, which sizes vLLM's adapter slots: "
+            "add it, or pass --sampler builtin"
+        ) from None
+
+
+def _layers_with_experts(config: dict[str, Any]) -> int:
+    """Nemotron's config lists its layers' kinds in one of three ways, and need not state their number."""
+    if config.get("model_type") != "nemotron_h":
+        return int(config["num_hidden_layers"])
+    kinds = config.get("layers_block_type") or config.get("layer_types") or config["hybrid_override_pattern"]
+    return sum(kind in ("moe", "E") for kind in kinds)

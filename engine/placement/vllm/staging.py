@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from engine.adapters.family import Family
-from engine.adapters.forms import peft_form
+from engine.adapters.forms import vllm_form
 from engine.adapters.pairs import key
 from engine.adapters.streams import map_tensors
 from engine.placement.vllm.completions import DeclinedError
@@ -20,7 +20,7 @@ _LARGEST_WEIGHT = 100
 
 
 def stage(version: Version, family: Family, folder: Path) -> bool:
-    """In PEFT's form. Returns whether its experts' factors are stacked, and not one pair for each expert.
+    """Writes a version for vLLM. Returns whether its experts' factors are stacked, and not a pair for each.
 
     vLLM reads an evicted adapter again, and by then the version's folder may be pruned. So what needs no converting
     is a hard link.
@@ -33,7 +33,7 @@ def stage(version: Version, family: Family, folder: Path) -> bool:
         if not all(_largest(tensor) <= _LARGEST_WEIGHT for tensor in map_tensors(source / ADAPTER_WEIGHTS).values()):
             raise DeclinedError("weights that have diverged")
         folder.mkdir()
-        for name, stream in peft_form(source, family).items():
+        for name, stream in vllm_form(source, family).items():
             os.link(stream.path, folder / name) if stream.path else stream.write(folder / name)
         return any(".experts.lora_" in name for name in map_tensors(folder / ADAPTER_WEIGHTS))
     except (OSError, ValueError, KeyError) as error:  # A worker may still hold it, or else says what is wrong.
@@ -44,7 +44,9 @@ def write_adapter(folder: Path, value: float) -> None:
     """One weight in each factor, which vLLM pads with zeros. A hybrid model attends in only some of its layers."""
     folder.mkdir(exist_ok=True)
     (folder / ADAPTER_CONFIG).write_text(json.dumps({"r": 1, "lora_alpha": 1, "target_modules": ["o_proj"]}), "utf-8")
-    names = (key(f"model.layers.{layer}.self_attn.o_proj", side) for layer in range(8) for side in "AB")
+    # vLLM ignores the layers that a model lacks. Nemotron calls attention a mixer, and may have its first one late.
+    modules = [f"{layer}.self_attn" for layer in range(8)] + [f"{layer}.mixer" for layer in range(32)]
+    names = (key(f"model.layers.{module}.o_proj", side) for module in modules for side in "AB")
     tensors = {name: np.full((1, 1), value, np.float32) for name in names}
     (folder / ADAPTER_WEIGHTS).write_bytes(safetensors.numpy.save(tensors))
 

@@ -49,6 +49,26 @@ def test_vllm_converts_stacked_experts_for_a_family_that_does_not_take_them():
     assert "--enable-mixed-moe-lora-format" in arguments(launch_for(shape=shape), 1)
 
 
+@pytest.mark.parametrize(
+    "layers",
+    [
+        {"hybrid_override_pattern": "ME" * 23 + "*" * 6},
+        {"layers_block_type": ["mamba", "moe"] * 23 + ["attention"] * 6},
+    ],
+)
+def test_nemotrons_slots_count_only_its_layers_with_experts(layers):
+    shape = {"model_type": "nemotron_h", "hidden_size": 2688, "moe_intermediate_size": 1856, "n_routed_experts": 128}
+    found = arguments(launch_for(shape=shape | layers), 1)
+    assert {"--max-loras=3", "--max-lora-rank=32"} <= set(found)
+    assert "--enable-mixed-moe-lora-format" not in found
+    assert launch_for(shape=shape | {"hybrid_override_pattern": "M-M*"}).slots == Slots(8, 128)
+
+
+def test_a_size_that_the_config_lacks_is_named():
+    with pytest.raises(StartupError, match=r"config\.json has no hidden_size"):
+        launch_for(shape={"model_type": "mixtral", "num_local_experts": 8})
+
+
 def test_the_users_arguments_come_last_so_that_they_win():
     assert arguments(launch_for(vllm_args="""--a '{"b": 1}'"""), 1)[-2:] == ["--a", '{"b": 1}']
 
