@@ -9,6 +9,7 @@ from engine.adapters.base_files import BaseFiles
 from engine.adapters.conversion import convert, largest_file_bytes
 from engine.adapters.family import Family
 from engine.adapters.import_job import Imported, ImportJob
+from engine.adapters.names import Names
 from engine.adapters.peft_config import read_config
 from engine.adapters.peft_tensors import read_matrices
 from engine.adapters.skeleton import Skeleton
@@ -23,7 +24,8 @@ def prepare(job: ImportJob) -> tuple[Skeleton, AdapterSpec, dict[str, Tensor]]:
     # Reading it takes as much memory, on the machine that every tenant's worker shares.
     if (folder / ADAPTER_WEIGHTS).stat().st_size > largest_file_bytes(base, job.max_rank):
         raise UserError(f"{ADAPTER_WEIGHTS} is larger than any adapter of this model within --max-lora-rank")
-    config, matrices = read_config(folder), read_matrices(folder, BaseFiles(job.source, job.revision))
+    config = read_config(folder)
+    matrices = read_matrices(folder, BaseFiles(job.source, job.revision), Names(base.module))
     return base, *convert(base, Family.of(job.source, job.revision), config, matrices, job.max_rank, job.declared)
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from engine.adapters.base_files import BaseFiles
-from engine.adapters.names import EMBEDDINGS, HEAD, bare
+from engine.adapters.names import Names, bare
 from engine.adapters.pairs import INNER_WRAPPER, PREFIX
 from engine.records.base import Array
 from engine.records.errors import UserError
@@ -21,7 +21,7 @@ _LORA_MATRIX = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])(\.[^.]+)?\.weigh
 _LOADED_AS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def read_matrices(folder: Path, base: BaseFiles) -> dict[str, tuple[Array, Array]]:
+def read_matrices(folder: Path, base: BaseFiles, names: Names) -> dict[str, tuple[Array, Array]]:
     """A and B in float32, by the name that the file gives their module."""
     sides: defaultdict[str, dict[str, Array]] = defaultdict(dict)
     for name, tensor in _read(folder / ADAPTER_WEIGHTS).items():
@@ -29,7 +29,7 @@ def read_matrices(folder: Path, base: BaseFiles) -> dict[str, tuple[Array, Array
             raise UserError(f"{name} must hold finite floating-point numbers")
         match = _LORA_MATRIX.fullmatch(name.removeprefix(PREFIX))
         if not match:
-            _check_copy_of_base(name, tensor, base)
+            _check_copy_of_base(name, tensor, base, names)
         elif match["side"] in sides[match["module"]]:
             raise UserError(f"{ADAPTER_WEIGHTS} holds several adapters for {match['module']}: save one of them alone")
         else:
@@ -51,13 +51,13 @@ def _read(path: Path) -> dict[str, Tensor]:
         raise UserError(f"{path.name} cannot be read: {error}") from None
 
 
-def _check_copy_of_base(name: str, tensor: Tensor, base: BaseFiles) -> None:
+def _check_copy_of_base(name: str, tensor: Tensor, base: BaseFiles, names: Names) -> None:
     """PEFT saves the embeddings beside an adapter on the output layer, whether or not they were trained."""
     if ".lora_embedding_" in name:
         raise UserError(f"{name} is LoRA on the input embeddings, which runs do not train: merge the adapter with PEFT")
-    wanted = bare(name.replace(INNER_WRAPPER, ""))
-    stored = {bare(each): each for shard in base.shards for each in base.names_in(shard)}
-    tied = {f"{HEAD}.weight", f"{EMBEDDINGS}.weight"}
+    wanted = names.current(name.removeprefix(PREFIX).replace(INNER_WRAPPER, ""))
+    stored = {names.current(each): each for shard in base.shards for each in base.names_in(shard)}
+    tied = {bare(names.head), bare(names.embeddings)}
     if wanted in tied and wanted not in stored:
         [wanted] = tied - {wanted}
     if wanted not in stored:
