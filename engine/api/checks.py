@@ -53,10 +53,14 @@ def check_top(k: int, positions: int, field: str, model: ModelInfo) -> None:
     check_cells(k * positions, f"{field}, for up to {positions:,} positions,")
 
 
-def checked_prompt(ids: Sequence[int], model: ModelInfo) -> Array:
+def checked_prompt(ids: Sequence[int], model: ModelInfo, *, only_scored: bool = False) -> Array:
+    """Returns the prompt's tokens.
+
+    A prompt that is `only_scored` may fill the context. The one token that comes with its logprobs is never read back.
+    """
     if not ids:
         raise UserError("the prompt is empty; it needs at least one token")
-    if len(ids) >= model.context_length:
+    if len(ids) > model.context_length - (0 if only_scored else 1):
         cause = f"the prompt has {len(ids)} tokens, which leaves no room to sample"
         raise ContextLengthError(cause, model.context_length)
     tokens = np.array(ids, np.int64)
@@ -65,7 +69,7 @@ def checked_prompt(ids: Sequence[int], model: ModelInfo) -> Array:
 
 
 def checked_max_tokens(max_tokens: int | None, prompt: Array, model: ModelInfo) -> int:
-    room = model.context_length - len(prompt)
+    room = max(model.context_length - len(prompt), 1)  # only a prompt that is scored can fill the context
     if max_tokens is None:
         return room
     if max_tokens > room:

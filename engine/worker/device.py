@@ -17,7 +17,7 @@ from engine.records.base import Array
 from engine.records.errors import StartupError
 from engine.records.heartbeat import heartbeat
 from engine.records.launch import WorkerSettings
-from engine.toolchain import ADA, why_no_kernels
+from engine.toolchain import check_fp8, why_no_kernels
 
 log = structlog.get_logger()
 
@@ -37,9 +37,8 @@ class Device:
         halved = settings.dtype == "bfloat16" or (settings.dtype == "auto" and self.is_gpu)
         self.dtype = torch.bfloat16 if halved else torch.float32
         self.has_kernels = self.is_gpu and halved and _can_run_kernels(index)
-        uses_fp8 = self.has_kernels and "fp8" in (settings.quantize, settings.kv_cache_dtype)
-        if uses_fp8 and torch.cuda.get_device_capability(index) < ADA:
-            raise StartupError("FP8 needs an Ada GPU or a later one: leave out --quantize and --kv-cache-dtype")
+        if self.has_kernels and "fp8" in (settings.quantize, settings.kv_cache_dtype):
+            check_fp8(torch.cuda.get_device_capability(index))
         self.has_graphs = self.is_gpu
         self.busy_s: defaultdict[str, float] = defaultdict(float)
         self._last_done = 0.0

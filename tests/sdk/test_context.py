@@ -3,7 +3,7 @@
 import pytest
 
 from engine.host import memory_bytes
-from tests.scheduling.clients import create, data, logprobs
+from tests.scheduling.clients import create, data, logprobs, same
 from tests.tiny import CONTEXT_LENGTH
 
 
@@ -20,5 +20,10 @@ def test_the_stated_context_trains_and_samples_and_one_more_token_is_refused(sta
         assert len(logprobs(trainer.forward_backward(data(0, 1, context + 1), "cross_entropy"))) == context
         sampler, params = trainer.save_weights_and_get_sampling_client().result(), tinker.SamplingParams(stop=[])
         assert len(sampler.sample(data(0, 1, context - 2)[0].model_input, 1, params).result().sequences[0].tokens) == 3
+        whole = data(0, 1, context + 1)
+        trained = logprobs(trainer.forward(whole, "cross_entropy"))
+        same(sampler.compute_logprobs(whole[0].model_input).result()[1:], trained[:-1])
+        with pytest.raises(Exception, match="no room"):
+            sampler.compute_logprobs(data(0, 1, context + 2)[0].model_input).result()
         with pytest.raises(Exception, match=f"a sequence has 1 to {context}"):
             trainer.forward_backward(data(0, 1, context + 2), "cross_entropy").result()

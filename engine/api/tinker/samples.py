@@ -59,12 +59,12 @@ class _Prompt(Body):
     def has_images(self) -> bool:
         return any(chunk.type == "image" for chunk in self.chunks)
 
-    def checked(self, model: ModelInfo) -> tuple[Array, Images | None]:
+    def checked(self, model: ModelInfo, *, only_scored: bool = False) -> tuple[Array, Images | None]:
         ids: list[int] = []
         reader = ImageReader(model)
         for index, chunk in enumerate(self.chunks):
             ids += chunk.checked(f"prompt.chunks[{index}]", len(ids), reader)
-        return checks.checked_prompt(ids, model), reader.images
+        return checks.checked_prompt(ids, model, only_scored=only_scored), reader.images
 
 
 class _Params(Body):
@@ -118,7 +118,13 @@ class SampleRequest(Body):
     record_stability_info: bool | None = None
 
     def checked(self, model: ModelInfo, max_samples: int) -> tuple[Sample, PromptReport | None]:
-        prompt, images = self.prompt.checked(model)
+        scores = (
+            self.prompt_logprobs,
+            self.topk_prompt_logprobs,
+            self.target_prompt_logprobs,
+            self.prompt_alt_tokens_k,
+        )
+        prompt, images = self.prompt.checked(model, only_scored=any(scores) and self.sampling_params.max_tokens == 1)
         params = self.sampling_params.checked(prompt, model)
         checks.check_at_most(self.num_samples, max_samples, "num_samples", "--max-samples-per-request")
         checks.check_top(self.topk_sample_logprobs, self.num_samples * params.max_tokens, "topk_sample_logprobs", model)

@@ -19,10 +19,10 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoTokenizer,
 )
 
 from engine.checkpoint_files import CONFIG_FILE, check_quantization, fingerprint
+from engine.pretrained_tokenizer import read_tokenizer
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
@@ -99,14 +99,14 @@ def random_model(config: Any, where: torch.device, **options: Any) -> Any:
 def load_tokenizer(settings: WorkerSettings) -> Any | None:
     """Only stop strings need it, so a model without one still serves."""
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            settings.base_model, revision=settings.revision, trust_remote_code=False
-        )
-    except (OSError, ValueError):
+        return read_tokenizer(settings.base_model, settings.revision)
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        ImportError,
+    ):  # some classes raise the last two for a missing file or library
         return None
-    # Where the files are missing, some classes make up a vocabulary of their special tokens alone.
-    ordinary = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
-    return tokenizer if any(token.isalnum() for token in ordinary) else None
 
 
 def _read_config(settings: WorkerSettings) -> Any:

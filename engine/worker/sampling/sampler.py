@@ -17,7 +17,6 @@ import xxhash
 from engine.records.errors import CANCELLED, Failure, ServerError, UserError, WarmloopError
 from engine.records.sampling import Progress, Sample, Samples
 from engine.worker.batch.images import content_ids
-from engine.worker.batch.packed import PAGE_TOKENS
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.pages import page_keys
 from engine.worker.memory.plan import Plan
@@ -66,10 +65,8 @@ class Sampler:
 
     def submit(self, request: Request, command: Sample) -> None:
         stop_tokens = self._stops.tokens_for(command.params)
-        if len(command.prompt) > self.capacity:
-            raise UserError(
-                f"the prompt has {len(command.prompt)} tokens, but the sampler's memory holds {self.capacity}"
-            )
+        if len(command.prompt) > (most := self._plan.longest_prompt):
+            raise UserError(f"the prompt has {len(command.prompt)} tokens, but the sampler's memory holds {most}")
         if refusal := self._images.refusal(command.images):
             raise refusal
         held = self._versions.acquire(command.tenant, command.version) if command.version else None
@@ -112,11 +109,6 @@ class Sampler:
         for burst in unread:
             burst.wait()
             self._extend(burst)
-
-    @property
-    def capacity(self) -> int:
-        """A sequence up to this long, alone in the cache, has room for an unread burst and the next."""
-        return self._prefixes.cache.most_pages * PAGE_TOKENS - 2 * self._plan.burst_steps
 
     def _turn(self, turn: Turn) -> None:
         # If the turn's users can only wait for memory, those who hold it go on.
@@ -193,7 +185,7 @@ class Sampler:
     def _extend(self, burst: Burst) -> None:
         all_tokens, all_logprobs = burst.tokens.numpy(), burst.logprobs.numpy()
         tokens, logprobs = all_tokens[..., 0].tolist(), all_logprobs[..., 0].tolist()
-        longest, has_faults = self.capacity + 1, not np.isfinite(all_logprobs).all()
+        longest, has_faults = self._plan.longest_prompt + 1, not np.isfinite(all_logprobs).all()
         for row, sequence in enumerate(burst.sequences):
             group = sequence.group
             if not sequence.ahead:
