@@ -4,7 +4,8 @@ from importlib.metadata import distribution
 
 # By family, the names of the templates that chat is tested on.
 FAMILIES = {
-    "Qwen3": ["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507", "qwen3_vl", "qwen3_coder"],
+    "Qwen3": ["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507", "qwen3_vl"],
+    "Qwen3-Coder": ["qwen3_coder", "qwen3_coder_v2"],
     "Qwen3.5": ["qwen3_5_think", "qwen3_5_nothink", "qwen3_6"],
     "Qwen3.8": ["qwen3_8"],
     "gpt-oss": ["gptoss"],

@@ -12,7 +12,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from engine.api.bodies import describe_fault
-from engine.records.errors import NotFoundError, OverloadedError, ServerError, UserError, WarmloopError
+from engine.records.errors import (
+    ContextLengthError,
+    NotFoundError,
+    OverloadedError,
+    ServerError,
+    UserError,
+    WarmloopError,
+)
 
 OPENAI_PREFIX = "/oai/api/v1"
 
@@ -26,7 +33,9 @@ def status_of(error: WarmloopError) -> int:
 def openai_error(status: int, message: str) -> dict[str, object]:
     kinds = {401: "authentication_error", 424: "server_error", 429: "rate_limit_error", 503: "server_error"}
     kind = kinds.get(status, "invalid_request_error")
-    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+    # By its words, since an error that comes from a worker has lost its class.
+    code = "context_length_exceeded" if ContextLengthError.PHRASE in message else None
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -28,6 +28,7 @@ _RESULT = Message("tool", ("result",), tool_call_id=_CALL.id)
 class Abilities:
     is_harmony: bool  # gpt-oss's format, which has channels
     system_message: bool
+    second_system_message: bool
     later_system_messages: bool
     repeatable_roles: frozenset[Role]  # of which it shows two messages in a row apart
     assistant_first: bool
@@ -36,8 +37,10 @@ class Abilities:
     text_before_calls: bool  # in the same message
     results_without_calls: bool
     tools_without_description: bool
+    tools_without_parameters: bool
     whole_schemas: bool
     efforts: tuple[ReasoningEffort, ...]  # the values of `reasoning_effort` that it knows
+    opens_reasoning: bool  # whether the prompt ends with <think>
     example: str  # a prompt with the markers of ordinary turns
 
     @classmethod
@@ -51,8 +54,12 @@ class Abilities:
         def word(role: Role) -> Message:
             return Message(role, (_WORD,))
 
+        def keeps_role(role: Role, *earlier: Message) -> bool:
+            """With tools, Llama 3 shows the first message after the system's as the user's, whoever wrote it."""
+            shown = prompt(*earlier, word(role), QUESTION)
+            return _WORD in shown and shown != prompt(*earlier, word("user"), QUESTION)
+
         is_harmony = "<|channel|>" in jinja.source and "<|start|>assistant" in jinja.source
-        greeting = prompt(word("assistant"), QUESTION)
         repeated: dict[Role, str] = {
             "user": prompt(QUESTION, word("user")),
             "assistant": prompt(QUESTION, _ANSWER, word("assistant"), QUESTION),
@@ -64,17 +71,19 @@ class Abilities:
         return cls(
             is_harmony=is_harmony,
             system_message=_WORD in prompt(word("system"), QUESTION),
+            second_system_message=keeps_role("system", Message("system", ("instructions",))),
             later_system_messages=_WORD in prompt(QUESTION, _ANSWER, word("system"), QUESTION),
             repeatable_roles=frozenset(role for role, text in repeated.items() if re.search(rf"\b{_WORD}\b", text)),
-            # With tools, Llama 3 shows the first message as the user's, whoever wrote it.
-            assistant_first=_WORD in greeting and greeting != prompt(word("user"), QUESTION),
+            assistant_first=keeps_role("assistant"),
             no_user_message=_WORD in prompt(word("system")),
             several_calls=_WORD in prompt(QUESTION, two_calls, _RESULT, replace(_RESULT, tool_call_id=_SECOND_CALL.id)),
             text_before_calls=bool(re.search(f"{_WORD}.*first-argument", preamble, re.DOTALL)),
             results_without_calls=_WORD in prompt(QUESTION, _ANSWER, replace(_RESULT, parts=(_WORD,))),
             tools_without_description=bool(jinja.probe([QUESTION], [replace(_TOOL, description=None)])),
+            tools_without_parameters=bool(jinja.probe([QUESTION], [replace(_TOOL, parameters=None)])),
             whole_schemas=_WORD in jinja.probe([QUESTION], [replace(_TOOL, parameters=nested)]),
             # Harmony's template writes out any value, but the models know three.
             efforts=("low", "medium", "high") if is_harmony else efforts,
+            opens_reasoning=prompt(QUESTION).rstrip().endswith("<think>"),
             example=prompt(word("system"), QUESTION) + prompt(QUESTION, _ANSWER, QUESTION),
         )

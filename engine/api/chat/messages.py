@@ -1,21 +1,38 @@
 """Rearranges messages that a chat template would drop, refuse or misread. All others are left as they are."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, takewhile
 
 from engine.api.chat.abilities import Abilities
 from engine.api.chat.conversation import Message
+from engine.api.chat.tokenizer import escape
 from engine.records.errors import UserError
 
+_THINK_TAG = re.compile("</?think>")
 # Ends Harmony's reasoning and starts a preamble, for which its template has no field.
 _HARMONY_PREAMBLE = "<|end|><|start|>assistant<|channel|>commentary<|message|>"
 
 
 def fit_messages(messages: Sequence[Message], can: Abilities) -> list[Message]:
-    fitted = list(_place_calls(messages, can))
+    fitted = list(_place_calls([_with_literal_tags(message, can) for message in messages], can))
     fitted = _place_instructions(list(_place_preambles(fitted, can)), can)
     return _with_first_user_message(list(_join_repeated_roles(fitted, can)), can)
+
+
+def _with_literal_tags(message: Message, can: Abilities) -> Message:
+    """Templates drop an assistant's text up to </think> as reasoning, also where the text only mentions that tag."""
+    if message.role != "assistant" or "</think>" not in message.text:
+        return message
+    before = message.text.partition("</think>")[0]
+    is_whole_reply = before.lstrip().startswith("<think>") or (can.opens_reasoning and "<think>" not in before)
+    if is_whole_reply and not message.reasoning:
+        return message
+    parts = [
+        _THINK_TAG.sub(lambda tag: escape(tag[0]), part) if isinstance(part, str) else part for part in message.parts
+    ]
+    return replace(message, parts=tuple(parts))
 
 
 def _place_calls(messages: Sequence[Message], can: Abilities) -> Iterator[Message]:
@@ -90,11 +107,11 @@ def _place_preambles(messages: Sequence[Message], can: Abilities) -> Iterator[Me
 
 def _place_instructions(messages: Sequence[Message], can: Abilities) -> list[Message]:
     """The opening system messages become one. A later one keeps its place, so the prompt before it stays cached."""
-    if can.system_message and can.later_system_messages:
-        return list(messages)
     opening = list(takewhile(lambda message: message.role == "system", messages)) if can.system_message else []
-    rest = [replace(each, role="user") if each.role == "system" else each for each in messages[len(opening) :]]
-    return [_joined(opening), *rest] if opening else rest
+    rest = list(messages[len(opening) :])
+    if not (can.system_message and can.later_system_messages):
+        rest = [replace(each, role="user") if each.role == "system" else each for each in rest]
+    return [_joined(opening), *rest] if opening and not can.second_system_message else opening + rest
 
 
 def _join_repeated_roles(messages: Sequence[Message], can: Abilities) -> Iterator[Message]:

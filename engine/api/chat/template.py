@@ -138,11 +138,10 @@ class _Variant:
         if effort is None:
             return {}
         thinks, level = effort != "none", EFFORTS.index(effort)
-        if self._words.isdisjoint({"reasoning_effort", "enable_thinking"}):
-            # With no switch, the model either always reasons or never does.
-            always_thinks = self.abilities.example.rstrip().endswith("<think>")
-            if not (always_thinks if thinks else "think" not in self._words):
-                raise _unsupported("reasoning_effort")
+        # With no switch, the model either always reasons or never does.
+        is_so_anyway = self.abilities.opens_reasoning if thinks else "think" not in self._words
+        if self._words.isdisjoint({"reasoning_effort", "enable_thinking"}) and not is_so_anyway:
+            raise _unsupported("reasoning_effort")
         known = [each for each in reversed(self.abilities.efforts) if each != "none" or not thinks]
         nearest = min(known, key=lambda each: abs(EFFORTS.index(each) - level), default=effort)
         switches = {name: thinks and level <= EFFORTS.index(most) for name, most in _EFFORT_SWITCHES.items()}

@@ -16,6 +16,8 @@ def fit_tool(tool: Tool, jinja: Jinja, can: Abilities) -> Tool:
     """If the notation would lose a name, a choice or a description, the tool's description gets the whole schema."""
     if tool.description is None and not can.tools_without_description:
         tool = replace(tool, description="")
+    if tool.parameters is None and not can.tools_without_parameters:
+        tool = replace(tool, parameters={"type": "object", "properties": {}})
     if can.whole_schemas or not tool.parameters:
         return tool
 

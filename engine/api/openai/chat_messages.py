@@ -1,9 +1,9 @@
 """The messages of a chat request, as clients write them and as they send replies back."""
 
-import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
+from pydantic_core import from_json
 
 from engine.api.bodies import brief
 from engine.api.chat.conversation import Image, Message, ToolCall
@@ -40,12 +40,11 @@ class ThinkingBlock(Labelled):
 def _parsed_arguments(given: Any) -> dict[str, Any]:
     """OpenAI's arguments are JSON text. Clients that have parsed them send the object."""
     try:
-        arguments = json.loads(given.strip() or "null") if isinstance(given, str) else given
-        # JSON can spell half a surrogate pair, which no tokenizer takes.
-        json.dumps(arguments, ensure_ascii=False).encode()
+        # Unlike the standard library's, this parser limits nesting and refuses half a surrogate pair.
+        arguments = from_json(given.strip() or "null") if isinstance(given, str) else given
         if isinstance(arguments, dict | None):
             return arguments or {}
-    except (ValueError, RecursionError):
+    except ValueError:
         pass
     raise ValueError(f"{brief(given)} is not a JSON object")
 

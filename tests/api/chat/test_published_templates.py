@@ -33,6 +33,8 @@ CHATS = {
         says("system", [{"type": "text", "text": "T1"}, {"type": "text", "text": "T2"}]),
         says("user", [{"type": "text", "text": "T3"}, {"type": "text", "text": "T4"}]),
     ],
+    "tags in an answer": [ASKS, says("assistant", "T2 <think> T3 </think> T4"), says("user", "T5")],
+    "a tag after reasoning": [ASKS, says("assistant", "T2 </think> T3", reasoning="Hmm"), says("user", "T4")],
     "a refusal": [ASKS, says("assistant", None, refusal="T2"), says("user", "T3")],
 }
 TWO_CALLS = says("assistant", None, tool_calls=[call("weather", "a", city="Oslo"), call("clock", "b", city="Rome")])
@@ -80,7 +82,14 @@ def test_opening_instructions_become_one_system_message(name):
     assert prompt(name, CHATS["system, then developer"]) == prompt(name, joined)
 
 
-def test_llama_does_not_take_a_greeting_for_the_users():
+@pytest.mark.parametrize(("name", "start"), [("qwen3", "<think>\n"), ("qwen3_5_think", "")])
+def test_reasoning_that_was_left_in_a_reply_is_still_reasoning(name, start):
+    whole, parted = says("assistant", f"{start}Hmm\n</think>\n\nYes"), says("assistant", "Yes", reasoning="Hmm")
+    assert prompt(name, [ASKS, whole, ASKS]) == prompt(name, [ASKS, parted, ASKS])
+
+
+def test_llama_does_not_take_instructions_or_a_greeting_for_the_users():
+    assert "T1\n\nT2<|eot_id|>" in prompt("llama3_1", CHATS["system, then developer"], tools=TOOLS)
     assert "assistant<|end_header_id|>\n\nT2" in prompt("llama3_1", CHATS["a greeting"], tools=TOOLS)
 
 

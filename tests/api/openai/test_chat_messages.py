@@ -55,6 +55,7 @@ def test_labels_on_tools_and_images_change_nothing():
         (REPLY | {"function_call": CALL["function"]}, "'function_call' is not supported"),
         (REPLY | {"prefix": True}, "'prefix' is not supported"),
         (REPLY | {"tool_call": [CALL]}, "'tool_call' is not supported"),
+        (with_function(arguments='{"a":' * 900 + "1" + "}" * 900), "is not a JSON object"),
         (with_function(arguments="[1]"), "arguments: '.1.' is not a JSON object"),
         (with_function(arguments=r'{"x": "\ud800"}'), "is not a JSON object"),
     ],

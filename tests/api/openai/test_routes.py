@@ -331,3 +331,4 @@ def test_a_full_context_has_the_words_and_the_code_that_clients_look_for(client,
     with pytest.raises(openai.BadRequestError, match="maximum context length is 1024 tokens") as caught:
         client.chat.completions.create(model="tiny", messages=messages, max_tokens=max_tokens)
     assert "this model's maximum context length is" in caught.value.body["message"]
+    assert caught.value.code == "context_length_exceeded"
