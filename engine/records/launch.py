@@ -40,7 +40,10 @@ class WorkerSettings(BaseModel):
         description="Keep the layers' frozen weights in 8 bits, or only the experts' in 4, in training and sampling.",
     )
     kv_cache_dtype: Literal["auto", "fp8"] = Field(
-        default="auto", description="Of attention's keys and values, in training too. `auto` is the model's dtype."
+        default="auto",
+        description="Of attention's keys and values, in training too. `auto` is the model's dtype. With `fp8`, each "
+        "layer is scaled to FP8's range, and a layer whose key bias is too large for FP8, as Qwen2's first ones are, "
+        "keeps the model's dtype.",
     )
     numerics: Literal["auto", "exact", "fast"] = Field(
         default="auto",

@@ -34,7 +34,7 @@ def _examples(model: Model, cache: KvCache | None, mode: Mode, rows: int) -> Ite
     for first in (0, _SHARED_TOKENS) if mode is Mode.DECODE else (0,):
         view, firsts = None, np.full_like(lengths, first)
         if cache:
-            cells = cache.cells(np.full((first + rows) // PAGE_TOKENS + 1, cache.padding_page))
+            pages = cache.addresses(np.full((first + rows) // PAGE_TOKENS + 1, cache.padding_page))
             states = [torch.zeros(state_shape(model), device=tokens.device)] * len(lengths)
-            view = CacheView(cache.first_block, cells, 0 * lengths, firsts * (np.arange(len(lengths)) > 0), states, [])
+            view = CacheView(cache.layers, pages, 0 * lengths, firsts * (np.arange(len(lengths)) > 0), states, [])
         yield PackedBatch(mode, tokens, lengths, firsts, [Segment(0, rows, None)], view)

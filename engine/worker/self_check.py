@@ -84,7 +84,7 @@ def _served(model: Model, cache: KvCache, tokens: Tensor, adapter: Weights) -> d
     pages = cache.take(1 + pages_for(len(tokens)))
     assert pages is not None
     states = list(torch.empty(2, *state_shape(model), device=tokens.device))
-    view = CacheView(cache.first_block, cache.cells(np.array(pages)), np.arange(2), np.zeros(2, int), states, [{}, {}])
+    view = CacheView(cache.layers, cache.addresses(np.array(pages)), np.arange(2), np.zeros(2, int), states, [{}, {}])
 
     def run(mode: Mode, start: int, end: int, neighbour: range) -> Tensor:
         lengths, firsts = np.array([len(neighbour), end - start]), np.array([neighbour.start, start])

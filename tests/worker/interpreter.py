@@ -13,6 +13,7 @@ from triton.language import semantic
 from triton.runtime import interpreter
 
 from engine.worker import device, worker
+from engine.worker.kernels.base_weight import FP8, FP8_MAX
 from engine.worker.kernels.triton import lora, matmul
 from engine.worker.model import graphs
 from tests.worker.harness import Rig
@@ -78,7 +79,16 @@ def _dot_like_a_tensor_core(builder, left, right, total, *_):
     return interpreter.TensorHandle(result, total.dtype.scalar)
 
 
+def _convert_like_a_gpu(builder, source, kind, rounding, convert=interpreter.InterpreterBuilder.create_fp_to_fp):
+    """The interpreter's own rounding to FP8 loses the carry into the exponent, which halves some values."""
+    if not kind.scalar.is_fp8e4nv():
+        return convert(builder, source, kind, rounding)
+    rounded = torch.from_numpy(source.data).clamp(-FP8_MAX, FP8_MAX).to(FP8)
+    return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), kind.scalar)
+
+
 if not ON_GPU:
+    interpreter.InterpreterBuilder.create_fp_to_fp = _convert_like_a_gpu
     _hurry_the_interpreter()
     _work_types_out_once()
     interpreter.InterpreterBuilder.create_dot = _dot_like_a_tensor_core

@@ -27,12 +27,8 @@ class ArenaCache(kv_cache.KvCache):
     def __init__(self, model, plan, ledger):
         self._arena = torch.full((plan.most_blocks + 1, plan.block_bytes * 2), 255, dtype=torch.uint8)  # NaNs
         super().__init__(model, plan, ledger)
-
-    @property
-    def first_block(self):
-        block = super().first_block
-        cells = self._arena[1:].nbytes // self._cell_bytes
-        return block.as_strided((*block.shape[:2], cells, *block.shape[3:]), block.stride())
+        pages = self._arena.nbytes // self._page_bytes
+        self.layers = kv_cache.layer_caches(model, self._arena.view(pages, self._page_bytes))
 
     def reclaim(self, cost):
         has_shrunk = super().reclaim(cost)
@@ -99,10 +95,10 @@ def test_giving_back_moves_running_sequences_and_recomputes_none(roomy, cramped)
     while not answers or len(cramped.worker.sampler.batcher.admitted) < 2:
         cramped.worker.step()
     grown = blocks_of(cramped)
-    cells = cramped.worker.cache.cells(pages := np.array(next(iter(cramped.worker.sampler.batcher.admitted)).pages))
+    cells = cramped.worker.cache.addresses(pages := np.array(next(iter(cramped.worker.sampler.batcher.admitted)).pages))
 
     cramped.submit((train(name, [24]), answers.append))
-    assert blocks_of(cramped) < grown and (cramped.worker.cache.cells(pages) != cells).any()
+    assert blocks_of(cramped) < grown and (cramped.worker.cache.addresses(pages) != cells).any()
     cramped.run()
     assert rows_of(batches, Mode.PREFILL) == 1399 + 199
     assert tokens_of(answers[2]) == tokens_of(roomy.do(request))

@@ -35,19 +35,29 @@ class Segment(NamedTuple):
     weights: Weights | None
 
 
+class LayerCache(NamedTuple):
+    """One attention layer's part of the KV cache. Both are [pages, PAGE_TOKENS, kv heads, head size].
+
+    They cover the cache's first block. Kernels reach the other blocks by page addresses that lie beyond it.
+    """
+
+    keys: Tensor
+    values: Tensor
+
+
 class CacheView(NamedTuple):
     """Where the sequences of a sampling pass keep their past."""
 
-    kv: Tensor  # [attention layers, 2, cells, kv heads, head size]
-    pages: Array  # the first cell of each page, for all the page tables end to end
+    layers: Sequence[LayerCache]
+    pages: Array  # the address of each page, for all the page tables end to end
     table_starts: Array  # [spans]
     shared: Array  # [spans]: how many leading tokens lie in the same pages as those of the span before
     states: Sequence[Tensor]  # for each span, if the model has recurrent layers: [those layers, state size]
     private: Sequence[dict[str, Any]]  # for each span; the plain path keeps transformers' own cache there
 
-    def cells(self, span: Array, position: Array) -> Array:
-        cells: Array = self.pages[self.table_starts[span] + position // PAGE_TOKENS] + position % PAGE_TOKENS
-        return cells
+    def locate(self, span: Array, position: Array) -> tuple[Array, Array]:
+        """Returns the address of the page that holds each position, and the position's place in that page."""
+        return self.pages[self.table_starts[span] + position // PAGE_TOKENS], position % PAGE_TOKENS
 
 
 class Embeddings(NamedTuple):
@@ -94,10 +104,10 @@ class PackedBatch:
         return positions
 
     @property
-    def cells(self) -> Array:
-        """Where in the cache each token goes."""
+    def kv_slots(self) -> tuple[Array, Array]:
+        """The page that each token's key and value go to, and their place in it."""
         assert self.cache
-        return self.cache.cells(np.repeat(np.arange(len(self.lengths)), self.lengths), self.positions)
+        return self.cache.locate(np.repeat(np.arange(len(self.lengths)), self.lengths), self.positions)
 
     @cached_property
     def ancestry(self) -> list[list[int]]:

@@ -40,6 +40,14 @@ class Rotation(NamedTuple):
     sin: Tensor
 
 
+class KvFormat(NamedTuple):
+    """How a layer stores its keys and values, in training too. Each is multiplied by its scale before it is rounded."""
+
+    dtype: torch.dtype
+    key_scale: float = 1.0
+    value_scale: float = 1.0
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionSpec:
     """Its input is queries, keys and values side by side. With `gated`, each query head is followed by its gate."""
@@ -49,7 +57,7 @@ class AttentionSpec:
     kv_heads: int
     head_size: int
     scale: float
-    cache_dtype: torch.dtype  # of keys and values, in training too
+    kv_format: KvFormat
     window: int = NO_WINDOW
     softcap: float = 0.0
     gated: bool = False

@@ -6,24 +6,33 @@ import torch
 from torch import Tensor
 
 from engine.worker.kernels.interface import PassContext
-from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, Rotation
+from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, Norm, Rotation
 from engine.worker.layers.builder import Builder, Part
+from engine.worker.layers.kv_format import choose_kv_format
 from engine.worker.layers.sharding import scaled, take
 
 
 class SelfAttention:
-    def __init__(self, module: Any, index: int, softcap: float, cache_dtype: torch.dtype, builder: Builder) -> None:
+    def __init__(
+        self, module: Any, index: int, input_norm: Norm, softcap: float, cache_dtype: torch.dtype, builder: Builder
+    ) -> None:
         size = module.head_dim
         heads = builder.shard.of(module.o_proj.in_features // size, "attention heads")
         kv_heads = builder.shard.of(module.k_proj.out_features // size, "key-value heads")
         gated, has_norms = module.q_proj.out_features > module.o_proj.in_features, hasattr(module, "q_norm")
+        key_norm = builder.norm(module.k_norm) if has_norms else None
         self.spec = AttentionSpec(
-            *(index, len(heads), len(kv_heads), size, module.scaling, cache_dtype),
+            index=index,
+            heads=len(heads),
+            kv_heads=len(kv_heads),
+            head_size=size,
+            scale=module.scaling,
+            kv_format=choose_kv_format(module, input_norm, key_norm, cache_dtype),
             window=getattr(module, "sliding_window", getattr(module.config, "sliding_window", None)) or NO_WINDOW,
             softcap=softcap,
             gated=gated,
             q_norm=builder.norm(module.q_norm) if has_norms else None,
-            k_norm=builder.norm(module.k_norm) if has_norms else None,
+            k_norm=key_norm,
             sinks=take(module.sinks, [heads]) if hasattr(module, "sinks") else None,
         )
         self._qkv = builder.fused(

@@ -1,21 +1,21 @@
 """The keys and values, in blocks that come and go with the need for them.
 
-Kernels count cells from the first block, wherever the others lie. A page keeps its number when it moves between blocks.
+A page's address is its distance from the start of the first block, counted in pages, wherever its own block lies.
+A page keeps its number when it moves between blocks, and only its address changes.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable
-from math import prod
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from engine.records.base import Array
-from engine.worker.batch.packed import PAGE_TOKENS
+from engine.worker.memory.kv_layout import layer_caches, page_bytes
 from engine.worker.memory.ledger import Cost, Ledger
 from engine.worker.memory.pages import Pages
-from engine.worker.memory.plan import Plan, cache_shape
+from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model
 
 _PAGES_PER_COPY = 64  # bounds the temporary
@@ -25,21 +25,16 @@ class KvCache:
     def __init__(self, model: Model, plan: Plan, ledger: Ledger) -> None:
         self._model, self._plan, self._ledger = model, plan, ledger
         # On the plain path transformers holds the keys and values, and pages only count them.
-        self._shape = cache_shape(model, plan.block_pages if model.packed else 0)
-        self._cell_bytes = prod(self._shape[3:]) * model.cache_dtype.itemsize
+        self._page_bytes = page_bytes(model) if model.packed else 1
         self.pages = Pages()
         self._blocks: list[Tensor] = []
-        self._places = np.zeros(
-            plan.block_pages * plan.most_blocks, np.int64
-        )  # of each page, counted through all blocks
-        self._first_cells = np.zeros(plan.most_blocks, np.int64)
+        # Each page's place is counted through all blocks.
+        self._places = np.zeros(plan.block_pages * plan.most_blocks, np.int64)
+        self._block_addresses = np.zeros(plan.most_blocks, np.int64)
         self._unused = list(range(len(self._places) - 1, -1, -1))  # page numbers
         self._grow()
         self.padding_page = self.pages.withdraw(1)[0]
-
-    @property
-    def first_block(self) -> Tensor:
-        return self._blocks[0]
+        self.layers = layer_caches(model, self._blocks[0])
 
     @property
     def most_pages(self) -> int:
@@ -54,11 +49,10 @@ class KvCache:
     def paged_bytes(self) -> int:
         return self._ledger.paged_bytes
 
-    def cells(self, pages: Array) -> Array:
-        """The first of each page."""
+    def addresses(self, pages: Array) -> Array:
         blocks, within = np.divmod(self._places[pages], self._plan.block_pages)
-        cells: Array = self._first_cells[blocks] + within * PAGE_TOKENS
-        return cells
+        addresses: Array = self._block_addresses[blocks] + within
+        return addresses
 
     def could_have(self, count: int, other_bytes: int = 0) -> bool:
         """Whether so many pages, and `other_bytes` beside them, can be had without preempting anyone."""
@@ -83,11 +77,8 @@ class KvCache:
             (source, target), within = np.divmod(self._places[list(pair)], self._plan.block_pages)
             by_blocks[source, target].append(within)
         for (source, target), places in by_blocks.items():
-            old, new = (
-                self._blocks[each].view(torch.uint8).unflatten(2, (-1, PAGE_TOKENS)) for each in (source, target)
-            )
             for some in self._model.device.upload(np.array(places)).split(_PAGES_PER_COPY):
-                new[:, :, some[:, 1]] = old[:, :, some[:, 0]]
+                self._blocks[target][some[:, 1]] = self._blocks[source][some[:, 0]]
 
     @property
     def device_bytes(self) -> int:
@@ -115,12 +106,13 @@ class KvCache:
         return True
 
     def _grow(self) -> None:
-        size_bytes, count = prod(self._shape[:3]) * self._cell_bytes, self._plan.block_pages
-        raw = torch.empty(size_bytes + self._cell_bytes, dtype=torch.uint8, device=self._model.device.where)
+        count, size = self._plan.block_pages, self._page_bytes
+        # A later block has one page to spare, so that it can start a whole number of pages from the first.
+        raw = torch.empty((count + bool(self._blocks)) * size, dtype=torch.uint8, device=self._model.device.where)
         distance = raw.data_ptr() - self._blocks[0].data_ptr() if self._blocks else 0
-        skipped = -distance % self._cell_bytes  # so that it lies a whole number of cells from the first
-        self._first_cells[len(self._blocks)] = (distance + skipped) // self._cell_bytes
+        skipped = -distance % size
+        self._block_addresses[len(self._blocks)] = (distance + skipped) // size
         pages = [self._unused.pop() for _ in range(count)]
         self._places[pages] = np.arange(count) + len(self._blocks) * count
-        self._blocks.append(raw[skipped : skipped + size_bytes].view(self._model.cache_dtype).view(self._shape))
+        self._blocks.append(raw[skipped : skipped + count * size].view(count, size))
         self.pages.add(pages)

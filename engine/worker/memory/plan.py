@@ -1,10 +1,9 @@
 """The memory plan: what is set aside on a device for good, and the limits that follow. The ledger shares the rest."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +13,7 @@ from engine.records.launch import DEFAULT_GPU_SHARE, DEFAULT_HOST_CACHE_SHARE, D
 from engine.toolchain import ADA
 from engine.worker.batch.packed import PAGE_TOKENS
 from engine.worker.device import Device
+from engine.worker.memory import kv_layout
 from engine.worker.memory.activations import Activations
 from engine.worker.model.model import Model
 from engine.worker.model.sizes import flags_that_fit
@@ -115,7 +115,7 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
     spare, on_gpu = limit_bytes - base_bytes, model.device.is_gpu
     with model.on_trial():
         activations = Activations.of(model)
-        page_bytes = cache_shape(model, 1).numel() * model.cache_dtype.itemsize or 1
+        page_bytes = kv_layout.page_bytes(model)
     micro_batch = settings.micro_batch_tokens or (8192 if on_gpu else 1024)
     workspace, token_bytes = int(min(_WORKSPACE_BYTES, spare * WORKSPACE_SHARE)), activations.token_bytes(KEEP_ALL)
     # A model that leaves little room is one whose passes are too slow to need graphs.
@@ -160,23 +160,6 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
 def _each_rank(settings: WorkerSettings, host_bytes: float) -> int:
     """As if all ranks shared one machine."""
     return int(host_bytes / (settings.trainer_replicas * settings.tensor_parallel_size))
-
-
-def cache_shape(model: Model, pages: int) -> torch.Size:
-    """[attention layers, 2, cells, kv heads, head size]"""
-    if model.packed:
-        specs = model.packed.attention
-        layers, heads, size = (len(specs), specs[0].kv_heads, specs[0].head_size) if specs else (0, 1, 1)
-    else:
-        # transformers holds this cache, so only its size counts. Layers may differ, as Gemma 4's do.
-        widths = list(map(_key_width, model.config.per_layer_config))
-        layers, heads, size = len(widths), 1, math.ceil(sum(widths) / len(widths))
-    return torch.Size([layers, 2, pages * PAGE_TOKENS, heads, size])
-
-
-def _key_width(config: Any) -> int:
-    heads = getattr(config, "num_key_value_heads", 0) or config.num_attention_heads
-    return int(heads * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads))
 
 
 def state_shape(model: Model) -> torch.Size:

@@ -26,19 +26,19 @@ def _two_blocks(module: Any, index: int, config: Any, cache_dtype: torch.dtype, 
     """A mixer and then a feed-forward block, under Llama's names."""
     family, kinds = FAMILIES[config.model_type], getattr(config, "layer_types", None) or []
     recurrent_before = kinds[:index].count("linear_attention")
+    first, second = builder.norm(module.input_layernorm), builder.norm(module.post_attention_layernorm)
     mixer: Mixer
     if hasattr(module, "linear_attn"):
         mixer = GatedDeltaNet(module.linear_attn, recurrent_before, builder)
     else:
         softcap = (config.attn_logit_softcapping or 0.0) if family.caps_attention else 0.0
-        mixer = SelfAttention(module.self_attn, index - recurrent_before, softcap, cache_dtype, builder)
+        mixer = SelfAttention(module.self_attn, index - recurrent_before, first, softcap, cache_dtype, builder)
 
     activation = _GATED[_activation_name(config)]
     if family.clamps_swiglu:
         activation = Activation("clamped_swiglu", module.mlp.experts.alpha, module.mlp.experts.limit, interleaved=True)
     feed_forward = _feed_forward(module.mlp, activation, builder)
 
-    first, second = builder.norm(module.input_layernorm), builder.norm(module.post_attention_layernorm)
     if hasattr(module, "pre_feedforward_layernorm"):
         third, fourth = builder.norm(module.pre_feedforward_layernorm), builder.norm(module.post_feedforward_layernorm)
         return DecoderLayer(mixer, feed_forward, (Norms(first, second), Norms(third, fourth)), builder.shard)
@@ -52,7 +52,8 @@ def _one_block(module: Any, index: int, config: Any, cache_dtype: torch.dtype, b
     if hasattr(block, "A_log"):
         return DecoderLayer(Mamba(block, alike_before, builder), None, norms, builder.shard)
     if hasattr(block, "q_proj"):
-        return DecoderLayer(SelfAttention(block, alike_before, 0.0, cache_dtype, builder), None, norms, builder.shard)
+        attention = SelfAttention(block, alike_before, norms[0].before, 0.0, cache_dtype, builder)
+        return DecoderLayer(attention, None, norms, builder.shard)
     return DecoderLayer(None, _feed_forward(block, Activation("squared_relu"), builder), norms, builder.shard)
 
 

@@ -99,7 +99,7 @@ class Runner:
             [each.private for each in sequences],
         )
         view = CacheView(
-            self._cache.first_block, self._cache.cells(pages), np.cumsum(counts) - counts, shared, states, private
+            self._cache.layers, self._cache.addresses(pages), np.cumsum(counts) - counts, shared, states, private
         )
         weights = (sequence.group.weights for sequence in sequences)
         segments = segments_of(zip(weights, lengths.tolist(), strict=True))

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from engine.worker.batch.packed import Mode, PackedBatch
+from engine.worker.batch.packed import PAGE_TOKENS, Mode, PackedBatch
 from engine.worker.device import Device
 from engine.worker.kernels.autograd import Linear
 from engine.worker.kernels.base_weight import FP8, FP8_MAX
@@ -45,9 +45,12 @@ class _Attention(ABC):
         if rotation.cos not in self._widened:  # once for all layers
             self._widened[rotation.cos] = _widen(rotation, qkv.dtype)
         q, k = (_rotate(each, *self._widened[rotation.cos]) for each in (q, k))
-        if spec.cache_dtype != k.dtype:
-            k, v = (Linear.of(each, _round_to_fp8, lambda dy: dy) for each in (k, v))
-        out = self._attend(q, k, v, spec)
+        if spec.kv_format.dtype == FP8:
+            _, key_scale, value_scale = spec.kv_format
+            k, v = (Linear.of(each, _round_to_fp8, lambda dy: dy) for each in (k * key_scale, v * value_scale))
+            out = self._attend(q / key_scale, k, v, spec) / value_scale
+        else:
+            out = self._attend(q, k, v, spec)
         return (out * gate.sigmoid() if spec.gated else out).flatten(1)
 
     @abstractmethod
@@ -69,25 +72,27 @@ class _Cached(_Attention):
     def __init__(self, batch: PackedBatch, device: Device) -> None:
         super().__init__(batch, device)
         assert batch.cache
-        self._cache, self._written = batch.cache, device.upload(batch.cells)
+        self._cache, self._written = batch.cache, tuple(map(device.upload, batch.kv_slots))
 
     def _extend(self, k: Tensor, v: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
-        keys, values = self._cache.kv[spec.index]
+        keys, values = self._cache.layers[spec.index]
         keys[self._written], values[self._written] = k.to(keys.dtype), v.to(values.dtype)
         return keys, values
 
 
 class _Prefilling(_Cached):
     @cached_property
-    def _read(self) -> list[Tensor]:
-        ends = enumerate(self._batch.firsts + self._batch.lengths)
-        return [self._device.upload(self._cache.cells(np.array(span), np.arange(end))) for span, end in ends]
+    def _read(self) -> list[tuple[Tensor, int]]:
+        """Each span's pages, and the number of tokens in them."""
+        ends, locate = (self._batch.firsts + self._batch.lengths).tolist(), self._cache.locate
+        pages = (locate(np.array(span), np.arange(0, end, PAGE_TOKENS))[0] for span, end in enumerate(ends))
+        return list(zip(map(self._device.upload, pages), ends, strict=True))
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
         keys, values = self._extend(k, v, spec)
         outputs = []
-        for own, read in zip(q.split(self._lengths), self._read, strict=True):
-            k, v = (cached.index_select(0, read).to(q.dtype) for cached in (keys, values))
+        for own, (pages, end) in zip(q.split(self._lengths), self._read, strict=True):
+            k, v = (cached.index_select(0, pages).flatten(0, 1)[:end].to(q.dtype) for cached in (keys, values))
             outputs.append(_one_span(own, k, v, spec))
         return torch.cat(outputs)
 
@@ -99,8 +104,8 @@ class _Decoding(_Cached):
         super().__init__(batch, device)
         last, positions = batch.firsts[:, None], np.arange(batch.firsts.max() + 1)
         # A short sequence is padded with its own last token: a mask would not stop a NaN in another's page.
-        read = self._cache.cells(np.arange(len(last))[:, None], np.minimum(positions, last))
-        self._read, self._behind = device.upload(read.ravel()), device.upload(last - positions)[:, None, None]
+        read = self._cache.locate(np.arange(len(last))[:, None], np.minimum(positions, last))
+        self._read, self._behind = tuple(map(device.upload, read)), device.upload(last - positions)[:, None, None]
         self._masks: dict[int, Tensor] = {}  # by window
         self._patterns: dict[int, Tensor] = {}  # by number of heads
 
@@ -113,31 +118,36 @@ class _Decoding(_Cached):
         sinks = None if spec.sinks is None else spec.sinks.view(spec.kv_heads, -1, 1)
         if keys.is_cpu and keys.dtype == torch.float32:
             # Sparse products read the cache where it lies, which saves copying it at every step.
-            pattern, keys, values = self._pattern(keys, spec), keys.flatten(0, 1), values.flatten(0, 1)
+            pattern, keys, values = self._pattern(keys, spec), _as_rows(keys), _as_rows(values)
             products = torch.sparse.sampled_addmm(pattern, q.flatten(0, 2), keys.T).values()
             weights = _weights(products.view(*q.shape[:3], -1), mask, sinks, spec).flatten(0, 2)
             out = embedding_bag(pattern.col_indices().view_as(weights), values, mode="sum", per_sample_weights=weights)
             return out.view(len(q), spec.heads, -1)
-        k, v = (
-            cached.index_select(0, self._read).to(q.dtype).unflatten(0, (len(q), -1)).transpose(1, 2)
-            for cached in (keys, values)
-        )
+        k, v = (cached[self._read].to(q.dtype).transpose(1, 2) for cached in (keys, values))
         if _is_explicit(spec):
             return (_weights(q @ k.mT, mask, sinks, spec).to(v.dtype) @ v).flatten(1, 2)
         return scaled_dot_product_attention(q, k, v, mask, scale=spec.scale).flatten(1, 2)
 
     def _pattern(self, keys: Tensor, spec: AttentionSpec) -> Tensor:
-        """Sparse zeros, [sequences * heads, cells * kv heads], at the keys that each query reads."""
+        """Sparse zeros, [sequences * heads, the rows of `_as_rows`], at the keys that each query reads."""
         if spec.heads not in self._patterns:
             kv_head = torch.arange(spec.heads)[:, None] // (spec.heads // spec.kv_heads)
-            columns = (self._read.view(len(self._lengths), 1, -1) * spec.kv_heads + kv_head).flatten(0, 1)
-            starts, shape = torch.arange(len(columns) + 1) * columns.shape[1], (len(columns), len(keys) * spec.kv_heads)
+            pages, within = self._read
+            first_rows = pages * (keys.stride(0) // spec.head_size) + within * spec.kv_heads
+            columns = (first_rows[:, None] + kv_head).flatten(0, 1)
+            starts, shape = torch.arange(len(columns) + 1) * columns.shape[1], (len(columns), len(_as_rows(keys)))
             with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the layout is in beta
                 # Unchecked, since the columns are in the sequence's order and its padding repeats one.
                 self._patterns[spec.heads] = torch.sparse_csr_tensor(
                     starts, columns.ravel(), torch.zeros(columns.numel()), shape, check_invariants=False
                 )
         return self._patterns[spec.heads]
+
+
+def _as_rows(cached: Tensor) -> Tensor:
+    """Views a layer's keys or values as a matrix with a row for each head. The other layers' rows lie in between."""
+    pages, tokens, heads, size = cached.shape
+    return cached.as_strided(((pages - 1) * cached.stride(0) // size + tokens * heads, size), (size, 1))
 
 
 def _round_to_fp8(x: Tensor) -> Tensor:

@@ -62,8 +62,8 @@ class TiledAttention:
         self._cache, self._is_decoding = batch.cache, batch.mode is Mode.DECODE
         pages, table_starts = (batch.cache.pages, batch.cache.table_starts) if batch.cache else _pages_in_batch(batch)
         self._pages = tables.put("pages", pages)
-        cells = batch.cells if batch.cache else np.arange(len(batch.tokens))
-        self._cells = tables.put("cells", np.concatenate([[len(cells)], cells]))
+        own_rows = np.arange(len(batch.tokens))
+        self._kv_slots = tables.put("kv slots", counted(*(batch.kv_slots if batch.cache else (own_rows, 0 * own_rows))))
 
         def put(name: str, tokens: int, work: Array, *columns: Array) -> _Tiles:
             # Longest work first, so that no long tile is left to run alone at the end.
@@ -101,20 +101,39 @@ class TiledAttention:
 
     def forward(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> tuple[Tensor, ...]:
         rows, shape = len(qkv), _shape(spec, rotation.cos.shape[1])
-        kv = (
-            self._cache.kv[spec.index]
-            if self._cache
-            else qkv.new_empty(2, rows, shape.kv_width, dtype=spec.cache_dtype)
-        )
-        keys, values = kv.unbind()
+        dtype, key_scale, value_scale = spec.kv_format
+        if self._cache:
+            keys, values = self._cache.layers[spec.index]
+        else:
+            keys, values = qkv.new_empty(2, rows, shape.kv_width, dtype=dtype).unbind()
         q, out = qkv.new_empty(rows, spec.heads * spec.head_size), qkv.new_empty(rows, spec.heads * spec.head_size)
         logsumexp, carry = qkv.new_empty(rows, spec.heads, dtype=torch.float32), None
-        rotary.forward[(rows,)](qkv, *_norm_weights(spec), *rotation, q, keys, values, self._cells, shape, num_warps=8)
+        rotary.forward[(rows,)](
+            qkv,
+            *_norm_weights(spec),
+            *rotation,
+            q,
+            keys,
+            values,
+            self._kv_slots,
+            keys.stride(0),
+            key_scale,
+            value_scale,
+            shape,
+            num_warps=8,
+        )
 
         def launch(tiles: _Tiles, out: Tensor | None) -> None:
             flash.forward[spec.kv_heads, tiles.programs](
-                *(q, keys, values, qkv, spec.sinks, out, logsumexp, carry, tiles.table, self._pages, spec.window),
-                *(shape, _TILE, _STEP if shape.wide <= 128 else _STEP // 2, self._is_decoding),
+                *(q, keys, values, qkv, spec.sinks, out, logsumexp, carry, tiles.table, self._pages, keys.stride(0)),
+                *(
+                    spec.window,
+                    value_scale,
+                    shape,
+                    _TILE,
+                    _STEP if shape.wide <= 128 else _STEP // 2,
+                    self._is_decoding,
+                ),
                 num_stages=_DECODING_STAGES if self._is_decoding and shape.wide <= 128 else 3,
                 enable_fp_fusion=False,
             )
@@ -129,10 +148,11 @@ class TiledAttention:
         (qkv, out, q, keys, values, logsumexp), shape = saved, _shape(spec, rotation.cos.shape[1])
         d_qkv, d_q, delta = map(torch.empty_like, (qkv, q, logsumexp))
         d_k, d_ungated = torch.empty_like(keys, dtype=q.dtype), torch.empty_like(q) if spec.gated else d_out
+        _, key_scale, value_scale = spec.kv_format
         by_queries, by_keys = _NARROW_BACKWARD if shape.wide <= 128 else _WIDE_BACKWARD
         flash.backward_queries[spec.kv_heads, self._queries.programs](
             *(q, keys, values, qkv, out, d_out, d_ungated, logsumexp, delta, d_q, d_qkv, self._queries.table),
-            *(self._pages, spec.window, shape, _TILE),
+            *(self._pages, keys.stride(0), spec.window, value_scale, shape, _TILE),
             **by_queries,
         )
         partials = logsumexp.new_empty(self._pieces, _TILE, 2, shape.kv_width)
@@ -144,7 +164,9 @@ class TiledAttention:
         flash.sum_pieces[spec.kv_heads, cdiv(self._pieces, 2)](
             partials, d_k, d_qkv, self._split, shape, _TILE, num_warps=8
         )
-        rotary.backward[(len(qkv),)](qkv, *_norm_weights(spec), *rotation, d_q, d_k, d_qkv, shape)
+        rotary.backward[(len(qkv),)](
+            qkv, *_norm_weights(spec), *rotation, d_q, d_k, d_qkv, key_scale, value_scale, shape
+        )
         return d_qkv
 
 
@@ -162,7 +184,7 @@ class _Attend(Function):
 
 
 def _pages_in_batch(batch: PackedBatch) -> tuple[Array, Array]:
-    """Page tables that point at the batch's own rows. A span with children is a whole number of pages."""
+    """Returns page tables in which a page's address is its first row. A span with children fills whole pages."""
     own = [np.arange(start, end, PAGE_TOKENS) for start, end in zip(batch.starts, batch.ends, strict=True)]
     counts = -(-(batch.firsts + batch.lengths) // PAGE_TOKENS)
     return np.concatenate([own[span] for path in batch.ancestry for span in path]), np.cumsum(counts) - counts

@@ -61,9 +61,9 @@ def _through_cap(d_scores: tl.tensor, scores: tl.tensor, SHAPE: tl.constexpr) ->
 
 
 @triton.jit
-def _paged(pages: tl.tensor, seen: tl.tensor, end: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    cells = tl.load(pages + seen // PAGE, seen < end, 0) + seen % PAGE
-    return cells * SHAPE.kv_width + tl.program_id(0) * SHAPE.size
+def _paged(pages: tl.tensor, page_stride: tl.tensor, seen: tl.tensor, end: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    within = seen % PAGE * SHAPE.kv_width + tl.program_id(0) * SHAPE.size
+    return tl.load(pages + seen // PAGE, seen < end, 0) * page_stride + within
 
 
 @triton.jit
@@ -71,6 +71,7 @@ def _prefetch_steps(
     keys: tl.tensor,
     values: tl.tensor,
     pages: tl.tensor,
+    page_stride: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
     SHAPE: tl.constexpr,
@@ -80,7 +81,7 @@ def _prefetch_steps(
     lines: tl.constexpr = (SHAPE.wide * keys.dtype.element_ty.primitive_bitwidth + 1023) // 1024  # of a head
     places = tl.arange(0, 2 * STEP * lines)
     seen = begin + places // lines
-    cells = _paged(pages, seen, end, SHAPE) + places % lines * (SHAPE.size // lines)
+    cells = _paged(pages, page_stride, seen, end, SHAPE) + places % lines * (SHAPE.size // lines)
     prefetch_lines(keys + cells, seen < end)
     prefetch_lines(values + cells, seen < end)
 
@@ -98,7 +99,9 @@ def forward(
     carry: tl.tensor,
     tiles: tl.tensor,
     pages: tl.tensor,
+    page_stride: tl.tensor,
     window: tl.tensor,
+    value_scale: tl.tensor,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
@@ -117,7 +120,7 @@ def forward(
         if carry is None or out is None:
             begin = tl.maximum(position - window + 1, 0) // STEP * STEP
         if PREFETCHES:
-            _prefetch_steps(keys, values, pages + table, begin, end, SHAPE, STEP)
+            _prefetch_steps(keys, values, pages + table, page_stride, begin, end, SHAPE, STEP)
         await_inputs()
         queries = _load(q, own * SHAPE.size, real, SHAPE)
         if carry is not None and out is not None:
@@ -130,7 +133,7 @@ def forward(
             row_max, row_sum = tl.full((TILE,), LOWEST, tl.float32), tl.zeros((TILE,), tl.float32)
         for at in range(begin, end, STEP):
             seen = at + tl.arange(0, STEP)
-            cells = _paged(pages + table, seen, end, SHAPE)
+            cells = _paged(pages + table, page_stride, seen, end, SHAPE)
             scores = _scores(queries, _load(keys, cells, seen < end, SHAPE).to(queries.dtype), SHAPE)
             if (at + STEP > position) | (position + TILE - at > window):
                 behind = positions[:, None] - seen[None, :]
@@ -151,7 +154,7 @@ def forward(
                 share = tl.exp2(row_max - tl.maximum(row_max, sink))
                 row_max = tl.maximum(row_max, sink)
                 row_sum = row_sum * share + tl.exp2(sink - row_max)
-            total *= (share / row_sum)[:, None]
+            total *= (share / (row_sum * value_scale))[:, None]
             if SHAPE.q_stride > SHAPE.size:
                 gates = _load(qkv, rows * SHAPE.width + heads * SHAPE.q_stride + SHAPE.size, real, SHAPE)
                 total *= tl.sigmoid(gates.to(tl.float32))
@@ -176,7 +179,9 @@ def backward_queries(
     d_qkv: tl.tensor,
     tiles: tl.tensor,
     pages: tl.tensor,
+    page_stride: tl.tensor,
     window: tl.tensor,
+    value_scale: tl.tensor,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
@@ -194,12 +199,12 @@ def backward_queries(
             _store(d_qkv, gate_cells, products * (1 - gates), real, SHAPE)
             d_outs = (d_outs * gates).to(queries.dtype)
             _store(d_ungated, own * SHAPE.size, d_outs, real, SHAPE)
-        deltas, normalizers = tl.sum(products, 1), tl.load(logsumexp + own, real, 0.0)
+        deltas, normalizers = tl.sum(products, 1) * value_scale, tl.load(logsumexp + own, real, 0.0)
         tl.store(delta + own, deltas, real)
         total = zeros(TILE, SHAPE.wide)
         for at in range(tl.maximum(position - window + 1, 0) // STEP * STEP, end, STEP):
             seen = at + tl.arange(0, STEP)
-            cells = _paged(pages + table, seen, end, SHAPE)
+            cells = _paged(pages + table, page_stride, seen, end, SHAPE)
             seen_keys = _load(keys, cells, seen < end, SHAPE).to(queries.dtype)
             scores = _scores(queries, seen_keys, SHAPE)
             shares = tl.exp2(scores * (SHAPE.scale * LOG2_E) - normalizers[:, None])

@@ -59,15 +59,21 @@ def forward(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    cells: tl.tensor,
+    kv_slots: tl.tensor,
+    page_stride: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    """`cells` is counted, and says where each row's key and value go."""
+    """`kv_slots` is counted, and has the page and the place in it where each row's key and value go.
+
+    The queries are divided by the keys' scale, so that the attention scores need not know of it.
+    """
     launch_next()
     row = tl.program_id(0).to(tl.int64)
-    if row < tl.load(cells):
+    if row < tl.load(kv_slots):
         own, cos, sin = qkv + row * SHAPE.width, cos + row * SHAPE.half, sin + row * SHAPE.half
-        cell = tl.load(cells + 1 + row) * SHAPE.kv_width
+        slot = tl.load(kv_slots + 1 + 2 * row) * page_stride + tl.load(kv_slots + 2 + 2 * row) * SHAPE.kv_width
         prefetch(cos, 0, 1, SHAPE.half)
         prefetch(sin, 0, 1, SHAPE.half)
         if q_weight is not None:
@@ -78,9 +84,10 @@ def forward(
         own += SHAPE.heads * SHAPE.q_stride
         key, kv_heads, within, kv_inside = _rotate(own, SHAPE.size, None, k_weight, cos, sin, SHAPE.kv_heads, SHAPE)
         offsets = kv_heads * SHAPE.size + within
-        tl.store(values + cell + offsets, tl.load(own + SHAPE.kv_width + offsets, kv_inside).to(tl.float32), kv_inside)
-        tl.store(keys + cell + offsets, key, kv_inside)
-        tl.store(q + (row * SHAPE.heads + heads) * SHAPE.size + within, rotated, inside)
+        value = tl.load(own + SHAPE.kv_width + offsets, kv_inside).to(tl.float32)
+        tl.store(values + slot + offsets, value * value_scale, kv_inside)
+        tl.store(keys + slot + offsets, key * key_scale, kv_inside)
+        tl.store(q + (row * SHAPE.heads + heads) * SHAPE.size + within, rotated * (1 / key_scale), inside)
     await_inputs()
 
 
@@ -95,14 +102,17 @@ def backward(
     d_q: tl.tensor,
     d_k: tl.tensor,
     d_qkv: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
+    """`d_q` and `d_k` belong to the scaled queries and keys, and were computed with the scaled values."""
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
     own, cos, sin = row * SHAPE.width, cos + row * SHAPE.half, sin + row * SHAPE.half
     d_q, d_k = d_q + row * SHAPE.heads * SHAPE.size, d_k + row * SHAPE.kv_width
     result, heads, within, inside = _rotate(qkv + own, SHAPE.q_stride, d_q, q_weight, cos, sin, SHAPE.heads, SHAPE)
-    tl.store(d_qkv + own + heads * SHAPE.q_stride + within, result, inside)
+    tl.store(d_qkv + own + heads * SHAPE.q_stride + within, result * (1 / (key_scale * value_scale)), inside)
     own += SHAPE.heads * SHAPE.q_stride
     result, heads, within, inside = _rotate(qkv + own, SHAPE.size, d_k, k_weight, cos, sin, SHAPE.kv_heads, SHAPE)
-    tl.store(d_qkv + own + heads * SHAPE.size + within, result, inside)
+    tl.store(d_qkv + own + heads * SHAPE.size + within, result * (key_scale / value_scale), inside)

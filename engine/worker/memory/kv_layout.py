@@ -1,0 +1,41 @@
+"""Where each attention layer's keys and values lie within a page of the KV cache.
+
+A page is one run of bytes with the keys and then the values of each layer in turn. Layers can therefore differ in their
+dtype, and the cache can move a page without knowing what is in it.
+"""
+
+from math import prod
+
+from torch import Tensor
+
+from engine.worker.batch.packed import PAGE_TOKENS, LayerCache
+from engine.worker.kernels.specs import AttentionSpec
+from engine.worker.model.model import Model
+
+
+def page_bytes(model: Model) -> int:
+    """Returns the size of a page. Where transformers holds the keys and values, pages only count their bytes."""
+    if model.packed:
+        return sum(map(_layer_bytes, model.packed.attention)) or 1
+    config = model.config
+    heads = getattr(config, "num_key_value_heads", 0) or config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return int(config.num_hidden_layers * 2 * PAGE_TOKENS * heads * size * model.device.dtype.itemsize)
+
+
+def layer_caches(model: Model, block: Tensor) -> list[LayerCache]:
+    """Returns each attention layer's views of a block, which is uint8 [pages, page bytes]."""
+    caches, start = [], 0
+    for spec in model.packed.attention if model.packed else ():
+        own = block[:, start : start + _layer_bytes(spec)].view(spec.kv_format.dtype)
+        caches.append(LayerCache(*own.unflatten(1, _layer_shape(spec)).unbind(1)))
+        start += _layer_bytes(spec)
+    return caches
+
+
+def _layer_shape(spec: AttentionSpec) -> tuple[int, ...]:
+    return 2, PAGE_TOKENS, spec.kv_heads, spec.head_size
+
+
+def _layer_bytes(spec: AttentionSpec) -> int:
+    return prod(_layer_shape(spec)) * spec.kv_format.dtype.itemsize
