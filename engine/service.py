@@ -38,12 +38,14 @@ class Service:
 
 
 @asynccontextmanager
-async def open_service(config: Config, allowance_of: AllowanceOf = default_allowance) -> AsyncIterator[Service]:
-    """Raises `StartupError`. It does not wait for a runtime."""
+async def open_service(
+    config: Config, allowance_of: AllowanceOf = default_allowance, heir: str | None = None
+) -> AsyncIterator[Service]:
+    """Raises `StartupError`. It does not wait for a runtime. The `heir` gets what was stored without keys."""
     configs = model_configs(config)
     for each in configs:
         _check_gpu_driver(each)
-    with ungrouped(), Store.open(config.data_dir, flush=config.fsync) as store:
+    with ungrouped(), Store.open(config.data_dir, flush=config.fsync, heir=heir) as store:
         infos = await identify_models(configs, store)
         async with (
             open_placements(

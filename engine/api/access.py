@@ -53,10 +53,7 @@ class Access:
 
     def downloadable_checkpoint(self, path: str) -> Checkpoint:
         """The user's own, or anyone's that is published."""
-        with suppress(NotFoundError):
-            if (checkpoint := self.services.store.checkpoints.get(path)).public:
-                return checkpoint
-        return self.checkpoint(path)
+        return self.services.store.checkpoints.use(path, self.owner) or self.checkpoint(path)
 
     def _own(self, get: Callable[[str], _Owned], key: str, noun: str) -> _Owned:
         with suppress(NotFoundError):

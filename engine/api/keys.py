@@ -14,6 +14,7 @@ from fastapi import Depends, HTTPException, Request
 from engine.api.keys_file import KEY_PREFIX, close_to_strangers, parse, read_text
 from engine.records.errors import StartupError
 from engine.scheduling.allowances import Allowance, default_allowance
+from engine.store.keyless import KEYLESS_OWNER
 
 _POLL_S = 0.5
 
@@ -26,7 +27,7 @@ class User:
     admin: bool
 
 
-LOCAL_USER = User("local", admin=True)
+LOCAL_USER = User(KEYLESS_OWNER, admin=True)
 
 
 class Keys:
@@ -53,6 +54,13 @@ class Keys:
 
     def has_key(self, name: str) -> bool:
         return self._file is None or any(user.name == name for user in self._users.values())
+
+    @property
+    def heir(self) -> str | None:
+        """The file's first admin, who gets what was stored without keys, unless the file has a user of that name."""
+        if KEYLESS_OWNER in self._allowances:
+            return None
+        return next((user.name for user in self._users.values() if user.admin), None)
 
     def allowance(self, name: str) -> Allowance:
         return self._allowances.get(name) or default_allowance(name)

@@ -1,5 +1,6 @@
 """What the routes work with."""
 
+from collections import deque
 from dataclasses import dataclass, field
 
 import anyio
@@ -9,7 +10,10 @@ from engine.api.grammar.checks import GrammarChecks
 from engine.api.settings import ApiSettings
 from engine.lifecycle.models import ServedModels
 from engine.scheduling import Scheduler
+from engine.scheduling.pruning import Preview
 from engine.store import Store
+
+_PREVIEWS_KEPT = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +25,7 @@ class Services:
     models: ServedModels
     importing: anyio.Lock = field(default_factory=anyio.Lock)
     grammars: GrammarChecks = field(default_factory=GrammarChecks)
+    prune_previews: deque[Preview] = field(default_factory=lambda: deque(maxlen=_PREVIEWS_KEPT))  # newest first
 
 
 def services_of(request: Request) -> Services:

@@ -23,6 +23,7 @@ from engine.records.errors import UserError
 from engine.records.launch import ModelInfo
 from engine.records.requests import SaveCheckpoint
 from engine.store import Run, Store
+from engine.store.keyless import KEYLESS_OWNER
 from engine.store.store import DATABASE
 
 
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr), adapter_folder(arguments.folder.expanduser()) as folder:
         trained_on = read_config(folder).base_model_name_or_path
         if arguments.url is None:
-            path, base_model = anyio.run(_write, folder, config, arguments.user or "local"), config.base_model
+            path, base_model = anyio.run(_write, folder, config, arguments.user or KEYLESS_OWNER), config.base_model
         else:
             path = _upload(folder, arguments)
             base_model = ask(arguments, "POST", "weights_info", json={"tinker_path": path})["base_model"]

@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoints",
         choices=["none", "intermediate", "all"],
-        help="Ended runs' checkpoints too; `intermediate` spares each run's newest of each kind. "
-        "Those that are published, imported, copied or in use always stay. [none]",
+        help="Ended runs' checkpoints too; `intermediate` spares each run's newest of each kind, and its newest "
+        "without a TTL. Those that are published, imported, copied or in use always stay. [none]",
     )
     parser.add_argument("--yes", action="store_true", help="Remove it without asking.")
     remote.add_arguments(parser)
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
         older_than_days=arguments.older_than, user=arguments.user, checkpoints=arguments.checkpoints
     )
     plan = remote.ask(arguments, "GET", "prune", params=criteria)
-    removal = criteria | {"ids": [item["id"] for item in plan["items"]]}
+    removal = criteria | {"preview": plan["preview"], "ids": [item["id"] for item in plan["items"]]}
     if arguments.json:
         reply = remote.ask(arguments, "POST", "prune", json=removal) if arguments.yes else plan
         print(json.dumps(reply | {"removed": arguments.yes}))

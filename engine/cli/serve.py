@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 async def _serve(config: Config, keys: Keys, listener: socket.socket) -> None:
-    async with _following_edits(keys), open_service(config, keys.allowance) as service:
+    async with _following_edits(keys), open_service(config, keys.allowance, keys.heir) as service:
         services = Services(
             settings=config,
             session_timeout_s=config.session_timeout,

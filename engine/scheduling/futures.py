@@ -133,7 +133,7 @@ class Futures:
             try:
                 with self._store.database.transaction():
                     if isinstance(outcome, CheckpointSaved):  # again, as the saves queued before it count now
-                        self._disk_quota.check_keeping(job.lane.owner)
+                        self._disk_quota.check_saving(job.lane.owner, outcome.path)
                     write_rows()
                     self._write(job.entry, outcome, replayable)
             except WarmloopError as error:

@@ -20,9 +20,15 @@ _MEASURED_EVERY = 10  # rounds
 log = structlog.get_logger()
 
 
-async def keep_house(store: Store, futures: Futures, presence: Presence, disk_quota: DiskQuota) -> None:
+async def keep_house(
+    store: Store, futures: Futures, presence: Presence, disk_quota: DiskQuota, on_expiry: Callable[[], None]
+) -> None:
+    def expire_checkpoints() -> None:
+        if store.checkpoints.delete_expired():
+            on_expiry()
+
     chores: list[Callable[[], object]] = [
-        store.checkpoints.delete_expired,
+        expire_checkpoints,
         store.uploads.delete_expired,
         store.journal.sampling_records.delete_expired,
         disk_quota.shed_records,

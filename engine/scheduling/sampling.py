@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from engine.records.errors import Failure, OverloadedError, ServerError, UserError, WarmloopError
+from engine.records.errors import Failure, NotFoundError, OverloadedError, ServerError, UserError, WarmloopError
 from engine.records.images import files_bytes
 from engine.records.launch import ModelInfo
 from engine.records.sampling import Progress, Sample, Samples
@@ -181,11 +181,14 @@ class Sampling:
         )
         if checkpoint:
             check_served(checkpoint.base_model, self._model, checkpoint.path)
-            checkpoint = self._store.checkpoints.get(checkpoint.path)  # it may have gone since the caller looked
+            path = checkpoint.path
+            checkpoint = self._store.checkpoints.use(path, user)  # it may have gone since the caller looked
+            if checkpoint is None:
+                raise _unavailable(path)
             entry = replace(entry, run_id=checkpoint.run_id, folder=checkpoint.folder)
         future = self.enqueue(client, entry, sample, checkpoint.path if checkpoint else None, on_progress)
         try:
-            with client.polling():
+            with client.polling(), self._store.folders.serving(checkpoint.folder) if checkpoint else nullcontext():
                 await future.ended.wait()
         finally:
             assert future.job
@@ -194,6 +197,25 @@ class Sampling:
             raise future.outcome.error()
         assert isinstance(future.outcome, Samples)
         return future.outcome
+
+    def end_unshared(self) -> None:
+        """Fails the pending samples of other users' checkpoints that have been unpublished, deleted or have expired."""
+        is_withdrawn: dict[tuple[str, str], bool] = {}  # by path and user
+        for lane in [tenant.sampling for tenant in self._tenants]:
+            withdrawn = []
+            for job in lane.pending:
+                if job.path and (client := self._presence.clients.get(job.entry.session_id)):
+                    if (key := (job.path, client.owner)) not in is_withdrawn:
+                        is_withdrawn[key] = self._is_withdrawn(job.path, job.entry.run_id, client.owner)
+                    if is_withdrawn[key]:
+                        withdrawn.append((job, job.path))
+            for job, path in reversed(withdrawn):  # from the queue's end, so that none is sent as room frees up
+                lane.cancel(job, _unavailable(path))
+
+    def _is_withdrawn(self, path: str, run_id: str | None, user: str) -> bool:
+        """An owner's own samples were accepted before they deleted the checkpoint, and still run."""
+        run = self._store.runs.find(run_id or "")
+        return not (run and run.owner == user) and self._store.checkpoints.use(path, user) is None
 
     def enqueue(
         self,
@@ -222,13 +244,18 @@ class Sampling:
     def _version(self, sampler: Sampler) -> str | None:
         """The unnamed version that the sampler answers from, if any. Raises `UserError` if its weights are gone."""
         check_served(sampler.base_model, self._model, f"sampler {sampler.id}")
-        if sampler.model_path and not sampler.folder:
-            raise UserError(f"{sampler.model_path} was deleted or has expired")
+        path = sampler.model_path
+        if path and not (sampler.folder and self._store.checkpoints.use(path, sampler.owner)):
+            raise _unavailable(path)
         if sampler.version is None or sampler.run_id is None:
             return None
         if self._tenants.find(sampler.run_id) is None:
             raise UserError(f"{self._store.runs.get(sampler.run_id).ending}, and its unnamed weights went with it")
         return self._store.runs.get(sampler.run_id).inflight_version if sampler.inflight else sampler.version
+
+
+def _unavailable(path: str) -> NotFoundError:
+    return NotFoundError(f"{path} was deleted or has expired, or its owner has unpublished it")
 
 
 def _charge(sample: Sample) -> int:

@@ -90,7 +90,14 @@ class Scheduler:
             scheduler = cls(settings, store, models, allowance_of, tasks)
             try:
                 recover(store, list(scheduler.lanes.values()), scheduler.presence, scheduler.futures)
-                tasks.start_soon(keep_house, store, scheduler.futures, scheduler.presence, scheduler.disk_quota)
+                tasks.start_soon(
+                    keep_house,
+                    store,
+                    scheduler.futures,
+                    scheduler.presence,
+                    scheduler.disk_quota,
+                    scheduler.end_unshared,
+                )
                 for lanes in scheduler.lanes.values():
                     tasks.start_soon(lanes.take_snapshots, settings.snapshot_interval, scheduler.disk_quota)
                 yield scheduler
@@ -156,6 +163,11 @@ class Scheduler:
         await self._store.database.durable()
         return closed
 
+    def end_unshared(self) -> None:
+        """Call it when a checkpoint has been unpublished or has gone, to end other users' pending samples of it."""
+        for lanes in self.lanes.values():
+            lanes.sampling.end_unshared()
+
     async def finish_abandoned(self, timeout_s: float, retention_s: float) -> list[ClosedTenant]:
         """Finish the sessions that have been silent for both times together. Returns the tenants to delete."""
         closed = []
@@ -164,7 +176,7 @@ class Scheduler:
                 closed += await self.finish_session(session_id, "abandoned")
             if time.monotonic() - self._pruned_at >= min(retention_s, _PRUNING_S):
                 self._pruned_at = time.monotonic()
-                self._store.sessions.prune(time.time() - timeout_s - retention_s)
+                await self._store.sessions.prune(time.time() - timeout_s - retention_s)
         except ServerError as error:
             log.warning("housekeeping failed", reason=str(error))
         return closed

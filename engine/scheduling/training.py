@@ -26,6 +26,7 @@ from engine.scheduling.presence import Presence
 from engine.scheduling.tenants import Tenants
 from engine.scheduling.training_lane import FIRST_SEQ, TrainingLane, request_id_of
 from engine.store import Run
+from engine.store.checkpoints import checkpoint_path
 from engine.store.journal import Entry
 
 
@@ -83,7 +84,7 @@ class Training:
                 with self._store.database.transaction():
                     self._check_permitted(run)
                     check_optimizer(run)
-                    self._disk_quota.check_keeping(run.owner)
+                    self._disk_quota.check_new_run(run.owner)
                     self._store.runs.add(run)
                     entry = self._store.journal.append(self._describe(entry, run, request), request)
             except (UserError, ServerError) as error:
@@ -209,7 +210,7 @@ class Training:
                 return replace(entry, folder=checkpoint.folder)
             case SaveCheckpoint():
                 self._store.checkpoints.check_name(run.id, request)
-                self._disk_quota.check_keeping(run.owner)
+                self._disk_quota.check_saving(run.owner, checkpoint_path(run.id, request.kind, request.name))
         return entry
 
     def _check_permitted(self, run: Run) -> None:

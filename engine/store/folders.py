@@ -38,7 +38,6 @@ class Folders:
         self._weights_dir = weights_dir
         self._versions_dir = versions_dir
         self._backup_lock = backup_lock
-        self._released = False
         self._abandoned: list[Path] = []
         self._probing = threading.Lock()  # around the backup lock, or one removal would take another for a backup
         self._serving: Counter[str] = Counter()  # requests without a session, by the folder that they are reading
@@ -105,10 +104,6 @@ class Folders:
         """Where the worker keeps a run's unnamed versions."""
         return self._versions_dir / versions_folder(run_id)
 
-    def release(self) -> None:
-        """Note that a reference went, so that the next `collect` looks."""
-        self._released = True
-
     def abandon(self, folder: Path) -> None:
         """Its writer is done with it, or dead. Unless it has been added, the next `collect` removes it."""
         if not self._database.value("SELECT 1 FROM folders WHERE name = ?", folder.name):
@@ -152,7 +147,6 @@ class Folders:
 
     def sweep(self) -> None:
         """Remove what a crash left: half-written folders, whole ones without a row, and closed runs' versions."""
-        self.release()
         self._database.script("REPLACE INTO released SELECT name FROM folders")
         kept = {self._weights_dir / name for name in self._database.column("SELECT name FROM folders")}
         kept |= {self.versions_of(run_id) for run_id in self._database.column("SELECT id FROM runs WHERE NOT closed")}

@@ -55,7 +55,6 @@ class _File(msgspec.Struct):
 class Journal:
     def __init__(self, database: Database, folders: Folders) -> None:
         self._database = database
-        self._folders = folders
         self.sampling_records = SamplingRecords(database)
 
     def append(self, entry: Entry, request: Request) -> Entry:
@@ -112,12 +111,9 @@ class Journal:
         self._database.write("UPDATE journal SET request = ? WHERE position = ?", encode(request), entry.position)
 
     def drop(self, entries: Iterable[Entry]) -> None:
-        entries = list(entries)
         # Not by position alone: that of an entry whose transaction failed is given to the next one.
         keys = ((entry.position, entry.request_id) for entry in entries)
         self._database.write_many("DELETE FROM journal WHERE position = ? AND request_id = ?", keys)
-        if any(entry.folder for entry in entries):
-            self._folders.release()
 
     def future(self, request_id: str) -> StoredFuture | None:
         return self._database.row(StoredFuture, "SELECT * FROM futures WHERE request_id = ?", request_id)

@@ -75,9 +75,10 @@ class Runs:
     def set_snapshot(self, run: Run, snapshot: Stored) -> None:
         with self._database.transaction():
             self._database.write(
-                "UPDATE runs SET snapshot = ? WHERE id = ?", self._folders.add(snapshot, run.owner), run.id
+                "UPDATE runs SET snapshot = ? WHERE id = ?",
+                self._folders.add(snapshot, run.owner, is_snapshot=True),
+                run.id,
             )
-        self._folders.release()
 
     def set_spec(self, run_id: str, spec: AdapterSpec) -> None:
         """Only while nothing is stored of the run: its checkpoints have no spec but this."""
@@ -89,4 +90,3 @@ class Runs:
     def close(self, run_id: str, reason: str | None = None) -> None:
         changes = "closed = true, snapshot = NULL, close_reason = ifnull(close_reason, ?)"
         self._database.write(f"UPDATE runs SET {changes} WHERE id = ?", reason, run_id)
-        self._folders.release()

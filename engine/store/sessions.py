@@ -2,13 +2,23 @@
 
 import time
 import uuid
+from collections.abc import AsyncIterator
 
+import anyio
 import msgspec
 
 from engine.records.errors import NotFoundError
 from engine.store.database import Database, Page
 
 STOPPED = "stopped"  # the reason of a session that `warmloop stop` or `prune` finished; its detail says who did
+
+_FORGOTTEN_AT_ONCE = 100
+_LISTED = "(SELECT value FROM json_each(?))"
+_HOLDS_NO_WEIGHTS = """
+    NOT EXISTS (SELECT 1 FROM checkpoints WHERE run_id = runs.id)
+    AND id NOT IN (SELECT run_id FROM samplers WHERE folder IS NOT NULL)
+    AND id NOT IN (SELECT run_id FROM journal WHERE folder IS NOT NULL)
+"""
 
 
 class Session(msgspec.Struct, frozen=True):
@@ -90,20 +100,25 @@ class Sessions:
             session_id,
         )
 
-    def prune(self, heard_before: float) -> None:
+    async def prune(self, heard_before: float) -> None:
         """Forget old finished sessions, with their samplers and runs. A run stays while it has a checkpoint."""
         old = "SELECT id FROM sessions WHERE finish_reason IS NOT NULL AND heard_at < ?"
-        with self._database.transaction():
-            self._database.write(f"DELETE FROM samplers WHERE session_id IN ({old})", heard_before)
-            self._database.write(
-                f"""DELETE FROM runs WHERE (session_id IS NULL OR session_id IN ({old}))
-                    AND id NOT IN (SELECT run_id FROM checkpoints)
-                    AND id NOT IN (SELECT run_id FROM samplers WHERE folder IS NOT NULL)
-                    AND id NOT IN (SELECT run_id FROM journal WHERE folder IS NOT NULL)""",
-                heard_before,
-            )
-            self._database.write(
-                f"""DELETE FROM sessions WHERE id IN ({old} EXCEPT SELECT session_id FROM runs)
-                    AND NOT EXISTS (SELECT 1 FROM sampling_records WHERE session_id = sessions.id)""",
-                heard_before,
-            )
+        async for ids in self._batches(old, heard_before):
+            with self._database.transaction():
+                self._database.write(f"DELETE FROM samplers WHERE session_id IN {_LISTED}", ids)
+                self._database.write(f"DELETE FROM runs WHERE session_id IN {_LISTED} AND {_HOLDS_NO_WEIGHTS}", ids)
+                self._database.write(
+                    f"""DELETE FROM sessions WHERE id IN {_LISTED}
+                        AND NOT EXISTS (SELECT 1 FROM runs WHERE session_id = sessions.id)
+                        AND NOT EXISTS (SELECT 1 FROM sampling_records WHERE session_id = sessions.id)""",
+                    ids,
+                )
+        async for ids in self._batches(f"SELECT id FROM runs WHERE session_id IS NULL AND {_HOLDS_NO_WEIGHTS}"):
+            self._database.write(f"DELETE FROM runs WHERE id IN {_LISTED} AND {_HOLDS_NO_WEIGHTS}", ids)
+
+    async def _batches(self, select: str, *values: object) -> AsyncIterator[str]:
+        """Yields the selected ids as JSON lists, and lets other requests run between two of them."""
+        ids = await self._database.in_thread(lambda: self._database.column(select, *values))
+        for start in range(0, len(ids), _FORGOTTEN_AT_ONCE):
+            yield msgspec.json.encode(ids[start : start + _FORGOTTEN_AT_ONCE]).decode()
+            await anyio.lowlevel.checkpoint()

@@ -126,3 +126,24 @@ async def test_the_running_count_equals_a_count_from_scratch_and_every_kind_is_i
         await rig.restart()
         await rig.store.holdings.measure()
         assert [rig.store.holdings.of(owner) for owner in ("ada", "bob")] == before
+
+
+async def test_versions_and_snapshots_take_no_room_from_checkpoints(tmp_path):
+    async with Rig(tmp_path) as rig:
+        run = await limited(rig, 40_000)  # 120 kB for each version, snapshot and checkpoint
+        for number in range(3):
+            await rig.do(run, PublishSampler(number))
+        await rig.drain()
+        await rig.store.holdings.measure()
+        assert stored(rig) > 4 * QUOTA_BYTES
+        assert "end sessions" in (await rig.new_run("ada")).message  # it would add a snapshot
+        assert (await rig.do(run, SaveCheckpoint("weights", "a"))).path
+        assert "delete checkpoints" in (await rig.do(run, SaveCheckpoint("weights", "b"))).message
+        assert len(list(tmp_path.glob("versions/*/*"))) == 3
+
+
+async def test_overwriting_needs_no_more_room_than_the_checkpoint_had(tmp_path):
+    async with Rig(tmp_path) as rig:
+        run = await limited(rig, 20_000)
+        saves = [SaveCheckpoint("weights", name, overwrite=True) for name in "abcb"]
+        assert [hasattr(await rig.do(run, save), "path") for save in saves] == [True, True, False, True]

@@ -57,7 +57,9 @@ async def test_a_checkpoint_that_goes_as_its_sample_arrives_fails_only_that_samp
         await asyncio.sleep(0)
         await rig.store.checkpoints.delete(checkpoint)
         failed, answered = [await rig.outcome(request) for request in await answers]
-        assert failed == Failure("user", f"{checkpoint.path} was deleted or has expired")
+        assert failed == Failure(
+            "user", f"{checkpoint.path} was deleted or has expired, or its owner has unpublished it"
+        )
         assert isinstance(answered, Samples)
 
 

@@ -91,7 +91,7 @@ async def test_a_finished_sessions_records_go_a_batch_at_a_time_also_across_a_re
         session, other = await rig.new_session(), await rig.new_session("bob")
         *_, bobs = [await record(rig, each) for each in (session, session, session, other)]
         await rig.scheduler.finish_session(session, "success")
-        rig.store.sessions.prune(time.time() + 1)
+        await rig.store.sessions.prune(time.time() + 1)
         assert len(kept(rig.store)) == 3
         await rig.restart()
         for _ in range(2):

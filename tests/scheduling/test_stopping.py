@@ -4,8 +4,6 @@ import pytest
 
 from engine.records.errors import NotFoundError, UserError
 from engine.records.requests import PublishSampler, SaveCheckpoint
-from engine.scheduling.pruning import find_leftovers
-from engine.store import Run
 from engine.store.sessions import STOPPED
 from tests.scheduling.rig import SPEC, Rig, batch, step
 
@@ -42,34 +40,3 @@ async def test_a_late_poll_of_a_stopped_session_tells_its_owner_alone_why(tmp_pa
         for user, message in [("ada", r"has finished \(stopped by root\)"), ("bob", "there is no request")]:
             with pytest.raises(NotFoundError, match=message):
                 await rig.scheduler.futures.wait(request, user, 0)
-
-
-async def test_pruning_finds_only_what_has_ended_and_spares_what_is_shared_or_in_use(tmp_path):
-    async with Rig(tmp_path) as rig:
-        store, runs = rig.store, {name: await rig.new_run(name) for name in ("live", "silent", "finished")}
-        clients = {name: rig.tenants.find(run).client for name, run in runs.items()}
-        for run in runs.values():
-            for name in ("early", "published", "sampled", "last"):
-                saved = store.checkpoints.get((await rig.do(run, SaveCheckpoint("weights", name))).path)
-                await store.checkpoints.set_public(saved, name == "published")
-                if name == "sampled":
-                    await rig.lanes.sampling.create(clients["live"].session_id, rig.number("samplers"), saved)
-        imported = Run(id="import", session_id=None, owner="ada", base_model="tiny", spec=SPEC)
-        await store.checkpoints.adopt(imported, [SaveCheckpoint("weights", "a")], store.folders.get(saved.folder))
-        await rig.scheduler.finish_session(clients["finished"].session_id, "success")
-        clients["silent"].silent_since -= 2 * DAY_S
-        clients["silent"].heard_at -= 2 * DAY_S
-        store.database.write("UPDATE runs SET last_request_at = last_request_at - ?", 2 * DAY_S)
-
-        def found(checkpoints, days=1):
-            leftovers = find_leftovers(
-                store, rig.scheduler.presence, age_s=days * DAY_S, session_timeout_s=300, checkpoints=checkpoints
-            )
-            return sorted((one.owner, *(saved.name for saved in one.checkpoints)) for one in leftovers)
-
-        assert found("none") == found("none", days=0) == [("silent",)]
-        assert found("intermediate") == [("finished", "early"), ("silent",), ("silent", "early")]
-        assert found("all") == [("finished", "last", "early"), ("silent",), ("silent", "last", "early")]
-        assert found("all", days=3) == []
-        clients["silent"].hear()
-        assert found("all") == [("finished", "last", "early")]

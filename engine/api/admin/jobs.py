@@ -8,11 +8,11 @@ import re
 from collections import defaultdict
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from engine.api.admin.viewer import Viewer, visible_owner
-from engine.api.bodies import Body, brief, read_json
+from engine.api.bodies import Body, brief, json_reply, read_json
 from engine.api.keys import Caller, User
 from engine.api.services import Services, services_of
 from engine.records.errors import NotFoundError, UserError
@@ -38,23 +38,30 @@ class _Stop(Body):
 
 
 @router.get("/runs")
-async def list_sessions(query: Annotated[_Listing, Query()], request: Request, viewer: Viewer) -> dict[str, Any]:
+async def list_sessions(query: Annotated[_Listing, Query()], request: Request, viewer: Viewer) -> Response:
     """Up to `limit` of the sessions that were heard from last, ordered by when they began."""
     services, owner = services_of(request), visible_owner(viewer, query.user)
     store, clients = services.store, services.scheduler.presence.clients
     await store.refresh_usage()
-    found = store.sessions.page(owner=owner).items if query.finished else store.sessions.unfinished()
-    sessions = [session for session in found if owner in (None, session.owner)]
-    listed = sorted(sessions, key=lambda session: -(clients.get(session.id) or session).heard_at)[: query.limit]
+    # Only open sessions hold requests and results. Their counts are in a temporary table, which no thread can read.
+    held = {key: store.holdings.of_session(client.owner, key) for key, client in clients.items()}
 
-    listed.sort(key=lambda session: -session.created_at)  # so that rows do not move under a Stop button
+    def read() -> Response:
+        found = store.sessions.page(owner=owner).items if query.finished else store.sessions.unfinished()
+        sessions = [session for session in found if owner in (None, session.owner)]
+        listed = sorted(sessions, key=lambda session: -(clients.get(session.id) or session).heard_at)[: query.limit]
 
-    since = min((session.created_at for session in listed), default=math.inf) - HOUR_S
-    work_by_id: defaultdict[tuple[str, str], list[Work]] = defaultdict(list)
-    for work in store.usage.work(since, math.inf, owner, _ALL_TIME_S, "session_id", "run_id"):
-        work_by_id[work.owner, work.session_id].append(work)
-        work_by_id[work.owner, work.run_id].append(work)
-    return {"sessions": [_session(session, work_by_id, services) for session in listed], "total": len(sessions)}
+        listed.sort(key=lambda session: -session.created_at)  # so that rows do not move under a Stop button
+
+        since = min((session.created_at for session in listed), default=math.inf) - HOUR_S
+        work_by_id: defaultdict[tuple[str, str], list[Work]] = defaultdict(list)
+        for work in store.usage.work(since, math.inf, owner, _ALL_TIME_S, "session_id", "run_id"):
+            work_by_id[work.owner, work.session_id].append(work)
+            work_by_id[work.owner, work.run_id].append(work)
+        rows = [_session(session, work_by_id, held.get(session.id, 0), services) for session in listed]
+        return json_reply({"sessions": rows, "total": len(sessions)})
+
+    return await store.database.in_thread(read)
 
 
 @router.post("/stop")
@@ -85,7 +92,9 @@ def _find(wanted: str, caller: User, store: Store) -> Session | Run:
     return found
 
 
-def _session(session: Session, work: dict[tuple[str, str], list[Work]], services: Services) -> dict[str, Any]:
+def _session(
+    session: Session, work: dict[tuple[str, str], list[Work]], held_bytes: int, services: Services
+) -> dict[str, Any]:
     store, client = services.store, services.scheduler.presence.clients.get(session.id)
     runs = store.runs.page(session_id=session.id).items[::-1]
     weights_bytes = {run.id: store.state_bytes(run) + store.checkpoints.bytes_of_run(run.id) for run in runs}
@@ -101,7 +110,7 @@ def _session(session: Session, work: dict[tuple[str, str], list[Work]], services
         "state": state,
         "last_used_at": (client or session).heard_at,
         **_totals(work[session.owner, session.id]),
-        "disk_bytes": store.holdings.of_session(session.owner, session.id) + sum(weights_bytes.values()),
+        "disk_bytes": held_bytes + sum(weights_bytes.values()),
         "runs": [
             {
                 "id": run.id,

@@ -1,14 +1,17 @@
-"""Pruning, in two steps: a GET says what would go, and a POST removes what of that is named and still qualifies."""
+"""Pruning, in two steps: a GET shows what would go, and a POST removes what of that is named and still qualifies."""
 
+import uuid
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request
+import anyio
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from engine.api.bodies import Body, read_json
+from engine.api.bodies import Body, json_reply, read_json
 from engine.api.keys import Admin
 from engine.api.services import Services, services_of
-from engine.scheduling.pruning import Leftover, WhichCheckpoints, find_leftovers
+from engine.records.errors import ConflictError
+from engine.scheduling.pruning import Leftover, Preview, Pruning, WhichCheckpoints, as_shown
 from engine.store.sessions import STOPPED
 from engine.store.usage import DAY_S
 
@@ -23,40 +26,56 @@ class _Criteria(BaseModel, extra="forbid"):
 
 class _Removal(Body, _Criteria):
     ids: list[str]
+    preview: str | None = None  # as the GET named it; unset, the caller's latest with the same `checkpoints`
 
 
 @router.get("/prune")
-async def plan(criteria: Annotated[_Criteria, Query()], request: Request, _: Admin) -> dict[str, Any]:
+async def plan(criteria: Annotated[_Criteria, Query()], request: Request, admin: Admin) -> Response:
     services = services_of(request)
     await services.store.holdings.measure()
-    return _describe(_find(criteria, services))
+    preview = Preview(uuid.uuid4().hex, admin.name, criteria.checkpoints, await _find(criteria, services))
+    services.prune_previews.appendleft(preview)
+    return json_reply(_describe(preview.leftovers) | {"preview": preview.id})
 
 
 @router.post("/prune")
-async def prune(request: Request, admin: Admin) -> dict[str, Any]:
+async def prune(request: Request, admin: Admin) -> Response:
     removal, services = await read_json(request, _Removal), services_of(request)
+    if not removal.ids:
+        return json_reply(_describe([]))
     named, cause = set(removal.ids), f"pruned by {admin.name}"
-    removed = [leftover for leftover in _find(removal, services) if leftover.id in named]
-    # Checkpoints go before anything is awaited, so none is published or loaded between the look and the delete.
-    await services.store.checkpoints.delete(*(one for leftover in removed for one in leftover.checkpoints))
-    for leftover in [leftover for leftover in removed if not leftover.checkpoints]:
-        client = services.scheduler.presence.clients.get(leftover.id)
-        if client and client.heard_at == leftover.last_used_at:
-            await services.models.delete(await services.scheduler.finish_session(leftover.id, STOPPED, cause), cause)
-        else:
-            removed.remove(leftover)  # it has come back meanwhile
+    shown = [leftover for leftover in _preview(removal, admin.name, services).leftovers if leftover.id in named]
+    doomed = await anyio.to_thread.run_sync(as_shown, await _find(removal, services), shown)
+    removed = await _pruning(removal, services).delete_checkpoints(doomed)
+    for session in [leftover for leftover in doomed if not leftover.checkpoints]:
+        client = services.scheduler.presence.clients.get(session.id)
+        if client and client.heard_at == session.last_used_at:  # or else it has come back meanwhile
+            await services.models.delete(await services.scheduler.finish_session(session.id, STOPPED, cause), cause)
+            removed.append(session)
     await services.store.folders.collect()
-    return _describe(removed)
+    return json_reply(_describe(removed))
 
 
-def _find(criteria: _Criteria, services: Services) -> list[Leftover]:
-    found = find_leftovers(
-        services.store,
-        services.scheduler.presence,
+def _preview(removal: _Removal, admin: str, services: Services) -> Preview:
+    for preview in services.prune_previews:
+        is_alike = preview.admin == admin and preview.checkpoints == removal.checkpoints
+        if is_alike and removal.preview in (None, preview.id):
+            return preview
+    raise ConflictError("only what was shown is removed, and the server has no such preview: ask for the list again")
+
+
+def _pruning(criteria: _Criteria, services: Services) -> Pruning:
+    return Pruning(
+        store=services.store,
+        presence=services.scheduler.presence,
         age_s=criteria.older_than_days * DAY_S,
         session_timeout_s=services.session_timeout_s,
         checkpoints=criteria.checkpoints,
     )
+
+
+async def _find(criteria: _Criteria, services: Services) -> list[Leftover]:
+    found = await _pruning(criteria, services).find()
     return [leftover for leftover in found if criteria.user in (None, leftover.owner)]
 
 

@@ -32,9 +32,9 @@ async def usage(query: Annotated[_Window, Query()], request: Request, viewer: Vi
         date = datetime.fromtimestamp(day, UTC).date().isoformat()
         return days.setdefault((day, user), {"day": date, "owner": user, "disk_bytes": 0, "models": []})
 
-    for disk in store.usage.disk(start, math.inf, owner, DAY_S):
+    for disk in await store.database.in_thread(lambda: store.usage.disk(start, math.inf, owner, DAY_S)):
         row(disk.start, disk.owner)["disk_bytes"] = disk.size_bytes
-    for work in store.usage.work(start, math.inf, owner, DAY_S):
+    for work in await store.database.in_thread(lambda: store.usage.work(start, math.inf, owner, DAY_S)):
         amounts = {name: getattr(work, name) for name in AMOUNTS}
         row(work.start, work.owner)["models"].append({"model": work.base_model, **amounts})
     stored = [

@@ -80,8 +80,9 @@ async def chat(request: Request, access: Accessor) -> Response:
 
 @router.get("/models")
 async def list_models(access: Accessor) -> Response:
-    models = access.services.models
-    saved = access.services.store.checkpoints.page(owner=access.owner, kind="sampler_weights").items
+    models, store = access.services.models, access.services.store
+    page = partial(store.checkpoints.page, owner=access.owner, kind="sampler_weights")
+    saved = (await store.database.in_thread(page)).items
     listed = [_listed_name(name) for model in models for name in (model.info.name, *model.info.further_names)]
     listed += [_listed(one) for one in saved if is_served(one.base_model, models.of(one.base_model).info)]
     return json_reply({"object": "list", "data": listed})

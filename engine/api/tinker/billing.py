@@ -13,7 +13,7 @@ from engine.api.keys import Caller
 from engine.api.services import services_of
 from engine.api.tinker.listings import moment
 from engine.records.errors import NotFoundError, UserError
-from engine.store import Session
+from engine.store import Session, Store
 from engine.store.usage import HOUR_S, Disk, Work
 
 router = APIRouter(prefix="/billing/usage")
@@ -35,6 +35,10 @@ async def events(window: Annotated[_Window, Query()], request: Request, caller: 
     if end <= start:
         raise UserError("ending_before must be later than starting_on")
     await store.refresh_usage()
+    return await store.database.in_thread(lambda: _events(store, start, end, owner, caller.name))
+
+
+def _events(store: Store, start: float, end: float, owner: str | None, caller: str) -> Response:
     works = store.usage.work(start, end, owner, HOUR_S, "session_id")
     sessions: dict[str, Session] = {}
     for session_id in {work.session_id for work in works}:
@@ -47,14 +51,15 @@ async def events(window: Annotated[_Window, Query()], request: Request, caller: 
         for disk in store.usage.disk(start, end, owner, HOUR_S)
     ]
     data.sort(key=lambda event: (event["bucket_start"], -event["event_info"].get("token_count", 0)))
-    own_metadata = {key: session.user_metadata for key, session in sessions.items() if session.owner == caller.name}
+    own_metadata = {key: session.user_metadata for key, session in sessions.items() if session.owner == caller}
     named = {work.session_id: {"user_metadata": own_metadata.get(work.session_id)} for work in works if work.session_id}
     return json_reply({"data": data, "sessions": named})
 
 
 @router.get("/checkpoints/current")
 async def storage(query: Annotated[_Project, Query()], request: Request, caller: Caller) -> Response:
-    groups = services_of(request).store.checkpoints.storage(None if caller.admin else caller.name, query.project_id)
+    store, owner = services_of(request).store, None if caller.admin else caller.name
+    groups = await store.database.in_thread(lambda: store.checkpoints.storage(owner, query.project_id))
     data = [
         {
             "project_id": group.project_id,

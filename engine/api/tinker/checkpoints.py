@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from engine.api.access import Accessor
+from engine.api.access import Access, Accessor
 from engine.api.bodies import Body, Count, json_reply, read_json
 from engine.api.tinker.fields import Label, Paging, Ttl
 from engine.api.tinker.listings import cursor, listed_checkpoint, optimizer_of, rank_of
@@ -37,16 +37,23 @@ class _Copy(Body):
 
 @router.get("/checkpoints")
 async def list_checkpoints(paging: Annotated[Paging, Query()], access: Accessor) -> Response:
-    page = access.services.store.checkpoints.page(owner=access.owner, limit=paging.limit, offset=paging.offset)
-    return json_reply({"checkpoints": list(map(listed_checkpoint, page.items)), "cursor": cursor(paging, page.total)})
+    return await _list(access, paging, None)
 
 
 @router.get("/training_runs/{run_id}/checkpoints")
 async def list_checkpoints_of_run(run_id: str, paging: Annotated[Paging, Query()], access: Accessor) -> Response:
-    page = access.services.store.checkpoints.page(
-        run_id=access.run(run_id).id, limit=paging.limit, offset=paging.offset
-    )
-    return json_reply({"checkpoints": list(map(listed_checkpoint, page.items)), "cursor": cursor(paging, page.total)})
+    return await _list(access, paging, access.run(run_id).id)
+
+
+async def _list(access: Access, paging: Paging, run_id: str | None) -> Response:
+    store = access.services.store
+
+    def read() -> Response:
+        page = store.checkpoints.page(owner=access.owner, run_id=run_id, limit=paging.limit, offset=paging.offset)
+        listed = list(map(listed_checkpoint, page.items))
+        return json_reply({"checkpoints": listed, "cursor": cursor(paging, page.total)})
+
+    return await store.database.in_thread(read)
 
 
 @router.post("/weights_info")
@@ -60,12 +67,14 @@ async def weights_info(request: Request, access: Accessor) -> Response:
 @router.delete(CHECKPOINT, status_code=204)
 async def delete(run_id: str, kind: str, name: str, access: Accessor) -> None:
     await access.services.store.checkpoints.delete(access.checkpoint(checkpoint_path(run_id, kind, name)))
+    access.services.scheduler.end_unshared()
 
 
 @router.api_route(f"{CHECKPOINT}/publish", methods=["POST", "DELETE"], status_code=204)
 async def set_public(run_id: str, kind: str, name: str, request: Request, access: Accessor) -> None:
     checkpoint = access.checkpoint(checkpoint_path(run_id, kind, name))
     await access.services.store.checkpoints.set_public(checkpoint, request.method == "POST")
+    access.services.scheduler.end_unshared()
 
 
 @router.put(f"{CHECKPOINT}/ttl", status_code=204)

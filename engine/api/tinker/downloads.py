@@ -99,7 +99,8 @@ async def _files(services: Services, checkpoint: Checkpoint) -> dict[str, Stream
         return tinker_form(folder, family) if family and for_cookbook else peft_form(folder, family)
 
     suffix = encryption.SUFFIX if checkpoint.recipients else ""
-    return {name + suffix: stream for name, stream in (await anyio.to_thread.run_sync(read)).items()}
+    with services.store.folders.serving(checkpoint.folder):
+        return {name + suffix: stream for name, stream in (await anyio.to_thread.run_sync(read)).items()}
 
 
 def _sign(access: Access, path: str, file: str) -> Link:

@@ -33,11 +33,18 @@ async def get_info(request: Request, access: Accessor) -> Response:
 @router.get("/training_runs")
 async def list_runs(paging: Annotated[_RunPaging, Query()], access: Accessor) -> Response:
     store = access.services.store
-    page = store.runs.page(owner=access.owner, project_id=paging.project_id, limit=paging.limit, offset=paging.offset)
-    runs = [listed_run(run, store) for run in page.items]
-    return json_reply({"training_runs": runs, "cursor": cursor(paging, page.total)})
+
+    def read() -> Response:
+        page = store.runs.page(
+            owner=access.owner, project_id=paging.project_id, limit=paging.limit, offset=paging.offset
+        )
+        runs = [listed_run(run, store) for run in page.items]
+        return json_reply({"training_runs": runs, "cursor": cursor(paging, page.total)})
+
+    return await store.database.in_thread(read)
 
 
 @router.get("/training_runs/{run_id}")
 async def get_run(run_id: str, _scope: Annotated[Scope, Query()], access: Accessor) -> Response:
-    return json_reply(listed_run(access.run(run_id), access.services.store))
+    run, store = access.run(run_id), access.services.store
+    return json_reply(await store.database.in_thread(lambda: listed_run(run, store)))

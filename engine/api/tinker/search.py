@@ -97,24 +97,32 @@ class _CheckpointSearch(_Search):
 @router.post("/sessions/search")
 async def search_sessions(request: Request, access: Accessor) -> Response:
     search, store = await read_json(request, _SessionSearch), access.services.store
-    pages = [store.sessions.page(owner=access.owner, project_id=project) for project in search.projects()]
-    found, last = search.page(
-        (session for page in pages for session in page.items if search.finds(session)),
-        lambda session: (listings.moment(session.created_at), session.id),
-        (search.cursor.last_created_at, search.cursor.last_session_id) if search.cursor else None,
-    )
-    cursor = last and {"last_created_at": last[0], "last_session_id": last[1]}
-    return json_reply({"sessions": [listings.listed_session(each, store) for each in found], "next_cursor": cursor})
+
+    def read() -> Response:
+        pages = [store.sessions.page(owner=access.owner, project_id=project) for project in search.projects()]
+        found, last = search.page(
+            (session for page in pages for session in page.items if search.finds(session)),
+            lambda session: (listings.moment(session.created_at), session.id),
+            (search.cursor.last_created_at, search.cursor.last_session_id) if search.cursor else None,
+        )
+        cursor = last and {"last_created_at": last[0], "last_session_id": last[1]}
+        return json_reply({"sessions": [listings.listed_session(each, store) for each in found], "next_cursor": cursor})
+
+    return await store.database.in_thread(read)
 
 
 @router.post("/checkpoints/search")
 async def search_checkpoints(request: Request, access: Accessor) -> Response:
     search, store = await read_json(request, _CheckpointSearch), access.services.store
-    pages = [store.checkpoints.page(owner=access.owner, project_id=project) for project in search.projects()]
-    found, last = search.page(
-        (checkpoint for page in pages for checkpoint in page.items if search.finds(checkpoint)),
-        lambda checkpoint: (listings.moment(checkpoint.created_at), checkpoint.path),
-        (search.cursor.last_created_at, search.cursor.last_checkpoint_uuid) if search.cursor else None,
-    )
-    cursor = last and {"last_created_at": last[0], "last_checkpoint_uuid": last[1]}
-    return json_reply({"checkpoints": list(map(listings.listed_checkpoint, found)), "next_cursor": cursor})
+
+    def read() -> Response:
+        pages = [store.checkpoints.page(owner=access.owner, project_id=project) for project in search.projects()]
+        found, last = search.page(
+            (checkpoint for page in pages for checkpoint in page.items if search.finds(checkpoint)),
+            lambda checkpoint: (listings.moment(checkpoint.created_at), checkpoint.path),
+            (search.cursor.last_created_at, search.cursor.last_checkpoint_uuid) if search.cursor else None,
+        )
+        cursor = last and {"last_created_at": last[0], "last_checkpoint_uuid": last[1]}
+        return json_reply({"checkpoints": list(map(listings.listed_checkpoint, found)), "next_cursor": cursor})
+
+    return await store.database.in_thread(read)

@@ -80,18 +80,27 @@ async def set_project(session_id: str, request: Request, access: Accessor) -> No
 
 @router.get("/sessions")
 async def list_sessions(paging: Annotated[Paging, Query()], access: Accessor) -> Response:
-    page = access.services.store.sessions.page(owner=access.owner, limit=paging.limit, offset=paging.offset)
-    return json_reply({"sessions": [session.id for session in page.items]})
+    store = access.services.store
+
+    def read() -> Response:
+        page = store.sessions.page(owner=access.owner, limit=paging.limit, offset=paging.offset)
+        return json_reply({"sessions": [session.id for session in page.items]})
+
+    return await store.database.in_thread(read)
 
 
 @router.get("/sessions/{session_id}")
 async def get_session(session_id: str, _scope: Annotated[Scope, Query()], access: Accessor) -> Response:
     session, store = access.session(session_id), access.services.store
-    return json_reply(
-        {
-            "training_run_ids": [run.id for run in reversed(store.runs.page(session_id=session.id).items)],
-            "sampler_ids": [sampler.id for sampler in store.samplers.of_session(session.id)],
-            "user_metadata": session.user_metadata,
-            "display_name": session.display_name,
-        }
-    )
+
+    def read() -> Response:
+        return json_reply(
+            {
+                "training_run_ids": [run.id for run in reversed(store.runs.page(session_id=session.id).items)],
+                "sampler_ids": [sampler.id for sampler in store.samplers.of_session(session.id)],
+                "user_metadata": session.user_metadata,
+                "display_name": session.display_name,
+            }
+        )
+
+    return await store.database.in_thread(read)

@@ -101,7 +101,7 @@ byId("prune").addEventListener("submit", (event) => {
   const criteria = { older_than_days: byId("older-than").valueAsNumber, checkpoints: byId("checkpoints").value };
   act("prune-note", async () => {
     const plan = await ask(`prune?${new URLSearchParams(criteria)}`);
-    showPlan(criteria, plan.items);
+    showPlan({ ...criteria, preview: plan.preview }, plan.items);
     return plan.items.length ? `This would remove ${size(plan.size_bytes)}.` : "There is nothing to prune.";
   });
 });
