@@ -56,6 +56,18 @@ def test_an_unknown_quantization_is_refused_without_a_worker(tmp_path, method):
         info_of(tmp_path, {"model_type": "any", **SHAPE, "quantization_config": {"quant_method": method}})
 
 
+@pytest.mark.parametrize("task", ["SequenceClassification", "TokenClassification", "QuestionAnswering", "RewardModel"])
+def test_a_model_with_another_head_is_refused_before_a_worker_starts(tmp_path, task):
+    with pytest.raises(StartupError, match=f"config.json describes a Qwen2For{task}, whose head would be ignored"):
+        info_of(tmp_path, {"model_type": "qwen2", **SHAPE, "architectures": [f"Qwen2For{task}"]})
+
+
+def test_a_folder_with_an_adapter_in_it_is_refused(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(StartupError, match=r"adapter_config.json describes an adapter: .*warmloop import"):
+        info_of(tmp_path, {"model_type": "qwen2", **SHAPE})
+
+
 def test_the_architecture_decides_the_expert_layout(tmp_path, monkeypatch):
     monkeypatch.setattr("engine.model_info.SHARED_OUTER_ARCHITECTURES", {"moe"})
     layouts = [info_of(tmp_path, {"model_type": kind, **SHAPE}).expert_layout for kind in ("moe", "moe_text", "other")]
