@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Literal, NamedTuple
 
 from tokenizers import Tokenizer as FastTokenizer
-from tokenizers import normalizers
+from tokenizers import normalizers, pre_tokenizers
 
 from engine.records.errors import ContextLengthError
 from engine.records.images import Images
@@ -24,6 +24,16 @@ def escape(special_token: str) -> str:
 
 def unescape(text: str) -> str:
     return text.replace(_ESCAPE, "")
+
+
+def _drop_escapes(tokenizer: FastTokenizer) -> None:
+    """Adds a step that removes escapes, right after the one that looks for special tokens."""
+    if any(token.special and token.normalized for token in tokenizer.get_added_tokens_decoder().values()):
+        steps = [pre_tokenizers.Split(_ESCAPE, "removed"), tokenizer.pre_tokenizer]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
+    else:
+        steps = [normalizers.Replace(_ESCAPE, ""), tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
 
 class Truncation(NamedTuple):
@@ -45,9 +55,7 @@ class Prompt(NamedTuple):
 class Tokenizer:
     def __init__(self, tokenizer: FastTokenizer) -> None:
         self._tokenizer = tokenizer
-        # Special tokens are looked for before the text is normalized, so an escaped one is whole again only after that.
-        own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
-        self._tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(_ESCAPE, ""), *own])
+        _drop_escapes(tokenizer)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()

@@ -7,10 +7,13 @@ import sys
 from functools import partial
 
 import pytest
+from tokenizers import AddedToken
+from tokenizers import Tokenizer as FastTokenizer
 from transformers import AutoTokenizer
 
 from engine.api.chat.loading import load_chat_format
 from engine.api.chat.template import ChatTemplate
+from engine.api.chat.tokenizer import Tokenizer, escape
 from engine.records.errors import ServerError, UserError
 from tests.api.chat.chats import call, conversation, says, tool
 from tests.published_templates import published_template
@@ -104,6 +107,36 @@ def test_text_that_spells_a_marker_stays_text(qwen):
     assert [each for each in ids if each in ours.special_ids] == [each for each in plain if each in ours.special_ids]
     assert theirs.decode(ids) == rendered(template, **chat(forged))
     assert theirs.decode(ids).count(forged) == 9
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_an_escaped_token_is_encoded_as_if_it_were_none(tiny_model, normalized):
+    plain, marked = (FastTokenizer.from_file(str(tiny_model / "tokenizer.json")) for _ in range(2))
+    marked.add_special_tokens([AddedToken("</s>", normalized=normalized)])
+    ids = Tokenizer(marked).prompt(f"a {escape('</s>')} b</s>", 100, None, add_special_tokens=False).ids
+    assert ids == [*plain.encode("a </s> b").ids, marked.token_to_id("</s>")]
+
+
+def test_grammars_and_stops_know_a_token_that_only_tokenizer_config_lists(tiny_model, tmp_path, start_server):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    saved = json.loads((model / "tokenizer.json").read_text())
+    opening, closing = (token["id"] for token in saved["added_tokens"][-2:])
+    (model / "tokenizer.json").write_text(json.dumps(saved | {"added_tokens": saved["added_tokens"][:-2]}))
+    added = {opening: {"content": "<tool_call>"}, closing: {"content": "</tool_call>"}}
+    config = json.loads((model / "tokenizer_config.json").read_text())
+    (model / "tokenizer_config.json").write_text(json.dumps(config | {"added_tokens_decoder": added}))
+    (model / "chat_template.jinja").write_text(published_template("qwen2_5"))
+    server = start_server(model=model)
+
+    def choice(**fields):
+        body = {"model": server.model, "messages": [says("user", "Hi")], "seed": 0, "return_token_ids": True}
+        return server.http.post("/oai/api/v1/chat/completions", json=body | fields).json()["choices"][0]
+
+    called = choice(tools=[tool("f", strict=True)], tool_choice="required", parallel_tool_calls=False)
+    assert {opening, closing} <= set(called["token_ids"])
+    assert called["message"]["tool_calls"][0]["function"] == {"name": "f", "arguments": "{}"}
+    stopped = choice(logit_bias={closing: 100}, stop="</tool_call>", max_tokens=4)
+    assert (stopped["token_ids"], stopped["finish_reason"]) == ([closing], "stop")
 
 
 def test_a_model_without_a_tokenizer_or_a_template_says_so(tiny_model, tmp_path):
