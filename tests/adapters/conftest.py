@@ -1,4 +1,5 @@
 import importlib
+import json
 import os
 import sys
 from functools import cache, partial
@@ -21,12 +22,20 @@ def warmloop(capsys):
     return run
 
 
+def _save_tied_with_its_own_head(folder):
+    """The config says that the embeddings are tied, but the files hold another output layer."""
+    config = save_tiny_model(folder) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def base_of(tmp_path_factory):
     """`base_of(family)` is the folder of a tiny model, in its published layout."""
     savers = PUBLISHED | {
         "llama": save_tiny_model,
         "llama_tied": partial(save_tiny_model, tie_word_embeddings=True),
+        "llama_own_head": _save_tied_with_its_own_head,
         # Where gate and up together are as wide as the model, the cookbook takes their matrix to be transposed.
         "qwen3_5_moe": partial(PUBLISHED["qwen3_5_moe"], moe_intermediate_size=24),
         # Unquantized, so that the oracles need no kernels.

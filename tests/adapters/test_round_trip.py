@@ -126,7 +126,7 @@ def test_an_import_samples_and_trains_on_from_where_peft_left_it(warmloop, serve
     assert step(trainer).sum() > expected.sum() + 0.1
 
 
-@pytest.mark.parametrize("server", ["llama_tied", "qwen3_5_moe"], indirect=True)
+@pytest.mark.parametrize("server", ["llama_tied", "llama_own_head", "qwen3_5_moe"], indirect=True)
 def test_a_full_fine_tune_exports_as_a_model(warmloop, service, place, tmp_path):
     trainer = service.create_lora_training_client("m", rank=0).result()
     expected = step(trainer)
