@@ -31,6 +31,7 @@ class Reading:
     server_cpu_s: float
     written_bytes: int  # by the server and its workers; 0 on macOS, which does not count them
     snapshots: int
+    snapshot_bytes: int
 
     def busy_since(self, earlier: "Reading") -> dict[str, float]:
         return {kind: spent_s - earlier.usage.busy_s.get(kind, 0) for kind, spent_s in self.usage.busy_s.items()}
@@ -107,5 +108,6 @@ class Rig:
             with suppress(psutil.NoSuchProcess):  # the compiler's helpers come and go
                 written += process.io_counters().write_bytes
         metrics = text_string_to_metric_families(self._http.get(f"{self.server.url}/metrics").text)
-        snapshots = next(family.samples[0].value for family in metrics if family.name == "warmloop_snapshots")
-        return Reading(time.monotonic(), usage, cpu.user + cpu.system, written, int(snapshots))
+        totals = {family.name: int(family.samples[0].value) for family in metrics if "snapshot" in family.name}
+        snapshots, snapshot_bytes = totals["warmloop_snapshots"], totals["warmloop_snapshot_bytes"]
+        return Reading(time.monotonic(), usage, cpu.user + cpu.system, written, snapshots, snapshot_bytes)

@@ -27,10 +27,10 @@ class ModelLanes:
     def status(self) -> list[TenantStatus]:
         return tenant_statuses(self.tenants, self.admission)
 
-    async def take_snapshots(self, interval_s: float, disk_quota: DiskQuota) -> None:
+    async def take_snapshots(self, interval_s: float | None, disk_quota: DiskQuota) -> None:
         """One at a time, so that they never crowd the disk or the worker."""
         while True:
-            await anyio.sleep(min(interval_s, ROUND_S))
+            await anyio.sleep(min(interval_s or ROUND_S, ROUND_S))
             waiting = disk_quota.take_waiting_owners(self.model.name)
             for tenant in self.tenants:
                 if tenant.snapshotter:

@@ -11,6 +11,7 @@ from engine.scheduling.job import Job
 class RunJournal:
     jobs: dict[Job, None] = field(default_factory=dict)  # in order: the pending ones, and those that a replay needs
     dirty_since: float | None = None  # when the worker's copy of the run first differed from the snapshot
+    replay_s: float = 0  # the device time that its jobs took, and so would take again
     has_published: bool = False  # since it got its slot, so a version may exist only in the worker's memory
 
     def mark_dirty(self) -> None:

@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field
 class SchedulingSettings(BaseModel):
     """Queue and durability"""
 
-    snapshot_interval: float = Field(
-        default=300, gt=0, description="Seconds between snapshots of a run. Longer: fewer writes, more to replay."
+    snapshot_interval: float | None = Field(
+        default=None, gt=0, description="Seconds between snapshots of a run. Unset: by what a replay would cost."
     )
     result_retention: float = Field(
         default=120,

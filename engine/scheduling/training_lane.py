@@ -249,6 +249,8 @@ class TrainingLane(Lane):
                 self._end(job, answer)
             else:
                 self._end_replay(job, answer)
+            if job in self.journal.jobs:
+                self.journal.replay_s += attempt.call.device_s
             self._refill()
         if attempt.folder:
             self._context.store.folders.abandon(attempt.folder)

@@ -15,9 +15,9 @@ from engine.bench.target import Target
 from engine.bench.workloads.latency import elapsed_ms
 from engine.bench.workloads.tenants import reinforcing, submit_step
 from engine.bench.workloads.throughput import train
-from engine.scheduling.settings import SchedulingSettings
+from engine.scheduling.snapshots import SHORTEST_INTERVAL_S, replay_s_worth
 
-_DEFAULT_INTERVAL_S = SchedulingSettings().snapshot_interval
+_REPLAYED_WORK = ("train", "steps")  # the kinds of a worker's time that a replay would take again
 _STEPS_BEFORE_CRASH = 10
 
 
@@ -39,12 +39,19 @@ def durability(rig: Rig) -> Iterator[Figure]:
         # By the snapshots that were really taken: they go one at a time, so fewer than fell due.
         if not (taken_a_second := snapshots[name].details["snapshots_a_second"]):
             raise BenchError("no snapshot ended within the laps: raise --lap-seconds")
-        scale = rig.preset.tenants.tenants / _DEFAULT_INTERVAL_S / taken_a_second
+        scale = _default_snapshots_a_second(*figures) / taken_a_second
         weights = 1 - scale, scale
         kept = fmean([figure.median for figure in figures], weights) / unflushed[name].median
         written = fmean([figure.details["written_gb_an_hour"] for figure in figures], weights)
         yield Figure("durability", f"{name}: cost by default", "% of tokens/s", [100 * (1 - kept)])
         yield Figure("durability", f"{name}: written by default", "GB an hour", [written])
+
+
+def _default_snapshots_a_second(journal: Figure, snapshots: Figure) -> float:
+    """Returns the rate at which a long run of this workload takes them under default settings."""
+    size_bytes = snapshots.details["snapshot_bytes_a_second"] / snapshots.details["snapshots_a_second"]
+    training_share = sum(journal.details["time_shares"].get(kind, 0) for kind in _REPLAYED_WORK)
+    return float(min(journal.details["tenants"] / SHORTEST_INTERVAL_S, training_share / replay_s_worth(size_bytes)))
 
 
 def _measure(rig: Rig, setting: str) -> dict[str, Figure]:
@@ -56,6 +63,7 @@ def _measure(rig: Rig, setting: str) -> dict[str, Figure]:
             f"{name}: {setting}",
             written_gb_an_hour=(last.written_bytes - first.written_bytes) / took_s * 3600 / 1e9,
             snapshots_a_second=(last.snapshots - first.snapshots) / took_s,
+            snapshot_bytes_a_second=(last.snapshot_bytes - first.snapshot_bytes) / took_s,
         )
 
     return {
