@@ -10,6 +10,12 @@ class KnownModel(msgspec.Struct, frozen=True, kw_only=True):
     fingerprint: str
     repository: str | None = None  # on the Hub, and
     revision: str | None = None  # its commit
+    digest: str | None = None  # of every byte of the weights, once they have been read
+    file_stats: str | None = None  # tells whether the files have been touched since
+
+    def has_weights_of(self, other: "KnownModel") -> bool:
+        digests = {self.digest, other.digest} - {None}
+        return self.fingerprint == other.fingerprint and len(digests) < 2
 
 
 class BaseModels:

@@ -1,7 +1,8 @@
 """The SQLite connection.
 
-Transactions run on the event loop and never wait for the disk: a commit goes to the operating system, which is enough
-to survive `kill -9`. `durable` then flushes the log in a thread, once for all commits so far, to survive a power cut.
+Transactions run on the event loop and never wait for the disk: each goes to the operating system as it ends, which is
+enough to survive `kill -9`. `durable` then flushes in a thread, once for all transactions so far, against a power cut.
+A busy server commits in groups, as `group_commit.py` explains.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +21,19 @@ import anyio
 import msgspec
 
 from engine.records.errors import ServerError, StartupError
-from engine.records.folders import flush_to_drive
+from engine.records.folders import PRIVATE_FILE, flush_to_drive
+from engine.store.group_commit import GroupCommit
+from engine.store.locks import ALONE, GUEST_LOCK, lock
 from engine.store.migrations import FORMAT_VERSION, migrate
 from engine.store.reserve import RESERVE_BYTES, Reserve
 
 _PAGE_BYTES = 4096
 _LOG_BYTES = 32 << 20
+_LARGEST_LOG_BYTES = 1 << 30  # only a log that `tidy` has failed to fold grows so far, and then a commit folds it
+_FOLDS_AT_ONCE = 4
+_CACHE_KIB = 16 << 10  # holds a whole group, so that it can be run again on a full disk
+_BUSY_TRANSACTIONS = 20  # between two calls of `tidy`; fewer write too little for groups to matter
+_LOCK_TIMEOUT_S = 30
 _ROOMY_BYTES = 1 << 30
 _VACUUM_PAGES = 256
 _VACUUMS_AT_ONCE = 8
@@ -51,13 +59,19 @@ class Database:
         self._path = path
         self._flush = flush
         self.reserve = Reserve(path.parent)
-        self._commits = 0
+        self._commits = 0  # transactions that have ended, whether alone or in a group
+        self._commits_at_tidy = 0
         self._flushed = 0
         self._flushing: asyncio.Event | None = None  # set when the flush under way ends
         # Its own threads, so that a flush never queues behind other work.
         self._threads = anyio.CapacityLimiter(2)
         self._readers = anyio.CapacityLimiter(2)
-        self._connection = sqlite3.connect(path, isolation_level=None, detect_types=sqlite3.PARSE_DECLTYPES)
+        with suppress(FileExistsError):
+            path.touch(PRIVATE_FILE, exist_ok=False)  # SQLite gives its log the same mode
+        self._connection = sqlite3.connect(
+            path, timeout=_LOCK_TIMEOUT_S, isolation_level=None, detect_types=sqlite3.PARSE_DECLTYPES
+        )
+        self._group = GroupCommit(self._connection, path.parent)
         self._connection.row_factory = sqlite3.Row
         try:
             self._prepare()
@@ -77,54 +91,83 @@ class Database:
                 f"{self._path.parent} has format {found}, but this warmloop reads up to {FORMAT_VERSION}: "
                 "upgrade warmloop, or pass another --data-dir"
             )
+        if not found:  # it takes the write lock, which a running server may hold
+            self._connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
         self._connection.executescript(f"""
-            PRAGMA auto_vacuum = INCREMENTAL;
             PRAGMA journal_mode = WAL;
             PRAGMA synchronous = NORMAL;
             PRAGMA checkpoint_fullfsync = ON;
             PRAGMA secure_delete = OFF;
-            PRAGMA wal_autocheckpoint = {_LOG_BYTES // _PAGE_BYTES};
+            PRAGMA cache_size = -{_CACHE_KIB};
+            PRAGMA wal_autocheckpoint = {_LARGEST_LOG_BYTES // _PAGE_BYTES};
             PRAGMA journal_size_limit = {_LOG_BYTES};
         """)
         self.value("PRAGMA schema_version")  # the first read makes the log
 
     def upgrade(self) -> None:
         """To the current format. The caller sees to it that no other process is using the database."""
+        self._group.catch_up()  # its statements are written for the old format
         migrate(self._connection, self.format)
 
+    def catch_up(self, *, server: bool) -> None:
+        """Takes in what is only in the redo log, which a server then takes over. A guest must hold its lock first."""
+        self._using_reserve(self._group.catch_up)
+        if server:
+            flush_to_drive(self._log)
+            self._group.open_redo_log()
+
     def close(self) -> None:
+        with suppress(ServerError):  # the group is then left in the redo log
+            self._commit_group()
+        self._group.close()
         os.close(self._log)
         self._connection.close()
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """All or nothing; an inner one is part of the outer. Never await inside. Raises `ServerError`."""
-        if self._connection.in_transaction:
+        if self._group.in_transaction:
             yield
             return
         started = time.perf_counter()
-        try:
-            with self._connection:
-                self._connection.execute("BEGIN IMMEDIATE")
-                yield
-        except sqlite3.OperationalError as error:
-            raise ServerError(f"the server could not write to its data folder: {error}") from error
+        with self._reporting_failure(), self._group.transaction():
+            yield
         self._commits += 1
         self.busy_s += time.perf_counter() - started
 
+    def _commit_group(self) -> None:
+        self._using_reserve(self._group.commit)
+
+    @contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.OperationalError, OSError) as error:
+            self._group.is_enabled = False  # so that a group does not grow while it cannot be committed
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise ServerError(f"the server could not write to its data folder: {reason}") from error
+
     def freeing(self, change: Callable[[], Result]) -> Result:
         """A transaction that makes room, and so may use the reserve when the disk is full. `change` may run twice."""
-        is_inner = self._connection.in_transaction
-        try:
+
+        def transact() -> Result:
             with self.transaction():
                 return change()
+
+        return change() if self._group.in_transaction else self._using_reserve(transact)
+
+    def _using_reserve(self, write: Callable[[], Result]) -> Result:
+        """Tries `write` a second time, with the reserve's room, if it fails."""
+        try:
+            with self._reporting_failure():
+                return write()
         except ServerError:
-            if is_inner or not self.reserve.size_bytes:
+            if not self.reserve.size_bytes:
                 raise
         self.reserve.release()
         try:
-            with self.transaction():
-                return change()
+            with self._reporting_failure():
+                return write()
         finally:
             self.reserve.fill()  # at once, before another writer takes the rest
 
@@ -137,7 +180,7 @@ class Database:
                 continue
             reached, self._flushing = self._commits, asyncio.Event()
             try:
-                await anyio.to_thread.run_sync(flush_to_drive, self._log, limiter=self._threads)
+                await self._flush_logs()
                 self._flushed = reached
             except OSError as error:
                 raise ServerError(f"the server could not write to its data folder: {error.strerror}") from error
@@ -145,32 +188,67 @@ class Database:
                 self._flushing.set()
                 self._flushing = None
 
+    async def _flush_logs(self) -> None:
+        group, commits = self._group, self._group.commits
+        unflushed = [self._log] if commits > group.flushed_commits else []
+        if (redo_log := group.redo_descriptor) is not None:
+            unflushed.append(redo_log)
+        for descriptor in unflushed:
+            await anyio.to_thread.run_sync(flush_to_drive, descriptor, limiter=self._threads)
+        group.flushed_commits = commits
+
     async def tidy(self) -> None:
-        """Give free pages back, and fold the log into the database so that no commit has much of that to do."""
+        """Commits the open group, gives free pages back and folds a long log. A server calls it every second."""
         free_bytes = self.reserve.free_bytes
-        is_short = free_bytes < RESERVE_BYTES
-        spare_bytes = 2 * _LOG_BYTES if free_bytes > _ROOMY_BYTES else 0  # later rows use them again
-        for _ in range(_VACUUMS_AT_ONCE):
-            if self.value("PRAGMA freelist_count") * _PAGE_BYTES <= spare_bytes:
-                break
-            if is_short and self.reserve.size_bytes > RESERVE_BYTES // 2:
-                self.reserve.release(2 * _VACUUM_PAGES * _PAGE_BYTES)  # pages move by way of the log
-            with suppress(sqlite3.OperationalError):  # a full disk; the next round tries again
-                self.script(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
-            if is_short:
-                await anyio.to_thread.run_sync(self._fold_log, limiter=self._threads)
-                self.reserve.fill()
-        await anyio.to_thread.run_sync(self._fold_log, limiter=self._threads)
+        is_roomy = free_bytes > _ROOMY_BYTES
+        is_busy = self._commits - self._commits_at_tidy >= _BUSY_TRANSACTIONS
+        self._commits_at_tidy = self._commits
+        self._group.is_enabled = is_busy and is_roomy and not self._has_guest()
+        with suppress(ServerError):  # a full disk; the next round tries again
+            self._commit_group()
+        spare_bytes = 2 * _LOG_BYTES if is_roomy else 0  # later rows use them again
+        has_vacuumed = await self._vacuum(spare_bytes, is_short=free_bytes < RESERVE_BYTES)
+        if has_vacuumed or not is_roomy or os.fstat(self._log).st_size > _LOG_BYTES:
+            await self._fold_log()
         self.reserve.fill()
 
-    def _fold_log(self) -> None:
-        connection = sqlite3.connect(self._path)
-        with suppress(sqlite3.OperationalError):
-            connection.executescript("PRAGMA checkpoint_fullfsync = ON; PRAGMA wal_checkpoint(PASSIVE)")
-        connection.close()
+    def _has_guest(self) -> bool:
+        """Whether another process uses the database, which an open group would lock out."""
+        with ExitStack() as stack, suppress(OSError):
+            return not lock(stack, self._path.with_name(GUEST_LOCK), ALONE)
+        return True
+
+    async def _vacuum(self, spare_bytes: int, *, is_short: bool) -> bool:
+        """Returns whether there were pages to give back."""
+        for done in range(_VACUUMS_AT_ONCE):
+            if self.value("PRAGMA freelist_count") * _PAGE_BYTES <= spare_bytes:
+                return done > 0
+            if is_short and self.reserve.size_bytes > RESERVE_BYTES // 2:
+                self.reserve.release(2 * _VACUUM_PAGES * _PAGE_BYTES)  # pages move by way of the log
+            with suppress(sqlite3.OperationalError, ServerError):  # a full disk; the next round tries again
+                self.script(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
+            if is_short:
+                await self._fold_log()
+                self.reserve.fill()
+        return True
+
+    async def _fold_log(self) -> None:
+        """Copies SQLite's log into the database in a thread, since that flushes both.
+
+        SQLite reuses its log only in a transaction that begins once all of it is copied. So a copy that a commit has
+        overtaken is repeated, and a group that began meanwhile begins again. The next commit then flushes the log's new
+        header, which is the one flush that SQLite gives no way to move off the event loop.
+        """
+        for _ in range(_FOLDS_AT_ONCE):
+            commits = self._group.commits
+            await anyio.to_thread.run_sync(_checkpoint, self._path, limiter=self._threads)
+            if self._group.commits == commits:
+                self._connection.rollback()  # the next statement resumes the group from the redo log
+                return
 
     def script(self, sql: str) -> None:
         """Statements outside any transaction."""
+        self._commit_group()
         self._connection.executescript(sql)
 
     def write(self, sql: str, *values: object) -> int:
@@ -178,14 +256,19 @@ class Database:
         return self._write(sql, values).rowcount
 
     def _write(self, sql: str, values: Sequence[object]) -> sqlite3.Cursor:
-        if self._connection.in_transaction:  # entering again would cost as much as the statement
-            return self._connection.execute(sql, values)
-        with self.transaction():
-            return self._connection.execute(sql, values)
+        if not self._group.in_transaction:  # entering again would cost as much as the statement
+            with self.transaction():
+                return self._write(sql, values)
+        cursor = self._connection.execute(sql, values)
+        if cursor.rowcount:
+            self._group.note(sql, [values])
+        return cursor
 
     def write_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        rows = list(rows)
         with self.transaction():
-            self._connection.executemany(sql, rows)
+            if self._connection.executemany(sql, rows).rowcount:
+                self._group.note(sql, rows)
 
     def insert(self, table: str, **columns: object) -> int:
         """Adds or replaces a row, and returns its rowid. Lists, dicts and records become JSON."""
@@ -207,23 +290,33 @@ class Database:
                 _THREADS_CONNECTION.set(connection)
                 return read()
 
+        self._commit_group()  # or that connection would not see it
         return await anyio.to_thread.run_sync(run, limiter=self._readers)
 
-    def _read(self, sql: str, values: Sequence[object]) -> sqlite3.Cursor:
-        return _THREADS_CONNECTION.get(self._connection).execute(sql, values)
+    def _run(self, sql: str, values: Sequence[object]) -> list[sqlite3.Row]:
+        """Returns a statement's rows. It may be one that writes too, as `DELETE … RETURNING` does."""
+        if reader := _THREADS_CONNECTION.get(None):
+            return reader.execute(sql, values).fetchall()
+        if self._group.is_rolled_back:
+            with self._reporting_failure():
+                self._group.resume()
+        changes = self._connection.total_changes
+        rows = self._connection.execute(sql, values).fetchall()
+        if self._connection.total_changes != changes:
+            self._group.note(sql, [values])
+        return rows
 
     def column(self, sql: str, *values: object) -> list[Any]:
-        return [row[0] for row in self._read(sql, values)]
+        return [row[0] for row in self._run(sql, values)]
 
     def value(self, sql: str, *values: object) -> Any:
         return next(iter(self.column(sql, *values)), None)
 
     def rows(self, kind: type[Row], sql: str, *values: object) -> list[Row]:
-        return [msgspec.convert(dict(row), kind, strict=False) for row in self._read(sql, values)]
+        return [msgspec.convert(dict(row), kind, strict=False) for row in self._run(sql, values)]
 
     def row(self, kind: type[Row], sql: str, *values: object) -> Row | None:
-        found = self._read(sql, values).fetchone()
-        return None if found is None else msgspec.convert(dict(found), kind, strict=False)
+        return next(iter(self.rows(kind, sql, *values)), None)
 
     def page(
         self, kind: type[Row], select: str, filters: dict[str, object], limit: int | None, offset: int
@@ -234,3 +327,8 @@ class Database:
         window = (-1 if limit is None else limit, offset)
         items = self.rows(kind, f"{sql} ORDER BY created_at DESC LIMIT ? OFFSET ?", *given.values(), *window)
         return Page(items, self.value(f"SELECT count(*) FROM ({sql})", *given.values()))
+
+
+def _checkpoint(path: Path) -> None:
+    with closing(sqlite3.connect(path)) as connection, suppress(sqlite3.OperationalError):
+        connection.executescript("PRAGMA checkpoint_fullfsync = ON; PRAGMA wal_checkpoint(PASSIVE)")

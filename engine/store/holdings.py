@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 import anyio
 import msgspec
 
+from engine.records.errors import ServerError
 from engine.records.folders import PARTIAL
 from engine.store.database import Database
 from engine.store.folders import Folders
@@ -98,7 +99,8 @@ class Holdings:
 
     async def measure(self) -> None:
         """Unnamed versions have no rows, as workers write and evict them by themselves."""
-        self._database.script("DELETE FROM held WHERE NOT size_bytes")
+        with suppress(ServerError):  # on a full disk, they stay
+            self._database.write("DELETE FROM held WHERE NOT size_bytes")
         runs = {self._folders.versions_of(run.id): run for run in self._runs.unclosed()}
         self._version_sizes = await anyio.to_thread.run_sync(_measure_versions, list(runs), self._version_sizes)
         self._version_bytes = {}

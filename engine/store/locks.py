@@ -1,8 +1,11 @@
 """The empty files by which processes share a data folder."""
 
 import fcntl
+import os
 from contextlib import ExitStack
 from pathlib import Path
+
+from engine.store.permissions import open_private
 
 OPENING_LOCK = "opening.lock"
 SERVER_LOCK = "server.lock"
@@ -15,7 +18,9 @@ ALONE = fcntl.LOCK_EX | fcntl.LOCK_NB
 def lock(stack: ExitStack, path: Path, mode: int) -> bool:
     """The system drops the lock with the process, however that ends."""
     try:
-        fcntl.flock(stack.enter_context(path.open("a")), mode)
+        descriptor = open_private(str(path), os.O_WRONLY | os.O_CREAT)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, mode)
     except BlockingIOError:
         return False
     return True

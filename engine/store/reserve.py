@@ -5,6 +5,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from engine.store.permissions import open_private
+
 RESERVE_BYTES = 16 << 20  # SQLite logs about 2.5 MB for each GB of rows that it deletes
 _STEP_BYTES = 1 << 18
 
@@ -38,6 +40,6 @@ class Reserve:
         """As far as the disk allows."""
         if (size_bytes := self.size_bytes) < RESERVE_BYTES:
             block = os.urandom(_STEP_BYTES)  # a file system that compresses would set nothing aside for zeros
-            with suppress(OSError), self._path.open("ab", buffering=0) as file:
+            with suppress(OSError), open(self._path, "ab", buffering=0, opener=open_private) as file:
                 while size_bytes < RESERVE_BYTES:
                     size_bytes += file.write(block[: RESERVE_BYTES - size_bytes])

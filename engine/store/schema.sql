@@ -7,7 +7,9 @@ CREATE TABLE base_models (
     name TEXT PRIMARY KEY,
     fingerprint TEXT NOT NULL,  -- of the weights as published, whatever they are served in
     repository TEXT,  -- on the Hub, and
-    revision TEXT  -- the commit that it is pinned to; neither for a local folder
+    revision TEXT,  -- the commit that it is pinned to; neither for a local folder
+    digest TEXT,  -- of every byte of the weights, where the fingerprint samples them, and
+    file_stats TEXT  -- a hash of the files' paths, sizes and times when they were read for it
 ) WITHOUT ROWID;
 
 -- Finished folders under weights/. One that no other table names is deleted.
@@ -214,6 +216,11 @@ CREATE TABLE runtimes (
     proxy_url TEXT  -- while it is live
 ) WITHOUT ROWID;
 
+-- One row, which each of the server's commits changes. The redo log's records that carry this stamp are to be replayed.
+CREATE TABLE redo_stamp (
+    stamp INTEGER NOT NULL
+);
+
 -- One row.
 CREATE TABLE secrets (
     signing_key BLOB NOT NULL
@@ -221,3 +228,4 @@ CREATE TABLE secrets (
 
 INSERT INTO runtimes VALUES ('', 0, NULL);
 INSERT INTO secrets VALUES (randomblob(32));
+INSERT INTO redo_stamp VALUES (0);

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from engine.records.errors import NotFoundError, ServerError, StartupError
+from engine.records.folders import PRIVATE_FOLDER
 from engine.store.base_models import BaseModels
 from engine.store.checkpoints import Checkpoints
 from engine.store.database import Database
@@ -17,6 +18,7 @@ from engine.store.journal import Journal
 from engine.store.keyless import hand_over
 from engine.store.locks import ALONE, BACKUP_LOCK, GUEST_LOCK, OPENING_LOCK, SERVER_LOCK, lock
 from engine.store.migrations import FORMAT_VERSION
+from engine.store.permissions import make_private
 from engine.store.proxy import Proxy
 from engine.store.reserve import Reserve
 from engine.store.runs import Run, Runs
@@ -31,15 +33,15 @@ _OPENING_BYTES = 1 << 20  # for SQLite's log, its index, and the few writes of a
 
 
 class Store:
-    """Plain methods commit at once, and `database.durable()` flushes them. Async methods do both."""
+    """Plain methods write at once, and `database.durable()` flushes them. Async methods do both."""
 
     def __init__(self, root: Path, database: Database) -> None:
         self.root = root
         self.weights_dir = root / "weights"
         self.versions_dir = root / "versions"
         self.scratch_dir = root / "warmloop.scratch"
-        for folder in (self.weights_dir, self.versions_dir, self.scratch_dir):
-            folder.mkdir(exist_ok=True)
+        for folder in (self.weights_dir, self.versions_dir, self.scratch_dir, root / "uploads"):
+            folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
         (root / BACKUP_LOCK).touch()
         self.database = database
         database.script("""
@@ -73,7 +75,7 @@ class Store:
         root = root.expanduser().absolute()
         with ExitStack() as stack:
             try:
-                root.mkdir(parents=True, exist_ok=True, mode=0o700)
+                root.mkdir(parents=True, exist_ok=True, mode=PRIVATE_FOLDER)
                 with ExitStack() as opening:
                     # One process at a time, so that each finds the last one's upgrade finished.
                     lock(opening, root / OPENING_LOCK, fcntl.LOCK_EX)
@@ -84,14 +86,16 @@ class Store:
                     database = stack.enter_context(closing(Database(root / DATABASE, flush=flush)))
                     if database.format < FORMAT_VERSION:
                         _upgrade(root, database, server)
+                if not server:
+                    lock(stack, root / GUEST_LOCK, fcntl.LOCK_SH)
+                database.catch_up(server=server)
                 store = cls(root, database)
                 if server:
                     store._clear_up()
                     if heir:
                         hand_over(database, heir)
                     store.holdings.start_counting()
-                else:
-                    lock(stack, root / GUEST_LOCK, fcntl.LOCK_SH)
+                make_private(root)
             except (OSError, sqlite3.DatabaseError, ServerError) as error:
                 reason = error.strerror if isinstance(error, OSError) else error
                 raise StartupError(f"cannot use the data folder {root} ({reason}): pass another --data-dir") from error
@@ -136,7 +140,7 @@ class Store:
             if lock(stack, self.root / GUEST_LOCK, ALONE):
                 self.folders.sweep()
         shutil.rmtree(self.scratch_dir, ignore_errors=True)
-        self.scratch_dir.mkdir(exist_ok=True)
+        self.scratch_dir.mkdir(PRIVATE_FOLDER, exist_ok=True)
         self.proxy.retract_all()
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
+from engine.store import Store
 from tests.scheduling.clients import adam, answer, create, data, logprobs, same, train
 from tests.server import Server
 
@@ -32,13 +33,15 @@ def test_memory_files_and_the_data_folder_level_off(server, tiny_model):
     def footprint():
         server.wait_for(state="WARM_IDLE")
         processes = [psutil.Process(pid) for pid in (server.process.pid, *server.descendants())]
-        # SQLite's log is reused, and has a size limit of its own.
-        files = [path for path in server.data_dir.rglob("*") if path.is_file() and not path.name.endswith("-wal")]
+        # The database's logs are reused, so its size is that of its pages, wherever they lie.
+        files = [path for path in server.data_dir.rglob("*") if path.is_file() and not path.match("warmloop.*")]
+        with Store.open(server.data_dir, server=False) as store:
+            database_bytes = store.database.value("PRAGMA page_count") * store.database.value("PRAGMA page_size")
         return np.array(
             [
                 sum(process.memory_info().rss for process in processes),
                 sum(len(process.open_files()) for process in processes),
-                sum(path.stat().st_size for path in files),
+                sum(path.stat().st_size for path in files) + database_bytes,
             ]
         )
 

@@ -142,6 +142,7 @@ async def test_commits_that_wait_together_share_one_flush(tmp_path, monkeypatch)
     flushed = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))
     with Store.open(tmp_path) as store:
+        flushed.clear()
         async with anyio.create_task_group() as tasks:
             for _ in range(20):
                 store.sessions.add("ada", [], None, None, None)

@@ -34,3 +34,11 @@ END;
 INSERT INTO folder_totals SELECT owner, is_snapshot, sum(size_bytes) FROM folders GROUP BY 1, 2;
 
 ALTER TABLE runs ADD COLUMN accumulation JSON TEXT;
+
+CREATE TABLE redo_stamp (
+    stamp INTEGER NOT NULL
+);
+INSERT INTO redo_stamp VALUES (0);
+
+ALTER TABLE base_models ADD COLUMN digest TEXT;
+ALTER TABLE base_models ADD COLUMN file_stats TEXT;
