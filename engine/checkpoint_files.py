@@ -22,9 +22,10 @@ _QUANTIZATIONS = ("fp8", "mxfp4")
 # In the order in which transformers looks for them. Each may be split into shards, which an index lists.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
-# Stored fingerprints depend on these two.
+# Stored fingerprints depend on these three.
 _SAMPLED_BYTES = 256 << 20
 _WINDOW_BYTES = 16 << 10
+_BLOCK_BYTES = 1 << 20
 
 
 class StoredTensor(NamedTuple):
@@ -54,8 +55,8 @@ def check_quantization(model: str, quantization_config: dict[str, Any]) -> None:
         )
 
 
-def fingerprint(folder: Path) -> str | None:
-    """A hash of a small model's tensors, or of windows spread over each tensor of a large one.
+def fingerprint(folder: Path, *, whole: bool = False) -> str | None:
+    """A hash of a small model's tensors, or of windows spread over each tensor of a large one, unless `whole`.
 
     It does not depend on how safetensors are sharded. None if the weights are missing or damaged, which loading them
     will explain.
@@ -63,11 +64,19 @@ def fingerprint(folder: Path) -> str | None:
     try:
         tensors = sorted(tensor for file in weight_files(folder) for tensor in _tensors_in(file))
         stride = _WINDOW_BYTES * math.ceil(sum(tensor.end - tensor.start for tensor in tensors) / _SAMPLED_BYTES)
+        window, stride = (_BLOCK_BYTES, _BLOCK_BYTES) if whole else (_WINDOW_BYTES, stride)
         with ThreadPoolExecutor(16) as readers:  # a cold disk answers many small reads at once
-            digests = b"".join(readers.map(partial(_digest, stride=stride), tensors))
+            digests = b"".join(readers.map(partial(_digest, window=window, stride=stride), tensors))
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
     return xxhash.xxh3_128_hexdigest(digests) if digests else None
+
+
+def file_stats(folder: Path) -> str:
+    """Returns a hash that changes whenever a file of weights is written or replaced."""
+    stats = {file: file.stat() for file in sorted(weight_files(folder))}
+    facts = [(str(file), each.st_size, each.st_mtime_ns, each.st_ctime_ns) for file, each in stats.items()]
+    return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
 
 
 def weight_files(folder: Path, exists: Callable[[Path], bool] = Path.is_file) -> set[Path]:
@@ -109,10 +118,10 @@ def _tensors_in(file: Path) -> list[_Tensor]:
     return [_Tensor(f"{each.name} {each.dtype} {each.shape}", file, each.start, each.end) for each in read_header(file)]
 
 
-def _digest(tensor: _Tensor, stride: int) -> bytes:
+def _digest(tensor: _Tensor, window: int, stride: int) -> bytes:
     digest = xxhash.xxh3_128(tensor.label.encode())
-    last = max(tensor.start, tensor.end - _WINDOW_BYTES)  # added tokens lie at the end of an embedding
+    last = max(tensor.start, tensor.end - window)  # added tokens lie at the end of an embedding
     with tensor.file.open("rb", buffering=0) as opened:
         for start in (*range(tensor.start, last, stride), last):
-            digest.update(os.pread(opened.fileno(), min(_WINDOW_BYTES, tensor.end - start), start))
+            digest.update(os.pread(opened.fileno(), min(window, tensor.end - start), start))
     return digest.digest()

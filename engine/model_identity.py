@@ -8,7 +8,7 @@ import anyio
 import structlog
 from msgspec.structs import replace
 
-from engine.checkpoint_files import fingerprint
+from engine.checkpoint_files import file_stats, fingerprint
 from engine.config import Config
 from engine.model_configs import name_of
 from engine.model_info import cached_snapshot, download_weights, read_model_info
@@ -42,10 +42,12 @@ async def identify_model(config: Config, store: Store) -> ModelInfo:
 async def identify_models(configs: Sequence[Config], store: Store) -> list[ModelInfo]:
     """`identify_model` for all of a server's models, each of which then knows of the others."""
     models = [await identify_model(config, store) for config in configs]
+    known = store.base_models.by_name()
     for model, config in zip(models, configs, strict=True):
         others = [other for other in models if other is not model]
         # A later model's name may have stood for other weights when this one was identified.
         twins = {other.name for other in others if model.fingerprint and other.fingerprint == model.fingerprint}
+        twins &= _names_of(known[model.name], known) if model.name in known else set()
         model.served_beside = tuple(other.name for other in others)
         model.aliases = model.aliases.difference(model.served_beside) | twins
         model.further_names = tuple(dict.fromkeys(name for name in config.alias if name != model.name))
@@ -68,7 +70,9 @@ def _compare(
         expected = earlier.fingerprint if earlier else config.fingerprint
         return model.model_copy(update={"fingerprint": expected, "aliases": frozenset()}), known
 
-    if earlier and earlier.fingerprint != found.fingerprint:
+    if earlier:
+        earlier, found = _with_digests(earlier, found)
+    if earlier and not earlier.has_weights_of(found):
         if config.accept_changed_weights:
             log.warning("runs and checkpoints go on with other base weights", model=model.name)
         else:
@@ -81,8 +85,12 @@ def _compare(
     # A name from before format 2 adopts the first model that is opened under it.
     if model.source in in_use and model.source not in known:
         known[model.source] = replace(found, name=model.source)
-    same = {name for name, row in known.items() if row.fingerprint == found.fingerprint}
+    same = _names_of(found, known)
     return model.model_copy(update={"fingerprint": found.fingerprint, "aliases": frozenset(same - {model.name})}), known
+
+
+def _names_of(weights: KnownModel, known: dict[str, KnownModel]) -> set[str]:
+    return {name for name, row in known.items() if row.has_weights_of(weights)}
 
 
 def _pinned(config: Config, known: dict[str, KnownModel]) -> str | None:
@@ -95,8 +103,13 @@ def _look_at(model: ModelInfo, known: dict[str, KnownModel], random_weights: boo
     if random_weights:
         return KnownModel(name=model.name, fingerprint=f"random:{model.source}")
     if model.revision is None:
-        found = fingerprint(Path(model.source))
-        return KnownModel(name=model.name, fingerprint=found) if found else None
+        if not (found := fingerprint(folder := Path(model.source))):
+            return None
+        # The fingerprint can miss an edit of a few rows, so files that are new or touched are also read in full.
+        stats = file_stats(folder)
+        digest = next((row.digest for row in known.values() if row.file_stats == stats), None)
+        digest = digest or fingerprint(folder, whole=True)
+        return KnownModel(name=model.name, fingerprint=found, digest=digest, file_stats=stats)
     for row in known.values():
         if (row.repository, row.revision) == (model.source, model.revision):
             return replace(row, name=model.name)  # a commit never changes, and its files may have left the cache
@@ -114,13 +127,27 @@ def _with_fingerprint(row: KnownModel) -> KnownModel:
     return row
 
 
+def _with_digests(earlier: KnownModel, found: KnownModel) -> tuple[KnownModel, KnownModel]:
+    """Reads cached Hub models in full if a name moves from or to their commit, and the fingerprint has not changed."""
+
+    def with_digest(row: KnownModel) -> KnownModel:
+        if row.digest or not (row.repository and row.revision):
+            return row
+        snapshot = cached_snapshot(row.repository, row.revision)
+        return replace(row, digest=fingerprint(snapshot, whole=True) if snapshot else None)
+
+    if earlier.fingerprint == found.fingerprint and earlier.revision != found.revision:
+        return with_digest(earlier), with_digest(found)
+    return earlier, found
+
+
 def _check_same(earlier: KnownModel, found: KnownModel, source: str) -> KnownModel:
     """Only the weights can tell whether two commits, or a commit and a folder, hold the same ones."""
     for row in (earlier, found):
         if row.fingerprint.startswith(_NOT_DOWNLOADED) and row.repository and row.revision:
             download_weights(row.repository, row.revision)
-    earlier, found = _with_fingerprint(earlier), _with_fingerprint(found)
-    if earlier.fingerprint != found.fingerprint:
+    earlier, found = _with_digests(_with_fingerprint(earlier), _with_fingerprint(found))
+    if not earlier.has_weights_of(found):
         way_back = (
             f"serve {earlier.repository} at --revision {earlier.revision}" if earlier.revision else "restore those"
         )

@@ -96,6 +96,19 @@ async def test_other_weights_under_a_used_name_are_refused_until_they_are_accept
     assert is_served(str(folder), await start(store, folder))
 
 
+async def test_an_edit_that_the_fingerprint_misses_is_refused_too(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.checkpoint_files._SAMPLED_BYTES", 1 << 17)
+    folder, edited = save(tmp_path / "model", tensors()), tensors()
+    edited["a"][10_000] += 1e-3
+    before = (await start(store, folder)).fingerprint
+    train(store, folder)
+    await start(store, save(folder, tensors()))  # written again, with the same weights
+    assert fingerprint(save(folder, edited)) == before
+    with pytest.raises(StartupError, match=REFUSAL):
+        await start(store, folder)
+    assert not is_served(str(folder), await start(store, folder, "renamed"))
+
+
 async def test_the_same_weights_answer_to_their_old_names(store, tmp_path):
     await start(store, save(tmp_path / "here", tensors(0)), "old")
     await start(store, save(tmp_path / "other", tensors(1)), "other")
