@@ -26,6 +26,7 @@ class Part:
     datums: int = 1
     first_bytes: int = 0  # of its first datum, as the SDK counts them
     room_bytes: int | None = None  # left for a further datum, or None if its client never cuts
+    started_at: float = 0.0  # when its upload began, on the monotonic clock
 
 
 class Cuts(Record, frozen=True):
@@ -61,7 +62,7 @@ class Cuts(Record, frozen=True):
         if not before:
             return message
         message = _DATUM_INDEX.sub(lambda found: f"data[{before + int(found[1])}]", message)
-        return f"{message} (the {before} data sent just before this request are taken to be of the same batch)"
+        return f"{message} (the {before} data sent just before this request are taken to be part of the failed batch)"
 
 
 class Accumulation(Record, frozen=True):
@@ -84,6 +85,9 @@ class Accumulation(Record, frozen=True):
     def has_only_failed_parts(self) -> bool:
         """Whether dropping the gradient takes out the accepted parts of a failed batch, and nothing else."""
         return bool(self.failure) and self.has_latest and not (self.has_earlier_batches or self.spoilage)
+
+    def may_get_more_failed_parts(self, last_seq: int) -> bool:
+        return bool(self.failure) and self.cuts.looks_full and self.cuts.last_seq == last_seq
 
     def emptied(self) -> "Accumulation":
         return Accumulation(cuts=self.cuts, latest_from=self.latest_from, cut_through=self.cut_through)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from engine.records.accumulation import Accumulation
 from engine.records.errors import Failure
 from engine.records.sampling import Sample
 from engine.scheduling.compatibility import by_stored_name
@@ -40,4 +41,8 @@ def recover(store: Store, models: Sequence[ModelLanes], presence: Presence, futu
             assert isinstance(sample, Sample)
             lanes.sampling.enqueue(presence.clients[entry.session_id], entry, sample, sampler.model_path)
         elif entry.pending:
+            if not entry.is_sample and (trained := store.runs.find(entry.run_id or "")):
+                # It may be part of a batch, whose other parts are there when the run's own model is served again.
+                spoiled = (trained.accumulation or Accumulation()).spoiled(other_model.message)
+                store.runs.mark_request(trained.id, trained.last_seq, spoiled)
             futures.record(entry, other_model)

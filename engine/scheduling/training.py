@@ -1,15 +1,17 @@
 """Takes new runs and their numbered requests. Each is on disk before its id is returned, and runs once."""
 
 import uuid
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from engine.records.accumulation import Accumulation, Part
+from engine.records.accumulation import Accumulation, Cuts, Part
 from engine.records.errors import Failure, OverloadedError, ServerError, UserError
 from engine.records.launch import ModelInfo
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint, StartRun, TrainingRequest
 from engine.records.training import DropGradient, ForwardBackward, Optimizer, OptimStep
 from engine.records.weights import AdapterSpec
+from engine.scheduling.batch_end import BatchEnd
 from engine.scheduling.commands import adds_gradient
 from engine.scheduling.compatibility import (
     check_loadable,
@@ -52,6 +54,7 @@ class Training:
         self._disk_quota = context.disk_quota
         self._allowances = context.allowances
         self._notices = Notices()
+        self._batch_ends: WeakKeyDictionary[TrainingLane, BatchEnd] = WeakKeyDictionary()
 
     async def create(
         self,
@@ -120,6 +123,8 @@ class Training:
             late = f"request {seq} is not run, as the run has reached {lane.last_seq}: it came late, or ran long ago"
             self._futures.record(entry, Failure("user", late))
         else:
+            if part and self._batch_end(lane).is_followed_by(seq, part):
+                lane.accumulation = replace(lane.accumulation, cuts=Cuts())
             self._futures.check_room(lane.owner)
             if part is None and isinstance(request, ForwardBackward):
                 part = Part(request.loss, request.forward_only)
@@ -130,6 +135,15 @@ class Training:
             self._take(lane, entry, seq, request, part)
         await self._store.database.durable()
         return entry.request_id
+
+    async def wait_for_end_of_batch(self, request_id: str) -> None:
+        """Hold back a request's failure while its client may still be sending the rest of a failed batch."""
+        tenant = self._tenants.find(request_id.rpartition(":")[0])
+        if tenant and (lane := tenant.training):
+            await self._batch_end(lane).wait(lambda: lane.accumulation.may_get_more_failed_parts(lane.last_seq))
+
+    def _batch_end(self, lane: TrainingLane) -> BatchEnd:
+        return self._batch_ends.setdefault(lane, BatchEnd())
 
     def _take(
         self, lane: TrainingLane, entry: Entry, seq: int, request: TrainingRequest | Failure, part: Part | None

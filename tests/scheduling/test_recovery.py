@@ -173,6 +173,7 @@ async def test_runs_of_another_base_model_are_refused_by_name_and_kept(tmp_path)
         rig.model = MODEL
         await rig.restart()
         assert await rig.history(run) == [1]
+        assert "before it failed: the server was restarted with another" in (await rig.do(run, step(run))).message
 
 
 async def test_a_request_that_kills_the_worker_fails_alone(tmp_path):

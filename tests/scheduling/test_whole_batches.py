@@ -1,6 +1,8 @@
 """No step applies part of a batch, wherever and whenever the rest of it fails."""
 
 import shutil
+import time
+from dataclasses import replace
 
 import pytest
 
@@ -107,6 +109,23 @@ async def test_a_round_that_got_no_slot_can_be_sent_again(tmp_path):
         for request in (batch(run, 1), step(run)):
             await rig.submit(run, request)
         assert await rig.history(run) == [1, STEP]
+
+
+@pytest.mark.parametrize("is_slow_part", [False, True])
+async def test_a_batch_that_ends_on_a_full_part_is_over_once_its_client_has_been_told_of_its_failure(
+    tmp_path, monkeypatch, is_slow_part
+):
+    monkeypatch.setattr("engine.scheduling.batch_end._QUIET_S", 0)
+    async with Rig(tmp_path) as rig:
+        run = await rig.new_run()
+        failed = await rig.submit(run, BAD, FULL)
+        upload_start = time.monotonic()
+        await rig.lanes.training.wait_for_end_of_batch(failed)
+        await rig.submit(
+            run, batch(run, 1), replace(LAST, started_at=upload_start if is_slow_part else time.monotonic())
+        )
+        await rig.submit(run, step(run))
+        assert await rig.history(run) == ([] if is_slow_part else [1, STEP])
 
 
 async def test_a_part_that_never_arrives_fails_the_step(tmp_path):

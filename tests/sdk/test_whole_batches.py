@@ -27,7 +27,8 @@ def wide(index, last=1):
 
 
 @pytest.mark.parametrize(
-    ("make", "count", "index"), [(short, 1100, 1050), (short, PART_DATUMS + 9, PART_DATUMS + 2), (wide, 9, 5)]
+    ("make", "count", "index"),
+    [(short, 1100, 1050), (short, PART_DATUMS + 9, PART_DATUMS + 2), (wide, 9, 5), (wide, 8, 1)],
 )
 def test_a_batch_with_a_bad_datum_moves_no_weights_and_counts_once_when_mended(new_run, make, count, index):
     import tinker

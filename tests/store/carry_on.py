@@ -39,8 +39,9 @@ async def carry_on(service, names):
     session = await scheduler.open_session(checkpoint.owner)
     created = await lanes.training.create(session.id, 0, checkpoint.spec, source=LoadCheckpoint(checkpoint.path, True))
     for name, run in (names["runs"] | {"resumed": (await outcome(service, created)).run_id}).items():
-        seq = service.store.runs.get(run).last_seq + 1
-        seq += scheduler.futures.find(f"{run}:{seq}") is not None  # Older formats do not count a refused request.
+        # The fixtures' runs share one counter, and an older format does not count a refused request in `last_seq`.
+        refused = [seq for seq in range(100) if scheduler.futures.find(f"{run}:{seq}")]
+        seq = max([service.store.runs.get(run).last_seq, *refused]) + 1
         await lanes.training.submit(run, seq, batch(run, 9))
         stepped = await outcome(service, await lanes.training.submit(run, seq + 1, OptimStep(run, ADAM)))
         after = await outcome(service, await lanes.training.submit(run, seq + 2, batch(run, forward_only=True)))

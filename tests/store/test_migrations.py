@@ -19,7 +19,7 @@ from engine.store.store import DATABASE
 from tests.store.interrupted import REFUSED
 
 ADDED_COLUMNS = {
-    "runs": {"optimizer": "adamw", "close_reason": None},
+    "runs": {"optimizer": "adamw", "close_reason": None, "accumulation": None},
     "checkpoints": {"recipients": None, "used_at": None},
 }
 

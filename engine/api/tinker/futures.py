@@ -5,7 +5,7 @@ from fastapi import APIRouter, Request, Response
 from engine.api.access import Accessor
 from engine.api.bodies import Body, json_reply, read_json
 from engine.api.tinker import results
-from engine.records.errors import OverloadedError
+from engine.records.errors import Failure, OverloadedError
 
 CROWDED = "warmloop.crowded"  # in a request's scope: the server is short of connections
 
@@ -33,6 +33,9 @@ async def retrieve(request: Request, access: Accessor) -> Response:
     if future.outcome is None:
         has_news = future.waiting.state != "active" and request.headers.get("x-tinker-request-iteration", "0") == "0"
         future = future if has_news else await futures.wait(request_id, access.owner, _HOLD_S)
+    if isinstance(future.outcome, Failure):
+        for model in access.services.models:
+            await model.lanes.training.wait_for_end_of_batch(request_id)
     if future.outcome is not None:
         return results.reply(future.outcome, future.note)
     state, reason = future.waiting

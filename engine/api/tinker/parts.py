@@ -15,7 +15,7 @@ def part_bytes(settings: ApiSettings) -> int:
     return min(_PART_BYTES, settings.max_body_mb << 19)
 
 
-def part_of(request: Any, settings: ApiSettings) -> Part:
+def part_of(request: Any, settings: ApiSettings, started_at: float) -> Part:
     """Returns the measurements of a protobuf `ForwardBackwardRequest`, which need not be valid."""
     sizes = [_datum_bytes(datum) for datum in request.data[: PART_DATUMS + 1]]
     room_bytes = -1 if len(sizes) == PART_DATUMS else part_bytes(settings) - sum(sizes)
@@ -26,6 +26,7 @@ def part_of(request: Any, settings: ApiSettings) -> Part:
         datums=len(request.data),
         first_bytes=sizes[0] if sizes else 0,
         room_bytes=None if is_uncut else room_bytes,
+        started_at=started_at,
     )
 
 

@@ -3,6 +3,7 @@
 A numbered request that is wrong fails through its future, as the SDK expects, and its number is used up.
 """
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Literal
@@ -70,6 +71,7 @@ class _MaybeNumbered(BaseModel, protected_namespaces=()):
 
 @router.post("/forward_backward")
 async def forward_backward(request: Request, access: Accessor) -> Response:
+    started_at = time.monotonic()
     message = batches.parse_request(await read_body(request))
     check = partial(batches.forward_backward, message)
 
@@ -79,7 +81,7 @@ async def forward_backward(request: Request, access: Accessor) -> Response:
         return provenance.with_sampler_top(command, run, model, message.data, records)
 
     resolve = with_sampler_top if message.loss_fn == STABLE_REINFORCE else None
-    part = parts.part_of(message, access.services.settings)
+    part = parts.part_of(message, access.services.settings, started_at)
     return await _submit(
         access, message.model_id, message.seq_id, check, resolve, part=part, has_images=batches.has_images(message)
     )
