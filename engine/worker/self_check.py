@@ -62,9 +62,13 @@ def self_check(model: Model, cache: KvCache) -> None:
         if fault:
             raise StartupError(f"{model.config.model_type} is not supported: {fault}, in {stage}")
         log.debug("checked against transformers", stage=stage, error=round(error, 4))
-    # Equal bits rest on how cuBLAS and Triton order their sums, which another GPU or release may change.
+    # Products whose sums cuBLAS orders differently are Triton's already, but another GPU or release may change others.
     if model.is_exact and not torch.equal(*served.values()):
-        raise StartupError("training and sampling give different bits with this GPU and torch: pass --numerics fast")
+        cause = "training and sampling give different bits with this GPU and torch"
+        if model.settings.numerics == "exact":
+            raise StartupError(f"--numerics exact cannot be kept here, since {cause}")
+        log.warning("numerics are not exact", why=cause)
+        model.is_exact = False
 
 
 def _distance(first: Tensor, second: Tensor) -> float:

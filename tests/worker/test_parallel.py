@@ -12,7 +12,7 @@ import torch
 
 from engine.records.base import decode
 from engine.records.training import AdamParams, Attach, OptimStep
-from engine.records.weights import AdapterSpec
+from engine.records.weights import AdapterSpec, Version
 from engine.records.wire import LENGTH, Call, Reply, frame
 from engine.worker.training.passes import share_by_tokens
 from tests.worker.families import save_family
@@ -23,8 +23,8 @@ class Remote(Rig):
     def __init__(self, folder, stream):
         self.folder, self._stream = folder, stream
 
-    def run(self, *commands):
-        self._stream.write(b"".join(frame(Call(index, command)) for index, command in enumerate(commands)))
+    def run(self, *commands, user=""):
+        self._stream.write(b"".join(frame(Call(index, command, user)) for index, command in enumerate(commands)))
         self._stream.flush()
         replies = [decode(self._stream.read(*LENGTH.unpack(self._stream.read(LENGTH.size))), Reply) for _ in commands]
         return [reply.outcome for reply in sorted(replies, key=lambda reply: reply.id)]
@@ -51,7 +51,7 @@ def ranks(model, folder, replicas, shards):
 
 
 def life(rig, full):
-    """Uneven batches, shared prefixes, a single sequence, and a snapshot that holds an unstepped gradient."""
+    """Uneven batches, shared prefixes, a single sequence, a snapshot with an unstepped gradient, and a cold version."""
     first, spec = rig.tenant(rank=3, expert_layout="shared_outer")
     second, _ = rig.tenant(rank=6, seed=1, train_attn=False)
     sequences = branching(np.random.default_rng(0))
@@ -62,7 +62,9 @@ def life(rig, full):
     names = [first, "restored"]
     rig.do(*(train(name, [7]) for name in names))
     norms = [rig.do(OptimStep(name, adam)).grad_norm for name in names]
-    sampled = rig.do(sample(rig.publish(first, spec), 40, num_samples=2)).completions[1].logprobs
+    stored = rig.save(first, "weights")
+    versions = Version("cold", spec, stored.folder, stored.checksum), rig.publish(first, spec)
+    sampled = [each.completions[1].logprobs for each in rig.run(*(sample(one, 40, num_samples=2) for one in versions))]
     if full:
         rig.do(Attach("full", AdapterSpec(0, 0)), train("full", [9, 4, 6]), OptimStep("full", adam))
     states = [rig.state(name) for name in [*names, second, *(["full"] if full else [])]]

@@ -12,6 +12,7 @@ from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
+from engine.records.wire import Inspect
 from engine.worker.batch.packed import Mode
 from engine.worker.kernels.specs import NO_WINDOW
 from engine.worker.kernels.torch.kernels import TorchKernels
@@ -103,6 +104,11 @@ def test_exact_is_refused_on_a_cpu_and_for_full_fine_tuning(tiny_model, tmp_path
     monkeypatch.setattr("engine.worker.worker.self_check", lambda *_: None)
     (refused,) = Rig(tiny_model, tmp_path, numerics="exact").run(Attach("full", AdapterSpec(0, 0)))
     assert refused.message.startswith("full fine-tuning does not support --numerics exact")
+
+
+def test_the_default_starts_where_the_bits_differ_and_says_that_it_is_not_exact(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.worker.model.model.choose_numerics", lambda *_: True)
+    assert Rig(tiny_model, tmp_path).do(Inspect()).exact is False
 
 
 def test_the_check_makes_no_copy_of_the_head_which_might_not_fit(tmp_path):

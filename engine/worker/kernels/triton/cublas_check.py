@@ -26,7 +26,7 @@ def agrees_with_triton(weight: UnsplitWeight | ScaledWeight, values: Tensor) -> 
         pieces = zip(x.split(few_rows), product(x).split(few_rows), strict=True)
         return all(torch.equal(product(piece), expected) for piece, expected in pieces)
 
-    products = [(weight.product, inputs)]
+    products: list[tuple[Callable[[Tensor], Tensor], int]] = [(weight.product, inputs)]
     if isinstance(weight, UnsplitWeight):  # In FP8, the backward product is cuBLAS's for any number of rows.
         products.append((weight.transposed_product, outputs))
     most_rows = max(2, _MOST_ELEMENTS // max(outputs, inputs) // few_rows) * few_rows
