@@ -36,14 +36,18 @@ def old(tmp_path):
 
 
 def contents(data_dir):
-    """The format, each table's rows and the files of weights. Reading leaves the log as it is."""
+    """The format, each table's rows but the random stamp, and the files of weights. Reading leaves the log as it is."""
     with closing(sqlite3.connect(f"{(data_dir / DATABASE).as_uri()}?mode=ro", uri=True)) as connection:
         connection.row_factory = sqlite3.Row
         assert connection.execute("PRAGMA integrity_check").fetchone()[0] == "ok"
         names = [row[0] for row in connection.execute("SELECT name FROM sqlite_schema WHERE type = 'table'")]
         return {
             "format": connection.execute("PRAGMA user_version").fetchone()[0],
-            "tables": {name: list(map(dict, connection.execute(f"SELECT * FROM {name}"))) for name in names},
+            "tables": {
+                name: list(map(dict, connection.execute(f"SELECT * FROM {name}")))
+                for name in names
+                if name != "redo_stamp"
+            },
             "files": {path.relative_to(data_dir): path.read_bytes() for path in data_dir.glob("*/**/*.*")},
         }
 
