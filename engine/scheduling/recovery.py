@@ -44,5 +44,5 @@ def recover(store: Store, models: Sequence[ModelLanes], presence: Presence, futu
             if not entry.is_sample and (trained := store.runs.find(entry.run_id or "")):
                 # It may be part of a batch, whose other parts are there when the run's own model is served again.
                 spoiled = (trained.accumulation or Accumulation()).spoiled(other_model.message)
-                store.runs.mark_request(trained.id, trained.last_seq, spoiled)
+                store.runs.mark_failure(trained.id, trained.last_seq, spoiled)
             futures.record(entry, other_model)

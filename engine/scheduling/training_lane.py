@@ -97,7 +97,7 @@ class TrainingLane(Lane):
     def set_accumulation(self, accumulation: Accumulation) -> None:
         self.accumulation = accumulation
         with suppress(ServerError):  # On a full disk, it is stored with the next request that is accepted.
-            self._context.store.runs.mark_request(self.run.id, self.last_seq, accumulation)
+            self._context.store.runs.mark_failure(self.run.id, self.last_seq, accumulation)
 
     def add_replay(self, job: Job) -> None:
         self.journal.jobs[job] = None

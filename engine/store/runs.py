@@ -72,6 +72,11 @@ class Runs:
         sql = "UPDATE runs SET last_seq = max(last_seq, ?), last_request_at = ?, accumulation = ? WHERE id = ?"
         self._database.write(sql, seq, time.time(), msgspec.json.encode(accumulation).decode(), run_id)
 
+    def mark_failure(self, run_id: str, seq: int, accumulation: Accumulation) -> None:
+        """Like `mark_request`, but a request that fails does not count as use of the run."""
+        sql = "UPDATE runs SET last_seq = max(last_seq, ?), accumulation = ? WHERE id = ?"
+        self._database.write(sql, seq, msgspec.json.encode(accumulation).decode(), run_id)
+
     def set_snapshot(self, run: Run, snapshot: Stored) -> None:
         with self._database.transaction():
             self._database.write(

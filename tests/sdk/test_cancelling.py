@@ -1,6 +1,6 @@
 import pytest
 
-from tests.scheduling.clients import create, data, probe, same, train
+from tests.scheduling.clients import adam, create, data, probe, same, train
 from tests.server import wait_until
 
 pytestmark = pytest.mark.slow
@@ -26,11 +26,11 @@ def test_a_cancel_or_a_finish_ends_training_at_the_worker_and_leaves_no_half_gra
             train(each, 1)
             each.forward_backward(data(2), "cross_entropy").result()
         at_start, cancelled = trained_tokens(), begin_huge_batch()
-        later = train(run, 3)
+        later = run.forward_backward(data(3), "cross_entropy")
         server.http.post("/api/v1/cancel_future", json={"request_id": f"{run.model_id}:4"}).raise_for_status()
         with pytest.raises(tinker.RequestFailedError, match="the request was cancelled"):
             cancelled.result()
-        later.result(), train(twin, 3).result()
+        later.result(), run.optim_step(adam()).result(), train(twin, 3).result()
         same(probe(run), probe(twin))
         begin_huge_batch()
     assert trained_tokens() - at_start < SEQUENCES * (LENGTH - 1)

@@ -50,3 +50,22 @@ def test_a_batch_with_a_bad_datum_moves_no_weights_and_counts_once_when_mended(n
     metrics, expected = (each.optim_step(adam()).result().metrics for each in (run, twin))
     assert_same(metrics["unclipped_grad_l2:mean"], expected["grad_norm:mean"])
     assert_same(logprobs(run), logprobs(twin))
+
+
+def test_no_step_applies_a_custom_loss_whose_gradient_is_refused_in_one_part(server, new_run):
+    import tinker
+
+    def loss(data, logprobs):
+        return sum(each.sum() * (np.nan if index == 5 else -1e-4) for index, each in enumerate(logprobs)), {}
+
+    run = new_run()
+    backward = run.forward_backward_custom([wide(number) for number in range(9)], loss)
+    with pytest.raises(tinker.RequestFailedError, match=r"data\[5\].weights"):
+        backward.result()
+    # The SDK takes no further calls on such a client, but a step that was queued may have been sent by then.
+    step = {"model_id": run.model_id, "seq_id": 7, "adam_params": {}}
+    outcome = server.http.post("/api/v1/retrieve_future", json={"request_id": f"{run.model_id}:4"})
+    assert outcome.headers["content-type"] == "application/x-protobuf"  # The first part was accepted.
+    request_id = server.http.post("/api/v1/optim_step", json=step).json()["request_id"]
+    outcome = server.http.post("/api/v1/retrieve_future", json={"request_id": request_id})
+    assert "a request before it failed: data[5].weights" in outcome.json()["error"]
