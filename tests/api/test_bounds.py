@@ -66,6 +66,12 @@ BOUNDS = [
     ("target token", VOCAB_SIZE - 1, "token ids", lambda t, n: batch(t, datum([1], target_tokens=[n]))),
     ("prompt", CONTEXT_LENGTH - 1, "no room", lambda t, n: asample(t, [1] * n)),
     ("prompt", CONTEXT_LENGTH - 1, "no room", lambda t, n: completion(t, prompt="a" * n)),
+    (
+        "prompt",
+        CONTEXT_LENGTH,
+        "no room",
+        lambda t, n: completion(t, prompt="a" * n, max_tokens=0, echo=True, logprobs=1),
+    ),
     ("prompt", CONTEXT_LENGTH - 1, "no room", lambda t, n: chat(t, "a" * (n - CHAT_OVERHEAD))),
     ("max_tokens", 3, "max_tokens", lambda t, n: asample(t, [1] * long_prompt(3), {"max_tokens": n})),
     ("max_tokens", 3, "max_tokens", lambda t, n: completion(t, prompt=[1] * long_prompt(3), max_tokens=n)),

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from engine.worker.model.layer_stream import decoder_layers
 from engine.worker.model.loading import load_model, load_tokenizer, random_model
 from engine.worker.model.sizes import weight_bytes
 from tests import tiny
+from tests.worker.families import PACKED, save_family
 from tests.worker.harness import needs_gpu
 
 TOKENS = torch.arange(3, 27)[None]
@@ -111,6 +113,27 @@ def test_each_layer_is_converted_before_the_next_is_read(models, family, random_
     unconverted = load(models / family, random_weights=random_weights, device=device)
     if not random_weights:  # making `added` draws random numbers
         assert torch.equal(model.cpu()(TOKENS).logits, unconverted.cpu()(TOKENS).logits)
+
+
+@pytest.mark.parametrize("family", [*PACKED, "qwen3_vl", "qwen3_vl_moe", "published_nemotron_h"])
+def test_no_packed_family_needs_room_for_its_unconverted_model(family, tmp_path):
+    savers = {"qwen3_vl": tiny.save_qwen3_vl, "qwen3_vl_moe": tiny.save_qwen3_vl_moe}
+    save = (savers | {"published_nemotron_h": tiny.save_nemotron_h}).get(
+        family, partial(save_family, model_type=family)
+    )
+    layers_made, loaded = [], []
+
+    def note(parent, name, child):
+        if name == "layers":
+            layers_made[:] = child
+
+    def count_loaded(index, layer):
+        loaded.append(sum(any(not tensor.is_meta for tensor in made.parameters()) for made in layers_made))
+
+    folder = save(tmp_path)
+    with nn.modules.module.register_module_module_registration_hook(note):
+        load(folder, count_loaded)
+    assert loaded == list(range(1, len(layers_made) + 1))
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,9 @@ def _samples(
     samples, count, logprobs = [], body.samples_per_prompt, 0
     shared = body.params(model, grammar.lark if grammar else None)
     for prompt in prompts:
-        tokens = checks.checked_prompt(prompt.ids, model)
+        tokens = checks.checked_prompt(
+            prompt.ids, model, only_scored=scoring is not None and body.token_limit in (0, 1)
+        )
         seed, max_tokens = checks.seed_or_random(body.seed), body.max_tokens_after(tokens, model)
         params = replace(shared, seed=seed, max_tokens=max_tokens)
         sample = Sample("", None, tokens, params, count, body.top or 0, scoring, stream=bool(body.stream))

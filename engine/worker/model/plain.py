@@ -132,7 +132,9 @@ class PlainDecoder:
         embedded = embedded if embedded.requires_grad else embedded.requires_grad_(torch.is_grad_enabled())
         if width := getattr(self._decoder, "hidden_size_per_layer_input", 0):
             # Otherwise Gemma would recover the tokens by comparing each embedding with the whole vocabulary.
-            options["per_layer_inputs"] = self._decoder.embed_tokens_per_layer(tokens).unflatten(-1, (-1, width))
+            table = self._decoder.embed_tokens_per_layer
+            known = tokens.where(tokens < table.num_embeddings, 0)  # Gemma 3n's has no rows for its last tokens
+            options["per_layer_inputs"] = table(known).unflatten(-1, (-1, width))
         return self._decoder(inputs_embeds=embedded, position_ids=positions, **options)
 
     @torch.no_grad()

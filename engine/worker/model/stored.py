@@ -53,6 +53,7 @@ class StoredTensors:
             names = opened.keys()
             self._slices |= {name: opened.get_slice(name) for name in names}
             self._files |= dict.fromkeys(names, file)
+        self._stacked_scales = list(filter(None, map(_STACKED_SCALE.fullmatch, self._slices)))
 
     def has_own_head(self) -> bool:
         """Returns whether some rows of a stored output layer differ from the embeddings.
@@ -86,13 +87,11 @@ class StoredTensors:
 
     def scale_stacked_experts(self, index: int, layer: nn.Module) -> None:
         """Multiplies in the scales of a layer's stacked experts. Every dtype holds their FP8 codes exactly."""
-        for name, stored_scales in self._slices.items():
-            if not (match := _STACKED_SCALE.fullmatch(name)) or int(match[1]) != index:
-                continue
-            weights = layer.get_parameter(match[2]).data
+        for match in (each for each in self._stacked_scales if int(each[1]) == index):
+            name, weights = match[0], layer.get_parameter(match[2]).data
             if self._slices[name.removesuffix("_scale_inv")].get_shape() != list(weights.shape):
                 weights = weights.mT  # transformers transposed them as it read them
-            scales = stored_scales[:].to(weights.device, torch.float32)
+            scales = self._slices[name][:].to(weights.device, torch.float32)
             if scales.dim() != 3 or any(size % count for size, count in zip(weights.shape, scales.shape, strict=True)):
                 raise StartupError(f"{self._files[name]} holds {name}, whose shape does not fit its experts")
             for matrix, grid in zip(weights, scales.expand(len(weights), -1, -1), strict=True):
