@@ -5,6 +5,7 @@ dtype, and the cache can move a page without knowing what is in it.
 """
 
 from math import prod
+from typing import Any
 
 from torch import Tensor
 
@@ -17,10 +18,8 @@ def page_bytes(model: Model) -> int:
     """Returns the size of a page. Where transformers holds the keys and values, pages only count their bytes."""
     if model.packed:
         return sum(map(_layer_bytes, model.packed.attention)) or 1
-    config = model.config
-    heads = getattr(config, "num_key_value_heads", 0) or config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return int(config.num_hidden_layers * 2 * PAGE_TOKENS * heads * size * model.device.dtype.itemsize)
+    width = sum(map(_key_width, model.config.per_layer_config))  # layers may differ, as Gemma 4's do
+    return 2 * PAGE_TOKENS * width * model.device.dtype.itemsize
 
 
 def layer_caches(model: Model, block: Tensor) -> list[LayerCache]:
@@ -31,6 +30,11 @@ def layer_caches(model: Model, block: Tensor) -> list[LayerCache]:
         caches.append(LayerCache(*own.unflatten(1, _layer_shape(spec)).unbind(1)))
         start += _layer_bytes(spec)
     return caches
+
+
+def _key_width(config: Any) -> int:
+    heads = getattr(config, "num_key_value_heads", 0) or config.num_attention_heads
+    return int(heads * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads))
 
 
 def _layer_shape(spec: AttentionSpec) -> tuple[int, ...]:
