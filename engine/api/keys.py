@@ -52,8 +52,11 @@ class Keys:
         matches = [user for known, user in self._users.items() if hmac.compare_digest(known, digest)]
         return matches[0] if matches else None
 
-    def has_key(self, name: str) -> bool:
-        return self._file is None or any(user.name == name for user in self._users.values())
+    def digest_of(self, name: str) -> bytes:
+        """Returns the digest of the user's key. For one who has none, it returns bytes that never come again."""
+        if self._file is None:
+            return b""
+        return next((digest for digest, user in self._users.items() if user.name == name), os.urandom(32))
 
     @property
     def heir(self) -> str | None:
@@ -127,11 +130,11 @@ async def authenticate_admin(user: Caller) -> User:
 Admin = Annotated[User, Depends(authenticate_admin)]
 
 
-def check_still_a_user(request: Request, name: str) -> None:
-    """A signed link stands for its holder's key, so it ends with that."""
+def link_secret(request: Request, name: str) -> bytes:
+    """Returns what a user's links are signed with. A link stands for its holder's key, so it ends with that key."""
     keys: Keys = request.app.state.keys
-    if not keys.has_key(name):
-        raise HTTPException(403, "this link was made for a user whose key has been revoked")
+    signing_key: bytes = request.app.state.services.store.signing_key
+    return signing_key + keys.digest_of(name)
 
 
 def _digest(key: str) -> bytes:

@@ -25,7 +25,7 @@ class Link(BaseModel, extra="forbid"):
     def verify(self, secret: bytes, file: str) -> None:
         expected = _signature(secret, file, self.user, self.path, self.expires)
         if not hmac.compare_digest(self.signature.encode(), expected.encode()):
-            raise HTTPException(403, "this link was not made by this server, or has been changed")
+            raise HTTPException(403, "this link was not made by this server, has been changed, or its key was revoked")
         if time.time() > self.expires:
             raise HTTPException(403, "this link has expired; ask for a new one")
 

@@ -125,7 +125,7 @@ class Save(Record, frozen=True):
     """Write the tenant as it is now to a new folder. Later commands run meanwhile; `Stored` comes once it is on disk.
 
     Each of `contents` includes the one before. `versions` says which of the tenant's unnamed versions are on disk
-    by then too: those used most recently, up to a budget, or all that are still held.
+    by then too: those that may be used again, or all that are still held.
     """
 
     tenant: str

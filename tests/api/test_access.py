@@ -81,8 +81,15 @@ def test_a_published_checkpoint_can_be_read_by_others_but_not_changed(things):
 
     link = things.send(Call("GET", f"{CHECKPOINT}/archive"), "bob").json()["url"]
     assert httpx.get(link, trust_env=False).status_code == 200
+    opened = things.send(
+        Call("POST", f"{API}/create_sampling_session", bobs.new_sampler(model_path=things.path)), "bob"
+    )
+    bobs.sampler = opened.json()["sampling_session_id"]
     things.send(Call("DELETE", f"{CHECKPOINT}/publish"))
     assert httpx.get(link, trust_env=False).status_code == 404
+    assert {things.send(call, "bob").status_code for call in things.calls_on_checkpoint()} == {404}
+    asked = {"request_id": things.send(Call("POST", f"{API}/asample", bobs.sample()), "bob").json()["request_id"]}
+    assert "unpublished" in things.send(Call("POST", f"{API}/retrieve_future", asked), "bob").json()["error"]
 
 
 @pytest.mark.slow

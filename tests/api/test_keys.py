@@ -144,7 +144,7 @@ def test_adding_and_revoking_keep_the_rest_of_the_file(tmp_path, edit, content):
     assert (keys.allowance(name).max_disk_gb, keys.allowance(name).full_fine_tuning) == (5, False)
 
     _, keys = edit("revoke", "ada")
-    assert keys.user("tml-secret-a") is None and not keys.has_key("ada") and keys.user(key)
+    assert keys.user("tml-secret-a") is None and keys.user(key)
     new, keys = edit("add", "ada")
     assert (keys.user("tml-secret-a"), keys.user(new).name, keys.allowance("ada").weight) == (None, "ada", 2)
 

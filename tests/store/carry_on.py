@@ -1,11 +1,13 @@
 """What is asked of a stored data folder: first by the release that writes it, then by each later one."""
 
+from pathlib import Path
+
 import numpy as np
 
 from engine.config import Config
 from engine.records.requests import LoadCheckpoint
 from engine.records.sampling import PromptScoring, Sample, SamplingParams
-from engine.records.training import AdamParams, Batch, ForwardBackward, OptimStep
+from engine.records.training import AdamParams, Batch, DimuonParams, ForwardBackward, OptimStep
 
 SERVED_NAME = "format-1"
 TOKENS = np.arange(3, 13, dtype=np.int32)
@@ -19,6 +21,14 @@ def batch(run, shift=0, forward_only=False):
     return ForwardBackward(run, data, "cross_entropy", {}, forward_only)
 
 
+def step(service, run):
+    return OptimStep(run, DimuonParams(1e-2) if service.store.runs.get(run).optimizer == "dimuon" else ADAM)
+
+
+def model_of(family):
+    return Path(__file__).with_name("format_1") / family / "model"
+
+
 def config(data_dir, model):
     return Config(data_dir=data_dir, base_model=str(model), served_model_name=SERVED_NAME, device="cpu", fsync=False)
 
@@ -29,7 +39,7 @@ async def outcome(service, request_id):
 
 async def carry_on(service, names):
     scheduler, found = service.scheduler, {}
-    lanes = service.models.first.lanes if hasattr(service, "models") else scheduler  # format 1's release had one model
+    lanes = service.models.first.lanes
     found["pending sample"] = (await outcome(service, names["pending sample"])).scores.logprobs
     found["pending batch"] = (await outcome(service, names["pending batch"])).logprobs
     for name, sampler_id in names["samplers"].items():
@@ -43,7 +53,7 @@ async def carry_on(service, names):
         refused = [seq for seq in range(100) if scheduler.futures.find(f"{run}:{seq}")]
         seq = max([service.store.runs.get(run).last_seq, *refused]) + 1
         await lanes.training.submit(run, seq, batch(run, 9))
-        stepped = await outcome(service, await lanes.training.submit(run, seq + 1, OptimStep(run, ADAM)))
+        stepped = await outcome(service, await lanes.training.submit(run, seq + 1, step(service, run)))
         after = await outcome(service, await lanes.training.submit(run, seq + 2, batch(run, forward_only=True)))
         found[name] = np.append(after.logprobs, [stepped.step, stepped.grad_norm])
     return {name: values.ravel().tolist() for name, values in found.items()}

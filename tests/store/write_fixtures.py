@@ -2,8 +2,8 @@
 
     PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/store/write_fixtures.py tests/store/format_N
 
-Each family gets `model/`, `data/` as a killed server leaves it, and `expected.json`: what the release answered when it
-went on undisturbed. A family that already has its folder is left alone.
+Each family gets `data/` as a killed server leaves it, and `expected.json`: what the release answered when it went on
+undisturbed. A family that already has its folder is left alone. All formats share the base models in `format_1/`.
 """
 
 import json
@@ -12,91 +12,25 @@ import shutil
 import sqlite3
 import sys
 import tempfile
+from collections import defaultdict
 from contextlib import closing
 from itertools import count
 from pathlib import Path
 
 import anyio
-from carry_on import ADAM, SAMPLE, batch, carry_on, config, outcome
+import numpy as np
+from carry_on import SAMPLE, TOKENS, batch, carry_on, config, model_of, outcome, step
+from msgspec.structs import replace
 
 from engine.records.errors import Failure
 from engine.records.requests import PublishSampler, SaveCheckpoint
-from engine.records.training import OptimStep
+from engine.records.sampling import RECORDED_TOP, Candidates
+from engine.records.training import IS_SAMPLED, LOSSES, STABLE_REINFORCE
 from engine.records.weights import AdapterSpec
 from engine.service import open_service
 from engine.store.store import DATABASE
-from statemachine import Delete
 
-# No adapted matrix is square, so a transposed one cannot pass.
-TEXT = {
-    "vocab_size": 32,
-    "hidden_size": 24,
-    "intermediate_size": 16,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 16,
-    "max_position_embeddings": 1024,
-    "eos_token_id": 1,
-    "initializer_range": 0.2,
-}
-FAMILIES = {
-    "qwen3_5": {
-        "text_config": TEXT
-        | {
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_key_head_dim": 16,
-            "linear_value_head_dim": 16,
-            "linear_num_key_heads": 1,
-            "linear_num_value_heads": 2,
-            "rope_parameters": {
-                "rope_type": "default",
-                "rope_theta": 10000.0,
-                "partial_rotary_factor": 0.5,
-                "mrope_section": [2, 1, 1],
-                "mrope_interleaved": True,
-            },
-            "tie_word_embeddings": True,
-        },
-        "vision_config": {
-            "depth": 1,
-            "hidden_size": 8,
-            "intermediate_size": 8,
-            "num_heads": 1,
-            "patch_size": 2,
-            "out_hidden_size": 24,
-            "num_position_embeddings": 16,
-        },
-        "image_token_id": 28,
-        "video_token_id": 29,
-        "vision_start_token_id": 30,
-        "vision_end_token_id": 31,
-        "tie_word_embeddings": True,
-    },
-    "qwen3_moe": TEXT | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
-    "gpt_oss": TEXT
-    | {
-        "num_local_experts": 4,
-        "num_experts_per_tok": 2,
-        "intermediate_size": 8,
-        "sliding_window": 4,
-        "max_position_embeddings": 131072,
-    },
-}
-
-
-def save_model(family, folder):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
-
-    torch.manual_seed(0)
-    shape = FAMILIES[family]
-    published = AutoModelForImageTextToText if "vision_config" in shape else AutoModelForCausalLM
-    model = published.from_config(AutoConfig.for_model(family, **shape))
-    for parameter in model.parameters():  # norms and biases start at constants, which would hide their misuse
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    (folder / "generation_config.json").unlink()
+FAMILIES = ("qwen3_5", "qwen3_moe")
 
 
 def cache_under_hub_name(folder, name):
@@ -112,8 +46,10 @@ class Client:
 
     def __init__(self, service, session):
         self.service, self.session = service, session.id
+        self.lanes = service.models.first.lanes
         self.outcomes = {}
         self.seqs = count(1)
+        self.seqs_of = defaultdict(lambda: count(1))  # by run
 
     async def wait(self, request_id):
         ended = await outcome(self.service, request_id)
@@ -121,27 +57,27 @@ class Client:
         self.outcomes[request_id] = type(ended).__name__
         return ended
 
-    async def create(self, spec):
+    async def create(self, spec, **options):
         return (
-            await self.wait(await self.service.scheduler.training.create(self.session, next(self.seqs), spec))
+            await self.wait(await self.lanes.training.create(self.session, next(self.seqs), spec, **options))
         ).run_id
 
     async def submit(self, run, request):
-        return await self.service.scheduler.training.submit(run, next(self.seqs), request)
+        return await self.lanes.training.submit(run, next(self.seqs_of[run]), request)
 
     async def do(self, run, request):
         return await self.wait(await self.submit(run, request))
 
     async def train(self, run, shift):
         await self.do(run, batch(run, shift))
-        await self.do(run, OptimStep(run, ADAM))
+        await self.do(run, step(self.service, run))
 
     async def publish(self, run):
         return (await self.do(run, PublishSampler(next(self.seqs)))).sampler_id
 
     async def open_sampler(self, path):
         checkpoint = self.service.store.checkpoints.get(path)
-        return await self.service.scheduler.sampling.create(self.session, next(self.seqs), checkpoint)
+        return await self.lanes.sampling.create(self.session, next(self.seqs), checkpoint)
 
 
 async def fine_tune_fully(service):
@@ -149,9 +85,18 @@ async def fine_tune_fully(service):
     run = await client.create(AdapterSpec(0, 0))
     await client.train(run, 0)
     saved = await client.do(run, SaveCheckpoint("sampler_weights", "full"))
-    for tenant in await service.scheduler.finish_session(client.session, "success"):
-        await service.lifecycle.submit(Delete(tenant))
+    await service.models.delete(await service.scheduler.finish_session(client.session, "success"))
     return saved.path
+
+
+def reinforcing_batch(run):
+    """Returns a batch that carries the sampler's likeliest tokens, as it is journaled."""
+    plain, ones = batch(run, 10), np.ones((len(TOKENS), 1), np.float32)
+    likeliest = (TOKENS[:, None] + np.arange(RECORDED_TOP)).astype(np.int32)
+    top = Candidates(likeliest, np.full(likeliest.shape, -3, np.float32))
+    inputs = {"logprobs": -3 * ones, "advantages": ones, IS_SAMPLED: ones > 0}
+    data = replace(plain.batch, inputs=inputs, sampler_top=top)
+    return replace(plain, batch=data, loss=STABLE_REINFORCE, config=LOSSES[STABLE_REINFORCE].defaults)
 
 
 async def fill(service):
@@ -164,7 +109,7 @@ async def fill(service):
     await client.train(snapshotted, 1)
     samplers["version on disk"] = await client.publish(snapshotted)
     await client.do(snapshotted, batch(snapshotted, 2))
-    await service.scheduler.tenants.find(snapshotted).training.snapshot(False)
+    await client.lanes.tenants.find(snapshotted).snapshotter.take()
     await client.train(snapshotted, 3)
     samplers["version in the journal"] = await client.publish(snapshotted)
     await client.do(snapshotted, batch(snapshotted, 4))
@@ -179,30 +124,37 @@ async def fill(service):
 
     untouched = await client.create(AdapterSpec(5, 3, train_attn=False))
 
+    dimuon = await client.create(AdapterSpec(2, 4), optimizer="dimuon")
+    await client.train(dimuon, 8)
+    await client.lanes.tenants.find(dimuon).snapshotter.take()
+    await client.train(dimuon, 9)
+    await client.do(dimuon, reinforcing_batch(dimuon))
+
     sampler = service.store.samplers.get(samplers["version in the journal"])
+    await client.wait(await client.lanes.sampling.submit(sampler, 1, replace(SAMPLE, is_recorded=True)))
+    service.store.usage.write()
     refused = await client.submit(seeded, Failure("user", "refused"))
     names = {
         "pending batch": await client.submit(snapshotted, batch(snapshotted, 8)),
-        "pending sample": await service.scheduler.sampling.submit(sampler, 0, SAMPLE),
+        "pending sample": await client.lanes.sampling.submit(sampler, 0, SAMPLE),
         "samplers": samplers,
         "checkpoint": state.path,
-        "runs": {"snapshotted": snapshotted, "seeded": seeded, "untouched": untouched},
+        "runs": {"snapshotted": snapshotted, "seeded": seeded, "untouched": untouched, "dimuon": dimuon},
     }
     assert sum(entry.pending for entry in service.store.journal.entries()) == 2
-    assert [run.id for run in service.store.runs.unclosed() if run.snapshot] == [snapshotted]
+    assert {run.id for run in service.store.runs.unclosed() if run.snapshot} == {snapshotted, dimuon}
     return {"names": names, "stored outcomes": client.outcomes, "refused": refused}
 
 
 def copy_as_if_killed(data_dir, into):
-    shutil.copytree(data_dir, into, ignore=shutil.ignore_patterns(f"{DATABASE}*", "*.lock", "*.scratch"))
+    shutil.copytree(data_dir, into, ignore=shutil.ignore_patterns(f"{DATABASE}*", "*.lock", "*.scratch", "reserve"))
     with closing(sqlite3.connect(data_dir / DATABASE)) as live, closing(sqlite3.connect(into / DATABASE)) as copy:
         live.backup(copy)
 
 
 async def write(family, into, data_dir):
     into.mkdir(parents=True)
-    save_model(family, into / "model")
-    cache_under_hub_name(into / "model", f"tiny/{family}")
+    cache_under_hub_name(model_of(family), f"tiny/{family}")
     async with open_service(config(data_dir, f"tiny/{family}")) as service:
         expected = await fill(service)
         copy_as_if_killed(data_dir, into / "data")

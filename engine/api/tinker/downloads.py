@@ -13,7 +13,7 @@ from engine.adapters.forms import peft_form, tinker_form
 from engine.adapters.streams import Stream, tar_blocks
 from engine.api.access import Access, Accessor
 from engine.api.bodies import json_reply
-from engine.api.keys import check_still_a_user
+from engine.api.keys import link_secret
 from engine.api.links import Link
 from engine.api.services import Services, services_of
 from engine.api.tinker.checkpoints import CHECKPOINT
@@ -36,7 +36,7 @@ router = APIRouter()
 @router.get(f"{CHECKPOINT}/external_weights_urls")
 async def link_files(run_id: str, kind: str, name: str, request: Request, access: Accessor) -> Response:
     checkpoint = await _verified(access, checkpoint_path(run_id, kind, name))
-    links = {file: _sign(access, checkpoint.path, file) for file in await _files(access.services, checkpoint)}
+    links = {file: _sign(request, access, checkpoint.path, file) for file in await _files(access.services, checkpoint)}
     urls = {file: _url(request, file, link) for file, link in links.items()}
     return json_reply({"urls": urls, "expires": moment(min(link.expires for link in links.values()))})
 
@@ -45,15 +45,14 @@ async def link_files(run_id: str, kind: str, name: str, request: Request, access
 async def link_archive(run_id: str, kind: str, name: str, request: Request, access: Accessor) -> Response:
     checkpoint = await _verified(access, checkpoint_path(run_id, kind, name))
     _check_archivable(checkpoint)
-    link = _sign(access, checkpoint.path, _ARCHIVE)
+    link = _sign(request, access, checkpoint.path, _ARCHIVE)
     return json_reply({"url": _url(request, _ARCHIVE, link), "expires": moment(link.expires)})
 
 
 @router.get("/downloads/{file}")
 async def download(file: str, link: Annotated[Link, Query()], request: Request) -> Response:
     services = services_of(request)
-    link.verify(services.store.signing_key, file)
-    check_still_a_user(request, link.user)
+    link.verify(link_secret(request, link.user), file)
     # Looked up again, so that deleting or unpublishing a checkpoint ends its links.
     checkpoint = Access(services, link.user).downloadable_checkpoint(link.path)
     files = await _files(services, checkpoint)
@@ -103,9 +102,9 @@ async def _files(services: Services, checkpoint: Checkpoint) -> dict[str, Stream
         return {name + suffix: stream for name, stream in (await anyio.to_thread.run_sync(read)).items()}
 
 
-def _sign(access: Access, path: str, file: str) -> Link:
-    services = access.services
-    return Link.signed(services.store.signing_key, file, access.owner, path, services.settings.download_link_lifetime)
+def _sign(request: Request, access: Access, path: str, file: str) -> Link:
+    lifetime_s = access.services.settings.download_link_lifetime
+    return Link.signed(link_secret(request, access.owner), file, access.owner, path, lifetime_s)
 
 
 def _url(request: Request, file: str, link: Link) -> str:

@@ -14,7 +14,7 @@ from engine.adapters.import_job import TIMEOUT_S, ImportJob, run_import
 from engine.api.access import Access, Accessor
 from engine.api.bodies import INT64_MAX, Body, json_reply, read_json
 from engine.api.checks import check_at_most
-from engine.api.keys import check_still_a_user
+from engine.api.keys import link_secret
 from engine.api.links import Link
 from engine.api.services import Services, services_of
 from engine.api.tinker.fields import Label
@@ -61,7 +61,7 @@ async def start(request: Request, access: Accessor) -> Response:
     )
     urls = {}
     for file in _FILES:
-        link = Link.signed(services.store.signing_key, _signed_name(file), access.owner, upload.id, lifetime_s)
+        link = Link.signed(link_secret(request, access.owner), _signed_name(file), access.owner, upload.id, lifetime_s)
         urls[file] = str(request.url_for("put_file", file=file).include_query_params(**link.model_dump()))
     with_headers = {file: {"url": url, "headers": {}} for file, url in urls.items()}
     return json_reply(
@@ -77,8 +77,7 @@ async def put_file(
     request: Request,
 ) -> None:
     services = services_of(request)
-    link.verify(services.store.signing_key, _signed_name(file))
-    check_still_a_user(request, link.user)
+    link.verify(link_secret(request, link.user), _signed_name(file))
     uploads, upload = services.store.uploads, _unfinished(Access(services, link.user).upload(link.path))
     if file == ADAPTER_CONFIG:
         check_at_most(content_length, MAX_CONFIG_BYTES, f"the size of {file}", "it is a small JSON file")

@@ -21,7 +21,6 @@ from engine.worker.weights.slots import Slots
 from engine.worker.weights.versions import Versions
 
 _SAVED_ROWS = {"weights": 1, "optimizer": 3, "gradients": 4}
-_RECENT_VERSION_BYTES = 1 << 28
 _INLINE_BYTES = 1 << 24  # copying this much takes a few milliseconds, which is no longer than a turn
 _IDLE_WAIT_S = 0.001  # for a copy, before the main loop looks for new requests again
 
@@ -45,6 +44,7 @@ class Saves:
         self._model, self._peers, self._ledger, self._slots, self._versions = model, peers, ledger, slots, versions
         self._readings: dict[str, _Reading] = {}  # by tenant; all ranks agree on who is here
         self._writer = FairThread("checkpoints")  # one thread, so a tenant's saves are answered in order
+        self._waiter = FairThread("snapshots")  # so that no save queues behind a snapshot that waits for versions
         self._copier = FairThread("checkpoint-copies")
         self._copied_bytes = self._fetched_bytes = 0  # each is written by one thread
 
@@ -52,24 +52,22 @@ class Saves:
         if command.contents == "gradients" and slot.has_gradient:
             self._peers.sum_to_leader(slot.gradient)
         rows, spec = slot.rows()[: _SAVED_ROWS[command.contents]], slot.spec
-        size_bytes = sum(row.nbytes for row in rows)
         fetch = self._copy(command.tenant, request.user, slot, rows)
         if fetch is None:
             return
-        budget = {"none": 0, "recent": max(size_bytes, _RECENT_VERSION_BYTES), "all": float("inf")}[command.versions]
-        versions, step = (
-            self._versions.write_recent(command.tenant, budget),
-            self._model.device.download(slot.step.long()),
-        )
+        step, versions = self._model.device.download(slot.step.long()), []
+        if command.versions != "none":
+            versions = self._versions.write_unnamed(command.tenant, everything=command.versions == "all")
 
         def write() -> Stored:
             weights, *rest = fetch()
             state = {**dict(zip(ROWS[1:], rest, strict=False)), "step": step} if rest else {}
-            for version in versions:
-                version.result()
             return checkpoints.write(self._model, Path(command.folder), spec, weights, state)
 
-        answer_when_done(request.answer, self._writer.submit(request.user, write))
+        written = self._writer.submit(request.user, write)
+        if versions:
+            written = self._waiter.submit(request.user, partial(_with_versions, written, versions))
+        answer_when_done(request.answer, written)
 
     def is_reading(self, tenant: str) -> bool:
         return tenant in self._readings
@@ -129,6 +127,13 @@ class Saves:
             return fetched
 
         return self._copier.submit(user, fetch).result
+
+
+def _with_versions(snapshot: Future[Stored], versions: list[Future[None]]) -> Stored:
+    stored = snapshot.result()
+    for version in versions:
+        version.result()
+    return stored
 
 
 def _fetch_all(fetches: list[Callable[[], Tensor]]) -> list[Tensor]:

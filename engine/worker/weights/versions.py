@@ -1,9 +1,13 @@
 """Published weights, which never change, in a cache over device, host and disk. The least recently used go first.
 
-RL publishes every step and never returns to most versions. So one that leaves host memory is written to disk only
-if it is among its run's newest, or was sampled when it no longer was. Any other is gone, and says so.
+A version must be on disk before it leaves host memory, and before a snapshot cuts its publishing from the journal. No
+client says when it is done with one, so all of a run's versions are written until they have filled its share of the
+disk's budget. RL goes on to publish far more than any disk holds, and never returns to most of them. So a later version
+is written only if it is among its run's newest, or was sampled when it no longer was. Any other is gone, and says so.
 """
 
+import math
+import time
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -24,6 +28,8 @@ from engine.worker.weights import checkpoints
 from engine.worker.weights.version_disk import VersionDisk
 
 NEWEST = 4
+_SHARE_OF_DISK = 0.25
+_TOUCHED_EVERY_S = 60
 
 _serials = count()
 
@@ -45,6 +51,8 @@ class Held:
     newer: list[int] = field(default_factory=lambda: [0])  # its run's count of publishes, shared
     number: int = 0  # that count when it was published
     returned_to: bool = False
+    is_early: bool = False  # its run's first, which is often a reference, or within the run's share of the disk
+    touched_at: float = -math.inf  # when its folder was last marked as used
 
     @property
     def is_in_memory(self) -> bool:
@@ -53,6 +61,12 @@ class Held:
     @property
     def is_old(self) -> bool:
         return self.newer[0] - self.number >= NEWEST
+
+    @property
+    def must_be_written(self) -> bool:
+        """An early one is written only once, or runs that fill the disk would keep pushing out each other's."""
+        is_written = self.written is not None and not (self.written.done() and self.written.exception())
+        return self.returned_to or not self.is_old or (self.is_early and not is_written)
 
 
 class Versions:
@@ -73,6 +87,7 @@ class Versions:
         held.newer = self._publishes[tenant]
         held.newer[0] += 1
         held.number = held.newer[0]
+        held.is_early = held.number == 1 or held.number * held.size_bytes <= _SHARE_OF_DISK * self._disk.budget_bytes
         if held.on_device is None and held.on_host is None:
             self._make_room(held.size_bytes, Cost.RUNNING_SEQUENCES)
             self._place(held, values.clone())
@@ -82,6 +97,9 @@ class Versions:
         held = self._hold(tenant, version)
         held.requests += 1
         held.returned_to |= held.is_old
+        if version.checksum is None and time.monotonic() - held.touched_at > _TOUCHED_EVERY_S:
+            held.touched_at = time.monotonic()
+            self._disk.touch_later(version)  # or the disk would drop first what is always served from memory
         return held
 
     def finish(self, held: Held) -> None:
@@ -123,15 +141,11 @@ class Versions:
             held.written = self._disk.write(held.version, source)
         return held.written
 
-    def write_recent(self, tenant: str, budget_bytes: float) -> list[Future[None]]:
-        writes = []
-        for held in reversed(self._by_holder.get(tenant, {})):
-            if budget_bytes <= 0:
-                break
-            if held.version.checksum is None:
-                writes.append(self.write(held.version.id))
-                budget_bytes -= held.size_bytes
-        return writes
+    def write_unnamed(self, tenant: str, *, everything: bool) -> list[Future[None]]:
+        """Starts writing the tenant's versions that may be used again, or all that it holds, as they were published."""
+        unnamed = [held for held in self._by_holder.get(tenant, {}) if held.version.checksum is None]
+        unnamed.sort(key=lambda held: held.number)
+        return [self.write(held.version.id) for held in unnamed if everything or held.must_be_written]
 
     def wait_for_copies(self) -> None:
         self._copier.submit(int).result()
@@ -175,7 +189,9 @@ class Versions:
         self._leave_device(held)
         while self._host_bytes > self._plan.host_bytes:
             oldest = next(iter(self._on_host))
-            if oldest.version.checksum is None and (oldest.requests or oldest.returned_to or not oldest.is_old):
+            # Ranks must agree on what is dropped, so that cannot depend on whether a write has finished.
+            is_kept = oldest.requests or oldest.returned_to or oldest.is_early or not oldest.is_old
+            if oldest.version.checksum is None and is_kept:
                 self.write(oldest.version.id)
                 self._leave_host(oldest)
             else:

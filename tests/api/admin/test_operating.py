@@ -124,6 +124,10 @@ def test_keys_change_under_a_running_server(lab, warmloop, capsys):
     main(["keys", "revoke", "eve", "--api-keys-file", str(lab.keys)])
     wait_until(lambda: status_for(key) == 401)
     assert "revoked" in httpx.put(upload["urls"]["adapter_config.json"], content=b"{}", trust_env=False).text
+    main(["keys", "add", "eve", "--api-keys-file", str(lab.keys)])
+    new_key = capsys.readouterr().out.split()[-1]
+    wait_until(lambda: status_for(new_key) == 200)
+    assert "revoked" in httpx.put(upload["urls"]["adapter_config.json"], content=b"{}", trust_env=False).text
 
     def reloads():
         return [record for record in lab.server.log_records() if record["event"] == "keys reloaded"]

@@ -42,23 +42,45 @@ def test_evicted_versions_answer_as_before_however_training_goes_on(tiny_model, 
     assert Path(published[0][0].folder).exists() == (host_cache_gb == 0)
 
 
-def test_old_versions_are_not_written_out_unless_someone_came_back_to_them(tiny_model, tmp_path):
-    rig = cramped(tiny_model, tmp_path, host_cache_gb=(NEWEST + 2) * 42e3 / 2**30)
+def test_past_its_share_of_the_disk_a_run_keeps_its_first_version_and_those_that_it_came_back_to(tiny_model, tmp_path):
+    budgets = {"host_cache_gb": (NEWEST + 2) * 42e3 / 2**30, "version_disk_gb": 7 * 42e3 / 2**30}
+    rig = cramped(tiny_model, tmp_path, **budgets)
     versions = history(rig, 4 * NEWEST)
-    (reference, expected), (abandoned, _), *_ = (next(versions) for _ in range(NEWEST + 1))
-    logprobs(rig, reference)
+    first, revisited, (abandoned, _), *_ = (next(versions) for _ in range(NEWEST + 2))
+    logprobs(rig, revisited[0])
     list(versions)
-    np.testing.assert_allclose(logprobs(rig, reference), expected, atol=1e-5)
+    assert {folder.name for folder in tmp_path.glob("versions/*/*")} == {first[0].id, revisited[0].id}
+    for version, expected in (first, revisited):
+        np.testing.assert_allclose(logprobs(rig, version), expected, atol=1e-5)
     (gone,) = rig.run(sample(abandoned, 5))
     assert (gone.kind, "weights are gone" in gone.message) == ("user", True)
-    assert [folder.name for folder in tmp_path.glob("versions/*/*")] == [reference.id]
 
 
-def test_the_disk_keeps_to_its_budget_newest_first(tiny_model, tmp_path):
-    rig = Rig(tiny_model, tmp_path, version_disk_gb=120e3 / 2**30)
-    tenant = rig.tenant()
-    versions = [rig.publish(*tenant, write=True) for _ in range(5)]
-    assert [Path(version.folder).exists() for version in versions] == [False, False, False, True, True]
+@pytest.mark.parametrize("host_cache_gb", [1, 0])
+def test_within_its_share_of_the_disk_every_version_outlives_a_snapshot_and_its_worker(
+    rig, tiny_model, tmp_path, host_cache_gb
+):
+    lost = cramped(tiny_model, tmp_path, host_cache_gb=host_cache_gb)
+    published = list(history(lost, 2 * NEWEST))
+    [tenant] = lost.worker.trainer.slots.specs
+    lost.save(tenant, versions="recent")
+    for version, expected in published:
+        np.testing.assert_allclose(logprobs(rig, version), expected, atol=1e-5)
+
+
+def test_a_snapshot_writes_the_first_and_the_newest_of_versions_that_exceed_the_share(tiny_model, tmp_path):
+    rig = Rig(tiny_model, tmp_path, version_disk_gb=7 * 42e3 / 2**30)
+    name, spec = rig.tenant()
+    versions = [rig.publish(name, spec) for _ in range(15)]
+    rig.save(name, versions="recent")
+    assert [index for index, version in enumerate(versions) if Path(version.folder).exists()] == [0, 11, 12, 13, 14]
+
+
+def test_the_disk_keeps_to_its_budget_at_the_cost_of_the_run_that_holds_most(tiny_model, tmp_path):
+    rig = Rig(tiny_model, tmp_path, version_disk_gb=210e3 / 2**30)
+    modest, busy = rig.tenant(), rig.tenant()
+    versions = [rig.publish(*tenant, write=True) for tenant in [modest] + 7 * [busy]]
+    assert [index for index, version in enumerate(versions) if Path(version.folder).exists()] == [0, 1, 6, 7]
 
 
 def test_versions_saved_with_a_snapshot_and_named_checkpoints_serve_in_the_next_worker(rig, tiny_model, tmp_path):
