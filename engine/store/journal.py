@@ -16,6 +16,7 @@ from engine.records.sampling import Sample, Samples
 from engine.records.training import ForwardBackward
 from engine.store.database import Database
 from engine.store.folders import Folders
+from engine.store.packing import pack, unpack
 from engine.store.runs import Run
 from engine.store.sampling_records import SamplingRecords
 
@@ -44,7 +45,7 @@ class StoredFuture(msgspec.Struct, frozen=True):
     outcome: bytes | None
 
     def decoded(self) -> Outcome | None:
-        return None if self.outcome is None else decode(self.outcome, Outcome)
+        return None if self.outcome is None else decode(unpack(self.outcome), Outcome)
 
 
 class _File(msgspec.Struct):
@@ -72,7 +73,7 @@ class Journal:
                 tokens=entry.tokens,
                 folder=entry.folder,
                 version=entry.version,
-                request=encoded,
+                request=pack(encoded),
             )
             if images:
                 self._add_images(images, position, entry.session_id)
@@ -101,14 +102,14 @@ class Journal:
 
     def request(self, entry: Entry) -> Request:
         encoded = self._database.value("SELECT request FROM journal WHERE position = ?", entry.position)
-        request: Request = decode(encoded, Request)
+        request: Request = decode(unpack(encoded), Request)
         if not _images_of(request):
             return request
         files = self._database.rows(_File, f"SELECT sha256, content {_ITS_IMAGES} = ?", entry.position)
         return _with_files(request, {file.sha256: file.content for file in files})
 
     def replace_request(self, entry: Entry, request: Request) -> None:
-        self._database.write("UPDATE journal SET request = ? WHERE position = ?", encode(request), entry.position)
+        self._database.write("UPDATE journal SET request = ? WHERE position = ?", pack(encode(request)), entry.position)
 
     def drop(self, entries: Iterable[Entry]) -> None:
         # Not by position alone: that of an entry whose transaction failed is given to the next one.
@@ -131,7 +132,7 @@ class Journal:
                 if isinstance(outcome, Samples) and outcome.records:
                     self.sampling_records.add(entry.session_id, entry.request_id, outcome.records)
                     outcome = replace(outcome, records=())
-                rows.append((entry.request_id, entry.session_id, entry.note, encode(outcome)))
+                rows.append((entry.request_id, entry.session_id, entry.note, pack(encode(outcome))))
             self._database.write_many(
                 """INSERT INTO futures (request_id, session_id, note, outcome) VALUES (?, ?, ?, ?)
                    ON CONFLICT (request_id) DO UPDATE SET note = excluded.note, outcome = excluded.outcome""",

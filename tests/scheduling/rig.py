@@ -40,9 +40,14 @@ SPEC = AdapterSpec(rank=4, seed=0)
 STEP = -1
 
 
+def noise(count):
+    """Numbers that take their full size on disk, where the journal compresses what repeats."""
+    return np.random.default_rng(0).integers(2**31, size=count).tolist()
+
+
 def batch(run, mark, tokens=1, forward_only=False):
-    ids = np.full(tokens, mark, np.int32)
-    data = Batch(np.array([tokens], np.int32), np.zeros(1, np.int32), ids, ids[:, None], {})
+    ids, targets = np.array([mark, *noise(2 * tokens - 1)], np.int32).reshape(2, tokens)
+    data = Batch(np.array([tokens], np.int32), np.zeros(1, np.int32), ids, targets[:, None], {})
     return ForwardBackward(run, data, "importance_sampling", {}, forward_only)
 
 
@@ -148,7 +153,7 @@ class Worker:
                 if command.epoch != self.epoch:
                     raise StaleEpochError("stale")
                 weights = np.array(self.weights_of(command.version), np.int32)
-                return Samples((Completion(weights, weights, "length"),))
+                return Samples((Completion(weights, weights[::-1], "length"),))
         return Ok()
 
     def weights_of(self, version):

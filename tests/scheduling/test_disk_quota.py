@@ -7,7 +7,7 @@ from engine.records.errors import OverloadedError
 from engine.records.requests import PublishSampler, SaveCheckpoint
 from engine.records.sampling import SamplingParams
 from engine.store import Run
-from tests.scheduling.rig import SPEC, Rig, batch, history, sample, step
+from tests.scheduling.rig import SPEC, Rig, batch, history, noise, sample, step
 
 pytestmark = pytest.mark.anyio
 
@@ -30,7 +30,8 @@ async def test_results_count_from_before_they_exist_until_they_are_dropped(tmp_p
     large = replace(sample(), params=SamplingParams(max_tokens=5000, seed=0))  # 40 kB
     async with Rig(tmp_path) as rig:
         rig.settings = rig.settings.model_copy(update={"result_retention": 0})
-        run = await limited(rig, 5000)
+        run = await limited(rig, 0)
+        rig.worker.slots[run] = noise(5000)
         sampler = (await rig.do(run, PublishSampler(0))).sampler_id
         requests = [await rig.ask(sampler, large) for _ in range(2)]
         for _ in ("pending", "stored"):
@@ -38,7 +39,7 @@ async def test_results_count_from_before_they_exist_until_they_are_dropped(tmp_p
                 await rig.ask(sampler, large)
             await rig.settle()
             rig.scheduler.futures.tidy()
-        assert 80_000 < stored(rig) < QUOTA_BYTES
+        assert 70_000 < stored(rig) < QUOTA_BYTES
         assert await rig.history(await rig.new_run("bob")) == []
 
         await rig.outcome(requests[0])
@@ -51,7 +52,8 @@ async def test_results_count_from_before_they_exist_until_they_are_dropped(tmp_p
 
 async def test_what_a_silent_session_holds_is_an_error_rather_than_a_wait(tmp_path):
     async with Rig(tmp_path) as rig:
-        left, run = await limited(rig, 30_000), await rig.new_run("ada")
+        left, run = await limited(rig, 0), await rig.new_run("ada")
+        rig.worker.slots[left] = noise(30_000)
         await rig.do(left, batch(left, 1))
         with pytest.raises(OverloadedError):
             await rig.submit(run, step(run))

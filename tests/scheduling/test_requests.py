@@ -5,7 +5,7 @@ from engine.records.errors import ConflictError, Failure, NotFoundError, Overloa
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint
 from engine.records.sampling import Progress
 from engine.records.weights import AdapterSpec
-from tests.scheduling.rig import SPEC, STEP, Rig, batch, history, idle, sample, step
+from tests.scheduling.rig import SPEC, STEP, Rig, batch, history, idle, noise, sample, step
 
 pytestmark = pytest.mark.anyio
 
@@ -155,11 +155,11 @@ async def test_a_full_database_fails_new_requests_and_loses_no_accepted_one(tmp_
     async with Rig(tmp_path) as rig:
         run = await rig.new_run()
         accepted = await rig.submit(run, batch(run, 1))
-        rig.worker.slots[run] = [0] * 5000  # so that its result needs new pages
+        rig.worker.slots[run] = noise(5000)  # so that its result needs new pages
         rig.store.database.value("PRAGMA max_page_count = 1")
         refused = await rig.do(run, batch(run, 2, tokens=5000))
         assert refused == Failure("server", "the server could not write to its data folder: database or disk is full")
-        assert history(await rig.outcome(accepted))[-2:] == [0, 1]
+        assert history(await rig.outcome(accepted)) == [*noise(5000), 1]
         rig.store.database.value("PRAGMA max_page_count = 1000000")
         rig.scheduler.futures.tidy()
         await rig.restart()
