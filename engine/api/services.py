@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import anyio
 from fastapi import Request
 
-from engine.api.grammar.checks import GrammarChecks
+from engine.api.chat.grammar.checks import GrammarChecks
 from engine.api.settings import ApiSettings
 from engine.lifecycle.models import ServedModels
 from engine.scheduling import Scheduler

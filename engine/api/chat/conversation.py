@@ -46,6 +46,7 @@ class Tool:
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None  # a JSON schema
+    strict: bool = False  # whether a call's arguments must fit it
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,18 @@
 """Samples in the format of OpenAI's chat completions."""
 
+import json
+import uuid
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from engine.api.chat.conversation import ToolCall
+from engine.api.chat.parsing import ReplyParser, ReplyPlan
+from engine.api.chat.parts import Ending
+from engine.api.chat.text import Piece
 from engine.api.chat.tokenizer import Prompt, Tokenizer
 from engine.api.openai.chat_request import ChatRequest
-from engine.api.openai.parsing import MessageStream, Parts
 from engine.api.openai.replies import Choice, Replies, scored
-from engine.api.openai.text import Piece, joined
 from engine.records.sampling import Completion, PromptScores, Sample
-
-if TYPE_CHECKING:
-    from engine.api.openai.chat_template import Chat
 
 
 class ChatReplies(Replies[ChatRequest]):
@@ -25,30 +26,36 @@ class ChatReplies(Replies[ChatRequest]):
         prompts: Sequence[Prompt],
         samples: Sequence[Sample],
         tokenizer: Tokenizer,
-        chat: "Chat",
+        plan: ReplyPlan,
+        prompt_text: str,
     ) -> None:
         super().__init__(request, prompts, samples, tokenizer)
-        self._chat = chat
-        self._messages: dict[int, MessageStream] = {}
+        self._plan = plan
+        self._prompt_text = prompt_text
+        self._parsers: dict[int, ReplyParser] = {}
 
     def _opening(self, scores: PromptScores | None) -> dict[str, Any]:
-        text = {"prompt_text": self._chat.prompt} if self._request.return_prompt_text else {}
+        text = {"prompt_text": self._prompt_text} if self._request.return_prompt_text else {}
         return self._about_prompt(0, scores) | text
 
     def _content(
         self, choice: Choice, gained: Completion, pieces: list[Piece], scores: PromptScores | None
     ) -> dict[str, Any]:
-        parts = self._parts(choice, pieces, gained.stop_reason)
+        if not choice.has_begun:
+            self._parsers[choice.index] = ReplyParser(self._plan, skip_special_tokens=self._skip_special_tokens)
+        parser = self._parsers[choice.index]
+        next_index = parser.call_count
+        parts = parser.add(pieces, _ending(choice, gained.stop_reason))
         message: dict[str, Any] = {} if choice.has_begun else {"role": "assistant"}
         message["content"] = parts.content or (None if parts.tool_calls and not self._request.stream else "")
         if parts.reasoning and self._request.include_reasoning is not False:
             # Clients know it under one name or the other.
             message["reasoning_content"] = message["reasoning"] = parts.reasoning
         if parts.tool_calls:
-            message["tool_calls"] = parts.tool_calls
+            message["tool_calls"] = [_tool_call(index, call) for index, call in enumerate(parts.tool_calls, next_index)]
 
         fields: dict[str, Any] = {"delta" if self._request.stream else "message": message}
-        if gained.stop_reason == "stop" and choice.index in self._messages and self._messages[choice.index].tool_calls:
+        if gained.stop_reason == "stop" and parser.call_count:
             fields["finish_reason"] = "tool_calls"
         if self._request.top is not None:
             entries = [
@@ -58,19 +65,18 @@ class ChatReplies(Replies[ChatRequest]):
             fields["logprobs"] = {"content": entries}
         return fields
 
-    def _parts(self, choice: Choice, pieces: list[Piece], stop_reason: str | None) -> Parts:
-        chat, skip = self._chat, self._skip_special_tokens
-        if chat.new_parser is None:
-            return Parts(joined(pieces, skip_special_tokens=skip))
-        if not choice.has_begun:
-            self._messages[choice.index] = MessageStream(
-                chat.new_parser,
-                chat.reply_start,
-                self._request.max_tool_calls,
-                skip_special_tokens=skip,
-                is_json=self._request.json_schema is not None,
-            )
-        return self._messages[choice.index].add(pieces, stop_reason)
-
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         return {"token": self._spell(token), "logprob": logprob, "bytes": list(self._tokenizer.bytes_of(token))}
+
+
+def _ending(choice: Choice, stop_reason: str | None) -> Ending | None:
+    if stop_reason is None:
+        return None
+    if choice.text.has_stopped:
+        return "stop_string"
+    return "length" if stop_reason == "length" else "stop_token"
+
+
+def _tool_call(index: int, call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"index": index, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}

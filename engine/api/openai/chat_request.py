@@ -1,11 +1,11 @@
 """The body of a chat request, and the conversation that it holds."""
 
-import sys
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from engine.api.chat.conversation import Conversation, ReasoningEffort, Tool
+from engine.api.chat.expected import Expected
 from engine.api.openai.chat_messages import ChatMessage
 from engine.api.openai.requests import GenerationRequest, NonNegative
 from engine.api.openai.unused_fields import IMAGE_SETTINGS, Labelled
@@ -21,6 +21,9 @@ class Function(Labelled):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+
+    def translated(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, bool(self.strict))
 
 
 class FunctionTool(Labelled):
@@ -111,17 +114,20 @@ class ChatRequest(GenerationRequest):
     def top(self) -> int | None:
         return (self.top_logprobs or 0) if self.logprobs else None
 
-    @property
-    def max_tool_calls(self) -> int:
-        if not self.tools or self.tool_choice == "none":
-            return 0
-        return 1 if self.parallel_tool_calls is False or isinstance(self.tool_choice, NamedChoice) else sys.maxsize
+    def expected(self) -> Expected:
+        return Expected(
+            tools={field: function.translated() for field, function in self.callable_functions.items()},
+            must_call=self.must_call,
+            parallel_calls=self.parallel_tool_calls is not False and not isinstance(self.tool_choice, NamedChoice),
+            json_schema=self.json_schema,
+            json_schema_field="response_format",
+            separate_reasoning=self.separate_reasoning is not False,
+        )
 
     def conversation(self) -> Conversation:
-        functions = [tool.function for tool in self.tools or ()]
         return Conversation(
             messages=tuple(message.translated(f"messages[{number}]") for number, message in enumerate(self.messages)),
-            tools=tuple(Tool(function.name, function.description, function.parameters) for function in functions),
+            tools=tuple(tool.function.translated() for tool in self.tools or ()),
             documents=tuple(self.documents or ()),
             reasoning_effort=self.reasoning_effort,
             add_generation_prompt=self._adds_generation_prompt,

@@ -3,9 +3,9 @@
 from functools import cached_property
 from typing import Any
 
+from engine.api.chat.text import Piece, echo_of, joined
 from engine.api.openai.replies import Choice, Replies, Scored, scored
 from engine.api.openai.requests import CompletionRequest
-from engine.api.openai.text import Piece, echo_of, joined
 from engine.records.sampling import Completion, PromptScores
 
 

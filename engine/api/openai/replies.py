@@ -9,9 +9,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from engine.api.chat.text import Piece, TextStream
 from engine.api.chat.tokenizer import Prompt, Tokenizer
 from engine.api.openai.requests import GenerationRequest
-from engine.api.openai.text import Piece, TextStream
 from engine.records.base import Array
 from engine.records.sampling import Candidates, Completion, PromptScores, Sample, Samples
 

@@ -129,7 +129,7 @@ class GenerationRequest(Body):
             return max(model.context_length - (self.token_limit or 1), 1)
         return self.truncate_prompt_tokens
 
-    def params(self, model: ModelInfo, grammar: str | None) -> SamplingParams:
+    def params(self, model: ModelInfo) -> SamplingParams:
         """What all its prompts share. Each has its own `max_tokens` and `seed`."""
         biases = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
         return SamplingParams(
@@ -148,7 +148,6 @@ class GenerationRequest(Body):
             logit_bias=tuple((token, biases[token]) for token in _token_set(list(biases), "logit_bias", model)),
             min_tokens=self.min_tokens or 0,
             allowed_tokens=_token_set(self.allowed_token_ids, "allowed_token_ids", model),
-            grammar=grammar,
         )
 
     def max_tokens_after(self, prompt: Array, model: ModelInfo) -> int:

@@ -1,6 +1,6 @@
 """Completions, chat and models. A model is a base model's name, or a checkpoint's tinker:// path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,18 +11,19 @@ from msgspec.structs import replace
 from engine.api import checks
 from engine.api.access import Access, Accessor
 from engine.api.bodies import json_reply, read_json
+from engine.api.chat.formats import ReplyFormat
+from engine.api.chat.grammar.lark import Grammar
+from engine.api.chat.grammar.replies import json_grammars, reply_grammars
 from engine.api.chat.images import with_images
 from engine.api.chat.loading import chat_format_of
+from engine.api.chat.parsing import ReplyPlan
 from engine.api.chat.tokenizer import Prompt, Truncation
-from engine.api.grammar.lark import Grammar
 from engine.api.images import DECODERS, vision_of
 from engine.api.openai.chat_replies import ChatReplies
 from engine.api.openai.chat_request import ChatRequest
-from engine.api.openai.chat_template import chat_of
 from engine.api.openai.completion_replies import CompletionReplies
 from engine.api.openai.generation import Generation
 from engine.api.openai.replies import Replies
-from engine.api.openai.reply_grammar import chat_grammar, completion_grammar
 from engine.api.openai.requests import CompletionRequest, GenerationRequest
 from engine.lifecycle.models import ServedModel
 from engine.records.errors import NotFoundError, UserError
@@ -45,11 +46,11 @@ async def complete(request: Request, access: Accessor) -> Response:
     model, given = served.info, body.prompts()
     _check_count(access, body, len(given))
 
-    def prepare() -> tuple[Replies[Any], Grammar | None]:
+    def prepare() -> tuple[Replies[Any], Iterator[Grammar]]:
         prompts = [_prompt(body, one, model, add_special_tokens=body.add_special_tokens is not False) for one in given]
-        grammar = completion_grammar(body)
-        samples = _samples(body, prompts, grammar, model, "logprobs")
-        return CompletionReplies(body, prompts, samples, chat_format_of(model).tokenizer), grammar
+        grammars = json_grammars(body.json_schema or {}, "response_format")
+        samples = _samples(body, prompts, model, "logprobs")
+        return CompletionReplies(body, prompts, samples, chat_format_of(model).tokenizer), grammars
 
     return await _generation(access, body, served, checkpoint, prepare)
 
@@ -64,16 +65,17 @@ async def chat(request: Request, access: Accessor) -> Response:
     if images := conversation.images:
         vision_of(model, images[0].field)  # before a text model's template stumbles over it
 
-    def prepare() -> tuple[Replies[Any], Grammar | None]:
+    def prepare() -> tuple[Replies[Any], Iterator[Grammar]]:
         tokenizer, template = chat_format_of(model)
         rendered = template.render(conversation)
-        chat = chat_of(rendered, body)
+        form = ReplyFormat.of(rendered.source, rendered.response_template)
+        plan = ReplyPlan(form, body.expected(), rendered.text if rendered.has_begun else "")
         prompts = [_prompt(body, rendered.escaped, model, add_special_tokens=bool(body.add_special_tokens))]
         if images:
             prompts = [with_images(prompts[0], rendered.images, model)]
-        grammar = chat_grammar(body, chat.prompt, chat.form, chat.fields, tokenizer.added_ids)
-        samples = _samples(body, prompts, grammar, model, "top_logprobs")
-        return ChatReplies(body, prompts, samples, tokenizer, chat), grammar
+        grammars = reply_grammars(plan, tokenizer.added_ids, str(body.grammar_field))
+        samples = _samples(body, prompts, model, "top_logprobs")
+        return ChatReplies(body, prompts, samples, tokenizer, plan, rendered.text), grammars
 
     return await _generation(access, body, served, checkpoint, prepare, DECODERS if images else None)
 
@@ -137,14 +139,12 @@ def _prompt(body: GenerationRequest, given: str | list[int], model: ModelInfo, *
     return tokenizer.prompt(given, model.context_length, truncation, add_special_tokens=add_special_tokens)
 
 
-def _samples(
-    body: GenerationRequest, prompts: list[Prompt], grammar: Grammar | None, model: ModelInfo, top_field: str
-) -> list[Sample]:
+def _samples(body: GenerationRequest, prompts: list[Prompt], model: ModelInfo, top_field: str) -> list[Sample]:
     for field, top in ((top_field, body.top), ("prompt_logprobs", body.prompt_logprobs)):
         checks.check_at_most(top or 0, MAX_TOP_LOGPROBS, field, "as at OpenAI")
     scoring = None if body.prompt_top is None else PromptScoring(top_k=body.prompt_top)
     samples, count, logprobs = [], body.samples_per_prompt, 0
-    shared = body.params(model, grammar.lark if grammar else None)
+    shared = body.params(model)
     for prompt in prompts:
         tokens = checks.checked_prompt(
             prompt.ids, model, only_scored=scoring is not None and body.token_limit in (0, 1)
@@ -164,11 +164,12 @@ async def _generation(
     body: GenerationRequest,
     served: ServedModel,
     checkpoint: Checkpoint | None,
-    prepare: Callable[[], tuple[Replies[Any], Grammar | None]],
+    prepare: Callable[[], tuple[Replies[Any], Iterator[Grammar]]],
     threads: anyio.CapacityLimiter | None = None,
 ) -> Response:
-    replies, grammar = await anyio.to_thread.run_sync(prepare, limiter=threads)
-    if grammar:
-        await access.services.grammars.check(access.owner, str(body.grammar_field), grammar)
+    replies, grammars = await anyio.to_thread.run_sync(prepare, limiter=threads)
+    if body.grammar_field:
+        grammar = await access.services.grammars.first_that_compiles(access.owner, body.grammar_field, grammars)
+        replies.samples = [replace(one, params=replace(one.params, grammar=grammar.lark)) for one in replies.samples]
     run = partial(served.lanes.sampling.run, access.owner, checkpoint)
     return Generation(run, replies, include_usage=bool(body.stream_options and body.stream_options.include_usage))

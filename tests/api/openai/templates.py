@@ -1,4 +1,4 @@
-"""Small chat templates."""
+"""A small chat template."""
 
 # ChatML, with reasoning and tool calls as JSON.
 JSON_CALLS = (
@@ -8,10 +8,3 @@ JSON_CALLS = (
     "{% for call in m.tool_calls or () %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|end|>"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-
-# For each format: the markers by which it is known, and how its prompt ends.
-JSON = "{# tools <tool_call> </think> #}<|im_start|>assistant\n"
-XML = "{# tools <tool_call> <function= </think> #}<|im_start|>assistant\n<think>\n"
-UNTHINKING = JSON + "<think>\n\n</think>\n\n"
-HARMONY = "{# tools <|channel|> #}<|start|>assistant"
-LLAMA = '{# tools "parameters": #}<|start_header_id|>assistant<|end_header_id|>\n\n'

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as FastTokenizer
 from tokenizers import decoders, models, pre_tokenizers, processors
 
+from engine.api.chat.text import TextStream, echo_of, joined
 from engine.api.chat.tokenizer import Prompt, Tokenizer
-from engine.api.openai.text import TextStream, echo_of, joined
 
 SPECIAL = "<|im_start|>"
 PARTS = st.sampled_from(["a", "b", " ", "é", "字", "\ufffd", SPECIAL])

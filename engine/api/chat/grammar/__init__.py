@@ -1,0 +1,1 @@
+"""Writes the grammar that sampling is held to, and sees that it is safe to compile."""

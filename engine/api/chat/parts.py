@@ -1,0 +1,130 @@
+"""Collects a reply's content, reasoning and tool calls as a reader finds them. It never takes anything back."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from engine.api.chat.conversation import ToolCall
+from engine.api.chat.expected import Expected
+
+Section: TypeAlias = Literal["content", "reasoning"]
+Ending: TypeAlias = Literal["stop_token", "stop_string", "length"]
+
+
+@dataclass
+class Parts:
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+class _Draft(NamedTuple):
+    """Calls that the model wrote while it was reasoning, and their text."""
+
+    calls: list[ToolCall]
+    text: str
+
+
+class _Text:
+    """One section's text. Whitespace beside a marker belongs to the format, but words on its two sides stay apart."""
+
+    def __init__(self) -> None:
+        self._has_words = False
+        self._space = ""  # since the last word
+        self._space_before_marker: str | None = None  # None unless a marker has come since the last word
+
+    def add_marker(self) -> None:
+        self._space_before_marker, self._space = self._space_before_marker or self._space, ""
+
+    def add(self, text: str) -> str:
+        """Returns what can be shown. Trailing whitespace is held back, since a marker may follow it."""
+        words = text.strip()
+        if not words:
+            self._space += text
+            return ""
+        leading, _, trailing = text.partition(words)
+        space = self._space + leading
+        if self._space_before_marker is not None:
+            space = (self._space_before_marker or space or "\n") if self._has_words else ""
+        self._has_words, self._space, self._space_before_marker = True, trailing, None
+        return space + words
+
+    def flush(self) -> str:
+        space, self._space = self._space, ""
+        return space if self._space_before_marker is None else ""
+
+
+class Collector:
+    """Decides what becomes of a call that is written inside reasoning.
+
+    It is made if it is the last thing there, or if the reply would have no answer without it. Otherwise the model
+    was only considering it, and it stays reasoning. Until that is known, the reasoning after it is held back.
+    """
+
+    def __init__(self, expected: Expected) -> None:
+        self._expected = expected
+        self._texts: dict[Section, _Text] = {"content": _Text(), "reasoning": _Text()}
+        self._parts = Parts()
+        self._held: list[_Draft | str] = []
+        self._made_while_reasoning: list[ToolCall] = []
+        self.hidden: set[str] = set()  # special tokens, which a reader has to see since they may be markers
+        self.call_count = 0
+        self.has_answer = False  # whether there are words outside the reasoning
+
+    def add_text(self, section: Section, text: str) -> None:
+        for special in self.hidden:
+            text = text.replace(special, "")
+        if section == "reasoning" and self._held:
+            self._held.append(text)
+            return
+        if section == "content" and text.strip():
+            self._settle(keep_drafts=True)
+            self.has_answer = True
+        self._show(section, text)
+
+    def add_marker(self) -> None:
+        for text in self._texts.values():
+            text.add_marker()
+
+    def add_calls(self, calls: list[ToolCall], text: str, section: Section) -> None:
+        if section == "reasoning":
+            self._held.append(_Draft(calls, text))
+            return
+        self._settle(keep_drafts=True)
+        for call in calls:
+            if call in self._made_while_reasoning:
+                self._made_while_reasoning.remove(call)  # the model repeats it in the proper place
+            else:
+                self._make(call)
+        self.add_marker()
+
+    def finish(self, ending: Ending) -> None:
+        self._settle(keep_drafts=ending == "length" or self.has_answer or self.call_count > 0)
+        self._parts.content += self._texts["content"].flush()
+
+    def take(self) -> Parts:
+        """Returns what has been gained since the last call."""
+        parts, self._parts = self._parts, Parts()
+        return parts
+
+    def _settle(self, *, keep_drafts: bool) -> None:
+        held, self._held = self._held, []
+        last_words = max((at for at, item in enumerate(held) if isinstance(item, str) and item.strip()), default=-1)
+        for at, item in enumerate(held):
+            if isinstance(item, str) or (keep_drafts and at < last_words):
+                self._show("reasoning", item if isinstance(item, str) else item.text)
+                continue
+            self.add_marker()
+            self._made_while_reasoning += item.calls
+            for call in item.calls:
+                self._make(call)
+
+    def _show(self, section: Section, text: str) -> None:
+        if section == "content" or not self._expected.separate_reasoning:
+            self._parts.content += self._texts["content"].add(text)
+        else:
+            self._parts.reasoning += self._texts["reasoning"].add(text)
+
+    def _make(self, call: ToolCall) -> None:
+        if self._expected.parallel_calls or not self.call_count:
+            self._parts.tool_calls.append(call)
+            self.call_count += 1

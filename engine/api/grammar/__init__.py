@@ -1,1 +1,0 @@
-"""Writing a grammar for the sampler, and seeing that it is safe to compile."""
