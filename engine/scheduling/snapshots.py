@@ -61,6 +61,8 @@ class Snapshotter:
                 if lane.link is link and lane.recalls == recalls:
                     self._commit(stored, covered)
                     journal.replay_s -= covered_s
+                    while self._store.journal.drop_cut():
+                        await anyio.lowlevel.checkpoint()
             except WarmloopError as error:
                 log.warning("snapshot failed", tenant=lane.tenant, user=lane.owner, reason=str(error))
                 journal.mark_dirty()
@@ -72,7 +74,8 @@ class Snapshotter:
     def _commit(self, stored: Stored, covered: list[Job]) -> None:
         with self._store.database.transaction():
             self._store.runs.set_snapshot(self._lane.run, stored)
-            self._store.journal.drop(job.entry for job in covered)
+            if covered:
+                self._store.journal.cut(self._lane.run, max(job.entry.position for job in covered))
         for job in covered:
             self._lane.journal.jobs.pop(job, None)
         self._size_bytes = stored.size_bytes

@@ -21,6 +21,7 @@ from engine.store.runs import Run
 from engine.store.sampling_records import SamplingRecords
 
 _ITS_IMAGES = "FROM journal_images JOIN images USING (owner, sha256) WHERE position"
+_CUT_AT_ONCE = 1000  # requests, of the tens of thousands that a fast run's snapshot holds
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
@@ -115,6 +116,25 @@ class Journal:
         # Not by position alone: that of an entry whose transaction failed is given to the next one.
         keys = ((entry.position, entry.request_id) for entry in entries)
         self._database.write_many("DELETE FROM journal WHERE position = ? AND request_id = ?", keys)
+
+    def cut(self, run: Run, position: int) -> None:
+        """Marks the run's requests up to that position as held by its snapshot. `drop_cut` then deletes them."""
+        self._database.insert("journal_cuts", run_id=run.id, position=position)
+
+    def drop_cut(self) -> bool:
+        """Deletes a batch of what has been cut, and returns whether more may be left."""
+        batch = """SELECT journal.position FROM journal_cuts AS cut
+                   CROSS JOIN runs ON runs.id = cut.run_id
+                   CROSS JOIN journal ON journal.session_id = runs.session_id AND journal.position <= cut.position
+                   WHERE journal.run_id = cut.run_id AND NOT is_sample LIMIT ?"""
+
+        def drop() -> bool:
+            if self._database.write(f"DELETE FROM journal WHERE position IN ({batch})", _CUT_AT_ONCE) == _CUT_AT_ONCE:
+                return True
+            self._database.write("DELETE FROM journal_cuts")
+            return False
+
+        return self._database.freeing(drop)
 
     def future(self, request_id: str) -> StoredFuture | None:
         return self._database.row(StoredFuture, "SELECT * FROM futures WHERE request_id = ?", request_id)

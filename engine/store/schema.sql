@@ -127,6 +127,12 @@ CREATE TABLE journal (
 CREATE INDEX journal_by_session ON journal (session_id);
 CREATE INDEX journal_by_folder ON journal (folder, run_id) WHERE folder IS NOT NULL;
 
+-- A run's snapshot holds its journal up to this position. Those requests are deleted in batches, and then this row.
+CREATE TABLE journal_cuts (
+    run_id TEXT PRIMARY KEY,
+    position INTEGER NOT NULL
+) WITHOUT ROWID;
+
 -- `outcome` is a msgpack record, and null while the request is pending.
 CREATE TABLE futures (
     request_id TEXT PRIMARY KEY,

@@ -46,3 +46,20 @@ async def test_only_work_that_a_replay_would_repeat_makes_one_due(tmp_path):
             assert not await takes_one() and await takes_one(interval_s=60)
             await work(10 * worth_s)
             assert not await takes_one(after_s=0)
+
+
+@pytest.mark.parametrize("batches", [0, 1, 9])
+async def test_a_journal_is_cut_in_batches_and_a_crash_among_them_replays_nothing_twice(tmp_path, monkeypatch, batches):
+    monkeypatch.setattr("engine.store.journal._CUT_AT_ONCE", 2)
+    async with Rig(tmp_path) as rig:
+        run, other = await rig.new_run(), await rig.new_run()
+        for mark in range(5):
+            await rig.do(run, batch(run, mark))
+            await rig.do(other, batch(other, mark))
+        turns, drop_cut = iter(range(batches)), rig.store.journal.drop_cut
+        rig.store.journal.drop_cut = lambda: next(turns, None) is not None and drop_cut()
+        await rig.snapshot(run)
+        await rig.do(run, batch(run, 5))
+        assert sum(entry.run_id == run for entry in rig.store.journal.entries()) == 1 + max(5 - 2 * batches, 0)
+        await rig.restart()
+        assert (await rig.history(run), await rig.history(other)) == (list(range(6)), list(range(5)))

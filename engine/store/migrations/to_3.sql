@@ -42,3 +42,8 @@ INSERT INTO redo_stamp VALUES (0);
 
 ALTER TABLE base_models ADD COLUMN digest TEXT;
 ALTER TABLE base_models ADD COLUMN file_stats TEXT;
+
+CREATE TABLE journal_cuts (
+    run_id TEXT PRIMARY KEY,
+    position INTEGER NOT NULL
+) WITHOUT ROWID;
