@@ -61,7 +61,7 @@ def carry_on(service, model, interrupt):
     interrupt()
     resumed = service.create_training_client_from_state_with_optimizer(state).result()
     stepped = [step.result().metrics for step in (trainer.optim_step(adam()), train(resumed, 4))]
-    norms = [[value for name, value in metrics.items() if "grad" in name] for metrics in stepped]
+    norms = [[value for name, value in metrics.items() if name.startswith("grad")] for metrics in stepped]
     return [answer(unnamed), answer(named), *map(logprobs, pending), probe(trainer), probe(resumed), np.ravel(norms)]
 
 
