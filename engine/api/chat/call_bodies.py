@@ -96,9 +96,13 @@ def xml_calls(text: str, expected: Expected) -> Body:
     while function := _FUNCTION.match(text, end):
         name, given, end = function[1].strip(), dict[str, str](), function.end()
         while parameter := _PARAMETER.match(text, end):
-            given[key := parameter[1]] = ""
+            key = parameter[1]
+            earlier, given[key] = given.get(key), ""
             closing = _end_of_value(text, parameter.end(), name, given, expected)
             given[key], end = text[parameter.end() : closing.start()], closing.end()
+            # Under a grammar the reply has to be a call, and only an undeclared parameter can come twice.
+            if earlier not in (None, given[key]) and not expected.needs_grammar:
+                raise ValueError("a parameter has two values, of which a call could keep only one")
         if not (ending := _END_OF_FUNCTION.match(text, end)):
             raise ValueError("the function does not end")
         calls.append(checked_call(name, given, expected, are_bare=True))

@@ -238,6 +238,12 @@ def test_a_reply_that_is_cut_short_anywhere_keeps_its_text_and_makes_no_call(nam
     assert parse(plan, reply, "length")[2] == ONE
 
 
+def test_a_parameter_with_two_values_makes_no_call():
+    plan, twice = plan_for("qwen3_5_nothink", TOOLS), XML_BODY.replace("</f", "<parameter=x>\n%d\n</parameter>\n</f")
+    assert parse(plan, f"<tool_call>\n{twice % 1}\n</tool_call>") == ("", "", ONE)
+    assert parse(plan, f"<tool_call>\n{twice % 2}\n</tool_call>") == (twice % 2, "", [])
+
+
 def test_a_model_that_loops_on_broken_calls_gets_its_text_back_without_each_being_tried():
     unit = "<function=f><parameter=x>"
     content, _, calls = parse(plan_for("qwen3_5_nothink", TOOLS), f"<tool_call>{unit}" * 500 + XML_CALL[:-1], "length")

@@ -1,3 +1,4 @@
+import json
 import socket
 from itertools import groupby
 from typing import Literal
@@ -234,6 +235,27 @@ def test_a_random_model_is_held_to_a_schema_and_to_a_call(client):
         for choice in stream.get_final_completion().choices:
             [call] = choice.message.tool_calls
             assert (choice.finish_reason, type(call.function.parsed_arguments)) == ("tool_calls", Pet)
+
+
+def test_a_tool_that_is_not_strict_is_called_though_its_schema_does_not_compile(client):
+    properties = {
+        "size": {"enum": [1, 2]},
+        "on": {"type": "boolean", "minimum": "x"},
+        "no": {"type": "null", "$ref": "b"},
+    }
+    parameters = {"properties": properties, "required": list(properties), "additionalProperties": False}
+    reply = client.chat.completions.create(
+        model="tiny",
+        messages=MESSAGES,
+        tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}],
+        tool_choice={"type": "function", "function": {"name": "f"}},
+        logit_bias={"71": -100},  # the "h" of <think>
+        n=8,
+        seed=0,
+    )
+    calls = [json.loads(choice.message.tool_calls[0].function.arguments) for choice in reply.choices]
+    assert all(call["size"] in (1, 2) and type(call["on"]) is bool and call["no"] is None for call in calls)
+    assert len({tuple(call) for call in calls}) > 1  # the arguments came in several orders
 
 
 @pytest.mark.parametrize("options", [{"presence_penalty": -2}, {"frequency_penalty": -1.5}, {"min_p": 1}])

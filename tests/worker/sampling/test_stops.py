@@ -6,7 +6,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from engine.worker.sampling.stops import Stops
-from tests.api.openai.test_text import sentencepiece
+from tests.api.chat.test_text import sentencepiece
 from tests.worker.harness import sample
 
 GRINS = ["<0xF0>", "<0x9F>", "<0x98>", "<0x80>"] * 2
