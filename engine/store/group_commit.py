@@ -67,7 +67,8 @@ class GroupCommit:
         self.resume()
         joins_group = bool(self._group_bytes)
         self._connection.execute("SAVEPOINT member" if joins_group else "BEGIN IMMEDIATE")
-        self._statements = statements = []
+        statements: list[Statement] = []
+        self._statements = statements
         try:
             yield
             if statements and not self._append(statements):

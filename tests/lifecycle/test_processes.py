@@ -1,12 +1,10 @@
 """The lifecycle with real servers, workers and SDK clients."""
 
 import shutil
-import sqlite3
-from contextlib import closing
 
 import pytest
 
-from engine.store.store import DATABASE
+from engine.store import Store
 from tests.server import Server, is_running, wait_until
 
 pytestmark = pytest.mark.slow
@@ -59,8 +57,8 @@ def identity(runtime):
 
 
 def stored_url(server):
-    with closing(sqlite3.connect(server.data_dir / DATABASE)) as database:
-        return database.execute("SELECT proxy_url FROM runtimes").fetchone()[0]
+    with Store.open(server.data_dir, server=False) as store:
+        return store.proxy.url
 
 
 def rows_fired(server):

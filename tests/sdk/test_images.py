@@ -2,13 +2,11 @@
 
 import base64
 import json
-import sqlite3
-from contextlib import closing
 
 import numpy as np
 import pytest
 
-from engine.store.store import DATABASE
+from engine.store import Store
 from tests.photos import Reference, photo, picture, saved
 from tests.sdk.clients import needs_sdks, run_client
 from tests.sdk.steps import adam
@@ -72,8 +70,8 @@ def scores(future):
 
 
 def stored_images(server):
-    with closing(sqlite3.connect(server.data_dir / DATABASE)) as database:
-        return sorted(content for (content,) in database.execute("SELECT content FROM images"))
+    with Store.open(server.data_dir, server=False) as store:
+        return sorted(store.database.column("SELECT content FROM images"))
 
 
 def test_the_sdk_trains_and_samples_on_images_and_a_wrong_one_harms_nothing(server, service, reference, base):
