@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from engine.records.errors import StartupError
 
 CONFIG_FILE = "config.json"
+CHOSEN_WEIGHTS = "transformers_weights"  # the key by which a config names another file of weights than the usual ones
 
 _QUANTIZATIONS = ("fp8", "mxfp4")
 # In the order in which transformers looks for them. Each may be split into shards, which an index lists.
@@ -84,7 +85,9 @@ def weight_files(folder: Path, exists: Callable[[Path], bool] = Path.is_file) ->
 
     `exists` may download the file that it is asked about.
     """
-    for name in _WEIGHT_FILES:
+    config = json.loads((folder / CONFIG_FILE).read_bytes()) if exists(folder / CONFIG_FILE) else {}
+    chosen = config.get(CHOSEN_WEIGHTS)
+    for name in [chosen.removesuffix(".index.json")] if chosen else _WEIGHT_FILES:
         if exists(folder / name):
             return {folder / name}
         if exists(index := folder / f"{name}.index.json"):

@@ -25,7 +25,9 @@ _OTHER_WEIGHTS += ["consolidated*", "original/*", "metal/*"]
 _COMPANIONS = ["*_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"]
 _COMPANIONS += ["*.model", "*.tiktoken", "chat_template.*", "*.jinja", "*.py", "LICENSE*", "NOTICE*"]
 _ANY_WEIGHTS = re.compile(r".*\.(safetensors|bin)(\.index\.json)?")
-_SCALES = ("_scale_inv", "_scales")
+# What may stand in the place of `weight` in the name of an FP8 weight's scales, and in that of its inputs' scales.
+_WEIGHT_SCALES = ("weight_scale_inv", "scale", "qscale_weight")
+_INPUT_SCALES = ("activation_scale", "input_scale", "qscale_act")
 
 
 class BaseFiles:
@@ -78,7 +80,7 @@ class BaseFiles:
 
     def names_in(self, shard: Path) -> list[str]:
         """Those of its weights, as they are called once dequantized."""
-        return [name.removesuffix("_blocks") for name in _map(shard) if not name.endswith(_SCALES)]
+        return [name.removesuffix("_blocks") for name in _map(shard) if name not in self._all_scales]
 
     def read(self, name: str) -> Tensor:
         """Dequantized to float32, if it is in FP8 or MXFP4."""
@@ -88,20 +90,31 @@ class BaseFiles:
                 stored[f"{name}_blocks"], stored[f"{name}_scales"], dtype=torch.float32
             )
             return weight
-        if (scales := stored.get(f"{name}_scale_inv")) is None:
+        if not self.is_quantized(name):
             return stored[name]
-        weight = stored[name].float()
-        block = self.quantization().get("weight_block_size") or weight.shape[-2:]
+        scales = next((stored[each] for each in _scale_names(name, _WEIGHT_SCALES) if each in stored), None)
+        if scales is None:
+            raise ServerError(f"{self.folder} holds {name} in FP8, but {name}_scale_inv is missing")
+        weight, scales = stored[name].float(), scales.float()
         for axis in (-2, -1) if scales.ndim > 1 else ():
-            scales = scales.repeat_interleave(block[axis], axis).narrow(axis, 0, weight.shape[axis])
+            # As in transformers, the number of scales tells a block's size. Only the config tells a partial one's.
+            size, count = weight.shape[axis], scales.shape[axis]
+            block = self.quantization()["weight_block_size"][axis] if size % count else size // count
+            scales = scales.repeat_interleave(block, axis).narrow(axis, 0, size)
         return weight * scales
 
     def is_quantized(self, name: str) -> bool:
-        return any(name + suffix in self._mapped for suffix in _SCALES)
+        return f"{name}_blocks" in self._mapped or self._mapped[name].dtype == torch.float8_e4m3fn
 
     def quantization(self) -> dict[str, list[int]]:
         config = json.loads((self.folder / CONFIG_FILE).read_bytes())
         return config.get("quantization_config") or config.get("text_config", {}).get("quantization_config") or {}
+
+    @cached_property
+    def _all_scales(self) -> set[str]:
+        """The names of the tensors that have no use once the weights are dequantized."""
+        weights = filter(self.is_quantized, (name.removesuffix("_blocks") for name in self._mapped))
+        return {scales for name in weights for scales in _scale_names(name, _WEIGHT_SCALES + _INPUT_SCALES)}
 
     @cached_property
     def _mapped(self) -> dict[str, Tensor]:
@@ -122,6 +135,13 @@ class BaseFiles:
             return None
         except errors.HfHubHTTPError as error:
             raise ServerError(f"{name} of {self.source} could not be fetched: {error}") from error
+
+
+def _scale_names(weight: str, leaves: tuple[str, ...]) -> list[str]:
+    """Returns the names that a weight's scales may have. Those of stacked experts only add a suffix."""
+    if weight.endswith(".weight"):
+        return [weight.removesuffix("weight") + leaf for leaf in leaves]
+    return [weight + suffix for suffix in ("_scale_inv", "_scales", "_activation_scale")]
 
 
 def _map(shard: Path) -> dict[str, Tensor]:

@@ -23,6 +23,7 @@ from engine.adapters.names import Names, bare
 from engine.adapters.pairs import DOWN, GATE, PROJECTIONS, UP, gate_and_up_rows
 from engine.adapters.rounding import round_stochastically
 from engine.adapters.skeleton import Skeleton
+from engine.checkpoint_files import CHOSEN_WEIGHTS
 from engine.records.errors import ServerError
 from engine.records.weights import FULL_WEIGHTS, LORA_ALPHA, AdapterSpec
 
@@ -173,6 +174,7 @@ def _amend_config(path: Path, dtype: str, untie: bool) -> None:
     config = json.loads(path.read_bytes())
     for part in filter(None, (config, config.get("text_config"))):
         part.pop("quantization_config", None)
+        part.pop(CHOSEN_WEIGHTS, None)
         if untie:
             part["tie_word_embeddings"] = False
         if dtype != "auto":

@@ -12,11 +12,15 @@ from huggingface_hub import constants
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
+from engine.adapters.family import Family
+from engine.adapters.forms import peft_form
 from engine.adapters.merging import write_model
 from engine.adapters.rounding import round_stochastically
 from engine.records.weights import AdapterSpec
-from tests.adapters.oracle import CLOSE, logprobs_of, published, save_peft_adapter
-from tests.tiny import save_nemotron_h, save_qwen3_5, save_tiny_model
+from tests.adapters.oracle import CLOSE, logprobs_of, peft_logprobs, published, save_peft_adapter
+from tests.tiny import save_nemotron_h, save_qwen3_5, save_qwen3_fp8, save_qwen3_vl_moe, save_tiny_model
+from tests.worker.harness import Rig
+from tests.worker.test_checkpoint_files import WRAPPED, edit_config, quantize_stacked_experts, save_wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -127,6 +131,53 @@ def test_a_model_with_other_names_and_no_prefix_in_its_files_is_merged(merge, tm
     edit_weights(base, lambda weights: {name.removeprefix("gpt_neox."): each for name, each in weights.items()})
     expected = save_peft_adapter(base, tmp_path / "adapter", target_modules=["dense", "lm_head"])
     torch.testing.assert_close(logprobs_of(published(merge(base))), expected, **CLOSE)
+
+
+def test_the_weights_that_a_config_names_are_the_ones_that_are_merged(merge, tmp_path):
+    base = save_tiny_model(tmp_path / "base")
+    other = save_tiny_model(tmp_path / "other", initializer_range=0.2)
+    shutil.copy(other / "model.safetensors", base / "b.safetensors")
+    edit_config(base, transformers_weights="b.safetensors")
+    expected = save_peft_adapter(base, tmp_path / "adapter")
+    torch.testing.assert_close(logprobs_of(published(merge(base))), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("form", ["scale", "qscale_weight", "stacked"])
+def test_fp8_scales_are_merged_in_under_any_name_that_is_served(merge, tmp_path, form):
+    base, plain = tmp_path / "base", tmp_path / "plain"
+    if form == "stacked":
+        quantize_stacked_experts(save_qwen3_vl_moe(base), plain)
+    else:
+        save_qwen3_fp8(base, plain=plain)
+        inputs = {"model.layers.0.mlp.up_proj.activation_scale": torch.ones(())}
+        edit_weights(base, lambda all_: {key.replace("weight_scale_inv", form): all_[key] for key in all_} | inputs)
+    expected = save_peft_adapter(plain, tmp_path / "adapter")
+
+    merged = merge(base, "merged", "--dtype", "float32")
+
+    torch.testing.assert_close(logprobs_of(published(merged)), expected, **CLOSE)
+    assert load_file(merged / "model.safetensors").keys() == load_file(plain / "model.safetensors").keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [4, 0])
+@pytest.mark.parametrize("name", WRAPPED)
+def test_a_run_on_a_text_model_beside_a_tower_comes_out_as_it_was_trained(merge, tmp_path, name, rank):
+    base = save_wrapped(tmp_path / "base", name)
+    rig = Rig(base, tmp_path)
+    tenant, spec = rig.tenant(rank)
+    stored, expected = Path(rig.save(tenant, "weights").folder), logprobs_of(rig.oracle(tenant, spec))
+    assert (expected - logprobs_of(published(base))).abs().max() > 1e-2
+
+    (tmp_path / "whole").mkdir()
+    write_model(stored, spec, str(base), None, "auto", tmp_path / "whole")
+    torch.testing.assert_close(logprobs_of(published(tmp_path / "whole")), expected, **CLOSE)
+    if rank:
+        (tmp_path / "adapter").mkdir()
+        for file, stream in peft_form(stored, Family.of(str(base))).items():
+            stream.write(tmp_path / "adapter" / file)
+        torch.testing.assert_close(peft_logprobs(base, tmp_path / "adapter"), expected, **CLOSE)
+        torch.testing.assert_close(logprobs_of(published(merge(base))), expected, **CLOSE)
 
 
 def test_a_cached_hub_model_is_merged_offline_without_its_readme(merge, tiny_model, tmp_path, monkeypatch):
