@@ -15,7 +15,6 @@ from engine.records.requests import Outcome, Request
 from engine.records.sampling import Sample, Samples
 from engine.records.training import ForwardBackward
 from engine.store.database import Database
-from engine.store.folders import Folders
 from engine.store.packing import pack, unpack
 from engine.store.runs import Run
 from engine.store.sampling_records import SamplingRecords
@@ -55,7 +54,7 @@ class _File(msgspec.Struct):
 
 
 class Journal:
-    def __init__(self, database: Database, folders: Folders) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
         self.sampling_records = SamplingRecords(database)
 

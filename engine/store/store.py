@@ -55,7 +55,7 @@ class Store:
         self.checkpoints = Checkpoints(database, self.folders, self.runs)
         self.samplers = Samplers(database)
         self.uploads = Uploads(database, self.folders, root / "uploads")
-        self.journal = Journal(database, self.folders)
+        self.journal = Journal(database)
         self.proxy = Proxy(database)
         self.holdings = Holdings(database, self.folders, self.runs)  # a server's alone
         self.usage = UsageLog(database)
