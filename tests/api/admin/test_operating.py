@@ -152,6 +152,8 @@ def test_a_backup_of_the_live_folder_carries_on_with_its_usage(lab, warmloop, ca
     copy.rename(server.data_dir)
     server.start()
     assert warmloop("usage", "--json")["days"][0]["models"] == used
+    with pytest.raises(lab.tinker.RequestFailedError, match="restored from an older backup"):
+        lab.step()
     assert [lab.step(), lab.step()] == pytest.approx(undisturbed, rel=1e-5)
 
 
