@@ -81,8 +81,9 @@ async def test_a_kill_keeps_every_transaction_and_a_power_cut_every_flushed_one(
             on_disk.update(files_of(store, [name]))
 
     monkeypatch.setattr(os, "fsync", flush)
-    for number in range(40):
-        action = dice.choice(["small"] * 4 + ["large", "refused", "full", "tidy", "tidy", "flush", "flush"])
+    unflushed_groups = ["small", "flush", *["tidy", "small"] * 4]  # none of them may overwrite the first
+    kinds = ["small"] * 4 + ["large", "refused", "full", "tidy", "tidy", "flush", "flush"]
+    for number, action in enumerate(unflushed_groups + dice.choices(kinds, k=30)):
         if action in ("small", "large"):
             add(store, number, dice.randrange(6000) if action == "small" else 300_000)
             expected.append(number)
