@@ -13,9 +13,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
-from engine.api.bodies import parse_json
-from engine.api.checks import check_at_most
-from engine.api.keys import LOCAL_USER
+from engine.api.common.bodies import parse_json
+from engine.api.common.checks import check_at_most
+from engine.api.common.keys import LOCAL_USER
 from engine.api.tinker import batches, steps
 from engine.api.tinker.protobuf import messages
 from engine.api.tinker.samples import SampleRequest
@@ -28,7 +28,7 @@ from engine.records.sampling import Samples
 from engine.records.training import AdamParams, Logprobs, OptimStep, Stepped
 from engine.records.weights import AdapterSpec
 from engine.scheduling import Tenant
-from engine.scheduling.compatibility import spec_for_new_run
+from engine.scheduling.intake.compatibility import spec_for_new_run
 from engine.service import open_service
 from engine.store import Run
 from statemachine import Create, Delete, Expire, Kind, Resume, Shutdown, State, Unload

@@ -9,20 +9,20 @@ from functools import partial
 import anyio
 import structlog
 
+from engine.base_model.identity import identify_models
 from engine.config import Config
+from engine.config.models import model_configs
 from engine.lifecycle.devices import Devices
 from engine.lifecycle.lifecycle import Lifecycle, Sharing
 from engine.lifecycle.models import ServedModel, ServedModels
 from engine.lifecycle.producers import reap_sessions
 from engine.lifecycle.turns import overfull
-from engine.model_configs import model_configs
-from engine.model_identity import identify_models
-from engine.placement.factory import ModelToPlace, open_placements
-from engine.placement.interface import Demand, Placement
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo, WorkerSettings
+from engine.runtime.factory import ModelToPlace, open_placements
+from engine.runtime.interface import Demand, Placement
 from engine.scheduling import Scheduler
-from engine.scheduling.allowances import AllowanceOf, default_allowance
+from engine.scheduling.accounts.allowances import AllowanceOf, default_allowance
 from engine.store import Store
 from engine.store.proxy import Proxy
 from statemachine import Shutdown

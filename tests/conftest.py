@@ -36,18 +36,18 @@ settings.load_profile("seeded")
 
 # The files that take about a minute or more, longest first. `.ci/run` prints the slowest tests.
 LONGEST = [
-    "tests/worker/test_exact_kernels.py",
-    "tests/worker/test_kernels_fit.py",
-    "tests/placement/ray/test_private.py",
+    "tests/worker/kernels/test_exact_kernels.py",
+    "tests/worker/kernels/test_kernels_fit.py",
+    "tests/runtime/cluster/ray/test_private.py",
     "tests/docs/test_snippets.py",
     "tests/scheduling/test_survival.py",
-    "tests/worker/test_kernels.py",
-    "tests/placement/test_samplers.py",
+    "tests/worker/kernels/test_kernels.py",
+    "tests/runtime/test_samplers.py",
     "tests/packaging/test_install.py",
-    "tests/placement/ray/test_cluster.py",
+    "tests/runtime/cluster/ray/test_cluster.py",
     "tests/lifecycle/test_processes.py",
-    "tests/worker/test_parallel.py",
-    "tests/scheduling/test_load.py",
+    "tests/worker/distributed/test_parallel.py",
+    "tests/scheduling/queue/test_load.py",
     "tests/bench/test_benchmark.py",
 ]
 

@@ -9,7 +9,7 @@ import anyio
 import httpx
 import psutil
 
-from engine.child_server import API_KEY, ChildServer
+from engine.bench.child_server import API_KEY, ChildServer
 
 
 def wait_until(condition, timeout_s=120):

@@ -3,10 +3,10 @@
 from fastapi import FastAPI
 
 from engine.api import admin
-from engine.api.errors import OPENAI_PREFIX, handle_errors
-from engine.api.keys import Keys
+from engine.api.common.errors import OPENAI_PREFIX, handle_errors
+from engine.api.common.keys import Keys
+from engine.api.common.services import Services
 from engine.api.openai import routes as openai
-from engine.api.services import Services
 from engine.api.shortcut import Endpoint, ShortcutApp
 from engine.api.tinker import (
     billing,

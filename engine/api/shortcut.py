@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from fastapi import FastAPI, Request, Response
 from starlette.types import Receive, Scope, Send
 
-from engine.api.access import Access, access_of
+from engine.api.common.access import Access, access_of
 
 Endpoint: TypeAlias = Callable[[Request, Access], Awaitable[Response]]
 

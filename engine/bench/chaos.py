@@ -21,8 +21,8 @@ import psutil
 from safetensors.numpy import load_file
 
 from engine.bench.chaos_script import MODEL_NAME, TOKEN_IDS, Round, Script
+from engine.bench.child_server import API_KEY, ChildServer
 from engine.bench.presets import Preset
-from engine.child_server import API_KEY, ChildServer
 from engine.records.errors import ServerError
 from engine.store import Store
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tinker
 
-from engine.child_server import API_KEY
+from engine.bench.child_server import API_KEY
 
 MODEL_NAME = "chaos"
 TOKEN_IDS = 256

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from engine.base_model.info import read_model_info
 from engine.bench.children import in_child
 from engine.bench.presets import Preset
 from engine.bench.shapes import text_config
 from engine.config import Config
-from engine.model_info import read_model_info
 from engine.worker.model.loading import random_model
 
 _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj"}

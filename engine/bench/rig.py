@@ -14,11 +14,11 @@ import msgspec
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from engine.bench.child_server import API_KEY, ChildServer
 from engine.bench.children import in_child
 from engine.bench.model import Model
 from engine.bench.plan import Plan
 from engine.bench.target import KEYS, Target
-from engine.child_server import API_KEY, ChildServer
 from engine.records.wire import Usage
 
 T = TypeVar("T")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import tinker
 
+from engine.bench.child_server import API_KEY
 from engine.bench.presets import Preset
-from engine.child_server import API_KEY
 
 ADAM = tinker.AdamParams(learning_rate=1e-5)
 

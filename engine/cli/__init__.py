@@ -49,7 +49,7 @@ def _run(name: str, words: list[str]) -> None:
     with gc_paused():
         from engine.records.errors import WarmloopError  # brings numpy, which `--help` should not wait for
 
-        command = import_module(f"engine.cli.{name}_" if iskeyword(name) else f"engine.cli.{name}")
+        command = import_module(f"engine.cli.commands.{name}_" if iskeyword(name) else f"engine.cli.commands.{name}")
     parser = Parser(prog=f"warmloop {name}", description=COMMANDS[name])
     command.add_arguments(parser)
     try:

@@ -16,8 +16,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from engine.api.tinker.futures import CROWDED
 from engine.cli.acceptor import Acceptor
 from engine.config import Config
-from engine.host import raise_open_files
 from engine.records.errors import StartupError
+from engine.system.host import raise_open_files
 
 _BACKLOG = 4096  # each sample in flight has a long poll of its own
 _KEEP_ALIVE_S = 120  # longer than the SDK keeps an idle connection, so that it never picks up a closed one

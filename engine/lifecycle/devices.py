@@ -10,8 +10,8 @@ import anyio
 import structlog
 
 from engine.lifecycle.turns import Holder, Turns
-from engine.placement.interface import Demand
-from engine.scheduling.admission import Admission
+from engine.runtime.interface import Demand
+from engine.scheduling.queue.admission import Admission
 from statemachine import State, Unload
 from statemachine.data import Data
 

@@ -14,8 +14,8 @@ from engine.lifecycle.producers import expire_silent, relay_requests
 from engine.lifecycle.queue import EventQueue
 from engine.lifecycle.runner import EffectRunner
 from engine.lifecycle.settings import LifecycleSettings
-from engine.placement.interface import Placement, Runtime
-from engine.scheduling.admission import Admission
+from engine.runtime.interface import Placement, Runtime
+from engine.scheduling.queue.admission import Admission
 from engine.scheduling.tenants import Tenants as LaneTenants
 from engine.store.proxy import Proxy
 from statemachine import Kind, Prewarm, Shutdown

@@ -10,7 +10,7 @@ from engine.lifecycle.lifecycle import Lifecycle
 from engine.records.errors import UserError
 from engine.records.launch import ModelInfo
 from engine.scheduling import ClosedTenant, ModelLanes
-from engine.scheduling.compatibility import by_stored_name
+from engine.scheduling.intake.compatibility import by_stored_name
 from statemachine import Delete, Shutdown, Unload
 
 _CONTEXT_SUFFIX = re.compile(r":peft:\d+$")  # hosted Tinker names a longer context so

@@ -12,8 +12,8 @@ from anyio.abc import TaskGroup
 
 from engine.lifecycle.devices import Seat
 from engine.lifecycle.queue import EventQueue, error_of
-from engine.placement.interface import Link, Placement, Runtime
 from engine.records.errors import OverloadedError, ServerError, WarmloopError, WorkerLostError
+from engine.runtime.interface import Link, Placement, Runtime
 from engine.scheduling.tenants import Tenants
 from engine.store.proxy import Proxy
 from statemachine import effects as fx

@@ -7,7 +7,7 @@ model that waits for one of the same devices, and a holder's turn ends, so there
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from engine.placement.interface import Demand
+from engine.runtime.interface import Demand
 
 IDLE_AFTER_S = 1  # a client's pause between two requests is not idleness
 

@@ -9,9 +9,9 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from engine.logs import LogStyle
 from engine.records.images import VisionInfo
 from engine.records.weights import ExpertLayout
+from engine.system.logs import LogStyle
 
 # The shares of memory that a worker takes unless its settings say otherwise.
 DEFAULT_GPU_SHARE = 0.95

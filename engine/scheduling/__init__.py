@@ -1,7 +1,7 @@
 """Takes requests, keeps them in order and on disk, and feeds them fairly to whichever runtime is live."""
 
-from engine.scheduling.job import Waiting
 from engine.scheduling.model_lanes import ModelLanes
+from engine.scheduling.queue.job import Waiting
 from engine.scheduling.scheduler import ClosedTenant, Scheduler
 from engine.scheduling.status import TenantStatus
 from engine.scheduling.tenant import LifecycleRequest, Tenant

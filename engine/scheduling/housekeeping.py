@@ -8,9 +8,9 @@ import anyio
 import structlog
 
 from engine.records.errors import ServerError
-from engine.scheduling.disk_quota import DiskQuota
-from engine.scheduling.futures import Futures
-from engine.scheduling.presence import Presence
+from engine.scheduling.accounts.disk_quota import DiskQuota
+from engine.scheduling.accounts.presence import Presence
+from engine.scheduling.queue.futures import Futures
 from engine.store import Store
 from engine.store.reserve import RESERVE_BYTES
 

@@ -3,13 +3,13 @@
 import anyio
 
 from engine.records.launch import ModelInfo
-from engine.scheduling.disk_quota import DiskQuota
+from engine.scheduling.accounts.disk_quota import DiskQuota
 from engine.scheduling.housekeeping import ROUND_S
-from engine.scheduling.lane import LaneContext
-from engine.scheduling.sampling import Sampling
+from engine.scheduling.intake.sampling import Sampling
+from engine.scheduling.intake.training import Training
+from engine.scheduling.queue.lane import LaneContext
 from engine.scheduling.status import TenantStatus, tenant_statuses
 from engine.scheduling.tenants import Tenants
-from engine.scheduling.training import Training
 
 
 class ModelLanes:

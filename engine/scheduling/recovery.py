@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from engine.records.accumulation import Accumulation
 from engine.records.errors import Failure
 from engine.records.sampling import Sample
-from engine.scheduling.compatibility import by_stored_name
-from engine.scheduling.futures import Futures
-from engine.scheduling.job import Job
+from engine.scheduling.accounts.presence import Presence
+from engine.scheduling.intake.compatibility import by_stored_name
+from engine.scheduling.intake.sampling import sampler_of
 from engine.scheduling.model_lanes import ModelLanes
-from engine.scheduling.presence import Presence
-from engine.scheduling.sampling import sampler_of
+from engine.scheduling.queue.futures import Futures
+from engine.scheduling.queue.job import Job
 from engine.store import Store
 
 

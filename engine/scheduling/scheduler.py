@@ -12,19 +12,19 @@ from anyio.abc import TaskGroup
 
 from engine.records.errors import ServerError, UserError
 from engine.records.launch import ModelInfo
-from engine.scheduling.admission import Admission
-from engine.scheduling.allowances import AllowanceOf, Allowances, default_allowance
-from engine.scheduling.disk_quota import DiskQuota
-from engine.scheduling.futures import Futures
+from engine.scheduling.accounts.allowances import AllowanceOf, Allowances, default_allowance
+from engine.scheduling.accounts.disk_quota import DiskQuota
+from engine.scheduling.accounts.presence import Presence
 from engine.scheduling.housekeeping import keep_house
-from engine.scheduling.lane import LaneContext, Route
-from engine.scheduling.metering import Meter
-from engine.scheduling.metrics import QueueMetrics
 from engine.scheduling.model_lanes import ModelLanes
-from engine.scheduling.presence import Presence
+from engine.scheduling.queue.admission import Admission
+from engine.scheduling.queue.futures import Futures
+from engine.scheduling.queue.lane import LaneContext, Route
+from engine.scheduling.queue.metering import Meter
+from engine.scheduling.queue.metrics import QueueMetrics
+from engine.scheduling.queue.task_pool import TaskPool
 from engine.scheduling.recovery import recover
 from engine.scheduling.settings import SchedulingSettings
-from engine.scheduling.task_pool import TaskPool
 from engine.store import Run, Session, Store
 from engine.store.sessions import STOPPED
 

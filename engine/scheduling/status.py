@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from engine.scheduling.admission import Admission
-from engine.scheduling.job import Waiting
+from engine.scheduling.queue.admission import Admission
+from engine.scheduling.queue.job import Waiting
 from engine.scheduling.tenant import TenantKind
 from engine.scheduling.tenants import Tenants
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
-from engine.scheduling.job import Job
-from engine.scheduling.lane import Lane, LaneContext
-from engine.scheduling.presence import Client
-from engine.scheduling.sampling_lane import SamplingLane
-from engine.scheduling.snapshots import Snapshotter
-from engine.scheduling.training_lane import TrainingLane
+from engine.scheduling.accounts.presence import Client
+from engine.scheduling.queue.job import Job
+from engine.scheduling.queue.lane import Lane, LaneContext
+from engine.scheduling.sampling.lane import SamplingLane
+from engine.scheduling.training.lane import TrainingLane
+from engine.scheduling.training.snapshots import Snapshotter
 from engine.store import Run
 
 TenantKind: TypeAlias = Literal["sampler", "lora", "full"]

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import anyio
 
-from engine.placement.interface import Link
 from engine.records.errors import NotFoundError, ServerError, UserError, WarmloopError
 from engine.records.training import Attach, Detach
-from engine.scheduling.job import Job
-from engine.scheduling.lane import LaneContext
-from engine.scheduling.presence import Client
+from engine.runtime.interface import Link
+from engine.scheduling.accounts.presence import Client
+from engine.scheduling.queue.job import Job
+from engine.scheduling.queue.lane import LaneContext
 from engine.scheduling.tenant import LifecycleRequest, Tenant
 from engine.store import Run
 

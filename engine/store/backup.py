@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.records.errors import ServerError
-from engine.records.folders import PARTIAL, flush, restrict, verify
 from engine.store.locks import BACKUP_LOCK, GUEST_LOCK, lock
 from engine.store.redo_log import read_records, replay
 from engine.store.store import DATABASE, check_used
+from engine.system.folders import PARTIAL, flush, restrict, verify
 
 _USERS_OF_FOLDER = """
     SELECT 'a checkpoint of ' || run_id FROM checkpoints WHERE folder = ?1

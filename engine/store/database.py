@@ -21,11 +21,11 @@ import anyio
 import msgspec
 
 from engine.records.errors import ServerError, StartupError
-from engine.records.folders import PRIVATE_FILE, flush_to_drive
 from engine.store.group_commit import GroupCommit
 from engine.store.locks import ALONE, GUEST_LOCK, lock
 from engine.store.migrations import FORMAT_VERSION, migrate
 from engine.store.reserve import RESERVE_BYTES, Reserve
+from engine.system.folders import PRIVATE_FILE, flush_to_drive
 
 _PAGE_BYTES = 4096
 _LOG_BYTES = 32 << 20

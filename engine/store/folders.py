@@ -14,10 +14,10 @@ from pathlib import Path
 import anyio
 import msgspec
 
-from engine.records.folders import PARTIAL
 from engine.records.weights import Stored, versions_folder
 from engine.store.database import Database
 from engine.store.locks import ALONE, lock
+from engine.system.folders import PARTIAL
 
 _OUR_NAME = re.compile(f"[0-9a-f]{{32}}({re.escape(PARTIAL)})?")
 _REFERENCES = {"checkpoints": "folder", "runs": "snapshot", "samplers": "folder", "journal": "folder"}

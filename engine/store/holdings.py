@@ -15,10 +15,10 @@ import anyio
 import msgspec
 
 from engine.records.errors import ServerError
-from engine.records.folders import PARTIAL
 from engine.store.database import Database
 from engine.store.folders import Folders
 from engine.store.runs import Runs
+from engine.system.folders import PARTIAL
 
 _Sizes: TypeAlias = dict[Path, dict[str, int]]  # by a run's folder and the version's name
 

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from engine.records.folders import PRIVATE_FILE, restrict
+from engine.system.folders import PRIVATE_FILE, restrict
 
 _OUR_ENTRIES = (
     "warmloop.sqlite3*",

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 import xxhash
 
-from engine.records.folders import PRIVATE_FILE, flush
+from engine.system.folders import PRIVATE_FILE, flush
 
 REDO_FILES = ("warmloop.redo0", "warmloop.redo1")
 

@@ -8,7 +8,6 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from engine.records.errors import NotFoundError, ServerError, StartupError
-from engine.records.folders import PRIVATE_FOLDER
 from engine.store.base_models import BaseModels
 from engine.store.checkpoints import Checkpoints
 from engine.store.database import Database
@@ -26,6 +25,7 @@ from engine.store.samplers import Samplers
 from engine.store.sessions import Sessions
 from engine.store.uploads import Uploads
 from engine.store.usage import UsageLog
+from engine.system.folders import PRIVATE_FOLDER
 
 DATABASE = "warmloop.sqlite3"
 

@@ -9,10 +9,10 @@ from typing import NoReturn
 import structlog
 from platformdirs import user_cache_path
 
-from engine.logs import adopt_loggers, configure_logs
 from engine.records.errors import StartupError
-from engine.records.heartbeat import heartbeat
 from engine.records.launch import Launch, Launched
+from engine.system.heartbeat import heartbeat
+from engine.system.logs import adopt_loggers, configure_logs
 
 log = structlog.get_logger()
 

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from engine.records.base import Array
 from engine.records.errors import StartupError
-from engine.records.heartbeat import heartbeat
 from engine.records.launch import WorkerSettings
-from engine.toolchain import check_fp8, why_no_kernels
+from engine.system.heartbeat import heartbeat
+from engine.system.toolchain import check_fp8, why_no_kernels
 
 log = structlog.get_logger()
 

@@ -16,24 +16,24 @@ from engine.records.launch import Launch
 from engine.records.sampling import Sample
 from engine.records.wire import Cancel, CloseTrainer, Inspect, Ok, OpenTrainer, Usage
 from engine.worker.batch.packed import Mode
-from engine.worker.capture import capture_sampling, capture_training
 from engine.worker.device import Device
+from engine.worker.distributed.peers import Peers
+from engine.worker.memory.budget import Cost, Ledger
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.kv_cache import KvCache
-from engine.worker.memory.ledger import Cost, Ledger
 from engine.worker.memory.plan import GIB, make_plan, memory_limit
 from engine.worker.memory.states import States
 from engine.worker.model.loading import load_tokenizer
 from engine.worker.model.model import Model
 from engine.worker.model.sizes import weight_bytes
-from engine.worker.peers import Peers
 from engine.worker.request import Request
 from engine.worker.sampling.masks import Masks
 from engine.worker.sampling.prefixes import Prefixes
 from engine.worker.sampling.sampler import Sampler
 from engine.worker.sampling.stops import Stops
 from engine.worker.schedule import Kind, Schedule, Turn
-from engine.worker.self_check import self_check
+from engine.worker.startup.capture import capture_sampling, capture_training
+from engine.worker.startup.self_check import self_check
 from engine.worker.training.trainer import Trainer
 from engine.worker.weights.slots import Slots
 from engine.worker.weights.version_disk import VersionDisk

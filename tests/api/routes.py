@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from fastapi.routing import iter_route_contexts
 
 from engine.api.app import create_app
-from engine.api.keys import Keys
-from engine.api.settings import ApiSettings
+from engine.api.common.keys import Keys
+from engine.api.common.settings import ApiSettings
 from tests.api.wire import batch_request, datum, sample_request
 
 KEYS = {"ada": "tml-secret-ada", "bob": "tml-secret-bob", "root": "tml-secret-root"}

@@ -56,8 +56,8 @@ def test_a_ratio_is_against_the_baseline_of_the_same_workload(tmp_path):
 
 def planned(monkeypatch, tmp_path, *words):
     plans = []
-    monkeypatch.setattr("engine.cli.bench.start_importing", lambda: None)
-    monkeypatch.setattr("engine.cli.bench.interrupt_on_sigterm", lambda: None)
+    monkeypatch.setattr("engine.cli.commands.bench.start_importing", lambda: None)
+    monkeypatch.setattr("engine.cli.commands.bench.interrupt_on_sigterm", lambda: None)
     monkeypatch.setattr(run, "run", lambda plan: plans.append(plan) or Report(plan.output, {}))
     main(["bench", "--output", str(tmp_path / "bench.json"), *words])
     return plans[0]

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests.placement.scripts import Learner
+from tests.runtime.scripts import Learner
 from tests.server import Server, wait_until
 
 pytestmark = pytest.mark.slow

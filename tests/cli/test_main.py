@@ -24,7 +24,13 @@ def test_help_and_version_import_no_dependency(flag):
 
 @pytest.mark.slow
 def test_the_server_imports_nothing_slow():
-    assert not modules_after("import engine.cli.serve") & {"torch", "transformers", "tinker", "ray", "huggingface_hub"}
+    assert not modules_after("import engine.cli.commands.serve") & {
+        "torch",
+        "transformers",
+        "tinker",
+        "ray",
+        "huggingface_hub",
+    }
 
 
 def test_the_version_is_the_distributions(capsys):

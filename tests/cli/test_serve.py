@@ -13,7 +13,7 @@ from tests.server import Server, is_running, wait_until
 @pytest.fixture
 def refusal(tmp_path, monkeypatch):
     """The line that `warmloop serve` exits with. Python prints it, and gives the status 1."""
-    monkeypatch.setattr("engine.cli.serve.configure_logs", lambda config: None)
+    monkeypatch.setattr("engine.cli.commands.serve.configure_logs", lambda config: None)
     (tmp_path / "config.json").write_text('{"model_type": "llama", "vocab_size": 9, "max_position_embeddings": 9}')
 
     def refusal(*flags):

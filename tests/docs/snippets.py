@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from textwrap import dedent
 
-from engine.api.keys import Keys
+from engine.api.common.keys import Keys
 from engine.cli.flags import config_from
 from engine.cli.parser import Parser
 from engine.config import Config

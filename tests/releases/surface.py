@@ -11,8 +11,8 @@ from fastapi.routing import iter_route_contexts
 import statemachine
 from engine import Config, Engine
 from engine.api.app import create_app
-from engine.api.keys import Keys
-from engine.api.settings import ApiSettings
+from engine.api.common.keys import Keys
+from engine.api.common.settings import ApiSettings
 from engine.bench.presets import MEASUREMENT_NAMES
 from engine.cli import COMMANDS
 from engine.cli.parser import Parser

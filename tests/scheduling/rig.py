@@ -12,7 +12,6 @@ import anyio
 import numpy as np
 
 from engine.records.errors import Failure, StaleEpochError, UserError, WarmloopError, WorkerLostError
-from engine.records.folders import verify, write_folder
 from engine.records.launch import ModelInfo
 from engine.records.sampling import Completion, Sample, Samples, SamplingParams
 from engine.records.training import (
@@ -34,6 +33,7 @@ from engine.records.wire import Ok
 from engine.scheduling import Scheduler
 from engine.scheduling.settings import SchedulingSettings
 from engine.store import Store
+from engine.system.folders import verify, write_folder
 
 MODEL = ModelInfo(name="tiny", source="tiny", architecture="llama", vocab_size=1000, context_length=1000)
 SPEC = AdapterSpec(rank=4, seed=0)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine.host import memory_bytes
+from engine.system.host import memory_bytes
 from tests.scheduling.clients import create, data, logprobs, same
 from tests.tiny import CONTEXT_LENGTH
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine.host import memory_bytes
+from engine.system.host import memory_bytes
 from tests.scheduling.clients import create, data, logprobs
 from tests.tiny import save_tiny_model
 from tests.worker.harness import needs_gpu

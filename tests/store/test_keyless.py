@@ -1,6 +1,6 @@
 import pytest
 
-from engine.api.keys import Keys
+from engine.api.common.keys import Keys
 from engine.records.requests import SaveCheckpoint
 from engine.store import Store
 from tests.scheduling.rig import Rig, batch, history

@@ -6,13 +6,13 @@ import anyio
 import pytest
 
 from engine.records.errors import ConflictError, NotFoundError, ServerError, StartupError, UserError
-from engine.records.folders import write_folder
 from engine.records.requests import SaveCheckpoint, StartRun
 from engine.records.weights import AdapterSpec
 from engine.store import Run, Store
 from engine.store.journal import Entry
 from engine.store.migrations import FORMAT_VERSION
 from engine.store.store import DATABASE
+from engine.system.folders import write_folder
 
 pytestmark = pytest.mark.anyio
 

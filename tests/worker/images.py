@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from engine import pictures
+from engine.base_model import pictures
+from engine.base_model.info import read_model_info
 from engine.config import Config
-from engine.model_info import read_model_info
 from engine.records.images import Image, Images, ImageSpan
 from tests.photos import Reference
 from tests.worker.harness import gradient_error, sample, train, with_tokens

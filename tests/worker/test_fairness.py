@@ -142,7 +142,7 @@ def test_a_small_request_takes_as_many_turns_as_it_would_alone(device, load, hea
 def test_others_take_turns_while_a_checkpoint_is_verified(device, monkeypatch, is_cancelled):
     name, _ = device.rig.tenant()
     stored, expected = device.rig.save(name, "optimizer"), device.rig.do(train(name, [9], forward_only=True))
-    monkeypatch.setattr("engine.records.folders._BLOCK_BYTES", 1000)
+    monkeypatch.setattr("engine.system.folders._BLOCK_BYTES", 1000)
     monkeypatch.setattr("engine.worker.training.trainer._VERIFIED_BYTES", 2000)
     device.send("ada", Attach("ada", SPEC))
     loaded, scored = device.send("ada", Load("ada", stored, True)), device.send("ada", train("ada", [9]))

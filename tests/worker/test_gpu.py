@@ -17,7 +17,7 @@ from engine.worker.kernels.expert_weights import Mxfp4Experts
 from engine.worker.layers.experts import MixtureOfExperts
 from engine.worker.model.loading import random_model
 from engine.worker.process.warm_up import warm_up
-from engine.worker.transfers import HostCopy
+from engine.worker.weights.transfers import HostCopy
 from tests.worker import bits
 from tests.worker.harness import (
     Rig,

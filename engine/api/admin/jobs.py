@@ -12,9 +12,9 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from engine.api.admin.viewer import Viewer, visible_owner
-from engine.api.bodies import Body, brief, json_reply, read_json
-from engine.api.keys import Caller, User
-from engine.api.services import Services, services_of
+from engine.api.common.bodies import Body, brief, json_reply, read_json
+from engine.api.common.keys import Caller, User
+from engine.api.common.services import Services, services_of
 from engine.records.errors import NotFoundError, UserError
 from engine.store import Run, Session, Store
 from engine.store.sessions import STOPPED

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 
 from engine.api.admin.runtime import measure_usage
 from engine.api.admin.viewer import Viewer
-from engine.api.services import services_of
+from engine.api.common.services import services_of
 from engine.lifecycle.lifecycle import Lifecycle
 from engine.lifecycle.models import ServedModel
 from engine.records.wire import Usage

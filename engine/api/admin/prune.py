@@ -7,11 +7,11 @@ import anyio
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from engine.api.bodies import Body, json_reply, read_json
-from engine.api.keys import Admin
-from engine.api.services import Services, services_of
+from engine.api.common.bodies import Body, json_reply, read_json
+from engine.api.common.keys import Admin
+from engine.api.common.services import Services, services_of
 from engine.records.errors import ConflictError
-from engine.scheduling.pruning import Leftover, Preview, Pruning, WhichCheckpoints, as_shown
+from engine.scheduling.accounts.pruning import Leftover, Preview, Pruning, WhichCheckpoints, as_shown
 from engine.store.sessions import STOPPED
 from engine.store.usage import DAY_S
 

@@ -7,8 +7,8 @@ import anyio
 from fastapi import APIRouter, HTTPException, Request
 
 from engine.api.admin.viewer import Viewer
-from engine.api.keys import Admin
-from engine.api.services import Services, services_of
+from engine.api.common.keys import Admin
+from engine.api.common.services import Services, services_of
 from engine.lifecycle.lifecycle import Lifecycle
 from engine.lifecycle.models import ServedModel, ServedModels
 from engine.records.errors import UserError, WarmloopError

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from engine.api.admin.runtime import describe_runtime, measure_usage
 from engine.api.admin.viewer import Viewer
-from engine.api.services import services_of
+from engine.api.common.services import services_of
 from engine.scheduling import TenantStatus
 from statemachine.diagram import edges
 from statemachine.table import TABLE

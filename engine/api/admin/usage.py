@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 
 from engine.api.admin.viewer import Viewer, visible_owner
-from engine.api.services import services_of
+from engine.api.common.services import services_of
 from engine.store.usage import AMOUNTS, DAY_S
 
 router = APIRouter(prefix="/api/v1")

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import Depends, HTTPException, Request
 
-from engine.api.keys import LOCAL_USER, User, authenticate
-from engine.api.services import services_of
+from engine.api.common.keys import LOCAL_USER, User, authenticate
+from engine.api.common.services import services_of
 
 
 async def authenticate_viewer(request: Request) -> User:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from engine.api.bodies import brief
 from engine.api.chat.conversation import Image
 from engine.api.chat.tokenizer import Prompt
-from engine.api.images import ImageReader, from_base64
+from engine.api.common.bodies import brief
+from engine.api.common.images import ImageReader, from_base64
 from engine.records.errors import UserError
 from engine.records.launch import ModelInfo
 

@@ -14,9 +14,9 @@ from tokenizers import Tokenizer as FastTokenizer
 
 from engine.api.chat.template import ChatTemplate
 from engine.api.chat.tokenizer import Tokenizer
-from engine.interpreter import python_command
 from engine.records.errors import ServerError
 from engine.records.launch import ModelInfo
+from engine.system.interpreter import python_command
 
 _locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -34,7 +34,7 @@ def chat_format_of(model: ModelInfo) -> ChatFormat:
 
 @cache
 def load_chat_format(source: str, revision: str | None = None) -> ChatFormat:
-    command = [*python_command(), "-m", "engine.pretrained_tokenizer", source, revision or ""]
+    command = [*python_command(), "-m", "engine.base_model.tokenizer", source, revision or ""]
     process = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     if process.returncode:
         cause = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]

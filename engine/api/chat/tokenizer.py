@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 from tokenizers import Tokenizer as FastTokenizer
 from tokenizers import normalizers, pre_tokenizers
 
+from engine.base_model.token_bytes import token_bytes
 from engine.records.errors import ContextLengthError
 from engine.records.images import Images
-from engine.token_bytes import token_bytes
 
 _MAX_CHARACTERS_PER_TOKEN = 32  # on average: longer text cannot fit the context, and is not worth tokenizing
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
-from engine.api.bodies import brief
 from engine.api.chat.conversation import Image, Message, ToolCall
+from engine.api.common.bodies import brief
 from engine.api.openai.unused_fields import Labelled
 
 

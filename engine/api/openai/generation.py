@@ -9,8 +9,8 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from engine.api.bodies import json_reply
-from engine.api.errors import openai_error, status_of
+from engine.api.common.bodies import json_reply
+from engine.api.common.errors import openai_error, status_of
 from engine.api.openai.replies import Replies
 from engine.records.errors import WarmloopError
 from engine.records.sampling import Progress, Sample, Samples

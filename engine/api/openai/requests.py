@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from engine.api import checks
-from engine.api.bodies import Body, Integers
+from engine.api.common import checks
+from engine.api.common.bodies import Body, Integers
 from engine.api.openai.unused_fields import check_unused
 from engine.records.base import Array
 from engine.records.launch import ModelInfo

@@ -8,9 +8,6 @@ import anyio
 from fastapi import APIRouter, Request, Response
 from msgspec.structs import replace
 
-from engine.api import checks
-from engine.api.access import Access, Accessor
-from engine.api.bodies import json_reply, read_json
 from engine.api.chat.formats import ReplyFormat
 from engine.api.chat.grammar.lark import Grammar
 from engine.api.chat.grammar.replies import json_grammars, reply_grammars
@@ -18,7 +15,10 @@ from engine.api.chat.images import with_images
 from engine.api.chat.loading import chat_format_of
 from engine.api.chat.parsing import ReplyPlan
 from engine.api.chat.tokenizer import Prompt, Truncation
-from engine.api.images import DECODERS, vision_of
+from engine.api.common import checks
+from engine.api.common.access import Access, Accessor
+from engine.api.common.bodies import json_reply, read_json
+from engine.api.common.images import DECODERS, vision_of
 from engine.api.openai.chat_replies import ChatReplies
 from engine.api.openai.chat_request import ChatRequest
 from engine.api.openai.completion_replies import CompletionReplies
@@ -29,7 +29,7 @@ from engine.lifecycle.models import ServedModel
 from engine.records.errors import NotFoundError, UserError
 from engine.records.launch import ModelInfo
 from engine.records.sampling import PromptScoring, Sample
-from engine.scheduling.compatibility import check_served, is_served
+from engine.scheduling.intake.compatibility import check_served, is_served
 from engine.store import Checkpoint
 
 # Each entry is spelled out as JSON, which takes far longer than the SDK's arrays.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine.api.bodies import Body, brief
+from engine.api.common.bodies import Body, brief
 
 # vLLM's settings for decoding and resizing. A request that has an image is refused with them.
 IMAGE_SETTINGS = ("media_io_kwargs", "mm_processor_kwargs")

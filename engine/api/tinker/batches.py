@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from engine.api.bodies import brief
-from engine.api.checks import MAX_CELLS, check_at_most, check_cells, check_token_ids
-from engine.api.images import ONLY_INLINE, ImageReader
+from engine.api.common.bodies import brief
+from engine.api.common.checks import MAX_CELLS, check_at_most, check_cells, check_token_ids
+from engine.api.common.images import ONLY_INLINE, ImageReader
 from engine.api.tinker import provenance, tensors
 from engine.api.tinker.protobuf import messages
 from engine.records.base import Array

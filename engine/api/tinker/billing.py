@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
 
-from engine.api.bodies import json_reply
-from engine.api.keys import Caller
-from engine.api.services import services_of
+from engine.api.common.bodies import json_reply
+from engine.api.common.keys import Caller
+from engine.api.common.services import services_of
 from engine.api.tinker.listings import moment
 from engine.records.errors import NotFoundError, UserError
 from engine.store import Session, Store

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from engine.api.access import Access, Accessor
-from engine.api.bodies import Body, Count, json_reply, read_json
+from engine.api.common.access import Access, Accessor
+from engine.api.common.bodies import Body, Count, json_reply, read_json
 from engine.api.tinker.fields import Label, Paging, Ttl
 from engine.api.tinker.listings import cursor, listed_checkpoint, optimizer_of, rank_of
 from engine.records.requests import SaveCheckpoint

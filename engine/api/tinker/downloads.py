@@ -7,23 +7,23 @@ import anyio
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
 
-from engine.adapters import encryption
-from engine.adapters.family import Family
-from engine.adapters.forms import peft_form, tinker_form
-from engine.adapters.streams import Stream, tar_blocks
-from engine.api.access import Access, Accessor
-from engine.api.bodies import json_reply
-from engine.api.keys import link_secret
-from engine.api.links import Link
-from engine.api.services import Services, services_of
+from engine.adapters.serve import encryption
+from engine.adapters.serve.family import Family
+from engine.adapters.serve.forms import peft_form, tinker_form
+from engine.adapters.serve.streams import Stream, tar_blocks
+from engine.api.common.access import Access, Accessor
+from engine.api.common.bodies import json_reply
+from engine.api.common.keys import link_secret
+from engine.api.common.links import Link
+from engine.api.common.services import Services, services_of
 from engine.api.tinker.checkpoints import CHECKPOINT
 from engine.api.tinker.listings import moment
-from engine.records import folders
 from engine.records.errors import NotFoundError, UserError
 from engine.records.weights import OPTIMIZER_STATE
-from engine.scheduling.compatibility import is_served
+from engine.scheduling.intake.compatibility import is_served
 from engine.store import Checkpoint
 from engine.store.checkpoints import checkpoint_path
+from engine.system import folders
 
 _ARCHIVE = "checkpoint.tar"
 _ARCHIVE_MARK = "checkpoint_complete"  # the SDK's sign that an archive is whole

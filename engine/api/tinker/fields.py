@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from engine.adapters.encryption import checked_recipient
-from engine.api.bodies import Count, brief
+from engine.adapters.serve.encryption import checked_recipient
+from engine.api.common.bodies import Count, brief
 
 MAX_METADATA_BYTES = 1 << 20
 MAX_TTL_S = 10 * 366 * 86400

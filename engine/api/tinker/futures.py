@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, Request, Response
 
-from engine.api.access import Accessor
-from engine.api.bodies import Body, json_reply, read_json
+from engine.api.common.access import Accessor
+from engine.api.common.bodies import Body, json_reply, read_json
 from engine.api.tinker import results
 from engine.records.errors import Failure, OverloadedError
 

@@ -2,9 +2,9 @@
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from engine.api.bodies import json_reply
-from engine.api.keys import authenticate
-from engine.api.services import services_of
+from engine.api.common.bodies import json_reply
+from engine.api.common.keys import authenticate
+from engine.api.common.services import services_of
 from engine.api.tinker import parts
 
 router = APIRouter(dependencies=[Depends(authenticate)])

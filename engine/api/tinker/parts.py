@@ -3,7 +3,7 @@
 from typing import Any
 from zlib import crc32
 
-from engine.api.settings import ApiSettings
+from engine.api.common.settings import ApiSettings
 from engine.records.accumulation import Part
 
 # A prime, so that a user's own batch is unlikely to end exactly where the SDK would have cut it.

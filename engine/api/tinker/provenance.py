@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from engine.api.bodies import brief
+from engine.api.common.bodies import brief
 from engine.records.base import Array
 from engine.records.errors import UserError
 from engine.records.launch import ModelInfo

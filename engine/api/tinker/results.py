@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from fastapi import Response
 
-from engine.api.bodies import json_reply
+from engine.api.common.bodies import json_reply
 from engine.api.tinker import tensors
 from engine.api.tinker.protobuf import CONTENT_TYPE, messages
 from engine.api.tinker.samples import PromptReport

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
-from engine.api.access import Accessor
-from engine.api.bodies import Body, json_reply, read_json
+from engine.api.common.access import Accessor
+from engine.api.common.bodies import Body, json_reply, read_json
 from engine.api.tinker.fields import Paging, Scope
 from engine.api.tinker.listings import cursor, listed_run, optimizer_of, rank_of
 

@@ -6,9 +6,9 @@ import numpy as np
 from msgspec.structs import replace
 from pydantic import Field, field_validator
 
-from engine.api import checks
-from engine.api.bodies import Body, Count, Integers, brief
-from engine.api.images import ONLY_INLINE, ImageReader, from_base64
+from engine.api.common import checks
+from engine.api.common.bodies import Body, Count, Integers, brief
+from engine.api.common.images import ONLY_INLINE, ImageReader, from_base64
 from engine.api.tinker import tensors
 from engine.records.base import Array, Record
 from engine.records.errors import UserError

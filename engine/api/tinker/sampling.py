@@ -5,9 +5,9 @@ from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 
-from engine.api.access import Accessor
-from engine.api.bodies import Body, Count, json_reply, read_json
-from engine.api.images import run_check
+from engine.api.common.access import Accessor
+from engine.api.common.bodies import Body, Count, json_reply, read_json
+from engine.api.common.images import run_check
 from engine.api.tinker.samples import SampleRequest
 from engine.records.base import encode
 from engine.records.errors import UserError

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, TypeVar
 from fastapi import APIRouter, Request, Response
 from pydantic import AwareDatetime, Field
 
-from engine.api.access import Accessor
-from engine.api.bodies import Body, json_reply, read_json
+from engine.api.common.access import Accessor
+from engine.api.common.bodies import Body, json_reply, read_json
 from engine.api.tinker import listings
 from engine.api.tinker.fields import Label, Metadata
 from engine.store import Checkpoint, Session

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic import Field
 
-from engine.api.access import Accessor
-from engine.api.bodies import Body, json_reply, read_json
+from engine.api.common.access import Accessor
+from engine.api.common.bodies import Body, json_reply, read_json
 from engine.api.tinker.fields import Label, Metadata, Paging, Scope
 
 _FREE_SESSION_BYTES = 8192  # older SDKs open a session even to delete, so a full quota refuses only a large one

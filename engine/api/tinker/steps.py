@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from engine.api.access import Access
-from engine.api.bodies import Body, Count
+from engine.api.common.access import Access
+from engine.api.common.bodies import Body, Count
 from engine.api.tinker.fields import CheckpointName, Metadata, Recipients, Ttl
 from engine.records.errors import UserError
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint, TrainingRequest

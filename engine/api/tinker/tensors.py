@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from engine.api.bodies import brief
-from engine.api.checks import check_cells
+from engine.api.common.bodies import brief
+from engine.api.common.checks import check_cells
 from engine.api.tinker.protobuf import messages
 from engine.records.base import Array
 from engine.records.errors import UserError

@@ -11,10 +11,10 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from engine.api.access import Access, Accessor
-from engine.api.bodies import Body, Count, json_reply, parse_json, read_body, read_json
-from engine.api.checks import Seed, check_at_most, seed_or_random
-from engine.api.images import run_check
+from engine.api.common.access import Access, Accessor
+from engine.api.common.bodies import Body, Count, json_reply, parse_json, read_body, read_json
+from engine.api.common.checks import Seed, check_at_most, seed_or_random
+from engine.api.common.images import run_check
 from engine.api.tinker import batches, parts, provenance, steps
 from engine.api.tinker.fields import Metadata
 from engine.lifecycle.models import ServedModel

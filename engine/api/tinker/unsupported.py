@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from fastapi import APIRouter, Depends
 
-from engine.api.keys import authenticate
+from engine.api.common.keys import authenticate
 from engine.records.errors import NotFoundError
 
 _REFUSALS = {

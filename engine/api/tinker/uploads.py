@@ -10,23 +10,23 @@ from typing import Annotated
 import anyio
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from engine.adapters.import_job import TIMEOUT_S, ImportJob, run_import
-from engine.api.access import Access, Accessor
-from engine.api.bodies import INT64_MAX, Body, json_reply, read_json
-from engine.api.checks import check_at_most
-from engine.api.keys import link_secret
-from engine.api.links import Link
-from engine.api.services import Services, services_of
+from engine.adapters.serve.import_job import TIMEOUT_S, ImportJob, run_import
+from engine.api.common.access import Access, Accessor
+from engine.api.common.bodies import INT64_MAX, Body, json_reply, read_json
+from engine.api.common.checks import check_at_most
+from engine.api.common.keys import link_secret
+from engine.api.common.links import Link
+from engine.api.common.services import Services, services_of
 from engine.api.tinker.fields import Label
 from engine.api.tinker.listings import moment
 from engine.api.tinker.training import Lora
 from engine.records.errors import ConflictError, ServerError, UserError
-from engine.records.folders import flush_to_drive
 from engine.records.requests import SaveCheckpoint
 from engine.records.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from engine.scheduling.compatibility import check_served
+from engine.scheduling.intake.compatibility import check_served
 from engine.store import Run
 from engine.store.uploads import Upload
+from engine.system.folders import flush_to_drive
 
 MAX_CONFIG_BYTES = 16 << 20
 _FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)

@@ -15,7 +15,7 @@ from engine.bench.target import Target
 from engine.bench.workloads.latency import elapsed_ms
 from engine.bench.workloads.tenants import reinforcing, submit_step
 from engine.bench.workloads.throughput import train
-from engine.scheduling.snapshots import SHORTEST_INTERVAL_S, replay_s_worth
+from engine.scheduling.training.snapshots import SHORTEST_INTERVAL_S, replay_s_worth
 
 _REPLAYED_WORK = ("train", "steps")  # the kinds of a worker's time that a replay would take again
 _STEPS_BEFORE_CRASH = 10

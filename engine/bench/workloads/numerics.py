@@ -12,13 +12,13 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 
+from engine.bench.child_server import API_KEY
 from engine.bench.data import batches, model_input, supervised
 from engine.bench.model import Model
 from engine.bench.report import Figure
 from engine.bench.rig import Rig
 from engine.bench.target import Target, fixed_length
 from engine.bench.workloads.tenants import rollout_datum
-from engine.child_server import API_KEY
 from engine.records.base import Array
 from engine.records.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from engine.records.heartbeat import heartbeat
+from engine.system.heartbeat import heartbeat
 from engine.worker.kernels.interface import PassContext
 from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec, Rotation
 from engine.worker.layers.sharding import Shard

@@ -16,7 +16,7 @@ from engine.records.errors import UserError
 from engine.records.images import Image, Images
 from engine.worker.batch.images import SequenceImages
 from engine.worker.batch.packed import Embeddings
-from engine.worker.memory.ledger import Cost, Ledger
+from engine.worker.memory.budget import Cost, Ledger
 from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model
 

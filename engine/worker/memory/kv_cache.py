@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from engine.records.base import Array
+from engine.worker.memory.budget import Cost, Ledger
 from engine.worker.memory.kv_layout import layer_caches, page_bytes
-from engine.worker.memory.ledger import Cost, Ledger
 from engine.worker.memory.pages import Pages
 from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model

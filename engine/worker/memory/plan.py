@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from engine.host import memory_bytes
 from engine.records.errors import StartupError
 from engine.records.launch import DEFAULT_GPU_SHARE, DEFAULT_HOST_CACHE_SHARE, DEFAULT_RAM_SHARE, WorkerSettings
-from engine.toolchain import ADA
+from engine.system.host import memory_bytes
+from engine.system.toolchain import ADA
 from engine.worker.batch.packed import PAGE_TOKENS
 from engine.worker.device import Device
 from engine.worker.memory import kv_layout

@@ -6,7 +6,7 @@ A state cannot be rolled back past the start of its open chunk, so a snapshot is
 import torch
 from torch import Tensor
 
-from engine.worker.memory.ledger import Cost, Ledger
+from engine.worker.memory.budget import Cost, Ledger
 from engine.worker.memory.pages import Key
 from engine.worker.memory.plan import state_shape
 from engine.worker.model.model import Model

@@ -14,7 +14,7 @@ from torch.nn.modules.module import (
 from transformers import GenerationMixin
 
 from engine.records.errors import StartupError
-from engine.records.heartbeat import heartbeat
+from engine.system.heartbeat import heartbeat
 
 
 def decoder_layers(model: Any) -> nn.ModuleList:

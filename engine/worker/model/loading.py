@@ -21,8 +21,8 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
-from engine.checkpoint_files import CONFIG_FILE, check_quantization, fingerprint
-from engine.pretrained_tokenizer import read_tokenizer
+from engine.base_model.files import CONFIG_FILE, check_quantization, fingerprint
+from engine.base_model.tokenizer import read_tokenizer
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device

@@ -25,11 +25,11 @@ from engine.worker.model.families import FAMILIES, why_no_kernels, why_unpackabl
 from engine.worker.model.graphs import GraphedDecoder
 from engine.worker.model.loading import load_model, load_skeleton
 from engine.worker.model.numerics import choose_numerics
-from engine.worker.model.plain import PlainDecoder
 from engine.worker.model.refusals import refusing_on_failure
 from engine.worker.model.sizes import packs_weights
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
 from engine.worker.model.targets import build_layout
+from engine.worker.model.transformers_backend.decoder import PlainDecoder
 from engine.worker.model.vision import load_tower
 
 log = structlog.get_logger()

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from engine.host import memory_bytes
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
+from engine.system.host import memory_bytes
 from engine.worker.device import Device
 from engine.worker.model.families import why_unpackable
 from engine.worker.model.layer_stream import decoder_layers

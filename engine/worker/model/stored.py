@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from engine.checkpoint_files import CONFIG_FILE, weight_files
+from engine.base_model.files import CONFIG_FILE, weight_files
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForImageTextToText
 
-from engine import pictures
-from engine.records.heartbeat import heartbeat
+from engine.base_model import pictures
+from engine.base_model.vision import read_vision
 from engine.records.images import Image, VisionInfo
 from engine.records.launch import WorkerSettings
-from engine.vision_config import read_vision
+from engine.system.heartbeat import heartbeat
 from engine.worker.device import Device
 from engine.worker.model.quiet import without_warnings
 

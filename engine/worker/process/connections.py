@@ -12,9 +12,9 @@ from typing import BinaryIO
 
 from engine.records.base import decode
 from engine.records.errors import Failure
-from engine.records.heartbeat import IDLE_BEAT_S, heartbeat
 from engine.records.sampling import Progress
 from engine.records.wire import LENGTH, Call, Cancel, Ok, Reply, Result, Usage, frame
+from engine.system.heartbeat import IDLE_BEAT_S, heartbeat
 from engine.worker.request import Request
 
 

@@ -8,9 +8,9 @@ from typing import NoReturn
 
 import torch
 
-from engine.records.heartbeat import heartbeat
 from engine.records.launch import Launch
 from engine.records.wire import Command
+from engine.system.heartbeat import heartbeat
 from engine.worker.process.connections import Listener
 from engine.worker.process.cores import Cores
 from engine.worker.process.warm_up import warm_up

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from engine.records.errors import ServerError, WarmloopError
-from engine.worker.memory.ledger import Cost
+from engine.worker.memory.budget import Cost
 from engine.worker.memory.pages import pages_for
 from engine.worker.memory.plan import Plan
 from engine.worker.sampling.cold_versions import ColdVersions

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from engine.records.base import Array
 from engine.worker.batch.packed import PAGE_TOKENS, CacheView, Mode, PackedBatch, segments_of
+from engine.worker.memory.budget import Cost
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.kv_cache import KvCache
-from engine.worker.memory.ledger import Cost
 from engine.worker.model.model import Model
 from engine.worker.sampling.batcher import PrefillChunk
 from engine.worker.sampling.choice import Chooser

@@ -3,9 +3,9 @@
 from functools import cache, partial
 from typing import Any
 
+from engine.base_model.token_bytes import token_bytes
 from engine.records.errors import UserError
 from engine.records.sampling import SamplingParams
-from engine.token_bytes import token_bytes
 from engine.worker.model.model import Model
 from engine.worker.sampling.sequences import Sequence
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from engine.records.base import Array
 from engine.worker.batch.packed import NO_PARENT, Mode, PackedBatch, Segment, clip, segments_of
 from engine.worker.kernels.interface import Targets
+from engine.worker.memory.budget import Cost
 from engine.worker.memory.image_features import ImageFeatures
-from engine.worker.memory.ledger import Cost
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import Pausing, Recompute
 from engine.worker.training.centering import Centering

@@ -3,8 +3,8 @@
 import time
 
 from engine.worker.device import Device
+from engine.worker.distributed.peers import Peers
 from engine.worker.model.stepwise import Pausing
-from engine.worker.peers import Peers
 from engine.worker.training.lanes import Work
 
 _TURN_S = 0.1

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from engine.worker.batch.packed import Mode, PackedBatch
+from engine.worker.distributed.peers import Peers
 from engine.worker.memory.activations import Activations
+from engine.worker.memory.budget import Cost, Ledger
 from engine.worker.memory.image_features import ImageFeatures
-from engine.worker.memory.ledger import Cost, Ledger
 from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import KEEP_ALL, Pausing, Recompute
-from engine.worker.peers import Peers
 from engine.worker.training.forward_backward import forward_backward, pack
 from engine.worker.training.units import Unit
 from engine.worker.weights.slot import Slot

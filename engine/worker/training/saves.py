@@ -10,9 +10,9 @@ from torch import Tensor
 
 from engine.records.training import Save
 from engine.records.weights import Stored
-from engine.worker.memory.ledger import Cost, Ledger
+from engine.worker.distributed.peers import Peers
+from engine.worker.memory.budget import Cost, Ledger
 from engine.worker.model.model import Model
-from engine.worker.peers import Peers
 from engine.worker.request import Request, answer_when_done
 from engine.worker.training.fair_thread import FairThread
 from engine.worker.weights import checkpoints

@@ -11,7 +11,6 @@ from typing import TypeVar
 import torch
 
 from engine.records.errors import CANCELLED, AbortedError, Failure, UserError, WarmloopError
-from engine.records.folders import verifying
 from engine.records.training import (
     Attach,
     Detach,
@@ -25,13 +24,14 @@ from engine.records.training import (
 )
 from engine.records.weights import Stored
 from engine.records.wire import Ok
+from engine.system.folders import verifying
 from engine.worker.batch.packed import Mode
+from engine.worker.distributed.peers import Peers
+from engine.worker.memory.budget import Cost, Ledger
 from engine.worker.memory.image_features import ImageFeatures
-from engine.worker.memory.ledger import Cost, Ledger
 from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import Pausing, without_pausing
-from engine.worker.peers import Peers
 from engine.worker.request import Account, Answer, Request, answer_when_done
 from engine.worker.schedule import Schedule, Turn
 from engine.worker.training.capacity import check_fits

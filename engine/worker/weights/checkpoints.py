@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from engine.records.errors import ServerError, UserError
-from engine.records.folders import write_folder
 from engine.records.weights import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -20,6 +19,7 @@ from engine.records.weights import (
     AdapterSpec,
     Stored,
 )
+from engine.system.folders import write_folder
 from engine.worker.layout import Layout
 
 _STEP = "step"

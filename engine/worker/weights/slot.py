@@ -12,8 +12,8 @@ from engine.records.errors import UserError
 from engine.records.training import AdamParams, DimuonParams
 from engine.records.weights import AdapterSpec
 from engine.worker.model.model import Model
-from engine.worker.transfers import HostCopy
 from engine.worker.weights import checkpoints, dimuon
+from engine.worker.weights.transfers import HostCopy
 
 # A slot's buffers, named as in a checkpoint. Each of a Save's `contents` is a prefix of them.
 ROWS = ("weights", "exp_avg", "exp_avg_sq", "gradient")

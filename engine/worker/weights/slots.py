@@ -17,11 +17,11 @@ from torch import Tensor
 
 from engine.records.errors import ServerError
 from engine.records.weights import AdapterSpec
-from engine.worker.memory.ledger import Cost, Ledger
+from engine.worker.memory.budget import Cost, Ledger
 from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model
-from engine.worker.transfers import HostCopy
 from engine.worker.weights.slot import ROWS, Slot, slot_bytes
+from engine.worker.weights.transfers import HostCopy
 
 log = structlog.get_logger()
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from engine.records.folders import PARTIAL
 from engine.records.weights import Version
+from engine.system.folders import PARTIAL
 from engine.worker.model.model import Model
 from engine.worker.weights import checkpoints
 

@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 
 from engine.records.errors import UserError
-from engine.records.folders import verify
 from engine.records.weights import Version
+from engine.system.folders import verify
 from engine.worker.layout import Weights
-from engine.worker.memory.ledger import Cost, Ledger
+from engine.worker.memory.budget import Cost, Ledger
 from engine.worker.memory.plan import Plan
 from engine.worker.model.model import Model
 from engine.worker.weights import checkpoints

@@ -2,7 +2,7 @@
 
 import json
 
-from engine.api.bodies import parse_json
+from engine.api.common.bodies import parse_json
 from engine.api.openai.chat_request import ChatRequest
 
 

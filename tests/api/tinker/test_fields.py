@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from pydantic import BaseModel
 
-from engine.api.bodies import Body, parse_json
+from engine.api.common.bodies import Body, parse_json
 from engine.api.tinker import steps
 from engine.api.tinker.batches import forward_backward
 from engine.api.tinker.protobuf import messages

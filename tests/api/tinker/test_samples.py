@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from engine.api.bodies import parse_json
+from engine.api.common.bodies import parse_json
 from engine.api.tinker.samples import SampleRequest
 from engine.records.errors import UserError
 from tests.api.wire import MODEL, sample_request

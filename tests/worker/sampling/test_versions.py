@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from engine.records.folders import verify
 from engine.records.training import AdamParams, Detach, OptimStep
 from engine.records.weights import Version
 from engine.records.wire import Cancel, Inspect
+from engine.system.folders import verify
 from engine.worker.weights.versions import NEWEST
 from tests.worker.harness import Rig, sample, train
 

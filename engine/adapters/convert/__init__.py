@@ -1,0 +1,1 @@
+"""Imports and merges adapters. It needs torch, so the server runs it in a process of its own."""

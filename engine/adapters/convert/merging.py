@@ -1,0 +1,183 @@
+"""Writes a checkpoint as a whole model: the base model's files, with other values in its tensors.
+
+Tensors keep their names, layout and shards, so whatever read the base model reads the result. One shard is in memory
+at a time.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from engine.adapters.convert.base_files import BaseFiles
+from engine.adapters.convert.names import Names, bare
+from engine.adapters.convert.rounding import round_stochastically
+from engine.adapters.convert.skeleton import Skeleton
+from engine.adapters.serve.family import CONFIG_FILE, Family
+from engine.adapters.serve.forms import stored_pairs
+from engine.adapters.serve.pairs import DOWN, GATE, PROJECTIONS, UP, gate_and_up_rows
+from engine.base_model.files import CHOSEN_WEIGHTS
+from engine.records.errors import ServerError
+from engine.records.weights import FULL_WEIGHTS, LORA_ALPHA, AdapterSpec
+
+_PARTS = "|".join([*PROJECTIONS, *PROJECTIONS.values()])
+_ONE_EXPERT = re.compile(rf"(?P<holder>.+\.experts)\.(?P<expert>\d+)\.(?P<part>{_PARTS})\.weight")
+
+
+class _Adapter:
+    """Adds to a weight of the base model, which is given by its bare name."""
+
+    def __init__(self, folder: Path, rank: int, family: Family) -> None:
+        self._pairs = {bare(module): pair for module, pair in stored_pairs(folder, family).items()}
+        self._scale = LORA_ALPHA / rank
+        self._family = family
+        self.unused = set(self._pairs)
+
+    def change(self, name: str, weight: Tensor) -> Tensor:
+        holder, _, leaf = name.rpartition(".")
+        if match := _ONE_EXPERT.fullmatch(name):
+            module = f"{match['holder']}.{self._family.part(match['part'])}"
+            return weight + self._delta(module, int(match["expert"])) if module in self._pairs else weight
+        if leaf == "weight" and holder in self._pairs:
+            return weight + self._delta(holder, 0)
+        if leaf not in ("gate_up_proj", "up_proj", "down_proj") or f"{holder}.{DOWN}" not in self._pairs:
+            return weight
+        interleaved = self._family.interleaves_experts
+        weight = weight.to(torch.float32, copy=True)
+        for expert, matrix in enumerate(weight.mT if interleaved else weight):
+            rows = dict(zip((GATE, UP), gate_and_up_rows(len(matrix), interleaved), strict=True))
+            for part, own in rows.items() if leaf == "gate_up_proj" else [(self._family.part(leaf), slice(None))]:
+                matrix[own] += self._delta(f"{holder}.{part}", expert)
+        return weight
+
+    def _delta(self, module: str, expert: int) -> Tensor:
+        self.unused.discard(module)
+        a, b = (torch.tensor(side[expert % len(side)]) for side in self._pairs[module])
+        return b @ a * self._scale
+
+
+class _WholeModel:
+    """Replaces a weight of the base model. It has transformers' own names, with experts stacked."""
+
+    def __init__(self, folder: Path, family: Family) -> None:
+        self._family = family
+        self._weights = {bare(name): weight for name, weight in load_file(folder / FULL_WEIGHTS).items()}
+        self.unused = set(self._weights)
+
+    def change(self, name: str, weight: Tensor) -> Tensor:
+        index: Any = ...
+        if name not in self._weights and (match := _ONE_EXPERT.fullmatch(name)):
+            part, first = self._family.part(match["part"]), "gate_up_proj" if self._family.has_gates else "up_proj"
+            name = f"{match['holder']}.{'down_proj' if part == DOWN else first}"
+            index = int(match["expert"]), slice(len(weight), None) if part == UP else slice(len(weight))
+        self.unused.discard(name)
+        return self._weights[name][index] if name in self._weights else weight
+
+
+def write_model(folder: Path, spec: AdapterSpec, source: str, revision: str | None, dtype: str, into: Path) -> None:
+    """`dtype` may be `auto`, which is each tensor's own, and bfloat16 for a quantized one."""
+    base, family = BaseFiles(source, revision), Family.of(source, revision)
+    model = Skeleton(source, revision).module
+    names = Names(model)
+    trained = _Adapter(folder, spec.rank, family) if spec.rank else _WholeModel(folder, family)
+    shapes = {bare(name): parameter.shape for name, parameter in model.named_parameters()}
+    in_float32 = model._keep_in_fp32_modules_strict or ()  # transformers never narrows these, such as a router's bias
+
+    def merged(name: str, origin: str) -> Tensor:
+        weight = base.read(origin)
+        if not weight.is_floating_point():
+            return weight
+        own = torch.bfloat16 if base.is_quantized(origin) else weight.dtype
+        wanted = own if dtype == "auto" or any(part in name for part in in_float32) else getattr(torch, dtype)
+        # The base is rounded as a loader would round it, so that only the update is left to chance.
+        weight, current = weight.to(wanted), names.current(name)
+        # Qwen3-VL is published with its experts' matrices transposed, which transformers tells by their shape.
+        is_transposed = weight.dim() == 3 and shapes.get(current, weight.shape) != weight.shape
+        changed = trained.change(current, weight.mT).mT if is_transposed else trained.change(current, weight)
+        return round_stochastically(changed, wanted, seed=current)
+
+    shards = [{name: name for name in base.names_in(shard)} for shard in base.shards]
+    is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    untie = is_tied and _place_tied_weights(base, shards, names, head_is_adapted=bool(spec.rank and spec.train_unembed))
+    _write_shards(base, shards, merged, into)
+    if trained.unused:
+        raise ServerError(f"{min(trained.unused)} cannot be merged: the files of {base.source} have no such weight")
+    for path in base.other_files():
+        (into / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(base.folder / path, into / path)
+    _amend_config(into / CONFIG_FILE, dtype, untie)
+
+
+def _place_tied_weights(base: BaseFiles, shards: list[dict[str, str]], names: Names, head_is_adapted: bool) -> bool:
+    """Decides which of two tied weights are written, and returns whether the merged model must be untied.
+
+    Each shard maps a tensor to the one that it starts from. The files may hold the embeddings, the output layer or
+    both. Like transformers, this takes either for the other, and does not tie two that differ.
+    """
+    found = {names.current(name): (shard, name) for shard in shards for name in shard}
+    stored_embeddings, stored_head = found.get(bare(names.embeddings)), found.get(bare(names.head))
+    if not (either := stored_embeddings or stored_head):
+        raise ServerError(f"the files of {base.source} have no {names.embeddings}")
+    shard, origin = either
+    if not stored_embeddings:
+        # They go beside the layers, whose prefix in the files depends on whether the model has a vision tower.
+        prefixes = (name.partition("layers.")[0] for now, (_, name) in found.items() if now.startswith("layers."))
+        shard[next((prefix + bare(names.embeddings) for prefix in prefixes), names.embeddings)] = origin
+    if not stored_head:
+        # An adapter changes the output layer alone. Merged into a tied weight, it would change the inputs too.
+        if head_is_adapted:
+            shard["language_model." * origin.startswith("language_model.") + names.head] = origin
+        return head_is_adapted
+    shard, head = stored_head
+    if head_is_adapted or not torch.equal(base.read(head), base.read(origin)):
+        return True
+    del shard[head]  # After a full fine-tune it would be stale, and keep transformers from tying them.
+    return False
+
+
+def _write_shards(
+    base: BaseFiles, shards: list[dict[str, str]], merged: Callable[[str, str], Tensor], into: Path
+) -> None:
+    weight_map: dict[str, str] = {}
+    total_size = 0
+    for path, sources in zip(base.shards, shards, strict=True):
+        file = path.with_suffix(".safetensors").name.removeprefix("pytorch_")
+        tensors = {name: merged(name, source) for name, source in sources.items()}
+        try:
+            _save(tensors, into / file)
+        except SafetensorError as error:
+            raise ServerError(f"the model could not be written: {error}") from error
+        weight_map |= dict.fromkeys(tensors, file)
+        total_size += sum(tensor.nbytes for tensor in tensors.values())
+    if set(weight_map.values()) != {FULL_WEIGHTS}:
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        (into / f"{FULL_WEIGHTS}.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    """Writes a shard with the mode of any new file. The library's own is for the owner alone, whatever the umask."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(mode)
+
+
+def _amend_config(path: Path, dtype: str, untie: bool) -> None:
+    """Only what is no longer true of the weights, and never through transformers, which would rewrite the rest."""
+    config = json.loads(path.read_bytes())
+    for part in filter(None, (config, config.get("text_config"))):
+        part.pop("quantization_config", None)
+        part.pop(CHOSEN_WEIGHTS, None)
+        if untie:
+            part["tie_word_embeddings"] = False
+        if dtype != "auto":
+            part |= dict.fromkeys({"dtype", "torch_dtype"} & part.keys(), dtype)
+    if config != json.loads(path.read_bytes()):
+        path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,1 @@
+"""What the server process does with adapters' files. Nothing here imports torch."""

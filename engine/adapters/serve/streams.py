@@ -1,0 +1,91 @@
+"""Files that are made while they are read, so that a converted download needs no disk and little memory."""
+
+import json
+import math
+import tarfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.base_model.files import read_header
+from engine.records.base import Array
+
+_BLOCK_BYTES = 1 << 20
+# numpy has no bfloat16, and these values are only ever moved.
+_DTYPES: dict[str, np.dtype] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+class Stream(NamedTuple):
+    size: int
+    blocks: Callable[[], Iterator[bytes]]
+    path: Path | None = None  # of a file that already has these bytes
+
+    @classmethod
+    def of_bytes(cls, content: bytes) -> "Stream":
+        return cls(len(content), lambda: iter([content]))
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Stream":
+        def blocks() -> Iterator[bytes]:
+            with path.open("rb") as file:
+                while block := file.read(_BLOCK_BYTES):
+                    yield block
+
+        return cls(path.stat().st_size, blocks, path)
+
+    def write(self, path: Path) -> None:
+        with path.open("wb") as file:
+            file.writelines(self.blocks())
+
+
+class LazyTensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    values: Callable[[], Array]  # in any shape that has them in the same order
+
+    @classmethod
+    def of(cls, array: Array) -> "LazyTensor":
+        return cls(array.shape, array.dtype, lambda: array)
+
+
+def map_tensors(path: Path) -> dict[str, Array]:
+    """Views of one of our own safetensors files, which stay valid if it is deleted."""
+    content = np.asarray(np.memmap(path, mode="r"))
+    return {
+        each.name: content[each.start : each.end].view(_DTYPES[each.dtype]).reshape(each.shape)
+        for each in read_header(path)
+    }
+
+
+def safetensors_stream(tensors: Mapping[str, LazyTensor]) -> Stream:
+    """The library's writer needs all tensors in memory at once."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, (shape, dtype, _) in tensors.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+
+    def blocks() -> Iterator[bytes]:
+        yield len(text).to_bytes(8, "little") + text
+        for tensor in tensors.values():
+            content = np.ascontiguousarray(tensor.values()).reshape(-1).view(np.uint8)
+            for start in range(0, len(content), _BLOCK_BYTES):
+                yield content[start : start + _BLOCK_BYTES].tobytes()
+
+    return Stream(8 + len(text) + end, blocks)
+
+
+def tar_blocks(files: Iterable[tuple[str, Stream]], modified_at: float) -> Iterator[bytes]:
+    """`TarFile` would need somewhere to put all of it first."""
+    for name, stream in files:
+        member = tarfile.TarInfo(name)
+        member.size, member.mtime = stream.size, int(modified_at)
+        yield member.tobuf()
+        yield from stream.blocks()
+        yield bytes(-stream.size % tarfile.BLOCKSIZE)
+    yield bytes(2 * tarfile.BLOCKSIZE)

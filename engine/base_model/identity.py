@@ -1,0 +1,158 @@
+"""A base model is known by its weights: the data folder remembers which weights each name stood for."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import anyio
+import structlog
+from msgspec.structs import replace
+
+from engine.base_model.files import file_stats, fingerprint
+from engine.base_model.info import cached_snapshot, download_weights, read_model_info
+from engine.config import Config
+from engine.config.models import name_of
+from engine.records.errors import StartupError
+from engine.records.launch import ModelInfo
+from engine.store import Store
+from engine.store.base_models import KnownModel
+
+log = structlog.get_logger()
+
+# Stands for the fingerprint of a Hub model until its weights have been downloaded.
+_NOT_DOWNLOADED = "hub:"
+
+
+async def identify_model(config: Config, store: Store) -> ModelInfo:
+    """`read_model_info` at the pinned revision, with the other names that these weights have had.
+
+    Raises `StartupError`, also if the name's runs were trained on other weights.
+    """
+    known = store.base_models.by_name()
+    compare = partial(_compare, config, known, store.base_models.names_in_use())
+    model, updated = await anyio.to_thread.run_sync(compare, abandon_on_cancel=True)
+    for row in updated.values():
+        if row != known.get(row.name):
+            store.base_models.put(row)
+    await store.database.durable()
+    log.info("base model", name=model.name, fingerprint=model.fingerprint, revision=model.revision)
+    return model
+
+
+async def identify_models(configs: Sequence[Config], store: Store) -> list[ModelInfo]:
+    """`identify_model` for all of a server's models, each of which then knows of the others."""
+    models = [await identify_model(config, store) for config in configs]
+    known = store.base_models.by_name()
+    for model, config in zip(models, configs, strict=True):
+        others = [other for other in models if other is not model]
+        # A later model's name may have stood for other weights when this one was identified.
+        twins = {other.name for other in others if model.fingerprint and other.fingerprint == model.fingerprint}
+        twins &= _names_of(known[model.name], known) if model.name in known else set()
+        model.served_beside = tuple(other.name for other in others)
+        model.aliases = model.aliases.difference(model.served_beside) | twins
+        model.further_names = tuple(dict.fromkeys(name for name in config.alias if name != model.name))
+    return models
+
+
+def check_model(config: Config, store: Store) -> ModelInfo:
+    """`identify_model` for a command that leaves the data folder as it is."""
+    return _compare(config, store.base_models.by_name(), store.base_models.names_in_use())[0]
+
+
+def _compare(
+    config: Config, stored: dict[str, KnownModel], in_use: set[str]
+) -> tuple[ModelInfo, dict[str, KnownModel]]:
+    model = read_model_info(config.model_copy(update={"revision": config.revision or _pinned(config, stored)}))
+    known = {name: _with_fingerprint(row) for name, row in stored.items()}
+    earlier = known.get(model.name) if model.name in in_use else None
+    found = _look_at(model, known, config.random_weights)
+    if found is None:  # the worker will say what is wrong with the files, and must not take others for them
+        expected = earlier.fingerprint if earlier else config.fingerprint
+        return model.model_copy(update={"fingerprint": expected, "aliases": frozenset()}), known
+
+    if earlier:
+        earlier, found = _with_digests(earlier, found)
+    if earlier and not earlier.has_weights_of(found):
+        if config.accept_changed_weights:
+            log.warning("runs and checkpoints go on with other base weights", model=model.name)
+        else:
+            found = _check_same(earlier, found, model.source)
+    if config.fingerprint not in (None, found.fingerprint) and not model.revision:
+        raise StartupError(
+            f"the weights in {model.source} have the fingerprint {found.fingerprint}, not --fingerprint's"
+        )
+    known[model.name] = found
+    # A name from before format 2 adopts the first model that is opened under it.
+    if model.source in in_use and model.source not in known:
+        known[model.source] = replace(found, name=model.source)
+    same = _names_of(found, known)
+    return model.model_copy(update={"fingerprint": found.fingerprint, "aliases": frozenset(same - {model.name})}), known
+
+
+def _names_of(weights: KnownModel, known: dict[str, KnownModel]) -> set[str]:
+    return {name for name, row in known.items() if row.has_weights_of(weights)}
+
+
+def _pinned(config: Config, known: dict[str, KnownModel]) -> str | None:
+    """The commit that this name was last served at or, for a new name, that its repository was."""
+    rows = [known.get(name_of(config)), *known.values()]
+    return next((row.revision for row in rows if row and row.repository == config.base_model), None)
+
+
+def _look_at(model: ModelInfo, known: dict[str, KnownModel], random_weights: bool) -> KnownModel | None:
+    if random_weights:
+        return KnownModel(name=model.name, fingerprint=f"random:{model.source}")
+    if model.revision is None:
+        if not (found := fingerprint(folder := Path(model.source))):
+            return None
+        # The fingerprint can miss an edit of a few rows, so files that are new or touched are also read in full.
+        stats = file_stats(folder)
+        digest = next((row.digest for row in known.values() if row.file_stats == stats), None)
+        digest = digest or fingerprint(folder, whole=True)
+        return KnownModel(name=model.name, fingerprint=found, digest=digest, file_stats=stats)
+    for row in known.values():
+        if (row.repository, row.revision) == (model.source, model.revision):
+            return replace(row, name=model.name)  # a commit never changes, and its files may have left the cache
+    commit = f"{_NOT_DOWNLOADED}{model.source}@{model.revision}"
+    return _with_fingerprint(
+        KnownModel(name=model.name, fingerprint=commit, repository=model.source, revision=model.revision)
+    )
+
+
+def _with_fingerprint(row: KnownModel) -> KnownModel:
+    """Takes that of a Hub model whose weights have arrived in the cache."""
+    if row.fingerprint.startswith(_NOT_DOWNLOADED) and row.repository and row.revision:
+        snapshot = cached_snapshot(row.repository, row.revision)
+        return replace(row, fingerprint=(snapshot and fingerprint(snapshot)) or row.fingerprint)
+    return row
+
+
+def _with_digests(earlier: KnownModel, found: KnownModel) -> tuple[KnownModel, KnownModel]:
+    """Reads cached Hub models in full if a name moves from or to their commit, and the fingerprint has not changed."""
+
+    def with_digest(row: KnownModel) -> KnownModel:
+        if row.digest or not (row.repository and row.revision):
+            return row
+        snapshot = cached_snapshot(row.repository, row.revision)
+        return replace(row, digest=fingerprint(snapshot, whole=True) if snapshot else None)
+
+    if earlier.fingerprint == found.fingerprint and earlier.revision != found.revision:
+        return with_digest(earlier), with_digest(found)
+    return earlier, found
+
+
+def _check_same(earlier: KnownModel, found: KnownModel, source: str) -> KnownModel:
+    """Only the weights can tell whether two commits, or a commit and a folder, hold the same ones."""
+    for row in (earlier, found):
+        if row.fingerprint.startswith(_NOT_DOWNLOADED) and row.repository and row.revision:
+            download_weights(row.repository, row.revision)
+    earlier, found = _with_digests(_with_fingerprint(earlier), _with_fingerprint(found))
+    if not earlier.has_weights_of(found):
+        way_back = (
+            f"serve {earlier.repository} at --revision {earlier.revision}" if earlier.revision else "restore those"
+        )
+        raise StartupError(
+            f"the runs and checkpoints of {found.name!r} were trained on other weights than those in {source}: "
+            f"{way_back}, give these a new --served-model-name, or pass --accept-changed-weights"
+        )
+    return found

@@ -1,0 +1,160 @@
+"""Learns what the server needs to know of the model from its `config.json`, without importing torch."""
+
+import json
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from engine.base_model.files import CONFIG_FILE, check_quantization
+from engine.base_model.vision import read_vision
+from engine.config import Config
+from engine.config.models import name_of
+from engine.records.errors import StartupError
+from engine.records.launch import ModelInfo
+from engine.records.weights import ADAPTER_CONFIG
+from engine.system.interpreter import python_command
+
+# The architectures whose new runs share the outer LoRA factors among experts, named without any `_text`.
+SHARED_OUTER_ARCHITECTURES = frozenset({"qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe", "gpt_oss", "nemotron_h"})
+
+_UNSTATED_CONTEXT_LENGTH = 32768
+_OTHER_TASK = re.compile("For.*(Classification|QuestionAnswering|MultipleChoice|MaskedLM|RewardModel)$")
+_NEEDED = ("vocab_size", "max_position_embeddings")
+_ASK_TRANSFORMERS = """
+import json, sys, transformers
+config = transformers.AutoConfig.from_pretrained(sys.argv[1], trust_remote_code=False).get_text_config()
+print(json.dumps({key: getattr(config, key, None) for key in sys.argv[2:]}))
+"""
+
+
+def read_model_info(config: Config) -> ModelInfo:
+    """Raises `StartupError` for a model that is misspelt, gated, out of reach or in an unknown quantization."""
+    folder = Path(config.base_model).expanduser()
+    source = str(folder.absolute()) if folder.is_dir() else config.base_model
+    file = folder / CONFIG_FILE if folder.is_dir() else _fetch(source, config.revision)
+    described = _read(file)
+    text = described.get("text_config") or described
+    quantization = described.get("quantization_config") or text.get("quantization_config")
+    if quantization and not config.random_weights:
+        check_quantization(config.base_model, quantization)
+    if not config.random_weights:
+        _check_is_whole_language_model(file, described)
+    if not all(key in text for key in _NEEDED):
+        text = text | _ask_transformers(file)
+    if not text["vocab_size"]:
+        raise StartupError(f"{config.base_model} has no vocabulary: give --base-model a causal language model")
+    name = name_of(config)
+    limit = config.max_sequence_length if "max_sequence_length" in config.model_fields_set else None
+    lengths = [length for length in (_context_length(text), limit) if length]
+    shares_outer = described["model_type"].removesuffix("_text") in SHARED_OUTER_ARCHITECTURES
+    revision = None if folder.is_dir() else file.parent.name  # the cache names a snapshot after its commit
+    return ModelInfo(
+        name=name,
+        source=source,
+        architecture=described["model_type"],
+        vocab_size=text["vocab_size"],
+        context_length=min(lengths, default=_UNSTATED_CONTEXT_LENGTH),
+        expert_layout="shared_outer" if shares_outer else "per_expert",
+        vision=read_vision(source, revision, described),
+        revision=revision,
+        aliases=frozenset({source} - {name}),
+    )
+
+
+def cached_snapshot(repository: str, commit: str) -> Path | None:
+    """The folder with those of the commit's files that have been downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(repository, CONFIG_FILE, revision=commit)
+    return Path(cached).parent if isinstance(cached, str) else None
+
+
+def download_weights(repository: str, commit: str) -> None:
+    """Into the cache, if the Hub still has them and is in reach."""
+    from huggingface_hub import snapshot_download
+
+    with suppress(OSError):
+        snapshot_download(repository, revision=commit, allow_patterns=[CONFIG_FILE, "model*.safetensors*"])
+
+
+def _check_is_whole_language_model(file: Path, described: dict[str, Any]) -> None:
+    """Refuses what the folder shows at a glance. The worker compares the weights themselves with the model."""
+    for architecture in described.get("architectures") or ():
+        if _OTHER_TASK.search(str(architecture)):
+            raise StartupError(
+                f"{file} describes a {architecture}, whose head would be ignored: "
+                "give --base-model a causal language model"
+            )
+    if (adapter := file.with_name(ADAPTER_CONFIG)).exists():  # transformers would load the adapter on top
+        raise StartupError(
+            f"{adapter} describes an adapter: give --base-model a folder without one, "
+            "and bring the adapter in with `warmloop import`"
+        )
+
+
+def _context_length(text: dict[str, Any]) -> int | None:
+    """Scaled positions reach beyond `max_position_embeddings`, unless the config has already counted them in."""
+    positions: int | None = text["max_position_embeddings"]
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    kind = rope.get("rope_type", rope.get("type"))
+    counted_in = str(text.get("model_type")).startswith("gemma3")
+    if not positions or kind not in ("yarn", "linear", "dynamic") or counted_in:
+        return positions
+    original = rope.get("original_max_position_embeddings") or text.get("original_max_position_embeddings")
+    return max(positions, int((original or positions) * (rope.get("factor") or 1)))
+
+
+def _read(file: Path) -> dict[str, Any]:
+    way_out = "give --base-model a Hub name, or a folder that transformers saved"
+    try:
+        described = json.loads(file.read_bytes())
+    except OSError as error:
+        raise StartupError(f"{file} cannot be read ({error.strerror}): {way_out}") from None
+    except ValueError as error:
+        raise StartupError(f"{file} is not valid JSON ({error}): {way_out}") from None
+    if not isinstance(described, dict) or "model_type" not in described:
+        raise StartupError(f"{file} names no model_type: {way_out}")
+    return described
+
+
+def _fetch(name: str, revision: str | None) -> Path:
+    """Without a revision, the one in the cache is taken rather than the newest."""
+    # Imported here, since it costs a quarter of the time to start and a folder does not need it.
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        cached = None if revision else try_to_load_from_cache(name, CONFIG_FILE)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(name, CONFIG_FILE, revision=revision))
+    except errors.RevisionNotFoundError:
+        raise StartupError(f"the model {name} has no revision {revision} on the Hub: pass another --revision") from None
+    except errors.GatedRepoError:
+        raise StartupError(
+            f"the model {name} is gated: ask for access on its Hub page, then run `hf auth login` or set HF_TOKEN"
+        ) from None
+    except errors.HFValidationError:
+        raise StartupError(f"{name} is neither a folder nor a Hub name: check the spelling of --base-model") from None
+    except errors.LocalEntryNotFoundError:
+        raise StartupError(
+            f"the model {name} is not a folder and not cached, and the Hub is out of reach or does not offer it: "
+            "check the spelling of --base-model, the network and HF_HUB_OFFLINE"
+        ) from None
+    except errors.HfHubHTTPError as error:
+        raise StartupError(
+            f"the model {name} is not a folder, and the Hub has no {CONFIG_FILE} for it "
+            f"(HTTP {error.response.status_code}): check the spelling of --base-model; a private model needs HF_TOKEN"
+        ) from None
+
+
+def _ask_transformers(file: Path) -> dict[str, Any]:
+    """A config may leave out the keys that have its class's defaults, or call them by other names."""
+    asked = subprocess.run(
+        [*python_command(), "-c", _ASK_TRANSFORMERS, str(file.parent), *_NEEDED], capture_output=True, text=True
+    )
+    if asked.returncode:
+        raise StartupError(
+            f"transformers does not know the model in {file}: upgrade it, or choose another --base-model"
+        )
+    found: dict[str, Any] = json.loads(asked.stdout.splitlines()[-1])
+    return found

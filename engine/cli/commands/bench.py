@@ -1,0 +1,122 @@
+"""`warmloop bench`: choose what to measure, and print the table."""
+
+import argparse
+import shlex
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from rich.console import Console
+
+from engine.bench.child_server import interrupt_on_sigterm
+from engine.bench.children import start_importing
+from engine.bench.plan import Plan
+from engine.bench.presets import MEASUREMENT_NAMES, PRESETS, Preset
+from engine.bench.shapes import first_layers, text_config
+from engine.records.errors import ServerError, UserError
+
+_PIPED_WIDTH = 200
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--preset", choices=PRESETS, default="cpu", help="The model and the workloads' sizes. [%(default)s]")
+    add(
+        "--only",
+        nargs="+",
+        type=_measurement,
+        metavar="NAME[:LAPS]",
+        help=f"Workloads and baselines, in the order to run them, as in `tenants reason:1`: "
+        f"{', '.join(MEASUREMENT_NAMES)}. Unset, the preset decides.",
+    )
+    add("--base-model", metavar="TEXT", help="Hub name or folder, in place of the preset's model.")
+    add("--layers", type=_count, metavar="N", help="Keep only the first layers of the preset's model.")
+    add("--rank", type=_count, metavar="N", help="Of every adapter, in place of the preset's.")
+    add("--decode-tokens", type=_count, nargs=2, metavar=("PROMPT", "NEW"), help="Of each sequence in `decode`.")
+    add("--long-sequences", type=_count, nargs="+", metavar="TOKENS", help="The lengths that `longest` tries.")
+    add("--dtype", choices=("float32", "bfloat16"), help="In place of the preset's, for the baselines too.")
+    add("--laps", type=_count, metavar="N", help="Timed laps of each workload.")
+    add("--lap-seconds", type=float, metavar="NUMBER", help="How long tenants keep starting steps in a lap.")
+    add("--timeout", type=float, default=900, metavar="NUMBER", help="Seconds until a lap is given up. [%(default)s]")
+    add("--vllm-executable", default="vllm", metavar="TEXT", help="For the `vllm` baseline. [%(default)s]")
+    add("--compile-cache-dir", type=Path, metavar="PATH", help="The server's. Unset, it starts from an empty one.")
+    add("--serve-flags", type=shlex.split, default=[], metavar="TEXT", help="As in --serve-flags='--no-compile'.")
+    add("--output", type=Path, default=Path("bench.json"), help="The server's log is put beside it. [%(default)s]")
+    add("--plot", type=Path, metavar="PATH", help="Draw the `sweep` workload into this image file.")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    preset = _preset(arguments)
+    vllm = arguments.vllm_executable
+    only = arguments.only or [(name, None) for name in preset.measurements if name != "vllm" or shutil.which(vllm)]
+    names, laps = [name for name, _ in only], {name: laps for name, laps in only if laps}
+    if arguments.plot:
+        _check_plot(names)
+    for path in filter(None, [arguments.output, arguments.plot]):
+        if not path.parent.is_dir():
+            raise UserError(f"{path} cannot be written, since there is no folder {path.parent}")
+
+    start_importing()
+    from engine.bench.run import run  # brings torch, which `--help` should not wait for
+
+    interrupt_on_sigterm()
+    flags = ("--vllm-executable", vllm, *arguments.serve_flags)
+    plan = Plan(preset, tuple(names), arguments.output, arguments.timeout, flags, arguments.compile_cache_dir, laps)
+    report = run(plan)
+    Console(width=None if Console().is_terminal else _PIPED_WIDTH).print(report.table())
+    if arguments.plot and "sweep" not in report.failures:
+        from engine.bench.plot import plot_sweep
+
+        plot_sweep(report, arguments.plot)
+    if report.failures:
+        raise ServerError("; ".join(f"{name} failed: {reason}" for name, reason in report.failures.items()))
+
+
+def _count(text: str) -> int:
+    with suppress(ValueError):
+        if int(text) >= 1:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+
+
+def _measurement(text: str) -> tuple[str, int | None]:
+    name, colon, laps = text.partition(":")
+    if name not in MEASUREMENT_NAMES:
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(MEASUREMENT_NAMES)}")
+    return name, _count(laps) if colon else None
+
+
+def _preset(arguments: argparse.Namespace) -> Preset:
+    given = {
+        "source": arguments.base_model,
+        "dtype": arguments.dtype,
+        "laps": arguments.laps,
+        "lap_s": arguments.lap_seconds,
+        "long_sequences": arguments.long_sequences,
+    }
+    preset = replace(PRESETS[arguments.preset], **{name: value for name, value in given.items() if value is not None})
+    if rank := arguments.rank:
+        tenants, decode = replace(preset.tenants, rank=None), replace(preset.decode, rank=None)
+        preset = replace(preset, rank=rank, tenants=tenants, decode=decode)
+    if arguments.decode_tokens:
+        prompt, new = arguments.decode_tokens
+        decode = replace(preset.decode, prompt_tokens=prompt, new_tokens=new)
+        preset = replace(preset, decode=decode, generated_tokens=min(new, preset.generated_tokens))
+    return with_layers(preset, arguments.layers) if arguments.layers else preset
+
+
+def with_layers(preset: Preset, layers: int) -> Preset:
+    if isinstance(preset.source, str):
+        raise UserError(f"--layers cuts only a preset's model of random weights, not {preset.source}")
+    if layers > (most := text_config(preset.source)["num_hidden_layers"]):
+        raise UserError(f"--layers is {layers}, but {preset.name} has {most}")
+    return replace(preset, source=first_layers(preset.source, layers))
+
+
+def _check_plot(names: list[str]) -> None:
+    if "sweep" not in names:
+        raise UserError("--plot draws the `sweep` workload: name it after --only")
+    if not find_spec("matplotlib"):
+        raise UserError("--plot needs matplotlib: pip install matplotlib")

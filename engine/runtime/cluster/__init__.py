@@ -1,0 +1,1 @@
+"""Reserves devices for a runtime, on this machine or on a Ray cluster."""

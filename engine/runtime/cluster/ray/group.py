@@ -1,0 +1,119 @@
+"""A Ray placement group with one actor in each bundle. Ray's errors stop here."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import anyio
+
+import ray
+from engine.records.errors import StartupError
+from engine.records.launch import Launched
+from engine.runtime.cluster.ray.node import BundleActor, NodeRequirements
+from engine.runtime.processes.child import STOP_DEADLINE_S
+from engine.runtime.processes.hangs import Vitals
+from engine.runtime.processes.threads import in_thread
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+_PLACING_DEADLINE_S = 2
+_REMOVE_DEADLINE_S = 10
+
+
+class RayBundle:
+    first_device = 0
+
+    def __init__(self, actor: Any, host: str) -> None:
+        self.host = host
+        self._actor = actor
+
+    async def spawn(self, name: str, module: str, request: str, env_defaults: Mapping[str, str]) -> int:
+        try:
+            return int(await self._actor.spawn.remote(name, module, request, env_defaults))
+        except RayError as error:
+            raise StartupError(self._explain(error)) from error
+
+    async def launched(self, name: str) -> Launched:
+        try:
+            launched: Launched = await self._actor.launched.remote(name)
+        except RayError as error:
+            return Launched(error=self._explain(error))
+        return launched
+
+    async def exited(self, name: str) -> str:
+        return await self._ending(self._actor.exited.remote(name))
+
+    async def lost(self) -> str:
+        return await self._ending(self._actor.live.remote())
+
+    async def vitals(self, name: str) -> Vitals | None:
+        vitals: Vitals | None = None
+        with suppress(RayError):
+            vitals = await self._actor.vitals.remote(name)
+        return vitals
+
+    async def stop(self, name: str, at_once: bool = False) -> None:
+        with anyio.move_on_after(2 * STOP_DEADLINE_S, shield=True), suppress(RayError):
+            await self._actor.stop.remote(name, at_once)
+
+    async def _ending(self, call: Any) -> str:
+        try:
+            return f"{await call} on {self.host}"
+        except RayError as error:
+            return self._explain(error)
+
+    def _explain(self, error: Exception) -> str:
+        cause = str(error).strip().rpartition("\n")[2]
+        return f"the Ray actor on {self.host} failed: {cause}"
+
+
+class RayGroup:
+    def __init__(self, resources: Mapping[str, int], count: int) -> None:
+        """Blocks while Ray registers the group."""
+        self._bundle_resources = resources
+        self._group = ray.util.placement_group([dict(resources) for _ in range(count)], strategy="PACK")
+        self.id: str = self._group.id.hex()
+        self.bundles: list[RayBundle] = []
+
+    async def placed(self) -> None:
+        await self._group.ready()
+
+    async def start_actors(self, requirements: NodeRequirements) -> list[str | None]:
+        """Start the actors, and return what each one's node lacks."""
+        actors = await anyio.to_thread.run_sync(self._create_actors)
+        nodes = await asyncio.gather(*(actor.describe_node.remote(requirements) for actor in actors))
+        self.bundles = [RayBundle(actor, host) for actor, (host, _) in zip(actors, nodes, strict=True)]
+        return [problem for _, problem in nodes]
+
+    async def lost(self) -> str:
+        """Removing the group and losing a node both kill actors, so watching those is enough."""
+        watchers = [asyncio.create_task(bundle.lost()) for bundle in self.bundles]
+        try:
+            ended, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for watcher in watchers:
+                watcher.cancel()
+        return ended.pop().result()
+
+    async def release(self) -> None:
+        # A cluster that does not answer frees the group when this process leaves it.
+        with anyio.move_on_after(_REMOVE_DEADLINE_S, shield=True), suppress(RayError):
+            await asyncio.wrap_future(in_thread(self._remove))
+
+    def _remove(self) -> None:
+        # A group that is removed while Ray places it can keep its resources for good (seen in Ray 2.61).
+        with suppress(Exception):  # Ray raises that bare class if someone else has removed the group.
+            self._group.wait(_PLACING_DEADLINE_S)
+        ray.util.remove_placement_group(self._group)
+
+    def _create_actors(self) -> list[Any]:
+        actor_class = ray.remote(BundleActor)
+        return [
+            actor_class.options(
+                num_cpus=self._bundle_resources["CPU"],
+                num_gpus=self._bundle_resources.get("GPU", 0),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
+            ).remote()
+            for index in range(self._group.bundle_count)
+        ]

@@ -1,0 +1,88 @@
+"""Joins a cluster (this machine or Ray) and a sampler (built-in or vLLM) into each model's `Placement`."""
+
+import shutil
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import structlog
+
+from engine.records.errors import StartupError
+from engine.records.launch import TOO_LARGE, WorkerSettings
+from engine.runtime.cluster.group import Cluster
+from engine.runtime.cluster.local import LocalCluster
+from engine.runtime.cluster.ray.connection import open_ray
+from engine.runtime.interface import AskForTrainer, Demand, Placement, Runtime
+from engine.runtime.plan import PlacementPlan, uses_gpu
+from engine.runtime.runtime import BuiltinRuntime
+from engine.runtime.settings import PlacementSettings
+from engine.runtime.shares import divide, memory_demand, with_share_of
+from engine.runtime.vllm.command import find_vllm
+from engine.runtime.vllm.runtime import VllmRuntime
+from engine.system.logs import LogStyle
+
+log = structlog.get_logger()
+
+
+class ModelToPlace(NamedTuple):
+    settings: PlacementSettings
+    worker: WorkerSettings
+    on_longest_sequence: Callable[[int], None] | None = None  # hears what each runtime's memory allows, without vLLM
+
+
+@asynccontextmanager
+async def open_placements(
+    models: Sequence[ModelToPlace], *, versions_dir: Path, scratch_dir: Path, logs: LogStyle
+) -> AsyncIterator[list[Placement]]:
+    """Raises `StartupError` for what is wrong already: clashing settings, no vLLM, no cluster, no shared disk.
+
+    It empties `scratch_dir`, so hold the data folder's lock first. Release every runtime before leaving.
+    """
+    alone = [replace(PlacementPlan.of(m.settings, m.worker, versions_dir, scratch_dir), logs=logs) for m in models]
+    for settings, *_ in models:
+        if settings.sampler == "vllm" and not settings.ray_address:
+            find_vllm(settings.vllm_executable)
+    shutil.rmtree(scratch_dir, ignore_errors=True)
+    async with AsyncExitStack() as stack:
+        clusters: Sequence[Cluster] = [LocalCluster(plan) for plan in alone]
+        if models[0].settings.placement == "ray":
+            clusters = await stack.enter_async_context(open_ray(alone))
+        yield list(map(_Placement, divide(alone), alone, clusters, (model.on_longest_sequence for model in models)))
+
+
+@dataclass
+class _Placement:
+    plan: PlacementPlan
+    plan_alone: PlacementPlan
+    cluster: Cluster
+    on_longest_sequence: Callable[[int], None] | None
+    can_prewarm = True
+
+    async def demand(self) -> Demand:
+        return {**memory_demand(self.plan, uses_gpu(self.plan.worker)), **await self.cluster.demand()}
+
+    async def start(self, epoch: int, ask_for_trainer: AskForTrainer) -> Runtime:
+        group = await self.cluster.reserve()
+        runtime = (
+            VllmRuntime(self.plan, epoch, group, ask_for_trainer)
+            if self.plan.settings.sampler == "vllm"
+            else BuiltinRuntime(self.plan, epoch, group)
+        )
+        try:
+            await runtime.start_sampler()
+            if self.on_longest_sequence and isinstance(runtime, BuiltinRuntime):
+                self.on_longest_sequence(await runtime.longest_sequence())
+        except BaseException as error:
+            await runtime.release()
+            if isinstance(error, StartupError) and TOO_LARGE in str(error):
+                self._stop_dividing()
+            raise
+        return runtime
+
+    def _stop_dividing(self) -> None:
+        """The next attempt has the share that the model would have alone, and takes turns if it must."""
+        if self.plan.worker.memory_fraction != self.plan_alone.worker.memory_fraction:
+            log.warning("too large for an equal share of its device", model=self.plan.worker.base_model)
+            self.plan = with_share_of(self.plan, self.plan_alone)

@@ -1,0 +1,94 @@
+"""A runtime whose vLLM servers and proxy stay, while workers come and go beside them."""
+
+from pathlib import Path
+
+import structlog
+
+from engine.adapters.serve.family import Family, read_config
+from engine.runtime.cluster.group import PlacementGroup
+from engine.runtime.cluster.local import LocalBundle
+from engine.runtime.interface import AskForTrainer, Link
+from engine.runtime.plan import PlacementPlan
+from engine.runtime.processes.gang import ProcessSpec
+from engine.runtime.runtime import GroupRuntime, open_trainer
+from engine.runtime.vllm.command import ProxyLaunch, ReplicaLaunch
+from engine.runtime.vllm.links import FallbackLink, WritingLink
+from engine.runtime.vllm.slots import Slots
+from engine.runtime.vllm.staging import write_adapter
+
+log = structlog.get_logger()
+
+
+class VllmRuntime(GroupRuntime):
+    """Workers run exactly while the trainer is up. They also take the samples that vLLM declines."""
+
+    _sampler: FallbackLink
+
+    def __init__(self, plan: PlacementPlan, epoch: int, group: PlacementGroup, ask_for_trainer: AskForTrainer) -> None:
+        super().__init__(plan, epoch, group)
+        self._samplers = self._new_process_set()
+        self._workers = self._new_process_set()
+        self._ask_for_trainer = ask_for_trainer
+
+    async def start_sampler(self) -> None:
+        plan, model = self._plan, (self._plan.worker.base_model, self._plan.worker.revision)
+        slots, blank_adapter = Slots.of(plan.settings, plan.worker, read_config(*model)), self._new_folder()
+        log.info("vLLM's adapter slots", adapters=slots.adapters, rank=slots.rank)
+        write_adapter(blank_adapter, value=0)
+        urls = await self._samplers.launch(
+            [self._replica(bundle, slots, blank_adapter) for bundle in plan.vllm_bundles]
+        )
+        launch = ProxyLaunch(
+            epoch=self.epoch,
+            secret=self._secret,
+            replica_urls=urls,
+            folder=self._new_folder(),
+            family=Family.of(*model),
+            registered_versions=slots.registered,
+            checks_adapters=not plan.worker.random_weights,  # vLLM's made-up weights give every token one logprob
+            timeout_s=plan.settings.worker_timeout,
+            logs=plan.logs,
+        )
+        proxy = ProcessSpec("the vLLM proxy", LocalBundle(), "engine.runtime.vllm.proxy", launch)
+        (self.proxy_url,) = await self._samplers.launch([proxy])
+        link = await self._samplers.connect(self.proxy_url, self._secret)
+        self._sampler = FallbackLink(link, self._ask_for_trainer)
+
+    @property
+    def sampler(self) -> Link:
+        return self._sampler
+
+    async def start_trainer(self) -> Link:
+        try:
+            link = await self._start_workers(self._workers)
+            await open_trainer(link)
+        except BaseException:
+            await self._workers.stop()
+            raise
+        self._sampler.worker = link
+        return WritingLink(link)
+
+    async def stop_trainer(self) -> None:
+        self._sampler.worker = None
+        await self._workers.stop()
+
+    def _replica(self, bundle_index: int, slots: Slots, blank_adapter: Path) -> ProcessSpec:
+        plan = self._plan
+        bundle = self._group.bundles[bundle_index]
+        launch = ReplicaLaunch(
+            settings=plan.settings,
+            worker=plan.worker,
+            secret=self._secret,
+            host=bundle.host,
+            first_device=bundle.first_device,
+            blank_adapter=blank_adapter,
+            slots=slots,
+            logs=plan.logs,
+        )
+        return ProcessSpec(
+            f"vLLM replica {plan.vllm_bundles.index(bundle_index)}",
+            bundle,
+            "engine.runtime.vllm.serve",
+            launch,
+            is_polled=True,
+        )

@@ -1,0 +1,136 @@
+"""Finds what ended runs have left on the disk, and removes it, for `warmloop prune`.
+
+A script that just ends never finishes its session, so that keeps its runs' state and its results for `--run-retention`.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+import anyio
+
+from engine.scheduling.accounts.presence import Presence
+from engine.store import Checkpoint, Run, Store
+from engine.store.checkpoints import DELETED_AT_ONCE
+
+WhichCheckpoints: TypeAlias = Literal["none", "intermediate", "all"]
+
+
+@dataclass(frozen=True)
+class Leftover:
+    """A silent session, or some checkpoints of one ended run."""
+
+    id: str
+    owner: str
+    models: list[str]
+    last_used_at: float
+    size_bytes: int
+    checkpoints: tuple[Checkpoint, ...] = ()
+
+    def with_only(self, checkpoints: list[Checkpoint]) -> "Leftover":
+        return replace(self, size_bytes=sum(one.size_bytes for one in checkpoints), checkpoints=tuple(checkpoints))
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What an admin was shown. Nothing else goes when they confirm it."""
+
+    id: str
+    admin: str
+    checkpoints: WhichCheckpoints
+    leftovers: list[Leftover]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pruning:
+    """Concerns what has been unused for `age_s`. What was used within the session timeout is live, whatever the age."""
+
+    store: Store
+    presence: Presence
+    age_s: float
+    session_timeout_s: float
+    checkpoints: WhichCheckpoints
+
+    async def find(self) -> list[Leftover]:
+        abandoned, found = self._abandoned(), []
+        for session in await self.store.database.in_thread(self.store.sessions.unfinished):
+            if session.id in abandoned:
+                runs = self.store.runs.page(session_id=session.id).items
+                size_bytes = self.store.holdings.of_session(session.owner, session.id)
+                size_bytes += sum(map(self.store.state_bytes, runs))
+                models = self.store.sessions.models(session.id)
+                found.append(Leftover(session.id, session.owner, models, abandoned[session.id], size_bytes))
+                await anyio.lowlevel.checkpoint()
+        if self.checkpoints != "none":
+            found += await self.store.database.in_thread(lambda: list(self._old_checkpoints(abandoned)))
+        return found
+
+    async def delete_checkpoints(self, leftovers: list[Leftover]) -> list[Leftover]:
+        """Returns what went. Other requests run between the batches, so each checkpoint is looked at once more."""
+        doomed = [checkpoint for leftover in leftovers for checkpoint in leftover.checkpoints]
+        deleted: defaultdict[str, list[Checkpoint]] = defaultdict(list)
+        for start in range(0, len(doomed), DELETED_AT_ONCE):
+            abandoned = self._abandoned()
+            batch = [
+                checkpoint
+                for checkpoint in doomed[start : start + DELETED_AT_ONCE]
+                if self.store.checkpoints.find(checkpoint.path) == checkpoint
+                and self._has_ended(self.store.runs.get(checkpoint.run_id), abandoned)
+                and self._is_unused(checkpoint, abandoned)
+            ]
+            await self.store.checkpoints.delete(*batch)
+            for checkpoint in batch:
+                deleted[checkpoint.run_id].append(checkpoint)
+            await anyio.lowlevel.checkpoint()
+        return [leftover.with_only(deleted[leftover.id]) for leftover in leftovers if leftover.id in deleted]
+
+    def _abandoned(self) -> dict[str, float]:
+        """Returns the silent sessions, each with the time at which it was last heard from."""
+        silent = self.presence.abandoned(self.session_timeout_s, max(self.age_s - self.session_timeout_s, 0))
+        return {session_id: self.presence.clients[session_id].heard_at for session_id in silent}
+
+    def _old_checkpoints(self, abandoned: dict[str, float]) -> Iterator[Leftover]:
+        by_run: defaultdict[str, list[Checkpoint]] = defaultdict(list)  # newest first
+        for checkpoint in self.store.checkpoints.page().items:
+            by_run[checkpoint.run_id].append(checkpoint)
+        for run_id, saved in by_run.items():
+            run = self.store.runs.get(run_id)
+            if self._has_ended(run, abandoned):
+                spared = _final_paths(saved) if self.checkpoints == "intermediate" else set()
+                if old := [one for one in saved if one.path not in spared and self._is_unused(one, abandoned)]:
+                    used_at = max(run.last_request_at, *(one.used_at or 0 for one in old))
+                    yield Leftover(run.id, run.owner, [run.base_model], used_at, 0).with_only(old)
+
+    def _has_ended(self, run: Run, abandoned: dict[str, float]) -> bool:
+        """An import or a copy has no session, and never ran."""
+        is_over = run.session_id is not None and (run.closed or run.session_id in abandoned)
+        return is_over and run.last_request_at <= time.time() - self.age_s
+
+    def _is_unused(self, checkpoint: Checkpoint, abandoned: dict[str, float]) -> bool:
+        folders, now = self.store.folders, time.time()
+        return (
+            not checkpoint.public
+            and (checkpoint.used_at or 0) <= now - self.age_s
+            and not folders.is_served(checkpoint.folder, since=now - self.session_timeout_s)
+            and all(session_id in abandoned for session_id in folders.sessions_using(checkpoint.folder))
+        )
+
+
+def as_shown(found: list[Leftover], shown: list[Leftover]) -> list[Leftover]:
+    """Returns what of `found` is among `shown`: the very checkpoints, and sessions that have not called since."""
+    sessions = {(leftover.id, leftover.last_used_at) for leftover in shown if not leftover.checkpoints}
+    checkpoints = {(one.path, one.folder) for leftover in shown for one in leftover.checkpoints}
+    both = [leftover for leftover in found if (leftover.id, leftover.last_used_at) in sessions]
+    for leftover in found:
+        if common := [one for one in leftover.checkpoints if (one.path, one.folder) in checkpoints]:
+            both.append(leftover.with_only(common))
+    return both
+
+
+def _final_paths(newest_first: list[Checkpoint]) -> set[str]:
+    """Returns a run's newest checkpoint of each kind and, where that will expire, also the newest that will not."""
+    newest = {one.kind: one.path for one in reversed(newest_first)}
+    lasting = {one.kind: one.path for one in reversed(newest_first) if one.expires_at is None}
+    return {*newest.values(), *lasting.values()}

@@ -1,0 +1,1 @@
+"""What all requests go through: jobs, lanes, fair admission and futures."""

@@ -1,0 +1,226 @@
+"""Every acknowledged request has a future, which ends once, in an outcome that is stored before it is given."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from engine.records.errors import Failure, NotFoundError, OverloadedError, ServerError, WarmloopError
+from engine.records.requests import CheckpointSaved, Outcome
+from engine.records.sampling import Sample, Samples
+from engine.scheduling.accounts.allowances import Allowances
+from engine.scheduling.accounts.disk_quota import DiskQuota, result_bytes
+from engine.scheduling.accounts.presence import Presence
+from engine.scheduling.queue.job import Job, Waiting
+from engine.scheduling.queue.metering import Meter
+from engine.scheduling.settings import SchedulingSettings
+from engine.store import Store
+from engine.store.journal import Entry
+from engine.store.sessions import STOPPED
+
+_LOST = Failure("server", "the request ran, but the disk was full and its result could not be kept")
+
+
+@dataclass(eq=False, slots=True)
+class Future:
+    session_id: str
+    note: bytes | None
+    job: Job | None = None
+    outcome: Outcome | None = None
+    set_aside_bytes: int = 0  # of its owner's quota, until its outcome is stored
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def waiting(self) -> Waiting:
+        """Why there is no outcome yet."""
+        assert self.job is not None
+        return self.job.lane.explain(self.job)
+
+
+class Futures:
+    def __init__(
+        self,
+        settings: SchedulingSettings,
+        store: Store,
+        presence: Presence,
+        allowances: Allowances,
+        disk_quota: DiskQuota,
+        meter: Meter,
+    ) -> None:
+        self._settings = settings
+        self._store = store
+        self._presence = presence
+        self._allowances = allowances
+        self._disk_quota = disk_quota
+        self._meter = meter
+        self._pending: dict[str, Future] = {}
+        self._unwritten: dict[str, Future] = {}  # ended samples, which the next poll stores in one transaction
+        self._just_written: dict[str, Future] = {}  # until `tidy`, so that their polls need not read them back
+        self._unstored: dict[str, tuple[Entry, Outcome, bool]] = {}  # outcomes that a full disk refused
+        self._count_by_owner: Counter[str] = Counter()
+        self._bytes_by_owner: Counter[str] = Counter()
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    def check_room(self, owner: str, arriving: int = 0) -> None:
+        """`arriving` of the owner's requests have been let in, and have no future yet."""
+        count, size_gb = self._count_by_owner[owner] + arriving, self._bytes_by_owner[owner] / 1e9
+        most, largest = (self._allowances.quota(owner, name) for name in ("max_queued_requests", "max_queued_gb"))
+        if count >= most.limit or size_gb >= largest.limit:
+            raise OverloadedError(
+                f"you have {count} requests of {size_gb:.2f} GB pending, which is your limit "
+                f"({(most if count >= most.limit else largest).origin}): try again when some have finished"
+            )
+
+    def open(self, job: Job) -> Future:
+        future = self._pending[job.entry.request_id] = Future(job.entry.session_id, job.entry.note, job)
+        self._count_by_owner[job.lane.owner] += 1
+        self._bytes_by_owner[job.lane.owner] += job.entry.size_bytes
+        if job.entry.position and isinstance(job.request, Sample):
+            future.set_aside_bytes = result_bytes(job.request)
+            self._disk_quota.set_aside[job.lane.owner] += future.set_aside_bytes
+        return future
+
+    def find(self, request_id: str) -> Future | None:
+        if (
+            future := self._pending.get(request_id)
+            or self._unwritten.get(request_id)
+            or self._just_written.get(request_id)
+        ):
+            return future
+        if request_id in self._unstored:
+            entry, outcome, _ = self._unstored[request_id]
+            return Future(entry.session_id, entry.note, outcome=outcome)
+        stored = self._store.journal.future(request_id)
+        return Future(stored.session_id, stored.note, outcome=stored.decoded() or _LOST) if stored else None
+
+    def known(self, request_ids: list[str]) -> set[str]:
+        """Those of a client's requests that `find` would find."""
+        return {*self._store.journal.known(request_ids), *(key for key in request_ids if key in self._unstored)}
+
+    async def wait(self, request_id: str, user: str | None, timeout_s: float) -> Future:
+        """The future once it has ended or the time is up. With a `user`, only that user's are found."""
+        future = self.find(request_id)
+        client = self._presence.clients.get(future.session_id) if future else None
+        if future is None or client is None or user not in (None, client.owner):
+            raise NotFoundError(self._why_unknown(request_id, user))
+        client.hear()
+        if future.outcome is None:
+            with client.polling(), suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    await future.ended.wait()
+        if future.outcome is not None:
+            if request_id in self._unwritten:
+                self.write_samples()
+            await self._store.database.durable()
+            client.fetched.append((client.awake_s, request_id))
+        return future
+
+    def cancel(self, request_id: str, user: str | None) -> None:
+        """Does nothing unless the request is pending, and `user`'s if one is given. Its outcome says if it ran."""
+        future = self._pending.get(request_id)
+        if future and future.job and user in (None, future.job.lane.owner):
+            future.job.lane.cancel(future.job)
+
+    def end(
+        self, job: Job, outcome: Outcome, *, replayable: bool, write_rows: Callable[[], object] | None = None
+    ) -> bool:
+        """Store the outcome, in one transaction with `write_rows`. If that raises, the job fails: returns False."""
+        stored = True
+        if write_rows is not None:
+            try:
+                with self._store.database.transaction():
+                    if isinstance(outcome, CheckpointSaved):  # again, as the saves queued before it count now
+                        self._disk_quota.check_saving(job.lane.owner, outcome.path)
+                    write_rows()
+                    self._write(job.entry, outcome, replayable)
+            except WarmloopError as error:
+                stored, outcome, replayable, write_rows = False, Failure.of(error), False, None
+        future = self._pending.pop(job.entry.request_id)
+        if write_rows is None and job.entry.position:
+            if isinstance(outcome, Samples):
+                self._unwritten[job.entry.request_id] = future
+            else:
+                self.record(job.entry, outcome, replayable)
+        if job.entry.request_id not in self._unwritten:
+            self._release_set_aside(future)
+        self._meter.count(job, outcome)
+        self._count_by_owner[job.lane.owner] -= 1
+        self._bytes_by_owner[job.lane.owner] -= job.entry.size_bytes
+        job.pending, job.request = False, None
+        future.outcome = outcome
+        future.ended.set()
+        return stored
+
+    def record(self, entry: Entry, outcome: Outcome, replayable: bool = False) -> None:
+        """Store an outcome, or hold it in memory until the disk has room."""
+        try:
+            self._write(entry, outcome, replayable)
+        except ServerError:
+            self._unstored[entry.request_id] = (entry, outcome, replayable)
+
+    def write_samples(self) -> None:
+        """Store the samples that have ended. Until then nobody has seen them, and a crash only has them run again."""
+        ended = [
+            (future.job.entry, future.outcome)
+            for future in self._unwritten.values()
+            if future.job and future.outcome and future.session_id in self._presence.clients
+        ]
+        for future in self._unwritten.values():
+            self._release_set_aside(future)
+        self._just_written |= self._unwritten
+        self._unwritten.clear()
+        if not ended:
+            return
+        try:
+            with self._store.database.transaction():
+                self._store.journal.set_outcomes(ended)
+                self._store.journal.drop(entry for entry, _ in ended)
+        except ServerError:
+            for entry, outcome in ended:
+                self.record(entry, outcome)
+
+    def write_refused_records(self, session_id: str | None) -> None:
+        """Store the sampling records that a full disk refused, as they are about to be used. Raises `ServerError`."""
+        for entry, outcome, _ in list(self._unstored.values()):
+            if entry.session_id == session_id and isinstance(outcome, Samples) and outcome.records:
+                self._write(entry, outcome, replayable=False)
+                del self._unstored[entry.request_id]
+
+    def tidy(self) -> None:
+        """Store what nobody has polled for or a full disk refused, and drop results that were fetched a while ago."""
+        self.write_samples()
+        self._just_written.clear()
+        for client in self._presence.clients.values():
+            stale = []
+            while client.fetched and client.awake_s - client.fetched[0][0] >= self._settings.result_retention:
+                stale.append(client.fetched.popleft()[1])
+            if stale:
+                with suppress(ServerError):
+                    self._store.journal.drop_outcomes(key for key in stale if key not in self._pending)
+        unstored, self._unstored = self._unstored, {}
+        for entry, outcome, replayable in unstored.values():
+            if entry.session_id in self._presence.clients:
+                self.record(entry, outcome, replayable)
+
+    def _release_set_aside(self, future: Future) -> None:
+        assert future.job
+        self._disk_quota.set_aside[future.job.lane.owner] -= future.set_aside_bytes
+
+    def _why_unknown(self, request_id: str, user: str | None) -> str:
+        with suppress(NotFoundError):
+            session = self._store.sessions.get(request_id.partition(":")[0])
+            if session.finish_reason == STOPPED and user in (None, session.owner):
+                return session.ending
+        return (
+            f"there is no request {request_id!r}: it never arrived, its result was fetched long ago, "
+            "or its session has finished"
+        )
+
+    def _write(self, entry: Entry, outcome: Outcome, replayable: bool) -> None:
+        with self._store.database.transaction():
+            self._store.journal.set_outcomes([(entry, outcome)])
+            if not replayable:
+                self._store.journal.drop([entry])

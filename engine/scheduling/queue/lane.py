@@ -1,0 +1,170 @@
+"""What the lanes for training and sampling share: a queue, the jobs at the worker, and taking them back."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from anyio.abc import TaskGroup
+
+from engine.records.errors import Failure, WarmloopError
+from engine.records.wire import Result
+from engine.runtime.interface import Link
+from engine.scheduling.accounts.allowances import Allowances
+from engine.scheduling.accounts.disk_quota import DiskQuota
+from engine.scheduling.accounts.presence import Presence
+from engine.scheduling.queue.admission import Admission, FairQueue
+from engine.scheduling.queue.futures import Future, Futures
+from engine.scheduling.queue.job import Attempt, Job, Waiting
+from engine.scheduling.queue.metering import Meter
+from engine.scheduling.queue.metrics import QueueMetrics
+from engine.scheduling.queue.task_pool import TaskPool
+from engine.store import Store
+
+
+@dataclass
+class Route:
+    """Where samples go: the link to the published proxy URL, if there is one."""
+
+    link: Link | None = None
+    epoch: int = 0
+
+
+@dataclass(frozen=True)
+class LaneContext:
+    """What all of a model's lanes share."""
+
+    base_model: str
+    store: Store
+    allowances: Allowances
+    presence: Presence
+    disk_quota: DiskQuota
+    meter: Meter
+    futures: Futures
+    admission: Admission
+    metrics: QueueMetrics
+    route: Route
+    tasks: TaskGroup
+    followers: TaskPool  # each waits for one job's answer
+    tempers_logprobs: bool
+
+
+class Lane(ABC):
+    def __init__(
+        self, tenant: str, owner: str, wake: Callable[[], None], context: LaneContext, fair: FairQueue
+    ) -> None:
+        self.tenant = tenant
+        self.owner = owner
+        self.base_model = context.base_model
+        self.in_flight: dict[Job, Attempt] = {}
+        self.pending: dict[Job, None] = {}  # in order of acceptance
+        self._queue: deque[Job] = deque()
+        self._wake = wake
+        self._context = context
+        self._fair = fair
+
+    @property
+    def weight(self) -> float:
+        return self._context.allowances.of(self.owner).weight
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.in_flight)
+
+    @property
+    @abstractmethod
+    def is_open(self) -> bool:
+        """Whether it sends its jobs."""
+
+    @abstractmethod
+    def pause(self) -> None:
+        """Send no more. Answers to what is in flight still count."""
+
+    @abstractmethod
+    def recall(self) -> None:
+        """Close, and queue again what is in flight, whose answers no longer count."""
+
+    @abstractmethod
+    def cancel(self, job: Job) -> None:
+        """Fail it without any effect, unless it is too late for that."""
+
+    @abstractmethod
+    def head(self) -> Job | None: ...
+
+    @abstractmethod
+    def _send(self, job: Job) -> Attempt: ...
+
+    @abstractmethod
+    async def _follow(self, job: Job, attempt: Attempt) -> None:
+        """Wait for the worker's answer. Without one the job stays in flight until `recall`."""
+
+    def add(self, job: Job) -> Future:
+        future = self._context.futures.open(job)
+        if not self.pending:  # later jobs share this request for a slot: a refusal fails them all
+            self._wake()
+        self.pending[job] = None
+        self._queue.append(job)
+        self.offer()
+        return future
+
+    def offer(self) -> None:
+        self._fair.offer(self)
+
+    def retry(self, job: Job) -> None:
+        """Take back a job that was held elsewhere."""
+        self._queue.append(job)
+        self.offer()
+
+    def send_head(self) -> None:
+        job = self._queue.popleft()
+        if job.pending:
+            self._context.metrics.wait_s.observe(time.monotonic() - job.accepted_at)
+        attempt = self.in_flight[job] = self._send(job)
+        self._context.followers.start_soon(partial(self._follow, job, attempt))
+
+    def fail(self, job: Job, error: WarmloopError) -> None:
+        """End a pending job that is not at the worker."""
+        del self.pending[job]
+        self._context.admission.quarantine.clear(job)
+        self._context.futures.end(job, Failure.of(error), replayable=False)
+
+    def fail_pending(self, error: WarmloopError) -> None:
+        for job in [job for job in self.pending if job not in self.in_flight]:
+            self.fail(job, error)
+        self._refill()
+
+    def explain(self, job: Job) -> Waiting:
+        if job in self.in_flight:
+            return Waiting("active")
+        if not self.is_open:
+            return Waiting("paused_capacity", self._context.admission.obstacle or "the model is being loaded")
+        if self._context.admission.quarantine.is_shut:
+            return Waiting("paused_capacity", self._context.admission.obstacle)
+        if self._fair.user_count > 1:
+            others = self._fair.user_count - 1
+            return Waiting("paused_rate_limit", f"you have your share of the device, beside {others} other user(s)")
+        return Waiting("paused_capacity", "the device is busy with your earlier requests")
+
+    async def _answer_to(self, job: Job, attempt: Attempt) -> Result | WarmloopError:
+        """The device time that comes with it counts even if the answer no longer does."""
+        try:
+            return await attempt.call.result()
+        except WarmloopError as error:
+            return error
+        finally:
+            if attempt.call.device_s:
+                self._context.meter.add(job, device_s=attempt.call.device_s)
+
+    def _end_attempt(self, job: Job) -> None:
+        self.in_flight.pop(job).ended.set()
+        self._fair.release(job)
+
+    def _end_all_attempts(self) -> None:
+        for job in list(self.in_flight):
+            self._end_attempt(job)
+        self._refill()
+
+    def _refill(self) -> None:
+        self._context.admission.refill(self._fair, self)

@@ -1,0 +1,1 @@
+"""One tenant's lane for samples."""

@@ -1,0 +1,112 @@
+"""One tenant's samples. They have no order, and change nothing, so one that is lost is simply sent again."""
+
+from collections.abc import Callable
+from functools import partial
+
+import anyio
+from msgspec.structs import replace
+
+from engine.records.errors import CANCELLED, ServerError, UserError, WarmloopError, WorkerLostError
+from engine.records.sampling import Progress, Sample, Samples
+from engine.scheduling.queue.commands import with_path
+from engine.scheduling.queue.job import Attempt, Job
+from engine.scheduling.queue.lane import Lane, LaneContext
+from engine.scheduling.sampling.recording import top_to_ask_for, with_records
+
+_RESEND_DELAY_S = 0.5
+
+
+class SamplingLane(Lane):
+    def __init__(
+        self,
+        tenant: str,
+        owner: str,
+        wake: Callable[[], None],
+        is_held_back: Callable[[Job], bool],
+        context: LaneContext,
+    ) -> None:
+        super().__init__(tenant, owner, wake, context, context.admission.sampling)
+        self._is_held_back = is_held_back
+        self._is_open = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._is_open
+
+    def open(self) -> None:
+        self._is_open = True
+        self.offer()
+
+    def pause(self) -> None:
+        self._is_open = False
+
+    def recall(self) -> None:
+        recalled = list(self.in_flight.items())
+        self.pause()
+        self._end_all_attempts()
+        for job, attempt in reversed(recalled):
+            attempt.call.cancel()
+            self._resend(job)
+
+    def cancel(self, job: Job, error: WarmloopError | None = None) -> None:
+        if attempt := self.in_flight.get(job):
+            attempt.call.cancel()
+            self._end_attempt(job)
+        if job.pending:
+            self.fail(job, error or UserError(CANCELLED))
+            self._refill()
+
+    def head(self) -> Job | None:
+        while self.is_open and self._context.route.link and self._queue:
+            job = self._queue[0]
+            if job.pending and not self._is_held_back(job):
+                return job
+            self._queue.popleft()
+        return None
+
+    def _send(self, job: Job) -> Attempt:
+        route = self._context.route
+        assert route.link is not None and isinstance(job.request, Sample)
+        command = replace(
+            job.request,
+            tenant=self.tenant,
+            epoch=route.epoch,
+            user_weight=self.weight,
+            top_logprobs=top_to_ask_for(job.request),
+            # At 1 nothing changes, and at 0 every logprob would be 0 or minus infinity.
+            is_tempered=self._context.tempers_logprobs and job.request.params.temperature not in (0, 1),
+        )
+        return Attempt(route.link.send(command, partial(_stream, job) if job.on_progress else None, user=self.owner))
+
+    async def _follow(self, job: Job, attempt: Attempt) -> None:
+        answer = await self._answer_to(job, attempt)
+        if isinstance(answer, WorkerLostError):
+            # As a rule the runtime is lost too, and the job is recalled meanwhile.
+            with anyio.move_on_after(_RESEND_DELAY_S):
+                await attempt.ended.wait()
+        if self.in_flight.get(job) is not attempt:
+            return
+        self._end_attempt(job)
+        if isinstance(answer, WorkerLostError):
+            self._resend(job)
+        elif isinstance(answer, WarmloopError):
+            self.fail(job, with_path(job.path, answer))
+        else:
+            assert isinstance(answer, Samples) and isinstance(job.request, Sample)
+            del self.pending[job]
+            self._context.admission.quarantine.clear(job)
+            self._context.metrics.sampled_tokens.inc(sum(len(one.tokens) for one in answer.completions))
+            self._context.futures.end(job, with_records(job.request, answer), replayable=False)
+        self._refill()
+
+    def _resend(self, job: Job) -> None:
+        if job.has_streamed:
+            self.fail(job, ServerError("the runtime stopped in the middle of this stream: send the request again"))
+        else:
+            self._queue.appendleft(job)
+
+
+def _stream(job: Job, progress: Progress) -> None:
+    if job.pending and job.on_progress:
+        job.has_streamed = True
+        job.on_progress(progress)

@@ -1,0 +1,1 @@
+"""One run's lane, with its journal, snapshots and replay."""

@@ -1,0 +1,351 @@
+"""Sends one run's requests to the trainer, in order.
+
+The run's state is its snapshot plus the jobs in its journal. Whenever it gets a slot, they are all sent again.
+That is also how a cancelled request's half-made gradient is taken out.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from engine.records.accumulation import Accumulation, refusal_of_step
+from engine.records.errors import CANCELLED, AbortedError, ServerError, UserError, WarmloopError, WorkerLostError
+from engine.records.requests import LoadCheckpoint, RunReady, SaveCheckpoint, StartRun
+from engine.records.training import Attach, DropGradient, ForwardBackward, Logprobs, OptimStep, Save
+from engine.records.weights import AdapterSpec
+from engine.records.wire import Ok, Result
+from engine.runtime.interface import Link, Pending
+from engine.scheduling.queue.commands import adds_gradient, changes_run, checkpoint_of, conclude, to_command, with_path
+from engine.scheduling.queue.futures import Future
+from engine.scheduling.queue.job import Attempt, Job, Waiting
+from engine.scheduling.queue.lane import Lane, LaneContext
+from engine.scheduling.training.journal import RunJournal
+from engine.scheduling.training.phase import Broken, Closed, Open, Paused, Rebuilding, TrainingPhase
+from engine.scheduling.training.replay import Replay
+from engine.scheduling.training.stats import RunStats
+from engine.store import Run
+
+FIRST_SEQ = 0  # of the request that creates a run
+
+_SAVES_AT_ONCE = 4  # each holds a copy of the run in the worker's memory until it is written
+
+
+def request_id_of(run_id: str, seq: int) -> str:
+    return f"{run_id}:{seq}"
+
+
+def _ends_gradient(job: Job) -> bool:
+    return isinstance(job.request, OptimStep | DropGradient | LoadCheckpoint)
+
+
+class TrainingLane(Lane):
+    def __init__(
+        self, run: Run, wake: Callable[[], None], on_failed_create: Callable[[], None], context: LaneContext
+    ) -> None:
+        super().__init__(run.id, run.owner, wake, context, context.admission.training)
+        self.run = run
+        self.last_seq = run.last_seq
+        self.has_heard_client = False  # since this server started
+        self.accumulation = run.accumulation or Accumulation(has_earlier_batches=run.last_seq > FIRST_SEQ)
+        self.journal = RunJournal()
+        self.stats = RunStats()
+        self._phase: TrainingPhase = Closed()
+        self._replay = Replay()
+        self._on_failed_create = on_failed_create
+        self._slot_is_stale = False  # it has an old spec, or the worker has dropped it
+        self._saves = 0  # in flight
+        self._answered_through = 0  # the journal position of the last job that is known to have run
+        self.recalls = 0  # counted so that a snapshot which a recall overtakes is not kept
+
+    @property
+    def is_open(self) -> bool:
+        return isinstance(self._phase, Rebuilding | Open)
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self.pending) or self._replay.holds_samples
+
+    @property
+    def held_samples(self) -> list[Job]:
+        return self._replay.held_samples
+
+    @property
+    def link(self) -> Link | None:
+        """To the trainer, while it holds a sound copy of the run."""
+        return self._phase.link if isinstance(self._phase, Rebuilding | Open | Paused) else None
+
+    def sent_jobs(self) -> list[Job]:
+        queued = set(self._queue)
+        return [job for job in self.journal.jobs if job not in queued]
+
+    def add(self, job: Job) -> Future:
+        self.journal.jobs[job] = None
+        future = super().add(job)
+        if isinstance(self._phase, Broken):
+            self.fail_pending(self._phase.error)
+        return future
+
+    def set_spec(self, spec: AdapterSpec) -> None:
+        """It may change only for the checkpoint that an untouched run is about to load."""
+        if spec != self.run.spec:
+            self.run, self._slot_is_stale = replace(self.run, spec=spec), True
+            self._replace_slot()
+
+    def set_accumulation(self, accumulation: Accumulation) -> None:
+        self.accumulation = accumulation
+        with suppress(ServerError):  # On a full disk, it is stored with the next request that is accepted.
+            self._context.store.runs.mark_failure(self.run.id, self.last_seq, accumulation)
+
+    def add_replay(self, job: Job) -> None:
+        self.journal.jobs[job] = None
+        self._queue.append(job)
+        self._replay.add(job)
+        self._answered_through = job.entry.position
+
+    def open(self, link: Link) -> None:
+        if isinstance(self._phase, Broken):
+            return
+        self._phase = Rebuilding(link) if self._replay.remaining else Open(link)
+        first = self._queue[0] if self._queue else None
+        if first and isinstance(first.request, StartRun):
+            self._queue.popleft()
+            del self.pending[first], self.journal.jobs[first]
+            self._context.futures.end(first, RunReady(self.run.id), replayable=False)
+        self._replace_slot()
+        self.offer()
+
+    def pause(self) -> None:
+        if link := self.link:
+            self._phase = Paused(link)
+
+    def recall(self) -> None:
+        self._phase = Closed()
+        self.recalls += 1
+        recalled = list(self.in_flight.items())
+        self._end_all_attempts()
+        for job, attempt in recalled:
+            attempt.call.cancel()
+            if job.is_cancelled and self._can_withdraw(job):
+                self.fail(job, UserError(CANCELLED))
+        self.journal.dirty_since, self.journal.has_published = None, False
+        self._queue.clear()
+        self._replay.restart()
+        for job in self.journal.jobs:
+            self._queue.append(job)
+            if not job.pending:
+                self._replay.add(job)
+        if not self.is_needed:
+            self._clear_suspects()
+
+    def cancel(self, job: Job) -> None:
+        if not self._can_withdraw(job):
+            return
+        if attempt := self.in_flight.get(job):
+            # The worker decides: it may have run the job, and later ones on top of it.
+            job.is_cancelled = True
+            attempt.call.cancel()
+        else:
+            self.fail(job, UserError(CANCELLED))
+            self._refill()
+
+    def head(self) -> Job | None:
+        while self._queue and self._queue[0] not in self.journal.jobs:
+            self._queue.popleft()
+        if not self.is_open or self._slot_is_stale or not self._queue:
+            return None
+        job = self._queue[0]
+        # A replay can fail, on a damaged checkpoint for example. So nothing that would reveal the run's state (a new
+        # request, or a version published again) is sent until the replays before it have succeeded.
+        if (job.pending or job.entry.version) and self._replay.in_flight:
+            return None
+        if self._saves >= _SAVES_AT_ONCE and isinstance(job.request, SaveCheckpoint):
+            return None
+        return job
+
+    def holds_back(self, sample: Job) -> bool:
+        """Keep a sample until its version has been published again, if it has to be."""
+        version = sample.entry.version
+        if version is None or not self._replay.will_publish(version):
+            return False
+        if isinstance(self._phase, Broken):
+            sample.lane.fail(sample, self._phase.error)
+        else:
+            if not self.is_needed:
+                self._wake()
+            self._replay.hold(sample, version)
+        return True
+
+    def fail(self, job: Job, error: WarmloopError) -> None:
+        self._account_for_failure(job, str(error))
+        super().fail(job, error)
+        del self.journal.jobs[job]
+        if job.entry.request_id == request_id_of(self.run.id, FIRST_SEQ):
+            self._on_failed_create()
+
+    def fail_pending(self, error: WarmloopError) -> None:
+        self._replay.fail_samples(error)
+        self._clear_suspects()
+        # The newest goes first. Otherwise a batch would turn the step behind it into a drop, which then fails too.
+        for job in [job for job in reversed(self.pending) if job not in self.in_flight]:
+            self.fail(job, error)
+        self._refill()
+
+    def give_up(self, cause: WarmloopError) -> None:
+        """The run cannot be rebuilt. It is tried again once it has been recalled."""
+        error = ServerError(
+            f"the run could not be rebuilt ({cause}): make a new training client from its last checkpoint"
+        )
+        self._phase = Broken(error)
+        self.fail_pending(error)
+
+    def erase(self) -> None:
+        """Drop the journal of a run that is closed."""
+        jobs, self.journal.jobs = self.journal.jobs, {}
+        self._context.store.journal.drop([job.entry for job in jobs])
+
+    def explain(self, job: Job) -> Waiting:
+        if isinstance(self._phase, Rebuilding) and job not in self.in_flight:
+            left = self._replay.remaining
+            return Waiting("paused_capacity", f"the run is being rebuilt: {left} requests left to replay")
+        return super().explain(job)
+
+    def _send(self, job: Job) -> Attempt:
+        link, store = self.link, self._context.store
+        assert link is not None
+        request = job.replacement or job.request or store.journal.request(job.entry)
+        if not job.pending:
+            self._replay.in_flight.add(job)
+            self.journal.mark_overdue()  # or frequent crashes would let the journal grow
+        elif changes_run(request):
+            self.journal.mark_dirty()
+        command = to_command(request, job.entry, self.run, store)
+        if isinstance(command, ForwardBackward):
+            command = replace(command, user_weight=self.weight, position=job.entry.position)
+        elif isinstance(command, OptimStep):
+            # The step is sent without waiting for its batches, so only the worker can hold it back if one fails.
+            command = replace(command, needs=tuple(batch.entry.position for batch in self._unanswered_batches()))
+        self._saves += isinstance(command, Save)
+        return Attempt(link.send(command, user=self.owner), Path(command.folder) if isinstance(command, Save) else None)
+
+    async def _follow(self, job: Job, attempt: Attempt) -> None:
+        answer = await self._answer_to(job, attempt)
+        if isinstance(job.request, OptimStep) and isinstance(answer, Ok):
+            # The worker dropped this step for a batch that failed. That failure names the cause, so it is taken first.
+            for batch, earlier in list(self.in_flight.items()):
+                if batch.entry.position < job.entry.position and adds_gradient(batch.request):
+                    await earlier.ended.wait()
+        is_current = self.in_flight.get(job) is attempt
+        if is_current and isinstance(answer, AbortedError):
+            self._rebuild_without(job)
+        elif is_current and not isinstance(answer, WorkerLostError):
+            self._end_attempt(job)
+            self._context.admission.quarantine.clear(job)
+            job.strikes = 0
+            self.journal.has_published |= job.entry.version is not None
+            if job.pending:
+                self._end(job, answer)
+            else:
+                self._end_replay(job, answer)
+            if job in self.journal.jobs:
+                self.journal.replay_s += attempt.call.device_s
+            self._refill()
+        if attempt.folder:
+            self._context.store.folders.abandon(attempt.folder)
+
+    def _unanswered_batches(self) -> list[Job]:
+        """Returns those at the worker that no step has followed."""
+        since_step = takewhile(lambda job: not _ends_gradient(job), reversed(self.in_flight))
+        return [job for job in since_step if adds_gradient(job.request)]
+
+    def _account_for_failure(self, job: Job, cause: str) -> None:
+        """See to it that no step applies a gradient which the failure of an accepted job has made wrong."""
+        state = self.accumulation
+        if isinstance(job.request, OptimStep | LoadCheckpoint):
+            state = replace(state, has_earlier_batches=True)  # The gradient that it would have ended stays.
+        elif isinstance(job.request, DropGradient) or adds_gradient(job.request):
+            later = takewhile(lambda other: other is not job, reversed(self.pending))
+            if endings := [other for other in later if _ends_gradient(other)]:
+                self._refuse_step(endings[-1], cause)
+            elif isinstance(job.request, DropGradient):
+                state = state.spoiled(cause)
+            else:
+                state = state.with_late_failure(int(job.entry.request_id.rpartition(":")[2]), cause)
+        if state != self.accumulation:
+            self.set_accumulation(state)
+
+    def _refuse_step(self, job: Job, cause: str) -> None:
+        if isinstance(job.request, OptimStep):
+            job.request = DropGradient(self.run.id, refusal_of_step(cause))
+            try:
+                self._context.store.journal.replace_request(job.entry, job.request)
+            except ServerError:
+                job.replacement = job.request
+                self.journal.mark_overdue()
+
+    def _can_withdraw(self, job: Job) -> bool:
+        """Answers can overtake each other. A later job that has run may have shown this one's effect."""
+        return job.pending and job.entry.position > self._answered_through
+
+    def _rebuild_without(self, job: Job) -> None:
+        link, has_published = self.link if self.is_open else None, self.journal.has_published
+        self._end_attempt(job)
+        self.fail(job, UserError(CANCELLED))
+        self.recall()
+        if link:
+            self.journal.has_published, self._slot_is_stale = has_published, True  # its versions are still there
+            self.open(link)
+
+    def _replace_slot(self) -> None:
+        if self._slot_is_stale and self.is_open and (link := self.link):
+            store = self._context.store
+            snapshot = store.runs.get(self.tenant).snapshot
+            command = Attach(self.tenant, self.run.spec, store.folders.get(snapshot) if snapshot else None)
+            attach = link.send(command, user=self.owner)
+            self._context.tasks.start_soon(self._follow_attach, attach, link)
+
+    async def _follow_attach(self, attach: Pending, link: Link) -> None:
+        try:
+            await attach.result()
+        except WarmloopError as error:
+            if self.link is link and not isinstance(error, WorkerLostError):
+                self.give_up(error)
+        else:
+            self._slot_is_stale = False
+            self.offer()
+
+    def _end(self, job: Job, answer: Result | WarmloopError) -> None:
+        assert job.request is not None
+        if isinstance(answer, WarmloopError):
+            self.fail(job, with_path(checkpoint_of(job.request, self.run), answer))
+            return
+        self._answered_through = max(self._answered_through, job.entry.position)
+        outcome, write_rows = conclude(job.request, job.entry, answer, self.run, self._context.store)
+        replayable = changes_run(job.request)
+        if isinstance(answer, Logprobs):
+            self._context.metrics.trained_tokens.inc(job.entry.tokens)
+        if replayable:  # which leaves out the loss of a forward pass alone
+            self.stats.record(answer, job.entry.tokens)
+        del self.pending[job]
+        stored = self._context.futures.end(job, outcome, replayable=replayable, write_rows=write_rows)
+        if not (stored and replayable):
+            del self.journal.jobs[job]
+
+    def _end_replay(self, job: Job, answer: Result | WarmloopError) -> None:
+        self._context.metrics.replayed.inc()
+        self._replay.finish(job)
+        if isinstance(answer, WarmloopError) and not job.entry.version:
+            self.give_up(answer)
+        elif isinstance(self._phase, Rebuilding) and not self._replay.remaining:
+            self._phase = Open(self._phase.link)
+
+    def _end_attempt(self, job: Job) -> None:
+        self._saves -= self.in_flight[job].folder is not None
+        super()._end_attempt(job)
+        self._replay.in_flight.discard(job)
+
+    def _clear_suspects(self) -> None:
+        for job in self.journal.jobs:
+            self._context.admission.quarantine.clear(job)

@@ -1,0 +1,1 @@
+"""The machine and the process: limits, logs, the toolchain, heartbeats and folders on the disk."""

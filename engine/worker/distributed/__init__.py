@@ -1,0 +1,1 @@
+"""How the processes of one runtime find each other and keep in step."""

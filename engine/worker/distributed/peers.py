@@ -1,0 +1,63 @@
+"""The processes of one runtime. They keep in step by running the same commands in the same order.
+
+Every rank holds whole adapters. A rank's gradient is its part of a sum, which is added up only when it is needed.
+"""
+
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+
+from engine.records.launch import Launch
+from engine.worker.device import Device
+from engine.worker.distributed.rendezvous import meet
+from engine.worker.layers.sharding import Shard
+
+T = TypeVar("T")
+
+_FOR_EVER = timedelta(days=3650)  # followers wait as long as the leader is idle; placement notices a dead rank
+_PATIENCE = timedelta(days=1)  # --worker-timeout tells a hang from a rank that is slow
+
+
+class Peers:
+    def __init__(self, launch: Launch, device: Device) -> None:
+        self.replicas, shards = launch.settings.trainer_replicas, launch.settings.tensor_parallel_size
+        self.replica, shard = divmod(launch.rank, shards)
+        self.leads, self.count = launch.rank == 0, self.replicas * shards
+        self.shard = Shard()
+        if self.count == 1:
+            return
+        store = meet(launch, self.count, _PATIENCE)
+        dist.init_process_group(
+            "nccl" if device.is_gpu else "gloo", store=store, rank=launch.rank, world_size=self.count, timeout=_PATIENCE
+        )
+        self._control = dist.new_group(backend="gloo", timeout=_FOR_EVER)
+        if shards > 1:
+            grid = init_device_mesh(device.where.type, (self.replicas, shards), mesh_dim_names=("replica", "shard"))
+            self.shard = Shard(shard, shards, grid["shard"].get_group())
+
+    def from_leader(self, message: T) -> T:
+        box = [message]
+        if self.count > 1:
+            dist.broadcast_object_list(box, src=0, group=self._control)
+        return box[0]
+
+    def gather(self, own: T) -> list[T]:
+        """By rank."""
+        if self.count == 1:
+            return [own]
+        everyone: list[Any] = [None] * self.count
+        dist.all_gather_object(everyone, own, group=self._control)
+        return everyone
+
+    def sum_to_all(self, gradient: Tensor) -> None:
+        if self.count > 1:
+            dist.all_reduce(gradient)
+
+    def sum_to_leader(self, gradient: Tensor) -> None:
+        self.sum_to_all(gradient)
+        if not self.leads:
+            torch.zero_(gradient)

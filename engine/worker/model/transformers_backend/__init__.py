@@ -1,0 +1,1 @@
+"""Runs architectures that have no native layers through transformers' own, on padded batches."""

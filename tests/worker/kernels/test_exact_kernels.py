@@ -1,0 +1,83 @@
+"""`--numerics exact` in Triton's interpreter, through the stand-in for graphs. `test_gpu.py` does the same on a GPU."""
+
+import pytest
+import torch
+
+from engine.records.errors import StartupError
+from engine.records.training import Attach
+from engine.records.weights import AdapterSpec
+from engine.worker.kernels.triton import attention
+from engine.worker.training import forward_backward
+from tests.tiny import save_tiny_model
+from tests.worker import bits
+from tests.worker.families import PACKED
+from tests.worker.harness import Rig, sample, train
+from tests.worker.kernels.interpreter import ON_GPU, kernel_rig
+from tests.worker.kernels.test_kernels import SHAPES
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+
+def exact_rig(folder, model_type, **shape):
+    model = save_tiny_model(folder / "model", model_type, **PACKED[model_type] | shape)
+    plain, rig = Rig(model, folder / "plain"), kernel_rig(model, folder, numerics="exact", micro_batch_tokens=128)
+    rig.tenants = [plain.tenant(rank, expert_layout="shared_outer") for rank in (5, 33)]
+    rig.do(*(Attach(name, spec, plain.save(name)) for name, spec in rig.tenants))
+    return rig
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    return exact_rig(tmp_path_factory.mktemp("dense"), "qwen3", num_hidden_layers=1, num_key_value_heads=1)
+
+
+def check_training(rig):
+    own, other = rig.tenants
+    bits.check_company_changes_nothing(rig, own, [9, 14], lambda: [train(other[0], [21])])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "shape"),
+    [("qwen3_5_moe_text", SHAPES["qwen3_5_moe_text"]), ("nemotron_h", {"hybrid_override_pattern": "ME*"})],
+    ids=["qwen3_5_moe_text", "nemotron_h"],
+)
+def test_a_hybrid_with_experts_has_the_same_bits_in_every_kernel(model_type, shape, tmp_path, monkeypatch):
+    if not ON_GPU:  # where torch's sigmoid rounds the last few elements of a tensor in another way than the rest
+        monkeypatch.setattr(torch.Tensor, "sigmoid", lambda x: torch.sigmoid(x.double()).to(x.dtype))
+    rig = exact_rig(tmp_path, model_type, **shape)
+    own, other = rig.tenants
+    bits.check_sampled_trained_and_scored_agree(rig, own, 63, 3, 2, [sample(rig.publish(*other), 5, max_tokens=1)])
+    check_training(rig)
+
+
+def test_reading_a_shared_prompt_once_keeps_the_kernels_bits(dense, monkeypatch):
+    monkeypatch.setattr(attention, "_FEWEST_SHARED_TOKENS", 64)
+    monkeypatch.setattr(attention, "_FEWEST_SAVED_TOKENS", 64)
+    bits.check_sampled_trained_and_scored_agree(dense, dense.tenants[0], 70, 2, 3)
+    check_training(dense)
+
+
+def test_the_checks_fail_if_a_kernel_splits_its_sum_by_the_batch(dense, monkeypatch):
+    product = type(dense.worker.model.head._weight).product
+
+    def split(weight, x):
+        half = x / 3
+        return product(weight, x) if len(x) > 8 else product(weight, half) + product(weight, x - half)
+
+    monkeypatch.setattr(type(dense.worker.model.head._weight), "product", split)
+    with pytest.raises(AssertionError, match="Arrays are not equal"):
+        bits.check_sampled_trained_and_scored_agree(dense, dense.tenants[0], 9, 4, 1)
+
+
+def test_the_checks_fail_if_a_kernel_sums_whatever_shares_its_pass(dense, monkeypatch):
+    segments_of = forward_backward.segments_of
+    monkeypatch.setattr(forward_backward, "segments_of", lambda spans, merges: segments_of(spans, len(spans) > 4))
+    with pytest.raises(AssertionError, match="Arrays are not equal"):
+        check_training(dense)
+
+
+def test_what_cannot_be_exact_is_refused_by_name(dense, tiny_model, tmp_path):
+    with pytest.raises(StartupError, match=r"--numerics exact cannot be kept here, since it needs the GPU kernels"):
+        Rig(tiny_model, tmp_path, numerics="exact")
+    (refused,) = dense.run(Attach("full", AdapterSpec(0, 0)))
+    assert "full fine-tuning does not support --numerics exact" in refused.message

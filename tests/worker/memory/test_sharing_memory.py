@@ -1,0 +1,211 @@
+"""The cache grows into the memory that training is not using, and gives it back without changing any answer."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from engine.records.errors import Failure
+from engine.records.training import AdamParams, OptimStep
+from engine.worker.batch.packed import PAGE_TOKENS, Mode
+from engine.worker.memory import kv_cache
+from engine.worker.memory.activations import Activations
+from engine.worker.memory.budget import Cost
+from engine.worker.model.stepwise import KEEP_ALL
+from tests.worker.families import save_family
+from tests.worker.harness import Rig, record_passes, rows_of, sample, tokens_of, train
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_memory_is_nan")]
+
+BLOCK_PAGES, MOST_BLOCKS = 16, 8
+
+
+class ArenaCache(kv_cache.KvCache):
+    """GPU kernels reach later blocks through the first one's pointer. torch can only if all lie in one tensor."""
+
+    def __init__(self, model, plan, ledger):
+        self._arena = torch.full((plan.most_blocks + 1, plan.block_bytes * 2), 255, dtype=torch.uint8)  # NaNs
+        super().__init__(model, plan, ledger)
+        pages = self._arena.nbytes // self._page_bytes
+        self.layers = kv_cache.layer_caches(model, self._arena.view(pages, self._page_bytes))
+
+    def reclaim(self, cost):
+        has_shrunk = super().reclaim(cost)
+        self._arena[len(self._blocks) :] = 255
+        return has_shrunk
+
+    def _grow(self):
+        def empty(size, **_):
+            return self._arena[len(self._blocks), :size]
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(kv_cache, "torch", SimpleNamespace(empty=empty, uint8=torch.uint8))
+            super()._grow()
+
+
+@pytest.fixture(scope="module", params=["qwen3", "qwen3_5_text"])
+def roomy(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("roomy")
+    return Rig(save_family(folder / "model", request.param), folder, micro_batch_tokens=48)
+
+
+@pytest.fixture
+def cramped(roomy, tmp_path, monkeypatch):
+    """A GPU's plan in small: the cache can grow to nearly all that it shares with slots and activations."""
+    monkeypatch.setattr("engine.worker.worker.KvCache", ArenaCache)
+    block_bytes = roomy.worker.plan.block_bytes // roomy.worker.plan.block_pages * BLOCK_PAGES
+    plan = {"block_pages": BLOCK_PAGES, "block_bytes": block_bytes, "most_blocks": MOST_BLOCKS}
+    plan |= {"shared_bytes": MOST_BLOCKS * block_bytes + 200_000, "training_floor_bytes": 0}
+    return Rig(roomy.base, tmp_path, plan | {"burst_steps": 2, "runs_ahead": True}, micro_batch_tokens=48)
+
+
+def blocks_of(rig):
+    return rig.worker.cache.device_bytes // rig.worker.plan.block_bytes
+
+
+def turn_until(rig, is_reached):
+    while not is_reached():
+        assert rig.worker.has_work
+        rig.worker.step()
+
+
+def test_the_cache_takes_an_idle_tenants_memory_and_training_takes_it_back(roomy, cramped):
+    outcomes = []
+    for rig in (roomy, cramped):
+        name, _ = rig.tenant(rank=16)
+        rig.do(train(name, [9]))
+        before = blocks_of(rig), name in rig.worker.trainer.slots.resident
+        tokens = tokens_of(rig.do(sample(None, (MOST_BLOCKS - 1) * BLOCK_PAGES * PAGE_TOKENS + 50, num_samples=2)))
+        between = blocks_of(rig), name in rig.worker.trainer.slots.resident
+        rig.do(train(name, [12]))
+        outcomes.append((tokens, rig.gradients(name)))
+
+    assert (before, between) == ((1, True), (MOST_BLOCKS, False))
+    pass_bytes = 12 * Activations.of(cramped.worker.model).token_bytes(KEEP_ALL)
+    assert blocks_of(cramped) < MOST_BLOCKS and cramped.worker.ledger.free_bytes >= pass_bytes
+    torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
+
+
+def test_giving_back_moves_running_sequences_and_recomputes_none(roomy, cramped):
+    request, answers = sample(None, 200, max_tokens=30, num_samples=2), []
+    name, _ = cramped.tenant()
+    batches = record_passes(cramped)
+    cramped.submit((sample(None, 1400, max_tokens=1), answers.append), (request, answers.append))
+    while not answers or len(cramped.worker.sampler.batcher.admitted) < 2:
+        cramped.worker.step()
+    grown = blocks_of(cramped)
+    cells = cramped.worker.cache.addresses(pages := np.array(next(iter(cramped.worker.sampler.batcher.admitted)).pages))
+
+    cramped.submit((train(name, [24]), answers.append))
+    assert blocks_of(cramped) < grown and (cramped.worker.cache.addresses(pages) != cells).any()
+    cramped.run()
+    assert rows_of(batches, Mode.PREFILL) == 1399 + 199
+    assert tokens_of(answers[2]) == tokens_of(roomy.do(request))
+
+
+def test_a_small_step_beside_a_paused_pass_takes_its_room_from_samples(cramped, monkeypatch):
+    monkeypatch.setattr("engine.worker.training.long_pass._TURN_S", -1)
+    (own, _), (other, _) = cramped.tenant(rank=1), cramped.tenant(rank=4)
+    sampled, long, small, needed_bytes = [], [], [], cramped.worker.trainer.slots.size_of(other)
+    cramped.submit(*((sample(None, 120 + at, max_tokens=90), sampled.append) for at in range(12)), users=["cyd"] * 12)
+    turn_until(cramped, lambda: cramped.worker.ledger.available_bytes(Cost.IDLE_SLOTS) < 3 * needed_bytes)
+    cramped.submit((train(own, [25]), long.append), users=["ada"])
+    turn_until(cramped, lambda: cramped.worker.trainer.long_pass)
+    assert cramped.worker.ledger.available_bytes(Cost.IDLE_SLOTS) < needed_bytes
+
+    cramped.submit((train(other, [2]), small.append), (OptimStep(other, AdamParams()), small.append), users=["bob"] * 2)
+    turn_until(cramped, lambda: len(small) == 2)
+
+    assert small[1].step == 2 and not long
+    cramped.run()
+    assert [type(each).__name__ for each in (*long, *sampled)] == ["Logprobs", *["Samples"] * 12]
+
+
+def test_a_pass_is_cut_to_what_fits_beside_its_gradients_and_recomputes_nothing(cramped, monkeypatch):
+    worker, recomputed = cramped.worker, []
+    names = [cramped.tenant(rank=8)[0] for _ in range(2)]
+    gradient_bytes = worker.trainer.slots.get(names[0]).master.nbytes
+    token_bytes = Activations.of(worker.model).token_bytes(KEEP_ALL)
+    worker.ledger.capacity_bytes += 30 * token_bytes + 2 * gradient_bytes - worker.ledger.free_bytes
+    forward = worker.model.forward
+
+    def noting(batch, recompute):
+        recomputed.append((len(batch.tokens), recompute.layers))
+        return forward(batch, recompute)
+
+    monkeypatch.setattr(worker.model, "forward", noting)
+    vars(worker.plan).update(slot_bytes=1 << 30)
+
+    cramped.do(*(train(name, [4] * 5) for name in names))
+
+    assert recomputed == [(28, 0), (12, 0)]
+
+
+@pytest.mark.parametrize(
+    ("graphed", "fitting", "budget"), [(16, 5, 16), (16, 31, 16), (16, 32, 32), (16, 99, 48), (4, 5, 24), (4, 31, 31)]
+)
+def test_a_pass_leaves_its_graph_only_to_be_much_larger(cramped, monkeypatch, graphed, fitting, budget):
+    worker = cramped.worker
+    token_bytes = Activations.of(worker.model).token_bytes(KEEP_ALL)
+    worker.ledger.capacity_bytes += fitting * token_bytes - worker.ledger.free_bytes
+    monkeypatch.setattr(worker.model, "graphs", SimpleNamespace(most_rows=lambda _: graphed))
+
+    assert worker.trainer.token_budget == budget
+
+
+CROWDING = {
+    "samples": lambda names: [sample(None, 9, max_tokens=2, num_samples=100)],
+    "a long sequence": lambda names: [train(names[-1], [40])],
+    "a pass that could keep its activations": lambda names: [train(names[-1], [24])],
+    "tenants that were paged out": lambda names: [train(name, [2]) for name in names[:12]],
+}
+
+
+@pytest.mark.parametrize("load", CROWDING)
+def test_no_turn_pages_out_more_than_a_few_tenants(cramped, monkeypatch, load):
+    monkeypatch.setattr("engine.worker.training.long_pass._TURN_S", -1)
+    worker, names = cramped.worker, []
+    while worker.trainer.slots.paged_out < 12:
+        names.append(cramped.tenant(rank=1, steps=0)[0])
+        cramped.do(OptimStep(names[-1], AdamParams()))
+    size_bytes, activations = worker.trainer.slots.size_of(names[0]), Activations.of(worker.model)
+    # As on a GPU, the workspace holds a pass that recomputes.
+    floor_bytes = 24 * activations.token_bytes(activations.choices[-1])
+    vars(worker.plan).update(paging_bytes=size_bytes, slot_bytes=1 << 30, training_floor_bytes=floor_bytes)
+    paged, answers = [worker.ledger.paged_bytes], []
+
+    cramped.submit(*((command, answers.append) for command in CROWDING[load](names)))
+    paged.append(worker.ledger.paged_bytes)
+    while worker.has_work:
+        worker.step()
+        paged.append(worker.ledger.paged_bytes)
+
+    assert answers and not any(isinstance(each, Failure) for each in answers)
+    assert max(np.diff(paged)) <= 4 * size_bytes + worker.plan.block_bytes * (load == "samples")
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_any_mix_gets_the_answers_that_it_gets_with_memory_to_spare(roomy, cramped, seed):
+    def run(rig):
+        rng, answers = np.random.default_rng(seed), {}
+        tenants, text = [rig.tenant(rank=rank) for rank in (2, 16)], rng.integers(0, 256, 900)
+        versions = [None, *(rig.publish(*tenant) for tenant in tenants)]
+        for at in range(24):
+            if at % 4 == 3:
+                name = tenants[rng.integers(2)][0]
+                commands = [train(name, [rng.integers(1, 120)], seed=at), OptimStep(name, AdamParams(eps=1e-3))]
+            else:
+                prompt = [*text[: rng.choice([0, 33, 300, 900])], *rng.integers(0, 256, rng.choice([1, 16, 17, 150]))]
+                sizes = {"max_tokens": int(rng.integers(1, 24)), "num_samples": int(rng.integers(1, 4))}
+                commands = [sample(versions[rng.integers(3)], prompt, f"user-{at % 3}", seed=at, **sizes)]
+            rig.submit(*((each, lambda done, at=at: answers.setdefault(at, done)) for each in commands))
+            assert rig.worker.ledger.free_bytes >= 0
+        rig.run()
+        return [
+            answer.logprobs if at % 4 == 3 else [each.logprobs for each in answer.completions]
+            for at, answer in sorted(answers.items())
+        ]
+
+    torch.testing.assert_close(run(cramped), run(roomy), atol=2e-4, rtol=0)
+    assert cramped.holds_no_pages
