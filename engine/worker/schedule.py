@@ -29,14 +29,14 @@ _SHARED_FOR_S = 60  # after a second user was last seen
 _MOST_TENANTS = 4096
 
 
-class Kind(Enum):
+class WorkKind(Enum):
     CONTROL = auto()  # commands that need no pass: steps, saves, loads
     TRAINING = auto()
     SAMPLING = auto()
 
 
 class Turn(NamedTuple):
-    kind: Kind
+    kind: WorkKind
     users: tuple[str, ...]  # who may take part, furthest behind first
     token_budget: int  # of a training pass or a prefill
     is_on_credit: bool = False  # its owner was idle until a moment ago
@@ -79,16 +79,16 @@ class Schedule:
         if not (users := self._behind({*control, *training, *sampling})):
             return None
         if any(user in control for user in users):
-            return Turn(Kind.CONTROL, users, 0)
+            return Turn(WorkKind.CONTROL, users, 0)
         owner = users[0]
         if not (owner in training and owner in sampling):
             self._training_lead_s[owner] = 0.0
         trains = owner in training and self._training_lead_s.get(owner, 0.0) <= 0
-        kind, work = (Kind.TRAINING, "train") if trains else (Kind.SAMPLING, "prefill")
+        kind, work = (WorkKind.TRAINING, "train") if trains else (WorkKind.SAMPLING, "prefill")
         return Turn(kind, users, self._token_budget(work), self._virtual_s[owner] < self._clock_s, self._is_shared)
 
     def took(self, turn: Turn, duration_s: float) -> None:
-        lead_s = duration_s / _TRAINING_TIMES if turn.kind is Kind.TRAINING else -duration_s
+        lead_s = duration_s / _TRAINING_TIMES if turn.kind is WorkKind.TRAINING else -duration_s
         self._training_lead_s[turn.owner] = self._training_lead_s.get(turn.owner, 0.0) + lead_s
 
     def charging(

@@ -18,7 +18,7 @@ from engine.records.wire import Cancel, CloseTrainer, Inspect, Ok, OpenTrainer, 
 from engine.worker.batch.packed import Mode
 from engine.worker.device import Device
 from engine.worker.distributed.peers import Peers
-from engine.worker.memory.budget import Cost, Ledger
+from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.kv_cache import KvCache
 from engine.worker.memory.plan import GIB, make_plan, memory_limit
@@ -31,7 +31,7 @@ from engine.worker.sampling.masks import Masks
 from engine.worker.sampling.prefixes import Prefixes
 from engine.worker.sampling.sampler import Sampler
 from engine.worker.sampling.stops import Stops
-from engine.worker.schedule import Kind, Schedule, Turn
+from engine.worker.schedule import Schedule, Turn, WorkKind
 from engine.worker.startup.capture import capture_sampling, capture_training
 from engine.worker.startup.self_check import self_check
 from engine.worker.training.trainer import Trainer
@@ -57,22 +57,22 @@ class Worker:
 
         shutil.rmtree(launch.scratch_dir, ignore_errors=True)
         launch.scratch_dir.mkdir(parents=True)
-        self.ledger, self.schedule = ledger, schedule = (
-            Ledger(plan.shared_bytes),
+        self.budget, self.schedule = budget, schedule = (
+            MemoryBudget(plan.shared_bytes),
             Schedule(self.device, plan.micro_batch_tokens),
         )
-        self.cache, states = KvCache(model, plan, ledger), States(model, ledger)
+        self.cache, states = KvCache(model, plan, budget), States(model, budget)
         disk = VersionDisk(model, launch.versions_dir, int(settings.version_disk_gb * GIB), peers.leads)
-        self.versions, slots = Versions(model, plan, ledger, disk), Slots(model, plan, ledger, launch.scratch_dir)
-        self.images = images = ImageFeatures(model, plan, ledger)
-        self.trainer = Trainer(model, plan, peers, ledger, schedule, slots, self.versions, images)
+        self.versions, slots = Versions(model, plan, budget, disk), Slots(model, plan, budget, launch.scratch_dir)
+        self.images = images = ImageFeatures(model, plan, budget)
+        self.trainer = Trainer(model, plan, peers, budget, schedule, slots, self.versions, images)
         prefixes, tokenizer = Prefixes(model, self.cache, states), load_tokenizer(settings)
         stops = Stops(model, tokenizer)
         masks = Masks(model.head.vocabulary, tokenizer, stops.ends)
         self.sampler = Sampler(
             model, plan, schedule, prefixes, self.versions, images, stops, masks, self.trainer.free_memory
         )
-        ledger.holders += [states, self.cache, images, self.versions, slots, self.sampler.batcher]
+        budget.holders += [states, self.cache, images, self.versions, slots, self.sampler.batcher]
 
         loaded = time.perf_counter()
         capture_sampling(model, plan, self.cache)
@@ -109,8 +109,8 @@ class Worker:
             case Inspect():
                 request.answer(self._usage())
             case OpenTrainer():
-                self.ledger.capacity_bytes = self.plan.shared_bytes
-                self.ledger.make_room(0, Cost.RUNNING_SEQUENCES)
+                self.budget.capacity_bytes = self.plan.shared_bytes
+                self.budget.make_room(0, Cost.RUNNING_SEQUENCES)
                 capture_training(self.model, self.plan)
                 request.answer(Ok())
             case CloseTrainer():
@@ -118,7 +118,7 @@ class Worker:
                     self.trainer.slots.drop(tenant)
                 if self.model.graphs:
                     self.model.graphs.release(Mode.TRAIN)
-                self.ledger.capacity_bytes = self.plan.shared_bytes + self.plan.graph_bytes
+                self.budget.capacity_bytes = self.plan.shared_bytes + self.plan.graph_bytes
                 torch.cuda.empty_cache()
                 request.answer(Ok())
             case _:
@@ -130,16 +130,16 @@ class Worker:
             self.submit(request)
         turn = self._next_turn()
         self.trainer.saves.release_tenants(is_idle=turn is None)
-        if turn and turn.kind is Kind.CONTROL:
+        if turn and turn.kind is WorkKind.CONTROL:
             self.trainer.run_control(turn)
             turn = self._next_turn()
-        if turn is None or turn.kind is Kind.CONTROL:
+        if turn is None or turn.kind is WorkKind.CONTROL:
             return
         samples = self.sampler.batcher.has_work
-        if turn.kind is Kind.TRAINING:
+        if turn.kind is WorkKind.TRAINING:
             self.sampler.catch_up()  # or finished samples would wait behind the pass
         started = time.perf_counter()
-        if turn.kind is Kind.TRAINING:
+        if turn.kind is WorkKind.TRAINING:
             self.trainer.run_pass(turn)
             self.trainer.run_control(turn)  # steps are launched behind the pass at once, not after the wait
             self.device.wait() if samples else self.trainer.passes.wait_until_scored()
@@ -152,7 +152,7 @@ class Worker:
     def _next_turn(self) -> Turn | None:
         lanes = self.trainer.lanes
         turn = self.schedule.next_turn(lanes.control_users, lanes.training_users, self.sampler.batcher.shares.users)
-        if turn and turn.kind is Kind.TRAINING:
+        if turn and turn.kind is WorkKind.TRAINING:
             turn = turn._replace(token_budget=min(turn.token_budget, self.trainer.token_budget))
         finished_reads = self.sampler.batcher.cold.finished_reads(0 if turn else _READ_POLL_S)
         turn, finished_reads = self.peers.from_leader((turn, finished_reads))

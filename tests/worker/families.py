@@ -5,7 +5,7 @@ from safetensors.torch import load, save_file
 
 from tests.tiny import EXPERTS, GATED_DELTA_NET, NEMOTRON_H, SLIDING, save_tiny_model
 
-PACKED = {
+NATIVE = {
     "llama": {"tie_word_embeddings": True, "attention_bias": True},
     "mistral": {"sliding_window": 8},
     "qwen2": {"use_sliding_window": True, **SLIDING},
@@ -21,7 +21,7 @@ PACKED = {
     | {"hybrid_override_pattern": "ME*M-", "use_bias": True, "mlp_bias": True, "moe_latent_size": 32}
     | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "time_step_limit": (0.05, 1.0)},
 }
-PLAIN = {
+THROUGH_TRANSFORMERS = {
     "phi3": {"sliding_window": 8},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -30,7 +30,7 @@ PLAIN = {
 
 def save_family(folder, model_type):
     """Recurrent heads remember for hundreds of tokens, so that a wrong state shows. transformers' forget at once."""
-    file = save_tiny_model(folder, model_type, **(PACKED | PLAIN)[model_type]) / "model.safetensors"
+    file = save_tiny_model(folder, model_type, **(NATIVE | THROUGH_TRANSFORMERS)[model_type]) / "model.safetensors"
     tensors = load(file.read_bytes())
     slow = {name: torch.linspace(-6, 0, len(tensor)) for name, tensor in tensors.items() if name.endswith("A_log")}
     save_file(tensors | slow, file, {"format": "pt"})

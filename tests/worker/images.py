@@ -74,6 +74,6 @@ def check_bits(rig, tenant, parts, company, max_tokens):
 
 def record_eager_passes(rig):
     """A list that takes the mode of each pass that runs without a graph from now on."""
-    modes, decoder = [], rig.worker.model.packed
+    modes, decoder = [], rig.worker.model.native
     decoder.forward = lambda batch, *rest, forward=decoder.forward: modes.append(batch.mode) or forward(batch, *rest)
     return modes

@@ -79,7 +79,7 @@ def routed_like(rig, tenant, oracle):
     def route_ours(_, __, inputs):
         tokens, weights = inputs["input_ids"][0], rig.worker.trainer.slots.get(tenant).frozen
         spans = np.array([len(tokens)]), np.array([0]), [Segment(0, len(tokens), weights)]
-        rig.worker.model.packed.forward(PackedBatch(Mode.SCORE, tokens, *spans))
+        rig.worker.model.native.forward(PackedBatch(Mode.SCORE, tokens, *spans))
 
     def ours(scores, k, dim, **_):
         if scores.shape[1] == 1:  # Nemotron-H first chooses among its groups of experts

@@ -13,8 +13,8 @@ from engine.runtime.plan import PlacementPlan
 from engine.system import toolchain
 from engine.worker.device import Device
 from engine.worker.layers.sharding import Shard
-from engine.worker.memory.plan import GpuRoom, Plan, make_plan, memory_limit
-from engine.worker.model.families import why_unpackable
+from engine.worker.memory.plan import GpuRoom, MemoryPlan, make_plan, memory_limit
+from engine.worker.model.families import why_not_native
 from engine.worker.model.loading import check_weights
 from engine.worker.model.model import Model
 from engine.worker.model.sizes import weight_bytes
@@ -81,7 +81,7 @@ def _weights(settings: WorkerSettings, device: Device) -> Finding:
 
 
 def _path(model: Model) -> Finding:
-    if why := why_unpackable(model.config):
+    if why := why_not_native(model.config):
         trial = "start-up tries it, and may refuse it"
         return Finding("warn", "path", f"plain transformers, on padded batches, since {why}; {trial}")
     kernels = ("GPU kernels and CUDA graphs" if model.graphs else "GPU kernels") if model.has_kernels else "plain torch"
@@ -89,7 +89,7 @@ def _path(model: Model) -> Finding:
     return Finding("warn" if model.device.is_gpu and not model.has_kernels else "ok", "path", text)
 
 
-def _runs(info: ModelInfo, model: Model, plan: Plan) -> Iterator[Finding]:
+def _runs(info: ModelInfo, model: Model, plan: MemoryPlan) -> Iterator[Finding]:
     def spec(rank: int) -> AdapterSpec:
         return AdapterSpec(rank, 0, expert_layout=info.expert_layout if rank else "per_expert")
 

@@ -91,7 +91,7 @@ class Targets(NamedTuple):
     row_starts: Tensor  # int64 [rows + 1]
 
 
-class Truncation(NamedTuple):
+class SamplingLimits(NamedTuple):
     """float32 [rows] each. A `top_k` of 0 keeps all."""
 
     temperature: Tensor
@@ -138,7 +138,7 @@ class Kernels(Protocol):
     ) -> None:
         """Overwrite the logits with their gradient, as of before the cap."""
 
-    def cutoffs(self, logits: Tensor, truncation: Truncation) -> Cutoffs:
+    def cutoffs(self, logits: Tensor, truncation: SamplingLimits) -> Cutoffs:
         """What each row keeps after top-k, top-p of what is left, and min-p. Of equal logits, lower ids come first."""
 
     def soft_maxima(self, logits: Tensor, temperatures: Tensor, cutoffs: Cutoffs) -> Tensor:

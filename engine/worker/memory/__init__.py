@@ -1,1 +1,1 @@
-"""Who holds the device's memory: the plan, the ledger and the sampler's cache."""
+"""Who holds the device's memory: the plan, the memory budget and the sampler's cache."""

@@ -21,8 +21,8 @@ class Activations:
     @classmethod
     def of(cls, model: Model) -> "Activations":
         size, config = model.device.dtype.itemsize, model.config
-        if model.packed:
-            widths = [layer.kept_width + _LORA_HIDDEN_WIDTH * model.has_kernels for layer in model.packed.layers]
+        if model.native:
+            widths = [layer.kept_width + _LORA_HIDDEN_WIDTH * model.has_kernels for layer in model.native.layers]
         else:
             inner = (each for each in model.layout.targets if each.section is not Section.UNEMBED)
             choices = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
@@ -32,9 +32,9 @@ class Activations:
         mean_width = sum(widths) // len(widths)
         layer_bytes = mean_width * size * (1 if model.has_kernels else 2)
         pairs = getattr(config, "num_experts_per_tok", 0) * config.hidden_size * size
-        if model.packed and model.has_kernels:
+        if model.native and model.has_kernels:
             # The one layer that is recomputed at a time may keep more than the mean.
-            layers = zip(model.packed.layers, widths, strict=True)
+            layers = zip(model.native.layers, widths, strict=True)
             largest_bytes = size * max(
                 mean_width, *(each.working_width + max(own - mean_width, 0) for each, own in layers)
             )

@@ -24,7 +24,7 @@ class Holder(Protocol):
         """Give back one thing of just this cost, if there is one."""
 
 
-class Ledger:
+class MemoryBudget:
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
         self.lent_bytes = 0  # to a training pass that pauses

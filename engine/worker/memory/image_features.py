@@ -16,8 +16,8 @@ from engine.records.errors import UserError
 from engine.records.images import Image, Images
 from engine.worker.batch.images import SequenceImages
 from engine.worker.batch.packed import Embeddings
-from engine.worker.memory.budget import Cost, Ledger
-from engine.worker.memory.plan import Plan
+from engine.worker.memory.budget import Cost, MemoryBudget
+from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 
 
@@ -30,8 +30,8 @@ class ImageInputs(NamedTuple):
 
 
 class ImageFeatures:
-    def __init__(self, model: Model, plan: Plan, ledger: Ledger) -> None:
-        self._tower, self._device, self._plan, self._ledger = model.tower, model.device, plan, ledger
+    def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget) -> None:
+        self._tower, self._device, self._plan, self._budget = model.tower, model.device, plan, budget
         self._features: dict[tuple[str, Image], Tensor] = {}  # by user and image, least recently used first
         self.device_bytes = 0
 
@@ -67,7 +67,7 @@ class ImageFeatures:
         assert self._tower
         rows = np.concatenate([np.arange(part.start, part.stop) + shift for _, _, shift, part in pieces])
         size_bytes = len(rows) * self._tower.feature_bytes
-        self._ledger.make_room(size_bytes - self._plan.training_floor_bytes, up_to)
+        self._budget.make_room(size_bytes - self._plan.training_floor_bytes, up_to)
         shape = self._tower.levels, len(rows), self._tower.width
         values = torch.empty(shape, dtype=self._device.dtype, device=self._device.where)
         for place, (span, own, _, part) in zip(
@@ -99,7 +99,7 @@ class ImageFeatures:
         assert self._tower
         if (features := self._features.pop((sent.user, image), None)) is None:
             size_bytes = image.tokens * self._tower.working_bytes + other_bytes
-            self._ledger.make_room(size_bytes - self._plan.training_floor_bytes, up_to)
+            self._budget.make_room(size_bytes - self._plan.training_floor_bytes, up_to)
             features = self._tower.encode(image, sent.files[image.sha256])
             self.device_bytes += features.nbytes
             # The newest stays whatever its size, as the rest of its prefill may come in later passes.

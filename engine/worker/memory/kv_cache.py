@@ -12,20 +12,20 @@ import torch
 from torch import Tensor
 
 from engine.records.base import Array
-from engine.worker.memory.budget import Cost, Ledger
+from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.kv_layout import layer_caches, page_bytes
 from engine.worker.memory.pages import Pages
-from engine.worker.memory.plan import Plan
+from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 
 _PAGES_PER_COPY = 64  # bounds the temporary
 
 
 class KvCache:
-    def __init__(self, model: Model, plan: Plan, ledger: Ledger) -> None:
-        self._model, self._plan, self._ledger = model, plan, ledger
+    def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget) -> None:
+        self._model, self._plan, self._budget = model, plan, budget
         # On the plain path transformers holds the keys and values, and pages only count them.
-        self._page_bytes = page_bytes(model) if model.packed else 1
+        self._page_bytes = page_bytes(model) if model.native else 1
         self.pages = Pages()
         self._blocks: list[Tensor] = []
         # Each page's place is counted through all blocks.
@@ -43,11 +43,11 @@ class KvCache:
     @property
     def awaits_memory(self) -> bool:
         """Then what does not fit now may fit later."""
-        return self._ledger.lent_bytes > 0
+        return self._budget.lent_bytes > 0
 
     @property
     def paged_bytes(self) -> int:
-        return self._ledger.paged_bytes
+        return self._budget.paged_bytes
 
     def addresses(self, pages: Array) -> Array:
         blocks, within = np.divmod(self._places[pages], self._plan.block_pages)
@@ -60,12 +60,12 @@ class KvCache:
         if len(self._blocks) + blocks > self._plan.most_blocks:
             return False
         wanted = max(blocks, 1 - len(self._blocks)) * self._plan.block_bytes + other_bytes
-        return wanted <= 0 or wanted <= self._ledger.available_bytes(Cost.IDLE_SLOTS, self)
+        return wanted <= 0 or wanted <= self._budget.available_bytes(Cost.IDLE_SLOTS, self)
 
     def take(self, count: int) -> list[int] | None:
         while self.pages.free < count and len(self._blocks) < self._plan.most_blocks:
             up_to = Cost.NOTHING if self.pages.available >= count else Cost.IDLE_SLOTS
-            if not self._ledger.make_room(self._plan.block_bytes, up_to, self):
+            if not self._budget.make_room(self._plan.block_bytes, up_to, self):
                 break
             self._grow()
         return self.pages.take(count) if self.pages.available >= count else None

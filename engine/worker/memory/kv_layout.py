@@ -16,8 +16,8 @@ from engine.worker.model.model import Model
 
 def page_bytes(model: Model) -> int:
     """Returns the size of a page. Where transformers holds the keys and values, pages only count their bytes."""
-    if model.packed:
-        return sum(map(_layer_bytes, model.packed.attention)) or 1
+    if model.native:
+        return sum(map(_layer_bytes, model.native.attention)) or 1
     width = sum(map(_key_width, model.config.per_layer_config))  # layers may differ, as Gemma 4's do
     return 2 * PAGE_TOKENS * width * model.device.dtype.itemsize
 
@@ -25,7 +25,7 @@ def page_bytes(model: Model) -> int:
 def layer_caches(model: Model, block: Tensor) -> list[LayerCache]:
     """Returns each attention layer's views of a block, which is uint8 [pages, page bytes]."""
     caches, start = [], 0
-    for spec in model.packed.attention if model.packed else ():
+    for spec in model.native.attention if model.native else ():
         own = block[:, start : start + _layer_bytes(spec)].view(spec.kv_format.dtype)
         caches.append(LayerCache(*own.unflatten(1, _layer_shape(spec)).unbind(1)))
         start += _layer_bytes(spec)

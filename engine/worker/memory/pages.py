@@ -78,13 +78,13 @@ class Pages:
 
     def take(self, count: int) -> list[int]:
         while len(self._free) < count:
-            self._unname(next(iter(self._idle)))
+            self._unregister(next(iter(self._idle)))
         pages = [self._free.pop() for _ in range(count)]
         for page in pages:
             self._users[page] = 1
         return pages
 
-    def name(self, page: int, key: Key) -> None:
+    def register_prefix(self, page: int, key: Key) -> None:
         if self._by_key[key[0]].setdefault(key[1], page) == page:
             self._key_of[page] = key
 
@@ -103,10 +103,10 @@ class Pages:
         """One version's keys, or all."""
         for known in list(self._by_key) if serial is None else [serial]:
             for page in list(self._by_key[known].values()):
-                self._unname(page)
+                self._unregister(page)
             del self._by_key[known]
 
-    def _unname(self, page: int) -> None:
+    def _unregister(self, page: int) -> None:
         serial, prefix = self._key_of.pop(page)
         del self._by_key[serial][prefix]
         if page in self._idle:

@@ -1,6 +1,5 @@
-"""The memory plan: what is set aside on a device for good, and the limits that follow. The ledger shares the rest."""
+"""The memory plan says what is set aside on a device for good, and which limits follow from that."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -38,11 +37,11 @@ _BURST_BYTES = 1 << 35  # of weights read in one burst of decoding: about 12 ms 
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     limit_bytes: int
     base_bytes: int
     graph_bytes: int
-    shared_bytes: int  # the ledger's
+    shared_bytes: int  # the memory budget's
     training_floor_bytes: int  # of the workspace, which a training pass can always count on
     slot_bytes: int  # for the tenants of one pass
     version_bytes: int
@@ -111,7 +110,7 @@ def _ways_to_fit(flags_within: Callable[[float], list[str]], base_bytes: int, li
     return ", or ".join([*ways, "choose a smaller model"])
 
 
-def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_bytes: int, samples: bool) -> Plan:
+def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_bytes: int, samples: bool) -> MemoryPlan:
     spare, on_gpu = limit_bytes - base_bytes, model.device.is_gpu
     with model.on_trial():
         activations = Activations.of(model)
@@ -131,7 +130,7 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
         useful_pages = settings.max_sequence_length * ((64 if on_gpu else 4) if samples else 1) // PAGE_TOKENS
         block_pages, most_blocks = min(int(spare * FIXED_CACHE_SHARE / page_bytes), useful_pages) + 3, 1
     beside_cache, host_gb = shared - block_pages * page_bytes, settings.host_cache_gb
-    return Plan(
+    return MemoryPlan(
         limit_bytes=limit_bytes,
         base_bytes=base_bytes,
         graph_bytes=graph_tokens * token_bytes,
@@ -164,5 +163,5 @@ def _each_rank(settings: WorkerSettings, host_bytes: float) -> int:
 
 def state_shape(model: Model) -> torch.Size:
     """Of one sequence's recurrent state, in float32."""
-    specs = model.packed.recurrent if model.packed else []
+    specs = model.native.recurrent if model.native else []
     return torch.Size([len(specs), specs[0].state_floats if specs else 0])

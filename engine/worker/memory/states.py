@@ -6,15 +6,15 @@ A state cannot be rolled back past the start of its open chunk, so a snapshot is
 import torch
 from torch import Tensor
 
-from engine.worker.memory.budget import Cost, Ledger
+from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.pages import Key
 from engine.worker.memory.plan import state_shape
 from engine.worker.model.model import Model
 
 
 class States:
-    def __init__(self, model: Model, ledger: Ledger) -> None:
-        self._ledger, self._where, self._shape = ledger, model.device.where, state_shape(model)
+    def __init__(self, model: Model, budget: MemoryBudget) -> None:
+        self._budget, self._where, self._shape = budget, model.device.where, state_shape(model)
         self.size_bytes = self._shape.numel() * 4
         self.running = 0
         self._snapshots: dict[Key, Tensor] = {}  # least recently used first
@@ -25,7 +25,7 @@ class States:
     def take(self, key: Key | None = None) -> Tensor | None:
         """A sequence's own, until `release`. Without a snapshot's key it needs no contents."""
         snapshot = None if key is None else self._snapshots.pop(key)
-        if not self._ledger.make_room(self.size_bytes * (1 if snapshot is None else 2), Cost.IDLE_SLOTS):
+        if not self._budget.make_room(self.size_bytes * (1 if snapshot is None else 2), Cost.IDLE_SLOTS):
             state = snapshot  # with no room for a copy, it takes the snapshot itself
         elif snapshot is None or key is None:
             state = torch.empty(self._shape, device=self._where)
@@ -38,7 +38,7 @@ class States:
         self.running -= 1
 
     def remember(self, key: Key, state: Tensor) -> None:
-        if key not in self._snapshots and self._ledger.make_room(self.size_bytes, Cost.IDLE_PREFIXES):
+        if key not in self._snapshots and self._budget.make_room(self.size_bytes, Cost.IDLE_PREFIXES):
             self._snapshots[key] = state.clone()
 
     def forget(self, serial: int | None = None) -> None:

@@ -43,7 +43,7 @@ class Inputs(NamedTuple):
     embeddings: Embeddings | None = None
 
 
-class PackedDecoder:
+class NativeDecoder:
     def __init__(
         self, module: Any, layers: Sequence[DecoderLayer], norm: Norm, kernels: Kernels, device: Device
     ) -> None:

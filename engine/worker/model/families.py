@@ -91,7 +91,7 @@ FAMILIES = {
 }
 
 
-def why_unpackable(config: Any) -> str | None:
+def why_not_native(config: Any) -> str | None:
     if (family := FAMILIES.get(config.model_type)) is None:
         return f"{config.model_type} is not among the packed architectures"
     if _activation_name(config) not in family.activations:

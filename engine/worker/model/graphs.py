@@ -21,7 +21,7 @@ from engine.worker.device import Device
 from engine.worker.kernels.interface import DoesNotFitGraphError
 from engine.worker.kernels.tables import StaticTables
 from engine.worker.layout import Section
-from engine.worker.model.decoder import Forward, PackedDecoder
+from engine.worker.model.decoder import Forward, NativeDecoder
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Recorded(NamedTuple):
 
 
 class GraphedDecoder:
-    def __init__(self, eager: PackedDecoder, device: Device, hidden_size: int) -> None:
+    def __init__(self, eager: NativeDecoder, device: Device, hidden_size: int) -> None:
         self._eager, self._device, self._tables = eager, device, StaticTables(device)
         self._tokens = torch.zeros(_MOST_ROWS, dtype=torch.int64, device=device.where)
         self._d_hidden = torch.zeros(0, hidden_size, dtype=device.dtype, device=device.where)

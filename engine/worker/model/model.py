@@ -20,8 +20,8 @@ from engine.worker.layers.decoder_layer import DecoderLayer
 from engine.worker.layers.head import Head
 from engine.worker.layers.sharding import Shard
 from engine.worker.layout import Weights
-from engine.worker.model.decoder import Decoder, Forward, PackedDecoder
-from engine.worker.model.families import FAMILIES, why_no_kernels, why_unpackable
+from engine.worker.model.decoder import Decoder, Forward, NativeDecoder
+from engine.worker.model.families import FAMILIES, why_no_kernels, why_not_native
 from engine.worker.model.graphs import GraphedDecoder
 from engine.worker.model.loading import load_model, load_skeleton
 from engine.worker.model.numerics import choose_numerics
@@ -29,7 +29,7 @@ from engine.worker.model.refusals import refusing_on_failure
 from engine.worker.model.sizes import packs_weights
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
 from engine.worker.model.targets import build_layout
-from engine.worker.model.transformers_backend.decoder import PlainDecoder
+from engine.worker.model.transformers_backend.decoder import TransformersDecoder
 from engine.worker.model.vision import load_tower
 
 log = structlog.get_logger()
@@ -40,40 +40,40 @@ class Model:
         self.name, self.settings, self.device, self.shard = settings.base_model, settings, device, shard
         skeleton, published = load_skeleton(settings, device)
         self.config = skeleton.config.get_text_config()
-        if unpackable := why_unpackable(self.config):
-            _refuse_unless_plain(settings, self.config.model_type, unpackable)
-        self.has_kernels = device.has_kernels and not unpackable and _suits_kernels(self.config)
-        self.is_exact = choose_numerics(settings, self.has_kernels, unpackable)
+        if not_native := why_not_native(self.config):
+            _refuse_unless_plain(settings, self.config.model_type, not_native)
+        self.has_kernels = device.has_kernels and not not_native and _suits_kernels(self.config)
+        self.is_exact = choose_numerics(settings, self.has_kernels, not_native)
         in_torch = TorchKernels(device, packs_weights(skeleton, settings, device))
         self.kernels = _triton(settings, device, self.is_exact) if self.has_kernels else in_torch
-        self._is_plain = bool(unpackable)
+        self._is_plain = bool(not_native)
         with self.on_trial():
-            self.layout = build_layout(skeleton, published, shares_outer=not unpackable)
+            self.layout = build_layout(skeleton, published, shares_outer=not not_native)
         self.cache_dtype = FP8 if settings.kv_cache_dtype == "fp8" else device.dtype
         self.emptied: dict[Tensor, Callable[[], Tensor]] = {}  # transformers' parameters, and how to rebuild them
 
-        self.packed: PackedDecoder | None = None
+        self.native: NativeDecoder | None = None
         self.graphs: GraphedDecoder | None = None
-        if unpackable:
+        if not_native:
             self.module = load_model(settings, device)
             with self.on_trial():
-                self._decoder: Decoder = PlainDecoder(self.module, self.layout, in_torch, device)
+                self._decoder: Decoder = TransformersDecoder(self.module, self.layout, in_torch, device)
         else:
             layers: dict[int, DecoderLayer] = {}
             self.module = load_model(settings, device, lambda at, layer: layers.update({at: self._build(at, layer)}))
             decoder, ordered = self.module.get_decoder(), [layers[index] for index in sorted(layers)]
             norm = self._builder(decoder, "").norm(getattr(decoder, FAMILIES[self.config.model_type].final_norm))
-            self._decoder = self.packed = PackedDecoder(decoder, ordered, norm, self.kernels, device)
+            self._decoder = self.native = NativeDecoder(decoder, ordered, norm, self.kernels, device)
             if self.has_kernels and settings.compile and device.has_graphs and not shard.group:
-                self._decoder = self.graphs = GraphedDecoder(self.packed, device, self.config.hidden_size)
-        self.tower = load_tower(settings, published, device) if self.packed else None
+                self._decoder = self.graphs = GraphedDecoder(self.native, device, self.config.hidden_size)
+        self.tower = load_tower(settings, published, device) if self.native else None
         self.layout.parameters = dict(self.module.named_parameters())
         softcap = getattr(self.config, "final_logit_softcapping", None) or 0.0
         self.head = Head(self.module.get_output_embeddings(), self.layout.targets[-1], softcap, self.kernels)
 
     @property
     def is_recurrent(self) -> bool:
-        return bool(self.packed and self.packed.recurrent)
+        return bool(self.native and self.native.recurrent)
 
     @property
     def sharing_tokens(self) -> int:

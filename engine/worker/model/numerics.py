@@ -4,11 +4,11 @@ from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 
 
-def choose_numerics(settings: WorkerSettings, has_kernels: bool, unpackable: str | None) -> bool:
+def choose_numerics(settings: WorkerSettings, has_kernels: bool, not_native: str | None) -> bool:
     """True for exact."""
     obstacle = None
-    if unpackable:
-        obstacle = f"this model takes the plain transformers path: {unpackable}"
+    if not_native:
+        obstacle = f"this model takes the plain transformers path: {not_native}"
     elif settings.tensor_parallel_size > 1 or settings.trainer_replicas > 1:
         obstacle = "--tensor-parallel-size and --trainer-replicas add up their terms in an order that varies"
     elif not has_kernels:

@@ -10,7 +10,7 @@ from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.system.host import memory_bytes
 from engine.worker.device import Device
-from engine.worker.model.families import why_unpackable
+from engine.worker.model.families import why_not_native
 from engine.worker.model.layer_stream import decoder_layers
 from engine.worker.model.loading import load_skeleton
 from engine.worker.model.vision import tower_bytes
@@ -39,7 +39,7 @@ def flags_that_fit(settings: WorkerSettings, device: Device, has_fp8: bool, most
     skeleton, config = load_skeleton(settings, device)
     text = config.get_text_config()
     formats, splits = [], []
-    if not why_unpackable(text):
+    if not why_not_native(text):
         formats = [*(["fp8"] if has_fp8 else []), *(["mxfp4"] if _expert_sizes(skeleton) else [])]
         # On a CPU, the shards would only divide the same memory.
         splits = [ranks for ranks in (2, 4, 8) if device.is_gpu and text.num_key_value_heads % ranks == 0]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from engine.records.errors import ServerError, WarmloopError
 from engine.worker.memory.budget import Cost
 from engine.worker.memory.pages import pages_for
-from engine.worker.memory.plan import Plan
+from engine.worker.memory.plan import MemoryPlan
 from engine.worker.sampling.cold_versions import ColdVersions
 from engine.worker.sampling.lengths import Lengths
 from engine.worker.sampling.prefixes import Prefixes
@@ -37,13 +37,13 @@ class Prefill(NamedTuple):
 
 
 class Batcher:
-    """To the ledger, the way to preempt: what a sequence holds is counted by the cache and the states."""
+    """To the memory budget, the way to preempt: what a sequence holds is counted by the cache and the states."""
 
     device_bytes = 0
 
     def __init__(
         self,
-        plan: Plan,
+        plan: MemoryPlan,
         weights: Mapping[str, float],
         prefixes: Prefixes,
         versions: Versions,
@@ -98,7 +98,7 @@ class Batcher:
                 if prefixes.shares and not sequence.tokens and leader is None:
                     group.prefilled = sequence
             if end > start:
-                prefixes.name(sequence, start, end)
+                prefixes.register(sequence, start, end)
                 chunks.append(PrefillChunk(sequence, start, end))
                 room -= end - start
             is_cut |= room < 0  # the plain path takes a prompt whole
@@ -111,13 +111,13 @@ class Batcher:
         """The sequences of all users or `only` those, and how many steps they have pages for."""
         for sequence in [each for each in self._prefilled if not each.group.hidden]:
             del self._prefilled[sequence]
-            (self._costly if sequence.group.is_costly else self._decoding)[sequence] = None
+            (self._costly if sequence.group.needs_host_step else self._decoding)[sequence] = None
         ready = self._decoding if only is None else [s for s in self._decoding if s.group.account.user in only]
         wanted = {s: left for s in ready if (left := s.remaining - s.ahead) > 0}
         steps = 1 if self._is_filling else min(self._plan.burst_steps, max(wanted.values(), default=0))
         return self._with_pages(wanted, steps), steps
 
-    def take_costly(self, users: tuple[str, ...]) -> list[Sequence]:
+    def take_host_steps(self, users: tuple[str, ...]) -> list[Sequence]:
         """For one step, once all that was launched for them has been read. The shortest go first."""
         ready = [each for each in self._costly if each.group.account.user in users]
         wanted: set[Sequence] = set()

@@ -14,7 +14,7 @@ from torch import Tensor
 from engine.records.sampling import SamplingParams
 from engine.worker import noise
 from engine.worker.kernels.interface import VOCABULARY_BLOCK as BLOCK
-from engine.worker.kernels.interface import Cutoffs, Truncation
+from engine.worker.kernels.interface import Cutoffs, SamplingLimits
 from engine.worker.model.model import Model
 
 
@@ -29,7 +29,7 @@ class Chooser:
             [(row.temperature, max(row.top_k, 0), row.top_p, row.min_p, -math.inf) for row in params]
         ).T
         *limits, lowest = model.device.upload(table)[:, : len(params)]
-        self._truncation, self._keeping_all = Truncation(*limits), Cutoffs(lowest, lowest)
+        self._truncation, self._keeping_all = SamplingLimits(*limits), Cutoffs(lowest, lowest)
         self._truncates = any(row.top_k > 0 or row.top_p < 1 or row.min_p > 0 for row in params)
 
     def draw_noise(self, keys: Tensor, positions: Tensor) -> Tensor:

@@ -8,14 +8,14 @@ from collections.abc import Collection
 from concurrent.futures import FIRST_COMPLETED, wait
 
 from engine.worker.sampling.sequences import Sequence
-from engine.worker.weights.versions import Held, Versions
+from engine.worker.weights.versions import CachedVersion, Versions
 
 
 class ColdVersions:
     def __init__(self, versions: Versions) -> None:
         self._versions = versions
-        self.waiting: dict[Held, list[Sequence]] = {}
-        self._last_read: dict[str, Held] = {}  # by user
+        self.waiting: dict[CachedVersion, list[Sequence]] = {}
+        self._last_read: dict[str, CachedVersion] = {}  # by user
 
     def hold_back(self, sequence: Sequence) -> bool:
         """Takes the sequence if it has to wait for its version, and returns whether it does."""

@@ -18,7 +18,7 @@ _FORK_TOKENS = 256  # a snapshot at a fork must save this many, to be worth a pa
 class Prefixes:
     def __init__(self, model: Model, cache: KvCache, states: States) -> None:
         self.cache, self.states = cache, states
-        self.shares, self.is_recurrent = model.packed is not None, model.is_recurrent
+        self.shares, self.is_recurrent = model.native is not None, model.is_recurrent
         self._coming: dict[Key, Sequence] = {}  # snapshots to take after this pass
         self.is_awaited = False  # a sequence waits for one of them
 
@@ -58,10 +58,10 @@ class Prefixes:
         whole = len(sequence) - 1
         return min(sequence.fork if sequence.fork > start else whole, start + room) if self.shares else whole
 
-    def name(self, sequence: Sequence, start: int, end: int) -> None:
+    def register(self, sequence: Sequence, start: int, end: int) -> None:
         keys = sequence.group.keys
         for index in range(start // PAGE_TOKENS, min(end // PAGE_TOKENS, len(keys))):
-            self.cache.pages.name(sequence.pages[index], keys[index])
+            self.cache.pages.register_prefix(sequence.pages[index], keys[index])
         if self.is_recurrent and 0 < (pages := end // CHUNK_TOKENS * _PAGES_PER_CHUNK) <= len(keys):
             self._coming[keys[pages - 1]] = sequence
 

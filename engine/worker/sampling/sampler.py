@@ -19,7 +19,7 @@ from engine.records.sampling import Progress, Sample, Samples
 from engine.worker.batch.images import content_ids
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.pages import page_keys
-from engine.worker.memory.plan import Plan
+from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 from engine.worker.request import Account, Request
 from engine.worker.sampling import scoring
@@ -44,7 +44,7 @@ class Sampler:
     def __init__(
         self,
         model: Model,
-        plan: Plan,
+        plan: MemoryPlan,
         schedule: Schedule,
         prefixes: Prefixes,
         versions: Versions,
@@ -71,7 +71,7 @@ class Sampler:
             raise refusal
         held = self._versions.acquire(command.tenant, command.version) if command.version else None
         content = content_ids(command.prompt, command.images)
-        keys = page_keys(held.serial if held else _BASE_SERIAL, request.user, content) if self._model.packed else []
+        keys = page_keys(held.serial if held else _BASE_SERIAL, request.user, content) if self._model.native else []
         prompt_hash = xxhash.xxh3_128_intdigest(content.tobytes())
         group = self.groups[request.id] = Group(request, command, held, keys, prompt_hash, stop_tokens)
         group.sequences = [Sequence(group, index) for index in range(command.num_samples)]
@@ -117,7 +117,7 @@ class Sampler:
         if self._scorer.groups:
             with self._schedule.charging("scoring", turn, scored):
                 self._scorer.run(users, scored)
-        decoded = self._decode(turn, users) + self._decode_costly(turn, users)
+        decoded = self._decode(turn, users) + self._decode_host_steps(turn, users)
         self._was_idle = not (prefilled or scored or decoded)
 
     def _prefill(self, turn: Turn, users: tuple[str, ...]) -> int:
@@ -159,8 +159,8 @@ class Sampler:
                 self.catch_up()
         return len(ready)
 
-    def _decode_costly(self, turn: Turn, users: tuple[str, ...]) -> int:
-        if not (ready := self._mask(turn, self.batcher.take_costly(users))):
+    def _decode_host_steps(self, turn: Turn, users: tuple[str, ...]) -> int:
+        if not (ready := self._mask(turn, self.batcher.take_host_steps(users))):
             return 0
         with self._schedule.charging("decode", turn, Counter(sequence.group.account for sequence in ready)):
             self._unread += [self.runner.decode(sequences, 1, []) for sequences in _by_pass(ready, lambda each: each)]

@@ -15,7 +15,7 @@ from engine.worker.batch.images import SequenceImages
 from engine.worker.layout import Weights
 from engine.worker.memory.pages import Key
 from engine.worker.request import Account, Request
-from engine.worker.weights.versions import Held
+from engine.worker.weights.versions import CachedVersion
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -32,7 +32,7 @@ class Group:
 
     request: Request
     command: Sample
-    held: Held | None
+    held: CachedVersion | None
     keys: list[Key]
     prompt_hash: int  # of its tokens and images
     stop_tokens: frozenset[int]
@@ -95,7 +95,7 @@ class Group:
         return len(strings) * max(map(len, strings), default=0) // 32
 
     @property
-    def is_costly(self) -> bool:
+    def needs_host_step(self) -> bool:
         """Its options would slow a whole batch down, so it decodes in another pass."""
         return self.is_processed or self.command.top_logprobs > _WIDE_TOP or self.stop_cells > _MANY_STOP_CELLS
 

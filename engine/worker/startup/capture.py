@@ -8,21 +8,21 @@ import torch
 
 from engine.worker.batch.packed import PAGE_TOKENS, CacheView, Mode, PackedBatch, Segment
 from engine.worker.memory.kv_cache import KvCache
-from engine.worker.memory.plan import Plan, state_shape
+from engine.worker.memory.plan import MemoryPlan, state_shape
 from engine.worker.model.model import Model
 
 _MOST_PREFILL_ROWS = 2048  # beyond it, the kernels take longer than launching them
 _SHARED_TOKENS = 1024
 
 
-def capture_sampling(model: Model, plan: Plan, cache: KvCache) -> None:
+def capture_sampling(model: Model, plan: MemoryPlan, cache: KvCache) -> None:
     if model.graphs:
         prefill_rows = min(plan.micro_batch_tokens, _MOST_PREFILL_ROWS)
         for mode, rows in ((Mode.DECODE, plan.max_sequences), (Mode.PREFILL, prefill_rows)):
             model.graphs.capture(mode, rows, partial(_examples, model, cache, mode))
 
 
-def capture_training(model: Model, plan: Plan) -> None:
+def capture_training(model: Model, plan: MemoryPlan) -> None:
     if model.graphs:
         model.graphs.capture(Mode.TRAIN, plan.graph_tokens, partial(_examples, model, None, Mode.TRAIN))
 

@@ -35,7 +35,7 @@ _ADAPTER_STRENGTH = 0.25  # of each weight's own size
 
 @torch.no_grad()
 def self_check(model: Model, cache: KvCache) -> None:
-    window = min((spec.window for spec in model.packed.attention), default=NO_WINDOW) if model.packed else NO_WINDOW
+    window = min((spec.window for spec in model.native.attention), default=NO_WINDOW) if model.native else NO_WINDOW
     window = min(window, getattr(model.config, "sliding_window", None) or NO_WINDOW)
     longest = min(model.settings.max_sequence_length, (cache.most_pages - 1) * 16)
     least = _LEAST_TOKENS * (5 if model.device.is_gpu else 1)  # there, few rows and many take different kernels
@@ -142,7 +142,7 @@ def _reference(model: Model, tokens: Tensor, adapter: Weights | None) -> Tensor:
                 each.data = data
 
     with ExitStack() as stack:
-        if model.packed:
+        if model.native:
             stack.enter_context(without_warnings())  # they ask for libraries that speed up layers which will not serve
         stack.enter_context(head.register_forward_hook(adapt_head))
         for module in (*decoder_layers(model.module), head):

@@ -4,12 +4,12 @@ from msgspec.structs import replace
 
 from engine.records.errors import UserError
 from engine.records.weights import AdapterSpec
-from engine.worker.memory.plan import GIB, Plan
+from engine.worker.memory.plan import GIB, MemoryPlan
 from engine.worker.model.model import Model
 from engine.worker.weights.slot import slot_bytes
 
 
-def check_fits(model: Model, plan: Plan, spec: AdapterSpec) -> None:
+def check_fits(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> None:
     if not model.layout.size(spec):
         raise UserError("this model has none of the layers that the run would train: set train_attn")
     room = _room_bytes(plan)
@@ -26,18 +26,18 @@ def check_fits(model: Model, plan: Plan, spec: AdapterSpec) -> None:
     raise UserError(f"rank {spec.rank} on this model {sizes}: {way_out}")
 
 
-def largest_rank(model: Model, plan: Plan, spec: AdapterSpec) -> int:
+def largest_rank(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> int:
     """With the modules of `spec`."""
     return max(0, _room_bytes(plan) // _needed_bytes(model, replace(spec, rank=1)))
 
 
-def resident_tenants(model: Model, plan: Plan, spec: AdapterSpec) -> int:
+def resident_tenants(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> int:
     """How many, each with its gradient, stay on the device while nothing else needs the room."""
     fitting = _room_bytes(plan) // slot_bytes(model, spec)
     return min(fitting, model.settings.max_resident_adapters or fitting)
 
 
-def _room_bytes(plan: Plan) -> int:
+def _room_bytes(plan: MemoryPlan) -> int:
     return plan.shared_bytes - plan.block_bytes
 
 

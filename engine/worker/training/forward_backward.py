@@ -110,8 +110,8 @@ def forward_backward(
     segments = batch.segments if model.shard.rank == 0 else [_without_gradient(each) for each in batch.segments]
     with model.use_full_weights(batch.full_weights):
         backward: Callable[[Tensor], Any]
-        if pauses and model.packed:
-            hidden, backward = yield from model.packed.stepwise(batch, recompute)
+        if pauses and model.native:
+            hidden, backward = yield from model.native.stepwise(batch, recompute)
         else:
             hidden, backward = model.forward(batch, recompute)
         targets = _Targets(units, model.device.upload)

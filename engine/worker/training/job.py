@@ -14,7 +14,7 @@ from engine.worker.request import Request
 from engine.worker.training.losses import BY_SEQUENCE, FUNCTIONS
 
 
-class Job:
+class TrainingJob:
     def __init__(self, request: Request, command: ForwardBackward) -> None:
         self.request, self.command = request, command
         lengths = command.batch.lengths.tolist()
@@ -58,7 +58,7 @@ class Job:
 class Datum(NamedTuple):
     """One sequence of a job."""
 
-    job: Job
+    job: TrainingJob
     rows: slice
 
     @property

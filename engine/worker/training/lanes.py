@@ -8,10 +8,10 @@ from weakref import WeakValueDictionary
 
 from engine.records.errors import Failure
 from engine.records.training import Attach, Detach, DropGradient, ForwardBackward, Load, OptimStep, Publish, Save
-from engine.worker.memory.plan import Plan
+from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 from engine.worker.request import Request
-from engine.worker.training.job import Job
+from engine.worker.training.job import TrainingJob
 from engine.worker.training.units import Unit, plan_units
 from engine.worker.weights.slots import Slots, not_attached
 
@@ -32,10 +32,10 @@ class Control(NamedTuple):
 
 
 @dataclass(eq=False)
-class Work:
+class PreparedJob:
     """Jobs whose data were cut into units together, and which are answered together."""
 
-    jobs: list[Job]
+    jobs: list[TrainingJob]
     untaken: deque[Unit]
     unlaunched: int
     has_started: bool = False
@@ -51,22 +51,26 @@ class Withdrawn(NamedTuple):
     left_gradient: bool  # part of its own is in the tenant's slot
 
 
-Entry: TypeAlias = Job | Work | Control
-Lane: TypeAlias = deque[Entry]
+QueuedCommand: TypeAlias = TrainingJob | PreparedJob | Control
+CommandQueue: TypeAlias = deque[QueuedCommand]
 
 
-class Lanes:
+class CommandQueues:
     """A lane that holds anything is in `_control` or in `training`, by what stands at its head."""
 
     def __init__(
-        self, model: Model, plan: Plan, weights: Mapping[str, float], must_wait: Callable[[str, Entry], bool]
+        self,
+        model: Model,
+        plan: MemoryPlan,
+        weights: Mapping[str, float],
+        must_wait: Callable[[str, QueuedCommand], bool],
     ) -> None:
         self._must_wait = must_wait
         self._model, self._plan, self._weights = model, plan, weights
         self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()  # by id, for a cancel to find
         self._controls_taken = 0
-        self._control: dict[str, Lane] = {}
-        self.training: dict[str, Lane] = {}  # longest without a turn first
+        self._control: dict[str, CommandQueue] = {}
+        self.training: dict[str, CommandQueue] = {}  # longest without a turn first
 
     @property
     def has_control(self) -> bool:
@@ -80,7 +84,7 @@ class Lanes:
     def training_users(self) -> set[str]:
         return {user for _, user in self._ready(self.training)}
 
-    def add(self, entry: Job | Control) -> None:
+    def add(self, entry: TrainingJob | Control) -> None:
         tenant, self._requests[entry.request.id] = entry.command.tenant, entry.request
         if lane := self._control.get(tenant) or self.training.get(tenant):
             lane.append(entry)
@@ -109,32 +113,34 @@ class Lanes:
         tenant = request.command.tenant
         lanes = self._control if tenant in self._control else self.training
         for place, entry in enumerate(lane := lanes.get(tenant, deque())):
-            parts: Sequence[Job | Control] = entry.jobs if isinstance(entry, Work) else [entry]
+            parts: Sequence[TrainingJob | Control] = entry.jobs if isinstance(entry, PreparedJob) else [entry]
             if any(part.request is request for part in parts):
                 del lane[place]
                 for part in reversed([part for part in parts if part.request is not request]):
                     lane.insert(place, part)
                 self._file(tenant, lanes.pop(tenant))
-                has_gradient = isinstance(entry, Work) and entry.has_started and not entry.jobs[0].command.forward_only
+                has_gradient = (
+                    isinstance(entry, PreparedJob) and entry.has_started and not entry.jobs[0].command.forward_only
+                )
                 return Withdrawn(request, tenant, has_gradient)
         return None
 
-    def put_back(self, tenant: str, *entries: Entry) -> None:
+    def put_back(self, tenant: str, *entries: QueuedCommand) -> None:
         """At the head of the lane, which then waits behind the others."""
         lane = self._control.pop(tenant, None) or self.training.pop(tenant, deque())
         lane.extendleft(entries)
         self._file(tenant, lane)
 
-    def hold(self, tenant: str, work: Work) -> None:
+    def hold(self, tenant: str, work: PreparedJob) -> None:
         """Keeps work at the head of its lane while its last unit runs, until `release`."""
         self.put_back(tenant, *([] if work.untaken else [work]))
 
-    def release(self, tenant: str, work: Work) -> None:
+    def release(self, tenant: str, work: PreparedJob) -> None:
         if not work.untaken:
             self.training[tenant].popleft()
             self._file(tenant, self.training.pop(tenant))
 
-    def abandon(self, work: Work) -> None:
+    def abandon(self, work: PreparedJob) -> None:
         if work.untaken:
             tenant = work.untaken[0].tenant
             lane = self.training.pop(tenant)
@@ -143,9 +149,9 @@ class Lanes:
 
     def take_pass(
         self, token_budget: int, replicas: int, slots: Slots, users: Collection[str]
-    ) -> list[tuple[Work, Unit]]:
+    ) -> list[tuple[PreparedJob, Unit]]:
         """Users share the budget by weight, and their tenants take turns. A unit over it has a replica to itself."""
-        taken: dict[str, list[tuple[Work, Unit]]] = {}
+        taken: dict[str, list[tuple[PreparedJob, Unit]]] = {}
         room, size_bytes, absent_bytes = token_budget * replicas, 0, 0
         served = dict.fromkeys(users, 0.0)  # tokens over weight
         while served:
@@ -157,7 +163,7 @@ class Lanes:
             lane = self.training[tenant]
             if tenant not in slots.specs:
                 head = lane.popleft()
-                for job in head.jobs if isinstance(head, Work) else [head]:
+                for job in head.jobs if isinstance(head, PreparedJob) else [head]:
                     job.request.answer(Failure.of(not_attached(tenant)))
                 self._file(tenant, self.training.pop(tenant))
                 continue
@@ -177,10 +183,12 @@ class Lanes:
             self._file(tenant, self.training.pop(tenant))
         return [each for units in taken.values() for each in units]
 
-    def _take_turn(self, lane: Lane, room: int, token_budget: int) -> tuple[list[tuple[Work, Unit]], int]:
+    def _take_turn(
+        self, lane: CommandQueue, room: int, token_budget: int
+    ) -> tuple[list[tuple[PreparedJob, Unit]], int]:
         units, spent = [], 0
         while lane and not isinstance(work := lane[0], Control) and spent <= token_budget // _TURNS_PER_PASS:
-            if isinstance(work, Job):
+            if isinstance(work, TrainingJob):
                 lane[0] = work = self._cut(work, lane)
             cost = min(len(work.untaken[0].tokens), token_budget)
             if spent + cost > room:
@@ -191,10 +199,10 @@ class Lanes:
                 lane.popleft()
         return units, spent
 
-    def _cut(self, first: Job, lane: Lane) -> Work:
+    def _cut(self, first: TrainingJob, lane: CommandQueue) -> PreparedJob:
         """The SDK cuts a large batch into several requests. Which have come by now is timing, so not when exact."""
-        jobs, sharing = [first], self._model.sharing_tokens if self._model.packed else None
-        while sharing and not self._model.is_exact and len(lane) > 1 and isinstance(following := lane[1], Job):
+        jobs, sharing = [first], self._model.sharing_tokens if self._model.native else None
+        while sharing and not self._model.is_exact and len(lane) > 1 and isinstance(following := lane[1], TrainingJob):
             if following.objective != first.objective or _openings(following, sharing).isdisjoint(
                 _openings(jobs[-1], sharing)
             ):
@@ -202,18 +210,18 @@ class Lanes:
             jobs.append(following)
             del lane[1]
         units = plan_units([datum for job in jobs for datum in job.data], sharing, self._plan)
-        return Work(jobs, deque(units), len(units))
+        return PreparedJob(jobs, deque(units), len(units))
 
-    def _ready(self, lanes: Mapping[str, Lane]) -> Iterator[tuple[str, str]]:
+    def _ready(self, lanes: Mapping[str, CommandQueue]) -> Iterator[tuple[str, str]]:
         """Tenants and their users."""
         return (
             (tenant, lane[0].request.user) for tenant, lane in lanes.items() if not self._must_wait(tenant, lane[0])
         )
 
-    def _file(self, tenant: str, lane: Lane) -> None:
+    def _file(self, tenant: str, lane: CommandQueue) -> None:
         if lane:
             (self._control if isinstance(lane[0], Control) else self.training)[tenant] = lane
 
 
-def _openings(job: Job, tokens: int) -> set[bytes]:
+def _openings(job: TrainingJob, tokens: int) -> set[bytes]:
     return {datum.content_ids[:tokens].tobytes() for datum in job.data if len(datum.tokens) >= tokens}

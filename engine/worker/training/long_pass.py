@@ -5,13 +5,13 @@ import time
 from engine.worker.device import Device
 from engine.worker.distributed.peers import Peers
 from engine.worker.model.stepwise import Pausing
-from engine.worker.training.lanes import Work
+from engine.worker.training.lanes import PreparedJob
 
 _TURN_S = 0.1
 
 
 class LongPass:
-    def __init__(self, work: Work, tenant: str, layers: Pausing[None]) -> None:
+    def __init__(self, work: PreparedJob, tenant: str, layers: Pausing[None]) -> None:
         self.work, self.tenant, self._layers = work, tenant, layers
         self.user = work.request.user
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from engine.worker.batch.packed import Mode, PackedBatch
 from engine.worker.distributed.peers import Peers
 from engine.worker.memory.activations import Activations
-from engine.worker.memory.budget import Cost, Ledger
+from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.image_features import ImageFeatures
-from engine.worker.memory.plan import Plan
+from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import KEEP_ALL, Pausing, Recompute
 from engine.worker.training.forward_backward import forward_backward, pack
@@ -36,13 +36,13 @@ class Passes:
     def __init__(
         self,
         model: Model,
-        plan: Plan,
+        plan: MemoryPlan,
         peers: Peers,
-        ledger: Ledger,
+        budget: MemoryBudget,
         images: ImageFeatures,
         free_memory: Callable[[], None],
     ) -> None:
-        self._model, self._plan, self._peers, self._ledger, self._free_memory = model, plan, peers, ledger, free_memory
+        self._model, self._plan, self._peers, self._budget, self._free_memory = model, plan, peers, budget, free_memory
         self._images, self._activations = images, Activations.of(model)
         self._scored = threading.Event()
         self._scored.set()
@@ -65,14 +65,14 @@ class Passes:
     def tokens_beside(self, other_bytes: int) -> int:
         """The most that a pass can have in what a paused one leaves. Samples that have filled it give way."""
         activations, graphs = self._activations, self._model.graphs
-        room = self._ledger.available_bytes(Cost.RUNNING_SEQUENCES) - other_bytes
+        room = self._budget.available_bytes(Cost.RUNNING_SEQUENCES) - other_bytes
         fitting = room // activations.token_bytes(activations.choices[-1])
         return 0 if room < 0 else max(fitting, graphs.most_rows(Mode.TRAIN) if graphs else 0)
 
     def can_pause(self, tokens: int, slot_rank: int) -> bool:
         """A graph cannot, a fully fine-tuned model stands in for the base meanwhile, and replicas would disagree."""
         graphed = self._model.graphs.most_rows(Mode.TRAIN) if self._model.graphs else 0
-        return bool(self._model.packed) and tokens > graphed and slot_rank > 0 and self._peers.replicas == 1
+        return bool(self._model.native) and tokens > graphed and slot_rank > 0 and self._peers.replicas == 1
 
     def wait_until_scored(self) -> None:
         """Returns while the last backward pass still runs: late enough to batch well, early enough to keep it busy."""
@@ -117,7 +117,7 @@ class Passes:
             copies_bytes += batch.embeddings.values.nbytes if batch.embeddings else 0
             recompute, size_bytes = self._choose_memory(batch, copies_bytes, share, pauses)
             if not pauses:
-                self._ledger.make_room(size_bytes - self._plan.training_floor_bytes, Cost.RUNNING_SEQUENCES)
+                self._budget.make_room(size_bytes - self._plan.training_floor_bytes, Cost.RUNNING_SEQUENCES)
             while pauses and lent_bytes < size_bytes:
                 if lent_bytes:
                     yield
@@ -139,7 +139,7 @@ class Passes:
             self._scored = scored
             return logprobs
         finally:
-            self._ledger.lent_bytes -= lent_bytes
+            self._budget.lent_bytes -= lent_bytes
         gc.collect()  # the traceback's frames hold activations
         return None
 
@@ -159,12 +159,12 @@ class Passes:
         return recompute, size_bytes + other_bytes
 
     def _borrow(self, size_bytes: int) -> int:
-        self._ledger.make_room(size_bytes, Cost.RUNNING_SEQUENCES)
-        self._ledger.lent_bytes += size_bytes
+        self._budget.make_room(size_bytes, Cost.RUNNING_SEQUENCES)
+        self._budget.lent_bytes += size_bytes
         return size_bytes
 
     def _room(self, up_to: Cost) -> int:
-        return self._ledger.available_bytes(up_to) + self._plan.training_floor_bytes
+        return self._budget.available_bytes(up_to) + self._plan.training_floor_bytes
 
 
 def share_by_tokens(lengths: Sequence[int], replicas: int) -> list[list[int]]:

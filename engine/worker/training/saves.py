@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.records.training import Save
 from engine.records.weights import Stored
 from engine.worker.distributed.peers import Peers
-from engine.worker.memory.budget import Cost, Ledger
+from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.model.model import Model
 from engine.worker.request import Request, answer_when_done
 from engine.worker.training.fair_thread import FairThread
@@ -34,14 +34,14 @@ class _Reading:
 
 
 class Saves:
-    """Starts saves, and counts for the ledger the device memory that their copies keep in use.
+    """Starts saves, and counts for the memory budget the device memory that their copies keep in use.
 
     A save copies the slot on the device if there is room, and the tenant trains on at once. Otherwise another thread
     copies it to the host, and only that tenant waits.
     """
 
-    def __init__(self, model: Model, peers: Peers, ledger: Ledger, slots: Slots, versions: Versions) -> None:
-        self._model, self._peers, self._ledger, self._slots, self._versions = model, peers, ledger, slots, versions
+    def __init__(self, model: Model, peers: Peers, budget: MemoryBudget, slots: Slots, versions: Versions) -> None:
+        self._model, self._peers, self._budget, self._slots, self._versions = model, peers, budget, slots, versions
         self._readings: dict[str, _Reading] = {}  # by tenant; all ranks agree on who is here
         self._writer = FairThread("checkpoints")  # one thread, so a tenant's saves are answered in order
         self._waiter = FairThread("snapshots")  # so that no save queues behind a snapshot that waits for versions
@@ -106,7 +106,7 @@ class Saves:
         """Returns a function that waits for the rows on the host, or None on a rank that writes nothing."""
         device, leads, size_bytes = self._model.device, self._peers.leads, sum(row.nbytes for row in rows)
         # Ranks must agree on the free memory, so among several the leader makes no copy on the device.
-        if device.is_gpu and self._peers.count == 1 and self._ledger.make_room(size_bytes, Cost.IDLE_PREFIXES):
+        if device.is_gpu and self._peers.count == 1 and self._budget.make_room(size_bytes, Cost.IDLE_PREFIXES):
             return self._copy_on_device(user, rows, size_bytes)
         fetches = [device.fetch_later(row) if row.is_cuda else row.clone for row in rows] if leads else []
         if size_bytes <= _INLINE_BYTES:

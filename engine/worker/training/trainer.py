@@ -27,16 +27,16 @@ from engine.records.wire import Ok
 from engine.system.folders import verifying
 from engine.worker.batch.packed import Mode
 from engine.worker.distributed.peers import Peers
-from engine.worker.memory.budget import Cost, Ledger
+from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.image_features import ImageFeatures
-from engine.worker.memory.plan import Plan
+from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import Pausing, without_pausing
 from engine.worker.request import Account, Answer, Request, answer_when_done
 from engine.worker.schedule import Schedule, Turn
 from engine.worker.training.capacity import check_fits
-from engine.worker.training.job import Job
-from engine.worker.training.lanes import Control, ControlCommand, Entry, Lanes, Work
+from engine.worker.training.job import TrainingJob
+from engine.worker.training.lanes import CommandQueues, Control, ControlCommand, PreparedJob, QueuedCommand
 from engine.worker.training.long_pass import LongPass
 from engine.worker.training.passes import Passes, Scored
 from engine.worker.training.saves import Saves
@@ -58,23 +58,27 @@ class Trainer:
     def __init__(
         self,
         model: Model,
-        plan: Plan,
+        plan: MemoryPlan,
         peers: Peers,
-        ledger: Ledger,
+        budget: MemoryBudget,
         schedule: Schedule,
         slots: Slots,
         versions: Versions,
         images: ImageFeatures,
     ) -> None:
-        self._model, self._plan, self._peers, self._ledger, self._versions = model, plan, peers, ledger, versions
-        self._schedule, self.slots, self.lanes = schedule, slots, Lanes(model, plan, schedule.weights, self._must_wait)
-        self._images, self.passes = images, Passes(model, plan, peers, ledger, images, self.free_memory)
-        self.saves = Saves(model, peers, ledger, slots, versions)
+        self._model, self._plan, self._peers, self._budget, self._versions = model, plan, peers, budget, versions
+        self._schedule, self.slots, self.lanes = (
+            schedule,
+            slots,
+            CommandQueues(model, plan, schedule.weights, self._must_wait),
+        )
+        self._images, self.passes = images, Passes(model, plan, peers, budget, images, self.free_memory)
+        self.saves = Saves(model, peers, budget, slots, versions)
         self._failed_batches: defaultdict[str, set[int]] = defaultdict(set)  # their positions, by tenant
         self.trained_tokens = 0
         self.long_pass: LongPass | None = None
         slots.queued = self.lanes.training.keys()
-        ledger.holders.append(self.saves)
+        budget.holders.append(self.saves)
 
     @property
     def token_budget(self) -> int:
@@ -90,13 +94,13 @@ class Trainer:
             return
         self._failed_batches[command.tenant].discard(command.position)  # A batch that was recalled comes again.
         if not len(command.batch.lengths):
-            Job(request, command).finish()
+            TrainingJob(request, command).finish()
         elif (longest := int(command.batch.lengths.max())) > self._plan.longest_sequence:
             self._fail(request, _too_long(longest))
         elif refusal := self._images.refusal(command.images):
             self._fail(request, refusal)
         else:
-            self.lanes.add(Job(request, command))
+            self.lanes.add(TrainingJob(request, command))
 
     def cancel(self, request_id: int) -> None:
         if self.long_pass and any(job.request.id == request_id for job in self.long_pass.work.jobs):
@@ -154,8 +158,8 @@ class Trainer:
                 self.long_pass = None
 
     def free_memory(self) -> None:
-        """After the ledger was wrong, and an allocation failed."""
-        self._ledger.make_room(float("inf"), Cost.IDLE_SLOTS)
+        """After the memory budget was wrong, and an allocation failed."""
+        self._budget.make_room(float("inf"), Cost.IDLE_SLOTS)
         self._versions.wait_for_copies()
         torch.cuda.empty_cache()
 
@@ -164,13 +168,13 @@ class Trainer:
             self._failed_batches[command.tenant].add(command.position)
         request.answer(Failure.of(error))
 
-    def _is_long(self, taken: Sequence[tuple[Work, Unit]], turn: Turn) -> bool:
+    def _is_long(self, taken: Sequence[tuple[PreparedJob, Unit]], turn: Turn) -> bool:
         if self.long_pass or len(taken) != 1:
             return False
         tokens, rank = len(taken[0][1].tokens), self.slots.specs[taken[0][1].tenant].rank
         return tokens > turn.token_budget and self.passes.can_pause(tokens, rank)
 
-    def _must_wait(self, tenant: str, head: Entry) -> bool:
+    def _must_wait(self, tenant: str, head: QueuedCommand) -> bool:
         """A tenant waits while a save reads its slot. In the pauses of a long pass, only what fits beside it runs."""
         if self.saves.is_reading(tenant):
             return True
@@ -185,10 +189,10 @@ class Trainer:
         room = self.passes.tokens_beside(slot_bytes(self._model, spec) * 3 // 2 if spec else 0)
         if isinstance(head, Control):
             return not room and not isinstance(head.command, Detach)
-        tokens = len(head.command.batch.tokens) if isinstance(head, Job) else len(head.untaken[0].tokens)
+        tokens = len(head.command.batch.tokens) if isinstance(head, TrainingJob) else len(head.untaken[0].tokens)
         return tokens > min(room, self._plan.micro_batch_tokens)
 
-    def _launch(self, taken: Sequence[tuple[Work, Unit]], turn: Turn, pauses: bool) -> Pausing[None]:
+    def _launch(self, taken: Sequence[tuple[PreparedJob, Unit]], turn: Turn, pauses: bool) -> Pausing[None]:
         units = [unit for _, unit in taken]
         tenants, learners = (
             dict.fromkeys(unit.tenant for unit in units),
@@ -256,7 +260,7 @@ class Trainer:
         check_fits(self._model, self._plan, spec)
         if spec.rank == 0 and self._model.graphs:
             self._model.graphs.release(Mode.TRAIN)  # it cannot use them, and needs their memory
-            self._ledger.capacity_bytes = self._plan.shared_bytes + self._plan.graph_bytes
+            self._budget.capacity_bytes = self._plan.shared_bytes + self._plan.graph_bytes
         self.slots.drop(tenant)
         self.slots.specs[tenant] = spec
         if command.source:
@@ -276,7 +280,7 @@ class Trainer:
         device.then(lambda: answer(Stepped(int(step), float(norm), bool(overflows))))
 
 
-def _deliver(units: Sequence[Unit], scored: Sequence[Scored], finished: Sequence[Job]) -> None:
+def _deliver(units: Sequence[Unit], scored: Sequence[Scored], finished: Sequence[TrainingJob]) -> None:
     for run, logprobs in scored:
         if logprobs is not None:
             data = [datum for index in run for datum in units[index].data]

@@ -12,8 +12,8 @@ import numpy as np
 from engine.records.base import Array
 from engine.worker.batch.images import SequenceImages
 from engine.worker.batch.packed import NO_PARENT
-from engine.worker.memory.plan import Plan
-from engine.worker.training.job import Datum, Job
+from engine.worker.memory.plan import MemoryPlan
+from engine.worker.training.job import Datum, TrainingJob
 
 _LEAST_SHARED = 1 / 8  # of a datum; a shorter prefix saves less than it costs to keep data together
 
@@ -31,7 +31,7 @@ class Unit:
     images: list[SequenceImages | None]  # for each span, those of a datum that it is part of
 
     @property
-    def job(self) -> Job:
+    def job(self) -> TrainingJob:
         """Any of its jobs: they have one tenant and one objective."""
         return self.data[0].job
 
@@ -40,7 +40,7 @@ class Unit:
         return self.job.command.tenant
 
 
-def plan_units(data: Sequence[Datum], sharing_tokens: int | None, plan: Plan) -> list[Unit]:
+def plan_units(data: Sequence[Datum], sharing_tokens: int | None, plan: MemoryPlan) -> list[Unit]:
     """Largest first, so that one which cannot fit fails before any gradient is added. With None, one for each datum."""
     groups: list[list[tuple[Datum, int]]] = []
     rows, micro_batch_tokens = 0, plan.micro_batch_tokens

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from engine.records.errors import ServerError
 from engine.records.weights import AdapterSpec
-from engine.worker.memory.budget import Cost, Ledger
-from engine.worker.memory.plan import Plan
+from engine.worker.memory.budget import Cost, MemoryBudget
+from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 from engine.worker.weights.slot import ROWS, Slot, slot_bytes
 from engine.worker.weights.transfers import HostCopy
@@ -41,8 +41,8 @@ class _OnDisk(NamedTuple):
 
 
 class Slots:
-    def __init__(self, model: Model, plan: Plan, ledger: Ledger, scratch: Path) -> None:
-        self._model, self._plan, self._ledger, self._scratch = model, plan, ledger, scratch
+    def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget, scratch: Path) -> None:
+        self._model, self._plan, self._budget, self._scratch = model, plan, budget, scratch
         self._max_resident = model.settings.max_resident_adapters
         self.specs: dict[str, AdapterSpec] = {}
         self.users: dict[str, str] = {}  # by tenant, for the log
@@ -81,7 +81,7 @@ class Slots:
             self.put(tenant, self._page_in(tenant))
         slot = self.resident[tenant] = self.resident.pop(tenant)
         if learns and not slot.is_open:
-            self._ledger.make_room(slot.master.nbytes, Cost.RUNNING_SEQUENCES)
+            self._budget.make_room(slot.master.nbytes, Cost.RUNNING_SEQUENCES)
             slot.open_gradient()
         return slot
 
@@ -89,7 +89,7 @@ class Slots:
         if tenant not in self.resident and self._max_resident:
             for _ in range(len(self.resident) + 1 - self._max_resident):
                 self.reclaim(Cost.IDLE_SLOTS)
-        self._ledger.make_room(self.size_of(tenant), Cost.RUNNING_SEQUENCES)
+        self._budget.make_room(self.size_of(tenant), Cost.RUNNING_SEQUENCES)
 
     def put(self, tenant: str, slot: Slot) -> None:
         self._vacate(tenant)

@@ -21,8 +21,8 @@ from engine.records.errors import UserError
 from engine.records.weights import Version
 from engine.system.folders import verify
 from engine.worker.layout import Weights
-from engine.worker.memory.budget import Cost, Ledger
-from engine.worker.memory.plan import Plan
+from engine.worker.memory.budget import Cost, MemoryBudget
+from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 from engine.worker.weights import checkpoints
 from engine.worker.weights.version_disk import VersionDisk
@@ -35,7 +35,7 @@ _serials = count()
 
 
 @dataclass(eq=False)
-class Held:
+class CachedVersion:
     """A version that some tenant holds. With neither copy, it is read from its folder."""
 
     version: Version
@@ -70,13 +70,13 @@ class Held:
 
 
 class Versions:
-    def __init__(self, model: Model, plan: Plan, ledger: Ledger, disk: VersionDisk) -> None:
-        self._model, self._plan, self._ledger, self._disk = model, plan, ledger, disk
-        self.held: dict[str, Held] = {}
-        self._by_holder: defaultdict[str, dict[Held, None]] = defaultdict(dict)  # least recently used first
+    def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget, disk: VersionDisk) -> None:
+        self._model, self._plan, self._budget, self._disk = model, plan, budget, disk
+        self.held: dict[str, CachedVersion] = {}
+        self._by_holder: defaultdict[str, dict[CachedVersion, None]] = defaultdict(dict)  # least recently used first
         self._publishes: defaultdict[str, list[int]] = defaultdict(lambda: [0])
-        self._on_device: dict[Held, None] = {}
-        self._on_host: dict[Held, None] = {}
+        self._on_device: dict[CachedVersion, None] = {}
+        self._on_host: dict[CachedVersion, None] = {}
         self.device_bytes = self._host_bytes = 0
         self._copier = ThreadPoolExecutor(1, "version-copies")
         self._reader = ThreadPoolExecutor(1, "version-reads")
@@ -92,7 +92,7 @@ class Versions:
             self._make_room(held.size_bytes, Cost.RUNNING_SEQUENCES)
             self._place(held, values.clone())
 
-    def acquire(self, tenant: str, version: Version) -> Held:
+    def acquire(self, tenant: str, version: Version) -> CachedVersion:
         """For one request, until `finish`."""
         held = self._hold(tenant, version)
         held.requests += 1
@@ -102,7 +102,7 @@ class Versions:
             self._disk.touch_later(version)  # or the disk would drop first what is always served from memory
         return held
 
-    def finish(self, held: Held) -> None:
+    def finish(self, held: CachedVersion) -> None:
         held.requests -= 1
         if held.read and not held.requests:
             held.read.cancel()
@@ -115,11 +115,11 @@ class Versions:
             held.holders.remove(tenant)
             self._drop_if_unused(held)
 
-    def start_reading(self, held: Held) -> None:
+    def start_reading(self, held: CachedVersion) -> None:
         """Checks and reads the version's folder on another thread, since that can take seconds."""
         held.read = self._reader.submit(self._read, held)
 
-    def bring(self, held: Held, must: bool) -> bool:
+    def bring(self, held: CachedVersion, must: bool) -> bool:
         """Moves a version that is in memory, or has been read, to the device.
 
         Unless it `must`, it returns False if there is no room until running sequences end.
@@ -161,17 +161,17 @@ class Versions:
             self._move_to_host(idle)
         return idle is not None
 
-    def _hold(self, tenant: str, version: Version) -> Held:
+    def _hold(self, tenant: str, version: Version) -> CachedVersion:
         if version.id not in self.held:
             size_bytes = self._model.layout.size(version.spec) * self._model.device.dtype.itemsize
-            self.held[version.id] = Held(version, size_bytes)
+            self.held[version.id] = CachedVersion(version, size_bytes)
         held = self.held[version.id]
         held.holders.add(tenant)
         for holder in held.holders:
             self._by_holder[holder][held] = self._by_holder[holder].pop(held, None)
         return held
 
-    def _place(self, held: Held, values: Tensor) -> None:
+    def _place(self, held: CachedVersion, values: Tensor) -> None:
         self._leave_host(held)
         held.read = None
         held.on_device, self._on_device[held] = self._model.layout.weights(held.version.spec, values), None
@@ -180,9 +180,9 @@ class Versions:
     def _make_room(self, size_bytes: int, up_to: Cost) -> bool:
         while self.device_bytes + size_bytes > self._plan.version_bytes and self.reclaim(Cost.VERSIONS):
             pass
-        return self._ledger.make_room(size_bytes, up_to)
+        return self._budget.make_room(size_bytes, up_to)
 
-    def _move_to_host(self, held: Held) -> None:
+    def _move_to_host(self, held: CachedVersion) -> None:
         assert held.on_device
         held.on_host, self._on_host[held] = self._copy_to_host(held.on_device), None
         self._host_bytes += held.size_bytes
@@ -202,21 +202,21 @@ class Versions:
     def _copy_to_host(self, weights: Weights) -> Future[Tensor]:
         return self._copier.submit(self._model.device.fetch_later(weights.values))
 
-    def _leave_device(self, held: Held) -> None:
+    def _leave_device(self, held: CachedVersion) -> None:
         if held.on_device:
             held.on_device = self._on_device.pop(held)
             self.device_bytes -= held.size_bytes
 
-    def _leave_host(self, held: Held) -> None:
+    def _leave_host(self, held: CachedVersion) -> None:
         if held.on_host:
             held.on_host = self._on_host.pop(held)
             self._host_bytes -= held.size_bytes
 
-    def _drop_if_unused(self, held: Held) -> None:
+    def _drop_if_unused(self, held: CachedVersion) -> None:
         if not held.holders and not held.requests:
             self._drop(held)
 
-    def _drop(self, held: Held) -> None:
+    def _drop(self, held: CachedVersion) -> None:
         self._leave_device(held)
         self._leave_host(held)
         for holder in held.holders:
@@ -224,7 +224,7 @@ class Versions:
         del self.held[held.version.id]
         self.dropped.append(held.serial)
 
-    def _read(self, held: Held) -> Tensor:
+    def _read(self, held: CachedVersion) -> Tensor:
         version, model = held.version, self._model
         if held.written:
             held.written.exception()

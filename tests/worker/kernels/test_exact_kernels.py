@@ -10,7 +10,7 @@ from engine.worker.kernels.triton import attention
 from engine.worker.training import forward_backward
 from tests.tiny import save_tiny_model
 from tests.worker import bits
-from tests.worker.families import PACKED
+from tests.worker.families import NATIVE
 from tests.worker.harness import Rig, sample, train
 from tests.worker.kernels.interpreter import ON_GPU, kernel_rig
 from tests.worker.kernels.test_kernels import SHAPES
@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarni
 
 
 def exact_rig(folder, model_type, **shape):
-    model = save_tiny_model(folder / "model", model_type, **PACKED[model_type] | shape)
+    model = save_tiny_model(folder / "model", model_type, **NATIVE[model_type] | shape)
     plain, rig = Rig(model, folder / "plain"), kernel_rig(model, folder, numerics="exact", micro_batch_tokens=128)
     rig.tenants = [plain.tenant(rank, expert_layout="shared_outer") for rank in (5, 33)]
     rig.do(*(Attach(name, spec, plain.save(name)) for name, spec in rig.tenants))

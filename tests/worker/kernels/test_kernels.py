@@ -8,13 +8,13 @@ from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
 from engine.worker.device import Device
 from engine.worker.kernels.base_weight import quantize_rows
-from engine.worker.kernels.interface import VOCABULARY_BLOCK, Cutoffs, Truncation
+from engine.worker.kernels.interface import VOCABULARY_BLOCK, Cutoffs, SamplingLimits
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.kernels.torch.truncation import drop_cut
 from engine.worker.kernels.triton import attention, matmul, rows
 from engine.worker.kernels.triton.kernels import TritonKernels
 from tests.tiny import save_tiny_model
-from tests.worker.families import PACKED
+from tests.worker.families import NATIVE
 from tests.worker.harness import (
     Rig,
     backpropagate,
@@ -49,7 +49,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("model_type", SHAPES)
 def test_kernels_match_peft_beside_a_tenant_that_is_nan(model_type, tmp_path):
-    model = save_tiny_model(tmp_path / "model", model_type, **PACKED[model_type] | SHAPES[model_type])
+    model = save_tiny_model(tmp_path / "model", model_type, **NATIVE[model_type] | SHAPES[model_type])
     plain, rig = Rig(model, tmp_path / "plain"), kernel_rig(model, tmp_path, micro_batch_tokens=256)
     broken = "broken", AdapterSpec(4, 0, expert_layout="shared_outer")
     rig.do(Attach(*broken))
@@ -81,7 +81,7 @@ def test_kernels_match_peft_beside_a_tenant_that_is_nan(model_type, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("model_type", SHAPES)
 def test_a_full_fine_tune_trains_and_samples_on_its_own_weights(model_type, tmp_path):
-    model = save_tiny_model(tmp_path / "model", model_type, **PACKED[model_type] | SHAPES[model_type])
+    model = save_tiny_model(tmp_path / "model", model_type, **NATIVE[model_type] | SHAPES[model_type])
     rig = kernel_rig(model, tmp_path, micro_batch_tokens=256)
     tenant = rig.tenant(rank=0)
     batch, request = train(tenant[0], [70, 9]), sample(rig.publish(*tenant), 19, max_tokens=3)
@@ -115,7 +115,7 @@ def test_a_prompt_s_keys_get_the_right_gradient_in_pieces(rows_a_piece, tmp_path
 
 
 def test_the_kernels_pass_the_start_up_check_with_fp8_weights_and_cache(tmp_path):
-    model = save_tiny_model(tmp_path / "model", "qwen3_moe", **PACKED["qwen3_moe"], num_hidden_layers=1)
+    model = save_tiny_model(tmp_path / "model", "qwen3_moe", **NATIVE["qwen3_moe"], num_hidden_layers=1)
     settings = {"quantize": "fp8", "kv_cache_dtype": "fp8", "micro_batch_tokens": 128}
     plain, rig = Rig(model, tmp_path / "plain", **settings), kernel_rig(model, tmp_path, checks=True, **settings)
     name, spec = plain.tenant(expert_layout="shared_outer")
@@ -146,7 +146,7 @@ def test_truncation_keeps_what_a_stable_sort_keeps_however_many_logits_tie(devic
     limits += [(1, 0, 1, 0.1), (1, 5, 1, 1), (0, 0, 0.31, 0), (1, 0, 1e-9, 0)]
     steps = torch.randint(40, (len(limits), 1500), generator=torch.Generator().manual_seed(0))
     logits, tokens = (highest - steps / 4).to(device.where, dtype), torch.arange(1500, device=device.where)
-    truncation = Truncation(*(column.clone() for column in torch.tensor(limits, device=device.where).T))
+    truncation = SamplingLimits(*(column.clone() for column in torch.tensor(limits, device=device.where).T))
     expected = [kept_by_sorting(row, *own) for row, own in zip(logits, limits, strict=True)]
     assert [len(expected[row]) for row in (0, 1, 2, 7, 9)] == [1500, 1, 99, 5, 1]
 

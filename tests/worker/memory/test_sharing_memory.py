@@ -24,9 +24,9 @@ BLOCK_PAGES, MOST_BLOCKS = 16, 8
 class ArenaCache(kv_cache.KvCache):
     """GPU kernels reach later blocks through the first one's pointer. torch can only if all lie in one tensor."""
 
-    def __init__(self, model, plan, ledger):
+    def __init__(self, model, plan, budget):
         self._arena = torch.full((plan.most_blocks + 1, plan.block_bytes * 2), 255, dtype=torch.uint8)  # NaNs
-        super().__init__(model, plan, ledger)
+        super().__init__(model, plan, budget)
         pages = self._arena.nbytes // self._page_bytes
         self.layers = kv_cache.layer_caches(model, self._arena.view(pages, self._page_bytes))
 
@@ -83,7 +83,7 @@ def test_the_cache_takes_an_idle_tenants_memory_and_training_takes_it_back(roomy
 
     assert (before, between) == ((1, True), (MOST_BLOCKS, False))
     pass_bytes = 12 * Activations.of(cramped.worker.model).token_bytes(KEEP_ALL)
-    assert blocks_of(cramped) < MOST_BLOCKS and cramped.worker.ledger.free_bytes >= pass_bytes
+    assert blocks_of(cramped) < MOST_BLOCKS and cramped.worker.budget.free_bytes >= pass_bytes
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
 
 
@@ -109,10 +109,10 @@ def test_a_small_step_beside_a_paused_pass_takes_its_room_from_samples(cramped, 
     (own, _), (other, _) = cramped.tenant(rank=1), cramped.tenant(rank=4)
     sampled, long, small, needed_bytes = [], [], [], cramped.worker.trainer.slots.size_of(other)
     cramped.submit(*((sample(None, 120 + at, max_tokens=90), sampled.append) for at in range(12)), users=["cyd"] * 12)
-    turn_until(cramped, lambda: cramped.worker.ledger.available_bytes(Cost.IDLE_SLOTS) < 3 * needed_bytes)
+    turn_until(cramped, lambda: cramped.worker.budget.available_bytes(Cost.IDLE_SLOTS) < 3 * needed_bytes)
     cramped.submit((train(own, [25]), long.append), users=["ada"])
     turn_until(cramped, lambda: cramped.worker.trainer.long_pass)
-    assert cramped.worker.ledger.available_bytes(Cost.IDLE_SLOTS) < needed_bytes
+    assert cramped.worker.budget.available_bytes(Cost.IDLE_SLOTS) < needed_bytes
 
     cramped.submit((train(other, [2]), small.append), (OptimStep(other, AdamParams()), small.append), users=["bob"] * 2)
     turn_until(cramped, lambda: len(small) == 2)
@@ -127,7 +127,7 @@ def test_a_pass_is_cut_to_what_fits_beside_its_gradients_and_recomputes_nothing(
     names = [cramped.tenant(rank=8)[0] for _ in range(2)]
     gradient_bytes = worker.trainer.slots.get(names[0]).master.nbytes
     token_bytes = Activations.of(worker.model).token_bytes(KEEP_ALL)
-    worker.ledger.capacity_bytes += 30 * token_bytes + 2 * gradient_bytes - worker.ledger.free_bytes
+    worker.budget.capacity_bytes += 30 * token_bytes + 2 * gradient_bytes - worker.budget.free_bytes
     forward = worker.model.forward
 
     def noting(batch, recompute):
@@ -148,7 +148,7 @@ def test_a_pass_is_cut_to_what_fits_beside_its_gradients_and_recomputes_nothing(
 def test_a_pass_leaves_its_graph_only_to_be_much_larger(cramped, monkeypatch, graphed, fitting, budget):
     worker = cramped.worker
     token_bytes = Activations.of(worker.model).token_bytes(KEEP_ALL)
-    worker.ledger.capacity_bytes += fitting * token_bytes - worker.ledger.free_bytes
+    worker.budget.capacity_bytes += fitting * token_bytes - worker.budget.free_bytes
     monkeypatch.setattr(worker.model, "graphs", SimpleNamespace(most_rows=lambda _: graphed))
 
     assert worker.trainer.token_budget == budget
@@ -173,13 +173,13 @@ def test_no_turn_pages_out_more_than_a_few_tenants(cramped, monkeypatch, load):
     # As on a GPU, the workspace holds a pass that recomputes.
     floor_bytes = 24 * activations.token_bytes(activations.choices[-1])
     vars(worker.plan).update(paging_bytes=size_bytes, slot_bytes=1 << 30, training_floor_bytes=floor_bytes)
-    paged, answers = [worker.ledger.paged_bytes], []
+    paged, answers = [worker.budget.paged_bytes], []
 
     cramped.submit(*((command, answers.append) for command in CROWDING[load](names)))
-    paged.append(worker.ledger.paged_bytes)
+    paged.append(worker.budget.paged_bytes)
     while worker.has_work:
         worker.step()
-        paged.append(worker.ledger.paged_bytes)
+        paged.append(worker.budget.paged_bytes)
 
     assert answers and not any(isinstance(each, Failure) for each in answers)
     assert max(np.diff(paged)) <= 4 * size_bytes + worker.plan.block_bytes * (load == "samples")
@@ -200,7 +200,7 @@ def test_any_mix_gets_the_answers_that_it_gets_with_memory_to_spare(roomy, cramp
                 sizes = {"max_tokens": int(rng.integers(1, 24)), "num_samples": int(rng.integers(1, 4))}
                 commands = [sample(versions[rng.integers(3)], prompt, f"user-{at % 3}", seed=at, **sizes)]
             rig.submit(*((each, lambda done, at=at: answers.setdefault(at, done)) for each in commands))
-            assert rig.worker.ledger.free_bytes >= 0
+            assert rig.worker.budget.free_bytes >= 0
         rig.run()
         return [
             answer.logprobs if at % 4 == 3 else [each.logprobs for each in answer.completions]

@@ -7,7 +7,7 @@ from engine.records.errors import StartupError
 from engine.worker.model.families import FAMILIES
 from engine.worker.process.warm_up import warm_up
 from tests.tiny import save_tiny_model
-from tests.worker.families import PACKED, PLAIN, save_family
+from tests.worker.families import NATIVE, THROUGH_TRANSFORMERS, save_family
 from tests.worker.harness import (
     Rig,
     backpropagate,
@@ -23,15 +23,15 @@ pytestmark = pytest.mark.slow
 
 
 def test_every_packed_architecture_is_tested():
-    assert {*PACKED, "qwen3_vl_text", "qwen3_vl_moe_text"} == set(FAMILIES)  # those two in test_images.py
+    assert {*NATIVE, "qwen3_vl_text", "qwen3_vl_moe_text"} == set(FAMILIES)  # those two in test_images.py
 
 
-@pytest.mark.parametrize("model_type", [*PACKED, *PLAIN])
+@pytest.mark.parametrize("model_type", [*NATIVE, *THROUGH_TRANSFORMERS])
 def test_training_and_sampling_match_peft(model_type, tmp_path):
     model = save_family(tmp_path / "model", model_type)
     rig = Rig(model, tmp_path, micro_batch_tokens=256)
     warm_up(rig.worker)
-    assert (rig.worker.model.packed is not None) == (model_type in PACKED)
+    assert (rig.worker.model.native is not None) == (model_type in NATIVE)
     attention = model_type == "nemotron_h"  # whose `per_expert` layout counts its MLPs as attention
     tenants = [
         rig.tenant(rank=3, expert_layout="shared_outer"),

@@ -19,7 +19,7 @@ from engine.worker.model.layer_stream import decoder_layers
 from engine.worker.model.loading import load_model, load_tokenizer, random_model
 from engine.worker.model.sizes import weight_bytes
 from tests import tiny
-from tests.worker.families import PACKED, save_family
+from tests.worker.families import NATIVE, save_family
 from tests.worker.harness import needs_gpu
 
 TOKENS = torch.arange(3, 27)[None]
@@ -115,7 +115,7 @@ def test_each_layer_is_converted_before_the_next_is_read(models, family, random_
         assert torch.equal(model.cpu()(TOKENS).logits, unconverted.cpu()(TOKENS).logits)
 
 
-@pytest.mark.parametrize("family", [*PACKED, "qwen3_vl", "qwen3_vl_moe", "published_nemotron_h"])
+@pytest.mark.parametrize("family", [*NATIVE, "qwen3_vl", "qwen3_vl_moe", "published_nemotron_h"])
 def test_no_packed_family_needs_room_for_its_unconverted_model(family, tmp_path):
     savers = {"qwen3_vl": tiny.save_qwen3_vl, "qwen3_vl_moe": tiny.save_qwen3_vl_moe}
     save = (savers | {"published_nemotron_h": tiny.save_nemotron_h}).get(

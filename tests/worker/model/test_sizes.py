@@ -52,7 +52,7 @@ def test_a_rank_that_cannot_fit_is_refused_with_the_largest_that_can(small, fami
 
     assert isinstance(rig.run(Attach("large", AdapterSpec(largest + 1, 0, expert_layout=layout)))[0], Failure)
     rig.do(sample(rig.publish(*rig.tenant(rank=largest, steps=2, expert_layout=layout)), 20, num_samples=2))
-    assert rig.worker.ledger.free_bytes >= 0
+    assert rig.worker.budget.free_bytes >= 0
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text"])

@@ -6,13 +6,13 @@ import pytest
 from engine.worker.memory.activations import Activations
 from engine.worker.model.stepwise import Recompute
 from tests.tiny import EXPERTS, GATED_DELTA_NET, save_tiny_model
-from tests.worker.families import PLAIN
+from tests.worker.families import THROUGH_TRANSFORMERS
 from tests.worker.harness import Rig, backpropagate, completion_logprobs, gradient_error, sample, train
 
 pytestmark = pytest.mark.slow
 
 MODELS = {
-    "phi3": PLAIN["phi3"],
+    "phi3": THROUGH_TRANSFORMERS["phi3"],
     "qwen3_next": GATED_DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 32},
 }
 

@@ -20,7 +20,7 @@ from engine.worker.kernels.torch.lora import LoopedLora
 from engine.worker.model.numerics import choose_numerics
 from engine.worker.startup.self_check import self_check
 from tests.tiny import save_tiny_model
-from tests.worker.families import PACKED, save_family
+from tests.worker.families import NATIVE, save_family
 from tests.worker.harness import Rig, backpropagate, train
 
 pytestmark = pytest.mark.slow
@@ -81,7 +81,7 @@ def test_rounding_is_not_taken_for_a_fault(models, tmp_path, settings):
 
 
 @pytest.mark.parametrize(
-    ("settings", "has_kernels", "unpackable", "cause"),
+    ("settings", "has_kernels", "not_native", "cause"),
     [
         ({}, False, None, "needs the GPU kernels"),
         ({}, True, "its activation is relu", "plain transformers path: its activation is relu"),
@@ -89,10 +89,10 @@ def test_rounding_is_not_taken_for_a_fault(models, tmp_path, settings):
         ({"trainer_replicas": 2}, True, None, "--trainer-replicas"),
     ],
 )
-def test_exact_is_refused_by_name_where_auto_is_not_exact(settings, has_kernels, unpackable, cause):
-    assert not choose_numerics(WorkerSettings(**settings), has_kernels, unpackable)
+def test_exact_is_refused_by_name_where_auto_is_not_exact(settings, has_kernels, not_native, cause):
+    assert not choose_numerics(WorkerSettings(**settings), has_kernels, not_native)
     with pytest.raises(StartupError, match=f"--numerics exact cannot be kept here, since .*{cause}"):
-        choose_numerics(WorkerSettings(numerics="exact", **settings), has_kernels, unpackable)
+        choose_numerics(WorkerSettings(numerics="exact", **settings), has_kernels, not_native)
 
 
 def test_exact_is_refused_on_a_cpu_and_for_full_fine_tuning(tiny_model, tmp_path, monkeypatch):
@@ -128,7 +128,7 @@ def test_faster_libraries_are_advised_only_for_layers_that_will_serve(
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     transformers.logging.warning_once.cache_clear()
 
-    Rig(save_tiny_model(tmp_path / "model", family, **PACKED["qwen3_5_moe_text"]), tmp_path)
+    Rig(save_tiny_model(tmp_path / "model", family, **NATIVE["qwen3_5_moe_text"]), tmp_path)
 
     assert ("flash-linear-attention" in caplog.text) == is_advised
 

@@ -34,13 +34,13 @@ def test_others_train_and_sample_in_its_pauses_and_it_still_matches_peft(rig):
     while len(small) < 2 or not sampled:
         rig.worker.step()
 
-    assert not long and rig.worker.ledger.lent_bytes > 0
+    assert not long and rig.worker.budget.lent_bytes > 0
     assert small[1].step == 2
     np.testing.assert_allclose(sampled[0].completions[0].logprobs, alone, atol=1e-5)
     rig.run()
     np.testing.assert_allclose(long[0].logprobs, backpropagate(oracle, command), atol=1e-4)
     assert gradient_error(rig.gradients(own[0]), oracle) < 1e-4
-    assert rig.worker.ledger.lent_bytes == 0
+    assert rig.worker.budget.lent_bytes == 0
 
 
 def test_its_own_step_and_another_long_sequence_wait_for_it(rig):
@@ -59,7 +59,7 @@ def test_what_does_not_fit_beside_it_waits_and_then_runs(rig, monkeypatch):
     request = sample(rig.publish(*other), 9, max_tokens=1)
     _, long = start(rig, train(own[0], [LONG]))
     with monkeypatch.context() as patch:
-        patch.setattr(rig.worker.ledger, "available_bytes", lambda *_: 0)
+        patch.setattr(rig.worker.budget, "available_bytes", lambda *_: 0)
         patch.setattr(rig.worker.cache, "take", lambda _: None)
         _, waiting = start(rig, train(other[0], [7]), request, user="bob")
         while not long:
@@ -79,4 +79,4 @@ def test_cancelled_in_its_backward_pass_it_leaves_the_gradient_as_it_was(rig):
         rig.worker.step()
     start(rig, Cancel(request_id))
     assert outcomes[0].message == CANCELLED and not rig.worker.has_work
-    assert torch.equal(gradient, before) and rig.worker.ledger.lent_bytes == 0
+    assert torch.equal(gradient, before) and rig.worker.budget.lent_bytes == 0

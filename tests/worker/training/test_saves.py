@@ -22,7 +22,7 @@ def test_others_train_while_a_slot_is_copied_and_the_checkpoint_has_no_later_ste
     before, may_copy, fetch_all = rig.state(saving), threading.Event(), saves._fetch_all
     monkeypatch.setattr(saves, "_INLINE_BYTES", 0)
     monkeypatch.setattr(saves, "_fetch_all", lambda fetches: may_copy.wait(60) and fetch_all(fetches))
-    monkeypatch.setattr(rig.worker.ledger, "make_room", lambda *_: False)
+    monkeypatch.setattr(rig.worker.budget, "make_room", lambda *_: False)
     own, others = [], []
     commands = [Save(saving, str(tmp_path / "saved"), "weights"), OptimStep(saving, AdamParams(0.1))]
     rig.submit(*((command, own.append) for command in commands))

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import anyio
-
 import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
 from engine.records.errors import StartupError
 from engine.runtime.cluster.ray.group import RayGroup
 from engine.runtime.cluster.ray.node import NodeRequirements, check_node
 from engine.runtime.interface import Demand
 from engine.runtime.plan import PlacementPlan
-from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 # For a Python process to start on a busy node.
 _NODE_DEADLINE_S = 120

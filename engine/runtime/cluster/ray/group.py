@@ -6,16 +6,16 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
-
 import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
 from engine.records.errors import StartupError
 from engine.records.launch import Launched
 from engine.runtime.cluster.ray.node import BundleActor, NodeRequirements
 from engine.runtime.processes.child import STOP_DEADLINE_S
 from engine.runtime.processes.hangs import Vitals
 from engine.runtime.processes.threads import in_thread
-from ray.exceptions import RayError
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 _PLACING_DEADLINE_S = 2
 _REMOVE_DEADLINE_S = 10

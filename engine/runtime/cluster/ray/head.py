@@ -6,6 +6,7 @@ import tempfile
 
 import ray
 import ray._private.node
+
 from engine.records.launch import Launched
 from engine.runtime.cluster.ray.connection import HeadLaunch
 from engine.runtime.processes.parent_watchdog import answer

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
-
 import ray
+
 from engine.records.errors import StartupError
 from engine.runtime.cluster.local import LocalBundle
 from engine.runtime.vllm.command import find_vllm

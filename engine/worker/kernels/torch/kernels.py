@@ -16,9 +16,9 @@ from engine.worker.kernels.interface import (
     ExpertGroups,
     Mixers,
     PassContext,
+    SamplingLimits,
     Tables,
     Targets,
-    Truncation,
 )
 from engine.worker.kernels.lora import LoraBatch
 from engine.worker.kernels.specs import Norm
@@ -82,7 +82,7 @@ class TorchKernels:
         gradient.index_put_((targets.rows, targets.tokens), d_logprobs, accumulate=True)
         logits.copy_(gradient if through_cap is None else gradient.mul_(through_cap))
 
-    def cutoffs(self, logits: Tensor, truncation: Truncation) -> Cutoffs:
+    def cutoffs(self, logits: Tensor, truncation: SamplingLimits) -> Cutoffs:
         return find_cutoffs(logits.float(), truncation)
 
     def soft_maxima(self, logits: Tensor, temperatures: Tensor, cutoffs: Cutoffs) -> Tensor:

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from engine.worker.kernels.interface import COLDEST, Cutoffs, Truncation
+from engine.worker.kernels.interface import COLDEST, Cutoffs, SamplingLimits
 
 _FIRST_CANDIDATES = 256
 
 
-def find_cutoffs(logits: Tensor, truncation: Truncation) -> Cutoffs:
+def find_cutoffs(logits: Tensor, truncation: SamplingLimits) -> Cutoffs:
     temperature, top_k, top_p, min_p = (each[:, None] for each in truncation)
     temperature, vocabulary = temperature.clamp(min=COLDEST), logits.shape[1]
     top_k, row_max = top_k.long().clamp(max=vocabulary), logits.amax(1, keepdim=True)

@@ -17,9 +17,9 @@ from engine.worker.kernels.interface import (
     Mixers,
     PassContext,
     Recurrence,
+    SamplingLimits,
     Tables,
     Targets,
-    Truncation,
 )
 from engine.worker.kernels.lora import LoraBatch
 from engine.worker.kernels.specs import DeltaRuleSpec, MambaSpec, Norm
@@ -113,7 +113,7 @@ class TritonKernels:
             logits, logsumexp, targets.row_starts, targets.tokens, d_logprobs, softcap, vocabulary, _ROW_BLOCK
         )
 
-    def cutoffs(self, logits: Tensor, truncation: Truncation) -> Cutoffs:
+    def cutoffs(self, logits: Tensor, truncation: SamplingLimits) -> Cutoffs:
         out = Cutoffs(*(logits.new_empty(len(logits), dtype=torch.float32) for _ in Cutoffs._fields))
         logit_kernels.cutoffs[(len(logits),)](logits, *truncation, *out, logits.shape[1], 2 * _ROW_BLOCK, num_warps=32)
         return out

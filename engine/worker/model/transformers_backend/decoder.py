@@ -39,7 +39,7 @@ class _Call(NamedTuple):
     forwards: dict[nn.Module, Callable[..., Tensor]]
 
 
-class PlainDecoder:
+class TransformersDecoder:
     def __init__(self, model: Any, layout: Layout, kernels: Kernels, device: Device) -> None:
         self._decoder, self._lora, self._device = model.get_decoder(), PlainLora(model, layout, kernels), device
         takes = inspect.signature(self._decoder.forward).parameters
