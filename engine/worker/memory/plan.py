@@ -1,5 +1,6 @@
 """The memory plan says what is set aside on a device for good, and which limits follow from that."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
