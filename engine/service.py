@@ -93,8 +93,7 @@ async def open_models(
 
 
 def _to_place(config: Config, model: ModelInfo) -> ModelToPlace:
-    is_length_given = "max_sequence_length" in config.model_fields_set
-    on_longest_sequence = None if is_length_given else partial(_fit_context, model, model.context_length)
+    on_longest_sequence = None if config.given_sequence_length else partial(_fit_context, model, model.context_length)
     return ModelToPlace(config, worker_settings(config, model), on_longest_sequence)
 
 

@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from engine.base_model.files import file_stats, fingerprint
 from engine.base_model.info import cached_snapshot, download_weights, read_model_info
-from engine.config import Config
-from engine.config.models import name_of
+from engine.base_model.settings import ModelSettings
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo
 from engine.store import Store
@@ -23,13 +22,13 @@ log = structlog.get_logger()
 _NOT_DOWNLOADED = "hub:"
 
 
-async def identify_model(config: Config, store: Store) -> ModelInfo:
+async def identify_model(settings: ModelSettings, store: Store) -> ModelInfo:
     """`read_model_info` at the pinned revision, with the other names that these weights have had.
 
     Raises `StartupError`, also if the name's runs were trained on other weights.
     """
     known = store.base_models.by_name()
-    compare = partial(_compare, config, known, store.base_models.names_in_use())
+    compare = partial(_compare, settings, known, store.base_models.names_in_use())
     model, updated = await anyio.to_thread.run_sync(compare, abandon_on_cancel=True)
     for row in updated.values():
         if row != known.get(row.name):
@@ -39,45 +38,45 @@ async def identify_model(config: Config, store: Store) -> ModelInfo:
     return model
 
 
-async def identify_models(configs: Sequence[Config], store: Store) -> list[ModelInfo]:
+async def identify_models(all_settings: Sequence[ModelSettings], store: Store) -> list[ModelInfo]:
     """`identify_model` for all of a server's models, each of which then knows of the others."""
-    models = [await identify_model(config, store) for config in configs]
+    models = [await identify_model(settings, store) for settings in all_settings]
     known = store.base_models.by_name()
-    for model, config in zip(models, configs, strict=True):
+    for model, settings in zip(models, all_settings, strict=True):
         others = [other for other in models if other is not model]
         # A later model's name may have stood for other weights when this one was identified.
         twins = {other.name for other in others if model.fingerprint and other.fingerprint == model.fingerprint}
         twins &= _names_of(known[model.name], known) if model.name in known else set()
         model.served_beside = tuple(other.name for other in others)
         model.aliases = model.aliases.difference(model.served_beside) | twins
-        model.further_names = tuple(dict.fromkeys(name for name in config.alias if name != model.name))
+        model.further_names = tuple(dict.fromkeys(name for name in settings.alias if name != model.name))
     return models
 
 
-def check_model(config: Config, store: Store) -> ModelInfo:
+def check_model(settings: ModelSettings, store: Store) -> ModelInfo:
     """`identify_model` for a command that leaves the data folder as it is."""
-    return _compare(config, store.base_models.by_name(), store.base_models.names_in_use())[0]
+    return _compare(settings, store.base_models.by_name(), store.base_models.names_in_use())[0]
 
 
 def _compare(
-    config: Config, stored: dict[str, KnownModel], in_use: set[str]
+    settings: ModelSettings, stored: dict[str, KnownModel], in_use: set[str]
 ) -> tuple[ModelInfo, dict[str, KnownModel]]:
-    model = read_model_info(config.model_copy(update={"revision": config.revision or _pinned(config, stored)}))
+    model = read_model_info(settings, _pinned(settings, stored))
     known = {name: _with_fingerprint(row) for name, row in stored.items()}
     earlier = known.get(model.name) if model.name in in_use else None
-    found = _look_at(model, known, config.random_weights)
+    found = _look_at(model, known, settings.random_weights)
     if found is None:  # the worker will say what is wrong with the files, and must not take others for them
-        expected = earlier.fingerprint if earlier else config.fingerprint
+        expected = earlier.fingerprint if earlier else settings.fingerprint
         return model.model_copy(update={"fingerprint": expected, "aliases": frozenset()}), known
 
     if earlier:
         earlier, found = _with_digests(earlier, found)
     if earlier and not earlier.has_weights_of(found):
-        if config.accept_changed_weights:
+        if settings.accept_changed_weights:
             log.warning("runs and checkpoints go on with other base weights", model=model.name)
         else:
             found = _check_same(earlier, found, model.source)
-    if config.fingerprint not in (None, found.fingerprint) and not model.revision:
+    if settings.fingerprint not in (None, found.fingerprint) and not model.revision:
         raise StartupError(
             f"the weights in {model.source} have the fingerprint {found.fingerprint}, not --fingerprint's"
         )
@@ -93,10 +92,10 @@ def _names_of(weights: KnownModel, known: dict[str, KnownModel]) -> set[str]:
     return {name for name, row in known.items() if row.has_weights_of(weights)}
 
 
-def _pinned(config: Config, known: dict[str, KnownModel]) -> str | None:
+def _pinned(settings: ModelSettings, known: dict[str, KnownModel]) -> str | None:
     """The commit that this name was last served at or, for a new name, that its repository was."""
-    rows = [known.get(name_of(config)), *known.values()]
-    return next((row.revision for row in rows if row and row.repository == config.base_model), None)
+    rows = [known.get(settings.served_name), *known.values()]
+    return next((row.revision for row in rows if row and row.repository == settings.base_model), None)
 
 
 def _look_at(model: ModelInfo, known: dict[str, KnownModel], random_weights: bool) -> KnownModel | None:

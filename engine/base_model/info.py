@@ -1,4 +1,4 @@
-"""Learns what the server needs to know of the model from its `config.json`, without importing torch."""
+"""Reads what the server needs to know of a base model from its `config.json`, without importing torch."""
 
 import json
 import re
@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from engine.base_model.files import CONFIG_FILE, check_quantization
+from engine.base_model.settings import ModelSettings
 from engine.base_model.vision import read_vision
-from engine.config import Config
-from engine.config.models import name_of
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo
 from engine.records.weights import ADAPTER_CONFIG
@@ -29,27 +28,31 @@ print(json.dumps({key: getattr(config, key, None) for key in sys.argv[2:]}))
 """
 
 
-def read_model_info(config: Config) -> ModelInfo:
-    """Raises `StartupError` for a model that is misspelt, gated, out of reach or in an unknown quantization."""
-    folder = Path(config.base_model).expanduser()
-    source = str(folder.absolute()) if folder.is_dir() else config.base_model
-    file = folder / CONFIG_FILE if folder.is_dir() else _fetch(source, config.revision)
+def read_model_info(settings: ModelSettings, pinned_revision: str | None = None) -> ModelInfo:
+    """Returns the description of the base model that the settings choose.
+
+    `pinned_revision` applies if the settings name no revision. Raises `StartupError` for a model that is misspelt,
+    gated, out of reach or in an unknown quantization.
+    """
+    folder = Path(settings.base_model).expanduser()
+    source = str(folder.absolute()) if folder.is_dir() else settings.base_model
+    file = folder / CONFIG_FILE if folder.is_dir() else _fetch(source, settings.revision or pinned_revision)
     described = _read(file)
     text = described.get("text_config") or described
     quantization = described.get("quantization_config") or text.get("quantization_config")
-    if quantization and not config.random_weights:
-        check_quantization(config.base_model, quantization)
-    if not config.random_weights:
+    if quantization and not settings.random_weights:
+        check_quantization(settings.base_model, quantization)
+    if not settings.random_weights:
         _check_is_whole_language_model(file, described)
     if not all(key in text for key in _NEEDED):
         text = text | _ask_transformers(file)
     if not text["vocab_size"]:
-        raise StartupError(f"{config.base_model} has no vocabulary: give --base-model a causal language model")
-    name = name_of(config)
-    limit = config.max_sequence_length if "max_sequence_length" in config.model_fields_set else None
-    lengths = [length for length in (_context_length(text), limit) if length]
+        raise StartupError(f"{settings.base_model} has no vocabulary: give --base-model a causal language model")
+    name = settings.served_name
+    lengths = [length for length in (_context_length(text), settings.given_sequence_length) if length]
     shares_outer = described["model_type"].removesuffix("_text") in SHARED_OUTER_ARCHITECTURES
-    revision = None if folder.is_dir() else file.parent.name  # the cache names a snapshot after its commit
+    # The Hub's cache names a snapshot's folder after its commit.
+    revision = None if folder.is_dir() else file.parent.name
     return ModelInfo(
         name=name,
         source=source,
@@ -64,7 +67,7 @@ def read_model_info(config: Config) -> ModelInfo:
 
 
 def cached_snapshot(repository: str, commit: str) -> Path | None:
-    """The folder with those of the commit's files that have been downloaded."""
+    """Returns the folder in the Hub's cache that holds this commit's downloaded files, if there is one."""
     from huggingface_hub import try_to_load_from_cache
 
     cached = try_to_load_from_cache(repository, CONFIG_FILE, revision=commit)
@@ -72,7 +75,7 @@ def cached_snapshot(repository: str, commit: str) -> Path | None:
 
 
 def download_weights(repository: str, commit: str) -> None:
-    """Into the cache, if the Hub still has them and is in reach."""
+    """Downloads a commit's weights into the cache, if the Hub is in reach and still has them."""
     from huggingface_hub import snapshot_download
 
     with suppress(OSError):
@@ -80,14 +83,18 @@ def download_weights(repository: str, commit: str) -> None:
 
 
 def _check_is_whole_language_model(file: Path, described: dict[str, Any]) -> None:
-    """Refuses what the folder shows at a glance. The worker compares the weights themselves with the model."""
+    """Refuses a folder that holds an adapter, or a model for another task than generating text.
+
+    This check reads only the config. The worker compares the weights themselves with the model.
+    """
     for architecture in described.get("architectures") or ():
         if _OTHER_TASK.search(str(architecture)):
             raise StartupError(
                 f"{file} describes a {architecture}, whose head would be ignored: "
                 "give --base-model a causal language model"
             )
-    if (adapter := file.with_name(ADAPTER_CONFIG)).exists():  # transformers would load the adapter on top
+    # transformers would load this adapter on top of the base weights.
+    if (adapter := file.with_name(ADAPTER_CONFIG)).exists():
         raise StartupError(
             f"{adapter} describes an adapter: give --base-model a folder without one, "
             "and bring the adapter in with `warmloop import`"
@@ -95,7 +102,10 @@ def _check_is_whole_language_model(file: Path, described: dict[str, Any]) -> Non
 
 
 def _context_length(text: dict[str, Any]) -> int | None:
-    """Scaled positions reach beyond `max_position_embeddings`, unless the config has already counted them in."""
+    """Returns the context length that a text config states, if any.
+
+    RoPE scaling reaches beyond `max_position_embeddings`, unless the config has already counted it in.
+    """
     positions: int | None = text["max_position_embeddings"]
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
     kind = rope.get("rope_type", rope.get("type"))
@@ -120,8 +130,8 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _fetch(name: str, revision: str | None) -> Path:
-    """Without a revision, the one in the cache is taken rather than the newest."""
-    # Imported here, since it costs a quarter of the time to start and a folder does not need it.
+    """Returns a Hub model's `config.json`. Without a revision, it prefers the cached one to the newest."""
+    # The import is here because it takes a quarter of the start-up time, and a folder does not need it.
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
@@ -148,7 +158,10 @@ def _fetch(name: str, revision: str | None) -> Path:
 
 
 def _ask_transformers(file: Path) -> dict[str, Any]:
-    """A config may leave out the keys that have its class's defaults, or call them by other names."""
+    """Returns the values that transformers finds for the `_NEEDED` keys, by asking it in a child process.
+
+    A config may leave out the keys that have its class's defaults, or call them by other names.
+    """
     asked = subprocess.run(
         [*python_command(), "-c", _ASK_TRANSFORMERS, str(file.parent), *_NEEDED], capture_output=True, text=True
     )

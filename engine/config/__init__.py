@@ -65,6 +65,16 @@ class Config(
         """Workers may run in another directory."""
         return value.expanduser().absolute() if isinstance(value, Path) else value
 
+    @property
+    def served_name(self) -> str:
+        """The name that clients give the model."""
+        return self.served_model_name or self.base_model
+
+    @property
+    def given_sequence_length(self) -> int | None:
+        """`max_sequence_length` if the operator set it, and otherwise None."""
+        return self.max_sequence_length if "max_sequence_length" in self.model_fields_set else None
+
 
 GROUPS: tuple[type[BaseModel], ...] = Config.__bases__[1:]
 

@@ -19,23 +19,19 @@ _OWN = {*WorkerSettings.model_fields, *PlacementSettings.model_fields, *_IDENTIT
 def model_configs(config: Config) -> list[Config]:
     """The first model's, and then each extra one's. Raises `StartupError`."""
     configs = [config, *(_of_extra(config, extra) for extra in config.extra_model)]
-    for name, count in Counter(name for each in configs for name in {name_of(each), *each.alias}).items():
+    for name, count in Counter(name for each in configs for name in {each.served_name, *each.alias}).items():
         if count > 1:
             raise StartupError(f"{count} models are named {name!r}: give each its own served_model_name and aliases")
     return configs
-
-
-def name_of(config: Config) -> str:
-    return config.served_model_name or config.base_model
 
 
 def config_named(config: Config, name: str) -> Config:
     """Raises `StartupError`."""
     configs = model_configs(config)
     for each in configs:
-        if name in (name_of(each), *each.alias):
+        if name in (each.served_name, *each.alias):
             return each
-    raise StartupError(f"these settings have no model {name!r}, only {', '.join(repr(name_of(c)) for c in configs)}")
+    raise StartupError(f"these settings have no model {name!r}, only {', '.join(repr(c.served_name) for c in configs)}")
 
 
 def _of_extra(config: Config, extra: str | dict[str, Any]) -> Config:

@@ -7,7 +7,7 @@ import platformdirs
 from pydantic import BaseModel, Field
 from pydantic_settings import NoDecode
 
-from engine.system.logs import LogStyle
+from engine.records.launch import LogStyle
 
 
 class ServerSettings(BaseModel):

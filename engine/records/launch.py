@@ -5,13 +5,12 @@ cannot outlive whoever started it.
 """
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
 from engine.records.images import VisionInfo
 from engine.records.weights import ExpertLayout
-from engine.system.logs import LogStyle
 
 # The shares of memory that a worker takes unless its settings say otherwise.
 DEFAULT_GPU_SHARE = 0.95
@@ -79,6 +78,11 @@ class WorkerSettings(BaseModel):
     )
     trainer_replicas: int = Field(default=1, ge=1, description="Data-parallel copies of the model.")
     tensor_parallel_size: int = Field(default=1, ge=1, description="Devices per copy of the model.")
+
+
+class LogStyle(NamedTuple):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Literal["text", "json"] = "text"
 
 
 class Launch(BaseModel):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import structlog
 
 from engine.records.errors import StartupError
-from engine.records.launch import TOO_LARGE, WorkerSettings
+from engine.records.launch import TOO_LARGE, LogStyle, WorkerSettings
 from engine.runtime.cluster.group import Cluster
 from engine.runtime.cluster.local import LocalCluster
 from engine.runtime.cluster.ray.connection import open_ray
@@ -19,9 +19,8 @@ from engine.runtime.plan import PlacementPlan, uses_gpu
 from engine.runtime.runtime import BuiltinRuntime
 from engine.runtime.settings import PlacementSettings
 from engine.runtime.shares import divide, memory_demand, with_share_of
-from engine.runtime.vllm.command import find_vllm
 from engine.runtime.vllm.runtime import VllmRuntime
-from engine.system.logs import LogStyle
+from engine.system.toolchain import find_vllm
 
 log = structlog.get_logger()
 

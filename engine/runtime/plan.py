@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from engine.records.errors import StartupError
-from engine.records.launch import WorkerSettings
+from engine.records.launch import LogStyle, WorkerSettings
 from engine.runtime.settings import PlacementSettings
-from engine.system.logs import LogStyle
 
 _GPU_SHARE = 0.9
 _VLLM_SHARE_BESIDE_TRAINER = 0.4

@@ -15,7 +15,7 @@ from engine.records.wire import CloseTrainer, Inspect, OpenTrainer, Usage
 from engine.runtime.cluster.group import COLLECTIVES_ON_LOOPBACK, LOOPBACK, PlacementGroup
 from engine.runtime.interface import Link
 from engine.runtime.plan import PlacementPlan
-from engine.runtime.processes.gang import ProcessSet, ProcessSpec
+from engine.runtime.process_set import ProcessSet, ProcessSpec
 from engine.runtime.processes.link import TcpLink
 
 

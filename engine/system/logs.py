@@ -5,15 +5,11 @@ import os
 import sys
 import warnings
 from contextlib import suppress
-from typing import Literal, NamedTuple
 
 import structlog
 from structlog.typing import EventDict, Processor
 
-
-class LogStyle(NamedTuple):
-    level: Literal["debug", "info", "warning", "error"] = "info"
-    format: Literal["text", "json"] = "text"
+from engine.records.launch import LogStyle
 
 
 class _StandardError:

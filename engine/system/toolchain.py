@@ -53,3 +53,14 @@ def why_no_kernels(capability: tuple[int, int]) -> str | None:
 def check_fp8(capability: tuple[int, int]) -> None:
     if capability < ADA:
         raise StartupError("FP8 needs an Ada GPU or a later one: leave out --quantize fp8 and --kv-cache-dtype fp8")
+
+
+def find_vllm(executable: str) -> str:
+    # The extra installs it beside `warmloop`, in an environment that need not be activated.
+    search_path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    if found := shutil.which(os.path.expanduser(executable), path=search_path):
+        return found
+    raise StartupError(
+        f"there is no vLLM executable {executable!r}; run pip install '.[vllm]' in warmloop's folder, "
+        "or point --vllm-executable at one in another environment"
+    )

@@ -7,10 +7,9 @@ import httpx
 import psutil
 import pytest
 
-from engine.records.launch import WorkerSettings
+from engine.records.launch import LogStyle, WorkerSettings
 from engine.runtime.factory import ModelToPlace, open_placements
 from engine.runtime.settings import PlacementSettings
-from engine.system.logs import LogStyle
 
 VLLM = os.environ.get("TEST_VLLM_EXECUTABLE")
 needs_vllm = pytest.mark.skipif(not VLLM, reason="set TEST_VLLM_EXECUTABLE; .ci/install-vllm builds one")

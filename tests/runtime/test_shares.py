@@ -7,12 +7,12 @@ from engine import Config
 from engine.bench import shapes
 from engine.lifecycle.turns import overfull
 from engine.records.errors import StartupError
+from engine.records.launch import LogStyle
 from engine.runtime.cluster.local import LocalCluster
 from engine.runtime.factory import ModelToPlace, open_placements
 from engine.runtime.plan import PlacementPlan
 from engine.runtime.shares import divide, memory_demand
 from engine.system.host import memory_bytes
-from engine.system.logs import LogStyle
 from tests.runtime.rig import never_asked
 
 

@@ -9,15 +9,15 @@ from engine.cli.doctor.finding import Finding
 from engine.cli.flags import add_settings, config_from
 from engine.cli.gc_pause import gc_paused
 from engine.config import Config
-from engine.config.models import model_configs, name_of
+from engine.config.models import model_configs
 from engine.lifecycle.turns import overfull
 from engine.records.errors import StartupError, UserError
-from engine.records.launch import TOO_LARGE
+from engine.records.launch import TOO_LARGE, LogStyle
 from engine.runtime.interface import Demand
 from engine.runtime.plan import PlacementPlan
 from engine.runtime.shares import divide, memory_demand
 from engine.service import worker_settings
-from engine.system.logs import LogStyle, configure_logs
+from engine.system.logs import configure_logs
 from engine.system.toolchain import ADA
 
 
@@ -77,7 +77,7 @@ def _examine(config: Config, gpu_gib: float | None) -> Iterator[Finding]:
         demands.append(memory_demand(plan, gpu is not None))
         yield from findings
     if len(configs) > 1:
-        yield _sharing(dict(zip(map(name_of, configs), demands, strict=True)))
+        yield _sharing({each.served_name: demand for each, demand in zip(configs, demands, strict=True)})
 
 
 def _sharing(demands: dict[str, Demand]) -> Finding:

@@ -12,7 +12,7 @@ from engine.cli.destination import staged
 from engine.cli.flags import add_settings, config_from
 from engine.cli.gc_pause import gc_paused
 from engine.config import Config
-from engine.config.models import model_configs, name_of
+from engine.config.models import model_configs
 from engine.records.errors import UserError, WarmloopError
 from engine.records.launch import ModelInfo
 from engine.scheduling.intake.compatibility import is_served
@@ -84,7 +84,7 @@ def _family(checkpoint: Checkpoint, folder: Path, config: Config, is_needed: boo
 def _base_model(checkpoint: Checkpoint, config: Config) -> ModelInfo:
     """A checkpoint has only the name that clients knew it by."""
     name = checkpoint.base_model
-    config = next((each for each in model_configs(config) if name_of(each) == name), config)
+    config = next((each for each in model_configs(config) if each.served_name == name), config)
     with Store.open(config.data_dir, server=False) as store:
         if "base_model" not in config.model_fields_set:
             known = store.base_models.by_name().get(name)

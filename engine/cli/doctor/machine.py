@@ -15,9 +15,9 @@ from engine.cli.doctor.finding import Finding, in_gib
 from engine.config import Config
 from engine.records.errors import StartupError
 from engine.runtime.plan import PlacementPlan
-from engine.runtime.vllm.command import find_vllm
 from engine.system import toolchain
 from engine.system.host import memory_bytes, raise_open_files
+from engine.system.toolchain import find_vllm
 
 _AMPLE_OPEN_FILES = 16384  # an SDK client keeps up to a thousand connections
 _AMPLE_DISK_BYTES = 20 << 30

@@ -3,20 +3,18 @@
 import json
 import os
 import shlex
-import shutil
-import sysconfig
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from engine.adapters.serve.family import Family
 from engine.records.errors import StartupError
-from engine.records.launch import WorkerSettings
+from engine.records.launch import LogStyle, WorkerSettings
 from engine.runtime.cluster.group import COLLECTIVES_ON_LOOPBACK, LOOPBACK
 from engine.runtime.plan import uses_gpu, vllm_share
 from engine.runtime.settings import PlacementSettings
 from engine.runtime.vllm.slots import Slots
-from engine.system.logs import LogStyle
+from engine.system.toolchain import find_vllm
 
 BASE_MODEL_NAME = "base"
 
@@ -44,17 +42,6 @@ class ProxyLaunch(BaseModel):
     checks_adapters: bool
     timeout_s: float
     logs: LogStyle
-
-
-def find_vllm(executable: str) -> str:
-    # The extra installs it beside `warmloop`, in an environment that need not be activated.
-    search_path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    if found := shutil.which(os.path.expanduser(executable), path=search_path):
-        return found
-    raise StartupError(
-        f"there is no vLLM executable {executable!r}; run pip install '.[vllm]' in warmloop's folder, "
-        "or point --vllm-executable at one in another environment"
-    )
 
 
 def arguments(launch: ReplicaLaunch, port: int) -> list[str]:

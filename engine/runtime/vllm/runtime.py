@@ -9,7 +9,7 @@ from engine.runtime.cluster.group import PlacementGroup
 from engine.runtime.cluster.local import LocalBundle
 from engine.runtime.interface import AskForTrainer, Link
 from engine.runtime.plan import PlacementPlan
-from engine.runtime.processes.gang import ProcessSpec
+from engine.runtime.process_set import ProcessSpec
 from engine.runtime.runtime import GroupRuntime, open_trainer
 from engine.runtime.vllm.command import ProxyLaunch, ReplicaLaunch
 from engine.runtime.vllm.links import FallbackLink, WritingLink

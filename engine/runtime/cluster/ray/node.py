@@ -10,7 +10,7 @@ import ray
 
 from engine.records.errors import StartupError
 from engine.runtime.cluster.local import LocalBundle
-from engine.runtime.vllm.command import find_vllm
+from engine.system.toolchain import find_vllm
 
 
 @dataclass(frozen=True)
