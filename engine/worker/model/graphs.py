@@ -1,15 +1,15 @@
-"""Replays passes from CUDA graphs, one for each bucket of sizes. For a small pass, launching kernels one by one is
-slower than running them.
+"""Decides whether a forward pass runs as a CUDA graph, and captures and replays the graphs.
 
-A graph holds no tenant, rank or length: its kernels read those from tables that each pass rewrites. Its padding rows
-hold leftovers, which are in no table and which no real row reads.
+For a small batch, launching kernels one by one takes longer than running them. There is one graph for each bucket of
+batch sizes. A graph holds no tenant, rank or length: its kernels read those from tables that each forward pass
+rewrites. Its padding rows hold leftovers, which are in no table and which no real row reads.
 """
 
 import gc
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,52 +26,63 @@ from engine.worker.model.stepwise import KEEP_ALL, Recompute
 
 T = TypeVar("T")
 
-# The smallest bucket, and the number of buckets for each doubling.
+# Each mode has a smallest bucket, and a number of buckets for each doubling of the size.
 _SPACING = {Mode.TRAIN: (128, 8), Mode.PREFILL: (64, 2), Mode.DECODE: (8, 4)}
 _MOST_ROWS = 1 << 16
 
 
 class Recorded(NamedTuple):
+    """The functions that replay one bucket's forward graph and its backward graph."""
+
     forward: Callable[[], Tensor]
     backward: Callable[[], object]
 
 
 class GraphedDecoder:
+    """Runs a batch as a CUDA graph if `accepts` says so, and otherwise eagerly."""
+
     def __init__(self, eager: NativeDecoder, device: Device, hidden_size: int) -> None:
-        self._eager, self._device, self._tables = eager, device, StaticTables(device)
+        self._eager = eager
+        self._tables = StaticTables(device)
         self._tokens = torch.zeros(_MOST_ROWS, dtype=torch.int64, device=device.where)
         self._d_hidden = torch.zeros(0, hidden_size, dtype=device.dtype, device=device.where)
         self._sizes: dict[Mode, list[int]] = {}
         self._recorded: defaultdict[Mode, dict[tuple[int, Hashable], Recorded]] = defaultdict(dict)
+        # This is the answer of `accepts` for the batch that the tables were last written for, until `forward` runs it.
+        self._prepared: tuple[PackedBatch, Recorded | None] | None = None
 
     def most_rows(self, mode: Mode) -> int:
+        """Returns the size of the mode's largest graph, or 0 if it has none."""
         return max(self._sizes.get(mode, [0]))
 
-    def has_room_for(self, batch: PackedBatch) -> bool:
-        """Unless its tables turn out too long."""
-        is_special = batch.full_weights or batch.embeddings or batch.rotary_positions is not None
-        has_levels = batch.parents is not None and self._eager.recurrent
-        fits = len(batch.tokens) <= self.most_rows(_mode_of(batch))
-        return fits and not (is_special or has_levels or adapts(batch.segments, Section.PER_EXPERT))
+    def accepts(self, batch: PackedBatch) -> bool:
+        """Returns whether the batch runs as a graph, provided that its caller recomputes no layers.
+
+        Only writing the kernels' tables shows whether they fit. A `forward` of the same batch reuses them.
+        """
+        return self._graph_for(batch) is not None
 
     def forward(self, batch: PackedBatch, recompute: Recompute = KEEP_ALL) -> Forward:
-        if not recompute.layers and self.has_room_for(batch):
-            with suppress(DoesNotFitGraphError):
-                return self._replay(batch, _mode_of(batch))
-        return self._eager.forward(batch, recompute)
+        recorded = None if recompute.layers else self._graph_for(batch)
+        self._prepared = None
+        return self._replay(batch, recorded) if recorded else self._eager.forward(batch, recompute)
 
     def capture(self, mode: Mode, most_rows: int, examples: Callable[[int], Iterable[PackedBatch]]) -> None:
-        """`examples` gives a batch of that many rows for each variant."""
+        """Captures the mode's graphs. `examples(rows)` gives one batch for each variant of the kernels."""
         if mode in self._sizes or most_rows < _SPACING[mode][0]:
             return
-        sizes, pool, warmed = bucket_sizes(mode, most_rows), new_pool(), set()
+        self._prepared = None
+        sizes = bucket_sizes(mode, most_rows)
+        pool = new_pool()
+        warmed = set()
         if mode is Mode.TRAIN:
             self._d_hidden = self._d_hidden.new_zeros(sizes[-1], self._d_hidden.shape[1])
-        # Largest first, so that the others fit in the memory that it leaves.
+        # The largest graph is captured first, so that the others fit in the memory that it leaves.
         for rows in reversed(sizes):
             for batch in examples(rows):
                 inputs = self._eager.prepare(batch, rows, self._tables)._replace(tokens=self._tokens[:rows])
-                variant, d_hidden = inputs.context.variant, self._d_hidden[:rows] if mode is Mode.TRAIN else None
+                variant = inputs.context.variant
+                d_hidden = self._d_hidden[:rows] if mode is Mode.TRAIN else None
                 run = partial(self._eager.run, inputs, mode)
                 with _without_collecting():
                     self._recorded[mode][rows, variant] = record(run, d_hidden, pool, warms=variant not in warmed)
@@ -79,13 +90,37 @@ class GraphedDecoder:
         self._sizes[mode] = sizes
 
     def release(self, mode: Mode) -> None:
+        self._prepared = None
         self._sizes.pop(mode, None)
         self._recorded.pop(mode, None)
 
-    def _replay(self, batch: PackedBatch, mode: Mode) -> Forward:
-        count, sizes = len(batch.tokens), self._sizes[mode]
-        rows = sizes[bisect_left(sizes, count)]
-        recorded = self._recorded[mode][rows, self._eager.prepare(batch, rows, self._tables).context.variant]
+    def _graph_for(self, batch: PackedBatch) -> Recorded | None:
+        if self._prepared and self._prepared[0] is batch:
+            return self._prepared[1]
+        self._prepared = None
+        mode = Mode.TRAIN if batch.mode is Mode.SCORE else batch.mode
+        if len(batch.tokens) > self.most_rows(mode) or self._needs_other_kernels(batch):
+            return None
+        sizes = self._sizes[mode]
+        rows = sizes[bisect_left(sizes, len(batch.tokens))]
+        try:
+            variant = self._eager.prepare(batch, rows, self._tables).context.variant
+        except DoesNotFitGraphError:
+            recorded = None
+        else:
+            recorded = self._recorded[mode][rows, variant]
+        self._prepared = batch, recorded
+        return recorded
+
+    def _needs_other_kernels(self, batch: PackedBatch) -> bool:
+        """Returns whether the batch launches other kernels than those that the graphs were captured with."""
+        has_images = batch.embeddings or batch.rotary_positions is not None
+        shares_recurrent_states = batch.parents is not None and self._eager.recurrent
+        has_adapter_per_expert = adapts(batch.segments, Section.PER_EXPERT)
+        return bool(batch.full_weights or has_images or shares_recurrent_states or has_adapter_per_expert)
+
+    def _replay(self, batch: PackedBatch, recorded: Recorded) -> Forward:
+        count = len(batch.tokens)
         self._tokens[:count] = batch.tokens
 
         def backward(d_hidden: Tensor) -> None:
@@ -95,23 +130,20 @@ class GraphedDecoder:
         return Forward(recorded.forward()[:count], backward)
 
 
-def _mode_of(batch: PackedBatch) -> Mode:
-    return Mode.TRAIN if batch.mode is Mode.SCORE else batch.mode
-
-
 def bucket_sizes(mode: Mode, most_rows: int) -> list[int]:
     smallest, per_doubling = _SPACING[mode]
     sizes = [smallest]
-    while (size := sizes[-1] + max(smallest, (1 << sizes[-1].bit_length() - 1) // per_doubling)) <= min(
-        most_rows, _MOST_ROWS
-    ):
+    while True:
+        power_of_two = 1 << (sizes[-1].bit_length() - 1)
+        size = sizes[-1] + max(smallest, power_of_two // per_doubling)
+        if size > min(most_rows, _MOST_ROWS):
+            return sizes
         sizes.append(size)
-    return sizes
 
 
 @contextmanager
 def _without_collecting() -> Iterator[None]:
-    """The garbage may hold a released graph, and destroying one ruins a capture."""
+    """Turns the garbage collector off, because destroying a released graph during a capture ruins it."""
     gc.disable()
     try:
         yield
@@ -120,17 +152,21 @@ def _without_collecting() -> Iterator[None]:
 
 
 def new_pool() -> Any:
-    """Graphs that share their memory, and the stream that they are captured on."""
+    """Returns a memory pool for graphs to share, and the stream that they are captured on."""
     return torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
 
 def record(run: Callable[..., Tensor], d_hidden: Tensor | None, pool: Any, warms: bool) -> Recorded:
-    """With `warms` it first runs without a graph, for what libraries set up on first use."""
+    """Captures `run` as a graph, and also its backward pass if `d_hidden` is given.
+
+    With `warms` it first runs without a graph, so that libraries can set up what they need on first use.
+    """
     handle, stream = pool
 
     def graph_of(launch: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(handle, capture_error_mode="thread_local")  # other threads may copy and wait meanwhile
+        # Other threads may copy tensors and wait for the device during the capture.
+        graph.capture_begin(handle, capture_error_mode="thread_local")
         result = launch()
         graph.capture_end()
         return graph, result

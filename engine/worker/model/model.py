@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
-from engine.worker.batch.packed import CHUNK_TOKENS, PAGE_TOKENS, PackedBatch
+from engine.worker.batch.packed import CHUNK_TOKENS, PAGE_TOKENS, Mode, PackedBatch
 from engine.worker.device import Device
 from engine.worker.kernels.base_weight import FP8
 from engine.worker.kernels.interface import Kernels
@@ -79,6 +79,15 @@ class Model:
     def sharing_tokens(self) -> int:
         """Sequences share a prefix in whole multiples of this."""
         return CHUNK_TOKENS if self.is_recurrent else PAGE_TOKENS
+
+    @property
+    def training_graph_tokens(self) -> int:
+        """The most tokens in a micro-batch that runs as a CUDA graph, or 0 while there are no training graphs."""
+        return self.graphs.most_rows(Mode.TRAIN) if self.graphs else 0
+
+    def runs_as_graph(self, batch: PackedBatch) -> bool:
+        """Returns whether `forward` replays a CUDA graph for the batch. A graph owns the memory of its activations."""
+        return self.graphs is not None and self.graphs.accepts(batch)
 
     def on_trial(self) -> AbstractContextManager[None]:
         """Returns a context for start-up, in which an error on the plain path refuses the architecture."""

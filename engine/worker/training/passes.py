@@ -49,10 +49,8 @@ class Passes:
 
     def token_budget(self, other_bytes: int) -> int:
         """What fits without recomputing or paging, but never so little that launching kernels would take longer."""
-        most, graphed = (
-            self._plan.micro_batch_tokens,
-            self._model.graphs.most_rows(Mode.TRAIN) if self._model.graphs else 0,
-        )
+        most = self._plan.micro_batch_tokens
+        graphed = self._model.training_graph_tokens
         fitting = (self._room(Cost.VERSIONS) - other_bytes) // self._activations.token_bytes(KEEP_ALL)
         if graphed < most // 8:
             tokens = max(fitting, most // 2)
@@ -64,14 +62,14 @@ class Passes:
 
     def tokens_beside(self, other_bytes: int) -> int:
         """The most that a pass can have in what a paused one leaves. Samples that have filled it give way."""
-        activations, graphs = self._activations, self._model.graphs
+        activations = self._activations
         room = self._budget.available_bytes(Cost.RUNNING_SEQUENCES) - other_bytes
         fitting = room // activations.token_bytes(activations.choices[-1])
-        return 0 if room < 0 else max(fitting, graphs.most_rows(Mode.TRAIN) if graphs else 0)
+        return 0 if room < 0 else max(fitting, self._model.training_graph_tokens)
 
     def can_pause(self, tokens: int, slot_rank: int) -> bool:
         """A graph cannot, a fully fine-tuned model stands in for the base meanwhile, and replicas would disagree."""
-        graphed = self._model.graphs.most_rows(Mode.TRAIN) if self._model.graphs else 0
+        graphed = self._model.training_graph_tokens
         return bool(self._model.native) and tokens > graphed and slot_rank > 0 and self._peers.replicas == 1
 
     def wait_until_scored(self) -> None:
@@ -145,8 +143,8 @@ class Passes:
 
     def _choose_memory(self, batch: PackedBatch, other_bytes: int, share: float, pauses: bool) -> tuple[Recompute, int]:
         """Recomputing costs more than paging idle tenants out over several turns, and less than preempting samples."""
-        tokens, activations, graphs = len(batch.tokens), self._activations, self._model.graphs
-        if graphs and graphs.has_room_for(batch) and share:
+        tokens, activations = len(batch.tokens), self._activations
+        if share and self._model.runs_as_graph(batch):
             recompute, size_bytes = KEEP_ALL, 0
         elif batch.mode is Mode.SCORE:
             recompute, size_bytes = KEEP_ALL, tokens * activations.working_bytes
