@@ -9,8 +9,8 @@ from statemachine.diagram import edges
 from statemachine.table import ANY, NOT_DRAINING, REPORTS, REQUESTS, SETTLING, UP
 from statemachine.terms import State
 
-DOCS = Path(__file__).parents[1] / "docs"
-PAGES = [DOCS / "lifecycle.md", DOCS / "configuration.md"]
+REFERENCE = Path(__file__).parents[1] / "docs" / "reference"
+PAGES = [REFERENCE / "lifecycle.md", REFERENCE / "configuration.md"]
 
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

@@ -18,7 +18,7 @@ from engine.cli.parser import Parser
 from engine.config import Config
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 _FENCE = re.compile(r"^( *)```(\S*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
 _DEFAULT_ADDRESS = "127.0.0.1:8000"
@@ -90,7 +90,7 @@ def _verify_unit(text):
 
 def _check_flags(name, words):
     parser = Parser(prog=f"warmloop {name}")
-    import_module(f"engine.cli.{name}").add_arguments(parser)
+    import_module(f"engine.cli.commands.{name}").add_arguments(parser)
     arguments = parser.parse_args(words)
     if name == "serve":
         vars(arguments).pop("config", None)  # the page shows that file in a block of its own

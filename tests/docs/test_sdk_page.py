@@ -11,6 +11,6 @@ _FOR_THE_SDK_ITSELF = {"holder", "create", "on_queue_state_change"}
 def test_the_page_says_how_every_public_method_stands(client):
     import tinker
 
-    page = (ROOT / "docs" / "sdk.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "sdk.md").read_text(encoding="utf-8")
     methods = {name.removesuffix("_async") for name in vars(getattr(tinker, client)) if not name.startswith("_")}
     assert [name for name in methods - _FOR_THE_SDK_ITSELF if f"`{name}`" not in page] == []

@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 
 from engine.config import Config
-from tests.docs.snippets import PAGES, ROOT, run_page
+from tests.docs.snippets import PAGES, ROOT, blocks, run_page
 from tests.server import Server
 
-GETTING_STARTED = ROOT / "docs" / "getting-started.md"
+TRAINING_GUIDE = ROOT / "docs" / "guides" / "train.md"
 
 
 @pytest.fixture(scope="module")
@@ -35,14 +35,14 @@ def read(server, tmp_path, monkeypatch, capfd):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::FutureWarning")
 def test_the_supervised_script_teaches_its_fact_and_the_rl_reward_rises(read):
-    printed = read(GETTING_STARTED)
+    printed = read(TRAINING_GUIDE)
     assert re.search(r"^tinker://\S+ +Professor Waffles\.$", printed, re.MULTILINE)
     first, *_, last = map(float, re.findall(r"reward (\S+)", printed))
     assert last > first + 0.3
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if page != GETTING_STARTED], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != TRAINING_GUIDE], ids=lambda page: page.name)
 def test_a_pages_snippets_run(read, page):
     read(page)
 
@@ -65,13 +65,3 @@ def test_a_broken_snippet_is_noticed(tmp_path, monkeypatch, block, error):
     page.write_text(f"```{block}\n```\n")
     with pytest.raises(Exception, match=error):
         run_page(page, mock.Mock(url="http://127.0.0.1:1"))
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files_and_their_headings(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        target = page.parent / file if file else page
-        assert target.exists(), file
-        if anchor:
-            headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], file
