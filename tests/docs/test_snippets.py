@@ -42,7 +42,9 @@ def test_the_supervised_script_teaches_its_fact_and_the_rl_reward_rises(read):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != TRAINING_GUIDE], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page != TRAINING_GUIDE], ids=lambda page: page.name
+)
 def test_a_pages_snippets_run(read, page):
     read(page)
 

@@ -1,4 +1,4 @@
-"""The promises of docs/lifecycle.md, one history each. The world checks the invariants along the way."""
+"""The promises of docs/reference/lifecycle.md, one history each. The world checks the invariants along the way."""
 
 import sys
 
