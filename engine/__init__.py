@@ -12,7 +12,7 @@ __version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> type:
-    # Imported on first use: workers and `warmloop --help` import this package, and need neither.
+    # The exports are imported on first use, because workers and `warmloop --help` import this package and need neither.
     if name not in __all__:
         raise AttributeError(f"module 'engine' has no attribute {name!r}")
     found: type = getattr(import_module(f"engine.{name.lower()}"), name)

@@ -1,4 +1,4 @@
-"""What can be told from a base model's files without torch: which weights they hold, and whether those can be read."""
+"""Finds, reads the headers of, and fingerprints a base model's weight files, without torch."""
 
 import json
 import math
@@ -17,10 +17,11 @@ from safetensors import SafetensorError, safe_open
 from engine.records.errors import StartupError
 
 CONFIG_FILE = "config.json"
-CHOSEN_WEIGHTS = "transformers_weights"  # the key by which a config names another file of weights than the usual ones
+# Under this key, a config may name another weight file than the usual ones.
+CHOSEN_WEIGHTS = "transformers_weights"
 
 _QUANTIZATIONS = ("fp8", "mxfp4")
-# In the order in which transformers looks for them. Each may be split into shards, which an index lists.
+# transformers looks for these files in this order. Each may be split into shards, which an index lists.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 # Stored fingerprints depend on these three.
@@ -33,21 +34,23 @@ class StoredTensor(NamedTuple):
     """A tensor's entry in a safetensors file, with the positions of its bytes in that file."""
 
     name: str
-    dtype: str  # as safetensors spells it, such as BF16
+    # The type is spelt as safetensors spells it, such as BF16.
+    dtype: str
     shape: list[int]
     start: int
     end: int
 
 
 class _Tensor(NamedTuple):
-    label: str  # its name, type and shape
+    # The label holds the tensor's name, type and shape.
+    label: str
     file: Path
     start: int
     end: int
 
 
 def check_quantization(model: str, quantization_config: dict[str, Any]) -> None:
-    # bitsandbytes wrote no method at first.
+    # Early checkpoints from bitsandbytes name no method.
     method = quantization_config.get("quant_method", "bitsandbytes")
     if method not in _QUANTIZATIONS:
         raise StartupError(
@@ -57,16 +60,17 @@ def check_quantization(model: str, quantization_config: dict[str, Any]) -> None:
 
 
 def fingerprint(folder: Path, *, whole: bool = False) -> str | None:
-    """A hash of a small model's tensors, or of windows spread over each tensor of a large one, unless `whole`.
+    """Returns a hash of the weights, which does not depend on how safetensors files are sharded.
 
-    It does not depend on how safetensors are sharded. None if the weights are missing or damaged, which loading them
-    will explain.
+    A small model is read in full. Of a large one, only windows spread over each tensor are read, unless `whole` is set.
+    The result is None if the weights are missing or damaged, which loading them will explain.
     """
     try:
         tensors = sorted(tensor for file in weight_files(folder) for tensor in _tensors_in(file))
         stride = _WINDOW_BYTES * math.ceil(sum(tensor.end - tensor.start for tensor in tensors) / _SAMPLED_BYTES)
         window, stride = (_BLOCK_BYTES, _BLOCK_BYTES) if whole else (_WINDOW_BYTES, stride)
-        with ThreadPoolExecutor(16) as readers:  # a cold disk answers many small reads at once
+        # A cold disk is faster when it gets many small reads at once.
+        with ThreadPoolExecutor(16) as readers:
             digests = b"".join(readers.map(partial(_digest, window=window, stride=stride), tensors))
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
@@ -123,7 +127,8 @@ def _tensors_in(file: Path) -> list[_Tensor]:
 
 def _digest(tensor: _Tensor, window: int, stride: int) -> bytes:
     digest = xxhash.xxh3_128(tensor.label.encode())
-    last = max(tensor.start, tensor.end - window)  # added tokens lie at the end of an embedding
+    # The last window is always read, because added tokens lie at the end of an embedding.
+    last = max(tensor.start, tensor.end - window)
     with tensor.file.open("rb", buffering=0) as opened:
         for start in (*range(tensor.start, last, stride), last):
             digest.update(os.pread(opened.fileno(), min(window, tensor.end - start), start))

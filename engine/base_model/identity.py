@@ -1,4 +1,7 @@
-"""A base model is known by its weights: the data folder remembers which weights each name stood for."""
+"""Identifies a base model by its weights, so that no run continues on other weights than it was trained on.
+
+The data folder remembers which weights each model name has stood for.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,14 +21,15 @@ from engine.store.base_models import KnownModel
 
 log = structlog.get_logger()
 
-# Stands for the fingerprint of a Hub model until its weights have been downloaded.
+# This prefix marks the stand-in for a Hub model's fingerprint until its weights have been downloaded.
 _NOT_DOWNLOADED = "hub:"
 
 
 async def identify_model(settings: ModelSettings, store: Store) -> ModelInfo:
-    """`read_model_info` at the pinned revision, with the other names that these weights have had.
+    """Returns the model's description at its pinned revision, and stores which weights its name stands for.
 
-    Raises `StartupError`, also if the name's runs were trained on other weights.
+    The description includes the other names that these weights have had. Raises `StartupError` for a model that cannot
+    be read, or if the runs under its name were trained on other weights.
     """
     known = store.base_models.by_name()
     compare = partial(_compare, settings, known, store.base_models.names_in_use())
@@ -39,7 +43,7 @@ async def identify_model(settings: ModelSettings, store: Store) -> ModelInfo:
 
 
 async def identify_models(all_settings: Sequence[ModelSettings], store: Store) -> list[ModelInfo]:
-    """`identify_model` for all of a server's models, each of which then knows of the others."""
+    """Identifies all of a server's models, and records in each description which others are served beside it."""
     models = [await identify_model(settings, store) for settings in all_settings]
     known = store.base_models.by_name()
     for model, settings in zip(models, all_settings, strict=True):
@@ -54,18 +58,20 @@ async def identify_models(all_settings: Sequence[ModelSettings], store: Store) -
 
 
 def check_model(settings: ModelSettings, store: Store) -> ModelInfo:
-    """`identify_model` for a command that leaves the data folder as it is."""
+    """Returns what `identify_model` does, but leaves the data folder as it is."""
     return _compare(settings, store.base_models.by_name(), store.base_models.names_in_use())[0]
 
 
 def _compare(
     settings: ModelSettings, stored: dict[str, KnownModel], in_use: set[str]
 ) -> tuple[ModelInfo, dict[str, KnownModel]]:
+    """Returns the model's description, and the known models as they are to be stored afterwards."""
     model = read_model_info(settings, _pinned(settings, stored))
     known = {name: _with_fingerprint(row) for name, row in stored.items()}
     earlier = known.get(model.name) if model.name in in_use else None
     found = _look_at(model, known, settings.random_weights)
-    if found is None:  # the worker will say what is wrong with the files, and must not take others for them
+    if found is None:
+        # The worker will say what is wrong with the files. The fingerprint keeps it from accepting other weights.
         expected = earlier.fingerprint if earlier else settings.fingerprint
         return model.model_copy(update={"fingerprint": expected, "aliases": frozenset()}), known
 
@@ -93,16 +99,19 @@ def _names_of(weights: KnownModel, known: dict[str, KnownModel]) -> set[str]:
 
 
 def _pinned(settings: ModelSettings, known: dict[str, KnownModel]) -> str | None:
-    """The commit that this name was last served at or, for a new name, that its repository was."""
+    """Returns the commit that this name was last served at or, for a new name, that its repository was."""
     rows = [known.get(settings.served_name), *known.values()]
     return next((row.revision for row in rows if row and row.repository == settings.base_model), None)
 
 
 def _look_at(model: ModelInfo, known: dict[str, KnownModel], random_weights: bool) -> KnownModel | None:
+    """Returns the identity of the model's present weights, or None if its files cannot be read."""
     if random_weights:
         return KnownModel(name=model.name, fingerprint=f"random:{model.source}")
     if model.revision is None:
-        if not (found := fingerprint(folder := Path(model.source))):
+        folder = Path(model.source)
+        found = fingerprint(folder)
+        if not found:
             return None
         # The fingerprint can miss an edit of a few rows, so files that are new or touched are also read in full.
         stats = file_stats(folder)
@@ -111,7 +120,8 @@ def _look_at(model: ModelInfo, known: dict[str, KnownModel], random_weights: boo
         return KnownModel(name=model.name, fingerprint=found, digest=digest, file_stats=stats)
     for row in known.values():
         if (row.repository, row.revision) == (model.source, model.revision):
-            return replace(row, name=model.name)  # a commit never changes, and its files may have left the cache
+            # The stored row is enough, because a commit never changes. Its files may even have left the cache.
+            return replace(row, name=model.name)
     commit = f"{_NOT_DOWNLOADED}{model.source}@{model.revision}"
     return _with_fingerprint(
         KnownModel(name=model.name, fingerprint=commit, repository=model.source, revision=model.revision)
@@ -119,7 +129,7 @@ def _look_at(model: ModelInfo, known: dict[str, KnownModel], random_weights: boo
 
 
 def _with_fingerprint(row: KnownModel) -> KnownModel:
-    """Takes that of a Hub model whose weights have arrived in the cache."""
+    """Returns the row with a real fingerprint in place of the stand-in, if the weights are in the cache."""
     if row.fingerprint.startswith(_NOT_DOWNLOADED) and row.repository and row.revision:
         snapshot = cached_snapshot(row.repository, row.revision)
         return replace(row, fingerprint=(snapshot and fingerprint(snapshot)) or row.fingerprint)
@@ -141,7 +151,11 @@ def _with_digests(earlier: KnownModel, found: KnownModel) -> tuple[KnownModel, K
 
 
 def _check_same(earlier: KnownModel, found: KnownModel, source: str) -> KnownModel:
-    """Only the weights can tell whether two commits, or a commit and a folder, hold the same ones."""
+    """Returns `found` if it has the same weights as `earlier`, and otherwise raises `StartupError`.
+
+    It downloads what is missing, because only the weights can tell whether two commits, or a commit and a folder,
+    agree.
+    """
     for row in (earlier, found):
         if row.fingerprint.startswith(_NOT_DOWNLOADED) and row.repository and row.revision:
             download_weights(row.repository, row.revision)

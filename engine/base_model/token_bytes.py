@@ -1,4 +1,7 @@
-"""What a token adds to a text. Decoding several at once may drop a leading space, or garble what is near a cut."""
+"""Finds the bytes that one token adds to a text.
+
+Plain decoding does not give them: it may drop a leading space, or garble a character that spans several tokens.
+"""
 
 import re
 from collections.abc import Callable
@@ -13,10 +16,10 @@ _BYTE_OF = _PRINTABLE | {
 
 
 def token_bytes(decode: Callable[[list[int]], str], piece_of: Callable[[int], str | None], token: int) -> bytes:
-    """They may be part of a character. `piece_of` gives a token's entry in the vocabulary."""
+    """Returns a token's bytes, which may be part of a character. `piece_of` gives its entry in the vocabulary."""
     alone = decode([token])
     if "\ufffd" not in alone:
-        # After another token, since a tokenizer may drop the space that starts a text.
+        # The token is decoded after another one, because a tokenizer may drop the space that starts a text.
         return (decode([token, token])[len(alone) :] or alone).encode()
     piece = piece_of(token) or ""
     if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):

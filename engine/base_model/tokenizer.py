@@ -1,6 +1,6 @@
-"""A base model's tokenizer, as transformers builds it from tokenizer.json, tokenizer_config.json and its class.
+"""Loads a base model's tokenizer, as transformers builds it from tokenizer.json, tokenizer_config.json and its class.
 
-The worker imports this. The server runs it as a program, which prints the tokenizer and its templates as JSON.
+The worker imports this module. The server runs it as a program, which prints the tokenizer and its templates as JSON.
 """
 
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 
 def read_tokenizer(source: str, revision: str | None) -> Any:
-    """Raises `OSError` or `ValueError` if the model has none."""
+    """Returns the model's tokenizer. Raises `OSError` or `ValueError` if it has none."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)

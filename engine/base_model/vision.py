@@ -12,7 +12,7 @@ log = structlog.get_logger()
 
 VISION_ARCHITECTURES = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
 
-# What transformers takes for a key that the files leave out.
+# transformers uses these values for the keys that the files leave out.
 _DEFAULTS: dict[str, Any] = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
     "image_std": (0.26862954, 0.26130258, 0.27577711),
@@ -21,13 +21,17 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def read_vision(source: str, revision: str | None, config: dict[str, Any]) -> VisionInfo | None:
-    """`config` is its `config.json`. None for other architectures, and without an image processor's file."""
+    """Returns how the model takes images, given the content of its `config.json`.
+
+    The result is None for an architecture without supported vision, and for a model without an image processor's file.
+    """
     if config["model_type"] not in VISION_ARCHITECTURES:
         return None
     try:
         # transformers 5 saves a processor's parts in one file. The published models have the older one.
         saved = _read(source, revision, "processor_config.json").get("image_processor")
-        if not (saved := saved or _read(source, revision, "preprocessor_config.json")):
+        saved = saved or _read(source, revision, "preprocessor_config.json")
+        if not saved:
             return None
         processor, tower = _DEFAULTS | saved, config["vision_config"]
         return VisionInfo(
@@ -52,11 +56,14 @@ def _read(source: str, revision: str | None, name: str) -> dict[str, Any]:
 
 
 def _fetch(repository: str, revision: str | None, name: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow, and a folder needs none
+    # The import is here because it is slow, and a folder does not need it.
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     if (cached := try_to_load_from_cache(repository, name, revision=revision)) is not None:
-        return Path(cached) if isinstance(cached, str) else None  # the cache also knows which files do not exist
+        # The cache also remembers which files do not exist.
+        return Path(cached) if isinstance(cached, str) else None
     try:
         return Path(hf_hub_download(repository, name, revision=revision))
-    except (errors.EntryNotFoundError, errors.HfHubHTTPError):  # a cached model still serves text without the Hub
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError):
+        # Without the Hub, a cached model still serves text.
         return None

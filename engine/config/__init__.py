@@ -1,4 +1,4 @@
-"""All settings in one place. An argument or flag wins over a `WARMLOOP_*` variable, which wins over the TOML file."""
+"""Joins all settings into `Config`. A flag or argument wins over a `WARMLOOP_*` variable, which wins over the file."""
 
 import difflib
 import os
@@ -23,7 +23,8 @@ ENV_PREFIX = "WARMLOOP_"
 
 _QUOTED = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|“([^”]*)”)\s*""")
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\})")
-_TEXT_PATHS = ("base_model", "vllm_executable")  # a name, or else a path
+# Each of these settings is text that holds either a name or a path.
+_TEXT_PATHS = ("base_model", "vllm_executable")
 
 
 class Config(
@@ -45,7 +46,10 @@ class Config(
     @field_validator("*", mode="before")
     @classmethod
     def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
-        """Does for a config file, a unit file or `docker --env-file` what a shell would have done."""
+        """Unquotes, splits and expands a value as a shell would have.
+
+        No shell has seen a value that comes from a config file, a unit file or `docker --env-file`.
+        """
         name = info.field_name or ""
         annotation = cls.model_fields[name].annotation
         kinds = get_args(annotation) or (annotation,)
@@ -62,7 +66,7 @@ class Config(
     @field_validator("*")
     @classmethod
     def _absolute(cls, value: Any) -> Any:
-        """Workers may run in another directory."""
+        """Makes a path absolute, because workers may run in another directory."""
         return value.expanduser().absolute() if isinstance(value, Path) else value
 
     @property
@@ -80,6 +84,7 @@ GROUPS: tuple[type[BaseModel], ...] = Config.__bases__[1:]
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
+    """Returns a hint for a misspelt setting."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f"did you mean {close[0]}?" if close else "`warmloop serve --help` lists the settings"
 
@@ -90,7 +95,10 @@ def _unquoted(text: str) -> str:
 
 
 def _items(value: Any) -> list[Any]:
-    """A variable cannot be repeated, so text may list several with commas. A path that exists is one."""
+    """Returns the items of a list setting's value.
+
+    A variable cannot be repeated, so text may separate several items with commas. A path that exists is never split.
+    """
     if not isinstance(value, str) or os.path.exists(value):
         return [value]
     listed = value.strip() if re.search(r"""["'”]\s*,""", value) else _unquoted(value).strip()
@@ -100,7 +108,7 @@ def _items(value: Any) -> list[Any]:
 
 
 def _expand_path(text: str) -> str:
-    """A path that exists as it is written is taken so."""
+    """Returns a path with its environment variables expanded, unless it exists just as it is written."""
     text = text.strip()
     if os.path.exists(text):
         return text

@@ -1,4 +1,7 @@
-"""Each base model's own settings. An extra model has the server's, but for its identity and what its table says."""
+"""Derives a `Config` for each base model.
+
+An extra model inherits the server's settings, except for those that identify a model and those in its own table.
+"""
 
 from collections import Counter
 from typing import Any
@@ -17,7 +20,7 @@ _OWN = {*WorkerSettings.model_fields, *PlacementSettings.model_fields, *_IDENTIT
 
 
 def model_configs(config: Config) -> list[Config]:
-    """The first model's, and then each extra one's. Raises `StartupError`."""
+    """Returns the first model's settings, and then each extra model's. Raises `StartupError`."""
     configs = [config, *(_of_extra(config, extra) for extra in config.extra_model)]
     for name, count in Counter(name for each in configs for name in {each.served_name, *each.alias}).items():
         if count > 1:
@@ -26,7 +29,7 @@ def model_configs(config: Config) -> list[Config]:
 
 
 def config_named(config: Config, name: str) -> Config:
-    """Raises `StartupError`."""
+    """Returns the settings of the model with this name or alias. Raises `StartupError`."""
     configs = model_configs(config)
     for each in configs:
         if name in (each.served_name, *each.alias):

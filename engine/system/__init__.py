@@ -1,1 +1,1 @@
-"""The machine and the process: limits, logs, the toolchain, heartbeats and folders on the disk."""
+"""Deals with the operating system: resource limits, logs, the toolchain, heartbeats and folders on the disk."""

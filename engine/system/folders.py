@@ -1,4 +1,4 @@
-"""How a folder of weights is written and checked: it exists whole under its name, or not at all."""
+"""Writes and verifies folders of weights. A folder exists whole under its name, or not at all."""
 
 import ctypes
 import fcntl
@@ -20,7 +20,8 @@ PRIVATE_FILE = 0o600
 PRIVATE_FOLDER = 0o700
 _BLOCK_BYTES = 1 << 22
 _FLUSH_BYTES = 1 << 24
-_WRITE_AND_WAIT = 7  # all three flags of `sync_file_range`
+# This sets all three flags of `sync_file_range`: wait before, write, and wait after.
+_WRITE_AND_WAIT = 7
 
 
 def checksum(folder: Path) -> str:
@@ -31,12 +32,13 @@ def checksum(folder: Path) -> str:
 
 
 def verify(folder: Path, expected: str) -> None:
+    """Raises `ServerError` unless the folder's files have the expected checksum."""
     for _ in verifying(folder, expected):
         pass
 
 
 def verifying(folder: Path, expected: str) -> Iterator[int]:
-    """Pauses after each block, and gives its size."""
+    """Verifies a folder a block at a time, and yields each block's size so that the caller can pause."""
     digest = xxhash.xxh3_128()
     try:
         for block in _blocks(folder):
@@ -57,7 +59,10 @@ def _blocks(folder: Path) -> Iterator[bytes]:
 
 
 def write_folder(folder: Path, fill: Callable[[Path], None]) -> Stored:
-    """`fill` writes files into the folder that it is given, which takes the name `folder` once they are on disk."""
+    """Writes a folder atomically and durably, and returns its checksum and size.
+
+    `fill` writes files into the temporary folder that it is given, which is renamed to `folder` once they are on disk.
+    """
     partial = folder.with_name(folder.name + PARTIAL)
     try:
         partial.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
@@ -90,9 +95,10 @@ def restrict(path: Path) -> None:
 
 
 def flush_to_drive(descriptor: int) -> None:
-    """On macOS, `fsync` leaves the data in the drive's own cache."""
+    """Makes a file durable. On macOS, `fsync` alone would leave the data in the drive's own cache."""
     if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
-        with suppress(OSError):  # network file systems have only `fsync`
+        # Network file systems support only `fsync`.
+        with suppress(OSError):
             fcntl.fcntl(descriptor, full_sync)
             return
     os.fsync(descriptor)
@@ -109,9 +115,13 @@ def flush(path: Path) -> None:
 
 
 def _write_back_in_pieces(path: Path) -> None:
-    """All at once, a large file fills the disk's queue, and every user's journal waits behind it."""
+    """Writes a large file to the disk a piece at a time.
+
+    Written all at once, it would fill the disk's queue, and every user's journal would wait behind it.
+    """
     write_back = ctypes.CDLL(None).sync_file_range
-    # Linux reports a failed write once to each descriptor. So this has its own, and leaves that to the flush.
+    # Linux reports a failed write once to each descriptor. Using a second one here leaves the error for the flush to
+    # see.
     with path.open("rb") as file:
         for start in range(0, path.stat().st_size, _FLUSH_BYTES):
             write_back(file.fileno(), ctypes.c_int64(start), ctypes.c_int64(_FLUSH_BYTES), _WRITE_AND_WAIT)

@@ -1,6 +1,6 @@
-"""How a child process tells its parent that it makes progress: a line on stdout, after which it carries on.
+"""Lets a child process tell its parent that it makes progress, by writing a line to stdout.
 
-Whoever does the work calls `beat`. A thread that beat by itself would go on doing so beside a hung one.
+The thread that does the work calls `beat`. A separate heartbeat thread would keep beating beside a hung one.
 """
 
 import os
@@ -8,9 +8,10 @@ import time
 from contextlib import suppress
 
 BEAT = b"beat\n"
-# From then on, the CPU time of running processes is no sign of progress: a thread that waits for a hung GPU spins.
+# After this line, CPU time is no sign of progress, because a thread that waits for a hung GPU spins.
 SPINS = b"spins\n"
-IDLE_BEAT_S = 0.25  # between the beats of a process that owes no answer
+# A process that has no work beats at this interval.
+IDLE_BEAT_S = 0.25
 
 _SHORTEST_GAP_S = 0.05
 
@@ -21,8 +22,9 @@ class Heartbeat:
         self._due_at = 0.0
 
     def connect(self, descriptor: int) -> None:
-        """Until then, as in a process without a parent, beats go nowhere."""
-        os.set_blocking(descriptor, False)  # a parent that is paused must not stop the work
+        """Sends beats to this descriptor. Before that, as in a process without a parent, they go nowhere."""
+        # A parent that is paused must not block the work.
+        os.set_blocking(descriptor, False)
         self._descriptor = descriptor
 
     def beat(self) -> None:

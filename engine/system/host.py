@@ -1,4 +1,4 @@
-"""What the machine allows this process, which in a container is less than the machine has."""
+"""Finds the memory and open files that this process may use, which in a container is less than the machine has."""
 
 import resource
 from contextlib import suppress
@@ -6,27 +6,32 @@ from pathlib import Path
 
 import psutil
 
-_MOST_OPEN_FILES = (1 << 20, 10240)  # macOS calls its hard limit infinite, and then refuses more than the second
+# macOS reports an infinite hard limit, and then refuses more than the second of these.
+_MOST_OPEN_FILES = (1 << 20, 10240)
 
 
 def memory_bytes(root: Path = Path("/")) -> int:
-    """RAM, or the tightest limit on this process's control group and those above it."""
-    limits, groups = [psutil.virtual_memory().total], []
+    """Returns the size of RAM, or the tightest limit of this process's control group and those above it."""
+    limits = [psutil.virtual_memory().total]
+    groups = []
     with suppress(OSError):
         groups = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
     for _, controllers, path in groups:
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")  # version 1 or 2
+        # Only version 1 of control groups names its controllers.
+        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
         group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):  # a container may have its own group mounted as the root
-            with suppress(OSError, ValueError):  # no limit is written as `max`
+        # A container may have its own group mounted as the root.
+        for folder in (group, *group.parents):
+            # A group without a limit has the word `max` in its file.
+            with suppress(OSError, ValueError):
                 limits.append(int((root / "sys/fs/cgroup" / mount / folder / name).read_text()))
     return int(min(limits))
 
 
 def raise_open_files() -> int:
-    """To the hard limit, for this process and those that it starts. Returns the limit that then holds."""
+    """Raises the limit on open files as far as allowed, for child processes too, and returns the new limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for most in _MOST_OPEN_FILES:
         wanted = most if hard == resource.RLIM_INFINITY else min(most, hard)

@@ -1,4 +1,4 @@
-"""How log lines look: the same from the server, from its workers and from the libraries that they use."""
+"""Sets up logging, so that lines look the same from the server, its workers and the libraries that they use."""
 
 import logging
 import os
@@ -13,28 +13,30 @@ from engine.records.launch import LogStyle
 
 
 class _StandardError:
-    """A line that cannot be written, to a full disk or a closed terminal, is dropped, and the work goes on."""
+    """A stream to stderr that drops what it cannot write, so that a full disk or closed terminal stops nothing."""
 
     def write(self, line: str) -> None:
         with suppress(OSError):
-            os.write(2, line.encode(errors="backslashreplace"))  # whole, since several processes share the stream
+            # Each line is one write, because several processes share the stream.
+            os.write(2, line.encode(errors="backslashreplace"))
 
     def flush(self) -> None:
         pass
 
 
 def configure_logs(style: LogStyle, **context: object) -> None:
-    """`context` goes on every line of this process."""
+    """Sends this process's logs and warnings to stderr in the given style, with `context` on every line."""
 
     def add_context(_logger: object, _method: str, line: EventDict) -> EventDict:
         return {**line, **context}
 
-    text, stream = style.format == "text", _StandardError()
+    text = style.format == "text"
+    stream = _StandardError()
     processors: list[Processor] = [
         add_context,
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="%H:%M:%S" if text else "iso", utc=not text),
-        # Rendered here, since the console's own tracebacks show local variables, and those can hold keys.
+        # Tracebacks are rendered here, because the console's own show local variables, which can hold keys.
         structlog.processors.format_exc_info,
         structlog.dev.ConsoleRenderer(
             colors=sys.stderr.isatty(),
@@ -63,7 +65,7 @@ def configure_logs(style: LogStyle, **context: object) -> None:
 
 
 def adopt_loggers(*libraries: str) -> None:
-    """For those that, once imported, write through handlers of their own."""
+    """Routes these libraries' logs through ours. Call it after importing them, when they add their own handlers."""
     for name in libraries:
         logger = logging.getLogger(name)
         logger.handlers.clear()

@@ -1,4 +1,7 @@
-"""What the GPU kernels need of a machine. Each `lacks_` function returns what is lacking and the way out, or None."""
+"""Finds the programs that warmloop runs, and checks what the GPU kernels need of a machine.
+
+Each `lacks_` function returns what is missing and how to get it, or None if nothing is.
+"""
 
 import importlib.util
 import os
@@ -8,7 +11,8 @@ from pathlib import Path
 
 from engine.records.errors import StartupError
 
-ADA = (8, 9)  # the first with FP8
+# These are compute capabilities. Ada is the first generation with FP8.
+ADA = (8, 9)
 AMPERE = (8, 0)
 
 
@@ -17,7 +21,7 @@ def lacks_triton() -> str | None:
 
 
 def find_compiler() -> str | None:
-    """As Triton does."""
+    """Returns the C compiler that Triton would use, if there is one."""
     names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
     return next(filter(None, map(shutil.which, names)), None)
 
@@ -27,7 +31,8 @@ def lacks_compiler() -> str | None:
 
 
 def python_header() -> Path:
-    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's own has no headers
+    # Debian's own scheme points at a folder without headers.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     return Path(sysconfig.get_path("include", scheme), "Python.h")
 
 
@@ -56,7 +61,7 @@ def check_fp8(capability: tuple[int, int]) -> None:
 
 
 def find_vllm(executable: str) -> str:
-    # The extra installs it beside `warmloop`, in an environment that need not be activated.
+    # The `vllm` extra installs it beside `warmloop`, in an environment that need not be activated.
     search_path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     if found := shutil.which(os.path.expanduser(executable), path=search_path):
         return found
