@@ -1,4 +1,4 @@
-"""What a base model's `config.json` says about the names and layout of its adapters."""
+"""What a base model's family and its own `config.json` say about the names and the layout of its adapters."""
 
 import json
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from engine.adapters.serve.pairs import DOWN, GATE, PROJECTIONS
+from engine.base_model.families import family_of
+from engine.base_model.family_spec import FamilySpec
 from engine.records.errors import ServerError
 from engine.records.weights import ADAPTER_CONFIG
 
@@ -13,8 +15,9 @@ CONFIG_FILE = "config.json"
 
 
 def read_config(source: str, revision: str | None = None) -> dict[str, Any]:
-    """`source` is a folder, or a Hub name that `read_model_info` has fetched."""
-    from huggingface_hub import try_to_load_from_cache  # slow to import, and the server starts without it
+    """Returns a base model's `config.json`. `source` is a folder, or a Hub name that the server has fetched."""
+    # The import is slow, and the server can start without it.
+    from huggingface_hub import try_to_load_from_cache
 
     try:
         local = Path(source).is_dir()
@@ -27,9 +30,12 @@ def read_config(source: str, revision: str | None = None) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Family:
+    """A base model's `FamilySpec`, together with the facts that differ among the checkpoints of one family."""
+
     model_type: str
     has_vision_tower: bool
-    may_be_tied: bool  # a config may leave it to its class's default
+    # The output layer may share the embeddings' weights. A config can leave that to its class's default.
+    may_be_tied: bool
 
     @classmethod
     def of(cls, source: str, revision: str | None = None) -> "Family":
@@ -39,27 +45,34 @@ class Family:
 
     @classmethod
     def of_adapter(cls, folder: Path) -> "Family | None":
-        """That of the base model that a stored adapter names, if it is still on this machine."""
+        """Returns the family of the base model that a stored adapter names, if it is still on this machine."""
         try:
             return cls.of(json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"])
         except ServerError:
             return None
 
     @property
+    def spec(self) -> FamilySpec:
+        return family_of(self.model_type)
+
+    @property
     def interleaves_experts(self) -> bool:
-        """Whether the outputs of `gate_up_proj` alternate between gate and up, and its inputs come first."""
-        return self.model_type == "gpt_oss"
+        return self.spec.interleaves_experts
 
     @property
     def has_gates(self) -> bool:
-        """Whether its MLPs and experts do. Without them, new runs have only the `shared_outer` layout."""
-        return self.model_type != "nemotron_h"
+        return self.spec.has_gates
+
+    @property
+    def cookbook_prefix(self) -> str:
+        """The prefix under which the Tinker cookbook expects this checkpoint's decoder."""
+        return self.spec.cookbook_prefix if self.model_type == self.spec.multimodal_type else "model."
 
     @property
     def projections(self) -> dict[str, str]:
-        """An expert's layers, by hosted Tinker's names. Without a gate, up takes its name."""
+        """transformers' names for an expert's layers, by hosted Tinker's. Without a gate, up takes the gate's name."""
         return PROJECTIONS if self.has_gates else {GATE: "up_proj", DOWN: "down_proj"}
 
     def part(self, name: str) -> str:
-        """Hosted Tinker's name for an expert's layer, given that or transformers'."""
+        """Returns hosted Tinker's name for an expert's layer, given either that name or transformers' name."""
         return next((part for part, projection in self.projections.items() if name == projection), name)

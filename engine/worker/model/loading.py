@@ -21,6 +21,7 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
+from engine.base_model.families import family_of
 from engine.base_model.files import CONFIG_FILE, check_quantization, fingerprint
 from engine.base_model.tokenizer import read_tokenizer
 from engine.records.errors import StartupError
@@ -31,8 +32,6 @@ from engine.worker.model.quiet import without_warnings
 from engine.worker.model.random_weights import randomize
 from engine.worker.model.refusals import check_loading_report, check_text_config, refusing_on_failure
 from engine.worker.model.stored import HIDE_STACKED_SCALES, StoredTensors, local_weight_files
-
-_WITHOUT_TEXT_CLASS = ("qwen3_vl", "qwen3_vl_moe")  # transformers has only the class with the tower
 
 
 def load_skeleton(settings: WorkerSettings, device: Device) -> tuple[Any, Any]:
@@ -137,16 +136,22 @@ def _quantization(config: Any) -> dict[str, Any]:
 
 def _auto_class(config: Any) -> Any:
     if not getattr(config, "is_encoder_decoder", False):
-        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type not in _WITHOUT_TEXT_CLASS:
+        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not _always_has_tower(config):
             return AutoModelForCausalLM
         if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return AutoModelForImageTextToText
     raise StartupError(f"{config.model_type} is not supported: it is not a causal language model")
 
 
+def _always_has_tower(config: Any) -> bool:
+    """Returns whether transformers can build this checkpoint's language model only together with its vision tower."""
+    family = family_of(config.model_type)
+    return config.model_type == family.multimodal_type and not family.has_text_class
+
+
 def _without_tower(model: Any) -> Any:
     """No run trains or stores it, so it is loaded by itself."""
-    if model.config.model_type in _WITHOUT_TEXT_CLASS:
+    if _always_has_tower(model.config):
         del model.model.visual
     return model
 

@@ -8,6 +8,7 @@ from typing import Any
 import structlog
 from torch import Tensor, nn
 
+from engine.base_model.families import family_of
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.batch.packed import CHUNK_TOKENS, PAGE_TOKENS, Mode, PackedBatch
@@ -15,16 +16,16 @@ from engine.worker.device import Device
 from engine.worker.kernels.base_weight import FP8
 from engine.worker.kernels.interface import Kernels
 from engine.worker.kernels.torch.kernels import TorchKernels
+from engine.worker.layers.assembly import build_layer
 from engine.worker.layers.builder import Builder
 from engine.worker.layers.decoder_layer import DecoderLayer
 from engine.worker.layers.head import Head
 from engine.worker.layers.sharding import Shard
 from engine.worker.layout import Weights
 from engine.worker.model.decoder import Decoder, Forward, NativeDecoder
-from engine.worker.model.families import FAMILIES, why_no_kernels, why_not_native
+from engine.worker.model.families import choose_numerics, why_no_kernels, why_not_native
 from engine.worker.model.graphs import GraphedDecoder
 from engine.worker.model.loading import load_model, load_skeleton
-from engine.worker.model.numerics import choose_numerics
 from engine.worker.model.refusals import refusing_on_failure
 from engine.worker.model.sizes import packs_weights
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
@@ -40,7 +41,9 @@ class Model:
         self.name, self.settings, self.device, self.shard = settings.base_model, settings, device, shard
         skeleton, published = load_skeleton(settings, device)
         self.config = skeleton.config.get_text_config()
-        if not_native := why_not_native(self.config):
+        self._family = family_of(self.config.model_type)
+        not_native = why_not_native(self.config)
+        if not_native:
             _refuse_unless_plain(settings, self.config.model_type, not_native)
         self.has_kernels = device.has_kernels and not not_native and _suits_kernels(self.config)
         self.is_exact = choose_numerics(settings, self.has_kernels, not_native)
@@ -62,7 +65,7 @@ class Model:
             layers: dict[int, DecoderLayer] = {}
             self.module = load_model(settings, device, lambda at, layer: layers.update({at: self._build(at, layer)}))
             decoder, ordered = self.module.get_decoder(), [layers[index] for index in sorted(layers)]
-            norm = self._builder(decoder, "").norm(getattr(decoder, FAMILIES[self.config.model_type].final_norm))
+            norm = self._builder(decoder, "").norm(getattr(decoder, self._family.final_norm))
             self._decoder = self.native = NativeDecoder(decoder, ordered, norm, self.kernels, device)
             if self.has_kernels and settings.compile and device.has_graphs and not shard.group:
                 self._decoder = self.graphs = GraphedDecoder(self.native, device, self.config.hidden_size)
@@ -120,12 +123,12 @@ class Model:
 
     def _build(self, index: int, module: nn.Module) -> DecoderLayer:
         builder = self._builder(module, f".layers.{index}.")
-        return FAMILIES[self.config.model_type].build_layer(module, index, self.config, self.cache_dtype, builder)
+        return build_layer(module, index, self.config, self.cache_dtype, builder)
 
     def _builder(self, module: nn.Module, path: str) -> Builder:
         targets = {each.name.partition(path)[2]: each for each in self.layout.targets if path and path in each.name}
         names = {child: name for name, child in module.named_modules()}
-        offset = FAMILIES[self.config.model_type].norm_offset
+        offset = self._family.norm_offset
         dtype, quantize = self.device.dtype, self.settings.quantize
         return Builder(self.kernels, self.shard, dtype, quantize, offset, targets, names, self.emptied)
 

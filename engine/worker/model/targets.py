@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from engine.base_model.families import family_of
 from engine.records.errors import StartupError
 from engine.worker.layout import Layout, Section
 from engine.worker.model.layer_stream import decoder_layers
@@ -13,12 +14,12 @@ EXPERT_PARAMETERS = ("gate_up_proj", "down_proj")
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 _GEMMA_ROUTER = ".router.proj"
 _MLP_NAMES = {"mlp", "feed_forward", "block_sparse_moe", "shared_mlp", "fc1", "fc2"}
-_NEMOTRON_MLP = {"up_proj", "down_proj", "fc1_latent_proj", "fc2_latent_proj"}  # its blocks are all called `mixer`
 
 
 def build_layout(model: Any, config: Any, shares_outer: bool) -> Layout:
     """Needs only shapes. `config` is the published one; if it has a vision tower, names are those of that class."""
-    layout = Layout({}, per_expert_is_format_1=config.model_type == "nemotron_h")
+    family = family_of(config.model_type)
+    layout = Layout({}, per_expert_is_format_1=family.format_1_counts_mlps_as_attention)
     inside = set(decoder_layers(model).modules())
     for path, parent in model.named_modules():
         if parent not in inside:
@@ -31,9 +32,7 @@ def build_layout(model: Any, config: Any, shares_outer: bool) -> Layout:
             _add_experts_without_gate(layout, path, parent)
         for name, child in parent.named_children():
             if type(child) is nn.Linear and name not in _ROUTERS and not f"{path}.{name}".endswith(_GEMMA_ROUTER):
-                is_mlp = _MLP_NAMES & {*path.split("."), name} or (
-                    layout.per_expert_is_format_1 and name in _NEMOTRON_MLP
-                )
+                is_mlp = _MLP_NAMES & {*path.split("."), name} or name in family.mlp_linears
                 section = Section.MLP if is_mlp else Section.ATTN
                 layout.add(f"{path}.{name}", section, (child.in_features, child.out_features))
     if not layout.targets:

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from engine.base_model.families import FAMILIES
 from engine.records.errors import StartupError
-from engine.worker.model.families import FAMILIES
 from engine.worker.process.warm_up import warm_up
 from tests.tiny import save_tiny_model
 from tests.worker.families import NATIVE, THROUGH_TRANSFORMERS, save_family
@@ -22,8 +22,9 @@ from tests.worker.harness import (
 pytestmark = pytest.mark.slow
 
 
-def test_every_packed_architecture_is_tested():
-    assert {*NATIVE, "qwen3_vl_text", "qwen3_vl_moe_text"} == set(FAMILIES)  # those two in test_images.py
+def test_every_native_architecture_is_tested():
+    native = [family.model_type for family in FAMILIES if family.layer]
+    assert sorted([*NATIVE, "qwen3_vl_text", "qwen3_vl_moe_text"]) == sorted(native)  # those two in test_images.py
 
 
 @pytest.mark.parametrize("model_type", [*NATIVE, *THROUGH_TRANSFORMERS])

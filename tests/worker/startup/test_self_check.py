@@ -17,7 +17,7 @@ from engine.worker.batch.packed import Mode
 from engine.worker.kernels.specs import NO_WINDOW
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.kernels.torch.lora import LoopedLora
-from engine.worker.model.numerics import choose_numerics
+from engine.worker.model.families import choose_numerics
 from engine.worker.startup.self_check import self_check
 from tests.tiny import save_tiny_model
 from tests.worker.families import NATIVE, save_family
@@ -84,7 +84,7 @@ def test_rounding_is_not_taken_for_a_fault(models, tmp_path, settings):
     ("settings", "has_kernels", "not_native", "cause"),
     [
         ({}, False, None, "needs the GPU kernels"),
-        ({}, True, "its activation is relu", "plain transformers path: its activation is relu"),
+        ({}, True, "its activation is relu", "transformers backend: its activation is relu"),
         ({"tensor_parallel_size": 2}, True, None, "--tensor-parallel-size"),
         ({"trainer_replicas": 2}, True, None, "--trainer-replicas"),
     ],

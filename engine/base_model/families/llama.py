@@ -1,0 +1,5 @@
+"""Llama, which the defaults of `FamilySpec` describe."""
+
+from engine.base_model.family_spec import FamilySpec
+
+FAMILY = FamilySpec(model_type="llama")

@@ -1,0 +1,5 @@
+"""The dense Qwen3 models, which are Llama with norms on queries and keys."""
+
+from engine.base_model.family_spec import FamilySpec
+
+FAMILY = FamilySpec(model_type="qwen3")

@@ -1,0 +1,76 @@
+"""What a model family's file can say. It is plain data, so that the server reads it without torch as the worker does.
+
+A family states only what differs from Llama and cannot be read from transformers' modules. The worker finds biases,
+norms on queries and keys, attention sinks, sliding windows, experts and recurrent layers by looking at those modules.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class FamilySpec:
+    """One architecture of transformers, as the server, the worker and the adapters' converters need to know it."""
+
+    # This is the `model_type` in the language model's config.
+    model_type: str
+    # This is the `model_type` of checkpoints that wrap the language model together with a vision tower.
+    multimodal_type: str | None = None
+
+    # The native backend builds its layers from the next group of fields.
+
+    # With "two_blocks", a layer has a token mixer and then a feed-forward block, under Llama's names. With "one_block",
+    # it has a single block of any kind, called `mixer`. With None, the family runs on the transformers backend.
+    layer: Literal["two_blocks", "one_block"] | None = "two_blocks"
+    # This is the decoder's attribute that holds the norm after the last layer.
+    final_norm: str = "norm"
+    # RMSNorm scales by its weight plus this number.
+    norm_offset: float = 0.0
+    # Attention scores are soft-capped by the config's `attn_logit_softcapping`.
+    caps_attention: bool = False
+    # MLPs and experts have a gate projection. Without one, new runs on experts have only the `shared_outer` layout.
+    has_gates: bool = True
+    # The experts use a clamped SwiGLU, with the `alpha` and `limit` of their module.
+    clamps_swiglu: bool = False
+    # The outputs of the experts' `gate_up_proj` alternate between gate and up, and its inputs are its first dimension.
+    interleaves_experts: bool = False
+    # A config that names another activation, or has another value for a required key, takes the transformers backend.
+    activations: tuple[str, ...] = ("silu", "gelu", "gelu_pytorch_tanh")
+    requires: Mapping[str, object] = field(default_factory=dict)
+
+    # The next group is about reading a checkpoint.
+
+    # The multimodal checkpoints take images, through a tower that `worker/model/vision.py` can run.
+    takes_images: bool = False
+    # transformers can load the language model of a multimodal checkpoint without its tower.
+    has_text_class: bool = True
+    # `max_position_embeddings` already includes the factor by which the rotary positions are scaled.
+    context_includes_rope_scaling: bool = False
+
+    # The next group decides which tensors a run has. It is part of the stored format, so a release must not change it.
+
+    # New runs share the LoRA factors on the hidden side among all experts (the `shared_outer` layout).
+    shares_outer_factors: bool = False
+    # `train_mlp` covers linear layers with these names, even though no parent of theirs is named like an MLP.
+    mlp_linears: frozenset[str] = frozenset()
+    # Stored format 1 counted `mlp_linears` as attention, and runs in the `per_expert` layout still do.
+    format_1_counts_mlps_as_attention: bool = False
+
+    # The last group is about exporting adapters, and staging them for vLLM.
+
+    # An exported adapter has a pair of matrices for each expert, which vLLM needs here and PEFT can convert.
+    exports_pair_for_each_expert: bool = False
+    # In the multimodal class, the decoder's layers are under `model.language_model`.
+    nests_language_model: bool = True
+    # Exported targets leave that prefix out, so that PEFT also finds them in the class without the tower.
+    exports_short_targets: bool = False
+    # The Tinker cookbook expects the decoder of a multimodal checkpoint under this prefix.
+    cookbook_prefix: str = "model."
+    # vLLM's class for `published_type` reads adapters on experts as they are staged, without converting them.
+    vllm_reads_staged_experts: bool = False
+
+    @property
+    def published_type(self) -> str:
+        """The `model_type` of the family's published checkpoints."""
+        return self.multimodal_type or self.model_type

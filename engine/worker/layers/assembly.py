@@ -1,0 +1,89 @@
+"""Turns one of transformers' decoder layers into a native one.
+
+What the layer's own modules show, such as biases, norms on queries, sinks or experts, is read from them. The rest
+comes from the family's file. Each family is checked against transformers and PEFT in the tests, and each model is
+checked again when it starts.
+"""
+
+from typing import Any
+
+import torch
+
+from engine.base_model.families import family_of
+from engine.base_model.family_spec import FamilySpec
+from engine.worker.kernels.specs import Activation
+from engine.worker.layers.attention import SelfAttention
+from engine.worker.layers.builder import Builder
+from engine.worker.layers.decoder_layer import DecoderLayer, FeedForward, Mixer, Norms
+from engine.worker.layers.delta_net import GatedDeltaNet
+from engine.worker.layers.experts import MixtureOfExperts
+from engine.worker.layers.mamba import Mamba
+from engine.worker.layers.mlp import Mlp
+
+# The keys are the names that configs use.
+_ACTIVATIONS = {
+    "silu": Activation("silu"),
+    "gelu": Activation("gelu"),
+    "gelu_pytorch_tanh": Activation("gelu_tanh"),
+    "relu2": Activation("squared_relu"),
+}
+
+
+def build_layer(module: Any, index: int, config: Any, cache_dtype: torch.dtype, builder: Builder) -> DecoderLayer:
+    """Returns the native layer that takes over the weights of `module`. `config` is the language model's."""
+    family = family_of(config.model_type)
+    build = _one_block if family.layer == "one_block" else _two_blocks
+    return build(module, index, config, family, cache_dtype, builder)
+
+
+def activation_name(config: Any) -> str:
+    """Returns the name of the MLPs' activation, which configs keep under one of several keys."""
+    names = (getattr(config, key, None) for key in ("hidden_activation", "mlp_hidden_act", "hidden_act"))
+    return str(next(filter(None, names)))
+
+
+def _two_blocks(
+    module: Any, index: int, config: Any, family: FamilySpec, cache_dtype: torch.dtype, builder: Builder
+) -> DecoderLayer:
+    """Builds a layer that has a token mixer and then a feed-forward block, under Llama's names."""
+    kinds = getattr(config, "layer_types", None) or []
+    recurrent_before = kinds[:index].count("linear_attention")
+    first, second = builder.norm(module.input_layernorm), builder.norm(module.post_attention_layernorm)
+    mixer: Mixer
+    if hasattr(module, "linear_attn"):
+        mixer = GatedDeltaNet(module.linear_attn, recurrent_before, builder)
+    else:
+        softcap = (config.attn_logit_softcapping or 0.0) if family.caps_attention else 0.0
+        mixer = SelfAttention(module.self_attn, index - recurrent_before, first, softcap, cache_dtype, builder)
+    feed_forward = _feed_forward(module.mlp, config, family, builder)
+
+    if hasattr(module, "pre_feedforward_layernorm"):
+        third, fourth = builder.norm(module.pre_feedforward_layernorm), builder.norm(module.post_feedforward_layernorm)
+        return DecoderLayer(mixer, feed_forward, (Norms(first, second), Norms(third, fourth)), builder.shard)
+    return DecoderLayer(mixer, feed_forward, (Norms(first), Norms(second)), builder.shard)
+
+
+def _one_block(
+    module: Any, index: int, config: Any, family: FamilySpec, cache_dtype: torch.dtype, builder: Builder
+) -> DecoderLayer:
+    """Builds a layer that has a single block, which is called `mixer` whatever its kind."""
+    block = module.mixer
+    norms = (Norms(builder.norm(module.norm)),)
+    kinds = config.layers_block_type
+    alike_before = kinds[:index].count(kinds[index])
+    if hasattr(block, "A_log"):
+        return DecoderLayer(Mamba(block, alike_before, builder), None, norms, builder.shard)
+    if hasattr(block, "q_proj"):
+        attention = SelfAttention(block, alike_before, norms[0].before, 0.0, cache_dtype, builder)
+        return DecoderLayer(attention, None, norms, builder.shard)
+    return DecoderLayer(None, _feed_forward(block, config, family, builder), norms, builder.shard)
+
+
+def _feed_forward(module: Any, config: Any, family: FamilySpec, builder: Builder) -> FeedForward:
+    activation = _ACTIVATIONS[activation_name(config)]
+    if family.clamps_swiglu:
+        experts = module.experts
+        activation = Activation("clamped_swiglu", experts.alpha, experts.limit, interleaved=family.interleaves_experts)
+    if hasattr(module, "experts"):
+        return MixtureOfExperts(module, activation, builder)
+    return Mlp(module, activation, builder)
