@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from engine.base_model.families import family_of
 from engine.base_model.files import CONFIG_FILE, check_quantization
 from engine.base_model.settings import ModelSettings
 from engine.base_model.vision import read_vision
@@ -14,9 +15,6 @@ from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo
 from engine.records.weights import ADAPTER_CONFIG
 from engine.system.interpreter import python_command
-
-# The architectures whose new runs share the outer LoRA factors among experts, named without any `_text`.
-SHARED_OUTER_ARCHITECTURES = frozenset({"qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe", "gpt_oss", "nemotron_h"})
 
 _UNSTATED_CONTEXT_LENGTH = 32768
 _OTHER_TASK = re.compile("For.*(Classification|QuestionAnswering|MultipleChoice|MaskedLM|RewardModel)$")
@@ -50,7 +48,7 @@ def read_model_info(settings: ModelSettings, pinned_revision: str | None = None)
         raise StartupError(f"{settings.base_model} has no vocabulary: give --base-model a causal language model")
     name = settings.served_name
     lengths = [length for length in (_context_length(text), settings.given_sequence_length) if length]
-    shares_outer = described["model_type"].removesuffix("_text") in SHARED_OUTER_ARCHITECTURES
+    shares_outer = family_of(described["model_type"]).shares_outer_factors
     # The Hub's cache names a snapshot's folder after its commit.
     revision = None if folder.is_dir() else file.parent.name
     return ModelInfo(
@@ -109,7 +107,7 @@ def _context_length(text: dict[str, Any]) -> int | None:
     positions: int | None = text["max_position_embeddings"]
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
     kind = rope.get("rope_type", rope.get("type"))
-    counted_in = str(text.get("model_type")).startswith("gemma3")
+    counted_in = family_of(str(text.get("model_type"))).context_includes_rope_scaling
     if not positions or kind not in ("yarn", "linear", "dynamic") or counted_in:
         return positions
     original = rope.get("original_max_position_embeddings") or text.get("original_max_position_embeddings")

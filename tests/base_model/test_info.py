@@ -68,9 +68,9 @@ def test_a_folder_with_an_adapter_in_it_is_refused(tmp_path):
         info_of(tmp_path, {"model_type": "qwen2", **SHAPE})
 
 
-def test_the_architecture_decides_the_expert_layout(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.base_model.info.SHARED_OUTER_ARCHITECTURES", {"moe"})
-    layouts = [info_of(tmp_path, {"model_type": kind, **SHAPE}).expert_layout for kind in ("moe", "moe_text", "other")]
+def test_the_architecture_decides_the_expert_layout(tmp_path):
+    kinds = ("qwen3_5_moe", "qwen3_5_moe_text", "mixtral")
+    layouts = [info_of(tmp_path, {"model_type": kind, **SHAPE}).expert_layout for kind in kinds]
     assert layouts == ["shared_outer", "shared_outer", "per_expert"]
 
 

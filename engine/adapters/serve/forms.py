@@ -31,8 +31,6 @@ from engine.records.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 _TEXT_ONLY, _PUBLISHED = "model.layers.", "model.language_model.layers."
 _EXPERTS = re.compile(rf"{re.escape(PREFIX)}(.+\.experts)(\.w[123]|\.base_layer)?\.lora_[AB]\.weight")
-# vLLM wants a pair for each expert here, and PEFT converts that. The other families get PEFT's own layout.
-_ONE_PAIR_FOR_EACH_EXPERT = {"qwen3_moe"}
 
 
 class _Adapter:
@@ -77,7 +75,7 @@ def peft_form(folder: Path, family: Family | None) -> dict[str, Stream]:
                 "an adapter on experts is converted as it leaves, which needs the base model that it is for"
             )
         return adapter.files(config, tensors)
-    if adapter.holders and family.model_type in _ONE_PAIR_FOR_EACH_EXPERT:
+    if adapter.holders and family.spec.exports_pair_for_each_expert:
         return _files_with_a_pair_for_each_expert(adapter, family)
     if adapter.shares_factors:
         tensors = adapter.plain | dict(_parameter_pairs(adapter, family))
@@ -86,11 +84,11 @@ def peft_form(folder: Path, family: Family | None) -> dict[str, Stream]:
         if family.has_gates:
             config["rank_pattern"] = {"gate_up_proj": 2 * config["r"]}
             config["alpha_pattern"] = {"gate_up_proj": 2 * config["lora_alpha"]}
-    if family.has_vision_tower and family.model_type != "llama4":
+    if family.has_vision_tower and family.spec.nests_language_model:
         tensors = _renamed(tensors, lambda name: name.replace(PREFIX + _TEXT_ONLY, PREFIX + _PUBLISHED))
         # PEFT matches the end of a name, so these serve the class without the vision tower too.
         for field in ("target_modules", "target_parameters"):
-            if config.get(field) and family.model_type.startswith("qwen3_5"):
+            if config.get(field) and family.spec.exports_short_targets:
                 config[field] = [re.sub(r"^model\.(language_model\.)?", "", name) for name in config[field]]
     return adapter.files(config, tensors)
 
@@ -114,7 +112,7 @@ def tinker_form(folder: Path, family: Family) -> dict[str, Stream]:
         for side, array in zip("AB", pair, strict=True)
     }
     # The cookbook looks names up in the base model's files, after adding `language_model` where Qwen's have it.
-    body = "language_model.model." if family.model_type == "gemma3" else "model."
+    body = family.cookbook_prefix
     tensors = _renamed(tensors, lambda name: name.replace("model.language_model.", body))
     if family.may_be_tied:
         tensors = _renamed(tensors, lambda name: name.replace(f"{PREFIX}lm_head.", f"{PREFIX}{body}unembed_tokens."))

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from engine.base_model.families import family_of
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.runtime.settings import PlacementSettings
@@ -12,10 +13,6 @@ _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes, 
 _SDK_RANK = 32  # what a client gets unless it asks for another
 _EXPERT_SLOTS_BYTES = 8 << 30  # on each device
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-# vLLM reads these families' adapters in the layout that we stage. For the others it has to convert PEFT's.
-_NATIVE_LAYOUT = ("qwen3_moe", "qwen3_5_moe", "gpt_oss", "nemotron_h")
-# These are staged with a pair for each expert. The others' gate and up may be one pair of twice the rank.
-_AT_THEIR_OWN_RANK = ("qwen3_moe", "nemotron_h")
 
 
 class Slots(NamedTuple):
@@ -29,13 +26,16 @@ class Slots(NamedTuple):
         adapters, rank_bytes = settings.vllm_max_adapters, _expert_bytes(config.get("text_config") or config)
         if not rank_bytes:
             return cls(adapters, _round_up(worker.max_lora_rank))
-        widening = 1 if config["model_type"] in _AT_THEIR_OWN_RANK else 2
+        family = family_of(config["model_type"])
+        is_read_as_staged = family.vllm_reads_staged_experts and config["model_type"] == family.published_type
+        # Unless each expert is staged with pairs of its own, gate and up may be one pair of twice the rank.
+        widening = 1 if family.exports_pair_for_each_expert or not family.has_gates else 2
         room = _EXPERT_SLOTS_BYTES * worker.tensor_parallel_size // rank_bytes  # in ranks, over all slots
         ranks = [rank for rank in _RANKS if rank <= _round_up(worker.max_lora_rank * widening)]
         # Ranks above the usual one are given up first, then slots, and then the usual rank.
         usual = max(room // adapters, min(_SDK_RANK * widening, room))
         rank = max((rank for rank in ranks if rank <= usual), default=ranks[0])
-        return cls(max(1, min(adapters, room // rank)), rank, config["model_type"] not in _NATIVE_LAYOUT)
+        return cls(max(1, min(adapters, room // rank)), rank, not is_read_as_staged)
 
     @property
     def registered(self) -> int:
@@ -63,7 +63,7 @@ def _expert_bytes(config: dict[str, Any]) -> int:
 
 def _layers_with_experts(config: dict[str, Any]) -> int:
     """Nemotron's config lists its layers' kinds in one of three ways, and need not state their number."""
-    if config.get("model_type") != "nemotron_h":
+    if family_of(config.get("model_type", "")).layer != "one_block":
         return int(config["num_hidden_layers"])
     kinds = config.get("layers_block_type") or config.get("layer_types") or config["hybrid_override_pattern"]
     return sum(kind in ("moe", "E") for kind in kinds)

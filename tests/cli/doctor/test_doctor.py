@@ -85,7 +85,7 @@ def test_a_large_model_is_planned_from_its_config_alone(doctor):
 
 def test_the_plain_path_is_a_warning_with_its_reason(doctor, tmp_path):
     findings, _ = doctor("--base-model", save_tiny_model(tmp_path / "model", "olmo2"))
-    assert findings["path"][0] == "warn" and "olmo2 is not among the packed" in findings["path"][1]
+    assert findings["path"][0] == "warn" and "olmo2 is not among the native" in findings["path"][1]
 
 
 def test_a_plain_model_with_experts_is_planned(doctor, tmp_path):
