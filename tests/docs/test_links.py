@@ -9,7 +9,7 @@ from tests.docs.snippets import PAGES, ROOT
 SOURCES = [
     path
     for folder in ("engine", "statemachine", "tests", "examples", ".ci")
-    for path in (ROOT / folder).rglob("*")
+    for path in [ROOT / folder, *(ROOT / folder).rglob("*")]
     if "__pycache__" not in path.parts
 ]
 # These are the cookbook's file and the data folder's scratch space, not parts of this repository.
