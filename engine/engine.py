@@ -1,4 +1,4 @@
-"""The service from Python, without HTTP. Requests pass the same checks, journal and queue as the SDK's."""
+"""Runs the service from Python, without HTTP. Requests go through the same checks, journal and queues as the SDK's."""
 
 import asyncio
 import json
@@ -37,24 +37,25 @@ from statemachine.events import Request
 
 DEFAULT_RANK = 32
 
-_NAME = re.compile(r"[\w.-]{1,100}")  # it becomes part of checkpoint paths, and must differ from the SDK's ids
+# A tenant's name becomes part of checkpoint paths, and must differ from the ids that the SDK's tenants get.
+_NAME = re.compile(r"[\w.-]{1,100}")
 _POLL_S = 1
 
 T = TypeVar("T")
 
 
 class Engine:
-    """Use as `async with Engine(config) as engine`, under asyncio, from any number of tasks.
+    """The service as a Python object. Use it as `async with Engine(config) as engine`, from any asyncio tasks.
 
-    Training tenants outlive the block: the next `Engine` on the same data folder finds them by their names.
-    A tenant's name is its own among all models. Where `model` is left out, it is the tenant's, or else the first.
+    Training tenants outlive the block: the next `Engine` on the same data folder finds them by their names. A tenant's
+    name is unique among all models. Where `model` is left out, it is the tenant's own model, or else the first one.
     """
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._exit = AsyncExitStack()
-        # A name's creates and deletes take turns, since each touches both the store and the machine.
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        # The creates and deletes of one name run one at a time, because each changes both the store and the machine.
+        self._name_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def __aenter__(self) -> Self:
         service = await self._exit.enter_async_context(open_service(self._config))
@@ -83,9 +84,9 @@ class Engine:
         return self._models.named(model).lifecycle.data.epoch
 
     async def submit(self, event: Request | Expire, *, model: str | None = None) -> None:
-        """Returns once a request has come true, or raises why it will not. `Expire` has no outcome to wait for.
+        """Submits a lifecycle event and returns once it has come true, or raises the reason why it will not.
 
-        `Shutdown`, and `Unload` without a model, go to all models.
+        `Expire` has no outcome to wait for. `Shutdown`, and `Unload` without a model, go to all models.
         """
         match event:
             case Create(kind=Kind.SAMPLER):
@@ -105,7 +106,10 @@ class Engine:
                 await self._models.named(model).lifecycle.submit(event)
 
     async def create(self, tenant: str, *, rank: int, model: str | None = None, **lora: Any) -> None:
-        """Submit `Create` for a chosen adapter. `lora` takes `seed`, `train_attn`, `train_mlp` and `train_unembed`."""
+        """Creates a training tenant with an adapter of this rank, or a full fine-tune for rank 0.
+
+        `lora` takes `seed`, `train_attn`, `train_mlp` and `train_unembed`.
+        """
         spec = parse_json(_json(rank=rank, **lora), Lora).checked()
         check_at_most(rank, self._model_of(tenant, model).max_lora_rank, "rank", "max_lora_rank")
         run = self._store.runs.find(tenant)
@@ -118,31 +122,34 @@ class Engine:
     async def forward_backward(
         self, tenant: str, data: Sequence[Mapping[str, ArrayLike]], loss_fn: str = "cross_entropy", **config: float
     ) -> Logprobs:
-        """Each datum has `tokens`, `target_tokens` and the loss's inputs, named as in the SDK."""
+        """Accumulates the loss's gradients for the data, and returns their logprobs.
+
+        Each datum has `tokens`, `target_tokens` and the loss's inputs, named as in the SDK.
+        """
         message = messages.ForwardBackwardRequest(
             model_id=tenant, data=map(_datum, data), loss_fn=loss_fn, loss_fn_config=config
         )
         return await self._train(tenant, batches.forward_backward(message, self._model_of(tenant).info), Logprobs)
 
     async def optim_step(self, tenant: str, **adam: float) -> Stepped:
-        """Takes the fields of the SDK's `AdamParams`."""
+        """Applies the accumulated gradients. `adam` takes the fields of the SDK's `AdamParams`."""
         checked = parse_json(_json(**adam), steps.Adam)
         return await self._train(tenant, OptimStep(tenant, AdamParams(**vars(checked))), Stepped)
 
     async def save_state(self, tenant: str, name: str) -> str:
-        """Returns the `tinker://` path of a checkpoint with weights and optimizer state."""
+        """Saves a checkpoint with weights and optimizer state, and returns its `tinker://` path."""
         checked = parse_json(_json(model_id=tenant, seq_id=0, path=name), steps.SaveState)
         return (await self._train(tenant, SaveCheckpoint("weights", checked.path), CheckpointSaved)).path
 
     async def publish(self, tenant: str) -> str:
-        """Returns a sampler on the tenant's weights as they are now. A sampling tenant has the base model's."""
+        """Returns the id of a sampler on the tenant's current weights, or the base model's for a sampling tenant."""
         found = self._find(tenant)
         if found.training is None:
             return await self._model_of(tenant).lanes.sampling.create(found.client.session_id, 0, None)
         return (await self._train(tenant, PublishSampler(found.training.last_seq + 1), SamplerReady)).sampler_id
 
     async def sample(self, sampler: str, prompt: ArrayLike, *, num_samples: int = 1, **params: Any) -> Samples:
-        """`params` takes the fields of the SDK's `SamplingParams`."""
+        """Returns completions of a prompt's tokens. `params` takes the fields of the SDK's `SamplingParams`."""
         seq = secrets.randbits(62)
         body = _json(
             sampling_session_id=sampler,
@@ -158,7 +165,7 @@ class Engine:
         return await self._outcome(request_id, Samples)
 
     async def _create(self, create: Create, spec: AdapterSpec | None, model_name: str | None) -> None:
-        async with self._turns.setdefault(create.tenant, asyncio.Lock()):
+        async with self._name_locks.setdefault(create.tenant, asyncio.Lock()):
             model = self._model_of(create.tenant, model_name)
             tenant = model.lanes.tenants.find(create.tenant) or await self._register(create.tenant, spec, model)
             if tenant.kind != create.kind:
@@ -169,12 +176,13 @@ class Engine:
                 await model.lifecycle.submit(Create(tenant.id, Kind(tenant.kind), cause=create.cause))
             except WarmloopError:
                 known = model.lifecycle.data.tenants.get(tenant.id)
-                if not (known and known.ever_attached):  # a first create that fails leaves nothing behind
+                # A first create that fails must leave nothing behind.
+                if not (known and known.ever_attached):
                     await self._finish(tenant)
                 raise
 
     async def _register(self, name: str, spec: AdapterSpec | None, model: ServedModel) -> Tenant:
-        """Each tenant is a client session of its own, so that its sampling and its results end with it."""
+        """Stores a new tenant in a client session of its own, so that its sampling and its results end with it."""
         if not _NAME.fullmatch(name):
             raise UserError(f"{name!r} cannot name a tenant: use 1 to 100 letters, digits, and . _ -")
         if self._store.checkpoints.page(run_id=name, limit=0).total:
@@ -189,11 +197,12 @@ class Engine:
         return model.lanes.tenants.add(name, self._scheduler.presence.hear(session.id), run)
 
     async def _delete(self, delete: Delete, model_name: str | None) -> None:
-        async with self._turns.setdefault(delete.tenant, asyncio.Lock()):
+        async with self._name_locks.setdefault(delete.tenant, asyncio.Lock()):
             model = self._model_of(delete.tenant, model_name)
             tenant = model.lanes.tenants.find(delete.tenant)
             await model.lifecycle.submit(delete)
-            if tenant and _NAME.fullmatch(tenant.id):  # an SDK client's session may have other tenants
+            # Only a tenant of ours ends its session, because an SDK client's session may have other tenants.
+            if tenant and _NAME.fullmatch(tenant.id):
                 await self._finish(tenant)
 
     async def _finish(self, tenant: Tenant) -> None:

@@ -1,4 +1,4 @@
-"""Wires the parts together. `warmloop serve` puts HTTP in front of them, and `Engine` a Python interface."""
+"""Wires the parts together into a service. `warmloop serve` puts HTTP in front of it, and `Engine` a Python API."""
 
 import ctypes
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -12,11 +12,11 @@ import structlog
 from engine.base_model.identity import identify_models
 from engine.config import Config
 from engine.config.models import model_configs
+from engine.lifecycle.arbiter import overfull
 from engine.lifecycle.devices import Devices
-from engine.lifecycle.lifecycle import Lifecycle, Sharing
+from engine.lifecycle.lifecycle import DeviceSharing, Lifecycle
 from engine.lifecycle.models import ServedModel, ServedModels
 from engine.lifecycle.producers import reap_sessions
-from engine.lifecycle.turns import overfull
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo, WorkerSettings
 from engine.runtime.factory import ModelToPlace, open_placements
@@ -41,7 +41,10 @@ class Service:
 async def open_service(
     config: Config, allowance_of: AllowanceOf = default_allowance, heir: str | None = None
 ) -> AsyncIterator[Service]:
-    """Raises `StartupError`. It does not wait for a runtime. The `heir` gets what was stored without keys."""
+    """Opens the store, the scheduler and each model's lifecycle, without waiting for a runtime to start.
+
+    `heir` names the user who gets what was stored while the server had no keys. Raises `StartupError`.
+    """
     configs = model_configs(config)
     for each in configs:
         _check_gpu_driver(each)
@@ -65,15 +68,19 @@ async def open_models(
     configs: Sequence[Config], placements: Sequence[Placement], scheduler: Scheduler, store: Store
 ) -> AsyncIterator[ServedModels]:
     """Starts a lifecycle for each of the scheduler's models."""
-    devices, served = Devices(configs[0].device_turn), list[ServedModel]()
+    devices = Devices(configs[0].device_turn)
+    served: list[ServedModel] = []
     prewarmed: list[Demand] = []
     async with AsyncExitStack() as stack:
         for config, placement, (name, lanes) in zip(configs, placements, scheduler.lanes.items(), strict=True):
             sharing = None
             if len(configs) > 1:
                 demand = await placement.demand()
-                sharing = Sharing(name, lanes.admission, devices, has_room_at_start=not overfull([*prewarmed, demand]))
-                prewarmed += [demand] if config.prewarm_inference and sharing.has_room_at_start else []
+                sharing = DeviceSharing(
+                    name, lanes.admission, devices, has_room_at_start=not overfull([*prewarmed, demand])
+                )
+                if config.prewarm_inference and sharing.has_room_at_start:
+                    prewarmed.append(demand)
             proxy = Proxy(store.database, name) if served else store.proxy
             lifecycle = await stack.enter_async_context(
                 Lifecycle.open(config, placement, lanes.tenants, proxy, sharing)
@@ -88,7 +95,8 @@ async def open_models(
                 yield models
                 tasks.cancel_scope.cancel()
         finally:
-            for model in served[:-1]:  # the stack would close them one by one, the last one first
+            # The models shut down together. The exit stack alone would close them one by one, starting with the last.
+            for model in served[:-1]:
                 model.lifecycle.post(Shutdown())
 
 
@@ -98,13 +106,17 @@ def _to_place(config: Config, model: ModelInfo) -> ModelToPlace:
 
 
 def worker_settings(config: Config, model: ModelInfo) -> WorkerSettings:
+    """Returns the workers' settings, with the source, revision, fingerprint and context found for the model."""
     found = model.model_dump(include={"revision", "fingerprint"})
     found |= {"base_model": model.source, "max_sequence_length": model.context_length}
     return WorkerSettings.model_validate(config.model_dump() | found)
 
 
 def _fit_context(model: ModelInfo, own_length: int, longest_sequence: int) -> None:
-    """All that checks requests shares this one `ModelInfo`."""
+    """Shortens the model's context to what a runtime's memory allows.
+
+    Everything that checks requests shares this one `ModelInfo`, and so sees the change.
+    """
     model.context_length = min(own_length, longest_sequence)
     if longest_sequence < own_length:
         log.warning(
@@ -113,7 +125,7 @@ def _fit_context(model: ModelInfo, own_length: int, longest_sequence: int) -> No
 
 
 def _check_gpu_driver(config: Config) -> None:
-    """The worker checks the GPUs properly, but may not start until the first request."""
+    """Refuses `--device cuda` without a driver. The worker checks more, but may not start until a request."""
     if config.device == "cuda" and config.placement == "local":
         try:
             ctypes.CDLL("libcuda.so.1")
@@ -123,7 +135,7 @@ def _check_gpu_driver(config: Config) -> None:
 
 @contextmanager
 def ungrouped() -> Iterator[None]:
-    """Let a lone error out as itself, not inside a group for each task group that it has passed."""
+    """Raises a lone error as itself, without the exception group that each task group has wrapped it in."""
     try:
         yield
     except BaseExceptionGroup as group:

@@ -1,9 +1,13 @@
-"""What the table's rows do: change the data and emit effects. Whether to act is the table's decision."""
+"""The actions of the table's rows, which change the data and emit effects.
+
+An action never decides whether it should run: the table has done that.
+"""
 
 from collections.abc import Iterable
 
 from statemachine.data import Data, ServicePhase, TrainerPhase
 from statemachine.effects import (
+    Answer,
     Attach,
     Backoff,
     Detach,
@@ -13,7 +17,6 @@ from statemachine.effects import (
     IdleTimer,
     PublishUrl,
     Release,
-    Reply,
     RetractUrl,
     SlowEffect,
     StartFallback,
@@ -23,7 +26,7 @@ from statemachine.effects import (
 )
 from statemachine.events import Create, Delete, Event, Expire, NeedFallback, Prewarm, Request, Resume, Shutdown, Unload
 from statemachine.reports import Done, Failed
-from statemachine.tenants import Phase, Tenant
+from statemachine.tenants import Phase, TenantState
 from statemachine.terms import Kind, Outcome
 
 FIRST_BACKOFF_S = 0.1
@@ -55,7 +58,7 @@ def answer_gone(data: Data, request: Create | Resume) -> None:
 def answer_conflict(data: Data, request: Create | Resume) -> None:
     # The text does not name the other tenant, since it may be another user's.
     rival = next((other.id for other in data.tenants.present_full if other.id != request.tenant), None)
-    data.emit(Reply(request, Outcome.CONFLICT, (_KEPT_OUT if rival else _IN_USE).format(tenant=request.tenant), rival))
+    data.emit(Answer(request, Outcome.CONFLICT, (_KEPT_OUT if rival else _IN_USE).format(tenant=request.tenant), rival))
 
 
 def answer_prewarms(data: Data, _: Event) -> None:
@@ -81,7 +84,7 @@ def refuse_fallbacks(data: Data, _: Event) -> None:
 
 def _answer(data: Data, requests: Iterable[Request], outcome: Outcome, detail: str = "") -> None:
     for request in requests:
-        data.emit(Reply(request, outcome, detail))
+        data.emit(Answer(request, outcome, detail))
 
 
 def _answer_prewarms(data: Data, outcome: Outcome, detail: str = "") -> None:
@@ -103,11 +106,12 @@ def _answer_waiters(data: Data, tenant_id: str, outcome: Outcome, detail: str = 
 
 
 def add_tenant(data: Data, request: Create) -> None:
-    data.tenants.put(Tenant(request.tenant, request.kind, waiters=(request,)))
+    data.tenants.put(TenantState(request.tenant, request.kind, waiters=(request,)))
 
 
 def refuse_tenant(data: Data, request: Create) -> None:
-    answer_conflict(data, request)  # first, so that its queued requests fail with this reason
+    # The answer goes first, so that the tenant's queued requests fail with the conflict as their reason.
+    answer_conflict(data, request)
     data.emit(Forget(request.tenant))
 
 
@@ -137,7 +141,7 @@ def attach_full(data: Data, _: Event) -> None:
     _attach(data, data.tenants.queued_full.first())
 
 
-def _attach(data: Data, tenant: Tenant) -> None:
+def _attach(data: Data, tenant: TenantState) -> None:
     data.tenants.change(tenant.id, phase=Phase.ATTACHING)
     data.begin(Attach, tenant=tenant.id)
 
@@ -155,8 +159,12 @@ def fail_tenant(data: Data, failed: Failed[Attach]) -> None:
     _give_up(data, data.tenants[failed.effect.tenant], failed.cause)
 
 
-def _give_up(data: Data, tenant: Tenant, cause: str) -> None:
-    """A failed first create leaves nothing behind. A returning tenant keeps its state, and may ask again."""
+def _give_up(data: Data, tenant: TenantState, cause: str) -> None:
+    """Fails the requests that wait for this tenant to be attached.
+
+    A tenant that was never attached is deleted, so that it leaves nothing behind. A returning tenant keeps its state,
+    and may ask again.
+    """
     _answer_waiters(data, tenant.id, Outcome.FAILED, cause)
     data.tenants.change(tenant.id, deleted=tenant.deleted or not tenant.ever_attached)
 
@@ -278,7 +286,10 @@ def fail_runtime(data: Data, failed: Failed[SlowEffect]) -> None:
 
 
 def drain_and_strike(data: Data, fault: Event) -> None:
-    """Nothing is saved: the workers cannot be trusted, and the journal holds all that was acknowledged."""
+    """Releases a failed runtime, and counts a strike against every request that waits for one.
+
+    Nothing is saved, because the workers cannot be trusted and the journal holds all that was acknowledged.
+    """
     _drain(data, save=False)
     data.begin(Backoff, delay_s=min(FIRST_BACKOFF_S * 2 ** min(data.faults, 16), LONGEST_BACKOFF_S))
     data.faults += 1
@@ -293,12 +304,15 @@ def drain_and_strike(data: Data, fault: Event) -> None:
 
 
 def _drain(data: Data, *, save: bool) -> None:
+    """Retracts the URL, cancels every slow effect, parks every tenant and orders the runtime's release."""
     if data.runtime is not None:
         data.emit(RetractUrl(data.runtime.epoch))
     data.cancel(SlowEffect)
     for tenant in list(data.tenants.in_runtime):
         data.tenants.change(tenant.id, phase=Phase.PARKED)
-    data.runtime, data.trainer, data.dedicated = None, TrainerPhase.OFF, False
+    data.runtime = None
+    data.trainer = TrainerPhase.OFF
+    data.dedicated = False
     data.begin(Release, save=save)
 
 

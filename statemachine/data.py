@@ -1,12 +1,12 @@
-"""All that the machine knows. Guards read it, and only actions change it."""
+"""Everything that the machine knows. Guards read it, and only actions change it."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any
 
-from statemachine.effects import Cancel, Effect, SlowEffect, StartRuntime
+from statemachine.effects import CancelEffect, Effect, SlowEffect, StartRuntime
 from statemachine.events import NeedFallback, Prewarm, Request
-from statemachine.tenants import Tenants
+from statemachine.tenants import TenantStates
 from statemachine.terms import Policy, RuntimeInfo, State
 
 
@@ -25,23 +25,36 @@ class TrainerPhase(StrEnum):
 
 @dataclass
 class Data:
+    """The state of one base model's machine.
+
+    A runtime is *pinned* while a prewarm keeps inference up without any tenant. It is *lingering* while it is idle but
+    kept warm, until the idle timer fires. It is *dedicated* once it has been given to a full fine-tune, and it ends
+    when that leaves. A *strike* is a runtime that failed while a request waited for it.
+    """
+
     policy: Policy
-    tenants: Tenants = field(default_factory=Tenants)
-    epoch: int = 0  # of the latest start, whether or not it succeeded
+    tenants: TenantStates = field(default_factory=TenantStates)
+    # This is the epoch of the latest start, whether or not that succeeded.
+    epoch: int = 0
 
     state: State = State.COLD
     service: ServicePhase = ServicePhase.OPEN
-    runtime: RuntimeInfo | None = None  # set by C1, cleared by a drain, and written by nothing else
+    # Only `publish` sets this, and only a drain clears it.
+    runtime: RuntimeInfo | None = None
     trainer: TrainerPhase = TrainerPhase.OFF
-    pinned: bool = False  # the service itself wants inference up
-    lingering: bool = False  # keep-warm is on, and the idle timer has not fired
-    dedicated: bool = False  # this runtime was given to a full fine-tune, and ends with it
-    faults: int = 0  # since a tenant was last attached
+    pinned: bool = False
+    lingering: bool = False
+    dedicated: bool = False
+    # This counts the runtimes that have failed since a tenant was last attached, and lengthens the backoff.
+    faults: int = 0
 
-    prewarms: dict[Prewarm, int] = field(default_factory=dict)  # each with its strikes
-    unloads: list[Request] = field(default_factory=list)  # shutdowns too: all are answered in COLD
-    fallbacks: list[NeedFallback] = field(default_factory=list)  # answered once the trainer is up
-    # By ticket. A completion counts only if its effect is here.
+    # Each waiting prewarm is mapped to its strikes.
+    prewarms: dict[Prewarm, int] = field(default_factory=dict)
+    # Unloads and shutdowns wait here until the state is COLD.
+    unloads: list[Request] = field(default_factory=list)
+    # These requests wait until the trainer is up.
+    fallbacks: list[NeedFallback] = field(default_factory=list)
+    # These are the slow effects in flight, by ticket. A completion counts only if its effect is here.
     awaited: dict[int, SlowEffect] = field(default_factory=dict)
     tickets: int = 0
     outbox: list[Effect] = field(default_factory=list)
@@ -54,6 +67,7 @@ class Data:
         self.outbox.append(effect)
 
     def begin(self, kind: type[SlowEffect], /, **details: Any) -> None:
+        """Emits a slow effect with a new ticket, and awaits its completion."""
         self.tickets += 1
         effect = self.awaited[self.tickets] = kind(self.tickets, self.epoch, **details)
         self.emit(effect)
@@ -64,4 +78,4 @@ class Data:
     def cancel(self, kind: type[SlowEffect]) -> None:
         for effect in [effect for effect in self.awaited.values() if isinstance(effect, kind)]:
             self.end(effect)
-            self.emit(Cancel(effect))
+            self.emit(CancelEffect(effect))

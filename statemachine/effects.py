@@ -1,4 +1,4 @@
-"""Orders to the world. Effects are the machine's only output, and are carried out in the order given."""
+"""Effects are the machine's only output. Each is an order, and they are carried out in the order given."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -9,7 +9,10 @@ from statemachine.terms import Outcome, RuntimeInfo
 
 @dataclass(frozen=True)
 class SlowEffect:
-    """Runs in the background, and ends in `Done` or `Failed`. Its ticket tells it from every other, however alike."""
+    """An effect that runs in the background, and ends in a `Done` or `Failed` event.
+
+    Its `ticket` is a serial number that tells it apart from every other effect, however alike the two are.
+    """
 
     ticket: int
     epoch: int
@@ -27,7 +30,10 @@ class StartTrainer(SlowEffect):
 
 @dataclass(frozen=True)
 class StartFallback(SlowEffect):
-    """`StartTrainer`, for samples alone. Its failure is no fault of the runtime, whose sampler carries on."""
+    """Start the trainer only to take the samples that vLLM declined.
+
+    If this fails, the runtime is not at fault, and vLLM carries on.
+    """
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class StopTrainer(SlowEffect):
 
 @dataclass(frozen=True)
 class Attach(SlowEffect):
-    """Give a tenant a slot and open its lane. The slot holds the tenant's own stored state, or else is pristine."""
+    """Give a tenant a slot and open its lane. The slot holds the tenant's stored state, or else new weights."""
 
     tenant: str
 
@@ -52,23 +58,27 @@ class Detach(SlowEffect):
 
 @dataclass(frozen=True)
 class Release(SlowEffect):
-    """Close every lane and free the runtime. It never fails: past a deadline it kills."""
+    """Close every lane and free the runtime. It never fails, because it kills what outlasts a deadline."""
 
     save: bool
 
 
 @dataclass(frozen=True)
 class IdleTimer(SlowEffect):
+    """Wait for the idle timeout, after which an idle runtime is not kept warm any longer."""
+
     delay_s: float
 
 
 @dataclass(frozen=True)
 class Backoff(SlowEffect):
+    """Wait after a failure. No new runtime starts meanwhile."""
+
     delay_s: float
 
 
 @dataclass(frozen=True)
-class Cancel:
+class CancelEffect:
     """Stop a slow effect. It may finish all the same."""
 
     effect: SlowEffect
@@ -83,11 +93,15 @@ class Discard:
 
 @dataclass(frozen=True)
 class PublishUrl:
+    """Store the runtime's proxy URL, and send samples to it."""
+
     runtime: RuntimeInfo
 
 
 @dataclass(frozen=True)
 class RetractUrl:
+    """Stop sending samples to this epoch's proxy URL, and remove it from the store."""
+
     epoch: int
 
 
@@ -99,16 +113,19 @@ class Forget:
 
 
 @dataclass(frozen=True)
-class Reply:
+class Answer:
+    """Tell the sender of a request how it ended."""
+
     request: Request
     outcome: Outcome
     detail: str = ""
-    rival: str | None = None  # the full fine-tune that keeps a tenant out
+    # In a conflict, this names the full fine-tune that keeps the tenant out.
+    rival: str | None = None
 
 
 @dataclass(frozen=True)
 class Exit:
-    pass
+    """Stop taking events."""
 
 
-Effect: TypeAlias = SlowEffect | Cancel | Discard | PublishUrl | RetractUrl | Forget | Reply | Exit
+Effect: TypeAlias = SlowEffect | CancelEffect | Discard | PublishUrl | RetractUrl | Forget | Answer | Exit

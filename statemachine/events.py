@@ -1,4 +1,4 @@
-"""Events are the machine's only input. Requests and expiry are here, and reports in `reports.py`."""
+"""Events are the machine's only input. This file has the requests, and `reports.py` has what the runtime reports."""
 
 from dataclasses import dataclass, field
 
@@ -7,14 +7,18 @@ from statemachine.terms import Kind
 
 @dataclass(frozen=True, eq=False)
 class Event:
-    """Events compare by identity: two alike requests are two requests, and each gets its own reply."""
+    """Something that happened or was asked for.
 
-    cause: str = field(default="", kw_only=True)  # for logs and error messages; no guard reads it
+    Events compare by identity, so that two equal requests each get a reply of their own.
+    """
+
+    # The cause goes into logs and error messages. No guard reads it.
+    cause: str = field(default="", kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
 class Request(Event):
-    """Answered exactly once, and not before the answer is true."""
+    """An event that is answered exactly once, and not before the answer is true."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +60,7 @@ class Shutdown(Request):
 
 @dataclass(frozen=True, eq=False)
 class NeedFallback(Request):
-    """This epoch's sampler has declined a sample, so the trainer's workers must be up to take it."""
+    """Start the trainer's workers, because this epoch's vLLM has declined a sample that they can take."""
 
     epoch: int
 
@@ -70,4 +74,4 @@ class Expire(Event):
 
 @dataclass(frozen=True, eq=False)
 class Settle(Event):
-    """Fired by the machine itself after every event, until no row matches."""
+    """The event that the machine fires itself after every other one, until no row matches."""

@@ -1,4 +1,4 @@
-"""The questions that the table asks. None changes anything, and none depends on the number of tenants."""
+"""The conditions of the table's rows. A guard changes nothing, and its cost does not grow with the tenants."""
 
 from statemachine.data import Data, ServicePhase, TrainerPhase
 from statemachine.effects import SlowEffect
@@ -27,7 +27,7 @@ def awaits_attach(data: Data, event: Expire) -> bool:
 
 
 def conflicts_with_full(data: Data, event: Create | Resume) -> bool:
-    """Another tenant is present, and one of the two is full fine-tuning."""
+    """Returns whether another tenant is present, and one of the two is a full fine-tune."""
     tenants = data.tenants
     kind = event.kind if isinstance(event, Create) and not known(data, event) else tenants[event.tenant].kind
     rivals = tenants.present if kind is Kind.FULL else tenants.present_full

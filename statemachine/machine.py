@@ -1,4 +1,4 @@
-"""Runs the table on `transitions`: one event in, and out come the transitions it caused, each with its effects."""
+"""Runs the table with the `transitions` library. An event goes in, and the transitions that it caused come out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from statemachine.terms import State
 
 @dataclass(frozen=True)
 class Transition:
+    """One firing of a row, with the effects that it ordered."""
+
     row: Row
     source: State
     dest: State
@@ -42,7 +44,7 @@ class Machine:
                 )
 
     def handle(self, event: Event) -> list[Transition]:
-        """A stale event matches no row, and so changes nothing."""
+        """Returns the transitions that an event causes. A stale event matches no row, and so changes nothing."""
         self._fired = []
         self._fire(event)
         while self._fire(Settle()):
@@ -52,7 +54,8 @@ class Machine:
     def _fire(self, event: Event) -> bool:
         rows = self._machine.events.get(trigger_of(event))
         if rows is None or self.data.state.name not in rows.transitions:
-            return False  # `transitions` would log a warning
+            # `transitions` would log a warning for a trigger that has no row in this state.
+            return False
         return rows.trigger(self.data, self.data, event)
 
     def _act(self, row: Row, data: Data, event: Event) -> None:

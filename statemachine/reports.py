@@ -1,4 +1,4 @@
-"""The events by which the world reports back: a slow effect has ended, or the runtime is lost."""
+"""The events that report back to the machine that a slow effect has ended, or that the runtime is lost."""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -13,7 +13,8 @@ EffectT = TypeVar("EffectT", bound=SlowEffect, covariant=True)
 @dataclass(frozen=True, eq=False)
 class Done(Event, Generic[EffectT]):
     effect: EffectT
-    runtime: RuntimeInfo | None = None  # what a `StartRuntime` made
+    # Only a `StartRuntime` fills this in.
+    runtime: RuntimeInfo | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,6 @@ class Failed(Event, Generic[EffectT]):
 
 @dataclass(frozen=True, eq=False)
 class RuntimeLost(Event):
-    """A process or the placement group of this epoch went away unasked."""
+    """A process or the placement group of this epoch has crashed, hung or gone away."""
 
     epoch: int

@@ -1,4 +1,4 @@
-"""The shape of one row of the table."""
+"""Defines a row of the table, and the trigger names by which events find their rows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,16 +14,21 @@ Action: TypeAlias = Callable[[Data, Any], None]
 
 @dataclass(frozen=True)
 class Row:
-    """In a state of `at`, an event of `on` for which all of `when` and none of `unless` hold does `do`."""
+    """One rule of the table.
+
+    It matches an event of a type in `on`, in a state in `at`, if every guard in `when` holds and none in `unless` does.
+    Then it runs the action `do`, and moves to the state `to`. Without `to`, the state stays as it is.
+    """
 
     id: str
-    on: Sequence[Any]  # event types; a report names its effect, as in `Done[Attach]`
+    # A report's type names its effect too, as `Done[Attach]` does.
+    on: Sequence[Any]
     at: Sequence[State]
     do: Action
     why: str
     when: Sequence[Guard] = ()
     unless: Sequence[Guard] = ()
-    to: State | None = None  # None stays
+    to: State | None = None
 
     @property
     def triggers(self) -> list[str]:
@@ -31,6 +36,7 @@ class Row:
 
 
 def trigger_of(event: Event) -> str:
+    """Returns the name under which an event's rows are registered, such as `Create` or `Done Attach`."""
     effect = getattr(event, "effect", None)
     return _name(type(event), type(effect)) if effect else _name(type(event))
 

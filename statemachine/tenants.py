@@ -1,4 +1,4 @@
-"""The tenants, and the subsets of them that guards ask about.
+"""The machine's view of the tenants, and the subsets of them that guards ask about.
 
 Each subset is defined by one predicate and kept up to date on every change, so no guard ever scans the tenants.
 """
@@ -14,23 +14,33 @@ from statemachine.terms import Kind
 
 
 class Phase(StrEnum):
-    PARKED = auto()  # stored, but not in the runtime
+    """Where a tenant is. A *parked* tenant is stored, but has no slot in the runtime."""
+
+    PARKED = auto()
     ATTACHING = auto()
     ATTACHED = auto()
     DETACHING = auto()
 
 
 @dataclass(frozen=True)
-class Tenant:
+class TenantState:
+    """What the machine knows of one tenant.
+
+    A tenant is *away* if its client has gone silent, and *present* if it is neither away nor deleted.
+    """
+
     id: str
     kind: Kind
     phase: Phase = Phase.PARKED
     ever_attached: bool = False
-    away: bool = False  # its client has fallen silent
+    away: bool = False
     deleted: bool = False
-    strikes: int = 0  # runtimes that failed while it waited
-    waiters: tuple[Request, ...] = ()  # answered once it is attached
-    deletes: tuple[Delete, ...] = ()  # answered once it is forgotten
+    # This counts the runtimes that failed while the tenant waited for a slot.
+    strikes: int = 0
+    # These requests are answered once the tenant is attached.
+    waiters: tuple[Request, ...] = ()
+    # These requests are answered once the tenant is removed from the store.
+    deletes: tuple[Delete, ...] = ()
 
     @property
     def present(self) -> bool:
@@ -44,21 +54,21 @@ class Tenant:
 class Subset:
     """The tenants that meet a condition, in the order they came to meet it."""
 
-    def __init__(self, condition: Callable[[Tenant], bool]) -> None:
+    def __init__(self, condition: Callable[[TenantState], bool]) -> None:
         self._condition = condition
         # A plain dict finds its first key in linear time once many have been taken from the front.
-        self._members: OrderedDict[str, Tenant] = OrderedDict()
+        self._members: OrderedDict[str, TenantState] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._members)
 
-    def __iter__(self) -> Iterator[Tenant]:
+    def __iter__(self) -> Iterator[TenantState]:
         return iter(self._members.values())
 
-    def first(self) -> Tenant:
+    def first(self) -> TenantState:
         return next(iter(self))
 
-    def update(self, tenant: Tenant) -> None:
+    def update(self, tenant: TenantState) -> None:
         if self._condition(tenant):
             self._members[tenant.id] = tenant
         else:
@@ -68,9 +78,11 @@ class Subset:
         self._members.pop(tenant_id, None)
 
 
-class Tenants:
-    def __init__(self, tenants: Iterable[Tenant] = ()) -> None:
-        self._by_id: dict[str, Tenant] = {}
+class TenantStates:
+    """Every tenant's state by its id, with the subsets that the table needs."""
+
+    def __init__(self, tenants: Iterable[TenantState] = ()) -> None:
+        self._by_id: dict[str, TenantState] = {}
         self._subsets: list[Subset] = []
         self.present = self._subset(lambda t: t.present)
         self.present_full = self._subset(lambda t: t.present and t.kind is Kind.FULL)
@@ -85,31 +97,32 @@ class Tenants:
             self.put(tenant)
 
     @classmethod
-    def restored(cls, kinds: Mapping[str, Kind]) -> "Tenants":
-        """The tenants that an earlier server stored, all parked.
+    def restored(cls, kinds: Mapping[str, Kind]) -> "TenantStates":
+        """Returns the tenants that an earlier server stored, all of them parked.
 
-        If full fine-tuning is stored beside others, some were away. All count as away then, until they ask again.
+        A full fine-tune can be stored beside other tenants only if some were away. The store does not say which, so all
+        count as away until they ask again.
         """
         away = len(kinds) > 1 and Kind.FULL in kinds.values()
-        return cls(Tenant(tenant, kind, ever_attached=True, away=away) for tenant, kind in kinds.items())
+        return cls(TenantState(tenant, kind, ever_attached=True, away=away) for tenant, kind in kinds.items())
 
-    def _subset(self, condition: Callable[[Tenant], bool]) -> Subset:
+    def _subset(self, condition: Callable[[TenantState], bool]) -> Subset:
         self._subsets.append(Subset(condition))
         return self._subsets[-1]
 
     def __contains__(self, tenant_id: str) -> bool:
         return tenant_id in self._by_id
 
-    def __getitem__(self, tenant_id: str) -> Tenant:
+    def __getitem__(self, tenant_id: str) -> TenantState:
         return self._by_id[tenant_id]
 
-    def __iter__(self) -> Iterator[Tenant]:
+    def __iter__(self) -> Iterator[TenantState]:
         return iter(self._by_id.values())
 
-    def get(self, tenant_id: str) -> Tenant | None:
+    def get(self, tenant_id: str) -> TenantState | None:
         return self._by_id.get(tenant_id)
 
-    def put(self, tenant: Tenant) -> None:
+    def put(self, tenant: TenantState) -> None:
         self._by_id[tenant.id] = tenant
         for subset in self._subsets:
             subset.update(tenant)

@@ -1,4 +1,4 @@
-"""The words that events, effects and data share."""
+"""The enums and small records that events, effects and the machine's data share."""
 
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
@@ -12,22 +12,27 @@ class State(Enum):
 
 
 class Kind(StrEnum):
-    SAMPLER = auto()  # all of one client session's sampling
+    """What a tenant does. `SAMPLER` is all of one client session's sampling, and `FULL` trains every weight."""
+
+    SAMPLER = auto()
     LORA = auto()
-    FULL = auto()  # full fine-tuning, which trains every weight
+    FULL = auto()
 
 
 class Outcome(StrEnum):
     OK = auto()
-    GONE = auto()  # the tenant does not exist, or was deleted meanwhile
-    CONFLICT = auto()  # it clashes with another tenant or request
-    UNAVAILABLE = auto()  # the service is closing; the next one will take the same request
+    # The tenant does not exist, or was deleted while the request waited.
+    GONE = auto()
+    # The request conflicts with another tenant or request.
+    CONFLICT = auto()
+    # The server is shutting down or the runtime has gone, and the next one will take the same request.
+    UNAVAILABLE = auto()
     FAILED = auto()
 
 
 @dataclass(frozen=True)
 class RuntimeInfo:
-    """What identifies a runtime, which is one life of the workers."""
+    """The identity of a runtime, which is one life of the workers."""
 
     epoch: int
     placement_group: str
@@ -36,7 +41,10 @@ class RuntimeInfo:
 
 @dataclass(frozen=True)
 class Policy:
-    prewarm: bool = False  # every start pins the runtime
+    """The operator's settings that the machine follows."""
+
+    # If this is set, every runtime that starts stays up until an unload.
+    prewarm: bool = False
     keep_warm: bool = True
     idle_timeout_s: float | None = None
     strike_limit: int = 3

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from engine.cli.flags import flag, placeholder, shown_default
 from engine.config import GROUPS
-from statemachine.diagram import edges
-from statemachine.table import ANY, NOT_DRAINING, REPORTS, REQUESTS, SETTLING, UP
+from statemachine.table import ANY, NOT_DRAINING, REPORTS, REQUESTS, SETTLING, UP, edges
 from statemachine.terms import State
 
 REFERENCE = Path(__file__).parents[1] / "docs" / "reference"

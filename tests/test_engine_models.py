@@ -10,7 +10,7 @@ from engine import Config, Engine
 from engine.records.errors import ConflictError, OverloadedError, UserError
 from engine.service import open_service
 from statemachine import Create, Delete, Kind, Prewarm, Shutdown, State, Unload
-from tests.lifecycle.test_turns import HALF, Placement, run, world
+from tests.lifecycle.test_devices import HALF, Placement, run, world
 from tests.tiny import save_tiny_model
 
 COLD, IDLE, SERVING = State.COLD, State.WARM_IDLE, State.SERVING_N_TENANTS

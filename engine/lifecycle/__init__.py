@@ -1,1 +1,1 @@
-"""Carries out the state machine: one queue of events, and the effects that come of them."""
+"""Runs each base model's state machine: it queues the events, and carries out the effects."""

@@ -1,6 +1,7 @@
-"""Carries out the models' turns at the devices. To its machine, a wait is a slow start, and giving way is an `Unload`.
+"""Makes base models that do not fit on a device together share it over time, as the arbiter decides.
 
-It looks at the models a few times a second, so that a request pays nothing for it.
+A model's state machine knows nothing of this: waiting looks like a slow start, and giving way is an `Unload`. The
+models are polled a few times a second, so that a request pays nothing for it.
 """
 
 from collections.abc import Callable
@@ -9,53 +10,57 @@ from dataclasses import dataclass, field
 import anyio
 import structlog
 
-from engine.lifecycle.turns import Holder, Turns
+from engine.lifecycle.arbiter import DeviceArbiter, Lease
 from engine.runtime.interface import Demand
 from engine.scheduling.queue.admission import Admission
 from statemachine import State, Unload
 from statemachine.data import Data
 
-LOOK_S = 0.1
+_POLL_S = 0.1
 
 log = structlog.get_logger()
 
 
 class Devices:
-    def __init__(self, turn_s: float) -> None:
-        self.turns = Turns(turn_s)
-        self._seats: dict[str, Seat] = {}
+    """Applies the arbiter's decisions to all of the server's models."""
 
-    def seat(self, model: str, admission: Admission, data: Data, post: Callable[[Unload], None]) -> "Seat":
-        self._seats[model] = Seat(self, model, admission, data, post)
-        return self._seats[model]
+    def __init__(self, time_slice_s: float) -> None:
+        self.arbiter = DeviceArbiter(time_slice_s)
+        self._claims: dict[str, DeviceClaim] = {}
+
+    def add(self, model: str, admission: Admission, data: Data, post: Callable[[Unload], None]) -> "DeviceClaim":
+        self._claims[model] = DeviceClaim(self, model, admission, data, post)
+        return self._claims[model]
 
     async def watch(self) -> None:
         while True:
-            await anyio.sleep(LOOK_S)
-            self.look()
+            await anyio.sleep(_POLL_S)
+            self.poll()
 
-    def look(self) -> None:
-        turns, now = self.turns, anyio.current_time()
-        for model in [model for model in turns.waiters if not self._seats[model].is_wanted]:
-            turns.leave(model)  # or it would drain another model for nobody
-            self._seats[model].post(Unload(cause="those who waited for room have left"))
-        for model in turns.grant():
-            self._seats[model].granted.set()
-        for model, holder in turns.holders.items():
-            self._seats[model].report(holder, now)
-        draining = turns.to_drain(now)
-        for model, holder in turns.holders.items():
+    def poll(self) -> None:
+        arbiter = self.arbiter
+        now = anyio.current_time()
+        for model in [model for model in arbiter.waiters if not self._claims[model].is_wanted]:
+            # If it stayed in line, it would drain another model for nobody.
+            arbiter.leave(model)
+            self._claims[model].post(Unload(cause="those who waited for room have left"))
+        for model in arbiter.grant():
+            self._claims[model].granted.set()
+        for model, lease in arbiter.holders.items():
+            self._claims[model].report(lease, now)
+        draining = arbiter.to_drain(now)
+        for model, lease in arbiter.holders.items():
             if model in draining:
-                self._seats[model].give_way(holder, draining[model])
-            elif not holder.is_leaving:
-                self._seats[model].carry_on()
-        for model in turns.waiters:
-            self._seats[model].wait_for(turns.in_the_way(model))
+                self._claims[model].give_way(lease, draining[model])
+            elif not lease.is_leaving:
+                self._claims[model].carry_on()
+        for model in arbiter.waiters:
+            self._claims[model].wait_for(arbiter.in_the_way(model))
 
 
 @dataclass
-class Seat:
-    """One model's side of the turns: it reports how busy the model is, and makes it wait or give way."""
+class DeviceClaim:
+    """One model's link to the arbiter. It reports how busy the model is, and makes it wait or give way."""
 
     devices: Devices
     model: str
@@ -63,7 +68,8 @@ class Seat:
     data: Data
     post: Callable[[Unload], None]
     granted: anyio.Event = field(default_factory=anyio.Event)
-    _started_for: set[str] = field(default_factory=set)  # tenants
+    # These are the tenants that the runtime was started for, and that still wait for their slots.
+    _started_for: set[str] = field(default_factory=set)
     _jobs_released: int = 0
 
     @property
@@ -71,37 +77,42 @@ class Seat:
         return self.data.pinned or bool(self.data.tenants.waiting)
 
     async def take(self, demand: Demand) -> None:
-        """Waits for room. However it ends, `give_back` must follow."""
+        """Waits until the model has room on its devices. However that ends, the caller must call `give_back`."""
         self.granted = anyio.Event()
-        self.devices.turns.ask(self.model, demand, anyio.current_time())
-        self.devices.look()
+        self.devices.arbiter.ask(self.model, demand, anyio.current_time())
+        self.devices.poll()
         await self.granted.wait()
 
     def give_back(self) -> None:
-        self.devices.turns.leave(self.model)
+        self.devices.arbiter.leave(self.model)
         self.carry_on()
-        self.devices.look()
+        self.devices.poll()
 
-    def report(self, holder: Holder, now: float) -> None:
+    def report(self, lease: Lease, now: float) -> None:
+        """Brings the model's lease up to date with its state machine and its queues."""
         data, admission = self.data, self.admission
-        holder.is_pinned = data.pinned
-        holder.is_leaving |= data.state is State.DRAINING
-        if holder.served_at is None:
+        lease.is_pinned = data.pinned
+        lease.is_leaving |= data.state is State.DRAINING
+        if lease.served_at is None:
             waiting = {tenant.id for tenant in data.tenants.waiting}
             self._started_for = waiting if data.runtime is None else self._started_for & waiting
             if data.runtime and not self._started_for:
-                holder.served_at = now
-            holder.worked_at = now
+                lease.served_at = now
+            lease.worked_at = now
         released = admission.training.jobs_released + admission.sampling.jobs_released
         if admission.quarantine.in_flight or data.tenants.waiting or released != self._jobs_released:
-            holder.worked_at, self._jobs_released = now, released
+            lease.worked_at = now
+            self._jobs_released = released
 
-    def give_way(self, holder: Holder, other: str) -> None:
-        """What is at the worker finishes first, or a request longer than a turn would start over for ever."""
+    def give_way(self, lease: Lease, other: str) -> None:
+        """Stops admitting work, and unloads the model once the worker has finished what it has.
+
+        Without that wait, a request longer than a time slice would start over for ever.
+        """
         self.admission.shut()
         self.admission.obstacle = f"{self.model} is giving its device to {other}, and goes on in its next turn"
         if not self.admission.quarantine.in_flight:
-            holder.is_leaving = True
+            lease.is_leaving = True
             self.post(Unload(cause=f"to make room for {other}"))
 
     def carry_on(self) -> None:

@@ -1,4 +1,4 @@
-"""What the machine did: one log line for each transition, the latest for the status page, and counts for metrics."""
+"""Records every transition: as a log line, in a short history for the status page, and in counts for the metrics."""
 
 import time
 from collections import Counter, deque
@@ -18,7 +18,7 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Entry:
+class TransitionRecord:
     time: float
     event: str
     row: str
@@ -30,16 +30,18 @@ class Entry:
 
 
 class History:
+    """One model's latest transitions, and the count of all of them by row, source and destination."""
+
     def __init__(self, owner_of: Callable[[str], str | None], model: str | None = None) -> None:
-        """`model` is for the log of a server that has several."""
+        """A server with several models gives `model`, which then labels each log line."""
         self._labels = {"model": model} if model else {}
         self._owner_of = owner_of
-        self.recent: deque[Entry] = deque(maxlen=_KEPT)
-        self.counts: Counter[tuple[str, str, str]] = Counter()  # by row, source and destination
+        self.recent: deque[TransitionRecord] = deque(maxlen=_KEPT)
+        self.counts: Counter[tuple[str, str, str]] = Counter()
 
     def record(self, event: Event, transition: Transition) -> None:
         row, name = transition.row, trigger_of(event)
-        entry = Entry(
+        entry = TransitionRecord(
             time=time.time(),
             event=name,
             row=row.id,
@@ -57,7 +59,7 @@ class History:
 
 
 def _tenant_of(event: Event, transition: Transition) -> str | None:
-    """A settling row can be about another tenant than the event that set it off."""
+    """Returns the tenant that a transition is about, which for a `Settle` row may not be the event's tenant."""
     for effect in transition.effects:
         if isinstance(effect, Attach | Detach | Forget):
             return effect.tenant

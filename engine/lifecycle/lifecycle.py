@@ -1,4 +1,4 @@
-"""Joins one model's machine, its queue, the effect runner and the producers, for as long as the service runs."""
+"""Runs one model's state machine, event queue, effect runner and event producers for as long as the service runs."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -16,38 +16,39 @@ from engine.lifecycle.runner import EffectRunner
 from engine.lifecycle.settings import LifecycleSettings
 from engine.runtime.interface import Placement, Runtime
 from engine.scheduling.queue.admission import Admission
-from engine.scheduling.tenants import Tenants as LaneTenants
+from engine.scheduling.tenants import Tenants
 from engine.store.proxy import Proxy
 from statemachine import Kind, Prewarm, Shutdown
 from statemachine.data import Data
 from statemachine.machine import Machine
-from statemachine.tenants import Tenants
+from statemachine.tenants import TenantStates
 from statemachine.terms import Policy
 
 log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Sharing:
-    """For a model that is one of several."""
+class DeviceSharing:
+    """What a lifecycle needs if its model shares the server's devices with other models."""
 
     model: str
     admission: Admission
     devices: Devices
-    has_room_at_start: bool  # beside the earlier models that are prewarmed
+    # This says whether the model fits beside the earlier models that are prewarmed.
+    has_room_at_start: bool
 
 
 class Lifecycle(EventQueue):
-    """Anyone may `submit` or `post` events, and read `data`."""
+    """One model's running state machine. Anyone may `submit` or `post` events, and read `data`."""
 
     def __init__(
         self,
         settings: LifecycleSettings,
         placement: Placement,
-        tenants: LaneTenants,
+        tenants: Tenants,
         proxy: Proxy,
         tasks: TaskGroup,
-        sharing: Sharing | None,
+        sharing: DeviceSharing | None,
     ) -> None:
         if settings.prewarm_inference and not placement.can_prewarm:
             log.warning("this backend cannot prewarm, so inference starts on demand")
@@ -57,19 +58,20 @@ class Lifecycle(EventQueue):
             idle_timeout_s=settings.idle_timeout,
             strike_limit=settings.start_attempts,
         )
-        stored = {tenant.id: Kind(tenant.kind) for tenant in tenants if tenant.training}  # runs only
-        self.data = Data(policy, Tenants.restored(stored), epoch=proxy.epoch)
+        # Only runs are restored. A sampling tenant is created again by its next request.
+        stored = {tenant.id: Kind(tenant.kind) for tenant in tenants if tenant.training}
+        self.data = Data(policy, TenantStates.restored(stored), epoch=proxy.epoch)
         super().__init__(Machine(self.data), History(tenants.owner_of, sharing.model if sharing else None))
         self.prewarms_at_start = policy.prewarm and (sharing is None or sharing.has_room_at_start)
         self._first_prewarm = Prewarm(cause="--prewarm-inference")
-        seat = sharing.devices.seat(sharing.model, sharing.admission, self.data, self.post) if sharing else None
+        claim = sharing.devices.add(sharing.model, sharing.admission, self.data, self.post) if sharing else None
         self._runner = EffectRunner(
-            placement, tenants, proxy, queue=self, tasks=tasks, drain_timeout_s=settings.drain_timeout, seat=seat
+            placement, tenants, proxy, queue=self, tasks=tasks, drain_timeout_s=settings.drain_timeout, claim=claim
         )
 
     @property
     def runtime(self) -> Runtime | None:
-        """The one that is up, or is still being released."""
+        """The runtime that is up or is still being released, if there is one."""
         return self._runner.runtime(self.data.epoch)
 
     @property
@@ -82,11 +84,14 @@ class Lifecycle(EventQueue):
         cls,
         settings: LifecycleSettings,
         placement: Placement,
-        tenants: LaneTenants,
+        tenants: Tenants,
         proxy: Proxy,
-        sharing: Sharing | None = None,
+        sharing: DeviceSharing | None = None,
     ) -> AsyncIterator["Lifecycle"]:
-        """However the block ends, cancellation included, tenants are saved and the runtime is released."""
+        """Runs a lifecycle for the duration of the block.
+
+        However the block ends, even by cancellation, the tenants are saved and the runtime is released.
+        """
 
         async def run(task_status: TaskStatus[Lifecycle]) -> None:
             with anyio.CancelScope(shield=True):

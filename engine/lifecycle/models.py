@@ -1,4 +1,4 @@
-"""The base models of one server, each with its own lanes and its own run of the state machine, and their names."""
+"""The base models of one server, each with its own lanes and state machine, and the look-up of them by name."""
 
 import asyncio
 import re
@@ -13,7 +13,8 @@ from engine.scheduling import ClosedTenant, ModelLanes
 from engine.scheduling.intake.compatibility import by_stored_name
 from statemachine import Delete, Shutdown, Unload
 
-_CONTEXT_SUFFIX = re.compile(r":peft:\d+$")  # hosted Tinker names a longer context so
+# Hosted Tinker adds this suffix to a model's name for a longer context.
+_CONTEXT_SUFFIX = re.compile(r":peft:\d+$")
 
 _quote = reprlib.Repr()
 _quote.maxstring = 300
@@ -41,7 +42,7 @@ class ServedModels:
         return len(self._models)
 
     def named(self, name: str | None) -> ServedModel:
-        """By any name that a client may give it; without one, the first. Raises `UserError`."""
+        """Returns the model that a client means by this name, or the first model for None. Raises `UserError`."""
         if name is None:
             return self.first
         if model := self._by_name.get(name) or self._by_name.get(_CONTEXT_SUFFIX.sub("", name)):
@@ -51,7 +52,10 @@ class ServedModels:
         raise UserError(f"the model {_quote.repr(name)} is not served here; this server's {served}")
 
     def of(self, base_model: str) -> ServedModel:
-        """That of a stored run, sampler or checkpoint. If it is not served, the first, whose lanes refuse it."""
+        """Returns the model of a stored run, sampler or checkpoint.
+
+        If that model is not served, it returns the first one, whose lanes then refuse the request.
+        """
         return self._by_stored_name.get(base_model, self.first)
 
     async def delete(self, tenants: Iterable[ClosedTenant], cause: str = "") -> None:
@@ -59,5 +63,5 @@ class ServedModels:
             await self.of(tenant.base_model).lifecycle.submit(Delete(tenant.id, cause=cause))
 
     async def submit_to_all(self, request: Unload | Shutdown) -> None:
-        """At once, so that none waits for another's drain, or takes the room that it leaves."""
+        """Submits a request to all models at once, so that none waits for another's drain or takes its room."""
         await asyncio.gather(*(model.lifecycle.submit(request) for model in self))

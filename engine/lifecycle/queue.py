@@ -1,4 +1,4 @@
-"""The one queue of events, and its one consumer. Only the consumer touches the machine, so nothing needs a lock."""
+"""A model's queue of events. Only its one consumer touches the state machine, so nothing needs a lock."""
 
 import copy
 import math
@@ -10,7 +10,7 @@ from anyio.streams.memory import MemoryObjectSendStream
 
 from engine.lifecycle.history import History
 from engine.records.errors import ConflictError, NotFoundError, OverloadedError, ServerError, WarmloopError
-from statemachine.effects import Effect, Exit, Reply
+from statemachine.effects import Answer, Effect, Exit
 from statemachine.events import Event, Request
 from statemachine.machine import Machine
 from statemachine.terms import Outcome
@@ -23,7 +23,7 @@ _ERRORS = {
 }
 
 
-def error_of(reply: Reply) -> WarmloopError:
+def error_of(reply: Answer) -> WarmloopError:
     return _ERRORS[reply.outcome](reply.detail)
 
 
@@ -32,17 +32,21 @@ class EventQueue:
         self.history = history
         self._machine = machine
         self._inbox, self._events = anyio.create_memory_object_stream[Event](math.inf)
-        self._askers: dict[Request, MemoryObjectSendStream[Reply]] = {}
+        self._askers: dict[Request, MemoryObjectSendStream[Answer]] = {}
 
     def post(self, event: Event) -> None:
-        """Add an event without waiting for its outcome. After the exit, nothing is left for it to change."""
+        """Adds an event without waiting for its outcome. An event that comes after the shutdown is dropped."""
         with suppress(anyio.ClosedResourceError):
             self._inbox.send_nowait(event)
 
     async def submit(self, request: Request) -> None:
-        """Returns once the request has come true, or raises why it will not. Giving up does not withdraw it."""
-        request = copy.copy(request)  # replies go by identity, and a caller may submit one object twice
-        asker, replies = anyio.create_memory_object_stream[Reply](1)
+        """Adds a request and returns once it has come true, or raises the reason why it will not.
+
+        Cancelling the wait does not withdraw the request.
+        """
+        # Replies find their requests by identity, and a caller may submit one object twice.
+        request = copy.copy(request)
+        asker, replies = anyio.create_memory_object_stream[Answer](1)
         with asker, replies:
             self._askers[request] = asker
             try:
@@ -56,7 +60,7 @@ class EventQueue:
             raise error_of(reply)
 
     async def consume(self, carry_out: Callable[[Effect], None]) -> None:
-        """Returns after `Exit`, once the events that were queued by then have had their answers."""
+        """Feeds events to the machine. It returns after `Exit`, once the events queued by then are answered."""
         try:
             async for event in self._events:
                 for transition in self._machine.handle(event):
@@ -71,7 +75,7 @@ class EventQueue:
 
     def _dispatch(self, effect: Effect, carry_out: Callable[[Effect], None]) -> None:
         match effect:
-            case Reply(request):
+            case Answer(request):
                 carry_out(effect)
                 if asker := self._askers.get(request):
                     asker.send_nowait(effect)

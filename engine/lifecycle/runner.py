@@ -1,6 +1,7 @@
-"""Carries out effects, and decides nothing.
+"""Carries out the state machine's effects, and makes no decisions of its own.
 
-Quick effects run in the consumer, in order. Each slow one runs beside it, and reports back through the queue.
+Quick effects run in the queue's consumer, in order. Each slow effect runs as a task of its own, and reports back
+through the queue.
 """
 
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ import anyio
 import structlog
 from anyio.abc import TaskGroup
 
-from engine.lifecycle.devices import Seat
+from engine.lifecycle.devices import DeviceClaim
 from engine.lifecycle.queue import EventQueue, error_of
 from engine.records.errors import OverloadedError, ServerError, WarmloopError, WorkerLostError
 from engine.runtime.interface import Link, Placement, Runtime
@@ -47,7 +48,7 @@ class EffectRunner:
         queue: EventQueue,
         tasks: TaskGroup,
         drain_timeout_s: float,
-        seat: Seat | None,
+        claim: DeviceClaim | None,
     ) -> None:
         self._placement = placement
         self._tenants = tenants
@@ -55,9 +56,10 @@ class EffectRunner:
         self._queue = queue
         self._tasks = tasks
         self._drain_timeout_s = drain_timeout_s
-        self._seat = seat
+        self._claim = claim
         self._running: dict[fx.SlowEffect, _Running] = {}
-        self._allocations: dict[int, _Allocation] = {}  # by epoch, from the end of a start until it is freed
+        # Each runtime is kept here under its epoch, from the end of its start until it is freed.
+        self._allocations: dict[int, _Allocation] = {}
         self._freeing = anyio.Lock()
 
     def runtime(self, epoch: int) -> Runtime | None:
@@ -69,7 +71,7 @@ class EffectRunner:
             case fx.SlowEffect():
                 self._running[effect] = _Running()
                 self._tasks.start_soon(self._run, effect)
-            case fx.Cancel(slow):
+            case fx.CancelEffect(slow):
                 if running := self._running.get(slow):
                     running.scope.cancel()
             case fx.Discard(epoch):
@@ -81,8 +83,8 @@ class EffectRunner:
             case fx.Forget(tenant):
                 self._tenants.forget(tenant)
                 self._tasks.start_soon(self._tenants.remove_versions, tenant)
-            # Not `UNAVAILABLE`: at a shutdown, pending requests stay in the journal for the next server.
-            case fx.Reply(Create(tenant) | Resume(tenant), Outcome.GONE | Outcome.CONFLICT | Outcome.FAILED):
+            # `UNAVAILABLE` is left out, because at a shutdown pending requests stay in the journal for the next server.
+            case fx.Answer(Create(tenant) | Resume(tenant), Outcome.GONE | Outcome.CONFLICT | Outcome.FAILED):
                 self._tenants.refuse(tenant, error_of(effect), effect.rival)
 
     def _publish(self, runtime: RuntimeInfo) -> None:
@@ -97,7 +99,8 @@ class EffectRunner:
         self._tenants.stop_samples()
         try:
             self._proxy.retract()
-        except ServerError as error:  # samples have stopped all the same, and the next publish overwrites it
+        except ServerError as error:
+            # Samples have stopped all the same, and the next runtime's URL overwrites this one.
             log.warning("the old proxy URL is still in the store", reason=str(error))
 
     async def _run(self, effect: fx.SlowEffect) -> None:
@@ -111,7 +114,8 @@ class EffectRunner:
             self._queue.post(Failed(effect, cause=str(error)))
         except Exception as error:
             if isinstance(effect, fx.Release):
-                raise  # the machine would wait in DRAINING for ever
+                # No row takes a failed release, so the machine would stay in DRAINING for ever.
+                raise
             log.exception("an effect crashed", effect=effect)
             self._queue.post(Failed(effect, cause=f"the server failed unexpectedly: {error!r}"))
         finally:
@@ -140,8 +144,8 @@ class EffectRunner:
         return None
 
     async def _start(self, epoch: int) -> RuntimeInfo:
-        if self._seat:
-            await self._seat.take(await self._placement.demand())
+        if self._claim:
+            await self._claim.take(await self._placement.demand())
         runtime = await self._placement.start(epoch, partial(self._need_fallback, epoch))
         allocation = self._allocations[epoch] = _Allocation(runtime)
         self._tasks.start_soon(self._watch, allocation)
@@ -159,7 +163,7 @@ class EffectRunner:
 
     async def _release(self, release: fx.Release) -> None:
         async with self._freeing:
-            # Cancelled effects first, so that none of them allocates or attaches after this.
+            # The cancelled effects must end first, so that none of them allocates or attaches after the release.
             for running in [running for running in self._running.values() if running.scope.cancel_called]:
                 await running.ended.wait()
             with anyio.move_on_after(self._drain_timeout_s) as deadline:
@@ -167,8 +171,9 @@ class EffectRunner:
             if deadline.cancelled_caught:
                 log.warning("saving ran past --drain-timeout; the journal will restore the rest")
             await self._free(release.epoch)
-            if self._seat:  # every start ends in a release, also one that failed or never had room
-                self._seat.give_back()
+            # Every start ends in a release, even one that failed or never got room on its devices.
+            if self._claim:
+                self._claim.give_back()
 
     async def _discard(self, epoch: int) -> None:
         async with self._freeing:

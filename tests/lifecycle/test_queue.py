@@ -88,12 +88,17 @@ async def test_each_transition_is_one_line_with_its_event_epoch_and_cause():
             while lifecycle.data.state is not State.COLD:
                 await turns(1)
     assert [(line["event"], line["epoch"], line["dest"], line["cause"]) for line in lines[:7]] == [
-        ("Create", 0, "COLD", "A new tenant waits for a slot."),
-        ("Create", 1, "COLD", "A tenant needs a runtime."),
-        ("Done StartRuntime", 1, "WARM_IDLE", "The runtime is up; only this row publishes a URL."),
-        ("Done StartRuntime", 1, "SERVING_N_TENANTS", "A tenant has come."),
-        ("Done StartRuntime", 1, "SERVING_N_TENANTS", "Sampling needs no trainer."),
-        ("Done Attach", 1, "SERVING_N_TENANTS", "The tenant has its slot."),
+        ("Create", 0, "COLD", "A new tenant starts to wait for a slot."),
+        ("Create", 1, "COLD", "A tenant is waiting, so a runtime is started."),
+        ("Done StartRuntime", 1, "WARM_IDLE", "The runtime has started, so its proxy URL is published."),
+        ("Done StartRuntime", 1, "SERVING_N_TENANTS", "A tenant is waiting, so the idle runtime starts to serve."),
+        (
+            "Done StartRuntime",
+            1,
+            "SERVING_N_TENANTS",
+            "A sampling tenant is attached at once, because it needs no trainer.",
+        ),
+        ("Done Attach", 1, "SERVING_N_TENANTS", "The tenant has been attached, and has its slot."),
         ("RuntimeLost", 1, "DRAINING", "the worker was killed"),
     ]
     assert len(lines) == lifecycle.history.counts.total()

@@ -5,7 +5,7 @@ import pytest
 
 from engine import Config
 from engine.bench import shapes
-from engine.lifecycle.turns import overfull
+from engine.lifecycle.arbiter import overfull
 from engine.records.errors import StartupError
 from engine.records.launch import LogStyle
 from engine.runtime.cluster.local import LocalCluster

@@ -9,7 +9,7 @@ from statemachine.effects import Attach, Backoff, Release, StartFallback, StartR
 from statemachine.events import Create, Delete, Resume
 from statemachine.machine import Machine
 from statemachine.reports import Done
-from statemachine.tenants import Tenant, Tenants
+from statemachine.tenants import TenantState, TenantStates
 from statemachine.terms import Kind, Outcome, Policy, State
 from tests.statemachine.world import World, runtime_of
 
@@ -121,8 +121,8 @@ def test_a_model_that_never_loads_fails_the_request_after_growing_pauses():
 
 def lines_run_for_one_visit(crowd):
     """Counted, not timed: a crowd is attached, another is parked, and one more tenant comes and goes."""
-    parked = (Tenant(f"parked-{n}", Kind.LORA, ever_attached=True) for n in range(crowd))
-    machine = Machine(Data(Policy(), Tenants(parked)))
+    parked = (TenantState(f"parked-{n}", Kind.LORA, ever_attached=True) for n in range(crowd))
+    machine = Machine(Data(Policy(), TenantStates(parked)))
 
     def run(*events):
         for event in events:

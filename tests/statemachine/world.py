@@ -13,7 +13,7 @@ from statemachine.machine import Machine
 from statemachine.reports import Done, Failed, RuntimeLost
 from statemachine.row import Row
 from statemachine.table import ANY, TABLE
-from statemachine.tenants import Tenant, Tenants
+from statemachine.tenants import TenantState, TenantStates
 from statemachine.terms import Kind, Outcome, RuntimeInfo, State
 
 INFALLIBLE = (fx.Release, fx.IdleTimer, fx.Backoff)
@@ -36,7 +36,9 @@ class World:
         """`stored` holds the `(tenant, kind, away)` that an earlier server left."""
         self.policy = policy
         self.clients = {tenant: Client(kind, has_state=True, away=away) for tenant, kind, away in stored}
-        tenants = Tenants(Tenant(tenant, kind, ever_attached=True, away=away) for tenant, kind, away in stored)
+        tenants = TenantStates(
+            TenantState(tenant, kind, ever_attached=True, away=away) for tenant, kind, away in stored
+        )
         watchdog = Row("W", [Settle], ANY, when=[self._settles_for_ever], do=None, why="")
         self.machine = Machine(Data(policy, tenants), [watchdog, *table])
         self.state = State.COLD
@@ -210,7 +212,7 @@ class World:
             self.tickets.add(effect.ticket)
             self.effects.append(effect)
         match effect:
-            case fx.Cancel(slow):
+            case fx.CancelEffect(slow):
                 assert slow in self.effects and not isinstance(slow, fx.Release)
                 self.effects.remove(slow)
                 self.cancelled.append(slow)
@@ -229,7 +231,7 @@ class World:
                 client = self.clients.pop(tenant)
                 assert client.deleted and tenant not in self.slots
                 assert not (client.has_state and self._running(fx.Release)), "forgotten while it may be being saved"
-            case fx.Reply():
+            case fx.Answer():
                 self._check_reply(effect.request, effect.outcome)
                 del self.pending[effect.request]
                 self.outcomes[effect.request] = effect.outcome

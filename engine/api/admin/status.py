@@ -11,9 +11,8 @@ from engine.api.admin.runtime import describe_runtime, measure_usage
 from engine.api.admin.viewer import Viewer
 from engine.api.common.services import services_of
 from engine.scheduling import TenantStatus
-from statemachine.diagram import edges
-from statemachine.table import TABLE
-from statemachine.tenants import Phase, Tenants
+from statemachine.table import TABLE, edges
+from statemachine.tenants import Phase, TenantStates
 
 _TENANTS_LISTED = 100  # those with requests first, then the newest
 _WHY = {row.id: row.why for row in TABLE}
@@ -58,6 +57,6 @@ async def status(request: Request, viewer: Viewer, model: str | None = None) -> 
     return Response(msgspec.json.encode(report), media_type="application/json")  # a NaN loss becomes null
 
 
-def _describe(tenant: TenantStatus, tenants: Tenants) -> dict[str, Any]:
+def _describe(tenant: TenantStatus, tenants: TenantStates) -> dict[str, Any]:
     known = tenants.get(tenant.id)
     return vars(tenant) | {"phase": known.phase if known else Phase.PARKED, "away": bool(known and known.away)}

@@ -10,7 +10,7 @@ from engine.cli.flags import add_settings, config_from
 from engine.cli.gc_pause import gc_paused
 from engine.config import Config
 from engine.config.models import model_configs
-from engine.lifecycle.turns import overfull
+from engine.lifecycle.arbiter import overfull
 from engine.records.errors import StartupError, UserError
 from engine.records.launch import TOO_LARGE, LogStyle
 from engine.runtime.interface import Demand

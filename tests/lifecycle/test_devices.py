@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from engine import Config
-from engine.lifecycle.turns import IDLE_AFTER_S
+from engine.lifecycle.arbiter import IDLE_AFTER_S
 from engine.records.errors import Failure, StartupError, WorkerLostError
 from engine.records.sampling import Sample
 from engine.records.training import ForwardBackward
