@@ -14,6 +14,7 @@ SOURCES = [
 ]
 # These are the cookbook's file and the data folder's scratch space, not parts of this repository.
 ELSEWHERE = {"tests/validate_temperature_logprobs.py", "warmloop.scratch/"}
+CODE = "".join(path.read_text(encoding="utf-8") for path in SOURCES if path.suffix == ".py")
 
 
 def links(page):
@@ -64,5 +65,10 @@ def test_the_readme_links_every_page():
 
 
 def test_pages_that_the_source_names_exist():
-    code = "".join(path.read_text(encoding="utf-8") for path in SOURCES if path.suffix == ".py")
-    assert [name for name in re.findall(r"\bdocs/[\w/-]+\.md", code) if not (ROOT / name).exists()] == []
+    assert [name for name in re.findall(r"\bdocs/[\w/-]+\.md", CODE) if not (ROOT / name).exists()] == []
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "guides/contribute.md", "guides/add-a-model-family.md"])
+def test_names_in_the_developers_pages_are_in_the_source(page):
+    named = re.findall(r"`(\w+)`", (ROOT / "docs" / page).read_text(encoding="utf-8"))
+    assert set(named) - set(re.findall(r"\w+", CODE)) == set()
