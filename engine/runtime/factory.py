@@ -28,27 +28,32 @@ log = structlog.get_logger()
 class ModelToPlace(NamedTuple):
     settings: PlacementSettings
     worker: WorkerSettings
-    on_longest_sequence: Callable[[int], None] | None = None  # hears what each runtime's memory allows, without vLLM
+    # With the built-in sampler, this is called with the longest sequence that each runtime's memory allows.
+    on_longest_sequence: Callable[[int], None] | None = None
 
 
 @asynccontextmanager
 async def open_placements(
     models: Sequence[ModelToPlace], *, versions_dir: Path, scratch_dir: Path, logs: LogStyle
 ) -> AsyncIterator[list[Placement]]:
-    """Raises `StartupError` for what is wrong already: clashing settings, no vLLM, no cluster, no shared disk.
+    """Yields a placement for each model.
 
-    It empties `scratch_dir`, so hold the data folder's lock first. Release every runtime before leaving.
+    It raises `StartupError` for conflicting settings, or if vLLM, the cluster or a shared disk is missing. It empties
+    `scratch_dir`, so hold the data folder's lock first. Release every runtime before leaving the block.
     """
     alone = [replace(PlacementPlan.of(m.settings, m.worker, versions_dir, scratch_dir), logs=logs) for m in models]
-    for settings, *_ in models:
-        if settings.sampler == "vllm" and not settings.ray_address:
-            find_vllm(settings.vllm_executable)
+    for model in models:
+        if model.settings.sampler == "vllm" and not model.settings.ray_address:
+            find_vllm(model.settings.vllm_executable)
     shutil.rmtree(scratch_dir, ignore_errors=True)
     async with AsyncExitStack() as stack:
         clusters: Sequence[Cluster] = [LocalCluster(plan) for plan in alone]
         if models[0].settings.placement == "ray":
             clusters = await stack.enter_async_context(open_ray(alone))
-        yield list(map(_Placement, divide(alone), alone, clusters, (model.on_longest_sequence for model in models)))
+        yield [
+            _Placement(plan, plan_alone, cluster, model.on_longest_sequence)
+            for plan, plan_alone, cluster, model in zip(divide(alone), alone, clusters, models, strict=True)
+        ]
 
 
 @dataclass
@@ -81,7 +86,10 @@ class _Placement:
         return runtime
 
     def _stop_dividing(self) -> None:
-        """The next attempt has the share that the model would have alone, and takes turns if it must."""
+        """Gives the next start the share of memory that the model would have alone.
+
+        The model then waits for its device if others are in the way.
+        """
         if self.plan.worker.memory_fraction != self.plan_alone.worker.memory_fraction:
             log.warning("too large for an equal share of its device", model=self.plan.worker.base_model)
             self.plan = with_share_of(self.plan, self.plan_alone)

@@ -1,4 +1,4 @@
-"""What the rest of the server knows of placement, whether workers are children or Ray actors."""
+"""The protocols through which the server uses runtimes, whether the workers are its children or run under Ray."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Protocol, TypeAlias
@@ -6,31 +6,35 @@ from typing import Protocol, TypeAlias
 from engine.records.sampling import Progress
 from engine.records.wire import Command, Result
 
-# Returns once `Runtime.start_trainer` has succeeded. Raises `ServerError` if that failed, and `WorkerLostError` if the
-# runtime has stopped serving.
+# A runtime calls this to have its trainer started. The call returns once `Runtime.start_trainer` has succeeded.
+# It raises `ServerError` if that failed, and `WorkerLostError` if the runtime has stopped serving.
 AskForTrainer: TypeAlias = Callable[[], Awaitable[None]]
 
-# The share that a runtime takes of each device, by the device's name.
+# A demand maps each device's name to the share of it that a runtime takes.
 Demand: TypeAlias = Mapping[str, float]
 
 
 class Pending(Protocol):
+    """A command that has been sent, and whose result can be awaited."""
+
     @property
     def device_s(self) -> float:
-        """As in its `Reply`, once it has one."""
+        """The seconds of device time that the command took, once its reply has come."""
 
     async def result(self) -> Result:
-        """Raises the command's own error, or `WorkerLostError`."""
+        """Returns the command's result, or raises its own error or `WorkerLostError`."""
 
     def cancel(self) -> None:
-        """End its work at the worker, as `Cancel` does. It still gets its reply."""
+        """Tells the worker to stop the command's work. The command still gets its reply."""
 
 
 class Link(Protocol):
+    """A connection that carries commands to a worker or to the vLLM proxy."""
+
     def send(
         self, command: Command, on_progress: Callable[[Progress], None] | None = None, *, user: str = ""
     ) -> Pending:
-        """Never waits, so commands arrive in the order of these calls. `user` is whose work it is."""
+        """Sends a command on behalf of `user`. It never waits, so commands arrive in the order of these calls."""
 
 
 class Runtime(Protocol):
@@ -53,30 +57,36 @@ class Runtime(Protocol):
         """The link to `proxy_url`. It takes `Sample`, `Detach` and `Inspect`."""
 
     async def start_trainer(self) -> Link:
-        """Raises `StartupError`. Failed or cancelled, it leaves no trainer behind."""
+        """Returns the link to the started trainer, or raises `StartupError`.
+
+        A start that fails or is cancelled leaves no trainer behind.
+        """
 
     async def stop_trainer(self) -> None: ...
 
     async def lost(self) -> str:
-        """Wait until a process or the group is gone unasked, and say what happened."""
+        """Waits until a process or the placement group fails, and returns what happened."""
 
     async def release(self) -> None:
-        """Free everything. Safe to repeat, and never fails: past a deadline it kills.
+        """Frees everything. It is safe to repeat, and never fails, because it kills what outlasts a deadline.
 
-        Call it only once any `start_trainer` has ended.
+        Call it only after any `start_trainer` has ended.
         """
 
 
 class Placement(Protocol):
+    """Starts one base model's runtimes, on the cluster and with the sampler that its settings choose."""
+
     @property
     def can_prewarm(self) -> bool:
         """Whether a runtime can sample before any tenant has come."""
 
     async def demand(self) -> Demand:
-        """Of the next runtime."""
+        """Returns the shares of devices that the next runtime will take."""
 
     async def start(self, epoch: int, ask_for_trainer: AskForTrainer) -> Runtime:
-        """Raises `StartupError`. Failed or cancelled, it leaves nothing behind.
+        """Returns a runtime that is ready to sample, or raises `StartupError`.
 
-        A runtime starts no process unasked. If a sample needs the trainer's workers, it calls `ask_for_trainer`.
+        A start that fails or is cancelled leaves nothing behind. A runtime never starts a process by itself: if a
+        sample needs the trainer's workers, it calls `ask_for_trainer`.
         """

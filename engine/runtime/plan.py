@@ -1,4 +1,4 @@
-"""The settings, checked against each other and turned into bundles and shares of memory."""
+"""Checks one model's settings against each other, and works out its bundles of devices and shares of memory."""
 
 import os
 import shlex
@@ -17,14 +17,19 @@ _VLLM_SHARE_BESIDE_TRAINER = 0.4
 
 @dataclass(frozen=True)
 class PlacementPlan:
-    """Trainer replica `i` has bundle `i`. vLLM's replicas share the first bundles, or follow the trainer's."""
+    """Where one model's processes run. A bundle is the devices for one copy of the model.
+
+    Trainer replica `i` has bundle `i`. vLLM's replicas either share the first bundles, or have those after the
+    trainer's.
+    """
 
     settings: PlacementSettings
     worker: WorkerSettings
     versions_dir: Path
     scratch_dir: Path
     logs: LogStyle = field(default_factory=LogStyle)
-    is_share_given: bool = False  # of memory, by the operator
+    # This says whether the operator set the model's share of memory.
+    is_share_given: bool = False
 
     @classmethod
     def of(
@@ -70,13 +75,13 @@ class PlacementPlan:
         return max(self.worker.trainer_replicas, self.vllm_bundles.stop)
 
     def devices_of(self, bundle: int) -> Sequence[int]:
-        """On this machine, among the visible GPUs."""
+        """Returns a bundle's GPUs, as indices among those that are visible on this machine."""
         size = self.worker.tensor_parallel_size
         return (self.settings.devices or range(self.bundles * size))[bundle * size : (bundle + 1) * size]
 
 
 def uses_gpu(worker: WorkerSettings) -> bool:
-    """On this machine, and without importing torch."""
+    """Returns whether a worker on this machine would use a GPU, without importing torch."""
     if worker.device != "auto":
         return worker.device == "cuda"
     has_driver = Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") is not None
@@ -100,14 +105,15 @@ def _share_beside_vllm(asked: float | None, vllm: float) -> float:
 
 
 def _refuse_beside_vllm(worker: WorkerSettings) -> None:
-    """Each promises that sampling rounds as training does."""
+    """Refuses the settings that promise that sampling rounds as training does, which vLLM cannot keep."""
     asked = {
         "--numerics exact": worker.numerics == "exact",
         "--quantize": worker.quantize,
         "--kv-cache-dtype": worker.kv_cache_dtype != "auto",
     }
-    if flag := next((flag for flag, is_given in asked.items() if is_given), None):
-        raise StartupError(f"{flag} needs --sampler builtin, since vLLM samples with kernels of its own")
+    for flag, is_given in asked.items():
+        if is_given:
+            raise StartupError(f"{flag} needs --sampler builtin, since vLLM samples with kernels of its own")
 
 
 def _check_devices(plan: PlacementPlan) -> None:
@@ -127,7 +133,7 @@ def _check_devices(plan: PlacementPlan) -> None:
 
 
 def _refuse_unused(settings: PlacementSettings) -> None:
-    """These change what runs where, so ignoring one would be a surprise."""
+    """Refuses settings that would have no effect. They say what runs where, so ignoring one would surprise."""
     if settings.ray_address and settings.placement != "ray":
         raise StartupError(f"--ray-address {settings.ray_address} needs --placement ray")
     if settings.sampler != "vllm":

@@ -1,4 +1,4 @@
-"""Processes that start, fail and stop together, with the link to the one that takes calls."""
+"""Runs processes that start, fail and stop together, and holds the link to the one that takes commands."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from engine.records.errors import StartupError
 from engine.runtime.cluster.group import DeviceBundle
-from engine.runtime.processes.hangs import LOOKS_PER_TIMEOUT, HangDetector, Vitals
+from engine.runtime.processes.hangs import CHECKS_PER_TIMEOUT, HangDetector, Vitals
 from engine.runtime.processes.link import TcpLink
 
 # A process's socket closes just before its exit is known, and the exit is what explains the loss.
@@ -19,17 +19,23 @@ _EXIT_FOLLOWS_WITHIN_S = 0.5
 
 @dataclass(frozen=True)
 class ProcessSpec:
+    """How to start one process: `python -m module` on a bundle's machine, with `request` on its stdin."""
+
     name: str
     bundle: DeviceBundle
     module: str
     request: BaseModel
     env_defaults: Mapping[str, str] = field(default_factory=dict)
     listens: bool = True
-    is_polled: bool = False  # once it has started, so that its reads and writes are no sign of progress
+    # A process that is polled reads and writes all the time, so after its start that is no sign of progress.
+    is_polled: bool = False
 
 
 class ProcessSet:
-    """Once connected, it tells `on_loss` of anything that ends unasked or hangs. Its owner always calls `stop`."""
+    """Processes that are useful only together.
+
+    Once connected, it calls `on_loss` if one of them exits or they hang. Its owner must always call `stop`.
+    """
 
     def __init__(self, on_loss: Callable[[str], None], timeout_s: float) -> None:
         self._on_loss = on_loss
@@ -41,7 +47,7 @@ class ProcessSet:
         self.pids: tuple[int, ...] = ()
 
     async def launch(self, specs: list[ProcessSpec]) -> list[str]:
-        """Start them all at once, and return the URLs of those that listen. The first failure ends the wait."""
+        """Starts the processes together, and returns the URLs of those that listen. The first failure raises."""
         launching = asyncio.create_task(self._launch(specs))
         hanging = asyncio.create_task(self._hung([*self._specs, *specs], starting=True))
         try:
@@ -81,7 +87,7 @@ class ProcessSet:
         return self._link
 
     def disconnect(self, reason: str) -> None:
-        """Stop watching, and fail every call. A peer on a lost machine would never close the connection itself."""
+        """Stops watching, and fails every call. A peer on a lost machine would never close the connection."""
         for watcher in self._watchers:
             watcher.cancel()
         if self._link:
@@ -93,17 +99,21 @@ class ProcessSet:
             async with anyio.create_task_group() as stops:
                 for spec in self._specs:
                     stops.start_soon(spec.bundle.stop, spec.name, self._hangs)
-        self._specs, self.pids, self._hangs = [], (), False
+        self._specs = []
+        self.pids = ()
+        self._hangs = False
 
     async def _hung(self, specs: list[ProcessSpec], *, starting: bool) -> str:
-        """Wait until none of them makes progress, and say so."""
-        gap_s, detector = self._timeout_s / LOOKS_PER_TIMEOUT, HangDetector(self._timeout_s, len(specs))
+        """Waits until none of the processes makes progress, and returns a message that says so."""
+        gap_s = self._timeout_s / CHECKS_PER_TIMEOUT
+        detector = HangDetector(self._timeout_s, len(specs))
         while not self._hangs:
             await anyio.sleep(gap_s)
             readings = await asyncio.gather(*(_vitals(spec, gap_s, starting) for spec in specs))
             self._hangs = detector.is_hung(readings, starting=starting)
         names = ", ".join(spec.name for spec in specs)
-        return f"{names} made no progress for {self._timeout_s:g} s{' while starting' * starting} (--worker-timeout)"
+        when = " while starting" if starting else ""
+        return f"{names} made no progress for {self._timeout_s:g} s{when} (--worker-timeout)"
 
     def _watch(self, ending: Coroutine[Any, Any, str]) -> None:
         def report(watcher: asyncio.Task[str]) -> None:

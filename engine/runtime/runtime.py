@@ -1,4 +1,7 @@
-"""What every runtime does, whichever sampler it has: own a group, start workers in it, notice loss, and free it all."""
+"""The part that all runtimes share, and the runtime whose workers also sample.
+
+A runtime owns its placement group and every process in it. It reports the first loss, and frees everything on release.
+"""
 
 import asyncio
 import os
@@ -20,6 +23,8 @@ from engine.runtime.processes.link import TcpLink
 
 
 class GroupRuntime(ABC):
+    """A runtime in a placement group. Each subclass brings its own sampler."""
+
     proxy_url: str
 
     def __init__(self, plan: PlacementPlan, epoch: int, group: PlacementGroup) -> None:
@@ -35,7 +40,7 @@ class GroupRuntime(ABC):
 
     @abstractmethod
     async def start_sampler(self) -> None:
-        """Raises `StartupError`, after which the caller releases the runtime."""
+        """Starts base inference. If it raises `StartupError`, the caller releases the runtime."""
 
     @property
     @abstractmethod
@@ -117,7 +122,10 @@ class GroupRuntime(ABC):
 
 
 class BuiltinRuntime(GroupRuntime):
-    """The workers sample too, so they live as long as the runtime. One link keeps all commands in one order."""
+    """A runtime whose workers both train and sample, and so live as long as it does.
+
+    A single link keeps all commands in one order.
+    """
 
     _link: TcpLink
 
@@ -137,7 +145,7 @@ class BuiltinRuntime(GroupRuntime):
         await self._link.send(CloseTrainer()).result()
 
     async def longest_sequence(self) -> int:
-        """Raises `StartupError`."""
+        """Returns the longest sequence that the workers' memory allows, or raises `StartupError`."""
         try:
             usage = await self._link.send(Inspect()).result()
         except WarmloopError as error:
@@ -147,6 +155,7 @@ class BuiltinRuntime(GroupRuntime):
 
 
 async def open_trainer(link: Link) -> None:
+    """Tells the workers to set up training, and to undo that if it fails or is cancelled."""
     try:
         await link.send(OpenTrainer()).result()
     except BaseException as error:

@@ -1,4 +1,4 @@
-"""What each model takes of each device. Models that set no share of memory divide what the others leave."""
+"""Divides each device's memory among the models. Those with no share in their settings split what the others leave."""
 
 import math
 from collections import Counter
@@ -11,15 +11,22 @@ from engine.runtime.plan import PlacementPlan, uses_gpu, vllm_share
 from engine.system.host import memory_bytes
 
 _RAM = "RAM"
-_ALONE = {True: DEFAULT_GPU_SHARE, False: DEFAULT_RAM_SHARE}  # by whether it is on a GPU
-_TOGETHER = {True: 0.9, False: 0.5}  # on a GPU each process's CUDA context comes on top
+# These map whether a model is on a GPU to the share that it takes alone, and that several take together.
+_ALONE = {True: DEFAULT_GPU_SHARE, False: DEFAULT_RAM_SHARE}
+# The total on a GPU is lower, because each process's CUDA context comes on top of it.
+_TOGETHER = {True: 0.9, False: 0.5}
 
 
 def memory_demand(plan: PlacementPlan, on_gpu: bool) -> Demand:
-    """Ray gives a model whole GPUs, so none is counted here; and a cluster's nodes each have their own RAM."""
+    """Returns the share of each local device's memory that a plan takes.
+
+    Ray gives a model whole GPUs, so those are not counted here. Nor is RAM on a cluster, whose nodes each have their
+    own.
+    """
     if plan.settings.ray_address or (on_gpu and plan.settings.placement == "ray"):
         return {}
-    trainer, sampler = plan.worker.memory_fraction or _ALONE[on_gpu], vllm_share(plan.settings)
+    trainer = plan.worker.memory_fraction or _ALONE[on_gpu]
+    sampler = vllm_share(plan.settings)
     if not on_gpu:
         return {_RAM: min(1, trainer + sampler * len(plan.vllm_bundles))}
     demand: dict[str, float] = {}
@@ -30,7 +37,10 @@ def memory_demand(plan: PlacementPlan, on_gpu: bool) -> Demand:
 
 
 def divide(plans: Sequence[PlacementPlan], has_gpu: bool | None = None) -> list[PlacementPlan]:
-    """Takes each model's plan as it would be alone. `has_gpu` says what `--device auto` finds."""
+    """Returns the plans with their shares of memory scaled to fit together.
+
+    `plans` has each model's plan as it would be alone. `has_gpu` says what `--device auto` finds.
+    """
     if len(plans) == 1:
         return list(plans)
     on_gpu = [uses_gpu(p.worker) if has_gpu is None else has_gpu and p.worker.device != "cpu" for p in plans]
@@ -39,10 +49,11 @@ def divide(plans: Sequence[PlacementPlan], has_gpu: bool | None = None) -> list[
     fixed = [demand for plan, demand in zip(plans, demands, strict=True) if plan.is_share_given]
 
     def part_of(device: str) -> float:
-        whole, taken = _TOGETHER[device != _RAM], [demand[device] for demand in fixed if device in demand]
+        whole = _TOGETHER[device != _RAM]
+        taken = [demand[device] for demand in fixed if device in demand]
         dividing = models[device] - len(taken)
         left = (whole - sum(taken)) / dividing
-        # With next to nothing left, it is better to take turns with those that have a share.
+        # If next to nothing is left, it is better to alternate on the device with the models that have a set share.
         return left if left >= whole / models[device] / 2 else whole / dividing
 
     divided = []

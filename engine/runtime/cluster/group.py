@@ -1,4 +1,7 @@
-"""A placement group is a list of bundles. A bundle is the devices for one copy of the model, on one machine."""
+"""The protocols of a cluster, which is this machine or Ray, and of the placement groups that it reserves.
+
+A placement group is a list of bundles. A bundle is the devices for one copy of the model, on one machine.
+"""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -15,28 +18,30 @@ COLLECTIVES_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE, "NCCL_SOCK
 
 
 class DeviceBundle(Protocol):
-    """Runs `Child` processes, by name, on its machine."""
+    """The devices for one copy of the model. It runs named child processes on their machine."""
 
     @property
     def host(self) -> str:
-        """Where its processes listen."""
+        """The address at which its processes listen."""
 
     @property
     def first_device(self) -> int:
-        """Among the GPUs that its processes see."""
+        """The index of its first GPU among those that its processes see."""
 
     async def spawn(self, name: str, module: str, request: str, env_defaults: Mapping[str, str]) -> int:
-        """Returns the pid, or raises `StartupError`."""
+        """Starts `python -m module` with `request` on its stdin. Returns the pid, or raises `StartupError`."""
 
-    async def launched(self, name: str) -> Launched: ...
+    async def launched(self, name: str) -> Launched:
+        """Waits until the process is ready or has failed to start, and returns its answer."""
 
-    async def exited(self, name: str) -> str: ...
+    async def exited(self, name: str) -> str:
+        """Waits until the process ends, and returns how it did."""
 
     async def vitals(self, name: str) -> Vitals | None:
-        """Never fails: None if there is no such process yet, or its machine cannot tell."""
+        """Returns the process's signs of progress, or None if it has not started or cannot be measured."""
 
     async def stop(self, name: str, at_once: bool = False) -> None:
-        """Never fails, and takes bounded time. An unknown name is fine."""
+        """Stops the process if there is one of that name. It never fails, and takes bounded time."""
 
 
 class PlacementGroup(Protocol):
@@ -46,15 +51,16 @@ class PlacementGroup(Protocol):
     @property
     def bundles(self) -> Sequence[DeviceBundle]: ...
 
-    async def lost(self) -> str: ...
+    async def lost(self) -> str:
+        """Waits until the group loses a bundle, and returns what happened."""
 
     async def release(self) -> None:
-        """Never fails, and takes bounded time."""
+        """Gives the devices back. It never fails, and takes bounded time."""
 
 
 class Cluster(Protocol):
     async def demand(self) -> Demand:
-        """What one group takes of the cluster's own resources."""
+        """Returns the shares of the cluster's own resources that one group takes."""
 
     async def reserve(self) -> PlacementGroup:
-        """Raises `StartupError`. Failed or cancelled, it leaves nothing reserved."""
+        """Returns a new group, or raises `StartupError`. If it fails or is cancelled, nothing stays reserved."""

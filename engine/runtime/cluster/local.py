@@ -1,4 +1,4 @@
-"""Bundles on this machine. Nothing is really reserved: bundles take the model's GPUs in order."""
+"""Treats this machine as a cluster. Nothing is really reserved: the bundles take the model's GPUs in order."""
 
 import secrets
 from collections.abc import Mapping, Sequence

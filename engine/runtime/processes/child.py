@@ -1,7 +1,7 @@
-"""One child process that follows `engine.records.launch`: a request on stdin, `Launched` on stdout, exit on EOF.
+"""Runs a child process that reads a request on stdin, writes `Launched` to stdout, and exits when stdin closes.
 
-It leads a session of its own. So a terminal's Ctrl-C reaches only the server, which saves before it stops
-anything, and whatever the child started can be ended with it.
+The child leads a session of its own. A terminal's Ctrl-C therefore reaches only the server, which saves before it stops
+anything, and whatever the child has started can be ended with it.
 """
 
 import asyncio
@@ -36,11 +36,12 @@ class Child:
         assert self._process.stdin
         self._stdin = self._process.stdin
         self.pid = self._process.pid
-        # Not asyncio's subprocesses: those count as running for as long as any descendant holds one of their pipes.
+        # A thread waits for the exit, because asyncio counts a process as running while a descendant holds its pipes.
         self._exit = in_thread(self._wait)
         self._answer: Future[Launched | None] = Future()
-        self._answer.set_running_or_notify_cancel()  # From now on, a waiter that gives up cannot cancel it.
-        self._beats, self._spins = 0, False
+        self._answer.set_running_or_notify_cancel()  # After this, a waiter that gives up cannot cancel it.
+        self._beats = 0
+        self._spins = False
         in_thread(self._read_output)
         with suppress(BrokenPipeError):  # It has died already, which `launched` reports.
             os.write(self._stdin.fileno(), f"{request}\n".encode())
@@ -50,7 +51,7 @@ class Child:
         return answer or Launched(error=f"{await self.exited()} while starting; the log may say why")
 
     async def exited(self) -> str:
-        """Wait for the process to end, and say how it did."""
+        """Waits for the process to end, and returns how it did."""
         code = await asyncio.wrap_future(self._exit)
         how = f"exited with status {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
         return f"{self._name} (pid {self.pid}) {how}"
@@ -72,9 +73,11 @@ class Child:
         assert self._process.stdout
         with self._process.stdout as stdout:
             for line in stdout:
-                self._beats += line == BEAT
-                self._spins |= line == SPINS
-                if line.startswith(b"{") and not self._answer.done():  # Some libraries print a banner.
+                if line == BEAT:
+                    self._beats += 1
+                elif line == SPINS:
+                    self._spins = True
+                elif line.startswith(b"{") and not self._answer.done():  # Some libraries print a banner.
                     self._answer.set_result(Launched.model_validate_json(line))
         if not self._answer.done():
             self._answer.set_result(None)

@@ -1,4 +1,4 @@
-"""The server's end of a connection to a worker or the vLLM proxy. Every call ends: in its reply, or in a loss.
+"""The server's end of a connection to a worker or the vLLM proxy. Every call ends in its reply or in an error.
 
 It is an asyncio protocol, so neither a call nor its reply waits for a task to be scheduled.
 """
@@ -16,7 +16,7 @@ from engine.records.wire import LENGTH, Call, Cancel, Command, Reply, Result, fr
 
 
 class PendingCall:
-    """Any number of tasks may wait for the result, and one that gives up does not disturb the others."""
+    """A call in flight. Many tasks may wait for its result, and one that gives up does not disturb the others."""
 
     def __init__(self, on_progress: Callable[[Progress], None] | None, on_cancel: Callable[[], object]) -> None:
         self.on_progress = on_progress
@@ -77,7 +77,7 @@ class TcpLink(asyncio.Protocol):
         return pending
 
     def close(self, reason: str) -> None:
-        """Fail every call, now and later, with `reason`."""
+        """Closes the connection, and fails every pending and later call with `reason`."""
         if not self._closed.is_set():
             self._reason = reason
             self._transport.abort()

@@ -10,12 +10,12 @@ from engine.records.launch import Launched
 
 Request = TypeVar("Request", bound=BaseModel)
 
-# SIGTERM first, so that shared memory and temporary files get cleaned up.
+# The watchdog sends SIGTERM first, so that shared memory and temporary files get cleaned up.
 _WATCHDOG = "trap '' TERM; cat; kill -s TERM 0; sleep 5; kill -s KILL 0"
 
 
 def read_request(kind: type[Request]) -> Request:
-    """From here on, the whole process group ends when stdin closes.
+    """Returns the request on stdin, and arranges for the whole process group to end when stdin closes.
 
     A separate process sees to that, because Ray kills a dead actor's children outright, but not their children.
     """

@@ -1,4 +1,4 @@
-"""For calls that may block for ever: they take no place in a thread pool, and do not hold up the program's exit."""
+"""Runs calls that may block for ever in daemon threads, which use up no thread pool and do not delay the exit."""
 
 import threading
 from collections.abc import Callable
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 def in_thread(blocking: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
-    future.set_running_or_notify_cancel()  # From now on, a waiter that gives up cannot cancel it.
+    future.set_running_or_notify_cancel()  # After this, a waiter that gives up cannot cancel it.
 
     def run() -> None:
         try:

@@ -1,1 +1,1 @@
-"""Sampling with vLLM servers, behind a proxy process that speaks the workers' wire protocol."""
+"""Samples with vLLM servers, behind a proxy process that speaks the workers' wire protocol."""

@@ -12,29 +12,32 @@ from engine.records.errors import ServerError
 from engine.records.sampling import Progress, Sample, Samples
 from engine.runtime.vllm.completions import REFUSED_ADAPTER, DeclinedError, Response, Transcript, request_body
 
-# Enough to keep vLLM's batch full. Each request costs httpx time in proportion to the open ones.
+# This is enough to keep vLLM's batch full. Each request costs httpx time in proportion to the open ones.
 _OPEN_REQUESTS = 512
 _WORK_METRICS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total", "vllm:kv_cache_usage_perc")
 
 
 class VllmClient:
-    """Raises `httpx.HTTPError` if the server is gone or its engine has died."""
+    """A client of one vLLM server. Its calls raise `httpx.HTTPError` if the server or its engine has died."""
 
     def __init__(self, url: str, secret: str) -> None:
         self._http = httpx.AsyncClient(
             base_url=url,
             headers={"Authorization": f"Bearer {secret}"},
             timeout=None,
-            # No keep-alive: a connection that vLLM closes just as it is reused would look like a lost server.
+            # Keep-alive is off: a connection that vLLM closes just as it is reused would look like a lost server.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=False,
         )
-        self._turns = anyio.Semaphore(_OPEN_REQUESTS)
+        self._request_limit = anyio.Semaphore(_OPEN_REQUESTS)
         self._open_calls = self._answered_calls = 0
         self._last_work: object = None
 
     async def makes_progress(self) -> bool:
-        """Since it was last asked; or it has nothing to do. Its `/health` stays fine while its engine hangs."""
+        """Returns whether the server has done any work since the last call, or has none to do.
+
+        It reads the metrics, because `/health` stays fine while the engine hangs.
+        """
         metrics = await self._http.get("/metrics" if self._open_calls else "/health")
         work = self._answered_calls, [line for line in metrics.text.splitlines() if line.startswith(_WORK_METRICS)]
         last_work, self._last_work = self._last_work, work
@@ -44,14 +47,15 @@ class VllmClient:
         body = {"lora_name": name, "lora_path": str(folder), "is_3d_lora_weight": stacks_experts}
         with self._calling():
             reply = await self._http.post("/v1/load_lora_adapter", json=body)
-        if reply.is_error:  # Such as `lm_head` weights, which it takes for some architectures only.
+        if reply.is_error:
+            # For example, vLLM takes `lm_head` weights for some architectures only.
             raise DeclinedError(f"{REFUSED_ADAPTER}: {await self._reason(reply)}")
 
     async def unregister(self, name: str) -> None:
         await self._http.post("/v1/unload_lora_adapter", json={"lora_name": name})
 
     async def complete(self, sample: Sample, model: str, user: str, report: Callable[[Progress], None]) -> Samples:
-        """Cancelling it closes the connection, on which vLLM frees the sequences."""
+        """Returns a request's samples. Cancelling it closes the connection, so vLLM frees the sequences."""
         with self._calling():
             return await self._complete(sample, model, user, report)
 
@@ -65,8 +69,9 @@ class VllmClient:
             self._open_calls -= 1
 
     async def _complete(self, sample: Sample, model: str, user: str, report: Callable[[Progress], None]) -> Samples:
-        transcript, body = Transcript(sample), request_body(sample, model, user)
-        async with self._turns, self._http.stream("POST", "/v1/completions", json=body) as reply:
+        transcript = Transcript(sample)
+        body = request_body(sample, model, user)
+        async with self._request_limit, self._http.stream("POST", "/v1/completions", json=body) as reply:
             if reply.is_error:
                 raise DeclinedError(f"a request that it refuses: {await self._reason(reply)}")
             try:
@@ -88,12 +93,12 @@ class VllmClient:
         return " ".join(reply.text.split())
 
     async def _check_health(self) -> None:
-        """A request that failed because the engine died is to be sent again, not failed."""
+        """Raises if the engine has died, so that the request is sent again instead of being failed."""
         (await self._http.get("/health")).raise_for_status()
 
 
 async def _events(reply: httpx.Response) -> AsyncIterator[Response]:
-    # Not `aiter_lines`, which also splits at the Unicode line breaks that sampled text may hold.
+    # `aiter_lines` would also split at the Unicode line breaks that sampled text may hold.
     rest = b""
     async for chunk in reply.aiter_bytes():
         *lines, rest = (rest + chunk).split(b"\n")

@@ -1,4 +1,4 @@
-"""What vLLM's processes are started with: their requests, and the command line and environment of `vllm serve`."""
+"""Builds what vLLM's processes start with: their requests, and the command line and environment of `vllm serve`."""
 
 import json
 import os
@@ -56,7 +56,8 @@ def arguments(launch: ReplicaLaunch, port: int) -> list[str]:
         "--load-format": "dummy" if worker.random_weights else "auto",
         "--tensor-parallel-size": worker.tensor_parallel_size,
         "--gpu-memory-utilization": vllm_share(settings),
-        "--max-model-len": "auto",  # the model's own, or as much as its cache holds
+        # This means the model's own context, or as much as the KV cache holds.
+        "--max-model-len": "auto",
         "--max-lora-rank": launch.slots.rank,
         "--max-loras": launch.slots.adapters,
         "--max-cpu-loras": launch.slots.registered,
@@ -78,7 +79,7 @@ def arguments(launch: ReplicaLaunch, port: int) -> list[str]:
         worker.base_model,
         *(f"{option}={value}" for option, value in options.items()),
         "--enable-lora",
-        *["--enable-mixed-moe-lora-format"] * launch.slots.converts_experts,
+        *(["--enable-mixed-moe-lora-format"] if launch.slots.converts_experts else []),
         "--enable-prompt-tokens-details",
         *shlex.split(settings.vllm_args),
     ]
@@ -91,7 +92,7 @@ def environment(launch: ReplicaLaunch) -> dict[str, str]:
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_PLUGIN_FOLDER), os.environ.get("PYTHONPATH")])),
         "VLLM_NO_USAGE_STATS": "1",
-        # A replica's processes share one machine. Unset, it finds an address by way of a public DNS server.
+        # A replica's processes share one machine. Without this, vLLM finds an address by way of a public DNS server.
         "VLLM_HOST_IP": LOOPBACK,
         "CUDA_VISIBLE_DEVICES": _devices(launch) if uses_gpu(launch.worker) else "",
     }

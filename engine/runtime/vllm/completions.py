@@ -1,4 +1,4 @@
-"""A `Sample` as a request to vLLM's `/v1/completions`, and its replies as `Samples`."""
+"""Translates a `Sample` into a request to vLLM's `/v1/completions`, and the responses into `Samples`."""
 
 import hashlib
 from itertools import chain
@@ -12,14 +12,16 @@ from engine.records.base import Array
 from engine.records.errors import ServerError
 from engine.records.sampling import Candidates, Completion, Progress, Sample, Samples
 
-DECLINED = "vLLM cannot serve this: "  # and then the kind of cause, and after another colon any details
+# This prefix is followed by the kind of cause and, after another colon, by any details.
+DECLINED = "vLLM cannot serve this: "
 REFUSED_ADAPTER = "an adapter that it refuses"
 
-_LOWEST_TEMPERATURE = 0.01  # vLLM silently raises any lower one to this
+# vLLM silently raises any lower temperature to this one.
+_LOWEST_TEMPERATURE = 0.01
 
 
 class DeclinedError(ServerError):
-    """Nothing was sampled, and a worker is to do it instead. Across the wire, its prefix tells it apart."""
+    """vLLM cannot serve a sample, which a worker is to take instead. On the wire, its prefix identifies it."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(DECLINED + reason)
@@ -58,11 +60,15 @@ class Response(msgspec.Struct):
 
 
 def check_supported(sample: Sample) -> None:
-    """What vLLM would get wrong without complaint, or is not sent. What it rejects is declined when it does."""
+    """Raises `DeclinedError` for a sample that vLLM would silently get wrong, or that we cannot express.
+
+    A sample that vLLM itself rejects is declined later, when that happens.
+    """
     if sample.images:
         raise DeclinedError("images")
     if sample.scoring:
-        raise DeclinedError("prompt logprobs")  # It does not apply an `lm_head` adapter to them.
+        # vLLM does not apply an `lm_head` adapter to prompt logprobs.
+        raise DeclinedError("prompt logprobs")
     if sample.version and sample.version.spec.rank == 0:
         raise DeclinedError("fully fine-tuned weights")
     if sample.params.grammar:
@@ -70,13 +76,14 @@ def check_supported(sample: Sample) -> None:
     if sample.params.logit_bias or sample.params.allowed_tokens or sample.params.min_tokens:
         raise DeclinedError("logit_bias, allowed_token_ids or min_tokens")
     if sample.is_tempered:
-        raise DeclinedError("tempered logprobs")  # It has one kind for all requests, and that one includes truncation.
+        # vLLM has one kind of logprobs for all requests, and its tempered kind includes top-k and top-p.
+        raise DeclinedError("tempered logprobs")
     if 0 < sample.params.temperature < _LOWEST_TEMPERATURE:
         raise DeclinedError(f"a temperature between 0 and {_LOWEST_TEMPERATURE}")
 
 
 def _is_greedy(sample: Sample) -> bool:
-    """vLLM's top-k keeps ties and draws among them, so a `top_k` of 1 is sent as temperature 0."""
+    """Returns whether to send temperature 0. A `top_k` of 1 counts, because vLLM's top-k draws among ties."""
     return sample.params.temperature == 0 or sample.params.top_k == 1
 
 
@@ -85,11 +92,13 @@ def request_body(sample: Sample, model: str, user: str) -> dict[str, Any]:
     return {
         "model": model,
         "prompt": sample.prompt.tolist(),
-        "n": 1 if _is_greedy(sample) else sample.num_samples,  # It refuses to be greedy several times.
+        # vLLM refuses more than one greedy sample.
+        "n": 1 if _is_greedy(sample) else sample.num_samples,
         "max_tokens": params.max_tokens,
         # vLLM seeds sample i with seed + i alone, so neighbouring seeds and different prompts would share their noise.
         "seed": xxhash.xxh3_64_intdigest(f"{params.seed} ".encode() + sample.prompt.tobytes()) >> 2,
-        "cache_salt": hashlib.sha256(user.encode()).hexdigest(),  # It shares prefixes only under the same salt.
+        # vLLM shares cached prefixes only among requests with the same salt.
+        "cache_salt": hashlib.sha256(user.encode()).hexdigest(),
         "temperature": 0 if _is_greedy(sample) else params.temperature,
         "top_k": max(params.top_k, 0),
         "top_p": params.top_p,
@@ -150,14 +159,19 @@ def _completion(choice: _Choice, width: int) -> Completion:
 
 
 def _finite(listed: list[float | None]) -> Array:
-    logprobs = np.array(listed, np.float32)  # JSON's null becomes NaN
+    # JSON's null becomes NaN here.
+    logprobs = np.array(listed, np.float32)
     if not np.isfinite(logprobs).all():
         raise ServerError("vLLM gave logprobs that are not finite")
     return logprobs
 
 
 def _top(rows: list[dict[str, float | None]], width: int) -> Candidates:
-    """A row maps `token_id:N` to a logprob, and has the sampled token too, even if that is not among the best."""
+    """Returns the `width` likeliest tokens at each position.
+
+    Each of vLLM's rows maps `token_id:N` to a logprob, and includes the sampled token even if that is not among the
+    best.
+    """
     counts = np.fromiter(map(len, rows), np.int64, len(rows))
     is_listed = np.arange(counts.max(initial=width)) < counts[:, None]
     tokens, logprobs = np.zeros(is_listed.shape, np.int32), np.full(is_listed.shape, -np.inf, np.float32)

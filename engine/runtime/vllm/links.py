@@ -19,7 +19,7 @@ log = structlog.get_logger()
 
 
 class WritingLink:
-    """vLLM reads versions from disk, so the trainer must write each one out."""
+    """A link to the trainer that has every published version written to disk, where vLLM reads it."""
 
     def __init__(self, trainer: Link) -> None:
         self._trainer = trainer
@@ -33,21 +33,24 @@ class WritingLink:
 
 
 class FallbackLink:
-    """Sends everything to the proxy, and the samples that vLLM declines on to a worker."""
+    """A link that sends everything to the proxy, and passes the samples that vLLM declines on to a worker."""
 
     def __init__(self, proxy: Link, ask_for_trainer: AskForTrainer) -> None:
         self._proxy = proxy
         self._ask_for_trainer = ask_for_trainer
         self._asking: asyncio.Future[None] | None = None
-        self._reported: defaultdict[str, set[str]] = defaultdict(set)  # kinds of cause, by tenant
-        self.worker: Link | None = None  # set by the runtime, while the trainer is up
+        # These are the kinds of cause that have been logged for each tenant.
+        self._reported: defaultdict[str, set[str]] = defaultdict(set)
+        # The runtime sets this while the trainer is up.
+        self.worker: Link | None = None
 
     def send(
         self, command: Command, on_progress: Callable[[Progress], None] | None = None, *, user: str = ""
     ) -> Pending:
         if isinstance(command, Detach):
             self._reported.pop(command.tenant, None)
-            if self.worker:  # It holds the versions that it sampled from.
+            # The worker holds the versions that it has sampled from.
+            if self.worker:
                 self.worker.send(command, user=user)
         pending = self._proxy.send(command, on_progress, user=user)
         return (
@@ -57,8 +60,12 @@ class FallbackLink:
         )
 
     def _report(self, sample: Sample, user: str, declined: str) -> None:
-        """Once for each kind of cause. A whole run may be sampled by the trainer, while vLLM's GPUs stand idle."""
-        kind, reported = declined.removeprefix(DECLINED).partition(":")[0], self._reported[sample.tenant]
+        """Warns of a declined sample, once for each tenant and kind of cause.
+
+        Otherwise the trainer might sample a whole run unnoticed, while vLLM's GPUs stand idle.
+        """
+        kind = declined.removeprefix(DECLINED).partition(":")[0]
+        reported = self._reported[sample.tenant]
         if kind not in reported:
             reported.add(kind)
             if kind == REFUSED_ADAPTER and sample.version and sample.version.spec.train_unembed:
@@ -77,6 +84,8 @@ class FallbackLink:
 
 
 class _Fallback:
+    """A pending sample that goes on to a worker if vLLM declines it."""
+
     def __init__(
         self,
         pending: Pending,
@@ -89,7 +98,8 @@ class _Fallback:
         self._user = user
         self._cancelled = False
         self._task = asyncio.create_task(self._run(sample, on_progress, worker))
-        self._task.add_done_callback(lambda task: task.cancelled() or task.exception())  # Nobody need ask for it.
+        # Reading the exception keeps asyncio from warning if nobody awaits the result.
+        self._task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     @property
     def device_s(self) -> float:

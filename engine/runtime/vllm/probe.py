@@ -1,4 +1,4 @@
-"""Checks that vLLM applies adapters: it loads one whose modules it knows by other names, and then ignores it."""
+"""Checks that vLLM applies adapters. If it knows a model's modules by other names, it silently ignores them."""
 
 from pathlib import Path
 
@@ -16,11 +16,12 @@ from engine.runtime.vllm.staging import write_adapter
 log = structlog.get_logger()
 
 _NAME = "probe"
-_LEAST_CHANGE = 0.01  # in a logprob
+# The probe's adapter must change some logprob by this much.
+_LEAST_CHANGE = 0.01
 
 
 async def check_adapters_apply(client: VllmClient, registry: Registry, folder: Path) -> None:
-    """Raises `StartupError`. The adapter takes the way that a tenant's would."""
+    """Registers an adapter as a tenant's would be, and raises `StartupError` if it has no effect."""
     write_adapter(folder, value=50)
     params = SamplingParams(max_tokens=4, seed=0, temperature=0, stop_at_eos=False)
     sample = Sample(_NAME, None, np.arange(10, 18, dtype=np.int32), params)

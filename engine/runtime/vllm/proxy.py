@@ -17,7 +17,7 @@ from engine.records.sampling import Progress, Sample
 from engine.records.training import Detach
 from engine.records.wire import LENGTH, Call, Cancel, Inspect, Ok, Reply, Result, frame
 from engine.runtime.cluster.group import LOOPBACK
-from engine.runtime.processes.hangs import LOOKS_PER_TIMEOUT
+from engine.runtime.processes.hangs import CHECKS_PER_TIMEOUT
 from engine.runtime.processes.parent_watchdog import answer, read_request
 from engine.runtime.vllm.command import ProxyLaunch
 from engine.runtime.vllm.replicas import Replicas
@@ -103,9 +103,10 @@ async def _serve(launch: ProxyLaunch) -> None:
     answer(Launched(url=f"tcp://{LOOPBACK}:{server.sockets[0].getsockname()[1]}"))
     heartbeat.connect(sys.stdout.fileno())
     heartbeat.discount_cpu_time()
-    while True:  # Its heartbeat stands for the replicas.
+    # The proxy beats only when the replicas make progress, so its heartbeat stands for theirs.
+    while True:
         with suppress(httpx.HTTPError):  # The exit of a replica is reported by whoever started it.
-            await replicas.wait_for_progress(launch.timeout_s / LOOKS_PER_TIMEOUT)
+            await replicas.wait_for_progress(launch.timeout_s / CHECKS_PER_TIMEOUT)
             heartbeat.beat()
 
 

@@ -1,4 +1,4 @@
-"""The versions registered with one vLLM server. None goes while it is in use.
+"""Tracks the versions that are registered with one vLLM server. None is unregistered while it is in use.
 
 No name or path is used twice, because vLLM keys its prefix cache by those and not by the weights.
 """
@@ -24,12 +24,14 @@ from engine.runtime.vllm.staging import stage
 
 
 @dataclass(eq=False)
-class _Entry:
+class _Registration:
     version: Version
     name: str
-    outcome: Ok | Failure | None = None  # of registering it; a refusal is kept, to spare each sample the attempt
+    # This is how registering ended. A refusal is kept, so that later samples do not try again.
+    outcome: Ok | Failure | None = None
     users: int = 0
-    tenants: set[str] = field(default_factory=set)  # who sampled from it
+    # These tenants have sampled from the version.
+    tenants: set[str] = field(default_factory=set)
     registering: anyio.Lock = field(default_factory=anyio.Lock)
 
 
@@ -39,7 +41,8 @@ class Registry:
         self._client = client
         self._folder = folder
         self._capacity = capacity
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()  # by version id, least recently used first
+        # The keys are version ids, with the least recently used first.
+        self._entries: OrderedDict[str, _Registration] = OrderedDict()
 
     @property
     def versions(self) -> set[str]:
@@ -47,11 +50,11 @@ class Registry:
 
     @asynccontextmanager
     async def use(self, version: Version, tenant: str) -> AsyncIterator[str]:
-        """Yields the name to ask vLLM for."""
+        """Keeps a version registered during the block, and yields the model name to ask vLLM for."""
         entry = self._entries.get(version.id)
         if not entry:
             name = f"{quote(version.id, safe='')[-100:]}-{secrets.token_hex(8)}"
-            entry = self._entries[version.id] = _Entry(version, name)
+            entry = self._entries[version.id] = _Registration(version, name)
         self._entries.move_to_end(version.id)
         with suppress(OSError):
             os.utime(version.folder)  # Workers prune the folders that were used longest ago.
@@ -71,14 +74,16 @@ class Registry:
             await self._drop(idle[: max(0, len(self._entries) - self._capacity)])
 
     async def detach(self, tenant: str) -> None:
-        """Drop the versions that the tenant published, and those that only it sampled from."""
+        """Drops the versions that the tenant published, and those that only it sampled from."""
         for entry in self._entries.values():
             entry.tenants.discard(tenant)
-        own, entries = versions_folder(tenant), self._entries.values()
+        own = versions_folder(tenant)
+        entries = self._entries.values()
         await self._drop([each for each in entries if not each.tenants or Path(each.version.folder).parent.name == own])
 
-    async def _register(self, entry: _Entry) -> Ok | Failure:
-        with anyio.CancelScope(shield=True):  # Cut short, it would be unknown whether vLLM has the name.
+    async def _register(self, entry: _Registration) -> Ok | Failure:
+        # If this were cancelled, we would not know whether vLLM has the name.
+        with anyio.CancelScope(shield=True):
             try:
                 folder = self._folder / entry.name
                 stacks_experts = await anyio.to_thread.run_sync(stage, entry.version, self._family, folder)
@@ -87,13 +92,13 @@ class Registry:
                 return Failure.of(error)
         return Ok()
 
-    async def _drop(self, entries: list[_Entry]) -> None:
+    async def _drop(self, entries: list[_Registration]) -> None:
         for entry in entries:
             del self._entries[entry.version.id]
         for entry in [each for each in entries if not each.users]:
             await self._unregister(entry)
 
-    async def _unregister(self, entry: _Entry) -> None:
+    async def _unregister(self, entry: _Registration) -> None:
         with anyio.CancelScope(shield=True):
             if isinstance(entry.outcome, Ok):
                 await self._client.unregister(entry.name)

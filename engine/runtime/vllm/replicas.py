@@ -14,7 +14,7 @@ from engine.runtime.vllm.completions import check_supported
 from engine.runtime.vllm.probe import check_adapters_apply
 from engine.runtime.vllm.registry import Registry
 
-# A replica that has the version and its prompts cached is worth this much more of a queue.
+# A replica that has the version and its prompts cached is preferred until it has this many more sequences.
 _AFFINITY_SEQUENCES = 16
 
 
@@ -26,12 +26,13 @@ class _Replica:
 
     def cost(self, sample: Sample) -> int:
         cold = sample.version is not None and sample.version.id not in self.registry.versions
-        return self.sequences + cold * _AFFINITY_SEQUENCES
+        return self.sequences + (_AFFINITY_SEQUENCES if cold else 0)
 
 
 class Replicas:
     def __init__(self, launch: ProxyLaunch) -> None:
-        clients, self._folder = [VllmClient(url, launch.secret) for url in launch.replica_urls], launch.folder
+        self._folder = launch.folder
+        clients = [VllmClient(url, launch.secret) for url in launch.replica_urls]
         self._replicas = [
             _Replica(client, Registry(client, launch.family, launch.folder, launch.registered_versions))
             for client in clients
@@ -39,7 +40,7 @@ class Replicas:
         self._sampled_tokens = 0
 
     async def check(self) -> None:
-        """Each, since their machines may have different releases."""
+        """Checks that every replica applies adapters, since their machines may have different releases of vLLM."""
         for index, replica in enumerate(self._replicas):
             await check_adapters_apply(replica.client, replica.registry, self._folder / f"probe-source-{index}")
 
@@ -61,14 +62,14 @@ class Replicas:
             await replica.registry.detach(tenant)
 
     async def wait_for_progress(self, gap_s: float) -> None:
-        """Until each of them has made some, or has nothing to do."""
+        """Waits until every replica has made progress or has nothing to do."""
         waiting = self._replicas
         while waiting:
             await anyio.sleep(gap_s)
             waiting = [replica for replica in waiting if not await replica.client.makes_progress()]
 
     def usage(self) -> Usage:
-        """vLLM takes its share of memory whole and reports none of it, so those figures are 0."""
+        """Returns the replicas' usage. Memory is given as 0, because vLLM takes its whole share and reports none."""
         return Usage(
             device="vllm",
             memory_bytes=0,

@@ -20,7 +20,10 @@ log = structlog.get_logger()
 
 
 class VllmRuntime(GroupRuntime):
-    """Workers run exactly while the trainer is up. They also take the samples that vLLM declines."""
+    """A runtime that samples with vLLM. Its workers run only while the trainer is up.
+
+    The workers also take the samples that vLLM declines.
+    """
 
     _sampler: FallbackLink
 
@@ -31,8 +34,10 @@ class VllmRuntime(GroupRuntime):
         self._ask_for_trainer = ask_for_trainer
 
     async def start_sampler(self) -> None:
-        plan, model = self._plan, (self._plan.worker.base_model, self._plan.worker.revision)
-        slots, blank_adapter = Slots.of(plan.settings, plan.worker, read_config(*model)), self._new_folder()
+        plan = self._plan
+        source, revision = plan.worker.base_model, plan.worker.revision
+        slots = Slots.of(plan.settings, plan.worker, read_config(source, revision))
+        blank_adapter = self._new_folder()
         log.info("vLLM's adapter slots", adapters=slots.adapters, rank=slots.rank)
         write_adapter(blank_adapter, value=0)
         urls = await self._samplers.launch(
@@ -43,9 +48,10 @@ class VllmRuntime(GroupRuntime):
             secret=self._secret,
             replica_urls=urls,
             folder=self._new_folder(),
-            family=Family.of(*model),
+            family=Family.of(source, revision),
             registered_versions=slots.registered,
-            checks_adapters=not plan.worker.random_weights,  # vLLM's made-up weights give every token one logprob
+            # With random weights vLLM gives every token the same logprob, so the check would fail.
+            checks_adapters=not plan.worker.random_weights,
             timeout_s=plan.settings.worker_timeout,
             logs=plan.logs,
         )

@@ -47,7 +47,8 @@ def main() -> int:
     if uses_gpu(launch.worker):
         heartbeat.connect(sys.stdout.fileno())
         heartbeat.discount_cpu_time()
-    signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # Outlast it, so that it can clean up.
+    # This process outlasts vLLM, so that vLLM can clean up before the process group is killed.
+    signal.signal(signal.SIGTERM, lambda *_: process.terminate())
     return abs(process.wait())
 
 
@@ -62,7 +63,8 @@ def _start(launch: ReplicaLaunch, flags: list[str]) -> tuple[subprocess.Popen[st
         stderr=subprocess.STDOUT,
         errors="replace",
     )
-    output, causes = process.stdout, list[str]()
+    output = process.stdout
+    causes: list[str] = []
     assert output
     relay = in_thread(lambda: _relay(output, causes))
     url = f"http://{launch.host}:{port}"
@@ -76,7 +78,7 @@ def _start(launch: ReplicaLaunch, flags: list[str]) -> tuple[subprocess.Popen[st
 
 
 def _relay(output: Iterable[str], causes: list[str]) -> None:
-    """Copy its output to the log, and keep the first error: later ones only say that the engine failed."""
+    """Copies vLLM's output to the log, and keeps its first error. Later ones only say that the engine failed."""
     for line in output:
         if not causes and "WARNING" not in line and (match := _ERROR_LINE.search(line)):
             causes.append(match["cause"])

@@ -20,10 +20,10 @@ _LARGEST_WEIGHT = 100
 
 
 def stage(version: Version, family: Family, folder: Path) -> bool:
-    """Writes a version for vLLM. Returns whether its experts' factors are stacked, and not a pair for each.
+    """Writes a version for vLLM, and returns whether its experts' factors are stacked instead of one pair each.
 
-    vLLM reads an evicted adapter again, and by then the version's folder may be pruned. So what needs no converting
-    is a hard link.
+    vLLM reads an evicted adapter again, and by then the version's folder may be pruned. So a file that needs no
+    converting is hard-linked.
     """
     source = Path(version.folder)
     if version.checksum:
@@ -34,14 +34,21 @@ def stage(version: Version, family: Family, folder: Path) -> bool:
             raise DeclinedError("weights that have diverged")
         folder.mkdir()
         for name, stream in vllm_form(source, family).items():
-            os.link(stream.path, folder / name) if stream.path else stream.write(folder / name)
+            if stream.path:
+                os.link(stream.path, folder / name)
+            else:
+                stream.write(folder / name)
         return any(".experts.lora_" in name for name in map_tensors(folder / ADAPTER_WEIGHTS))
-    except (OSError, ValueError, KeyError) as error:  # A worker may still hold it, or else says what is wrong.
+    except (OSError, ValueError, KeyError) as error:
+        # A worker may still have the version in memory, and otherwise says what is wrong.
         raise DeclinedError(f"the version's files cannot be used: {error}") from error
 
 
 def write_adapter(folder: Path, value: float) -> None:
-    """One weight in each factor, which vLLM pads with zeros. A hybrid model attends in only some of its layers."""
+    """Writes a tiny adapter with one weight in each factor, which vLLM pads with zeros.
+
+    It names many layers, because a hybrid model has attention in only some of them.
+    """
     folder.mkdir(exist_ok=True)
     (folder / ADAPTER_CONFIG).write_text(json.dumps({"r": 1, "lora_alpha": 1, "target_modules": ["o_proj"]}), "utf-8")
     # vLLM ignores the layers that a model lacks. Nemotron calls attention a mixer, and may have its first one late.
@@ -52,6 +59,7 @@ def write_adapter(folder: Path, value: float) -> None:
 
 
 def _largest(tensor: np.ndarray) -> float:
-    if tensor.dtype == np.uint16:  # bfloat16, the upper half of a float32
+    # numpy holds bfloat16 as uint16, which is the upper half of a float32.
+    if tensor.dtype == np.uint16:
         tensor = (tensor.astype(np.uint32) << 16).view(np.float32)
     return float(np.abs(tensor).max())

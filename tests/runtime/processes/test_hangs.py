@@ -2,13 +2,13 @@
 
 import pytest
 
-from engine.runtime.processes.hangs import LOOKS_PER_TIMEOUT, HangDetector, Vitals
+from engine.runtime.processes.hangs import CHECKS_PER_TIMEOUT, HangDetector, Vitals
 
 TIMEOUT_S = 100
 
 
 def hung_after_s(*processes, starting=False):
-    detector, gap_s = HangDetector(TIMEOUT_S, len(processes)), TIMEOUT_S // LOOKS_PER_TIMEOUT
+    detector, gap_s = HangDetector(TIMEOUT_S, len(processes)), TIMEOUT_S // CHECKS_PER_TIMEOUT
     times = range(gap_s, 7200, gap_s)
     return next(
         (at_s for at_s in times if detector.is_hung([each(at_s) for each in processes], starting=starting)), None

@@ -1,1 +1,1 @@
-"""Bundles as Ray actors in a placement group. Importing `connection` does not import Ray."""
+"""Runs each bundle as a Ray actor in a placement group. Importing `connection` does not import Ray."""

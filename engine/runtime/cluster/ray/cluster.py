@@ -16,7 +16,7 @@ from engine.runtime.cluster.ray.node import NodeRequirements, check_node
 from engine.runtime.interface import Demand
 from engine.runtime.plan import PlacementPlan
 
-# For a Python process to start on a busy node.
+# This is long enough for a Python process to start on a busy node.
 _NODE_DEADLINE_S = 120
 
 
@@ -31,7 +31,7 @@ class RayCluster:
         )
 
     async def check(self) -> None:
-        """Refuse at start-up what would fail every runtime, or only those that land on the wrong node."""
+        """Refuses at start-up what would fail every runtime, or those that land on the wrong node."""
         try:
             self._requirements.marker.parent.mkdir(parents=True, exist_ok=True)
             self._requirements.marker.touch()
@@ -40,7 +40,8 @@ class RayCluster:
         resources = await anyio.to_thread.run_sync(self._bundle_resources)
         nodes = [node for node in await anyio.to_thread.run_sync(ray.nodes) if node["Alive"]]
         room = {node["NodeID"]: _bundles_in(node["Resources"], resources) for node in nodes}
-        if not self._plan.settings.ray_address and sum(room.values()) < self._plan.bundles:  # It cannot grow.
+        # A private Ray cannot grow, so waiting for room would not help.
+        if not self._plan.settings.ray_address and sum(room.values()) < self._plan.bundles:
             raise StartupError(await anyio.to_thread.run_sync(self._no_room, resources))
 
         checks = [
@@ -78,7 +79,7 @@ class RayCluster:
         return await anyio.to_thread.run_sync(self._demand)
 
     def _demand(self) -> Demand:
-        """Of all that the cluster has, or may grow to."""
+        """Returns one group's shares of all the resources that the cluster has, or may grow to."""
         present, most = ray.cluster_resources(), _most_resources()
         return {
             f"Ray's {kind}s": count * self._plan.bundles / max(present.get(kind, 0), most.get(kind, 0), 1)
@@ -86,7 +87,8 @@ class RayCluster:
         }
 
     def _bundle_resources(self) -> dict[str, int]:
-        plan, total = self._plan, ray.cluster_resources()
+        plan = self._plan
+        total = ray.cluster_resources()
         devices = plan.worker.tensor_parallel_size
         share = (
             devices if plan.settings.ray_address else max(1, int(total.get("CPU", 0)) // self._bundles_of_all_models)
@@ -112,12 +114,12 @@ class RayCluster:
 
 
 def _can_grow_gpus() -> bool:
-    """Whether the autoscaler has a type of node with GPUs. It starts one only for a group that asks for them."""
+    """Returns whether the autoscaler has a node type with GPUs. It starts one only for a group that asks."""
     return bool(_most_resources().get("GPU"))
 
 
 def _most_resources() -> Mapping[str, int]:
-    """What the autoscaler may grow to. Empty without one."""
+    """Returns the resources that the autoscaler may grow to, or none if there is no autoscaler."""
     return ray._private.state.state.get_max_resources_from_cluster_config() or {}
 
 

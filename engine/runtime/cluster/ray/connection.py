@@ -22,10 +22,11 @@ from engine.runtime.processes.threads import in_thread
 # Ray reads these as it is imported.
 QUIET_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    # Despite the name: stay on loopback, instead of finding an address by way of a public DNS server. In a joined
-    # cluster the address of the local node applies either way.
+    # Despite its name, this keeps Ray on loopback, and from finding an address by way of a public DNS server.
+    # In a joined cluster, the address of the local node applies either way.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would answer a polite SIGTERM with a stack trace.
+    # Ray's handler would answer an ordinary SIGTERM with a stack trace.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # Releasing a group fails the calls that were only watching it.
     # Workers' log lines are passed on as they are.
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
@@ -41,8 +42,9 @@ class HeadLaunch(BaseModel):
 
 @asynccontextmanager
 async def open_ray(plans: Sequence[PlacementPlan]) -> AsyncIterator[list[Cluster]]:
-    """One connection, and each model's view of the cluster."""
-    settings, bundles = plans[0].settings, sum(plan.bundles for plan in plans)
+    """Connects to Ray once, and yields each model's view of the cluster."""
+    settings = plans[0].settings
+    bundles = sum(plan.bundles for plan in plans)
     if not importlib.util.find_spec("ray"):
         raise StartupError("--placement ray needs Ray; install it with: pip install ray")
     for name, value in QUIET_RAY.items():
@@ -62,14 +64,16 @@ async def open_ray(plans: Sequence[PlacementPlan]) -> AsyncIterator[list[Cluster
 
 @asynccontextmanager
 async def _private_ray(bundles: int) -> AsyncIterator[str]:
-    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized():
         raise StartupError("this program is already connected to Ray; set ray_address to that cluster's address")
     # Ray would otherwise leave a token in the home folder, and take it for that of any cluster joined later.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
     launch = HeadLaunch(cpus=max(os.cpu_count() or 1, bundles))
     head = Child("Ray", "engine.runtime.cluster.ray.head", launch.model_dump_json(), {})
     try:
-        await asyncio.wrap_future(in_thread(lambda: importlib.import_module("ray")))  # while the head starts
+        # Ray is slow to import, so that overlaps with the start of the head.
+        await asyncio.wrap_future(in_thread(lambda: importlib.import_module("ray")))
         launched = await head.launched()
         if not launched.url:
             raise StartupError(launched.error)
@@ -105,7 +109,7 @@ async def _joined(address: str, timeout_s: float) -> AsyncIterator[None]:
 
 
 async def _check_reachable(address: str) -> None:
-    """Ray itself would retry a wrong address for minutes."""
+    """Fails quickly for a wrong address, which Ray itself would retry for minutes."""
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal():
         raise ValueError("the address must be HOST:PORT of the head node, as `ray start --head` prints it")

@@ -1,4 +1,4 @@
-"""A Ray placement group with one actor in each bundle. Ray's errors stop here."""
+"""Wraps a Ray placement group that has one actor in each bundle. Its bundles turn Ray's errors into ours."""
 
 import asyncio
 from collections.abc import Mapping
@@ -70,7 +70,7 @@ class RayBundle:
 
 class RayGroup:
     def __init__(self, resources: Mapping[str, int], count: int) -> None:
-        """Blocks while Ray registers the group."""
+        """Registers the group with Ray, and blocks meanwhile."""
         self._bundle_resources = resources
         self._group = ray.util.placement_group([dict(resources) for _ in range(count)], strategy="PACK")
         self.id: str = self._group.id.hex()
@@ -80,14 +80,14 @@ class RayGroup:
         await self._group.ready()
 
     async def start_actors(self, requirements: NodeRequirements) -> list[str | None]:
-        """Start the actors, and return what each one's node lacks."""
+        """Starts the actors, and returns what each one's node lacks."""
         actors = await anyio.to_thread.run_sync(self._create_actors)
         nodes = await asyncio.gather(*(actor.describe_node.remote(requirements) for actor in actors))
         self.bundles = [RayBundle(actor, host) for actor, (host, _) in zip(actors, nodes, strict=True)]
         return [problem for _, problem in nodes]
 
     async def lost(self) -> str:
-        """Removing the group and losing a node both kill actors, so watching those is enough."""
+        """Waits until an actor dies, which is what both removing the group and losing a node come to."""
         watchers = [asyncio.create_task(bundle.lost()) for bundle in self.bundles]
         try:
             ended, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""A private Ray on loopback, run as a child of the server so that it ends with it and misses its Ctrl-C."""
+"""Runs a private Ray on loopback. As a child of the server, it ends with the server but does not get its Ctrl-C."""
 
 import logging
 import sys
@@ -15,14 +15,17 @@ _SMALLEST_OBJECT_STORE_BYTES = 80 << 20  # No tensor goes through Ray.
 
 
 def disable_dashboard() -> None:
-    """Even with the dashboard and usage statistics off, that process would query cloud metadata addresses."""
+    """Keeps Ray from starting its dashboard process.
+
+    Even with the dashboard and usage statistics turned off, that process would query cloud metadata addresses.
+    """
     ray._private.node.Node.start_api_server = lambda *_args, **_kwargs: None
 
 
 def main() -> None:
     launch = HeadLaunch.model_validate_json(input())
     disable_dashboard()
-    # Not under the data folder: Ray keeps sockets here, whose paths may have 107 bytes at most.
+    # This is not in the data folder, because Ray keeps sockets here, whose paths may have 107 bytes at most.
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as folder:
         try:
             context = ray.init(

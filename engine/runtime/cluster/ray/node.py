@@ -15,7 +15,8 @@ from engine.system.toolchain import find_vllm
 
 @dataclass(frozen=True)
 class NodeRequirements:
-    marker: Path  # a file that the server has just made in its data folder
+    # The server has just made this file in its data folder. A node that sees it shares that disk.
+    marker: Path
     model_folder: Path | None
     vllm_executable: str | None
 
@@ -39,7 +40,10 @@ def check_node(requirements: NodeRequirements) -> str | None:
 
 
 class BundleActor(LocalBundle):
-    """Its children see only the GPUs of its bundle, and end with it, because it holds their stdin."""
+    """The Ray actor that runs a bundle's processes.
+
+    They see only the bundle's GPUs, and they end with the actor, because it holds their stdin.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,5 +54,5 @@ class BundleActor(LocalBundle):
         return ray.util.get_node_ip_address(), check_node(requirements)
 
     async def live(self) -> None:
-        """Never returns, so the call fails when the actor dies."""
+        """Waits for ever, so that the call fails exactly when the actor dies."""
         await anyio.sleep_forever()

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class RequireKey:
-    """ASGI middleware."""
+    """ASGI middleware that refuses every request without the API key."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
