@@ -13,7 +13,7 @@ from engine.records.launch import LogStyle, WorkerSettings
 from engine.runtime.cluster.group import COLLECTIVES_ON_LOOPBACK, LOOPBACK
 from engine.runtime.plan import uses_gpu, vllm_share
 from engine.runtime.settings import PlacementSettings
-from engine.runtime.vllm.slots import Slots
+from engine.runtime.vllm.slots import VllmSlots
 from engine.system.toolchain import find_vllm
 
 BASE_MODEL_NAME = "base"
@@ -28,7 +28,7 @@ class ReplicaLaunch(BaseModel):
     host: str
     first_device: int
     blank_adapter: Path
-    slots: Slots
+    slots: VllmSlots
     logs: LogStyle = LogStyle()
 
 

@@ -13,7 +13,7 @@ from engine.runtime.process_set import ProcessSpec
 from engine.runtime.runtime import GroupRuntime, open_trainer
 from engine.runtime.vllm.command import ProxyLaunch, ReplicaLaunch
 from engine.runtime.vllm.links import FallbackLink, WritingLink
-from engine.runtime.vllm.slots import Slots
+from engine.runtime.vllm.slots import VllmSlots
 from engine.runtime.vllm.staging import write_adapter
 
 log = structlog.get_logger()
@@ -36,7 +36,7 @@ class VllmRuntime(GroupRuntime):
     async def start_sampler(self) -> None:
         plan = self._plan
         source, revision = plan.worker.base_model, plan.worker.revision
-        slots = Slots.of(plan.settings, plan.worker, read_config(source, revision))
+        slots = VllmSlots.of(plan.settings, plan.worker, read_config(source, revision))
         blank_adapter = self._new_folder()
         log.info("vLLM's adapter slots", adapters=slots.adapters, rank=slots.rank)
         write_adapter(blank_adapter, value=0)
@@ -78,7 +78,7 @@ class VllmRuntime(GroupRuntime):
         self._sampler.worker = None
         await self._workers.stop()
 
-    def _replica(self, bundle_index: int, slots: Slots, blank_adapter: Path) -> ProcessSpec:
+    def _replica(self, bundle_index: int, slots: VllmSlots, blank_adapter: Path) -> ProcessSpec:
         plan = self._plan
         bundle = self._group.bundles[bundle_index]
         launch = ReplicaLaunch(

@@ -5,14 +5,16 @@ from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.runtime.settings import PlacementSettings
 from engine.runtime.vllm.command import ReplicaLaunch, arguments, environment
-from engine.runtime.vllm.slots import Slots
+from engine.runtime.vllm.slots import VllmSlots
 from tests.runtime.rig import placement_for
 
 
 def launch_for(first_device=0, shape=shapes.QWEN3_8B, **given):
     settings, worker = PlacementSettings(vllm_executable="sh", **given), WorkerSettings(**given)
     place = {"host": "127.0.0.1", "first_device": first_device, "blank_adapter": "blank"}
-    return ReplicaLaunch(settings=settings, worker=worker, secret="s", slots=Slots.of(settings, worker, shape), **place)
+    return ReplicaLaunch(
+        settings=settings, worker=worker, secret="s", slots=VllmSlots.of(settings, worker, shape), **place
+    )
 
 
 @pytest.mark.anyio
@@ -61,7 +63,7 @@ def test_nemotrons_slots_count_only_its_layers_with_experts(layers):
     found = arguments(launch_for(shape=shape | layers), 1)
     assert {"--max-loras=3", "--max-lora-rank=32"} <= set(found)
     assert "--enable-mixed-moe-lora-format" not in found
-    assert launch_for(shape=shape | {"hybrid_override_pattern": "M-M*"}).slots == Slots(8, 128)
+    assert launch_for(shape=shape | {"hybrid_override_pattern": "M-M*"}).slots == VllmSlots(8, 128)
 
 
 def test_a_size_that_the_config_lacks_is_named():
