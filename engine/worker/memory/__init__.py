@@ -1,1 +1,1 @@
-"""Who holds the device's memory: the plan, the memory budget and the sampler's cache."""
+"""The device's memory: the plan, the memory budget, the KV cache, recurrent states and image features."""

@@ -1,4 +1,4 @@
-"""What a training pass needs of the device's memory, and how much it must recompute to need less."""
+"""Estimates how much device memory a training micro-batch needs, and how much it must recompute to need less."""
 
 from dataclasses import dataclass
 
@@ -6,23 +6,29 @@ from engine.worker.layout import Section
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import Recompute, nest_size
 
-_LORA_HIDDEN_WIDTH = 1024  # of a layer, at the usual ranks
+# One layer's LoRA down-projections keep about so many values for each token, at the usual ranks.
+_LORA_HIDDEN_WIDTH = 1024
 
 
 @dataclass(frozen=True)
 class Activations:
-    """Bytes for each token."""
+    """The sizes of a model's activations, in bytes for each token."""
 
     layers: int
-    layer_bytes: int  # that one layer keeps
-    input_bytes: int  # that a recomputed one keeps
-    working_bytes: int  # while a layer is differentiated
+    # A layer keeps this much for the backward pass.
+    layer_bytes: int
+    # A layer that is recomputed keeps only its input.
+    input_bytes: int
+    # This much more is in use while one layer's backward pass runs.
+    working_bytes: int
 
     @classmethod
     def of(cls, model: Model) -> "Activations":
-        size, config = model.device.dtype.itemsize, model.config
+        size = model.device.dtype.itemsize
+        config = model.config
         if model.native:
-            widths = [layer.kept_width + _LORA_HIDDEN_WIDTH * model.has_kernels for layer in model.native.layers]
+            lora_width = _LORA_HIDDEN_WIDTH if model.has_kernels else 0
+            widths = [layer.kept_width + lora_width for layer in model.native.layers]
         else:
             inner = (each for each in model.layout.targets if each.section is not Section.UNEMBED)
             choices = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
@@ -31,7 +37,7 @@ class Activations:
         # torch's own operations keep more than the kernels do.
         mean_width = sum(widths) // len(widths)
         layer_bytes = mean_width * size * (1 if model.has_kernels else 2)
-        pairs = getattr(config, "num_experts_per_tok", 0) * config.hidden_size * size
+        routed_bytes = getattr(config, "num_experts_per_tok", 0) * config.hidden_size * size
         if model.native and model.has_kernels:
             # The one layer that is recomputed at a time may keep more than the mean.
             layers = zip(model.native.layers, widths, strict=True)
@@ -39,13 +45,13 @@ class Activations:
                 mean_width, *(each.working_width + max(own - mean_width, 0) for each, own in layers)
             )
         else:
-            largest_bytes = layer_bytes * (2 + model.is_recurrent) // 2
-        working_bytes = largest_bytes + pairs + 5 * config.hidden_size * size
+            largest_bytes = layer_bytes * 3 // 2 if model.is_recurrent else layer_bytes
+        working_bytes = largest_bytes + routed_bytes + 5 * config.hidden_size * size
         return cls(config.num_hidden_layers, layer_bytes, config.hidden_size * size, working_bytes)
 
     @property
     def choices(self) -> list[Recompute]:
-        """Fastest first."""
+        """The ways to recompute activations, from the fastest to the one that needs least memory."""
         return [*(Recompute(layers) for layers in range(self.layers + 1)), Recompute(self.layers, nested=True)]
 
     def token_bytes(self, recompute: Recompute) -> int:
@@ -54,5 +60,6 @@ class Activations:
         return kept * self.layer_bytes + inputs * self.input_bytes + self.working_bytes
 
     def fastest_within(self, tokens: int, size_bytes: float) -> Recompute:
+        """Returns the fastest choice under which so many tokens fit, or the smallest if none does."""
         fitting = (choice for choice in self.choices if tokens * self.token_bytes(choice) <= size_bytes)
         return next(fitting, self.choices[-1])

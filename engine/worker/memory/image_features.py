@@ -1,7 +1,7 @@
-"""The features of recent images, and a pass's inputs from them.
+"""Caches the vision tower's features of recent images, and makes a forward pass's image inputs from them.
 
-They do not depend on any adapter, so a group's image is encoded once for its samples and its training. Each user's are
-kept apart, since a quick answer would tell one user that another has sent the same image.
+Features do not depend on any adapter, so an image is encoded once for all its samples and for training. Each user's
+features are kept apart, since a quick answer would tell one user that another has sent the same image.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from engine.worker.model.model import Model
 
 
 class ImageInputs(NamedTuple):
-    """As in `PackedBatch`."""
+    """The fields of `PackedBatch` that images determine."""
 
     embeddings: Embeddings | None = None
     rotary_positions: Array | None = None
@@ -31,11 +31,16 @@ class ImageInputs(NamedTuple):
 
 class ImageFeatures:
     def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget) -> None:
-        self._tower, self._device, self._plan, self._budget = model.tower, model.device, plan, budget
-        self._features: dict[tuple[str, Image], Tensor] = {}  # by user and image, least recently used first
+        self._tower = model.tower
+        self._device = model.device
+        self._plan = plan
+        self._budget = budget
+        # The keys are a user and an image, least recently used first.
+        self._features: dict[tuple[str, Image], Tensor] = {}
         self.device_bytes = 0
 
     def refusal(self, images: Images | None) -> UserError | None:
+        """Returns the error to answer with if this worker cannot encode these images."""
         if images is None:
             return None
         if self._tower is None:
@@ -50,12 +55,16 @@ class ImageFeatures:
     def inputs(
         self, images: Sequence[SequenceImages | None], firsts: Array, lengths: Array, up_to: Cost
     ) -> ImageInputs:
-        """From the images of each span's sequence. Making room moves pages, so their cells are looked up afterwards."""
+        """Returns a batch's image inputs, given the images of each span's sequence.
+
+        Making room for them can move pages of the KV cache, so page addresses must be looked up after this call.
+        """
         if not any(images):
             return ImageInputs()
         starts = np.cumsum(lengths) - lengths
         spans = zip(images, starts.tolist(), firsts.tolist(), (firsts + lengths).tolist(), strict=True)
         with_images = [(own, row, first, end) for own, row, first, end in spans if own]
+        # A piece is the part of one image that lies in this batch, with the shift from its positions to batch rows.
         pieces = [
             (span, own, row - first, range(max(span.start, first), min(span.end, end)))
             for own, row, first, end in with_images
@@ -82,6 +91,7 @@ class ImageFeatures:
 
     @staticmethod
     def offsets(images: Sequence[SequenceImages | None], firsts: Array) -> Array | None:
+        """Returns how far each span's rotary positions are from its token positions, or None without images."""
         if not any(images):
             return None
         return np.array([own.offset(first) if own else 0 for own, first in zip(images, firsts.tolist(), strict=True)])
@@ -96,13 +106,14 @@ class ImageFeatures:
         return True
 
     def _get(self, image: Image, sent: SequenceImages, other_bytes: int, up_to: Cost) -> Tensor:
+        """Returns the image's features. If it must be encoded, room is made for that and for `other_bytes`."""
         assert self._tower
         if (features := self._features.pop((sent.user, image), None)) is None:
             size_bytes = image.tokens * self._tower.working_bytes + other_bytes
             self._budget.make_room(size_bytes - self._plan.training_floor_bytes, up_to)
             features = self._tower.encode(image, sent.files[image.sha256])
             self.device_bytes += features.nbytes
-            # The newest stays whatever its size, as the rest of its prefill may come in later passes.
+            # The newest stays whatever its size, as the rest of its prefill may come in later chunks.
             while self._features and self.device_bytes > self._plan.image_cache_bytes:
                 self.reclaim(Cost.IDLE_PREFIXES)
         self._features[sent.user, image] = features

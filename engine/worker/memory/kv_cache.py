@@ -1,7 +1,8 @@
-"""The keys and values, in blocks that come and go with the need for them.
+"""The paged KV cache, which grows and shrinks by slabs. A slab is one allocation of many pages.
 
-A page's address is its distance from the start of the first block, counted in pages, wherever its own block lies.
-A page keeps its number when it moves between blocks, and only its address changes.
+A page is what vLLM calls a block. Sequences know it by its number, and kernels by its address: its distance from the
+start of the first slab, counted in pages, wherever its own slab lies. A page that is moved to another slab keeps its
+number, and only its address changes.
 """
 
 from collections import defaultdict
@@ -18,31 +19,39 @@ from engine.worker.memory.pages import Pages
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 
-_PAGES_PER_COPY = 64  # bounds the temporary
+# This bounds the size of the temporary tensor that a copy makes.
+_PAGES_PER_COPY = 64
 
 
 class KvCache:
+    """Owns the tensors of the KV cache. Its `pages` record who uses which page."""
+
     def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget) -> None:
-        self._model, self._plan, self._budget = model, plan, budget
-        # On the plain path transformers holds the keys and values, and pages only count them.
+        self._model = model
+        self._plan = plan
+        self._budget = budget
+        # In the transformers backend, transformers holds the keys and values, and pages only count them.
         self._page_bytes = page_bytes(model) if model.native else 1
         self.pages = Pages()
-        self._blocks: list[Tensor] = []
-        # Each page's place is counted through all blocks.
+        self._slabs: list[Tensor] = []
+        # This maps a page's number to its place, which is counted through all slabs in order.
         self._places = np.zeros(plan.block_pages * plan.most_blocks, np.int64)
-        self._block_addresses = np.zeros(plan.most_blocks, np.int64)
-        self._unused = list(range(len(self._places) - 1, -1, -1))  # page numbers
+        self._slab_addresses = np.zeros(plan.most_blocks, np.int64)
+        # These page numbers belong to no slab.
+        self._unused = list(range(len(self._places) - 1, -1, -1))
         self._grow()
+        # The padding rows of a CUDA graph write their keys and values to this page.
         self.padding_page = self.pages.withdraw(1)[0]
-        self.layers = layer_caches(model, self._blocks[0])
+        self.layers = layer_caches(model, self._slabs[0])
 
     @property
     def most_pages(self) -> int:
+        """The number of pages that sequences can have when the cache is at its largest."""
         return len(self._places) - 1
 
     @property
     def awaits_memory(self) -> bool:
-        """Then what does not fit now may fit later."""
+        """Whether a paused training micro-batch holds memory, so that what does not fit now may fit later."""
         return self._budget.lent_bytes > 0
 
     @property
@@ -50,20 +59,23 @@ class KvCache:
         return self._budget.paged_bytes
 
     def addresses(self, pages: Array) -> Array:
-        blocks, within = np.divmod(self._places[pages], self._plan.block_pages)
-        addresses: Array = self._block_addresses[blocks] + within
+        """Returns the current address of each of these page numbers."""
+        slabs, within = np.divmod(self._places[pages], self._plan.block_pages)
+        addresses: Array = self._slab_addresses[slabs] + within
         return addresses
 
-    def could_have(self, count: int, other_bytes: int = 0) -> bool:
-        """Whether so many pages, and `other_bytes` beside them, can be had without preempting anyone."""
-        blocks = -((self.pages.available - count) // self._plan.block_pages)  # below zero if some are to spare
-        if len(self._blocks) + blocks > self._plan.most_blocks:
+    def can_allocate(self, count: int, other_bytes: int = 0) -> bool:
+        """Returns whether so many pages, and `other_bytes` beside them, can be had without preempting a sequence."""
+        # The cache needs so many more slabs. The number is negative if it has some to spare.
+        slabs = -((self.pages.available - count) // self._plan.block_pages)
+        if len(self._slabs) + slabs > self._plan.most_blocks:
             return False
-        wanted = max(blocks, 1 - len(self._blocks)) * self._plan.block_bytes + other_bytes
+        wanted = max(slabs, 1 - len(self._slabs)) * self._plan.block_bytes + other_bytes
         return wanted <= 0 or wanted <= self._budget.available_bytes(Cost.IDLE_SLOTS, self)
 
     def take(self, count: int) -> list[int] | None:
-        while self.pages.free < count and len(self._blocks) < self._plan.most_blocks:
+        """Returns so many pages, growing the cache if it can, or None if there are too few."""
+        while self.pages.free < count and len(self._slabs) < self._plan.most_blocks:
             up_to = Cost.NOTHING if self.pages.available >= count else Cost.IDLE_SLOTS
             if not self._budget.make_room(self._plan.block_bytes, up_to, self):
                 break
@@ -71,30 +83,31 @@ class KvCache:
         return self.pages.take(count) if self.pages.available >= count else None
 
     def copy(self, pairs: Iterable[tuple[int, int]]) -> None:
-        """Pages, from and to."""
-        by_blocks: defaultdict[tuple[int, int], list[Array]] = defaultdict(list)
+        """Copies the contents of pages. Each pair is a source and a target."""
+        by_slabs: defaultdict[tuple[int, int], list[Array]] = defaultdict(list)
         for pair in pairs:
             (source, target), within = np.divmod(self._places[list(pair)], self._plan.block_pages)
-            by_blocks[source, target].append(within)
-        for (source, target), places in by_blocks.items():
+            by_slabs[source, target].append(within)
+        for (source, target), places in by_slabs.items():
             for some in self._model.device.upload(np.array(places)).split(_PAGES_PER_COPY):
-                self._blocks[target][some[:, 1]] = self._blocks[source][some[:, 0]]
+                self._slabs[target][some[:, 1]] = self._slabs[source][some[:, 0]]
 
     @property
     def device_bytes(self) -> int:
-        return len(self._blocks) * self._plan.block_bytes
+        return len(self._slabs) * self._plan.block_bytes
 
     def reclaimable_bytes(self, up_to: Cost) -> int:
         if up_to is Cost.RUNNING_SEQUENCES:
             return self.device_bytes - self._plan.block_bytes
         spare = self.pages.free if up_to is Cost.NOTHING else self.pages.available
-        return min(spare // self._plan.block_pages, len(self._blocks) - 1) * self._plan.block_bytes
+        return min(spare // self._plan.block_pages, len(self._slabs) - 1) * self._plan.block_bytes
 
     def reclaim(self, cost: Cost) -> bool:
-        """Drops the last block, after moving its pages that are in use to free ones elsewhere."""
+        """Frees the last slab, after moving its pages that are in use to free ones elsewhere."""
         if cost > Cost.IDLE_PREFIXES or not self.reclaimable_bytes(cost):
             return False
-        edge, leaving = (len(self._blocks) - 1) * self._plan.block_pages, self.pages.withdraw(self._plan.block_pages)
+        edge = (len(self._slabs) - 1) * self._plan.block_pages
+        leaving = self.pages.withdraw(self._plan.block_pages)
         vacant = [page for page in leaving if self._places[page] < edge]
         occupants = np.setdiff1d(np.flatnonzero(self._places >= edge), leaving).tolist()
         moves = list(zip(occupants, vacant, strict=True))
@@ -102,17 +115,17 @@ class KvCache:
         self._places[occupants] = self._places[vacant]
         self._places[leaving] = 0
         self._unused += leaving
-        self._blocks.pop()
+        self._slabs.pop()
         return True
 
     def _grow(self) -> None:
         count, size = self._plan.block_pages, self._page_bytes
-        # A later block has one page to spare, so that it can start a whole number of pages from the first.
-        raw = torch.empty((count + bool(self._blocks)) * size, dtype=torch.uint8, device=self._model.device.where)
-        distance = raw.data_ptr() - self._blocks[0].data_ptr() if self._blocks else 0
+        # A later slab has one page to spare, so that it can start a whole number of pages from the first.
+        raw = torch.empty((count + bool(self._slabs)) * size, dtype=torch.uint8, device=self._model.device.where)
+        distance = raw.data_ptr() - self._slabs[0].data_ptr() if self._slabs else 0
         skipped = -distance % size
-        self._block_addresses[len(self._blocks)] = (distance + skipped) // size
+        self._slab_addresses[len(self._slabs)] = (distance + skipped) // size
         pages = [self._unused.pop() for _ in range(count)]
-        self._places[pages] = np.arange(count) + len(self._blocks) * count
-        self._blocks.append(raw[skipped : skipped + count * size].view(count, size))
+        self._places[pages] = np.arange(count) + len(self._slabs) * count
+        self._slabs.append(raw[skipped : skipped + count * size].view(count, size))
         self.pages.add(pages)

@@ -1,4 +1,4 @@
-"""Where each attention layer's keys and values lie within a page of the KV cache.
+"""Lays out each attention layer's keys and values within a page of the KV cache.
 
 A page is one run of bytes with the keys and then the values of each layer in turn. Layers can therefore differ in their
 dtype, and the cache can move a page without knowing what is in it.
@@ -22,11 +22,11 @@ def page_bytes(model: Model) -> int:
     return 2 * PAGE_TOKENS * width * model.device.dtype.itemsize
 
 
-def layer_caches(model: Model, block: Tensor) -> list[LayerCache]:
-    """Returns each attention layer's views of a block, which is uint8 [pages, page bytes]."""
+def layer_caches(model: Model, slab: Tensor) -> list[LayerCache]:
+    """Returns each attention layer's views of a slab, which is uint8 [pages, page bytes]."""
     caches, start = [], 0
     for spec in model.native.attention if model.native else ():
-        own = block[:, start : start + _layer_bytes(spec)].view(spec.kv_format.dtype)
+        own = slab[:, start : start + _layer_bytes(spec)].view(spec.kv_format.dtype)
         caches.append(LayerCache(*own.unflatten(1, _layer_shape(spec)).unbind(1)))
         start += _layer_bytes(spec)
     return caches

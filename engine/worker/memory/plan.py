@@ -21,48 +21,69 @@ from engine.worker.model.stepwise import KEEP_ALL
 
 GIB = 1 << 30
 
-# Shares of what the base weights leave.
-WORKSPACE_SHARE = 0.2  # at most; for logits, the sampler's passes and copies on their way to the host
-GRAPH_SHARE = 0.17  # at most; graphs hold a training pass's activations for good
-FIXED_CACHE_SHARE = 0.25  # without the kernels, the cache cannot grow
-VERSION_SHARE = 0.1  # beyond it, idle versions leave the device even if nobody needs the room
-IMAGE_SHARE = 0.05  # beyond it, the features of past images are dropped
+# The following are shares of the memory that the base weights leave.
+# The workspace takes at most this share, for logits, the sampler's forward passes, and copies on their way to the host.
+WORKSPACE_SHARE = 0.2
+# CUDA graphs take at most this share, since they hold a training micro-batch's activations for good.
+GRAPH_SHARE = 0.17
+# Without the Triton kernels the KV cache cannot grow, so it gets this share from the start.
+FIXED_CACHE_SHARE = 0.25
+# Beyond this share, idle versions leave the device even if nothing else needs the room.
+VERSION_SHARE = 0.1
+# Beyond this share, the features of past images are dropped.
+IMAGE_SHARE = 0.05
 
 MOST_SEQUENCES = 512
 
-_HEADROOM = 1.1  # a model is refused unless so many times its weights fit
+# A model is refused unless so many times its weights fit.
+_HEADROOM = 1.1
 _WORKSPACE_BYTES = 5 * GIB
-_BLOCK_BYTES = 1 << 29
-_PAGING_BYTES = GIB  # takes a few tenths of a second, while the host's memory has yet to be pinned
-_BURST_BYTES = 1 << 35  # of weights read in one burst of decoding: about 12 ms of an H100's bandwidth
+_SLAB_BYTES = 1 << 29
+# Paging out this much takes a few tenths of a second, while the host's memory has yet to be pinned.
+_PAGING_BYTES = GIB
+# One multi-step decode reads about this much of weights, which takes 12 ms at an H100's bandwidth.
+_DECODE_READ_BYTES = 1 << 35
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The sizes and limits that a worker fixes at its start. All ranks use the leader's."""
+
     limit_bytes: int
     base_bytes: int
     graph_bytes: int
-    shared_bytes: int  # the memory budget's
-    training_floor_bytes: int  # of the workspace, which a training pass can always count on
-    slot_bytes: int  # for the tenants of one pass
+    # This is the capacity of the memory budget, which the caches, the tenants and activations share.
+    shared_bytes: int
+    # A training micro-batch can always count on this much of the workspace.
+    training_floor_bytes: int
+    # The tenants of one micro-batch may take this much together.
+    slot_bytes: int
     version_bytes: int
     image_cache_bytes: int
-    largest_image: int  # tokens
+    # The vision tower has room to encode an image of so many tokens.
+    largest_image: int
+    # Paged-out tenants may take this much host memory, and so may versions.
     host_bytes: int
-    paging_bytes: int  # of tenants; having paged out so much, a turn takes on no more work
+    # A turn takes on no more work once it has paged out this much of tenants.
+    paging_bytes: int
+    # The KV cache grows by slabs of this size.
     block_pages: int
     block_bytes: int
     most_blocks: int
     micro_batch_tokens: int
-    graph_tokens: int  # a larger training pass runs without a graph
+    # A training micro-batch with more tokens than this runs without a CUDA graph.
+    graph_tokens: int
+    # A training sequence of so many tokens fits, with as much recomputation as there can be.
     longest_sequence: int
     max_sequences: int
+    # A multi-step decode has at most so many steps.
     burst_steps: int
-    runs_ahead: bool  # a burst is launched before the last one is read
+    # This says whether a multi-step decode is launched before the previous one has been read back.
+    runs_ahead: bool
 
     @property
     def longest_prompt(self) -> int:
-        """The tokens of a sequence that, alone in the cache, has room for an unread burst and the next."""
+        """The length of a sequence that, alone in the KV cache, still has room for two multi-step decodes."""
         return (self.block_pages * self.most_blocks - 1) * PAGE_TOKENS - 2 * self.burst_steps
 
     @property
@@ -72,6 +93,8 @@ class MemoryPlan:
 
 
 class GpuRoom(NamedTuple):
+    """The memory and compute capability of a GPU."""
+
     free_bytes: int
     total_bytes: int
     capability: tuple[int, int]
@@ -112,25 +135,30 @@ def _ways_to_fit(flags_within: Callable[[float], list[str]], base_bytes: int, li
 
 
 def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_bytes: int, samples: bool) -> MemoryPlan:
-    spare, on_gpu = limit_bytes - base_bytes, model.device.is_gpu
+    """Returns the plan for a loaded model. `samples` says whether this worker is the one that serves sampling."""
+    spare = limit_bytes - base_bytes
+    on_gpu = model.device.is_gpu
     with model.on_trial():
         activations = Activations.of(model)
         page_bytes = kv_layout.page_bytes(model)
     micro_batch = settings.micro_batch_tokens or (8192 if on_gpu else 1024)
-    workspace, token_bytes = int(min(_WORKSPACE_BYTES, spare * WORKSPACE_SHARE)), activations.token_bytes(KEEP_ALL)
-    # A model that leaves little room is one whose passes are too slow to need graphs.
+    workspace = int(min(_WORKSPACE_BYTES, spare * WORKSPACE_SHARE))
+    token_bytes = activations.token_bytes(KEEP_ALL)
+    # A model that leaves little room is one whose forward passes are too slow to need graphs.
     graph_room = spare * GRAPH_SHARE * min(1, spare / base_bytes)
     graph_tokens = min(micro_batch, int(graph_room / token_bytes)) // 128 * 128 if model.graphs else 0
     shared = spare - workspace - graph_tokens * token_bytes
 
     if model.has_kernels:
-        block_pages = max(4, min(_BLOCK_BYTES, shared // 16) // page_bytes)
+        block_pages = max(4, min(_SLAB_BYTES, shared // 16) // page_bytes)
         block_pages = min(block_pages, 1 << 12)
         most_blocks = max(1, min(int(shared * 0.9) // (block_pages * page_bytes), 256))
     else:
         useful_pages = settings.max_sequence_length * ((64 if on_gpu else 4) if samples else 1) // PAGE_TOKENS
-        block_pages, most_blocks = min(int(spare * FIXED_CACHE_SHARE / page_bytes), useful_pages) + 3, 1
-    beside_cache, host_gb = shared - block_pages * page_bytes, settings.host_cache_gb
+        block_pages = min(int(spare * FIXED_CACHE_SHARE / page_bytes), useful_pages) + 3
+        most_blocks = 1
+    beside_cache = shared - block_pages * page_bytes
+    host_gb = settings.host_cache_gb
     return MemoryPlan(
         limit_bytes=limit_bytes,
         base_bytes=base_bytes,
@@ -152,17 +180,17 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
         graph_tokens=graph_tokens,
         longest_sequence=int(beside_cache * 0.95 / activations.token_bytes(activations.choices[-1])),
         max_sequences=min(model.head.chunk_rows, MOST_SEQUENCES) if on_gpu else 128,
-        burst_steps=max(2, min(4, _BURST_BYTES // base_bytes)) if model.graphs else 1,
+        burst_steps=max(2, min(4, _DECODE_READ_BYTES // base_bytes)) if model.graphs else 1,
         runs_ahead=model.graphs is not None,
     )
 
 
 def _each_rank(settings: WorkerSettings, host_bytes: float) -> int:
-    """As if all ranks shared one machine."""
+    """Returns one rank's part of the host's memory, assuming that all ranks share one machine."""
     return int(host_bytes / (settings.trainer_replicas * settings.tensor_parallel_size))
 
 
 def state_shape(model: Model) -> torch.Size:
-    """Of one sequence's recurrent state, in float32."""
+    """Returns the shape of one sequence's recurrent state, which is float32."""
     specs = model.native.recurrent if model.native else []
     return torch.Size([len(specs), specs[0].state_floats if specs else 0])

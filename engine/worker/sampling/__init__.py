@@ -1,1 +1,1 @@
-"""The built-in sampler: versions, pages, continuous batching and token choice."""
+"""The built-in sampler, which generates tokens by continuous batching. Start reading at `sampler.py`."""

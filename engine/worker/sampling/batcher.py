@@ -1,7 +1,8 @@
-"""Continuous batching: which sequences are prefilled and decoded next.
+"""Continuous batching: the scheduler decides which sequences are prefilled and decoded next. It touches no tensors.
 
 A sequence waits, is admitted once the memory that it is expected to grow into can be had, is prefilled, and then
-decodes until it stops. If memory runs out all the same, one goes back to wait, and is later prefilled again.
+decodes until it stops. If memory runs out all the same, a sequence is preempted: it gives up its pages, goes back to
+waiting, and is later prefilled again.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -13,31 +14,40 @@ from engine.worker.memory.pages import pages_for
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.sampling.cold_versions import ColdVersions
 from engine.worker.sampling.lengths import Lengths
-from engine.worker.sampling.prefixes import Prefixes
+from engine.worker.sampling.prefixes import Fork, Prefixes
 from engine.worker.sampling.sequences import Group, Sequence
 from engine.worker.sampling.shares import Shares
 from engine.worker.weights.versions import Versions
 
-_TOGETHER = 16  # of one prompt's samples are admitted in a row, to share its prefill and lie side by side
-_COSTLY_CELLS = 1 << 20  # in one pass: top tokens to report, tokens to penalise, stop strings to look for, and masks
-_PROCESSED_CELLS = _COSTLY_CELLS // 256
-_GRAMMAR_CELLS = _COSTLY_CELLS // 64
+# So many samples of one prompt are admitted in a row, so that they share its prefill and are neighbours in the batch.
+_FORKS_IN_A_ROW = 16
+# One decode step may give the host this much work: top logprobs, penalties, stop strings and masks. See `_host_cost`.
+_HOST_STEP_BUDGET = 1 << 20
+_PROCESSOR_COST = _HOST_STEP_BUDGET // 256
+_GRAMMAR_COST = _HOST_STEP_BUDGET // 64
 
 
 class PrefillChunk(NamedTuple):
+    """The positions of one sequence that a prefill computes, from `start` up to `end`."""
+
     sequence: Sequence
     start: int
     end: int
 
 
-class Prefill(NamedTuple):
+class ScheduledPrefill(NamedTuple):
     chunks: list[PrefillChunk]
-    followers: list[tuple[Sequence, Sequence]]  # after the pass, the second takes the prompt's end from the first
-    has_sequel: bool  # another prefill can follow as soon as this one has run
+    forks: list[Fork]
+    # This says whether another prefill can follow as soon as this one has run.
+    has_more: bool
 
 
 class Batcher:
-    """To the memory budget, the way to preempt: what a sequence holds is counted by the cache and the states."""
+    """Admits, batches and preempts the sampler's sequences.
+
+    The memory budget calls `reclaim` to free memory by preempting. The scheduler owns no bytes itself: the KV cache and
+    the state pool count them.
+    """
 
     device_bytes = 0
 
@@ -45,23 +55,34 @@ class Batcher:
         self,
         plan: MemoryPlan,
         weights: Mapping[str, float],
-        prefixes: Prefixes,
+        cache_manager: Prefixes,
         versions: Versions,
         fail: Callable[[Group, WarmloopError], None],
     ) -> None:
-        self._plan, self._prefixes, self._versions, self._fail = plan, prefixes, versions, fail
-        self.lengths, self.cold = Lengths(), ColdVersions(versions)
-        self.shares = Shares(prefixes.cache.most_pages, plan.max_sequences, weights, self.lengths)
+        self._plan = plan
+        self._cache_manager = cache_manager
+        self._versions = versions
+        self._fail = fail
+        self.lengths = Lengths()
+        self.cold = ColdVersions(versions)
+        self.shares = Shares(cache_manager.cache.most_pages, plan.max_sequences, weights, self.lengths)
         self.admitted = self.shares.admitted
-        # Each of those is in one of these four.
-        self._prefilling: dict[str, Sequence] = {}  # by user
-        self._prefilled: dict[Sequence, None] = {}  # until its prompt has been scored
+
+        # Each admitted sequence is in one of four stages. A user has at most one sequence that is partly prefilled.
+        self._prefilling: dict[str, Sequence] = {}
+        # A sequence stays here until its prompt has been scored, and then goes to one of the two stages below.
+        self._prefilled: dict[Sequence, None] = {}
         self._decoding: dict[Sequence, None] = {}
-        self._costly: dict[Sequence, None] = {}
-        self._fresh: set[Sequence] = set()  # in the prefill that is being put together
-        self._is_full = False  # that prefill admits no more: a sequence found no room, or room was slow to make
-        self._promised_pages = 0  # that admitted sequences are still expected to take
-        self._is_filling = False  # prompts have just been prefilled, so more are likely to be waiting or on their way
+        self._decoding_with_host: dict[Sequence, None] = {}
+
+        # These sequences take part in the prefill that is being scheduled.
+        self._in_this_prefill: set[Sequence] = set()
+        # That prefill admits no more once a sequence has found no room, or making room has taken long.
+        self._is_full = False
+        # The admitted sequences are expected to take so many more pages, which a newcomer must leave for them.
+        self._promised_pages = 0
+        # After a prefill, more prompts are likely to be waiting or on their way, so decoding takes a single step.
+        self._has_just_prefilled = False
 
     @property
     def has_work(self) -> bool:
@@ -75,57 +96,67 @@ class Batcher:
         for sequence in reversed(self.cold.release(finished_reads)):
             self.shares.queue_of(sequence.group.account).appendleft(sequence)
 
-    def take_prefill(self, room: int, users: Collection[str]) -> Prefill:
-        prefixes, chunks, followers, is_cut = self._prefixes, [], [], False
+    def schedule_prefill(self, token_budget: int, users: Collection[str]) -> ScheduledPrefill:
+        """Admits what fits of these users' sequences, and returns the chunks of one prefill."""
+        manager = self._cache_manager
         while self._versions.dropped:
-            prefixes.forget(self._versions.dropped.pop())
+            manager.forget(self._versions.dropped.pop())
         if self.shares.waiting:
             self._promised_pages = sum(map(self._growth_pages, self.admitted))
         self.shares.forget_pages()
-        prefixes.start_pass()
-        self._is_full, most_paged_bytes = False, prefixes.cache.paged_bytes + self._plan.paging_bytes
-        # Also with no room left, since a prompt's further samples need none.
-        while not is_cut and (sequence := self._next_to_prefill(users)) is not None:
-            self._fresh.add(sequence)
-            group, start, whole = sequence.group, sequence.cached, len(sequence) - 1
-            if (leader := self._leader_for(sequence)) is not None:
-                followers.append((leader, sequence))
-                self._fresh.add(leader)
-                start = whole
-            sequence.cached = end = prefixes.chunk_end(sequence, start, room)
-            if not (is_cut := end < whole):
+        manager.start_prefill()
+        self._is_full = False
+        paging_limit = manager.cache.paged_bytes + self._plan.paging_bytes
+        chunks, forks = [], []
+        is_cut_short = False
+        # The loop goes on when the budget is just spent, because a fork needs none of it.
+        while not is_cut_short and (sequence := self._next_to_prefill(users)) is not None:
+            self._in_this_prefill.add(sequence)
+            group = sequence.group
+            start, prefill_end = sequence.computed_tokens, len(sequence) - 1
+            if (parent := self._parent_for(sequence)) is not None:
+                forks.append(Fork(parent, sequence))
+                self._in_this_prefill.add(parent)
+                start = prefill_end
+            sequence.computed_tokens = end = manager.chunk_end(sequence, start, token_budget)
+            is_cut_short = end < prefill_end
+            if not is_cut_short:
                 self._prefilled[self._prefilling.pop(group.account.user)] = None
-                if prefixes.shares and not sequence.tokens and leader is None:
-                    group.prefilled = sequence
+                if manager.can_share_pages and not sequence.tokens and parent is None:
+                    group.fork_parent = sequence
             if end > start:
-                prefixes.register(sequence, start, end)
+                manager.register(sequence, start, end)
                 chunks.append(PrefillChunk(sequence, start, end))
-                room -= end - start
-            is_cut |= room < 0  # the plain path takes a prompt whole
-            self._is_full |= prefixes.cache.paged_bytes >= most_paged_bytes
-        self._is_filling = bool(chunks) or room <= 0
-        self._fresh.clear()
-        return Prefill(chunks, followers, room > 0 and (is_cut or prefixes.is_awaited))
+                token_budget -= end - start
+            # The transformers backend takes a prompt whole, so it can overspend the budget.
+            is_cut_short |= token_budget < 0
+            self._is_full |= manager.cache.paged_bytes >= paging_limit
+        self._has_just_prefilled = bool(chunks) or token_budget <= 0
+        self._in_this_prefill.clear()
+        return ScheduledPrefill(chunks, forks, has_more=token_budget > 0 and (is_cut_short or manager.awaits_state))
 
-    def take_decode(self, only: Collection[str] | None) -> tuple[list[Sequence], int]:
-        """The sequences of all users or `only` those, and how many steps they have pages for."""
-        for sequence in [each for each in self._prefilled if not each.group.hidden]:
+    def schedule_decode(self, only: Collection[str] | None) -> tuple[list[Sequence], int]:
+        """Returns the sequences to decode, of all users or `only` these, and how many steps they have pages for."""
+        for sequence in [each for each in self._prefilled if not each.group.unscored_hidden]:
             del self._prefilled[sequence]
-            (self._costly if sequence.group.needs_host_step else self._decoding)[sequence] = None
+            (self._decoding_with_host if sequence.group.needs_host_step else self._decoding)[sequence] = None
         ready = self._decoding if only is None else [s for s in self._decoding if s.group.account.user in only]
-        wanted = {s: left for s in ready if (left := s.remaining - s.ahead) > 0}
-        steps = 1 if self._is_filling else min(self._plan.burst_steps, max(wanted.values(), default=0))
-        return self._with_pages(wanted, steps), steps
+        steps_left = {each: left for each in ready if (left := each.remaining_tokens - each.in_flight_tokens) > 0}
+        steps = 1 if self._has_just_prefilled else min(self._plan.burst_steps, max(steps_left.values(), default=0))
+        return self._with_pages(steps_left, steps), steps
 
-    def take_host_steps(self, users: tuple[str, ...]) -> list[Sequence]:
-        """For one step, once all that was launched for them has been read. The shortest go first."""
-        ready = [each for each in self._costly if each.group.account.user in users]
+    def schedule_host_step(self, users: tuple[str, ...]) -> list[Sequence]:
+        """Returns the sequences for one decode step that needs the host's work, favouring the shortest.
+
+        Call it only when all of their earlier tokens have been read back.
+        """
+        ready = [each for each in self._decoding_with_host if each.group.account.user in users]
         wanted: set[Sequence] = set()
-        widest = on_host = 0
+        widest = host_cost = 0
         for sequence in sorted(ready, key=lambda each: (users.index(each.group.account.user), len(each.tokens))):
             widest = max(widest, sequence.group.command.top_logprobs)
-            on_host += _host_cells(sequence)
-            if wanted and (len(wanted) + 1) * widest + on_host > _COSTLY_CELLS:
+            host_cost += _host_cost(sequence)
+            if wanted and (len(wanted) + 1) * widest + host_cost > _HOST_STEP_BUDGET:
                 break
             wanted.add(sequence)
         return self._with_pages([each for each in ready if each in wanted], 1)
@@ -135,16 +166,17 @@ class Batcher:
         self.shares.queue_of(sequence.group.account).appendleft(sequence)
 
     def retire(self, sequence: Sequence) -> None:
+        """Frees all that an admitted sequence holds, because it has stopped, failed or been preempted."""
         group = sequence.group
         self.shares.retire(sequence)
-        self._prefixes.release(sequence)
-        if group.held:
-            group.held.running -= 1
-        if sequence is group.prefilled:
-            group.prefilled = None
+        self._cache_manager.release(sequence)
+        if group.version:
+            group.version.running -= 1
+        if sequence is group.fork_parent:
+            group.fork_parent = None
         if sequence is self._prefilling.get(group.account.user):
             del self._prefilling[group.account.user]
-        for stage in (self._prefilled, self._decoding, self._costly):
+        for stage in (self._prefilled, self._decoding, self._decoding_with_host):
             stage.pop(sequence, None)
 
     def reclaimable_bytes(self, up_to: Cost) -> int:
@@ -157,94 +189,116 @@ class Batcher:
         return True
 
     def _with_pages(self, sequences: Collection[Sequence], steps: int) -> list[Sequence]:
+        """Gives the sequences pages for so many more tokens, preempting if need be, and returns those that remain."""
         for sequence in sequences:
-            missing = pages_for(sequence.cached + sequence.ahead + steps) - len(sequence.pages)
+            missing = pages_for(sequence.computed_tokens + sequence.in_flight_tokens + steps) - len(sequence.pages)
             while missing > 0 and sequence in self.admitted:
-                if (pages := self._prefixes.cache.take(missing)) is not None:
+                if (pages := self._cache_manager.cache.take(missing)) is not None:
                     sequence.pages += pages
                     break
                 self.preempt(self.shares.victim())
         return [sequence for sequence in sequences if sequence in self.admitted]
 
-    def _leader_for(self, sequence: Sequence) -> Sequence | None:
-        """A sample of the same prompt that has all of it. A recurrent state is of use only before it decodes."""
-        leader = sequence.group.prefilled
-        if leader is None or sequence.tokens or (self._prefixes.is_recurrent and leader not in self._fresh):
+    def _parent_for(self, sequence: Sequence) -> Sequence | None:
+        """Returns a sample of the same request that has the whole prompt in its pages, if the sequence can fork it.
+
+        A recurrent state can be forked only before its sequence has decoded anything.
+        """
+        parent = sequence.group.fork_parent
+        if (
+            parent is None
+            or sequence.tokens
+            or (self._cache_manager.is_recurrent and parent not in self._in_this_prefill)
+        ):
             return None
-        return leader
+        return parent
 
     def _growth_pages(self, sequence: Sequence) -> int:
+        """Returns how many more pages the sequence is expected to need before it stops."""
         return max(0, pages_for(self.lengths.expected(sequence)) - max(len(sequence.pages), pages_for(len(sequence))))
 
     def _next_to_prefill(self, users: Collection[str]) -> Sequence | None:
-        """The lightest user's. If there is no room for it, no heavier user is admitted either."""
+        """Returns the next sequence of the user with the lightest load, admitting it if it was waiting.
+
+        If there is no room for it, no user with a heavier load is admitted either.
+        """
         shares, prefilling = self.shares, self._prefilling
         while ready := [user for user in users if user in prefilling or (user in shares.waiting and not self._is_full)]:
             user = min(ready, key=self._load_with_next) if len(ready) > 1 else ready[0]
             if user in prefilling:
                 return prefilling[user]
-            group = (sequence := shares.head(user)).group
+            sequence = shares.head(user)
+            group = sequence.group
             if group.unfinished and self.cold.hold_back(sequence):
                 shares.dequeue(sequence)
                 continue
             try:
-                if group.unfinished and not self._find_room(sequence):
-                    self._is_full = self._prefixes.is_awaited or not shares.give_way(sequence)
+                if group.unfinished and not self._try_admit(sequence):
+                    self._is_full = self._cache_manager.awaits_state or not shares.give_way(sequence)
                     continue
             except WarmloopError as error:
                 self._fail(group, error)
             shares.dequeue(sequence)
-            if group.unfinished:  # else it failed or was cancelled
+            # The group has no unfinished sequences if it has failed or was cancelled.
+            if group.unfinished:
                 prefilling[user] = sequence
                 return sequence
         return None
 
     def _load_with_next(self, user: str) -> float:
+        """Returns the user's load once their next sequence is admitted, or 0 to keep a run of forks together."""
         if user in self._prefilling:
             return self.shares.load(user)
-        group = (sequence := self.shares.head(user)).group
-        return 0 if group.prefilled in self._fresh and group.running % _TOGETHER else self.shares.load(user, sequence)
+        sequence = self.shares.head(user)
+        if sequence.group.fork_parent in self._in_this_prefill and sequence.group.running % _FORKS_IN_A_ROW:
+            return 0
+        return self.shares.load(user, sequence)
 
-    def _find_room(self, sequence: Sequence) -> bool:
-        group, held = sequence.group, sequence.group.held
+    def _try_admit(self, sequence: Sequence) -> bool:
+        """Admits the sequence if it can have a place in the batch, its version on the device, and its pages."""
+        group, version = sequence.group, sequence.group.version
         if len(self.admitted) >= self._plan.max_sequences and not self._preempt_for(sequence):
             return False
-        can_wait = self._prefixes.cache.awaits_memory
-        while held and not self._versions.bring(held, must=not (self.admitted or can_wait)):
+        can_wait = self._cache_manager.cache.awaits_memory
+        while version and not self._versions.move_to_device(version, must=not (self.admitted or can_wait)):
             if not self._preempt_for(sequence):
                 return False
-        if held:
-            held.running += 1  # before anything else is reclaimed
+        if version:
+            # This pins the version to the device before anything else is reclaimed.
+            version.running += 1
         growth = self._growth_pages(sequence)
-        while not self._prefixes.acquire(
-            sequence, self._leader_for(sequence), self._promised_pages + growth if self.admitted else 0
+        while not self._cache_manager.allocate(
+            sequence, self._parent_for(sequence), self._promised_pages + growth if self.admitted else 0
         ):
-            if self._prefixes.is_awaited or not self._preempt_for(sequence):
-                if held:
-                    held.running -= 1
+            if self._cache_manager.awaits_state or not self._preempt_for(sequence):
+                if version:
+                    version.running -= 1
                 if not (self.admitted or can_wait):
                     raise ServerError("the server has no memory for this request beside what it must keep")
                 return False
         if group.cached_tokens is None:
-            group.cached_tokens = sequence.cached
+            group.cached_tokens = sequence.computed_tokens
         self._promised_pages += growth
         self.shares.admit(sequence)
         return True
 
     def _preempt_for(self, sequence: Sequence) -> bool:
-        # Not one admitted for this same pass, whose pages are yet to be written.
-        if (victim := self.shares.victim_for(sequence, spared=self._fresh)) is None:
+        """Preempts a sequence that has less right to its memory than this one, and returns whether there was one."""
+        # The sequences of this same prefill are spared, because their pages have yet to be written.
+        if (victim := self.shares.victim_for(sequence, spared=self._in_this_prefill)) is None:
             return False
         self._promised_pages -= self._growth_pages(victim)
         self.preempt(victim)
         return True
 
 
-def _host_cells(sequence: Sequence) -> int:
-    """What the sequence's next token costs the host, counted like top tokens to report."""
+def _host_cost(sequence: Sequence) -> int:
+    """Returns the host's work for the sequence's next token, where reporting one top logprob counts as 1."""
     group, params = sequence.group, sequence.group.command.params
-    cells = group.stop_cells + len(params.logit_bias) + len(params.allowed_tokens) + len(sequence) * group.is_penalised
+    cost = group.stop_string_cost + len(params.logit_bias) + len(params.allowed_tokens)
+    if group.is_penalised:
+        cost += len(sequence)
     if params.grammar is None:
-        return cells + _PROCESSED_CELLS * group.is_processed
+        return cost + (_PROCESSOR_COST if group.is_processed else 0)
     # Compiling may take a whole turn, however short the grammar is.
-    return cells + (_GRAMMAR_CELLS if group.matcher else _COSTLY_CELLS)
+    return cost + (_GRAMMAR_COST if group.matcher else _HOST_STEP_BUDGET)

@@ -1,18 +1,22 @@
-"""How long a sequence is likely to get. Admitting fewer sequences is faster than recomputing preempted ones."""
+"""Estimates how long a sequence will get, because admitting fewer is faster than recomputing preempted ones."""
 
 from engine.worker.sampling.sequences import Sequence
 
-_FIRST_GUESS = 1024.0  # new tokens; `max_tokens` is often far more than any answer takes
-_WEIGHT = 1 / 32  # of each finished sequence in its tenant's average
+# A new tenant is expected to generate so many tokens, since `max_tokens` is often far more than any answer takes.
+_FIRST_GUESS = 1024.0
+# Each finished sequence has this weight in its tenant's average.
+_WEIGHT = 1 / 32
 _MOST_TENANTS = 4096
 
 
 class Lengths:
+    """A moving average of the number of tokens that each tenant's sequences generate."""
+
     def __init__(self) -> None:
         self._averages: dict[str, float] = {}
 
     def expected(self, sequence: Sequence) -> int:
-        """With its prompt."""
+        """Returns the sequence's expected final length, including its prompt."""
         command = sequence.group.command
         average = self._averages.get(command.tenant, _FIRST_GUESS)
         return len(command.prompt) + int(min(command.params.max_tokens, max(average, 1.25 * len(sequence.tokens))))
@@ -20,7 +24,7 @@ class Lengths:
     def record(self, sequence: Sequence) -> None:
         tenant = sequence.group.command.tenant
         average = self._averages.pop(tenant, _FIRST_GUESS)
-        # One that was cut short says only that it wanted to be longer.
+        # A sequence that was cut short shows only that it would have been longer, so it never lowers the average.
         length = len(sequence.tokens) if sequence.stop_reason == "stop" else max(len(sequence.tokens), average)
         self._averages[tenant] = average + _WEIGHT * (length - average)
         if len(self._averages) > _MOST_TENANTS:

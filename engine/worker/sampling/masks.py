@@ -1,6 +1,6 @@
-"""Which tokens a sequence may take next, by its grammar, its allowed tokens and its least length.
+"""Computes which tokens a sequence may take next, from its grammar, its allowed tokens and its minimum length.
 
-A mask follows from the sequence's tokens alone, so preempting one changes nothing.
+A mask follows from the sequence's tokens alone, so preempting the sequence changes nothing.
 """
 
 from functools import cached_property
@@ -20,8 +20,11 @@ _KEPT_GRAMMARS = 32
 
 class Masks:
     def __init__(self, vocabulary: int, tokenizer: Any | None, ends: set[int]) -> None:
-        self._vocabulary, self._tokenizer, self._ends = vocabulary, tokenizer, sorted(ends)
-        # By user and grammar, the oldest first. A shared one would tell a user, by its speed, which schemas others use.
+        self._vocabulary = vocabulary
+        self._tokenizer = tokenizer
+        self._eos_tokens = sorted(ends)
+        # The keys are a user and a grammar, oldest first. A cache shared among users would reveal, by its speed, which
+        # schemas the others use.
         self._compiled: dict[tuple[str, str | None], LLMatcher] = {}
 
     def compiled(self, group: Group) -> "LLMatcher | None":
@@ -29,7 +32,7 @@ class Masks:
         return self._compiled.get((group.account.user, group.command.params.grammar))
 
     def next_mask(self, sequence: Sequence) -> Array | None:
-        """uint8, with a bit for each token, the lowest first. None allows all."""
+        """Returns a uint8 array with a bit for each token, the lowest bit first, or None if all are allowed."""
         group, params = sequence.group, sequence.group.command.params
         mask = None
         if params.grammar:
@@ -38,9 +41,10 @@ class Masks:
             mask = self._bits(group.allowed_tokens)
         if len(sequence.tokens) >= params.min_tokens:
             return mask
-        going_on = ~self._bits(np.fromiter(group.stop_tokens, np.int64))
-        going_on &= self._bits(slice(None)) if mask is None else mask
-        return going_on if going_on.any() else mask  # a grammar may have nothing more to say
+        non_stop = ~self._bits(np.fromiter(group.stop_tokens, np.int64))
+        non_stop &= self._bits(slice(None)) if mask is None else mask
+        # A grammar that is complete allows only stop tokens, and then it overrules the minimum length.
+        return non_stop if non_stop.any() else mask
 
     def _bits(self, tokens: Array | slice) -> Array:
         flags = np.zeros(self._vocabulary, np.bool_)
@@ -51,15 +55,15 @@ class Masks:
         group = sequence.group
         group.matcher = group.matcher or self.compiled(group) or self._compile(group.account.user, grammar)
         matcher = sequence.matcher = sequence.matcher or group.matcher.deep_copy()
-        matcher.consume_tokens(sequence.tokens[sequence.matched :])
-        sequence.matched = len(sequence.tokens)
+        matcher.consume_tokens(sequence.tokens[sequence.matched_tokens :])
+        sequence.matched_tokens = len(sequence.tokens)
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise UserError(f"sampling cannot follow this schema: {matcher.get_error().splitlines()[0][:300]}")
         return np.frombuffer(mask, np.uint8, count=-(-self._vocabulary // 8))
 
     def _compile(self, user: str, grammar: str) -> "LLMatcher":
-        """The server has seen that this takes no longer than a turn."""
+        """Compiles the grammar and caches it. The server has already checked that this takes no longer than a turn."""
         from llguidance import LLMatcher, LLParserLimits
 
         if len(self._compiled) >= _KEPT_GRAMMARS:
@@ -75,6 +79,6 @@ class Masks:
         if self._tokenizer is None:
             raise UserError("a schema needs a tokenizer, and this model has none")
         try:
-            return from_tokenizer(self._tokenizer, max(self._vocabulary, len(self._tokenizer)), self._ends)
+            return from_tokenizer(self._tokenizer, max(self._vocabulary, len(self._tokenizer)), self._eos_tokens)
         except ValueError as error:
             raise UserError(f"a schema cannot be followed with this model's tokenizer: {error}") from error

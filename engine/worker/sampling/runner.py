@@ -1,4 +1,4 @@
-"""Runs the sampler's passes: turns sequences into packed batches, and logits into tokens."""
+"""Runs the sampler's forward passes. It turns sequences into packed batches, and logits into tokens."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -18,28 +18,32 @@ from engine.worker.memory.kv_cache import KvCache
 from engine.worker.model.model import Model
 from engine.worker.sampling.batcher import PrefillChunk
 from engine.worker.sampling.choice import Chooser
+from engine.worker.sampling.logprobs import TemperedLogprobs, top_tokens
 from engine.worker.sampling.processors import process
 from engine.worker.sampling.sequences import Sequence
-from engine.worker.sampling.tempering import Tempering
-from engine.worker.sampling.top_tokens import top_tokens
 
 
-class Burst(NamedTuple):
-    """Steps of decoding that the device may still be working on."""
+class MultiStepDecode(NamedTuple):
+    """Decode steps that were launched together, and that the device may still be working on."""
 
     sequences: list[Sequence]
-    last: Tensor  # [sequences], on the device: the last step's tokens
+    # The last step's tokens stay on the device, as the input of the next decode.
+    last_tokens: Tensor  # [sequences]
     wait: Callable[[], None]
-    # On the host after `wait`, both [sequences, steps, 1 + k]: the chosen token, then the likeliest k.
-    tokens: Tensor
-    logprobs: Tensor
+    # These two are on the host once `wait` returns. Each step has the chosen token, and then the likeliest k.
+    tokens: Tensor  # [sequences, steps, 1 + k]
+    logprobs: Tensor  # [sequences, steps, 1 + k]
 
 
 class Runner:
     def __init__(self, model: Model, cache: KvCache, images: ImageFeatures) -> None:
-        self._model, self._cache, self._images, self._upload = model, cache, images, model.device.upload
+        self._model = model
+        self._cache = cache
+        self._images = images
+        self._upload = model.device.upload
 
     def prefill(self, chunks: list[PrefillChunk]) -> None:
+        """Fills the chunks' pages, and keeps the hidden states that scoring needs. It samples no token."""
         tokens = np.concatenate([sequence.all_tokens()[start:end] for sequence, start, end in chunks])
         lengths, firsts = np.array([(end - start, start) for _, start, end in chunks]).T
         batch = self._pack(Mode.PREFILL, [chunk.sequence for chunk in chunks], self._upload(tokens), lengths, firsts)
@@ -47,67 +51,78 @@ class Runner:
             hidden, _ = self._model.forward(batch)
         for (sequence, start, end), row in zip(chunks, batch.starts.tolist(), strict=True):
             group = sequence.group
-            first, last = group.unscored, min(end, len(group.command.prompt) - 1)
-            if first < last:  # a copy, since a graph's next pass overwrites them
-                group.hidden.append(hidden[row + first - start : row + last - start].clone())
+            first, last = group.first_unscored, min(end, len(group.command.prompt) - 1)
+            # The hidden states are copied, because a CUDA graph's next replay overwrites them.
+            if first < last:
+                group.unscored_hidden.append(hidden[row + first - start : row + last - start].clone())
 
-    def decode(self, sequences: list[Sequence], steps: int, unread: list[Burst]) -> Burst:
-        """Each step's tokens feed the next on the device, from the `unread` bursts too, so the host never waits."""
-        model, commands = self._model, [sequence.group.command for sequence in sequences]
-        firsts = np.array([sequence.cached + sequence.ahead for sequence in sequences])
-        batch = self._pack(Mode.DECODE, sequences, self._last_tokens(sequences, unread), np.ones_like(firsts), firsts)
+    def decode(self, sequences: list[Sequence], steps: int, in_flight: list[MultiStepDecode]) -> MultiStepDecode:
+        """Launches so many decode steps. Each step's tokens feed the next on the device, so the host never waits."""
+        model = self._model
+        commands = [sequence.group.command for sequence in sequences]
+        firsts = np.array([sequence.computed_tokens + sequence.in_flight_tokens for sequence in sequences])
+        batch = self._pack(
+            Mode.DECODE, sequences, self._last_tokens(sequences, in_flight), np.ones_like(firsts), firsts
+        )
         top = max(command.top_logprobs for command in commands)
-        asking = self._upload(np.flatnonzero([command.top_logprobs for command in commands])) if top else None
-        reported, logprobs, lora = [], [], model.head.adapters(batch.segments)
+        top_rows = self._upload(np.flatnonzero([command.top_logprobs for command in commands])) if top else None
+        head_adapters = model.head.adapters(batch.segments)
+        tokens, logprobs = [], []
         with model.use_full_weights(batch.full_weights):
             for step in range(steps):
-                logits = model.head.logits(model.forward(batch).hidden, lora)
-                if step == 0:  # while the device is busy with the first pass
+                logits = model.head.logits(model.forward(batch).hidden, head_adapters)
+                if step == 0:
+                    # The host prepares these only now, while the device is busy with the first forward pass.
                     chooser = Chooser(model, [command.params for command in commands])
-                    tempering = Tempering(model, commands) if any(each.is_tempered for each in commands) else None
+                    tempered = TemperedLogprobs(model, commands) if any(each.is_tempered for each in commands) else None
                     is_processed = any(sequence.group.is_processed for sequence in sequences)
-                    keys = self._upload(np.array([sequence.key for sequence in sequences]))
-                    drawn = chooser.draw_noise(keys, self._upload(firsts + np.arange(steps)[:, None]))
+                    keys = self._upload(np.array([sequence.noise_key for sequence in sequences]))
+                    noise = chooser.draw_noise(keys, self._upload(firsts + np.arange(steps)[:, None]))
                 scores = process(logits.values, sequences, self._upload) if is_processed else logits.values
-                chosen = chooser.choose(scores, drawn[step])
-                reported.append(chosen[:, None] if asking is None else _with_top(chosen, logits.values, asking, top))
-                logprobs.append(
-                    tempering.logprobs(logits, reported[-1]) if tempering else logits.logprobs(reported[-1])
-                )
+                chosen = chooser.choose(scores, noise[step])
+                reported = chosen[:, None] if top_rows is None else _with_top(chosen, logits.values, top_rows, top)
+                tokens.append(reported)
+                logprobs.append(tempered.logprobs(logits, reported) if tempered else logits.logprobs(reported))
                 batch = replace(batch, tokens=chosen, firsts=batch.firsts + 1)
-                if batch.embeddings:  # a prompt ended in an image, whose last token that step took
+                if batch.embeddings:
+                    # A prompt ended in an image, whose last token was this step's input. Later inputs are text.
                     offsets = self._images.offsets([each.group.images for each in sequences], batch.firsts)
                     batch = replace(batch, embeddings=None, rotary_positions=None, rotary_offsets=offsets)
-        on_host = [model.device.download(torch.stack(by_step, 1)) for by_step in (reported, logprobs)]
-        return Burst(sequences, batch.tokens, model.device.mark(), *on_host)
+        host_tokens = model.device.download(torch.stack(tokens, 1))
+        host_logprobs = model.device.download(torch.stack(logprobs, 1))
+        return MultiStepDecode(sequences, batch.tokens, model.device.mark(), host_tokens, host_logprobs)
 
-    def _last_tokens(self, sequences: list[Sequence], unread: list[Burst]) -> Tensor:
-        rows = {s: row for row, s in enumerate(chain(*(burst.sequences for burst in unread)), start=len(sequences))}
-        pairs = [(s.last_token, rows[s] if s.ahead else own) for own, s in enumerate(sequences)]
-        read, sources = self._upload(np.array(pairs)).unbind(1)
-        return torch.cat([read, *(burst.last for burst in unread)])[sources]
+    def _last_tokens(self, sequences: list[Sequence], in_flight: list[MultiStepDecode]) -> Tensor:
+        """Returns each sequence's last token on the device, taking it from a decode `in_flight` if it is in one."""
+        # The tokens are gathered from a table that has those that the host knows, and then those in flight.
+        launched = chain.from_iterable(decode.sequences for decode in in_flight)
+        rows = {sequence: row for row, sequence in enumerate(launched, start=len(sequences))}
+        pairs = [(each.last_token, rows[each] if each.in_flight_tokens else own) for own, each in enumerate(sequences)]
+        known, sources = self._upload(np.array(pairs)).unbind(1)
+        return torch.cat([known, *(decode.last_tokens for decode in in_flight)])[sources]
 
     def _pack(
         self, mode: Mode, sequences: list[Sequence], tokens: Tensor, lengths: Array, firsts: Array
     ) -> PackedBatch:
-        seen = self._images.inputs([each.group.images for each in sequences], firsts, lengths, Cost.IDLE_SLOTS)
+        image_inputs = self._images.inputs([each.group.images for each in sequences], firsts, lengths, Cost.IDLE_SLOTS)
         counts = np.array([len(sequence.pages) for sequence in sequences])
         pages = np.fromiter(chain.from_iterable(sequence.pages for sequence in sequences), np.int64, counts.sum())
         shared = np.array([0, *map(_shared_tokens, sequences, sequences[1:])])
-        states, private = (
-            [each.state for each in sequences if each.state is not None],
-            [each.private for each in sequences],
-        )
         view = CacheView(
-            self._cache.layers, self._cache.addresses(pages), np.cumsum(counts) - counts, shared, states, private
+            self._cache.layers,
+            self._cache.addresses(pages),
+            np.cumsum(counts) - counts,
+            shared,
+            [each.state for each in sequences if each.state is not None],
+            [each.backend_cache for each in sequences],
         )
         weights = (sequence.group.weights for sequence in sequences)
         segments = segments_of(zip(weights, lengths.tolist(), strict=True))
-        return PackedBatch(mode, tokens, lengths, firsts, segments, view, **seen._asdict())
+        return PackedBatch(mode, tokens, lengths, firsts, segments, view, **image_inputs._asdict())
 
 
 def _with_top(chosen: Tensor, logits: Tensor, rows: Tensor, top: int) -> Tensor:
-    """The likeliest tokens are looked for only in the `rows` that ask for them."""
+    """Returns [rows, 1 + top]: each chosen token, then the likeliest, which are sought only in the `rows` given."""
     if len(rows) == len(logits):
         return torch.cat([chosen[:, None], top_tokens(logits, top)], 1)
     tokens = chosen[:, None].repeat(1, 1 + top)
@@ -116,7 +131,7 @@ def _with_top(chosen: Tensor, logits: Tensor, rows: Tensor, top: int) -> Tensor:
 
 
 def _shared_tokens(first: Sequence, second: Sequence) -> int:
-    """Two sequences share a run of pages from the start, and none after it."""
+    """Returns how many tokens lie in pages that both sequences use. Shared pages are always a prefix of both."""
     pages = range(min(len(first.pages), len(second.pages)))
     if first.pages[0] != second.pages[0]:
         return 0

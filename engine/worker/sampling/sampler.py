@@ -1,7 +1,12 @@
-"""Carries out sampling requests, one turn at a time: a prefill, some scoring, then a burst of decoding.
+"""Carries out sampling requests, one turn at a time.
 
-On a GPU a burst is read only after the next one is launched, so the device never waits for this bookkeeping. What that
-next burst holds for a sequence that turns out to have stopped, or was preempted, is dropped.
+`submit` makes a group of sequences from a request, and queues it. Each turn then prefills, scores prompts and decodes.
+For a prefill or a decode, the scheduler picks the sequences, the cache manager gives them pages, and the model runner
+launches the forward passes. `_append_tokens` takes the results, and `_finish` answers the request when its last
+sequence has stopped.
+
+On a GPU, a multi-step decode is read back only after the next one is launched, so the device never waits for this
+bookkeeping. If a sequence turns out to have stopped, or is preempted, its tokens in flight are dropped.
 """
 
 from collections import Counter
@@ -26,7 +31,7 @@ from engine.worker.sampling import scoring
 from engine.worker.sampling.batcher import Batcher
 from engine.worker.sampling.masks import Masks
 from engine.worker.sampling.prefixes import Prefixes
-from engine.worker.sampling.runner import Burst, Runner
+from engine.worker.sampling.runner import MultiStepDecode, Runner
 from engine.worker.sampling.sequences import DIVERGED, Group, Sequence
 from engine.worker.sampling.stops import Stops
 from engine.worker.schedule import Schedule, Turn
@@ -36,11 +41,14 @@ T = TypeVar("T")
 
 log = structlog.get_logger()
 
+# This stands for the base model where a version's serial is expected.
 _BASE_SERIAL = -1
 _FEW_SEQUENCES = 16
 
 
 class Sampler:
+    """The worker's inference engine. It owns the requests in progress, and gives each exactly one outcome."""
+
     def __init__(
         self,
         model: Model,
@@ -53,15 +61,24 @@ class Sampler:
         masks: Masks,
         free_memory: Callable[[], None],
     ) -> None:
-        self._model, self._plan, self._versions, self._stops, self._masks = model, plan, versions, stops, masks
-        self._schedule, self._prefixes, self._free_memory = schedule, prefixes, free_memory
-        self._images, self.runner = images, Runner(model, prefixes.cache, images)
+        self._model = model
+        self._plan = plan
+        self._schedule = schedule
+        self._cache_manager = prefixes
+        self._versions = versions
+        self._images = images
+        self._stops = stops
+        self._masks = masks
+        self._free_memory = free_memory
         self.batcher = Batcher(plan, schedule.weights, prefixes, versions, self._fail)
+        self.runner = Runner(model, prefixes.cache, images)
         self._scorer = scoring.Scorer(model, plan.micro_batch_tokens, self._fail)
         self.groups: dict[int, Group] = {}
         self.sampled_tokens = 0
-        self._unread: list[Burst] = []
-        self._short_of_memory = self._was_idle = False
+        self._in_flight: list[MultiStepDecode] = []
+        # These two describe the previous turn.
+        self._ran_out_of_memory = False
+        self._was_idle = False
 
     def submit(self, request: Request, command: Sample) -> None:
         stop_tokens = self._stops.tokens_for(command.params)
@@ -69,11 +86,11 @@ class Sampler:
             raise UserError(f"the prompt has {len(command.prompt)} tokens, but the sampler's memory holds {most}")
         if refusal := self._images.refusal(command.images):
             raise refusal
-        held = self._versions.acquire(command.tenant, command.version) if command.version else None
+        cached = self._versions.acquire(command.tenant, command.version) if command.version else None
         content = content_ids(command.prompt, command.images)
-        keys = page_keys(held.serial if held else _BASE_SERIAL, request.user, content) if self._model.native else []
+        keys = page_keys(cached.serial if cached else _BASE_SERIAL, request.user, content) if self._model.native else []
         prompt_hash = xxhash.xxh3_128_intdigest(content.tobytes())
-        group = self.groups[request.id] = Group(request, command, held, keys, prompt_hash, stop_tokens)
+        group = self.groups[request.id] = Group(request, command, cached, keys, prompt_hash, stop_tokens)
         group.sequences = [Sequence(group, index) for index in range(command.num_samples)]
         group.unfinished = command.num_samples
         group.matcher = self._masks.compiled(group)
@@ -84,36 +101,39 @@ class Sampler:
             self._fail(group, UserError(CANCELLED))
 
     def turn(self, turn: Turn) -> None:
+        """Runs one turn. Out of memory, it preempts every sequence, and the second time in a row it fails a request."""
         try:
             self._turn(turn)
-            self._short_of_memory = False
+            self._ran_out_of_memory = False
             return
         except torch.OutOfMemoryError:
             if self._model.shard.group:
-                raise  # the other shards are waiting in a collective
+                # A shard cannot recover alone, because the others are waiting for it in a collective.
+                raise
         admitted = list(self.batcher.admitted)
         users = sorted({sequence.group.request.user for sequence in admitted})
         log.warning("out of memory while sampling", sequences=len(admitted), users=users)
-        # Pages may be named and not yet written.
+        # The prefix cache is emptied too, because it may list pages that were never written.
         for sequence in reversed(admitted):
             self.batcher.preempt(sequence)
-        self._prefixes.forget()
+        self._cache_manager.forget()
         self._free_memory()
-        if self._short_of_memory and admitted:
+        if self._ran_out_of_memory and admitted:
             self._fail(admitted[-1].group, ServerError("the server ran out of memory for this request"))
-        self._short_of_memory = True
+        self._ran_out_of_memory = True
 
     def catch_up(self) -> None:
-        """Read what has been launched."""
-        unread, self._unread = self._unread, []
-        for burst in unread:
-            burst.wait()
-            self._extend(burst)
+        """Waits for the decodes in flight, and appends their tokens to their sequences."""
+        in_flight, self._in_flight = self._in_flight, []
+        for decode in in_flight:
+            decode.wait()
+            self._append_tokens(decode)
 
     def _turn(self, turn: Turn) -> None:
-        # If the turn's users can only wait for memory, those who hold it go on.
+        # After an idle turn, its users may be waiting for memory, so the users who hold that memory run too.
         users = turn.users + tuple(sorted(self.batcher.shares.users - {*turn.users})) if self._was_idle else turn.users
-        prefilled, scored = self._prefill(turn, users), Counter[Account]()
+        prefilled = self._prefill(turn, users)
+        scored = Counter[Account]()
         if self._scorer.groups:
             with self._schedule.charging("scoring", turn, scored):
                 self._scorer.run(users, scored)
@@ -121,93 +141,106 @@ class Sampler:
         self._was_idle = not (prefilled or scored or decoded)
 
     def _prefill(self, turn: Turn, users: tuple[str, ...]) -> int:
-        room, has_sequel = turn.token_budget, True
-        while has_sequel:
+        """Runs prefills up to the turn's token budget, and returns the number of tokens."""
+        token_budget = turn.token_budget
+        has_more = True
+        while has_more:
             tokens = Counter[Account]()
             with self._schedule.charging("scheduling", turn, tokens):
-                chunks, followers, has_sequel = self.batcher.take_prefill(room, users)
+                chunks, forks, has_more = self.batcher.schedule_prefill(token_budget, users)
                 for sequence, start, end in chunks:
                     tokens[sequence.group.account] += end - start
             with self._schedule.charging("prefill", turn, tokens):
-                for together in _by_pass(chunks, lambda chunk: chunk.sequence):
+                for together in _by_forward_pass(chunks, lambda chunk: chunk.sequence):
                     self.runner.prefill(together)
-                    self._scorer.groups |= {each.group: None for each, _, _ in together if each.group.hidden}
-                self._prefixes.finish_pass(followers)
-            room -= tokens.total()
-        return turn.token_budget - room
+                    self._scorer.groups |= {each.group: None for each, _, _ in together if each.group.unscored_hidden}
+                self._cache_manager.finish_prefill(forks)
+            token_budget -= tokens.total()
+        return turn.token_budget - token_budget
 
     def _decode(self, turn: Turn, users: tuple[str, ...]) -> int:
-        """A step reads all the weights however few rows it has, so every user's sequences ride in it for free.
+        """Launches a multi-step decode, and returns the number of sequences in it.
 
-        But a newcomer's few sequences go alone for a moment, in steps that are several times shorter.
+        A step reads all the weights however few rows it has, so every user's sequences join it at no extra cost. But
+        the few sequences of a user who has just arrived run alone for a moment, in steps that are several times
+        shorter.
         """
-        running, only = dict(self.batcher.shares.running), None
+        running = dict(self.batcher.shares.running)
+        only = None
         if turn.is_on_credit:
             own = {account: count for account, count in running.items() if account.user in users}
             if sum(own.values()) <= _FEW_SEQUENCES:
                 running, only = own, users
         with self._schedule.charging("scheduling", turn, {}):
-            ready, steps = self.batcher.take_decode(only)
-            decodes = _by_pass(ready, lambda sequence: sequence)
+            ready, steps = self.batcher.schedule_decode(only)
+            decodes = _by_forward_pass(ready, lambda sequence: sequence)
         with self._schedule.charging("decode", turn, running, owner_pays=True):
-            launched = [self.runner.decode(sequences, steps, self._unread) for sequences in decodes]
+            launched = [self.runner.decode(sequences, steps, self._in_flight) for sequences in decodes]
             self.catch_up()
-            self._unread = launched
+            self._in_flight = launched
             for sequence in ready:
-                sequence.ahead = steps if sequence in self.batcher.admitted else 0
+                sequence.in_flight_tokens = steps if sequence in self.batcher.admitted else 0
             if not self._plan.runs_ahead:
                 self.catch_up()
         return len(ready)
 
     def _decode_host_steps(self, turn: Turn, users: tuple[str, ...]) -> int:
-        if not (ready := self._mask(turn, self.batcher.take_host_steps(users))):
+        """Launches one decode step for the sequences that need the host between tokens, and returns their number."""
+        if not (ready := self._mask(turn, self.batcher.schedule_host_step(users))):
             return 0
         with self._schedule.charging("decode", turn, Counter(sequence.group.account for sequence in ready)):
-            self._unread += [self.runner.decode(sequences, 1, []) for sequences in _by_pass(ready, lambda each: each)]
+            self._in_flight += [
+                self.runner.decode(sequences, 1, []) for sequences in _by_forward_pass(ready, lambda each: each)
+            ]
             for sequence in ready:
-                sequence.ahead = 1
+                sequence.in_flight_tokens = 1
             if not self._plan.runs_ahead:
                 self.catch_up()
         return len(ready)
 
     def _mask(self, turn: Turn, sequences: list[Sequence]) -> list[Sequence]:
-        """Works out their next masks, and returns those whose requests go on."""
+        """Computes the sequences' next token masks, and returns those whose requests have not failed."""
         masked = (sequence for sequence in sequences if sequence.group.is_masked)
         for group, own in groupby(masked, key=lambda sequence: sequence.group):
             with self._schedule.charging("decode", turn, {group.account: 1}):
                 try:
                     for sequence in own if group.unfinished else ():
-                        sequence.mask = self._masks.next_mask(sequence)
+                        sequence.next_token_mask = self._masks.next_mask(sequence)
                 except UserError as error:
                     self._fail(group, error)
         return [sequence for sequence in sequences if sequence.group.unfinished]
 
-    def _extend(self, burst: Burst) -> None:
-        all_tokens, all_logprobs = burst.tokens.numpy(), burst.logprobs.numpy()
+    def _append_tokens(self, decode: MultiStepDecode) -> None:
+        """Appends the decoded tokens to each sequence up to its stop, streams them, and finishes those that stopped."""
+        all_tokens, all_logprobs = decode.tokens.numpy(), decode.logprobs.numpy()
         tokens, logprobs = all_tokens[..., 0].tolist(), all_logprobs[..., 0].tolist()
-        longest, has_faults = self._plan.longest_prompt + 1, not np.isfinite(all_logprobs).all()
-        for row, sequence in enumerate(burst.sequences):
+        longest = self._plan.longest_prompt + 1
+        has_faults = not np.isfinite(all_logprobs).all()
+        for row, sequence in enumerate(decode.sequences):
             group = sequence.group
-            if not sequence.ahead:
+            if not sequence.in_flight_tokens:
                 continue
-            had, new = len(sequence.tokens), tokens[row][: min(sequence.remaining, longest - len(sequence))]
+            streamed = len(sequence.tokens)
+            new = tokens[row][: min(sequence.remaining_tokens, longest - len(sequence))]
             stop = self._stops.first_stop(sequence, new)
-            kept, top = stop or len(new), group.command.top_logprobs
-            # Steps after its last token, and top tokens that only its batch-mates asked for, do not count.
+            kept = stop or len(new)
+            top = group.command.top_logprobs
+            # A NaN does not count after the last token, or among top tokens that only other rows asked for.
             if has_faults and not np.isfinite(all_logprobs[row, :kept, : 1 + top]).all():
                 self._fail(group, UserError(DIVERGED))
                 continue
             sequence.tokens += new[:kept]
             sequence.logprobs += logprobs[row][:kept]
             if top:
-                cells = row, slice(kept), slice(1, top + 1)
-                sequence.top.append((all_tokens[cells].astype(np.int32), all_logprobs[cells].copy()))
-            sequence.cached, sequence.ahead = sequence.cached + kept, 0
+                wanted = row, slice(kept), slice(1, top + 1)
+                sequence.top.append((all_tokens[wanted].astype(np.int32), all_logprobs[wanted].copy()))
+            sequence.computed_tokens += kept
+            sequence.in_flight_tokens = 0
             self.sampled_tokens += kept
-            if stop or not sequence.remaining or len(sequence) == longest:
+            if stop or not sequence.remaining_tokens or len(sequence) == longest:
                 sequence.stop_reason = "stop" if stop else "length"
             if group.command.stream:
-                group.request.answer(Progress(sequence.index, sequence.completion(had)))
+                group.request.answer(Progress(sequence.index, sequence.completion(streamed)))
             if sequence.stop_reason:
                 self._finish(sequence)
 
@@ -231,20 +264,24 @@ class Sampler:
     def _close(self, group: Group, outcome: Samples | Failure) -> None:
         del self.groups[group.request.id]
         self._scorer.groups.pop(group, None)
-        group.hidden.clear()
-        group.sequences = []  # they point back at it, and a cycle would wait for the collector
-        if group.held:
-            self._versions.finish(group.held)
+        group.unscored_hidden.clear()
+        # The sequences point back at the group, and that cycle would wait for the garbage collector.
+        group.sequences = []
+        if group.version:
+            self._versions.finish(group.version)
         group.request.answer(outcome)
 
 
-def _by_pass(items: Iterable[T], sequence_of: Callable[[T], Sequence]) -> list[list[T]]:
-    """Each version's sequences side by side, in their order. A fully fine-tuned version needs a pass of its own."""
+def _by_forward_pass(items: Iterable[T], sequence_of: Callable[[T], Sequence]) -> list[list[T]]:
+    """Splits the items into forward passes, in which each version's sequences are adjacent and keep their order.
 
-    def place(item: T) -> tuple[int, int]:
-        held = sequence_of(item).group.held
-        if held is None:
+    All adapters share one forward pass with the base model, but a fully fine-tuned version needs its own.
+    """
+
+    def sort_key(item: T) -> tuple[int, int]:
+        cached = sequence_of(item).group.version
+        if cached is None:
             return _BASE_SERIAL, _BASE_SERIAL
-        return (held.serial if held.version.spec.rank == 0 else _BASE_SERIAL), held.serial
+        return (cached.serial if cached.version.spec.rank == 0 else _BASE_SERIAL), cached.serial
 
-    return [list(same) for _, same in groupby(sorted(items, key=place), key=lambda item: place(item)[0])]
+    return [list(same) for _, same in groupby(sorted(items, key=sort_key), key=lambda item: sort_key(item)[0])]

@@ -1,7 +1,10 @@
-"""What a request may ask about its prompt: logprobs, top tokens, further targets and fresh draws.
+"""Scores the prompts of the requests that ask for it.
 
-A few bytes of a request can ask for minutes of this. So a prefill only leaves its hidden states with the request, and
-they are scored in pieces, a budget's worth each turn.
+For each position, a request may ask for its logprob, the top tokens, the logprobs of further target tokens, and draws,
+which are tokens sampled at that position.
+
+A few bytes of a request can ask for minutes of this work. So a prefill only leaves its hidden states with the request,
+and they are scored in pieces, up to a budget in each turn.
 """
 
 from collections import Counter
@@ -19,21 +22,28 @@ from engine.worker.layers.head import Logits
 from engine.worker.model.model import Model
 from engine.worker.request import Account
 from engine.worker.sampling.choice import Chooser
+from engine.worker.sampling.logprobs import top_tokens
 from engine.worker.sampling.sequences import DIVERGED, Group
-from engine.worker.sampling.top_tokens import top_tokens
 
-# Costs are in rows of logits. A draw costs a row one more.
-_CELLS_PER_ROW = 256  # of top tokens and targets
-_DRAWS_PER_TURN = 32  # at most, since each takes its own kernel launches however few rows it has
+# Costs are counted in rows of logits. A row costs one more for each draw, and for so many top tokens and targets.
+_CANDIDATES_PER_ROW = 256
+# A turn makes at most so many draws, because each takes its own kernel launches however few rows it has.
+_DRAWS_PER_TURN = 32
 
 
 class Scorer:
     def __init__(self, model: Model, budget_rows: int, fail: Callable[[Group, WarmloopError], None]) -> None:
-        self._model, self._budget_rows, self._fail = model, budget_rows, fail
-        self.groups: dict[Group, None] = {}  # with hidden states; longest without a piece first
+        self._model = model
+        self._budget_rows = budget_rows
+        self._fail = fail
+        # These groups have hidden states to score. The one that has waited longest for a piece is first.
+        self.groups: dict[Group, None] = {}
 
     def run(self, users: Collection[str], costs: Counter[Account]) -> None:
-        """One turn's pieces of these users' requests. A preempted one waits: its weights may have left the device."""
+        """Scores one turn's pieces of these users' prompts, and adds what each account used to `costs`.
+
+        A preempted request waits, because its weights may have left the device.
+        """
         while costs.total() < self._budget_rows:
             group = next((each for each in self.groups if each.running and each.account.user in users), None)
             if group is None:
@@ -42,35 +52,46 @@ class Scorer:
             del self.groups[group]
             if group.scores and not _is_finite(group.scores[-1]):
                 self._fail(group, UserError(DIVERGED))
-            elif group.hidden:
+            elif group.unscored_hidden:
                 self.groups[group] = None
 
     def _score_piece(self, group: Group) -> int:
-        """Returns its cost. Rows whose draws take several pieces get their logits anew in each."""
-        model, command, weights, scoring = self._model, group.command, group.weights, group.command.scoring
+        """Scores the group's next piece and returns its cost. Rows with many draws take several pieces.
+
+        Their logits are computed again in each piece, so that none are kept between turns.
+        """
+        model = self._model
+        command, weights = group.command, group.weights
+        scoring = command.scoring
         assert scoring
-        cells = scoring.top_k + (0 if scoring.targets is None else scoring.targets.shape[1])
-        row_cost = 1 + cells // _CELLS_PER_ROW
+        candidates = scoring.top_k + (0 if scoring.targets is None else scoring.targets.shape[1])
+        row_cost = 1 + candidates // _CANDIDATES_PER_ROW
         fitting = max(1, self._budget_rows // (row_cost + min(scoring.draws, _DRAWS_PER_TURN)))
-        hidden, first = group.hidden[0], scoring.first + group.scored_rows
-        rows, done = min(len(hidden), model.head.chunk_rows, fitting), len(group.drawn) * _DRAWS_PER_TURN
+        hidden = group.unscored_hidden[0]
+        first = scoring.first + group.scored_rows
+        rows = min(len(hidden), model.head.chunk_rows, fitting)
+        done = len(group.partial_draws) * _DRAWS_PER_TURN
         with model.use_full_weights(weights if weights and weights.is_full else None):
             logits = model.head.logits(hidden[:rows], model.head.adapters([Segment(0, rows, weights)]))
         draws = range(done, min(done + _DRAWS_PER_TURN, scoring.draws))
         drawn = [_candidates(logits, _draw(model, group, logits.values, first, draws))] if draws else []
         if draws.stop < scoring.draws:
-            group.drawn += drawn
+            group.partial_draws += drawn
         else:
-            group.scores.append(_score(model, command, logits, first, group.drawn + drawn))
-            group.scored_rows, group.drawn, group.hidden[0] = group.scored_rows + rows, [], hidden[rows:]
+            group.scores.append(_score(model, command, logits, first, group.partial_draws + drawn))
+            group.scored_rows += rows
+            group.partial_draws = []
+            group.unscored_hidden[0] = hidden[rows:]
             if rows == len(hidden):
-                group.hidden.popleft()
+                group.unscored_hidden.popleft()
         return rows * row_cost + len(draws) * max(rows, self._budget_rows // _DRAWS_PER_TURN)
 
 
 def _score(model: Model, command: Sample, logits: Logits, first: int, drawn: Sequence[Candidates]) -> PromptScores:
-    """`logits` are those that predict the prompt's tokens from `first` on."""
-    scoring, upload, count = command.scoring, model.device.upload, len(logits.values)
+    """Returns the scores of the prompt's tokens from `first` on, given the logits that predict them."""
+    scoring = command.scoring
+    upload = model.device.upload
+    count = len(logits.values)
     assert scoring
     logprobs = logits.logprobs(upload(command.prompt[first : first + count, None].astype(np.int64)))[:, 0]
     top = _candidates(logits, top_tokens(logits.values, scoring.top_k)) if scoring.top_k else None
@@ -89,6 +110,7 @@ def _is_finite(scores: PromptScores) -> bool:
 
 
 def join(command: Sample, parts: Sequence[PromptScores]) -> PromptScores | None:
+    """Returns the scores of a whole prompt from those of its parts, or None if the request asked for none."""
     scoring = command.scoring
     if scoring is None:
         return None
@@ -105,6 +127,7 @@ def join(command: Sample, parts: Sequence[PromptScores]) -> PromptScores | None:
 
 
 def _draw(model: Model, group: Group, logits: Tensor, first: int, draws: range) -> Tensor:
+    """Samples a token at each position for each of these draws, and returns them as [rows, draws]."""
     chooser = Chooser(model, [SamplingParams(1, 0, group.command.params.temperature)] * len(logits))
     positions = torch.arange(first, first + len(logits), device=logits.device)[None]
     keys = (model.device.upload(group.noise_key("draw", draw)[None]) for draw in draws)
@@ -123,5 +146,5 @@ def _join_candidates(parts: Sequence[Candidates | None], width: int) -> Candidat
 
 
 def _stack(parts: Sequence[Array | None], row_shape: tuple[int, ...], dtype: type) -> Array:
-    """Right also for no rows, which a prompt of one token has."""
+    """Concatenates the parts. It also gives the right shape for no rows, as a prompt of one token has."""
     return np.concatenate([np.empty((0, *row_shape), dtype), *(part for part in parts if part is not None)])

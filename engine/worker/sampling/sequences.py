@@ -1,4 +1,7 @@
-"""A sampling request and its sequences, as plain data. The last token of a sequence is never in the cache yet."""
+"""A sampling request and its sequences, as plain data.
+
+The last token of a sequence is never in the KV cache yet, because it is the input of the next decode step.
+"""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -13,7 +16,7 @@ from engine.records.sampling import Candidates, Completion, PromptScores, Sample
 from engine.worker import noise
 from engine.worker.batch.images import SequenceImages
 from engine.worker.layout import Weights
-from engine.worker.memory.pages import Key
+from engine.worker.memory.pages import PageKey
 from engine.worker.request import Account, Request
 from engine.worker.weights.versions import CachedVersion
 
@@ -22,30 +25,41 @@ if TYPE_CHECKING:
 
 DIVERGED = "these weights give logits that are not finite: the run has diverged"
 
-_WIDE_TOP = 256  # likeliest tokens; more than this cost a row more than its share of the pass
-_MANY_STOP_CELLS = 128
+# Reporting more top logprobs than this costs a row more than its share of the forward pass.
+_MANY_TOP_LOGPROBS = 256
+_HIGH_STOP_STRING_COST = 128
 
 
 @dataclass(eq=False)
 class Group:
-    """The samples of one request."""
+    """One sampling request, with a sequence for each of its samples. They share a prompt and all options."""
 
     request: Request
     command: Sample
-    held: CachedVersion | None
-    keys: list[Key]
-    prompt_hash: int  # of its tokens and images
+    # The version is None for the base model.
+    version: CachedVersion | None
+    # The prefix cache knows each full page of the prompt by one of these keys.
+    page_keys: list[PageKey]
+    # The hash covers the prompt's tokens and its images.
+    prompt_hash: int
     stop_tokens: frozenset[int]
     sequences: list["Sequence"] = field(default_factory=list)
+    # These count the sequences that have yet to stop, and those that are admitted.
     unfinished: int = 0
-    running: int = 0  # admitted sequences
-    scores: list[PromptScores] = field(default_factory=list)  # of consecutive parts of the prompt
-    scored_rows: int = 0  # in those
-    hidden: deque[Tensor] = field(default_factory=deque)  # [rows, hidden]: the parts after those, yet to be scored
-    drawn: list[Candidates] = field(default_factory=list)  # so far, for the next part
+    running: int = 0
+    # A prompt is scored from its start, a part at a time. `scores` has the finished parts, which cover `scored_rows`.
+    scores: list[PromptScores] = field(default_factory=list)
+    scored_rows: int = 0
+    # Prefill leaves the hidden states of the following parts here, each [rows, hidden].
+    unscored_hidden: deque[Tensor] = field(default_factory=deque)
+    # These draws have been made for the next part, which still needs more.
+    partial_draws: list[Candidates] = field(default_factory=list)
+    # The client is told how many of the prompt's tokens were found in the prefix cache at the first admission.
     cached_tokens: int | None = None
-    prefilled: "Sequence | None" = None  # an admitted sequence that has the whole prompt in its pages
-    matcher: "LLMatcher | None" = None  # at its grammar's start
+    # This admitted sequence has the whole prompt in its pages, so the other samples can fork from it.
+    fork_parent: "Sequence | None" = None
+    # This matcher stays at the start of the grammar, and each sequence advances a copy of it.
+    matcher: "LLMatcher | None" = None
 
     @cached_property
     def account(self) -> Account:
@@ -62,7 +76,7 @@ class Group:
 
     @property
     def weights(self) -> Weights | None:
-        return self.held.on_device if self.held else None
+        return self.version.on_device if self.version else None
 
     @cached_property
     def is_penalised(self) -> bool:
@@ -76,7 +90,7 @@ class Group:
 
     @cached_property
     def is_processed(self) -> bool:
-        """Then the host has work to do between one choice and the next."""
+        """Whether it uses a logit processor, which gives the host work to do between one token and the next."""
         return self.is_penalised or self.is_masked or bool(self.command.params.logit_bias)
 
     @cached_property
@@ -89,41 +103,57 @@ class Group:
         return np.array(self.command.params.allowed_tokens)
 
     @cached_property
-    def stop_cells(self) -> int:
-        """What looking for its stop strings costs a token, counted like top tokens to report."""
+    def stop_string_cost(self) -> int:
+        """The host's work for each token to look for stop strings, where reporting one top logprob counts as 1."""
         strings = self.command.params.stop_strings
         return len(strings) * max(map(len, strings), default=0) // 32
 
     @property
     def needs_host_step(self) -> bool:
-        """Its options would slow a whole batch down, so it decodes in another pass."""
-        return self.is_processed or self.command.top_logprobs > _WIDE_TOP or self.stop_cells > _MANY_STOP_CELLS
+        """Whether its options would slow a whole batch down, so that it decodes in a separate forward pass."""
+        return (
+            self.is_processed
+            or self.command.top_logprobs > _MANY_TOP_LOGPROBS
+            or self.stop_string_cost > _HIGH_STOP_STRING_COST
+        )
 
     @property
-    def unscored(self) -> int:
-        """The first position whose hidden state is still needed for scores. That of position i scores token i + 1."""
+    def first_unscored(self) -> int:
+        """The first position whose hidden state is still needed for scoring. Position i scores token i + 1."""
         if self.command.scoring is None:
             return len(self.command.prompt) - 1
-        return self.command.scoring.first - 1 + self.scored_rows + sum(map(len, self.hidden))
+        return self.command.scoring.first - 1 + self.scored_rows + sum(map(len, self.unscored_hidden))
 
 
 class Sequence:
+    """One sample of a request: the tokens that it has generated, and the memory that it holds while it is admitted."""
+
     def __init__(self, group: Group, index: int) -> None:
-        self.group, self.index = group, index
-        self.key = group.noise_key("sample", index)
+        self.group = group
+        self.index = index
+        self.noise_key = group.noise_key("sample", index)
+        # These are the generated tokens, without the prompt.
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
-        self.top: list[tuple[Array, Array]] = []  # tokens and logprobs, a burst at a time
+        # Each multi-step decode adds one pair of top tokens and their logprobs.
+        self.top: list[tuple[Array, Array]] = []
         self.stop_reason: Literal["stop", "length"] | None = None
+
+        # This is its page table, which vLLM calls a block table.
         self.pages: list[int] = []
-        self.cached = 0  # positions
-        self.ahead = 0  # further positions, in a burst that has not been read yet
-        self.fork = 0  # a position at which to take a snapshot of the recurrent state
+        # So many leading tokens have their keys and values in those pages.
+        self.computed_tokens = 0
+        # So many further tokens are being decoded by the device, and have not been read back yet.
+        self.in_flight_tokens = 0
+        # Another prompt branches off at this position, so the recurrent state is cached there. Zero means nowhere.
+        self.branch_position = 0
         self.state: Tensor | None = None
-        self.private: dict[str, Any] = {}
-        self.mask: Array | None = None  # of its next token
+        # The transformers backend keeps its own cache for the sequence here.
+        self.backend_cache: dict[str, Any] = {}
+
+        self.next_token_mask: Array | None = None
         self.matcher: LLMatcher | None = None
-        self.matched = 0  # tokens that the matcher has taken
+        self.matched_tokens = 0
 
     def __len__(self) -> int:
         return len(self.group.command.prompt) + len(self.tokens)
@@ -133,14 +163,14 @@ class Sequence:
         return self.tokens[-1] if self.tokens else int(self.group.command.prompt[-1])
 
     @property
-    def remaining(self) -> int:
+    def remaining_tokens(self) -> int:
         return self.group.command.params.max_tokens - len(self.tokens)
 
     def all_tokens(self) -> Array:
         return np.concatenate([self.group.command.prompt, np.array(self.tokens, np.int64)])
 
     def completion(self, start: int = 0) -> Completion:
-        """`start` is 0, or where the last burst's tokens begin."""
+        """Returns the result from token `start` on, which is 0 or where the latest multi-step decode began."""
         top = None
         if self.top:
             top = Candidates(*map(np.concatenate, zip(*(self.top[-1:] if start else self.top), strict=True)))

@@ -1,1 +1,1 @@
-"""Tenants' weights outside a pass: slots, published versions and checkpoints."""
+"""Tenants' weights between forward passes: their slots, their published versions, and checkpoints."""

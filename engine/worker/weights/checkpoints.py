@@ -1,4 +1,4 @@
-"""Weights as files: a PEFT folder for an adapter, a transformers folder for a whole model."""
+"""Reads and writes weights as files: a PEFT folder for an adapter, and a transformers folder for a whole model."""
 
 import json
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _STEP = "step"
 
 
 class Base(Protocol):
-    """What files need to know of the base model."""
+    """The parts of the base model that reading and writing a checkpoint need."""
 
     name: str
     module: Any
@@ -34,7 +34,7 @@ class Base(Protocol):
 
 
 def write(model: Base, folder: Path, spec: AdapterSpec, weights: Tensor, state: Mapping[str, Tensor] = {}) -> Stored:
-    """`state` has the optimizer's flat buffers by name, and its step count."""
+    """Writes a checkpoint, whole or not at all. `state` has the optimizer's flat buffers by name, and its step."""
 
     def fill(partial: Path) -> None:
         tensors = model.layout.named(spec, weights) | _buffers(model, spec)
@@ -61,7 +61,8 @@ def write(model: Base, folder: Path, spec: AdapterSpec, weights: Tensor, state: 
 def read_weights(model: Base, folder: Path, spec: AdapterSpec, into: Tensor) -> None:
     if not (folder / _weights_file(spec)).exists():
         raise UserError(f"the checkpoint does not hold {'a LoRA adapter' if spec.rank else 'a whole model'}")
-    tensors, untrained = _read(folder / _weights_file(spec)), _buffers(model, spec)
+    tensors = _read(folder / _weights_file(spec))
+    untrained = _buffers(model, spec)
     model.layout.fill(spec, into, {name: tensor for name, tensor in tensors.items() if name not in untrained})
 
 
@@ -77,7 +78,7 @@ def read_state(model: Base, folder: Path, spec: AdapterSpec, into: Mapping[str, 
 
 
 def _buffers(model: Base, spec: AdapterSpec) -> dict[str, Tensor]:
-    """What a whole model's files hold beside its parameters, such as a router's balancing bias."""
+    """Returns what a whole model's files hold beside its parameters, such as a router's balancing bias."""
     if spec.rank:
         return {}
     stored = model.module.state_dict()

@@ -1,7 +1,8 @@
-"""Dimuon's direction for every LoRA factor of a tenant. docs/losses.md has the formula.
+"""Computes Dimuon's direction for each of a tenant's LoRA factors. docs/reference/losses.md has the formula.
 
-Factors of one width are worked on together, as an expert model has thousands. Which those are follows from the spec
-alone, and so do the bits. The formula is the same for a matrix and its transpose, so all are [rank, width].
+Factors of one width are worked on together, since an expert model has thousands. Which those are follows from the spec
+alone, and so do the result's bits. The formula is the same for a matrix and its transpose, so all factors are treated
+as [rank, width].
 """
 
 from collections import defaultdict
@@ -15,8 +16,11 @@ from engine.records.weights import AdapterSpec
 from engine.worker.model.model import Model
 
 _DAMPING = 1e-4
-_BATCH_ELEMENTS = 1 << 23  # about eight tensors of this size exist at once
-_TINY = 1e-30  # a factor may have no gradient: A in the first step, or an expert that no token chose
+# About eight tensors of this size exist at once.
+_BATCH_ELEMENTS = 1 << 23
+# A divisor is at least this, since a factor may have no gradient: A in the first step, or an expert that no token
+# chose.
+_TINY = 1e-30
 # Polar Express (arXiv 2505.16932): each step is x -> a x + b x^3 + c x^5 on the singular values, over a safety factor.
 _SAFETY = 1.01
 _POLYNOMIALS = (
@@ -35,7 +39,10 @@ def step_size(learning_rate: float, rank: int) -> float:
 def write_directions(
     model: Model, spec: AdapterSpec, momentum: Tensor, gradient: Tensor, shrink: Tensor, beta: float, into: Tensor
 ) -> None:
-    """For the flat `gradient` over `shrink`. It changes only `into`, so it may run out of memory and be run again."""
+    """Writes the update's directions into `into`, for the flat `gradient` divided by the clipping factor `shrink`.
+
+    It changes nothing else, so it can be run again if it runs out of memory.
+    """
     # Offsets are multiples of the rank, so in this view a factor is `width` whole rows.
     momentum, gradient, into = (flat.view(-1, spec.rank) for flat in (momentum, gradient, into))
     for rows, width in _batches(model, spec):
@@ -45,6 +52,7 @@ def write_directions(
 
 
 def _batches(model: Model, spec: AdapterSpec) -> Iterator[tuple[Tensor, int]]:
+    """Yields the row indices of a batch of factors that have the same width, and that width."""
     offsets: defaultdict[int, list[int]] = defaultdict(list)
     for factor in model.layout.matrices(spec):
         offsets[factor.width] += [factor.offset + expert * factor.expert_stride for expert in range(factor.experts)]
@@ -55,7 +63,7 @@ def _batches(model: Model, spec: AdapterSpec) -> Iterator[tuple[Tensor, int]]:
 
 
 def _direction(previous: Tensor, momentum: Tensor) -> Tensor:
-    """All are [factors, rank, width]."""
+    """Returns the directions from the previous and the new momentum. All are [factors, rank, width]."""
     squares = _over_maximum(previous).square_()
     left, right = ((_over_maximum(squares.mean(dim, keepdim=True)) + _DAMPING) ** -0.25 for dim in (2, 1))
     direction = _polar(_over_maximum(momentum).mul_(left).mul_(right)).mul_(left).mul_(right)
@@ -63,6 +71,7 @@ def _direction(previous: Tensor, momentum: Tensor) -> Tensor:
 
 
 def _polar(x: Tensor) -> Tensor:
+    """Returns an approximation of each matrix's polar factor, whose singular values are all 1."""
     x = x / (_SAFETY * _norm(x))
     for a, b, c in _POLYNOMIALS:
         gram = x @ x.mT
@@ -71,7 +80,7 @@ def _polar(x: Tensor) -> Tensor:
 
 
 def _over_maximum(x: Tensor) -> Tensor:
-    """Scale cancels out of the direction, and without it no square underflows."""
+    """Returns each matrix divided by its largest entry, so that no square underflows. The scale cancels out later."""
     return x / x.abs().amax((1, 2), keepdim=True).clamp(min=_TINY)
 
 

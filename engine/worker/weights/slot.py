@@ -1,4 +1,4 @@
-"""One tenant's training state: float32 weights, moments and gradient, and the copy that passes read."""
+"""A slot is one tenant's training state on the device, and takes its optimizer steps."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from engine.worker.model.model import Model
 from engine.worker.weights import checkpoints, dimuon
 from engine.worker.weights.transfers import HostCopy
 
-# A slot's buffers, named as in a checkpoint. Each of a Save's `contents` is a prefix of them.
+# These are a slot's buffers, named as in a checkpoint. A `Save` writes the first one, three or four of them.
 ROWS = ("weights", "exp_avg", "exp_avg_sq", "gradient")
 
 # Adam divides by `eps` wherever the gradient's square is 0 in float32, which it is for gradients below about this.
@@ -24,18 +24,23 @@ _TRIAL_ELEMENTS = 1 << 22
 
 
 def slot_bytes(model: Model, spec: AdapterSpec) -> int:
-    """With its gradient."""
+    """Returns the size of a slot while it holds a gradient."""
     working = 0 if model.device.dtype == torch.float32 else model.device.dtype.itemsize
     return model.layout.size(spec) * (4 * len(ROWS) + working)
 
 
 class Slot:
-    """Between a step and the next backward pass it holds no gradient, so that more tenants stay on the device."""
+    """A tenant's float32 weights, optimizer moments and gradient, and a copy of the weights in the model's dtype.
+
+    Forward passes read that copy, as `frozen`, or as `learning` if they add to the gradient. Between a step and the
+    next backward pass a slot holds no gradient, so that more tenants fit on the device.
+    """
 
     def __init__(self, model: Model, spec: AdapterSpec) -> None:
-        """Its buffers are yet to be filled."""
-        self.spec, self._model = spec, model
-        # On the device, which alone knows in time whether a step was applied.
+        """Allocates the buffers without filling them. Use `pristine`, `paged_in` or `load`."""
+        self.spec = spec
+        self._model = model
+        # The step count is on the device, which alone knows in time whether a step was applied.
         self.step = torch.zeros((), device=model.device.where)
         self.master, *self._moments = torch.empty(3, model.layout.size(spec), device=model.device.where)
         working = (
@@ -44,11 +49,14 @@ class Slot:
             else torch.empty_like(self.master, dtype=model.device.dtype)
         )
         self.frozen = self.learning = model.layout.weights(spec, working)
-        self.has_gradient = False  # one that is not all zeros
+        # This is False while the gradient is absent or all zeros.
+        self.has_gradient = False
+        # Each of these waits for a moment that is still being copied from the host.
         self._arrivals: list[Callable[[], None]] = []
 
     @classmethod
     def pristine(cls, model: Model, spec: AdapterSpec) -> "Slot":
+        """Returns the slot of a tenant that has not trained yet."""
         slot = cls(model, spec)
         for row in slot.rows():
             row.zero_()
@@ -58,20 +66,24 @@ class Slot:
 
     @classmethod
     def paged_in(cls, model: Model, spec: AdapterSpec, rows: Sequence[HostCopy], step: Tensor) -> "Slot":
-        """Only a step needs the moments, so they arrive while the next pass runs."""
+        """Returns a slot from its rows on the host. Only a step needs the moments, so they arrive in the background."""
         slot = cls(model, spec)
         rows[0].copy_to(slot.master)
         if len(rows) == len(ROWS):
             slot.open_gradient()
             rows[-1].copy_to(slot.gradient)
-        slot.step, slot.has_gradient = step, len(rows) == len(ROWS)
+        slot.step = step
+        slot.has_gradient = len(rows) == len(ROWS)
         slot._arrivals = [row.copy_later(moment) for row, moment in zip(rows[1:3], slot._moments, strict=True)]
         slot._refresh()
         return slot
 
     @classmethod
     def load(cls, model: Model, spec: AdapterSpec, folder: Path, optimizer: bool | None) -> "Slot":
-        """With `optimizer` None, all that the folder holds: its gradient too."""
+        """Returns a slot from a checkpoint, with or without its optimizer state.
+
+        If `optimizer` is None, it takes all that the folder holds, including the gradient.
+        """
         slot = cls.pristine(model, spec)
         checkpoints.read_weights(model, folder, spec, slot.master)
         slot._refresh()
@@ -95,10 +107,11 @@ class Slot:
     @property
     def size_bytes(self) -> int:
         working = 0 if self.frozen.values is self.master else self.frozen.values.nbytes
-        return int(self.master.nbytes * (3 + self.is_open) + working)
+        return int(self.master.nbytes * (4 if self.is_open else 3) + working)
 
     @property
     def is_open(self) -> bool:
+        """Whether the gradient's buffer is allocated."""
         return self.learning.gradient is not None
 
     def open_gradient(self) -> None:
@@ -106,12 +119,14 @@ class Slot:
             self.learning = self._model.layout.weights(self.spec, self.frozen.values, torch.zeros_like(self.master))
 
     def rows(self) -> list[Tensor]:
+        """Returns the buffers in the order of `ROWS`, leaving out a gradient that is all zeros."""
         while self._arrivals:
             self._arrivals.pop()()
         return [self.master, *self._moments, *([self.gradient] if self.has_gradient else [])]
 
     def drop_gradient(self) -> None:
-        self.learning, self.has_gradient = self.frozen, False
+        self.learning = self.frozen
+        self.has_gradient = False
 
     def apply(self, params: AdamParams | DimuonParams) -> tuple[Tensor, Tensor]:
         """Returns the gradient's norm before clipping and whether the step overflows, without waiting for the device.
@@ -119,7 +134,7 @@ class Slot:
         If the norm is not finite, or the step would leave a number that is not, the gradient is dropped and all else
         stays as it is. A step of Dimuon cannot overflow, as its size is bounded whatever the gradient.
         """
-        # In two stages: a CPU sums a long float32 vector too coarsely in one.
+        # The norm is taken in two stages, because a CPU sums a long float32 vector too coarsely in one.
         parts = self.gradient.split(1 << (30 if self.gradient.is_cuda else 16))
         norm: Tensor = torch.stack([part.norm() for part in parts]).norm()
         shrink = ((norm + 1e-6) / params.grad_clip_norm).clamp(min=1) if params.grad_clip_norm else None
@@ -136,10 +151,14 @@ class Slot:
         return norm, overflows
 
     def _apply_dimuon(self, params: DimuonParams, shrink: Tensor, is_dropped: Tensor) -> None:
-        """It has one moment. The other's buffer holds the directions meanwhile, so nothing changes until all exist."""
+        """Takes a step of Dimuon, which has only one moment.
+
+        The second moment's buffer holds the directions meanwhile, so nothing changes until all of them exist.
+        """
         master, momentum, directions, *_ = self.rows()
         is_applied = (~is_dropped).float()
-        new_share, shrink = is_applied * (1 - params.beta1), shrink.masked_fill(is_dropped, 1)
+        new_share = is_applied * (1 - params.beta1)
+        shrink = shrink.masked_fill(is_dropped, 1)
         dimuon.write_directions(self._model, self.spec, momentum, self.gradient, shrink, params.beta1, directions)
         momentum.lerp_(self.gradient.masked_fill_(is_dropped, 0).div_(shrink), new_share)
         master.sub_(
@@ -158,11 +177,12 @@ class Slot:
         return overflows
 
     def _refresh(self) -> None:
+        """Brings the copy that forward passes read up to date with the float32 weights."""
         self.frozen.values.copy_(self.master)
 
 
 def _may_overflow(adam: AdamParams) -> bool:
-    """Whether a step needs a trial. Ordinary settings need none, and so cost no further pass over the slot.
+    """Returns whether a step needs a trial. Ordinary settings need none, which saves a sweep over the slot.
 
     A gradient whose norm is finite is below 2e19, and so is its average. With the gain below, a weight then moves by
     less than 1e31, which rounds to nothing near float32's largest number. The decay must not make a weight grow, and

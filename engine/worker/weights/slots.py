@@ -1,6 +1,6 @@
-"""Slots are a cache: idle tenants move to host memory, then to disk, and come back unchanged.
+"""Keeps the attached tenants' slots. Idle ones are paged out to host memory, then to disk, and come back unchanged.
 
-A tenant is in exactly one of the four places. One that was never used takes no memory at all.
+A tenant's state is in exactly one of those three places, or nowhere if it has never been used.
 """
 
 from collections import Counter
@@ -21,6 +21,7 @@ from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 from engine.worker.weights.slot import ROWS, Slot, slot_bytes
+from engine.worker.weights.tiered_cache import TieredCache
 from engine.worker.weights.transfers import HostCopy
 
 log = structlog.get_logger()
@@ -30,44 +31,49 @@ class _OnHost(NamedTuple):
     rows: list[HostCopy]
     step: Tensor
 
-    @property
-    def size_bytes(self) -> int:
-        return sum(row.size_bytes for row in self.rows)
-
 
 class _OnDisk(NamedTuple):
     path: Path
     step: Tensor
 
 
-class Slots:
+class Slots(TieredCache[str, Slot, _OnHost]):
+    """The slots of all attached tenants, by tenant."""
+
     def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget, scratch: Path) -> None:
-        self._model, self._plan, self._budget, self._scratch = model, plan, budget, scratch
+        super().__init__(Cost.IDLE_SLOTS, plan.host_bytes)
+        self._model = model
+        self._plan = plan
+        self._budget = budget
+        self._scratch = scratch
         self._max_resident = model.settings.max_resident_adapters
         self.specs: dict[str, AdapterSpec] = {}
-        self.users: dict[str, str] = {}  # by tenant, for the log
-        self.resident: dict[str, Slot] = {}  # least recently used first
-        self.queued: Reversible[str] = ()  # tenants that wait for a pass, in the order of their turns
+        # Each tenant's user is kept only for the log.
+        self.users: dict[str, str] = {}
+        # These tenants wait for a micro-batch, in the order of their turns.
+        self.queued: Reversible[str] = ()
         self._pinned = Counter[str]()
-        self._on_host: dict[str, _OnHost] = {}
         self._on_disk: dict[str, _OnDisk] = {}
-        self._host_bytes = 0
         self._file_numbers = count()
 
     @property
     def paged_out(self) -> int:
-        return len(self._on_host) + len(self._on_disk)
+        return len(self.on_host) + len(self._on_disk)
 
     def size_of(self, tenant: str) -> int:
         return slot_bytes(self._model, self.specs[tenant])
 
     def holds(self, tenants: int, size_bytes: int) -> bool:
-        """Whether so many tenants of this size can share a pass. One always can; beside a paused pass, one only."""
+        """Returns whether so many tenants, of this total size, can share a micro-batch.
+
+        One tenant always can. Beside a paused micro-batch, only one can.
+        """
         most = 1 if self._pinned else self._max_resident or tenants
         return tenants <= 1 or (tenants <= most and size_bytes <= self._plan.slot_bytes)
 
     @contextmanager
     def pinned(self, tenants: Collection[str]) -> Iterator[None]:
+        """Keeps these tenants from being paged out inside the block."""
         self._pinned.update(iter(tenants))
         try:
             yield
@@ -75,23 +81,25 @@ class Slots:
             self._pinned -= Counter(iter(tenants))
 
     def get(self, tenant: str, learns: bool = False) -> Slot:
-        """Make a pinned tenant resident, with room for a gradient if it `learns`."""
+        """Returns a pinned tenant's slot, paging it in if need be, with room for a gradient if it `learns`."""
         if tenant not in self.resident:
             self.make_room(tenant)
             self.put(tenant, self._page_in(tenant))
-        slot = self.resident[tenant] = self.resident.pop(tenant)
+        slot = self._use(tenant)
         if learns and not slot.is_open:
             self._budget.make_room(slot.master.nbytes, Cost.RUNNING_SEQUENCES)
             slot.open_gradient()
         return slot
 
     def make_room(self, tenant: str) -> None:
+        """Frees enough device memory for a new slot of this tenant."""
         if tenant not in self.resident and self._max_resident:
             for _ in range(len(self.resident) + 1 - self._max_resident):
                 self.reclaim(Cost.IDLE_SLOTS)
         self._budget.make_room(self.size_of(tenant), Cost.RUNNING_SEQUENCES)
 
     def put(self, tenant: str, slot: Slot) -> None:
+        """Makes this the tenant's slot, in place of whatever state it had."""
         self._vacate(tenant)
         self.resident[tenant] = slot
 
@@ -104,23 +112,28 @@ class Slots:
     def device_bytes(self) -> int:
         return sum(slot.size_bytes for slot in self.resident.values())
 
-    def reclaimable_bytes(self, up_to: Cost) -> int:
-        idle = (slot.size_bytes for tenant, slot in self.resident.items() if tenant not in self._pinned)
-        return sum(idle) if up_to >= Cost.IDLE_SLOTS else 0
+    def _evictable(self) -> Iterator[str]:
+        return (tenant for tenant in self.resident if tenant not in self._pinned)
 
-    def reclaim(self, cost: Cost) -> bool:
-        """Pages out the tenant that is likely to be needed last."""
-        if cost is not Cost.IDLE_SLOTS:
-            return False
+    def _next_to_evict(self) -> str | None:
+        """Returns the tenant that is likely to be needed last: an idle one, or else the last in the queue."""
         queued = set(self.queued)
-        order = chain((tenant for tenant in self.resident if tenant not in queued), reversed(self.queued))
-        if tenant := next((each for each in order if each in self.resident and each not in self._pinned), None):
-            self._page_out(tenant)
-        return tenant is not None
+        idle = (tenant for tenant in self._evictable() if tenant not in queued)
+        waiting = (tenant for tenant in reversed(self.queued) if tenant in self.resident and tenant not in self._pinned)
+        return next(chain(idle, waiting), None)
+
+    def _resident_bytes(self, tenant: str) -> int:
+        return self.resident[tenant].size_bytes
+
+    def _offloaded_bytes(self, tenant: str) -> int:
+        return sum(row.size_bytes for row in self.on_host[tenant].rows)
+
+    def _copy_to_host(self, slot: Slot) -> _OnHost:
+        return _OnHost(list(map(HostCopy, slot.rows())), slot.step)
 
     def _page_in(self, tenant: str) -> Slot:
         spec = self.specs[tenant]
-        if host := self._on_host.get(tenant):
+        if host := self.on_host.get(tenant):
             return Slot.paged_in(self._model, spec, host.rows, host.step)
         if disk := self._on_disk.get(tenant):
             rows = load_file(disk.path)
@@ -128,21 +141,14 @@ class Slots:
         return Slot.pristine(self._model, spec)
 
     def _vacate(self, tenant: str) -> None:
-        self.resident.pop(tenant, None)
-        if host := self._on_host.pop(tenant, None):
-            self._host_bytes -= host.size_bytes
+        self._leave_device(tenant)
+        self._leave_host(tenant)
         if disk := self._on_disk.pop(tenant, None):
             disk.path.unlink()
 
-    def _page_out(self, tenant: str) -> None:
-        slot = self.resident.pop(tenant)
-        host = self._on_host[tenant] = _OnHost(list(map(HostCopy, slot.rows())), slot.step)
-        self._host_bytes += host.size_bytes
-        while self._host_bytes > self._plan.host_bytes and self._write_out(next(iter(self._on_host))):
-            pass
-
-    def _write_out(self, tenant: str) -> bool:
-        host, path = self._on_host[tenant], self._scratch / f"slot-{next(self._file_numbers)}.safetensors"
+    def _spill(self, tenant: str) -> bool:
+        host = self.on_host[tenant]
+        path = self._scratch / f"slot-{next(self._file_numbers)}.safetensors"
         try:
             save_file({name: row.tensor() for name, row in zip(ROWS, host.rows, strict=False)}, path)
         except (SafetensorError, OSError) as error:

@@ -1,4 +1,4 @@
-"""Copies of large device tensors in host memory, made and brought back while the device computes."""
+"""Copies large device tensors to host memory and back, while the device goes on computing."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,13 +6,19 @@ from functools import cache
 import torch
 from torch import Tensor
 
-_PIECE_BYTES = 1 << 26  # torch rounds pinned memory up to a power of two, and reuses pieces of one size
+# Copies are made in pieces, because torch rounds pinned memory up to a power of two, and reuses pieces of one size.
+_PIECE_BYTES = 1 << 26
 
 
 class HostCopy:
+    """A copy in host memory of a flat tensor, as it is once the work launched so far is done.
+
+    The original may be freed at once, but must not be changed.
+    """
+
     def __init__(self, flat: Tensor) -> None:
-        """Of the tensor as it is once the work launched so far is done. It may be freed at once, but not changed."""
-        self.size_bytes, self._written = flat.nbytes, None
+        self.size_bytes = flat.nbytes
+        self._written = None
         if not flat.is_cuda:
             self._pieces = [flat]
             return
@@ -36,7 +42,7 @@ class HostCopy:
             place.copy_(piece, non_blocking=True)
 
     def copy_later(self, flat: Tensor) -> Callable[[], None]:
-        """Returns a function to call before launching work that uses `flat`."""
+        """Starts copying into `flat`, and returns a function to call before launching work that uses it."""
         if not flat.is_cuda:
             self.copy_to(flat)
             return lambda: None
@@ -51,4 +57,5 @@ class HostCopy:
 
 @cache
 def _stream(direction: str) -> torch.cuda.Stream:
+    """Returns the one CUDA stream for copies in this direction."""
     return torch.cuda.Stream()

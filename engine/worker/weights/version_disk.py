@@ -1,21 +1,27 @@
-"""The folders of unnamed versions, which outlive the worker.
+"""Reads versions from their folders, and keeps the folders of unnamed versions, which outlive the worker.
 
-A folder's time is when it was last used, and its files' time is when it was written.
+Among several ranks, only the leader touches these folders. The others could not know when its writes have ended or what
+it has pruned, so they get each version that is read, or the error, from the leader.
+
+A folder's modification time is when it was last used, and that of its files is when it was written.
 """
 
 import os
 import shutil
 import time
 from collections import Counter, deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from engine.records.errors import UserError
 from engine.records.weights import Version
-from engine.system.folders import PARTIAL
+from engine.system.folders import PARTIAL, verify
 from engine.worker.model.model import Model
 from engine.worker.weights import checkpoints
 
@@ -28,17 +34,42 @@ class _Folder(NamedTuple):
 
 
 class VersionDisk:
-    def __init__(self, model: Model, root: Path, budget_bytes: int, writes: bool) -> None:
-        self._model, self.budget_bytes, self._writes = model, budget_bytes, writes
-        self._writer = ThreadPoolExecutor(1, "version-files")
+    def __init__(self, model: Model, root: Path, budget_bytes: int, leads: bool) -> None:
+        self._model = model
         self._root = root
-        self._bytes = budget_bytes  # an upper bound, made exact when it passes the budget
+        self.budget_bytes = budget_bytes
+        self._leads = leads
+        self._writer = ThreadPoolExecutor(1, "version-files")
+        self._reader = ThreadPoolExecutor(1, "version-reads")
+        # This is an upper bound on the folders' size, which is made exact when it passes the budget.
+        self._bytes = budget_bytes
+
+    def start_reading(self, version: Version, written: Future[None] | None) -> Future[Tensor | None]:
+        """Checks and reads the version on another thread, once it has been `written`, since that can take seconds."""
+        return self._reader.submit(self._read, version, written)
+
+    def finish_reading(self, version: Version, read: Future[Tensor | None]) -> Tensor:
+        """Returns the weights on the device, or raises the read's error. All shards of the model call it together."""
+        device, shards = self._model.device, self._model.shard.group
+        if shards:
+            errors = [read.exception() if self._leads else None]
+            dist.broadcast_object_list(errors, group=shards, group_src=0)
+            if errors[0]:
+                raise errors[0]
+        values = read.result()
+        if values is None:
+            values = torch.empty(self._model.layout.size(version.spec), dtype=device.dtype, device=device.where)
+        values = values.to(device.where)
+        if shards:
+            dist.broadcast(values, group=shards, group_src=0)
+        return values
 
     def write(self, version: Version, values: Future[Tensor] | None) -> Future[None]:
-        """Without `values`, the version is on disk already or gone."""
+        """Starts writing the version unless its folder exists. Without `values`, it is on disk already or gone."""
         return self._writer.submit(self._write, version, values)
 
     def touch(self, version: Version) -> bool:
+        """Marks the version's folder as just used, and returns whether it exists."""
         try:
             _stamp(Path(version.folder))
         except FileNotFoundError:
@@ -46,25 +77,45 @@ class VersionDisk:
         return True
 
     def touch_later(self, version: Version) -> None:
-        self._writer.submit(self.touch, version)
+        if self._leads:
+            self._writer.submit(self.touch, version)
+
+    def _read(self, version: Version, written: Future[None] | None) -> Tensor | None:
+        if not self._leads:
+            return None
+        if written:
+            wait([written])
+        if version.checksum is None and not self.touch(version):
+            raise UserError(
+                "this sampling client's weights are gone: unnamed versions are kept only up to a budget. "
+                "Publish again, or keep weights under a name with save_weights_for_sampler"
+            )
+        if version.checksum:
+            verify(Path(version.folder), version.checksum)
+        values = torch.zeros(self._model.layout.size(version.spec), dtype=self._model.device.dtype)
+        checkpoints.read_weights(self._model, Path(version.folder), version.spec, values)
+        return values
 
     def _write(self, version: Version, values: Future[Tensor] | None) -> None:
-        if not self._writes or self.touch(version) or values is None:
+        if not self._leads or self.touch(version) or values is None:
             return
         self._bytes += checkpoints.write(self._model, Path(version.folder), version.spec, values.result()).size_bytes
-        with suppress(FileNotFoundError):  # the server removes a deleted run's folders
+        with suppress(FileNotFoundError):  # The server removes a deleted run's folders at any time.
             for path in [*Path(version.folder).iterdir(), Path(version.folder)]:
                 _stamp(path)
         if self._bytes > self.budget_bytes:
             self._prune(keep=Path(version.folder))
 
     def _prune(self, keep: Path) -> None:
-        """The run that holds the most gives way, so that one user's RL does not push out another's few versions."""
+        """Removes folders until the rest fit the budget.
+
+        The run that holds the most gives way, so that one user's RL does not push out another's few versions.
+        """
         by_run = {run: _measure(run) for run in self._root.iterdir()}
         run_bytes = Counter({run: sum(folder.size_bytes for folder in folders) for run, folders in by_run.items()})
-        spare = {run: deque(_in_order_of_going(folders, keep)) for run, folders in by_run.items()}
+        spare = {run: deque(_in_eviction_order(folders, keep)) for run, folders in by_run.items()}
         self._bytes = run_bytes.total()
-        # Somewhat below the budget, so that the next write needs no scan.
+        # It prunes to somewhat below the budget, so that the next write needs no scan.
         while self._bytes > 0.9 * self.budget_bytes and (runs := [run for run in spare if spare[run]]):
             run = max(runs, key=lambda run: run_bytes[run])
             folder = spare[run].popleft()
@@ -75,7 +126,7 @@ class VersionDisk:
 
 
 def _stamp(path: Path) -> None:
-    """Sets its time to now. The file system's own clock is too coarse to order two small versions."""
+    """Sets the path's time to now. The file system's own clock is too coarse to order two small versions."""
     now_ns = time.time_ns()
     os.utime(path, ns=(now_ns, now_ns))
 
@@ -83,15 +134,15 @@ def _stamp(path: Path) -> None:
 def _measure(run: Path) -> list[_Folder]:
     found = []
     for folder in run.glob("*"):
-        with suppress(FileNotFoundError):  # the server removes a deleted run's folders
+        with suppress(FileNotFoundError):  # The server removes a deleted run's folders at any time.
             files = [file.stat() for file in folder.iterdir()]
             written_at_ns = max((file.st_mtime_ns for file in files), default=0)
             found.append(_Folder(folder.stat().st_mtime_ns, written_at_ns, sum(file.st_size for file in files), folder))
     return found
 
 
-def _in_order_of_going(folders: list[_Folder], keep: Path) -> list[_Folder]:
-    """Returns the least recently used first. The run's first version, which is often a reference, comes last."""
+def _in_eviction_order(folders: list[_Folder], keep: Path) -> list[_Folder]:
+    """Returns the folders, least recently used first. The run's first version, often a reference model, is last."""
     whole = [folder for folder in folders if not folder.path.name.endswith(PARTIAL)]
     first = min(whole, key=lambda folder: folder.written_at_ns, default=None)
     return sorted((folder for folder in folders if folder.path != keep), key=lambda folder: (folder is first, folder))

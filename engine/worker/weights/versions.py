@@ -1,4 +1,4 @@
-"""Published weights, which never change, in a cache over device, host and disk. The least recently used go first.
+"""Keeps the published versions, which never change, on the device, the host or the disk.
 
 A version must be on disk before it leaves host memory, and before a snapshot cuts its publishing from the journal. No
 client says when it is done with one, so all of a run's versions are written until they have filled its share of the
@@ -9,24 +9,23 @@ is written only if it is among its run's newest, or was sampled when it no longe
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from engine.records.errors import UserError
 from engine.records.weights import Version
-from engine.system.folders import verify
 from engine.worker.layout import Weights
 from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
-from engine.worker.weights import checkpoints
+from engine.worker.weights.tiered_cache import TieredCache
 from engine.worker.weights.version_disk import VersionDisk
 
+# A run's newest versions, so many of them, are always kept.
 NEWEST = 4
 _SHARE_OF_DISK = 0.25
 _TOUCHED_EVERY_S = 60
@@ -34,25 +33,46 @@ _TOUCHED_EVERY_S = 60
 _serials = count()
 
 
+@dataclass
+class _PublishCount:
+    """The number of versions that a run has published. They all refer to it, also after the run is detached."""
+
+    total: int = 0
+
+
 @dataclass(eq=False)
 class CachedVersion:
-    """A version that some tenant holds. With neither copy, it is read from its folder."""
+    """A version that a tenant or a request uses. If it is in neither memory, it has to be read from its folder."""
 
+    cache: "Versions"
     version: Version
     size_bytes: int
-    serial: int = field(default_factory=lambda: next(_serials))  # a rebuilt version has another, and shares no cache
-    holders: set[str] = field(default_factory=set)
+    # The prefix cache knows the version by this number. A rebuilt version gets another, and so shares no pages.
+    serial: int = field(default_factory=lambda: next(_serials))
+    # These tenants have published it or sampled from it.
+    tenants: set[str] = field(default_factory=set)
     requests: int = 0
-    running: int = 0  # sequences, which pin it to the device
-    on_device: Weights | None = None
-    on_host: Future[Tensor] | None = None
-    read: Future[Tensor] | None = None  # from its folder, for requests that wait; it goes to the device next
+    # This counts its admitted sequences, which pin it to the device.
+    running: int = 0
+    # A read from its folder lasts from when requests begin to wait for it until the weights go to the device.
+    read: Future[Tensor | None] | None = None
     written: Future[None] | None = None
-    newer: list[int] = field(default_factory=lambda: [0])  # its run's count of publishes, shared
-    number: int = 0  # that count when it was published
-    returned_to: bool = False
-    is_early: bool = False  # its run's first, which is often a reference, or within the run's share of the disk
-    touched_at: float = -math.inf  # when its folder was last marked as used
+    # It was the `number`th of its run's publishes.
+    publishes: _PublishCount = field(default_factory=_PublishCount)
+    number: int = 0
+    was_sampled_when_old: bool = False
+    # An early version is its run's first, which is often a reference model, or within the run's share of the disk.
+    is_early: bool = False
+    # Its folder was last marked as used at this time.
+    touched_at: float = -math.inf
+
+    @property
+    def on_device(self) -> Weights | None:
+        return self.cache.resident.get(self)
+
+    @property
+    def on_host(self) -> Future[Tensor] | None:
+        return self.cache.on_host.get(self)
 
     @property
     def is_in_memory(self) -> bool:
@@ -60,181 +80,179 @@ class CachedVersion:
 
     @property
     def is_old(self) -> bool:
-        return self.newer[0] - self.number >= NEWEST
+        return self.publishes.total - self.number >= NEWEST
 
     @property
     def must_be_written(self) -> bool:
-        """An early one is written only once, or runs that fill the disk would keep pushing out each other's."""
+        """Whether a snapshot of its run needs it on disk.
+
+        An early version is written only once, or runs that fill the disk would keep pushing out each other's.
+        """
         is_written = self.written is not None and not (self.written.done() and self.written.exception())
-        return self.returned_to or not self.is_old or (self.is_early and not is_written)
+        return self.was_sampled_when_old or not self.is_old or (self.is_early and not is_written)
 
 
-class Versions:
+class Versions(TieredCache[CachedVersion, Weights, Future[Tensor]]):
+    """The versions that this worker's tenants use. One leaves when its last tenant and its last request have."""
+
     def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget, disk: VersionDisk) -> None:
-        self._model, self._plan, self._budget, self._disk = model, plan, budget, disk
+        super().__init__(Cost.VERSIONS, plan.host_bytes)
+        self._model = model
+        self._plan = plan
+        self._budget = budget
+        self._disk = disk
+        # Every version in use is here under its id, wherever its weights are.
         self.held: dict[str, CachedVersion] = {}
-        self._by_holder: defaultdict[str, dict[CachedVersion, None]] = defaultdict(dict)  # least recently used first
-        self._publishes: defaultdict[str, list[int]] = defaultdict(lambda: [0])
-        self._on_device: dict[CachedVersion, None] = {}
-        self._on_host: dict[CachedVersion, None] = {}
-        self.device_bytes = self._host_bytes = 0
+        # Each tenant's versions are in the order of their last use.
+        self._by_tenant: defaultdict[str, dict[CachedVersion, None]] = defaultdict(dict)
+        self._publishes: defaultdict[str, _PublishCount] = defaultdict(_PublishCount)
+        self.device_bytes = 0
         self._copier = ThreadPoolExecutor(1, "version-copies")
-        self._reader = ThreadPoolExecutor(1, "version-reads")
-        self.dropped: list[int] = []  # serials, for the prefix cache to forget
+        # The prefix cache has yet to forget the versions with these serials.
+        self.dropped: list[int] = []
 
     def publish(self, tenant: str, version: Version, values: Tensor) -> None:
-        held = self._hold(tenant, version)
-        held.newer = self._publishes[tenant]
-        held.newer[0] += 1
-        held.number = held.newer[0]
-        held.is_early = held.number == 1 or held.number * held.size_bytes <= _SHARE_OF_DISK * self._disk.budget_bytes
-        if held.on_device is None and held.on_host is None:
-            self._make_room(held.size_bytes, Cost.RUNNING_SEQUENCES)
-            self._place(held, values.clone())
+        """Keeps a copy of these flat weights on the device as the version."""
+        cached = self._hold(tenant, version)
+        cached.publishes = self._publishes[tenant]
+        cached.publishes.total += 1
+        cached.number = cached.publishes.total
+        is_within_share = cached.number * cached.size_bytes <= _SHARE_OF_DISK * self._disk.budget_bytes
+        cached.is_early = cached.number == 1 or is_within_share
+        if not cached.is_in_memory:
+            self._make_room(cached.size_bytes, Cost.RUNNING_SEQUENCES)
+            self._place(cached, values.clone())
 
     def acquire(self, tenant: str, version: Version) -> CachedVersion:
-        """For one request, until `finish`."""
-        held = self._hold(tenant, version)
-        held.requests += 1
-        held.returned_to |= held.is_old
-        if version.checksum is None and time.monotonic() - held.touched_at > _TOUCHED_EVERY_S:
-            held.touched_at = time.monotonic()
-            self._disk.touch_later(version)  # or the disk would drop first what is always served from memory
-        return held
+        """Returns the version for one request, and keeps it from being lost until `finish`."""
+        cached = self._hold(tenant, version)
+        cached.requests += 1
+        cached.was_sampled_when_old |= cached.is_old
+        if version.checksum is None and time.monotonic() - cached.touched_at > _TOUCHED_EVERY_S:
+            cached.touched_at = time.monotonic()
+            # Otherwise the disk would first prune the versions that are always served from memory.
+            self._disk.touch_later(version)
+        return cached
 
-    def finish(self, held: CachedVersion) -> None:
-        held.requests -= 1
-        if held.read and not held.requests:
-            held.read.cancel()
-            held.read = None
-        self._drop_if_unused(held)
+    def finish(self, cached: CachedVersion) -> None:
+        cached.requests -= 1
+        if cached.read and not cached.requests:
+            cached.read.cancel()
+            cached.read = None
+        self._drop_if_unused(cached)
 
     def release(self, tenant: str) -> None:
+        """Lets go of all the versions of a tenant that is being detached."""
         self._publishes.pop(tenant, None)
-        for held in self._by_holder.pop(tenant, {}):
-            held.holders.remove(tenant)
-            self._drop_if_unused(held)
+        for cached in self._by_tenant.pop(tenant, {}):
+            cached.tenants.remove(tenant)
+            self._drop_if_unused(cached)
 
-    def start_reading(self, held: CachedVersion) -> None:
-        """Checks and reads the version's folder on another thread, since that can take seconds."""
-        held.read = self._reader.submit(self._read, held)
+    def start_reading(self, cached: CachedVersion) -> None:
+        cached.read = self._disk.start_reading(cached.version, cached.written)
 
-    def bring(self, held: CachedVersion, must: bool) -> bool:
+    def move_to_device(self, cached: CachedVersion, must: bool) -> bool:
         """Moves a version that is in memory, or has been read, to the device.
 
         Unless it `must`, it returns False if there is no room until running sequences end.
         """
-        if held.on_device:
-            self._on_device[held] = self._on_device.pop(held)
+        if cached.on_device:
+            self._use(cached)
             return True
-        if not self._make_room(held.size_bytes, Cost.IDLE_SLOTS) and not must:
+        # The copy is taken first, because making room evicts other versions to the host, which can spill this one.
+        on_host = cached.on_host
+        if not self._make_room(cached.size_bytes, Cost.IDLE_SLOTS) and not must:
+            if on_host and not cached.on_host:
+                self.start_reading(cached)
             return False
-        values, held.read = held.on_host or held.read, None
-        assert values
-        self._place(held, values.result().to(self._model.device.where))
+        read, cached.read = cached.read, None
+        if on_host:
+            values = on_host.result().to(self._model.device.where)
+        else:
+            assert read
+            values = self._disk.finish_reading(cached.version, read)
+        self._place(cached, values)
         return True
 
     def write(self, version_id: str) -> Future[None]:
-        held = self.held[version_id]
-        if held.written is None or (held.written.done() and not Path(held.version.folder).exists()):
-            source = self._copy_to_host(held.on_device) if held.on_device else held.on_host
-            held.written = self._disk.write(held.version, source)
-        return held.written
+        """Starts writing the version to its folder, unless it is there or on its way."""
+        cached = self.held[version_id]
+        if cached.written is None or (cached.written.done() and not Path(cached.version.folder).exists()):
+            source = self._copy_to_host(cached.on_device) if cached.on_device else cached.on_host
+            cached.written = self._disk.write(cached.version, source)
+        return cached.written
 
     def write_unnamed(self, tenant: str, *, everything: bool) -> list[Future[None]]:
-        """Starts writing the tenant's versions that may be used again, or all that it holds, as they were published."""
-        unnamed = [held for held in self._by_holder.get(tenant, {}) if held.version.checksum is None]
-        unnamed.sort(key=lambda held: held.number)
-        return [self.write(held.version.id) for held in unnamed if everything or held.must_be_written]
+        """Starts writing the tenant's versions that may be used again, or all of them, in the order of publishing."""
+        unnamed = [cached for cached in self._by_tenant.get(tenant, {}) if cached.version.checksum is None]
+        unnamed.sort(key=lambda cached: cached.number)
+        return [self.write(cached.version.id) for cached in unnamed if everything or cached.must_be_written]
 
     def wait_for_copies(self) -> None:
-        self._copier.submit(int).result()
+        """Waits until the evicted versions have reached the host, and so have freed their device memory."""
+        self._copier.submit(lambda: None).result()
 
     def reclaimable_bytes(self, up_to: Cost) -> int:
-        if up_to is Cost.RUNNING_SEQUENCES:
-            return self.device_bytes
-        return sum(held.size_bytes for held in self._on_device if not held.running) if up_to >= Cost.VERSIONS else 0
+        # Preempting all sequences would unpin every version.
+        return self.device_bytes if up_to is Cost.RUNNING_SEQUENCES else super().reclaimable_bytes(up_to)
 
-    def reclaim(self, cost: Cost) -> bool:
-        idle = next((held for held in self._on_device if not held.running), None) if cost is Cost.VERSIONS else None
-        if idle:
-            self._move_to_host(idle)
-        return idle is not None
+    def _evictable(self) -> Iterator[CachedVersion]:
+        return (cached for cached in self.resident if not cached.running)
 
-    def _hold(self, tenant: str, version: Version) -> CachedVersion:
-        if version.id not in self.held:
-            size_bytes = self._model.layout.size(version.spec) * self._model.device.dtype.itemsize
-            self.held[version.id] = CachedVersion(version, size_bytes)
-        held = self.held[version.id]
-        held.holders.add(tenant)
-        for holder in held.holders:
-            self._by_holder[holder][held] = self._by_holder[holder].pop(held, None)
-        return held
+    def _resident_bytes(self, cached: CachedVersion) -> int:
+        return cached.size_bytes
 
-    def _place(self, held: CachedVersion, values: Tensor) -> None:
-        self._leave_host(held)
-        held.read = None
-        held.on_device, self._on_device[held] = self._model.layout.weights(held.version.spec, values), None
-        self.device_bytes += held.size_bytes
-
-    def _make_room(self, size_bytes: int, up_to: Cost) -> bool:
-        while self.device_bytes + size_bytes > self._plan.version_bytes and self.reclaim(Cost.VERSIONS):
-            pass
-        return self._budget.make_room(size_bytes, up_to)
-
-    def _move_to_host(self, held: CachedVersion) -> None:
-        assert held.on_device
-        held.on_host, self._on_host[held] = self._copy_to_host(held.on_device), None
-        self._host_bytes += held.size_bytes
-        self._leave_device(held)
-        while self._host_bytes > self._plan.host_bytes:
-            oldest = next(iter(self._on_host))
-            # Ranks must agree on what is dropped, so that cannot depend on whether a write has finished.
-            is_kept = oldest.requests or oldest.returned_to or oldest.is_early or not oldest.is_old
-            if oldest.version.checksum is None and is_kept:
-                self.write(oldest.version.id)
-                self._leave_host(oldest)
-            else:
-                self._leave_host(oldest)
-                if not oldest.requests:
-                    self._drop(oldest)
+    def _offloaded_bytes(self, cached: CachedVersion) -> int:
+        return cached.size_bytes
 
     def _copy_to_host(self, weights: Weights) -> Future[Tensor]:
         return self._copier.submit(self._model.device.fetch_later(weights.values))
 
-    def _leave_device(self, held: CachedVersion) -> None:
-        if held.on_device:
-            held.on_device = self._on_device.pop(held)
-            self.device_bytes -= held.size_bytes
+    def _spill(self, cached: CachedVersion) -> bool:
+        # Ranks must agree on what is dropped, so that cannot depend on whether a write has finished.
+        is_kept = cached.requests or cached.was_sampled_when_old or cached.is_early or not cached.is_old
+        if cached.version.checksum is None and is_kept:
+            self.write(cached.version.id)
+        elif not cached.requests:
+            self._drop(cached)
+        self._leave_host(cached)
+        return True
 
-    def _leave_host(self, held: CachedVersion) -> None:
-        if held.on_host:
-            held.on_host = self._on_host.pop(held)
-            self._host_bytes -= held.size_bytes
+    def _leave_device(self, cached: CachedVersion) -> None:
+        if cached.on_device:
+            self.device_bytes -= cached.size_bytes
+        super()._leave_device(cached)
 
-    def _drop_if_unused(self, held: CachedVersion) -> None:
-        if not held.holders and not held.requests:
-            self._drop(held)
+    def _hold(self, tenant: str, version: Version) -> CachedVersion:
+        if version.id not in self.held:
+            size_bytes = self._model.layout.size(version.spec) * self._model.device.dtype.itemsize
+            self.held[version.id] = CachedVersion(self, version, size_bytes)
+        cached = self.held[version.id]
+        cached.tenants.add(tenant)
+        for each in cached.tenants:
+            self._by_tenant[each][cached] = self._by_tenant[each].pop(cached, None)
+        return cached
 
-    def _drop(self, held: CachedVersion) -> None:
-        self._leave_device(held)
-        self._leave_host(held)
-        for holder in held.holders:
-            del self._by_holder[holder][held]
-        del self.held[held.version.id]
-        self.dropped.append(held.serial)
+    def _place(self, cached: CachedVersion, values: Tensor) -> None:
+        self._leave_host(cached)
+        cached.read = None
+        self.resident[cached] = self._model.layout.weights(cached.version.spec, values)
+        self.device_bytes += cached.size_bytes
 
-    def _read(self, held: CachedVersion) -> Tensor:
-        version, model = held.version, self._model
-        if held.written:
-            held.written.exception()
-        if version.checksum is None and not self._disk.touch(version):
-            raise UserError(
-                "this sampling client's weights are gone: unnamed versions are kept only up to a budget. "
-                "Publish again, or keep weights under a name with save_weights_for_sampler"
-            )
-        if version.checksum:
-            verify(Path(version.folder), version.checksum)
-        values = torch.zeros(model.layout.size(version.spec), dtype=model.device.dtype)
-        checkpoints.read_weights(model, Path(version.folder), version.spec, values)
-        return values
+    def _make_room(self, size_bytes: int, up_to: Cost) -> bool:
+        """Evicts idle versions beyond their share of the device, and then asks the memory budget for the room."""
+        while self.device_bytes + size_bytes > self._plan.version_bytes and self.reclaim(Cost.VERSIONS):
+            pass
+        return self._budget.make_room(size_bytes, up_to)
+
+    def _drop_if_unused(self, cached: CachedVersion) -> None:
+        if not cached.tenants and not cached.requests:
+            self._drop(cached)
+
+    def _drop(self, cached: CachedVersion) -> None:
+        self._leave_device(cached)
+        self._leave_host(cached)
+        for tenant in cached.tenants:
+            del self._by_tenant[tenant][cached]
+        del self.held[cached.version.id]
+        self.dropped.append(cached.serial)

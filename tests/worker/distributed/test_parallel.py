@@ -18,6 +18,16 @@ from engine.worker.training.passes import share_by_tokens
 from tests.worker.families import save_family
 from tests.worker.harness import Rig, branching, launch_for, sample, train, with_tokens
 
+# This worker keeps one version on its device, and takes far longer to write a version than to look for one.
+SLOW_TO_WRITE = """
+import runpy, time
+from engine.worker.memory import plan
+from engine.worker.weights import checkpoints
+plan.VERSION_SHARE, write = 0, checkpoints.write
+checkpoints.write = lambda *arguments: time.sleep(0.5) or write(*arguments)
+runpy.run_module("engine.worker", run_name="__main__")
+"""
+
 
 class Remote(Rig):
     def __init__(self, folder, stream):
@@ -31,12 +41,14 @@ class Remote(Rig):
 
 
 @contextmanager
-def ranks(model, folder, replicas, shards):
-    launch = launch_for(model, folder, trainer_replicas=replicas, tensor_parallel_size=shards, micro_batch_tokens=48)
+def ranks(model, folder, replicas, shards, program=("-m", "engine.worker"), **settings):
+    launch = launch_for(
+        model, folder, trainer_replicas=replicas, tensor_parallel_size=shards, micro_batch_tokens=48, **settings
+    )
     with ExitStack() as stack:
         processes = []
         for rank in range(replicas * shards):
-            command = [sys.executable, "-m", "engine.worker"]
+            command = [sys.executable, *program]
             process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
             own = {"rank": rank, "rendezvous": folder / "rendezvous", "scratch_dir": folder / f"scratch-{rank}"}
             process.stdin.write(launch.model_copy(update=own).model_dump_json().encode() + b"\n")
@@ -82,6 +94,24 @@ def test_several_processes_match_one(tmp_path, monkeypatch, family, replicas, sh
     with ranks(model, tmp_path, replicas, shards) as remote:
         found = life(remote, full=shards == 1)
     torch.testing.assert_close(found, life(Rig(model, tmp_path), full=shards == 1), atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_shards_agree_on_a_version_that_is_still_being_written_and_on_one_that_is_gone(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model = save_family(tmp_path / "model", "gpt_oss")
+    with ranks(model, tmp_path, 1, 2, ("-c", SLOW_TO_WRITE), host_cache_gb=0) as remote:
+        name, spec = remote.tenant()
+        remote.do(train(name, [9]), OptimStep(name, AdamParams(1e-2)))
+        evicted = remote.publish(name, spec)
+        request = sample(evicted, 20)
+        expected = remote.do(request).completions[0].logprobs
+        remote.publish(name, spec)
+
+        found, gone = remote.run(request, sample(Version("gone", spec, str(tmp_path / "gone")), 5))
+
+        np.testing.assert_allclose(found.completions[0].logprobs, expected, atol=1e-5)
+        assert "weights are gone" in gone.message
 
 
 def test_replicas_are_balanced_by_tokens_not_by_sequences():

@@ -32,12 +32,12 @@ class ArenaCache(kv_cache.KvCache):
 
     def reclaim(self, cost):
         has_shrunk = super().reclaim(cost)
-        self._arena[len(self._blocks) :] = 255
+        self._arena[len(self._slabs) :] = 255
         return has_shrunk
 
     def _grow(self):
         def empty(size, **_):
-            return self._arena[len(self._blocks), :size]
+            return self._arena[len(self._slabs), :size]
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(kv_cache, "torch", SimpleNamespace(empty=empty, uint8=torch.uint8))
@@ -60,7 +60,7 @@ def cramped(roomy, tmp_path, monkeypatch):
     return Rig(roomy.base, tmp_path, plan | {"burst_steps": 2, "runs_ahead": True}, micro_batch_tokens=48)
 
 
-def blocks_of(rig):
+def slabs_of(rig):
     return rig.worker.cache.device_bytes // rig.worker.plan.block_bytes
 
 
@@ -75,15 +75,15 @@ def test_the_cache_takes_an_idle_tenants_memory_and_training_takes_it_back(roomy
     for rig in (roomy, cramped):
         name, _ = rig.tenant(rank=16)
         rig.do(train(name, [9]))
-        before = blocks_of(rig), name in rig.worker.trainer.slots.resident
+        before = slabs_of(rig), name in rig.worker.trainer.slots.resident
         tokens = tokens_of(rig.do(sample(None, (MOST_BLOCKS - 1) * BLOCK_PAGES * PAGE_TOKENS + 50, num_samples=2)))
-        between = blocks_of(rig), name in rig.worker.trainer.slots.resident
+        between = slabs_of(rig), name in rig.worker.trainer.slots.resident
         rig.do(train(name, [12]))
         outcomes.append((tokens, rig.gradients(name)))
 
     assert (before, between) == ((1, True), (MOST_BLOCKS, False))
     pass_bytes = 12 * Activations.of(cramped.worker.model).token_bytes(KEEP_ALL)
-    assert blocks_of(cramped) < MOST_BLOCKS and cramped.worker.budget.free_bytes >= pass_bytes
+    assert slabs_of(cramped) < MOST_BLOCKS and cramped.worker.budget.free_bytes >= pass_bytes
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
 
 
@@ -94,11 +94,13 @@ def test_giving_back_moves_running_sequences_and_recomputes_none(roomy, cramped)
     cramped.submit((sample(None, 1400, max_tokens=1), answers.append), (request, answers.append))
     while not answers or len(cramped.worker.sampler.batcher.admitted) < 2:
         cramped.worker.step()
-    grown = blocks_of(cramped)
-    cells = cramped.worker.cache.addresses(pages := np.array(next(iter(cramped.worker.sampler.batcher.admitted)).pages))
+    grown = slabs_of(cramped)
+    addresses = cramped.worker.cache.addresses(
+        pages := np.array(next(iter(cramped.worker.sampler.batcher.admitted)).pages)
+    )
 
     cramped.submit((train(name, [24]), answers.append))
-    assert blocks_of(cramped) < grown and (cramped.worker.cache.addresses(pages) != cells).any()
+    assert slabs_of(cramped) < grown and (cramped.worker.cache.addresses(pages) != addresses).any()
     cramped.run()
     assert rows_of(batches, Mode.PREFILL) == 1399 + 199
     assert tokens_of(answers[2]) == tokens_of(roomy.do(request))

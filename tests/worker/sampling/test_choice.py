@@ -8,7 +8,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 from engine.records.sampling import PromptScoring, SamplingParams
 from engine.worker import noise
 from engine.worker.sampling.choice import Chooser
-from engine.worker.sampling.top_tokens import top_tokens
+from engine.worker.sampling.logprobs import top_tokens
 from tests.worker.harness import sample, tokens_of
 
 VOCABULARY = 1100  # two whole blocks and a short one

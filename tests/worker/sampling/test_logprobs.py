@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine.worker.sampling.top_tokens import top_tokens
+from engine.worker.sampling.logprobs import top_tokens
 from tests.worker.harness import all_logprobs, sample
 
 

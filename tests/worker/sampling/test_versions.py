@@ -42,6 +42,12 @@ def test_evicted_versions_answer_as_before_however_training_goes_on(tiny_model, 
     assert Path(published[0][0].folder).exists() == (host_cache_gb == 0)
 
 
+def test_a_version_comes_back_though_making_room_for_it_pushes_it_out_of_host_memory(tiny_model, tmp_path):
+    rig = cramped(tiny_model, tmp_path, host_cache_gb=1.5 * 42e3 / 2**30)
+    (on_host, expected), _ = history(rig, 2)
+    np.testing.assert_allclose(logprobs(rig, on_host), expected, atol=1e-5)
+
+
 def test_past_its_share_of_the_disk_a_run_keeps_its_first_version_and_those_that_it_came_back_to(tiny_model, tmp_path):
     budgets = {"host_cache_gb": (NEWEST + 2) * 42e3 / 2**30, "version_disk_gb": 7 * 42e3 / 2**30}
     rig = cramped(tiny_model, tmp_path, **budgets)
@@ -112,7 +118,7 @@ def slow_disk(rig, monkeypatch):
         assert proceed.wait(30)
         verify(folder, checksum)
 
-    monkeypatch.setattr("engine.worker.weights.versions.verify", slowly)
+    monkeypatch.setattr("engine.worker.weights.version_disk.verify", slowly)
     cold = [Version(each.folder, spec, each.folder, each.checksum) for each in saved]
     yield cold, logprobs(rig, rig.publish(name, spec)), proceed, begun
     proceed.set()
