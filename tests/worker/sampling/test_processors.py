@@ -74,7 +74,7 @@ def test_a_grammar_holds_through_preemption_and_changes_no_neighbour(rig, tiny_m
         tight.worker.step()
         for sequence in [each for each in batcher.admitted if len(each.tokens) == 7 and each not in preempted]:
             batcher.preempt(sequence)
-    assert sum(sequence.matched > 0 for sequence in preempted) >= 3
+    assert sum(sequence.matched_tokens > 0 for sequence in preempted) >= 3
     assert [tokens_of(outcomes[at]) for at in range(3)] == alone
     assert tight.holds_no_pages
 
