@@ -1,1 +1,1 @@
-"""The base model from transformers, made to run many adapters in one pass."""
+"""Loads the base model with transformers, and runs batches of many adapters through it."""

@@ -1,4 +1,4 @@
-"""Runs a packed batch through the layers, up to the final hidden states."""
+"""The native backend's decoder, which runs a packed batch through our own layers up to the final hidden states."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,15 +28,24 @@ from engine.worker.model.stepwise import (
 
 
 class Forward(NamedTuple):
-    hidden: Tensor  # [rows, hidden]; good until the next pass
-    backward: Callable[[Tensor], object]  # takes the gradient of `hidden`
+    """The result of a forward pass, which is valid only until the next one.
+
+    `backward` takes the gradient of `hidden`, and adds to the gradients of the batch's adapters.
+    """
+
+    hidden: Tensor  # [rows, hidden]
+    backward: Callable[[Tensor], object]
 
 
 class Decoder(Protocol):
+    """What both backends, and the CUDA graphs around the native one, offer to `Model`."""
+
     def forward(self, batch: PackedBatch, recompute: Recompute = KEEP_ALL) -> Forward: ...
 
 
 class Inputs(NamedTuple):
+    """Everything that the layers read of a batch, once it is on the device."""
+
     tokens: Tensor
     positions: Tensor
     context: PassContext
@@ -44,11 +53,14 @@ class Inputs(NamedTuple):
 
 
 class NativeDecoder:
+    """Runs the native layers eagerly. `attention` and `recurrent` describe the state that its layers keep."""
+
     def __init__(
         self, module: Any, layers: Sequence[DecoderLayer], norm: Norm, kernels: Kernels, device: Device
     ) -> None:
         self.layers, self.kernels, self._norm, self._device = layers, kernels, norm, device
-        self._embed, self._differentiable = module.get_input_embeddings(), TorchKernels(device)
+        self._embed = module.get_input_embeddings()
+        self._torch_kernels = TorchKernels(device)
         self._kinds = getattr(module.config, "layer_types", None) or [None] * len(layers)
         rotary = getattr(module, "rotary_emb", None)
         self._rotaries = {
@@ -68,14 +80,15 @@ class NativeDecoder:
         return Forward(hidden.detach(), hidden.backward)
 
     def stepwise(self, batch: PackedBatch, recompute: Recompute) -> Pausing[tuple[Tensor, Backward]]:
-        """`forward`, pausing after each layer."""
+        """Does what `forward` does, as a generator that pauses after each layer."""
         inputs = self.prepare(batch, len(batch.tokens), FreshTables(self._device))
         with torch.set_grad_enabled(batch.mode is Mode.TRAIN):
             x, layers = self._embed_and_layers(inputs)
 
         def backward(d_hidden: Tensor) -> Pausing[Tensor]:
             dx = yield from through_layers(d_hidden)
-            if x.requires_grad:  # a fully fine-tuned model's embeddings
+            # Only a fully fine-tuned model trains its embeddings.
+            if x.requires_grad:
                 x.backward(dx)
             return dx
 
@@ -85,8 +98,9 @@ class NativeDecoder:
         return hidden, backward
 
     def prepare(self, batch: PackedBatch, rows: int, tables: Tables) -> Inputs:
+        """Writes the kernels' tables for the batch. `rows` is its size together with any padding for a graph."""
         # Only torch's own operations give the gradients of norms, convolutions and the like.
-        kernels = self._differentiable if batch.full_weights and batch.mode is Mode.TRAIN else self.kernels
+        kernels = self._torch_kernels if batch.full_weights and batch.mode is Mode.TRAIN else self.kernels
         context = kernels.context(batch, rows, self._mixers, tables)
         if batch.rotary_positions is not None:
             return Inputs(batch.tokens, self._device.upload(batch.rotary_positions), context, batch.embeddings)
@@ -96,16 +110,18 @@ class NativeDecoder:
         return Inputs(batch.tokens, tables.put("positions", positions)[:rows], context, batch.embeddings)
 
     def run(self, inputs: Inputs, mode: Mode) -> Tensor:
+        """Launches the kernels of a prepared batch. This is the part that a CUDA graph captures."""
         with torch.set_grad_enabled(mode is Mode.TRAIN):
             x, layers = self._embed_and_layers(inputs)
             if mode is Mode.TRAIN and not x.requires_grad:
-                x.requires_grad_()  # the adapters' gradients are side effects, so the backward pass must reach here
+                # The adapters' gradients are side effects of the backward pass, so it has to run all the way to here.
+                x.requires_grad_()
             for layer in layers:
                 x = layer(x)
             return x
 
     def _embed_and_layers(self, inputs: Inputs) -> tuple[Tensor, list[Layer]]:
-        """The last of them is the final norm."""
+        """Returns the embeddings, and the functions to apply to them in order. The last one is the final norm."""
         x = self._embed(inputs.tokens)
         rotations = {kind: rotary(inputs.positions) for kind, rotary in self._rotaries.items()}
         layers: list[Layer] = [
@@ -115,6 +131,7 @@ class NativeDecoder:
         if inputs.embeddings:
             rows, values = inputs.embeddings
             x = x.index_copy(0, rows, values[0])
+            # Qwen3-VL also adds features of its images to the outputs of its first layers (DeepStack).
             layers[: len(values) - 1] = map(partial(_then_add, rows), layers, values[1:])
         return x, [*layers, lambda x: inputs.context.kernels.rms_norm(x, self._norm)[0]]
 

@@ -1,4 +1,4 @@
-"""Hands over each decoder layer as soon as its weights are there, while the rest of the model is still to come."""
+"""Hands over each decoder layer as soon as its weights have been read, while the rest of the model is still loading."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -35,6 +35,7 @@ class LayerStream:
         self._finished: list[nn.Module] = []
 
     def take_next(self, layers: nn.ModuleList) -> None:
+        """Takes the next layer out of the model, and finishes it."""
         index = len(self._finished)
         layer, layers[index] = layers[index], nn.Identity()
         self._finished.append(layer)
@@ -42,6 +43,7 @@ class LayerStream:
         heartbeat.beat()
 
     def close(self, model: Any) -> None:
+        """Finishes the remaining layers, and puts all layers back into the model."""
         layers = decoder_layers(model)
         while len(self._finished) < len(layers):
             self.take_next(layers)
@@ -50,11 +52,15 @@ class LayerStream:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around `from_pretrained`, which builds a model on the meta device and then sets its parameters in order."""
-        # Its threads would read every tensor to the device, far ahead of the layer in hand.
+        """Returns a context for `from_pretrained`, in which each layer is finished once all its parameters are set.
+
+        This relies on transformers building the model on the meta device, and then setting its parameters in order.
+        """
+        # transformers' loading threads would read every tensor to the device, far ahead of the current layer.
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
         model: Any = None
-        finishing = False  # `finish` may set parameters too
+        # `finish` may set parameters too, and those must not trigger the hook again.
+        finishing = False
 
         def on_module(parent: nn.Module, name: str, child: nn.Module) -> None:
             nonlocal model

@@ -4,14 +4,15 @@ Whatever the checkpoint's quantization, the model has ordinary weights. Each ten
 the device, and is dequantized or stacked there.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
+import transformers
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -28,20 +29,19 @@ from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
 from engine.worker.model.layer_stream import LayerStream
-from engine.worker.model.quiet import without_warnings
 from engine.worker.model.random_weights import randomize
 from engine.worker.model.refusals import check_loading_report, check_text_config, refusing_on_failure
 from engine.worker.model.stored import HIDE_STACKED_SCALES, StoredTensors, local_weight_files
 
 
 def load_skeleton(settings: WorkerSettings, device: Device) -> tuple[Any, Any]:
-    """The model's shapes without its weights, and its config as published."""
+    """Returns the model with its shapes but no weights, and its config as published."""
     config = _read_config(settings)
     return text_model(config, dtype=device.dtype), config
 
 
 def text_model(config: Any, **options: Any) -> Any:
-    """On the meta device, without any vision tower. `options` go to `from_config`."""
+    """Returns the language model on the meta device, without any vision tower. `options` go to `from_config`."""
     with torch.device("meta"), refusing_on_failure(config.model_type, "as transformers builds it"):
         return _without_tower(_auto_class(config).from_config(config, trust_remote_code=False, **options))
 
@@ -51,12 +51,14 @@ def load_model(
     device: Device,
     convert_layer: Callable[[int, nn.Module], None] | None = None,
 ) -> Any:
-    """`convert_layer(index, layer)` may change each decoder layer in place, once it is on the device.
+    """Returns transformers' model, with frozen weights on the device.
 
-    It is called before the next layer is read, so the unconverted model never has to fit.
+    `convert_layer(index, layer)` may change each decoder layer in place once it is on the device. It is called in
+    order, and before the next layer is read, so the unconverted model never has to fit.
     """
     config = _read_config(settings)
-    stored = cache(lambda: StoredTensors(settings))  # a Hub model's files arrive while transformers loads it
+    # The files are opened late, because those of a Hub model only arrive while transformers loads it.
+    stored = cache(lambda: StoredTensors(settings))
 
     def finish(index: int, layer: nn.Module) -> None:
         _cast_dequantized(layer, config, device.dtype)
@@ -76,7 +78,8 @@ def load_model(
         model = _read_weights(settings, config, device.dtype, device.where)
     _cast_dequantized(model, config, device.dtype)
     stream.close(model)
-    torch.cuda.empty_cache()  # transformers reserves room for the whole unconverted model
+    # This gives back the room that transformers reserves for the whole unconverted model.
+    torch.cuda.empty_cache()
     return model.eval().requires_grad_(False)
 
 
@@ -87,7 +90,10 @@ def check_weights(settings: WorkerSettings, dtype: torch.dtype) -> None:
 
 
 def random_model(config: Any, where: torch.device, **options: Any) -> Any:
-    """The weights that `load_model` makes up, for the benchmark's baselines. `options` go to `from_config`."""
+    """Returns a model with the random weights that `load_model` makes, for the benchmark's baselines.
+
+    `options` go to `from_config`.
+    """
     model = text_model(config, **options)
     stream = LayerStream(lambda index, layer: None)
     randomize(model, where, stream)
@@ -96,16 +102,23 @@ def random_model(config: Any, where: torch.device, **options: Any) -> Any:
 
 
 def load_tokenizer(settings: WorkerSettings) -> Any | None:
-    """Only stop strings need it, so a model without one still serves."""
+    """Returns the tokenizer, or None if there is none. Only stop strings need it, so the model can still serve."""
     try:
         return read_tokenizer(settings.base_model, settings.revision)
-    except (
-        OSError,
-        ValueError,
-        TypeError,
-        ImportError,
-    ):  # some classes raise the last two for a missing file or library
+    except (OSError, ValueError, TypeError, ImportError):
+        # Some classes of tokenizer raise the last two for a missing file or library.
         return None
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """Holds back transformers' warnings, for calls in which they would mislead."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def _read_config(settings: WorkerSettings) -> Any:
@@ -114,14 +127,16 @@ def _read_config(settings: WorkerSettings) -> Any:
         text_config = config.get_text_config()
     check_text_config(text_config)
     if not settings.random_weights and StoredTensors(settings).has_own_head():
-        config.tie_word_embeddings = text_config.tie_word_embeddings = False  # transformers would not tie them either
+        # transformers does not tie them either when the stored weights differ.
+        config.tie_word_embeddings = text_config.tie_word_embeddings = False
     quantization = getattr(config, "quantization_config", None) or getattr(text_config, "quantization_config", None)
     if quantization and not settings.random_weights:
         check_quantization(settings.base_model, quantization)
         # Otherwise transformers would keep it quantized on a GPU, in layers of its own that cannot be adapted.
         config.quantization_config = text_config.quantization_config = quantization | {"dequantize": True}
     if getattr(text_config, "attn_logit_softcapping", None):
-        config._attn_implementation = "eager"  # transformers 5.17 would take SDPA, which leaves the cap out
+        # transformers 5.17 would choose SDPA, which leaves the soft cap out.
+        config._attn_implementation = "eager"
     return config
 
 
@@ -150,7 +165,7 @@ def _always_has_tower(config: Any) -> bool:
 
 
 def _without_tower(model: Any) -> Any:
-    """No run trains or stores it, so it is loaded by itself."""
+    """Returns the model without its vision tower. No run trains or stores that, so it is loaded separately."""
     if _always_has_tower(model.config):
         del model.model.visual
     return model
@@ -173,7 +188,8 @@ def _read_weights(settings: WorkerSettings, config: Any, dtype: torch.dtype, whe
             key_mapping=HIDE_STACKED_SCALES if is_fp8 else None,
             use_kernels=False,
             trust_remote_code=False,
-            ignore_mismatched_sizes=True,  # they are refused below, by name
+            # `check_loading_report` refuses these, and names them.
+            ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
     check_loading_report(settings.base_model, config.get_text_config(), report)
@@ -193,7 +209,10 @@ def _reserving_only_what_fits(settings: WorkerSettings) -> AbstractContextManage
 
 
 def _cast_dequantized(module: nn.Module, config: Any, dtype: torch.dtype) -> None:
-    """transformers 5.17 leaves parts of a quantized checkpoint in their stored type, and MXFP4 in bfloat16."""
+    """Casts a quantized checkpoint's weights to `dtype`.
+
+    transformers 5.17 leaves some of them in their stored type, and dequantizes MXFP4 to bfloat16.
+    """
     if getattr(config, "quantization_config", None):
         for parameter in module.parameters():
             parameter.data = parameter.data.to(dtype)

@@ -37,36 +37,44 @@ log = structlog.get_logger()
 
 
 class Model:
+    """A loaded base model: its decoder on the chosen backend, its output layer, and the layout of its adapters.
+
+    `module` is transformers' model, whose parameters share their memory with the native layers. `native` is None on the
+    transformers backend, and `graphs` is None where CUDA graphs are not used.
+    """
+
     def __init__(self, settings: WorkerSettings, device: Device, shard: Shard) -> None:
-        self.name, self.settings, self.device, self.shard = settings.base_model, settings, device, shard
+        self.name = settings.base_model
+        self.settings, self.device, self.shard = settings, device, shard
         skeleton, published = load_skeleton(settings, device)
         self.config = skeleton.config.get_text_config()
         self._family = family_of(self.config.model_type)
         not_native = why_not_native(self.config)
         if not_native:
-            _refuse_unless_plain(settings, self.config.model_type, not_native)
+            _check_transformers_backend(settings, self.config.model_type, not_native)
         self.has_kernels = device.has_kernels and not not_native and _suits_kernels(self.config)
         self.is_exact = choose_numerics(settings, self.has_kernels, not_native)
-        in_torch = TorchKernels(device, packs_weights(skeleton, settings, device))
-        self.kernels = _triton(settings, device, self.is_exact) if self.has_kernels else in_torch
-        self._is_plain = bool(not_native)
+        torch_kernels = TorchKernels(device, packs_weights(skeleton, settings, device))
+        self.kernels = _triton(settings, device, self.is_exact) if self.has_kernels else torch_kernels
+        self._is_on_transformers = bool(not_native)
         with self.on_trial():
             self.layout = build_layout(skeleton, published, shares_outer=not not_native)
         self.cache_dtype = FP8 if settings.kv_cache_dtype == "fp8" else device.dtype
-        self.emptied: dict[Tensor, Callable[[], Tensor]] = {}  # transformers' parameters, and how to rebuild them
+        # These are the parameters of `module` that were freed, each with a function that rebuilds its values.
+        self.emptied: dict[Tensor, Callable[[], Tensor]] = {}
 
         self.native: NativeDecoder | None = None
         self.graphs: GraphedDecoder | None = None
         if not_native:
             self.module = load_model(settings, device)
             with self.on_trial():
-                self._decoder: Decoder = TransformersDecoder(self.module, self.layout, in_torch, device)
+                self._decoder: Decoder = TransformersDecoder(self.module, self.layout, torch_kernels, device)
         else:
-            layers: dict[int, DecoderLayer] = {}
-            self.module = load_model(settings, device, lambda at, layer: layers.update({at: self._build(at, layer)}))
-            decoder, ordered = self.module.get_decoder(), [layers[index] for index in sorted(layers)]
+            layers: list[DecoderLayer] = []
+            self.module = load_model(settings, device, lambda index, layer: layers.append(self._build(index, layer)))
+            decoder = self.module.get_decoder()
             norm = self._builder(decoder, "").norm(getattr(decoder, self._family.final_norm))
-            self._decoder = self.native = NativeDecoder(decoder, ordered, norm, self.kernels, device)
+            self._decoder = self.native = NativeDecoder(decoder, layers, norm, self.kernels, device)
             if self.has_kernels and settings.compile and device.has_graphs and not shard.group:
                 self._decoder = self.graphs = GraphedDecoder(self.native, device, self.config.hidden_size)
         self.tower = load_tower(settings, published, device) if self.native else None
@@ -80,7 +88,7 @@ class Model:
 
     @property
     def sharing_tokens(self) -> int:
-        """Sequences share a prefix in whole multiples of this."""
+        """The number of tokens that the length of a shared prefix must be a multiple of."""
         return CHUNK_TOKENS if self.is_recurrent else PAGE_TOKENS
 
     @property
@@ -93,55 +101,75 @@ class Model:
         return self.graphs is not None and self.graphs.accepts(batch)
 
     def on_trial(self) -> AbstractContextManager[None]:
-        """Returns a context for start-up, in which an error on the plain path refuses the architecture."""
+        """Returns a context for start-up, in which an error on the transformers backend refuses the model."""
         stage = "in transformers' own layers, as the server calls them"
-        return refusing_on_failure(self.config.model_type, stage) if self._is_plain else nullcontext()
+        return refusing_on_failure(self.config.model_type, stage) if self._is_on_transformers else nullcontext()
 
     def forward(self, batch: PackedBatch, recompute: Recompute = KEEP_ALL) -> Forward:
-        """Call it, and the head, inside `use_full_weights(batch.full_weights)`."""
+        """Runs the batch up to its final hidden states.
+
+        The caller runs this, the head and the backward pass inside `use_full_weights(batch.full_weights)`.
+        """
         return self._decoder.forward(batch, recompute)
 
     @contextmanager
     def use_full_weights(self, full: Weights | None) -> Iterator[None]:
-        """Stand a fully fine-tuned model in for the base. Gradients go to its float32 buffer as they are made."""
+        """Returns a context in which a fully fine-tuned model's weights take the place of the base model's.
+
+        Each gradient is added to that model's float32 buffer as soon as it has been computed.
+        """
         if full is None:
             yield
             return
-        parameters, hooks = self.layout.parameters, []
+        parameters = self.layout.parameters
+        hooks = []
         base = {name: parameter.data for name, parameter in parameters.items()}
         for name, values in self.layout.parameter_views(full.values):
             parameters[name].data = values
-        for name, total in self.layout.parameter_views(full.gradient) if full.gradient is not None else ():
-            hooks.append(parameters[name].requires_grad_().register_post_accumulate_grad_hook(partial(_collect, total)))
+        if full.gradient is not None:
+            for name, total in self.layout.parameter_views(full.gradient):
+                trained = parameters[name].requires_grad_()
+                hooks.append(trained.register_post_accumulate_grad_hook(partial(_move_gradient, total)))
         try:
             yield
         finally:
             for hook in hooks:
                 hook.remove()
             for name, parameter in parameters.items():
-                parameter.requires_grad_(False).data, parameter.grad = base[name], None
+                parameter.requires_grad_(False)
+                parameter.data = base[name]
+                parameter.grad = None
 
     def _build(self, index: int, module: nn.Module) -> DecoderLayer:
         builder = self._builder(module, f".layers.{index}.")
         return build_layer(module, index, self.config, self.cache_dtype, builder)
 
     def _builder(self, module: nn.Module, path: str) -> Builder:
+        """Returns a builder for the module whose targets have `path` in their names. An empty path gives none."""
         targets = {each.name.partition(path)[2]: each for each in self.layout.targets if path and path in each.name}
-        names = {child: name for name, child in module.named_modules()}
-        offset = self._family.norm_offset
-        dtype, quantize = self.device.dtype, self.settings.quantize
-        return Builder(self.kernels, self.shard, dtype, quantize, offset, targets, names, self.emptied)
+        return Builder(
+            kernels=self.kernels,
+            shard=self.shard,
+            dtype=self.device.dtype,
+            quantize=self.settings.quantize,
+            norm_offset=self._family.norm_offset,
+            targets=targets,
+            names={child: name for name, child in module.named_modules()},
+            emptied=self.emptied,
+        )
 
 
-def _refuse_unless_plain(settings: WorkerSettings, model_type: str, why: str) -> None:
+def _check_transformers_backend(settings: WorkerSettings, model_type: str, why: str) -> None:
+    """Refuses the flags that only the native backend supports, and warns that this backend is slower."""
     asked = {
         "--tensor-parallel-size": settings.tensor_parallel_size > 1,
         "--quantize": settings.quantize,
         "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
     }
-    if flag := next((flag for flag, is_given in asked.items() if is_given), None):
-        raise StartupError(f"{flag} does not support {model_type}, since {why}: leave it out")
-    log.warning("serving on the plain transformers path, which is slower than the packed one", why=why)
+    for flag, is_given in asked.items():
+        if is_given:
+            raise StartupError(f"{flag} does not support {model_type}, since {why}: leave it out")
+    log.warning("serving on the transformers backend, which is slower than the native one", why=why)
 
 
 def _suits_kernels(config: Any) -> bool:
@@ -151,11 +179,12 @@ def _suits_kernels(config: Any) -> bool:
 
 
 def _triton(settings: WorkerSettings, device: Device, exact: bool) -> Kernels:
-    from engine.worker.kernels.triton.kernels import TritonKernels  # a CPU may have no Triton
+    # A machine without a GPU may not have Triton.
+    from engine.worker.kernels.triton.kernels import TritonKernels
 
     return TritonKernels(device, settings.max_lora_rank, exact)
 
 
-def _collect(total: Tensor, parameter: Any) -> None:
+def _move_gradient(total: Tensor, parameter: Any) -> None:
     total += parameter.grad
     parameter.grad = None

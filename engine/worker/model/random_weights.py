@@ -1,4 +1,4 @@
-"""Made-up weights for benchmarks, drawn on the device, that give the kernels the work of a trained model."""
+"""Draws random weights for benchmarks on the device, such that the kernels do the same work as for a trained model."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from engine.worker.model.layer_stream import LayerStream, decoder_layers
 
 @torch.no_grad()
 def randomize(model: Any, where: torch.device, stream: LayerStream) -> None:
-    """Fills a model that is on the meta device."""
+    """Gives random weights to a model that is on the meta device, and passes each layer to `stream`."""
     torch.manual_seed(0)
     layers = decoder_layers(model)
     has_experts = any(name.endswith(".experts") for name, _ in layers.named_modules())
@@ -29,9 +29,13 @@ def randomize(model: Any, where: torch.device, stream: LayerStream) -> None:
 
 
 def _randomize_recurrent(module: Any) -> None:
-    """Mamba 2's ranges, so that heads remember from one token to a thousand. transformers' forget at once."""
+    """Draws a recurrent layer's decay from Mamba 2's ranges, so that its heads remember from 1 to 1,000 tokens.
+
+    With transformers' own initial values, the heads would forget at once.
+    """
     like = torch.empty_like(module.A_log, dtype=torch.float32)
     module.A_log.copy_(like.uniform_(1, 16).log())
     time_step = like.uniform_(math.log(1e-3), math.log(1e-1)).exp()
-    module.dt_bias.copy_(time_step.expm1().log())  # the inverse of softplus
+    # This is the inverse of softplus.
+    module.dt_bias.copy_(time_step.expm1().log())
     nn.init.normal_(module.conv1d.weight, std=module.conv1d.kernel_size[0] ** -0.5)

@@ -10,14 +10,14 @@ import torch
 from engine.records.errors import StartupError
 from engine.worker.model.stored import STACKED_SCALES
 
-# The parts of a model for images and sound, which text never passes through.
+# These are the parts of a model for images and sound, which text never passes through.
 _TOWER = re.compile(
     r"(^|\.)(visual|(vision|audio|image)_\w+|multi_modal_projector|embed_(vision|audio)|connector|mm_projector)\."
 )
-# Heads that predict further tokens for speculative decoding. Some checkpoints number them after the last layer.
+# These heads predict further tokens for speculative decoding. Some checkpoints number them after the last layer.
 _MTP = re.compile(r"(^|\.)mtp(_\w+)?\.")
 _LAYER = re.compile(r"\.layers\.(\d+)\.")
-# With these a model scales what enters or leaves its output layer. `Head` does not.
+# With these keys a model scales what enters or leaves its output layer, which our `Head` does not do.
 _LOGIT_SCALES = ("logits_scaling", "logit_scale", "lm_head_multiplier")
 
 
@@ -62,6 +62,8 @@ def refusing_on_failure(model_type: str, stage: str) -> Iterator[None]:
 
 
 def _is_needless(name: str, config: Any) -> bool:
-    layer, mtp_layers = _LAYER.search(name), getattr(config, "num_nextn_predict_layers", None) or 0
+    """Returns whether a stored tensor may be ignored without changing the model's logprobs for text."""
+    layer = _LAYER.search(name)
+    mtp_layers = getattr(config, "num_nextn_predict_layers", None) or 0
     is_mtp_layer = layer and mtp_layers and 0 <= int(layer[1]) - config.num_hidden_layers < mtp_layers
     return bool(_TOWER.search(name) or _MTP.search(name) or is_mtp_layer or name.endswith(STACKED_SCALES))

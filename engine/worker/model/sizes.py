@@ -1,4 +1,4 @@
-"""How much memory the base model's weights take, and which settings would make them fit."""
+"""Works out how much memory the base model's weights take, and which settings would make them fit."""
 
 from copy import copy
 from itertools import product
@@ -16,8 +16,10 @@ from engine.worker.model.loading import load_skeleton
 from engine.worker.model.vision import tower_bytes
 
 _LEAST_PACKED_BYTES = 1 << 24
-_PACKED_SHARE = 0.2  # of the memory that the worker may use
-_MXFP4_BYTES = 0.55  # of a weight, with its share of the scales and the padding
+# A CPU keeps a second copy of the weights only if they take less than this share of the worker's memory.
+_PACKED_SHARE = 0.2
+# One weight takes this many bytes in MXFP4, with its share of the scales and the padding.
+_MXFP4_BYTES = 0.55
 
 
 def weight_bytes(settings: WorkerSettings, device: Device) -> int:
@@ -27,7 +29,7 @@ def weight_bytes(settings: WorkerSettings, device: Device) -> int:
 
 
 def packs_weights(skeleton: Any, settings: WorkerSettings, device: Device) -> bool:
-    """Whether a CPU keeps a second copy of the weights, in the layout that decodes fastest."""
+    """Returns whether a CPU keeps a second copy of the weights, in the layout that decodes fastest."""
     size_bytes = sum(parameter.nbytes for parameter in skeleton.parameters())
     is_plain_float32 = not device.is_gpu and device.dtype == torch.float32 and not settings.quantize
     most_bytes = memory_bytes() * (settings.memory_fraction or 0.5) * _PACKED_SHARE / settings.trainer_replicas
@@ -38,9 +40,13 @@ def flags_that_fit(settings: WorkerSettings, device: Device, has_fp8: bool, most
     """Returns each shortest set of flags that the model supports and that brings its weights within `most_bytes`."""
     skeleton, config = load_skeleton(settings, device)
     text = config.get_text_config()
-    formats, splits = [], []
+    formats: list[str] = []
+    splits: list[int] = []
     if not why_not_native(text):
-        formats = [*(["fp8"] if has_fp8 else []), *(["mxfp4"] if _expert_sizes(skeleton) else [])]
+        if has_fp8:
+            formats.append("fp8")
+        if _expert_sizes(skeleton):
+            formats.append("mxfp4")
         # On a CPU, the shards would only divide the same memory.
         splits = [ranks for ranks in (2, 4, 8) if device.is_gpu and text.num_key_value_heads % ranks == 0]
     found: dict[frozenset[str], str] = {}
@@ -64,7 +70,7 @@ def _weight_bytes(skeleton: Any, config: Any, settings: WorkerSettings, device: 
     if settings.quantize == "mxfp4":
         if not (counts := _expert_sizes(skeleton)):
             raise StartupError("--quantize mxfp4 is for experts, and this model has none: leave it out")
-        # A backward pass unpacks one at a time, in a graph and outside one.
+        # A backward pass unpacks one stack at a time, and needs room for that both in a graph and outside one.
         matrix_bytes += int(sum(counts) * (_MXFP4_BYTES - size)) + 2 * max(counts) * size
     others_bytes = (total - matrices) * size
     return tower_bytes(settings, config, device) + int(others_bytes + matrix_bytes // settings.tensor_parallel_size)

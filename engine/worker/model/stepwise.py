@@ -1,6 +1,6 @@
-"""Runs layers one at a time, forward and backward, as generators that pause after each.
+"""Runs layers one at a time, forward and backward, as generators that pause after each layer.
 
-That lets a pass keep only some layers' activations, and lets others take turns in the middle of a long one.
+This allows activation recomputation, and it lets other users take turns in the middle of a long micro-batch.
 """
 
 from collections.abc import Callable, Generator, Sequence
@@ -13,14 +13,21 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+# A generator of this type yields wherever its work can be interrupted, and returns its result at the end.
 Pausing: TypeAlias = Generator[None, None, T]
 Layer: TypeAlias = Callable[[Tensor], Tensor]
-Backward: TypeAlias = Callable[[Tensor], Pausing[Tensor]]  # from the gradient of an output to that of its input
+# A backward function takes the gradient of an output, and returns the gradient of the input.
+Backward: TypeAlias = Callable[[Tensor], Pausing[Tensor]]
+# A stage runs one layer or several, and returns their output together with their backward function.
 Stage: TypeAlias = Callable[[Tensor], Pausing[tuple[Tensor, Backward]]]
 
 
 class Recompute(NamedTuple):
-    """How many layers keep only their input for the backward pass. With `nested`, only one of every few does."""
+    """Which activations a forward pass drops, for the backward pass to compute again.
+
+    The first `layers` layers keep only their input. With `nested` they form groups, and each group keeps only its
+    input, which saves more memory and costs one more forward pass.
+    """
 
     layers: int = 0
     nested: bool = False
@@ -30,10 +37,12 @@ KEEP_ALL = Recompute()
 
 
 def nest_size(layers: int) -> int:
+    """Returns the number of layers in a group of nested recomputation. The square root takes the least memory."""
     return isqrt(layers - 1) + 1
 
 
 def without_pausing(work: Pausing[T]) -> T:
+    """Runs the work to its end, and returns its result."""
     try:
         while True:
             next(work)
@@ -42,6 +51,7 @@ def without_pausing(work: Pausing[T]) -> T:
 
 
 def infer(layers: Sequence[Layer], x: Tensor) -> Pausing[Tensor]:
+    """Runs the layers without keeping anything for a backward pass."""
     for layer in layers:
         with torch.no_grad():
             x = layer(x)
@@ -50,6 +60,7 @@ def infer(layers: Sequence[Layer], x: Tensor) -> Pausing[Tensor]:
 
 
 def differentiable(layers: Sequence[Layer], recompute: Recompute) -> Stage:
+    """Returns one stage for all the layers, which keeps or recomputes their activations as `recompute` says."""
     stages: list[Stage] = [partial(_kept, layer) for layer in layers]
     for at in range(recompute.layers):
         stages[at] = partial(_recomputed, [layers[at]], stages[at])
@@ -61,8 +72,10 @@ def differentiable(layers: Sequence[Layer], recompute: Recompute) -> Stage:
 
 
 def _kept(layer: Layer, x: Tensor) -> Pausing[tuple[Tensor, Backward]]:
+    """The stage of a layer that keeps its activations."""
+    leaf = x.detach().requires_grad_()
     with torch.enable_grad():
-        y = layer(leaf := x.detach().requires_grad_())
+        y = layer(leaf)
     yield
 
     def backward(dy: Tensor) -> Pausing[Tensor]:
@@ -75,8 +88,12 @@ def _kept(layer: Layer, x: Tensor) -> Pausing[tuple[Tensor, Backward]]:
 
 
 def _recomputed(layers: Sequence[Layer], again: Stage, x: Tensor) -> Pausing[tuple[Tensor, Backward]]:
+    """The stage of layers that keep only their input. Its backward function first runs the stage `again`."""
+
     def backward(dy: Tensor) -> Pausing[Tensor]:
-        return (yield from (yield from again(x))[1](dy))
+        # The output is not given a name, so that it is freed before the backward pass starts.
+        through_layers = (yield from again(x))[1]
+        return (yield from through_layers(dy))
 
     return (yield from infer(layers, x)), backward
 
@@ -88,7 +105,8 @@ def _chain(stages: Sequence[Stage], x: Tensor) -> Pausing[tuple[Tensor, Backward
         backwards.append(own)
 
     def backward(dy: Tensor) -> Pausing[Tensor]:
-        while backwards:  # each holds its activations
+        # Each function is dropped once it has run, because it holds its stage's activations.
+        while backwards:
             dy = yield from backwards.pop()(dy)
         return dy
 

@@ -14,7 +14,7 @@ from engine.base_model.files import CONFIG_FILE, weight_files
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 
-# transformers has no rule for the scales of FP8 experts that are stored stacked. Under this name it passes over them.
+# transformers has no rule for the scales of FP8 experts that are stored stacked. It skips them under this name.
 STACKED_SCALES = "_stacked_scales"
 HIDE_STACKED_SCALES = {r"(\.experts\.\w+_proj)_scale_inv$": rf"\1{STACKED_SCALES}"}
 
@@ -27,7 +27,8 @@ _COMPARED_ROW_STEP = 101
 def local_weight_files(settings: WorkerSettings) -> set[Path]:
     """Returns the files that hold the weights. A Hub model has none until all of them have been downloaded."""
     folder = Path(settings.base_model)
-    if is_on_hub := not folder.is_dir():
+    is_on_hub = not folder.is_dir()
+    if is_on_hub:
         cached = try_to_load_from_cache(settings.base_model, CONFIG_FILE, revision=settings.revision)
         if not isinstance(cached, str):
             return set()
@@ -77,7 +78,7 @@ class StoredTensors:
             scales = next((self._slices[each] for each in spellings if each in self._slices), None)
             if scales is None:
                 raise StartupError(f"{self._files[name]} holds {name} in FP8, but {name}_scale_inv is missing")
-            # It takes a block's size from the number of scales, which is wrong if the last block is a partial one.
+            # transformers infers a block's size from the number of scales, which is wrong if the last one is partial.
             for size, side, count in zip(shape, block or (), scales.get_shape()[-2:], strict=False):
                 if size % side and 1 < count == math.ceil(size / side):
                     raise StartupError(
@@ -90,7 +91,8 @@ class StoredTensors:
         for match in (each for each in self._stacked_scales if int(each[1]) == index):
             name, weights = match[0], layer.get_parameter(match[2]).data
             if self._slices[name.removesuffix("_scale_inv")].get_shape() != list(weights.shape):
-                weights = weights.mT  # transformers transposed them as it read them
+                # transformers has transposed these weights while reading them.
+                weights = weights.mT
             scales = self._slices[name][:].to(weights.device, torch.float32)
             if scales.dim() != 3 or any(size % count for size, count in zip(weights.shape, scales.shape, strict=True)):
                 raise StartupError(f"{self._files[name]} holds {name}, whose shape does not fit its experts")

@@ -1,5 +1,7 @@
-"""The frozen vision tower, which is transformers' own. It encodes one image at a time, so that an image's features
-have the same bits whatever else is encoded."""
+"""Runs the frozen vision tower, which is transformers' own.
+
+It encodes one image at a time, so an image's features have the same bits whatever else is being encoded.
+"""
 
 from functools import partial
 from typing import Any
@@ -17,36 +19,45 @@ from engine.records.images import Image, VisionInfo
 from engine.records.launch import WorkerSettings
 from engine.system.heartbeat import heartbeat
 from engine.worker.device import Device
-from engine.worker.model.quiet import without_warnings
+from engine.worker.model.loading import without_warnings
 
 log = structlog.get_logger()
 
-# Not cuDNN's, which would build a plan for each new size of image.
+# cuDNN's attention is left out, because it builds a plan for each new size of image.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_FLOATS_PER_CHANNEL = 12  # at the peak: a patch's position is interpolated, and its heads rotated, in float32
+# A patch needs this many floats per channel at the peak, since its position and rotation are computed in float32.
+_FLOATS_PER_CHANNEL = 12
 
 
 class VisionTower:
     def __init__(self, module: Any, info: VisionInfo, device: Device) -> None:
         self._module, self._info, self._device = module.eval().requires_grad_(False), info, device
         self._mean, self._std = (torch.tensor(each, device=device.where) for each in (info.mean, info.std))
-        # Its convolution sees each patch once, so it is a product, and that needs no plan either.
-        patches, config = module.patch_embed, module.config
+        # The convolution sees each patch once, so a matmul can replace it, and a matmul needs no plan from cuDNN.
+        config = module.config
+        patches = module.patch_embed
         patches.forward = partial(
             torch.nn.functional.linear, weight=patches.proj.weight.flatten(1), bias=patches.proj.bias
         )
-        self.levels, self.width = 1 + len(getattr(module, "deepstack_merger_list", ())), config.out_hidden_size
-        size, values = device.dtype.itemsize, patches.proj.weight[0].numel()
+        self.levels = 1 + len(getattr(module, "deepstack_merger_list", ()))
+        self.width = config.out_hidden_size
+        size = device.dtype.itemsize
+        values = patches.proj.weight[0].numel()
         patch_bytes = 4 * (values + _FLOATS_PER_CHANNEL * config.hidden_size) + 2 * size * config.intermediate_size
-        # For each token of an image.
+        # Both sizes are for one token of an image.
         self.feature_bytes = self.levels * self.width * size
         self.working_bytes: int = patch_bytes * config.spatial_merge_size**2 + 2 * self.feature_bytes
 
     @torch.no_grad()
     def encode(self, image: Image, content: bytes) -> Tensor:
-        """[levels, tokens, hidden]: the embeddings, then what is added after each of the first layers (DeepStack)."""
+        """Returns the image's features, as [levels, tokens, hidden].
+
+        The first level is the embeddings. Each further one is added after one of the first layers (DeepStack).
+        """
         heartbeat.beat()
-        config, side, upload = self._module.config, self._info.token_side, self._device.upload
+        config = self._module.config
+        side = self._info.token_side
+        upload = self._device.upload
         merge, patch = config.spatial_merge_size, config.patch_size
         pixels = upload(pictures.pixels(content, image.rows * side, image.columns * side))
         values = ((pixels / 255 - self._mean) / self._std).to(self._device.dtype)
@@ -60,13 +71,17 @@ class VisionTower:
 
 
 def tower_bytes(settings: WorkerSettings, config: Any, device: Device) -> int:
+    """Returns the size of the vision tower's weights, or 0 if the model takes no images."""
     if not _info(settings, config):
         return 0
     return sum(parameter.numel() for parameter in _skeleton(config).parameters()) * device.dtype.itemsize
 
 
 def load_tower(settings: WorkerSettings, config: Any, device: Device) -> VisionTower | None:
-    """`config` is the published one. A checkpoint that was stripped of its tower still serves text."""
+    """Returns the vision tower, or None if the model takes no images. `config` is the published one.
+
+    A checkpoint that was stripped of its tower still serves text.
+    """
     if not (info := _info(settings, config)):
         return None
     tower_class = type(_skeleton(config))
@@ -74,7 +89,8 @@ def load_tower(settings: WorkerSettings, config: Any, device: Device) -> VisionT
         torch.manual_seed(0)
         with device.where:
             return VisionTower(tower_class._from_config(config.vision_config, dtype=device.dtype), info, device)
-    with without_warnings():  # or it would list all of the text model's weights as unexpected
+    # transformers would warn that all of the language model's weights are unexpected.
+    with without_warnings():
         module, report = tower_class.from_pretrained(
             settings.base_model,
             revision=settings.revision,

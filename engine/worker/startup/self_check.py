@@ -1,8 +1,9 @@
-"""The start-up check: the path that will serve, against transformers' own layers with an adapter merged in.
+"""The start-up check, which compares the backend that will serve with transformers' own layers.
 
-A probe is trained on, prefilled and decoded past any sliding window. The sequence before it has an adapter of NaNs, so
-any leak between the two shows. In bfloat16 a tolerance must be wide, so the result must also be nearer to the right
-answer than to those of a model that ignores the adapter or the window.
+A probe sequence with a random adapter is run as in training, then prefilled and decoded, past any sliding window. For
+the reference, that adapter is merged into the weights. The sequence before the probe has an adapter of NaNs, so any
+leak between the two shows. In bfloat16 the tolerance must be wide, so the result must also be nearer to the right
+answer than to that of a model which ignores the adapter or the window.
 """
 
 from collections.abc import Container, Iterator
@@ -17,44 +18,55 @@ from torch import Tensor, nn
 
 from engine.records.errors import StartupError
 from engine.records.weights import LORA_ALPHA, AdapterSpec
-from engine.worker.batch.packed import CacheView, Mode, PackedBatch, segments_of
+from engine.worker.batch.packed import PAGE_TOKENS, CacheView, Mode, PackedBatch, segments_of
 from engine.worker.kernels.specs import NO_WINDOW
 from engine.worker.layout import Section, Target, Weights, text_only_name
 from engine.worker.memory.kv_cache import KvCache
 from engine.worker.memory.pages import pages_for
 from engine.worker.memory.plan import state_shape
 from engine.worker.model.layer_stream import decoder_layers
+from engine.worker.model.loading import without_warnings
 from engine.worker.model.model import Model
-from engine.worker.model.quiet import without_warnings
 
 log = structlog.get_logger()
 
-_LEAST_TOKENS, _NEIGHBOUR_TOKENS, _COMPARED, _DECODED = 40, 5, 8, 3
-_ADAPTER_STRENGTH = 0.25  # of each weight's own size
+_LEAST_TOKENS = 40
+_NEIGHBOUR_TOKENS = 5
+# The logprobs at the probe's last few positions are compared. The very last of those come from decoding steps.
+_COMPARED = 8
+_DECODED = 3
+# The probe's adapter changes each weight by about this share of its own size.
+_ADAPTER_STRENGTH = 0.25
 
 
 @torch.no_grad()
 def self_check(model: Model, cache: KvCache) -> None:
+    """Raises `StartupError` if the model's results are wrong, and clears `model.is_exact` if their bits differ."""
     window = min((spec.window for spec in model.native.attention), default=NO_WINDOW) if model.native else NO_WINDOW
     window = min(window, getattr(model.config, "sliding_window", None) or NO_WINDOW)
-    longest = min(model.settings.max_sequence_length, (cache.most_pages - 1) * 16)
-    least = _LEAST_TOKENS * (5 if model.device.is_gpu else 1)  # there, few rows and many take different kernels
+    longest = min(model.settings.max_sequence_length, (cache.most_pages - 1) * PAGE_TOKENS)
+    # On a GPU the probe is longer, because small and large batches take different kernels there.
+    least = _LEAST_TOKENS * (5 if model.device.is_gpu else 1)
     length = min(max(least, window + min(window, 512) if window < longest else 0), max(longest, 2 * _COMPARED))
     tokens = model.device.upload(np.random.default_rng(0).integers(0, model.config.vocab_size, length))
     adapter = _probe_adapter(model)
-    expected, wrong = _reference(model, tokens, adapter), {"the adapter": _reference(model, tokens, None)}
+    expected = _reference(model, tokens, adapter)
+    wrong = {"the adapter": _reference(model, tokens, None)}
     if window < length:
         with _without_window(model.module.config.get_text_config()):
             wrong["the sliding window"] = _reference(model, tokens, adapter)
 
     is_coarse = model.settings.quantize == "fp8" or model.cache_dtype != model.device.dtype
-    tolerance = 0.8 if is_coarse else 1e-3 if model.device.dtype == torch.float32 else 0.3
+    tolerance = 1e-3 if model.device.dtype == torch.float32 else 0.3
+    if is_coarse:
+        tolerance = 0.8
     served = _served(model, cache, tokens, adapter)
     for stage, found in served.items():
         error = _distance(found, expected)
         fault = f"its logprobs here differ from transformers' by {error:.2g}" if error >= tolerance else None
         for what, other in wrong.items():
-            for rows in (slice(-_DECODED), slice(-_DECODED, None)):  # or the prefill would hide a fault in decoding
+            # The decoded rows are judged apart, or a right prefill could hide a fault in decoding.
+            for rows in (slice(-_DECODED), slice(-_DECODED, None)):
                 if _distance(found[rows], expected[rows]) > max(1.5 * _distance(found[rows], other[rows]), 1e-4):
                     fault = f"it ignores {what}"
         if not found.isfinite().all():
@@ -62,7 +74,7 @@ def self_check(model: Model, cache: KvCache) -> None:
         if fault:
             raise StartupError(f"{model.config.model_type} is not supported: {fault}, in {stage}")
         log.debug("checked against transformers", stage=stage, error=round(error, 4))
-    # Products whose sums cuBLAS orders differently are Triton's already, but another GPU or release may change others.
+    # The matmuls whose sums cuBLAS is known to reorder run in Triton, but another GPU or release may reorder others.
     if model.is_exact and not torch.equal(*served.values()):
         cause = "training and sampling give different bits with this GPU and torch"
         if model.settings.numerics == "exact":
@@ -84,11 +96,13 @@ def _probe_adapter(model: Model) -> Weights:
 
 
 def _served(model: Model, cache: KvCache, tokens: Tensor, adapter: Weights) -> dict[str, Tensor]:
+    """Returns the probe's last logprobs as the server computes them, in training and in sampling."""
     poison = model.layout.weights(adapter.spec, torch.full_like(adapter.values, float("nan")))
     pages = cache.take(1 + pages_for(len(tokens)))
     assert pages is not None
     states = list(torch.empty(2, *state_shape(model), device=tokens.device))
-    view = CacheView(cache.layers, cache.addresses(np.array(pages)), np.arange(2), np.zeros(2, int), states, [{}, {}])
+    addresses = cache.addresses(np.array(pages))
+    view = CacheView(cache.layers, addresses, np.arange(2), np.zeros(2, int), states, [{}, {}])
 
     def run(mode: Mode, start: int, end: int, neighbour: range) -> Tensor:
         lengths, firsts = np.array([len(neighbour), end - start]), np.array([neighbour.start, start])
@@ -101,12 +115,8 @@ def _served(model: Model, cache: KvCache, tokens: Tensor, adapter: Weights) -> d
         return logits.values - logits.logsumexp[:, None]
 
     prefilled = len(tokens) - _DECODED
-    trained = run(
-        Mode.TRAIN if model.graphs and model.graphs.most_rows(Mode.TRAIN) >= len(tokens) else Mode.SCORE,
-        0,
-        len(tokens),
-        range(_NEIGHBOUR_TOKENS),
-    )
+    training = Mode.TRAIN if model.training_graph_tokens >= len(tokens) else Mode.SCORE
+    trained = run(training, 0, len(tokens), range(_NEIGHBOUR_TOKENS))
     sampled = [run(Mode.PREFILL, 0, prefilled, range(_NEIGHBOUR_TOKENS))]
     for step in range(_DECODED):
         at = _NEIGHBOUR_TOKENS + step
@@ -116,16 +126,21 @@ def _served(model: Model, cache: KvCache, tokens: Tensor, adapter: Weights) -> d
 
 
 def _reference(model: Model, tokens: Tensor, adapter: Weights | None) -> Tensor:
-    """Each layer's weights are rebuilt and merged only while it runs, so the model need not fit twice."""
+    """Returns the probe's last logprobs from transformers' own layers, with the adapter merged into their weights.
+
+    Each layer's weights are rebuilt and merged only while it runs, so the model need not fit twice.
+    """
     by_name = {
         text_only_name(name): parameter for name, parameter in model.module.named_parameters(remove_duplicate=False)
     }
     updates: dict[Tensor, list[tuple[Target, Tensor, Tensor]]] = {}
-    for target, a, b in model.layout.factors(adapter.spec, adapter.values) if adapter else ():
-        updates.setdefault(by_name[_parameter_name(target, by_name)], []).append((target, a, b))
+    if adapter:
+        for target, a, b in model.layout.factors(adapter.spec, adapter.values):
+            updates.setdefault(by_name[_parameter_name(target, by_name)], []).append((target, a, b))
 
     head = model.module.get_output_embeddings()
-    head_updates = updates.pop(head.weight, [])  # a merged copy of the head might not fit
+    # The head's update is added to its output instead, because a merged copy of the head might not fit.
+    head_updates = updates.pop(head.weight, [])
 
     def adapt_head(_head: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
         return sum((LORA_ALPHA / a.shape[1] * (inputs[0] @ a.mT) @ b for _, a, b in head_updates), logits)
@@ -143,7 +158,8 @@ def _reference(model: Model, tokens: Tensor, adapter: Weights | None) -> Tensor:
 
     with ExitStack() as stack:
         if model.native:
-            stack.enter_context(without_warnings())  # they ask for libraries that speed up layers which will not serve
+            # The warnings recommend libraries that would speed up layers which are not going to serve.
+            stack.enter_context(without_warnings())
         stack.enter_context(head.register_forward_hook(adapt_head))
         for module in (*decoder_layers(model.module), head):
             vars(module)["forward"] = partial(merged, module, module.forward)
@@ -153,21 +169,26 @@ def _reference(model: Model, tokens: Tensor, adapter: Weights | None) -> Tensor:
 
 
 def _parameter_name(target: Target, known: Container[str]) -> str:
+    """Returns the name of the base model's parameter that a target changes."""
     if target.section is Section.SHARED_OUTER:
         experts, _, name = text_only_name(target.name).rpartition(".")
         parameters = ["down_proj"] if name == "w2" else ["gate_up_proj", "up_proj"]
-        return next(whole for each in parameters if (whole := f"{experts}.{each}") in known)
+        return next(f"{experts}.{each}" for each in parameters if f"{experts}.{each}" in known)
     return text_only_name(target.parameter or f"{target.name}.weight")
 
 
 def _experts_of(layer: nn.Module, parameter: Tensor) -> Any:
+    """Returns the module that holds a parameter of stacked experts, or None for an ordinary matrix."""
     owners = (each for each in layer.modules() if any(own is parameter for own in each.parameters(recurse=False)))
     return next(owners) if parameter.dim() == 3 else None
 
 
 def _merged(weight: Tensor, updates: list[tuple[Target, Tensor, Tensor]], experts: Any) -> Tensor:
+    """Returns a copy of the weight with the updates added. With two updates, they are those of gate and up."""
     merged = weight.clone()
-    matrices = merged[None] if experts is None else merged.mT if experts.is_transposed else merged
+    matrices = merged[None] if experts is None else merged
+    if experts is not None and experts.is_transposed:
+        matrices = matrices.mT
     for part, (_, a, b) in enumerate(updates):
         is_split = experts is None or experts.is_concatenated
         own = matrices.chunk(len(updates), 1)[part] if is_split else matrices[:, part :: len(updates)]

@@ -1,4 +1,4 @@
-"""transformers' own caches, which sequences leave and join. Shorter ones are padded on the left, as in `generate`."""
+"""Lets sequences leave and join transformers' own caches. Shorter ones are padded on the left, as in `generate`."""
 
 import copy
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _RECURRENT_LAYERS = {"LinearAttentionLayer", "LinearAttentionAndFullAttentionLay
 
 
 class Past(NamedTuple):
-    """One sequence's place in a batch's cache."""
+    """Where one sequence's state is: in row `row` of a cache that has `rows` rows."""
 
     cache: Any
     row: int
@@ -23,6 +23,7 @@ class Past(NamedTuple):
 
 
 def can_join(cache: Any) -> bool:
+    """Returns whether `join` knows every kind of layer in this cache."""
     return type(cache) is DynamicCache and _kinds(cache) <= _ATTENTION_LAYERS | _RECURRENT_LAYERS
 
 
@@ -31,7 +32,7 @@ def is_attention_only(cache: Any) -> bool:
 
 
 def join(pasts: Sequence[Past], longest: int) -> Any:
-    """One cache with these rows. Between most decoding steps that is the one they are in."""
+    """Returns one cache with these sequences as its rows. Between most decoding steps they are in one already."""
     first = pasts[0].cache
     if all(past.cache is first and past[1:] == (row, len(pasts)) for row, past in enumerate(pasts)):
         return first
@@ -47,7 +48,8 @@ def _join_layer(pasts: Sequence[Past], index: int, longest: int) -> Any:
     def stack(*batches: Tensor | None, by_position: bool = False) -> Tensor | None:
         rows = [batch[past.row] for batch, past in zip(batches, pasts, strict=True) if batch is not None]
         if by_position:
-            rows = [functional.pad(row, (0, 0, kept - row.shape[-2], 0)) for row in rows]  # or cropped
+            # A negative padding crops the row instead.
+            rows = [functional.pad(row, (0, 0, kept - row.shape[-2], 0)) for row in rows]
         return torch.stack(rows) if rows else None
 
     for name, value in vars(layer).items():
@@ -57,7 +59,8 @@ def _join_layer(pasts: Sequence[Past], index: int, longest: int) -> Any:
         elif name in ("conv_states", "recurrent_states"):
             value = tree_map(stack, *values)
         elif name.startswith("cumulative_length"):
-            value = value * 0 + longest  # a number or a tensor
+            # This keeps the value's type, which is either a number or a tensor.
+            value = value * 0 + longest
         setattr(layer, name, value)
     return layer
 

@@ -1,6 +1,7 @@
-"""The plain path: padded batches through transformers' own layers and cache.
+"""The transformers backend's decoder, which runs padded batches through transformers' own layers and cache.
 
-Sequences of like length share a call, as far as a trial call has shown that the architecture allows it.
+A packed batch is split into calls of the model. Sequences of similar length share a call, as far as a trial at start-up
+has shown that the architecture allows it.
 """
 
 import inspect
@@ -27,25 +28,34 @@ from engine.worker.model.decoder import Forward
 from engine.worker.model.families import fixed_rope_length
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
 from engine.worker.model.transformers_backend.cache import Past, can_join, is_attention_only, join
-from engine.worker.model.transformers_backend.lora import PlainLora, replaced
+from engine.worker.model.transformers_backend.lora import TransformersLora, replaced
 
-# Padding that a call may hold: a share of its tokens, and so many for each sequence.
-_PADDING_SHARE, _DECODE_PADDING_SHARE, _DECODE_PADDING_TOKENS = 0.25, 1.0, 64
+# A call's padding is at most this share of its real tokens.
+_PADDING_SHARE = 0.25
+# In decoding the share is larger, and each sequence may have some tokens of padding on top of it.
+_DECODE_PADDING_SHARE = 1.0
+_DECODE_PADDING_TOKENS = 64
 
 
 class _Call(NamedTuple):
-    rows: Tensor  # of the packed batch
-    hidden: Tensor  # of those rows
+    """One call of the model: its rows of the packed batch, their hidden states, and the functions that it replaced."""
+
+    rows: Tensor
+    hidden: Tensor
     forwards: dict[nn.Module, Callable[..., Tensor]]
 
 
 class TransformersDecoder:
     def __init__(self, model: Any, layout: Layout, kernels: Kernels, device: Device) -> None:
-        self._decoder, self._lora, self._device = model.get_decoder(), PlainLora(model, layout, kernels), device
+        self._decoder = model.get_decoder()
+        self._lora = TransformersLora(model, layout, kernels)
+        self._device = device
         takes = inspect.signature(self._decoder.forward).parameters
-        self._cache_argument = "cache" if "cache" in takes else "past_key_values"  # renamed within transformers 5
+        # The argument was renamed between releases of transformers 5.
+        self._cache_argument = "cache" if "cache" in takes else "past_key_values"
         self._fixed_rope_length = fixed_rope_length(model.config.get_text_config())
-        self._stacked: list[StackedLora] = []  # of the last decoding step's calls
+        # These are the stacked adapters of the last decoding step's calls, which the next step can reuse.
+        self._stacked: list[StackedLora] = []
         # cuDNN's attention builds a plan for each new length, which takes longer than a whole decoding step.
         torch.backends.cuda.enable_cudnn_sdp(False)
         # `doctor` builds the model on the meta device, where layers that branch on values cannot run.
@@ -55,15 +65,19 @@ class TransformersDecoder:
     def forward(self, batch: PackedBatch, recompute: Recompute = KEEP_ALL) -> Forward:
         owners = np.searchsorted([segment.end for segment in batch.segments], batch.starts, "right")
         weights = [batch.segments[owner].weights for owner in owners]
-        earlier, self._stacked = (self._stacked, []) if batch.mode is Mode.DECODE else ([], self._stacked)
+        earlier: list[StackedLora] = []
+        if batch.mode is Mode.DECODE:
+            earlier, self._stacked = self._stacked, []
         calls = []
         for spans in self._group(batch, weights):
             width = int(batch.lengths[spans].max())
             segments = segments_of((weights[span], width) for span in spans)
-            if len(segments) == 1:  # all rows, however many: an unknown layer may not have one for each token
+            # The segment covers any number of rows, because an unknown layer may not have one row for each token.
+            if len(segments) == 1:
                 lora = LoopedLora([Segment(0, sys.maxsize, segments[0].weights)])
             elif batch.mode is Mode.DECODE:
-                self._stacked.append(lora := StackedLora(segments, self._device, earlier.pop(0) if earlier else None))
+                lora = StackedLora(segments, self._device, earlier.pop(0) if earlier else None)
+                self._stacked.append(lora)
             else:
                 lora = LoopedLora(segments)
             recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
@@ -85,17 +99,18 @@ class TransformersDecoder:
         )
 
     def _group(self, batch: PackedBatch, weights: list[Weights | None]) -> Iterator[Array]:
-        """The spans of each call, in their order."""
-        totals, is_decoding = (batch.firsts + batch.lengths).tolist(), batch.mode is Mode.DECODE
+        """Yields the indices of the spans that share each call, in ascending order."""
+        totals = (batch.firsts + batch.lengths).tolist()
+        is_decoding = batch.mode is Mode.DECODE
+        is_cached = batch.cache is not None
         share, slack = (_DECODE_PADDING_SHARE, _DECODE_PADDING_TOKENS) if is_decoding else (_PADDING_SHARE, 0)
         alike: defaultdict[object, list[int]] = defaultdict(list)
         for span in sorted(range(len(totals)), key=lambda span: -totals[span]):
-            is_fresh, is_cached = not batch.firsts[span], batch.cache is not None
+            is_fresh = not batch.firsts[span]
             is_alone = totals[span] > self._fixed_rope_length or (is_cached and not self._joins_caches)
             length = totals[span] if is_cached and is_fresh and not self._pads_prompts else None
-            alike[span if is_alone else (is_fresh, length, None if self._mixes_adapters else weights[span])].append(
-                span
-            )
+            adapter = None if self._mixes_adapters else weights[span]
+            alike[span if is_alone else (is_fresh, length, adapter)].append(span)
         for spans in alike.values():
             group, tokens = spans[:1], totals[spans[0]]
             for span in spans[1:]:
@@ -107,23 +122,31 @@ class TransformersDecoder:
             yield np.sort(group)
 
     def _run(self, batch: PackedBatch, spans: Array) -> tuple[Tensor, Tensor]:
-        """Training pads on the right, where a causal model needs no mask. Padding repeats a sequence's own token."""
-        upload, lengths, firsts = self._device.upload, batch.lengths[spans, None], batch.firsts[spans, None]
-        steps = np.arange(lengths.max()) - (lengths.max() - lengths) * (batch.cache is not None)
+        """Runs the spans in one call, and returns their rows of the packed batch and those rows' hidden states.
+
+        Training pads on the right, where a causal model needs no mask, and sampling pads on the left. Padding repeats a
+        token of the sequence itself.
+        """
+        upload = self._device.upload
+        lengths, firsts = batch.lengths[spans, None], batch.firsts[spans, None]
+        left_padding = lengths.max() - lengths if batch.cache else np.zeros_like(lengths)
+        steps = np.arange(lengths.max()) - left_padding
         own = steps.clip(0, lengths - 1)
         rows = batch.starts[spans, None] + own
         options: dict[str, Any] = {"use_cache": batch.cache is not None}
         if batch.cache:
-            private, totals = [batch.cache.private[span] for span in spans], firsts + lengths
+            private = [batch.cache.private[span] for span in spans]
+            totals = firsts + lengths
             if firsts.any():
                 options[self._cache_argument] = join([each["past"] for each in private], int(firsts.max()))
             if totals.min() < totals.max():
                 options["attention_mask"] = upload((np.arange(totals.max(), 0, -1) <= totals).astype(np.int64))
-        # Positions that do not rise by one would be taken for packed sequences.
+        # transformers would take positions that do not rise by one for several sequences packed together.
         positions = firsts + (own if batch.cache else steps)
         outputs = self._call(batch.tokens[upload(rows)], upload(positions), **options)
-        for row, each in enumerate(private) if batch.cache else ():
-            each["past"] = Past(outputs[1], row, len(spans))
+        if batch.cache:
+            for row, each in enumerate(private):
+                each["past"] = Past(outputs[1], row, len(spans))
         real = np.flatnonzero(steps == own)
         return upload(rows.ravel()[real]), outputs[0].flatten(0, 1)[upload(real)]
 
@@ -133,14 +156,16 @@ class TransformersDecoder:
         if width := getattr(self._decoder, "hidden_size_per_layer_input", 0):
             # Otherwise Gemma would recover the tokens by comparing each embedding with the whole vocabulary.
             table = self._decoder.embed_tokens_per_layer
-            known = tokens.where(tokens < table.num_embeddings, 0)  # Gemma 3n's has no rows for its last tokens
+            # Gemma 3n's table has no rows for the last tokens of its vocabulary.
+            known = tokens.where(tokens < table.num_embeddings, 0)
             options["per_layer_inputs"] = table(known).unflatten(-1, (-1, width))
         return self._decoder(inputs_embeds=embedded, position_ids=positions, **options)
 
     @torch.no_grad()
     def _try_out(self) -> tuple[Any, bool]:
-        """The model's cache, and whether each adapted layer has one row for each token."""
-        tokens, shapes = torch.arange(7, device=self._device.where).expand(3, -1), {}
+        """Makes a trial call, and returns the model's cache and whether each adapted layer has one row per token."""
+        tokens = torch.arange(7, device=self._device.where).expand(3, -1)
+        shapes = {}
         with ExitStack() as hooks:
             for linear in self._lora.linears:
                 hook = linear.register_forward_pre_hook(lambda module, x: shapes.update({module: x[0].shape[:-1]}))

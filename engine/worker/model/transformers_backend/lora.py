@@ -19,7 +19,9 @@ from engine.worker.layout import Layout, Section, text_only_name
 from engine.worker.model.targets import EXPERT_PARAMETERS, holds_experts
 
 
-class PlainLora:
+class TransformersLora:
+    """The adapted modules of a transformers model, and the `forward` functions that add adapters to them."""
+
     def __init__(self, model: Any, layout: Layout, kernels: Kernels) -> None:
         pairs = {
             text_only_name(each.name): factors([each]) for each in layout.targets if each.section != Section.UNEMBED
@@ -37,6 +39,7 @@ class PlainLora:
         }
 
     def forwards(self, lora: LoopedLora) -> dict[nn.Module, Callable[..., Tensor]]:
+        """Returns a replacement for each adapted module's `forward`, which applies the adapters of one call."""
         return {module: partial(_linear, module, *own, lora) for module, own in self.linears.items()} | {
             module: partial(_experts, module, pairs, lora) for module, pairs in self._experts.items()
         }
@@ -44,6 +47,7 @@ class PlainLora:
 
 @contextmanager
 def replaced(forwards: Mapping[nn.Module, Callable[..., Tensor]]) -> Iterator[None]:
+    """Returns a context in which each of these modules runs the given function instead of its own `forward`."""
     with ExitStack() as stack:
         for module, forward in forwards.items():
             vars(module)["forward"] = forward
