@@ -6,11 +6,10 @@ from typing import Any
 
 import structlog
 
+from engine.base_model.families import family_of
 from engine.records.images import VisionInfo
 
 log = structlog.get_logger()
-
-VISION_ARCHITECTURES = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
 
 # transformers uses these values for the keys that the files leave out.
 _DEFAULTS: dict[str, Any] = {
@@ -25,7 +24,8 @@ def read_vision(source: str, revision: str | None, config: dict[str, Any]) -> Vi
 
     The result is None for an architecture without supported vision, and for a model without an image processor's file.
     """
-    if config["model_type"] not in VISION_ARCHITECTURES:
+    family = family_of(config["model_type"])
+    if not family.takes_images or config["model_type"] != family.multimodal_type:
         return None
     try:
         # transformers 5 saves a processor's parts in one file. The published models have the older one.

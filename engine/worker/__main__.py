@@ -1,4 +1,7 @@
-"""The worker process: `records/launch.py` says how it is started. Any bug ends it, and the server recovers."""
+"""The entry point of a worker process. `records/launch.py` says how it is started.
+
+Any bug ends the process, and the server recovers by starting another.
+"""
 
 import gc
 import os
@@ -19,9 +22,10 @@ log = structlog.get_logger()
 
 def main() -> NoReturn:
     # Only `Launched` and heartbeats may reach stdout, whatever a library prints.
-    stdout, has_answered = os.dup(1), threading.Event()
+    stdout = os.dup(1)
     os.dup2(2, 1)
     heartbeat.connect(stdout)
+    has_answered = threading.Event()
 
     def answer(launched: Launched) -> None:
         os.write(stdout, f"{launched.model_dump_json()}\n".encode())
@@ -32,9 +36,11 @@ def main() -> NoReturn:
     threading.excepthook = lambda crash: _crash(crash.exc_value)
     configure_logs(launch.logs, epoch=launch.epoch, rank=launch.rank)
     _configure_libraries(launch)
-    gc.disable()  # until `serve`: collecting takes a fifth of the time to import
+    # Garbage collection would take a fifth of the time to import, so it is off until `serve` turns it on.
+    gc.disable()
     try:
-        from engine.worker.process.serving import serve  # imports torch, which reads the environment
+        # This import comes late because it imports torch, which reads the environment.
+        from engine.worker.process.serving import serve
 
         adopt_loggers("transformers", "huggingface_hub")
         serve(launch, lambda url: answer(Launched(url=url)))
@@ -59,13 +65,14 @@ def _configure_libraries(launch: Launch) -> None:
     # Threads that spin between operations need no waking, but crawl on busy cores.
     # `Cores` keeps a lone rank on a CPU off those. Several ranks cannot use it, so they spin less.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000" if launch.rendezvous else "30000")
-    # Slots and passes of all sizes would fragment fixed segments. Paging out waits for host memory to be pinned,
-    # which several threads do twice as fast as one.
+    # Tenants' buffers and activations of all sizes would fragment fixed segments. Paging out waits for host memory to
+    # be pinned, which several threads do twice as fast as one.
     pinning = "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", f"expandable_segments:True,{pinning}")
 
 
 def _exit_with_parent() -> NoReturn:
+    """Ends the process when its standard input closes, which happens when its parent ends."""
     while os.read(0, 4096):
         pass
     os._exit(0)
@@ -73,7 +80,8 @@ def _exit_with_parent() -> NoReturn:
 
 def _crash(error: BaseException | None) -> NoReturn:
     log.error("the worker crashed", exc_info=error)
-    os._exit(1)  # without waiting for other threads
+    # Unlike `sys.exit`, this does not wait for other threads.
+    os._exit(1)
 
 
 main()

@@ -25,6 +25,11 @@ _STAGING_BYTES = 1 << 24
 
 
 class Device:
+    """One GPU, or the CPU. Work on a GPU is only launched, and a thread calls back when it has finished.
+
+    `busy_s` adds up the device's time for each kind of work.
+    """
+
     def __init__(self, settings: WorkerSettings, index: int = 0) -> None:
         gpus = torch.cuda.device_count()
         self.is_gpu = settings.device == "cuda" or (settings.device == "auto" and gpus > 0)
@@ -34,9 +39,9 @@ class Device:
                 "check the driver and CUDA_VISIBLE_DEVICES, or pass --device cpu"
             )
         self.where = torch.device("cuda", index) if self.is_gpu else torch.device("cpu")
-        halved = settings.dtype == "bfloat16" or (settings.dtype == "auto" and self.is_gpu)
-        self.dtype = torch.bfloat16 if halved else torch.float32
-        self.has_kernels = self.is_gpu and halved and _can_run_kernels(index)
+        is_bfloat16 = settings.dtype == "bfloat16" or (settings.dtype == "auto" and self.is_gpu)
+        self.dtype = torch.bfloat16 if is_bfloat16 else torch.float32
+        self.has_kernels = self.is_gpu and is_bfloat16 and _can_run_kernels(index)
         if self.has_kernels and "fp8" in (settings.quantize, settings.kv_cache_dtype):
             check_fp8(torch.cuda.get_device_capability(index))
         self.has_graphs = self.is_gpu
@@ -52,16 +57,17 @@ class Device:
             _keep_freed_memory()
 
     def upload(self, array: Array) -> Tensor:
+        """Returns the array as a tensor on the device. On a CPU the two share their memory."""
         # A copy from pageable memory would wait for all earlier work.
         host = torch.from_numpy(array)
         return host.pin_memory().to(self.where, non_blocking=True) if self.is_gpu else host
 
     def download(self, tensor: Tensor) -> Tensor:
-        """The copy may be read in a callback given to `then`, or after `wait` or a later `mark`."""
+        """Starts a copy to the host, which may be read in a callback of `then`, or after `wait` or a later `mark`."""
         return tensor.to("cpu", non_blocking=True)
 
     def then(self, callback: Callable[[], object]) -> None:
-        """Call back, in order, once the work launched so far is done."""
+        """Calls `callback` once the work launched so far is done. Callbacks run in the order they were given."""
         if self.is_gpu:
             self._callbacks.put((self.mark(), callback))
         else:
@@ -87,7 +93,8 @@ class Device:
             wait()
             host = torch.empty(tensor.shape, dtype=tensor.dtype)
             staging = torch.empty(_STAGING_BYTES // tensor.itemsize, dtype=tensor.dtype, pin_memory=True)
-            # In pinned pieces: one long copy to pageable memory holds up every other call into the driver.
+            # The copy goes through pinned pieces, because one long copy to pageable memory would hold up every other
+            # call into the driver.
             with torch.cuda.stream(self._copy_stream):
                 for piece, place in zip(*(whole.view(-1).split(len(staging)) for whole in (tensor, host)), strict=True):
                     place.copy_(staging[: len(piece)].copy_(piece))
@@ -97,13 +104,17 @@ class Device:
 
     @contextmanager
     def timing(self, kind: str, charge: Callable[[float], None]) -> Iterator[None]:
-        """Charges the time until the work launched inside is done, less what earlier work took of it."""
+        """Returns a context that measures the work launched inside it, and calls `charge` with the seconds it took.
+
+        Time for which the device was still busy with earlier work is not counted.
+        """
         started = time.perf_counter()
         yield
 
         def account() -> None:
             now = time.perf_counter()
-            duration_s, self._last_done = now - max(started, self._last_done), now
+            duration_s = now - max(started, self._last_done)
+            self._last_done = now
             self.busy_s[kind] += duration_s
             charge(duration_s)
 
@@ -115,12 +126,18 @@ class Device:
             wait, callback = self._callbacks.get()
             wait()
             callback()
-            del callback  # it may hold device memory
+            # The callback may hold device memory, which must not stay allocated until the next one comes.
+            del callback
 
 
 def _keep_freed_memory() -> None:
-    """By default each large tensor is mapped afresh, so every pass would pay for its page faults again."""
-    mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+    """Tells glibc to reuse freed memory.
+
+    By default it maps each large tensor afresh, so every forward pass would pay for the same page faults again.
+    """
+    mallopt = ctypes.CDLL(None).mallopt
+    # These are the numbers of M_TRIM_THRESHOLD and M_MMAP_THRESHOLD in malloc.h.
+    trim_threshold, mmap_threshold = -1, -3
     mallopt(trim_threshold, 2**31 - 1)
     mallopt(mmap_threshold, 1 << 28)
 

@@ -1,7 +1,8 @@
 """Where each trained matrix lies in a tenant's one flat buffer, and what it is called on disk.
 
-One buffer makes a step, a publish or a page-out a single operation. An adapter has some of the sections. Within one,
-every offset is a multiple of the rank, so a kernel finds any matrix of any tenant from a pointer and a rank.
+With one buffer, an optimizer step, a publish or a page-out is a single operation. The buffer has sections, of which an
+adapter has those that it trains. Within a section every offset is a multiple of the rank, so a kernel finds any matrix
+of any tenant from a pointer and a rank.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,21 +17,30 @@ from engine.records.errors import UserError
 from engine.records.weights import AdapterSpec
 from engine.worker import noise
 
-ALIGNMENT = 8  # elements; keeps vector loads aligned
+# Each target's size is a multiple of this many elements, which keeps vector loads aligned.
+ALIGNMENT = 8
 _PEFT_PREFIX = "base_model.model."
-_SEED_BITS = 22  # the noise's minor counter holds this many bits of an element's index
+# When A is drawn, this many low bits of an element's index are the minor counter of `noise.uniform`.
+_SEED_BITS = 22
 
 
 class Section(IntEnum):
+    """A group of targets that an adapter has either all or none of."""
+
     ATTN = 0
     MLP = 1
-    PER_EXPERT = 2  # both factors for each expert, as PEFT has them
-    SHARED_OUTER = 3  # the factor on the hidden side is shared among the experts, as in hosted Tinker
+    # Each expert has both factors of its own, as in PEFT.
+    PER_EXPERT = 2
+    # The experts share the factor on the hidden side, as in hosted Tinker.
+    SHARED_OUTER = 3
     UNEMBED = 4
 
 
 class Matrices(NamedTuple):
-    """One [rank, width] matrix, or one for each expert. Offsets are within the section, in units of the rank."""
+    """Where one [rank, width] matrix lies, or one for each expert.
+
+    `offset` and `expert_stride` are in units of the rank, and `offset` counts from the start of the section.
+    """
 
     offset: int
     width: int
@@ -42,11 +52,13 @@ class Matrices(NamedTuple):
 class Target:
     """A weight that adapters change. B is held transposed, so that both factors are [rank, width]."""
 
-    name: str  # the module that holds A and B in a checkpoint
+    # This is the name of the module that holds A and B in a checkpoint.
+    name: str
     section: Section
     a: Matrices
     b: Matrices
-    parameter: str | None = None  # in PER_EXPERT, the 3-D parameter that PEFT wraps
+    # In `PER_EXPERT`, this is the name of the three-dimensional parameter that PEFT wraps.
+    parameter: str | None = None
 
     @property
     def size(self) -> int:
@@ -55,12 +67,15 @@ class Target:
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """An adapter, or at rank 0 a whole model, as a pass reads it."""
+    """An adapter, or at rank 0 a whole model, as a forward pass reads it."""
 
     spec: AdapterSpec
-    values: Tensor  # flat, in the model's dtype
-    starts: tuple[int | None, ...]  # of each section; None if it is not trained
-    gradient: Tensor | None = None  # flat float32, which a backward pass adds to
+    # The values are flat, and in the model's dtype.
+    values: Tensor
+    # Each section starts at this index of `values`, or has None if it is not trained.
+    starts: tuple[int | None, ...]
+    # A backward pass adds to this flat float32 tensor.
+    gradient: Tensor | None = None
 
     @property
     def is_full(self) -> bool:
@@ -68,9 +83,15 @@ class Weights:
 
 
 class Layout:
+    """All targets of one base model. An `AdapterSpec` selects some of them, and gives them their rank.
+
+    `parameters` are the base model's own, which a full fine-tune trains. Stored format 1 counted Nemotron-H's MLPs as
+    attention. With `per_expert_is_format_1`, runs in the `per_expert` layout, which date from that format, still do.
+    """
+
     def __init__(self, parameters: Mapping[str, nn.Parameter], per_expert_is_format_1: bool = False) -> None:
-        """Format 1 counted Nemotron-H's MLPs as attention. Its runs, which are the `per_expert` ones, still do."""
-        self.parameters, self.per_expert_is_format_1 = dict(parameters), per_expert_is_format_1
+        self.parameters = dict(parameters)
+        self.per_expert_is_format_1 = per_expert_is_format_1
         self.targets: list[Target] = []
         self._section_sizes = dict.fromkeys(Section, 0)
 
@@ -82,9 +103,11 @@ class Layout:
         experts: tuple[int, int] = (1, 1),
         parameter: str | None = None,
     ) -> Target:
-        """`widths` and `experts` are those of A and of B."""
-        (inputs, outputs), offset = widths, self._section_sizes[section]
-        if section is Section.PER_EXPERT:  # each expert's A and B side by side
+        """Appends a target to its section. `widths` and `experts` each give A's number and then B's."""
+        inputs, outputs = widths
+        offset = self._section_sizes[section]
+        # In this section, each expert's A and B lie side by side.
+        if section is Section.PER_EXPERT:
             a = Matrices(offset, inputs, experts[0], inputs + outputs)
             b = Matrices(offset + inputs, outputs, experts[1], inputs + outputs)
         else:
@@ -96,6 +119,7 @@ class Layout:
         return target
 
     def size(self, spec: AdapterSpec) -> int:
+        """Returns the number of elements in the buffer of such an adapter."""
         if spec.rank == 0:
             return sum(_aligned(parameter.numel()) for parameter in self.parameters.values())
         return spec.rank * sum(self._section_sizes[section] for section in self._trained(spec))
@@ -108,7 +132,7 @@ class Layout:
         return [target for target in self.targets if target.section in sections]
 
     def factors(self, spec: AdapterSpec, flat: Tensor) -> Iterator[tuple[Target, Tensor, Tensor]]:
-        """Views of each target's A and transposed B, both [experts or 1, rank, width]."""
+        """Yields each target with views of its A and its transposed B, both [experts or 1, rank, width]."""
         starts, rank = self._starts(spec), spec.rank
         for target in self.targets_of(spec):
             start = int(flat.storage_offset()) + (starts[target.section] or 0)
@@ -119,24 +143,25 @@ class Layout:
             yield target, a, b
 
     def matrices(self, spec: AdapterSpec) -> Iterator[Matrices]:
-        """Each target's A and B, with offsets from the start of the buffer."""
+        """Yields where each target's A and B lie, with offsets from the start of the buffer."""
         starts = self._starts(spec)
         for target in self.targets_of(spec):
             start = (starts[target.section] or 0) // spec.rank
             yield from (factor._replace(offset=start + factor.offset) for factor in (target.a, target.b))
 
     def parameter_views(self, flat: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """Yields each parameter's name and its view in the buffer of a fully fine-tuned model."""
         start = 0
         for name, parameter in self.parameters.items():
             yield name, flat[start : start + parameter.numel()].view(parameter.shape)
             start += _aligned(parameter.numel())
 
     def named(self, spec: AdapterSpec, flat: Tensor) -> dict[str, Tensor]:
-        """The tensors as a checkpoint stores them."""
+        """Returns the buffer's tensors with the names and shapes that they have in a checkpoint."""
         return {name: view.reshape(shape).contiguous() for name, view, shape in self._stored_views(spec, flat)}
 
     def fill(self, spec: AdapterSpec, flat: Tensor, tensors: Mapping[str, Tensor]) -> None:
-        """The reverse of `named`. What `tensors` lacks stays as it is."""
+        """Copies a checkpoint's tensors into the buffer. Whatever `tensors` lacks stays as it is."""
         views = {text_only_name(name): (view, shape) for name, view, shape in self._stored_views(spec, flat)}
         for name, tensor in tensors.items():
             if text_only_name(name) not in views:
@@ -147,7 +172,7 @@ class Layout:
             view.copy_(tensor.to(flat.device).view(view.shape))
 
     def seed(self, spec: AdapterSpec, flat: Tensor) -> None:
-        """Write a new tenant's weights over zeros: a function of `spec` and the base model alone.
+        """Writes a new run's weights into a buffer of zeros. They depend on `spec` and the base model alone.
 
         As in PEFT, A is uniform within 1/sqrt(inputs) and B is zero. A journal is replayed from these numbers, so
         they are part of the stored format: elements are counted through attention, then MLPs and experts in the
@@ -157,7 +182,11 @@ class Layout:
             for name, view in self.parameter_views(flat):
                 view.copy_(self.parameters[name].detach())
             return
-        starts, counted, pieces = self._starts(spec), 0, []
+        starts = self._starts(spec)
+        counted = 0
+        # The buffer is cut into pieces, each an A or the gap after one. A piece is its first index, whether it is an A,
+        # the shift from an index to that element's number in the counting, and A's width (0 for a gap).
+        pieces = []
         for target in sorted(self.targets_of(spec), key=lambda target: self._flag_of(spec, target.section)):
             start = (starts[target.section] or 0) + target.a.offset * spec.rank
             for expert in range(target.a.experts):
@@ -171,7 +200,7 @@ class Layout:
             places = torch.arange(len(values), device=flat.device) + (block << _SEED_BITS)
             piece = torch.bucketize(places, edges, right=True) - 1
             index = places + shifts[piece]
-            draws = noise.uniform(key, index >> _SEED_BITS, index & (1 << _SEED_BITS) - 1)
+            draws = noise.uniform(key, index >> _SEED_BITS, index & ((1 << _SEED_BITS) - 1))
             values.copy_((2 * draws - 1) * bounds[piece])
 
     def _trained(self, spec: AdapterSpec) -> list[Section]:
@@ -185,7 +214,7 @@ class Layout:
         ]
 
     def _flag_of(self, spec: AdapterSpec, section: Section) -> int:
-        """Which of `train_attn`, `train_mlp` and `train_unembed` covers it."""
+        """Returns which flag covers the section: 0 for `train_attn`, 1 for `train_mlp` and 2 for `train_unembed`."""
         if section is Section.MLP and self.per_expert_is_format_1 and spec.expert_layout == "per_expert":
             return 0
         return {Section.ATTN: 0, Section.UNEMBED: 2}.get(section, 1)
@@ -199,6 +228,7 @@ class Layout:
         return tuple(starts)
 
     def _stored_views(self, spec: AdapterSpec, flat: Tensor) -> Iterator[tuple[str, Tensor, tuple[int, ...]]]:
+        """Yields each tensor's name in a checkpoint, its view in the buffer, and its shape in a checkpoint."""
         if spec.rank == 0:
             yield from ((name, view, tuple(view.shape)) for name, view in self.parameter_views(flat))
             return
@@ -213,7 +243,7 @@ class Layout:
 
 
 def text_only_name(name: str) -> str:
-    """Format 1 named an adapter's modules after the class without a vision tower."""
+    """Returns a module's name in the class without a vision tower, which is how stored format 1 named it."""
     return name.replace("model.language_model.", "model.")
 
 

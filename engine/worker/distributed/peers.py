@@ -18,15 +18,23 @@ from engine.worker.layers.sharding import Shard
 
 T = TypeVar("T")
 
-_FOR_EVER = timedelta(days=3650)  # followers wait as long as the leader is idle; placement notices a dead rank
-_PATIENCE = timedelta(days=1)  # --worker-timeout tells a hang from a rank that is slow
+# Followers wait for as long as the leader is idle. It is the server that notices a dead rank.
+_FOR_EVER = timedelta(days=3650)
+# The timeout of collectives is long, because `--worker-timeout` tells a hang from a slow rank.
+_PATIENCE = timedelta(days=1)
 
 
 class Peers:
+    """This process's view of all ranks. Rank 0 is the leader, and the only one that talks to the server.
+
+    The ranks form a grid of data-parallel replicas by tensor-parallel shards.
+    """
+
     def __init__(self, launch: Launch, device: Device) -> None:
         self.replicas, shards = launch.settings.trainer_replicas, launch.settings.tensor_parallel_size
         self.replica, shard = divmod(launch.rank, shards)
-        self.leads, self.count = launch.rank == 0, self.replicas * shards
+        self.leads = launch.rank == 0
+        self.count = self.replicas * shards
         self.shard = Shard()
         if self.count == 1:
             return
@@ -40,13 +48,14 @@ class Peers:
             self.shard = Shard(shard, shards, grid["shard"].get_group())
 
     def from_leader(self, message: T) -> T:
+        """Returns the leader's message on every rank. The other ranks' arguments are ignored."""
         box = [message]
         if self.count > 1:
             dist.broadcast_object_list(box, src=0, group=self._control)
         return box[0]
 
     def gather(self, own: T) -> list[T]:
-        """By rank."""
+        """Returns every rank's value, in the order of the ranks."""
         if self.count == 1:
             return [own]
         everyone: list[Any] = [None] * self.count
@@ -58,6 +67,7 @@ class Peers:
             dist.all_reduce(gradient)
 
     def sum_to_leader(self, gradient: Tensor) -> None:
+        """Leaves the sum on the leader and zeros on the other ranks, so that the parts still add up to it."""
         self.sum_to_all(gradient)
         if not self.leads:
             torch.zero_(gradient)

@@ -7,19 +7,23 @@ from torch import Tensor
 
 from engine.worker.kernels.interface import PassContext
 from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, Norm, Rotation
-from engine.worker.layers.builder import Builder, Part
+from engine.worker.layers.builder import Builder, LinearShard
 from engine.worker.layers.kv_format import choose_kv_format
 from engine.worker.layers.sharding import scaled, take
 
 
 class SelfAttention:
+    """Grouped-query attention. `index` counts attention layers only, and is the layer's place in the KV cache."""
+
     def __init__(
         self, module: Any, index: int, input_norm: Norm, softcap: float, cache_dtype: torch.dtype, builder: Builder
     ) -> None:
         size = module.head_dim
         heads = builder.shard.of(module.o_proj.in_features // size, "attention heads")
         kv_heads = builder.shard.of(module.k_proj.out_features // size, "key-value heads")
-        gated, has_norms = module.q_proj.out_features > module.o_proj.in_features, hasattr(module, "q_norm")
+        # In gated attention, `q_proj` also gives a gate for each head's output.
+        gated = module.q_proj.out_features > module.o_proj.in_features
+        has_norms = hasattr(module, "q_norm")
         key_norm = builder.norm(module.k_norm) if has_norms else None
         self.spec = AttentionSpec(
             index=index,
@@ -36,9 +40,9 @@ class SelfAttention:
             sinks=take(module.sinks, [heads]) if hasattr(module, "sinks") else None,
         )
         self._qkv = builder.fused(
-            Part(module.q_proj, [scaled(heads, size * (1 + gated))]),
-            Part(module.k_proj, [scaled(kv_heads, size)]),
-            Part(module.v_proj, [scaled(kv_heads, size)]),
+            LinearShard(module.q_proj, [scaled(heads, 2 * size if gated else size)]),
+            LinearShard(module.k_proj, [scaled(kv_heads, size)]),
+            LinearShard(module.v_proj, [scaled(kv_heads, size)]),
         )
         self._output = builder.output(module.o_proj, scaled(heads, size))
         self.kept_width = self.working_width = self._qkv.b.width + (2 * len(heads) + 2 * len(kv_heads)) * size

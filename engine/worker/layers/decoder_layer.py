@@ -14,36 +14,41 @@ from engine.worker.layers.sharding import Shard
 
 
 class Mixer(Protocol):
-    """The only place where tokens meet."""
+    """A token mixer, which is attention or a recurrent layer. Tokens affect each other only here."""
 
-    kept_width: int  # elements that a backward pass needs for each token
-    working_width: int  # and those that it makes meanwhile
+    # A forward pass saves this many elements of each token for the backward pass.
+    kept_width: int
+    # The backward pass makes this many more for each token while it runs.
+    working_width: int
 
     @property
     def spec(self) -> AttentionSpec | RecurrentSpec:
-        """Declares its state: for each token, or for each sequence."""
+        """The description of its state, which it keeps either for each token or for each sequence."""
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor: ...
 
 
 class FeedForward(Protocol):
+    """An MLP or a mixture of experts. `kept_width` means the same as in `Mixer`."""
+
     kept_width: int
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None) -> Tensor: ...
 
 
 class Norms(NamedTuple):
-    """Of one block."""
+    """The norm of one block's input, and that of its output in models that have one, such as Gemma 2."""
 
     before: Norm
-    after: Norm | None = None  # Gemma also normalizes what each block adds
+    after: Norm | None = None
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
     mixer: Mixer | None
     feed_forward: FeedForward | None
-    norms: tuple[Norms, ...]  # for each block that it has
+    # There is one entry for each block that the layer has.
+    norms: tuple[Norms, ...]
     shard: Shard
 
     def __call__(self, x: Tensor, context: PassContext, rotation: Rotation) -> Tensor:
@@ -54,18 +59,23 @@ class DecoderLayer:
 
     @property
     def kept_width(self) -> int:
+        """The number of elements that a forward pass saves of each token, for the backward pass."""
         hidden_copies = sum((3 if norms.after else 2) * len(norms.before.weight) for norms in self.norms)
         return hidden_copies + sum(block.kept_width for block in (self.mixer, self.feed_forward) if block)
 
     @property
     def working_width(self) -> int:
-        """Beyond `kept_width`. The mixer is differentiated after the rest of its layer is freed."""
+        """The most elements that the backward pass needs for each token beyond `kept_width`.
+
+        The mixer is differentiated after the feed-forward block's activations have been freed.
+        """
         freed = self.feed_forward.kept_width if self.feed_forward else 0
         return self.mixer.working_width - freed if self.mixer else freed
 
     def _block(self, block: Callable[..., Tensor], norms: Norms, x: Tensor, context: PassContext) -> Tensor:
         normed, x = context.kernels.rms_norm(x, norms.before)
         if not norms.after and not self.shard.group:
-            return block(normed, context, x)  # its last kernel adds the residual
+            # The block's last kernel adds the residual, which saves a kernel.
+            return block(normed, context, x)
         y = self.shard.leave(block(self.shard.enter(normed), context, None))
         return x + (context.kernels.rms_norm(y, norms.after)[0] if norms.after else y)

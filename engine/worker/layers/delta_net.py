@@ -7,7 +7,7 @@ from torch import Tensor
 from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.kernels.interface import PassContext
 from engine.worker.kernels.specs import DeltaRuleSpec, Rotation
-from engine.worker.layers.builder import Builder, Part
+from engine.worker.layers.builder import Builder, LinearShard
 from engine.worker.layers.sharding import scaled, take
 
 
@@ -33,14 +33,15 @@ class GatedDeltaNet:
         )
         values = scaled(value_heads, module.head_v_dim)
         self._inputs = builder.fused(
-            Part(module.in_proj_qkv, qkv),
-            Part(module.in_proj_b, [value_heads]),
-            Part(module.in_proj_a, [value_heads]),
-            Part(module.in_proj_z, [values]),
+            LinearShard(module.in_proj_qkv, qkv),
+            LinearShard(module.in_proj_b, [value_heads]),
+            LinearShard(module.in_proj_a, [value_heads]),
+            LinearShard(module.in_proj_z, [values]),
         )
         self._output = builder.output(module.out_proj, values)
         self.kept_width = self._inputs.b.width + len(values)
-        chunk_states = 2 * self.spec.matrix_floats // CHUNK_TOKENS  # and their gradients
+        # A backward pass holds the state at each chunk of tokens, and the gradient of that state.
+        chunk_states = 2 * self.spec.matrix_floats // CHUNK_TOKENS
         self.working_width = self.kept_width + self.spec.conv_width + 6 * len(values) + chunk_states
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:

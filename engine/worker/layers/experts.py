@@ -1,7 +1,8 @@
-"""A mixture of experts. Experts are split among tensor-parallel ranks.
+"""A mixture of experts, whose experts are split among the tensor-parallel ranks.
 
-With `shared_outer` adapters the factors on the hidden side meet each token once, and only `lora_hidden` travels to and
-from its experts. `per_expert` adapters need a copy of the token for each expert, and so cost more.
+With `shared_outer` adapters, the LoRA factors on the hidden side are applied to each token once, and only the small
+`lora_hidden` travels to and from its experts. `per_expert` adapters need a copy of the token for each expert, so they
+cost more.
 """
 
 from collections.abc import Callable
@@ -15,30 +16,34 @@ from engine.worker.batch.packed import adapts
 from engine.worker.kernels.interface import ExpertGroups, PassContext
 from engine.worker.kernels.lora import LoraFactor
 from engine.worker.kernels.specs import Activation
-from engine.worker.layers.builder import Builder, Part, factors
+from engine.worker.layers.builder import Builder, LinearShard, factors
 from engine.worker.layers.mlp import Mlp
-from engine.worker.layers.routers import FrozenProduct, SigmoidRouter, SoftmaxRouter
+from engine.worker.layers.routers import FrozenLinear, SigmoidRouter, SoftmaxRouter
 from engine.worker.layers.sharding import take
 from engine.worker.layout import Section
 
 
 class MixtureOfExperts:
+    """A feed-forward block with a router, routed experts and, in some models, a shared expert."""
+
     def __init__(self, module: Any, activation: Activation, builder: Builder) -> None:
         router = module.router if hasattr(module, "router") else module.gate
         self._router = (SigmoidRouter if hasattr(router, "e_score_correction_bias") else SoftmaxRouter)(router, builder)
         self._routed = RoutedExperts(module.experts, activation, builder)
         self.kept_width = router.top_k * self._routed.kept_width
         shared = getattr(module, "shared_expert", None) or getattr(module, "shared_experts", None)
-        self._shared, self._shared_gate = Mlp(shared, activation, builder) if shared else None, None
+        self._shared = Mlp(shared, activation, builder) if shared else None
+        self._shared_gate = None
         if self._shared:
             self.kept_width += self._shared.kept_width
         if hasattr(module, "shared_expert_gate"):
-            self._shared_gate = FrozenProduct(module.shared_expert_gate.weight, builder)
-        # Nemotron 3 Super's experts work on narrower rows. Every rank has both projections whole.
+            self._shared_gate = FrozenLinear(module.shared_expert_gate.weight, builder)
+        # Nemotron 3 Super projects each row to a narrower one for its experts. Every rank has both projections whole.
         self._latent = None
-        if isinstance(into := getattr(module, "fc1_latent_proj", None), nn.Linear):
+        into = getattr(module, "fc1_latent_proj", None)
+        if isinstance(into, nn.Linear):
             latent = range(into.out_features)
-            self._latent = builder.fused(Part(into, [latent])), builder.output(module.fc2_latent_proj, latent)
+            self._latent = builder.fused(LinearShard(into, [latent])), builder.output(module.fc2_latent_proj, latent)
             self.kept_width += 2 * len(latent)
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None) -> Tensor:
@@ -56,19 +61,23 @@ class MixtureOfExperts:
         return self._shared(x, context, residual, scales)
 
     def _route(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:
-        """Each token's experts, and their shares of its output."""
+        """Returns each token's experts, and their shares of its output."""
         return self._router(x, context)
 
 
 class RoutedExperts:
+    """This rank's routed experts, with every tenant's adapters on them."""
+
     def __init__(self, experts: Any, activation: Activation, builder: Builder) -> None:
-        self._experts, self._activation = len(experts.down_proj), activation
+        self._experts = len(experts.down_proj)
+        self._activation = activation
         self._own = builder.shard.of(self._experts, "experts")
         bias = take(experts.gate_up_proj_bias, [self._own]) if experts.has_bias else None
         self._gate_up = builder.experts(experts, "gate_up_proj" if activation.has_gate else "up_proj", self._own, bias)
-        self._down, self._down_bias = builder.experts(experts, "down_proj", self._own), None
+        self._down = builder.experts(experts, "down_proj", self._own)
+        self._down_bias = None
         if experts.has_bias:
-            self._down_bias = FrozenProduct(take(experts.down_proj_bias, [self._own]), builder, is_transposed=True)
+            self._down_bias = FrozenLinear(take(experts.down_proj_bias, [self._own]), builder, is_transposed=True)
 
         def factors_of(*names: str) -> tuple[LoraFactor, LoraFactor]:
             return factors([builder.targets[builder.names[experts] + name] for name in names])
@@ -76,13 +85,21 @@ class RoutedExperts:
         self._gate_up_factors = factors_of(".w1", ".w3") if activation.has_gate else factors_of(".w1")
         self._down_factors = factors_of(".w2")
         self._per_expert_factors = [factors_of(".base_layer"), factors_of("")] if activation.has_gate else []
-        self.kept_width = self._gate_up_factors[1].width + self._down_factors[0].width  # for each of a token's experts
+        # A token keeps this many elements for each of its experts.
+        self.kept_width = self._gate_up_factors[1].width + self._down_factors[0].width
 
     def __call__(
         self, x: Tensor, chosen: Tensor, shares: Tensor, context: PassContext, residual: Callable[[], Tensor | None]
     ) -> Tensor:
-        """`residual` is computed while the tokens are grouped, which leaves most of a GPU idle."""
-        (outer_a, inner_b), (inner_a, outer_b), lora = self._gate_up_factors, self._down_factors, context.lora
+        """Returns the sum of the chosen experts' outputs and `residual()`.
+
+        The residual comes as a function, so that it is computed while the tokens are being grouped by expert, which by
+        itself leaves most of a GPU idle.
+        """
+        # The outer factors are shared among the experts, and each expert has inner ones of its own.
+        outer_a, inner_b = self._gate_up_factors
+        inner_a, outer_b = self._down_factors
+        lora = context.lora
         has_per_expert = adapts(lora.segments, Section.PER_EXPERT)
 
         ungrouped, groups = lora.overlap(
@@ -117,6 +134,7 @@ class RoutedExperts:
     def _add_biases(
         self, residual: Tensor | None, chosen: Tensor, shares: Tensor, dtype: torch.dtype, context: PassContext
     ) -> Tensor | None:
+        """Returns the residual plus the down projections' biases, each weighted by its expert's share."""
         if not self._down_bias:
             return residual
         dense = shares.new_zeros(len(shares), self._experts).scatter_(1, chosen, shares)
@@ -125,4 +143,5 @@ class RoutedExperts:
 
 
 def add_per_expert(groups: ExpertGroups, pairs: Tensor, y: Tensor, pair: tuple[LoraFactor, LoraFactor]) -> Tensor:
+    """Returns `y` plus the update of `per_expert` adapters. `pairs` has a row for each token and chosen expert."""
     return groups.lora.add_update(y, groups.lora.project(pairs, None, pair[0])[1], pair[1])

@@ -1,4 +1,4 @@
-"""From hidden states to logits and back, a chunk of rows at a time. The backward pass is written out by hand."""
+"""The output layer, which computes logits for a chunk of rows at a time. Its backward pass is written by hand."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,12 +14,14 @@ from engine.worker.layout import Section, Target
 
 
 class Logits(NamedTuple):
+    """The logits of some rows, with what is needed to turn them into logprobs and to differentiate them."""
+
     values: Tensor  # [rows, vocabulary]
     logsumexp: Tensor  # float32 [rows]
     lora_hidden: Tensor | None
 
     def logprobs(self, tokens: Tensor) -> Tensor:
-        """`tokens` is [rows, any number]."""
+        """Returns the logprobs of `tokens`, which is [rows, any number]."""
         return self.values.gather(1, tokens).float() - self.logsumexp[:, None]
 
     def target_logprobs(self, targets: Targets) -> Tensor:
@@ -27,14 +29,21 @@ class Logits(NamedTuple):
 
 
 class Head:
+    """The base model's output layer, with each tenant's adapter on it."""
+
     def __init__(self, linear: nn.Linear, target: Target, softcap: float, kernels: Kernels) -> None:
         self._linear, self._softcap, self._kernels = linear, softcap, kernels
-        self._weight, (self._a, self._b) = kernels.base_weight(linear.weight, fp8=False), factors([target])
+        self._weight = kernels.base_weight(linear.weight, fp8=False)
+        self._a, self._b = factors([target])
         self.vocabulary = linear.out_features
-        self.chunk_rows = max(16, (1 << 29 if linear.weight.is_cuda else 1 << 25) // self.vocabulary // 128 * 128)
+        chunk_logits = 1 << 29 if linear.weight.is_cuda else 1 << 25
+        self.chunk_rows = max(16, chunk_logits // self.vocabulary // 128 * 128)
 
     def chunks(self, segments: Sequence[Segment]) -> Iterator[tuple[int, int]]:
-        """Ranges of rows. A segment is cut by its own length alone, since that decides its gradient's bits."""
+        """Yields the start and end of each chunk of rows whose logits are computed together.
+
+        Where a segment is cut depends on its own length alone, because the cuts decide the bits of its gradient.
+        """
         start = segments[0].start
         for segment in segments:
             for first in range(segment.start, segment.end, self.chunk_rows):
@@ -44,13 +53,16 @@ class Head:
         yield start, segments[-1].end
 
     def adapters(self, segments: Sequence[Segment]) -> LoraBatch | None:
+        """Returns the segments' adapters, or None if none of them changes the output layer."""
         return self._kernels.lora(segments) if adapts(segments, Section.UNEMBED) else None
 
     @torch.no_grad()
     def logits(self, hidden: Tensor, lora: LoraBatch | None) -> Logits:
-        values, lora_hidden = self._weight.product(hidden), None
+        values = self._weight.product(hidden)
+        lora_hidden = None
         if lora:
-            lora.expand(values, lora_hidden := lora.shrink(hidden, self._a), self._b)
+            lora_hidden = lora.shrink(hidden, self._a)
+            lora.expand(values, lora_hidden, self._b)
         if self._linear.bias is not None:
             values += self._linear.bias
         if self._softcap:
@@ -61,8 +73,9 @@ class Head:
     def backward(
         self, hidden: Tensor, lora: LoraBatch | None, logits: Logits, targets: Targets, d_logprobs: Tensor
     ) -> Tensor:
-        """Uses up the logits, and returns the gradient of `hidden`."""
-        d_values, weight, bias = logits.values, self._linear.weight, self._linear.bias
+        """Adds to the adapters' gradients, and returns the gradient of `hidden`. It overwrites the logits."""
+        d_values = logits.values
+        weight, bias = self._linear.weight, self._linear.bias
         self._kernels.logit_gradient(d_values, logits.logsumexp, targets, d_logprobs, self._softcap)
         if weight.requires_grad:
             weight.backward(d_values.T @ hidden)

@@ -1,4 +1,4 @@
-"""Linear layers that read one input, as q, k and v do, as one product with each tenant's adapter."""
+"""Runs linear layers that read the same input, such as q, k and v, as one matmul with each tenant's adapter."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from engine.worker.kernels.lora import LoraFactor
 
 @dataclass(frozen=True)
 class FusedLinear:
-    modules: Sequence[nn.Linear]  # transformers' own, which hold a fully fine-tuned model's weights in its passes
+    # These are transformers' own layers. They hold a fully fine-tuned model's weights while its batches run.
+    modules: Sequence[nn.Linear]
     weight: BaseWeight
     bias: Tensor | None
     a: LoraFactor
@@ -22,11 +23,12 @@ class FusedLinear:
     def __call__(
         self, x: Tensor, context: PassContext, residual: Tensor | None = None, lora_hidden: Tensor | None = None
     ) -> Tensor:
+        """Returns the adapted output plus `residual`. An earlier kernel may have computed `lora_hidden` already."""
         y, own = self.project(x, context, shrinks=lora_hidden is None)
         return context.lora.add_update(y, own if lora_hidden is None else lora_hidden, self.b, residual)
 
     def project(self, x: Tensor, context: PassContext, shrinks: bool = True) -> tuple[Tensor, Tensor]:
-        """The base model's output, and `lora_hidden`."""
+        """Returns the base model's output, and `lora_hidden`, which is the input times each adapter's A."""
         if context.uses_full_weights:
             y = torch.cat([module(x) for module in self.modules], 1)
             return y, x.new_zeros(len(x), self.a.parts, 0)

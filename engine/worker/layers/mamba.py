@@ -7,19 +7,19 @@ from torch import Tensor
 from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.kernels.interface import PassContext
 from engine.worker.kernels.specs import MambaSpec, Rotation
-from engine.worker.layers.builder import Builder, Part
+from engine.worker.layers.builder import Builder, LinearShard
 from engine.worker.layers.sharding import scaled, take
 
 
 class Mamba:
     def __init__(self, module: Any, index: int, builder: Builder) -> None:
         groups = builder.shard.of(module.n_groups, "Mamba groups")
-        heads, inner, size = (
-            builder.shard.of(module.num_heads, "Mamba heads"),
-            module.intermediate_size,
-            module.ssm_state_size,
-        )
-        values, norm = scaled(heads, module.head_dim), builder.norm(module.norm)
+        heads = builder.shard.of(module.num_heads, "Mamba heads")
+        inner = module.intermediate_size
+        size = module.ssm_state_size
+        values = scaled(heads, module.head_dim)
+        norm = builder.norm(module.norm)
+        # These are this rank's channels of the convolution, which the Mamba-2 paper calls x, B and C.
         xbc = [values, scaled(groups, size, inner), scaled(groups, size, inner + module.n_groups * size)]
         least_dt, most_dt = map(float, module.time_step_limit)
         self.spec = MambaSpec(
@@ -36,13 +36,13 @@ class Mamba:
             skip=take(module.D, [heads]),
             dt_limits=(least_dt, most_dt),
         )
+        # The input projection gives the gate, then the convolution's channels, then each head's time step.
         outputs = [values, *(scaled(each, 1, inner) for each in xbc), scaled(heads, 1, inner + module.conv_dim)]
-        self._inputs, self._output = (
-            builder.fused(Part(module.in_proj, outputs)),
-            builder.output(module.out_proj, values),
-        )
+        self._inputs = builder.fused(LinearShard(module.in_proj, outputs))
+        self._output = builder.output(module.out_proj, values)
         self.kept_width = self._inputs.b.width + len(values)
-        chunk_states = 2 * self.spec.matrix_floats // CHUNK_TOKENS  # and their gradients
+        # A backward pass holds the state at each chunk of tokens, and the gradient of that state.
+        chunk_states = 2 * self.spec.matrix_floats // CHUNK_TOKENS
         self.working_width = self.kept_width + 2 * self.spec.conv_width + len(values) + chunk_states
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:

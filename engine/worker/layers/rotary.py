@@ -1,4 +1,4 @@
-"""Rotary positions, from the frequencies that transformers worked out for the model."""
+"""Rotary position embeddings, from the frequencies that transformers worked out for the model."""
 
 from typing import Any
 
@@ -13,18 +13,18 @@ class Rotary:
         prefix = f"{layer_type}_" if hasattr(module, f"{layer_type}_inv_freq") else ""
         self._frequencies = getattr(module, f"{prefix}inv_freq").float()
         self._scale = getattr(module, f"{prefix}attention_scaling")
-        # With three axes (time, height and width of an image), the frequencies take them in turn.
+        # Where a position has three axes (time, and an image's height and width), the frequencies take them in turn.
         self._axes = torch.zeros_like(self._frequencies, dtype=torch.int64)
         for axis, count in list(enumerate(getattr(module, "mrope_section", ())))[1:]:
             self._axes[axis : 3 * count : 3] = axis
 
     def __call__(self, positions: Tensor) -> Rotation:
-        """`positions` is [rows] or [axes, rows]."""
+        """Returns the cosines and sines for `positions`, which is [rows] or [axes, rows]."""
         angles = (positions[:, None] if positions.dim() == 1 else positions.T[:, self._axes]) * self._frequencies
         return Rotation((angles.cos() * self._scale).contiguous(), (angles.sin() * self._scale).contiguous())
 
 
 def no_rotation(head_size: int, positions: Tensor) -> Rotation:
-    """For attention without positions. Turning by zero changes no value, and needs no kernel of its own."""
+    """Returns a rotation by zero, for attention without positions. It changes no value and needs no special kernel."""
     zeros = torch.zeros(len(positions), head_size // 2, device=positions.device)
     return Rotation(zeros + 1, zeros)

@@ -1,4 +1,4 @@
-"""How a token's experts are chosen. No adapter changes a router."""
+"""The routers, which choose each token's experts and their shares of its output. No adapter changes a router."""
 
 import math
 from typing import Any
@@ -12,8 +12,8 @@ from engine.worker.kernels.interface import PassContext
 from engine.worker.layers.builder import Builder
 
 
-class FrozenProduct:
-    """A narrow product that no adapter changes, in float32."""
+class FrozenLinear:
+    """A matmul with a small weight that no adapter changes. Its result is in float32."""
 
     def __init__(self, parameter: Tensor, builder: Builder, is_transposed: bool = False) -> None:
         self._parameter, self._is_transposed = parameter, is_transposed
@@ -27,12 +27,16 @@ class FrozenProduct:
 
 
 class SoftmaxRouter:
+    """Chooses the experts with the highest logits, and takes their shares from a softmax."""
+
     def __init__(self, module: Any, builder: Builder) -> None:
-        self._module, self._product = module, FrozenProduct(module.weight, builder)
-        self._bias, self._normalizes = getattr(module, "bias", None), getattr(module, "norm_topk_prob", True)
+        self._module = module
+        self._linear = FrozenLinear(module.weight, builder)
+        self._bias = getattr(module, "bias", None)
+        self._normalizes = getattr(module, "norm_topk_prob", True)
 
     def __call__(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:
-        logits = self._product(x, context)
+        logits = self._linear(x, context)
         if self._bias is not None:
             logits = logits + self._bias if context.uses_full_weights else context.kernels.add_bias(logits, self._bias)
         chosen, shares = context.kernels.top_k_softmax(logits, self._module.top_k)
@@ -40,14 +44,16 @@ class SoftmaxRouter:
 
 
 class SigmoidRouter:
-    """DeepSeek-V3's. A bias that balances the load counts in the choice, but not in the shares."""
+    """DeepSeek-V3's router. A bias that balances the load counts in the choice, but not in the shares."""
 
     def __init__(self, module: Any, builder: Builder) -> None:
-        self._module, self._product = module, FrozenProduct(module.weight, builder)
+        self._module = module
+        self._linear = FrozenLinear(module.weight, builder)
         self._groups = module.n_group if hasattr(module, "n_group") else module.num_group
 
     def __call__(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:
-        module, logits = self._module, self._product(x, context)
+        module = self._module
+        logits = self._linear(x, context)
         scores = logits.detach().sigmoid() + module.e_score_correction_bias
         if module.topk_group < self._groups:
             groups = scores.view(len(x), self._groups, -1)
@@ -56,6 +62,6 @@ class SigmoidRouter:
             scores = groups.masked_fill(is_dropped[:, :, None], -math.inf).flatten(1)
         chosen = scores.topk(module.top_k).indices
         own = logits.gather(1, chosen)
-        # Divides by the sum through softmax, whose order of adding does not depend on the number of rows.
+        # A softmax divides by the sum here, because its order of adding does not depend on the number of rows.
         shares = functional.logsigmoid(own).softmax(1) if module.norm_topk_prob else own.sigmoid()
         return chosen, shares * module.routed_scaling_factor

@@ -19,21 +19,27 @@ from engine.worker.request import Request
 
 
 class Listener:
+    """Accepts the server's connections, each of which must first send the runtime's secret."""
+
     def __init__(self, host: str, secret: str, take_device_s: Callable[[str], float]) -> None:
         self._take_device_s = take_device_s
-        self._socket, self._greeting = socket.create_server((host, 0)), frame(secret.encode())
+        self._socket = socket.create_server((host, 0))
+        self._greeting = frame(secret.encode())
         self.url = f"tcp://{host}:{self._socket.getsockname()[1]}"
         self._arrivals: queue.SimpleQueue[Request] = queue.SimpleQueue()
-        self._unanswered: set[int] = set()  # request ids
+        # These are the ids of the requests that still await their answers.
+        self._unanswered: set[int] = set()
         threading.Thread(target=self._accept, name="listener", daemon=True).start()
 
     def take(self, wait: bool) -> list[Request]:
+        """Returns the requests that have arrived. With `wait`, it blocks until there is at least one."""
         arrivals = [self._wait()] if wait else []
         return arrivals + [self._arrivals.get() for _ in range(self._arrivals.qsize())]
 
     def _wait(self) -> Request:
         while True:
-            if not self._unanswered:  # or else the device or a disk still owes something, and may hang
+            # An unanswered request waits for the device or a disk, and a heartbeat would hide it if they hung.
+            if not self._unanswered:
                 heartbeat.beat()
             with suppress(queue.Empty):
                 return self._arrivals.get(timeout=IDLE_BEAT_S)
@@ -54,15 +60,21 @@ class Listener:
 
 
 class _Connection:
+    """Turns one connection's calls into requests, and sends their answers back from any thread."""
+
     def __init__(
         self, peer: socket.socket, number: int, unanswered: set[int], take_device_s: Callable[[str], float]
     ) -> None:
         self._take_device_s = take_device_s
-        self._peer, self._sending, self._unanswered = peer, threading.Lock(), unanswered
-        self._first_id = number << 48  # each connection counts its own calls
+        self._peer = peer
+        self._sending = threading.Lock()
+        self._unanswered = unanswered
+        # Each connection numbers its own calls, so this offset makes their ids unique in the worker.
+        self._first_id = number << 48
 
     def request(self, call: Call) -> Request:
-        command, answer = call.command, partial(self._answer, call.id, getattr(call.command, "tenant", ""))
+        command = call.command
+        answer = partial(self._answer, call.id, getattr(command, "tenant", ""))
         if isinstance(command, Cancel):
             self._send(Reply(call.id, Ok()))
             command = Cancel(self._first_id + command.call)
@@ -75,17 +87,20 @@ class _Connection:
         if not isinstance(outcome, Progress):
             self._unanswered.discard(self._first_id + call_id)
             device_s = self._take_device_s(tenant)
-        if not isinstance(outcome, Usage):  # watching a worker must not hide that it hangs
+        # A report of usage is no heartbeat, because watching a worker must not hide that it hangs.
+        if not isinstance(outcome, Usage):
             heartbeat.beat()
         self._send(Reply(call_id, outcome, device_s))
 
     def _send(self, reply: Reply) -> None:
         data = frame(reply)
-        with self._sending, suppress(OSError):  # whoever hung up has failed its own calls
+        # A server that has hung up has already failed its own calls, so the error is ignored.
+        with self._sending, suppress(OSError):
             self._peer.sendall(data)
 
 
 def _read_call(stream: BinaryIO) -> Call | None:
+    """Returns the next call, or None once the connection has closed."""
     header = stream.read(LENGTH.size)
     if len(header) < LENGTH.size:
         return None

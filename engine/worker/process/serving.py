@@ -19,6 +19,7 @@ from engine.worker.worker import Worker
 
 
 def serve(launch: Launch, ready: Callable[[str | None], None]) -> NoReturn:
+    """Starts the worker and serves for ever. `ready` is called with the leader's URL, or with None on other ranks."""
     gc.freeze()
     gc.enable()
     sharing = Cores().sharing if _shares_cores(launch) else nullcontext
@@ -27,7 +28,7 @@ def serve(launch: Launch, ready: Callable[[str | None], None]) -> NoReturn:
         warm_up(worker)
     # A full collection would otherwise walk torch and transformers, and stall the device for 100 ms or more.
     gc.freeze()
-    # Answers are sent by other threads, which by default wait 5 ms for their turn.
+    # Other threads send the answers, and by default they would wait up to 5 ms for the interpreter lock.
     sys.setswitchinterval(0.0005)
     if not worker.peers.leads:
         ready(None)
@@ -44,12 +45,16 @@ def serve(launch: Launch, ready: Callable[[str | None], None]) -> NoReturn:
 
 
 def _shares_cores(launch: Launch) -> bool:
-    """Not among several ranks: they must round alike, so their threads stay as they are."""
+    """Returns whether the worker may change its number of threads as other processes take cores.
+
+    A runtime of several ranks may not, because they must all round alike.
+    """
     on_cpu = launch.settings.device == "cpu" or not torch.cuda.device_count()
     return on_cpu and sys.platform == "linux" and launch.rendezvous is None
 
 
 def _follow(worker: Worker) -> NoReturn:
+    """Runs the leader's commands on another rank, and drops the answers."""
     while True:
         calls: list[tuple[int, str, Command]] = worker.peers.from_leader([])
         worker.step([Request(*call, lambda _: None) for call in calls])

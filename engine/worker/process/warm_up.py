@@ -28,11 +28,13 @@ def warm_up(worker: Worker) -> None:
 
 
 def _rehearse(worker: Worker) -> None:
-    """One tenant's whole life, which loads the kernels that the graphs do not."""
-    spec, prompt = AdapterSpec(rank=1, seed=0, expert_layout="shared_outer"), np.zeros(8, np.int32)
-    version, params = Version(_TENANT, spec, ""), SamplingParams(max_tokens=2, seed=0, top_p=0.5)
+    """Runs a tenant from its creation to its end, which loads the kernels that capturing the graphs has not."""
+    spec = AdapterSpec(rank=1, seed=0, expert_layout="shared_outer")
+    prompt = np.zeros(8, np.int32)
+    version = Version(_TENANT, spec, "")
+    params = SamplingParams(max_tokens=2, seed=0, top_p=0.5)
     plan = worker.plan
-    # Small passes, large ones and those too large for a graph choose different kernels.
+    # Small micro-batches, large ones and those that are too large for a graph each take different kernels.
     lengths = (
         [8, 100, min(max(plan.graph_tokens + 1, 2048), plan.longest_sequence)] if worker.model.has_kernels else [8]
     )
@@ -56,6 +58,7 @@ def _rehearse(worker: Worker) -> None:
 
 
 def _training(length: int) -> ForwardBackward:
-    tokens, lengths = np.zeros(length, np.int32), np.array([length], np.int32)
+    tokens = np.zeros(length, np.int32)
+    lengths = np.array([length], np.int32)
     batch = Batch(lengths, lengths * 0, tokens, tokens[:, None], {"weights": np.ones((length, 1), np.float32)})
     return ForwardBackward(_TENANT, batch, "cross_entropy", {})

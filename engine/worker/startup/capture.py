@@ -1,4 +1,7 @@
-"""The batches that graphs are captured on: base-model tokens, whose keys go to a page that no sequence owns."""
+"""Captures a model's CUDA graphs on example batches.
+
+The examples have no adapter, and their keys and values go to a page of the cache that no sequence owns.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,7 +14,8 @@ from engine.worker.memory.kv_cache import KvCache
 from engine.worker.memory.plan import MemoryPlan, state_shape
 from engine.worker.model.model import Model
 
-_MOST_PREFILL_ROWS = 2048  # beyond it, the kernels take longer than launching them
+# A larger prefill gains nothing from a graph, because its kernels take longer than launching them.
+_MOST_PREFILL_ROWS = 2048
 _SHARED_TOKENS = 1024
 
 
@@ -28,13 +32,17 @@ def capture_training(model: Model, plan: MemoryPlan) -> None:
 
 
 def _examples(model: Model, cache: KvCache | None, mode: Mode, rows: int) -> Iterator[PackedBatch]:
-    """Decoding has a variant in which sequences share a prompt."""
+    """Yields a batch of `rows` tokens for each variant. Decoding has a second one, whose sequences share a prompt."""
     tokens = torch.zeros(rows, dtype=torch.int64, device=model.device.where)
     lengths = np.ones(rows, np.int64) if mode is Mode.DECODE else np.array([rows])
     for first in (0, _SHARED_TOKENS) if mode is Mode.DECODE else (0,):
-        view, firsts = None, np.full_like(lengths, first)
+        view = None
+        firsts = np.full_like(lengths, first)
         if cache:
             pages = cache.addresses(np.full((first + rows) // PAGE_TOKENS + 1, cache.padding_page))
             states = [torch.zeros(state_shape(model), device=tokens.device)] * len(lengths)
-            view = CacheView(cache.layers, pages, 0 * lengths, firsts * (np.arange(len(lengths)) > 0), states, [])
+            # Each sequence but the first shares its earlier tokens with the one before it.
+            shared = firsts.copy()
+            shared[0] = 0
+            view = CacheView(cache.layers, pages, np.zeros_like(lengths), shared, states, [])
         yield PackedBatch(mode, tokens, lengths, firsts, [Segment(0, rows, None)], view)
