@@ -106,9 +106,12 @@ def test_a_prompt_s_keys_get_the_right_gradient_in_pieces(rows_a_piece, tmp_path
     tree, key_tiles, found = branching(np.random.default_rng(0), prefix=96), attention._key_tiles, []
     batch = with_tokens(train(name, list(map(len, tree))), tree)
     monkeypatch.setattr(attention, "_key_tiles", lambda batch: found.append(key_tiles(batch)) or found[-1])
+    asked, answers = rig.worker.model.runs_as_graph, []
+    monkeypatch.setattr(rig.worker.model, "runs_as_graph", lambda batch: answers.append(asked(batch)) or answers[-1])
 
     rig.do(Attach(name, spec, plain.save(name)), batch)
 
+    assert answers == [rows_a_piece == 4]  # The trainer sets memory aside for a batch that gets no graph.
     backpropagate(oracle := rig.oracle(name, spec), batch)
     assert gradient_error(rig.gradients(name), oracle) < GRADIENT_ERROR
     assert [pieces > 8 for _, _, pieces in found] == [True] * (1 if rows_a_piece == 4 else 2)

@@ -1,4 +1,4 @@
-"""Images on the packed path, against transformers with its own image processor."""
+"""Images on the native backend, against transformers with its own image processor."""
 
 import shutil
 

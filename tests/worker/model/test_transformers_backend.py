@@ -1,4 +1,4 @@
-"""The plain path batches what an architecture allows, and company changes no answer."""
+"""The transformers backend batches what an architecture allows, and company changes no answer."""
 
 import numpy as np
 import pytest
