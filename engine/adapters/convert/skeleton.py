@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from engine.records.weights import AdapterSpec, Stored
-from engine.worker.model.families import why_not_native
+from engine.worker.model.backends import why_not_native
 from engine.worker.model.loading import text_model
 from engine.worker.model.targets import build_layout
 from engine.worker.weights import checkpoints

@@ -14,7 +14,7 @@ from engine.system import toolchain
 from engine.worker.device import Device
 from engine.worker.layers.sharding import Shard
 from engine.worker.memory.plan import GpuRoom, MemoryPlan, make_plan, memory_limit
-from engine.worker.model.families import why_not_native
+from engine.worker.model.backends import why_not_native
 from engine.worker.model.loading import check_weights
 from engine.worker.model.model import Model
 from engine.worker.model.sizes import weight_bytes

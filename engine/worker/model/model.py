@@ -22,8 +22,8 @@ from engine.worker.layers.decoder_layer import DecoderLayer
 from engine.worker.layers.head import Head
 from engine.worker.layers.sharding import Shard
 from engine.worker.layout import Weights
+from engine.worker.model.backends import choose_numerics, why_no_kernels, why_not_native
 from engine.worker.model.decoder import Decoder, Forward, NativeDecoder
-from engine.worker.model.families import choose_numerics, why_no_kernels, why_not_native
 from engine.worker.model.graphs import GraphedDecoder
 from engine.worker.model.loading import load_model, load_skeleton
 from engine.worker.model.refusals import refusing_on_failure

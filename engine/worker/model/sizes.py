@@ -10,7 +10,7 @@ from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.system.host import memory_bytes
 from engine.worker.device import Device
-from engine.worker.model.families import why_not_native
+from engine.worker.model.backends import why_not_native
 from engine.worker.model.layer_stream import decoder_layers
 from engine.worker.model.loading import load_skeleton
 from engine.worker.model.vision import tower_bytes

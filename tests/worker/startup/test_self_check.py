@@ -17,7 +17,7 @@ from engine.worker.batch.packed import Mode
 from engine.worker.kernels.specs import NO_WINDOW
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.kernels.torch.lora import LoopedLora
-from engine.worker.model.families import choose_numerics
+from engine.worker.model.backends import choose_numerics
 from engine.worker.startup.self_check import self_check
 from tests.tiny import save_tiny_model
 from tests.worker.families import NATIVE, save_family

@@ -24,8 +24,8 @@ from engine.worker.kernels.interface import Kernels
 from engine.worker.kernels.torch.lora import LoopedLora
 from engine.worker.kernels.torch.stacked_lora import StackedLora
 from engine.worker.layout import Layout, Weights
+from engine.worker.model.backends import fixed_rope_length
 from engine.worker.model.decoder import Forward
-from engine.worker.model.families import fixed_rope_length
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
 from engine.worker.model.transformers_backend.cache import Past, can_join, is_attention_only, join
 from engine.worker.model.transformers_backend.lora import TransformersLora, replaced
