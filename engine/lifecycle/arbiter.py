@@ -54,7 +54,7 @@ class DeviceArbiter:
 
     def grant(self) -> list[str]:
         """Gives a lease to each waiting model that fits, and returns those models."""
-        granted = []
+        granted: list[str] = []
         while True:
             fitting = [
                 model for model, waiter in self._first_in_line() if not self._devices_lacking(waiter, self.holders)

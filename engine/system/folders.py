@@ -120,8 +120,7 @@ def _write_back_in_pieces(path: Path) -> None:
     Written all at once, it would fill the disk's queue, and every user's journal would wait behind it.
     """
     write_back = ctypes.CDLL(None).sync_file_range
-    # Linux reports a failed write once to each descriptor. Using a second one here leaves the error for the flush to
-    # see.
+    # Linux reports a failed write once to each descriptor. A second one here leaves the error for the flush.
     with path.open("rb") as file:
         for start in range(0, path.stat().st_size, _FLUSH_BYTES):
             write_back(file.fileno(), ctypes.c_int64(start), ctypes.c_int64(_FLUSH_BYTES), _WRITE_AND_WAIT)
