@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.docs.snippets import PAGES, ROOT
+from tests.docs.snippets import PAGES, ROOT, blocks
 
 SOURCES = [
     path
@@ -70,5 +70,7 @@ def test_pages_that_the_source_names_exist():
 
 @pytest.mark.parametrize("page", ["architecture.md", "guides/contribute.md", "guides/add-a-model-family.md"])
 def test_names_in_the_developers_pages_are_in_the_source(page):
-    named = re.findall(r"`(\w+)`", (ROOT / "docs" / page).read_text(encoding="utf-8"))
-    assert set(named) - set(re.findall(r"\w+", CODE)) == set()
+    path = ROOT / "docs" / page
+    examples = "".join(text for _, text in blocks(path))
+    named = re.findall(r"`(\w+)`", path.read_text(encoding="utf-8"))
+    assert set(named) - set(re.findall(r"\w+", CODE + examples)) == set()
