@@ -1,1 +1,1 @@
-"""The HTTP routes. They check and translate; what happens next is decided elsewhere."""
+"""The HTTP routes. They only check and translate requests; scheduling and the lifecycle decide what happens next."""

@@ -1,8 +1,9 @@
-"""The FastAPI application."""
+"""Builds the FastAPI application from the routes of every protocol."""
 
 from fastapi import FastAPI
 
 from engine.api import admin
+from engine.api.chat.grammar.checks import GrammarChecks
 from engine.api.common.errors import OPENAI_PREFIX, handle_errors
 from engine.api.common.keys import Keys
 from engine.api.common.services import Services
@@ -35,6 +36,7 @@ def create_app(services: Services, keys: Keys) -> FastAPI:
     app = ShortcutApp(_SHORTCUTS, title="warmloop", openapi_url=None, redirect_slashes=False)
     app.state.services = services
     app.state.keys = keys
+    app.state.grammar_checks = GrammarChecks()
     app.state.max_body_mb = services.settings.max_body_mb
     handle_errors(app)
     # Routes are tried in order, so the busiest come first.

@@ -1,4 +1,7 @@
-"""Calls the two routes that every sample takes directly. FastAPI's middleware and routing would double their cost."""
+"""Calls the two routes that every sample takes directly, without FastAPI's middleware and routing.
+
+This saves about a seventh of the server's CPU time for a short sample.
+"""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
@@ -12,7 +15,10 @@ Endpoint: TypeAlias = Callable[[Request, Access], Awaitable[Response]]
 
 
 class ShortcutApp(FastAPI):
-    """A POST to one of `shortcuts` goes straight to its endpoint, with the same key check and error replies."""
+    """An application that sends a POST to one of `shortcuts` straight to its endpoint.
+
+    The key is checked, and errors are answered, just as on any other route.
+    """
 
     def __init__(self, shortcuts: dict[str, Endpoint], **options: Any) -> None:
         super().__init__(**options)

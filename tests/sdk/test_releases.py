@@ -9,7 +9,7 @@ from tests.sdk.steps import TOKENS, assert_same, chosen, with_adapter
 pytestmark = [pytest.mark.slow, needs_sdks]
 
 
-@pytest.mark.parametrize("release", ["0.25", "0.38", "newest"])
+@pytest.mark.parametrize("release", ["0.27", "0.34", "0.38", "newest"])
 def test_the_main_job_runs_on(release, server, tiny_model, tmp_path):
     seen = json.loads(run_client(server, [release], "main_job.py", tiny_model, tmp_path).splitlines()[-1])
     assert Path(seen["sdk"]).parents[1].name == release

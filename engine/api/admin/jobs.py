@@ -1,4 +1,4 @@
-"""Listing sessions and runs, and stopping them. An admin reaches everyone's, and any other user their own.
+"""The routes that list sessions and runs, and stop them. An admin reaches everyone's, and other users their own.
 
 Of what a user wrote, only a session's display name is shown: no metadata, checkpoint name, request or result.
 """
@@ -22,7 +22,8 @@ from engine.store.usage import HOUR_S, Work
 
 _ALL_TIME_S = 1 << 40
 _SHORTEST_ID = 4
-_ID = re.compile(r"([^:.…]*)(?:…|\.\.\.)?(:.*)?", re.DOTALL)  # as listings shorten it: 1a2b3c4d…:train:0
+# This matches a whole id, or one that a listing has shortened, such as 1a2b3c4d…:train:0.
+_ID = re.compile(r"([^:.…]*)(?:…|\.\.\.)?(:.*)?", re.DOTALL)
 
 router = APIRouter(prefix="/api/v1")
 
@@ -39,8 +40,9 @@ class _Stop(Body):
 
 @router.get("/runs")
 async def list_sessions(query: Annotated[_Listing, Query()], request: Request, viewer: Viewer) -> Response:
-    """Up to `limit` of the sessions that were heard from last, ordered by when they began."""
-    services, owner = services_of(request), visible_owner(viewer, query.user)
+    """Lists up to `limit` of the sessions that were heard from last, ordered by when they began."""
+    services = services_of(request)
+    owner = visible_owner(viewer, query.user)
     store, clients = services.store, services.scheduler.presence.clients
     await store.refresh_usage()
     # Only open sessions hold requests and results. Their counts are in a temporary table, which no thread can read.
@@ -51,7 +53,8 @@ async def list_sessions(query: Annotated[_Listing, Query()], request: Request, v
         sessions = [session for session in found if owner in (None, session.owner)]
         listed = sorted(sessions, key=lambda session: -(clients.get(session.id) or session).heard_at)[: query.limit]
 
-        listed.sort(key=lambda session: -session.created_at)  # so that rows do not move under a Stop button
+        # This order is stable between refreshes, so rows do not move under a Stop button.
+        listed.sort(key=lambda session: -session.created_at)
 
         since = min((session.created_at for session in listed), default=math.inf) - HOUR_S
         work_by_id: defaultdict[tuple[str, str], list[Work]] = defaultdict(list)
@@ -70,16 +73,19 @@ async def stop(request: Request, caller: Caller) -> dict[str, Any]:
     found = _find((await read_json(request, _Stop)).id.strip(), caller, services.store)
     reason = f"stopped by {caller.name}; its checkpoints stay"
     if isinstance(found, Session):
-        kind, was_open = "session", found.finish_reason is None
+        kind = "session"
+        was_open = found.finish_reason is None
         tenants = await services.scheduler.finish_session(found.id, STOPPED, reason)
     else:
-        kind, was_open = "run", not found.closed
+        kind = "run"
+        was_open = not found.closed
         tenants = await services.scheduler.stop_run(found, reason)
     await services.models.delete(tenants, f"stopped by {caller.name}")
     return {"id": found.id, "kind": kind, "owner": found.owner, "was_open": was_open}
 
 
 def _find(wanted: str, caller: User, store: Store) -> Session | Run:
+    """Returns the session or run with this id, which may be shortened, if the caller may stop it."""
     parts = _ID.fullmatch(wanted)
     prefix, rest = (parts[1].lower(), parts[2]) if parts else ("", None)
     sessions = store.sessions.starting_with(prefix, visible_owner(caller)) if len(prefix) >= _SHORTEST_ID else []
@@ -95,7 +101,8 @@ def _find(wanted: str, caller: User, store: Store) -> Session | Run:
 def _session(
     session: Session, work: dict[tuple[str, str], list[Work]], held_bytes: int, services: Services
 ) -> dict[str, Any]:
-    store, client = services.store, services.scheduler.presence.clients.get(session.id)
+    store = services.store
+    client = services.scheduler.presence.clients.get(session.id)
     runs = store.runs.page(session_id=session.id).items[::-1]
     weights_bytes = {run.id: store.state_bytes(run) + store.checkpoints.bytes_of_run(run.id) for run in runs}
     if client:

@@ -1,4 +1,4 @@
-"""`/metrics` for Prometheus. No label holds a user's name or a tenant's id."""
+"""Serves `/metrics` for Prometheus. No label holds a user's name or a tenant's id."""
 
 import asyncio
 from collections import Counter
@@ -53,7 +53,7 @@ def _of_model(model: ServedModel, usage: Usage | None) -> list[Metric]:
 
 
 def _labelled(by_model: dict[str, list[Metric]]) -> list[Metric]:
-    """One family for each name, whose samples say which model they are of."""
+    """Merges the models' metrics into one family for each name, with a `model` label on every sample."""
     merged: dict[str, Metric] = {}
     for model, families in by_model.items():
         for family in families:

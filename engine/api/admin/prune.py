@@ -1,4 +1,7 @@
-"""Pruning, in two steps: a GET shows what would go, and a POST removes what of that is named and still qualifies."""
+"""The routes that prune in two steps.
+
+A GET previews what would be removed. A POST removes those of its items that it names and that still qualify.
+"""
 
 import uuid
 from typing import Annotated, Any
@@ -26,7 +29,8 @@ class _Criteria(BaseModel, extra="forbid"):
 
 class _Removal(Body, _Criteria):
     ids: list[str]
-    preview: str | None = None  # as the GET named it; unset, the caller's latest with the same `checkpoints`
+    # This is the id that the GET returned. By default, the caller's latest preview with the same `checkpoints` is used.
+    preview: str | None = None
 
 
 @router.get("/prune")
@@ -40,16 +44,19 @@ async def plan(criteria: Annotated[_Criteria, Query()], request: Request, admin:
 
 @router.post("/prune")
 async def prune(request: Request, admin: Admin) -> Response:
-    removal, services = await read_json(request, _Removal), services_of(request)
+    removal = await read_json(request, _Removal)
+    services = services_of(request)
     if not removal.ids:
         return json_reply(_describe([]))
-    named, cause = set(removal.ids), f"pruned by {admin.name}"
+    named = set(removal.ids)
+    cause = f"pruned by {admin.name}"
     shown = [leftover for leftover in _preview(removal, admin.name, services).leftovers if leftover.id in named]
     doomed = await anyio.to_thread.run_sync(as_shown, await _find(removal, services), shown)
     removed = await _pruning(removal, services).delete_checkpoints(doomed)
     for session in [leftover for leftover in doomed if not leftover.checkpoints]:
         client = services.scheduler.presence.clients.get(session.id)
-        if client and client.heard_at == session.last_used_at:  # or else it has come back meanwhile
+        # A session that has been heard from in the meantime is spared.
+        if client and client.heard_at == session.last_used_at:
             await services.models.delete(await services.scheduler.finish_session(session.id, STOPPED, cause), cause)
             removed.append(session)
     await services.store.folders.collect()

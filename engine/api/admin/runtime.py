@@ -1,4 +1,4 @@
-"""Health, and a model's runtime: looking at it, warming it up and unloading it. `?model=` says which."""
+"""The health checks, and the routes that show, prewarm and unload a runtime. `?model=` chooses the model."""
 
 import shutil
 from typing import Any
@@ -29,7 +29,7 @@ async def healthz() -> dict[str, str]:
 
 @router.get("/readyz")
 async def readyz(request: Request, model: str | None = None) -> dict[str, str]:
-    # It takes no key, so it does not say which models there are.
+    # This route takes no key, so its errors do not say which models there are.
     services = services_of(request)
     try:
         models = list(services.models) if model is None else [services.models.named(model)]
@@ -55,14 +55,18 @@ async def prewarm(request: Request, admin: Admin, model: str | None = None) -> d
 
 @router.post("/runtime/unload")
 async def unload(request: Request, admin: Admin, model: str | None = None) -> dict[str, Any]:
-    """Without a model, all of them: whoever asks wants the devices back."""
-    models, event = services_of(request).models, Unload(cause=f"asked for by {admin.name}")
+    """Unloads one model, or all of them if none is named, since the caller then wants the devices back."""
+    models = services_of(request).models
+    event = Unload(cause=f"asked for by {admin.name}")
     await (models.submit_to_all(event) if model is None else models.named(model).lifecycle.submit(event))
     return describe_runtime(models.named(model), models)
 
 
 def why_not_ready(services: Services, models: list[ServedModel]) -> str | None:
-    """Once it has started, one model that can work is enough: another's crash must not take it out of service."""
+    """Returns why the server should get no requests, or None if it is ready.
+
+    After start-up, one model that can work is enough: another model's crash must not take it out of service.
+    """
     obstacles = [_obstacle(model.lifecycle.data) for model in models]
     if all(obstacles):
         return obstacles[0]
@@ -74,7 +78,10 @@ def why_not_ready(services: Services, models: list[ServedModel]) -> str | None:
 
 
 def _obstacle(data: Data) -> str | None:
-    """A cold model with nothing wrong is ready, or nobody would send it the request that warms it."""
+    """Returns why a model cannot work now, or None.
+
+    A cold model with nothing wrong counts as ready, or nobody would send it the request that warms it.
+    """
     if data.service is not ServicePhase.OPEN:
         return "the server is shutting down"
     if data.state is State.DRAINING:
@@ -85,7 +92,7 @@ def _obstacle(data: Data) -> str | None:
 
 
 def describe_runtime(model: ServedModel, models: ServedModels) -> dict[str, Any]:
-    """A server of several models adds which one this is, and a list of all."""
+    """Returns a model's runtime as JSON. With several models, it also has the model's name and a list of all."""
     if len(models) == 1:
         return _describe(model.lifecycle)
     described = {
@@ -111,7 +118,7 @@ def _describe(lifecycle: Lifecycle) -> dict[str, Any]:
 
 
 async def measure_usage(lifecycle: Lifecycle) -> Usage | None:
-    """Asked afresh. None while no worker is up, or if it is too busy to answer."""
+    """Asks the worker for its present usage. Returns None while no worker is up, or if it is too busy to answer."""
     if lifecycle.data.runtime is None or lifecycle.runtime is None:
         return None
     with anyio.move_on_after(_INSPECT_TIMEOUT_S):

@@ -1,4 +1,4 @@
-"""What the status page and `warmloop status` show of a model. Only an admin sees other users' tenants."""
+"""Serves what the status page and `warmloop status` show of a model. Only an admin sees other users' tenants."""
 
 import time
 from dataclasses import asdict
@@ -14,7 +14,8 @@ from engine.scheduling import TenantStatus
 from statemachine.table import TABLE, edges
 from statemachine.tenants import Phase, TenantStates
 
-_TENANTS_LISTED = 100  # those with requests first, then the newest
+# Tenants with pending requests are listed in preference to others, and then the newest.
+_TENANTS_LISTED = 100
 _WHY = {row.id: row.why for row in TABLE}
 
 router = APIRouter()
@@ -54,7 +55,8 @@ async def status(request: Request, viewer: Viewer, model: str | None = None) -> 
         },
         "usage": usage and msgspec.structs.asdict(usage),
     }
-    return Response(msgspec.json.encode(report), media_type="application/json")  # a NaN loss becomes null
+    # msgspec writes a NaN loss as null, which a browser can parse.
+    return Response(msgspec.json.encode(report), media_type="application/json")
 
 
 def _describe(tenant: TenantStatus, tenants: TenantStates) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What each user has used by the day, and what they store now. Only an admin sees other users."""
+"""Serves each user's usage by the day, and what they store now. Only an admin sees other users."""
 
 import math
 import time
@@ -15,15 +15,18 @@ from engine.store.usage import AMOUNTS, DAY_S
 router = APIRouter(prefix="/api/v1")
 
 
-class _Window(BaseModel, extra="forbid"):
+class _DayWindow(BaseModel, extra="forbid"):
     user: str | None = None
-    days: int = Field(default=30, ge=1, le=36_500)  # in UTC, with today
+    # Days are counted in UTC, and include today.
+    days: int = Field(default=30, ge=1, le=36_500)
 
 
 @router.get("/usage")
-async def usage(query: Annotated[_Window, Query()], request: Request, viewer: Viewer) -> dict[str, Any]:
-    services, owner = services_of(request), visible_owner(viewer, query.user)
-    store, start = services.store, (time.time() // DAY_S - query.days + 1) * DAY_S
+async def usage(query: Annotated[_DayWindow, Query()], request: Request, viewer: Viewer) -> dict[str, Any]:
+    services = services_of(request)
+    owner = visible_owner(viewer, query.user)
+    store = services.store
+    start = (time.time() // DAY_S - query.days + 1) * DAY_S
     await store.refresh_usage()
 
     days: dict[tuple[int, str], dict[str, Any]] = {}

@@ -26,22 +26,28 @@ _RESULT = Message("tool", ("result",), tool_call_id=_CALL.id)
 
 @dataclass(frozen=True)
 class Abilities:
-    is_harmony: bool  # gpt-oss's format, which has channels
+    # Harmony is gpt-oss's format, which has channels.
+    is_harmony: bool
     system_message: bool
     second_system_message: bool
     later_system_messages: bool
-    repeatable_roles: frozenset[Role]  # of which it shows two messages in a row apart
+    # The template keeps two messages in a row apart if they have one of these roles.
+    repeatable_roles: frozenset[Role]
     assistant_first: bool
     no_user_message: bool
-    several_calls: bool  # in one message
-    text_before_calls: bool  # in the same message
+    # These two say whether one message can hold several calls, and text before its calls.
+    several_calls: bool
+    text_before_calls: bool
     results_without_calls: bool
     tools_without_description: bool
     tools_without_parameters: bool
     whole_schemas: bool
-    efforts: tuple[ReasoningEffort, ...]  # the values of `reasoning_effort` that it knows
-    opens_reasoning: bool  # whether the prompt ends with <think>
-    example: str  # a prompt with the markers of ordinary turns
+    # These are the values of `reasoning_effort` that the template knows.
+    efforts: tuple[ReasoningEffort, ...]
+    # This is true if the prompt ends with <think>.
+    opens_reasoning: bool
+    # This is a prompt that has the markers of ordinary turns.
+    example: str
 
     @classmethod
     def of(cls, jinja: Jinja, *, with_tools: bool) -> Self:

@@ -119,7 +119,8 @@ def _fits(value: Any, branch: Schema, root: Schema, *, look_inside: bool = True)
 
     This is no validator: it runs on the event loop, so it matches no client's pattern and looks one level deep.
     """
-    own, wanted = _TYPE_NAMES.get(type(value), "null"), schemas.type_of(branch)
+    own = _TYPE_NAMES.get(type(value), "null")
+    wanted = schemas.type_of(branch)
     wanted = _TYPE_ALIASES.get(wanted or "", wanted)
     if wanted is not None and wanted not in schemas.TYPES:
         wanted = "string"

@@ -15,7 +15,8 @@ from engine.api.chat.formats import GEMMA_QUOTE
 
 END_OF_PARAMETER = "\n</parameter>\n"
 
-_JSON = json.JSONDecoder(strict=False)  # models write line breaks in strings as they are
+# The decoder is not strict, because models write unescaped line breaks in strings.
+_JSON = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")
 _NEXT_OBJECT = re.compile(r"\s*[;,]?\s*(?=\{)")
 
@@ -38,7 +39,7 @@ _GEMMA_TOKEN = re.compile(
 )
 
 
-class Body(NamedTuple):
+class CallBody(NamedTuple):
     calls: list[ToolCall]
     end: int
 
@@ -69,7 +70,7 @@ def call_of_object(written: Any, expected: Expected, *, are_bare: bool = False) 
     raise ValueError("not a tool call")
 
 
-def json_calls(text: str, expected: Expected) -> Body:
+def json_calls(text: str, expected: Expected) -> CallBody:
     """Reads one JSON object, a list of them, or several in a row."""
     written, end = _json_at(text, 0)
     calls = [call_of_object(one, expected) for one in (written if isinstance(written, list) else [written])]
@@ -82,24 +83,29 @@ def json_calls(text: str, expected: Expected) -> Body:
         end = after
     if not calls:
         raise ValueError("the list of calls is empty")
-    return Body(calls, end)
+    return CallBody(calls, end)
 
 
-def json_arguments(name: str, text: str, expected: Expected) -> Body:
+def json_arguments(name: str, text: str, expected: Expected) -> CallBody:
     """Reads the arguments of a call whose name stood before them."""
     written, end = _json_at(text, 0)
-    return Body([checked_call(name, written, expected)], end)
+    return CallBody([checked_call(name, written, expected)], end)
 
 
-def xml_calls(text: str, expected: Expected) -> Body:
-    calls, end = [], 0
+def xml_calls(text: str, expected: Expected) -> CallBody:
+    calls = []
+    end = 0
     while function := _FUNCTION.match(text, end):
-        name, given, end = function[1].strip(), dict[str, str](), function.end()
+        name = function[1].strip()
+        given = dict[str, str]()
+        end = function.end()
         while parameter := _PARAMETER.match(text, end):
             key = parameter[1]
-            earlier, given[key] = given.get(key), ""
+            earlier = given.get(key)
+            given[key] = ""
             closing = _end_of_value(text, parameter.end(), name, given, expected)
-            given[key], end = text[parameter.end() : closing.start()], closing.end()
+            given[key] = text[parameter.end() : closing.start()]
+            end = closing.end()
             # Under a grammar the reply has to be a call, and only an undeclared parameter can come twice.
             if earlier not in (None, given[key]) and not expected.needs_grammar:
                 raise ValueError("a parameter has two values, of which a call could keep only one")
@@ -109,14 +115,16 @@ def xml_calls(text: str, expected: Expected) -> Body:
         end = ending.end()
     if not calls:
         raise ValueError("the call names no function")
-    return Body(calls, end)
+    return CallBody(calls, end)
 
 
-def gemma_calls(text: str, expected: Expected) -> Body:
+def gemma_calls(text: str, expected: Expected) -> CallBody:
     """Reads Gemma 4's notation by turning it into JSON: its keys are bare, and its strings have their own quotes."""
     if not (name := _GEMMA_NAME.match(text)):
         raise ValueError("the call names no function")
-    written, depth, end = list[str](), 0, name.end()
+    written = list[str]()
+    depth = 0
+    end = name.end()
     while depth or not written:
         if not (token := _GEMMA_TOKEN.match(text, end)):
             raise ValueError("the arguments do not end")
@@ -129,7 +137,7 @@ def gemma_calls(text: str, expected: Expected) -> Body:
             written.append(token["json"])
             depth += (token["json"] in "{[") - (token["json"] in "}]")
         end = token.end()
-    return Body([checked_call(name[1], "".join(written), expected)], end)
+    return CallBody([checked_call(name[1], "".join(written), expected)], end)
 
 
 def _json_at(text: str, start: int) -> tuple[Any, int]:

@@ -9,9 +9,11 @@ ReasoningEffort: TypeAlias = Literal["none", "minimal", "low", "medium", "high",
 
 
 @dataclass(frozen=True)
-class Image:
-    url: str  # only a `data:` URL can be read
-    field: str  # where the request has it, for errors
+class ImagePart:
+    # Only a `data:` URL can be read.
+    url: str
+    # Errors name this field of the request.
+    field: str
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,8 @@ class Message:
     """One turn. Only an assistant's has reasoning or tool calls, and only a tool's has a `tool_call_id`."""
 
     role: Role
-    parts: tuple[str | Image, ...] = ()  # shown one after another, with nothing between them
+    # The parts are shown one after another, with nothing between them.
+    parts: tuple[str | ImagePart, ...] = ()
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
@@ -37,16 +40,18 @@ class Message:
         return "".join(part for part in self.parts if isinstance(part, str))
 
     @property
-    def images(self) -> list[Image]:
-        return [part for part in self.parts if isinstance(part, Image)]
+    def images(self) -> list[ImagePart]:
+        return [part for part in self.parts if isinstance(part, ImagePart)]
 
 
 @dataclass(frozen=True)
 class Tool:
     name: str
     description: str | None = None
-    parameters: dict[str, Any] | None = None  # a JSON schema
-    strict: bool = False  # whether a call's arguments must fit it
+    # This is a JSON schema.
+    parameters: dict[str, Any] | None = None
+    # If this is set, a call's arguments must fit the schema.
+    strict: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,9 +61,11 @@ class Conversation:
     documents: tuple[dict[str, str], ...] = ()
     reasoning_effort: ReasoningEffort | None = None
     add_generation_prompt: bool = True
-    continue_final_message: bool | str = False  # as in transformers, where a string names the field to continue
-    template_variables: Mapping[str, Any] = field(default_factory=dict)  # these reach the template as they are
+    # As in transformers, a string names the field to continue.
+    continue_final_message: bool | str = False
+    # These reach the template unchanged.
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def images(self) -> list[Image]:
+    def images(self) -> list[ImagePart]:
         return [image for message in self.messages for image in message.images]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # their names in a response template
+# A response template calls its reasoning field by one of these names.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 GEMMA_QUOTE = '<|"|>'
 
 
@@ -47,10 +48,12 @@ _TURN_STARTS = {
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    reasoning: Tags | None = None  # Harmony has none: its reasoning is a message on a channel of its own
+    # Harmony has no such tags: its reasoning is a message on a channel of its own.
+    reasoning: Tags | None = None
     calls: CallFormat | None = None
     turn_starts: tuple[str, ...] = ()
-    response_template: dict[str, Any] | None = None  # the model's own, if transformers' parser is to read its replies
+    # This is the model's own template, if transformers' parser is to read its replies.
+    response_template: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, chat_template: str, response_template: dict[str, Any] | None = None) -> "ReplyFormat":

@@ -32,7 +32,9 @@ class HarmonyReader(Reader):
             self._skip(header)
             return
         # A recipient outside the functions, such as gpt-oss's own `python`, is called only if a tool has that name.
-        self._section, name, label = "content", recipient[2], recipient[0] + " "
+        self._section = "content"
+        name = recipient[2]
+        label = recipient[0] + " "
         if self._expected.tools and (recipient[1] or self._expected.tool_named(name)):
             read = functools.partial(call_bodies.json_arguments, name)
             self._open(OpenCall(read, header[0], f"{_END_OF_MESSAGE}|{_HEADER_TOKEN}", label))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from engine.api.chat.conversation import Image
+from engine.api.chat.conversation import ImagePart
 from engine.api.chat.tokenizer import Prompt
 from engine.api.common.bodies import brief
 from engine.api.common.images import ImageReader, from_base64
@@ -10,10 +10,12 @@ from engine.records.errors import UserError
 from engine.records.launch import ModelInfo
 
 
-def with_images(prompt: Prompt, images: Sequence[Image], model: ModelInfo) -> Prompt:
+def with_images(prompt: Prompt, images: Sequence[ImagePart], model: ModelInfo) -> Prompt:
     """The chat template has left one image token for each image, which grows to its size."""
     assert model.vision
-    ids, token_id, reader = prompt.ids, model.vision.token_id, ImageReader(model)
+    ids = prompt.ids
+    token_id = model.vision.token_id
+    reader = ImageReader(model)
     if (found := ids.count(token_id)) != len(images):
         raise UserError(
             f"the messages have {len(images)} image(s), but their prompt has the image token {found} time(s): "

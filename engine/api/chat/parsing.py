@@ -22,7 +22,8 @@ class ReplyPlan:
 
     format: ReplyFormat
     expected: Expected
-    prompt: str  # empty if the prompt does not start a reply
+    # This is empty if the prompt does not start a reply.
+    prompt: str
 
     def __post_init__(self) -> None:
         if self.expected.tools and not self.format.has_calls:
@@ -67,7 +68,7 @@ class ReplyParser:
             # The client wants the text as it is. Harmony's, without its special tokens, would run together.
             form = form if form.calls is CallFormat.HARMONY and self._skip_special_tokens else ReplyFormat()
         if form.response_template:
-            # Imported here, since importing transformers takes longer than the server's start.
+            # It is imported here, since importing transformers takes longer than the server's start.
             from engine.api.chat.template_reader import TemplateReader
 
             return TemplateReader(form.response_template, self._collector, expected, plan.prompt)

@@ -29,8 +29,10 @@ class _Text:
 
     def __init__(self) -> None:
         self._has_words = False
-        self._space = ""  # since the last word
-        self._space_before_marker: str | None = None  # None unless a marker has come since the last word
+        # This is the whitespace since the last word.
+        self._space = ""
+        # This is None unless a marker has come since the last word.
+        self._space_before_marker: str | None = None
 
     def add_marker(self) -> None:
         self._space_before_marker, self._space = self._space_before_marker or self._space, ""
@@ -45,7 +47,9 @@ class _Text:
         space = self._space + leading
         if self._space_before_marker is not None:
             space = (self._space_before_marker or space or "\n") if self._has_words else ""
-        self._has_words, self._space, self._space_before_marker = True, trailing, None
+        self._has_words = True
+        self._space = trailing
+        self._space_before_marker = None
         return space + words
 
     def flush(self) -> str:
@@ -66,9 +70,11 @@ class Collector:
         self._parts = Parts()
         self._held: list[_Draft | str] = []
         self._made_while_reasoning: list[ToolCall] = []
-        self.hidden: set[str] = set()  # special tokens, which a reader has to see since they may be markers
+        # These special tokens are not shown, but a reader has to see them since they may be markers.
+        self.hidden: set[str] = set()
         self.call_count = 0
-        self.has_answer = False  # whether there are words outside the reasoning
+        # This turns true at the first words outside the reasoning.
+        self.has_answer = False
 
     def add_text(self, section: Section, text: str) -> None:
         for special in self.hidden:
@@ -92,7 +98,8 @@ class Collector:
         self._settle(keep_drafts=True)
         for call in calls:
             if call in self._made_while_reasoning:
-                self._made_while_reasoning.remove(call)  # the model repeats it in the proper place
+                # The model has repeated the call in the proper place.
+                self._made_while_reasoning.remove(call)
             else:
                 self._make(call)
         self.add_marker()

@@ -11,11 +11,11 @@ from typing import NamedTuple, TypeAlias
 
 import regex
 
-from engine.api.chat.call_bodies import Body
+from engine.api.chat.call_bodies import CallBody
 from engine.api.chat.expected import Expected
 from engine.api.chat.parts import Collector, Ending, Section
 
-ReadBody: TypeAlias = Callable[[str, Expected], Body]
+ReadBody: TypeAlias = Callable[[str, Expected], CallBody]
 Found: TypeAlias = "regex.Match[str]"
 
 # Each attempt reads a call from its start. After this many, the next one waits for the end of the reply.
@@ -35,9 +35,12 @@ class OpenCall(NamedTuple):
     """A call whose body is arriving."""
 
     read: ReadBody
-    opening: str  # the marker before it, which is empty if the model left that out
-    closers: str  # a pattern for the markers that can end it
-    label: str = ""  # what is shown before the body if that cannot be read
+    # This is the marker before the call. It is empty if the model left that out.
+    opening: str
+    # This pattern matches the markers that can end the call.
+    closers: str
+    # This is shown before the body if the body cannot be read.
+    label: str = ""
 
 
 class Reader(ABC):
@@ -48,13 +51,15 @@ class Reader(ABC):
         self._call: OpenCall | None = None
         self._attempts = 0
         self._failures = 0
-        self._given = 0  # how much of the buffer came from the prompt, and so is not shown again
+        # This much of the buffer came from the prompt, and so is not shown again.
+        self._given = 0
         self._ending: Ending | None = None
 
         # What the prompt wrote of the reply only sets the state.
         self._out = Collector(expected)
         self.feed(reply_start)
-        self._out, self._given = collector, len(self._buffer)
+        self._out = collector
+        self._given = len(self._buffer)
         if self._follows_marker(reply_start):
             collector.add_marker()
 
@@ -112,7 +117,8 @@ class Reader(ABC):
 
     def _open(self, call: OpenCall) -> None:
         self._take(len(call.opening))
-        self._call, self._attempts = call, 0
+        self._call = call
+        self._attempts = 0
 
     def _read_call(self, call: OpenCall) -> bool:
         """Reads the open call, and returns whether it is over. Until the reply ends, more text may yet complete it."""
@@ -129,7 +135,7 @@ class Reader(ABC):
         self._call = None
         return True
 
-    def _whole_body(self, call: OpenCall) -> Body:
+    def _whole_body(self, call: OpenCall) -> CallBody:
         """Returns the call's body if it is complete, with `end` past any marker that closes it."""
         body = call.read(self._buffer, self._expected)
         if closer := _compiled(rf"\s*(?:(?P<own>{self._own_closer})|{call.closers})").match(self._buffer, body.end):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import regex
 
 from engine.api.chat import call_bodies
-from engine.api.chat.call_bodies import Body
+from engine.api.chat.call_bodies import CallBody
 from engine.api.chat.expected import Expected
 from engine.api.chat.formats import CallFormat, ReplyFormat
 from engine.api.chat.parts import Collector, Section
@@ -16,8 +16,10 @@ from engine.api.chat.reader import Found, Marker, OpenCall, ReadBody, Reader
 
 class _Syntax(NamedTuple):
     read: ReadBody
-    start: str  # a pattern for how a body starts
-    bare_start: str | None = None  # the same, for a body that is recognised without its opening marker
+    # This pattern matches the start of a body.
+    start: str
+    # This one matches the start of a body that is recognised without its opening marker.
+    bare_start: str | None = None
 
 
 _NAMED_OBJECT = r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"\n]{1,128}",\s*"(?:arguments|parameters)"'
@@ -41,7 +43,8 @@ class TagReader(Reader):
         return self._markers_in[self._section]
 
     def _listed_markers(self, section: str, expected: Expected) -> list[Marker]:
-        markers, tags = [], list[str]()
+        markers = []
+        tags = list[str]()
         if self._reasoning:
             opening, closing = map(regex.escape, self._reasoning)
             tags += [opening, closing]
@@ -50,7 +53,8 @@ class TagReader(Reader):
                 Marker(closing, functools.partial(self._enter, "content")),
             ]
         if self._calls:
-            syntax, (opening, closing) = _SYNTAXES[self._calls], map(regex.escape, self._calls.tags)
+            syntax = _SYNTAXES[self._calls]
+            (opening, closing) = map(regex.escape, self._calls.tags)
             tags += [opening, closing]
             markers.append(Marker(rf"((?:{opening}\s*){{1,4}}){syntax.start}", self._open_call))
             if section == "content":
@@ -87,7 +91,7 @@ class TagReader(Reader):
         closers = [*self._calls.tags, *(self._reasoning or ())]
         self._open(OpenCall(_SYNTAXES[self._calls].read, found[1], "|".join(map(regex.escape, closers))))
 
-    def _whole_body(self, call: OpenCall) -> Body:
+    def _whole_body(self, call: OpenCall) -> CallBody:
         if self._calls is CallFormat.XML and self._ending == "stop_token":
             # The model ended the reply itself, so a last function that lacks both closing tags has all its arguments.
             call = call._replace(read=_xml_calls_at_the_end)
@@ -96,7 +100,7 @@ class TagReader(Reader):
             raise ValueError("this is text that looks like a call")
         return body
 
-    def _is_meant(self, body: Body) -> bool:
+    def _is_meant(self, body: CallBody) -> bool:
         """Returns whether a body without an opening marker is a call, and not an example or an answer in JSON."""
         assert self._calls
         if self._calls is CallFormat.JSON:
@@ -107,6 +111,6 @@ class TagReader(Reader):
         return are_offered or (self._calls is CallFormat.LLAMA and not self._out.has_answer)
 
 
-def _xml_calls_at_the_end(text: str, expected: Expected) -> Body:
+def _xml_calls_at_the_end(text: str, expected: Expected) -> CallBody:
     body = call_bodies.xml_calls(text + CallFormat.XML.tags.close, expected)
     return body._replace(end=min(body.end, len(text)))

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from engine.api.chat.abilities import EFFORTS, Abilities
-from engine.api.chat.conversation import Conversation, Image, Message, ReasoningEffort
+from engine.api.chat.conversation import Conversation, ImagePart, Message, ReasoningEffort
 from engine.api.chat.jinja import Jinja, TemplateError
 from engine.api.chat.messages import fit_messages
 from engine.api.chat.tokenizer import escape, unescape
@@ -21,11 +21,15 @@ _EFFORT_SWITCHES: dict[str, ReasoningEffort] = {"low_effort": "low", "medium_eff
 
 @dataclass(frozen=True)
 class Rendered:
-    escaped: str  # the prompt for the tokenizer, which keeps as text the markers that messages spell
-    images: list[Image]  # in the prompt's order
-    has_begun: bool  # whether the prompt ends inside the reply's message
-    source: str  # of the template that was used
-    response_template: dict[str, Any] | None  # the model's own
+    # This is the prompt for the tokenizer, in which markers that messages spell stay plain text.
+    escaped: str
+    # The images are in the prompt's order.
+    images: list[ImagePart]
+    # This is true if the prompt ends inside the reply's message.
+    has_begun: bool
+    # These are the source of the template that was used, and the model's own response template.
+    source: str
+    response_template: dict[str, Any] | None
 
     @cached_property
     def text(self) -> str:
@@ -129,7 +133,7 @@ class _Variant:
             return type(value)(map(self._escaped, value))
         if isinstance(value, dict):
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}
-        if is_dataclass(value) and not isinstance(value, Image | type):
+        if is_dataclass(value) and not isinstance(value, ImagePart | type):
             return replace(value, **{field.name: self._escaped(getattr(value, field.name)) for field in fields(value)})
         return value
 
@@ -137,7 +141,8 @@ class _Variant:
         """Returns the variables that ask for the nearest effort that the template knows, the higher of two."""
         if effort is None:
             return {}
-        thinks, level = effort != "none", EFFORTS.index(effort)
+        thinks = effort != "none"
+        level = EFFORTS.index(effort)
         # With no switch, the model either always reasons or never does.
         is_so_anyway = self.abilities.opens_reasoning if thinks else "think" not in self._words
         if self._words.isdisjoint({"reasoning_effort", "enable_thinking"}) and not is_so_anyway:
@@ -150,7 +155,7 @@ class _Variant:
 
 def _with_whole_texts(message: Message) -> Message:
     """Joins neighbouring texts, which could spell a marker between them."""
-    parts: list[str | Image] = []
+    parts: list[str | ImagePart] = []
     for is_text, run in groupby(message.parts, lambda part: isinstance(part, str)):
         neighbours = list(run)
         parts += ["".join(map(str, neighbours))] if is_text else neighbours

@@ -26,7 +26,8 @@ class TemplateReader:
         self._template = template | {"fields": fields}
         self._out = collector
         self._expected = expected
-        self._unclaimed = ""  # what the parser has been fed and has not given back
+        # The parser has been fed this text, and has not given it back.
+        self._unclaimed = ""
         self._is_verbatim = False
         try:
             self._parser = ResponseParser(self._template, prefix=prompt)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from engine.api.chat.tokenizer import Prompt, Tokenizer
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
-_LONGEST_CHARACTER = 4  # bytes, and so tokens
+# A character has at most this many bytes, and so spans at most this many tokens.
+_LONGEST_CHARACTER = 4
 
 
 class Piece(NamedTuple):
@@ -28,11 +29,13 @@ class Detokenizer:
         self._decoder = _Decoder("replace")
         self._decoder.decode(b"".join(map(tokenizer.bytes_of, prompt[-_LONGEST_CHARACTER:])))
         self._length = 0
-        self.offsets: list[int] = []  # for each token, of the character that it starts in
+        # Each token has the offset of the character that it starts in.
+        self.offsets: list[int] = []
 
     def add(self, token: int) -> tuple[Piece, Piece]:
         """What stands for a character that the token shows to be broken, if any, and the token's own text."""
-        data, is_special = self._tokenizer.bytes_of(token), token in self._tokenizer.special_ids
+        data = self._tokenizer.bytes_of(token)
+        is_special = token in self._tokenizer.special_ids
         continues_character = not data or data[0] >> 6 == 0b10
         broken = Piece("") if continues_character else self.flush()
         self.offsets.append(self._length)
@@ -66,7 +69,8 @@ class StopCut:
         if found := [(start, start + len(stop)) for stop in self._stops if (start := text.find(stop)) >= 0]:
             start, end = min(found)
             self.has_stopped = True
-            released, self._held = self._release(end if self._include_stop else start), []
+            released = self._release(end if self._include_stop else start)
+            self._held = []
             return released
         return self._release(next((at for at in range(len(text)) if self._may_stop(text[at:])), len(text)))
 
@@ -86,7 +90,8 @@ class StopCut:
         while length:
             text, is_special = self._held[0]
             if is_special and len(text) > length and not self.has_stopped:
-                break  # it stays whole, to be known for what it is
+                # A special token stays whole, so that a reader can recognise it.
+                break
             del self._held[0]
             released.append(Piece(text[:length], is_special))
             if len(text) > length:

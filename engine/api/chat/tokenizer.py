@@ -11,7 +11,8 @@ from engine.base_model.token_bytes import token_bytes
 from engine.records.errors import ContextLengthError
 from engine.records.images import Images
 
-_MAX_CHARACTERS_PER_TOKEN = 32  # on average: longer text cannot fit the context, and is not worth tokenizing
+# This bounds the average. Longer text cannot fit the context, and is not worth tokenizing.
+_MAX_CHARACTERS_PER_TOKEN = 32
 
 # Digits pass through a template's filters unchanged, and no text has these by chance.
 _ESCAPE = str(10**23 + secrets.randbelow(10**23))
@@ -76,7 +77,8 @@ class Tokenizer:
         [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
         if truncation and (len(encoding.ids) > truncation.length or text != given):
             return Prompt(encoding.ids[truncation.keeps()])
-        offsets, reached = [], 0
+        offsets = []
+        reached = 0
         for start, end in encoding.offsets:
             # A span may leave out its token's leading space, and that of an added special token is empty.
             offsets.append(min(start, reached) if end else reached)

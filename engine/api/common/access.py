@@ -22,6 +22,8 @@ _Owned = TypeVar("_Owned", Session, Run, Sampler, Checkpoint, Upload)
 
 @dataclass(frozen=True, slots=True)
 class Access:
+    """Looks things up in the store on behalf of one user, and raises `NotFoundError` for those of others."""
+
     services: Services
     owner: str
 
@@ -35,7 +37,7 @@ class Access:
         return self._own(self.services.store.samplers.get, sampler_id, "sampling session")
 
     def cached_sampler(self, sampler_id: str) -> Sampler:
-        """For a sample, whose scheduling reads the sampler again."""
+        """Returns a sampler from the cache. That is safe for a sample, because scheduling reads the sampler again."""
         return self._own(self.services.store.samplers.get_cached, sampler_id, "sampling session")
 
     def checkpoint(self, path: str) -> Checkpoint:
@@ -45,14 +47,14 @@ class Access:
         return self._own(self.services.store.uploads.get, upload_id, "upload")
 
     def readable_checkpoint(self, path: str) -> Checkpoint:
-        """One whose weights the user may use."""
+        """Returns a checkpoint whose weights the user may train from or sample from."""
         checkpoint = self.downloadable_checkpoint(path)
         if checkpoint.recipients and checkpoint.owner != self.owner:
             raise UserError(f"{checkpoint.path} is encrypted: download it, decrypt it and import the files")
         return checkpoint
 
     def downloadable_checkpoint(self, path: str) -> Checkpoint:
-        """The user's own, or anyone's that is published."""
+        """Returns a checkpoint that is the user's own or is published."""
         return self.services.store.checkpoints.use(path, self.owner) or self.checkpoint(path)
 
     def _own(self, get: Callable[[str], _Owned], key: str, noun: str) -> _Owned:
@@ -63,7 +65,7 @@ class Access:
 
 
 async def access_of(request: Request) -> Access:
-    # Called, not declared: FastAPI's work for each further dependency would show on the hot routes.
+    # These are called directly, because FastAPI's work for each further dependency would slow the busiest routes.
     return Access(services_of(request), (await authenticate(request)).name)
 
 

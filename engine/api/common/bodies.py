@@ -1,4 +1,4 @@
-"""Reading a request's body: within the size limit, and with no field silently ignored."""
+"""Reads and validates request bodies. A body stays within the size limit, and no field is silently ignored."""
 
 import re
 import reprlib
@@ -18,18 +18,21 @@ Count = Annotated[int, Field(ge=0, le=INT64_MAX)]
 # Without fail_fast, a long list of wrong values would be answered by building an error for each.
 Integers = Annotated[list[Annotated[int, Field(ge=-INT64_MAX, le=INT64_MAX)]], Field(fail_fast=True)]
 
-# How pydantic names a member of a union in an error's path.
+# This matches the names that pydantic gives the members of a union in an error's path.
 _UNION_MEMBER = re.compile(r"str|int|constrained-\w+|[\w-]+\[.*\]")
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 300
 _brief.maxlevel = 2
 brief = _brief.repr
-"""A client's value, cut short enough for a message."""
+"""Returns a client's value as text that is short enough for an error message."""
 
 
 class Body(BaseModel, strict=True, extra="allow", allow_inf_nan=False, protected_namespaces=(), defer_build=True):
-    """An unknown field is refused, unless it is empty: newer clients send their new options switched off."""
+    """The base of JSON request bodies.
+
+    An unknown field is refused unless it is empty, because newer clients send their new options switched off.
+    """
 
     @model_validator(mode="after")
     def _refuse_unknown_fields(self) -> Self:
@@ -49,7 +52,8 @@ B = TypeVar("B", bound=BaseModel)
 async def read_body(request: Request) -> bytes:
     limit_mb: int = request.app.state.max_body_mb
     limit = limit_mb << 20
-    parts, size = [], 0
+    parts = []
+    size = 0
     async for part in request.stream():
         parts.append(part)
         size += len(part)
@@ -83,12 +87,12 @@ def parse_json(body: bytes, kind: type[B]) -> B:
 
 
 def json_reply(content: object, status: int = 200) -> Response:
-    """Skips FastAPI's own encoding, which walks every value in Python."""
+    """Returns a JSON response without FastAPI's own encoding, which walks every value in Python."""
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
 def describe_fault(fault: Mapping[str, Any]) -> str:
-    """One of pydantic's errors, as a line that names the field, its value and what is allowed."""
+    """Returns one of pydantic's errors as a line that names the field, its value and what is allowed."""
     parts = [part for part in fault["loc"] if not _is_union_member(part)]
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in parts)
     field = path.removeprefix(".") or "the body"
@@ -100,7 +104,7 @@ def describe_fault(fault: Mapping[str, Any]) -> str:
 
 
 def _first_fault(faults: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-    """A union has a fault for each member. The one to report is that of the member that the value came closest to."""
+    """Returns the fault to report. A union has one for each member, and the member closest to the value is chosen."""
     *field, last = faults[0]["loc"] or [""]
     if not _is_union_member(last):
         return faults[0]

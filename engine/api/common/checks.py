@@ -1,4 +1,4 @@
-"""Checks that Tinker and OpenAI requests share. The worker trusts what it gets, so they run before anything queues."""
+"""The checks that Tinker and OpenAI requests share. They run before queueing, as the worker trusts its input."""
 
 import secrets
 from collections.abc import Sequence
@@ -12,11 +12,12 @@ from engine.records.base import Array
 from engine.records.errors import ContextLengthError, UserError
 from engine.records.launch import ModelInfo
 
-# Bounds every [positions, k] table, since a few bytes of a request can ask for a huge one.
+# This bounds every table of shape [positions, k], since a few bytes of a request can ask for a huge one.
 MAX_CELLS = 2**25
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
-_COLDEST = 1e-5  # dividing logits by less would overflow, and picks the likeliest token anyway
+# A lower temperature counts as 0. Dividing logits by it could overflow, and it picks the likeliest token anyway.
+_COLDEST = 1e-5
 
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), AfterValidator(lambda seed: (seed + 2**63) % 2**64 - 2**63)]
 Temperature = Annotated[float, Field(ge=0, le=1e6), AfterValidator(lambda value: value if value >= _COLDEST else 0.0)]
@@ -69,7 +70,8 @@ def checked_prompt(ids: Sequence[int], model: ModelInfo, *, only_scored: bool = 
 
 
 def checked_max_tokens(max_tokens: int | None, prompt: Array, model: ModelInfo) -> int:
-    room = max(model.context_length - len(prompt), 1)  # only a prompt that is scored can fill the context
+    # Only a prompt that is scored can fill the context, and it still gets one token.
+    room = max(model.context_length - len(prompt), 1)
     if max_tokens is None:
         return room
     if max_tokens > room:
@@ -79,6 +81,7 @@ def checked_max_tokens(max_tokens: int | None, prompt: Array, model: ModelInfo) 
 
 
 def checked_top_k(top_k: int, model: ModelInfo) -> int:
+    """Returns `top_k`, or -1 if it would not leave out any token."""
     return top_k if 0 < top_k < model.vocab_size else -1
 
 

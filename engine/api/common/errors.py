@@ -1,6 +1,6 @@
-"""How an error becomes a reply.
+"""Turns errors into HTTP replies.
 
-The Tinker SDK retries 408, 409, 429 and 5xx for minutes, so only what will pass by itself is given one of those.
+The Tinker SDK retries 408, 409, 429 and 5xx for minutes, so only an error that will pass by itself gets one of those.
 """
 
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ def status_of(error: WarmloopError) -> int:
 def openai_error(status: int, message: str) -> dict[str, object]:
     kinds = {401: "authentication_error", 424: "server_error", 429: "rate_limit_error", 503: "server_error"}
     kind = kinds.get(status, "invalid_request_error")
-    # By its words, since an error that comes from a worker has lost its class.
+    # The error is recognised by its words, since one that comes from a worker has lost its class.
     code = "context_length_exceeded" if ContextLengthError.PHRASE in message else None
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 

@@ -22,15 +22,20 @@ T = TypeVar("T")
 MAX_PIXELS = 128_000_000
 MAX_REQUEST_PIXELS = 1_000_000_000
 MAX_FILES = 16384
-MAX_ASPECT_RATIO = 200  # as in the model's own processor
+# The model's own image processor has the same limit.
+MAX_ASPECT_RATIO = 200
 
 ONLY_INLINE = "send text, or an image's own bytes; the server fetches no URL and reads no path"
 
-DECODERS = anyio.CapacityLimiter(4)  # each may hold a whole picture in memory
+# Few images are decoded at once, because each decoder may hold a whole picture in memory.
+DECODERS = anyio.CapacityLimiter(4)
 
 
 async def run_check(check: Callable[[], T], *, has_images: bool) -> T:
-    """Decoding would hold up everyone else's requests, and text is not worth the trip to a thread."""
+    """Returns the result of a request's check, which runs in a thread if the request has images.
+
+    Decoding them would hold up everyone else's requests, whereas text is not worth the trip to a thread.
+    """
     return await anyio.to_thread.run_sync(check, limiter=DECODERS) if has_images else check()
 
 
@@ -51,12 +56,15 @@ def vision_of(model: ModelInfo, field: str) -> VisionInfo:
 
 
 class ImageReader:
+    """Checks and collects the images of one request. A file that occurs several times is decoded once."""
+
     def __init__(self, model: ModelInfo) -> None:
         self._model = model
         self._spans: list[ImageSpan] = []
         self._seen: dict[bytes, Image] = {}
         self._pixels = 0
-        self.sequence_start = 0  # among the request's tokens
+        # This is where the present sequence starts among all of the request's tokens.
+        self.sequence_start = 0
 
     @property
     def images(self) -> Images | None:
@@ -64,8 +72,9 @@ class ImageReader:
         return Images(tuple(self._spans), files) if files else None
 
     def add(self, content: bytes, field: str, position: int, expected_tokens: int | None = None) -> list[int]:
-        """Returns the tokens that stand in for it, from `position` in its sequence on."""
-        vision, context_length = vision_of(self._model, field), self._model.context_length
+        """Adds an image at `position` in its sequence, and returns the placeholder tokens that stand for it."""
+        vision = vision_of(self._model, field)
+        context_length = self._model.context_length
         if (image := self._seen.get(content)) is None:
             check_at_most(len(self._seen) + 1, MAX_FILES, "the number of different images", "in one request")
             grid = vision.grid(*self._checked_size(content, field))
@@ -92,7 +101,8 @@ class ImageReader:
             raise UserError(f"{field} has over {MAX_PIXELS:,} pixels, the most for an image: scale it down") from None
         except UnidentifiedImageError:
             raise UserError(f"{field} is damaged, or in none of the formats {', '.join(pictures.FORMATS)}") from None
-        except Exception as error:  # decoders fail in many ways
+        except Exception as error:
+            # Decoders raise many kinds of error for a damaged file.
             raise UserError(f"{field} is a damaged image: {str(error)[:200]}") from error
 
     def _check_header(self, size: tuple[int, int], field: str) -> None:

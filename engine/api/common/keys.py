@@ -1,4 +1,4 @@
-"""Who is calling. No message or log line ever holds a key."""
+"""Finds the user behind a request's API key. No message or log line ever holds a key."""
 
 import hashlib
 import hmac
@@ -31,15 +31,21 @@ LOCAL_USER = User(KEYLESS_OWNER, admin=True)
 
 
 class Keys:
-    """The users of a keys file. Without a file, every `tml-` key is `LOCAL_USER`. Raises `StartupError`."""
+    """The users of a keys file, kept up to date as the file is edited.
+
+    Without a file, every `tml-` key is `LOCAL_USER`. A file that is wrong at the start raises `StartupError`.
+    """
 
     def __init__(self, file: Path | None) -> None:
         self._file = file
-        self._followed = file if file and os.path.isfile(file) else None  # a pipe can be read only once
+        # Only a regular file is followed, since a pipe can be read only once.
+        self._followed = file if file and os.path.isfile(file) else None
         self._users: dict[bytes, User] = {}
         self._allowances: dict[str, Allowance] = {}
-        self._seen: str | StartupError = ""  # the text that was last taken or refused, or why there was none
-        self.problem: str | None = None  # why the file, as it is now, is not in force
+        # This is the text that was last accepted or refused, or the error from trying to read it.
+        self._seen: str | StartupError = ""
+        # This says why the file's present text is not in force, if it is not.
+        self.problem: str | None = None
         if file:
             self._seen = read_text(file)
             self._take(self._seen, file)
@@ -60,7 +66,10 @@ class Keys:
 
     @property
     def heir(self) -> str | None:
-        """The file's first admin, who gets what was stored without keys, unless the file has a user of that name."""
+        """The user who inherits what was stored without keys.
+
+        That is the file's first admin, unless the file has a user with the keyless owner's name.
+        """
         if KEYLESS_OWNER in self._allowances:
             return None
         return next((user.name for user in self._users.values() if user.admin), None)
@@ -69,12 +78,12 @@ class Keys:
         return self._allowances.get(name) or default_allowance(name)
 
     async def reload(self) -> None:
-        """A broken file leaves the old keys in force, and `problem` says why."""
+        """Reads the file again. If it is broken, the old keys stay in force, and `problem` says why."""
         if self._followed:
             self._apply(await anyio.to_thread.run_sync(_look, self._followed), self._followed)
 
     async def watch(self) -> None:
-        """Take each edit once the file has stopped changing: half a file would lock the other half's users out."""
+        """Applies each edit once the file has stopped changing, since a half-written file would lock users out."""
         previous = self._seen
         while self._followed:
             await anyio.sleep(_POLL_S)
@@ -142,6 +151,7 @@ def _digest(key: str) -> bytes:
 
 
 def _look(file: Path) -> str | StartupError:
+    """Returns the file's text, or the error that kept it from being read."""
     try:
         return read_text(file)
     except StartupError as error:

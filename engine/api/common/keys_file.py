@@ -1,4 +1,4 @@
-"""The keys file's format: reading it, and editing it without losing comments. No message ever holds a key."""
+"""Reads the keys file, and edits it without losing its comments. No message ever holds a key."""
 
 import fcntl
 import os
@@ -27,18 +27,20 @@ _UNQUOTED_HEADER = re.compile(r"""^[ \t]*\[[ \t]*users[ \t]*\.[ \t]*([^"'\]\n]*[
 _BARE_NAME = re.compile(r"[A-Za-z0-9_-]+")
 
 
-class Entry(Allowance, frozen=True):
+class UserEntry(Allowance, frozen=True):
+    """One user's table in the keys file."""
+
     key: Annotated[str, StringConstraints(strip_whitespace=True, pattern=rf"^{KEY_PREFIX}[!-~]+$")] = Field(repr=False)
     admin: bool = False
     revoked: bool = False
 
 
 class _KeysFile(BaseModel, extra="forbid"):
-    users: dict[str, Entry] = Field(min_length=1)
+    users: dict[str, UserEntry] = Field(min_length=1)
 
 
 def read_text(file: Path) -> str:
-    """With its own line ends. Raises `StartupError`."""
+    """Returns the file's text with its own line endings. Raises `StartupError`."""
     try:
         return file.expanduser().read_bytes().decode("utf-8-sig")
     except OSError as error:
@@ -47,8 +49,8 @@ def read_text(file: Path) -> str:
         raise StartupError(f"the keys file {file} is not UTF-8 text: save it as UTF-8") from None
 
 
-def parse(text: str, file: Path) -> dict[str, Entry]:
-    """By user name. Raises `StartupError`."""
+def parse(text: str, file: Path) -> dict[str, UserEntry]:
+    """Returns the file's entries by user name. Raises `StartupError`."""
     try:
         entries = _KeysFile.model_validate(tomllib.loads(text)).users
     except tomllib.TOMLDecodeError as error:
@@ -65,7 +67,7 @@ def parse(text: str, file: Path) -> dict[str, Entry]:
 
 
 def add_user(file: Path, name: str, fields: Mapping[str, object]) -> str:
-    """Returns their new key. One who was revoked keeps the fields that are not given."""
+    """Adds a user and returns their new key. A user who was revoked keeps the fields that are not given."""
     if not name or not name.isprintable() or name.startswith(KEY_PREFIX):
         raise UserError(f"a user's name is printable text that does not start with {KEY_PREFIX}; the key is made here")
     key = KEY_PREFIX + secrets.token_hex(24)
@@ -79,7 +81,8 @@ def add_user(file: Path, name: str, fields: Mapping[str, object]) -> str:
             users[name].update(entry)
         elif isinstance(users, InlineTable):
             users[name] = entry
-        else:  # as text: among dotted keys, tomlkit would put the new table in the middle
+        else:
+            # The table is appended as text, because tomlkit would put it in the middle of a file that uses dotted keys.
             return f"{tomlkit.dumps(document).rstrip()}\n\n{tomlkit.dumps({'users': {name: entry}})}".lstrip()
         return tomlkit.dumps(document)
 
@@ -93,7 +96,8 @@ def close_to_strangers(file: Path) -> bool:
     One that is open only to its group was set up that way on purpose, and stays so.
     """
     file = file.expanduser()
-    with suppress(OSError):  # such as a container's secret, which is mounted read-only
+    # The mode cannot always be changed. A container's secret, for example, is mounted read-only.
+    with suppress(OSError):
         if file.stat().st_mode & (stat.S_IROTH | stat.S_IWOTH):
             file.chmod(PRIVATE_FILE)
             return True
@@ -101,7 +105,7 @@ def close_to_strangers(file: Path) -> bool:
 
 
 def revoke_user(file: Path, name: str) -> None:
-    """Their table stays, with its limits and comments."""
+    """Marks a user as revoked. Their table stays, with its limits and comments."""
 
     def revoke(document: Any) -> str:
         if name not in (users := document.get("users", {})):
@@ -113,7 +117,7 @@ def revoke_user(file: Path, name: str) -> None:
 
 
 def _edit(file: Path, change: Callable[[Any], str]) -> None:
-    """A file that is missing is begun, and one that is or would be broken is left alone."""
+    """Applies `change` to the file. A missing file is created, and one that is or would be broken is left alone."""
     target = file.expanduser().resolve()
     try:
         with _locked(target.parent):
@@ -129,7 +133,7 @@ def _edit(file: Path, change: Callable[[Any], str]) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """So that two edits at once both count. The file itself is replaced, and a lock would go with it."""
+    """Locks the file's folder, so that concurrent edits both count. A lock on the file would go when it is replaced."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -140,7 +144,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _replace(target: Path, text: str) -> None:
-    """In one step, and for the same readers as before. A new file is for its owner alone."""
+    """Replaces the file atomically, with the same owner and mode. A new file is readable by its owner alone."""
     descriptor, partial = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
     try:
         with open(descriptor, "wb") as written:
@@ -157,6 +161,7 @@ def _replace(target: Path, text: str) -> None:
 
 
 def _hint(text: str) -> str:
+    """Returns advice for a file that could not be parsed."""
     for name in _UNQUOTED_HEADER.findall(text):
         if not _BARE_NAME.fullmatch(name):
             return f'quote a name that has more than letters, digits, - and _, as in [users."{_masked(name)}"]'

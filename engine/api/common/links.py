@@ -1,24 +1,29 @@
-"""Signed links, which the SDK fetches without its key. A link stands for its holder's key, for one file and a while."""
+"""Signs and verifies the links that the SDK fetches without its key.
+
+A link stands for its holder's key, for one file and until it expires.
+"""
 
 import hmac
 import math
 import time
+from typing import Self
 
 import msgspec
 from fastapi import HTTPException
 from pydantic import BaseModel
 
 
-class Link(BaseModel, extra="forbid"):
-    """A link's query."""
+class SignedLink(BaseModel, extra="forbid"):
+    """The query of a signed link."""
 
     user: str
-    path: str  # of the checkpoint, or the id of an upload
+    # This is the path of a checkpoint, or the id of an upload.
+    path: str
     expires: int
     signature: str
 
     @classmethod
-    def signed(cls, secret: bytes, file: str, user: str, path: str, lifetime_s: float) -> "Link":
+    def signed(cls, secret: bytes, file: str, user: str, path: str, lifetime_s: float) -> Self:
         expires = math.ceil(time.time() + lifetime_s)
         return cls(user=user, path=path, expires=expires, signature=_signature(secret, file, user, path, expires))
 

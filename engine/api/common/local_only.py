@@ -33,8 +33,10 @@ class LocalOnly:
             await self._app(scope, receive, send)
 
 
-@lru_cache(maxsize=64)  # a client sends the same values with each of thousands of requests a second
+# The answer is cached, because a client sends the same headers with thousands of requests a second.
+@lru_cache(maxsize=64)
 def _foreign_header(host: bytes | None, origin: bytes | None, bound_host: str) -> str | None:
+    """Returns the header that shows a request to come from a foreign web page, or None."""
     if host is not None:
         name = _host_name(b"//" + host)
         # Rebinding needs a name, so any address will do, such as that of a forwarded port.

@@ -1,4 +1,4 @@
-"""What the routes work with."""
+"""Holds the parts of the server that routes work with."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import anyio
 from fastapi import Request
 
-from engine.api.chat.grammar.checks import GrammarChecks
 from engine.api.common.settings import ApiSettings
 from engine.lifecycle.models import ServedModels
 from engine.scheduling import Scheduler
@@ -24,8 +23,8 @@ class Services:
     scheduler: Scheduler
     models: ServedModels
     importing: anyio.Lock = field(default_factory=anyio.Lock)
-    grammars: GrammarChecks = field(default_factory=GrammarChecks)
-    prune_previews: deque[Preview] = field(default_factory=lambda: deque(maxlen=_PREVIEWS_KEPT))  # newest first
+    # The newest preview comes first.
+    prune_previews: deque[Preview] = field(default_factory=lambda: deque(maxlen=_PREVIEWS_KEPT))
 
 
 def services_of(request: Request) -> Services:

@@ -1,21 +1,22 @@
-"""The messages of a chat request, as clients write them and as they send replies back."""
+"""The messages of a chat request, both as clients write them and as they send earlier replies back."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
-from engine.api.chat.conversation import Image, Message, ToolCall
+from engine.api.chat.conversation import ImagePart, Message, ToolCall
 from engine.api.common.bodies import brief
 from engine.api.openai.unused_fields import Labelled
 
 
 class ImageUrl(Labelled):
     url: str
-    detail: Literal["auto", "low", "high", "original"] | None = None  # the model's image processor sets the size
+    # This is ignored, because the model's image processor sets the size.
+    detail: Literal["auto", "low", "high", "original"] | None = None
 
 
-class Part(Labelled):
+class ContentPart(Labelled):
     type: Literal["text", "refusal", "image_url"]
     text: str | None = None
     refusal: str | None = None
@@ -31,14 +32,15 @@ class Part(Labelled):
 
 
 class ThinkingBlock(Labelled):
-    """Reasoning as LiteLLM holds it."""
+    """A block of reasoning in LiteLLM's format."""
 
     thinking: str | None = None
-    data: str | None = None  # encrypted by another provider, for its own models
+    # Another provider encrypted this for its own models, so it is ignored.
+    data: str | None = None
 
 
 def _parsed_arguments(given: Any) -> dict[str, Any]:
-    """OpenAI's arguments are JSON text. Clients that have parsed them send the object."""
+    """Returns a call's arguments. OpenAI sends them as JSON text, but clients that have parsed them send the object."""
     try:
         # Unlike the standard library's, this parser limits nesting and refuses half a surrogate pair.
         arguments = from_json(given.strip() or "null") if isinstance(given, str) else given
@@ -49,7 +51,7 @@ def _parsed_arguments(given: Any) -> dict[str, Any]:
     raise ValueError(f"{brief(given)} is not a JSON object")
 
 
-class Call(Labelled):
+class CalledFunction(Labelled):
     name: str
     arguments: Annotated[dict[str, Any], BeforeValidator(_parsed_arguments)] = Field(default={})
 
@@ -57,12 +59,12 @@ class Call(Labelled):
 class FunctionCall(Labelled):
     type: Literal["function"] | None = None
     id: str | None = None
-    function: Call
+    function: CalledFunction
 
 
 class ChatMessage(Labelled):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[Part], Field(fail_fast=True)] | None = None
+    content: str | Annotated[list[ContentPart], Field(fail_fast=True)] | None = None
     refusal: str | None = None
     name: str | None = None
     tool_calls: Annotated[list[FunctionCall], Field(fail_fast=True)] | None = None
@@ -82,22 +84,23 @@ class ChatMessage(Labelled):
         return self
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[ContentPart]:
         return self.content if isinstance(self.content, list) else []
 
     @property
     def _reasoning(self) -> str:
-        """Clients keep copies of it under several names."""
+        """The message's reasoning, of which clients keep copies under several names."""
         blocks = "\n".join(block.thinking for block in self.thinking_blocks or () if block.thinking)
         return self.reasoning_content or self.reasoning or self.thinking or blocks
 
     def translated(self, field: str) -> Message:
-        parts: list[str | Image] = [self.content] if self.content and isinstance(self.content, str) else []
+        """Returns the message as `api/chat/` knows it. `field` is its place in the request, for errors."""
+        parts: list[str | ImagePart] = [self.content] if self.content and isinstance(self.content, str) else []
         for index, part in enumerate(self.parts):
             text = part.text or part.refusal or ""
-            parts.append(Image(part.image_url.url, f"{field}.content[{index}]") if part.image_url else text)
+            parts.append(ImagePart(part.image_url.url, f"{field}.content[{index}]") if part.image_url else text)
         parts += [self.refusal] if self.refusal else []
-        has_images = any(isinstance(part, Image) for part in parts)
+        has_images = any(isinstance(part, ImagePart) for part in parts)
         calls = [ToolCall(call.function.name, call.function.arguments, call.id) for call in self.tool_calls or ()]
         return Message(
             # Open models' templates know OpenAI's "developer" by its older name.

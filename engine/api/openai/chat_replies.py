@@ -1,4 +1,4 @@
-"""Samples in the format of OpenAI's chat completions."""
+"""Writes samples in the format of OpenAI's chat completions."""
 
 import json
 import uuid
@@ -49,7 +49,7 @@ class ChatReplies(Replies[ChatRequest]):
         message: dict[str, Any] = {} if choice.has_begun else {"role": "assistant"}
         message["content"] = parts.content or (None if parts.tool_calls and not self._request.stream else "")
         if parts.reasoning and self._request.include_reasoning is not False:
-            # Clients know it under one name or the other.
+            # Some clients read reasoning under one of these names, and some under the other.
             message["reasoning_content"] = message["reasoning"] = parts.reasoning
         if parts.tool_calls:
             message["tool_calls"] = [_tool_call(index, call) for index, call in enumerate(parts.tool_calls, next_index)]

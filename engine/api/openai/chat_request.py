@@ -10,13 +10,13 @@ from engine.api.openai.chat_messages import ChatMessage
 from engine.api.openai.requests import GenerationRequest, NonNegative
 from engine.api.openai.unused_fields import IMAGE_SETTINGS, Labelled
 
-# The arguments of transformers' renderer that are no variables of a template.
+# These are arguments of transformers' renderer, and so cannot be variables of a template.
 _RESERVED_VARIABLES = {"messages", "conversations", "chat_template", "return_assistant_tokens_mask"}
-# The variables that are also fields of the request.
+# These variables of a template are also fields of the request.
 _OWN_FIELDS = {"tools", "documents", "reasoning_effort", "add_generation_prompt", "continue_final_message"}
 
 
-class Function(Labelled):
+class FunctionDefinition(Labelled):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -28,7 +28,7 @@ class Function(Labelled):
 
 class FunctionTool(Labelled):
     type: Literal["function"] = "function"
-    function: Function
+    function: FunctionDefinition
 
 
 class FunctionName(Labelled):
@@ -90,8 +90,8 @@ class ChatRequest(GenerationRequest):
         return self.tool_choice not in (None, "none", "auto")
 
     @property
-    def callable_functions(self) -> dict[str, Function]:
-        """Those that the reply may call, by the field that has their schema."""
+    def callable_functions(self) -> dict[str, FunctionDefinition]:
+        """The functions that the reply may call, by the request's field that has their schema."""
         named = self.tool_choice.function.name if isinstance(self.tool_choice, NamedChoice) else None
         return {
             f"tools[{index}].function.parameters": tool.function

@@ -1,10 +1,10 @@
-"""Samples in the format of OpenAI's completions."""
+"""Writes samples in the format of OpenAI's completions."""
 
 from functools import cached_property
 from typing import Any
 
 from engine.api.chat.text import Piece, echo_of, joined
-from engine.api.openai.replies import Choice, Replies, Scored, scored
+from engine.api.openai.replies import Choice, Replies, TokenLogprobs, scored
 from engine.api.openai.requests import CompletionRequest
 from engine.records.sampling import Completion, PromptScores
 
@@ -15,7 +15,7 @@ class CompletionReplies(Replies[CompletionRequest]):
 
     @cached_property
     def _echoes(self) -> list[tuple[str, list[int]]]:
-        """For each prompt, the text that comes before its completions, and its tokens' offsets."""
+        """The text that comes before each prompt's completions, with the offsets of its tokens."""
         if not self._request.echo:
             return [("", [])] * len(self._prompts)
         return [echo_of(one, self._tokenizer, skip_special_tokens=self._skip_special_tokens) for one in self._prompts]
@@ -33,11 +33,13 @@ class CompletionReplies(Replies[CompletionRequest]):
 
     def _logprobs(self, choice: Choice, gained: Completion, scores: PromptScores | None, width: int) -> dict[str, Any]:
         echo, echo_offsets = self._echoes[choice.prompt]
-        rows, unscored = scored(gained.tokens, gained.logprobs, gained.top, width), []
+        rows = scored(gained.tokens, gained.logprobs, gained.top, width)
+        unscored = []
         offsets = [len(echo) + offset for offset in choice.text.offsets[choice.tokens :]]
         if scores is not None and self._request.echo:
             prompt = self.samples[choice.prompt].prompt
-            rows, unscored = scored(prompt[1:], scores.logprobs, scores.top, width) + rows, prompt[:1].tolist()
+            rows = scored(prompt[1:], scores.logprobs, scores.top, width) + rows
+            unscored = prompt[:1].tolist()
             offsets = echo_offsets + offsets
         return {
             "tokens": [self._spell(token) for token in (*unscored, *(row.token for row in rows))],
@@ -46,8 +48,8 @@ class CompletionReplies(Replies[CompletionRequest]):
             "text_offset": offsets,
         }
 
-    def _by_text(self, row: Scored) -> dict[str, float]:
-        """The likeliest tokens and the chosen one. Of tokens that read alike, the likelier stands."""
+    def _by_text(self, row: TokenLogprobs) -> dict[str, float]:
+        """Returns the logprobs of the top tokens and the chosen one, by text. If two read alike, the likelier stays."""
         table: dict[str, float] = {}
         for token, logprob in (*row.top, (row.token, row.logprob)):
             table.setdefault(self._spell(token), logprob)

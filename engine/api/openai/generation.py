@@ -1,4 +1,4 @@
-"""The response that runs a request's samples, so that they live exactly as long as its connection."""
+"""Runs a request's samples inside its HTTP response, so that they live exactly as long as its connection."""
 
 import math
 from collections.abc import Awaitable, Callable
@@ -21,7 +21,10 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b
 
 
 class Generation(Response):
-    """A stream starts with its first token, so a request that fails before then gets an HTTP error."""
+    """A response that samples, and sends the result whole or as a stream.
+
+    A stream starts with its first token, so a request that fails before then gets an HTTP error.
+    """
 
     def __init__(self, run: RunSample, replies: Replies[Any], *, include_usage: bool) -> None:
         super().__init__()
@@ -48,7 +51,7 @@ class Generation(Response):
         if not self._is_streaming:
             if isinstance(ending, WarmloopError):
                 raise ending
-            # In a thread: the text of a thousand samples would hold up everyone else's requests.
+            # The reply is built in a thread, as the text of a thousand samples would hold up everyone else's requests.
             await json_reply(await anyio.to_thread.run_sync(self._replies.whole, ending))(scope, receive, send)
             return
         if isinstance(ending, WarmloopError):
@@ -67,6 +70,7 @@ class Generation(Response):
             post(error)
 
     async def _follow(self, send: Send) -> list[Samples] | WarmloopError:
+        """Streams progress to the client until the samples end. Returns their results, or the first error."""
         results: dict[int, Samples] = {}
         while len(results) < len(self._replies.samples):
             prompt, event = await self._events.receive()

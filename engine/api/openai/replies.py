@@ -1,4 +1,4 @@
-"""What OpenAI's two reply formats share. A whole reply and a chunk of a stream are built the same way."""
+"""Holds what OpenAI's two reply formats share. A whole reply and a chunk of a stream are built the same way."""
 
 import time
 import uuid
@@ -15,39 +15,45 @@ from engine.api.openai.requests import GenerationRequest
 from engine.records.base import Array
 from engine.records.sampling import Candidates, Completion, PromptScores, Sample, Samples
 
-_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+# JSON has no minus infinity, and OpenAI writes this in its place.
+_LOWEST_LOGPROB = -9999.0
 _NO_TOKENS = Completion(np.empty(0, np.int32), np.empty(0, np.float32), "length")
 
 R = TypeVar("R", bound=GenerationRequest)
 
 
-class Scored(NamedTuple):
+class TokenLogprobs(NamedTuple):
+    """A token with its logprob, and the likeliest tokens at its position with theirs."""
+
     token: int
     logprob: float
     top: list[tuple[int, float]]
 
 
-def scored(tokens: Array, logprobs: Array, top: Candidates | None, width: int) -> list[Scored]:
+def scored(tokens: Array, logprobs: Array, top: Candidates | None, width: int) -> list[TokenLogprobs]:
     def pairs(ids: Array, values: Array) -> list[tuple[int, float]]:
         return list(zip(ids.tolist(), values.clip(min=_LOWEST_LOGPROB).tolist(), strict=True))
 
     return [
-        Scored(token, logprob, [] if top is None else pairs(top.tokens[row, :width], top.logprobs[row, :width]))
+        TokenLogprobs(token, logprob, [] if top is None else pairs(top.tokens[row, :width], top.logprobs[row, :width]))
         for row, (token, logprob) in enumerate(pairs(tokens, logprobs))
     ]
 
 
 @dataclass
 class Choice:
+    """One of a reply's choices, and how much of it the client has been sent."""
+
     index: int
     prompt: int
     text: TextStream
     has_begun: bool = False
-    tokens: int = 0  # given out so far
+    # This counts the tokens that have been sent so far.
+    tokens: int = 0
 
 
 class Replies(ABC, Generic[R]):
-    """For one request, whose every prompt is a `Sample`."""
+    """Builds the reply to one request, which has a `Sample` for each of its prompts."""
 
     id_prefix: str
     whole_object: str
@@ -86,14 +92,14 @@ class Replies(ABC, Generic[R]):
     def _content(
         self, choice: Choice, gained: Completion, pieces: list[Piece], scores: PromptScores | None
     ) -> dict[str, Any]:
-        """The fields of a choice that differ between the formats."""
+        """Returns the fields of a choice that differ between the formats."""
 
     def _opening(self, scores: PromptScores | None) -> dict[str, Any]:
-        """Further fields of a whole reply, or of a stream's first chunk."""
+        """Returns further fields for a whole reply, or for a stream's first chunk."""
         return {}
 
     def _best(self, completions: Sequence[Completion]) -> Sequence[Completion]:
-        """Under `best_of`, those with the highest logprob per token."""
+        """Returns the completions to send. With `best_of`, they are those with the highest mean logprob."""
         count = self._request.n or 1
         if len(completions) == count:
             return completions
@@ -113,6 +119,7 @@ class Replies(ABC, Generic[R]):
         return self._choices[index]
 
     def _advance(self, choice: Choice, gained: Completion, scores: PromptScores | None) -> dict[str, Any]:
+        """Adds newly sampled tokens to a choice, and returns the JSON for them."""
         gained = _NO_TOKENS if self._request.token_limit == 0 else gained
         pieces = choice.text.add(gained.tokens.tolist(), gained.stop_reason)
         reason = "stop" if gained.stop_reason and choice.text.has_stopped else gained.stop_reason
@@ -131,10 +138,11 @@ class Replies(ABC, Generic[R]):
         try:
             return data.decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)  # as OpenAI writes part of a character
+            # This is how OpenAI writes a token that is part of a character.
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _about_prompt(self, prompt: int, scores: PromptScores | None) -> dict[str, Any]:
-        """vLLM's fields."""
+        """Returns the fields about the prompt that vLLM adds to OpenAI's."""
         fields: dict[str, Any] = {}
         if self._request.return_token_ids:
             fields["prompt_token_ids"] = self._prompts[prompt].ids
@@ -143,8 +151,8 @@ class Replies(ABC, Generic[R]):
             fields["prompt_logprobs"] = [None, *map(self._by_id, rows)]
         return fields
 
-    def _by_id(self, row: Scored) -> dict[int, dict[str, Any]]:
-        """The rank of a token that is not among the likeliest is not known."""
+    def _by_id(self, row: TokenLogprobs) -> dict[int, dict[str, Any]]:
+        """Returns one position's prompt logprobs in vLLM's format. A token outside the top ones has no known rank."""
         ranked = [(row.token, row.logprob, None), *((*pair, rank) for rank, pair in enumerate(row.top, 1))]
         return {
             token: {"logprob": logprob, "rank": rank, "decoded_token": self._spell(token)}

@@ -1,4 +1,4 @@
-"""What completion and chat requests share, and the former's body. Beside OpenAI's fields they take vLLM's."""
+"""The body of a completion request, and the fields that chat requests share with it, OpenAI's and vLLM's."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -23,13 +23,15 @@ Strings = Annotated[list[str], Field(fail_fast=True)]
 class StreamOptions(Body):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-    include_obfuscation: bool | None = None  # padding, which changes no result
+    # This only pads a stream's chunks, so ignoring it changes no result.
+    include_obfuscation: bool | None = None
 
 
 class NamedSchema(Body):
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # it is enforced either way
+    # The schema is enforced whether or not this is set.
+    strict: bool | None = None
     schema_: dict[str, Any] = Field(default={}, alias="schema")
 
 
@@ -51,7 +53,7 @@ class ResponseFormat(Body):
 
 
 class GenerationRequest(Body):
-    """A null is the field's default, as at OpenAI."""
+    """The fields that both kinds of request have. As at OpenAI, a null means the field's default."""
 
     model: str
     n: Positive | None = None
@@ -101,22 +103,22 @@ class GenerationRequest(Body):
 
     @property
     def grammar_field(self) -> str | None:
-        """The one for which sampling is held to a grammar."""
+        """The field of the request that constrains sampling to a grammar, if any does."""
         return None if self.json_schema is None else "response_format"
 
     @property
     def token_limit(self) -> int | None:
-        """None is all the room that the context has."""
+        """The most tokens to sample. None means all the room that the context has."""
         raise NotImplementedError
 
     @property
     def top(self) -> int | None:
-        """How many of the likeliest tokens each logprob comes with; None without logprobs."""
+        """The number of likeliest tokens that come with each logprob, or None if no logprobs are asked for."""
         raise NotImplementedError
 
     @property
     def prompt_top(self) -> int | None:
-        """The same for the prompt."""
+        """The number of likeliest tokens that come with each logprob of the prompt, or None."""
         return self.prompt_logprobs
 
     @property
@@ -124,13 +126,13 @@ class GenerationRequest(Body):
         return self.n or 1
 
     def prompt_limit(self, model: ModelInfo) -> int | None:
-        """The length that a prompt is truncated to."""
+        """Returns the length that a prompt is truncated to, or None."""
         if self.truncate_prompt_tokens == -1:
             return max(model.context_length - (self.token_limit or 1), 1)
         return self.truncate_prompt_tokens
 
     def params(self, model: ModelInfo) -> SamplingParams:
-        """What all its prompts share. Each has its own `max_tokens` and `seed`."""
+        """Returns the sampling parameters that all prompts share. Each then gets its own `max_tokens` and `seed`."""
         biases = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
         return SamplingParams(
             max_tokens=1,
@@ -153,7 +155,8 @@ class GenerationRequest(Body):
     def max_tokens_after(self, prompt: Array, model: ModelInfo) -> int:
         most = checks.checked_max_tokens(self.token_limit, prompt, model)
         checks.check_at_most(self.min_tokens or 0, most, "min_tokens", "max_tokens, or the room in the context")
-        return max(most, 1)  # A sampler draws at least one token. The reply to a request for none leaves it out.
+        # A sampler draws at least one token. The reply to a request for none leaves it out.
+        return max(most, 1)
 
 
 def _token_set(ids: list[int] | None, field: str, model: ModelInfo) -> tuple[int, ...]:
@@ -195,7 +198,7 @@ class CompletionRequest(GenerationRequest):
         return max(self.n or 1, self.best_of or 1)
 
     def prompts(self) -> list[Any]:
-        """Each is text or token ids."""
+        """Returns the prompts, each of which is text or token ids."""
         if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
             return [self.prompt]
         return list(self.prompt)

@@ -1,4 +1,4 @@
-"""Completions, chat and models. A model is a base model's name, or a checkpoint's tinker:// path."""
+"""The routes for completions, chat and models. A model is a base model's name or a checkpoint's tinker:// path."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec.structs import replace
 
 from engine.api.chat.formats import ReplyFormat
+from engine.api.chat.grammar.checks import GrammarChecks
 from engine.api.chat.grammar.lark import Grammar
 from engine.api.chat.grammar.replies import json_grammars, reply_grammars
 from engine.api.chat.images import with_images
@@ -32,7 +33,7 @@ from engine.records.sampling import PromptScoring, Sample
 from engine.scheduling.intake.compatibility import check_served, is_served
 from engine.store import Checkpoint
 
-# Each entry is spelled out as JSON, which takes far longer than the SDK's arrays.
+# Logprobs have lower limits than in the SDK, because writing each as JSON takes far longer than sending an array.
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 2**20
 
@@ -43,7 +44,8 @@ router = APIRouter()
 async def complete(request: Request, access: Accessor) -> Response:
     body = await read_json(request, CompletionRequest)
     served, checkpoint = _weights(access, body.model)
-    model, given = served.info, body.prompts()
+    model = served.info
+    given = body.prompts()
     _check_count(access, body, len(given))
 
     def prepare() -> tuple[Replies[Any], Iterator[Grammar]]:
@@ -52,7 +54,7 @@ async def complete(request: Request, access: Accessor) -> Response:
         samples = _samples(body, prompts, model, "logprobs")
         return CompletionReplies(body, prompts, samples, chat_format_of(model).tokenizer), grammars
 
-    return await _generation(access, body, served, checkpoint, prepare)
+    return await _generation(request, access, body, served, checkpoint, prepare)
 
 
 @router.post("/chat/completions")
@@ -63,7 +65,8 @@ async def chat(request: Request, access: Accessor) -> Response:
     _check_count(access, body, 1)
     conversation = body.conversation()
     if images := conversation.images:
-        vision_of(model, images[0].field)  # before a text model's template stumbles over it
+        # A text-only model refuses the image here, before its template fails with a less clear error.
+        vision_of(model, images[0].field)
 
     def prepare() -> tuple[Replies[Any], Iterator[Grammar]]:
         tokenizer, template = chat_format_of(model)
@@ -77,7 +80,7 @@ async def chat(request: Request, access: Accessor) -> Response:
         samples = _samples(body, prompts, model, "top_logprobs")
         return ChatReplies(body, prompts, samples, tokenizer, plan, rendered.text), grammars
 
-    return await _generation(access, body, served, checkpoint, prepare, DECODERS if images else None)
+    return await _generation(request, access, body, served, checkpoint, prepare, DECODERS if images else None)
 
 
 @router.get("/models")
@@ -97,9 +100,10 @@ async def get_model(model: str, access: Accessor) -> Response:
 
 
 def _weights(access: Access, name: str) -> tuple[ServedModel, Checkpoint | None]:
+    """Returns the base model that a request's `model` stands for, and the checkpoint if it names one."""
     base, separator, path = name.partition(";tinker://")
     if separator:
-        # Hosted Tinker's form, "BASE;tinker://...".
+        # Hosted Tinker names a checkpoint as "BASE;tinker://...".
         served, _ = _weights(access, base)
         checkpoint = access.readable_checkpoint(f"tinker://{path}")
         check_served(checkpoint.base_model, served.info, checkpoint.path)
@@ -143,13 +147,16 @@ def _samples(body: GenerationRequest, prompts: list[Prompt], model: ModelInfo, t
     for field, top in ((top_field, body.top), ("prompt_logprobs", body.prompt_logprobs)):
         checks.check_at_most(top or 0, MAX_TOP_LOGPROBS, field, "as at OpenAI")
     scoring = None if body.prompt_top is None else PromptScoring(top_k=body.prompt_top)
-    samples, count, logprobs = [], body.samples_per_prompt, 0
+    samples = []
+    count = body.samples_per_prompt
+    logprobs = 0
     shared = body.params(model)
     for prompt in prompts:
         tokens = checks.checked_prompt(
             prompt.ids, model, only_scored=scoring is not None and body.token_limit in (0, 1)
         )
-        seed, max_tokens = checks.seed_or_random(body.seed), body.max_tokens_after(tokens, model)
+        seed = checks.seed_or_random(body.seed)
+        max_tokens = body.max_tokens_after(tokens, model)
         params = replace(shared, seed=seed, max_tokens=max_tokens)
         sample = Sample("", None, tokens, params, count, body.top or 0, scoring, stream=bool(body.stream))
         samples.append(replace(sample, images=prompt.images))
@@ -160,6 +167,7 @@ def _samples(body: GenerationRequest, prompts: list[Prompt], model: ModelInfo, t
 
 
 async def _generation(
+    request: Request,
     access: Access,
     body: GenerationRequest,
     served: ServedModel,
@@ -167,9 +175,11 @@ async def _generation(
     prepare: Callable[[], tuple[Replies[Any], Iterator[Grammar]]],
     threads: anyio.CapacityLimiter | None = None,
 ) -> Response:
+    """Returns the response that samples. `prepare` tokenizes, so it runs in a thread."""
     replies, grammars = await anyio.to_thread.run_sync(prepare, limiter=threads)
     if body.grammar_field:
-        grammar = await access.services.grammars.first_that_compiles(access.owner, body.grammar_field, grammars)
+        grammar_checks: GrammarChecks = request.app.state.grammar_checks
+        grammar = await grammar_checks.first_that_compiles(access.owner, body.grammar_field, grammars)
         replies.samples = [replace(one, params=replace(one.params, grammar=grammar.lark)) for one in replies.samples]
     run = partial(served.lanes.sampling.run, access.owner, checkpoint)
     return Generation(run, replies, include_usage=bool(body.stream_options and body.stream_options.include_usage))

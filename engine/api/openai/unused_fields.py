@@ -1,18 +1,19 @@
-"""The fields of OpenAI and vLLM that the server does not act on, and the values at which that changes no result."""
+"""Lists the fields of OpenAI and vLLM that the server ignores. It accepts one only where that changes no result."""
 
 from typing import Any
 
 from engine.api.common.bodies import Body, brief
 
-# vLLM's settings for decoding and resizing. A request that has an image is refused with them.
+# These are vLLM's settings for decoding and resizing. They are refused in a request that has an image.
 IMAGE_SETTINGS = ("media_io_kwargs", "mm_processor_kwargs")
 
-# Labels, and hints about speed, billing or transport.
+# These are labels, or hints about speed, billing or transport.
 HARMLESS = frozenset(
     {
         *IMAGE_SETTINGS,
         "cache_control",
-        "length_penalty",  # only for beam search
+        # Only beam search uses a length penalty.
+        "length_penalty",
         "metadata",
         "mm_payload",
         "prediction",
@@ -25,7 +26,8 @@ HARMLESS = frozenset(
         "safety_identifier",
         "service_tier",
         "session_id",
-        "spaces_between_special_tokens",  # adds none with a tokenizer.json
+        # A tokenizer.json never adds such spaces.
+        "spaces_between_special_tokens",
         "stream_interval",
         "tags",
         "trace_id",
@@ -33,7 +35,7 @@ HARMLESS = frozenset(
     }
 )
 
-# What clients and their libraries attach to a message, a part, a call or a tool. None of it is for the model.
+# Clients and their libraries attach these to a message, a part, a call or a tool. None is meant for the model.
 _COPIES = {"parsed", "parsed_arguments", "provider_specific_fields", "reasoning_details", "reasoning_items"}
 _CACHE_HINTS = {"cache_control", "cache_breakpoint", "cachePoint", "prompt_cache_breakpoint"}
 _SIGNATURES = {"extra_content", "signature", "thought_signature"}
@@ -45,7 +47,7 @@ _IMAGE_HINTS = {"format", "mime_type", "detail"}
 _LABELS = _COPIES | _CACHE_HINTS | _SIGNATURES | _PROVIDER_OPTIONS | _IDENTITY | _METADATA | _OUTCOME | _IMAGE_HINTS
 _PRIVATE_PREFIXES = ("_", "x-", "x_", "litellm_")
 
-# Beside null, the only values that are taken. Any field that is not listed here is taken while it is empty or off.
+# These fields accept only null and the listed values. Any other field is accepted while it is empty or off.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "chat_template": (),

@@ -1,1 +1,1 @@
-"""The routes of the Tinker SDK, under /api/v1."""
+"""The routes that the Tinker SDK calls, under /api/v1."""

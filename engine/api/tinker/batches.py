@@ -1,4 +1,8 @@
-"""A protobuf `ForwardBackwardRequest` as a checked command. Values are checked once for the whole batch."""
+"""Turns a protobuf `ForwardBackwardRequest` into a checked command.
+
+The worker trusts the command, so every shape and value is checked here. Values are checked once for the whole batch,
+which is faster than once for each datum.
+"""
 
 import math
 from typing import Any
@@ -38,10 +42,12 @@ def has_images(request: Any) -> bool:
 
 
 def forward_backward(request: Any, model: ModelInfo) -> ForwardBackward:
+    """Returns the command for a request. Raises `UserError` if the request is wrong."""
     if request.head_losses:
         raise UserError("head_losses is not supported: this model has no further heads")
     size = request.ByteSize()
-    request.DiscardUnknownFields()  # at every depth
+    # This also discards the unknown fields of nested messages.
+    request.DiscardUnknownFields()
     if request.ByteSize() != size:
         raise UserError("the request sets a field that is newer than the server's tinker package, and not supported")
     loss = request.loss_fn
@@ -57,6 +63,7 @@ def forward_backward(request: Any, model: ModelInfo) -> ForwardBackward:
 
 
 def _loss_config(request: Any) -> dict[str, float | str]:
+    """Returns the loss's settings, with defaults for those that the request leaves out."""
     _, defaults, choices = LOSSES[request.loss_fn]
     given = dict(request.loss_fn_config)
     for name, value in request.loss_fn_config_v2.items():
@@ -84,7 +91,8 @@ def _batch(data: Any, loss: str, model: ModelInfo, reader: ImageReader) -> Batch
     sequences: list[Array] = []
     columns: dict[str, list[Array]] = {name: [] for name in (_TARGETS, *LOSSES[loss].inputs)}
     widths: list[int] = []
-    positions, widest = 0, 1
+    positions = 0
+    widest = 1
     for index, datum in enumerate(data):
         reader.sequence_start = positions
         tokens = _tokens(datum.model_input, f"data[{index}].model_input", model, reader)
@@ -93,7 +101,8 @@ def _batch(data: Any, loss: str, model: ModelInfo, reader: ImageReader) -> Batch
         for name, column in columns.items():
             column.append(inputs[name])
         widths.append(inputs[_TARGETS].shape[1] if inputs[_TARGETS].ndim == 2 else 0)
-        positions, widest = positions + len(tokens), max(widest, widths[-1])
+        positions += len(tokens)
+        widest = max(widest, widths[-1])
         if positions * widest > MAX_CELLS:
             check_cells(positions * widest, f"{_TARGETS}, at {widest} for each position,")
 
@@ -118,6 +127,7 @@ def _batch(data: Any, loss: str, model: ModelInfo, reader: ImageReader) -> Batch
 
 
 def _tokens(chunks: Any, field: str, model: ModelInfo, reader: ImageReader) -> Array:
+    """Returns one datum's input tokens, with placeholder tokens for its images."""
     joined = bytearray()
     for index, chunk in enumerate(chunks):
         if (kind := chunk.WhichOneof("chunk")) == "encoded_text":
@@ -142,7 +152,9 @@ def _image_tokens(image: Any, field: str, position: int, reader: ImageReader) ->
 
 
 def _loss_inputs(datum: Any, field: str, loss: str, length: int) -> dict[str, Array]:
-    names, given = {_TARGETS, *LOSSES[loss].inputs}, datum.loss_fn_inputs
+    """Returns one datum's loss inputs by name, all in the shape of its targets."""
+    names = {_TARGETS, *LOSSES[loss].inputs}
+    given = datum.loss_fn_inputs
     if not names - {_WEIGHTS} <= set(given) <= names:
         raise UserError(f"{field} has {brief(sorted(given))}, but {loss} takes {sorted(names)}")
     if datum.head_loss_fn_inputs:
@@ -167,7 +179,7 @@ def _loss_inputs(datum: Any, field: str, loss: str, length: int) -> dict[str, Ar
 
 
 def _stacked(parts: list[Array], width: int, dtype: type[np.generic]) -> Array:
-    """[tokens, width], padded with zeros."""
+    """Returns the parts as one table of shape [tokens, width], padded with zeros."""
     if width == 1:
         return np.concatenate(parts, axis=None, dtype=dtype)[:, None]
     table = np.zeros((sum(map(len, parts)), width), dtype)

@@ -1,4 +1,7 @@
-"""The SDK's usage and storage calls. Nothing has a price. An admin gets everyone's, and any other user their own."""
+"""The routes for the SDK's usage and storage reports.
+
+Nothing has a price. An admin sees everyone's usage, and any other user sees their own.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,18 +22,19 @@ from engine.store.usage import HOUR_S, Disk, Work
 router = APIRouter(prefix="/billing/usage")
 
 
-class _Window(BaseModel, extra="forbid"):
+class _HourWindow(BaseModel, extra="forbid"):
     starting_on: datetime
     ending_before: datetime
 
 
-class _Project(BaseModel, extra="forbid"):
+class _StorageQuery(BaseModel, extra="forbid"):
     project_id: str | None = None
 
 
 @router.get("/events")
-async def events(window: Annotated[_Window, Query()], request: Request, caller: Caller) -> Response:
-    store, owner = services_of(request).store, None if caller.admin else caller.name
+async def events(window: Annotated[_HourWindow, Query()], request: Request, caller: Caller) -> Response:
+    store = services_of(request).store
+    owner = None if caller.admin else caller.name
     start, end = (_hour(name, value) for name, value in window)
     if end <= start:
         raise UserError("ending_before must be later than starting_on")
@@ -42,7 +46,8 @@ def _events(store: Store, start: float, end: float, owner: str | None, caller: s
     works = store.usage.work(start, end, owner, HOUR_S, "session_id")
     sessions: dict[str, Session] = {}
     for session_id in {work.session_id for work in works}:
-        with suppress(NotFoundError):  # usage outlives it
+        # Usage is kept after its session has been deleted.
+        with suppress(NotFoundError):
             sessions[session_id] = store.sessions.get(session_id)
 
     data = [event for work in works for event in _of_work(work, sessions.get(work.session_id))]
@@ -57,8 +62,9 @@ def _events(store: Store, start: float, end: float, owner: str | None, caller: s
 
 
 @router.get("/checkpoints/current")
-async def storage(query: Annotated[_Project, Query()], request: Request, caller: Caller) -> Response:
-    store, owner = services_of(request).store, None if caller.admin else caller.name
+async def storage(query: Annotated[_StorageQuery, Query()], request: Request, caller: Caller) -> Response:
+    store = services_of(request).store
+    owner = None if caller.admin else caller.name
     groups = await store.database.in_thread(lambda: store.checkpoints.storage(owner, query.project_id))
     data = [
         {
@@ -75,6 +81,7 @@ async def storage(query: Annotated[_Project, Query()], request: Request, caller:
 
 
 def _hour(name: str, value: datetime) -> float:
+    """Returns a time as a Unix timestamp, and refuses one that is not a whole hour."""
     seconds = value.replace(tzinfo=value.tzinfo or UTC).timestamp()
     if seconds % HOUR_S:
         raise UserError(f"{name} is {value.isoformat()}, but usage is kept by the hour: give a whole hour of UTC")
@@ -82,6 +89,7 @@ def _hour(name: str, value: datetime) -> float:
 
 
 def _of_work(work: Work, session: Session | None) -> Iterator[dict[str, Any]]:
+    """Returns an event for each kind of work that was done in one hour."""
     where = {
         "base_model": work.base_model,
         "session_id": work.session_id or None,

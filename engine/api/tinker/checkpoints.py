@@ -1,4 +1,4 @@
-"""Listing, copying, publishing, expiring and deleting checkpoints."""
+"""The routes that list, copy, publish, expire and delete checkpoints."""
 
 import uuid
 from typing import Annotated
@@ -30,7 +30,7 @@ class _Copy(Body):
     source_path: str
     destination_project_id: Label | None = None
     ttl_seconds: Ttl | None = None
-    # SDK 0.38 copies into its session's project.
+    # SDKs up to 0.38, such as the 0.34 that ART requires, name their session and copy into its project.
     session_id: str | None = None
     model_seq_id: Count | None = None
 
@@ -86,11 +86,14 @@ async def set_ttl(run_id: str, kind: str, name: str, request: Request, access: A
 
 @router.post("/copy_weights")
 async def copy(request: Request, access: Accessor, x_idempotency_key: Annotated[str, Header()] = "") -> Response:
-    body, store = await read_json(request, _Copy), access.services.store
+    body = await read_json(request, _Copy)
+    store = access.services.store
     source = access.readable_checkpoint(body.source_path)
-    project_id, attempt = body.destination_project_id, x_idempotency_key or uuid.uuid4().hex
+    project_id = body.destination_project_id
+    attempt = x_idempotency_key or uuid.uuid4().hex
     if body.session_id is not None:
-        project_id, attempt = project_id or access.session(body.session_id).project_id, str(body)
+        project_id = project_id or access.session(body.session_id).project_id
+        attempt = str(body)
     # A resent request names the same run, so it makes no second copy.
     run_id = f"{uuid.uuid5(uuid.NAMESPACE_URL, repr((access.owner, source.path, attempt)))}:copy"
     if store.runs.find(run_id) is None:

@@ -1,4 +1,7 @@
-"""Downloading a checkpoint's weights: file by file, or for SDK 0.25 as one archive."""
+"""The routes that download a checkpoint's weights through signed links.
+
+Current SDKs fetch each file. The older ones that ART and SkyRL require (0.34 and 0.27) fetch one tar archive.
+"""
 
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +17,7 @@ from engine.adapters.serve.streams import Stream, tar_blocks
 from engine.api.common.access import Access, Accessor
 from engine.api.common.bodies import json_reply
 from engine.api.common.keys import link_secret
-from engine.api.common.links import Link
+from engine.api.common.links import SignedLink
 from engine.api.common.services import Services, services_of
 from engine.api.tinker.checkpoints import CHECKPOINT
 from engine.api.tinker.listings import moment
@@ -26,8 +29,10 @@ from engine.store.checkpoints import checkpoint_path
 from engine.system import folders
 
 _ARCHIVE = "checkpoint.tar"
-_ARCHIVE_MARK = "checkpoint_complete"  # the SDK's sign that an archive is whole
-# How the cookbook marks the run that it downloads through. What it fetches goes on to its own builders.
+# The SDK takes an archive to be complete only if it has a file of this name.
+_ARCHIVE_MARK = "checkpoint_complete"
+# The cookbook downloads through a run with this metadata. It passes the files to its own builders, which expect hosted
+# Tinker's tensor names.
 _COOKBOOK = ("created_by", "tinker_cookbook.weights.download")
 
 router = APIRouter()
@@ -50,10 +55,10 @@ async def link_archive(run_id: str, kind: str, name: str, request: Request, acce
 
 
 @router.get("/downloads/{file}")
-async def download(file: str, link: Annotated[Link, Query()], request: Request) -> Response:
+async def download(file: str, link: Annotated[SignedLink, Query()], request: Request) -> Response:
     services = services_of(request)
     link.verify(link_secret(request, link.user), file)
-    # Looked up again, so that deleting or unpublishing a checkpoint ends its links.
+    # The checkpoint is looked up again, so that deleting or unpublishing it ends its links.
     checkpoint = Access(services, link.user).downloadable_checkpoint(link.path)
     files = await _files(services, checkpoint)
     if file == _ARCHIVE:
@@ -62,7 +67,8 @@ async def download(file: str, link: Annotated[Link, Query()], request: Request) 
         return StreamingResponse(tar_blocks(members, checkpoint.created_at), media_type="application/x-tar")
     if file not in files:
         raise NotFoundError(f"{link.path} no longer has the file {file}")
-    stream, headers = files[file], {"Content-Disposition": f'attachment; filename="{file}"'}
+    stream = files[file]
+    headers = {"Content-Disposition": f'attachment; filename="{file}"'}
     if checkpoint.recipients:
         return StreamingResponse(encryption.encrypted(stream.blocks(), checkpoint.recipients), headers=headers)
     if stream.path:
@@ -71,6 +77,7 @@ async def download(file: str, link: Annotated[Link, Query()], request: Request) 
 
 
 async def _verified(access: Access, path: str) -> Checkpoint:
+    """Returns a checkpoint that the user may download, after verifying its files' checksum."""
     checkpoint = access.downloadable_checkpoint(path)
     stored = access.services.store.folders.get(checkpoint.folder)
     await anyio.to_thread.run_sync(folders.verify, Path(stored.folder), stored.checksum)
@@ -83,7 +90,7 @@ def _check_archivable(checkpoint: Checkpoint) -> None:
 
 
 async def _files(services: Services, checkpoint: Checkpoint) -> dict[str, Stream]:
-    """By the names that they are downloaded under, and not yet encrypted."""
+    """Returns a checkpoint's files by the names that they are downloaded under. They are not yet encrypted."""
     folder = Path(services.store.folders.get(checkpoint.folder).folder)
     model = services.models.of(checkpoint.base_model).info
     for_cookbook = _COOKBOOK in (services.store.runs.get(checkpoint.run_id).user_metadata or {}).items()
@@ -102,10 +109,10 @@ async def _files(services: Services, checkpoint: Checkpoint) -> dict[str, Stream
         return {name + suffix: stream for name, stream in (await anyio.to_thread.run_sync(read)).items()}
 
 
-def _sign(request: Request, access: Access, path: str, file: str) -> Link:
+def _sign(request: Request, access: Access, path: str, file: str) -> SignedLink:
     lifetime_s = access.services.settings.download_link_lifetime
-    return Link.signed(link_secret(request, access.owner), file, access.owner, path, lifetime_s)
+    return SignedLink.signed(link_secret(request, access.owner), file, access.owner, path, lifetime_s)
 
 
-def _url(request: Request, file: str, link: Link) -> str:
+def _url(request: Request, file: str, link: SignedLink) -> str:
     return str(request.url_for("download", file=file).include_query_params(**link.model_dump()))

@@ -1,4 +1,4 @@
-"""Fields that several of the SDK's requests have."""
+"""The types of the fields that several of the SDK's requests have."""
 
 import json
 import re
@@ -23,7 +23,7 @@ def _checked_name(name: str) -> str:
 
 
 def _as_text(metadata: dict[str, Any]) -> dict[str, str]:
-    """The SDK sends values of any type, but reads back only text."""
+    """Returns metadata with every value as text. The SDK sends values of any type, but reads back only text."""
     texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in metadata.items()}
     if sum(len(name.encode()) + len(text.encode()) for name, text in texts.items()) > MAX_METADATA_BYTES:
         raise ValueError(f"it is larger than {MAX_METADATA_BYTES >> 20} MB")
@@ -39,7 +39,7 @@ Ttl = Annotated[int, Field(ge=1, le=MAX_TTL_S)]
 
 
 class Scope(BaseModel, extra="forbid"):
-    """A query. Users share no projects here, so both scopes hold the same things."""
+    """The query of a lookup. Users share no projects here, so both scopes hold the same things."""
 
     access_scope: Literal["owned", "accessible"] = "owned"
 

@@ -1,4 +1,4 @@
-"""The long poll for a request's result, and cancelling a request."""
+"""The routes that wait for a request's result (a long poll) and that cancel a request."""
 
 from fastapi import APIRouter, Request, Response
 
@@ -7,10 +7,13 @@ from engine.api.common.bodies import Body, json_reply, read_json
 from engine.api.tinker import results
 from engine.records.errors import Failure, OverloadedError
 
-CROWDED = "warmloop.crowded"  # in a request's scope: the server is short of connections
+# The HTTP server puts this key into a request's ASGI scope when it is short of connections.
+CROWDED = "warmloop.crowded"
 
-_FIRST_LOOK_S = 3  # a client hears why it waits only when a poll ends
-_HOLD_S = 27  # with the first look, well inside the SDK's timeout of 45 s
+# A client learns why its request is waiting only when a poll ends, so the first wait is short.
+_FIRST_LOOK_S = 3
+# Together with the first wait, this stays well within the SDK's timeout of 45 s.
+_HOLD_S = 27
 
 router = APIRouter()
 
@@ -20,19 +23,24 @@ class _Cancel(Body):
 
 
 class _Retrieve(_Cancel):
-    allow_metadata_only: bool = False  # a permission that is never used
+    # The client allows a reply without its payload. This server always sends the payload.
+    allow_metadata_only: bool = False
 
 
 @router.post("/retrieve_future")
 async def retrieve(request: Request, access: Accessor) -> Response:
-    request_id, futures = (await read_json(request, _Retrieve)).request_id, access.services.scheduler.futures
+    """Answers with the request's result, or with a 408 that tells the SDK to poll again."""
+    request_id = (await read_json(request, _Retrieve)).request_id
+    futures = access.services.scheduler.futures
     is_crowded = CROWDED in request.scope
     future = await futures.wait(request_id, access.owner, 0 if is_crowded else _FIRST_LOOK_S)
-    if future.outcome is None and is_crowded:  # The SDK backs off from this. After a 408 it would be back at once.
+    # The SDK backs off after a 429, whereas after a 408 it would poll again at once.
+    if future.outcome is None and is_crowded:
         raise OverloadedError("the result is not there yet, and the server has too few open files to hold the poll")
     if future.outcome is None:
         has_news = future.waiting.state != "active" and request.headers.get("x-tinker-request-iteration", "0") == "0"
-        future = future if has_news else await futures.wait(request_id, access.owner, _HOLD_S)
+        if not has_news:
+            future = await futures.wait(request_id, access.owner, _HOLD_S)
     if isinstance(future.outcome, Failure):
         for model in access.services.models:
             await model.lanes.training.wait_for_end_of_batch(request_id)

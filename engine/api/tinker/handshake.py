@@ -1,4 +1,4 @@
-"""What a client asks before it starts: the flags that steer it, and which models are here."""
+"""The routes that a client calls before it starts, for the flags that steer it and the list of models."""
 
 from fastapi import APIRouter, Depends, Request, Response
 
@@ -12,11 +12,13 @@ router = APIRouter(dependencies=[Depends(authenticate)])
 
 @router.post("/client/config")
 async def client_config(request: Request) -> Response:
-    # `sample_use_retrieve_futures` stays off: each result is still fetched alone, after one more round trip.
+    # `sample_use_retrieve_futures` stays off, because each result would still be fetched alone, after one more round
+    # trip.
     return json_reply(
         {
             # Requests then arrive in order, so a gap in their numbers is one that the client gave up.
             "parallel_fwdbwd_chunks": False,
+            # Older SDKs, such as ART's 0.34, then resume in one request, as current ones always do.
             "create_model_via_load_weights": True,
             "fwdbwd_max_chunk_bytes_count": parts.part_bytes(services_of(request).settings),
             "fwdbwd_max_chunk_len": parts.PART_DATUMS,

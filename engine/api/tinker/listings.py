@@ -1,4 +1,4 @@
-"""Stored sessions, runs and checkpoints as the SDK's REST client reads them."""
+"""Describes stored sessions, runs and checkpoints in the JSON that the SDK's REST client reads."""
 
 from datetime import UTC, datetime
 from typing import Literal
@@ -30,7 +30,7 @@ def rank_of(spec: AdapterSpec) -> dict[str, object]:
 
 
 def optimizer_of(trained: Run | Checkpoint) -> dict[str, object]:
-    """AdamW goes without saying, also to an SDK that knows of no other."""
+    """Returns the field that names the optimizer. It is left out for AdamW, the only one that older SDKs know."""
     return {} if trained.optimizer == "adamw" else {"optimizer_config": {"type": trained.optimizer, "version": 1}}
 
 

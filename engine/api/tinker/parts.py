@@ -1,4 +1,7 @@
-"""The limits at which the SDK is told to cut a batch into requests, and how near a request comes to them."""
+"""Sets the limits at which the SDK cuts a batch into several requests, and measures each request against them.
+
+Nothing on the wire marks the parts of one batch. Scheduling uses these measurements to tell whether more may follow.
+"""
 
 from typing import Any
 from zlib import crc32
@@ -6,12 +9,14 @@ from zlib import crc32
 from engine.api.common.settings import ApiSettings
 from engine.records.accumulation import Part
 
-# A prime, so that a user's own batch is unlikely to end exactly where the SDK would have cut it.
+# This is a prime, so that a user's own batch is unlikely to end exactly where the SDK would have cut it.
 PART_DATUMS = 4093
-_PART_BYTES = 5_000_000  # the SDK's own default
+# This is the SDK's own default.
+_PART_BYTES = 5_000_000
 
 
 def part_bytes(settings: ApiSettings) -> int:
+    """Returns the size at which the SDK is told to cut, which is at most half of the largest body."""
     return min(_PART_BYTES, settings.max_body_mb << 19)
 
 

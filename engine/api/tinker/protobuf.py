@@ -1,4 +1,4 @@
-"""The SDK's own protobuf messages, loaded by path because `import tinker` would bring in torch."""
+"""Provides the SDK's protobuf messages. They are loaded by path, because `import tinker` would import torch."""
 
 import importlib.util
 from pathlib import Path

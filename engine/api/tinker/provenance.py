@@ -1,6 +1,6 @@
-"""Turns a datum's provenance spans into what `stable_reinforce` needs of the sampler.
+"""Turns a datum's provenance spans into the sampler's data that `stable_reinforce` needs.
 
-The values go into the command, and so into the journal: a replay does not depend on the records.
+The values go into the command, and so into the journal. A replay therefore does not depend on the sampling records.
 """
 
 from collections.abc import Iterator
@@ -19,17 +19,20 @@ from engine.store import Run
 from engine.store.sampling_records import SamplingRecords
 
 
-class _Span(NamedTuple):
-    """A sampled span among the loss inputs."""
+class _SampledSpan(NamedTuple):
+    """A range of a datum's loss inputs that holds the tokens of one sampled sequence."""
 
     field: str
     sequence_id: str
     offset: int
-    rows: slice  # of the batch
+    # These count from the start of the batch, not of the datum.
+    rows: slice
 
 
 def with_sampled_marked(batch: Batch, data: Any) -> Batch:
-    is_sampled, has_advantage = np.zeros(len(batch.tokens), bool), batch.inputs["advantages"][:, 0] != 0
+    """Returns the batch with a further loss input that says which tokens were sampled."""
+    is_sampled = np.zeros(len(batch.tokens), bool)
+    has_advantage = batch.inputs["advantages"][:, 0] != 0
     for span in _sampled_spans(data, batch.lengths):
         is_sampled[span.rows] = True
     for row in np.flatnonzero(has_advantage & ~is_sampled)[:1]:
@@ -45,11 +48,15 @@ def with_sampler_top(
     command: ForwardBackward, run: Run, model: ModelInfo, data: Any, records: SamplingRecords
 ) -> ForwardBackward:
     """Adds the sampler's likeliest tokens at each position that has an advantage, from the session's records."""
-    batch, tokens, logprobs = command.batch, [], []
-    spans, has_advantage = list(_sampled_spans(data, batch.lengths)), batch.inputs["advantages"][:, 0] != 0
+    batch = command.batch
+    tokens = []
+    logprobs = []
+    spans = list(_sampled_spans(data, batch.lengths))
+    has_advantage = batch.inputs["advantages"][:, 0] != 0
     found = records.use(run.session_id or "", {span.sequence_id for span in spans})
     for span in spans:
-        record, needed = found.get(span.sequence_id), has_advantage[span.rows]
+        record = found.get(span.sequence_id)
+        needed = has_advantage[span.rows]
         _check_span(span, record, batch.targets[span.rows, 0], needed.any())
         if record and needed.any():
             rows = slice(None) if needed.all() else needed
@@ -61,19 +68,21 @@ def with_sampler_top(
     return replace(command, batch=replace(batch, sampler_top=top))
 
 
-def _sampled_spans(data: Any, lengths: Array) -> Iterator[_Span]:
+def _sampled_spans(data: Any, lengths: Array) -> Iterator[_SampledSpan]:
     start = 0
     for index, (datum, length) in enumerate(zip(data, lengths.tolist(), strict=True)):
         _tiling(datum.model_input_spans, length, f"data[{index}].model_input_spans")
         field = f"data[{index}].loss_fn_input_spans"
         for place, (kind, span) in enumerate(_tiling(datum.loss_fn_input_spans, length, field)):
             if kind == "sampled_tokens" and span.length:
-                yield _Span(f"{field}[{place}]", span.sequence_id, span.offset, slice(start, start + span.length))
+                yield _SampledSpan(
+                    f"{field}[{place}]", span.sequence_id, span.offset, slice(start, start + span.length)
+                )
             start += span.length
 
 
 def _tiling(messages: Any, length: int, field: str) -> list[tuple[str, Any]]:
-    """Each span's kind and contents."""
+    """Returns each span's kind and contents, after checking that the spans cover the datum exactly."""
     if not messages:
         raise UserError(f"{field} is missing, and stable_reinforce needs it: see Datum.with_provenance")
     spans = []
@@ -88,7 +97,7 @@ def _tiling(messages: Any, length: int, field: str) -> list[tuple[str, Any]]:
     return spans
 
 
-def _check_span(span: _Span, record: SamplingRecord | None, targets: Array, has_advantage: bool) -> None:
+def _check_span(span: _SampledSpan, record: SamplingRecord | None, targets: Array, has_advantage: bool) -> None:
     named = f"{span.field} names the sequence {brief(span.sequence_id)}"
     if record is None and has_advantage:
         raise UserError(

@@ -1,4 +1,4 @@
-"""Outcomes as the SDK reads them: protobuf for tensors, JSON for the rest and for every error."""
+"""Encodes outcomes as the SDK reads them: protobuf for tensors, and JSON for the rest and for every error."""
 
 import itertools
 import math
@@ -17,7 +17,8 @@ from engine.records.requests import CheckpointSaved, Outcome, RunReady, SamplerR
 from engine.records.sampling import Candidates, PromptScores, Samples
 from engine.records.training import Logprobs, Stepped
 
-_NO_LOGPROB = -99999.0  # with token 0, the SDK's empty top-k cell
+# The SDK reads a top-k entry with this logprob and token 0 as empty.
+_NO_LOGPROB = -99999.0
 _STOP_REASONS = {"stop": messages.STOP_REASON_STOP, "length": messages.STOP_REASON_LENGTH}
 _SAVE_TYPES = {
     "weights": "save_weights",
@@ -27,7 +28,7 @@ _SAVE_TYPES = {
 
 
 def reply(outcome: Outcome, note: bytes | None) -> Response:
-    """`note` is a sample's encoded `PromptReport`."""
+    """Returns the response for an outcome. For a sample, `note` is its encoded `PromptReport`."""
     match outcome:
         case Logprobs():
             return Response(_logprobs(outcome), media_type=CONTENT_TYPE)
@@ -61,7 +62,8 @@ def _logprobs(result: Logprobs) -> bytes:
         ends = np.cumsum([0, *(length for length, _ in run)], dtype=np.int64)
         record = output.loss_fn_outputs.add(num_datums=len(ends) - 1)
         for name, values in fields.items():
-            rows, tensor = values[start : start + ends[-1], : max(width, 1)], record.fields[name]
+            rows = values[start : start + ends[-1], : max(width, 1)]
+            tensor = record.fields[name]
             tensor.dtype = messages.DTYPE_FLOAT32
             tensor.data = _floats(rows)
             tensor.offsets = (ends * rows.shape[1] * 4).tobytes()
@@ -109,7 +111,7 @@ def _set_scores(output: Any, scores: PromptScores, report: PromptReport) -> None
 
 
 def _set_top(table: Any, top: Candidates, skipped: int, blank: int) -> None:
-    """`blank` empty rows, then those of `top` after the first `skipped`."""
+    """Fills a top-k table with `blank` empty rows, followed by the rows of `top` after the first `skipped`."""
     padding = ((blank, 0), (0, 0))
     tokens = np.pad(top.tokens[skipped:], padding)
     table.length, table.k = tokens.shape

@@ -1,4 +1,4 @@
-"""Looking up training runs."""
+"""The routes that look up training runs."""
 
 from typing import Annotated, Literal
 
@@ -46,5 +46,6 @@ async def list_runs(paging: Annotated[_RunPaging, Query()], access: Accessor) ->
 
 @router.get("/training_runs/{run_id}")
 async def get_run(run_id: str, _scope: Annotated[Scope, Query()], access: Accessor) -> Response:
-    run, store = access.run(run_id), access.services.store
+    run = access.run(run_id)
+    store = access.services.store
     return json_reply(await store.database.in_thread(lambda: listed_run(run, store)))

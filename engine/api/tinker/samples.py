@@ -1,4 +1,4 @@
-"""An `asample` request as a checked command. Scheduling fills in its tenant and version."""
+"""Turns an `asample` request into a checked command. Scheduling fills in its tenant and version later."""
 
 from typing import Annotated, Any, Literal
 
@@ -20,11 +20,12 @@ _TARGETS = "target_prompt_logprobs"
 
 
 class PromptReport(Record, frozen=True):
-    """How the client wants its prompt's scores laid out. Stored with the request's future."""
+    """How the client wants its prompt's logprobs laid out. It is stored with the request's future."""
 
     logprobs: bool
-    first: int  # the first position whose logprob and top-k are shown
-    # Sparse targets: each row's listed cells are scored side by side, and go back under the same indices.
+    # This is the first position whose logprob and top-k tokens are returned.
+    first: int
+    # These describe sparse targets. Each row's entries are scored side by side, and returned under the same indices.
     width: int = 0
     row_starts: Array | None = None
     columns: Array | None = None
@@ -34,7 +35,8 @@ class _Chunk(Body):
     type: str = "encoded_text"
     tokens: Integers | None = None
     data: str | None = None
-    format: str | None = None  # the file itself says
+    # This is not used, because the file itself says what its format is.
+    format: str | None = None
     expected_tokens: Count | None = None
 
     @field_validator("type")
@@ -94,7 +96,7 @@ class _Params(Body):
         )
 
 
-class _Targets(Body):
+class _TargetTensor(Body):
     data: Integers
     dtype: Literal["int64"]
     shape: Annotated[Integers, Field(min_length=2, max_length=2)]
@@ -103,6 +105,8 @@ class _Targets(Body):
 
 
 class SampleRequest(Body):
+    """The body of an `asample` request."""
+
     type: Literal["sample"] = "sample"
     sampling_session_id: str
     seq_id: Count
@@ -113,7 +117,7 @@ class SampleRequest(Body):
     prompt_logprobs_last_n: Annotated[int, Field(ge=1)] | None = None
     topk_prompt_logprobs: Count = 0
     topk_sample_logprobs: Count = 0
-    target_prompt_logprobs: _Targets | None = None
+    target_prompt_logprobs: _TargetTensor | None = None
     prompt_alt_tokens_k: Count = 0
     record_stability_info: bool | None = None
 
@@ -133,14 +137,16 @@ class SampleRequest(Body):
         return replace(sample, is_recorded=bool(self.record_stability_info)), report
 
     def _scoring(self, length: int, model: ModelInfo) -> tuple[PromptScoring | None, PromptReport | None]:
-        first, rows = 1, length - 1
+        first = 1
+        rows = length - 1
         logprobs = bool(self.prompt_logprobs or self.topk_prompt_logprobs)
         if self.prompt_logprobs_last_n is not None:
             if not logprobs:
                 raise UserError("prompt_logprobs_last_n needs prompt_logprobs")
             checks.check_at_most(self.prompt_logprobs_last_n, rows, "prompt_logprobs_last_n", "all but the first token")
             first = length - self.prompt_logprobs_last_n
-        report, targets = PromptReport(logprobs, first), None
+        report = PromptReport(logprobs, first)
+        targets = None
         if self.target_prompt_logprobs is not None:
             targets, report = _checked_targets(self.target_prompt_logprobs, rows, report, model)
         every_position = targets is not None or self.prompt_alt_tokens_k > 0
@@ -154,7 +160,10 @@ class SampleRequest(Body):
         return scoring, report
 
 
-def _checked_targets(given: _Targets, rows: int, report: PromptReport, model: ModelInfo) -> tuple[Array, PromptReport]:
+def _checked_targets(
+    given: _TargetTensor, rows: int, report: PromptReport, model: ModelInfo
+) -> tuple[Array, PromptReport]:
+    """Returns the tokens to score at each position, with -1 for none, and the report that lays them out again."""
     if given.shape[0] != rows or given.shape[1] < 1:
         raise UserError(f"{_TARGETS} has the shape {given.shape}, but this prompt needs [{rows}, K]")
     ids = np.array(given.data, np.int64)

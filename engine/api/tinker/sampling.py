@@ -1,4 +1,4 @@
-"""Sampling clients and their samples."""
+"""The routes that create sampling clients and accept their samples."""
 
 from functools import partial
 from typing import Literal
@@ -26,7 +26,8 @@ class _CreateSampler(Body):
 
 @router.post("/asample")
 async def sample(request: Request, access: Accessor) -> Response:
-    body, services = await read_json(request, SampleRequest), access.services
+    body = await read_json(request, SampleRequest)
+    services = access.services
     sampler = access.cached_sampler(body.sampling_session_id)
     model = services.models.of(sampler.base_model)
     check = partial(body.checked, model.info, services.settings.max_samples_per_request)
@@ -39,7 +40,8 @@ async def sample(request: Request, access: Accessor) -> Response:
 
 @router.post("/create_sampling_session")
 async def create_sampler(request: Request, access: Accessor) -> Response:
-    body, services = await read_json(request, _CreateSampler), access.services
+    body = await read_json(request, _CreateSampler)
+    services = access.services
     session = access.session(body.session_id)
     if body.base_model is None and body.model_path is None:
         raise UserError("give base_model or model_path")

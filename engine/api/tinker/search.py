@@ -1,4 +1,4 @@
-"""Searching the caller's sessions and checkpoints, newest first."""
+"""The routes that search the caller's sessions and checkpoints. Results come newest first."""
 
 from collections.abc import Callable, Iterable
 from datetime import datetime
@@ -34,7 +34,7 @@ class _Search(Body):
     def page(
         self, items: Iterable[_Item], place: Callable[[_Item], _Place], after: _Place | None
     ) -> tuple[list[_Item], _Place | None]:
-        """Also the place to go on from, if there is more."""
+        """Returns one page of the matching items, and the place to continue from if there are more."""
         found = [
             item
             for item in items
@@ -96,7 +96,8 @@ class _CheckpointSearch(_Search):
 
 @router.post("/sessions/search")
 async def search_sessions(request: Request, access: Accessor) -> Response:
-    search, store = await read_json(request, _SessionSearch), access.services.store
+    search = await read_json(request, _SessionSearch)
+    store = access.services.store
 
     def read() -> Response:
         pages = [store.sessions.page(owner=access.owner, project_id=project) for project in search.projects()]
@@ -113,7 +114,8 @@ async def search_sessions(request: Request, access: Accessor) -> Response:
 
 @router.post("/checkpoints/search")
 async def search_checkpoints(request: Request, access: Accessor) -> Response:
-    search, store = await read_json(request, _CheckpointSearch), access.services.store
+    search = await read_json(request, _CheckpointSearch)
+    store = access.services.store
 
     def read() -> Response:
         pages = [store.checkpoints.page(owner=access.owner, project_id=project) for project in search.projects()]

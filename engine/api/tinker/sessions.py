@@ -1,4 +1,4 @@
-"""Client sessions: their start, heartbeats and finish, and looking them up."""
+"""The routes that open, keep alive, finish and look up client sessions."""
 
 from typing import Annotated, Literal
 
@@ -9,7 +9,8 @@ from engine.api.common.access import Accessor
 from engine.api.common.bodies import Body, json_reply, read_json
 from engine.api.tinker.fields import Label, Metadata, Paging, Scope
 
-_FREE_SESSION_BYTES = 8192  # older SDKs open a session even to delete, so a full quota refuses only a large one
+# Older SDKs open a session even to delete a checkpoint, so a full disk quota refuses only a session larger than this.
+_FREE_SESSION_BYTES = 8192
 
 router = APIRouter()
 
@@ -32,7 +33,7 @@ class _Reason(Body):
     type: Literal["success", "errored", "interrupted"]
 
 
-class _Finish(Body):
+class _FinishSession(Body):
     reason: _Reason
     detail: Annotated[str, Field(max_length=1 << 20)] | None = None
 
@@ -45,7 +46,8 @@ class _SetProject(Body):
 async def heartbeat(request: Request, access: Accessor) -> Response:
     session = access.session((await read_json(request, _Heartbeat)).session_id)
     if session.finish_reason is not None:
-        raise HTTPException(410, session.ending)  # which stops the SDK's heartbeats
+        # A 410 stops the SDK's heartbeats.
+        raise HTTPException(410, session.ending)
     access.services.scheduler.presence.hear(session.id)
     return json_reply({})
 
@@ -67,7 +69,8 @@ async def create_session(request: Request, access: Accessor) -> Response:
 
 @router.post("/sessions/{session_id}/finish", status_code=204)
 async def finish(session_id: str, request: Request, access: Accessor) -> None:
-    body, services = await read_json(request, _Finish), access.services
+    body = await read_json(request, _FinishSession)
+    services = access.services
     closed = await services.scheduler.finish_session(access.session(session_id).id, body.reason.type, body.detail)
     await services.models.delete(closed)
 
@@ -91,7 +94,8 @@ async def list_sessions(paging: Annotated[Paging, Query()], access: Accessor) ->
 
 @router.get("/sessions/{session_id}")
 async def get_session(session_id: str, _scope: Annotated[Scope, Query()], access: Accessor) -> Response:
-    session, store = access.session(session_id), access.services.store
+    session = access.session(session_id)
+    store = access.services.store
 
     def read() -> Response:
         return json_reply(

@@ -1,4 +1,4 @@
-"""The JSON requests that a training client numbers, each as a checked request for its lane."""
+"""The JSON bodies of a training client's numbered requests. Each turns itself into a checked request for its lane."""
 
 from typing import Annotated, Literal
 
@@ -11,19 +11,22 @@ from engine.records.errors import UserError
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint, TrainingRequest
 from engine.records.training import AdamParams, DimuonParams, Optimizer, OptimStep
 
-_Size = Annotated[float, Field(ge=0, le=1e30)]  # the optimizer works in float32
+# The upper bound keeps values finite in the optimizer's float32.
+_Size = Annotated[float, Field(ge=0, le=1e30)]
 _Decay = Annotated[float, Field(ge=0, lt=1)]
 _DEFAULTS = AdamParams()
 
 
 class Address(BaseModel, strict=True, protected_namespaces=()):
-    """Read before the rest, whose faults are then reported through the request's future."""
+    """The run and the number of a request. They are read first, so that a fault in the rest can fail its future."""
 
     model_id: str
     seq_id: Count
 
 
-class Step(Body):
+class NumberedRequest(Body):
+    """A request that a training client numbers with `seq_id`, and that runs in that order."""
+
     model_id: str
     seq_id: Count
 
@@ -49,10 +52,11 @@ class _Dimuon(Body):
     type: Literal["dimuon"]
     learning_rate: _Size
     beta1: _Decay = 0.9
-    grad_clip_norm: Annotated[float, Field(le=1e30)] = 0.0  # below 0 is off too
+    # A value of 0 or less turns clipping off.
+    grad_clip_norm: Annotated[float, Field(le=1e30)] = 0.0
 
 
-class Optimize(Step):
+class Optimize(NumberedRequest):
     type: Literal["optim_step"] = "optim_step"
     adam_params: Adam | None = None
     optimizer_params: _Dimuon | None = None
@@ -60,14 +64,15 @@ class Optimize(Step):
     def checked(self, access: Access) -> TrainingRequest:
         if self.adam_params and not self.optimizer_params:
             return OptimStep(self.model_id, AdamParams(**self.adam_params.__dict__))
-        if (given := self.optimizer_params) and not self.adam_params:
+        if self.optimizer_params and not self.adam_params:
+            given = self.optimizer_params
             return OptimStep(
                 self.model_id, DimuonParams(given.learning_rate, given.beta1, max(given.grad_clip_norm, 0.0))
             )
         raise UserError("give either adam_params or optimizer_params")
 
 
-class SaveState(Step):
+class SaveState(NumberedRequest):
     type: Literal["save_weights"] = "save_weights"
     path: CheckpointName
     ttl_seconds: Ttl | None = None
@@ -78,7 +83,7 @@ class SaveState(Step):
         return SaveCheckpoint("weights", self.path, self.ttl_seconds, self.overwrite, self.user_metadata)
 
 
-class SaveForSampler(Step):
+class SaveForSampler(NumberedRequest):
     type: Literal["save_weights_for_sampler"] = "save_weights_for_sampler"
     path: CheckpointName | None = None
     ttl_seconds: Ttl | None = None
@@ -94,7 +99,7 @@ class SaveForSampler(Step):
         raise UserError("give either path, with ttl_seconds and user_metadata, or sampling_session_seq_id, with kind")
 
 
-class SaveExternal(Step):
+class SaveExternal(NumberedRequest):
     type: Literal["save_weights_external"] = "save_weights_external"
     path: CheckpointName
     ttl_seconds: Ttl | None = None
@@ -106,7 +111,9 @@ class SaveExternal(Step):
         )
 
 
-class LoadState(Step):
+class LoadState(NumberedRequest):
+    """A load into an existing run. ART and SkyRL resume this way, through SDKs that have `load_state`."""
+
     type: Literal["load_weights"] = "load_weights"
     path: str
     optimizer: bool

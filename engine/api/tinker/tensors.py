@@ -1,4 +1,4 @@
-"""The SDK's tensors, dense or compressed sparse rows, as checked arrays."""
+"""Turns the SDK's tensors, which are dense or in compressed sparse rows (CSR), into checked arrays."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,8 @@ def from_protobuf(tensor: Any, field: str) -> Array:
         raise UserError(f"{field} must be float32 or int64")
     if not tensor.HasField("sparse_csr"):
         return dense(_numbers(tensor.dense, dtype, field), tensor.shape, field)
-    sparse, index = tensor.sparse_csr, _DTYPES[messages.DTYPE_INT64]
+    sparse = tensor.sparse_csr
+    index = _DTYPES[messages.DTYPE_INT64]
     values = _numbers(sparse.values, dtype, field)
     row_starts, columns = _numbers(sparse.crow_indices, index, field), _numbers(sparse.col_indices, index, field)
     check_sparse(values, row_starts, columns, tensor.shape, field)
@@ -37,7 +38,7 @@ def from_protobuf(tensor: Any, field: str) -> Array:
 
 
 def dense(values: Array, shape: Sequence[int], field: str) -> Array:
-    """An empty shape means a flat tensor."""
+    """Returns the values in the given shape. An empty shape means a flat tensor."""
     if not shape:
         return values
     if len(shape) > 2 or min(shape) < 0 or max(shape) > _LONGEST or math.prod(shape) != values.size:
@@ -65,12 +66,13 @@ def check_sparse(values: Array, row_starts: Array, columns: Array, shape: Sequen
 
 
 def listed_cells(row_starts: Array, width: int) -> Array:
-    """A mask, [rows, width], of where the listed cells lie once each row's are pushed to its left."""
+    """Returns a mask of shape [rows, width] that marks where a CSR tensor's entries lie if each row is left-aligned."""
     mask: Array = np.arange(width) < np.diff(row_starts)[:, None]
     return mask
 
 
 def _rows(row_starts: Array) -> Array:
+    """Returns the row of each entry of a CSR tensor."""
     return np.repeat(np.arange(len(row_starts) - 1), np.diff(row_starts))
 
 

@@ -1,4 +1,4 @@
-"""Training clients: creating one, and its numbered requests.
+"""The routes that create a training client and accept its numbered requests.
 
 A numbered request that is wrong fails through its future, as the SDK expects, and its number is used up.
 """
@@ -116,7 +116,7 @@ async def create_model(request: Request, access: Accessor) -> Response:
 
 @router.post("/load_weights")
 async def load_weights(request: Request, access: Accessor) -> Response:
-    """Into a new run or, up to SDK 0.38, into an existing one."""
+    """Loads a checkpoint into a new run or, for the `load_state` of older SDKs, into an existing one."""
     raw = await read_body(request)
     if parse_json(raw, _MaybeNumbered).model_id is not None:
         return await _submit_json(access, raw, steps.LoadState)
@@ -147,7 +147,7 @@ async def _create(
     return json_reply({"request_id": request_id})
 
 
-async def _submit_json(access: Access, body: bytes, kind: type[steps.Step]) -> Response:
+async def _submit_json(access: Access, body: bytes, kind: type[steps.NumberedRequest]) -> Response:
     address = parse_json(body, steps.Address)
     return await _submit(access, address.model_id, address.seq_id, lambda _: parse_json(body, kind).checked(access))
 
@@ -162,12 +162,17 @@ async def _submit(
     part: Part | None = None,
     has_images: bool = False,
 ) -> Response:
+    """Checks a numbered request and queues it, or its failure, in the run's lane.
+
+    `check` may run in a thread, and so cannot read the store. `resolve` then adds what a `forward_backward` needs from
+    there.
+    """
     run = access.run(run_id)
     model = access.services.models.of(run.base_model)
     checked: TrainingRequest | Failure
     try:
         checked = await run_check(partial(check, model.info), has_images=has_images)
-        if resolve and isinstance(checked, ForwardBackward):  # here, as `check` may run in a thread
+        if resolve and isinstance(checked, ForwardBackward):
             checked = resolve(checked, run, model.info)
     except (UserError, ServerError) as error:
         checked = Failure.of(error)

@@ -1,4 +1,4 @@
-"""Routes that the SDK has for the hosted service. Each says that it is not supported, and what to do instead."""
+"""The routes that only the hosted service has. Each answers that it is not supported, and what to do instead."""
 
 from collections.abc import Awaitable, Callable
 

@@ -1,4 +1,7 @@
-"""Uploading an adapter: a start gives signed links, each file is put to its own, and a finish imports them."""
+"""The routes that upload an adapter.
+
+The client starts an upload and gets signed links, puts each file to its link, and finishes, which imports the files.
+"""
 
 import time
 import uuid
@@ -15,7 +18,7 @@ from engine.api.common.access import Access, Accessor
 from engine.api.common.bodies import INT64_MAX, Body, json_reply, read_json
 from engine.api.common.checks import check_at_most
 from engine.api.common.keys import link_secret
-from engine.api.common.links import Link
+from engine.api.common.links import SignedLink
 from engine.api.common.services import Services, services_of
 from engine.api.tinker.fields import Label
 from engine.api.tinker.listings import moment
@@ -42,13 +45,14 @@ class _Start(Body):
     supports_urls_v2: bool = True
 
 
-class _Finish(Body):
+class _FinishUpload(Body):
     upload_id: str
 
 
 @router.post("/external_weights_upload_start")
 async def start(request: Request, access: Accessor) -> Response:
-    body, services = await read_json(request, _Start), access.services
+    body = await read_json(request, _Start)
+    services = access.services
     model = services.models.named(body.base_model)
     spec = body.lora_config.checked() if body.lora_config else None
     if spec and not spec.rank:
@@ -61,7 +65,9 @@ async def start(request: Request, access: Accessor) -> Response:
     )
     urls = {}
     for file in _FILES:
-        link = Link.signed(link_secret(request, access.owner), _signed_name(file), access.owner, upload.id, lifetime_s)
+        link = SignedLink.signed(
+            link_secret(request, access.owner), _signed_name(file), access.owner, upload.id, lifetime_s
+        )
         urls[file] = str(request.url_for("put_file", file=file).include_query_params(**link.model_dump()))
     with_headers = {file: {"url": url, "headers": {}} for file, url in urls.items()}
     return json_reply(
@@ -72,13 +78,14 @@ async def start(request: Request, access: Accessor) -> Response:
 @router.put("/uploads/{file}", status_code=204)
 async def put_file(
     file: str,
-    link: Annotated[Link, Query()],
+    link: Annotated[SignedLink, Query()],
     content_length: Annotated[int, Header(ge=0, le=INT64_MAX)],
     request: Request,
 ) -> None:
     services = services_of(request)
     link.verify(link_secret(request, link.user), _signed_name(file))
-    uploads, upload = services.store.uploads, _unfinished(Access(services, link.user).upload(link.path))
+    uploads = services.store.uploads
+    upload = _unfinished(Access(services, link.user).upload(link.path))
     if file == ADAPTER_CONFIG:
         check_at_most(content_length, MAX_CONFIG_BYTES, f"the size of {file}", "it is a small JSON file")
     path = uploads.folder(upload) / file
@@ -97,11 +104,13 @@ async def put_file(
 
 @router.post("/external_weights_upload_finish")
 async def finish(request: Request, access: Accessor) -> Response:
-    upload_id, services = (await read_json(request, _Finish)).upload_id, access.services
+    upload_id = (await read_json(request, _FinishUpload)).upload_id
+    services = access.services
     upload = access.upload(upload_id)
     if (path := upload.checkpoint_path) is None:
         services.store.uploads.keep_until(upload, time.time() + 2 * TIMEOUT_S)
-        # One at a time, since each takes a core and gigabytes. A client that timed out and asks again waits here.
+        # Imports run one at a time, since each takes a core and gigabytes of memory. A client that timed out and asks
+        # again waits here.
         async with services.importing:
             upload = access.upload(upload_id)
             path = upload.checkpoint_path or await _import(services, upload)
@@ -109,7 +118,9 @@ async def finish(request: Request, access: Accessor) -> Response:
 
 
 async def _import(services: Services, upload: Upload) -> str:
-    store, served = services.store, services.models.of(upload.base_model)
+    """Converts the uploaded files into a checkpoint, and returns its path."""
+    store = services.store
+    served = services.models.of(upload.base_model)
     model = served.info
     folder, destination = store.uploads.folder(upload), store.folders.new()
     check_served(upload.base_model, model, "this upload")
@@ -132,7 +143,8 @@ async def _import(services: Services, upload: Upload) -> str:
             [path] = store.checkpoints.add_with_run(run, [save], imported.stored)
             store.uploads.close(upload, path)
     except UserError:
-        store.uploads.close(upload, None)  # refused files would hold quota that their owner cannot free
+        # Refused files are removed, since they would take up quota that their owner cannot free.
+        store.uploads.close(upload, None)
         await store.uploads.remove_files(upload)
         raise
     finally:
@@ -164,7 +176,7 @@ def _unfinished(upload: Upload) -> Upload:
 
 
 def _signed_name(file: str) -> str:
-    """A download's name has no slash, so neither kind of link can stand for the other."""
+    """Returns the name that an upload link signs. It has a slash, so it can never pass for a download's name."""
     return f"uploads/{file}"
 
 

@@ -1,4 +1,4 @@
-"""The status page: one document with nothing to fetch but its data. It holds no secret, so it needs no key."""
+"""Serves the status page as one document that fetches only its data. It holds no secret, so it needs no key."""
 
 import base64
 import hashlib
@@ -13,7 +13,9 @@ router = APIRouter()
 
 @router.get("/", include_in_schema=False)
 async def status_page() -> HTMLResponse:
-    html, style, script = _read("status.html"), _read("status.css"), _read("status.js") + _read("operate.js")
+    html = _read("status.html")
+    style = _read("status.css")
+    script = _read("status.js") + _read("operate.js")
     policy = (
         f"default-src 'none'; style-src {_allow(style)}; script-src {_allow(script)}; "
         "connect-src 'self'; img-src data:; frame-ancestors 'none'"
@@ -27,4 +29,5 @@ def _read(name: str) -> str:
 
 
 def _allow(source: str) -> str:
+    """Returns the Content-Security-Policy source that allows exactly this inline script or style."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

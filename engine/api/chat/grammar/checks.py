@@ -18,9 +18,10 @@ _REMEMBERED = 4096
 
 class GrammarChecks:
     def __init__(self) -> None:
-        # By user and digest. A shared entry would tell a user, by its speed, which schemas others use.
-        self._faults: dict[bytes, str | None] = {}  # by digest; None for a grammar that compiles
-        self._turns: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)  # a user's trials wait only for their own
+        # Results are kept by user and digest, and a grammar that compiles has None.
+        self._faults: dict[bytes, str | None] = {}
+        # A user's trials wait only for that user's other trials.
+        self._turns: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
 
     async def first_that_compiles(self, user: str, field: str, grammars: Iterator[Grammar]) -> Grammar:
         """Returns the first grammar that is safe to give to a worker. If none is, the last one's fault is raised."""

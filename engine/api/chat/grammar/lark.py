@@ -14,9 +14,10 @@ ANY_TEXT = "/(?s:.*)/"
 
 # With free whitespace, a model can go on writing it until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# Or else a mask looks ahead through all the text that is forced, which a short pattern can make seconds long.
+# Without this, a mask looks ahead through all the text that is forced, which a short pattern can make seconds long.
 _OPTIONS = '%llguidance {"no_forcing": true}'
-_FLAGS = 64  # a rule's parameter has this many bits
+# A rule's parameter has this many bits.
+_FLAGS = 64
 
 
 class Grammar(NamedTuple):
@@ -35,7 +36,8 @@ class Lark:
     def __init__(self, added_tokens: Mapping[str, int]) -> None:
         self._added_tokens = added_tokens
         self._rules: list[str] = []
-        self._names: dict[str, str] = {}  # by definition, so that each is compiled once
+        # Rules are looked up by their definition, so that each is compiled once.
+        self._names: dict[str, str] = {}
         self._count = 0
         self._schemas: list[tuple[str, str]] = []
         self._characters = 0

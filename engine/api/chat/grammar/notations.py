@@ -56,7 +56,8 @@ class XmlParameters(_BareStrings):
         return self._lark.excluding(r"/<parameter=[^<>\n]+>\n/", map(self._key, names))
 
     def _bare_value(self, branches: list[Schema]) -> str:
-        values, constants = [], list[Any]()
+        values = []
+        constants = list[Any]()
         for branch in branches:
             kind = schemas.type_of(branch)
             if (listed := schemas.listed_values(branch)) is not None:

@@ -71,7 +71,9 @@ class _Writer:
         `early_call` has a call's markers and the rule for all that follows the first. A model may start a call without
         closing its reasoning, and that call is held to its schema like any other.
         """
-        lark, tags, prompt = self._lark, self._plan.format.reasoning, self._plan.prompt.rstrip()
+        lark = self._lark
+        tags = self._plan.format.reasoning
+        prompt = self._plan.prompt.rstrip()
         if tags is None or prompt.endswith(tags.close.rstrip()):
             return reply
         reply = lark.rule(reply)
@@ -87,7 +89,9 @@ class _Writer:
         return rest if prompt.endswith(tags.open.rstrip()) else one_of([f"{lark.markers(tags.open)} {rest}", reply])
 
     def _tagged(self, form: CallFormat) -> str:
-        lark, (opening, closing), parallel = self._lark, form.tags, self._expected.parallel_calls
+        lark = self._lark
+        (opening, closing) = form.tags
+        parallel = self._expected.parallel_calls
         if form is CallFormat.GEMMA:
             body = one_of(f"{literal(f'call:{name}')} {rule}" for name, rule in self._arguments(GemmaValues))
         elif form is CallFormat.JSON_LIST:

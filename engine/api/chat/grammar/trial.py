@@ -11,8 +11,10 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-COMPILE_S = 0.25  # of CPU time: the worker compiles a grammar within a turn
-_STACK_BYTES = 1 << 21  # less than the worker has
+# This limits the CPU time, because the worker compiles a grammar within one turn.
+COMPILE_S = 0.25
+# The stack is smaller than the worker's, so a grammar that passes here is safe there.
+_STACK_BYTES = 1 << 21
 
 
 def _try(grammars: list[tuple[str, str]]) -> None:
@@ -23,7 +25,7 @@ def _try(grammars: list[tuple[str, str]]) -> None:
         signal.setitimer(signal.ITIMER_PROF, limit_s)
         for field, grammar in some:
             if fault := LLMatcher.validate_grammar(grammar):
-                # Without the place in the grammar, which the client has never seen.
+                # The message leaves out the place in the grammar, which the client has never seen.
                 cause = re.sub(r"^at \d+\(\d+\): |\n +\d+ \|.*", "", fault, flags=re.DOTALL)
                 sys.stdout.buffer.write(f"{field[:200]}: {' '.join(cause.split())[:300]}".encode())
                 return

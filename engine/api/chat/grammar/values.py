@@ -23,9 +23,12 @@ _DEEPEST = 32
 class Enforce(Enum):
     """How much of a schema a grammar enforces."""
 
-    ALL = auto()  # or the request is refused
-    POSSIBLE = auto()  # all but the keywords that llguidance lacks
-    TYPES = auto()  # only names, types and listed values, which always compile
+    # All of it is enforced, or else the request is refused.
+    ALL = auto()
+    # All is enforced but the keywords that llguidance lacks.
+    POSSIBLE = auto()
+    # Only names, types and listed values are enforced, which always compile.
+    TYPES = auto()
     NOTHING = auto()
 
 
@@ -109,7 +112,8 @@ class JsonValues:
         )
 
     def _members(self, branch: Schema) -> list[Member]:
-        others, required = branch.get("additionalProperties", {}), dict.fromkeys(schemas.required_of(branch))
+        others = branch.get("additionalProperties", {})
+        required = dict.fromkeys(schemas.required_of(branch))
         properties = schemas.properties_of(branch)
         properties = properties | {name: others for name in required if name not in properties}
         members = [
