@@ -1,1 +1,1 @@
-"""The input of one pass."""
+"""The input of one forward pass."""

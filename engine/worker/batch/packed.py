@@ -16,19 +16,29 @@ from engine.records.base import Array
 from engine.worker.layout import Section, Weights
 
 PAGE_TOKENS = 16
-CHUNK_TOKENS = 32  # a recurrent state advances by whole chunks
+# A recurrent state advances by whole chunks of this many tokens.
+CHUNK_TOKENS = 32
 NO_PARENT = -1
 
 
 class Mode(Enum):
-    TRAIN = auto()  # a backward pass follows
-    SCORE = auto()  # whole sequences, and no backward pass
-    PREFILL = auto()  # pieces of sequences, which read and extend the cache
-    DECODE = auto()  # the same with one token each
+    """What a forward pass is for."""
+
+    # A backward pass follows.
+    TRAIN = auto()
+    # The spans make up whole sequences, and no backward pass follows.
+    SCORE = auto()
+    # The spans are pieces of sequences, which read and extend the KV cache.
+    PREFILL = auto()
+    # This is like `PREFILL`, with one token in each span.
+    DECODE = auto()
 
 
 class Segment(NamedTuple):
-    """Rows that use one set of weights. None is the base model. Each segment's gradient is summed by itself."""
+    """Consecutive rows that use one set of weights, where None is the base model.
+
+    Each segment's gradient is summed by itself.
+    """
 
     start: int
     end: int
@@ -46,14 +56,18 @@ class LayerCache(NamedTuple):
 
 
 class CacheView(NamedTuple):
-    """Where the sequences of a sampling pass keep their past."""
+    """Where the sequences of a prefill or a decoding step keep their past."""
 
     layers: Sequence[LayerCache]
-    pages: Array  # the address of each page, for all the page tables end to end
+    # This has the address of each page, for all the page tables end to end.
+    pages: Array
     table_starts: Array  # [spans]
-    shared: Array  # [spans]: how many leading tokens lie in the same pages as those of the span before
-    states: Sequence[Tensor]  # for each span, if the model has recurrent layers: [those layers, state size]
-    private: Sequence[dict[str, Any]]  # for each span; the plain path keeps transformers' own cache there
+    # For each span, this many leading tokens lie in the same pages as those of the span before it.
+    shared: Array
+    # If the model has recurrent layers, each span has a state of shape [those layers, state size].
+    states: Sequence[Tensor]
+    # Each span has a dictionary, in which the transformers backend keeps its own cache.
+    private: Sequence[dict[str, Any]]
 
     def locate(self, span: Array, position: Array) -> tuple[Array, Array]:
         """Returns the address of the page that holds each position, and the position's place in that page."""
@@ -64,21 +78,29 @@ class Embeddings(NamedTuple):
     """Inputs that stand in for some tokens' embeddings."""
 
     rows: Tensor  # int64 [count]
-    values: Tensor  # [levels, count, hidden]: the first stands in, and each further one is added after a layer
+    # The shape is [levels, count, hidden]. The first level replaces the embeddings, and each further one is added after
+    # a layer.
+    values: Tensor
 
 
 @dataclass(frozen=True)
 class PackedBatch:
+    """The tokens of one forward pass, with their spans, their adapters and any cache."""
+
     mode: Mode
     tokens: Tensor  # int64 [rows], on the device
     lengths: Array  # [spans]
-    firsts: Array  # [spans]: the position of each one's first token
+    # This is the position of each span's first token in its sequence.
+    firsts: Array
     segments: Sequence[Segment]
     cache: CacheView | None = None
-    parents: Array | None = None  # [spans]: the span that each continues, or NO_PARENT; in depth-first order
+    # Each span continues the span that is named here, or has NO_PARENT. Spans are in depth-first order.
+    parents: Array | None = None
     embeddings: Embeddings | None = None
-    rotary_positions: Array | None = None  # [axes, rows], where they are not the tokens' own positions
-    rotary_offsets: Array | None = None  # [spans]: instead, where they differ from those by a constant
+    # These are [axes, rows], and are given only if they differ from the tokens' own positions.
+    rotary_positions: Array | None = None
+    # These are [spans], and are given instead if they differ by a constant within each span.
+    rotary_offsets: Array | None = None
 
     @cached_property
     def starts(self) -> Array:
@@ -92,7 +114,7 @@ class PackedBatch:
 
     @cached_property
     def subtree_ends(self) -> Array:
-        """For each span, the end of the last span that continues it."""
+        """The row at which each span's last descendant ends."""
         ends = self.ends.copy()
         for path in self.ancestry if self.parents is not None else ():
             ends[path] = self.ends[path[-1]]
@@ -111,7 +133,7 @@ class PackedBatch:
 
     @cached_property
     def ancestry(self) -> list[list[int]]:
-        """For each span, the spans of its sequence from the first up to itself."""
+        """The path to each span: the spans of its sequence, from the first up to itself."""
         paths: list[list[int]] = []
         for span, parent in enumerate([NO_PARENT] * len(self.lengths) if self.parents is None else self.parents):
             paths.append([span] if parent == NO_PARENT else [*paths[parent], span])
@@ -119,17 +141,18 @@ class PackedBatch:
 
     @property
     def full_weights(self) -> Weights | None:
-        """A fully fine-tuned model shares a pass with nothing else."""
+        """The weights of a fully fine-tuned model, if the batch uses one. It shares a batch with nothing else."""
         weights = self.segments[0].weights
         return weights if weights and weights.is_full else None
 
 
 def adapts(segments: Iterable[Segment], section: Section) -> bool:
+    """Returns whether any segment has LoRA matrices in this section."""
     return any(weights and weights.starts[section] is not None for _, _, weights in segments)
 
 
 def segments_of(spans: Iterable[tuple[Weights | None, int]], merges: bool = True) -> list[Segment]:
-    """From each span's weights and length. With `merges`, neighbours that have the same weights become one."""
+    """Returns the segments for spans of these weights and lengths. With `merges`, equal neighbours become one."""
     segments: list[Segment] = []
     end = 0
     for weights, length in spans:
@@ -140,7 +163,7 @@ def segments_of(spans: Iterable[tuple[Weights | None, int]], merges: bool = True
 
 
 def clip(segments: Iterable[Segment], start: int, end: int) -> list[Segment]:
-    """The segments of rows `start` to `end`, counted from `start`."""
+    """Returns the segments of the rows from `start` up to `end`, counted from `start`."""
     return [
         Segment(max(segment.start, start) - start, min(segment.end, end) - start, segment.weights)
         for segment in segments

@@ -1,1 +1,1 @@
-"""The operations that layers are made of, in plain torch and in Triton, behind one interface."""
+"""The operations that layers are made of. Each exists in plain torch and in Triton, behind one interface."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Function(torch.autograd.Function):
-    """torch leaves `apply` without a type."""
+    """An autograd function whose `apply` has a type, which torch leaves out."""
 
     apply: Any
 
@@ -18,6 +18,7 @@ class Linear(Function):
 
     @classmethod
     def of(cls, x: Tensor, function: Callable[[Tensor], Tensor], transpose: Callable[[Tensor], Tensor]) -> Tensor:
+        """Returns `function(x)`, whose gradient is computed by `transpose`."""
         y: Tensor = cls.apply(x, function, transpose) if torch.is_grad_enabled() else function(x.contiguous())
         return y
 

@@ -1,4 +1,4 @@
-"""A frozen weight and its two products, in the model's dtype or in FP8."""
+"""A frozen weight with its forward and backward matmuls, in the model's dtype or in FP8."""
 
 from typing import Protocol
 
@@ -7,22 +7,25 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
-TINY = 1e-30  # keeps the scale of an all-zero row from being zero
+# This floor keeps the scale of an all-zero row from being zero.
+TINY = 1e-30
 
 
 class BaseWeight(Protocol):
-    """[outputs, inputs]"""
+    """A matrix of the base model, of shape [outputs, inputs]."""
 
     def product(self, x: Tensor) -> Tensor:
-        """`x @ weight.T`"""
+        """Returns `x @ weight.T`."""
 
     def transposed_product(self, dy: Tensor) -> Tensor:
-        """`dy @ weight`"""
+        """Returns `dy @ weight`."""
 
     def dequantized(self) -> Tensor: ...
 
 
 class DenseWeight:
+    """A weight that is kept in the model's dtype."""
+
     def __init__(self, values: Tensor) -> None:
         self._values = values
 
@@ -37,6 +40,8 @@ class DenseWeight:
 
 
 class NarrowWeight(DenseWeight):
+    """A weight with few outputs, such as a router's, whose forward matmul returns float32."""
+
     def product(self, x: Tensor) -> Tensor:
         return x.float() @ self._values.float().T
 
@@ -45,9 +50,10 @@ class NarrowWeight(DenseWeight):
 
 
 class Fp8Weight:
-    """Scaled by output channel, and its inputs by row: one scale for a whole batch would carry a NaN to all of it.
+    """A weight in FP8, with a scale for each output channel.
 
-    This form computes in float32 what an FP8 product gives, on any device.
+    Its inputs are scaled row by row, because one scale for a whole batch would carry a NaN to all of it. This class
+    computes in float32 what an FP8 matmul gives, so it works on any device.
     """
 
     def __init__(self, values: Tensor) -> None:
@@ -67,6 +73,6 @@ class Fp8Weight:
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """FP8 values, and float32 scales [rows, 1]. As powers of two, they can be applied in any order."""
+    """Returns FP8 values and float32 scales [rows, 1]. The scales are powers of two, so they apply in any order."""
     scales = (x.abs().amax(1, keepdim=True).float().clamp(min=TINY) / FP8_MAX).log2().ceil().exp2()
     return (x / scales).to(FP8).contiguous(), scales

@@ -1,4 +1,4 @@
-"""The operations that layers call. Those that depend on the batch come in the context of its pass."""
+"""The operations that layers call. Those that depend on the batch reach a layer through its `PassContext`."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -14,17 +14,19 @@ from engine.worker.kernels.lora import LoraBatch
 from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec, Rotation
 
 VOCABULARY_BLOCK = 512
-COLDEST = 1e-6  # stands in for temperature 0 as a divisor
+# This stands in for a temperature of 0 wherever the temperature is a divisor.
+COLDEST = 1e-6
 
 
 class Tables(Protocol):
-    """Brings a pass's small integer arrays to the device."""
+    """Uploads the small integer arrays that describe a forward pass to the device."""
 
     @property
     def is_static(self) -> bool:
         """Whether each name keeps one address, for a CUDA graph to read."""
 
-    def put(self, name: str, values: Array) -> Tensor: ...
+    def put(self, name: str, values: Array) -> Tensor:
+        """Returns `values` as a flat int64 tensor on the device."""
 
 
 class DoesNotFitGraphError(Exception):
@@ -32,13 +34,17 @@ class DoesNotFitGraphError(Exception):
 
 
 class Attention(Protocol):
+    """Attention over the spans of one batch."""
+
     def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
-        """From the fused projection to the output projection's input."""
+        """Returns the input of the output projection, given the result of the fused input projection."""
 
 
 class Recurrence(Protocol):
+    """A recurrent layer's convolution, scan and gated norm over the spans of one batch."""
+
     def __call__(self, projected: Tensor, spec: RecurrentSpec) -> Tensor:
-        """From the fused projection to the output projection's input."""
+        """Returns the input of the output projection, given the result of the fused input projection."""
 
 
 class ExpertGroups(Protocol):
@@ -46,26 +52,26 @@ class ExpertGroups(Protocol):
 
     @property
     def lora(self) -> LoraBatch:
-        """Over the pairs, each with its own expert's matrices."""
+        """LoRA over the pairs, in which each pair uses its own expert's matrices."""
 
     def sort(self, by_choice: Tensor) -> Tensor:
-        """From [rows, experts per token] to one value for each pair."""
+        """Returns one value for each pair, given values of shape [rows, experts per token]."""
 
     def dispatch(self, x: Tensor) -> Tensor:
-        """From a row for each token to one for each pair."""
+        """Returns a row for each pair, given a row for each token."""
 
     def combine(self, pairs: Tensor) -> Tensor:
-        """The sum of each token's pairs."""
+        """Returns the sum of each token's pairs."""
 
     def dispatch_product(self, x: Tensor, weights: ExpertWeights) -> Tensor:
-        """`dispatch`, then each pair times its expert's matrix, plus its bias."""
+        """Dispatches `x`, multiplies each pair by its expert's matrix, and adds that expert's bias."""
 
     def combine_product(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
-        """Each pair times its expert's matrix, then `combine`."""
+        """Multiplies each pair by its expert's matrix, and combines the results."""
 
 
 class Mixers(NamedTuple):
-    """One layer of each kind that the model has. All layers of a kind have the same shape."""
+    """The spec of one layer of each kind that mixes tokens. All layers of a kind have the same shape."""
 
     attention: AttentionSpec | None
     recurrent: RecurrentSpec | None
@@ -73,18 +79,23 @@ class Mixers(NamedTuple):
 
 @dataclass(frozen=True)
 class PassContext:
-    """All that layers know of a pass. They take it as an argument, and a backward pass holds its own."""
+    """Everything that layers know about a forward pass.
+
+    Layers take it as an argument, and a backward pass keeps the one that its forward pass used.
+    """
 
     kernels: "Kernels"
     lora: LoraBatch
     attention: Attention | None
     recurrence: Recurrence | None
-    uses_full_weights: bool  # a fully fine-tuned model stands in for the base
-    variant: Hashable = None  # passes of one size and variant launch the same kernels
+    # This is true when a fully fine-tuned model stands in for the base model.
+    uses_full_weights: bool
+    # Forward passes of the same size and variant launch the same kernels, so they can share a CUDA graph.
+    variant: Hashable = None
 
 
 class Targets(NamedTuple):
-    """Tokens to score, sorted by their row of logits."""
+    """The tokens to score, sorted by their row of logits."""
 
     rows: Tensor  # int64 [count]
     tokens: Tensor  # int64 [count]
@@ -92,7 +103,7 @@ class Targets(NamedTuple):
 
 
 class SamplingLimits(NamedTuple):
-    """float32 [rows] each. A `top_k` of 0 keeps all."""
+    """The sampling parameters of each row, as float32 [rows]. A `top_k` of 0 keeps every token."""
 
     temperature: Tensor
     top_k: Tensor
@@ -108,44 +119,47 @@ class Cutoffs(NamedTuple):
 
 
 class Kernels(Protocol):
+    """The operations that both backends implement. They know adapters only by their addresses, and no tenants."""
+
     def context(self, batch: PackedBatch, rows: int, mixers: Mixers, tables: Tables) -> PassContext:
-        """`rows` counts padding too."""
+        """Prepares a forward pass over `batch`. `rows` includes any padding."""
 
     def lora(self, segments: Sequence[Segment]) -> LoraBatch: ...
 
     def base_weight(self, values: Tensor, fp8: bool) -> BaseWeight: ...
 
     def narrow_weight(self, values: Tensor) -> BaseWeight:
-        """For a router: its product is in float32, where fewer experts tie."""
+        """Returns a router's weight. Its matmul gives float32, in which fewer experts tie."""
 
     def add_bias(self, y: Tensor, bias: Tensor) -> Tensor:
-        """Overwrites `y`. The bias is frozen."""
+        """Adds a frozen bias to `y` in place, and returns `y`."""
 
     def rms_norm(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        """Also returns `x` for the residual connection, so that one kernel can add the two gradients."""
+        """Returns the normalized rows, and `x` as the residual so that one kernel can add both gradients."""
 
     def top_k_softmax(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Where each row's greatest logits are, and the softmax of those. A NaN counts as greatest."""
+        """Returns the indices of each row's greatest logits, and the softmax of those. A NaN counts as greatest."""
 
     def group_by_expert(self, chosen: Tensor, experts: range, lora: LoraBatch) -> ExpertGroups:
-        """`chosen` is [rows, experts per token]. Choices outside `experts` are left to other ranks."""
+        """Groups tokens by `chosen`, [rows, experts per token]. Choices outside `experts` are left to other ranks."""
 
     def logsumexp(self, logits: Tensor) -> Tensor:
-        """float32 [rows]"""
+        """Returns the logsumexp of each row, as float32 [rows]."""
 
     def logit_gradient(
         self, logits: Tensor, logsumexp: Tensor, targets: Targets, d_logprobs: Tensor, softcap: float
     ) -> None:
-        """Overwrite the logits with their gradient, as of before the cap."""
+        """Overwrites the logits with the gradient of the values that they had before soft-capping."""
 
     def cutoffs(self, logits: Tensor, truncation: SamplingLimits) -> Cutoffs:
-        """What each row keeps after top-k, top-p of what is left, and min-p. Of equal logits, lower ids come first."""
+        """Returns where top-k, then top-p of what is left, and min-p cut each row. Lower ids win ties."""
 
     def soft_maxima(self, logits: Tensor, temperatures: Tensor, cutoffs: Cutoffs) -> Tensor:
-        """`t * logsumexp(logits / t)` over what each block of a row keeps, which at t = 0 is the maximum."""
+        """Returns `t * logsumexp(logits / t)` over the kept tokens of each row's blocks, or at t = 0 the maximum."""
 
     def choose(self, logits: Tensor, maxima: Tensor, cutoffs: Cutoffs, noise: Tensor) -> Tensor:
-        """In the block with the greatest soft maximum, the greatest logit that is kept; both with noise added.
+        """Draws a token for each row by the Gumbel-max trick, first among the blocks and then within the best block.
 
-        A row of `noise` has a block's tokens, then the blocks.
+        The noise is added to the blocks' soft maxima and to the logits that are kept. A row of `noise` has a value for
+        each token of a block, followed by one for each block.
         """

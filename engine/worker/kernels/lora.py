@@ -1,5 +1,7 @@
 """LoRA over a batch in which each segment of rows has its own adapter.
 
+As in Punica and vLLM, "shrink" is the matmul down to the rank and "expand" is the matmul back up from it.
+
 Segments are never mixed by a mask or a zero, so one tenant's NaN cannot reach another's rows. A backward pass adds to
 the tenants' gradients as a side effect, through the `LoraBatch` that its forward pass used.
 """
@@ -26,23 +28,29 @@ U = TypeVar("U")
 class ColumnSlice(NamedTuple):
     """A range of an activation's columns, and the columns of an adapter's [rank, stride] matrix that meet them."""
 
-    part: int  # which of the fused layers it belongs to
+    # This is the index of the slice's layer among those that are fused, such as q, k and v.
+    part: int
     column: int
     width: int
-    offset: int  # of the matrix in its section, in units of the rank
-    skip: int  # the matrix's columns before the slice
+    # The matrix starts this far into its section, in units of the rank.
+    offset: int
+    # This many of the matrix's columns come before the slice.
+    skip: int
     stride: int
-    expert_stride: int  # in units of the rank
+    # One expert's matrix lies this far after the previous one, in units of the rank.
+    expert_stride: int
 
 
 @dataclass(frozen=True, eq=False)
 class LoraFactor:
-    """The A or the B matrices of a fused layer. Every product with B is scaled by alpha / rank."""
+    """The A or the B matrices of a fused layer. Every matmul with B is scaled by alpha / rank."""
 
     section: Section
     is_b: bool
-    width: int  # of the activation
-    slices: tuple[ColumnSlice, ...]  # in the order of their parts
+    # This is the number of columns in the activation that the matrices meet.
+    width: int
+    # The slices are sorted by their part.
+    slices: tuple[ColumnSlice, ...]
 
     @property
     def has_experts(self) -> bool:
@@ -54,39 +62,42 @@ class LoraFactor:
 
 
 class LoraBatch(ABC):
-    """`lora_hidden` is [rows, parts, at least the rank]: an activation times one factor."""
+    """The LoRA operations for the segments of one batch.
+
+    `lora_hidden` is an activation times one factor, and has the shape [rows, parts, at least the rank].
+    """
 
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = segments
 
     @abstractmethod
     def shrink(self, x: Tensor, factor: LoraFactor) -> Tensor:
-        """From [rows, factor.width] to `lora_hidden`."""
+        """Returns `lora_hidden` for `x`, which is [rows, factor.width]."""
 
     @abstractmethod
     def expand(self, y: Tensor, lora_hidden: Tensor, factor: LoraFactor, residual: Tensor | None = None) -> Tensor:
-        """Add `lora_hidden` times the factor, and `residual`, to `y`, and return it."""
+        """Adds `lora_hidden` times the factor, and any `residual`, to `y` in place, and returns `y`."""
 
     @abstractmethod
     def accumulate(self, lora_hidden: Tensor, x: Tensor, factor: LoraFactor) -> None:
-        """Add `lora_hidden.T @ x` to the factor's gradient, for each segment that has one."""
+        """Adds `lora_hidden.T @ x` to the factor's gradient, for each segment that has one."""
 
     def overlap(self, main: Callable[[], T], side: Callable[[], U]) -> tuple[T, U]:
-        """Run two operations that do not depend on each other."""
+        """Runs two operations that do not depend on each other, and returns both results."""
         return main(), side()
 
-    # The rest are differentiable.
+    # The methods below are differentiable.
 
     def project(self, x: Tensor, weight: BaseWeight | None, a: LoraFactor | None) -> tuple[Tensor, Tensor]:
-        """The base product and `lora_hidden`. Whichever is not asked for is empty."""
+        """Returns the base matmul's result and `lora_hidden`. Each is empty if its weight is None."""
         if torch.is_grad_enabled():
-            return _Project.apply(x.contiguous(), self, weight, a)  # type: ignore[no-any-return]
+            return _LoraProjection.apply(x.contiguous(), self, weight, a)  # type: ignore[no-any-return]
         if weight is None or a is None:
             return weight.product(x) if weight else x.new_empty(0), self.shrink(x, a) if a else x.new_empty(0)
         return self.overlap(lambda: weight.product(x), lambda: self.shrink(x, a))
 
     def add_update(self, y: Tensor, lora_hidden: Tensor, b: LoraFactor, residual: Tensor | None = None) -> Tensor:
-        """`expand`, which overwrites `y`."""
+        """Returns `expand` of these arguments, with a gradient. It overwrites `y`."""
         if not torch.is_grad_enabled():
             return self.expand(y, lora_hidden, b, residual)
         return _AddUpdate.apply(y, lora_hidden, residual, self, b)  # type: ignore[no-any-return]
@@ -99,9 +110,10 @@ class LoraBatch(ABC):
         activation: Activation,
         row_scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The inside of an MLP: finish up, and any gate, with their B, activate, and scale each row.
+        """Computes the inside of an MLP: adds LoRA's update to gate and up, activates them, and scales each row.
 
-        Also returns `lora_hidden` for the down projection's A, the second of `factors`, if that comes for free.
+        `factors` are the B of gate and up, and the A of the down projection. The second result is `lora_hidden` for
+        that A if the backend gets it for free, and None otherwise.
         """
         if activation.interleaved:
             gate_up = torch.cat([gate_up[:, ::2], gate_up[:, 1::2]], 1)
@@ -117,17 +129,20 @@ def _activated(gate_up: Tensor, activation: Activation) -> Tensor:
         case "silu":
             return functional.silu(gate) * up
         case "clamped_swiglu":
-            gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+            gate = gate.clamp(max=activation.limit)
+            up = up.clamp(-activation.limit, activation.limit)
             return gate * (gate * activation.alpha).sigmoid() * (up + 1)
     return functional.gelu(gate, approximate="tanh" if activation.kind == "gelu_tanh" else "none") * up
 
 
-class _Project(Function):
+class _LoraProjection(Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, lora: LoraBatch, weight: BaseWeight | None, a: LoraFactor | None
     ) -> tuple[Tensor, Tensor]:
-        ctx.lora, ctx.weight, ctx.a = lora, weight, a
+        ctx.lora = lora
+        ctx.weight = weight
+        ctx.a = a
         ctx.set_materialize_grads(False)
         if a:
             ctx.save_for_backward(x)
@@ -135,10 +150,13 @@ class _Project(Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, d_hidden: Tensor) -> tuple[Tensor | None, ...]:
-        lora, weight, a = ctx.lora, ctx.weight, ctx.a
+        lora = ctx.lora
+        weight = ctx.weight
+        a = ctx.a
         if a is None:
             return weight.transposed_product(dy.contiguous()), None, None, None
-        (x,), d_hidden = ctx.saved_tensors, d_hidden.contiguous()
+        (x,) = ctx.saved_tensors
+        d_hidden = d_hidden.contiguous()
         dx, _ = lora.overlap(
             lambda: lora.expand(
                 weight.transposed_product(dy.contiguous()) if weight else torch.zeros_like(x), d_hidden, a
@@ -153,13 +171,18 @@ class _AddUpdate(Function):
     def forward(
         ctx: Any, y: Tensor, lora_hidden: Tensor, residual: Tensor | None, lora: LoraBatch, b: LoraFactor
     ) -> Tensor:
-        ctx.lora, ctx.b, ctx.has_residual = lora, b, residual is not None
+        ctx.lora = lora
+        ctx.b = b
+        ctx.has_residual = residual is not None
         ctx.save_for_backward(lora_hidden)
         ctx.mark_dirty(y)
         return lora.expand(y, lora_hidden, b, residual)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        lora, b, (lora_hidden,), dy = ctx.lora, ctx.b, ctx.saved_tensors, dy.contiguous()
+        lora = ctx.lora
+        b = ctx.b
+        (lora_hidden,) = ctx.saved_tensors
+        dy = dy.contiguous()
         d_hidden, _ = lora.overlap(lambda: lora.shrink(dy, b), lambda: lora.accumulate(lora_hidden, dy, b))
         return dy, d_hidden, dy if ctx.has_residual else None, None, None

@@ -9,11 +9,12 @@ from torch import Tensor
 from engine.worker.batch.packed import CHUNK_TOKENS
 
 NO_WINDOW = 1 << 30
-L2_EPS = 1e-6  # where the delta rule normalizes its queries and keys
+# The delta rule uses this epsilon to normalize its queries and keys.
+L2_EPS = 1e-6
 
 
 class Norm(NamedTuple):
-    """RMSNorm, scaled by `offset + weight`."""
+    """An RMSNorm that scales its result by `offset + weight`."""
 
     weight: Tensor
     eps: float
@@ -24,9 +25,11 @@ class Activation(NamedTuple):
     """How an MLP combines its gate and up projections. With `squared_relu` it has no gate."""
 
     kind: Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu", "squared_relu"]
-    alpha: float = 1.0  # these two are of `clamped_swiglu`
+    # Only `clamped_swiglu` uses `alpha` and `limit`.
+    alpha: float = 1.0
     limit: float = 0.0
-    interleaved: bool = False  # gate and up alternate, instead of lying side by side
+    # If this is true, the columns of gate and up alternate instead of lying side by side.
+    interleaved: bool = False
 
     @property
     def has_gate(self) -> bool:
@@ -34,7 +37,7 @@ class Activation(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """float32 [rows, half of the rotated dimensions]"""
+    """The cosines and sines of RoPE, as float32 [rows, half of the rotated dimensions]."""
 
     cos: Tensor
     sin: Tensor
@@ -50,9 +53,13 @@ class KvFormat(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class AttentionSpec:
-    """Its input is queries, keys and values side by side. With `gated`, each query head is followed by its gate."""
+    """An attention layer, whose input is queries, keys and values side by side.
 
-    index: int  # among the attention layers
+    With `gated`, each query head is followed by its gate.
+    """
+
+    # The index counts attention layers only.
+    index: int
     heads: int
     kv_heads: int
     head_size: int
@@ -66,25 +73,32 @@ class AttentionSpec:
     sinks: Tensor | None = None  # [heads]
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Views of queries, gates (of no width without any), keys and values: [rows, heads, head size]."""
-        size, kv_width = self.head_size, self.kv_heads * self.head_size
+        """Returns views of the queries, gates, keys and values, each [rows, heads, head size].
+
+        A layer without gates gets a view of width 0.
+        """
+        size = self.head_size
+        kv_width = self.kv_heads * self.head_size
         q, k, v = qkv.split([qkv.shape[1] - 2 * kv_width, kv_width, kv_width], 1)
-        q, gate = q.unflatten(1, (self.heads, -1)).split([size, size * self.gated], 2)
+        q, gate = q.unflatten(1, (self.heads, -1)).split([size, size if self.gated else 0], 2)
         return q, gate, k.unflatten(1, (-1, size)), v.unflatten(1, (-1, size))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RecurrentSpec:
-    """A causal convolution, then a matrix for each head that tokens write to and read from, then a gated norm.
+    """A recurrent layer: a causal convolution, a matrix for each head that tokens write and read, and a gated norm.
 
-    A sequence's state is the matrices as of its last whole chunk, a ring of its latest inputs, and the convolution's
-    outputs in the open chunk. Every pass computes that chunk anew from those, so a token has the same bits however it
-    is reached, and a decoding step writes the matrices only once a chunk.
+    A sequence's state is the matrices as of its last whole chunk, a ring buffer of its latest inputs, and the
+    convolution's outputs in the open chunk, which is the one that is not yet full. Every forward pass computes that
+    chunk anew from those, so a token has the same bits however it is reached, and decoding writes the matrices only
+    once a chunk.
     """
 
-    scalars: ClassVar[int]  # inputs of each head that follow the convolution's
+    # Each head has this many scalar inputs, which follow the convolution's inputs.
+    scalars: ClassVar[int]
 
-    index: int  # among the recurrent layers
+    # The index counts recurrent layers only.
+    index: int
     key_heads: int
     value_heads: int
     key_size: int
@@ -109,7 +123,7 @@ class RecurrentSpec:
 
     @property
     def ring_shape(self) -> tuple[int, int]:
-        """Position p lies in row p modulo the height. The columns are the inputs but for z."""
+        """The ring buffer's shape. Position p lies in row p modulo the height, which holds all of its inputs but z."""
         return CHUNK_TOKENS + self.taps, self.conv_width + self.scalars * self.value_heads
 
     @property
@@ -118,15 +132,16 @@ class RecurrentSpec:
 
     @property
     def ring_floats(self) -> int:
+        """The ring buffer's size in float32s, rounded up to 16 bytes."""
         return -(-torch.Size(self.ring_shape).numel() * self.conv_weight.itemsize // 16) * 4
 
     @property
     def state_floats(self) -> int:
-        """A layer's state is one row of float32, whose parts stay aligned for vector loads."""
+        """The size of a layer's state, which is one row of float32 whose parts stay aligned for vector loads."""
         return self.matrix_floats + self.ring_floats + CHUNK_TOKENS * self.conv_width * self.conv_weight.itemsize // 4
 
     def views(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The matrices [value heads, value size, key size] and the ring, within one sequence's state."""
+        """Returns the matrices [value heads, value size, key size] and the ring buffer in one sequence's state."""
         matrices, ring = state[self.index].split([self.matrix_floats, self.state_floats - self.matrix_floats])
         ring = ring.view(self.conv_weight.dtype)[: torch.Size(self.ring_shape).numel()]
         return matrices.view(self.value_heads, self.value_size, self.key_size), ring.view(self.ring_shape)
@@ -140,12 +155,14 @@ class DeltaRuleSpec(RecurrentSpec):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MambaSpec(RecurrentSpec):
-    """Mamba-2. Its input is z, x, B, C and dt side by side.
+    """A Mamba-2 layer. Its input is z, x, B, C and dt side by side.
 
-    x are its values, B its keys and C its queries. A key head is one of its groups, and a key as long as its state.
+    x plays the part of the values, B of the keys and C of the queries. A key head is one of Mamba's groups, and the key
+    size is its state size.
     """
 
     scalars = 1
 
-    skip: Tensor  # D: [value heads]
+    # This is Mamba's D, of shape [value heads].
+    skip: Tensor
     dt_limits: tuple[float, float]

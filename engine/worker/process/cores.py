@@ -1,7 +1,7 @@
-"""How many threads torch computes with on a CPU.
+"""Chooses how many threads torch computes with on a CPU.
 
-Its threads meet after every operation, so one that has to wait for a core holds up all of them. Beside a busy program,
-one thread fewer is several times as fast.
+torch's threads meet after every operation, so one that has to wait for a core holds up all of them. Beside a busy
+program, one thread fewer is several times as fast.
 """
 
 import os
@@ -12,19 +12,28 @@ from contextlib import contextmanager
 import psutil
 import torch
 
-_WINDOW_S = 0.5  # of work, between two choices
+# The number of threads is chosen again after this much work.
+_WINDOW_S = 0.5
 
 
 class Cores:
+    """Gives torch one thread for each core that other programs leave free."""
+
     def __init__(self) -> None:
-        self._cores, self._most_threads = os.sched_getaffinity(0), torch.get_num_threads()
+        self._cores = os.sched_getaffinity(0)
+        self._most_threads = torch.get_num_threads()
         self._worked_s = self._others_s = 0.0
-        self._leave(1)  # until the first reading
+        # One core is taken to be busy until the first measurement.
+        self._leave(1)
 
     @contextmanager
     def sharing(self) -> Iterator[None]:
-        """Only time inside counts: a client that computes while the worker idles takes nothing from it."""
-        started_s, before_s = time.monotonic(), self._used_by_others_s()
+        """Measures how many cores others use during the block, and adjusts the threads after it.
+
+        Only time inside the block counts, because a client that computes while the worker idles takes nothing from it.
+        """
+        started_s = time.monotonic()
+        before_s = self._used_by_others_s()
         yield
         self._worked_s += time.monotonic() - started_s
         self._others_s += self._used_by_others_s() - before_s
@@ -38,5 +47,6 @@ class Cores:
 
     def _leave(self, busy_cores: int) -> None:
         threads = max(1, min(self._most_threads, len(self._cores) - busy_cores))
-        if threads != torch.get_num_threads():  # setting it empties oneDNN's cache of kernels
+        # Setting the number empties oneDNN's cache of kernels, so it is set only when it changes.
+        if threads != torch.get_num_threads():
             torch.set_num_threads(threads)

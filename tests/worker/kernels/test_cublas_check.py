@@ -20,13 +20,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarni
 def stand_in_for_cublas(monkeypatch, name, splits):
     """Triton takes cuBLAS's place, and adds in another order if `splits(name, weight's shape, rows)`."""
 
-    def product(weight, x):
+    def stand_in(weight, x):
         values = weight._values if name == "product" else weight._values.T
         if len(x) > weight.most_rows and splits(name, weight._values.shape, len(x)):
             return matmul(x / 3, values) + matmul(x - x / 3, values)
         return matmul(x, values, weight._dtype)
 
-    monkeypatch.setattr(UnsplitWeight, name, product)
+    monkeypatch.setattr(UnsplitWeight, name, stand_in)
 
 
 @pytest.mark.parametrize("faulty", ["product", "transposed_product"])

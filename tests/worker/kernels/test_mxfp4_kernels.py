@@ -50,7 +50,7 @@ def test_the_product_matches_torch_with_the_same_bits_in_every_size_of_tile(valu
     expected = (values[experts].float() @ x[sources[:45], :, None].float())[..., 0] + bias[experts]
 
     def product(pairs, rows):
-        return mxfp4.grouped_product(x, sources[:pairs], weights, tiles, rows)[:45].float().cpu()
+        return mxfp4.grouped_matmul(x, sources[:pairs], weights, tiles, rows)[:45].float().cpu()
 
     few, *others = product(45, 64), product(90, 64), product(90, 128)
     monkeypatch.setattr(weights, "shape", (6, *weights.shape[1:]))  # among more experts, each has fewer rows still

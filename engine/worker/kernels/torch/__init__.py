@@ -1,1 +1,1 @@
-"""Every operation in plain torch: for a CPU, for float32, and for full fine-tuning's gradients."""
+"""Every operation in plain torch, which serves a CPU, float32, and the gradients of full fine-tuning."""

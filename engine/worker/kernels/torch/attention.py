@@ -1,4 +1,4 @@
-"""Attention that keeps the sequences of a batch apart, by one call for each span.
+"""Attention in plain torch, which keeps the sequences of a batch apart by making one call for each span.
 
 Queries are [tokens, heads, head size]; keys and values are [tokens, kv heads, head size].
 """
@@ -23,26 +23,33 @@ from engine.worker.kernels.specs import AttentionSpec, Rotation
 from engine.worker.kernels.torch.norm import rms_norm
 
 _GATHER_TOKENS = 1 << 16
-_BLOCK_SCORES = 1 << 22  # of a mask, or of scores that are written out
+# A mask, or a matrix of scores that is written out, has at most this many elements.
+_BLOCK_SCORES = 1 << 22
 
 
 def attention_for(batch: PackedBatch, device: Device) -> Attention:
     if batch.cache is None:
-        return _Uncached(batch, device)
+        return _UncachedAttention(batch, device)
     small = len(batch.lengths) * (batch.firsts.max() + 1) <= _GATHER_TOKENS
-    return (_Decoding if batch.mode is Mode.DECODE and small else _Prefilling)(batch, device)
+    return (_DecodeAttention if batch.mode is Mode.DECODE and small else _PrefillAttention)(batch, device)
 
 
-class _Attention(ABC):
+class _TorchAttention(ABC):
+    """Normalizes, rotates and rounds the heads. A subclass finds the keys and values that each query reads."""
+
     def __init__(self, batch: PackedBatch, device: Device) -> None:
-        self._batch, self._device, self._lengths = batch, device, batch.lengths.tolist()
+        self._batch = batch
+        self._device = device
+        self._lengths = batch.lengths.tolist()
         self._widened: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
         q, gate, k, v = spec.split(qkv)
         if spec.q_norm and spec.k_norm:
-            q, k = rms_norm(q, spec.q_norm), rms_norm(k, spec.k_norm)
-        if rotation.cos not in self._widened:  # once for all layers
+            q = rms_norm(q, spec.q_norm)
+            k = rms_norm(k, spec.k_norm)
+        # The cosines and sines are widened once for all layers.
+        if rotation.cos not in self._widened:
             self._widened[rotation.cos] = _widen(rotation, qkv.dtype)
         q, k = (_rotate(each, *self._widened[rotation.cos]) for each in (q, k))
         if spec.kv_format.dtype == FP8:
@@ -57,7 +64,9 @@ class _Attention(ABC):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor: ...
 
 
-class _Uncached(_Attention):
+class _UncachedAttention(_TorchAttention):
+    """Attention for training and scoring, in which a span reads its own keys and those of its ancestors."""
+
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
         queries, keys, values = (each.split(self._lengths) for each in (q, k, v))
 
@@ -68,23 +77,29 @@ class _Uncached(_Attention):
         return torch.cat([_one_span(queries[path[-1]], along(path, keys), along(path, values), spec) for path in paths])
 
 
-class _Cached(_Attention):
+class _CachedAttention(_TorchAttention):
     def __init__(self, batch: PackedBatch, device: Device) -> None:
         super().__init__(batch, device)
         assert batch.cache
-        self._cache, self._written = batch.cache, tuple(map(device.upload, batch.kv_slots))
+        self._cache = batch.cache
+        self._written = tuple(map(device.upload, batch.kv_slots))
 
     def _extend(self, k: Tensor, v: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+        """Writes the new keys and values to their KV slots, and returns the layer's cache."""
         keys, values = self._cache.layers[spec.index]
-        keys[self._written], values[self._written] = k.to(keys.dtype), v.to(values.dtype)
+        keys[self._written] = k.to(keys.dtype)
+        values[self._written] = v.to(values.dtype)
         return keys, values
 
 
-class _Prefilling(_Cached):
+class _PrefillAttention(_CachedAttention):
+    """Attention that gathers the pages of one span at a time."""
+
     @cached_property
     def _read(self) -> list[tuple[Tensor, int]]:
-        """Each span's pages, and the number of tokens in them."""
-        ends, locate = (self._batch.firsts + self._batch.lengths).tolist(), self._cache.locate
+        """The pages of each span, and the number of tokens in them."""
+        ends = (self._batch.firsts + self._batch.lengths).tolist()
+        locate = self._cache.locate
         pages = (locate(np.array(span), np.arange(0, end, PAGE_TOKENS))[0] for span, end in enumerate(ends))
         return list(zip(map(self._device.upload, pages), ends, strict=True))
 
@@ -97,30 +112,36 @@ class _Prefilling(_Cached):
         return torch.cat(outputs)
 
 
-class _Decoding(_Cached):
-    """One token for each sequence, all in one call."""
+class _DecodeAttention(_CachedAttention):
+    """Attention for one token of each sequence, all in one call."""
 
     def __init__(self, batch: PackedBatch, device: Device) -> None:
         super().__init__(batch, device)
-        last, positions = batch.firsts[:, None], np.arange(batch.firsts.max() + 1)
+        last = batch.firsts[:, None]
+        positions = np.arange(batch.firsts.max() + 1)
         # A short sequence is padded with its own last token: a mask would not stop a NaN in another's page.
         read = self._cache.locate(np.arange(len(last))[:, None], np.minimum(positions, last))
-        self._read, self._behind = tuple(map(device.upload, read)), device.upload(last - positions)[:, None, None]
-        self._masks: dict[int, Tensor] = {}  # by window
-        self._patterns: dict[int, Tensor] = {}  # by number of heads
+        self._read = tuple(map(device.upload, read))
+        self._behind = device.upload(last - positions)[:, None, None]
+        # Masks are cached by the window, and patterns by the number of heads.
+        self._masks: dict[int, Tensor] = {}
+        self._patterns: dict[int, Tensor] = {}
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
         keys, values = self._extend(k, v, spec)
         if spec.window not in self._masks:
             self._masks[spec.window] = (self._behind >= 0) & (self._behind < spec.window)
-        # GQA: folds each KV head's query group into the query axis, so that one call serves all.
-        q, mask = q.unflatten(1, (spec.kv_heads, -1)), self._masks[spec.window]
+        # The query heads that share a KV head are folded into the query axis, so that one call serves them all.
+        q = q.unflatten(1, (spec.kv_heads, -1))
+        mask = self._masks[spec.window]
         sinks = None if spec.sinks is None else spec.sinks.view(spec.kv_heads, -1, 1)
         if keys.is_cpu and keys.dtype == torch.float32:
-            # Sparse products read the cache where it lies, which saves copying it at every step.
-            pattern, keys, values = self._pattern(keys, spec), _as_rows(keys), _as_rows(values)
-            products = torch.sparse.sampled_addmm(pattern, q.flatten(0, 2), keys.T).values()
-            weights = _weights(products.view(*q.shape[:3], -1), mask, sinks, spec).flatten(0, 2)
+            # Sparse matmuls read the cache where it lies, which saves copying it at every step.
+            pattern = self._pattern(keys, spec)
+            keys = _as_rows(keys)
+            values = _as_rows(values)
+            dot_products = torch.sparse.sampled_addmm(pattern, q.flatten(0, 2), keys.T).values()
+            weights = _weights(dot_products.view(*q.shape[:3], -1), mask, sinks, spec).flatten(0, 2)
             out = embedding_bag(pattern.col_indices().view_as(weights), values, mode="sum", per_sample_weights=weights)
             return out.view(len(q), spec.heads, -1)
         k, v = (cached[self._read].to(q.dtype).transpose(1, 2) for cached in (keys, values))
@@ -129,15 +150,17 @@ class _Decoding(_Cached):
         return scaled_dot_product_attention(q, k, v, mask, scale=spec.scale).flatten(1, 2)
 
     def _pattern(self, keys: Tensor, spec: AttentionSpec) -> Tensor:
-        """Sparse zeros, [sequences * heads, the rows of `_as_rows`], at the keys that each query reads."""
+        """Returns a sparse matrix with a zero at each key that a query reads: [sequences * heads, `_as_rows` rows]."""
         if spec.heads not in self._patterns:
             kv_head = torch.arange(spec.heads)[:, None] // (spec.heads // spec.kv_heads)
             pages, within = self._read
             first_rows = pages * (keys.stride(0) // spec.head_size) + within * spec.kv_heads
             columns = (first_rows[:, None] + kv_head).flatten(0, 1)
-            starts, shape = torch.arange(len(columns) + 1) * columns.shape[1], (len(columns), len(_as_rows(keys)))
-            with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the layout is in beta
-                # Unchecked, since the columns are in the sequence's order and its padding repeats one.
+            starts = torch.arange(len(columns) + 1) * columns.shape[1]
+            shape = (len(columns), len(_as_rows(keys)))
+            # torch warns that this layout is in beta.
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                # The check is off because the columns are in the sequence's order, and its padding repeats one.
                 self._patterns[spec.heads] = torch.sparse_csr_tensor(
                     starts, columns.ravel(), torch.zeros(columns.numel()), shape, check_invariants=False
                 )
@@ -160,25 +183,29 @@ def _widen(rotation: Rotation, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    if (width := cos.shape[-1]) < x.shape[-1]:
+    width = cos.shape[-1]
+    if width < x.shape[-1]:
         return torch.cat([_rotate(x[..., :width], cos, signed_sin), x[..., width:]], -1)
     return torch.addcmul(x * cos, x.roll(width // 2, -1), signed_sin)
 
 
 def _one_span(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
-    """The queries are the last of the keys' positions. Blocks of them keep memory linear in the length."""
+    """Returns attention for queries at the last of the keys' positions. Blocks of queries keep the memory linear."""
     rows = max(16, _BLOCK_SCORES // (len(k) * (spec.heads if _is_explicit(spec) else 1)))
     if len(q) <= rows or not _needs_mask(q, k, spec):
         return _one_block(q, k, v, spec)
     attend = partial(checkpoint, _one_block, use_reentrant=False, preserve_rng_state=False)
-    blocks, end = [], len(k) - len(q)
+    blocks = []
+    end = len(k) - len(q)
     for own in q.split(rows):
-        seen, end = slice(max(0, end + 1 - spec.window), end + len(own)), end + len(own)
+        seen = slice(max(0, end + 1 - spec.window), end + len(own))
+        end = end + len(own)
         blocks.append(attend(own, k[seen], v[seen], spec))
     return torch.cat(blocks)
 
 
 def _is_explicit(spec: AttentionSpec) -> bool:
+    """Returns whether the scores must be written out. torch's fused attention has neither soft-capping nor sinks."""
     return bool(spec.softcap) or spec.sinks is not None
 
 
@@ -187,12 +214,14 @@ def _needs_mask(q: Tensor, k: Tensor, spec: AttentionSpec) -> bool:
 
 
 def _one_block(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
-    mask, is_explicit = None, _is_explicit(spec)
+    mask = None
+    is_explicit = _is_explicit(spec)
     if _needs_mask(q, k, spec):
         positions = torch.arange(len(k), device=q.device)
         behind = positions[len(k) - len(q) :, None] - positions
         mask = (behind >= 0) & (behind < spec.window)
-    if q.is_cuda or is_explicit:  # these do not take grouped heads
+    # Neither of these ways takes grouped heads.
+    if q.is_cuda or is_explicit:
         k, v = (shared.repeat_interleave(spec.heads // spec.kv_heads, dim=1) for shared in (k, v))
     q, k, v = (tokens_first.transpose(0, 1)[None] for tokens_first in (q, k, v))
     if is_explicit:
@@ -204,9 +233,9 @@ def _one_block(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
     return out[0].transpose(0, 1)
 
 
-def _weights(products: Tensor, mask: Tensor, sinks: Tensor | None, spec: AttentionSpec) -> Tensor:
-    """Of the values, from queries times keys. torch's fused attention knows neither soft-capping nor sinks."""
-    scores = products.float() * spec.scale
+def _weights(dot_products: Tensor, mask: Tensor, sinks: Tensor | None, spec: AttentionSpec) -> Tensor:
+    """Returns the attention weights, given the dot products of queries and keys."""
+    scores = dot_products.float() * spec.scale
     if spec.softcap:
         scores = (scores / spec.softcap).tanh() * spec.softcap
     scores = scores.masked_fill(~mask, -math.inf)

@@ -1,12 +1,17 @@
-"""A float32 weight's products on a CPU. For the few rows of a decoding step, BLAS spends half its time repacking."""
+"""Matmuls with a float32 weight on a CPU, through oneDNN or FBGEMM.
+
+For the few rows of a decoding step, BLAS would spend half of its time repacking the weight.
+"""
 
 import torch
 from torch import Tensor
 
 from engine.worker.kernels.base_weight import DenseWeight
 
-_LEAST_ELEMENTS = 1 << 16  # below it, the call costs more than it saves
-_SUBNORMAL_ERROR = 2.0**-25  # the most that float16 rounds its smallest numbers by
+# For a smaller weight, the call costs more than it saves.
+_LEAST_ELEMENTS = 1 << 16
+# float16 rounds its smallest numbers by at most this much.
+_SUBNORMAL_ERROR = 2.0**-25
 
 
 def suits_onednn(values: Tensor) -> bool:
@@ -16,11 +21,12 @@ def suits_onednn(values: Tensor) -> bool:
 
 class CpuWeight(DenseWeight):
     def __init__(self, values: Tensor, keeps_packed: bool) -> None:
-        """With `keeps_packed` it holds a copy in float16, which FBGEMM reads twice as fast and sums in float32."""
+        """Wraps `values`. `keeps_packed` adds a float16 copy, which FBGEMM reads twice as fast and sums in float32."""
         super().__init__(values)
         packs = keeps_packed and torch.backends.quantized.engine in ("x86", "fbgemm") and _fits_float16(values)
         self._packed = torch.ops.quantized.linear_prepack_fp16(values.detach(), None) if packs else None
-        self._base_address = values.data_ptr()  # a fully fine-tuned model may stand in for `values`
+        # A fully fine-tuned model may later replace the data of `values`, and the packed copy then does not apply.
+        self._base_address = values.data_ptr()
 
     def product(self, x: Tensor) -> Tensor:
         if self._packed is None or self._values.data_ptr() != self._base_address:
@@ -33,7 +39,7 @@ class CpuWeight(DenseWeight):
 
 
 def _fits_float16(values: Tensor) -> bool:
-    """Weights that were published in 16 bits do."""
+    """Returns whether float16 holds these values, as it does for weights that were published in 16 bits."""
     return bool(values.half().float().sub_(values).abs_().max() <= _SUBNORMAL_ERROR)
 
 

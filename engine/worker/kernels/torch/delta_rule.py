@@ -14,7 +14,9 @@ def gated_norm(out: Tensor, z: Tensor, spec: RecurrentSpec) -> Tensor:
 
 
 def scan(spec: RecurrentSpec, mixed: Tensor, scalars: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    count, (b, a) = len(mixed), scalars.chunk(2, 1)
+    """Runs the delta rule over one span. The arguments and results are those of `recurrence.Scan`."""
+    count = len(mixed)
+    b, a = scalars.chunk(2, 1)
     key_width = spec.key_heads * spec.key_size
     q, k, v = mixed.split([key_width, key_width, spec.conv_width - 2 * key_width], 1)
     q, k = (_unit(each.view(count, spec.key_heads, -1), spec) for each in (q, k))
@@ -28,15 +30,17 @@ def scan(spec: RecurrentSpec, mixed: Tensor, scalars: Tensor, state: Tensor) -> 
 
 
 def _unit(heads: Tensor, spec: RecurrentSpec) -> Tensor:
+    """Returns the heads at unit length, with each repeated for the value heads that share it."""
     unit = heads * (heads.square().sum(-1, keepdim=True) + L2_EPS).rsqrt()
     return unit.repeat_interleave(spec.value_heads // spec.key_heads, 1)
 
 
 def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
-    """All are [heads, tokens, ...]."""
+    """Returns one chunk's outputs and the next state. Every tensor has the heads on its first axis."""
     total = log_decay.cumsum(1)[..., None]
     between = (total - total.mT).tril().exp().tril()
-    beta, decay = beta[..., None], total.exp()
+    beta = beta[..., None]
+    decay = total.exp()
     updates = torch.linalg.solve_triangular(
         beta * between * (k @ k.mT), beta * (v - decay * (k @ state.mT)), upper=False, unitriangular=True
     )

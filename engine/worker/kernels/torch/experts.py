@@ -1,4 +1,4 @@
-"""Groups tokens by expert on the host, and runs one product for each expert."""
+"""Groups tokens by expert on the host, and runs one matmul for each expert."""
 
 import numpy as np
 import torch
@@ -11,8 +11,11 @@ from engine.worker.kernels.torch.lora import LoopedLora
 
 
 class LoopedGroups:
+    """The `ExpertGroups` of the torch kernels."""
+
     def __init__(self, chosen: Tensor, experts: range, lora: LoopedLora) -> None:
-        (self._rows, self._per_token), segments = chosen.shape, lora.segments
+        self._rows, self._per_token = chosen.shape
+        segments = lora.segments
         choices = chosen.flatten().cpu().numpy()
         owners = np.searchsorted([segment.end for segment in segments], np.arange(self._rows), "right")
         own = np.flatnonzero((choices >= experts.start) & (choices < experts.stop))
@@ -20,11 +23,12 @@ class LoopedGroups:
         self._order = torch.from_numpy(own[np.argsort(groups, kind="stable")]).to(chosen.device)
         # The sort is stable, so each expert's pairs are again a few segments.
         sizes = np.bincount(groups, minlength=len(experts) * len(segments)).reshape(-1, len(segments))
-        self._sizes, ends = sizes.sum(1).tolist(), sizes.cumsum().reshape(sizes.shape)
-        cells = np.argwhere(sizes).tolist()
+        self._sizes = sizes.sum(1).tolist()
+        ends = sizes.cumsum().reshape(sizes.shape)
+        occupied = np.argwhere(sizes).tolist()
         self.lora = LoopedLora(
-            [Segment(int(ends[e, s] - sizes[e, s]), int(ends[e, s]), segments[s].weights) for e, s in cells],
-            [experts.start + expert for expert, _ in cells],
+            [Segment(int(ends[e, s] - sizes[e, s]), int(ends[e, s]), segments[s].weights) for e, s in occupied],
+            [experts.start + expert for expert, _ in occupied],
             lora.width,
         )
 
@@ -47,6 +51,6 @@ class LoopedGroups:
     def product(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
         matrix = weights.by_expert()
         biases = [None] * len(self._sizes) if weights.bias is None else weights.bias.unbind()
-        # The first even if it has no pairs, so that there is a result.
+        # The first expert runs even if it has no pairs, so that there is something to concatenate.
         by_expert = ((at, own) for at, own in enumerate(pairs.split(self._sizes)) if len(own) or not at)
         return torch.cat([functional.linear(own, matrix(at).to(own.dtype), biases[at]) for at, own in by_expert])

@@ -1,4 +1,4 @@
-"""The interface of `Kernels`, in plain torch."""
+"""The implementation of `Kernels` in plain torch."""
 
 import math
 from collections.abc import Sequence
@@ -40,7 +40,8 @@ class TorchKernels:
     def context(self, batch: PackedBatch, rows: int, mixers: Mixers, tables: Tables) -> PassContext:
         lora = self.lora(batch.segments)
         if batch.mode is Mode.DECODE and not batch.full_weights:
-            lora = self._stacked = StackedLora(batch.segments, self._device, self._stacked)
+            self._stacked = StackedLora(batch.segments, self._device, self._stacked)
+            lora = self._stacked
         attention = attention_for(batch, self._device)
         return PassContext(self, lora, attention, LoopedRecurrence(batch), batch.full_weights is not None)
 
@@ -70,14 +71,14 @@ class TorchKernels:
         return LoopedGroups(chosen, experts, lora)
 
     def logsumexp(self, logits: Tensor) -> Tensor:
-        return logits.amax(1) - _largest_share(logits.float()).log()
+        return logits.amax(1) - _largest_probability(logits.float()).log()
 
     def logit_gradient(
         self, logits: Tensor, logsumexp: Tensor, targets: Targets, d_logprobs: Tensor, softcap: float
     ) -> None:
         through_cap = 1 - (logits / softcap).square() if softcap else None
         totals = torch.zeros_like(logsumexp).index_add_(0, targets.rows, d_logprobs)
-        # In float32: for a likely target the two terms nearly cancel.
+        # This is computed in float32, because the two terms nearly cancel for a likely target.
         gradient = logits.float().sub_(logsumexp[:, None]).exp_().mul_(-totals[:, None])
         gradient.index_put_((targets.rows, targets.tokens), d_logprobs, accumulate=True)
         logits.copy_(gradient if through_cap is None else gradient.mul_(through_cap))
@@ -91,11 +92,13 @@ class TorchKernels:
             padded = drop_cut(padded, torch.arange(padded.shape[1], device=logits.device), cutoffs)
         blocks = padded.view(len(logits), -1, VOCABULARY_BLOCK)
         maxima = blocks.amax(-1)
-        shares = _largest_share(blocks.div_(temperatures.clamp(min=COLDEST)[:, None, None]))
-        return maxima - temperatures[:, None] * shares.nan_to_num(1).log()  # a block may keep nothing
+        largest = _largest_probability(blocks.div_(temperatures.clamp(min=COLDEST)[:, None, None]))
+        # A block that keeps no token gives a NaN here.
+        return maxima - temperatures[:, None] * largest.nan_to_num(1).log()
 
     def choose(self, logits: Tensor, maxima: Tensor, cutoffs: Cutoffs, noise: Tensor) -> Tensor:
-        within, by_block = noise[:, :VOCABULARY_BLOCK], noise[:, VOCABULARY_BLOCK:]
+        within = noise[:, :VOCABULARY_BLOCK]
+        by_block = noise[:, VOCABULARY_BLOCK:]
         first = (maxima + by_block).argmax(1, keepdim=True) * VOCABULARY_BLOCK
         tokens = first + torch.arange(VOCABULARY_BLOCK, device=logits.device)
         real = tokens.clamp(max=logits.shape[1] - 1)
@@ -103,6 +106,6 @@ class TorchKernels:
         return real.gather(1, scores.argmax(1, keepdim=True))[:, 0]
 
 
-def _largest_share(logits: Tensor) -> Tensor:
-    """`exp(max - logsumexp)`. On a CPU, softmax's one fused pass takes a third of the time of `logsumexp`."""
+def _largest_probability(logits: Tensor) -> Tensor:
+    """Returns `exp(max - logsumexp)`. On a CPU, the fused softmax takes a third of the time of `logsumexp`."""
     return logits.softmax(-1).amax(-1)

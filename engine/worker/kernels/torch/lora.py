@@ -1,4 +1,4 @@
-"""LoRA as one product for each segment and slice."""
+"""LoRA in plain torch, with one matmul for each segment and slice."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +12,7 @@ from engine.worker.layout import Weights
 
 class LoopedLora(LoraBatch):
     def __init__(self, segments: Sequence[Segment], experts: Sequence[int] = (), width: int = 0) -> None:
-        """`experts` has one for each segment. `width` is that of `lora_hidden`, if not the largest rank here."""
+        """Takes an expert for each segment, and the width of `lora_hidden` if it is not the largest rank here."""
         super().__init__(segments)
         self._experts = experts or [0] * len(segments)
         self.width = width or max((weights.spec.rank for _, _, weights in segments if weights), default=0)
@@ -35,10 +35,12 @@ class LoopedLora(LoraBatch):
     def _blocks(
         self, factor: LoraFactor, of_gradient: bool = False
     ) -> Iterator[tuple[slice, int, slice, Tensor, float]]:
+        """Yields the rows, part, columns, matrix and scale of each matmul."""
         for (start, end, weights), expert in zip(self.segments, self._experts, strict=True):
             if weights is None or weights.starts[factor.section] is None:
                 continue
-            if (flat := weights.gradient if of_gradient else weights.values) is None:
+            flat = weights.gradient if of_gradient else weights.values
+            if flat is None:
                 continue
             scale = LORA_ALPHA / weights.spec.rank if factor.is_b else 1
             for piece in factor.slices:
@@ -47,7 +49,8 @@ class LoopedLora(LoraBatch):
 
 
 def matrix_of(weights: Weights, flat: Tensor, factor: LoraFactor, piece: ColumnSlice, expert: int = 0) -> Tensor:
-    """A view of the adapter's values or gradient: [rank, the slice's width]."""
-    rank, start = weights.spec.rank, int(flat.storage_offset()) + (weights.starts[factor.section] or 0)
+    """Returns a slice's view of the adapter's values or gradient, as [rank, the slice's width]."""
+    rank = weights.spec.rank
+    start = int(flat.storage_offset()) + (weights.starts[factor.section] or 0)
     start += (piece.offset + expert * piece.expert_stride) * rank + piece.skip
     return flat.as_strided((rank, piece.width), (piece.stride, 1), start)

@@ -9,20 +9,27 @@ from engine.worker.kernels.specs import MambaSpec
 
 
 def gated_norm(out: Tensor, z: Tensor, spec: MambaSpec) -> Tensor:
-    """The gate comes first, and each group of heads is normalized by itself."""
+    """Applies the gate, and then normalizes each group of heads by itself."""
     groups = (out.flatten(1) * functional.silu(z.float())).view(len(z), spec.key_heads, -1)
     return (functional.rms_norm(groups, groups.shape[2:], eps=spec.norm.eps).flatten(1) * spec.norm.weight).to(z.dtype)
 
 
 def scan(spec: MambaSpec, mixed: Tensor, scalars: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    count, groups, key_width = len(mixed), spec.key_heads, spec.key_heads * spec.key_size
+    """Runs Mamba-2 over one span. The arguments and results are those of `recurrence.Scan`."""
+    count = len(mixed)
+    groups = spec.key_heads
+    key_width = spec.key_heads * spec.key_size
     x, b, c = mixed.split([spec.value_width, key_width, key_width], 1)
-    x, dt = x.view(count, spec.value_heads, -1), functional.softplus(scalars + spec.dt_bias).clamp(*spec.dt_limits)
+    x = x.view(count, spec.value_heads, -1)
+    dt = functional.softplus(scalars + spec.dt_bias).clamp(*spec.dt_limits)
     by_group = (
-        *(each.view(count, groups, 1, -1) for each in (c, b)),
-        *(each.unflatten(1, (groups, -1)) for each in (x * dt[..., None], (-spec.a_log.float().exp() * dt)[..., None])),
+        c.view(count, groups, 1, -1),
+        b.view(count, groups, 1, -1),
+        (x * dt[..., None]).unflatten(1, (groups, -1)),
+        (-spec.a_log.float().exp() * dt)[..., None].unflatten(1, (groups, -1)),
     )
-    outputs, state = [], state.view(groups, -1, spec.value_size, spec.key_size)
+    outputs = []
+    state = state.view(groups, -1, spec.value_size, spec.key_size)
     for chunk in zip(*(each.movedim(0, 2).split(CHUNK_TOKENS, 2) for each in by_group), strict=True):
         out, state = _chunk(state, *chunk)
         outputs.append(out)
@@ -30,7 +37,7 @@ def scan(spec: MambaSpec, mixed: Tensor, scalars: Tensor, state: Tensor) -> tupl
 
 
 def _chunk(state: Tensor, c: Tensor, b: Tensor, x: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
-    """All are [groups, a group's heads or 1, tokens, ...]."""
+    """Returns one chunk's outputs and the next state. Inputs are [groups, a group's heads or 1, tokens, ...]."""
     total = log_decay.cumsum(2)
     between = (total - total.mT).tril().exp().tril()
     out = total.exp() * (c @ state.mT) + (between * (c @ b.mT)) @ x

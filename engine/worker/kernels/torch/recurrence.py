@@ -1,4 +1,7 @@
-"""Recurrent layers, a span at a time: each goes on from its parent's state, or from the one that the sampler keeps."""
+"""Recurrent layers in plain torch, one span at a time.
+
+Each span continues from its parent's state, or from the state that the sampler keeps for its sequence.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +15,8 @@ from engine.worker.batch.packed import CHUNK_TOKENS, PackedBatch
 from engine.worker.kernels.specs import MambaSpec, RecurrentSpec
 from engine.worker.kernels.torch import delta_rule, mamba
 
-# From the convolution's outputs, the heads' scalars and the first state, to outputs and the last whole chunk's state.
+# A scan takes the convolution's outputs, the heads' scalars and the first state. It returns the outputs, and the state
+# after the last whole chunk.
 Scan: TypeAlias = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -35,18 +39,25 @@ class LoopedRecurrence:
         outputs: list[Tensor] = []
         states: list[Tensor] = []
         for span, path in zip(spans, self._batch.ancestry, strict=True):
-            before, first = (spans[path[-2]][1 - spec.taps :], states[path[-2]]) if len(path) > 1 else (span[:0], None)
+            before = span[:0]
+            first = None
+            if len(path) > 1:
+                parent = path[-2]
+                before = spans[parent][1 - spec.taps :]
+                first = states[parent]
             out, state = _run(torch.cat([before, span]), len(span), first, spec, scan)
             outputs.append(out)
             states.append(state)
         return outputs
 
     def _continue(self, spans: tuple[Tensor, ...], spec: RecurrentSpec, scan: Scan) -> list[Tensor]:
+        """Returns each span's outputs, and advances the state that the sampler keeps for it."""
         assert self._batch.cache
         outputs = []
         for span, first, state in zip(spans, self._batch.firsts.tolist(), self._batch.cache.states, strict=True):
             matrices, ring = spec.views(state)
-            boundary, end = first - first % CHUNK_TOKENS, first + len(span)
+            boundary = first - first % CHUNK_TOKENS
+            end = first + len(span)
             before = ring[torch.arange(max(boundary + 1 - spec.taps, 0), first, device=ring.device) % len(ring)]
             out, advanced = _run(torch.cat([before, span]), end - boundary, matrices if boundary else None, spec, scan)
             if end - boundary >= CHUNK_TOKENS:

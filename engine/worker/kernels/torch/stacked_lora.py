@@ -1,4 +1,8 @@
-"""LoRA for decoding. One adapter's product takes longer to call than to run, so like adapters are stacked."""
+"""LoRA for decoding in plain torch.
+
+One adapter's matmul takes longer to call than to run, so adapters of the same shape are stacked into one batched
+matmul.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,14 +20,18 @@ from engine.worker.kernels.torch.lora import LoopedLora, matrix_of
 from engine.worker.layout import Weights
 
 
-class _Group(NamedTuple):
+class _AdapterStack(NamedTuple):
+    """Adapters of one shape, and their segments, which have similar lengths."""
+
     adapters: tuple[Weights, ...]
-    rows: Tensor  # [adapters * rows of the longest]; a shorter segment repeats its own last row
-    is_everything: bool  # those are the pass's rows as they lie
+    # The shape is [adapters * rows of the longest segment]. A shorter segment repeats its own last row.
+    rows: Tensor
+    # This is true if `rows` are all rows of the batch in their own order, so that none need gathering.
+    is_everything: bool
     stacks: dict[LoraFactor, list[Tensor]]
 
     def stack(self, factor: LoraFactor) -> list[Tensor]:
-        """For B, [adapters, rank, width] for each slice. For A, one [adapters, width, parts * rank]."""
+        """Returns the stacks: for B, [adapters, rank, width] for each slice; for A, [adapters, width, parts * rank]."""
         if factor not in self.stacks:
             by_slice = [
                 torch.stack([matrix_of(each, each.values, factor, piece) for each in self.adapters])
@@ -33,50 +41,53 @@ class _Group(NamedTuple):
         return self.stacks[factor]
 
     def take(self, x: Tensor) -> Tensor:
+        """Returns the adapters' rows of `x`, as [adapters, rows, ...]."""
         return torch.unflatten(x if self.is_everything else x.index_select(0, self.rows), 0, (len(self.adapters), -1))
 
 
 class StackedLora(LoopedLora):
-    """Only for forward passes: it shrinks by A and expands by B."""
+    """A `LoraBatch` for forward passes only: it can shrink by A and expand by B."""
 
     def __init__(self, segments: Sequence[Segment], device: Device, last: "StackedLora | None") -> None:
-        """Versions never change, so the `last` step's stacks serve again."""
+        """Groups the segments. Versions never change, so the stacks of the `last` decoding step are reused."""
         super().__init__(segments)
         alike: defaultdict[object, list[tuple[Weights, range]]] = defaultdict(list)
         for start, end, weights in segments:
             if weights:
-                kind = weights.spec.rank, weights.starts, (end - start - 1).bit_length()  # padding at most doubles
+                # Lengths are grouped by powers of two, so padding at most doubles the rows.
+                kind = weights.spec.rank, weights.starts, (end - start - 1).bit_length()
                 alike[kind].append((weights, range(start, end)))
-        self._groups: list[_Group] = []
+        self._groups: list[_AdapterStack] = []
         known = {group.adapters: group.stacks for group in last._groups} if last else {}
         for members in alike.values():
             adapters, spans = zip(*members, strict=True)
             steps = np.arange(max(map(len, spans)))
             rows = np.concatenate([np.minimum(span.start + steps, span[-1]) for span in spans])
             is_everything = np.array_equal(rows, np.arange(segments[-1].end))
-            self._groups.append(_Group(adapters, device.upload(rows), is_everything, known.get(adapters, {})))
+            self._groups.append(_AdapterStack(adapters, device.upload(rows), is_everything, known.get(adapters, {})))
 
     def shrink(self, x: Tensor, factor: LoraFactor) -> Tensor:
         groups = self._adapting(factor)
-        products = [
+        results = [
             torch.bmm(group.take(x), group.stack(factor)[0]).view(len(group.rows), factor.parts, -1) for group in groups
         ]
         if groups and groups[0].is_everything:
-            return products[0]
+            return results[0]
         lora_hidden = x.new_zeros(len(x), factor.parts, self.width)
-        for group, own in zip(groups, products, strict=True):
+        for group, own in zip(groups, results, strict=True):
             lora_hidden[:, :, : own.shape[2]].index_copy_(0, group.rows, own)
         return lora_hidden
 
     def expand(self, y: Tensor, lora_hidden: Tensor, factor: LoraFactor, residual: Tensor | None = None) -> Tensor:
         for group in self._adapting(factor):
             rank = group.adapters[0].spec.rank
-            own, hidden = group.take(y), group.take(lora_hidden)[..., :rank].unbind(2)
+            own = group.take(y)
+            hidden = group.take(lora_hidden)[..., :rank].unbind(2)
             for piece, stack in zip(factor.slices, group.stack(factor), strict=True):
                 own.narrow(2, piece.column, piece.width).baddbmm_(hidden[piece.part], stack, alpha=LORA_ALPHA / rank)
             if not group.is_everything:
                 y.index_copy_(0, group.rows, own.flatten(0, 1))
         return y if residual is None else y.add_(residual)
 
-    def _adapting(self, factor: LoraFactor) -> list[_Group]:
+    def _adapting(self, factor: LoraFactor) -> list[_AdapterStack]:
         return [group for group in self._groups if group.adapters[0].starts[factor.section] is not None]

@@ -1,4 +1,4 @@
-"""Where top-k, top-p and min-p cut a row of logits, from its likeliest tokens and without sorting the rest."""
+"""Finds where top-k, top-p and min-p cut a row of logits, from its likeliest tokens and without sorting the rest."""
 
 import math
 
@@ -12,8 +12,10 @@ _FIRST_CANDIDATES = 256
 
 def find_cutoffs(logits: Tensor, truncation: SamplingLimits) -> Cutoffs:
     temperature, top_k, top_p, min_p = (each[:, None] for each in truncation)
-    temperature, vocabulary = temperature.clamp(min=COLDEST), logits.shape[1]
-    top_k, row_max = top_k.long().clamp(max=vocabulary), logits.amax(1, keepdim=True)
+    temperature = temperature.clamp(min=COLDEST)
+    vocabulary = logits.shape[1]
+    top_k = top_k.long().clamp(max=vocabulary)
+    row_max = logits.amax(1, keepdim=True)
     count = min(max(int(top_k.max()), _FIRST_CANDIDATES), vocabulary)
     whole_mass = ((logits - row_max) / temperature).exp().sum(1, keepdim=True)
     while True:

@@ -1,7 +1,7 @@
-"""Compares cuBLAS's products with Triton's on a real weight.
+"""Compares cuBLAS's matmuls with Triton's on a real weight.
 
 Few rows go through Triton and many through cuBLAS. Exact numerics need both to add their terms in one order, and cuBLAS
-chooses its order by the GPU, its release and the product's shape.
+chooses its order by the GPU, its release and the matmul's shape.
 """
 
 from collections.abc import Callable
@@ -12,13 +12,15 @@ from torch import Tensor
 from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
 
 _ROW_COUNTS = (200, 512, 2048, 8192)
-_MOST_ELEMENTS = 1 << 27  # of an input or an output, so that the check fits beside the weights
+# An input or an output has at most this many elements, so that the check fits beside the weights.
+_MOST_ELEMENTS = 1 << 27
 
 
 @torch.no_grad()
 def agrees_with_triton(weight: UnsplitWeight | ScaledWeight, values: Tensor) -> bool:
     """Returns whether many rows at once get the bits that they get a few at a time. `values` made the `weight`."""
-    (outputs, inputs), few_rows = values.shape, int(weight.most_rows)
+    outputs, inputs = values.shape
+    few_rows = int(weight.most_rows)
     generator = torch.Generator(values.device).manual_seed(0)
 
     def agrees(product: Callable[[Tensor], Tensor], rows: int, width: int) -> bool:
@@ -26,9 +28,10 @@ def agrees_with_triton(weight: UnsplitWeight | ScaledWeight, values: Tensor) -> 
         pieces = zip(x.split(few_rows), product(x).split(few_rows), strict=True)
         return all(torch.equal(product(piece), expected) for piece, expected in pieces)
 
-    products: list[tuple[Callable[[Tensor], Tensor], int]] = [(weight.product, inputs)]
-    if isinstance(weight, UnsplitWeight):  # In FP8, the backward product is cuBLAS's for any number of rows.
-        products.append((weight.transposed_product, outputs))
+    matmuls: list[tuple[Callable[[Tensor], Tensor], int]] = [(weight.product, inputs)]
+    # In FP8, cuBLAS computes the backward matmul for any number of rows.
+    if isinstance(weight, UnsplitWeight):
+        matmuls.append((weight.transposed_product, outputs))
     most_rows = max(2, _MOST_ELEMENTS // max(outputs, inputs) // few_rows) * few_rows
     row_counts = sorted({min(rows, most_rows) for rows in _ROW_COUNTS})
-    return all(agrees(product, rows, width) for product, width in products for rows in row_counts)
+    return all(agrees(product, rows, width) for product, width in matmuls for rows in row_counts)

@@ -12,9 +12,22 @@ The scans work on the transposes, which keeps S in registers as a left operand.
 import triton
 import triton.language as tl
 
-from engine.worker.kernels.triton.convolution import CHUNK, CHUNK_FIELDS, input_rows, open_chunk
+from engine.worker.kernels.triton.chunk_tables import (
+    CHUNK_FIELDS,
+    SPAN_FIELDS,
+    chunk_first_new,
+    chunk_length,
+    chunk_row,
+    span_children_end,
+    span_chunks_end,
+    span_first_child,
+    span_first_chunk,
+    span_source,
+    span_target,
+)
+from engine.worker.kernels.triton.convolution import CHUNK, input_rows, open_chunk
 from engine.worker.kernels.triton.launch import await_inputs, launch_next, launched_early
-from engine.worker.kernels.triton.recurrence import SPAN_FIELDS, chunk_decays, softplus
+from engine.worker.kernels.triton.recurrence import chunk_decays, softplus
 from engine.worker.kernels.triton.rows import zeros
 
 
@@ -26,14 +39,15 @@ def _rows_of(mixed: tl.tensor, index: tl.tensor, SHAPE: tl.constexpr) -> tl.tens
 @triton.jit
 def _queries_and_keys(own_mixed: tl.tensor, head: tl.tensor, real: tl.tensor, SHAPE: tl.constexpr) -> tuple:
     rows = own_mixed + tl.arange(0, CHUNK)[:, None] * SHAPE.conv_width
-    cells = rows + head // SHAPE.group * SHAPE.size + tl.arange(0, SHAPE.size)[None, :]
-    return tl.load(cells, real[:, None], 0.0), tl.load(cells + SHAPE.key_heads * SHAPE.size, real[:, None], 0.0)
+    pointers = rows + head // SHAPE.group * SHAPE.size + tl.arange(0, SHAPE.size)[None, :]
+    return tl.load(pointers, real[:, None], 0.0), tl.load(pointers + SHAPE.key_heads * SHAPE.size, real[:, None], 0.0)
 
 
 @triton.jit
 def _gates(gates: tl.tensor, own: tl.tensor) -> tuple:
-    """g, its last, and beta."""
-    row, tokens = gates + own * 2 * CHUNK, tl.arange(0, CHUNK)
+    """Returns a chunk's g, the last value of g, and beta."""
+    row = gates + own * 2 * CHUNK
+    tokens = tl.arange(0, CHUNK)
     return tl.load(row + tokens), tl.load(row + CHUNK - 1), tl.load(row + CHUNK + tokens)
 
 
@@ -50,9 +64,10 @@ def prepare(
     ring_offset: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    """Grid: (chunks, value heads). For each, writes g and beta to `gates`, and T and P to `squares`."""
+    """Writes g and beta to `gates`, and T and P to `squares`. The grid is (chunks, value heads)."""
     await_inputs()
-    index, head = tl.program_id(0), tl.program_id(1)
+    index = tl.program_id(0)
+    head = tl.program_id(1)
     if index < tl.load(chunks):
         chunk = chunks + 1 + index * CHUNK_FIELDS
         rows, real = input_rows(projected, chunk, tl.arange(0, CHUNK), ring_offset, SHAPE)
@@ -61,27 +76,30 @@ def prepare(
         a += tl.load(dt_bias + head).to(tl.float32)
         dt = softplus(a)
         g = tl.cumsum(tl.where(real, -tl.exp(tl.load(a_log + head).to(tl.float32)) * dt, 0.0), 0)
-        own, tokens = index.to(tl.int64) * SHAPE.value_heads + head, tl.arange(0, CHUNK)
+        own = index.to(tl.int64) * SHAPE.value_heads + head
+        tokens = tl.arange(0, CHUNK)
         tl.store(gates + own * 2 * CHUNK + tokens, g)
         tl.store(gates + (own * 2 + 1) * CHUNK + tokens, beta)
         if mixed is None:
             q, k = _queries_and_keys(open_chunk(chunk, ring_offset, squares.dtype.element_ty, SHAPE), head, real, SHAPE)
         else:
             q, k = _queries_and_keys(_rows_of(mixed, index, SHAPE), head, real, SHAPE)
-        i, j, decays = tokens[:, None], tokens[None, :], chunk_decays(g)
-        cells = squares + own * 2 * CHUNK * CHUNK + i * CHUNK + j
-        tl.store(cells + CHUNK * CHUNK, tl.dot(q, tl.trans(k)) * decays)
+        i = tokens[:, None]
+        j = tokens[None, :]
+        decays = chunk_decays(g)
+        pointers = squares + own * 2 * CHUNK * CHUNK + i * CHUNK + j
+        tl.store(pointers + CHUNK * CHUNK, tl.dot(q, tl.trans(k)) * decays)
         below = tl.where(i > j, tl.dot(k, tl.trans(k)) * decays * beta[:, None], 0.0)
-        # Inverts the blocks on the diagonal, doubling their size each time.
+        # This inverts the blocks on the diagonal, and doubles their size each time.
         inverse = tl.where(i == j, 1.0, tl.where(i >> 1 == j >> 1, -below, 0.0))
         for level in tl.static_range(1, 5):
             corners = tl.where((i ^ j) >> level == 1, below, 0.0)
             inverse -= tl.dot(tl.dot(inverse, corners), inverse)
-        tl.store(cells, inverse)
+        tl.store(pointers, inverse)
 
 
 @triton.jit
-def _state_cells(address: tl.tensor, values: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+def _state_pointers(address: tl.tensor, values: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     return (
         tl.multiple_of(address.to(tl.pointer_type(tl.float32)), 16)
         + values * SHAPE.size
@@ -102,21 +120,26 @@ def _chunk_outputs(
     BLOCK: tl.constexpr,
 ) -> tuple:
     """Writes O, given the rounded S. Returns U, and for the next S the decayed U, k, and the decay of S."""
-    values, head = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.program_id(0) * BLOCK // SHAPE.size
-    tokens, width = tl.arange(0, CHUNK), SHAPE.value_heads * SHAPE.size
-    chunk, own = chunks + 1 + index * CHUNK_FIELDS, index * SHAPE.value_heads + head
-    length = tl.load(chunk + 2)
+    values = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    head = tl.program_id(0) * BLOCK // SHAPE.size
+    tokens = tl.arange(0, CHUNK)
+    width = SHAPE.value_heads * SHAPE.size
+    chunk = chunks + 1 + index * CHUNK_FIELDS
+    own = index * SHAPE.value_heads + head
+    length = chunk_length(chunk)
     real = tokens < length
     q, k = _queries_and_keys(own_mixed, head, real, SHAPE)
     v = tl.load(own_mixed + (tokens[None, :] + 1) * SHAPE.conv_width - width + values, real[None, :], 0.0)
     g, last, beta = _gates(gates, own)
     flipped = squares + own * 2 * CHUNK * CHUNK + tokens[:, None] + tokens[None, :] * CHUNK
-    inverse, products, decay = tl.load(flipped), tl.load(flipped + CHUNK * CHUNK), tl.exp(g)[None, :]
+    inverse = tl.load(flipped)
+    scores = tl.load(flipped + CHUNK * CHUNK)
+    decay = tl.exp(g)[None, :]
     errors = tl.fma(tl.dot(state, tl.trans(k)), -decay, v.to(tl.float32)) * beta[None, :]
     u = tl.dot(errors.to(state.dtype), inverse)
-    result = tl.dot(u.to(state.dtype), products, tl.dot(state, tl.trans(q)) * decay)
-    is_new = real & (tokens >= tl.load(chunk + 1))
-    tl.store(out + (tl.load(chunk) + tokens)[None, :] * width + values, result, is_new[None, :])
+    result = tl.dot(u.to(state.dtype), scores, tl.dot(state, tl.trans(q)) * decay)
+    is_new = real & (tokens >= chunk_first_new(chunk))
+    tl.store(out + (chunk_row(chunk) + tokens)[None, :] * width + values, result, is_new[None, :])
     # An open chunk leaves the state as it is.
     is_whole = length == CHUNK
     kept = tl.where(is_whole, u * tl.exp(last - g)[None, :], 0.0)
@@ -137,15 +160,21 @@ def scan(
     SHAPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: (all heads' values / BLOCK, any number). For a backward pass it also keeps each chunk's S and U."""
-    values, width = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], SHAPE.value_heads * SHAPE.size
+    """Scans each span's chunks in order. For a backward pass it also keeps each chunk's S and U.
+
+    The grid is (all heads' values / BLOCK, any number).
+    """
+    values = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    width = SHAPE.value_heads * SHAPE.size
     for which in range(tl.program_id(1), tl.load(spans).to(tl.int32), tl.num_programs(1)):
         span = spans + 1 + which * SPAN_FIELDS
-        source, target = tl.load(span + 2), tl.load(span + 3)
-        state = tl.load(_state_cells(source + state_offset, values, SHAPE), source != 0, 0.0)
-        first = tl.load(span)
-        for ahead in range(tl.load(span + 1) - first):
-            index, rounded = first + ahead, state.to(mixed.dtype.element_ty)
+        source = span_source(span)
+        target = span_target(span)
+        state = tl.load(_state_pointers(source + state_offset, values, SHAPE), source != 0, 0.0)
+        first = span_first_chunk(span)
+        for ahead in range(span_chunks_end(span) - first):
+            index = first + ahead
+            rounded = state.to(mixed.dtype.element_ty)
             own_mixed = _rows_of(mixed, index, SHAPE)
             u, kept, k, decay = _chunk_outputs(own_mixed, gates, squares, out, chunks, index, rounded, SHAPE, BLOCK)
             if states is not None:
@@ -153,7 +182,7 @@ def scan(
                 tl.store(updates + (index * CHUNK + tl.arange(0, CHUNK))[None, :] * width + values, u)
             state = tl.dot(kept, k, state * decay)
         if target != 0:
-            tl.store(_state_cells(target + state_offset, values, SHAPE), state)
+            tl.store(_state_pointers(target + state_offset, values, SHAPE), state)
 
 
 @launched_early
@@ -168,18 +197,23 @@ def step(
     SHAPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`scan` for decoding, where a span is one chunk. It holds no float32 state, so more programs run at once."""
+    """Does `scan` for decoding, where a span is one chunk. It holds no float32 state, so more programs run at once."""
     await_inputs()
-    values, index = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.program_id(1).to(tl.int64)
+    values = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    index = tl.program_id(1).to(tl.int64)
     if index < tl.load(spans):
-        source, target = tl.load(spans + 3 + index * SPAN_FIELDS), tl.load(spans + 4 + index * SPAN_FIELDS)
-        rounded = tl.load(_state_cells(source + state_offset, values, SHAPE), source != 0, 0.0).to(out.dtype.element_ty)
+        # These are the span's `span_source` and `span_target`.
+        source = tl.load(spans + 3 + index * SPAN_FIELDS)
+        target = tl.load(spans + 4 + index * SPAN_FIELDS)
+        rounded = tl.load(_state_pointers(source + state_offset, values, SHAPE), source != 0, 0.0).to(
+            out.dtype.element_ty
+        )
         ring_offset = state_offset + SHAPE.value_heads * SHAPE.size * SHAPE.size * 4
         own_mixed = open_chunk(chunks + 1 + index * CHUNK_FIELDS, ring_offset, out.dtype.element_ty, SHAPE)
         _u, kept, k, decay = _chunk_outputs(own_mixed, gates, squares, out, chunks, index, rounded, SHAPE, BLOCK)
         if target != 0:
-            cells = _state_cells(target + state_offset, values, SHAPE)
-            tl.store(cells, tl.dot(kept, k, tl.load(cells, source != 0, 0.0) * decay))
+            pointers = _state_pointers(target + state_offset, values, SHAPE)
+            tl.store(pointers, tl.dot(kept, k, tl.load(pointers, source != 0, 0.0) * decay))
 
 
 @triton.jit
@@ -196,37 +230,42 @@ def scan_backward(
     SHAPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: as `scan`. Keeps the gradients of each chunk's next S, and of what T multiplies.
+    """Scans backward on the grid of `scan`, and keeps the gradients of each chunk's next S and of what T multiplies.
 
-    Here a span's second address is where its first state's gradient goes, and `children` has those of its children.
+    Here a span's target is where its first state's gradient goes, and `children` has the targets of its children.
     """
     dtype: tl.constexpr = mixed.dtype.element_ty
-    values, head = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.program_id(0) * BLOCK // SHAPE.size
-    tokens, width = tl.arange(0, CHUNK), SHAPE.value_heads * SHAPE.size
+    values = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    head = tl.program_id(0) * BLOCK // SHAPE.size
+    tokens = tl.arange(0, CHUNK)
+    width = SHAPE.value_heads * SHAPE.size
     for which in range(tl.program_id(1), tl.load(spans).to(tl.int32), tl.num_programs(1)):
-        span, d_state = spans + 1 + which * SPAN_FIELDS, zeros(BLOCK, SHAPE.size)
-        for child in range(tl.load(span + 4), tl.load(span + 5)):
-            d_state += tl.load(_state_cells(tl.load(children + child), values, SHAPE))
-        end = tl.load(span + 1)
-        for behind in range(end - tl.load(span)):
+        span = spans + 1 + which * SPAN_FIELDS
+        d_state = zeros(BLOCK, SHAPE.size)
+        for child in range(span_first_child(span), span_children_end(span)):
+            d_state += tl.load(_state_pointers(tl.load(children + child), values, SHAPE))
+        end = span_chunks_end(span)
+        for behind in range(end - span_first_chunk(span)):
             index = end - 1 - behind
-            chunk, own = chunks + 1 + index * CHUNK_FIELDS, index * SHAPE.value_heads + head
-            real = tokens < tl.load(chunk + 2)
+            chunk = chunks + 1 + index * CHUNK_FIELDS
+            own = index * SHAPE.value_heads + head
+            real = tokens < chunk_length(chunk)
             q, k = _queries_and_keys(_rows_of(mixed, index, SHAPE), head, real, SHAPE)
-            d_result = tl.load(d_out + (tl.load(chunk) + tokens)[None, :] * width + values, real[None, :], 0.0)
+            d_result = tl.load(d_out + (chunk_row(chunk) + tokens)[None, :] * width + values, real[None, :], 0.0)
             g, last, beta = _gates(gates, own)
-            cells = squares + own * 2 * CHUNK * CHUNK + tokens[:, None] * CHUNK + tokens[None, :]
-            rounded, decay = d_state.to(dtype), tl.exp(g)[None, :]
+            pointers = squares + own * 2 * CHUNK * CHUNK + tokens[:, None] * CHUNK + tokens[None, :]
+            rounded = d_state.to(dtype)
+            decay = tl.exp(g)[None, :]
             tl.store(d_states + (index * width + values) * SHAPE.size + tl.arange(0, SHAPE.size)[None, :], rounded)
             d_u = tl.dot(
-                d_result, tl.load(cells + CHUNK * CHUNK), tl.dot(rounded, tl.trans(k)) * tl.exp(last - g)[None, :]
+                d_result, tl.load(pointers + CHUNK * CHUNK), tl.dot(rounded, tl.trans(k)) * tl.exp(last - g)[None, :]
             )
-            d_error = tl.dot(d_u.to(dtype), tl.load(cells))
+            d_error = tl.dot(d_u.to(dtype), tl.load(pointers))
             tl.store(d_errors + (index * CHUNK + tokens)[None, :] * width + values, d_error)
             d_state = tl.dot((d_result * decay).to(dtype), q, d_state * tl.exp(last))
             d_state = tl.dot((d_error * (-beta[None, :] * decay)).to(dtype), k, d_state)
-        if tl.load(span + 2) != 0:
-            tl.store(_state_cells(tl.load(span + 3), values, SHAPE), d_state)
+        if span_source(span) != 0:
+            tl.store(_state_pointers(span_target(span), values, SHAPE), d_state)
 
 
 @triton.jit
@@ -247,55 +286,75 @@ def chunk_backward(
     SHAPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: (chunks, value heads). Writes the gradients of q, k, b and a, and overwrites v in `mixed` with its own."""
+    """Writes the gradients of q, k, b and a, and overwrites v in `mixed` with its gradient.
+
+    The grid is (chunks, value heads).
+    """
     dtype: tl.constexpr = mixed.dtype.element_ty
-    index, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    index = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
     if index < tl.load(chunks):
-        chunk, tokens, width = chunks + 1 + index * CHUNK_FIELDS, tl.arange(0, CHUNK), SHAPE.value_heads * SHAPE.size
-        real, rows, padded = tokens < tl.load(chunk + 2), tl.load(chunk) + tokens, (index * CHUNK + tokens)[:, None]
+        chunk = chunks + 1 + index * CHUNK_FIELDS
+        tokens = tl.arange(0, CHUNK)
+        width = SHAPE.value_heads * SHAPE.size
+        real = tokens < chunk_length(chunk)
+        rows = chunk_row(chunk) + tokens
+        padded = (index * CHUNK + tokens)[:, None]
         g, last, beta = _gates(gates, index * SHAPE.value_heads + head)
         keys = tl.arange(0, SHAPE.size)[None, :]
-        by_result, by_error = zeros(CHUNK, SHAPE.size), zeros(CHUNK, SHAPE.size)
-        by_next, d_beta = zeros(CHUNK, SHAPE.size), tl.zeros((CHUNK,), tl.float32)
-        d_p, d_below, d_last = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32), 0.0
+        by_result = zeros(CHUNK, SHAPE.size)
+        by_error = zeros(CHUNK, SHAPE.size)
+        by_next = zeros(CHUNK, SHAPE.size)
+        d_beta = tl.zeros((CHUNK,), tl.float32)
+        d_p = tl.zeros((CHUNK, CHUNK), tl.float32)
+        d_below = tl.zeros((CHUNK, CHUNK), tl.float32)
+        d_last = 0.0
         for first in range(0, SHAPE.size, BLOCK):
             values = head * SHAPE.size + first + tl.arange(0, BLOCK)
             d_result = tl.load(d_out + rows[:, None] * width + values[None, :], real[:, None], 0.0)
-            u, d_error = (
-                tl.load(updates + padded * width + values[None, :]),
-                tl.load(d_errors + padded * width + values[None, :]),
-            )
-            state_cells = (index * width + values[:, None]) * SHAPE.size + keys
-            state, d_state = tl.load(states + state_cells), tl.load(d_states + state_cells)
-            by_result, by_error = tl.dot(d_result, state, by_result), tl.dot(d_error, state, by_error)
+            u = tl.load(updates + padded * width + values[None, :])
+            d_error = tl.load(d_errors + padded * width + values[None, :])
+            state_offsets = (index * width + values[:, None]) * SHAPE.size + keys
+            state = tl.load(states + state_offsets)
+            d_state = tl.load(d_states + state_offsets)
+            by_result = tl.dot(d_result, state, by_result)
+            by_error = tl.dot(d_error, state, by_error)
             by_next = tl.dot(u, d_state, by_next)
-            d_p, d_below = tl.dot(d_result, tl.trans(u), d_p), tl.dot(d_error, tl.trans(u), d_below)
+            d_p = tl.dot(d_result, tl.trans(u), d_p)
+            d_below = tl.dot(d_error, tl.trans(u), d_below)
             d_last += tl.sum(state.to(tl.float32) * d_state.to(tl.float32))
-            v_cells = mixed + (padded + 1) * SHAPE.conv_width - width + values[None, :]
-            d_beta += tl.sum(d_error.to(tl.float32) * tl.load(v_cells, real[:, None], 0.0).to(tl.float32), 1)
+            v_pointers = mixed + (padded + 1) * SHAPE.conv_width - width + values[None, :]
+            d_beta += tl.sum(d_error.to(tl.float32) * tl.load(v_pointers, real[:, None], 0.0).to(tl.float32), 1)
             tl.debug_barrier()
-            tl.store(v_cells, d_error * beta[:, None])
+            tl.store(v_pointers, d_error * beta[:, None])
         q, k = _queries_and_keys(_rows_of(mixed, index, SHAPE), head, real, SHAPE)
-        decays, decay = chunk_decays(g), tl.exp(g)[:, None]
-        by_result, by_error, by_next = by_result * decay, -by_error * decay, by_next * tl.exp(last - g)[:, None]
-        d_p, d_below = d_p * decays, tl.where(tokens[:, None] > tokens[None, :], -d_below * decays, 0.0)
-        below_terms, error_terms = d_below * tl.dot(k, tl.trans(k)), tl.sum(by_error * k, 1)
+        decays = chunk_decays(g)
+        decay = tl.exp(g)[:, None]
+        by_result = by_result * decay
+        by_error = -by_error * decay
+        by_next = by_next * tl.exp(last - g)[:, None]
+        d_p = d_p * decays
+        d_below = tl.where(tokens[:, None] > tokens[None, :], -d_below * decays, 0.0)
+        below_terms = d_below * tl.dot(k, tl.trans(k))
+        error_terms = tl.sum(by_error * k, 1)
         d_beta += error_terms + tl.sum(below_terms, 1)
-        terms, next_terms = d_p * tl.dot(q, tl.trans(k)) + below_terms * beta[:, None], tl.sum(by_next * k, 1)
+        terms = d_p * tl.dot(q, tl.trans(k)) + below_terms * beta[:, None]
+        next_terms = tl.sum(by_next * k, 1)
         d_g = tl.sum(terms, 1) - tl.sum(terms, 0) + tl.sum(by_result * q, 1) + error_terms * beta - next_terms
         d_log_decay = tl.cumsum(d_g, 0, reverse=True) + tl.sum(next_terms) + d_last * tl.exp(last)
 
-        d_below, own = d_below * beta[:, None], d_qk + (padded * 2 * SHAPE.value_heads + head) * SHAPE.size + keys
+        d_below = d_below * beta[:, None]
+        own = d_qk + (padded * 2 * SHAPE.value_heads + head) * SHAPE.size + keys
         tl.store(own, tl.dot(d_p.to(dtype), k, by_result))
         d_k = tl.dot(tl.trans(d_p.to(dtype)), q, by_error * beta[:, None] + by_next)
         tl.store(own + width, tl.dot((d_below + tl.trans(d_below)).to(dtype), k, d_k))
-        b_cells = rows * SHAPE.width + SHAPE.conv_width + head
-        a = tl.load(projected + b_cells + SHAPE.value_heads, real, 0.0).to(tl.float32) + tl.load(dt_bias + head).to(
+        b_offsets = rows * SHAPE.width + SHAPE.conv_width + head
+        a = tl.load(projected + b_offsets + SHAPE.value_heads, real, 0.0).to(tl.float32) + tl.load(dt_bias + head).to(
             tl.float32
         )
         rate = tl.exp(tl.load(a_log + head).to(tl.float32))
-        tl.store(d_projected + b_cells, d_beta * beta * (1 - beta), real)
-        tl.store(d_projected + b_cells + SHAPE.value_heads, -d_log_decay * rate * tl.sigmoid(a), real)
+        tl.store(d_projected + b_offsets, d_beta * beta * (1 - beta), real)
+        tl.store(d_projected + b_offsets + SHAPE.value_heads, -d_log_decay * rate * tl.sigmoid(a), real)
 
 
 @launched_early
@@ -303,20 +362,25 @@ def chunk_backward(
 def gated_norm(
     x: tl.tensor, projected: tl.tensor, weight: tl.tensor, dy: tl.tensor, d_projected: tl.tensor, SHAPE: tl.constexpr
 ) -> None:
-    """Grid: (rows,). Overwrites `x` with the result; given `dy`, with its own gradient, and writes z's too."""
+    """Overwrites a row of `x` with its gated norm. Given `dy`, it writes the gradients of `x` and z instead."""
     launch_next()
     await_inputs()
-    row, heads = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(SHAPE.value_heads))[:, None]
-    within, inside = tl.arange(0, SHAPE.size)[None, :], heads < SHAPE.value_heads
-    cells = (row * SHAPE.value_heads + heads) * SHAPE.size + within
-    z_cells = row * SHAPE.width + SHAPE.ring_width + heads * SHAPE.size + within
-    values, z = tl.load(x + cells, inside, 0.0).to(tl.float32), tl.load(projected + z_cells, inside, 0.0).to(tl.float32)
-    inverse, share = tl.rsqrt(tl.sum(values * values, 1) / SHAPE.size + SHAPE.norm_eps)[:, None], tl.sigmoid(z)
-    unit, scales = values * inverse, tl.load(weight + within).to(tl.float32)
+    row = tl.program_id(0).to(tl.int64)
+    heads = tl.arange(0, triton.next_power_of_2(SHAPE.value_heads))[:, None]
+    within = tl.arange(0, SHAPE.size)[None, :]
+    inside = heads < SHAPE.value_heads
+    offsets = (row * SHAPE.value_heads + heads) * SHAPE.size + within
+    z_offsets = row * SHAPE.width + SHAPE.ring_width + heads * SHAPE.size + within
+    values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
+    z = tl.load(projected + z_offsets, inside, 0.0).to(tl.float32)
+    inverse = tl.rsqrt(tl.sum(values * values, 1) / SHAPE.size + SHAPE.norm_eps)[:, None]
+    sigmoid = tl.sigmoid(z)
+    unit = values * inverse
+    scales = tl.load(weight + within).to(tl.float32)
     if dy is None:
-        tl.store(x + cells, unit * scales * z * share, inside)
+        tl.store(x + offsets, unit * scales * z * sigmoid, inside)
     else:
-        scaled = tl.load(dy + cells, inside, 0.0).to(tl.float32) * scales
-        tl.store(d_projected + z_cells, scaled * unit * share * (1 + z * (1 - share)), inside)
-        d_unit = scaled * z * share
-        tl.store(x + cells, (d_unit - unit * (tl.sum(d_unit * unit, 1) / SHAPE.size)[:, None]) * inverse, inside)
+        scaled = tl.load(dy + offsets, inside, 0.0).to(tl.float32) * scales
+        tl.store(d_projected + z_offsets, scaled * unit * sigmoid * (1 + z * (1 - sigmoid)), inside)
+        d_unit = scaled * z * sigmoid
+        tl.store(x + offsets, (d_unit - unit * (tl.sum(d_unit * unit, 1) / SHAPE.size)[:, None]) * inverse, inside)

@@ -10,7 +10,8 @@ from engine.worker.kernels.expert_weights import ExpertWeights, Mxfp4Experts
 from engine.worker.kernels.triton import mxfp4
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
-from engine.worker.kernels.triton.matmul import grouped_matmul
+from engine.worker.kernels.triton.lora_tiles import TILE_FIELDS
+from engine.worker.kernels.triton.matmul import EXPERT_TILE_FIELDS, grouped_matmul
 from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 _SORT = {MANY_ROWS: {"TOKENS": 256, "num_warps": 4}, FEW_ROWS: {"TOKENS": 32, "num_warps": 1}}
@@ -21,7 +22,7 @@ _MOST_TILE_PROGRAMS = 2048
 def _matches(
     chosen: tl.tensor, tokens: tl.tensor, end: tl.tensor, expert: tl.tensor, CHOICES: tl.constexpr, WIDE: tl.constexpr
 ) -> tuple:
-    """For a block of tokens: whether each chose the expert, and as which of its choices."""
+    """Returns whether each token of a block chose the expert, and which of its choices that was."""
     choices = tl.arange(0, WIDE)[None, :]
     found = tl.load(chosen + tokens[:, None] * CHOICES + choices, (tokens[:, None] < end) & (choices < CHOICES), -1)
     choice = tl.max(tl.where(found == expert, choices, -1), 1)
@@ -33,7 +34,7 @@ def _matches(
 def _sort(
     chosen: tl.tensor,
     pairs: tl.tensor,
-    learners: tl.tensor,
+    adapter_ranges: tl.tensor,
     segment_edges: tl.tensor,
     first_expert: tl.tensor,
     totals: tl.tensor,
@@ -51,26 +52,35 @@ def _sort(
     WIDE: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """A counting sort. Grid: (experts,).
+    """Sorts the pairs by expert, as a counting sort in two launches. The grid is (experts,).
 
-    The first launch fills `totals` with each one's pairs and LoRA tiles, and marks every pair as being in no tile.
+    The first launch fills `totals` with each expert's numbers of pairs and of LoRA tiles, and marks every pair as being
+    in no tile. The second, with PLACES, writes `order`, its inverse `places`, the `edges` of each expert's segments,
+    and two counted tables: `lora_tiles` of (start, end, segment, expert), and `tiles` of (start, end, expert).
     """
     await_inputs()
-    own, pair, lora_tile = tl.program_id(0), 0, 0
-    segments = tl.load(learners + 2 * tl.load(learners)).to(tl.int32)
+    own = tl.program_id(0)
+    pair = 0
+    lora_tile = 0
+    # The last range of segments ends at the number of segments.
+    segments = tl.load(adapter_ranges + 2 * tl.load(adapter_ranges)).to(tl.int32)
     if PLACES:
         others = tl.arange(0, EXPERTS)
         counts = tl.load(totals + 2 * others, others < own, 0)
-        pair, lora_tile = tl.sum(counts), tl.sum(tl.load(totals + 2 * others + 1, others < own, 0))
-        tile, first_pair = tl.sum((counts + TILE_ROWS - 1) // TILE_ROWS), pair
+        pair = tl.sum(counts)
+        lora_tile = tl.sum(tl.load(totals + 2 * others + 1, others < own, 0))
+        tile = tl.sum((counts + TILE_ROWS - 1) // TILE_ROWS)
+        first_pair = pair
         tl.store(edges + own * edges_stride, pair)
     for segment in range(segments):
-        end, start = tl.load(segment_edges + segment + 1).to(tl.int32), pair
+        end = tl.load(segment_edges + segment + 1).to(tl.int32)
+        start = pair
         for at in range(tl.load(segment_edges + segment).to(tl.int32), end, TOKENS):
             tokens = at + tl.arange(0, TOKENS)
             hits, choice = _matches(chosen, tokens, end, first_expert + own, CHOICES, WIDE)
             if PLACES:
-                place, flat = pair + tl.cumsum(hits.to(tl.int32), 0) - 1, tokens * CHOICES + choice
+                place = pair + tl.cumsum(hits.to(tl.int32), 0) - 1
+                flat = tokens * CHOICES + choice
                 tl.store(order + place, flat, hits)
                 tl.store(places + flat, place, hits)
             pair += tl.sum(hits.to(tl.int32))
@@ -96,9 +106,9 @@ def _sort(
         tl.store(totals + 2 * own, pair)
         tl.store(totals + 2 * own + 1, lora_tile)
         for at in range(own * TOKENS, pairs, tl.num_programs(0) * TOKENS):
-            cells = at + tl.arange(0, TOKENS)
-            tl.store(order + cells, 0, cells < pairs)
-            tl.store(places + cells, -1, cells < pairs)
+            offsets = at + tl.arange(0, TOKENS)
+            tl.store(order + offsets, 0, offsets < pairs)
+            tl.store(places + offsets, -1, offsets < pairs)
 
 
 @launched_early
@@ -107,7 +117,8 @@ def _combine(
     pairs: tl.tensor, places: tl.tensor, out: tl.tensor, width: tl.tensor, CHOICES: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     await_inputs()
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(CHOICES):
         place = tl.load(places + token * CHOICES + choice)
@@ -116,28 +127,50 @@ def _combine(
 
 
 class SortedGroups:
-    """There is a row for every choice. Those of padding and of other ranks' experts come last, and are in no tile."""
+    """The `ExpertGroups` of the Triton kernels, which have a row for every choice.
+
+    The choices of padding and those of other ranks' experts come last, and are in no tile.
+    """
 
     def __init__(self, chosen: Tensor, experts: range, lora: TiledLora) -> None:
-        (rows, self._choices), pairs, count, tiling = chosen.shape, chosen.numel(), len(experts), lora.tiling
+        rows, self._choices = chosen.shape
+        pairs = chosen.numel()
+        count = len(experts)
+        tiling = lora.tiling
         segments = min(rows, tiling.edges.shape[1] - 1)
         self._tile_rows = 128 if pairs > 48 * count else 64
-        self._order, self._places = chosen.new_empty(pairs), chosen.new_empty(pairs)
-        self._tiles = chosen.new_empty(1 + 3 * min(pairs, pairs // self._tile_rows + count))
+        self._order = chosen.new_empty(pairs)
+        self._places = chosen.new_empty(pairs)
+        self._tiles = chosen.new_empty(1 + EXPERT_TILE_FIELDS * min(pairs, pairs // self._tile_rows + count))
         most_lora_tiles = min(pairs, pairs // tiling.tile_rows + count * segments)
-        edges, lora_tiles = chosen.new_empty(count, segments + 1), chosen.new_empty(1 + 4 * most_lora_tiles)
+        edges = chosen.new_empty(count, segments + 1)
+        lora_tiles = chosen.new_empty(1 + TILE_FIELDS * most_lora_tiles)
         totals = chosen.new_empty(count, 2, dtype=torch.int32)
         for places in (False, True):
             _sort[(count,)](
-                *(chosen, pairs, tiling.learners, tiling.edges, experts.start, totals, self._order, self._places),
-                *(edges, segments + 1, lora_tiles, self._tiles, places, tiling.tile_rows, self._tile_rows),
-                *(next_power_of_2(count), self._choices, next_power_of_2(self._choices)),
+                chosen,
+                pairs,
+                tiling.adapter_ranges,
+                tiling.edges,
+                experts.start,
+                totals,
+                self._order,
+                self._places,
+                edges,
+                segments + 1,
+                lora_tiles,
+                self._tiles,
+                places,
+                tiling.tile_rows,
+                self._tile_rows,
+                next_power_of_2(count),
+                self._choices,
+                next_power_of_2(self._choices),
                 **_SORT[tiling.tile_rows],
             )
-        self._sources = self._order // self._choices  # in torch, so that later kernels may read the tiles early
-        programs = min(
-            most_lora_tiles, pairs // tiling.tile_rows + count * tiling.learner_programs, _MOST_TILE_PROGRAMS
-        )
+        # torch computes this, and its kernel waits for the sort, so later kernels may read the tiles early.
+        self._sources = self._order // self._choices
+        programs = min(most_lora_tiles, pairs // tiling.tile_rows + count * tiling.range_programs, _MOST_TILE_PROGRAMS)
         over_pairs = tiling._replace(tiles=lora_tiles, tile_programs=programs, edges=edges, first_expert=experts.start)
         self.lora = TiledLora(lora.segments, over_pairs, lora.width)
 
@@ -156,33 +189,43 @@ class SortedGroups:
     def dispatch_product(self, x: Tensor, weights: ExpertWeights) -> Tensor:
         return Linear.of(
             x,
-            lambda x: self._product(x, self._sources, weights),
-            lambda dy: self._combine(self._transposed_product(dy, None, weights)),
+            lambda x: self._matmul(x, self._sources, weights),
+            lambda dy: self._combine(self._transposed_matmul(dy, None, weights)),
         )
 
     def combine_product(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
         return Linear.of(
             pairs,
-            lambda pairs: self._combine(self._product(pairs, None, weights)),
-            lambda dy: self._transposed_product(dy, self._sources, weights),
+            lambda pairs: self._combine(self._matmul(pairs, None, weights)),
+            lambda dy: self._transposed_matmul(dy, self._sources, weights),
         )
 
-    def _product(self, x: Tensor, sources: Tensor | None, weights: ExpertWeights) -> Tensor:
+    def _matmul(self, x: Tensor, sources: Tensor | None, weights: ExpertWeights) -> Tensor:
         if isinstance(weights, Mxfp4Experts):
-            return mxfp4.grouped_product(x, sources, weights, self._tiles, self._tile_rows)
+            return mxfp4.grouped_matmul(x, sources, weights, self._tiles, self._tile_rows)
         return grouped_matmul(x, sources, weights.values, (weights.scales, weights.bias), self._tiles, self._tile_rows)
 
-    def _transposed_product(self, dy: Tensor, sources: Tensor | None, weights: ExpertWeights) -> Tensor:
+    def _transposed_matmul(self, dy: Tensor, sources: Tensor | None, weights: ExpertWeights) -> Tensor:
         if isinstance(weights, Mxfp4Experts):
-            values, scales = mxfp4.unpacked(weights, dy.dtype), None
+            values = mxfp4.unpacked(weights, dy.dtype)
+            scales = None
         else:
-            values, scales = weights.values, weights.scales
+            values = weights.values
+            scales = weights.scales
         return grouped_matmul(dy, sources, values.mT, (scales, None), self._tiles, self._tile_rows)
 
     def _dispatch(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._sources)
 
     def _combine(self, pairs: Tensor) -> Tensor:
-        out, width = pairs.new_empty(len(pairs) // self._choices, *pairs.shape[1:]), pairs.stride(0)
-        _combine[len(out), cdiv(width, 1024)](pairs, self._places, out, width, self._choices, 1024)
+        out = pairs.new_empty(len(pairs) // self._choices, *pairs.shape[1:])
+        width = pairs.stride(0)
+        _combine[len(out), cdiv(width, 1024)](
+            pairs,
+            self._places,
+            out,
+            width,
+            self._choices,
+            1024,
+        )
         return out

@@ -1,8 +1,8 @@
-"""The inside of a gated MLP, with the LoRA products on either side of it folded in.
+"""The inside of a gated MLP, with the LoRA matmuls on either side of it fused in.
 
-Tiles and slices are as in `lora_tiles`. The slices are three: gate's B, up's B and the down projection's A.
-A program takes a `span` of the columns. Given `partials`, it also does `shrink`'s work on what it writes, for the
-first block of ranks and with the same bits.
+`lora_tiles` describes the tiles and slices. There are three slices: gate's B, up's B and the down projection's A. A
+program takes `program_width` columns. Given `partials`, it also does `shrink`'s work on what it writes, for the first
+block of ranks and with the same bits.
 """
 
 import triton
@@ -17,36 +17,39 @@ from engine.worker.kernels.triton.lora_tiles import (
     read_term,
     read_tile,
     scale_of,
+    slice_at,
     update,
 )
 
 
 @triton.jit
 def _activation(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tuple:
-    """The result, and its derivatives by `gate` and by `up`."""
+    """Returns the activation, and its derivatives by `gate` and by `up`."""
     KIND: tl.constexpr = ACTIVATION.kind
     ALPHA: tl.constexpr = ACTIVATION.alpha
     LIMIT: tl.constexpr = ACTIVATION.limit
+    # Each activation is `gate * cdf(gate) * up`, where cdf is that of the normal or of a logistic distribution.
     if KIND == "gelu":
-        share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
-        d_share = tl.exp(-0.5 * gate * gate) * 0.3989422804014327
+        cdf = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+        d_cdf = tl.exp(-0.5 * gate * gate) * 0.3989422804014327
     elif KIND == "gelu_tanh":
-        share = tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
-        d_share = share * (1 - share) * 1.5957691216057308 * (1 + 0.134145 * gate * gate)
+        cdf = tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+        d_cdf = cdf * (1 - cdf) * 1.5957691216057308 * (1 + 0.134145 * gate * gate)
     else:
         if KIND == "clamped_swiglu":
-            gate_is_free, up_is_free = gate <= LIMIT, tl.abs(up) <= LIMIT
-            # Not `minimum`, which would hide a NaN.
-            gate, up = (
-                tl.where(gate > LIMIT, LIMIT, gate),
-                tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1,
-            )
-        share = tl.sigmoid(gate * ALPHA)
-        d_share = share * (1 - share) * ALPHA
-    by_gate, by_up = (share + gate * d_share) * up, gate * share
+            gate_is_free = gate <= LIMIT
+            up_is_free = tl.abs(up) <= LIMIT
+            # `minimum` would hide a NaN here.
+            gate = tl.where(gate > LIMIT, LIMIT, gate)
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        cdf = tl.sigmoid(gate * ALPHA)
+        d_cdf = cdf * (1 - cdf) * ALPHA
+    by_gate = (cdf + gate * d_cdf) * up
+    by_up = gate * cdf
     if KIND == "clamped_swiglu":
-        by_gate, by_up = tl.where(gate_is_free, by_gate, 0.0), tl.where(up_is_free, by_up, 0.0)
-    return gate * share * up, by_gate, by_up
+        by_gate = tl.where(gate_is_free, by_gate, 0.0)
+        by_up = tl.where(up_is_free, by_up, 0.0)
+    return gate * cdf * up, by_gate, by_up
 
 
 @triton.jit
@@ -59,7 +62,7 @@ def _activate_tile(
     tile: tl.tuple,
     row_scale: tl.tensor,
     width: tl.tensor,
-    span: tl.tensor,
+    program_width: tl.tensor,
     IS_WIDE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -69,23 +72,28 @@ def _activate_tile(
     """Returns the shrunk `inner`; or the shrunk gradients of gate and up, and the gradient of the row's scale."""
     dtype: tl.constexpr = gate_up.dtype.element_ty
     rows, real, rank, _address, _expert = tile
-    shrunk, shrunk_up = tl.zeros((ROWS, RANK_BLOCK), tl.float32), tl.zeros((ROWS, RANK_BLOCK), tl.float32)
-    d_row_scale, scale, begin = tl.zeros((ROWS, COLUMNS), tl.float32), scale_of(rank, True), tl.program_id(0) * span
-    for at in tl.range(begin, tl.minimum(begin + span, width), COLUMNS, num_stages=STAGES):
+    shrunk = tl.zeros((ROWS, RANK_BLOCK), tl.float32)
+    shrunk_up = tl.zeros((ROWS, RANK_BLOCK), tl.float32)
+    d_row_scale = tl.zeros((ROWS, COLUMNS), tl.float32)
+    scale = scale_of(rank, True)
+    begin = tl.program_id(0) * program_width
+    for at in tl.range(begin, tl.minimum(begin + program_width, width), COLUMNS, num_stages=STAGES):
         columns = at + tl.arange(0, COLUMNS)[None, :]
-        inside, cells = columns < width, rows * 2 * width + columns
+        inside = columns < width
+        offsets = rows * 2 * width + columns
         if ACTIVATION.interleaved:
             both = 2 * at + tl.arange(0, 2 * COLUMNS)[None, :]
             pairs = tl.load(gate_up + rows * 2 * width + both, real & (both < 2 * width), 0.0)
             base_gate, base_up = tl.split(tl.reshape(pairs, (ROWS, COLUMNS, 2)))
         else:
-            base_gate = tl.load(gate_up + cells, real & inside, 0.0)
-            base_up = tl.load(gate_up + cells + width, real & inside, 0.0)
+            base_gate = tl.load(gate_up + offsets, real & inside, 0.0)
+            base_up = tl.load(gate_up + offsets + width, real & inside, 0.0)
         if d_gate_up is not None:
             base_d_inner = tl.load(inner + rows * width + columns, real & inside, 0.0)
         gate, gate_b = update(terms[0], columns, inside, IS_WIDE)
         up, up_b = update(terms[1], columns, inside, IS_WIDE)
-        gate, up = tl.fma(gate, scale, base_gate.to(tl.float32)), tl.fma(up, scale, base_up.to(tl.float32))
+        gate = tl.fma(gate, scale, base_gate.to(tl.float32))
+        up = tl.fma(up, scale, base_up.to(tl.float32))
         value, by_gate, by_up = _activation(gate, up, ACTIVATION)
         if d_gate_up is None:
             result = (value if row_scale is None else value * row_scale).to(dtype)
@@ -98,10 +106,12 @@ def _activate_tile(
             if row_scale is not None:
                 d_row_scale = tl.fma(d_inner, value, d_row_scale)
                 d_inner *= row_scale
-            d_gate, d_up = (d_inner * by_gate).to(dtype), (d_inner * by_up).to(dtype)
-            tl.store(d_gate_up + cells, d_gate, real & inside)
-            tl.store(d_gate_up + cells + width, d_up, real & inside)
-            shrunk, shrunk_up = tl.dot(d_gate, tl.trans(gate_b), shrunk), tl.dot(d_up, tl.trans(up_b), shrunk_up)
+            d_gate = (d_inner * by_gate).to(dtype)
+            d_up = (d_inner * by_up).to(dtype)
+            tl.store(d_gate_up + offsets, d_gate, real & inside)
+            tl.store(d_gate_up + offsets + width, d_up, real & inside)
+            shrunk = tl.dot(d_gate, tl.trans(gate_b), shrunk)
+            shrunk_up = tl.dot(d_up, tl.trans(up_b), shrunk_up)
     return shrunk, shrunk_up, tl.sum(d_row_scale, 1)[:, None]
 
 
@@ -117,7 +127,7 @@ def activate(
     d_gate_up: tl.tensor,
     d_row_scales: tl.tensor,
     width: tl.tensor,
-    span: tl.tensor,
+    program_width: tl.tensor,
     ranks_stride: tl.tensor,
     tiles: tl.tensor,
     adapters: tl.tensor,
@@ -129,27 +139,38 @@ def activate(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Grid: (width / span, any number). Writes `inner`; or, given `d_gate_up`, reads its gradient from there.
+    """Writes the activation to `inner`. Given `d_gate_up`, it runs backward, and `inner` holds the incoming gradient.
 
-    `d_gate_up` has gate and up side by side, and `d_row_scales` has a term for each span.
+    The grid is (width / program_width, any number). `d_gate_up` has gate and up side by side, and `d_row_scales` has a
+    term for each program along the grid's first axis.
     """
     launch_next()
-    spans, ranks = tl.num_programs(0), tl.arange(0, RANK_BLOCK)
+    programs = tl.num_programs(0)
+    ranks = tl.arange(0, RANK_BLOCK)
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
         tile = read_tile(tiles, index, adapters, field, ROWS)
         rows, real, rank, address, expert = tile
         gate_found = find_term(hidden + rows * 2 * ranks_stride, ranks_stride, slices, tile, ALIGN, 1)
-        up_found = find_term(hidden + (rows * 2 + 1) * ranks_stride, ranks_stride, slices + 7, tile, ALIGN, 1)
+        up_found = find_term(hidden + (rows * 2 + 1) * ranks_stride, ranks_stride, slice_at(slices, 1), tile, ALIGN, 1)
         if STAGES == 1:
-            prefetch_columns(slices, tile, tl.program_id(0) * span, span, inner.dtype.element_ty, ALIGN)
-            prefetch_columns(slices + 7, tile, tl.program_id(0) * span, span, inner.dtype.element_ty, ALIGN)
+            prefetch_columns(
+                slices, tile, tl.program_id(0) * program_width, program_width, inner.dtype.element_ty, ALIGN
+            )
+            prefetch_columns(
+                slice_at(slices, 1),
+                tile,
+                tl.program_id(0) * program_width,
+                program_width,
+                inner.dtype.element_ty,
+                ALIGN,
+            )
         await_inputs()
         if d_gate_up is None:
-            matrix, stride = find_matrix(slices + 14, address, rank, expert, inner.dtype.element_ty, ALIGN)
+            matrix, stride = find_matrix(slice_at(slices, 2), address, rank, expert, inner.dtype.element_ty, ALIGN)
             down_term = matrix + ranks[:, None] * stride, ranks[:, None] < rank
         else:
             own_hidden = d_down_hidden + rows * ranks_stride
-            down_term = read_term(find_term(own_hidden, ranks_stride, slices + 14, tile, ALIGN, 1))
+            down_term = read_term(find_term(own_hidden, ranks_stride, slice_at(slices, 2), tile, ALIGN, 1))
         terms = read_term(gate_found), read_term(up_found), down_term
         row_scale = None if row_scales is None else tl.load(row_scales + rows, real, 0.0)
         if rank > RANK_BLOCK:
@@ -162,7 +183,7 @@ def activate(
                 tile,
                 row_scale,
                 width,
-                span,
+                program_width,
                 True,
                 ACTIVATION,
                 ROWS,
@@ -179,7 +200,7 @@ def activate(
                 tile,
                 row_scale,
                 width,
-                span,
+                program_width,
                 False,
                 ACTIVATION,
                 ROWS,
@@ -187,11 +208,11 @@ def activate(
                 STAGES,
             )
         if d_gate_up is not None:
-            own = partials + (rows * 2 * spans + tl.program_id(0)) * ranks_stride + ranks[None, :]
+            own = partials + (rows * 2 * programs + tl.program_id(0)) * ranks_stride + ranks[None, :]
             tl.store(own, sums[0] * scale_of(rank, True), real)
-            tl.store(own + spans * ranks_stride, sums[1] * scale_of(rank, True), real)
+            tl.store(own + programs * ranks_stride, sums[1] * scale_of(rank, True), real)
             if row_scales is not None:
-                tl.store(d_row_scales + rows * spans + tl.program_id(0), sums[2], real)
+                tl.store(d_row_scales + rows * programs + tl.program_id(0), sums[2], real)
         elif partials is not None:
-            tl.store(partials + (rows * spans + tl.program_id(0)) * ranks_stride + ranks[None, :], sums[0], real)
+            tl.store(partials + (rows * programs + tl.program_id(0)) * ranks_stride + ranks[None, :], sums[0], real)
     await_inputs()

@@ -1,4 +1,4 @@
-"""The interface of `Kernels`, on Triton."""
+"""The implementation of `Kernels` in Triton."""
 
 import math
 from collections.abc import Sequence
@@ -45,15 +45,18 @@ _MOST_UNSPLIT_ROWS = 128
 class TritonKernels:
     def __init__(self, device: Device, max_rank: int, exact: bool) -> None:
         self._device, self._max_rank = device, max_rank
-        # One for each tile and part. Made in a graph's capture, they would lie where other graphs keep temporaries.
+        # `shrink_overlapped` needs a counter for each tile and part. They are allocated here, because memory that is
+        # allocated during a graph's capture lies where other graphs keep their temporaries.
         self._arrivals = torch.zeros(1 << 14, dtype=torch.int32, device=device.where)
-        # Under Triton's interpreter the other products would be a CPU's, whose sums depend on the batch.
+        # Under Triton's interpreter the larger matmuls would be a CPU's, whose sums depend on the batch.
         self._most_unsplit_rows = _MOST_UNSPLIT_ROWS if device.is_gpu else math.inf
         self._checks_cublas = device.is_gpu and exact
-        self.cublas_agrees: dict[tuple[torch.Size, bool], bool] = {}  # by a weight's shape, and whether it is FP8
+        # The key is a weight's shape, and whether it is in FP8.
+        self.cublas_agrees: dict[tuple[torch.Size, bool], bool] = {}
         if self._checks_cublas:
             torch.backends.cuda.preferred_blas_library("cublaslt")
-            torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False, False  # the second: split sums
+            # The second value forbids split sums.
+            torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False, False
 
     def context(self, batch: PackedBatch, rows: int, mixers: Mixers, tables: Tables) -> PassContext:
         tile_rows = FEW_ROWS if batch.mode is Mode.DECODE else MANY_ROWS
@@ -77,9 +80,10 @@ class TritonKernels:
             return Fp8Weight(values)
         weight = (ScaledWeight if fp8 else UnsplitWeight)(values, self._most_unsplit_rows)
         if self._checks_cublas and (values.shape, fp8) not in self.cublas_agrees:
-            agrees = self.cublas_agrees[values.shape, fp8] = agrees_with_triton(weight, values)
+            agrees = agrees_with_triton(weight, values)
+            self.cublas_agrees[values.shape, fp8] = agrees
             if not agrees:
-                log.warning("cuBLAS rounds this product differently, so Triton computes it", shape=list(values.shape))
+                log.warning("cuBLAS rounds this matmul differently, so Triton computes it", shape=list(values.shape))
         if not self.cublas_agrees.get((values.shape, fp8), True):
             weight.most_rows = math.inf
         return weight
@@ -110,23 +114,58 @@ class TritonKernels:
     ) -> None:
         rows, vocabulary = logits.shape
         logit_kernels.gradient[rows, cdiv(vocabulary, _ROW_BLOCK)](
-            logits, logsumexp, targets.row_starts, targets.tokens, d_logprobs, softcap, vocabulary, _ROW_BLOCK
+            logits,
+            logsumexp,
+            targets.row_starts,
+            targets.tokens,
+            d_logprobs,
+            softcap,
+            vocabulary,
+            _ROW_BLOCK,
         )
 
     def cutoffs(self, logits: Tensor, truncation: SamplingLimits) -> Cutoffs:
         out = Cutoffs(*(logits.new_empty(len(logits), dtype=torch.float32) for _ in Cutoffs._fields))
-        logit_kernels.cutoffs[(len(logits),)](logits, *truncation, *out, logits.shape[1], 2 * _ROW_BLOCK, num_warps=32)
+        logit_kernels.cutoffs[(len(logits),)](
+            logits,
+            truncation.temperature,
+            truncation.top_k,
+            truncation.top_p,
+            truncation.min_p,
+            out.least,
+            out.last_token,
+            logits.shape[1],
+            2 * _ROW_BLOCK,
+            num_warps=32,
+        )
         return out
 
     def soft_maxima(self, logits: Tensor, temperatures: Tensor, cutoffs: Cutoffs) -> Tensor:
-        (rows, vocabulary), blocks = logits.shape, _ROW_BLOCK // VOCABULARY_BLOCK
+        rows, vocabulary = logits.shape
+        blocks = _ROW_BLOCK // VOCABULARY_BLOCK
         out = logits.new_empty(rows, cdiv(vocabulary, VOCABULARY_BLOCK), dtype=torch.float32)
         logit_kernels.soft_maxima[rows, cdiv(vocabulary, _ROW_BLOCK)](
-            logits, temperatures, *cutoffs, out, vocabulary, VOCABULARY_BLOCK, blocks
+            logits,
+            temperatures,
+            cutoffs.least,
+            cutoffs.last_token,
+            out,
+            vocabulary,
+            VOCABULARY_BLOCK,
+            blocks,
         )
         return out
 
     def choose(self, logits: Tensor, maxima: Tensor, cutoffs: Cutoffs, noise: Tensor) -> Tensor:
         out = logits.new_empty(len(logits), dtype=torch.int64)
-        logit_kernels.choose[(len(logits),)](logits, maxima, *cutoffs, noise, out, logits.shape[1], VOCABULARY_BLOCK)
+        logit_kernels.choose[(len(logits),)](
+            logits,
+            maxima,
+            cutoffs.least,
+            cutoffs.last_token,
+            noise,
+            out,
+            logits.shape[1],
+            VOCABULARY_BLOCK,
+        )
         return out

@@ -7,7 +7,8 @@ from engine.worker.kernels import interface
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
 
 COLDEST = tl.constexpr(interface.COLDEST)
-LOWEST = tl.constexpr(-1e30)  # a maximum that, unlike -inf, can be subtracted from itself
+# This is the initial maximum. Unlike -inf, it can be subtracted from itself.
+LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit
@@ -19,13 +20,17 @@ def _block(row: tl.tensor, at: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.co
 @launched_early
 @triton.jit
 def logsumexp(logits: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Grid: (rows,)."""
+    """Implements `Kernels.logsumexp` on a grid of (rows,)."""
     await_inputs()
     row = logits + tl.program_id(0).to(tl.int64) * VOCABULARY
-    maxima, sums = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for at in range(0, VOCABULARY, 4 * BLOCK):  # four at once, to rescale less often
-        a, b = _block(row, at, VOCABULARY, BLOCK), _block(row, at + BLOCK, VOCABULARY, BLOCK)
-        c, d = _block(row, at + 2 * BLOCK, VOCABULARY, BLOCK), _block(row, at + 3 * BLOCK, VOCABULARY, BLOCK)
+    maxima = tl.full((BLOCK,), LOWEST, tl.float32)
+    sums = tl.zeros((BLOCK,), tl.float32)
+    # Four blocks are taken at once, so that the sums are rescaled less often.
+    for at in range(0, VOCABULARY, 4 * BLOCK):
+        a = _block(row, at, VOCABULARY, BLOCK)
+        b = _block(row, at + BLOCK, VOCABULARY, BLOCK)
+        c = _block(row, at + 2 * BLOCK, VOCABULARY, BLOCK)
+        d = _block(row, at + 3 * BLOCK, VOCABULARY, BLOCK)
         new = tl.maximum(maxima, tl.maximum(tl.maximum(a, b), tl.maximum(c, d)))
         sums = sums * tl.exp(maxima - new) + tl.exp(a - new) + tl.exp(b - new) + tl.exp(c - new) + tl.exp(d - new)
         maxima = new
@@ -44,11 +49,13 @@ def gradient(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: (rows, vocabulary / BLOCK)."""
-    row, tokens = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    cells = logits + row.to(tl.int64) * VOCABULARY + tokens
-    values = tl.load(cells, tokens < VOCABULARY, 0.0).to(tl.float32)
-    direct, total = tl.zeros((BLOCK,), tl.float32), 0.0
+    """Implements `Kernels.logit_gradient` on a grid of (rows, vocabulary / BLOCK)."""
+    row = tl.program_id(0)
+    tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    pointers = logits + row.to(tl.int64) * VOCABULARY + tokens
+    values = tl.load(pointers, tokens < VOCABULARY, 0.0).to(tl.float32)
+    direct = tl.zeros((BLOCK,), tl.float32)
+    total = 0.0
     for target in range(tl.load(row_starts + row).to(tl.int32), tl.load(row_starts + row + 1).to(tl.int32)):
         d_logprob = tl.load(d_logprobs + target)
         direct += tl.where(tokens == tl.load(targets + target).to(tl.int32), d_logprob, 0.0)
@@ -56,7 +63,7 @@ def gradient(
     result = direct - total * tl.exp(values - tl.load(logsumexps + row))
     if SOFTCAP > 0:
         result *= 1 - (values / SOFTCAP) * (values / SOFTCAP)
-    tl.store(cells, result, tokens < VOCABULARY)
+    tl.store(pointers, result, tokens < VOCABULARY)
 
 
 @triton.jit
@@ -71,15 +78,18 @@ def _mass_from(
     row: tl.tensor,
     least: tl.tensor,
     row_max: tl.tensor,
-    coldness: tl.tensor,
+    log2_scale: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Of the tokens whose logit is at least `least`. At a `coldness` of 0 that is their number."""
+    """Returns the unnormalized probability of the logits from `least` up.
+
+    `log2_scale` is log2(e) / temperature. If it is 0, the result is the number of those logits.
+    """
     sums = tl.zeros((BLOCK,), tl.float32)
     for at in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=4):
         values = _block(row, at, VOCABULARY, BLOCK)
-        sums += tl.where(values >= least, tl.exp2((values - row_max) * coldness), 0.0)
+        sums += tl.where(values >= least, tl.exp2((values - row_max) * log2_scale), 0.0)
     return tl.sum(sums)
 
 
@@ -94,22 +104,25 @@ def _bisect(
     row: tl.tensor,
     wanted: tl.tensor,
     row_max: tl.tensor,
-    coldness: tl.tensor,
+    log2_scale: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the least logit that the `wanted` mass needs, found one bit at a time, and how many of its ties."""
     BITS: tl.constexpr = row.dtype.element_ty.primitive_bitwidth
-    key, bit, above = tl.zeros((), tl.int64), tl.full((), 0x80000000, tl.int64), tl.zeros((), tl.float32)
+    key = tl.zeros((), tl.int64)
+    bit = tl.full((), 0x80000000, tl.int64)
+    above = tl.zeros((), tl.float32)
     for _ in range(BITS):
-        mass = _mass_from(row, _float_of(key + bit), row_max, coldness, VOCABULARY, BLOCK)
+        mass = _mass_from(row, _float_of(key + bit), row_max, log2_scale, VOCABULARY, BLOCK)
         # The last threshold that keeps too little is the next value above the result.
-        key, above = tl.where(mass >= wanted, key + bit, key), tl.where(mass >= wanted, above, mass)
+        key = tl.where(mass >= wanted, key + bit, key)
+        above = tl.where(mass >= wanted, above, mass)
         bit = bit >> 1
     # A negative threshold has ones in the bits that the logits' dtype lacks.
     own_bits = _float_of(key).to(tl.int32, bitcast=True) >> (32 - BITS) << (32 - BITS)
     least = tl.maximum(own_bits.to(tl.float32, bitcast=True), LOWEST)
-    ties = tl.ceil((wanted - above) / tl.exp2((least - row_max) * coldness))
+    ties = tl.ceil((wanted - above) / tl.exp2((least - row_max) * log2_scale))
     return least, tl.minimum(tl.maximum(ties, 1.0), VOCABULARY)
 
 
@@ -118,10 +131,13 @@ def _last_tie(
     row: tl.tensor, least: tl.tensor, ties: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
     """Returns the last of the first `ties` tokens whose logit is `least`, or one past the row if there are fewer."""
-    start, before, seen = tl.zeros((), tl.int32), tl.zeros((), tl.int32), tl.zeros((), tl.int32)
+    start = tl.zeros((), tl.int32)
+    before = tl.zeros((), tl.int32)
+    seen = tl.zeros((), tl.int32)
     for at in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=4):
         seen += tl.sum((_block(row, at, VOCABULARY, BLOCK) == least).to(tl.int32))
-        start, before = tl.where(seen < ties, start + BLOCK, start), tl.where(seen < ties, seen, before)
+        start = tl.where(seen < ties, start + BLOCK, start)
+        before = tl.where(seen < ties, seen, before)
     counts = before + tl.cumsum((_block(row, start, VOCABULARY, BLOCK) == least).to(tl.int32), 0)
     return start + tl.sum((counts < ties).to(tl.int32))
 
@@ -138,14 +154,19 @@ def cutoffs(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: (rows,)."""
+    """Implements `Kernels.cutoffs` on a grid of (rows,)."""
     index = tl.program_id(0)
-    row, temperature = logits + index.to(tl.int64) * VOCABULARY, tl.maximum(tl.load(temperatures + index), COLDEST)
-    top_k, top_p, coldness = tl.load(top_ks + index), tl.load(top_ps + index), 1.4426950408889634 / temperature
+    row = logits + index.to(tl.int64) * VOCABULARY
+    temperature = tl.maximum(tl.load(temperatures + index), COLDEST)
+    top_k = tl.load(top_ks + index)
+    top_p = tl.load(top_ps + index)
+    log2_scale = 1.4426950408889634 / temperature
     maxima = tl.full((BLOCK,), LOWEST, tl.float32)
     for at in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=4):
         maxima = tl.maximum(maxima, _block(row, at, VOCABULARY, BLOCK))
-    row_max, least, last_token = tl.max(maxima), tl.full((), LOWEST, tl.float32), tl.full((), VOCABULARY, tl.int32)
+    row_max = tl.max(maxima)
+    least = tl.full((), LOWEST, tl.float32)
+    last_token = tl.full((), VOCABULARY, tl.int32)
     if (top_k > 0) & (top_k < VOCABULARY):
         least, ties_by_k = _bisect(row, top_k, row_max, 0.0, VOCABULARY, BLOCK)
         last_token = _last_tie(row, least, ties_by_k, VOCABULARY, BLOCK)
@@ -153,11 +174,12 @@ def cutoffs(
         masses = tl.zeros((BLOCK,), tl.float32)
         for first in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=4):
             kept = _drop_cut(_block(row, first, VOCABULARY, BLOCK), first + tl.arange(0, BLOCK), least, last_token)
-            masses += tl.exp2((kept - row_max) * coldness)
-        by_p, ties_by_p = _bisect(row, tl.maximum(top_p * tl.sum(masses), 1.0), row_max, coldness, VOCABULARY, BLOCK)
+            masses += tl.exp2((kept - row_max) * log2_scale)
+        by_p, ties_by_p = _bisect(row, tl.maximum(top_p * tl.sum(masses), 1.0), row_max, log2_scale, VOCABULARY, BLOCK)
         last_by_p = _last_tie(row, by_p, ties_by_p, VOCABULARY, BLOCK)
         is_tighter = (by_p > least) | ((by_p == least) & (last_by_p < last_token))
-        least, last_token = tl.where(is_tighter, by_p, least), tl.where(is_tighter, last_by_p, last_token)
+        least = tl.where(is_tighter, by_p, least)
+        last_token = tl.where(is_tighter, last_by_p, last_token)
     min_p = tl.load(min_ps + index)
     if min_p > 0:
         by_min_p = tl.minimum(row_max + temperature * tl.log(min_p), row_max)
@@ -178,13 +200,15 @@ def soft_maxima(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """Grid: (rows, blocks / BLOCKS)."""
+    """Implements `Kernels.soft_maxima` on a grid of (rows, blocks / BLOCKS)."""
     await_inputs()
-    row, blocks = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
+    row = tl.program_id(0).to(tl.int64)
+    blocks = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     tokens = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     values = tl.load(logits + row * VOCABULARY + tokens, tokens < VOCABULARY, float("-inf")).to(tl.float32)
     values = _drop_cut(values, tokens, tl.load(least + row), tl.load(last_tokens + row))
-    temperature, maxima = tl.load(temperatures + row), tl.max(values, 1)
+    temperature = tl.load(temperatures + row)
+    maxima = tl.max(values, 1)
     sums = tl.sum(tl.exp((values - tl.maximum(maxima, LOWEST)[:, None]) * (1 / tl.maximum(temperature, COLDEST))), 1)
     count = tl.cdiv(VOCABULARY, BLOCK)
     tl.store(out + row * count + blocks, maxima + temperature * tl.log(tl.maximum(sums, 1.0)), blocks < count)
@@ -202,10 +226,11 @@ def choose(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: (rows,). Whatever NaNs do to the order, the result is a token of the vocabulary."""
+    """Implements `Kernels.choose` on a grid of (rows,). Even with NaNs, the result is a token of the vocabulary."""
     await_inputs()
     count: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
-    row, blocks = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(count))
+    row = tl.program_id(0).to(tl.int64)
+    blocks = tl.arange(0, triton.next_power_of_2(count))
     own_noise = noise + row * (BLOCK + count)
     by_block = tl.load(maxima + row * count + blocks, blocks < count, float("-inf"))
     first = tl.argmax(by_block + tl.load(own_noise + BLOCK + blocks, blocks < count, 0.0), 0) * BLOCK

@@ -1,4 +1,4 @@
-"""Launches the LoRA kernels."""
+"""Builds the tables of the LoRA kernels, and launches them."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
@@ -16,41 +16,52 @@ from engine.worker.kernels.interface import Tables
 from engine.worker.kernels.lora import ColumnSlice, LoraBatch, LoraFactor
 from engine.worker.kernels.specs import Activation
 from engine.worker.kernels.tables import counted_rows
-from engine.worker.kernels.triton import gated, lora_products, lora_tiles, rows
+from engine.worker.kernels.triton import gated, lora_matmuls, lora_tiles, rows
 from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
 from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
-from engine.worker.layout import ALIGNMENT, Section, Weights
+from engine.worker.layout import ALIGNMENT, Weights
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-MANY_ROWS, FEW_ROWS = 64, 16  # in a tile; few suit decoding, where a tenant has few
+# A tile has one of these numbers of rows. The smaller suits decoding, where an adapter has few rows.
+MANY_ROWS, FEW_ROWS = 64, 16
 _RANK_BLOCK = lora_tiles.RANK_BLOCK.value
 _SHRINK = {MANY_ROWS: {"STEP": 128, "num_stages": 3}, FEW_ROWS: {"STEP": 256, "num_stages": 4}}
 _EXPAND = {MANY_ROWS: {"COLUMNS": 64, "STAGES": 3}, FEW_ROWS: {"COLUMNS": 128, "STAGES": 1}}
 _GATED = {"COLUMNS": 64, "STAGES": 3}
 _GATED_BACKWARD = {"COLUMNS": 32, "STAGES": 3}
 _ACCUMULATE_COLUMNS = 64
-_ENOUGH_PROGRAMS = 1024  # to keep a large GPU evenly busy
-_SPARE_TILES = 8  # in a graph, for the short tile that ends each segment
-_MOST_PROGRAMS = 65535  # along a grid's later axes
+# This many programs keep a large GPU evenly busy.
+_ENOUGH_PROGRAMS = 1024
+# A graph has this many extra programs, for the short tile that ends each segment.
+_SPARE_TILES = 8
+# CUDA allows this many programs along a grid's second and third axes.
+_MOST_PROGRAMS = 65535
 
 
 class Tiling(NamedTuple):
-    """The tables that `lora_tiles` reads."""
+    """The tables that `lora_tiles` reads, and the numbers of programs that share them.
+
+    `adapter_ranges` is a counted table of the ranges of consecutive segments that have the same adapter.
+    """
 
     adapters: Tensor
-    learners: Tensor
-    learner_programs: int
+    adapter_ranges: Tensor
+    range_programs: int
     tiles: Tensor
     tile_rows: int
     tile_programs: int
-    edges: Tensor  # [experts, at least segments + 1]: the first row of each segment, and the end
-    arrivals: Tensor  # zeros, for `shrink_beside`
+    # The shape is [experts, at least segments + 1]. A row has the first row of each segment, and then the end.
+    edges: Tensor
+    # These are the counters of `shrink_overlapped`, which are zero between launches.
+    arrivals: Tensor
     first_expert: int = 0
 
 
 class TiledLora(LoraBatch):
+    """A `LoraBatch` that cuts each segment into tiles of rows, so that one launch serves all adapters."""
+
     def __init__(self, segments: Sequence[Segment], tiling: Tiling, width: int) -> None:
         super().__init__(segments)
         self.tiling, self.width = tiling, width
@@ -59,22 +70,25 @@ class TiledLora(LoraBatch):
     def over(
         cls, segments: Sequence[Segment], rows: int, tile_rows: int, tables: Tables, max_rank: int, arrivals: Tensor
     ) -> "TiledLora":
-        # In lists, not numpy: these are short, and every step of decoding makes them.
+        """Uploads the tables for these segments. `rows` includes any padding."""
+        # Lists are faster than numpy here, because these are short and every decoding step makes them.
         tiles = [
             (at, min(at + tile_rows, end), owner, 0)
             for owner, (start, end, _) in enumerate(segments)
             for at in range(start, end, tile_rows)
         ]
-        runs = [list(run) for _, run in groupby(range(len(segments)), lambda index: segments[index].weights)]
+        ranges = [list(indices) for _, indices in groupby(range(len(segments)), lambda index: segments[index].weights)]
         tiling = Tiling(
-            tables.put("adapters", np.array([_adapter(segment.weights) for segment in segments])),
-            tables.put("learners", counted_rows([(run[0], run[-1] + 1) for run in runs])),
-            _SPARE_TILES if tables.is_static else len(runs),
-            tables.put("lora tiles", counted_rows(tiles)),
-            tile_rows,
-            cdiv(rows, tile_rows) + _SPARE_TILES if tables.is_static else len(tiles),
-            tables.put("segment edges", np.array([0, *(segment.end for segment in segments)]))[None],
-            arrivals,
+            adapters=tables.put("adapters", np.array([_adapter(segment.weights) for segment in segments])),
+            adapter_ranges=tables.put(
+                "adapter ranges", counted_rows([(indices[0], indices[-1] + 1) for indices in ranges])
+            ),
+            range_programs=_SPARE_TILES if tables.is_static else len(ranges),
+            tiles=tables.put("lora tiles", counted_rows(tiles)),
+            tile_rows=tile_rows,
+            tile_programs=cdiv(rows, tile_rows) + _SPARE_TILES if tables.is_static else len(tiles),
+            edges=tables.put("segment edges", np.array([0, *(segment.end for segment in segments)]))[None],
+            arrivals=arrivals,
         )
         rank = max_rank if tables.is_static else max(weights.spec.rank if weights else 0 for _, _, weights in segments)
         # `activate` writes the first block of ranks even where there is no adapter.
@@ -84,13 +98,27 @@ class TiledLora(LoraBatch):
         is_unsplit = isinstance(weight, UnsplitWeight | ScaledWeight) and len(x) <= weight.most_rows
         if not (weight and a and is_unsplit and self.tiling.tile_rows == FEW_ROWS) or torch.is_grad_enabled():
             return super().project(x, weight, a)
-        # Before the product: these are written while it runs, so they must not reuse what it frees.
-        slices, partials = _cut_slices(a, None, x.device), self.new_partials(x, a)
+        # These are allocated before the base matmul. They are written while it runs, so they must not reuse memory that
+        # it frees.
+        slices = _cut_slices(a, None, x.device)
+        partials = self.new_partials(x, a)
         sums = x.new_empty(len(x), a.parts, self.width) if len(slices.table) > a.parts else None
         y = weight.product(x)
-        lora_products.shrink_beside[len(slices.table), self._programs](
-            *(x, x.stride(0), partials, sums, self.tiling.arrivals, a.parts, self.width, *self._where(a)),
-            *(slices.table, slices.edges, slices.align, FEW_ROWS),
+        lora_matmuls.shrink_overlapped[len(slices.table), self._programs](
+            x,
+            x.stride(0),
+            partials,
+            sums,
+            self.tiling.arrivals,
+            a.parts,
+            self.width,
+            self.tiling.tiles,
+            self.tiling.adapters,
+            lora_tiles.values_field(a.section),
+            slices.table,
+            slices.edges,
+            slices.align,
+            FEW_ROWS,
             **_SHRINK[FEW_ROWS],
         )
         return y, partials if sums is None else sums
@@ -99,43 +127,91 @@ class TiledLora(LoraBatch):
         return self.finish_shrink(x, factor, self.new_partials(x, factor), first_rank=0)
 
     def new_partials(self, x: Tensor, factor: LoraFactor) -> Tensor:
-        """For the sum over each slice. Where a part has only one, that is `lora_hidden` itself."""
+        """Returns a buffer for each slice's sum. If every part has only one slice, that is `lora_hidden` itself."""
         count = len(_cut_slices(factor, None, x.device).table)
         return x.new_empty(len(x), count, self.width, dtype=torch.float32 if count > factor.parts else x.dtype)
 
     def finish_shrink(self, x: Tensor, factor: LoraFactor, partials: Tensor, first_rank: int = _RANK_BLOCK) -> Tensor:
-        slices, where, rows = _cut_slices(factor, None, x.device), self._where(factor), self.tiling.tile_rows
+        """Fills `partials` from `first_rank` on, and returns `lora_hidden`, which is their sum over each part."""
+        slices = _cut_slices(factor, None, x.device)
+        rows = self.tiling.tile_rows
+        field = lora_tiles.values_field(factor.section)
         if first_rank < self.width:
-            lora_products.shrink[len(slices.table), self._programs](
-                *(x, x.stride(0), partials, self.width, *where, slices.table, factor.is_b, slices.align),
-                *(first_rank, rows),
+            lora_matmuls.shrink[len(slices.table), self._programs](
+                x,
+                x.stride(0),
+                partials,
+                self.width,
+                self.tiling.tiles,
+                self.tiling.adapters,
+                field,
+                slices.table,
+                factor.is_b,
+                slices.align,
+                first_rank,
+                rows,
                 **_SHRINK[rows],
             )
         if len(slices.table) == factor.parts:
             return partials
         out = x.new_empty(len(x), factor.parts, self.width)
-        lora_products.sum_slices[factor.parts, self._programs](partials, out, self.width, *where, slices.edges, rows)
+        lora_matmuls.sum_slices[factor.parts, self._programs](
+            partials,
+            out,
+            self.width,
+            self.tiling.tiles,
+            self.tiling.adapters,
+            field,
+            slices.edges,
+            rows,
+        )
         return out
 
     def expand(self, y: Tensor, lora_hidden: Tensor, factor: LoraFactor, residual: Tensor | None = None) -> Tensor:
-        slices, rows = _cut_slices(factor, None, y.device, by_column=not factor.is_b), self.tiling.tile_rows
+        slices = _cut_slices(factor, None, y.device, by_column=not factor.is_b)
+        rows = self.tiling.tile_rows
         summed = 1 if factor.is_b else factor.parts
         ranges = len(slices.table) // summed
         splits = self._splits(ranges, cdiv(slices.widest, _EXPAND[rows]["COLUMNS"]))
-        lora_products.expand[splits, ranges, self._programs](
-            *(y, residual, y.stride(0), lora_hidden, factor.parts, self.width, *self._where(factor), slices.table),
-            *(factor.is_b, slices.align, summed, rows),
+        lora_matmuls.expand[splits, ranges, self._programs](
+            y,
+            residual,
+            y.stride(0),
+            lora_hidden,
+            factor.parts,
+            self.width,
+            self.tiling.tiles,
+            self.tiling.adapters,
+            lora_tiles.values_field(factor.section),
+            slices.table,
+            factor.is_b,
+            slices.align,
+            summed,
+            rows,
             **_EXPAND[rows],
         )
         return y
 
     def accumulate(self, lora_hidden: Tensor, x: Tensor, factor: LoraFactor) -> None:
-        slices, tiling = _cut_slices(factor, _ACCUMULATE_COLUMNS, x.device, by_column=not factor.is_b), self.tiling
-        is_crowded = len(slices.table) * tiling.learner_programs > _ENOUGH_PROGRAMS // 4
-        lora_products.accumulate[len(slices.table), len(tiling.edges), tiling.learner_programs](
-            *(x, x.stride(0), lora_hidden, factor.parts, self.width, tiling.learners, tiling.edges),
-            *(tiling.edges.stride(0), tiling.first_expert, tiling.adapters, 2 + 2 * factor.section, slices.table),
-            *(factor.is_b, slices.align, _ACCUMULATE_COLUMNS),
+        slices = _cut_slices(factor, _ACCUMULATE_COLUMNS, x.device, by_column=not factor.is_b)
+        tiling = self.tiling
+        is_crowded = len(slices.table) * tiling.range_programs > _ENOUGH_PROGRAMS // 4
+        lora_matmuls.accumulate[len(slices.table), len(tiling.edges), tiling.range_programs](
+            x,
+            x.stride(0),
+            lora_hidden,
+            factor.parts,
+            self.width,
+            tiling.adapter_ranges,
+            tiling.edges,
+            tiling.edges.stride(0),
+            tiling.first_expert,
+            tiling.adapters,
+            lora_tiles.gradient_field(factor.section),
+            slices.table,
+            factor.is_b,
+            slices.align,
+            _ACCUMULATE_COLUMNS,
             STEP=64 if factor.has_experts or is_crowded else 128,
             num_stages=2 if factor.has_experts else 3 if is_crowded else 4,
             enable_fp_fusion=False,
@@ -145,7 +221,8 @@ class TiledLora(LoraBatch):
         # Outside a graph, switching streams costs the host more than it saves the device.
         if torch.is_grad_enabled() or not (self.tiling.tiles.is_cuda and torch.cuda.is_current_stream_capturing()):
             return main(), side()
-        current, other = torch.cuda.current_stream(), _side_stream()
+        current = torch.cuda.current_stream()
+        other = _side_stream()
         other.wait_stream(current)
         with torch.cuda.stream(other):
             second = side()
@@ -166,37 +243,64 @@ class TiledLora(LoraBatch):
         if torch.is_grad_enabled():
             return _Activate.apply(gate_up, lora_hidden, row_scales, self, factors, activation)  # type: ignore[no-any-return]
         inner = gate_up.new_empty(len(gate_up), factors[1].width)
-        # With few rows the columns are split finer than a shrink's, which then runs beside the next product.
+        # With few rows the columns are split finer than a shrink's, so the shrink runs later, beside the next matmul.
         partials = self.new_partials(inner, factors[1]) if self.tiling.tile_rows == MANY_ROWS else None
-        self.launch_gated((gate_up, lora_hidden, row_scales, inner, partials, None, None, None), factors, activation)
+        self.launch_gated(gate_up, lora_hidden, row_scales, inner, partials, factors, activation)
         return inner, None if partials is None else self.finish_shrink(inner, factors[1], partials)
 
     def launch_gated(
-        self, tensors: tuple[Tensor | None, ...], factors: tuple[LoraFactor, LoraFactor], activation: Activation
+        self,
+        gate_up: Tensor,
+        lora_hidden: Tensor,
+        row_scales: Tensor | None,
+        inner: Tensor,
+        partials: Tensor | None,
+        factors: tuple[LoraFactor, LoraFactor],
+        activation: Activation,
+        d_down_hidden: Tensor | None = None,
+        d_gate_up: Tensor | None = None,
+        d_row_scales: Tensor | None = None,
     ) -> None:
-        width, rows, slices = factors[1].width, self.tiling.tile_rows, _whole_slices(factors, self.tiling.tiles.device)
-        blocks, span = _GATED if tensors[-2] is None else _GATED_BACKWARD, _shrink_columns(width)
+        """Launches `gated.activate`, which runs backward if it is given the gradients."""
+        width = factors[1].width
+        rows = self.tiling.tile_rows
+        slices = _whole_slices(factors, self.tiling.tiles.device)
+        blocks = _GATED if d_gate_up is None else _GATED_BACKWARD
+        program_width = _shrink_columns(width)
         if rows == FEW_ROWS:
-            span //= self._splits(cdiv(width, span), span // blocks["COLUMNS"])
-        if span == blocks["COLUMNS"]:
+            program_width //= self._splits(cdiv(width, program_width), program_width // blocks["COLUMNS"])
+        if program_width == blocks["COLUMNS"]:
             blocks = blocks | {"STAGES": 1}
-        gated.activate[cdiv(width, span), self._programs](
-            *(*tensors, width, span, self.width, *self._where(factors[0]), slices.table),
-            *(activation, slices.align, rows),
+        gated.activate[cdiv(width, program_width), self._programs](
+            gate_up,
+            lora_hidden,
+            row_scales,
+            inner,
+            partials,
+            d_down_hidden,
+            d_gate_up,
+            d_row_scales,
+            width,
+            program_width,
+            self.width,
+            self.tiling.tiles,
+            self.tiling.adapters,
+            lora_tiles.values_field(factors[0].section),
+            slices.table,
+            activation,
+            slices.align,
+            rows,
             **blocks,
             enable_fp_fusion=False,
         )
 
     def _splits(self, ranges: int, most: int) -> int:
-        """How many programs share a range of a tile's columns."""
+        """Returns how many programs share a range of a tile's columns."""
         return min(most, next_power_of_2(cdiv(_ENOUGH_PROGRAMS, ranges * self._programs)))
 
     @property
     def _programs(self) -> int:
         return min(self.tiling.tile_programs, _MOST_PROGRAMS)
-
-    def _where(self, factor: LoraFactor) -> tuple[Tensor, Tensor, int]:
-        return self.tiling.tiles, self.tiling.adapters, 1 + 2 * factor.section
 
 
 class _Activate(Function):
@@ -211,19 +315,35 @@ class _Activate(Function):
         activation: Activation,
     ) -> tuple[Tensor, Tensor | None]:
         inner, down_hidden = lora.activate(gate_up, lora_hidden, factors, activation, row_scales)
-        ctx.lora, ctx.factors, ctx.activation = lora, factors, activation
+        ctx.lora = lora
+        ctx.factors = factors
+        ctx.activation = activation
         ctx.save_for_backward(gate_up, lora_hidden, row_scales, inner)
         return inner, down_hidden
 
     @staticmethod
     def backward(ctx: Any, d_inner: Tensor, d_down_hidden: Tensor) -> tuple[Tensor | None, ...]:
-        lora, (b, a), (gate_up, lora_hidden, row_scales, inner) = ctx.lora, ctx.factors, ctx.saved_tensors
-        d_gate_up, d_down_hidden = torch.empty_like(gate_up), d_down_hidden.contiguous()
+        lora = ctx.lora
+        b, a = ctx.factors
+        gate_up, lora_hidden, row_scales, inner = ctx.saved_tensors
+        d_gate_up = torch.empty_like(gate_up)
+        d_down_hidden = d_down_hidden.contiguous()
         partials = lora.new_partials(d_gate_up, b)
         terms = None if row_scales is None else row_scales.new_empty(len(inner), partials.shape[1] // 2)
-        tensors = gate_up, lora_hidden, row_scales, d_inner.contiguous(), partials, d_down_hidden, d_gate_up, terms
+        d_inner = d_inner.contiguous()
         lora.accumulate(d_down_hidden, inner, a)
-        lora.launch_gated(tensors, ctx.factors, ctx.activation)
+        lora.launch_gated(
+            gate_up,
+            lora_hidden,
+            row_scales,
+            d_inner,
+            partials,
+            ctx.factors,
+            ctx.activation,
+            d_down_hidden=d_down_hidden,
+            d_gate_up=d_gate_up,
+            d_row_scales=terms,
+        )
         d_hidden, _ = lora.overlap(
             lambda: lora.finish_shrink(d_gate_up, b, partials), lambda: lora.accumulate(lora_hidden, d_gate_up, b)
         )
@@ -233,19 +353,23 @@ class _Activate(Function):
 
 
 class _Slices(NamedTuple):
+    """A factor's slices on the device, in units of `align`."""
+
     table: Tensor
     align: int
-    edges: Tensor  # of each part's slices
+    # These are the index of each part's first slice, and then the end.
+    edges: Tensor
     widest: int
 
 
 def _shrink_columns(width: int) -> int:
-    """For one program. They follow from the width alone, since they decide how a sum is rounded."""
+    """Returns the columns of one program. They follow from the width alone, since they decide how a sum is rounded."""
     return 1024 if width <= 1 << 16 else 8192
 
 
 @lru_cache(maxsize=1 << 14)
 def _cut_slices(factor: LoraFactor, most: int | None, device: torch.device, by_column: bool = False) -> _Slices:
+    """Returns the factor's slices, cut to at most `most` columns or to those of one program of `shrink`."""
     most = most or _shrink_columns(factor.slices[0].width)
     pieces = [
         piece._replace(column=piece.column + at, width=min(most, piece.width - at), skip=piece.skip + at)
@@ -274,8 +398,9 @@ def _upload(pieces: list[ColumnSlice], device: torch.device) -> _Slices:
 
 
 def _adapter(weights: Weights | None) -> list[int]:
+    """Returns a segment's row of the table of adapters, as `lora_tiles` describes it."""
     if weights is None or weights.is_full:
-        return [0] * (1 + 2 * len(Section))
+        return [0] * lora_tiles.ADAPTER_FIELDS.value
     row = [weights.spec.rank]
     for start in weights.starts:
         for flat in (weights.values, weights.gradient):

@@ -16,14 +16,16 @@ from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
 _CONV_BLOCK = 128
 
 
-class Shape(NamedTuple):
-    """What the kernels are compiled for."""
+class MambaShape(NamedTuple):
+    """The sizes that the kernels are compiled for."""
 
     heads: int
     groups: int
-    group: int  # its heads
+    # A group has this many heads.
+    group: int
     head_size: int
-    blocks: int  # of a head's values
+    # A head's values are cut into this many blocks.
+    blocks: int
     state_size: int
     value_width: int
     key_width: int
@@ -31,41 +33,81 @@ class Shape(NamedTuple):
     most_dt: float
     norm_size: int
     norm_eps: float
-    # For the convolution.
-    size: int  # a program's columns
+    # The remaining fields are for the convolution, in which one program takes `size` columns.
+    size: int
     taps: int
     conv_width: int
     ring_rows: int
     ring_width: int
     ring_bytes: int
-    width: int  # of the fused projection
-    key_heads: int = 0  # that it normalizes
+    # This is the width of the fused projection.
+    width: int
+    # The convolution normalizes this many heads.
+    key_heads: int = 0
 
 
 class ChunkedMamba(ChunkedRecurrence[MambaSpec]):
     def forward(self, projected: Tensor, spec: MambaSpec) -> Tensor:
-        shape, inputs = _shape(spec), projected[:, spec.value_width :]
+        shape = _shape(spec)
+        inputs = projected[:, spec.value_width :]
         out = self._scan(inputs, spec)[0]
         self._remember(inputs, spec, shape)
-        mamba_chunks.gated_norm[len(out), shape.groups](out, projected, spec.norm.weight, None, None, shape)
+        mamba_chunks.gated_norm[len(out), shape.groups](
+            out,
+            projected,
+            spec.norm.weight,
+            None,
+            None,
+            shape,
+        )
         return out
 
     def backward(self, dy: Tensor, projected: Tensor, spec: MambaSpec) -> Tensor:
-        shape, inputs, block = _shape(spec), projected[:, spec.value_width :], _block(spec)
-        states = projected.new_empty(self._chunks_room, spec.matrix_floats)
+        shape = _shape(spec)
+        inputs = projected[:, spec.value_width :]
+        block = _block(spec)
+        states = projected.new_empty(self._chunk_capacity, spec.matrix_floats)
         d_out, mixed, gates, squares = self._scan(inputs, spec, states)
         d_projected, d_states, d_mixed = map(torch.empty_like, (projected, states, mixed))
         d_inputs = d_projected[:, spec.value_width :]
-        mamba_chunks.gated_norm[len(dy), shape.groups](d_out, projected, spec.norm.weight, dy, d_projected, shape)
+        mamba_chunks.gated_norm[len(dy), shape.groups](
+            d_out,
+            projected,
+            spec.norm.weight,
+            dy,
+            d_projected,
+            shape,
+        )
         for spans, programs in reversed(self._levels):
             mamba_chunks.scan_backward[shape.heads * shape.blocks, programs](
-                *(mixed, gates, squares, spec.skip, d_out, d_states, d_mixed, self._chunks, spans, self._children),
-                *(shape, block),
+                mixed,
+                gates,
+                squares,
+                spec.skip,
+                d_out,
+                d_states,
+                d_mixed,
+                self._chunks,
+                spans,
+                self._children,
+                shape,
+                block,
                 num_stages=2,
             )
-        mamba_chunks.chunk_backward[self._chunks_room, shape.groups](
-            *(inputs, mixed, spec.a_log, spec.dt_bias, gates, d_out, states, d_states, d_mixed, d_inputs),
-            *(self._chunks, shape, block),
+        mamba_chunks.chunk_backward[self._chunk_capacity, shape.groups](
+            inputs,
+            mixed,
+            spec.a_log,
+            spec.dt_bias,
+            gates,
+            d_out,
+            states,
+            d_states,
+            d_mixed,
+            d_inputs,
+            self._chunks,
+            shape,
+            block,
             num_warps=8,
             num_stages=1,
         )
@@ -73,23 +115,44 @@ class ChunkedMamba(ChunkedRecurrence[MambaSpec]):
         return d_projected
 
     def _scan(self, inputs: Tensor, spec: MambaSpec, states: Tensor | None = None) -> tuple[Tensor, ...]:
-        shape, count, ring_offset = _shape(spec), self._chunks_room, self._ring_offset(spec)
-        out, mixed, open_offset = (
-            inputs.new_empty(len(inputs), spec.value_width),
-            self._convolve(inputs, spec, shape),
-            -1,
-        )
-        if mixed is None:  # the kernels then take only its type
-            mixed, open_offset = out, ring_offset + shape.ring_bytes
+        shape = _shape(spec)
+        count = self._chunk_capacity
+        ring_offset = self._ring_offset(spec)
+        out = inputs.new_empty(len(inputs), spec.value_width)
+        mixed = self._convolve(inputs, spec, shape)
+        open_offset = -1
+        # In decoding, the kernels use only the dtype of `mixed`.
+        if mixed is None:
+            mixed = out
+            open_offset = ring_offset + shape.ring_bytes
         gates = inputs.new_empty(count, shape.heads, 2, CHUNK_TOKENS, dtype=torch.float32)
         squares = gates.new_empty(count, shape.groups, CHUNK_TOKENS, CHUNK_TOKENS)
         mamba_chunks.prepare[count, shape.groups](
-            inputs, mixed, spec.a_log, spec.dt_bias, gates, squares, self._chunks, ring_offset, open_offset, shape
+            inputs,
+            mixed,
+            spec.a_log,
+            spec.dt_bias,
+            gates,
+            squares,
+            self._chunks,
+            ring_offset,
+            open_offset,
+            shape,
         )
         for spans, programs in self._levels:
             mamba_chunks.scan[shape.heads * shape.blocks, programs](
-                *(mixed, gates, squares, spec.skip, out, states, self._chunks, spans, self._state_offset(spec)),
-                *(open_offset, shape, _block(spec)),
+                mixed,
+                gates,
+                squares,
+                spec.skip,
+                out,
+                states,
+                self._chunks,
+                spans,
+                self._state_offset(spec),
+                open_offset,
+                shape,
+                _block(spec),
                 num_stages=2,
             )
         return out, mixed, gates, squares
@@ -100,11 +163,27 @@ def _block(spec: MambaSpec) -> int:
 
 
 @lru_cache(maxsize=1 << 10)
-def _shape(spec: MambaSpec) -> Shape:
-    heads, groups, width = spec.value_heads, spec.key_heads, spec.value_width
-    return Shape(
-        *(heads, groups, heads // groups, spec.value_size, int(cdiv(spec.value_size, _block(spec))), spec.key_size),
-        *(width, groups * spec.key_size, *spec.dt_limits, width // groups, spec.norm.eps),
-        *(gcd(spec.conv_width, _CONV_BLOCK), spec.taps, spec.conv_width, *spec.ring_shape, spec.ring_floats * 4),
-        width=width + spec.ring_shape[1],
+def _shape(spec: MambaSpec) -> MambaShape:
+    ring_rows, ring_width = spec.ring_shape
+    least_dt, most_dt = spec.dt_limits
+    return MambaShape(
+        heads=spec.value_heads,
+        groups=spec.key_heads,
+        group=spec.value_heads // spec.key_heads,
+        head_size=spec.value_size,
+        blocks=int(cdiv(spec.value_size, _block(spec))),
+        state_size=spec.key_size,
+        value_width=spec.value_width,
+        key_width=spec.key_heads * spec.key_size,
+        least_dt=least_dt,
+        most_dt=most_dt,
+        norm_size=spec.value_width // spec.key_heads,
+        norm_eps=spec.norm.eps,
+        size=gcd(spec.conv_width, _CONV_BLOCK),
+        taps=spec.taps,
+        conv_width=spec.conv_width,
+        ring_rows=ring_rows,
+        ring_width=ring_width,
+        ring_bytes=spec.ring_floats * 4,
+        width=spec.value_width + ring_width,
     )

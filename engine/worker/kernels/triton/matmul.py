@@ -1,4 +1,4 @@
-"""Products with frozen weights: one matrix, or one for each expert. No sum is split, so each has one order."""
+"""Matmuls with frozen weights, of one matrix or of one for each expert. No sum is split, so each has one order."""
 
 from typing import NamedTuple
 
@@ -12,11 +12,17 @@ from engine.worker.kernels.triton.launch import await_inputs, await_products, la
 from engine.worker.kernels.triton.rows import quantize
 from engine.worker.kernels.triton.sizes import SHARED_MEMORY_BYTES, cdiv
 
+# A row of the experts' table of tiles is (start, end, expert).
+EXPERT_TILE_FIELDS = 3
 _MULTIPROCESSORS = 132
-_MANY_TILES = 32  # stands for any larger number of rows, so that a new length compiles no new kernel
-_BAND = tl.constexpr(8)  # tiles of rows that run together, and so share each block of the weights in the L2 cache
-_MOST_PREFETCHED_BYTES = 1 << 24  # more would leave the L2 cache before it is read
-# Moves the bits of two FP8 values to their places in bfloat16, and makes up for the exponents' bias with 2^120.
+# This stands for any larger number of rows, so that a new length compiles no new kernel.
+_MANY_TILES = 32
+# This many tiles of rows run together, and so share each block of the weights in the L2 cache.
+_BAND = tl.constexpr(8)
+# Any more would leave the L2 cache before it is read.
+_MOST_PREFETCHED_BYTES = 1 << 24
+# This PTX moves the bits of two FP8 values to their places in bfloat16, and multiplies by 2^120 to make up for the
+# exponents' bias.
 _WIDEN_TWO = tl.constexpr("""{
     .reg .b32 sign, size, factor;
     mov.b32 sign, {$1, $1};
@@ -31,6 +37,8 @@ _WIDEN_TWO = tl.constexpr("""{
 
 
 class Blocks(NamedTuple):
+    """The block sizes along M, N and K, and the launch options, of one matmul."""
+
     rows: int
     columns: int
     step: int
@@ -40,7 +48,7 @@ class Blocks(NamedTuple):
 
 @triton.jit
 def _widen(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Triton's own way from FP8 to bfloat16 takes a slow instruction for each value."""
+    """Converts FP8 values to `dtype`. Triton's own way to bfloat16 takes a slow instruction for each value."""
     if dtype == tl.bfloat16:
         wide = tl.inline_asm_elementwise(_WIDEN_TWO, "=r,h", [values], tl.bfloat16, True, 2)
     else:
@@ -68,31 +76,38 @@ def _matmul(
     STEP: tl.constexpr,
     PREFETCHED: tl.constexpr,
 ) -> None:
-    """`tiles` is counted, of (start, end, expert); without it there are `count` rows and one matrix.
+    """Multiplies one tile of rows by one block of its matrix's columns.
 
-    `sources` has the row of `x` for each row of `out`. `scales` lie along the weights' first axis. The first
-    PREFETCHED inputs' weights are fetched while the small kernels before this one leave the memory idle.
+    `tiles` is a counted table of (start, end, expert). Without it there are `count` rows and one matrix. `sources` has
+    the row of `x` for each row of `out`, and `scales` lie along the weights' first axis. The weights of the first
+    PREFETCHED inputs are fetched while the small kernels before this one leave the memory idle.
     """
     blocks: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     total_tiles = tl.cdiv(count, ROWS) if tiles is None else tl.load(tiles).to(tl.int32)
     first = tl.program_id(0) // (_BAND * blocks) * _BAND
-    height, within = tl.maximum(tl.minimum(total_tiles - first, _BAND), 1), tl.program_id(0) % (_BAND * blocks)
-    tile, block = first + within % height, within // height
+    height = tl.maximum(tl.minimum(total_tiles - first, _BAND), 1)
+    within = tl.program_id(0) % (_BAND * blocks)
+    tile = first + within % height
+    block = within // height
     if (tile < total_tiles) & (block < blocks):
         if PREFETCHED and tile == 0:
             own = weights + block.to(tl.int64) * COLUMNS * INPUTS
             prefetch(own, INPUTS, tl.minimum(COLUMNS, OUTPUTS - block * COLUMNS), PREFETCHED)
-        await_inputs()  # before the next kernel is launched, which `shrink_beside` counts on
+        # This must come before the next kernel is launched, because `shrink_overlapped` counts on it.
+        await_inputs()
         if tiles is None:
-            start, end, expert = tile.to(tl.int64) * ROWS, count, 0
+            start = tile.to(tl.int64) * ROWS
+            end = count
+            expert = 0
         else:
-            start, end, expert = (
-                tl.load(tiles + 1 + 3 * tile),
-                tl.load(tiles + 2 + 3 * tile),
-                tl.load(tiles + 3 + 3 * tile),
-            )
-        rows, columns, steps = start + tl.arange(0, ROWS), block * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, STEP)
-        real, inside = rows < end, columns < OUTPUTS
+            start = tl.load(tiles + 1 + 3 * tile)
+            end = tl.load(tiles + 2 + 3 * tile)
+            expert = tl.load(tiles + 3 + 3 * tile)
+        rows = start + tl.arange(0, ROWS)
+        columns = block * COLUMNS + tl.arange(0, COLUMNS)
+        steps = tl.arange(0, STEP)
+        real = rows < end
+        inside = columns < OUTPUTS
         inputs = x + (rows if sources is None else tl.load(sources + rows, real, 0))[:, None] * INPUTS + steps[None, :]
         matrix = weights + expert * INPUTS * OUTPUTS
         if INPUTS_LAST:
@@ -104,7 +119,8 @@ def _matmul(
         total = tl.zeros((COLUMNS, ROWS) if FLIPPED else (ROWS, COLUMNS), tl.float32)
         for at in range(0, INPUTS, STEP):
             if INPUTS % STEP == 0:
-                left, right = tl.load(inputs, real[:, None], 0.0), tl.load(matrix, inside[None, :], 0.0)
+                left = tl.load(inputs, real[:, None], 0.0)
+                right = tl.load(matrix, inside[None, :], 0.0)
             else:
                 left = tl.load(inputs, real[:, None] & (steps[None, :] < INPUTS - at), 0.0)
                 right = tl.load(matrix, inside[None, :] & (steps[:, None] < INPUTS - at), 0.0)
@@ -133,9 +149,12 @@ def _matmul(
 def matmul(
     x: Tensor, weight: Tensor, dtype: torch.dtype | None = None, scales: tuple[Tensor, Tensor] | None = None
 ) -> Tensor:
-    """`x @ weight.T`, where `weight` or its transpose is contiguous. In FP8, `scales` are by row and by column."""
-    (outputs, inputs), count, (by_row, by_column) = weight.shape, len(x), scales or (None, None)
-    # The narrowest blocks that all run at once; but each reads all of `x`, which counts for more in a short sum.
+    """Returns `x @ weight.T`, where `weight` or its transpose is contiguous. FP8 `scales` are by row and by column."""
+    outputs, inputs = weight.shape
+    count = len(x)
+    by_row, by_column = scales or (None, None)
+    # The best blocks are the narrowest that all run at once. But each block reads all of `x`, which counts for more in
+    # a short sum.
     widths = (64,) if outputs >= 4096 >= inputs else (16, 32, 64)
     tiles = cdiv(count, 64) if count <= 128 else _MANY_TILES
     columns = next((wide for wide in widths if tiles * cdiv(outputs, wide) <= _MULTIPROCESSORS), 128)
@@ -144,8 +163,17 @@ def matmul(
         blocks = blocks._replace(step=256, stages=4)
     ahead = min(inputs // 3, _MOST_PREFETCHED_BYTES // weight.itemsize // outputs) // 128 * 128
     out = x.new_empty(count, outputs, dtype=dtype or x.dtype)
-    arguments = None, by_row, weight, by_column, None, out, None, count
-    _launch(x, arguments, cdiv(count, blocks.rows), weight, blocks, ahead if weight.stride(1) == 1 else 0)
+    _launch(
+        x,
+        weight,
+        out,
+        blocks,
+        cdiv(count, blocks.rows),
+        count=count,
+        row_scales=by_row,
+        scales=by_column,
+        prefetched=ahead if weight.stride(1) == 1 else 0,
+    )
     return out
 
 
@@ -157,7 +185,7 @@ def grouped_matmul(
     tiles: Tensor,
     tile_rows: int,
 ) -> Tensor:
-    """Each tile's rows times its expert's `weights[expert].T`. `epilogue` is the FP8 scales and the bias."""
+    """Returns each tile's rows times `weights[expert].T`. `epilogue` is the FP8 scales and the bias."""
     out = x.new_empty(len(x if sources is None else sources), weights.shape[1])
     blocks = Blocks(128, 256, 64, 8, 4) if tile_rows == 128 else Blocks(64, 64, 128, 4, 3)
     if tile_rows == 64 and weights.stride(-1) > 1:
@@ -166,18 +194,48 @@ def grouped_matmul(
         blocks = Blocks(128, 128, 64, 4, 3)
     if weights.dtype != x.dtype and weights.stride(-1) == 1:
         blocks = Blocks(tile_rows, 128, 128 if tile_rows == 64 else 64, 8, 3)
-    _launch(x, (sources, None, weights, *epilogue, out, tiles, 0), len(tiles) // 3, weights, blocks)
+    scales, bias = epilogue
+    tile_count = len(tiles) // EXPERT_TILE_FIELDS
+    _launch(x, weights, out, blocks, tile_count, tiles=tiles, sources=sources, scales=scales, bias=bias)
     return out
 
 
 def _launch(
-    x: Tensor, arguments: tuple[object, ...], tiles: int, weights: Tensor, blocks: Blocks, prefetched: int = 0
+    x: Tensor,
+    weights: Tensor,
+    out: Tensor,
+    blocks: Blocks,
+    tile_count: int,
+    *,
+    count: int = 0,
+    tiles: Tensor | None = None,
+    sources: Tensor | None = None,
+    row_scales: Tensor | None = None,
+    scales: Tensor | None = None,
+    bias: Tensor | None = None,
+    prefetched: int = 0,
 ) -> None:
     outputs, inputs = weights.shape[-2:]
     stage_bytes = (blocks.rows + blocks.columns) * blocks.step * x.itemsize
-    most_stages = 1 + SHARED_MEMORY_BYTES // stage_bytes  # before Hopper, the last needs no buffer
-    _matmul[(tiles * cdiv(outputs, blocks.columns),)](
-        *(x, *arguments, inputs, outputs, weights.stride(-1) == 1, *blocks[:3], prefetched),
+    # Before Hopper, the last stage needs no buffer.
+    most_stages = 1 + SHARED_MEMORY_BYTES // stage_bytes
+    _matmul[(tile_count * cdiv(outputs, blocks.columns),)](
+        x,
+        sources,
+        row_scales,
+        weights,
+        scales,
+        bias,
+        out,
+        tiles,
+        count,
+        inputs,
+        outputs,
+        weights.stride(-1) == 1,
+        blocks.rows,
+        blocks.columns,
+        blocks.step,
+        prefetched,
         num_warps=blocks.warps,
         num_stages=min(blocks.stages, most_stages),
         enable_fp_fusion=False,
@@ -185,7 +243,10 @@ def _launch(
 
 
 class UnsplitWeight(DenseWeight):
-    """Narrow products, and those of few rows, are where cuBLAS would split the sum."""
+    """A weight that uses Triton for up to `most_rows` rows, and cuBLAS for more.
+
+    cuBLAS would split the sum (split-K) of a narrow matmul, or of one with few rows, and so change its order.
+    """
 
     def __init__(self, values: Tensor, most_rows: float, dtype: torch.dtype | None = None) -> None:
         super().__init__(values)
@@ -200,7 +261,7 @@ class UnsplitWeight(DenseWeight):
 
 
 class ScaledWeight(Fp8Weight):
-    """On the FP8 tensor cores, which want both operands to lie along the sum."""
+    """A weight for the FP8 tensor cores, which need both operands to be contiguous along the sum."""
 
     def __init__(self, values: Tensor, most_rows: float) -> None:
         super().__init__(values)
@@ -214,7 +275,7 @@ class ScaledWeight(Fp8Weight):
 
     def transposed_product(self, dy: Tensor) -> Tensor:
         rows, scales = quantize(dy, self._scales)
-        # Made anew each time: keeping it would take back the memory that FP8 saves.
+        # The transpose is made anew each time, because keeping it would take back the memory that FP8 saves.
         flipped = transposed(self._values)
         return torch._scaled_mm(
             rows, flipped.T, scales, scales.new_ones(1, len(flipped)), out_dtype=dy.dtype, use_fast_accum=True
@@ -222,8 +283,9 @@ class ScaledWeight(Fp8Weight):
 
 
 def transposed(values: Tensor) -> Tensor:
-    """Of a matrix in FP8."""
-    out, grid = values.new_empty(values.shape[::-1]), [cdiv(size, 128) for size in values.shape]
+    """Returns the contiguous transpose of a matrix in FP8."""
+    out = values.new_empty(values.shape[::-1])
+    grid = [cdiv(size, 128) for size in values.shape]
     _transpose[tuple(grid)](values.view(torch.uint8), out.view(torch.uint8), *values.shape, 128)
     return out
 

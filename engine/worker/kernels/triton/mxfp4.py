@@ -1,4 +1,4 @@
-"""Products with experts in MXFP4. A forward pass reads the 4 bits themselves, whatever its size."""
+"""Matmuls with experts in MXFP4. A forward pass of any size reads the 4-bit codes themselves."""
 
 import torch
 import triton
@@ -14,6 +14,7 @@ from engine.worker.kernels.expert_weights import (
     Mxfp4Experts,
 )
 from engine.worker.kernels.triton.launch import await_inputs, await_products, launched_early
+from engine.worker.kernels.triton.matmul import EXPERT_TILE_FIELDS
 from engine.worker.kernels.triton.sizes import cdiv
 
 GROUP = tl.constexpr(MXFP4_GROUP)
@@ -24,8 +25,10 @@ HEADROOM = tl.constexpr(2.0**MOST_EXPONENT)
 RAISED = tl.constexpr(126 - MOST_EXPONENT)
 _SHIFTS = tl.constexpr(tuple(zip(SIZE_SHIFTS, SIGN_SHIFTS, strict=True)))
 
-_FEW_ROWS = (16, 32)  # each is used where it is twice an expert's even share of the rows
-_BLOCKS = {  # by rows
+# Each of these tile heights is used if it is at least twice an expert's even share of the rows.
+_FEW_ROWS = (16, 32)
+# The key is the number of rows in a tile.
+_BLOCKS = {
     16: {"COLUMNS": 128, "num_warps": 4, "num_stages": 4},
     32: {"COLUMNS": 128, "num_warps": 4, "num_stages": 4},
     64: {"COLUMNS": 128, "num_warps": 8, "num_stages": 3},
@@ -35,14 +38,14 @@ _UNPACKED_COLUMNS = 64
 
 
 @triton.jit
-def _find_step(codes: tl.tensor, exponents: tl.tensor, cells: tl.tensor) -> tuple:
-    """`cells` count through experts, steps and outputs."""
-    return codes + cells[:, None] * GROUP + tl.arange(0, GROUP)[None, :], exponents + cells
+def _find_step(codes: tl.tensor, exponents: tl.tensor, offsets: tl.tensor) -> tuple:
+    """Returns pointers to the codes and the exponents at `offsets`, which count through experts, steps and outputs."""
+    return codes + offsets[:, None] * GROUP + tl.arange(0, GROUP)[None, :], exponents + offsets
 
 
 @triton.constexpr_function
 def _unpack_two(size_shift: int, sign_shift: int) -> str:
-    """PTX for two weights at once, which Triton would unpack one by one. `lop3` takes the signs from `sign`."""
+    """Returns PTX that unpacks two weights at once, where Triton would take one. `lop3` takes the signs from `sign`."""
     return f"""{{
         .reg .b32 size, sign;
         {"shl" if size_shift >= 0 else "shr"}.b32 size, $1, {abs(size_shift)};
@@ -56,16 +59,18 @@ def _unpack_two(size_shift: int, sign_shift: int) -> str:
 
 @triton.jit
 def _unpack_group(step: tl.tuple, INDEX: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """[outputs, GROUP], too small by HEADROOM."""
+    """Returns one group's weights, as [outputs, GROUP] and too small by HEADROOM."""
     words, exponents = step
     size_shift: tl.constexpr = _SHIFTS[INDEX][0]
     sign_shift: tl.constexpr = _SHIFTS[INDEX][1]
     scales = ((exponents >> 8 * INDEX & 255) + RAISED)[:, None]
     if dtype == tl.bfloat16:
         code: tl.constexpr = _unpack_two(size_shift, sign_shift)
-        twice = scales * 0x800080  # as two bfloat16s
+        # This repeats the scale as two bfloat16s.
+        twice = scales * 0x800080
         values = tl.inline_asm_elementwise(code, "=r,r,r,r", [words, twice], tl.bfloat16, True, 2)
-    else:  # the same in float32
+    # This branch does the same in float32.
+    else:
         bits = words.to(tl.int32) << 16 + size_shift & 0x1C00000 | words.to(tl.int32) >> 15 - sign_shift << 31
         values = bits.to(dtype, bitcast=True) * (scales << 23).to(dtype, bitcast=True)
     return values
@@ -86,7 +91,7 @@ def _unpack_step(step: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
 
 @launched_early
 @triton.jit
-def _product(
+def _matmul(
     x: tl.tensor,
     sources: tl.tensor,
     codes: tl.tensor,
@@ -101,19 +106,27 @@ def _product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Grid: (tiles * outputs / COLUMNS * PARTS,). `tiles` and `sources` are as in `matmul`; a tile has PARTS of ROWS.
+    """Multiplies ROWS rows of a tile, which has PARTS of them, by one block of its expert's columns.
 
-    It computes the transpose: only the left operand can go from registers, where it is unpacked, to the tensor cores.
+    The grid is (tiles * outputs / COLUMNS * PARTS,), and `tiles` and `sources` are as in `matmul`. The kernel computes
+    the transpose, because only the left operand can go from registers, where it is unpacked, to the tensor cores.
     """
     await_inputs()
     blocks: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
-    block, piece = tl.program_id(0) % blocks, tl.program_id(0) // blocks
-    index, part = piece // PARTS, piece % PARTS
+    block = tl.program_id(0) % blocks
+    piece = tl.program_id(0) // blocks
+    index = piece // PARTS
+    part = piece % PARTS
     tile = tiles + 1 + 3 * index
-    start, end, expert = tl.load(tile) + part * ROWS, tl.load(tile + 1), tl.load(tile + 2)
+    start = tl.load(tile) + part * ROWS
+    end = tl.load(tile + 1)
+    expert = tl.load(tile + 2)
     if (index < tl.load(tiles)) & (start < end):
-        rows, columns, steps = start + tl.arange(0, ROWS), block * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, STEP)
-        real, readable = rows < end, tl.minimum(columns, OUTPUTS - 1)
+        rows = start + tl.arange(0, ROWS)
+        columns = block * COLUMNS + tl.arange(0, COLUMNS)
+        steps = tl.arange(0, STEP)
+        real = rows < end
+        readable = tl.minimum(columns, OUTPUTS - 1)
         inputs = x + (rows if sources is None else tl.load(sources + rows, real, 0))[None, :] * INPUTS + steps[:, None]
         words, scales = _find_step(codes, exponents, expert * STEPS * OUTPUTS + readable)
         total = tl.zeros((COLUMNS, ROWS), tl.float32)
@@ -122,21 +135,35 @@ def _product(
             right = tl.load(inputs, real[None, :] & (steps[:, None] < INPUTS - at), 0.0)
             total = tl.dot(_unpack_step(step, right.dtype), right, total)
             await_products()
-            inputs, words, scales = inputs + STEP, words + OUTPUTS * GROUP, scales + OUTPUTS
+            inputs = inputs + STEP
+            words = words + OUTPUTS * GROUP
+            scales = scales + OUTPUTS
         total *= HEADROOM
         if bias is not None:
             total += tl.load(bias + expert * OUTPUTS + readable).to(tl.float32)[:, None]
         tl.store(out + rows[None, :] * OUTPUTS + columns[:, None], total, real[None, :] & (columns < OUTPUTS)[:, None])
 
 
-def grouped_product(x: Tensor, sources: Tensor | None, weights: Mxfp4Experts, tiles: Tensor, tile_rows: int) -> Tensor:
-    """`grouped_matmul`, with the bias."""
+def grouped_matmul(x: Tensor, sources: Tensor | None, weights: Mxfp4Experts, tiles: Tensor, tile_rows: int) -> Tensor:
+    """Returns what `matmul.grouped_matmul` does, for weights in MXFP4 and with their bias."""
     experts, outputs, inputs = weights.shape
     out = x.new_empty(len(x if sources is None else sources), outputs)
     rows = next((few for few in _FEW_ROWS if 2 * len(out) <= few * experts), tile_rows)
-    parts, blocks = tile_rows // rows, _BLOCKS[rows]
-    _product[(len(tiles) // 3 * cdiv(outputs, blocks["COLUMNS"]) * parts,)](
-        *(x, sources, *_words(weights), weights.bias, out, tiles, inputs, outputs, weights.codes.shape[1], parts, rows),
+    parts = tile_rows // rows
+    blocks = _BLOCKS[rows]
+    _matmul[(len(tiles) // EXPERT_TILE_FIELDS * cdiv(outputs, blocks["COLUMNS"]) * parts,)](
+        x,
+        sources,
+        weights.codes,
+        _exponent_words(weights),
+        weights.bias,
+        out,
+        tiles,
+        inputs,
+        outputs,
+        weights.codes.shape[1],
+        parts,
+        rows,
         **blocks,
         enable_fp_fusion=False,
     )
@@ -152,11 +179,12 @@ def _unpack(
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Grid: (steps, outputs / COLUMNS, experts)."""
-    at, expert = tl.program_id(0), tl.program_id(2).to(tl.int64)
+    """Writes the dequantized weights to `out`. The grid is (steps, outputs / COLUMNS, experts)."""
+    at = tl.program_id(0)
+    expert = tl.program_id(2).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    cells = (expert * tl.num_programs(0) + at) * OUTPUTS + tl.minimum(columns, OUTPUTS - 1)
-    words, scales = _find_step(codes, exponents, cells)
+    offsets = (expert * tl.num_programs(0) + at) * OUTPUTS + tl.minimum(columns, OUTPUTS - 1)
+    words, scales = _find_step(codes, exponents, offsets)
     values = _unpack_step((tl.load(words), tl.load(scales)), out.dtype.element_ty).to(tl.float32) * HEADROOM
     within = (at * STEP + tl.arange(0, STEP))[None, :]
     inside = (columns < OUTPUTS)[:, None] & (within < INPUTS)
@@ -164,13 +192,20 @@ def _unpack(
 
 
 def unpacked(weights: Mxfp4Experts, dtype: torch.dtype) -> Tensor:
-    """For a backward pass, whose sums run across the groups."""
-    (experts, outputs, inputs), out = weights.shape, weights.codes.new_empty(weights.shape, dtype=dtype)
+    """Returns the dequantized weights for a backward pass, whose sums run across the groups."""
+    experts, outputs, inputs = weights.shape
+    out = weights.codes.new_empty(weights.shape, dtype=dtype)
     _unpack[weights.codes.shape[1], cdiv(outputs, _UNPACKED_COLUMNS), experts](
-        *_words(weights), out, inputs, outputs, _UNPACKED_COLUMNS
+        weights.codes,
+        _exponent_words(weights),
+        out,
+        inputs,
+        outputs,
+        _UNPACKED_COLUMNS,
     )
     return out
 
 
-def _words(weights: Mxfp4Experts) -> tuple[Tensor, Tensor]:
-    return weights.codes, weights.exponents.view(torch.int32)
+def _exponent_words(weights: Mxfp4Experts) -> Tensor:
+    """Returns the four exponents of each step and output as one int32."""
+    return weights.exponents.view(torch.int32)

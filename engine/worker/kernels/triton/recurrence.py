@@ -1,7 +1,6 @@
-"""What recurrent layers share: a pass's tables of chunks and spans, and the convolution's launches.
+"""What recurrent layers share: building a forward pass's tables of chunks and spans, and launching the convolution.
 
-Chunks are as in `convolution`. A span is (first chunk, end of its chunks, address of its first state, address for its
-last, range of its children).
+`chunk_tables` describes the tables.
 """
 
 from abc import ABC, abstractmethod
@@ -25,8 +24,8 @@ from engine.worker.kernels.triton.sizes import cdiv
 
 Spec = TypeVar("Spec", bound=RecurrentSpec)
 
-SPAN_FIELDS = tl.constexpr(6)
-VALUE_BLOCK = 64  # of a head's values, for one program of a scan
+# One program of a scan takes this many of a head's values.
+VALUE_BLOCK = 64
 _RING_BLOCK = 1024
 
 
@@ -38,7 +37,7 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def chunk_decays(g: tl.tensor) -> tl.tensor:
-    """From token j to token i of a chunk, given the running sum of its log decays. Zero where j is later."""
+    """Returns the decay from token j to token i, or 0 if j is later. `g` is the chunk's running sum of log decays."""
     tokens = tl.arange(0, CHUNK)
     return tl.exp(tl.where(tokens[:, None] >= tokens[None, :], g[:, None] - g[None, :], float("-inf")))
 
@@ -51,18 +50,24 @@ class _Level(NamedTuple):
 
 
 class ChunkedRecurrence(ABC, Generic[Spec]):
+    """A `Recurrence` that scans each span in chunks. A subclass launches the kernels of its kind of layer."""
+
     def __init__(self, batch: PackedBatch, rows: int, spec: Spec, tables: Tables) -> None:
-        lengths, firsts, self._is_cached = batch.lengths, batch.firsts, batch.cache is not None
+        lengths = batch.lengths
+        firsts = batch.firsts
+        self._is_cached = batch.cache is not None
         self._is_decoding = batch.mode is Mode.DECODE
         parents = np.full(len(lengths), NO_PARENT) if batch.parents is None else batch.parents
-        has_parent, open_tokens = parents != NO_PARENT, firsts % CHUNK_TOKENS
+        has_parent = parents != NO_PARENT
+        open_tokens = firsts % CHUNK_TOKENS
         spans, within = cut(open_tokens + lengths, CHUNK_TOKENS)
         chunk_edges = np.searchsorted(spans, np.arange(len(lengths) + 1))
-        self._chunks_room, most_spans = len(spans), len(lengths)
+        self._chunk_capacity = len(spans)
+        most_spans = len(lengths)
         if tables.is_static:
             most_spans = rows if batch.mode is Mode.DECODE else rows // 64 + 8
-            self._chunks_room = rows if batch.mode is Mode.DECODE else rows // CHUNK_TOKENS + most_spans
-            if len(spans) > self._chunks_room or has_parent.any():
+            self._chunk_capacity = rows if batch.mode is Mode.DECODE else rows // CHUNK_TOKENS + most_spans
+            if len(spans) > self._chunk_capacity or has_parent.any():
                 raise DoesNotFitGraphError
 
         if batch.cache:
@@ -71,32 +76,37 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
             targets = np.where(open_tokens + lengths >= CHUNK_TOKENS, earlier, 0)
             owners, back = cut(np.minimum(lengths, spec.ring_shape[0]), 1)
             latest = counted(batch.ends[owners] - 1 - back, earlier[owners], (firsts + lengths)[owners] - 1 - back)
-            self._latest, self._latest_programs = tables.put("latest inputs", latest), min(rows, 1024)
+            self._latest = tables.put("latest inputs", latest)
+            self._latest_programs = min(rows, 1024)
         else:
             # A span in a tree has a state for its children to start from, which later holds a gradient for its parent.
             is_related = has_parent | np.isin(np.arange(len(lengths)), parents)
             self._handed_on = batch.tokens.new_empty(is_related.sum(), spec.matrix_floats, dtype=torch.float32)
             places = self._handed_on.data_ptr() + (is_related.cumsum() - 1) * spec.matrix_floats * 4
-            earlier, targets = batch.ends[parents], np.where(is_related, places, 0)
+            earlier = batch.ends[parents]
+            targets = np.where(is_related, places, 0)
             sources = np.where(has_parent, targets[parents], 0)
 
         predecessors = np.arange(len(spans)) - 1
         predecessors[chunk_edges[:-1]] = np.where(has_parent, chunk_edges[1:][parents] - 1, NO_PARENT)
-        successors, *successor_ranges = _grouped(predecessors)
-        children, *child_ranges = _grouped(parents)
+        successors, first_successors, successors_ends = _grouped(predecessors)
+        children, first_children, children_ends = _grouped(parents)
         first_new = open_tokens[spans] - within
         chunks = counted(
-            *(batch.starts[spans] - first_new, first_new, np.minimum(first_new + lengths[spans], CHUNK_TOKENS)),
-            *(firsts[spans] - first_new, earlier[spans], *successor_ranges),
+            batch.starts[spans] - first_new,
+            first_new,
+            np.minimum(first_new + lengths[spans], CHUNK_TOKENS),
+            firsts[spans] - first_new,
+            earlier[spans],
+            first_successors,
+            successors_ends,
         )
         self._chunks = tables.put("chunks", chunks)
         if batch.mode is Mode.TRAIN:
-            self._successors, self._children = (
-                tables.put("successors", successors),
-                tables.put("children", targets[children]),
-            )
-        columns = np.stack([chunk_edges[:-1], chunk_edges[1:], sources, targets, *child_ranges])
-        depths = np.array([len(path) - 1 for path in batch.ancestry]) if has_parent.any() else 0 * lengths
+            self._successors = tables.put("successors", successors)
+            self._children = tables.put("children", targets[children])
+        columns = np.stack([chunk_edges[:-1], chunk_edges[1:], sources, targets, first_children, children_ends])
+        depths = np.array([len(path) - 1 for path in batch.ancestry]) if has_parent.any() else np.zeros_like(lengths)
         self._levels = [
             _Level(tables.put("spans", counted(*columns[:, depths == depth])), min(most_spans, 65535))
             for depth in range(depths.max() + 1)
@@ -110,14 +120,24 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
 
     @abstractmethod
     def backward(self, dy: Tensor, projected: Tensor, spec: Spec) -> Tensor:
-        """Scans again first: the states of all chunks are too large to keep for every layer."""
+        """Returns the gradient of `projected`. It scans again first, since all chunks' states are too large to keep."""
 
     def _convolve(self, inputs: Tensor, spec: Spec, shape: Any) -> Tensor | None:
-        """`inputs` starts at the convolution's columns. In decoding, its outputs are only in the sequences' states."""
-        count = self._chunks_room
+        """Returns the convolution's outputs, or None in decoding, where they go only to the sequences' states.
+
+        `inputs` starts at the convolution's columns.
+        """
+        count = self._chunk_capacity
         mixed = None if self._is_decoding else inputs.new_empty(count * CHUNK_TOKENS, spec.conv_width)
         convolution.convolve[cdiv(count, CHUNK_TOKENS) if self._is_decoding else count, spec.conv_width // shape.size](
-            *(inputs, spec.conv_weight, spec.conv_bias, mixed, None, self._chunks, self._ring_offset(spec), shape),
+            inputs,
+            spec.conv_weight,
+            spec.conv_bias,
+            mixed,
+            None,
+            self._chunks,
+            self._ring_offset(spec),
+            shape,
             BACKWARD=False,
             enable_fp_fusion=False,
         )
@@ -126,19 +146,36 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
     def _convolve_backward(
         self, inputs: Tensor, d_mixed: Tensor | None, d_qk: Tensor | None, d_inputs: Tensor, spec: Spec, shape: Any
     ) -> None:
-        grid, weight = (self._chunks_room, spec.conv_width // shape.size), spec.conv_weight
+        grid = (self._chunk_capacity, spec.conv_width // shape.size)
+        weight = spec.conv_weight
         convolution.convolve[grid](
-            inputs, weight, spec.conv_bias, d_mixed, d_qk, self._chunks, -1, shape, BACKWARD=True
+            inputs,
+            weight,
+            spec.conv_bias,
+            d_mixed,
+            d_qk,
+            self._chunks,
+            -1,
+            shape,
+            BACKWARD=True,
         )
-        convolution.convolve_backward[grid](d_mixed, weight, d_inputs, self._chunks, self._successors, shape)
+        convolution.convolve_backward[grid](
+            d_mixed,
+            weight,
+            d_inputs,
+            self._chunks,
+            self._successors,
+            shape,
+        )
 
     def _remember(self, inputs: Tensor, spec: Spec, shape: Any) -> None:
+        """Copies each sequence's latest inputs to its ring buffer."""
         if self._is_cached:
             grid = cdiv(shape.ring_width, _RING_BLOCK), self._latest_programs
             convolution.remember[grid](inputs, self._latest, self._ring_offset(spec), shape, _RING_BLOCK)
 
     def _state_offset(self, spec: Spec) -> int:
-        """In bytes from the start of a sequence's state."""
+        """Returns where this layer's state lies, in bytes from the start of a sequence's state."""
         return spec.index * spec.state_floats * 4 if self._is_cached else 0
 
     def _ring_offset(self, spec: Spec) -> int:
@@ -158,7 +195,7 @@ class _Recur(Function):
 
 
 def _grouped(parents: Array) -> tuple[Array, Array, Array]:
-    """The indices sorted by parent, and the range of them that each index has as children."""
+    """Returns the indices sorted by parent, and the start and end of each index's children among them."""
     order = np.argsort(parents, kind="stable")
     edges = np.searchsorted(parents[order], np.arange(len(parents) + 1))
     return order, edges[:-1], edges[1:]

@@ -1,4 +1,7 @@
-"""From the fused projection to rotated queries and cached keys and values, and back. One program takes one row."""
+"""Kernels that turn the fused projection into rotated queries and cached keys and values, and their gradient.
+
+One program takes one row.
+"""
 
 import triton
 import triton.language as tl
@@ -20,7 +23,8 @@ def _rotate(
     """Normalizes and rotates a row's heads. Given the result's `gradient`, returns that of the heads instead."""
     SIZE: tl.constexpr = SHAPE.size
     HALF: tl.constexpr = SHAPE.half
-    heads, within = tl.arange(0, triton.next_power_of_2(HEADS))[:, None], tl.arange(0, SHAPE.wide)
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    within = tl.arange(0, SHAPE.wide)
     partner = tl.where(within < HALF, within + HALF, tl.where(within < 2 * HALF, within - HALF, within))
     if HALF % 8 == 0:
         partner = tl.max_contiguous(tl.multiple_of(partner, 8), 8)
@@ -43,7 +47,8 @@ def _rotate(
         result = tl.load(gradient + heads * SIZE + within[None, :], inside, 0.0).to(tl.float32) * cosines
         result -= tl.load(gradient + heads * SIZE + partner[None, :], inside, 0.0).to(tl.float32) * sines
         if weight is not None:
-            result, unit = result * scales, values * inverse
+            result = result * scales
+            unit = values * inverse
             result = (result - unit * (tl.sum(result * unit, 1) / SIZE)[:, None]) * inverse
     return result, heads, within[None, :], inside
 
@@ -65,14 +70,17 @@ def forward(
     value_scale: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    """`kv_slots` is counted, and has the page and the place in it where each row's key and value go.
+    """Writes a row's rotated queries to `q`, and its key and value to their KV slot.
 
-    The queries are divided by the keys' scale, so that the attention scores need not know of it.
+    `kv_slots` is a counted table with each row's page and its place in that page. The queries are divided by the keys'
+    scale, so that the attention scores need not know of it.
     """
     launch_next()
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(kv_slots):
-        own, cos, sin = qkv + row * SHAPE.width, cos + row * SHAPE.half, sin + row * SHAPE.half
+        own = qkv + row * SHAPE.width
+        cos = cos + row * SHAPE.half
+        sin = sin + row * SHAPE.half
         slot = tl.load(kv_slots + 1 + 2 * row) * page_stride + tl.load(kv_slots + 2 + 2 * row) * SHAPE.kv_width
         prefetch(cos, 0, 1, SHAPE.half)
         prefetch(sin, 0, 1, SHAPE.half)
@@ -106,11 +114,17 @@ def backward(
     value_scale: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    """`d_q` and `d_k` belong to the scaled queries and keys, and were computed with the scaled values."""
+    """Writes the gradients of a row's queries and keys to `d_qkv`.
+
+    `d_q` and `d_k` belong to the scaled queries and keys, and were computed with the scaled values.
+    """
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
-    own, cos, sin = row * SHAPE.width, cos + row * SHAPE.half, sin + row * SHAPE.half
-    d_q, d_k = d_q + row * SHAPE.heads * SHAPE.size, d_k + row * SHAPE.kv_width
+    own = row * SHAPE.width
+    cos = cos + row * SHAPE.half
+    sin = sin + row * SHAPE.half
+    d_q = d_q + row * SHAPE.heads * SHAPE.size
+    d_k = d_k + row * SHAPE.kv_width
     result, heads, within, inside = _rotate(qkv + own, SHAPE.q_stride, d_q, q_weight, cos, sin, SHAPE.heads, SHAPE)
     tl.store(d_qkv + own + heads * SHAPE.q_stride + within, result * (1 / (key_scale * value_scale)), inside)
     own += SHAPE.heads * SHAPE.q_stride

@@ -17,42 +17,53 @@ from engine.worker.kernels.triton.sizes import next_power_of_2
 def _top_k_softmax(
     logits: tl.tensor,
     chosen: tl.tensor,
-    shares: tl.tensor,
+    probabilities: tl.tensor,
     EXPERTS: tl.constexpr,
     WIDE: tl.constexpr,
     CHOICES: tl.constexpr,
 ) -> None:
-    """Grid: (rows,). Of equal logits the first is taken, so a row's choices differ whatever it holds."""
+    """Routes one row. Of equal logits the first is taken, so a row's choices differ whatever it holds."""
     await_inputs()
-    row, experts = tl.program_id(0).to(tl.int64), tl.arange(0, WIDE)
+    row = tl.program_id(0).to(tl.int64)
+    experts = tl.arange(0, WIDE)
     own = tl.load(logits + row * EXPERTS + experts, experts < EXPERTS, -float("inf"))
-    keys, places = tl.where(own == own, own, float("inf")), tl.full((WIDE,), -1, tl.int32)
+    keys = tl.where(own == own, own, float("inf"))
+    places = tl.full((WIDE,), -1, tl.int32)
     for choice in range(CHOICES):
         greatest = tl.max(tl.where(places < 0, keys, -float("inf")))
         first = tl.min(tl.where((places < 0) & (keys == greatest), experts, WIDE))
         places = tl.where(experts == first, choice, places)
     weights = tl.where(places >= 0, tl.exp(own - tl.max(keys)), 0.0)
     tl.store(chosen + row * CHOICES + places, experts, places >= 0)
-    tl.store(shares + row * CHOICES + places, weights / tl.sum(weights), places >= 0)
+    tl.store(probabilities + row * CHOICES + places, weights / tl.sum(weights), places >= 0)
 
 
 def top_k_softmax(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     rows, experts = logits.shape
-    chosen, shares = logits.new_empty(rows, count, dtype=torch.int64), logits.new_empty(rows, count)
-    _top_k_softmax[(rows,)](logits, chosen, shares, experts, next_power_of_2(experts), count, num_warps=1)
-    return chosen, shares
+    chosen = logits.new_empty(rows, count, dtype=torch.int64)
+    probabilities = logits.new_empty(rows, count)
+    _top_k_softmax[(rows,)](
+        logits,
+        chosen,
+        probabilities,
+        experts,
+        next_power_of_2(experts),
+        count,
+        num_warps=1,
+    )
+    return chosen, probabilities
 
 
 class TopKSoftmax(Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        chosen, shares = top_k_softmax(logits, count)
+        chosen, probabilities = top_k_softmax(logits, count)
         ctx.shape = logits.shape
-        ctx.save_for_backward(chosen, shares)
-        return chosen, shares
+        ctx.save_for_backward(chosen, probabilities)
+        return chosen, probabilities
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor, d_shares: Tensor) -> tuple[Tensor, None]:
-        chosen, shares = ctx.saved_tensors
-        d_chosen = torch.ops.aten._softmax_backward_data(d_shares, shares, 1, shares.dtype)
-        return shares.new_zeros(ctx.shape).scatter_(1, chosen, d_chosen), None
+    def backward(ctx: Any, _: Tensor, d_probabilities: Tensor) -> tuple[Tensor, None]:
+        chosen, probabilities = ctx.saved_tensors
+        d_chosen = torch.ops.aten._softmax_backward_data(d_probabilities, probabilities, 1, probabilities.dtype)
+        return probabilities.new_zeros(ctx.shape).scatter_(1, chosen, d_chosen), None

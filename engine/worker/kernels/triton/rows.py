@@ -21,7 +21,7 @@ _BIAS_BLOCK = 1024
 
 @triton.jit
 def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """`tl.zeros` takes no field of a named tuple as a size."""
+    """Returns a block of float32 zeros. `tl.zeros` itself takes no field of a named tuple as a size."""
     return tl.zeros((ROWS, COLUMNS), tl.float32)
 
 
@@ -38,22 +38,23 @@ def _rms_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Given `dy`, writes the gradient of `x` instead."""
+    """Normalizes one row. Given `dy`, it writes the gradient of `x` instead."""
     launch_next()
     columns = tl.arange(0, BLOCK)
-    cells, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
     scales = tl.load(weight + columns, inside, 0.0).to(tl.float32) + OFFSET
     await_inputs()
-    values = tl.load(x + cells, inside, 0.0).to(tl.float32)
+    values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
     if dy is not None:
-        scales *= tl.load(dy + cells, inside, 0.0).to(tl.float32)
-    added = 0.0 if d_residual is None else tl.load(d_residual + cells, inside, 0.0).to(tl.float32)
+        scales *= tl.load(dy + offsets, inside, 0.0).to(tl.float32)
+    added = 0.0 if d_residual is None else tl.load(d_residual + offsets, inside, 0.0).to(tl.float32)
     inverse = tl.rsqrt(tl.sum(values * values) / WIDTH + EPS)
     unit = values * inverse
     if dy is None:
-        tl.store(out + cells, unit * scales, inside)
+        tl.store(out + offsets, unit * scales, inside)
     else:
-        tl.store(out + cells, (scales - unit * (tl.sum(scales * unit) / WIDTH)) * inverse + added, inside)
+        tl.store(out + offsets, (scales - unit * (tl.sum(scales * unit) / WIDTH)) * inverse + added, inside)
 
 
 class RmsNorm(Function):
@@ -71,9 +72,19 @@ class RmsNorm(Function):
 
 
 def rms_norm(x: Tensor, norm: Norm, dy: Tensor | None = None, d_residual: Tensor | None = None) -> Tensor:
-    out, block = torch.empty_like(x), next_power_of_2(x.shape[1])
+    out = torch.empty_like(x)
+    block = next_power_of_2(x.shape[1])
     _rms_norm[(len(x),)](
-        x, norm.weight, dy, d_residual, out, norm.eps, norm.offset, x.shape[1], block, num_warps=_warps(block)
+        x,
+        norm.weight,
+        dy,
+        d_residual,
+        out,
+        norm.eps,
+        norm.offset,
+        x.shape[1],
+        block,
+        num_warps=_warps(block),
     )
     return out
 
@@ -82,15 +93,16 @@ def rms_norm(x: Tensor, norm: Norm, dy: Tensor | None = None, d_residual: Tensor
 @triton.jit
 def _add_bias(y: tl.tensor, bias: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    cells, inside = y + tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    pointers = y + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
     launch_next()
     added = tl.load(bias + columns, inside).to(tl.float32)
     await_inputs()
-    tl.store(cells, tl.load(cells, inside).to(tl.float32) + added, inside)
+    tl.store(pointers, tl.load(pointers, inside).to(tl.float32) + added, inside)
 
 
 def add_bias(y: Tensor, bias: Tensor) -> Tensor:
-    """Autograd need not know of it, since it changes no gradient."""
+    """Adds the bias to `y` in place. Autograd need not know of it, since it changes no gradient."""
     _add_bias[len(y), cdiv(len(bias), _BIAS_BLOCK)](y, bias, len(bias), _BIAS_BLOCK)
     return y
 
@@ -106,40 +118,62 @@ def _squared_relu(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Given `dy`, writes the gradients of `x` and of the row's scale instead."""
+    """Activates and scales one row. Given `dy`, it writes the gradients of `x` and of the row's scale instead."""
     await_inputs()
-    row, total = tl.program_id(0).to(tl.int64), tl.zeros((BLOCK,), tl.float32)
+    row = tl.program_id(0).to(tl.int64)
+    total = tl.zeros((BLOCK,), tl.float32)
     scale = 1.0 if row_scales is None else tl.load(row_scales + row)
     for at in range(0, WIDTH, BLOCK):
         columns = at + tl.arange(0, BLOCK)
-        cells, inside = row * WIDTH + columns, columns < WIDTH
-        values = tl.load(x + cells, inside, 0.0).to(tl.float32)
-        values = tl.where(values < 0, 0.0, values)  # not `maximum`, which would hide a NaN
+        offsets = row * WIDTH + columns
+        inside = columns < WIDTH
+        values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
+        # `maximum` would hide a NaN here.
+        values = tl.where(values < 0, 0.0, values)
         if dy is None:
-            tl.store(out + cells, values * values * scale, inside)
+            tl.store(out + offsets, values * values * scale, inside)
         else:
-            half = tl.load(dy + cells, inside, 0.0).to(tl.float32) * values
-            tl.store(out + cells, 2 * half * scale, inside)
+            half = tl.load(dy + offsets, inside, 0.0).to(tl.float32) * values
+            tl.store(out + offsets, 2 * half * scale, inside)
             total += half * values
     if d_row_scales is not None:
         tl.store(d_row_scales + row, tl.sum(total))
 
 
 class SquaredRelu(Function):
-    """Times a scale for each row, if there are any."""
+    """The square of ReLU, times a scale for each row if there are any."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, row_scales: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, row_scales)
         out = torch.empty_like(x)
-        _squared_relu[(len(x),)](x, row_scales, None, out, None, x.shape[1], _RELU_BLOCK, num_warps=8)
+        _squared_relu[(len(x),)](
+            x,
+            row_scales,
+            None,
+            out,
+            None,
+            x.shape[1],
+            _RELU_BLOCK,
+            num_warps=8,
+        )
         return out
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
         x, row_scales = ctx.saved_tensors
-        dx, d_row_scales = torch.empty_like(x), None if row_scales is None else torch.empty_like(row_scales)
-        _squared_relu[(len(x),)](x, row_scales, dy.contiguous(), dx, d_row_scales, x.shape[1], _RELU_BLOCK, num_warps=8)
+        dx = torch.empty_like(x)
+        d_row_scales = None if row_scales is None else torch.empty_like(row_scales)
+        _squared_relu[(len(x),)](
+            x,
+            row_scales,
+            dy.contiguous(),
+            dx,
+            d_row_scales,
+            x.shape[1],
+            _RELU_BLOCK,
+            num_warps=8,
+        )
         return dx, d_row_scales
 
 
@@ -150,21 +184,32 @@ def _quantize(
 ) -> None:
     launch_next()
     await_inputs()
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
     values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     if factors is not None:
         values *= tl.load(factors + columns, columns < WIDTH, 0.0)
     least = tl.maximum(tl.max(tl.abs(values)), TINY) / FP8_MAX
-    scale = ((least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)  # rounded up
+    # The scale is rounded up to a power of two.
+    scale = ((least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     tl.store(scales + row, scale)
     tl.store(out + row * WIDTH + columns, values * (1 / scale), columns < WIDTH)
 
 
 def quantize(x: Tensor, factors: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """`quantize_rows` of `x` times a factor for each column."""
-    out, scales = torch.empty_like(x, dtype=base_weight.FP8), x.new_empty(len(x), 1, dtype=torch.float32)
+    """Returns what `quantize_rows` gives for `x` times a factor for each column."""
+    out = torch.empty_like(x, dtype=base_weight.FP8)
+    scales = x.new_empty(len(x), 1, dtype=torch.float32)
     block = next_power_of_2(x.shape[1])
-    _quantize[(len(x),)](x, factors, out, scales, x.shape[1], block, num_warps=_warps(block))
+    _quantize[(len(x),)](
+        x,
+        factors,
+        out,
+        scales,
+        x.shape[1],
+        block,
+        num_warps=_warps(block),
+    )
     return out, scales
 
 
@@ -185,14 +230,18 @@ def row_sums(x: Tensor) -> Tensor:
 
 @triton.jit
 def _interleave(x: tl.tensor, out: tl.tensor, HALF: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    start, columns, both = tl.program_id(0).to(tl.int64) * 2 * HALF, tl.arange(0, BLOCK), tl.arange(0, 2 * BLOCK)
-    first, second = tl.load(x + start + columns, columns < HALF), tl.load(x + start + HALF + columns, columns < HALF)
+    start = tl.program_id(0).to(tl.int64) * 2 * HALF
+    columns = tl.arange(0, BLOCK)
+    both = tl.arange(0, 2 * BLOCK)
+    first = tl.load(x + start + columns, columns < HALF)
+    second = tl.load(x + start + HALF + columns, columns < HALF)
     tl.store(out + start + both, tl.interleave(first, second), both < 2 * HALF)
 
 
 def interleave(x: Tensor) -> Tensor:
     """Alternates the columns of the two halves."""
-    out, half = torch.empty_like(x), x.shape[1] // 2
+    out = torch.empty_like(x)
+    half = x.shape[1] // 2
     _interleave[(len(x),)](x, out, half, next_power_of_2(half))
     return out
 

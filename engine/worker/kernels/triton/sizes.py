@@ -1,8 +1,8 @@
-"""What the sizes of launches follow from. On the host, Triton's own two functions take microseconds a call."""
+"""The limit and the arithmetic that size a launch. Triton's own two functions take microseconds a call on the host."""
 
 import torch
 
-# That one program may use: 227 KiB on an H100, 163 on an A100, and 99 on the other cards of Ampere and Ada.
+# One program may use 227 KiB on an H100, 163 on an A100, and 99 on the other cards of Ampere and Ada.
 SHARED_MEMORY_BYTES = 227 << 10
 if torch.cuda.is_available():
     SHARED_MEMORY_BYTES = torch.cuda.get_device_properties().shared_memory_per_block_optin  # type: ignore[attr-defined]

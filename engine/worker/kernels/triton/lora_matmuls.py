@@ -1,4 +1,4 @@
-"""The three products of LoRA, over tiles of rows that each have their own adapter. Tables are as in `lora_tiles`."""
+"""The three matmuls of LoRA, over tiles of rows that each have their own adapter. `lora_tiles` describes the tables."""
 
 import triton
 import triton.language as tl
@@ -11,9 +11,11 @@ from engine.worker.kernels.triton.lora_tiles import (
     prefetch_columns,
     read_adapter,
     read_columns,
+    read_part,
     read_term,
     read_tile,
     scale_of,
+    slice_at,
     update,
 )
 
@@ -32,7 +34,7 @@ def _shrink_tile(
     FIRST_RANK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """`x` and `matrix` start at the slice."""
+    """Multiplies a tile's rows by one slice of a matrix. `x` and `matrix` point to the start of that slice."""
     rows, real, rank, _address, _expert = tile
     for first in range(FIRST_RANK, rank, RANK_BLOCK):
         ranks = (first + tl.arange(0, RANK_BLOCK))[None, :]
@@ -40,7 +42,7 @@ def _shrink_tile(
         for at in range(0, width, STEP):
             columns = at + tl.arange(0, STEP)
             inside = columns < width
-            # Past the L1 cache, which may be stale in a kernel that has not awaited its inputs.
+            # This load bypasses the L1 cache, which may be stale in a kernel that has not awaited its inputs.
             inputs = tl.load(x + rows * x_stride + columns[None, :], real & inside[None, :], 0.0, cache_modifier=".cg")
             factor = tl.load(matrix + ranks * stride + columns[:, None], (ranks < rank) & inside[:, None], 0.0)
             total = tl.dot(inputs, factor, total)
@@ -58,13 +60,17 @@ def _sum_tile(
     parts: tl.tensor,
     edges: tl.tuple,
 ) -> None:
-    """From [rows, slices, ranks] to [rows, parts, ranks]. `edges` are the part's two, and the end of all slices."""
+    """Sums a part's slices, from [rows, slices, ranks] to [rows, parts, ranks].
+
+    `edges` are the part's first slice, the end of its slices, and the end of all slices.
+    """
     rows, real, rank, _address, _expert = tile
     begin, end, slices = edges
     for first in range(0, rank, RANK_BLOCK):
         ranks = (first + tl.arange(0, RANK_BLOCK))[None, :]
         total = tl.zeros((rows.shape[0], RANK_BLOCK), tl.float32)
-        for four in range(begin.to(tl.int32), end.to(tl.int32), 4):  # so that their loads overlap
+        # Four slices are taken at a time, so that their loads overlap.
+        for four in range(begin.to(tl.int32), end.to(tl.int32), 4):
             for one in tl.static_range(4):
                 own = partials + (rows * slices + four + one) * ranks_stride
                 total += tl.load(own + ranks, real & (four + one < end), 0.0)
@@ -88,13 +94,14 @@ def shrink(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Grid: (slices, any number). `out` is [rows, slices, ranks]."""
+    """Writes each slice's term of `lora_hidden` to `out`, [rows, slices, ranks]. The grid is (slices, any number)."""
     launch_next()
-    piece = slices + tl.program_id(0) * 7
+    piece = slice_at(slices, tl.program_id(0))
     column, width = read_columns(piece, ALIGN)
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
         tile = read_tile(tiles, index, adapters, field, ROWS)
-        matrix, stride = find_matrix(piece, tile[3], tile[2], tile[4], x.dtype.element_ty, ALIGN)
+        _rows, _real, rank, address, expert = tile
+        matrix, stride = find_matrix(piece, address, rank, expert, x.dtype.element_ty, ALIGN)
         await_inputs()
         _shrink_tile(x + column, x_stride, out, ranks_stride, tile, matrix, stride, width, IS_B, FIRST_RANK, STEP)
     await_inputs()
@@ -102,7 +109,7 @@ def shrink(
 
 @launched_early
 @triton.jit(do_not_specialize=["field", "parts"])
-def shrink_beside(
+def shrink_overlapped(
     x: tl.tensor,
     x_stride: tl.tensor,
     partials: tl.tensor,
@@ -119,26 +126,30 @@ def shrink_beside(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """`shrink` by A and, given `out`, `sum_slices`, while the base product of the same `x` still runs.
+    """Does the work of `shrink` by A and, given `out`, of `sum_slices`, while the base matmul of `x` still runs.
 
-    That product awaited `x` before it launched this kernel, which so need not wait for it. The last program to finish
-    a part's slices adds them up, in their order. `arrivals` counts them, and is left at zero.
+    That matmul awaited `x` before it launched this kernel, so this one need not wait for it. The last program to finish
+    a part's slices adds them up, in their order. `arrivals` counts the programs, and is left at zero.
     """
     launch_next()
-    piece = slices + tl.program_id(0) * 7
+    piece = slice_at(slices, tl.program_id(0))
     column, width = read_columns(piece, ALIGN)
-    part = tl.load(piece)
-    begin, end = tl.load(part_edges + part), tl.load(part_edges + part + 1)
+    part = read_part(piece)
+    begin = tl.load(part_edges + part)
+    end = tl.load(part_edges + part + 1)
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
         tile = read_tile(tiles, index, adapters, field, ROWS)
-        matrix, stride = find_matrix(piece, tile[3], tile[2], tile[4], x.dtype.element_ty, ALIGN)
+        _rows, _real, rank, address, expert = tile
+        matrix, stride = find_matrix(piece, address, rank, expert, x.dtype.element_ty, ALIGN)
         _shrink_tile(x + column, x_stride, partials, ranks_stride, tile, matrix, stride, width, False, 0, STEP)
         if out is not None:
-            tl.debug_barrier()  # every thread's stores come before the count
+            # Every thread's stores must come before the count.
+            tl.debug_barrier()
             if tl.atomic_add(arrivals + index * parts + part, 1) == end - begin - 1:
                 tl.store(arrivals + index * parts + part, 0)
                 _sum_tile(partials, out, ranks_stride, tile, part, parts, (begin, end, tl.num_programs(0)))
-    if tl.program_id(0) + tl.program_id(1) == 0:  # the others make room for those that have yet to start
+    # Only one program waits. The others end, and so make room for those that have yet to start.
+    if tl.program_id(0) + tl.program_id(1) == 0:
         await_inputs()
 
 
@@ -154,9 +165,10 @@ def sum_slices(
     part_edges: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    """Grid: (parts, any number)."""
+    """Adds up the terms that `shrink` wrote for each part. The grid is (parts, any number)."""
     launch_next()
-    part, parts = tl.program_id(0), tl.num_programs(0)
+    part = tl.program_id(0)
+    parts = tl.num_programs(0)
     edges = tl.load(part_edges + part), tl.load(part_edges + part + 1), tl.load(part_edges + parts)
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
         tile = read_tile(tiles, index, adapters, field, ROWS)
@@ -210,21 +222,26 @@ def expand(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Grid: (any number, ranges of columns, any number). A range has one slice of B, or one of each part's A."""
+    """Adds `hidden` times the factor, and any `residual`, to `y`.
+
+    The grid is (any number, ranges of columns, any number). A range has one slice of B, or one slice of each part's A.
+    """
     launch_next()
-    pieces = slices + tl.program_id(1) * SUMMED * 7
+    pieces = slice_at(slices, tl.program_id(1) * SUMMED)
     column, width = read_columns(pieces, ALIGN)
     for index in range(tl.program_id(2), tl.load(tiles).to(tl.int32), tl.num_programs(2)):
         tile = read_tile(tiles, index, adapters, field, ROWS)
         rows, changed, rank, _address, _expert = tile
         if residual is None:
             changed &= rank > 0
-        own_hidden = hidden + (rows * parts + tl.load(pieces)) * ranks_stride
+        own_hidden = hidden + (rows * parts + read_part(pieces)) * ranks_stride
         found = find_term(own_hidden, ranks_stride, pieces, tile, ALIGN, SUMMED)
         if STAGES == 1:
             prefetch_columns(pieces, tile, tl.program_id(0) * COLUMNS, COLUMNS, hidden.dtype.element_ty, ALIGN)
         await_inputs()
-        term, starts, scale = read_term(found), rows * y_stride + column, scale_of(rank, IS_B)
+        term = read_term(found)
+        starts = rows * y_stride + column
+        scale = scale_of(rank, IS_B)
         if rank > RANK_BLOCK:
             _expand_tile(y, residual, starts, changed, width, term, scale, True, COLUMNS, 1)
         else:
@@ -239,7 +256,7 @@ def accumulate(
     hidden: tl.tensor,
     parts: tl.tensor,
     ranks_stride: tl.tensor,
-    learners: tl.tensor,
+    adapter_ranges: tl.tensor,
     edges: tl.tensor,
     edges_stride: tl.tensor,
     first_expert: tl.tensor,
@@ -251,21 +268,25 @@ def accumulate(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Grid: (slices, experts, any number). A learner is a range of segments with one gradient.
+    """Adds `hidden.T @ x` to each adapter's gradient. The grid is (slices, experts, any number).
 
     One program owns each block of a gradient and adds the segments' sums to it in order, so no atomics are needed.
     """
-    piece, edges = slices + tl.program_id(0) * 7, edges + tl.program_id(1) * edges_stride
+    piece = slice_at(slices, tl.program_id(0))
+    edges = edges + tl.program_id(1) * edges_stride
     column, width = read_columns(piece, ALIGN)
-    columns, part = tl.arange(0, COLUMNS)[:, None], tl.load(piece)
-    for learner in range(tl.program_id(2), tl.load(learners).to(tl.int32), tl.num_programs(2)):
-        begin, stop = tl.load(learners + 1 + 2 * learner).to(tl.int32), tl.load(learners + 2 + 2 * learner).to(tl.int32)
+    columns = tl.arange(0, COLUMNS)[:, None]
+    part = read_part(piece)
+    for index in range(tl.program_id(2), tl.load(adapter_ranges).to(tl.int32), tl.num_programs(2)):
+        begin = tl.load(adapter_ranges + 1 + 2 * index).to(tl.int32)
+        stop = tl.load(adapter_ranges + 2 + 2 * index).to(tl.int32)
         rank, address = read_adapter(adapters, begin, field)
         gradient, stride = find_matrix(piece, address, rank, first_expert + tl.program_id(1), tl.float32, ALIGN)
         for first in range(0, rank, RANK_BLOCK):
             ranks = (first + tl.arange(0, RANK_BLOCK))[None, :]
-            cells, owned = gradient + ranks * stride + columns, (ranks < rank) & (columns < width)
-            running = tl.load(cells, owned, 0.0)
+            pointers = gradient + ranks * stride + columns
+            owned = (ranks < rank) & (columns < width)
+            running = tl.load(pointers, owned, 0.0)
             for segment in range(begin, stop):
                 end = tl.load(edges + segment + 1).to(tl.int32)
                 total = tl.zeros((COLUMNS, RANK_BLOCK), tl.float32)
@@ -278,4 +299,4 @@ def accumulate(
                     own = tl.load(hidden + (rows[:, None] * parts + part) * ranks_stride + ranks, real[:, None], 0.0)
                     total = tl.dot(inputs, own, total)
                 running += total * scale_of(rank, IS_B)
-            tl.store(cells, running, owned)
+            tl.store(pointers, running, owned)
