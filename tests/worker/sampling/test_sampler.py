@@ -26,7 +26,7 @@ def replan(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     "changes",
     [{"burst_steps": 5}, {"block_pages": 12, "burst_steps": 3}, {"max_sequences": 2}],
-    ids=["in bursts", "preempted", "queued"],
+    ids=["multi-step", "preempted", "queued"],
 )
 @pytest.mark.parametrize("runs_ahead", [False, True])
 def test_seeded_requests_repeat_in_any_company(rig, replan, changes, runs_ahead):
@@ -147,7 +147,7 @@ def test_running_ahead_changes_nothing_for_sequences_that_stop_are_penalised_or_
     assert other.holds_no_pages
 
 
-def test_a_sequence_that_fills_the_cache_ends_at_one_length_wherever_its_bursts_fall(replan):
+def test_a_sequence_that_fills_the_cache_ends_at_one_length_wherever_its_decodes_fall(replan):
     rig = replan(block_pages=5, burst_steps=4, runs_ahead=True)
     for prompt in range(10, 14):
         (completion,) = rig.do(sample(None, prompt, max_tokens=500)).completions

@@ -12,7 +12,7 @@ from tests.worker.harness import sample
 GRINS = ["<0xF0>", "<0x9F>", "<0x98>", "<0x80>"] * 2
 
 
-@pytest.mark.parametrize("burst", [1, 3, 20])
+@pytest.mark.parametrize("steps", [1, 3, 20])
 @pytest.mark.parametrize(
     ("pieces", "stop", "kept"),
     [
@@ -23,13 +23,13 @@ GRINS = ["<0xF0>", "<0x9F>", "<0x98>", "<0x80>"] * 2
         (["a", *GRINS], "😀😀", 9),
     ],
 )
-def test_sentencepiece_s_leading_space_and_byte_tokens_count(rig, pieces, stop, kept, burst):
+def test_sentencepiece_s_leading_space_and_byte_tokens_count(rig, pieces, stop, kept, steps):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=sentencepiece())
     stops, tokens = Stops(rig.worker.model, tokenizer), tokenizer.convert_tokens_to_ids(pieces)
     group = SimpleNamespace(stop_tokens=frozenset(), command=sample(None, 3, params={"stop_strings": (stop,)}))
     ends = (
         at + count
-        for at in range(0, len(tokens), burst)
-        if (count := stops.first_stop(SimpleNamespace(group=group, tokens=tokens[:at]), tokens[at : at + burst]))
+        for at in range(0, len(tokens), steps)
+        if (count := stops.first_stop(SimpleNamespace(group=group, tokens=tokens[:at]), tokens[at : at + steps]))
     )
     assert next(ends, None) == kept
