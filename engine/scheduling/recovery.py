@@ -16,12 +16,12 @@ from engine.store import Store
 
 def recover(store: Store, models: Sequence[ModelLanes], presence: Presence, futures: Futures) -> None:
     # The last server may have stopped halfway through cutting a journal or finishing a session.
-    while store.journal.drop_cut():
-        pass
     in_use = {run.session_id for run in store.runs.unclosed()} | set(store.journal.sessions())
     for session_id in in_use - presence.clients.keys():
         assert session_id
         store.clear_session(session_id)
+    while store.journal.purge_batch():
+        pass
 
     lanes_of, training_lanes = by_stored_name([(lanes.model, lanes) for lanes in models]), {}
     for run in store.runs.unclosed():

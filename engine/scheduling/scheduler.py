@@ -143,7 +143,7 @@ class Scheduler:
             if tenant := tenants.find(tenant_id):
                 tenants.close(tenant, UserError(ending))
         self._store.clear_session(session_id, stop_reason)
-        await self._store.database.durable()
+        await self._purge_and_flush()
         return closed
 
     async def stop_run(self, run: Run, reason: str) -> list[ClosedTenant]:
@@ -160,8 +160,14 @@ class Scheduler:
                 lanes.tenants.close(tenant, error)
                 closed.append(ClosedTenant(base_model, run.id))
         self._store.close_run(run, reason)
-        await self._store.database.durable()
+        await self._purge_and_flush()
         return closed
+
+    async def _purge_and_flush(self) -> None:
+        """Frees the room of what has just been closed, so that its owner can use it as soon as they are answered."""
+        with suppress(ServerError):  # On a full disk, housekeeping tries again.
+            await self._store.journal.purge()
+        await self._store.database.durable()
 
     def end_unshared(self) -> None:
         """Call it when a checkpoint has been unpublished or has gone, to end other users' pending samples of it."""

@@ -276,6 +276,21 @@ class Database:
         sql = f"REPLACE INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
         return self._write(sql, values).lastrowid or 0
 
+    def batch(self, select: str, *values: object, max_rows: int, max_bytes: int) -> list[int]:
+        """Returns the first rowids of a query for rowids and sizes, ending with the row that reaches either limit."""
+        rowids, total_bytes = [], 0
+        for rowid, size_bytes in self._run(f"{select} LIMIT ?", (*values, max_rows)):
+            rowids.append(rowid)
+            total_bytes += size_bytes or 0
+            if total_bytes >= max_bytes:
+                break
+        return rowids
+
+    def delete_rows(self, table: str, rowids: list[int]) -> None:
+        """Deletes those rows, even on a full disk."""
+        delete = f"DELETE FROM {table} WHERE rowid IN (SELECT value FROM json_each(?))"
+        self.freeing(lambda: self.write(delete, json.dumps(rowids)))
+
     async def in_thread(self, read: Callable[[], Result]) -> Result:
         """Runs `read`, whose work grows with a table, off the event loop.
 

@@ -6,6 +6,7 @@ until a snapshot holds its effect. Its image files are kept apart, once for each
 
 from collections.abc import Iterable
 
+import anyio
 import msgspec
 from msgspec.structs import replace
 
@@ -20,7 +21,10 @@ from engine.store.runs import Run
 from engine.store.sampling_records import SamplingRecords
 
 _ITS_IMAGES = "FROM journal_images JOIN images USING (owner, sha256) WHERE position"
-_CUT_AT_ONCE = 1000  # requests, of the tens of thousands that a fast run's snapshot holds
+_LAST_POSITION = 2**63 - 1
+# A fast run's journal holds tens of thousands of requests, and nobody is answered while a batch of them is deleted.
+_BATCH_ROWS = 500
+_BATCH_BYTES = 16 << 20
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
@@ -48,6 +52,12 @@ class StoredFuture(msgspec.Struct, frozen=True):
         return None if self.outcome is None else decode(unpack(self.outcome), Outcome)
 
 
+class _Cut(msgspec.Struct):
+    run_id: str
+    session_id: str | None
+    position: int
+
+
 class _File(msgspec.Struct):
     sha256: str
     content: bytes
@@ -57,6 +67,9 @@ class Journal:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.sampling_records = SamplingRecords(database)
+        self._discarded_sessions: set[str] = set()
+        # For each run that has a cut, this is the position that `purge` has reached.
+        self._purged_through: dict[str, int] = {}
 
     def append(self, entry: Entry, request: Request) -> Entry:
         """Returns the entry with its position and size."""
@@ -116,24 +129,61 @@ class Journal:
         keys = ((entry.position, entry.request_id) for entry in entries)
         self._database.write_many("DELETE FROM journal WHERE position = ? AND request_id = ?", keys)
 
-    def cut(self, run: Run, position: int) -> None:
-        """Marks the run's requests up to that position as held by its snapshot. `drop_cut` then deletes them."""
+    def cut(self, run: Run, position: int = _LAST_POSITION) -> None:
+        """Marks the run's requests up to that position, or else all of them, for `purge` to delete."""
         self._database.insert("journal_cuts", run_id=run.id, position=position)
 
-    def drop_cut(self) -> bool:
-        """Deletes a batch of what has been cut, and returns whether more may be left."""
-        batch = """SELECT journal.position FROM journal_cuts AS cut
-                   CROSS JOIN runs ON runs.id = cut.run_id
-                   CROSS JOIN journal ON journal.session_id = runs.session_id AND journal.position <= cut.position
-                   WHERE journal.run_id = cut.run_id AND NOT is_sample LIMIT ?"""
+    def discard_session(self, session_id: str) -> None:
+        """Marks a finished session's requests and results for `purge` to delete.
 
-        def drop() -> bool:
-            if self._database.write(f"DELETE FROM journal WHERE position IN ({batch})", _CUT_AT_ONCE) == _CUT_AT_ONCE:
-                return True
-            self._database.write("DELETE FROM journal_cuts")
-            return False
+        The mark is not stored, because a server that starts looks for what finished sessions have left.
+        """
+        self._discarded_sessions.add(session_id)
+        self.sampling_records.drop_session(session_id)
 
-        return self._database.freeing(drop)
+    async def purge(self) -> None:
+        """Deletes all that is marked, one batch in each turn of the event loop. Raises `ServerError`."""
+        while self.purge_batch():
+            await anyio.lowlevel.checkpoint()
+
+    def purge_batch(self) -> bool:
+        """Deletes one batch of what is marked, in a transaction of its own, and returns whether more may be left."""
+        if self._discarded_sessions:
+            self._purge_session(next(iter(self._discarded_sessions)))
+            return True
+        cut = self._database.row(
+            _Cut, "SELECT run_id, session_id, position FROM journal_cuts LEFT JOIN runs ON id = run_id LIMIT 1"
+        )
+        if cut:
+            self._purge_cut(cut)
+        return cut is not None
+
+    def _purge_session(self, session_id: str) -> None:
+        for table, column in (("journal", "request"), ("futures", "outcome")):
+            select = f"SELECT rowid, length({column}) FROM {table} WHERE session_id = ?"
+            if rowids := self._database.batch(select, session_id, max_rows=_BATCH_ROWS, max_bytes=_BATCH_BYTES):
+                self._database.delete_rows(table, rowids)
+                return
+        self._discarded_sessions.remove(session_id)
+
+    def _purge_cut(self, cut: _Cut) -> None:
+        # The journal is indexed by session, so a batch is taken from the session's rows, whichever run they belong to.
+        # Each batch starts where the last one ended, or the rows of other runs would be read again every time.
+        start = self._purged_through.get(cut.run_id, 0)
+        window = "session_id = ? AND position > ? AND position <= ?"
+        select = f"SELECT position, length(request) FROM journal WHERE {window} ORDER BY position"
+        positions = self._database.batch(
+            select, cut.session_id, start, cut.position, max_rows=_BATCH_ROWS, max_bytes=_BATCH_BYTES
+        )
+        if positions:
+            delete = f"DELETE FROM journal WHERE {window} AND run_id = ? AND NOT is_sample"
+            end = positions[-1]
+            self._database.freeing(lambda: self._database.write(delete, cut.session_id, start, end, cut.run_id))
+            self._purged_through[cut.run_id] = end
+        else:
+            delete = "DELETE FROM journal_cuts WHERE run_id = ?"
+            self._database.freeing(lambda: self._database.write(delete, cut.run_id))
+            self._purged_through.pop(cut.run_id, None)
 
     def future(self, request_id: str) -> StoredFuture | None:
         return self._database.row(StoredFuture, "SELECT * FROM futures WHERE request_id = ?", request_id)
@@ -162,19 +212,9 @@ class Journal:
         keys = [(key,) for key in request_ids]
         self._database.freeing(lambda: self._database.write_many("DELETE FROM futures WHERE request_id = ?", keys))
 
-    def drop_run(self, run: Run) -> None:
-        sql = "DELETE FROM journal WHERE session_id = ? AND run_id = ? AND NOT is_sample"
-        self._database.write(sql, run.session_id, run.id)
-
     def bytes_of_run(self, run: Run) -> int:
         sql = "SELECT sum(length(request)) FROM journal WHERE session_id = ? AND run_id = ? AND NOT is_sample"
         return int(self._database.value(sql, run.session_id, run.id) or 0)
-
-    def drop_session(self, session_id: str) -> None:
-        with self._database.transaction():
-            self._database.write("DELETE FROM futures WHERE session_id = ?", session_id)
-            self._database.write("DELETE FROM journal WHERE session_id = ?", session_id)
-            self.sampling_records.drop_session(session_id)
 
 
 def _images_of(request: Request) -> Images | None:

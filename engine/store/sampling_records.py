@@ -27,11 +27,6 @@ class _Row(msgspec.Struct, frozen=True):
     record: bytes
 
 
-class _Sized(msgspec.Struct, frozen=True):
-    id: int
-    size_bytes: int
-
-
 class SamplingRecords:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -68,13 +63,8 @@ class SamplingRecords:
 
     def _delete_batch(self, condition: str, *values: object) -> bool:
         """Returns whether there were any."""
-        sql = f"SELECT rowid AS id, length(record) AS size_bytes FROM sampling_records WHERE {condition} LIMIT ?"
-        batch, size_bytes = [], 0
-        for row in self._database.rows(_Sized, sql, *values, _BATCH_RECORDS):
-            if size_bytes < _BATCH_BYTES:
-                batch.append((row.id,))
-                size_bytes += row.size_bytes
-        if batch:
-            delete = "DELETE FROM sampling_records WHERE rowid = ?"
-            self._database.freeing(lambda: self._database.write_many(delete, batch))
-        return bool(batch)
+        select = f"SELECT rowid, length(record) FROM sampling_records WHERE {condition}"
+        rowids = self._database.batch(select, *values, max_rows=_BATCH_RECORDS, max_bytes=_BATCH_BYTES)
+        if rowids:
+            self._database.delete_rows("sampling_records", rowids)
+        return bool(rowids)

@@ -110,6 +110,8 @@ class Sessions:
                 self._database.write(
                     f"""DELETE FROM sessions WHERE id IN {_LISTED}
                         AND NOT EXISTS (SELECT 1 FROM runs WHERE session_id = sessions.id)
+                        AND NOT EXISTS (SELECT 1 FROM journal WHERE session_id = sessions.id)
+                        AND NOT EXISTS (SELECT 1 FROM futures WHERE session_id = sessions.id)
                         AND NOT EXISTS (SELECT 1 FROM sampling_records WHERE session_id = sessions.id)""",
                     ids,
                 )

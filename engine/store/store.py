@@ -105,7 +105,7 @@ class Store:
         """Drop all that a finished session kept, but for its checkpoints and the record of its runs."""
 
         def clear() -> None:
-            self.journal.drop_session(session_id)
+            self.journal.discard_session(session_id)
             self.samplers.release(session_id)
             for run in self.runs.page(session_id=session_id).items:
                 self.close_run(run, reason)
@@ -116,7 +116,7 @@ class Store:
         """Drop its snapshot and journal. Its client is told the `reason`."""
 
         def close() -> None:
-            self.journal.drop_run(run)
+            self.journal.cut(run)
             self.runs.close(run.id, reason)
 
         self.database.freeing(close)

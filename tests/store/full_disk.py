@@ -58,10 +58,9 @@ async def main(disk):
 
         fill_log(rig)
         await rig.scheduler.finish_session(rig.tenants.find(hoarder).client.session_id, STOPPED, "stopped")
-        for _ in range(5):
-            await rig.store.database.tidy()
-        assert shutil.disk_usage(disk).free > 28_000_000, "the results' room did not come back"
-        assert Reserve(rig.root).size_bytes == RESERVE_BYTES
+        with anyio.fail_after(30):  # The results' room comes back a little at a time.
+            while shutil.disk_usage(disk).free < 28_000_000 or Reserve(rig.root).size_bytes < RESERVE_BYTES:
+                await rig.store.database.tidy()
 
     fill_disk(disk)  # also what the log held, which closing removed
     async with Rig(disk / "data") as restarted:

@@ -203,8 +203,8 @@ class TrainingLane(Lane):
 
     def erase(self) -> None:
         """Drop the journal of a run that is closed."""
-        jobs, self.journal.jobs = self.journal.jobs, {}
-        self._context.store.journal.drop([job.entry for job in jobs])
+        self.journal.jobs.clear()
+        self._context.store.journal.cut(self.run)
 
     def explain(self, job: Job) -> Waiting:
         if isinstance(self._phase, Rebuilding) and job not in self.in_flight:

@@ -61,8 +61,7 @@ class Snapshotter:
                 if lane.link is link and lane.recalls == recalls:
                     self._commit(stored, covered)
                     journal.replay_s -= covered_s
-                    while self._store.journal.drop_cut():
-                        await anyio.lowlevel.checkpoint()
+                    await self._store.journal.purge()
             except WarmloopError as error:
                 log.warning("snapshot failed", tenant=lane.tenant, user=lane.owner, reason=str(error))
                 journal.mark_dirty()

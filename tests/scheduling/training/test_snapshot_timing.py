@@ -50,14 +50,14 @@ async def test_only_work_that_a_replay_would_repeat_makes_one_due(tmp_path):
 
 @pytest.mark.parametrize("batches", [0, 1, 9])
 async def test_a_journal_is_cut_in_batches_and_a_crash_among_them_replays_nothing_twice(tmp_path, monkeypatch, batches):
-    monkeypatch.setattr("engine.store.journal._CUT_AT_ONCE", 2)
+    monkeypatch.setattr("engine.store.journal._BATCH_ROWS", 2)
     async with Rig(tmp_path) as rig:
         run, other = await rig.new_run(), await rig.new_run()
         for mark in range(5):
             await rig.do(run, batch(run, mark))
             await rig.do(other, batch(other, mark))
-        turns, drop_cut = iter(range(batches)), rig.store.journal.drop_cut
-        rig.store.journal.drop_cut = lambda: next(turns, None) is not None and drop_cut()
+        turns, purge_batch = iter(range(batches)), rig.store.journal.purge_batch
+        rig.store.journal.purge_batch = lambda: next(turns, None) is not None and purge_batch()
         await rig.snapshot(run)
         await rig.do(run, batch(run, 5))
         assert sum(entry.run_id == run for entry in rig.store.journal.entries()) == 1 + max(5 - 2 * batches, 0)
