@@ -1,4 +1,4 @@
-"""What all records share: they are frozen, tagged by class name, and encode to msgpack.
+"""All records are frozen, are tagged with their class name, and encode to msgpack.
 
 Journals and results are stored in this encoding, so class and field names are part of the stored format. So are
 defaults: a field that has its default is left out, and changing that default would change what was stored.
@@ -38,5 +38,5 @@ def encode(record: Record) -> bytes:
 
 
 def decode(data: bytes, kind: Any) -> Any:
-    """`kind` is a record class, or a union of them."""
+    """Returns the record that `data` encodes. `kind` is a record class, or a union of them."""
     return _decoder(kind).decode(data)

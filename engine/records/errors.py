@@ -8,7 +8,7 @@ CANCELLED = "the request was cancelled"
 
 
 class WarmloopError(Exception):
-    """Its message is one line that is fit to show to a user."""
+    """An expected error. Its message is one line that is fit to show to a user."""
 
 
 class UserError(WarmloopError):
@@ -16,11 +16,11 @@ class UserError(WarmloopError):
 
 
 class NotFoundError(UserError):
-    """It does not exist, or belongs to someone else."""
+    """What the request names does not exist, or belongs to someone else."""
 
 
 class ConflictError(UserError):
-    """It clashes with what is there, and will do so again if retried."""
+    """The request clashes with what is stored, and will do so again if it is retried."""
 
 
 class ContextLengthError(UserError):

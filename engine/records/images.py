@@ -1,4 +1,4 @@
-"""The images of a request, and what the server and the worker agree on about a model that takes them."""
+"""These records describe a request's images, and how a model turns an image into tokens."""
 
 import math
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from engine.records.base import Record
 
 
 class Image(Record, frozen=True):
-    """A file, at the size that it was accepted with. Its tokens run through the grid row by row."""
+    """An image file, with the grid of tokens that it was accepted with. Its tokens run through the grid row by row."""
 
     sha256: str
     rows: int
@@ -21,7 +21,9 @@ class Image(Record, frozen=True):
 
 
 class ImageSpan(Record, frozen=True):
-    start: int  # among the request's tokens, which have the model's image token here
+    """The place of an image among a request's tokens, which hold the model's image token from `start` to `end`."""
+
+    start: int
     image: Image
 
     @property
@@ -30,8 +32,13 @@ class ImageSpan(Record, frozen=True):
 
 
 class Images(Record, frozen=True):
-    spans: tuple[ImageSpan, ...]  # in order
-    files: dict[str, bytes]  # by hash, as they were sent; the journal keeps them apart
+    """A request's image spans in order, and their files by hash, as they were sent.
+
+    The journal keeps the files apart.
+    """
+
+    spans: tuple[ImageSpan, ...]
+    files: dict[str, bytes]
 
 
 class Grid(NamedTuple):
@@ -40,23 +47,25 @@ class Grid(NamedTuple):
 
 
 class VisionInfo(BaseModel, frozen=True):
-    token_id: int  # stands in for each token of an image
-    token_side: int  # pixels
+    # This token stands in for each token of an image.
+    token_id: int
+    # One token covers a square of this many pixels a side.
+    token_side: int
     min_pixels: int
     max_pixels: int
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
 
     def grid(self, height: int, width: int) -> Grid:
-        """Qwen's rule: the nearest whole tokens, or else the image is scaled to just within the bounds."""
+        """Returns an image's grid by Qwen's rule: the nearest whole tokens, or else a scale just within the bounds."""
         side = self.token_side
         rows, columns = round(height / side), round(width / side)
         if rows * columns * side**2 > self.max_pixels:
             shrink = math.sqrt(height * width / self.max_pixels)
-            return Grid(*(max(1, math.floor(length / shrink / side)) for length in (height, width)))
+            return Grid(max(1, math.floor(height / shrink / side)), max(1, math.floor(width / shrink / side)))
         if rows * columns * side**2 < self.min_pixels:
             growth = math.sqrt(self.min_pixels / (height * width))
-            return Grid(*(math.ceil(length * growth / side) for length in (height, width)))
+            return Grid(math.ceil(height * growth / side), math.ceil(width * growth / side))
         return Grid(rows, columns)
 
 

@@ -1,4 +1,4 @@
-"""How a worker process is started: `python -m engine.worker` reads a `Launch` as one JSON line on stdin.
+"""These records start a worker process: `python -m engine.worker` reads a `Launch` as one JSON line on stdin.
 
 It writes one `Launched` line and its heartbeats to stdout, logs to stderr, and exits as soon as stdin closes, so it
 cannot outlive whoever started it.
@@ -12,12 +12,14 @@ from pydantic import BaseModel, Field
 from engine.records.images import VisionInfo
 from engine.records.weights import ExpertLayout
 
-# The shares of memory that a worker takes unless its settings say otherwise.
+# A worker takes these shares of memory unless its settings say otherwise.
 DEFAULT_GPU_SHARE = 0.95
 DEFAULT_RAM_SHARE = 0.5
-DEFAULT_HOST_CACHE_SHARE = 0.25  # of RAM, for each of the two host caches
+# Each of the two host caches takes this share of RAM.
+DEFAULT_HOST_CACHE_SHARE = 0.25
 
-TOO_LARGE = "is too large: its weights"  # in the error of a worker whose share of memory cannot hold the model
+# A worker's error has these words if its share of memory cannot hold the model.
+TOO_LARGE = "is too large: its weights"
 
 
 class WorkerSettings(BaseModel):
@@ -50,7 +52,8 @@ class WorkerSettings(BaseModel):
     )
     max_lora_rank: int = Field(default=128, ge=1, le=512, description="Any rank up to it, mixed freely.")
     max_sequence_length: int = Field(
-        default_factory=lambda: 32768,  # for a worker without a server, which would pass it the model's
+        # Only a worker without a server uses this default, since a server passes the model's own length.
+        default_factory=lambda: 32768,
         ge=2,
         description="Tokens in a sequence, at most. Unset: the model's context, YaRN included, or what memory allows.",
     )
@@ -86,23 +89,35 @@ class LogStyle(NamedTuple):
 
 
 class Launch(BaseModel):
-    """One of the `trainer_replicas * tensor_parallel_size` processes. Rank 0 leads, and alone takes calls."""
+    """The orders for one of the `trainer_replicas * tensor_parallel_size` processes.
+
+    Rank 0 leads, and alone takes calls.
+    """
 
     settings: WorkerSettings
     epoch: int
     secret: str
-    versions_dir: Path  # kept across runtimes
-    scratch_dir: Path  # the worker's to empty
+    # This folder is kept from one runtime to the next.
+    versions_dir: Path
+    # The worker may empty this folder.
+    scratch_dir: Path
     logs: LogStyle = LogStyle()
     host: str = "127.0.0.1"
-    samples: bool = True  # False beside vLLM: the worker then keeps only a small sampling cache
+    # This is False beside vLLM, and the worker then keeps only a small KV cache.
+    samples: bool = True
     rank: int = 0
-    device_index: int = 0  # among the GPUs that this process sees
-    rendezvous: Path | None = None  # a new file that all ranks can reach, in which the leader leaves its address
+    # The index counts among the GPUs that this process sees.
+    device_index: int = 0
+    # The leader leaves its address in this new file, which all ranks can reach.
+    rendezvous: Path | None = None
 
 
 class Launched(BaseModel):
-    """`url`, as `tcp://HOST:PORT`, once the leader takes calls; or `error`, after which the process exits."""
+    """The worker's report on its start.
+
+    It has a `url` of the form `tcp://HOST:PORT` once the leader takes calls, or else an `error`, after which the
+    process exits.
+    """
 
     url: str | None = None
     error: str | None = None
@@ -111,15 +126,25 @@ class Launched(BaseModel):
 class ModelInfo(BaseModel):
     """What the server needs to know of the model to check requests."""
 
-    name: str  # as clients name it
-    source: str  # Hub name or folder
+    # Clients call the model by this name.
+    name: str
+    # This is a Hub name or a folder.
+    source: str
     architecture: str
     vocab_size: int
-    context_length: int  # `max_sequence_length` applied, or else the last runtime's memory
-    expert_layout: ExpertLayout = "per_expert"  # of new runs
-    vision: VisionInfo | None = None  # if it takes images
-    revision: str | None = None  # the commit of a Hub model
-    fingerprint: str | None = None  # of its weights
-    aliases: frozenset[str] = frozenset()  # other names that the same weights have had
-    further_names: tuple[str, ...] = ()  # that the operator gave it; nothing is stored under them
-    served_beside: tuple[str, ...] = ()  # the server's other models
+    # This is limited by `max_sequence_length` or, if that is unset, by the last runtime's memory.
+    context_length: int
+    # New runs get this layout.
+    expert_layout: ExpertLayout = "per_expert"
+    # This is None unless the model takes images.
+    vision: VisionInfo | None = None
+    # This is the commit of a Hub model.
+    revision: str | None = None
+    # This is a hash of the model's weights.
+    fingerprint: str | None = None
+    # The same weights have had these other names.
+    aliases: frozenset[str] = frozenset()
+    # The operator gave the model these names too. Nothing is stored under them.
+    further_names: tuple[str, ...] = ()
+    # These are the server's other models.
+    served_beside: tuple[str, ...] = ()

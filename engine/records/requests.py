@@ -1,4 +1,7 @@
-"""Requests as the journal keeps them, and the outcomes that futures end in. Both are part of the stored format."""
+"""These are the requests as the journal keeps them, and the outcomes that futures end in.
+
+Both are part of the stored format.
+"""
 
 from typing import Literal, TypeAlias
 
@@ -11,29 +14,30 @@ CheckpointKind: TypeAlias = Literal["weights", "sampler_weights", "external_weig
 
 
 class StartRun(Record, frozen=True):
-    """A new run's first request, if it starts pristine. Ends in `RunReady`."""
+    """The first request of a run that starts from fresh weights. It ends in `RunReady`."""
 
 
 class LoadCheckpoint(Record, frozen=True):
-    """Ends in `RunReady`."""
+    """A request to load a checkpoint's weights, and perhaps its optimizer state. It ends in `RunReady`."""
 
     path: str
     optimizer: bool
 
 
 class SaveCheckpoint(Record, frozen=True):
-    """Ends in `CheckpointSaved`."""
+    """A request to save the run under a name. It ends in `CheckpointSaved`."""
 
     kind: CheckpointKind
     name: str
     ttl_s: float | None = None
     overwrite: bool = False
     user_metadata: dict[str, str] | None = None
-    recipients: list[str] | None = None  # whom its downloads are encrypted to
+    # The checkpoint's downloads are encrypted to these keys.
+    recipients: list[str] | None = None
 
 
 class PublishSampler(Record, frozen=True):
-    """Publish an unnamed version, and open a sampler on it. Ends in `SamplerReady`.
+    """A request to publish an unnamed version and open a sampler on it. It ends in `SamplerReady`.
 
     All `inflight` samplers of a run answer from the newest of their versions.
     """
@@ -44,7 +48,8 @@ class PublishSampler(Record, frozen=True):
 
 class RunReady(Record, frozen=True):
     run_id: str
-    path: str | None = None  # of the checkpoint that it loaded
+    # This is the checkpoint that the run has loaded, if any.
+    path: str | None = None
 
 
 class CheckpointSaved(Record, frozen=True):

@@ -1,4 +1,7 @@
-"""The command for a sampler and its results. Logprobs are the model's own, nothing cut off, unless `is_tempered`."""
+"""These are the command for a sampler and its results.
+
+Logprobs are the model's own, before top-k or top-p, and before the temperature too unless the command `is_tempered`.
+"""
 
 from typing import Literal
 
@@ -6,14 +9,18 @@ from engine.records.base import Array, Record
 from engine.records.images import Images
 from engine.records.weights import Version
 
-# Of the likeliest tokens at each position, for `stable_reinforce`. A power of two, and part of the stored format.
+# `stable_reinforce` has this many of the likeliest tokens recorded at each position. It is a power of two, and part of
+# the stored format.
 RECORDED_TOP = 8
 
 
 class SamplingParams(Record, frozen=True):
-    max_tokens: int  # at least 1, and fits the context together with the prompt
-    seed: int  # any int64; chosen on acceptance if the client gave none
-    temperature: float = 1.0  # 0 is greedy
+    # This is at least 1, and fits the context together with the prompt.
+    max_tokens: int
+    # This is any int64. If the client gave none, one is chosen when the request is accepted.
+    seed: int
+    # A temperature of 0 is greedy.
+    temperature: float = 1.0
     top_k: int = -1
     top_p: float = 1.0
     min_p: float = 0.0
@@ -22,11 +29,16 @@ class SamplingParams(Record, frozen=True):
     stop_strings: tuple[str, ...] = ()
     stop_tokens: tuple[int, ...] = ()
     stop_at_eos: bool = True
-    repetition_penalty: float = 1.0  # on the prompt's tokens too
-    logit_bias: tuple[tuple[int, float], ...] = ()  # each token at most once
-    min_tokens: int = 0  # that come before any stop token
-    allowed_tokens: tuple[int, ...] = ()  # none allows all
-    grammar: str | None = None  # in llguidance's Lark, and known to compile quickly; never with `allowed_tokens`
+    # This penalty applies to the prompt's tokens too.
+    repetition_penalty: float = 1.0
+    # Each token is listed at most once.
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    # This many tokens come before any stop token.
+    min_tokens: int = 0
+    # If this is empty, all tokens are allowed.
+    allowed_tokens: tuple[int, ...] = ()
+    # A grammar is in llguidance's Lark, and is known to compile quickly. It never comes with `allowed_tokens`.
+    grammar: str | None = None
 
 
 class PromptScoring(Record, frozen=True):
@@ -34,39 +46,52 @@ class PromptScoring(Record, frozen=True):
 
     first: int = 1
     top_k: int = 0
-    targets: Array | None = None  # int32 [rows, width], further ids to score; -1 scores 0
-    draws: int = 0  # independent draws at the request's temperature
+    # These further token ids are scored too. An id of -1 scores 0.
+    targets: Array | None = None  # int32 [rows, width]
+    # This many tokens are drawn independently at each position, at the request's temperature.
+    draws: int = 0
 
 
 class Sample(Record, frozen=True):
-    """Answered with `Samples`; with `stream`, `Progress` comes first. Another epoch's runtime refuses it."""
+    """Asks for completions of a prompt. The answer is `Samples`, and with `stream`, `Progress` comes first.
+
+    The scheduler sets `tenant`, `epoch`, `user_weight` and `is_tempered` when it sends the command. The runtime of
+    another epoch refuses it.
+    """
 
     tenant: str
-    version: Version | None  # None is the base model
-    prompt: Array  # int32 [tokens], not empty
+    # Without a version, the base model is sampled.
+    version: Version | None
+    prompt: Array  # int32 [tokens >= 1]
     params: SamplingParams
     num_samples: int = 1
     top_logprobs: int = 0
     scoring: PromptScoring | None = None
     stream: bool = False
     epoch: int = 0
-    user_weight: float = 1.0  # of its user's share of the device; set when it is sent
+    # This weights the user's share of the device.
+    user_weight: float = 1.0
     images: Images | None = None
-    is_recorded: bool = False  # for the server to act on
-    is_tempered: bool = False  # the new tokens' logprobs are under its temperature; set when it is sent
+    # The server is to keep a `SamplingRecord` of each completion. The worker ignores this.
+    is_recorded: bool = False
+    # The new tokens' logprobs are to be given under the request's temperature.
+    is_tempered: bool = False
 
 
 class Candidates(Record, frozen=True):
+    """Some tokens for each position, with their logprobs."""
+
     tokens: Array  # int32 [rows, k]
     logprobs: Array  # float32 [rows, k]
 
 
 class Completion(Record, frozen=True):
-    """The token that stops a sequence is part of it."""
+    """The tokens sampled for one sequence, including the token that stopped it."""
 
     tokens: Array  # int32
     logprobs: Array  # float32
-    stop_reason: Literal["stop", "length"] | None  # None only in `Progress`
+    # This is None only in a `Progress`.
+    stop_reason: Literal["stop", "length"] | None
     top: Candidates | None = None
 
 
@@ -96,4 +121,5 @@ class Samples(Record, frozen=True):
     completions: tuple[Completion, ...]
     scores: PromptScores | None = None
     cached_tokens: int = 0
-    records: tuple[SamplingRecord, ...] = ()  # for each completion; the server adds them, and stores them apart
+    # There is one record for each completion. The server adds them, and stores them apart.
+    records: tuple[SamplingRecord, ...] = ()

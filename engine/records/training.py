@@ -1,11 +1,9 @@
-"""Commands for the trainer and their results. One tenant's commands take effect in the order they were sent."""
+"""These are the trainer's commands and their results. One tenant's commands take effect in the order they were sent."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
-import numpy as np
 from msgspec import field
-from msgspec.structs import replace
 
 from engine.records.base import Array, Record
 from engine.records.images import Images
@@ -16,13 +14,17 @@ Optimizer: TypeAlias = Literal["adamw", "dimuon"]
 
 
 class LossSignature(NamedTuple):
+    """The names of a loss's per-token inputs, and its settings with their defaults."""
+
     inputs: tuple[str, ...]
     defaults: dict[str, float | str]
-    choices: Mapping[str, tuple[str, ...]] = {}  # for the settings that are words
+    # A setting that is a word must be one of these.
+    choices: Mapping[str, tuple[str, ...]] = {}
 
 
 STABLE_REINFORCE = "stable_reinforce"
-IS_SAMPLED = "is_sampled"  # a further input of that loss, made from the provenance spans
+# That loss has this further input, which the server makes from the provenance spans.
+IS_SAMPLED = "is_sampled"
 
 _POLICY_INPUTS = ("logprobs", "advantages")
 
@@ -44,12 +46,16 @@ LOSSES = {
 class Batch(Record, frozen=True):
     """Sequences laid end to end. Those with fewer targets per position than the widest are padded with zeros."""
 
-    lengths: Array  # int32 [sequences], each at least 1
-    widths: Array  # int32 [sequences]: targets per position as the client shaped them, 0 for a flat tensor
+    # Each length is at least 1.
+    lengths: Array  # int32 [sequences]
+    # A width is the number of targets per position as the client shaped them, or 0 for a flat tensor.
+    widths: Array  # int32 [sequences]
     tokens: Array  # int32 [tokens]
     targets: Array  # int32 [tokens, width]
-    inputs: dict[str, Array]  # float32 [tokens, width], for each input of the loss's signature
-    sampler_top: Candidates | None = None  # for `stable_reinforce`: a row for each token whose advantage is not zero
+    # There is one array for each input in the loss's signature.
+    inputs: dict[str, Array]  # float32 [tokens, width]
+    # For `stable_reinforce`, this has a row for each token whose advantage is not zero.
+    sampler_top: Candidates | None = None
 
 
 class AdamParams(Record, frozen=True):
@@ -68,7 +74,7 @@ class DimuonParams(Record, frozen=True):
 
 
 class Attach(Record, frozen=True):
-    """Give a tenant a slot: pristine, or all that `source` holds. Answered with `Ok`."""
+    """Gives a tenant a slot, with fresh weights or with all that `source` holds. The answer is `Ok`."""
 
     tenant: str
     spec: AdapterSpec
@@ -76,30 +82,41 @@ class Attach(Record, frozen=True):
 
 
 class Detach(Record, frozen=True):
-    """Drop a tenant's slot and the versions that only it holds. Unknown tenants are fine. Answered with `Ok`."""
+    """Drops a tenant's slot and the versions that only it holds. The answer is `Ok`, even for an unknown tenant."""
 
     tenant: str
 
 
 class ForwardBackward(Record, frozen=True):
-    """Answered with `Logprobs`. `config` has every key of the loss's defaults."""
+    """Computes a batch's loss and, unless it is `forward_only`, adds its gradient. The answer is `Logprobs`.
+
+    `config` has every key of the loss's defaults. The scheduler sets `user_weight` and `position` when it sends the
+    command.
+    """
 
     tenant: str
     batch: Batch
     loss: str
     config: dict[str, float | str]
     forward_only: bool = False
-    user_weight: float = 1.0  # of its user's share of the device; set when it is sent
+    # This weights the user's share of the device.
+    user_weight: float = 1.0
     images: Images | None = None
-    position: int = 0  # in the journal, by which a step names it; set when it is sent
+    # A step names this batch by its position in the journal.
+    position: int = 0
 
 
 class OptimStep(Record, frozen=True):
-    """Answered with `Stepped`. If a batch that it `needs` has failed, it acts as `DropGradient` instead."""
+    """Applies the tenant's gradient, and is answered with `Stepped`.
+
+    If a batch that it `needs` has failed, it acts as `DropGradient` instead.
+    """
 
     tenant: str
-    params: AdamParams | DimuonParams = field(name="adam")  # its name in the stored format
-    needs: tuple[int, ...] = ()  # the positions of its batches that are unanswered; set when it is sent
+    # The stored format calls this field "adam", whichever optimizer it is for.
+    params: AdamParams | DimuonParams = field(name="adam")
+    # The scheduler sets this, when it sends the step, to the positions of its batches that are still unanswered.
+    needs: tuple[int, ...] = ()
 
     @property
     def optimizer(self) -> Optimizer:
@@ -107,14 +124,14 @@ class OptimStep(Record, frozen=True):
 
 
 class DropGradient(Record, frozen=True):
-    """Forget the gradient, and change nothing else. Answered with `Ok`. As a request, it fails with its `reason`."""
+    """Drops the gradient, and changes nothing else. The answer is `Ok`, but a client's request fails with `reason`."""
 
     tenant: str
     reason: str
 
 
 class Publish(Record, frozen=True):
-    """Copy the tenant's weights to a new version. With `write`, its folder exists by the `Ok` that answers."""
+    """Copies the tenant's weights to a new version. The answer is `Ok`, and with `write` its folder exists by then."""
 
     tenant: str
     version: Version
@@ -122,10 +139,11 @@ class Publish(Record, frozen=True):
 
 
 class Save(Record, frozen=True):
-    """Write the tenant as it is now to a new folder. Later commands run meanwhile; `Stored` comes once it is on disk.
+    """Writes the tenant as it is now to a new folder. Later commands run meanwhile, and `Stored` comes once it is on
+    disk.
 
-    Each of `contents` includes the one before. `versions` says which of the tenant's unnamed versions are on disk
-    by then too: those that may be used again, or all that are still held.
+    Each of `contents` includes the one before. `versions` says which of the tenant's unnamed versions are on disk by
+    then too: those that may be used again, or all that are still held.
     """
 
     tenant: str
@@ -135,7 +153,7 @@ class Save(Record, frozen=True):
 
 
 class Load(Record, frozen=True):
-    """Replace the tenant's weights, drop its gradients, and load or reset its optimizer. Answered with `Ok`."""
+    """Replaces the tenant's weights, drops its gradient, and loads or resets its optimizer. The answer is `Ok`."""
 
     tenant: str
     source: Stored
@@ -143,18 +161,19 @@ class Load(Record, frozen=True):
 
 
 class Logprobs(Record, frozen=True):
-    lengths: Array  # as in the batch
+    """The logprobs of a batch's targets, and its loss. `lengths` and `widths` are those of the batch."""
+
+    lengths: Array
     widths: Array
     logprobs: Array  # float32 [tokens, width]
     loss: float
-    elementwise_loss: Array | None = None  # like `logprobs`; the server adds it for cross-entropy
-
-    def with_cross_entropy(self, weights: Array) -> "Logprobs":
-        # A token without weight adds nothing, even if its logprob is minus infinity.
-        return replace(self, elementwise_loss=weights * np.where(weights == 0, 0, -self.logprobs))
+    # The server adds this for cross-entropy. It has the shape of `logprobs`.
+    elementwise_loss: Array | None = None
 
 
 class Stepped(Record, frozen=True):
     step: int
-    grad_norm: float  # before clipping; if it is not finite, the gradient was dropped and no step taken
-    overflows: bool = False  # it would have left a number that is not finite, so the gradient was dropped too
+    # This is the norm before clipping. If it is not finite, the gradient was dropped and no step was taken.
+    grad_norm: float
+    # The step would have left a number that is not finite, so the gradient was dropped and no step was taken.
+    overflows: bool = False

@@ -1,4 +1,4 @@
-"""Names for weights: the shape of an adapter, and where a copy of one lies."""
+"""These records name weights: they give the shape of an adapter, and where a copy of one lies."""
 
 from typing import Literal, TypeAlias
 
@@ -13,12 +13,12 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 FULL_WEIGHTS = "model.safetensors"
 OPTIMIZER_STATE = "optimizer.safetensors"
 
-# "shared_outer": one A of gate and up, and one B of down, serve all of a layer's experts.
+# With "shared_outer", all of a layer's experts share one A matrix for gate and up, and one B matrix for down.
 ExpertLayout: TypeAlias = Literal["per_expert", "shared_outer"]
 
 
 class AdapterSpec(Record, frozen=True):
-    """A new tenant's weights are a function of this alone. Rank 0 is full fine-tuning."""
+    """An adapter's shape and seed, which alone decide a new tenant's weights. Rank 0 is full fine-tuning."""
 
     rank: int
     seed: int
@@ -50,5 +50,5 @@ class Version(Record, frozen=True):
 
 
 def versions_folder(run_id: str) -> str:
-    """The name of the folder that holds a run's unnamed versions. It is part of the stored format."""
+    """Returns the name of the folder that holds a run's unnamed versions. It is part of the stored format."""
     return xxhash.xxh3_128_hexdigest(run_id.encode())

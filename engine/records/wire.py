@@ -1,4 +1,4 @@
-"""What travels between the server and a worker: length-prefixed records over TCP.
+"""The server and a worker exchange these records over TCP, each prefixed with its length.
 
 The server opens with a frame that holds the worker's secret as plain bytes, then sends `Call`s. Each gets one
 final `Reply` with its id, in any order.
@@ -28,15 +28,15 @@ LENGTH = struct.Struct("<Q")
 
 
 class OpenTrainer(Record, frozen=True):
-    """Get ready to train. Answered with `Ok`."""
+    """Tells the worker to get ready to train. The answer is `Ok`."""
 
 
 class CloseTrainer(Record, frozen=True):
-    """Free all training memory. Answered with `Ok`."""
+    """Tells the worker to free all training memory. The answer is `Ok`."""
 
 
 class Cancel(Record, frozen=True):
-    """Stop an earlier call on this connection, which then fails, unless it is too late. Answered with `Ok`.
+    """Stops an earlier call on this connection, which then fails, unless it is too late. The answer is `Ok`.
 
     A `ForwardBackward` that has added part of its gradient fails with `AbortedError`, and its tenant is detached.
     """
@@ -45,7 +45,7 @@ class Cancel(Record, frozen=True):
 
 
 class Inspect(Record, frozen=True):
-    """Answered with `Usage`."""
+    """Asks for the worker's `Usage`."""
 
 
 class Ok(Record, frozen=True):
@@ -53,19 +53,28 @@ class Ok(Record, frozen=True):
 
 
 class Usage(Record, frozen=True):
+    """What a worker holds now, and how much work it has done."""
+
     device: str
     memory_bytes: int
     peak_memory_bytes: int
     memory_limit_bytes: int
-    resident: tuple[str, ...]  # tenants whose slot is on the device
-    paged_out: int  # tenants whose slot is in host memory or on disk
-    versions: tuple[str, ...]  # ids held in device or host memory
-    sequences: int  # being sampled, or waiting to be
+    # These tenants have their slots on the device.
+    resident: tuple[str, ...]
+    # This many tenants have their slots in host memory or on disk.
+    paged_out: int
+    # These are the ids of the versions in device or host memory.
+    versions: tuple[str, ...]
+    # This many sequences are being sampled, or are waiting to be.
+    sequences: int
     trained_tokens: int
     sampled_tokens: int
-    busy_s: dict[str, float]  # by kind of work
-    exact: bool = False  # whether its numerics are
-    longest_sequence: int | None = None  # that memory allows, both to train on and to sample
+    # The device's time is listed by kind of work.
+    busy_s: dict[str, float]
+    # This says whether the worker's numerics are exact.
+    exact: bool = False
+    # Memory allows sequences of this length, both to train on and to sample.
+    longest_sequence: int | None = None
 
 
 Command: TypeAlias = (
@@ -89,15 +98,17 @@ Result: TypeAlias = Ok | Logprobs | Stepped | Stored | Samples | Usage
 class Call(Record, frozen=True):
     id: int
     command: Command
-    user: str = ""  # whose work it is; empty for the server's own, such as `Inspect`
+    # The work is this user's. It is empty for the server's own calls, such as `Inspect`.
+    user: str = ""
 
 
 class Reply(Record, frozen=True):
-    """Final, unless it holds `Progress`."""
+    """The answer to the call with this id. It is final unless it holds `Progress`."""
 
     id: int
     outcome: Result | Progress | Failure
-    device_s: float = 0.0  # charged to the call's tenant since the last final reply to any of its calls
+    # The call's tenant has been charged this much since the last final reply to any of its calls.
+    device_s: float = 0.0
 
 
 def frame(message: Record | bytes) -> bytes:

@@ -1,4 +1,8 @@
-"""Takes requests, keeps them in order and on disk, and feeds them fairly to whichever runtime is live."""
+"""Scheduling takes requests, keeps them in order and on disk, and feeds them fairly to whichever runtime is live.
+
+The folders import downwards: `intake` uses the tenants, which use `training` and `sampling`, which use `queue`, which
+uses `accounts`.
+"""
 
 from engine.scheduling.model_lanes import ModelLanes
 from engine.scheduling.queue.job import Waiting

@@ -1,4 +1,7 @@
-"""The periodic clean-up. Each chore stands alone, since on a full disk some fail while others make room."""
+"""The server's periodic clean-up.
+
+Each chore runs even if another has failed, because on a full disk some chores fail while others make room.
+"""
 
 import inspect
 import itertools
@@ -15,7 +18,7 @@ from engine.store import Store
 from engine.store.reserve import RESERVE_BYTES
 
 ROUND_S = 1
-_MEASURED_EVERY = 10  # rounds
+_ROUNDS_PER_USAGE_REFRESH = 10
 
 log = structlog.get_logger()
 
@@ -23,6 +26,8 @@ log = structlog.get_logger()
 async def keep_house(
     store: Store, futures: Futures, presence: Presence, disk_quota: DiskQuota, on_expiry: Callable[[], None]
 ) -> None:
+    """Runs every chore once a round, until it is cancelled. `on_expiry` is called when checkpoints have expired."""
+
     def expire_checkpoints() -> None:
         if store.checkpoints.delete_expired():
             on_expiry()
@@ -43,13 +48,16 @@ async def keep_house(
     for number in itertools.count():
         await anyio.sleep(ROUND_S)
         failure = None
-        for chore in chores if number % _MEASURED_EVERY else [*chores, store.refresh_usage]:
+        refreshes_usage = number % _ROUNDS_PER_USAGE_REFRESH == 0
+        for chore in [*chores, store.refresh_usage] if refreshes_usage else chores:
             try:
-                if inspect.isawaitable(result := chore()):
+                result = chore()
+                if inspect.isawaitable(result):
                     await result
             except ServerError as error:
                 failure = error
-        if failure and not reported:  # once for each spell of failures, not every second
+        # A spell of failures is logged once, and not in every round.
+        if failure and not reported:
             log.warning("housekeeping failed", reason=str(failure))
         reported = failure is not None
         is_full = store.database.reserve.free_bytes < RESERVE_BYTES

@@ -1,4 +1,7 @@
-"""Picks up where the last server stopped: each open run gets its lane back, and each pending request its place."""
+"""Recovery picks up where the last server stopped.
+
+Each open run gets its lane back, and each pending request its place in the queue.
+"""
 
 from collections.abc import Sequence
 
@@ -11,10 +14,14 @@ from engine.scheduling.intake.sampling import sampler_of
 from engine.scheduling.model_lanes import ModelLanes
 from engine.scheduling.queue.futures import Futures
 from engine.scheduling.queue.job import Job
+from engine.scheduling.training.accumulation import (
+    spoiled,
+)
 from engine.store import Store
 
 
 def recover(store: Store, models: Sequence[ModelLanes], presence: Presence, futures: Futures) -> None:
+    """Rebuilds the lanes from the store. It runs once, before the server takes any request."""
     # The last server may have stopped halfway through cutting a journal or finishing a session.
     in_use = {run.session_id for run in store.runs.unclosed()} | set(store.journal.sessions())
     for session_id in in_use - presence.clients.keys():
@@ -23,7 +30,8 @@ def recover(store: Store, models: Sequence[ModelLanes], presence: Presence, futu
     while store.journal.purge_batch():
         pass
 
-    lanes_of, training_lanes = by_stored_name([(lanes.model, lanes) for lanes in models]), {}
+    lanes_of = by_stored_name([(lanes.model, lanes) for lanes in models])
+    training_lanes = {}
     for run in store.runs.unclosed():
         if run.session_id and (lanes := lanes_of.get(run.base_model)):
             training_lanes[run.id] = lanes.tenants.add(run.id, presence.clients[run.session_id], run).training
@@ -45,6 +53,6 @@ def recover(store: Store, models: Sequence[ModelLanes], presence: Presence, futu
         elif entry.pending:
             if not entry.is_sample and (trained := store.runs.find(entry.run_id or "")):
                 # It may be part of a batch, whose other parts are there when the run's own model is served again.
-                spoiled = (trained.accumulation or Accumulation()).spoiled(other_model.message)
-                store.runs.mark_failure(trained.id, trained.last_seq, spoiled)
+                state = spoiled(trained.accumulation or Accumulation(), other_model.message)
+                store.runs.mark_failure(trained.id, trained.last_seq, state)
             futures.record(entry, other_model)

@@ -1,4 +1,4 @@
-"""Puts scheduling together over a store, and runs its periodic clean-up."""
+"""The scheduler joins every model's lanes to the store, and owns what spans models: sessions, futures and quotas."""
 
 import math
 import time
@@ -28,20 +28,21 @@ from engine.scheduling.settings import SchedulingSettings
 from engine.store import Run, Session, Store
 from engine.store.sessions import STOPPED
 
-_PRUNING_S = 3600  # it reads whole tables
+# Old sessions are forgotten only this often, because finding them reads whole tables.
+_PRUNING_S = 3600
 
 log = structlog.get_logger()
 
 
 class ClosedTenant(NamedTuple):
-    """Its model's lifecycle has yet to delete it."""
+    """A tenant that the scheduler has closed, and that its model's lifecycle has yet to delete."""
 
     base_model: str
     id: str
 
 
 class Scheduler:
-    """Requests go to their model's `lanes`, and end in `futures`. A session, and a user's quotas, span all models."""
+    """The entry point of scheduling. A request goes to its model's `lanes`, and its outcome comes back in `futures`."""
 
     def __init__(
         self,
@@ -58,22 +59,23 @@ class Scheduler:
         self.disk_quota = DiskQuota(store, self.presence, self.allowances, [model.name for model in models])
         meter, followers = Meter(store.usage), TaskPool(tasks)
         self.futures = Futures(settings, store, self.presence, self.allowances, self.disk_quota, meter)
-        self.lanes: dict[str, ModelLanes] = {}  # by the model's name
+        # The key is the model's name.
+        self.lanes: dict[str, ModelLanes] = {}
         for model in models:
             context = LaneContext(
-                model.name,
-                store,
-                self.allowances,
-                self.presence,
-                self.disk_quota,
-                meter,
-                self.futures,
-                Admission(settings.admission_tokens),
-                QueueMetrics(),
-                Route(),
-                tasks,
-                followers,
-                settings.sampled_logprobs == "tempered",
+                base_model=model.name,
+                store=store,
+                allowances=self.allowances,
+                presence=self.presence,
+                disk_quota=self.disk_quota,
+                meter=meter,
+                futures=self.futures,
+                admission=Admission(settings.admission_tokens),
+                metrics=QueueMetrics(),
+                route=Route(),
+                tasks=tasks,
+                followers=followers,
+                tempers_logprobs=settings.sampled_logprobs == "tempered",
             )
             self.lanes[model.name] = ModelLanes(model, context)
 
@@ -86,6 +88,7 @@ class Scheduler:
         models: Sequence[ModelInfo],
         allowance_of: AllowanceOf = default_allowance,
     ) -> AsyncIterator["Scheduler"]:
+        """Yields a scheduler that has recovered what the store holds, and runs its background tasks meanwhile."""
         async with anyio.create_task_group() as tasks:
             scheduler = cls(settings, store, models, allowance_of, tasks)
             try:
@@ -124,7 +127,10 @@ class Scheduler:
         return session
 
     async def finish_session(self, session_id: str, reason: str, detail: str | None = None) -> list[ClosedTenant]:
-        """Close its runs and drop its results; checkpoints stay. Returns the tenants to delete. Safe to repeat."""
+        """Closes a session's runs and drops its results, and returns the tenants to delete.
+
+        Its checkpoints stay, and calling this again does no harm.
+        """
         client = self.presence.clients.get(session_id)
         if client is None:
             return []
@@ -147,10 +153,11 @@ class Scheduler:
         return closed
 
     async def stop_run(self, run: Run, reason: str) -> list[ClosedTenant]:
-        """Close one run, and end the samples of its unnamed versions. Returns the tenants to delete."""
+        """Closes one run, fails the samples of its unnamed versions, and returns the tenants to delete."""
         if run.closed:
             return []
-        error, closed = UserError(f"run {run.id} is closed ({reason})"), []
+        error = UserError(f"run {run.id} is closed ({reason})")
+        closed = []
         for base_model, lanes in self.lanes.items():
             tenant = lanes.tenants.find(run.id)
             for lane in [other.sampling for other in lanes.tenants if other is not tenant]:
@@ -170,12 +177,12 @@ class Scheduler:
         await self._store.database.durable()
 
     def end_unshared(self) -> None:
-        """Call it when a checkpoint has been unpublished or has gone, to end other users' pending samples of it."""
+        """Fails other users' pending samples of checkpoints that have just been unpublished or deleted."""
         for lanes in self.lanes.values():
             lanes.sampling.end_unshared()
 
     async def finish_abandoned(self, timeout_s: float, retention_s: float) -> list[ClosedTenant]:
-        """Finish the sessions that have been silent for both times together. Returns the tenants to delete."""
+        """Finishes the sessions that have been silent for both times together, and returns the tenants to delete."""
         closed = []
         try:
             for session_id in self.presence.abandoned(timeout_s, retention_s):

@@ -1,4 +1,4 @@
-"""A view of the queue, for the status page."""
+"""This module describes each tenant's queue for the status page."""
 
 from dataclasses import dataclass
 
@@ -10,15 +10,22 @@ from engine.scheduling.tenants import Tenants
 
 @dataclass(frozen=True)
 class TenantStatus:
+    """One tenant's row on the status page."""
+
     id: str
     owner: str
     kind: TenantKind
-    pending: int  # requests without an outcome
-    running: int  # of those, at the worker
-    place: int | None  # among the tenants that wait for room, from 1
-    waiting: Waiting | None  # how its oldest pending request stands
-    step: int | None  # its last optimizer step since the server started
-    losses: tuple[float, ...]  # per token, of its recent batches; may hold NaN
+    # This counts the requests that have no outcome yet, and `running` counts those of them that are at the worker.
+    pending: int
+    running: int
+    # This is its place among the tenants that wait for admission, counted from 1.
+    place: int | None
+    # This says why its oldest pending request has no outcome yet.
+    waiting: Waiting | None
+    # This is its last optimizer step since the server started.
+    step: int | None
+    # These are the losses per token of its recent batches, and may include NaN.
+    losses: tuple[float, ...]
 
 
 def tenant_statuses(tenants: Tenants, admission: Admission) -> list[TenantStatus]:

@@ -1,4 +1,4 @@
-"""A tenant's lanes. Whether it is new, parked, attached or away is known to the state machine alone."""
+"""A tenant holds its lanes. Only the state machine knows whether the tenant is new, parked, attached or away."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
@@ -15,7 +15,7 @@ TenantKind: TypeAlias = Literal["sampler", "lora", "full"]
 
 
 class LifecycleRequest(NamedTuple):
-    """Becomes an event for the state machine. Asking twice does no harm."""
+    """A tenant's request to the lifecycle, which turns it into an event. Asking twice does no harm."""
 
     action: Literal["attach", "delete"]
     tenant: str
@@ -36,7 +36,8 @@ class Tenant:
         self.id = tenant_id
         self.client = client
         self.kind: TenantKind = "sampler" if run is None else "lora" if run.spec.rank else "full"
-        self.is_dormant = False  # it has work, but asks for no slot until one of its clients calls again
+        # A dormant tenant has work, but asks for no slot until one of its clients calls again.
+        self.is_dormant = False
         self._ask = ask
         self.sampling = SamplingLane(tenant_id, client.owner, self.wake, is_held_back, context)
         self.training = TrainingLane(run, self.wake, self._ask_to_delete, context) if run else None
@@ -52,18 +53,26 @@ class Tenant:
 
     @property
     def is_needed(self) -> bool:
+        """Whether the tenant has work that needs a slot."""
         return bool(self.sampling.pending or (self.training and self.training.is_needed))
 
     @property
     def served_sessions(self) -> set[str]:
-        """Its own, and those whose samples wait for a full fine-tune's weights or for a run to be rebuilt."""
+        """The sessions that wait for this tenant.
+
+        Besides its own, these are the ones whose samples need its full fine-tune's weights, or need its run to be
+        rebuilt.
+        """
         samples = self.training.held_samples if self.training else []
         if self.kind == "full":
             samples += self.sampling.pending
         return {self.client.session_id, *(job.entry.session_id for job in samples if job.pending)}
 
     def wake(self) -> None:
-        """Ask for a slot, unless its lanes are open. The answer is `Tenants.attach` or `Tenants.refuse`."""
+        """Asks for a slot, unless the lanes are open.
+
+        The lifecycle answers with `Tenants.attach` or `Tenants.refuse`.
+        """
         self.is_dormant = False
         if not self.is_open:
             self._ask(LifecycleRequest("attach", self.id))

@@ -1,4 +1,4 @@
-"""All open tenants, and what the lifecycle does to them. The state machine decides when."""
+"""This module holds a model's open tenants, and carries out what the state machine decides for them."""
 
 import math
 from collections.abc import Iterator
@@ -16,21 +16,27 @@ from engine.scheduling.queue.lane import LaneContext
 from engine.scheduling.tenant import LifecycleRequest, Tenant
 from engine.store import Run
 
+# A request fails once it has crashed the worker this many times while it ran alone.
 _STRIKES = 2
-_REPLAY_STRIKES = 5  # it has succeeded before, so bad luck is likelier
+# A replayed request gets more tries: it has succeeded before, so bad luck is the likelier cause.
+_REPLAY_STRIKES = 5
 
 
 class _Slot(NamedTuple):
     owner: str
-    trainer: Link | None  # None for a sampler
+    # A tenant that only samples has no trainer.
+    trainer: Link | None
 
 
 class Tenants:
+    """The open tenants of one base model. They ask the lifecycle for slots through `lifecycle_requests`."""
+
     def __init__(self, context: LaneContext) -> None:
         self._context = context
         self._store = context.store
         self._tenants: dict[str, Tenant] = {}
-        self._slots: dict[str, _Slot] = {}  # by tenant; a closed one keeps its slot until it is detached
+        # The key is the tenant's id. A closed tenant keeps its slot until it is detached.
+        self._slots: dict[str, _Slot] = {}
         self._requests, self.lifecycle_requests = anyio.create_memory_object_stream[LifecycleRequest](math.inf)
 
     def __iter__(self) -> Iterator[Tenant]:
@@ -40,7 +46,7 @@ class Tenants:
         return self._tenants.get(tenant_id or "")
 
     def owner_of(self, tenant_id: str) -> str | None:
-        """Also of one that is closed, for as long as its session is listed."""
+        """Returns the tenant's owner. A closed tenant's owner is known for as long as its session is stored."""
         if tenant := self.find(tenant_id):
             return tenant.client.owner
         with suppress(NotFoundError):
@@ -54,7 +60,7 @@ class Tenants:
         return tenant
 
     def for_samples(self, client: Client, run_id: str | None) -> Tenant:
-        """Sampling a full fine-tuning run belongs to that run; all other sampling to its session."""
+        """Returns the tenant that a sample belongs to: the run if that is a full fine-tune, or else the session's."""
         source = self.find(run_id)
         if source and source.kind == "full":
             if source.is_dormant:
@@ -64,7 +70,9 @@ class Tenants:
         return self.find(tenant_id) or self.add(tenant_id, client)
 
     def route_samples(self, epoch: int, link: Link) -> None:
-        self._context.route.epoch, self._context.route.link = epoch, link
+        """Starts sending samples to the runtime of this epoch."""
+        self._context.route.epoch = epoch
+        self._context.route.link = link
         for tenant in self:
             tenant.sampling.offer()
 
@@ -72,10 +80,10 @@ class Tenants:
         self._context.route.link = None
 
     async def attach(self, tenant_id: str, trainer: Link | None) -> None:
-        """Give it a slot, pristine or from its snapshot, and open its lanes. A sampler needs no `trainer`.
+        """Gives the tenant a slot, fresh or from its snapshot, and opens its lanes.
 
-        Raises `WorkerLostError`, or another `WarmloopError` for the tenant's own trouble. If it is cancelled,
-        `close_all` must follow.
+        A tenant that only samples needs no `trainer`. This raises `WorkerLostError`, or another `WarmloopError` if the
+        trouble is the tenant's own. If the call is cancelled, `close_all` must follow.
         """
         tenant = self.find(tenant_id)
         if tenant is None:
@@ -93,7 +101,7 @@ class Tenants:
         tenant.sampling.open()
 
     async def detach(self, tenant_id: str, *, save: bool) -> None:
-        """Free its slot, and take its versions out of the sampler if one is up. Raises `WorkerLostError`."""
+        """Frees the tenant's slot, and takes its versions out of the sampler if one is up. Raises `WorkerLostError`."""
         if tenant := self.find(tenant_id):
             await self._park([tenant], save=save)
         owner, trainer = self._slots.pop(tenant_id, ("", None))
@@ -101,7 +109,10 @@ class Tenants:
             await call.result()
 
     async def close_all(self, *, save: bool) -> None:
-        """Park every tenant. Without `save`, the runtime has crashed. Never fails, and may be cancelled."""
+        """Parks every tenant.
+
+        Without `save`, the runtime is taken to have crashed. This never fails, and may be cancelled.
+        """
         culprit = None if save else self._context.admission.quarantine.crashed()
         self._slots.clear()
         await self._park(list(self), save=save)
@@ -109,7 +120,7 @@ class Tenants:
             self._fail_if_struck_out(culprit)
 
     def refuse(self, tenant_id: str, error: WarmloopError, rival_id: str | None = None) -> None:
-        """It gets no slot, so the requests that waited for one fail. Its stored state stays."""
+        """Fails the requests that waited for a slot which the tenant will not get. Its stored state stays."""
         if rival := self.find(rival_id):
             error = type(error)(f"{error}. That run belongs to {rival.client.owner}; an admin can `warmloop stop` it")
         if tenant := self.find(tenant_id):
@@ -117,7 +128,7 @@ class Tenants:
                 lane.fail_pending(error)
 
     def forget(self, tenant_id: str) -> None:
-        """Drop a deleted tenant's lanes, journal and snapshot. Its checkpoints stay."""
+        """Drops a deleted tenant's lanes, journal and snapshot. Its checkpoints stay."""
         if tenant := self.find(tenant_id):
             self.close(tenant, UserError(f"{tenant_id} was unloaded"))
 
@@ -125,7 +136,7 @@ class Tenants:
         await self._store.folders.remove([self._store.folders.versions_of(tenant_id)])
 
     def close(self, tenant: Tenant, error: WarmloopError) -> None:
-        """Fail its pending requests, and take no more. Its slot stays until it is detached."""
+        """Fails the tenant's pending requests, and takes no more. Its slot stays until it is detached."""
         del self._tenants[tenant.id]
         tenant.client.tenants.discard((self._context.base_model, tenant.id))
         for lane in tenant.lanes:
@@ -138,11 +149,17 @@ class Tenants:
                 self._store.runs.close(tenant.id)
 
     def silent(self, timeout_s: float) -> list[str]:
-        """The tenants whose clients have all been silent that long. Their pending work is to be parked with them."""
+        """Returns the tenants whose clients have all been silent that long.
+
+        Their pending work is to be parked with them.
+        """
         return [tenant.id for tenant in self if all(each.is_silent(timeout_s) for each in self._clients_of(tenant))]
 
     def defer_if_unwanted(self, tenant: Tenant, timeout_s: float) -> bool:
-        """If no client has been heard for that long, the tenant's work waits, and it asks again when one returns."""
+        """Makes the tenant dormant if none of its clients has been heard for that long, and returns whether it is.
+
+        Its work then waits, and it asks for a slot again when a client returns.
+        """
         clients = self._clients_of(tenant)
         tenant.is_dormant = tenant.is_needed and all(client.is_unheard(timeout_s) for client in clients)
         if tenant.is_dormant:
@@ -155,6 +172,7 @@ class Tenants:
         self.lifecycle_requests.close()
 
     async def _park(self, tenants: list[Tenant], *, save: bool) -> None:
+        """Closes the tenants' lanes, after a snapshot if `save` is set. Those with work left ask for a slot again."""
         attached = [tenant for tenant in tenants if tenant.is_open]
         for tenant in attached:
             for lane in tenant.lanes:
@@ -178,6 +196,7 @@ class Tenants:
         return [clients[session_id] for session_id in tenant.served_sessions if session_id in clients]
 
     def _is_held_back(self, sample: Job) -> bool:
+        """Returns whether the lane of the sample's run has taken it over, until its version is published again."""
         source = self.find(sample.entry.run_id)
         if not (source and source.training and source.training.holds_back(sample)):
             return False

@@ -1,4 +1,4 @@
-"""The data folder: one SQLite database, and folders of weights that its rows refer to."""
+"""The store is the data folder: one SQLite database, and the folders of weights that its rows refer to."""
 
 from engine.store.checkpoints import Checkpoint
 from engine.store.database import Page

@@ -1,4 +1,4 @@
-"""Copies a data folder as of one moment, while a server may be using it.
+"""A backup copies a data folder as of one moment, while a server may be using it.
 
 The database is copied in one transaction. The folders that it names never change, and until the copy is done the
 server removes none. The source is only read, so one of an older format stays in it.
@@ -28,16 +28,18 @@ _USERS_OF_FOLDER = """
 class Backup:
     folders: int
     size_bytes: int
-    damaged: list[str]  # what could not be read from the source as it was written
+    # These name the checkpoints and snapshots that could not be read from the source as they were written.
+    damaged: list[str]
 
 
 def back_up(root: Path, into: Path) -> Backup:
-    """`into` is an empty folder. Raises `OSError` if it cannot be written."""
+    """Copies the data folder `root` into the empty folder `into`. Raises `OSError` if that cannot be written."""
     check_used(root)
     restrict(into)
     try:
         with _nothing_removed(root), closing(sqlite3.connect(into / DATABASE)) as copy:
-            records = read_records(root)  # first, so that any group which they miss is in the database
+            # The redo log is read first, so that any group which this read misses is in the database by then.
+            records = read_records(root)
             with closing(sqlite3.connect(f"{(root / DATABASE).as_uri()}?mode=ro", uri=True)) as source:
                 source.backup(copy)
             with copy:
@@ -63,9 +65,13 @@ def back_up(root: Path, into: Path) -> Backup:
 
 @contextmanager
 def _nothing_removed(root: Path) -> Iterator[None]:
+    """Keeps servers from removing folders: the guest lock stops one that starts meanwhile, and the backup lock one that
+    is running.
+    """
     with ExitStack() as stack:
-        for name in (GUEST_LOCK, BACKUP_LOCK):  # against a server that starts meanwhile, and one that is running
-            if (root / name).exists():  # one that root made for a nightly backup would shut the server out
+        for name in (GUEST_LOCK, BACKUP_LOCK):
+            # No lock file is created, since one that root made for a nightly backup would shut the server out.
+            if (root / name).exists():
                 lock(stack, root / name, fcntl.LOCK_SH)
         yield
 
@@ -80,12 +86,13 @@ def _copy_checked(source: Path, target: Path, checksum: str) -> bool:
 
 
 def _copy_if_there(source: Path, target: Path) -> None:
-    """Whole or not at all: a worker may evict an unnamed version at any time."""
+    """Copies a folder whole or not at all, since a worker may evict an unnamed version at any time."""
     try:
         files = [file for file in source.iterdir() if not file.name.endswith(PARTIAL)]
         target.mkdir(parents=True)
         for file in files:
             shutil.copyfile(file, target / file.name)
-        source.stat()  # it is renamed before its files go, so the list was complete
+        # A folder is renamed before its files go. So if it is still there, the list of files was complete.
+        source.stat()
     except (FileNotFoundError, NotADirectoryError):
         shutil.rmtree(target, ignore_errors=True)

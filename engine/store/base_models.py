@@ -1,4 +1,4 @@
-"""Which weights each base model's name stands for."""
+"""This module records which weights each base model's name stands for."""
 
 import msgspec
 
@@ -6,12 +6,14 @@ from engine.store.database import Database
 
 
 class KnownModel(msgspec.Struct, frozen=True, kw_only=True):
+    """A row of the table `base_models`, whose columns `schema.sql` explains."""
+
     name: str
     fingerprint: str
-    repository: str | None = None  # on the Hub, and
-    revision: str | None = None  # its commit
-    digest: str | None = None  # of every byte of the weights, once they have been read
-    file_stats: str | None = None  # tells whether the files have been touched since
+    repository: str | None = None
+    revision: str | None = None
+    digest: str | None = None
+    file_stats: str | None = None
 
     def has_weights_of(self, other: "KnownModel") -> bool:
         digests = {self.digest, other.digest} - {None}
@@ -29,6 +31,6 @@ class BaseModels:
         return {model.name: model for model in self._database.rows(KnownModel, "SELECT * FROM base_models")}
 
     def names_in_use(self) -> set[str]:
-        """Those that have a checkpoint, or a run that can still train."""
+        """Returns the names of the models that have a checkpoint, or a run that can still train."""
         used = "NOT closed OR id IN (SELECT run_id FROM checkpoints)"
         return set(self._database.column(f"SELECT DISTINCT base_model FROM runs WHERE {used}"))

@@ -1,4 +1,4 @@
-"""Named checkpoints. A name is only ever a value in a row, never part of a file's path."""
+"""This module stores named checkpoints. A name is only ever a value in a row, and never part of a file's path."""
 
 import time
 from collections.abc import Iterable
@@ -14,7 +14,8 @@ from engine.store.database import Database, Page
 from engine.store.folders import Folders
 from engine.store.runs import Run, Runs
 
-DELETED_AT_ONCE = 250  # in one transaction, during which no other request is answered
+# One transaction deletes this many at most, because no other request is answered during it.
+DELETED_AT_ONCE = 250
 
 _USE_STORED_EVERY_S = 60
 _SCHEME = "tinker://"
@@ -40,21 +41,26 @@ def checkpoint_path(run_id: str, kind: str, name: str) -> str:
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
+    """A saved checkpoint, with the owner, base model, spec and optimizer of its run."""
+
     run_id: str
     kind: CheckpointKind
     name: str
-    folder: str  # `Store.folders.get` gives its path and checksum
+    # `Store.folders.get` gives this folder's path and checksum.
+    folder: str
     created_at: float
     expires_at: float | None
     public: bool
     user_metadata: dict[str, str] | None
-    recipients: list[str] | None  # whom its downloads are encrypted to
+    # Its downloads are encrypted to these keys.
+    recipients: list[str] | None
     owner: str
     base_model: str
     spec: AdapterSpec
     size_bytes: int
-    optimizer: Optimizer = "adamw"  # its run's
-    used_at: float | None = None  # when it was last read, up to a minute behind
+    optimizer: Optimizer = "adamw"
+    # This is when it was last read, up to a minute behind.
+    used_at: float | None = None
 
     @property
     def path(self) -> str:
@@ -65,6 +71,8 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
 
 class Storage(msgspec.Struct, frozen=True):
+    """The number and total size of one owner's checkpoints in one project."""
+
     owner: str
     project_id: str | None
     count: int
@@ -93,11 +101,13 @@ class Checkpoints:
 
     def use(self, path: str, user: str) -> Checkpoint | None:
         """Returns the checkpoint if it exists and `user` may see it, and notes the use so that pruning spares it."""
-        checkpoint, now = self.find(path), time.time()
+        checkpoint = self.find(path)
+        now = time.time()
         if checkpoint is None or not checkpoint.is_visible_to(user):
             return None
         if now - (checkpoint.used_at or 0) > _USE_STORED_EVERY_S:
-            with suppress(ServerError):  # a full disk must not keep anyone from reading
+            # A full disk must not keep anyone from reading.
+            with suppress(ServerError):
                 self._database.write(f"UPDATE checkpoints SET used_at = ? WHERE {_KEY}", now, *_key(checkpoint))
         return checkpoint
 
@@ -121,7 +131,10 @@ class Checkpoints:
             raise ConflictError(f"{taken.path} already exists: choose another name{overwrite}, or delete it first")
 
     def add(self, run: Run, save: SaveCheckpoint, stored: Stored) -> str:
-        """Returns its path. A checkpoint that it overwrites stays published, and its samplers keep their weights."""
+        """Adds a checkpoint and returns its path.
+
+        If it overwrites another, it stays published, and that one's samplers keep their weights.
+        """
         self.check_name(run.id, save)
         replaced = self._find(run.id, save.kind, save.name)
         with self._database.transaction():
@@ -140,7 +153,7 @@ class Checkpoints:
         return checkpoint_path(run.id, save.kind, save.name)
 
     def add_with_run(self, run: Run, saves: Iterable[SaveCheckpoint], stored: Stored) -> list[str]:
-        """Add a run that cannot train, with checkpoints that all name one folder. Returns their paths.
+        """Adds a run that cannot train, with checkpoints that all name one folder, and returns their paths.
 
         The folder is one written at `Folders.new()` for an import, or another checkpoint's for a copy.
         """
@@ -149,7 +162,7 @@ class Checkpoints:
             return [self.add(run, save, stored) for save in saves]
 
     async def adopt(self, run: Run, saves: Iterable[SaveCheckpoint], stored: Stored) -> list[str]:
-        """`add_with_run`, flushed."""
+        """Does what `add_with_run` does, and flushes it to the disk."""
         paths = self.add_with_run(run, saves, stored)
         await self._database.durable()
         return paths
@@ -163,7 +176,7 @@ class Checkpoints:
         await self._database.durable()
 
     async def delete(self, *checkpoints: Checkpoint) -> None:
-        """Deletes them in one transaction, before anything is awaited, and then removes their files."""
+        """Deletes the checkpoints in one transaction, before anything is awaited, and then removes their files."""
         keys = msgspec.json.encode(list(map(_key, checkpoints))).decode()
         fields = ", ".join(f"json_extract(value, '$[{index}]')" for index in range(3))
         self._delete(f"(run_id, kind, name) IN (SELECT {fields} FROM json_each(?))", keys)
@@ -173,7 +186,7 @@ class Checkpoints:
         return int(self._database.value(f"SELECT sum(size_bytes) FROM ({_LIVE}) WHERE run_id = ?", run_id) or 0)
 
     def storage(self, owner: str | None, project_id: str | None) -> list[Storage]:
-        """By owner and project. None stands for any."""
+        """Returns the checkpoints' totals by owner and project. An argument that is None stands for any."""
         return self._database.rows(
             Storage,
             f"""SELECT owner, project_id, count(*) AS count, sum(size_bytes) AS size_bytes FROM ({_LIVE})
@@ -183,7 +196,10 @@ class Checkpoints:
         )
 
     def delete_expired(self) -> bool:
-        """Deletes a batch of them, and returns whether there were any. The rest are invisible meanwhile."""
+        """Deletes a batch of expired checkpoints, and returns whether there were any.
+
+        The rest are invisible meanwhile.
+        """
         batch = f"SELECT rowid FROM checkpoints WHERE expires_at <= ? LIMIT {DELETED_AT_ONCE}"
         return self._delete(f"rowid IN ({batch})", time.time())
 

@@ -1,4 +1,4 @@
-"""The SQLite connection.
+"""This module owns the SQLite connection.
 
 Transactions run on the event loop and never wait for the disk: each goes to the operating system as it ends, which is
 enough to survive `kill -9`. `durable` then flushes in a thread, once for all transactions so far, against a power cut.
@@ -29,10 +29,13 @@ from engine.system.folders import PRIVATE_FILE, flush_to_drive
 
 _PAGE_BYTES = 4096
 _LOG_BYTES = 32 << 20
-_LARGEST_LOG_BYTES = 1 << 30  # only a log that `tidy` has failed to fold grows so far, and then a commit folds it
+# The write-ahead log grows this far only if `tidy` has failed to fold it into the database, and then a commit folds it.
+_LARGEST_LOG_BYTES = 1 << 30
 _FOLDS_AT_ONCE = 4
-_CACHE_KIB = 16 << 10  # holds a whole group, so that it can be run again on a full disk
-_BUSY_TRANSACTIONS = 20  # between two calls of `tidy`; fewer write too little for groups to matter
+# The cache holds a whole group, so that the group can be run again on a full disk.
+_CACHE_KIB = 16 << 10
+# Groups are used from this many transactions between two calls of `tidy`. Fewer write too little for groups to matter.
+_BUSY_TRANSACTIONS = 20
 _LOCK_TIMEOUT_S = 30
 _ROOMY_BYTES = 1 << 30
 _VACUUM_PAGES = 256
@@ -42,32 +45,39 @@ _JSON_TYPES = (list, dict, msgspec.Struct)
 Row = TypeVar("Row", bound=msgspec.Struct)
 Result = TypeVar("Result")
 
-_THREADS_CONNECTION = ContextVar[sqlite3.Connection]("connection")  # set only inside `in_thread`
+# This is set only inside `in_thread`.
+_THREADS_CONNECTION = ContextVar[sqlite3.Connection]("connection")
 
 sqlite3.register_converter("JSON", json.loads)
 
 
 @dataclass(frozen=True)
 class Page(Generic[Row]):
+    """One page of a listing, with the number of rows in the whole listing."""
+
     items: list[Row]
     total: int
 
 
 class Database:
     def __init__(self, path: Path, *, flush: bool = True) -> None:
-        self.busy_s = 0.0  # spent in transactions
+        # This is the total time spent in transactions.
+        self.busy_s = 0.0
         self._path = path
         self._flush = flush
         self.reserve = Reserve(path.parent)
-        self._commits = 0  # transactions that have ended, whether alone or in a group
+        # This counts the transactions that have ended, whether alone or in a group.
+        self._commits = 0
         self._commits_at_tidy = 0
         self._flushed = 0
-        self._flushing: asyncio.Event | None = None  # set when the flush under way ends
-        # Its own threads, so that a flush never queues behind other work.
+        # This event is set when the flush that is under way ends.
+        self._flushing: asyncio.Event | None = None
+        # The database has threads of its own, so that a flush never queues behind other work.
         self._threads = anyio.CapacityLimiter(2)
         self._readers = anyio.CapacityLimiter(2)
         with suppress(FileExistsError):
-            path.touch(PRIVATE_FILE, exist_ok=False)  # SQLite gives its log the same mode
+            # SQLite gives its log the same mode as this file.
+            path.touch(PRIVATE_FILE, exist_ok=False)
         self._connection = sqlite3.connect(
             path, timeout=_LOCK_TIMEOUT_S, isolation_level=None, detect_types=sqlite3.PARSE_DECLTYPES
         )
@@ -82,7 +92,7 @@ class Database:
 
     @property
     def format(self) -> int:
-        """0 while it is empty."""
+        """The number of the stored format, which is 0 while the database is empty."""
         return int(self.value("PRAGMA user_version"))
 
     def _prepare(self) -> None:
@@ -91,7 +101,8 @@ class Database:
                 f"{self._path.parent} has format {found}, but this warmloop reads up to {FORMAT_VERSION}: "
                 "upgrade warmloop, or pass another --data-dir"
             )
-        if not found:  # it takes the write lock, which a running server may hold
+        # Only a new database gets this setting: it takes the write lock, which a running server may hold.
+        if not found:
             self._connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
         self._connection.executescript(f"""
             PRAGMA journal_mode = WAL;
@@ -102,11 +113,13 @@ class Database:
             PRAGMA wal_autocheckpoint = {_LARGEST_LOG_BYTES // _PAGE_BYTES};
             PRAGMA journal_size_limit = {_LOG_BYTES};
         """)
-        self.value("PRAGMA schema_version")  # the first read makes the log
+        # The first read creates the write-ahead log.
+        self.value("PRAGMA schema_version")
 
     def upgrade(self) -> None:
-        """To the current format. The caller sees to it that no other process is using the database."""
-        self._group.catch_up()  # its statements are written for the old format
+        """Migrates the database to the current format. The caller makes sure that no other process is using it."""
+        # The redo log goes first, because its statements are written for the old format.
+        self._group.catch_up()
         migrate(self._connection, self.format)
 
     def catch_up(self, *, server: bool) -> None:
@@ -117,7 +130,8 @@ class Database:
             self._group.open_redo_log()
 
     def close(self) -> None:
-        with suppress(ServerError):  # the group is then left in the redo log
+        # If the commit fails, the group is left in the redo log.
+        with suppress(ServerError):
             self._commit_group()
         self._group.close()
         os.close(self._log)
@@ -125,7 +139,10 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """All or nothing; an inner one is part of the outer. Never await inside. Raises `ServerError`."""
+        """Runs the block's statements all or not at all, and raises `ServerError` if they cannot be written.
+
+        An inner transaction is part of the outer one. The block must never await.
+        """
         if self._group.in_transaction:
             yield
             return
@@ -143,12 +160,13 @@ class Database:
         try:
             yield
         except (sqlite3.OperationalError, OSError) as error:
-            self._group.is_enabled = False  # so that a group does not grow while it cannot be committed
+            # A group must not grow while it cannot be committed.
+            self._group.is_enabled = False
             reason = error.strerror if isinstance(error, OSError) else error
             raise ServerError(f"the server could not write to its data folder: {reason}") from error
 
     def freeing(self, change: Callable[[], Result]) -> Result:
-        """A transaction that makes room, and so may use the reserve when the disk is full. `change` may run twice."""
+        """Runs `change` in a transaction that makes room, and so may use the disk's reserve. `change` may run twice."""
 
         def transact() -> Result:
             with self.transaction():
@@ -169,13 +187,15 @@ class Database:
             with self._reporting_failure():
                 return write()
         finally:
-            self.reserve.fill()  # at once, before another writer takes the rest
+            # The reserve is refilled at once, before another writer takes the room that is left.
+            self.reserve.fill()
 
     async def durable(self) -> None:
-        """Wait until every commit so far is on the disk."""
+        """Waits until every transaction so far is on the disk."""
         wanted = self._commits
         while self._flush and self._flushed < wanted:
-            if self._flushing:  # not a lock, which would let only one waiter go in each turn of the event loop
+            # A lock would let only one waiter go in each turn of the event loop, so this is an event.
+            if self._flushing:
                 await self._flushing.wait()
                 continue
             reached, self._flushing = self._commits, asyncio.Event()
@@ -204,28 +224,32 @@ class Database:
         is_busy = self._commits - self._commits_at_tidy >= _BUSY_TRANSACTIONS
         self._commits_at_tidy = self._commits
         self._group.is_enabled = is_busy and is_roomy and not self._has_guest()
-        with suppress(ServerError):  # a full disk; the next round tries again
+        # On a full disk, the next round tries again.
+        with suppress(ServerError):
             self._commit_group()
-        spare_bytes = 2 * _LOG_BYTES if is_roomy else 0  # later rows use them again
+        # While the disk has room, some free pages are kept for later rows.
+        spare_bytes = 2 * _LOG_BYTES if is_roomy else 0
         has_vacuumed = await self._vacuum(spare_bytes, is_short=free_bytes < RESERVE_BYTES)
         if has_vacuumed or not is_roomy or os.fstat(self._log).st_size > _LOG_BYTES:
             await self._fold_log()
         self.reserve.fill()
 
     def _has_guest(self) -> bool:
-        """Whether another process uses the database, which an open group would lock out."""
+        """Returns whether another process uses the database, which an open group would lock out."""
         with ExitStack() as stack, suppress(OSError):
             return not lock(stack, self._path.with_name(GUEST_LOCK), ALONE)
         return True
 
     async def _vacuum(self, spare_bytes: int, *, is_short: bool) -> bool:
-        """Returns whether there were pages to give back."""
+        """Gives some free pages back to the file system, and returns whether there were any."""
         for done in range(_VACUUMS_AT_ONCE):
             if self.value("PRAGMA freelist_count") * _PAGE_BYTES <= spare_bytes:
                 return done > 0
             if is_short and self.reserve.size_bytes > RESERVE_BYTES // 2:
-                self.reserve.release(2 * _VACUUM_PAGES * _PAGE_BYTES)  # pages move by way of the log
-            with suppress(sqlite3.OperationalError, ServerError):  # a full disk; the next round tries again
+                # Moving pages takes room, because they go through the write-ahead log.
+                self.reserve.release(2 * _VACUUM_PAGES * _PAGE_BYTES)
+            # On a full disk, the next round tries again.
+            with suppress(sqlite3.OperationalError, ServerError):
                 self.script(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
             if is_short:
                 await self._fold_log()
@@ -243,20 +267,22 @@ class Database:
             commits = self._group.commits
             await anyio.to_thread.run_sync(_checkpoint, self._path, limiter=self._threads)
             if self._group.commits == commits:
-                self._connection.rollback()  # the next statement resumes the group from the redo log
+                # The next statement resumes the group from the redo log.
+                self._connection.rollback()
                 return
 
     def script(self, sql: str) -> None:
-        """Statements outside any transaction."""
+        """Runs SQL statements outside any transaction."""
         self._commit_group()
         self._connection.executescript(sql)
 
     def write(self, sql: str, *values: object) -> int:
-        """Returns how many rows changed."""
+        """Runs one statement, and returns how many rows it changed."""
         return self._write(sql, values).rowcount
 
     def _write(self, sql: str, values: Sequence[object]) -> sqlite3.Cursor:
-        if not self._group.in_transaction:  # entering again would cost as much as the statement
+        # Entering a transaction that is open already would cost as much as the statement.
+        if not self._group.in_transaction:
             with self.transaction():
                 return self._write(sql, values)
         cursor = self._connection.execute(sql, values)
@@ -305,7 +331,8 @@ class Database:
                 _THREADS_CONNECTION.set(connection)
                 return read()
 
-        self._commit_group()  # or that connection would not see it
+        # The thread's connection would not see an open group.
+        self._commit_group()
         return await anyio.to_thread.run_sync(run, limiter=self._readers)
 
     def _run(self, sql: str, values: Sequence[object]) -> list[sqlite3.Row]:
@@ -336,7 +363,7 @@ class Database:
     def page(
         self, kind: type[Row], select: str, filters: dict[str, object], limit: int | None, offset: int
     ) -> Page[Row]:
-        """The newest first, among rows whose columns equal those `filters` that are not None."""
+        """Returns a page of rows, newest first, among those whose columns equal the `filters` that are not None."""
         given = {column: value for column, value in filters.items() if value is not None}
         sql = f"SELECT * FROM ({select}) WHERE {' AND '.join(f'{column} = ?' for column in given) or 'true'}"
         window = (-1 if limit is None else limit, offset)

@@ -1,4 +1,7 @@
-"""The folders of weights. Each has a random name, never changes, and lives as long as a row refers to it."""
+"""This module keeps the folders of weights.
+
+Each has a random name, never changes, and lives as long as a row refers to it.
+"""
 
 import re
 import shutil
@@ -39,13 +42,15 @@ class Folders:
         self._versions_dir = versions_dir
         self._backup_lock = backup_lock
         self._abandoned: list[Path] = []
-        self._probing = threading.Lock()  # around the backup lock, or one removal would take another for a backup
-        self._serving: Counter[str] = Counter()  # requests without a session, by the folder that they are reading
+        # Removals probe the backup lock one at a time, or else one would take another for a backup.
+        self._probing = threading.Lock()
+        # This counts the requests without a session, by the folder that they are reading.
+        self._serving: Counter[str] = Counter()
         self._served_at: dict[str, float] = {}
         self._watch_references()
 
     def _watch_references(self) -> None:
-        """Triggers note each folder that loses a reference, so that `collect` need not look at the others."""
+        """Adds triggers that note each folder which loses a reference, so that `collect` need look at no other."""
         self._database.script("CREATE TEMP TABLE released (name TEXT PRIMARY KEY) WITHOUT ROWID")
         for table, column in _REFERENCES.items():
             note = f"WHEN OLD.{column} NOT NULL BEGIN REPLACE INTO released VALUES (OLD.{column}); END"
@@ -55,11 +60,16 @@ class Folders:
             """)
 
     def new(self) -> Path:
-        """Where to write one. It is removed at the next start unless it has been added."""
+        """Returns a path at which to write a folder.
+
+        The folder is removed at the next start unless it has been added.
+        """
         return self._weights_dir / uuid.uuid4().hex
 
     def add(self, stored: Stored, owner: str, *, is_snapshot: bool = False) -> str:
-        """Returns its name, which a row must refer to by the end of the same transaction."""
+        """Registers a finished folder and returns its name, which a row must refer to by the end of the same
+        transaction.
+        """
         name = Path(stored.folder).name
         sql = "INSERT INTO folders VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET owner = excluded.owner"
         self._database.write(sql, name, stored.checksum, stored.size_bytes, owner, is_snapshot)
@@ -92,7 +102,7 @@ class Folders:
             self._served_at[name] = time.time()
 
     def is_served(self, name: str, since: float) -> bool:
-        """Whether a request without a session is reading the folder, or has done so since that time."""
+        """Returns whether a request without a session is reading the folder, or has done so since that time."""
         return name in self._serving or self._served_at.get(name, since) > since
 
     def sessions_using(self, name: str) -> set[str]:
@@ -101,16 +111,19 @@ class Folders:
         return set(self._database.column(" UNION ".join(selects), name))
 
     def versions_of(self, run_id: str) -> Path:
-        """Where the worker keeps a run's unnamed versions."""
+        """Returns the folder in which the worker keeps a run's unnamed versions."""
         return self._versions_dir / versions_folder(run_id)
 
     def abandon(self, folder: Path) -> None:
-        """Its writer is done with it, or dead. Unless it has been added, the next `collect` removes it."""
+        """Notes that a folder's writer is done or dead.
+
+        Unless the folder has been added, the next `collect` removes it.
+        """
         if not self._database.value("SELECT 1 FROM folders WHERE name = ?", folder.name):
             self._abandoned += [folder, folder.with_name(folder.name + PARTIAL)]
 
     async def collect(self) -> None:
-        """Remove the folders that nothing refers to."""
+        """Removes the folders that nothing refers to."""
         if self._abandoned:
             abandoned, self._abandoned = self._abandoned, []
             await self.remove(abandoned)
@@ -128,10 +141,12 @@ class Folders:
         return self._database.column(deletion, _as_json(names))
 
     async def remove(self, folders: Iterable[Path]) -> None:
-        """While a backup is being made, that is left to a later `collect`."""
-        folders, removed = list(folders), False
+        """Removes the folders from the disk. While a backup is being made, that is left to a later `collect`."""
+        folders = list(folders)
+        removed = False
         try:
-            await self._database.durable()  # a power cut must not bring back a row whose files are gone
+            # The deletes are flushed first, so that a power cut cannot bring back a row whose files are gone.
+            await self._database.durable()
             removed = await anyio.to_thread.run_sync(self._remove_unless_backing_up, folders)
         finally:
             if not removed:
@@ -146,11 +161,11 @@ class Folders:
         return True
 
     def sweep(self) -> None:
-        """Remove what a crash left: half-written folders, whole ones without a row, and closed runs' versions."""
+        """Removes what a crash left: half-written folders, whole ones without a row, and closed runs' versions."""
         self._database.script("REPLACE INTO released SELECT name FROM folders")
         kept = {self._weights_dir / name for name in self._database.column("SELECT name FROM folders")}
         kept |= {self.versions_of(run_id) for run_id in self._database.column("SELECT id FROM runs WHERE NOT closed")}
-        # Only names of our own making: a user may have pointed --data-dir at a folder that holds other things.
+        # Only names of our own making go, since a user may have pointed --data-dir at a folder that holds other things.
         found = [*self._weights_dir.iterdir(), *self._versions_dir.iterdir()]
         _remove(folder for folder in found if folder not in kept and _OUR_NAME.fullmatch(folder.name))
 

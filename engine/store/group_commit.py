@@ -1,4 +1,4 @@
-"""Lets many small transactions share one SQLite commit, while each survives a crash by itself.
+"""Group commit lets many small transactions share one SQLite commit, while each survives a crash by itself.
 
 SQLite writes every page that a commit touches in full, which comes to 30 kB for a request of 100 bytes. So a *group*
 of transactions runs inside one SQLite transaction, which stays open for about a second, and each is appended to the
@@ -16,25 +16,35 @@ import msgspec
 
 from engine.store.redo_log import RedoLog, RedoRecord, Statement, read_records, read_stamp, replay
 
-_LARGEST_RECORD_BYTES = 256 << 10  # above this, a second copy in the redo log costs more than a commit does
+# Above this size, a second copy in the redo log costs more than a commit does.
+_LARGEST_RECORD_BYTES = 256 << 10
 _LARGEST_GROUP_BYTES = 2 << 20
 
 
 class GroupCommit:
-    """Its methods raise `sqlite3.Error` or `OSError`. No error loses a transaction that has ended."""
+    """Runs one connection's transactions, in groups while that is enabled.
+
+    Its methods raise `sqlite3.Error` or `OSError`, and no error loses a transaction that has ended.
+    """
 
     def __init__(self, connection: sqlite3.Connection, folder: Path) -> None:
-        self.is_enabled = False  # otherwise each transaction is committed as it ends
+        # While this is off, each transaction is committed as it ends.
+        self.is_enabled = False
         self.commits = 0
-        self.flushed_commits = 0  # how many of those are known to be on the disk
+        # This many of the commits are known to be on the disk.
+        self.flushed_commits = 0
         self._connection = connection
         self._folder = folder
         self._redo_log: RedoLog | None = None
-        self._commits_at_switch = 0  # these cover all that is in the redo log's other file
-        self._group_bytes = 0  # 0 if there is no group
+        # This many commits cover all that is in the redo log's other file.
+        self._commits_at_switch = 0
+        # This is the size of the open group, and 0 if there is none.
+        self._group_bytes = 0
         self._stamp = 0
-        self._replayable: dict[str, bool] = {}  # by SQL
-        self._statements: list[Statement] | None = None  # of the transaction under way
+        # This caches `_is_replayable` by SQL.
+        self._replayable: dict[str, bool] = {}
+        # These are the statements of the transaction under way.
+        self._statements: list[Statement] | None = None
 
     @property
     def in_transaction(self) -> bool:
@@ -88,7 +98,7 @@ class GroupCommit:
             self._statements = None
 
     def note(self, sql: str, rows: list[Sequence[object]]) -> None:
-        """Takes a statement that has changed rows."""
+        """Adds a statement that has changed rows to the transaction's record for the redo log."""
         if self._statements is not None:
             self._statements.append((sql, rows))
 
@@ -110,7 +120,8 @@ class GroupCommit:
         except BaseException:
             self._connection.rollback()
             raise
-        if not self._group_bytes:  # there was none, or another process has committed it
+        # There was no group, or another process has committed it.
+        if not self._group_bytes:
             self._commit(restamp=False)
 
     def _append(self, statements: list[Statement]) -> bool:
@@ -133,7 +144,7 @@ class GroupCommit:
         return True
 
     def _is_replayable(self, sql: str) -> bool:
-        """Whether it names no temporary table, which would be gone after a crash."""
+        """Returns whether the statement names no temporary table, which would be gone after a crash."""
         if sql not in self._replayable:
             tables = self._connection.execute("SELECT name FROM sqlite_temp_master WHERE type = 'table'")
             self._replayable[sql] = {name for (name,) in tables}.isdisjoint(re.findall(r"\w+", sql))

@@ -1,4 +1,4 @@
-"""How much each user stores now, of every kind.
+"""Holdings say how much each user stores now, of every kind.
 
 Rows are counted by triggers, so that no way of writing or deleting one can be missed and a rollback takes its count
 along. The counts live in the server's memory, and are made afresh at each start.
@@ -20,15 +20,17 @@ from engine.store.folders import Folders
 from engine.store.runs import Runs
 from engine.system.folders import PARTIAL
 
-_Sizes: TypeAlias = dict[Path, dict[str, int]]  # by a run's folder and the version's name
+# The sizes of unnamed versions are kept by their run's folder and then by their name.
+_Sizes: TypeAlias = dict[Path, dict[str, int]]
 
 
 class _Counted(NamedTuple):
-    """SQL in which `{row}` stands for one of the table's rows."""
+    """The columns of a table that count against a quota, and SQL for whose they are, in which `{row}` is a row."""
 
     columns: tuple[str, ...]
     owner: str = "(SELECT owner FROM sessions WHERE id = {row}.session_id)"
-    session: str = "{row}.session_id"  # whose end frees it; '' for none
+    # The end of this session frees the row. It is '' if the row outlives sessions.
+    session: str = "{row}.session_id"
 
 
 _COUNTED = {
@@ -44,10 +46,14 @@ _COUNTED = {
 
 @dataclass(frozen=True)
 class Holding:
-    kept_bytes: int  # checkpoints, uploads and metadata, which stay until their owner deletes them
+    """The bytes that one user stores."""
+
+    # Checkpoints, uploads and metadata stay until their owner deletes them.
+    kept_bytes: int
     snapshot_bytes: int
     version_bytes: int
-    bytes_by_session: dict[str, int]  # requests and results
+    # Requests and results are counted by session.
+    bytes_by_session: dict[str, int]
 
     @property
     def total_bytes(self) -> int:
@@ -59,8 +65,10 @@ class Holdings:
         self._database = database
         self._folders = folders
         self._runs = runs
-        self._version_sizes: _Sizes = {}  # a version never changes, so it is measured once
-        self._version_bytes: dict[str, Counter[str]] = {}  # by owner and run
+        # A version never changes, so it is measured once.
+        self._version_sizes: _Sizes = {}
+        # These totals are kept by owner and then by run.
+        self._version_bytes: dict[str, Counter[str]] = {}
 
     def start_counting(self) -> None:
         self._database.script(
@@ -98,8 +106,12 @@ class Holdings:
         self._version_bytes.get(owner, Counter()).pop(run_id, None)
 
     async def measure(self) -> None:
-        """Unnamed versions have no rows, as workers write and evict them by themselves."""
-        with suppress(ServerError):  # on a full disk, they stay
+        """Measures the unnamed versions on the disk.
+
+        They have no rows, as workers write and evict them by themselves.
+        """
+        # On a full disk, the counts that have fallen to zero stay.
+        with suppress(ServerError):
             self._database.write("DELETE FROM held WHERE NOT size_bytes")
         runs = {self._folders.versions_of(run.id): run for run in self._runs.unclosed()}
         self._version_sizes = await anyio.to_thread.run_sync(_measure_versions, list(runs), self._version_sizes)

@@ -1,4 +1,4 @@
-"""Accepted requests and their outcomes.
+"""The journal stores accepted requests and their outcomes.
 
 A request enters the journal before it is acknowledged. It leaves when it ends, unless it changed a run: then it stays
 until a snapshot holds its effect. Its image files are kept apart, once for each user.
@@ -27,18 +27,19 @@ _BATCH_ROWS = 500
 _BATCH_BYTES = 16 << 20
 
 
-class Entry(msgspec.Struct, frozen=True, kw_only=True):
-    """A journal row without its request, which can be large."""
+class JournalEntry(msgspec.Struct, frozen=True, kw_only=True):
+    """A row of the journal without its request, which can be large. `schema.sql` explains the columns."""
 
     position: int = 0
     request_id: str
     session_id: str
-    run_id: str | None  # the run that it trains, or whose weights it samples
+    run_id: str | None
     is_sample: bool = False
     tokens: int = 0
-    folder: str | None = None  # that it loads or samples
-    version: str | None = None  # the unnamed version that it publishes or samples
-    note: bytes | None = None  # kept with its future
+    folder: str | None = None
+    version: str | None = None
+    # The API needs this to word the outcome, so it is kept with the request's future.
+    note: bytes | None = None
     size_bytes: int = 0
     pending: bool = True
 
@@ -71,8 +72,8 @@ class Journal:
         # For each run that has a cut, this is the position that `purge` has reached.
         self._purged_through: dict[str, int] = {}
 
-    def append(self, entry: Entry, request: Request) -> Entry:
-        """Returns the entry with its position and size."""
+    def append(self, entry: JournalEntry, request: Request) -> JournalEntry:
+        """Stores a request with its pending future, and returns the entry with its position and size filled in."""
         images = _images_of(request)
         encoded = encode(_with_files(request, {}))
         with self._database.transaction():
@@ -99,9 +100,9 @@ class Journal:
         names = [(position, owner, sha256) for sha256 in images.files]
         self._database.write_many("INSERT INTO journal_images VALUES (?, ?, ?)", names)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[JournalEntry]:
         return self._database.rows(
-            Entry,
+            JournalEntry,
             f"""SELECT position, request_id, journal.session_id, run_id, is_sample, tokens, folder, version, note,
                       length(request) + (SELECT ifnull(sum(length(content)), 0) {_ITS_IMAGES} = journal.position)
                           AS size_bytes,
@@ -110,10 +111,10 @@ class Journal:
         )
 
     def sessions(self) -> list[str]:
-        """Those that have a future or an entry."""
+        """Returns the ids of the sessions that have a future or an entry."""
         return self._database.column("SELECT session_id FROM futures UNION SELECT session_id FROM journal")
 
-    def request(self, entry: Entry) -> Request:
+    def request(self, entry: JournalEntry) -> Request:
         encoded = self._database.value("SELECT request FROM journal WHERE position = ?", entry.position)
         request: Request = decode(unpack(encoded), Request)
         if not _images_of(request):
@@ -121,11 +122,11 @@ class Journal:
         files = self._database.rows(_File, f"SELECT sha256, content {_ITS_IMAGES} = ?", entry.position)
         return _with_files(request, {file.sha256: file.content for file in files})
 
-    def replace_request(self, entry: Entry, request: Request) -> None:
+    def replace_request(self, entry: JournalEntry, request: Request) -> None:
         self._database.write("UPDATE journal SET request = ? WHERE position = ?", pack(encode(request)), entry.position)
 
-    def drop(self, entries: Iterable[Entry]) -> None:
-        # Not by position alone: that of an entry whose transaction failed is given to the next one.
+    def drop(self, entries: Iterable[JournalEntry]) -> None:
+        # The position alone would not do, because that of an entry whose transaction failed is given to the next one.
         keys = ((entry.position, entry.request_id) for entry in entries)
         self._database.write_many("DELETE FROM journal WHERE position = ? AND request_id = ?", keys)
 
@@ -189,12 +190,12 @@ class Journal:
         return self._database.row(StoredFuture, "SELECT * FROM futures WHERE request_id = ?", request_id)
 
     def known(self, request_ids: list[str]) -> list[str]:
-        """Those that have a future."""
+        """Returns those of the request ids that have a future."""
         sql = "SELECT request_id FROM futures WHERE request_id IN (SELECT value FROM json_each(?))"
         return self._database.column(sql, msgspec.json.encode(request_ids).decode())
 
-    def set_outcomes(self, ended: Iterable[tuple[Entry, Outcome]]) -> None:
-        """A sample's records are stored apart, since they outlive its result."""
+    def set_outcomes(self, ended: Iterable[tuple[JournalEntry, Outcome]]) -> None:
+        """Stores the outcomes of requests. A sample's records are stored apart, since they outlive its result."""
         with self._database.transaction():
             rows = []
             for entry, outcome in ended:

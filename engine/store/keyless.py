@@ -1,4 +1,7 @@
-"""What was stored while the server had no keys file. Once it has one, no key is that owner's, so an admin inherits."""
+"""This module hands over what was stored while the server had no keys file.
+
+Once there is one, no key belongs to that owner, so an admin inherits it.
+"""
 
 import structlog
 
@@ -19,7 +22,8 @@ def hand_over(database: Database, heir: str) -> None:
         return
 
     def change_owner() -> None:
-        for table in _OWNED_TABLES:  # REPLACE, because both may have sent the same image
+        # The update may replace a row, because both owners may have sent the same image.
+        for table in _OWNED_TABLES:
             database.write(f"UPDATE OR REPLACE {table} SET owner = ? WHERE owner = ?", heir, KEYLESS_OWNER)
 
     database.freeing(change_owner)

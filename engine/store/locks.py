@@ -1,4 +1,4 @@
-"""The empty files by which processes share a data folder."""
+"""Processes share a data folder by locking these empty files."""
 
 import fcntl
 import os
@@ -9,14 +9,19 @@ from engine.store.permissions import open_private
 
 OPENING_LOCK = "opening.lock"
 SERVER_LOCK = "server.lock"
-GUEST_LOCK = "guest.lock"  # shared by the commands that use the folder beside a server
-BACKUP_LOCK = "backup.lock"  # shared by backups, and held alone while folders are removed
+# Guests, which are the commands that use the folder beside a server, share this lock.
+GUEST_LOCK = "guest.lock"
+# Backups share this lock, and a server holds it alone to check that it may remove folders.
+BACKUP_LOCK = "backup.lock"
 
 ALONE = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
 def lock(stack: ExitStack, path: Path, mode: int) -> bool:
-    """The system drops the lock with the process, however that ends."""
+    """Takes a lock until `stack` closes, and returns whether it got it.
+
+    The system drops the lock with the process, however that ends.
+    """
     try:
         descriptor = open_private(str(path), os.O_WRONLY | os.O_CREAT)
         stack.callback(os.close, descriptor)

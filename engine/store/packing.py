@@ -1,4 +1,4 @@
-"""Compresses the requests and results of small steps, which a fast server stores by the hundred each second.
+"""Packing compresses the requests and results of small steps, which a fast server stores by the hundred each second.
 
 They are mostly arrays of 4-byte numbers. Once each number's bytes are dealt out to four planes, the high bytes of token
 ids form runs, and targets and losses repeat the tokens and logprobs. A step then takes under a third of its size.
@@ -21,11 +21,14 @@ def pack(encoded: bytes) -> bytes:
 
 
 def unpack(stored: bytes) -> bytes:
-    if not stored.startswith(zstandard.FRAME_HEADER):  # a record is a msgpack map, which never begins like that
+    # An unpacked record is a msgpack map, which never begins like a Zstandard frame.
+    if not stored.startswith(zstandard.FRAME_HEADER):
         return stored
     planes = np.frombuffer(zstandard.decompress(stored), np.uint8)
-    flat, start = np.empty_like(planes), 0
+    flat = np.empty_like(planes)
+    start = 0
     for plane in range(_PLANES):
         end = start + len(flat[plane::_PLANES])
-        flat[plane::_PLANES], start = planes[start:end], end
+        flat[plane::_PLANES] = planes[start:end]
+        start = end
     return flat.tobytes()

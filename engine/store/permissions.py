@@ -1,4 +1,4 @@
-"""Keeps a data folder from the machine's other accounts, since it holds every user's requests and the signing key."""
+"""A data folder is closed to the machine's other accounts, since it holds every user's requests and the signing key."""
 
 import os
 from contextlib import suppress
@@ -19,7 +19,8 @@ _OUR_ENTRIES = (
     "guest.lock",
     "backup.lock",
 )
-_BESIDE_OURS = ("*.toml", "lost+found")  # the server's settings and keys, and what a volume of its own comes with
+# A dedicated folder may also hold the server's settings and keys, and what a volume of its own comes with.
+_BESIDE_OURS = ("*.toml", "lost+found")
 
 
 def make_private(root: Path) -> None:
@@ -28,7 +29,8 @@ def make_private(root: Path) -> None:
     ours = [entry for entry in entries if any(map(entry.match, _OUR_ENTRIES))]
     is_dedicated = all(entry in ours or any(map(entry.match, _BESIDE_OURS)) for entry in entries)
     for path in [root, *ours] if is_dedicated else ours:
-        with suppress(FileNotFoundError):  # another process may remove one meanwhile
+        # Another process may remove an entry meanwhile.
+        with suppress(FileNotFoundError):
             restrict(path)
 
 

@@ -1,11 +1,15 @@
-"""The published address of a model's live runtime's sampler."""
+"""This module stores each model's proxy URL, which is the published address of its live runtime's sampler."""
 
 from engine.store.database import Database
 
 
 class Proxy:
+    """One model's proxy URL and epoch.
+
+    The server's first model has no name here, so its epochs go on whatever it is called.
+    """
+
     def __init__(self, database: Database, model: str = "") -> None:
-        """The server's first model has no name here, so its epochs go on whatever it is called."""
         self._database = database
         self._model = model
 
@@ -16,7 +20,7 @@ class Proxy:
 
     @property
     def epoch(self) -> int:
-        """Of the last runtime that was published, before a restart too; 0 if none ever was."""
+        """The epoch of the last runtime that was published, even before a restart, or 0 if none ever was."""
         return int(self._database.value("SELECT ifnull(max(epoch), 0) FROM runtimes WHERE model = ?", self._model))
 
     def publish(self, epoch: int, url: str) -> None:
@@ -26,5 +30,5 @@ class Proxy:
         self._database.write("UPDATE runtimes SET proxy_url = NULL WHERE model = ? AND proxy_url NOT NULL", self._model)
 
     def retract_all(self) -> None:
-        """Every model's."""
+        """Retracts the URL of every model, and not only of this one."""
         self._database.write("UPDATE runtimes SET proxy_url = NULL WHERE proxy_url NOT NULL")

@@ -1,4 +1,4 @@
-"""The redo log: the SQL statements of transactions that SQLite has not committed yet.
+"""The redo log holds the SQL statements of transactions that SQLite has not committed yet.
 
 A record is one transaction. It carries the stamp that the database had when its group began, and each of the server's
 commits gives the database a new random stamp. So a record is replayed on exactly the state that it was written on, and
@@ -20,19 +20,25 @@ from engine.system.folders import PRIVATE_FILE, flush
 
 REDO_FILES = ("warmloop.redo0", "warmloop.redo1")
 
-Statement: TypeAlias = tuple[str, list[Sequence[Any]]]  # the SQL, and its values for each time that it ran
+# A statement is its SQL, with its values for each time that it ran.
+Statement: TypeAlias = tuple[str, list[Sequence[Any]]]
 
-_HEADER = struct.Struct("<qI")  # the stamp, and the size of the statements, which a checksum of both follows
+# A record starts with its stamp and the size of its statements. The statements follow, and then a checksum of it all.
+_HEADER = struct.Struct("<qI")
 _CHECKSUM_BYTES = 8
 
 
 class RedoRecord(NamedTuple):
     stamp: int
-    statements: bytes  # a list of `Statement`, in msgpack
+    # This is a list of `Statement`, encoded in msgpack.
+    statements: bytes
 
 
 class RedoLog:
-    """The writing end, which only a server has. It starts empty, so earlier records must be committed and flushed."""
+    """The log's writer, which only a server has.
+
+    It empties both files, so earlier records must have been committed and flushed.
+    """
 
     def __init__(self, folder: Path) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -42,7 +48,7 @@ class RedoLog:
             flush(path)
 
     def append(self, record: RedoRecord) -> None:
-        """Raises `OSError`, in which case the next record takes its place."""
+        """Writes a record. If that raises `OSError`, the next record takes its place."""
         framed = _HEADER.pack(record.stamp, len(record.statements)) + record.statements
         framed += xxhash.xxh3_64_digest(framed)
         written = 0
@@ -72,7 +78,8 @@ def replay(connection: sqlite3.Connection, records: Iterable[RedoRecord]) -> int
     size_bytes = 0
     stamp = None
     for record in records:
-        if stamp is None:  # a database from before format 3 has no stamp, and no records either
+        # The stamp is read late, because a database from before format 3 has none, and no records either.
+        if stamp is None:
             stamp = read_stamp(connection)
         if record.stamp == stamp:
             for sql, rows in msgspec.msgpack.decode(record.statements):
@@ -87,7 +94,7 @@ def read_stamp(connection: sqlite3.Connection) -> int:
 
 
 def _parse(content: bytes) -> Iterator[RedoRecord]:
-    """Stops at the first record that is torn or partly overwritten."""
+    """Yields a file's records, up to the first one that is torn or partly overwritten."""
     start = 0
     while start + _HEADER.size <= len(content):
         stamp, size_bytes = _HEADER.unpack_from(content, start)

@@ -1,4 +1,4 @@
-"""Disk space that is set aside for deleting. A delete is a write too, so a full disk would refuse it."""
+"""The reserve is disk space that is set aside for deleting. A delete is a write too, so a full disk would refuse it."""
 
 import os
 import shutil
@@ -7,12 +7,13 @@ from pathlib import Path
 
 from engine.store.permissions import open_private
 
-RESERVE_BYTES = 16 << 20  # SQLite logs about 2.5 MB for each GB of rows that it deletes
+# SQLite logs about 2.5 MB for each GB of rows that it deletes.
+RESERVE_BYTES = 16 << 20
 _STEP_BYTES = 1 << 18
 
 
 class Reserve:
-    """A file that holds nothing. None of this raises: without it, a delete is no worse off."""
+    """A file that only takes up room. None of its methods raises, since a delete is no worse off without it."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "reserve"
@@ -26,7 +27,7 @@ class Reserve:
 
     @property
     def free_bytes(self) -> int:
-        """Of the disk, beside the reserve."""
+        """The free room on the disk, not counting the reserve."""
         try:
             return shutil.disk_usage(self._path.parent).free
         except OSError:
@@ -37,9 +38,10 @@ class Reserve:
             os.truncate(self._path, max(self.size_bytes - size_bytes, 0))
 
     def fill(self) -> None:
-        """As far as the disk allows."""
+        """Grows the reserve to its full size, as far as the disk allows."""
         if (size_bytes := self.size_bytes) < RESERVE_BYTES:
-            block = os.urandom(_STEP_BYTES)  # a file system that compresses would set nothing aside for zeros
+            # A file system that compresses would set nothing aside for zeros.
+            block = os.urandom(_STEP_BYTES)
             with suppress(OSError), open(self._path, "ab", buffering=0, opener=open_private) as file:
                 while size_bytes < RESERVE_BYTES:
                     size_bytes += file.write(block[: RESERVE_BYTES - size_bytes])

@@ -1,4 +1,4 @@
-"""Training runs. A closed one cannot train, but keeps its checkpoints."""
+"""This module stores training runs. A closed run cannot train, but keeps its checkpoints."""
 
 import time
 
@@ -14,25 +14,30 @@ from engine.store.folders import Folders
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
     id: str
-    session_id: str | None  # None if it only holds imported or copied checkpoints
+    # This is None if the run only holds imported or copied checkpoints.
+    session_id: str | None
     owner: str
     base_model: str
     spec: AdapterSpec
-    optimizer: Optimizer = "adamw"  # never changes; its snapshot and checkpoints hold this optimizer's state
+    # This never changes. The run's snapshot and checkpoints hold this optimizer's state.
+    optimizer: Optimizer = "adamw"
     user_metadata: dict[str, str] | None = None
     project_id: str | None = None
     created_at: float = msgspec.field(default_factory=time.time)
     last_request_at: float = msgspec.field(default_factory=time.time)
-    last_seq: int = 0  # the highest request number that it has taken
+    # This is the highest request number that the run has taken.
+    last_seq: int = 0
     closed: bool = False
-    close_reason: str | None = None  # for its client, if someone stopped it
+    # The run's client is told this, if someone stopped the run.
+    close_reason: str | None = None
     snapshot: str | None = None
     inflight_version: str | None = None
-    accumulation: Accumulation | None = None  # as of `last_seq`; None before its first request in format 3
+    # This is the state as of `last_seq`. It is None before the run's first request in format 3.
+    accumulation: Accumulation | None = None
 
     @property
     def ending(self) -> str:
-        """For the client of one that is closed."""
+        """The message for the client of a run that is closed."""
         return f"run {self.id} is closed" + (f" ({self.close_reason})" if self.close_reason else "")
 
 
@@ -73,7 +78,7 @@ class Runs:
         self._database.write(sql, seq, time.time(), msgspec.json.encode(accumulation).decode(), run_id)
 
     def mark_failure(self, run_id: str, seq: int, accumulation: Accumulation) -> None:
-        """Like `mark_request`, but a request that fails does not count as use of the run."""
+        """Stores what `mark_request` does, but not the time: a request that fails does not count as use of the run."""
         sql = "UPDATE runs SET last_seq = max(last_seq, ?), accumulation = ? WHERE id = ?"
         self._database.write(sql, seq, msgspec.json.encode(accumulation).decode(), run_id)
 
@@ -86,7 +91,10 @@ class Runs:
             )
 
     def set_spec(self, run_id: str, spec: AdapterSpec) -> None:
-        """Only while nothing is stored of the run: its checkpoints have no spec but this."""
+        """Changes the run's spec.
+
+        Nothing may be stored of the run yet, because its checkpoints have no spec but this.
+        """
         self._database.write("UPDATE runs SET spec = ? WHERE id = ?", msgspec.json.encode(spec).decode(), run_id)
 
     def set_inflight_version(self, run_id: str, version: str) -> None:

@@ -1,4 +1,4 @@
-"""Samplers: what each sampling client answers from."""
+"""This module stores samplers, which say what weights each sampling client answers from."""
 
 from functools import lru_cache
 
@@ -9,14 +9,20 @@ from engine.store.database import Database
 
 
 class Sampler(msgspec.Struct, frozen=True, kw_only=True):
+    """A row of the table `samplers`, whose columns `schema.sql` explains.
+
+    A sampler answers from a checkpoint, from an unnamed version or, without a `run_id`, from the base model. One that
+    is `inflight` answers from its run's newest such version.
+    """
+
     id: str
     session_id: str
     owner: str
     base_model: str
-    run_id: str | None = None  # None is the base model
-    model_path: str | None = None  # of a checkpoint
-    folder: str | None = None  # of that checkpoint, until it is deleted
-    version: str | None = None  # the id of an unnamed version
+    run_id: str | None = None
+    model_path: str | None = None
+    folder: str | None = None
+    version: str | None = None
     inflight: bool = False
 
 
@@ -27,7 +33,8 @@ def sampler_id(session_id: str, sampler_seq: int) -> str:
 class Samplers:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self.get_cached = lru_cache(1024)(self.get)  # only its id, session and owner are sure to be up to date
+        # Only a cached sampler's id, session and owner are sure to be up to date.
+        self.get_cached = lru_cache(1024)(self.get)
 
     def add(self, sampler: Sampler) -> None:
         self._database.insert("samplers", **msgspec.structs.asdict(sampler))
@@ -45,5 +52,5 @@ class Samplers:
         return self._database.rows(Sampler, "SELECT * FROM samplers WHERE session_id = ? ORDER BY rowid", session_id)
 
     def release(self, session_id: str) -> None:
-        """Let go of the checkpoints that a session's samplers hold."""
+        """Releases the checkpoints that a session's samplers hold."""
         self._database.write("UPDATE samplers SET folder = NULL WHERE session_id = ? AND folder NOT NULL", session_id)

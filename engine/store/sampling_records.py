@@ -1,4 +1,4 @@
-"""What samplers recorded for `stable_reinforce`. A record is found only within the session that sampled it.
+"""This module stores what samplers recorded for `stable_reinforce`. Only the session that sampled a record finds it.
 
 A long run leaves gigabytes of them, so they are deleted a batch at a time and no transaction holds the server up.
 """
@@ -12,7 +12,8 @@ from engine.records.base import decode, encode
 from engine.records.sampling import SamplingRecord
 from engine.store.database import Database
 
-LIFETIME_S = 86400  # since its last use
+# A record expires this long after its last use.
+LIFETIME_S = 86400
 
 _BATCH_BYTES = 64 << 20
 _BATCH_RECORDS = 4096
@@ -30,7 +31,8 @@ class _Row(msgspec.Struct, frozen=True):
 class SamplingRecords:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._may_have_orphans = True  # records of finished sessions
+        # Orphans are the records of finished sessions.
+        self._may_have_orphans = True
 
     def add(self, session_id: str, request_id: str, records: Iterable[SamplingRecord]) -> None:
         now = time.time()
@@ -38,7 +40,7 @@ class SamplingRecords:
         self._database.write_many("REPLACE INTO sampling_records VALUES (?, ?, ?, ?)", rows)
 
     def use(self, session_id: str, sequence_ids: Collection[str]) -> dict[str, SamplingRecord]:
-        """Those that the session has, whose lifetime starts again. Raises `ServerError`."""
+        """Returns those of the records that the session has, and starts their lifetime again. Raises `ServerError`."""
         # The + keeps SQLite from walking through all of the session's records.
         named = "sequence_id IN (SELECT value FROM json_each(?)) AND +session_id = ?"
         keys = msgspec.json.encode(list(sequence_ids)).decode(), session_id
@@ -47,7 +49,7 @@ class SamplingRecords:
         return {row.sequence_id: decode(row.record, SamplingRecord) for row in rows}
 
     def drop_session(self, session_id: str) -> None:
-        """`delete_expired` takes what is left after one batch."""
+        """Deletes one batch of a finished session's records, and leaves the rest to `delete_expired`."""
         self._may_have_orphans |= self._delete_batch("session_id = ?", session_id)
 
     def delete_expired(self) -> None:
@@ -57,12 +59,12 @@ class SamplingRecords:
             self._may_have_orphans = self._delete_batch(f"session_id IN ({finished})")
 
     def delete_unused(self, owner: str, unused_s: float) -> None:
-        """A batch of the owner's, least recently used first."""
+        """Deletes one batch of the owner's records that have been unused that long, least recently used first."""
         own = "+session_id IN (SELECT id FROM sessions WHERE owner = ?)"
         self._delete_batch(f"used_at < ? AND {own} ORDER BY used_at", time.time() - unused_s, owner)
 
     def _delete_batch(self, condition: str, *values: object) -> bool:
-        """Returns whether there were any."""
+        """Deletes one batch of the records that meet the condition, and returns whether there were any."""
         select = f"SELECT rowid, length(record) FROM sampling_records WHERE {condition}"
         rowids = self._database.batch(select, *values, max_rows=_BATCH_RECORDS, max_bytes=_BATCH_BYTES)
         if rowids:

@@ -1,27 +1,33 @@
--- Format 3, as a new database gets it. An older one gets there through migrations/, to the same tables.
+-- This is format 3, as a new database gets it. An older one reaches the same tables through migrations/.
 -- Times are seconds since 1970. No row says where the data folder lies, so it can be moved.
 
--- What each name in a `base_model` column stands for. Names with one fingerprint are one model. A name has no row until
--- a model opens the folder under it, and that model is then taken to be the one that its runs were trained on.
+-- This table says what each name in a `base_model` column stands for. Names with one fingerprint are one model.
+-- A name has no row until a model opens the folder under it, and that model is then taken to be the one that its runs
+-- were trained on.
 CREATE TABLE base_models (
     name TEXT PRIMARY KEY,
-    fingerprint TEXT NOT NULL,  -- of the weights as published, whatever they are served in
-    repository TEXT,  -- on the Hub, and
-    revision TEXT,  -- the commit that it is pinned to; neither for a local folder
-    digest TEXT,  -- of every byte of the weights, where the fingerprint samples them, and
-    file_stats TEXT  -- a hash of the files' paths, sizes and times when they were read for it
+    -- This hashes samples of the weights as they were published, whatever dtype they are served in.
+    fingerprint TEXT NOT NULL,
+    -- These name the model on the Hub and the commit that it is pinned to. Both are null for a local folder.
+    repository TEXT,
+    revision TEXT,
+    -- This hashes every byte of the weights, once they have been read.
+    digest TEXT,
+    -- This hashes the files' paths, sizes and times at that reading, and so tells whether they have been touched since.
+    file_stats TEXT
 ) WITHOUT ROWID;
 
--- Finished folders under weights/. One that no other table names is deleted.
+-- Each finished folder under weights/ has a row. A folder that no other table names is deleted.
 CREATE TABLE folders (
     name TEXT PRIMARY KEY,
     checksum TEXT NOT NULL,
     size_bytes INTEGER NOT NULL,
-    owner TEXT NOT NULL,  -- whose quota it counts against: the last to save or copy it
+    -- The folder counts against the quota of the last user to save or copy it.
+    owner TEXT NOT NULL,
     is_snapshot INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
 
--- The sums of `folders`. Every request is checked against its owner's quota, and must not add them up again.
+-- Triggers keep the sums of `folders` here, because every request is checked against its owner's quota.
 CREATE TABLE folder_totals (
     owner TEXT NOT NULL,
     is_snapshot INTEGER NOT NULL,
@@ -70,11 +76,15 @@ CREATE TABLE runs (
     last_request_at REAL NOT NULL,
     last_seq INTEGER NOT NULL,
     closed INTEGER NOT NULL,
-    snapshot TEXT,  -- a folder
+    -- This names a folder.
+    snapshot TEXT,
     inflight_version TEXT,
-    optimizer TEXT NOT NULL DEFAULT 'adamw',  -- or 'dimuon': whose state its snapshot and checkpoints hold
-    close_reason TEXT,  -- to tell its client, if an admin stopped it
-    accumulation JSON TEXT  -- whether its unstepped gradient is made of whole batches, as in records/accumulation.py
+    -- This is 'adamw' or 'dimuon'. The run's snapshot and checkpoints hold that optimizer's state.
+    optimizer TEXT NOT NULL DEFAULT 'adamw',
+    -- The run's client is told this, if an admin stopped the run.
+    close_reason TEXT,
+    -- This says whether the gradient since the last step is made of whole batches. See records/accumulation.py.
+    accumulation JSON TEXT
 );
 CREATE INDEX runs_by_owner ON runs (owner, created_at);
 CREATE INDEX runs_by_session ON runs (session_id);
@@ -90,8 +100,10 @@ CREATE TABLE checkpoints (
     expires_at REAL,
     public INTEGER NOT NULL,
     user_metadata JSON TEXT,
-    recipients JSON TEXT,  -- the age keys that its downloads are encrypted to
-    used_at REAL,  -- when it was last read, up to a minute behind; null if never
+    -- Its downloads are encrypted to these age keys.
+    recipients JSON TEXT,
+    -- This is when it was last read, up to a minute behind, and null if it never was.
+    used_at REAL,
     PRIMARY KEY (run_id, kind, name)
 );
 CREATE INDEX checkpoints_by_expiry ON checkpoints (expires_at) WHERE expires_at IS NOT NULL;
@@ -102,32 +114,39 @@ CREATE TABLE samplers (
     session_id TEXT NOT NULL,
     owner TEXT NOT NULL,
     base_model TEXT NOT NULL,
-    run_id TEXT,  -- none for the base model
-    model_path TEXT,  -- of a checkpoint, and
-    folder TEXT,  -- its folder, until the checkpoint is deleted or the session ends
-    version TEXT,  -- or the id of an unnamed version
+    -- This is null for a sampler of the base model.
+    run_id TEXT,
+    -- A sampler of a checkpoint has its path, and its folder until the checkpoint is deleted or the session ends.
+    model_path TEXT,
+    folder TEXT,
+    -- A sampler of an unnamed version has its id instead.
+    version TEXT,
     inflight INTEGER NOT NULL
 );
 CREATE INDEX samplers_by_session ON samplers (session_id);
 CREATE INDEX samplers_by_folder ON samplers (folder) WHERE folder IS NOT NULL;
 CREATE INDEX samplers_by_path ON samplers (model_path, folder) WHERE folder IS NOT NULL;
 
--- Requests that are pending, and those that changed a run since its snapshot. `request` is a msgpack record.
+-- The journal holds pending requests, and those that changed a run since its snapshot. `request` is a msgpack record.
 CREATE TABLE journal (
     position INTEGER PRIMARY KEY AUTOINCREMENT,
     request_id TEXT NOT NULL,
     session_id TEXT NOT NULL,
-    run_id TEXT,  -- the run that it trains, or whose weights it samples
+    -- The request trains this run, or samples its weights.
+    run_id TEXT,
     is_sample INTEGER NOT NULL,
     tokens INTEGER NOT NULL,
-    folder TEXT,  -- that it loads or samples
-    version TEXT,  -- the unnamed version that it publishes or samples
+    -- The request loads or samples this folder.
+    folder TEXT,
+    -- The request publishes or samples this unnamed version.
+    version TEXT,
     request BLOB NOT NULL
 );
 CREATE INDEX journal_by_session ON journal (session_id);
 CREATE INDEX journal_by_folder ON journal (folder, run_id) WHERE folder IS NOT NULL;
 
--- A run's snapshot holds its journal up to this position. Those requests are deleted in batches, and then this row.
+-- A run's journal is not needed up to this position, because its snapshot holds those requests or it has been closed.
+-- The requests are deleted in batches, and then this row.
 CREATE TABLE journal_cuts (
     run_id TEXT PRIMARY KEY,
     position INTEGER NOT NULL
@@ -137,12 +156,13 @@ CREATE TABLE journal_cuts (
 CREATE TABLE futures (
     request_id TEXT PRIMARY KEY,
     session_id TEXT NOT NULL,
-    note BLOB,  -- what the API needs to word the outcome
+    -- The API needs this to word the outcome.
+    note BLOB,
     outcome BLOB
 );
 CREATE INDEX futures_by_session ON futures (session_id);
 
--- The images of journaled requests, as they were sent. A request names them by hash, so a group's image is kept once.
+-- Journaled requests' images are kept as they were sent. A request names them by hash, so each is kept only once.
 -- Users share none. One that no request in the journal names is deleted.
 CREATE TABLE images (
     owner TEXT NOT NULL,
@@ -151,7 +171,7 @@ CREATE TABLE images (
     PRIMARY KEY (owner, sha256)
 );
 
--- Which request names which image.
+-- Each row says that one request names one image.
 CREATE TABLE journal_images (
     position INTEGER NOT NULL,
     owner TEXT NOT NULL,
@@ -167,47 +187,56 @@ WHEN NOT EXISTS (SELECT 1 FROM journal_images WHERE owner = OLD.owner AND sha256
     DELETE FROM images WHERE owner = OLD.owner AND sha256 = OLD.sha256;
 END;
 
--- What a sampler recorded of one sequence, for a loss to use. A training request is journaled with the values that it
--- takes from here, so that its replay outlives them.
+-- Each row holds what a sampler recorded of one sequence, for a loss to use, as a msgpack record. A training request is
+-- journaled with the values that it takes from here, so that its replay outlives them.
 CREATE TABLE sampling_records (
     sequence_id TEXT PRIMARY KEY,
     session_id TEXT NOT NULL,
-    used_at REAL NOT NULL,  -- it expires a day later
-    record BLOB NOT NULL  -- msgpack
+    -- The record expires a day after this.
+    used_at REAL NOT NULL,
+    record BLOB NOT NULL
 );
 CREATE INDEX sampling_records_by_session ON sampling_records (session_id);
 CREATE INDEX sampling_records_by_use ON sampling_records (used_at);
 
--- Weights on their way in. Their files lie under uploads/ID/ until they have become a checkpoint.
+-- Uploads are weights on their way in. Their files lie under uploads/ID/ until they have become a checkpoint.
 CREATE TABLE uploads (
     id TEXT PRIMARY KEY,
     owner TEXT NOT NULL,
     base_model TEXT NOT NULL,
-    spec JSON TEXT,  -- as the client declared it; null if only the files say
+    -- This is the spec that the client declared, or null if only the files give it.
+    spec JSON TEXT,
     project_id TEXT,
     expires_at REAL NOT NULL,
-    size_bytes INTEGER NOT NULL,  -- of its files, for the owner's quota
-    checkpoint_path TEXT  -- once finished, so that finishing again gives the same one
+    -- The size of its files counts against the owner's quota.
+    size_bytes INTEGER NOT NULL,
+    -- This is set when the upload is finished, so that finishing it again gives the same checkpoint.
+    checkpoint_path TEXT
 );
 
--- Work done, which outlives the sessions and runs that it names. Kept by the hour, as the SDK asks for it.
+-- Usage outlives the sessions and runs that it names. It is kept by the hour, as the SDK asks for it.
 CREATE TABLE usage (
-    hour INTEGER NOT NULL,  -- the time at which it starts
-    owner TEXT NOT NULL,  -- who asked for the work
+    -- This is the time at which the hour starts.
+    hour INTEGER NOT NULL,
+    -- This user asked for the work.
+    owner TEXT NOT NULL,
     base_model TEXT NOT NULL,
-    session_id TEXT NOT NULL,  -- '' without a session
-    run_id TEXT NOT NULL,  -- the run that was trained or sampled; '' for the base model
+    -- This is '' for a request without a session.
+    session_id TEXT NOT NULL,
+    -- This run was trained or sampled. It is '' for the base model.
+    run_id TEXT NOT NULL,
     trained_tokens INTEGER NOT NULL DEFAULT 0,
-    prefilled_tokens INTEGER NOT NULL DEFAULT 0,  -- of prompts: those that were computed, and
-    cached_tokens INTEGER NOT NULL DEFAULT 0,  -- those that were not
+    -- A prompt's tokens count as prefilled if they were computed, and otherwise as cached.
+    prefilled_tokens INTEGER NOT NULL DEFAULT 0,
+    cached_tokens INTEGER NOT NULL DEFAULT 0,
     sampled_tokens INTEGER NOT NULL DEFAULT 0,
     saved_checkpoints INTEGER NOT NULL DEFAULT 0,
     device_s REAL NOT NULL DEFAULT 0,
     PRIMARY KEY (hour, owner, base_model, session_id, run_id)
 ) WITHOUT ROWID;
 
--- The most that a user had stored in each hour. What is stored now is summed from the things themselves: folders,
--- uploads and images by their owner, and requests, outcomes and sampling records by their session's.
+-- Each row is the most that a user had stored in one hour. What is stored now is summed from the things themselves:
+-- folders, uploads and images by their owner, and requests, outcomes and sampling records by their session's.
 CREATE TABLE disk_usage (
     hour INTEGER NOT NULL,
     owner TEXT NOT NULL,
@@ -215,19 +244,21 @@ CREATE TABLE disk_usage (
     PRIMARY KEY (hour, owner)
 ) WITHOUT ROWID;
 
--- The last runtime that each model published.
+-- Each row describes the last runtime that one model published.
 CREATE TABLE runtimes (
-    model TEXT PRIMARY KEY,  -- its served name; '' for the server's first model, whichever that is
+    -- This is the model's served name, or '' for the server's first model, whichever that is.
+    model TEXT PRIMARY KEY,
     epoch INTEGER NOT NULL,
-    proxy_url TEXT  -- while it is live
+    -- This is null unless the runtime is live.
+    proxy_url TEXT
 ) WITHOUT ROWID;
 
--- One row, which each of the server's commits changes. The redo log's records that carry this stamp are to be replayed.
+-- Each of the server's commits changes this table's one row. The redo log's records with this stamp are to be replayed.
 CREATE TABLE redo_stamp (
     stamp INTEGER NOT NULL
 );
 
--- One row.
+-- This table has one row.
 CREATE TABLE secrets (
     signing_key BLOB NOT NULL
 );

@@ -1,4 +1,4 @@
-"""Client sessions."""
+"""This module stores client sessions. Each belongs to one `ServiceClient`."""
 
 import time
 import uuid
@@ -10,7 +10,8 @@ import msgspec
 from engine.records.errors import NotFoundError
 from engine.store.database import Database, Page
 
-STOPPED = "stopped"  # the reason of a session that `warmloop stop` or `prune` finished; its detail says who did
+# A session that `warmloop stop` or `prune` finished has this reason, and its detail says who did it.
+STOPPED = "stopped"
 
 _FORGOTTEN_AT_ONCE = 100
 _LISTED = "(SELECT value FROM json_each(?))"
@@ -25,17 +26,19 @@ class Session(msgspec.Struct, frozen=True):
     id: str
     owner: str
     created_at: float
-    heard_at: float  # up to a minute behind
+    # This may be up to a minute behind.
+    heard_at: float
     tags: list[str]
     user_metadata: dict[str, str] | None
     project_id: str | None
     display_name: str | None
-    finish_reason: str | None = None  # None while it is open
+    # This is None while the session is open.
+    finish_reason: str | None = None
     finish_detail: str | None = None
 
     @property
     def ending(self) -> str:
-        """For the client of one that has finished."""
+        """The message for the client of a session that has finished."""
         why = self.finish_detail if self.finish_reason == STOPPED else self.finish_reason
         return f"session {self.id} has finished ({why})"
 
@@ -64,12 +67,12 @@ class Sessions:
         return session
 
     def starting_with(self, prefix: str, owner: str | None) -> list[Session]:
-        """Without an `owner`, anyone's."""
+        """Returns the sessions whose ids start with `prefix`. Without an `owner`, they may be anyone's."""
         sql = "SELECT * FROM sessions WHERE id >= ?1 AND id < ?1 || char(0x10FFFF) AND owner = ifnull(?2, owner)"
         return self._database.rows(Session, sql, prefix, owner)
 
     def models(self, session_id: str) -> list[str]:
-        """Those that it has trained or sampled."""
+        """Returns the base models that the session has trained or sampled."""
         selects = (f"SELECT base_model FROM {table} WHERE session_id = ?1" for table in ("runs", "samplers"))
         return self._database.column(" UNION ".join(selects), session_id)
 
@@ -83,7 +86,7 @@ class Sessions:
         return self._database.rows(Session, "SELECT * FROM sessions WHERE finish_reason IS NULL")
 
     async def set_project(self, session_id: str, project_id: str | None) -> None:
-        """Its runs move with it."""
+        """Moves a session and its runs to another project."""
         with self._database.transaction():
             self._database.write("UPDATE sessions SET project_id = ? WHERE id = ?", project_id, session_id)
             self._database.write("UPDATE runs SET project_id = ? WHERE session_id = ?", project_id, session_id)
@@ -101,7 +104,7 @@ class Sessions:
         )
 
     async def prune(self, heard_before: float) -> None:
-        """Forget old finished sessions, with their samplers and runs. A run stays while it has a checkpoint."""
+        """Forgets old finished sessions, with their samplers and runs. A run stays while it has a checkpoint."""
         old = "SELECT id FROM sessions WHERE finish_reason IS NOT NULL AND heard_at < ?"
         async for ids in self._batches(old, heard_before):
             with self._database.transaction():

@@ -1,4 +1,4 @@
-"""Opens a data folder. One server holds it; other commands may use it meanwhile."""
+"""This module opens a data folder. Only one server holds it at a time, but other commands may use it meanwhile."""
 
 import fcntl
 import shutil
@@ -29,11 +29,15 @@ from engine.system.folders import PRIVATE_FOLDER
 
 DATABASE = "warmloop.sqlite3"
 
-_OPENING_BYTES = 1 << 20  # for SQLite's log, its index, and the few writes of a start
+# A start needs this much room for SQLite's log, the log's index, and its own few writes.
+_OPENING_BYTES = 1 << 20
 
 
 class Store:
-    """Plain methods write at once, and `database.durable()` flushes them. Async methods do both."""
+    """An open data folder, with one attribute for each kind of thing that it holds.
+
+    Plain methods write at once, and `database.durable()` flushes what they wrote. Async methods do both.
+    """
 
     def __init__(self, root: Path, database: Database) -> None:
         self.root = root
@@ -46,7 +50,8 @@ class Store:
         self.database = database
         database.script("""
             PRAGMA temp_store = MEMORY;
-            PRAGMA recursive_triggers = ON;  -- or triggers would miss the row that a REPLACE deletes
+            -- Without this, triggers would miss the row that a REPLACE deletes.
+            PRAGMA recursive_triggers = ON;
         """)
         self.folders = Folders(database, self.weights_dir, self.versions_dir, root / BACKUP_LOCK)
         self.base_models = BaseModels(database)
@@ -57,7 +62,8 @@ class Store:
         self.uploads = Uploads(database, self.folders, root / "uploads")
         self.journal = Journal(database)
         self.proxy = Proxy(database)
-        self.holdings = Holdings(database, self.folders, self.runs)  # a server's alone
+        # Only a server can use this, because only a server starts its counting.
+        self.holdings = Holdings(database, self.folders, self.runs)
         self.usage = UsageLog(database)
 
     @property
@@ -68,16 +74,17 @@ class Store:
     @classmethod
     @contextmanager
     def open(cls, root: Path, *, server: bool = True, flush: bool = True, heir: str | None = None) -> Iterator["Store"]:
-        """A server has the folder's lock, and clears up after the last one. An older format is upgraded.
+        """Opens the data folder, and upgrades it if its format is older.
 
-        The `heir` becomes the owner of what was stored without keys. Raises `StartupError`.
+        A server takes the folder's lock, and clears up after the last server. The `heir` becomes the owner of what was
+        stored without keys. Raises `StartupError`.
         """
         root = root.expanduser().absolute()
         with ExitStack() as stack:
             try:
                 root.mkdir(parents=True, exist_ok=True, mode=PRIVATE_FOLDER)
                 with ExitStack() as opening:
-                    # One process at a time, so that each finds the last one's upgrade finished.
+                    # Processes open the folder one at a time, so that each finds the last one's upgrade finished.
                     lock(opening, root / OPENING_LOCK, fcntl.LOCK_EX)
                     if server and not lock(stack, root / SERVER_LOCK, ALONE):
                         raise StartupError(f"another server is using {root}: stop it, or pass another --data-dir")
@@ -102,7 +109,10 @@ class Store:
             yield store
 
     def clear_session(self, session_id: str, reason: str | None = None) -> None:
-        """Drop all that a finished session kept, but for its checkpoints and the record of its runs."""
+        """Releases all that a finished session kept, except for its checkpoints and the record of its runs.
+
+        `journal.purge` then deletes its requests and results.
+        """
 
         def clear() -> None:
             self.journal.discard_session(session_id)
@@ -113,7 +123,10 @@ class Store:
         self.database.freeing(clear)
 
     def close_run(self, run: Run, reason: str | None = None) -> None:
-        """Drop its snapshot and journal. Its client is told the `reason`."""
+        """Closes a run, releases its snapshot and marks its journal for `journal.purge`.
+
+        Its client is told the `reason`.
+        """
 
         def close() -> None:
             self.journal.cut(run)
@@ -123,12 +136,12 @@ class Store:
         self.holdings.forget_versions(run.owner, run.id)
 
     def state_bytes(self, run: Run) -> int:
-        """Of its snapshot and its unnamed versions, which go when it closes."""
+        """Returns the size of the run's snapshot and unnamed versions, which go when it closes."""
         snapshot_bytes = self.folders.get(run.snapshot).size_bytes if run.snapshot else 0
         return snapshot_bytes + self.holdings.version_bytes(run.owner, run.id)
 
     async def refresh_usage(self) -> None:
-        """Bring the tables of usage up to date. On a full disk they stay behind, and can still be read."""
+        """Brings the tables of usage up to date. On a full disk they stay behind, and can still be read."""
         await self.holdings.measure()
         with suppress(ServerError):
             self.usage.write()
@@ -145,13 +158,16 @@ class Store:
 
 
 def check_used(root: Path) -> None:
-    """For a command that only reads a data folder: opening a misspelt one would make it."""
+    """Raises `NotFoundError` unless `root` is a data folder.
+
+    A command that only reads calls this first, because opening a misspelt path would create it.
+    """
     if not (root / DATABASE).exists():
         raise NotFoundError(f"no server has used {root}: pass the server's --data-dir")
 
 
 def _upgrade(root: Path, database: Database, server: bool) -> None:
-    """Never under a running process of an older release, whose tables would change beneath it."""
+    """Upgrades the database, unless a process of an older release is using it, whose tables would change beneath it."""
     found = database.format
     with ExitStack() as stack:
         others = [GUEST_LOCK] if server else [GUEST_LOCK, SERVER_LOCK]

@@ -1,4 +1,4 @@
-"""Weights on their way in. Their bytes count against the owner's quota from before they are written."""
+"""Uploads are weights on their way in. Their bytes count against the owner's quota from before they are written."""
 
 import time
 import uuid
@@ -48,7 +48,7 @@ class Uploads:
         return self._root / upload.id
 
     def count(self, upload: Upload, size_bytes: int) -> None:
-        """More bytes, or with a negative number fewer."""
+        """Adds bytes to the upload's size, or takes them off if the number is negative."""
         self._database.write(
             "UPDATE uploads SET size_bytes = max(size_bytes + ?, 0) WHERE id = ?", size_bytes, upload.id
         )
@@ -57,7 +57,7 @@ class Uploads:
         self._database.write("UPDATE uploads SET expires_at = max(expires_at, ?) WHERE id = ?", expires_at, upload.id)
 
     def close(self, upload: Upload, checkpoint_path: str | None) -> None:
-        """Its files have become that checkpoint, or were refused. `remove_files` comes next."""
+        """Notes that the upload's files have become that checkpoint, or were refused. `remove_files` comes next."""
         self._database.write(
             "UPDATE uploads SET size_bytes = 0, checkpoint_path = ? WHERE id = ?", checkpoint_path, upload.id
         )
@@ -67,5 +67,6 @@ class Uploads:
 
     async def delete_expired(self) -> None:
         for upload in self._database.rows(Upload, "SELECT * FROM uploads WHERE expires_at <= ?", time.time()):
-            await self.remove_files(upload)  # first, so that a crash leaves no files without a row
+            # The files go first, so that a crash leaves none without a row.
+            await self.remove_files(upload)
             self._database.freeing(partial(self._database.write, "DELETE FROM uploads WHERE id = ?", upload.id))

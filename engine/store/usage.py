@@ -1,6 +1,6 @@
-"""What each user has used, by the hour. It outlives the sessions and runs that it names.
+"""The usage log records what each user has used, by the hour. It outlives the sessions and runs that it names.
 
-Work is added up in memory and written once a second, so that counting costs a request no write of its own.
+Usage is added up in memory and written once a second, so that counting costs a request no write of its own.
 """
 
 import time
@@ -19,7 +19,9 @@ Grouping: TypeAlias = Literal["session_id", "run_id"]
 
 
 class Work(msgspec.Struct, frozen=True, kw_only=True):
-    start: int  # of its hour or day
+    """What one owner had the devices do in the hour or day that begins at `start`."""
+
+    start: int
     owner: str
     base_model: str
     session_id: str = ""
@@ -33,9 +35,11 @@ class Work(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Disk(msgspec.Struct, frozen=True):
+    """The most that one owner had stored in the hour or day that begins at `start`."""
+
     start: int
     owner: str
-    size_bytes: int  # the most in that hour or day
+    size_bytes: int
 
 
 AMOUNTS = Work.__struct_fields__[5:]
@@ -46,14 +50,15 @@ class UsageLog:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._unwritten: defaultdict[tuple[int, str, str, str, str], Counter[str]] = defaultdict(Counter)
-        self._peaks: dict[tuple[int, str], int] = {}  # as written for this hour
+        # These are the sizes that have been written for this hour, by hour and owner.
+        self._peaks: dict[tuple[int, str], int] = {}
 
     def add(self, owner: str, base_model: str, session_id: str, run_id: str, **amounts: float) -> None:
-        """`amounts` are those of `Work`. An id is '' where there is none."""
+        """Adds `amounts`, which are named as in `AMOUNTS`, to this hour. An id is '' where there is none."""
         self._unwritten[_this_hour(), owner, base_model, session_id, run_id].update(amounts)
 
     def write(self) -> None:
-        """If that fails, the next call writes it."""
+        """Writes what has been added. If that fails, the next call writes it."""
         if self._unwritten:
             self._database.write_many(
                 f"""INSERT INTO usage (hour, owner, base_model, session_id, run_id, {", ".join(AMOUNTS)})
@@ -76,7 +81,10 @@ class UsageLog:
         self._peaks = peaks | higher
 
     def work(self, start: float, end: float, owner: str | None, period_s: int, *by: Grouping) -> list[Work]:
-        """By period, owner and model, and whatever else is named. Without an `owner`, everyone's."""
+        """Returns usage summed by period, owner, model and the columns in `by`.
+
+        Without an `owner`, it is everyone's.
+        """
         groups = ", ".join(["owner", "base_model", *by])
         sums = ", ".join(f"sum({name}) AS {name}" for name in AMOUNTS)
         sql = f"SELECT hour - hour % ?4 AS start, {groups}, {sums} FROM usage WHERE {_WITHIN} GROUP BY start, {groups}"

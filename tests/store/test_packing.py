@@ -3,6 +3,7 @@ import pytest
 
 from engine.records.base import encode
 from engine.records.training import Batch, ForwardBackward, Logprobs
+from engine.scheduling.queue.commands import with_cross_entropy
 from engine.store.packing import pack, unpack
 
 
@@ -18,5 +19,5 @@ def test_a_small_step_takes_under_a_third_of_its_size():
     lengths, widths = np.array([900], np.int32), np.zeros(1, np.int32)
     batch = Batch(lengths, widths, tokens[:-1], tokens[1:, None], {"weights": weights})
     result = Logprobs(lengths, widths, -random.gamma(2, size=(900, 1)).astype(np.float32), 1.0)
-    records = [encode(ForwardBackward("run", batch, "cross_entropy", {})), encode(result.with_cross_entropy(weights))]
+    records = [encode(ForwardBackward("run", batch, "cross_entropy", {})), encode(with_cross_entropy(result, weights))]
     assert sum(len(pack(record)) for record in records) < sum(map(len, records)) / 3

@@ -9,7 +9,7 @@ from engine.records.errors import ConflictError, NotFoundError, ServerError, Sta
 from engine.records.requests import SaveCheckpoint, StartRun
 from engine.records.weights import AdapterSpec
 from engine.store import Run, Store
-from engine.store.journal import Entry
+from engine.store.journal import JournalEntry
 from engine.store.migrations import FORMAT_VERSION
 from engine.store.store import DATABASE
 from engine.system.folders import write_folder
@@ -156,7 +156,7 @@ def test_dropping_an_entry_that_was_never_stored_spares_the_one_that_took_its_po
         session = store.sessions.add("ada", [], None, None, None)
 
         def append(name):
-            return store.journal.append(Entry(request_id=name, session_id=session.id, run_id=None), StartRun())
+            return store.journal.append(JournalEntry(request_id=name, session_id=session.id, run_id=None), StartRun())
 
         with pytest.raises(ServerError), store.database.transaction():
             refused = append("refused")

@@ -1,1 +1,1 @@
-"""What each user has and may take: sessions, allowances, disk quota and pruning."""
+"""This folder tracks what each user has and may take: sessions, allowances, disk quota and pruning."""

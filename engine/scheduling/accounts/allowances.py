@@ -1,4 +1,7 @@
-"""What each user may take of the server. The keys file can change it at any time, so ask afresh at each use."""
+"""Allowances say what each user may take of the server.
+
+The keys file can change at any time, so they are looked up at each use.
+"""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
@@ -11,7 +14,7 @@ QuotaName: TypeAlias = Literal["max_disk_gb", "max_queued_requests", "max_queued
 
 
 class Allowance(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    """A quota that is unset is the server's setting of that name."""
+    """One user's weight and quotas. A quota that is unset takes the server's setting of that name."""
 
     weight: float = Field(default=1, ge=0.001, le=1000, description="Share of the device, relative to other users.")
     full_fine_tuning: bool = Field(default=True, description="Whether they may start a full fine-tune.")
@@ -31,7 +34,8 @@ def default_allowance(_user: str) -> Allowance:
 
 class Quota(NamedTuple):
     limit: float
-    origin: str  # where an operator would change it
+    # This names the place where an operator would change the limit.
+    origin: str
 
 
 class Allowances:

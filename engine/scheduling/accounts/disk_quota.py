@@ -1,4 +1,6 @@
-"""Holds each user to their disk quota. A refusal that will pass by itself is a 429; any other says what to delete.
+"""This module holds each user to their disk quota.
+
+A refusal that will pass by itself is a 429, and any other says what to delete.
 
 What the server stores of its own accord never takes the room of a checkpoint: unnamed versions have a budget of their
 own, and snapshots count only against new runs, each of which would add another.
@@ -15,20 +17,26 @@ from engine.store.holdings import Holding
 
 # Requests and results may always take this share of the quota, so a user whose checkpoints fill it can still train.
 _WORKING_SHARE = 0.1
-_SILENT_S = 60  # several heartbeats: such a client is not about to fetch its results
-_SPARE_SHARE = 0.1  # of that room; with less of it free, sampling records go early
+# A client that has missed several heartbeats is not about to fetch its results.
+_SILENT_S = 60
+# Sampling records are deleted early once less than this share of the room for requests and results is free.
+_SPARE_SHARE = 0.1
 _SHORTEST_RECORD_S = 3600
-_CELL_BYTES = 8  # a token and its logprob
+# A token and its logprob take this much.
+_LOGPROB_BYTES = 8
 
 
 def result_bytes(sample: Sample) -> int:
-    """An upper bound. A result can be a million times its request's size, so room for it is set aside beforehand."""
+    """Returns an upper bound on the size of the sample's result.
+
+    A result can be a million times the size of its request, so room for it is set aside beforehand.
+    """
     recorded = 1 + RECORDED_TOP if sample.is_recorded else 0
-    cells = sample.num_samples * sample.params.max_tokens * (1 + sample.top_logprobs + recorded)
+    logprobs = sample.num_samples * sample.params.max_tokens * (1 + sample.top_logprobs + recorded)
     if scoring := sample.scoring:
         targets = 0 if scoring.targets is None else scoring.targets.size
-        cells += (len(sample.prompt) - scoring.first) * (1 + scoring.top_k + scoring.draws) + targets
-    return cells * _CELL_BYTES
+        logprobs += (len(sample.prompt) - scoring.first) * (1 + scoring.top_k + scoring.draws) + targets
+    return logprobs * _LOGPROB_BYTES
 
 
 class DiskQuota:
@@ -38,11 +46,12 @@ class DiskQuota:
         self._sampling_records = store.journal.sampling_records
         self._presence = presence
         self._allowances = allowances
-        self.set_aside: Counter[str] = Counter()  # by owner, for results that are not stored yet
+        # These bytes are reserved, by owner, for results that are not stored yet.
+        self.set_aside: Counter[str] = Counter()
         self._waiting_owners: dict[str, set[str]] = {name: set() for name in base_models}
 
     def check_keeping(self, owner: str, more_bytes: int = 1) -> None:
-        """For what stays until it is deleted. Raises `UserError`."""
+        """Raises `UserError` unless the owner has room for more bytes that will stay until they are deleted."""
         holding = self._holdings.of(owner)
         if holding.kept_bytes + self._unattended_bytes(holding) + more_bytes > self._limit_bytes(owner):
             raise self._full(owner, holding, more_bytes)
@@ -54,23 +63,25 @@ class DiskQuota:
             raise self._full(owner, holding, 1)
 
     def check_saving(self, owner: str, path: str) -> None:
-        """For a save to `path`, which frees the room of a checkpoint that it overwrites. Raises `UserError`."""
+        """Raises `UserError` unless there is room for a save to `path`, counting a checkpoint that it overwrites as
+        free.
+        """
         replaced = self._checkpoints.find(path)
         self.check_keeping(owner, 1 - (replaced.size_bytes if replaced else 0))
 
     def free_bytes(self, owner: str) -> float:
-        """For further requests and results."""
+        """Returns the room that is left for the owner's further requests and results."""
         holding = self._holdings.of(owner)
         return self._working_bytes(owner, holding) - sum(holding.bytes_by_session.values()) - self.set_aside[owner]
 
     def shed_records(self) -> None:
-        """Drops old sampling records of users near their quota: a fast run's day of them could fill it."""
+        """Drops old sampling records of users near their quota, which one day of a fast run's records could fill."""
         for owner in {client.owner for client in self._presence.clients.values()}:
             if self.free_bytes(owner) < _SPARE_SHARE * self._working_bytes(owner, self._holdings.of(owner)):
                 self._sampling_records.delete_unused(owner, _SHORTEST_RECORD_S)
 
     def refusal(self, owner: str, needed_bytes: int = 0) -> OverloadedError | UserError:
-        """The error for a request whose result needs more than `free_bytes`."""
+        """Returns the error for a request whose result needs more than `free_bytes`."""
         holding = self._holdings.of(owner)
         if self._unattended_bytes(holding) + needed_bytes > self._working_bytes(owner, holding):
             return self._full(owner, holding, needed_bytes)
@@ -83,11 +94,15 @@ class DiskQuota:
         )
 
     def take_waiting_owners(self, base_model: str) -> set[str]:
-        """Those told to wait since this model last asked. A snapshot would cut their journals."""
+        """Returns the owners who were told to wait since this model last asked.
+
+        A snapshot of their runs would make room, by cutting their journals.
+        """
         owners, self._waiting_owners[base_model] = self._waiting_owners[base_model], set()
         return owners
 
     def _working_bytes(self, owner: str, holding: Holding) -> float:
+        """Returns how much the owner's requests and results may take in all."""
         limit_bytes = self._limit_bytes(owner)
         return max(limit_bytes - holding.kept_bytes - holding.snapshot_bytes, _WORKING_SHARE * limit_bytes)
 
@@ -95,6 +110,7 @@ class DiskQuota:
         return self._allowances.quota(owner, "max_disk_gb").limit * 1e9
 
     def _unattended_bytes(self, holding: Holding) -> int:
+        """Returns the size of the requests and results of sessions whose clients have gone silent."""
         clients = self._presence.clients
         return sum(
             size_bytes

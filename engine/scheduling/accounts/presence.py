@@ -1,4 +1,4 @@
-"""Which client sessions are open, and when each was last heard from."""
+"""Presence tracks which client sessions are open, and when each was last heard from."""
 
 import time
 from collections import deque
@@ -15,16 +15,25 @@ _STORED_EVERY_S = 60
 
 @dataclass(eq=False)
 class Client:
+    """The in-memory state of one open session."""
+
     session_id: str
     owner: str
-    heard_at: float  # by the wall clock, since it outlives a restart
+    # These two are wall-clock times, because the store keeps `heard_at` across restarts.
+    heard_at: float
     stored_at: float
-    silent_since: float = field(default_factory=time.monotonic)  # a restart resets this
-    awake_s: float = 0  # time connected: it stops while the client is silent
-    fetched: deque[tuple[float, str]] = field(default_factory=deque)  # (`awake_s` at the fetch, request id)
-    tenants: set[tuple[str, str]] = field(default_factory=set)  # (base model, tenant id)
-    polls: int = 0  # calls that are waiting for an outcome now
-    on_return: set[Callable[[], None]] = field(default_factory=set)  # each is called once, when it is next heard
+    # This is on the monotonic clock, and a restart resets it.
+    silent_since: float = field(default_factory=time.monotonic)
+    # This clock runs only while the client is connected, so that its results are kept while it is away.
+    awake_s: float = 0
+    # Each fetched result is listed with `awake_s` at the fetch, and its request's id.
+    fetched: deque[tuple[float, str]] = field(default_factory=deque)
+    # Each of its tenants is listed by its base model and its id.
+    tenants: set[tuple[str, str]] = field(default_factory=set)
+    # This counts the calls that are waiting for an outcome.
+    polls: int = 0
+    # Each of these is called once, when the client is next heard.
+    on_return: set[Callable[[], None]] = field(default_factory=set)
 
     def hear(self) -> None:
         now = time.monotonic()
@@ -36,7 +45,7 @@ class Client:
 
     @contextmanager
     def polling(self) -> Iterator[None]:
-        """A client that waits for an answer is not silent."""
+        """Marks the client as waiting for an answer, during which it does not count as silent."""
         self.polls += 1
         try:
             yield
@@ -48,7 +57,7 @@ class Client:
         return not self.polls and time.monotonic() - self.silent_since > timeout_s
 
     def is_unheard(self, timeout_s: float) -> bool:
-        """Like `is_silent`, but a restart does not reset it."""
+        """Returns whether the client has been silent that long. Unlike `is_silent`, it counts across restarts."""
         return not self.polls and time.time() - self.heard_at > timeout_s
 
 
@@ -64,7 +73,7 @@ class Presence:
         return client
 
     def hear(self, session_id: str) -> Client:
-        """Every request counts as a heartbeat. Raises `UserError` unless the session is open."""
+        """Counts a request as a heartbeat, and returns its client. Raises `UserError` unless the session is open."""
         client = self.clients.get(session_id)
         if client is None:
             raise UserError(f"{self._store.sessions.get(session_id).ending}: make a new ServiceClient")
@@ -72,7 +81,10 @@ class Presence:
         return client
 
     def abandoned(self, timeout_s: float, retention_s: float) -> list[str]:
-        """Sessions to finish. After a restart each has `timeout_s` to call again, however long the server was down."""
+        """Returns the sessions to finish.
+
+        After a restart each has `timeout_s` to call again, however long the server was down.
+        """
         heard_before = time.time() - timeout_s - retention_s
         return [c.session_id for c in self.clients.values() if c.heard_at < heard_before and c.is_silent(timeout_s)]
 

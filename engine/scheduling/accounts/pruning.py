@@ -1,6 +1,7 @@
-"""Finds what ended runs have left on the disk, and removes it, for `warmloop prune`.
+"""Pruning finds what ended runs have left on the disk, and removes it, for `warmloop prune`.
 
-A script that just ends never finishes its session, so that keeps its runs' state and its results for `--run-retention`.
+A script that simply exits never finishes its session, which then keeps its runs' state and its results for
+`--run-retention`.
 """
 
 import time
@@ -35,7 +36,7 @@ class Leftover:
 
 @dataclass(frozen=True)
 class Preview:
-    """What an admin was shown. Nothing else goes when they confirm it."""
+    """The leftovers that an admin was shown. Nothing else is removed when they confirm."""
 
     id: str
     admin: str
@@ -45,7 +46,10 @@ class Preview:
 
 @dataclass(frozen=True, kw_only=True)
 class Pruning:
-    """Concerns what has been unused for `age_s`. What was used within the session timeout is live, whatever the age."""
+    """A search for what has been unused for `age_s`.
+
+    Whatever was used within the session timeout counts as live, however small that age is.
+    """
 
     store: Store
     presence: Presence
@@ -54,7 +58,8 @@ class Pruning:
     checkpoints: WhichCheckpoints
 
     async def find(self) -> list[Leftover]:
-        abandoned, found = self._abandoned(), []
+        abandoned = self._abandoned()
+        found = []
         for session in await self.store.database.in_thread(self.store.sessions.unfinished):
             if session.id in abandoned:
                 runs = self.store.runs.page(session_id=session.id).items
@@ -68,7 +73,10 @@ class Pruning:
         return found
 
     async def delete_checkpoints(self, leftovers: list[Leftover]) -> list[Leftover]:
-        """Returns what went. Other requests run between the batches, so each checkpoint is looked at once more."""
+        """Deletes the leftovers' checkpoints, and returns those that went.
+
+        Other requests run between the batches, so each checkpoint is checked once more.
+        """
         doomed = [checkpoint for leftover in leftovers for checkpoint in leftover.checkpoints]
         deleted: defaultdict[str, list[Checkpoint]] = defaultdict(list)
         for start in range(0, len(doomed), DELETED_AT_ONCE):
@@ -92,7 +100,8 @@ class Pruning:
         return {session_id: self.presence.clients[session_id].heard_at for session_id in silent}
 
     def _old_checkpoints(self, abandoned: dict[str, float]) -> Iterator[Leftover]:
-        by_run: defaultdict[str, list[Checkpoint]] = defaultdict(list)  # newest first
+        # Each run's checkpoints are listed newest first.
+        by_run: defaultdict[str, list[Checkpoint]] = defaultdict(list)
         for checkpoint in self.store.checkpoints.page().items:
             by_run[checkpoint.run_id].append(checkpoint)
         for run_id, saved in by_run.items():
@@ -104,7 +113,7 @@ class Pruning:
                     yield Leftover(run.id, run.owner, [run.base_model], used_at, 0).with_only(old)
 
     def _has_ended(self, run: Run, abandoned: dict[str, float]) -> bool:
-        """An import or a copy has no session, and never ran."""
+        """Returns whether the run ended at least `age_s` ago. An import or a copy never ran, so it never ends."""
         is_over = run.session_id is not None and (run.closed or run.session_id in abandoned)
         return is_over and run.last_request_at <= time.time() - self.age_s
 

@@ -1,4 +1,4 @@
-"""Tells the rest of a failed batch from the batch that its user sends next.
+"""This module tells the rest of a failed batch from the batch that its user sends next.
 
 A batch may end on a part that is full, and then the next request looks like one more part. But the SDK sends a batch's
 parts back to back, while a user sends a mended batch only after seeing the error. So the error is held back until the
@@ -18,6 +18,8 @@ _POLL_S = 0.02
 
 
 class BatchEnd:
+    """Watches one run's requests for the pause that ends a failed batch."""
+
     def __init__(self) -> None:
         self._heard_seq = 0
         self._heard_at = time.monotonic()

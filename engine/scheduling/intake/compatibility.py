@@ -1,4 +1,4 @@
-"""Whether stored weights and optimizer steps fit the model and the run that are to use them."""
+"""These checks say whether stored weights and optimizer steps fit the model and the run that are to use them."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -15,12 +15,18 @@ T = TypeVar("T")
 
 
 def is_served(base_model: str, model: ModelInfo) -> bool:
-    """One data folder may have been served with several base models, and one model under several names."""
+    """Returns whether a stored name stands for this model.
+
+    One data folder may have been served with several base models, and one model under several names.
+    """
     return base_model == model.name or base_model in model.aliases
 
 
 def by_stored_name(models: Sequence[tuple[ModelInfo, T]]) -> dict[str, T]:
-    """Two models may have the same weights. A name then goes to the one that bears it now, or else to the first."""
+    """Returns each model's value under every name that the model may be stored by.
+
+    Two models may have the same weights. A name then goes to the one that bears it now, or else to the first.
+    """
     former = {name: value for model, value in reversed(models) for name in model.aliases}
     return former | {model.name: value for model, value in models}
 
@@ -35,7 +41,7 @@ def check_served(base_model: str, model: ModelInfo, what: str) -> None:
 
 
 def spec_for_new_run(spec: AdapterSpec, model: ModelInfo) -> AdapterSpec:
-    """Clients do not choose how experts are adapted."""
+    """Returns the spec with the model's expert layout, which clients do not choose."""
     return replace(spec, expert_layout=model.expert_layout) if spec.rank else spec
 
 

@@ -1,4 +1,4 @@
-"""Says in the log, once a run, that it uses something whose hosted form is not published in full."""
+"""Notices say in the log, once for each run, that it uses something whose hosted form is not published in full."""
 
 from weakref import WeakKeyDictionary
 

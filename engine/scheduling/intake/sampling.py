@@ -1,4 +1,4 @@
-"""Takes new samplers and their samples. A sample's `tenant`, `version` and `epoch` are filled in here."""
+"""This module accepts new samplers and their samples. A session's sample is on disk before its id is returned."""
 
 import asyncio
 import time
@@ -24,10 +24,11 @@ from engine.scheduling.queue.job import Job
 from engine.scheduling.queue.lane import LaneContext
 from engine.scheduling.tenants import Tenants
 from engine.store import Checkpoint, Sampler
-from engine.store.journal import Entry
+from engine.store.journal import JournalEntry
 from engine.store.samplers import sampler_id
 
-# What a sequence is charged at most: `max_tokens` is often the whole context, and few sequences get that far.
+# Admission charges a sequence for at most this many new tokens, because `max_tokens` is often the whole context and few
+# sequences get that far.
 _CHARGED_NEW_TOKENS = 512
 
 
@@ -37,16 +38,16 @@ def sampler_of(request_id: str) -> str:
 
 @dataclass(slots=True)
 class _Arrival:
-    """A submitted sample, until the end of the event loop's turn."""
+    """A submitted sample that waits for the end of the event loop's turn, to be journaled with the others."""
 
     sampler: Sampler
-    entry: Entry
+    entry: JournalEntry
     sample: Sample
     has_future: bool = False
     refusal: WarmloopError | None = None
 
 
-class Sampling:
+class SamplingIntake:
     def __init__(self, model: ModelInfo, presence: Presence, tenants: Tenants, context: LaneContext) -> None:
         self._model = model
         self._presence = presence
@@ -57,7 +58,7 @@ class Sampling:
         self._arrivals: list[_Arrival] = []
 
     async def create(self, session_id: str, sampler_seq: int, checkpoint: Checkpoint | None) -> str:
-        """Open a sampler on a checkpoint or the base model, and wake the runtime for it. Returns its id."""
+        """Opens a sampler on a checkpoint or the base model, wakes the runtime for it, and returns its id."""
         client = self._presence.hear(session_id)
         sampler = Sampler(
             id=sampler_id(session_id, sampler_seq),
@@ -75,11 +76,12 @@ class Sampling:
         return sampler.id
 
     async def submit(self, sampler: Sampler, seq: int, sample: Sample, note: bytes | None = None) -> str:
-        """Returns the request's id, the same for a resend. `note` comes back with its future.
+        """Accepts a sample and returns its request id, which is the same for a resend.
 
-        Raises `OverloadedError`, or `UserError` if the session has finished; other refusals become its outcome.
+        `note` comes back with its future. This raises `OverloadedError`, or `UserError` if the session has finished.
+        Any other refusal becomes the request's outcome.
         """
-        entry = Entry(
+        entry = JournalEntry(
             request_id=f"{sampler.id}:{seq}",
             session_id=sampler.session_id,
             run_id=sampler.run_id,
@@ -90,7 +92,8 @@ class Sampling:
         arrival = _Arrival(sampler, entry, sample)
         self._arrivals.append(arrival)
         try:
-            await asyncio.sleep(0)  # so that all that arrive in this turn of the event loop share one transaction
+            # Yielding lets all samples that arrive in this turn of the event loop share one transaction.
+            await asyncio.sleep(0)
         finally:
             if self._arrivals and self._arrivals[0] is arrival:
                 self._accept_arrivals()
@@ -111,7 +114,8 @@ class Sampling:
             for arrival in new:
                 self._futures.record(arrival.entry, Failure.of(error))
         else:
-            versions = {key: self._version_of(e) for key, e in {each.sampler.id: each.entry for each in new}.items()}
+            entry_by_sampler = {arrival.sampler.id: arrival.entry for arrival in new}
+            versions = {key: self._version_of(entry) for key, entry in entry_by_sampler.items()}
             for arrival, entry in zip(new, entries, strict=True):
                 client, sampler = self._presence.clients[entry.session_id], arrival.sampler
                 self._add_job(client, entry, replace(arrival.sample, version=versions[sampler.id]), sampler.model_path)
@@ -119,7 +123,7 @@ class Sampling:
             arrival.has_future = arrival.refusal is None
 
     def _let_in(self, arrivals: list[_Arrival]) -> list[_Arrival]:
-        """Returns those to journal: neither resends, nor refused, nor failed at once."""
+        """Returns the arrivals to journal, leaving out resends and those that are refused or fail at once."""
         known = self._futures.known([arrival.entry.request_id for arrival in arrivals])
         sources: dict[str, tuple[Sampler, str | None]] = {}
         count_by_owner: Counter[str] = Counter()
@@ -140,8 +144,9 @@ class Sampling:
                 if free_bytes[owner] < needed_bytes:
                     raise self._disk_quota.refusal(owner, needed_bytes)
                 if sampler_id not in sources:
-                    sampler = self._store.samplers.get(sampler_id)  # its checkpoint may have gone since it arrived
-                    sources[sampler_id] = sampler, self._version(sampler)
+                    # The sampler is read again, because its checkpoint may have gone since the sample arrived.
+                    sampler = self._store.samplers.get(sampler_id)
+                    sources[sampler_id] = sampler, self._unnamed_version(sampler)
             except OverloadedError as error:
                 arrival.refusal = error
                 continue
@@ -166,12 +171,12 @@ class Sampling:
         sample: Sample,
         on_progress: Callable[[Progress], None] | None = None,
     ) -> Samples:
-        """Sample without a client session. Nothing is stored, and cancelling the caller frees the sequences."""
+        """Samples without a client session. Nothing is stored, and cancelling the caller frees the sequences."""
         session_id = f"direct:{user}"
         client = self._presence.clients.get(session_id) or self._presence.add(session_id, user, time.time())
         client.hear()
         self._futures.check_room(user)
-        entry = Entry(
+        entry = JournalEntry(
             request_id=uuid.uuid4().hex,
             session_id=session_id,
             run_id=None,
@@ -182,7 +187,8 @@ class Sampling:
         if checkpoint:
             check_served(checkpoint.base_model, self._model, checkpoint.path)
             path = checkpoint.path
-            checkpoint = self._store.checkpoints.use(path, user)  # it may have gone since the caller looked
+            # The checkpoint may have gone since the caller looked it up.
+            checkpoint = self._store.checkpoints.use(path, user)
             if checkpoint is None:
                 raise _unavailable(path)
             entry = replace(entry, run_id=checkpoint.run_id, folder=checkpoint.folder)
@@ -200,37 +206,44 @@ class Sampling:
 
     def end_unshared(self) -> None:
         """Fails the pending samples of other users' checkpoints that have been unpublished, deleted or have expired."""
-        is_withdrawn: dict[tuple[str, str], bool] = {}  # by path and user
+        # The answers are cached by path and user.
+        is_withdrawn: dict[tuple[str, str], bool] = {}
         for lane in [tenant.sampling for tenant in self._tenants]:
             withdrawn = []
             for job in lane.pending:
                 if job.path and (client := self._presence.clients.get(job.entry.session_id)):
-                    if (key := (job.path, client.owner)) not in is_withdrawn:
+                    key = (job.path, client.owner)
+                    if key not in is_withdrawn:
                         is_withdrawn[key] = self._is_withdrawn(job.path, job.entry.run_id, client.owner)
                     if is_withdrawn[key]:
                         withdrawn.append((job, job.path))
-            for job, path in reversed(withdrawn):  # from the queue's end, so that none is sent as room frees up
+            # They are cancelled from the end of the queue, so that none is sent as room frees up.
+            for job, path in reversed(withdrawn):
                 lane.cancel(job, _unavailable(path))
 
     def _is_withdrawn(self, path: str, run_id: str | None, user: str) -> bool:
-        """An owner's own samples were accepted before they deleted the checkpoint, and still run."""
+        """Returns whether the user may no longer sample the checkpoint.
+
+        Its owner's own samples were accepted before they deleted it, and still run.
+        """
         run = self._store.runs.find(run_id or "")
         return not (run and run.owner == user) and self._store.checkpoints.use(path, user) is None
 
     def enqueue(
         self,
         client: Client,
-        entry: Entry,
+        entry: JournalEntry,
         sample: Sample,
         path: str | None,
         on_progress: Callable[[Progress], None] | None = None,
     ) -> Future:
+        """Queues a sample that has been accepted already, and returns its future."""
         return self._add_job(client, entry, replace(sample, version=self._version_of(entry)), path, on_progress)
 
     def _add_job(
         self,
         client: Client,
-        entry: Entry,
+        entry: JournalEntry,
         sample: Sample,
         path: str | None,
         on_progress: Callable[[Progress], None] | None = None,
@@ -238,11 +251,11 @@ class Sampling:
         lane = self._tenants.for_samples(client, entry.run_id).sampling
         return lane.add(Job(entry, lane, sample, path=path, on_progress=on_progress))
 
-    def _version_of(self, entry: Entry) -> Version | None:
+    def _version_of(self, entry: JournalEntry) -> Version | None:
         return version_of(entry, self._store.runs.get(entry.run_id), self._store) if entry.run_id else None
 
-    def _version(self, sampler: Sampler) -> str | None:
-        """The unnamed version that the sampler answers from, if any. Raises `UserError` if its weights are gone."""
+    def _unnamed_version(self, sampler: Sampler) -> str | None:
+        """Returns the sampler's unnamed version, if it has one. Raises `UserError` if its weights are gone."""
         check_served(sampler.base_model, self._model, f"sampler {sampler.id}")
         path = sampler.model_path
         if path and not (sampler.folder and self._store.checkpoints.use(path, sampler.owner)):
@@ -259,4 +272,5 @@ def _unavailable(path: str) -> NotFoundError:
 
 
 def _charge(sample: Sample) -> int:
+    """Returns the number of tokens that admission charges for the sample."""
     return len(sample.prompt) + sample.num_samples * min(sample.params.max_tokens, _CHARGED_NEW_TOKENS)

@@ -1,4 +1,7 @@
-"""Takes new runs and their numbered requests. Each is on disk before its id is returned, and runs once."""
+"""This module accepts new runs and their numbered requests.
+
+Each is on disk before its id is returned, and runs once.
+"""
 
 import uuid
 from weakref import WeakKeyDictionary
@@ -26,14 +29,26 @@ from engine.scheduling.queue.commands import adds_gradient
 from engine.scheduling.queue.job import Job
 from engine.scheduling.queue.lane import LaneContext
 from engine.scheduling.tenants import Tenants
+from engine.scheduling.training.accumulation import (
+    emptied,
+    may_get_more_failed_parts,
+    refusal_of_step,
+    renumbered,
+    spoiled,
+    with_accepted_part,
+    with_gap,
+    with_part,
+    with_refused_part,
+)
 from engine.scheduling.training.lane import FIRST_SEQ, TrainingLane, request_id_of
 from engine.store import Run
 from engine.store.checkpoints import checkpoint_path
-from engine.store.journal import Entry
+from engine.store.journal import JournalEntry
 
 
 def run_id_of(session_id: str, model_seq: int) -> str:
-    return f"{session_id}:train:{model_seq}"  # the SDK works this out for itself
+    # The SDK builds the same id for itself, so its form is fixed.
+    return f"{session_id}:train:{model_seq}"
 
 
 def _lost(last_seq: int, seq: int) -> Failure:
@@ -44,7 +59,7 @@ def _lost(last_seq: int, seq: int) -> Failure:
     )
 
 
-class Training:
+class TrainingIntake:
     def __init__(self, model: ModelInfo, presence: Presence, tenants: Tenants, context: LaneContext) -> None:
         self._model = model
         self._presence = presence
@@ -66,10 +81,13 @@ class Training:
         source: LoadCheckpoint | None = None,
         user_metadata: dict[str, str] | None = None,
     ) -> str:
-        """Returns the id of a request that ends in `RunReady` once the run has a slot; if it fails, the run closes."""
+        """Creates a run, and returns the id of a request that ends in `RunReady` once the run has a slot.
+
+        If that request fails, the run is closed.
+        """
         client = self._presence.hear(session_id)
         run_id = run_id_of(session_id, model_seq)
-        entry = Entry(request_id=request_id_of(run_id, FIRST_SEQ), session_id=session_id, run_id=run_id)
+        entry = JournalEntry(request_id=request_id_of(run_id, FIRST_SEQ), session_id=session_id, run_id=run_id)
         if not (self._futures.find(entry.request_id) or self._store.runs.find(run_id)):
             self._futures.check_room(client.owner)
             run = Run(
@@ -101,11 +119,11 @@ class Training:
         return entry.request_id
 
     async def submit(self, run_id: str, seq: int, request: TrainingRequest | Failure, part: Part | None = None) -> str:
-        """Returns the request's id, the same for a resend. Numbers start at 1 and may have gaps.
+        """Accepts a run's request and returns its id, which is the same for a resend.
 
-        Raises `OverloadedError`, or `UserError` if the run is unknown or closed. Any other refusal uses up the
-        number and becomes the outcome, as does one that the caller passes as a `Failure`. `part` describes a batch
-        from a client that may have cut it.
+        Numbers start at 1 and may have gaps. This raises `OverloadedError`, or `UserError` if the run is unknown or
+        closed. Any other refusal uses up the number and becomes the outcome, as does one that the caller passes as a
+        `Failure`. `part` describes a batch from a client that may have cut it into several requests.
         """
         tenant = self._tenants.find(run_id)
         if tenant is None or tenant.training is None:
@@ -116,7 +134,7 @@ class Training:
             raise UserError(f"seq_id is {seq}, but a run's requests are numbered from 1")
         tenant.client.hear()
         lane = tenant.training
-        entry = Entry(request_id=request_id_of(run_id, seq), session_id=tenant.client.session_id, run_id=run_id)
+        entry = JournalEntry(request_id=request_id_of(run_id, seq), session_id=tenant.client.session_id, run_id=run_id)
         if self._futures.find(entry.request_id):
             pass
         elif seq <= lane.last_seq:
@@ -129,7 +147,8 @@ class Training:
             if part is None and isinstance(request, ForwardBackward):
                 part = Part(request.loss, request.forward_only)
             if self._disk_quota.free_bytes(lane.owner) < 0:
-                if isinstance(refusal := self._disk_quota.refusal(lane.owner), OverloadedError):
+                refusal = self._disk_quota.refusal(lane.owner)
+                if isinstance(refusal, OverloadedError):
                     raise refusal
                 request = Failure.of(refusal)
             self._take(lane, entry, seq, request, part)
@@ -137,29 +156,31 @@ class Training:
         return entry.request_id
 
     async def wait_for_end_of_batch(self, request_id: str) -> None:
-        """Hold back a request's failure while its client may still be sending the rest of a failed batch."""
+        """Holds back a request's failure while its client may still be sending the rest of a failed batch."""
         tenant = self._tenants.find(request_id.rpartition(":")[0])
         if tenant and (lane := tenant.training):
-            await self._batch_end(lane).wait(lambda: lane.accumulation.may_get_more_failed_parts(lane.last_seq))
+            await self._batch_end(lane).wait(lambda: may_get_more_failed_parts(lane.accumulation, lane.last_seq))
 
     def _batch_end(self, lane: TrainingLane) -> BatchEnd:
         return self._batch_ends.setdefault(lane, BatchEnd())
 
     def _take(
-        self, lane: TrainingLane, entry: Entry, seq: int, request: TrainingRequest | Failure, part: Part | None
+        self, lane: TrainingLane, entry: JournalEntry, seq: int, request: TrainingRequest | Failure, part: Part | None
     ) -> None:
-        """Use up a new number, and either queue its request or store its refusal."""
-        state, learns = lane.accumulation, part is not None and not part.forward_only
+        """Uses up a new number, and either queues its request or stores its refusal."""
+        state = lane.accumulation
+        learns = part is not None and not part.forward_only
         if seq > lane.last_seq + 1 and self._has_lost_requests(lane, seq):
             request = _lost(lane.last_seq, seq)
-            state = state.spoiled(request.message)
+            state = spoiled(state, request.message)
         elif seq > lane.last_seq + 1:
-            state = state.with_gap(lane.last_seq + 1)
-        lane.last_seq, lane.has_heard_client = seq, True
+            state = with_gap(state, lane.last_seq + 1)
+        lane.last_seq = seq
+        lane.has_heard_client = True
         if part:
-            state = state.with_part(seq, part)
+            state = with_part(state, seq, part)
             if isinstance(request, Failure):
-                request = replace(request, message=state.cuts.renumbered(request.message))
+                request = replace(request, message=renumbered(state.cuts, request.message))
             elif learns and state.cuts.is_continuation and state.failure:
                 request = Failure("user", f"the part of this batch before this request failed: {state.failure}")
         try:
@@ -167,26 +188,27 @@ class Training:
                 raise request.error()
             self._queue(lane, entry, request, state)
         except (UserError, ServerError) as error:
-            lane.set_accumulation(state.with_refused_part(str(error)) if learns else state)
+            lane.set_accumulation(with_refused_part(state, str(error)) if learns else state)
             self._futures.record(entry, Failure.of(error))
 
     def _has_lost_requests(self, lane: TrainingLane, seq: int) -> bool:
-        """Whether a gap opened while this server was not running, as it does when an older backup is restored."""
+        """Returns whether a gap opened while this server was not running, as when an older backup is restored."""
         return not lane.has_heard_client and not self._futures.find(request_id_of(lane.run.id, seq - 1))
 
-    def _queue(self, lane: TrainingLane, entry: Entry, request: TrainingRequest, state: Accumulation) -> None:
+    def _queue(self, lane: TrainingLane, entry: JournalEntry, request: TrainingRequest, state: Accumulation) -> None:
+        """Journals the request and adds it to the lane. A gradient that holds a failed batch is dropped first."""
         with self._store.database.transaction():
             run = self._take_layout(lane, request.path) if isinstance(request, LoadCheckpoint) else lane.run
-            queued: list[tuple[Entry, TrainingRequest]] = [(self._describe(entry, run, request), request)]
+            queued: list[tuple[JournalEntry, TrainingRequest]] = [(self._describe(entry, run, request), request)]
             if adds_gradient(request):
                 if state.has_only_failed_parts:
                     drop = DropGradient(run.id, "the accepted parts of a failed batch were dropped")
                     queued.insert(0, (replace(entry, request_id=f"{entry.request_id}:drop"), drop))
-                state = state.with_accepted_part()
+                state = with_accepted_part(state)
             elif isinstance(request, OptimStep | LoadCheckpoint):
-                if isinstance(request, OptimStep) and (refusal := state.step_refusal):
-                    queued = [(entry, DropGradient(run.id, refusal))]
-                state = state.emptied()
+                if isinstance(request, OptimStep) and (cause := state.spoilage or state.failure):
+                    queued = [(entry, DropGradient(run.id, refusal_of_step(cause)))]
+                state = emptied(state)
             self._store.runs.mark_request(run.id, lane.last_seq, state)
             jobs = [Job(self._store.journal.append(own, each), lane, each) for own, each in queued]
         lane.accumulation = state
@@ -196,7 +218,10 @@ class Training:
             lane.add(job)
 
     def _take_layout(self, lane: TrainingLane, path: str) -> Run:
-        """Older SDKs resume by loading into a new run, which then has to adapt experts as the checkpoint does."""
+        """Returns the run, with the checkpoint's expert layout if the run is still untouched.
+
+        A client may resume by loading into a new run, which then has to adapt experts as the checkpoint does.
+        """
         run, checkpoint = lane.run, self._store.checkpoints.get(path)
         is_untouched = (
             all(isinstance(job.request, StartRun) for job in lane.journal.jobs)
@@ -208,8 +233,8 @@ class Training:
             self._store.runs.set_spec(run.id, run.spec)
         return run
 
-    def _describe(self, entry: Entry, run: Run, request: TrainingRequest) -> Entry:
-        """Check the request against what is stored, and note in its entry what it uses."""
+    def _describe(self, entry: JournalEntry, run: Run, request: TrainingRequest) -> JournalEntry:
+        """Checks the request against what is stored, and returns its entry with what the request uses filled in."""
         match request:
             case ForwardBackward():
                 return replace(entry, tokens=len(request.batch.tokens))

@@ -1,1 +1,1 @@
-"""What all requests go through: jobs, lanes, fair admission and futures."""
+"""Every request goes through this folder: it becomes a job in a lane, is admitted fairly, and ends in a future."""

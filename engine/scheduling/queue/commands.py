@@ -1,9 +1,13 @@
-"""Turns a run's request into the worker's command, and the worker's result into the request's outcome."""
+"""These functions turn a run's request into the worker's command, and the worker's result into an outcome."""
 
 import math
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+from msgspec.structs import replace
+
+from engine.records.base import Array
 from engine.records.errors import Failure, WarmloopError
 from engine.records.requests import (
     CheckpointSaved,
@@ -20,7 +24,7 @@ from engine.records.weights import Stored, Version
 from engine.records.wire import Command, Result
 from engine.store import Run, Sampler, Store
 from engine.store.checkpoints import checkpoint_path
-from engine.store.journal import Entry
+from engine.store.journal import JournalEntry
 from engine.store.samplers import sampler_id
 
 _NOT_FINITE = (
@@ -38,23 +42,24 @@ def adds_gradient(request: object) -> bool:
 
 
 def changes_run(request: Request) -> bool:
-    """Whether it must be replayed to rebuild the run and its versions."""
+    """Returns whether the request must be replayed to rebuild the run and its versions."""
     return adds_gradient(request) or isinstance(request, OptimStep | DropGradient | LoadCheckpoint | PublishSampler)
 
 
 def checkpoint_of(request: Request, run: Run) -> str | None:
-    """The path of the checkpoint that it reads or writes."""
+    """Returns the path of the checkpoint that the request reads or writes, if there is one."""
     if isinstance(request, SaveCheckpoint):
         return checkpoint_path(run.id, request.kind, request.name)
     return request.path if isinstance(request, LoadCheckpoint) else None
 
 
 def with_path(path: str | None, error: WarmloopError) -> WarmloopError:
-    """The worker knows a checkpoint only by its folder, so its errors get the path here."""
+    """Returns the error with the checkpoint's path in front, since the worker knows a checkpoint only by its folder."""
     return type(error)(f"{path}: {error}") if path else error
 
 
-def version_of(entry: Entry, run: Run, store: Store) -> Version:
+def version_of(entry: JournalEntry, run: Run, store: Store) -> Version:
+    """Returns the weights that the entry names, which are a checkpoint's or an unnamed version's."""
     if entry.folder:
         stored = store.folders.get(entry.folder)
         return Version(entry.folder, run.spec, stored.folder, stored.checksum)
@@ -62,7 +67,7 @@ def version_of(entry: Entry, run: Run, store: Store) -> Version:
     return Version(entry.version, run.spec, str(store.folders.versions_of(run.id) / entry.version))
 
 
-def to_command(request: Request, entry: Entry, run: Run, store: Store) -> Command:
+def to_command(request: Request, entry: JournalEntry, run: Run, store: Store) -> Command:
     match request:
         case LoadCheckpoint():
             assert entry.folder
@@ -76,9 +81,9 @@ def to_command(request: Request, entry: Entry, run: Run, store: Store) -> Comman
 
 
 def conclude(
-    request: Request, entry: Entry, result: Result, run: Run, store: Store
+    request: Request, entry: JournalEntry, result: Result, run: Run, store: Store
 ) -> tuple[Outcome, Callable[[], object] | None]:
-    """The outcome, and what has to be stored with it for it to be true."""
+    """Returns the request's outcome, and a function that writes the rows which must be stored together with it."""
     match request:
         case LoadCheckpoint():
             return RunReady(run.id, request.path), None
@@ -101,14 +106,19 @@ def conclude(
             return Failure("user", request.reason), None
         case ForwardBackward(loss="cross_entropy"):
             assert isinstance(result, Logprobs)
-            return result.with_cross_entropy(request.batch.inputs["weights"]), None
+            return with_cross_entropy(result, request.batch.inputs["weights"]), None
     assert isinstance(result, Logprobs | Stepped)
     if isinstance(result, Stepped) and not math.isfinite(result.grad_norm):
-        # An outcome rather than an error of the worker's: a replay has to drop that gradient again.
+        # The worker reports this as a result and not as an error, because a replay has to drop that gradient again.
         return Failure("user", _NOT_FINITE), None
     if isinstance(result, Stepped) and result.overflows:
         return Failure("user", _OVERFLOWS), None
     return result, None
+
+
+def with_cross_entropy(result: Logprobs, weights: Array) -> Logprobs:
+    """Returns the result with each token's loss. A token without weight has none, even at a logprob of -inf."""
+    return replace(result, elementwise_loss=weights * np.where(weights == 0, 0, -result.logprobs))
 
 
 def _add_sampler(sampler: Sampler, store: Store) -> None:

@@ -1,4 +1,4 @@
-"""Every acknowledged request has a future, which ends once, in an outcome that is stored before it is given."""
+"""Every acknowledged request has a future. It ends once, and its outcome is stored before any client sees it."""
 
 import asyncio
 from collections import Counter
@@ -16,7 +16,7 @@ from engine.scheduling.queue.job import Job, Waiting
 from engine.scheduling.queue.metering import Meter
 from engine.scheduling.settings import SchedulingSettings
 from engine.store import Store
-from engine.store.journal import Entry
+from engine.store.journal import JournalEntry
 from engine.store.sessions import STOPPED
 
 _LOST = Failure("server", "the request ran, but the disk was full and its result could not be kept")
@@ -24,21 +24,26 @@ _LOST = Failure("server", "the request ran, but the disk was full and its result
 
 @dataclass(eq=False, slots=True)
 class Future:
+    """What a client polls for. It has a job while its request is pending, and an outcome afterwards."""
+
     session_id: str
     note: bytes | None
     job: Job | None = None
     outcome: Outcome | None = None
-    set_aside_bytes: int = 0  # of its owner's quota, until its outcome is stored
+    # This much of its owner's disk quota is reserved until the outcome is stored.
+    set_aside_bytes: int = 0
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def waiting(self) -> Waiting:
-        """Why there is no outcome yet."""
+        """The reason why there is no outcome yet."""
         assert self.job is not None
         return self.job.lane.explain(self.job)
 
 
 class Futures:
+    """The futures of all models. Pending ones are in memory, and ended ones are in the store."""
+
     def __init__(
         self,
         settings: SchedulingSettings,
@@ -55,9 +60,12 @@ class Futures:
         self._disk_quota = disk_quota
         self._meter = meter
         self._pending: dict[str, Future] = {}
-        self._unwritten: dict[str, Future] = {}  # ended samples, which the next poll stores in one transaction
-        self._just_written: dict[str, Future] = {}  # until `tidy`, so that their polls need not read them back
-        self._unstored: dict[str, tuple[Entry, Outcome, bool]] = {}  # outcomes that a full disk refused
+        # These samples have ended, and the next poll stores them all in one transaction.
+        self._unwritten: dict[str, Future] = {}
+        # Stored samples stay here until `tidy`, so that their polls need not read them back.
+        self._just_written: dict[str, Future] = {}
+        # A full disk refused these outcomes. The flag says whether the request is to stay in the journal.
+        self._unstored: dict[str, tuple[JournalEntry, Outcome, bool]] = {}
         self._count_by_owner: Counter[str] = Counter()
         self._bytes_by_owner: Counter[str] = Counter()
 
@@ -65,9 +73,14 @@ class Futures:
         return len(self._pending)
 
     def check_room(self, owner: str, arriving: int = 0) -> None:
-        """`arriving` of the owner's requests have been let in, and have no future yet."""
-        count, size_gb = self._count_by_owner[owner] + arriving, self._bytes_by_owner[owner] / 1e9
-        most, largest = (self._allowances.quota(owner, name) for name in ("max_queued_requests", "max_queued_gb"))
+        """Raises `OverloadedError` if the owner has too much pending.
+
+        `arriving` counts their requests that have been let in and have no future yet.
+        """
+        count = self._count_by_owner[owner] + arriving
+        size_gb = self._bytes_by_owner[owner] / 1e9
+        most = self._allowances.quota(owner, "max_queued_requests")
+        largest = self._allowances.quota(owner, "max_queued_gb")
         if count >= most.limit or size_gb >= largest.limit:
             raise OverloadedError(
                 f"you have {count} requests of {size_gb:.2f} GB pending, which is your limit "
@@ -84,11 +97,8 @@ class Futures:
         return future
 
     def find(self, request_id: str) -> Future | None:
-        if (
-            future := self._pending.get(request_id)
-            or self._unwritten.get(request_id)
-            or self._just_written.get(request_id)
-        ):
+        future = self._pending.get(request_id) or self._unwritten.get(request_id) or self._just_written.get(request_id)
+        if future:
             return future
         if request_id in self._unstored:
             entry, outcome, _ = self._unstored[request_id]
@@ -97,11 +107,11 @@ class Futures:
         return Future(stored.session_id, stored.note, outcome=stored.decoded() or _LOST) if stored else None
 
     def known(self, request_ids: list[str]) -> set[str]:
-        """Those of a client's requests that `find` would find."""
+        """Returns those of a client's request ids that `find` would find."""
         return {*self._store.journal.known(request_ids), *(key for key in request_ids if key in self._unstored)}
 
     async def wait(self, request_id: str, user: str | None, timeout_s: float) -> Future:
-        """The future once it has ended or the time is up. With a `user`, only that user's are found."""
+        """Returns the future once it has ended or the time is up. With a `user`, only that user's futures are found."""
         future = self.find(request_id)
         client = self._presence.clients.get(future.session_id) if future else None
         if future is None or client is None or user not in (None, client.owner):
@@ -119,7 +129,7 @@ class Futures:
         return future
 
     def cancel(self, request_id: str, user: str | None) -> None:
-        """Does nothing unless the request is pending, and `user`'s if one is given. Its outcome says if it ran."""
+        """Cancels the request if it is pending and, where a `user` is given, is theirs. Its outcome says if it ran."""
         future = self._pending.get(request_id)
         if future and future.job and user in (None, future.job.lane.owner):
             future.job.lane.cancel(future.job)
@@ -127,17 +137,24 @@ class Futures:
     def end(
         self, job: Job, outcome: Outcome, *, replayable: bool, write_rows: Callable[[], object] | None = None
     ) -> bool:
-        """Store the outcome, in one transaction with `write_rows`. If that raises, the job fails: returns False."""
+        """Ends the job's future, and stores the outcome in one transaction with `write_rows`.
+
+        If that transaction raises, the job fails instead and this returns False. A `replayable` request stays in the
+        journal.
+        """
         stored = True
         if write_rows is not None:
             try:
                 with self._store.database.transaction():
-                    if isinstance(outcome, CheckpointSaved):  # again, as the saves queued before it count now
+                    # The quota is checked again, because the saves that were queued ahead of this one count by now.
+                    if isinstance(outcome, CheckpointSaved):
                         self._disk_quota.check_saving(job.lane.owner, outcome.path)
                     write_rows()
                     self._write(job.entry, outcome, replayable)
             except WarmloopError as error:
-                stored, outcome, replayable, write_rows = False, Failure.of(error), False, None
+                outcome = Failure.of(error)
+                stored = replayable = False
+                write_rows = None
         future = self._pending.pop(job.entry.request_id)
         if write_rows is None and job.entry.position:
             if isinstance(outcome, Samples):
@@ -149,20 +166,24 @@ class Futures:
         self._meter.count(job, outcome)
         self._count_by_owner[job.lane.owner] -= 1
         self._bytes_by_owner[job.lane.owner] -= job.entry.size_bytes
-        job.pending, job.request = False, None
+        job.pending = False
+        job.request = None
         future.outcome = outcome
         future.ended.set()
         return stored
 
-    def record(self, entry: Entry, outcome: Outcome, replayable: bool = False) -> None:
-        """Store an outcome, or hold it in memory until the disk has room."""
+    def record(self, entry: JournalEntry, outcome: Outcome, replayable: bool = False) -> None:
+        """Stores an outcome, or holds it in memory until the disk has room."""
         try:
             self._write(entry, outcome, replayable)
         except ServerError:
             self._unstored[entry.request_id] = (entry, outcome, replayable)
 
     def write_samples(self) -> None:
-        """Store the samples that have ended. Until then nobody has seen them, and a crash only has them run again."""
+        """Stores the samples that have ended.
+
+        Nobody has seen them before this, so a crash only makes them run again.
+        """
         ended = [
             (future.job.entry, future.outcome)
             for future in self._unwritten.values()
@@ -183,14 +204,14 @@ class Futures:
                 self.record(entry, outcome)
 
     def write_refused_records(self, session_id: str | None) -> None:
-        """Store the sampling records that a full disk refused, as they are about to be used. Raises `ServerError`."""
+        """Stores the sampling records that a full disk refused, which are about to be used. Raises `ServerError`."""
         for entry, outcome, _ in list(self._unstored.values()):
             if entry.session_id == session_id and isinstance(outcome, Samples) and outcome.records:
                 self._write(entry, outcome, replayable=False)
                 del self._unstored[entry.request_id]
 
     def tidy(self) -> None:
-        """Store what nobody has polled for or a full disk refused, and drop results that were fetched a while ago."""
+        """Stores what nobody has polled for or a full disk refused, and drops results that were fetched a while ago."""
         self.write_samples()
         self._just_written.clear()
         for client in self._presence.clients.values():
@@ -219,7 +240,7 @@ class Futures:
             "or its session has finished"
         )
 
-    def _write(self, entry: Entry, outcome: Outcome, replayable: bool) -> None:
+    def _write(self, entry: JournalEntry, outcome: Outcome, replayable: bool) -> None:
         with self._store.database.transaction():
             self._store.journal.set_outcomes([(entry, outcome)])
             if not replayable:

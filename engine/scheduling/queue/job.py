@@ -1,4 +1,4 @@
-"""A request on its way through a lane."""
+"""A job is an accepted request on its way through a lane. It has at most one attempt in flight at a time."""
 
 import asyncio
 import time
@@ -11,18 +11,18 @@ from engine.records.errors import WarmloopError
 from engine.records.requests import Request
 from engine.records.sampling import Progress
 from engine.runtime.interface import Pending
-from engine.store.journal import Entry
+from engine.store.journal import JournalEntry
 
 
 class Waiting(NamedTuple):
-    """Why a request has no outcome yet, in the SDK's terms."""
+    """The reason why a request has no outcome yet, in the SDK's terms."""
 
     state: Literal["active", "paused_capacity", "paused_rate_limit"]
     reason: str | None = None
 
 
 class JobLane(Protocol):
-    """What can be asked of the lane that a job is in."""
+    """The part of a lane's interface that the holder of one of its jobs may use."""
 
     tenant: str
     owner: str
@@ -39,17 +39,25 @@ class JobLane(Protocol):
 
 @dataclass(eq=False, slots=True)
 class Job:
-    entry: Entry
+    """An accepted request, together with its place in the journal and in a lane."""
+
+    entry: JournalEntry
     lane: JobLane
-    request: Request | None  # None once it has an outcome: a replay reads it from the journal
-    pending: bool = True  # False once it has an outcome; if it is sent after that, it is being replayed
+    # This is None once the job has an outcome. A replay reads the request from the journal.
+    request: Request | None
+    # This is False once the job has an outcome. A job that is sent after that is being replayed.
+    pending: bool = True
     accepted_at: float = field(default_factory=time.monotonic)
-    replacement: Request | None = None  # to replay in place of the journal's request, which a full disk kept
-    strikes: int = 0  # workers that died while running it alone
-    path: str | None = None  # of the checkpoint that it samples
+    # This is replayed in place of the journal's request, which a full disk kept from being replaced.
+    replacement: Request | None = None
+    # This counts the workers that died while they ran this job alone.
+    strikes: int = 0
+    # This is the path of the checkpoint that the job samples.
+    path: str | None = None
     on_progress: Callable[[Progress], None] | None = None
     has_streamed: bool = False
-    is_cancelled: bool = False  # while in flight: the worker has yet to say whether the cancel came in time
+    # The job was cancelled in flight, and the worker has yet to say whether that came in time.
+    is_cancelled: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -57,5 +65,6 @@ class Attempt:
     """One sending of a job to a worker. After a crash, the job gets another."""
 
     call: Pending
-    folder: Path | None = None  # that the worker writes
+    # A save has the worker write this folder.
+    folder: Path | None = None
     ended: asyncio.Event = field(default_factory=asyncio.Event)

@@ -1,4 +1,4 @@
-"""What the lanes for training and sampling share: a queue, the jobs at the worker, and taking them back."""
+"""A lane is one tenant's queue for training or for sampling. This module holds what the two kinds share."""
 
 import time
 from abc import ABC, abstractmethod
@@ -26,7 +26,7 @@ from engine.store import Store
 
 @dataclass
 class Route:
-    """Where samples go: the link to the published proxy URL, if there is one."""
+    """The destination of a model's samples: the link to its published proxy URL, if it has one."""
 
     link: Link | None = None
     epoch: int = 0
@@ -34,7 +34,7 @@ class Route:
 
 @dataclass(frozen=True)
 class LaneContext:
-    """What all of a model's lanes share."""
+    """The services that all of a model's lanes share."""
 
     base_model: str
     store: Store
@@ -47,11 +47,13 @@ class LaneContext:
     metrics: QueueMetrics
     route: Route
     tasks: TaskGroup
-    followers: TaskPool  # each waits for one job's answer
+    followers: TaskPool
     tempers_logprobs: bool
 
 
 class Lane(ABC):
+    """A queue of jobs, with those of them that are at the worker. Admission decides when its head is sent."""
+
     def __init__(
         self, tenant: str, owner: str, wake: Callable[[], None], context: LaneContext, fair: FairQueue
     ) -> None:
@@ -59,7 +61,8 @@ class Lane(ABC):
         self.owner = owner
         self.base_model = context.base_model
         self.in_flight: dict[Job, Attempt] = {}
-        self.pending: dict[Job, None] = {}  # in order of acceptance
+        # This is an ordered set, in the order in which the jobs were accepted.
+        self.pending: dict[Job, None] = {}
         self._queue: deque[Job] = deque()
         self._wake = wake
         self._context = context
@@ -76,33 +79,35 @@ class Lane(ABC):
     @property
     @abstractmethod
     def is_open(self) -> bool:
-        """Whether it sends its jobs."""
+        """Whether the lane sends its jobs."""
 
     @abstractmethod
     def pause(self) -> None:
-        """Send no more. Answers to what is in flight still count."""
+        """Stops sending jobs. Answers to the jobs in flight still count."""
 
     @abstractmethod
     def recall(self) -> None:
-        """Close, and queue again what is in flight, whose answers no longer count."""
+        """Closes the lane, and queues the jobs in flight again. Their answers will be ignored."""
 
     @abstractmethod
     def cancel(self, job: Job) -> None:
-        """Fail it without any effect, unless it is too late for that."""
+        """Fails the job without any effect, unless it is too late for that."""
 
     @abstractmethod
-    def head(self) -> Job | None: ...
+    def head(self) -> Job | None:
+        """Returns the next job to send, or None if none can be sent now."""
 
     @abstractmethod
     def _send(self, job: Job) -> Attempt: ...
 
     @abstractmethod
     async def _follow(self, job: Job, attempt: Attempt) -> None:
-        """Wait for the worker's answer. Without one the job stays in flight until `recall`."""
+        """Waits for the worker's answer and acts on it. Without an answer, the job stays in flight until `recall`."""
 
     def add(self, job: Job) -> Future:
         future = self._context.futures.open(job)
-        if not self.pending:  # later jobs share this request for a slot: a refusal fails them all
+        # Only the first job asks for a slot. Later jobs share that request, and a refusal fails them all.
+        if not self.pending:
             self._wake()
         self.pending[job] = None
         self._queue.append(job)
@@ -110,10 +115,11 @@ class Lane(ABC):
         return future
 
     def offer(self) -> None:
+        """Tells admission that the lane may have a job to send."""
         self._fair.offer(self)
 
     def retry(self, job: Job) -> None:
-        """Take back a job that was held elsewhere."""
+        """Queues a job again that was held elsewhere."""
         self._queue.append(job)
         self.offer()
 
@@ -125,7 +131,7 @@ class Lane(ABC):
         self._context.followers.start_soon(partial(self._follow, job, attempt))
 
     def fail(self, job: Job, error: WarmloopError) -> None:
-        """End a pending job that is not at the worker."""
+        """Fails a pending job that is not at the worker."""
         del self.pending[job]
         self._context.admission.quarantine.clear(job)
         self._context.futures.end(job, Failure.of(error), replayable=False)
@@ -148,7 +154,7 @@ class Lane(ABC):
         return Waiting("paused_capacity", "the device is busy with your earlier requests")
 
     async def _answer_to(self, job: Job, attempt: Attempt) -> Result | WarmloopError:
-        """The device time that comes with it counts even if the answer no longer does."""
+        """Returns the worker's result or error. Its device time is charged even if the job has been recalled."""
         try:
             return await attempt.call.result()
         except WarmloopError as error:

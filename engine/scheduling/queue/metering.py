@@ -1,4 +1,4 @@
-"""Adds each request that ends to its user's usage. A replay after a crash is not counted again."""
+"""The meter adds each request that ends to its user's usage. A replay after a crash is not counted again."""
 
 from engine.records.requests import CheckpointSaved, Outcome
 from engine.records.sampling import Sample, Samples
@@ -27,5 +27,6 @@ class Meter:
 
     def add(self, job: Job, **amounts: float) -> None:
         entry = job.entry
-        session_id = entry.session_id if entry.position else ""  # the OpenAI routes have no session
+        # Requests to the chat routes have no session, and are not journaled.
+        session_id = entry.session_id if entry.position else ""
         self._usage.add(job.lane.owner, job.lane.base_model, session_id, entry.run_id or "", **amounts)

@@ -1,4 +1,4 @@
-"""One model's queue's Prometheus metrics."""
+"""These are the Prometheus metrics of one model's queue."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 

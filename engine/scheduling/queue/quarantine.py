@@ -1,4 +1,4 @@
-"""Finds the request that kills workers, without blaming those that were only there.
+"""The quarantine finds the request that crashes workers, without blaming those that only ran beside it.
 
 Most crashes are nobody's fault, so after the first, everything is sent again as usual. The jobs that were in flight
 become suspects. Each further crash with a suspect in flight cuts concurrency 8x, until one job runs alone. Only a job
@@ -11,9 +11,12 @@ _NARROWING = 8
 
 
 class Quarantine:
+    """Limits how many jobs are in flight while some are suspected of crashing the worker."""
+
     def __init__(self) -> None:
         self.in_flight: set[Job] = set()
-        self.is_shut = False  # by `Admission.shut`: no job is admitted, whatever the limit
+        # `Admission.shut` sets this, and then no job is admitted, whatever the limit.
+        self.is_shut = False
         self._suspects: set[Job] = set()
         self._limit: int | None = None
 
@@ -22,7 +25,7 @@ class Quarantine:
         return self.is_shut or (self._limit is not None and len(self.in_flight) >= self._limit)
 
     def crashed(self) -> Job | None:
-        """Returns the job that got a strike, if one did."""
+        """Notes that the worker has crashed, and returns the job that got a strike for it, if one did."""
         culprit = None
         if not self._suspects.isdisjoint(self.in_flight):
             if self._limit == 1:
@@ -34,7 +37,7 @@ class Quarantine:
         return culprit
 
     def clear(self, job: Job) -> None:
-        """The job is no longer a suspect: it finished, or will never run."""
+        """Clears a job of suspicion, because it has finished or will never run."""
         self._suspects.discard(job)
         if not self._suspects:
             self._limit = None

@@ -1,1 +1,1 @@
-"""One tenant's lane for samples."""
+"""This folder holds one tenant's lane for samples."""

@@ -1,4 +1,4 @@
-"""One tenant's samples. They have no order, and change nothing, so one that is lost is simply sent again."""
+"""A sampling lane sends one tenant's samples. They have no order and change nothing, so a lost one is sent again."""
 
 from collections.abc import Callable
 from functools import partial
@@ -73,7 +73,7 @@ class SamplingLane(Lane):
             epoch=route.epoch,
             user_weight=self.weight,
             top_logprobs=top_to_ask_for(job.request),
-            # At 1 nothing changes, and at 0 every logprob would be 0 or minus infinity.
+            # Tempering changes nothing at temperature 1, and at 0 it would make every logprob 0 or minus infinity.
             is_tempered=self._context.tempers_logprobs and job.request.params.temperature not in (0, 1),
         )
         return Attempt(route.link.send(command, partial(_stream, job) if job.on_progress else None, user=self.owner))
@@ -100,6 +100,7 @@ class SamplingLane(Lane):
         self._refill()
 
     def _resend(self, job: Job) -> None:
+        """Queues a lost job again, unless its client has already received part of its stream."""
         if job.has_streamed:
             self.fail(job, ServerError("the runtime stopped in the middle of this stream: send the request again"))
         else:

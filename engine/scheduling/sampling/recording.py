@@ -1,4 +1,4 @@
-"""A recorded sample is an ordinary one that asks for the likeliest tokens. So any sampler can serve it."""
+"""A recorded sample is an ordinary one that also asks for the likeliest tokens, so any sampler can serve it."""
 
 from msgspec.structs import replace
 
@@ -10,7 +10,10 @@ def top_to_ask_for(sample: Sample) -> int:
 
 
 def with_records(sample: Sample, answer: Samples) -> Samples:
-    """The completions keep only the top that the client asked for."""
+    """Returns the answer with its sampling records.
+
+    Its completions keep only the top tokens that the client asked for.
+    """
     if not sample.is_recorded:
         return answer
     shown = sample.top_logprobs

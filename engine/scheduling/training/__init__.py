@@ -1,1 +1,1 @@
-"""One run's lane, with its journal, snapshots and replay."""
+"""This folder holds one run's lane, with its journal, snapshots and replay."""

@@ -1,7 +1,7 @@
-"""Sends one run's requests to the trainer, in order.
+"""A training lane sends one run's requests to the trainer, in order.
 
-The run's state is its snapshot plus the jobs in its journal. Whenever it gets a slot, they are all sent again.
-That is also how a cancelled request's half-made gradient is taken out.
+The run's state is its snapshot plus the jobs in its journal. Whenever the run gets a slot, those jobs are all sent
+again. That is also how a cancelled request's half-made gradient is taken out.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from engine.records.accumulation import Accumulation, refusal_of_step
+from engine.records.accumulation import Accumulation
 from engine.records.errors import CANCELLED, AbortedError, ServerError, UserError, WarmloopError, WorkerLostError
 from engine.records.requests import LoadCheckpoint, RunReady, SaveCheckpoint, StartRun
 from engine.records.training import Attach, DropGradient, ForwardBackward, Logprobs, OptimStep, Save
@@ -22,15 +22,22 @@ from engine.scheduling.queue.commands import adds_gradient, changes_run, checkpo
 from engine.scheduling.queue.futures import Future
 from engine.scheduling.queue.job import Attempt, Job, Waiting
 from engine.scheduling.queue.lane import Lane, LaneContext
+from engine.scheduling.training.accumulation import (
+    refusal_of_step,
+    spoiled,
+    with_late_failure,
+)
 from engine.scheduling.training.journal import RunJournal
 from engine.scheduling.training.phase import Broken, Closed, Open, Paused, Rebuilding, TrainingPhase
 from engine.scheduling.training.replay import Replay
 from engine.scheduling.training.stats import RunStats
 from engine.store import Run
 
-FIRST_SEQ = 0  # of the request that creates a run
+# The request that creates a run has this number.
+FIRST_SEQ = 0
 
-_SAVES_AT_ONCE = 4  # each holds a copy of the run in the worker's memory until it is written
+# Each save holds a copy of the run in the worker's memory until it is written.
+_SAVES_AT_ONCE = 4
 
 
 def request_id_of(run_id: str, seq: int) -> str:
@@ -38,6 +45,7 @@ def request_id_of(run_id: str, seq: int) -> str:
 
 
 def _ends_gradient(job: Job) -> bool:
+    """Returns whether the job applies or drops the gradient that has accumulated before it."""
     return isinstance(job.request, OptimStep | DropGradient | LoadCheckpoint)
 
 
@@ -48,17 +56,21 @@ class TrainingLane(Lane):
         super().__init__(run.id, run.owner, wake, context, context.admission.training)
         self.run = run
         self.last_seq = run.last_seq
-        self.has_heard_client = False  # since this server started
+        # This says whether the run's client has sent a request since this server started.
+        self.has_heard_client = False
         self.accumulation = run.accumulation or Accumulation(has_earlier_batches=run.last_seq > FIRST_SEQ)
         self.journal = RunJournal()
         self.stats = RunStats()
         self._phase: TrainingPhase = Closed()
         self._replay = Replay()
         self._on_failed_create = on_failed_create
-        self._slot_is_stale = False  # it has an old spec, or the worker has dropped it
-        self._saves = 0  # in flight
-        self._answered_through = 0  # the journal position of the last job that is known to have run
-        self.recalls = 0  # counted so that a snapshot which a recall overtakes is not kept
+        # A stale slot has an old spec, or has been dropped by the worker, and must be attached again.
+        self._slot_is_stale = False
+        self._saves_in_flight = 0
+        # This is the journal position of the last job that is known to have run.
+        self._answered_through = 0
+        # Recalls are counted so that a snapshot which one of them overtakes is not kept.
+        self.recalls = 0
 
     @property
     def is_open(self) -> bool:
@@ -74,10 +86,11 @@ class TrainingLane(Lane):
 
     @property
     def link(self) -> Link | None:
-        """To the trainer, while it holds a sound copy of the run."""
+        """The link to the trainer, for as long as the trainer holds a sound copy of the run."""
         return self._phase.link if isinstance(self._phase, Rebuilding | Open | Paused) else None
 
     def sent_jobs(self) -> list[Job]:
+        """Returns the journal's jobs that the trainer has been sent, which a snapshot taken now would cover."""
         queued = set(self._queue)
         return [job for job in self.journal.jobs if job not in queued]
 
@@ -89,9 +102,10 @@ class TrainingLane(Lane):
         return future
 
     def set_spec(self, spec: AdapterSpec) -> None:
-        """It may change only for the checkpoint that an untouched run is about to load."""
+        """Changes the adapter's spec. Only an untouched run may do so, to fit a checkpoint that it is about to load."""
         if spec != self.run.spec:
-            self.run, self._slot_is_stale = replace(self.run, spec=spec), True
+            self.run = replace(self.run, spec=spec)
+            self._slot_is_stale = True
             self._replace_slot()
 
     def set_accumulation(self, accumulation: Accumulation) -> None:
@@ -100,6 +114,7 @@ class TrainingLane(Lane):
             self._context.store.runs.mark_failure(self.run.id, self.last_seq, accumulation)
 
     def add_replay(self, job: Job) -> None:
+        """Queues a job that finished under an earlier server, so that it is replayed."""
         self.journal.jobs[job] = None
         self._queue.append(job)
         self._replay.add(job)
@@ -130,7 +145,8 @@ class TrainingLane(Lane):
             attempt.call.cancel()
             if job.is_cancelled and self._can_withdraw(job):
                 self.fail(job, UserError(CANCELLED))
-        self.journal.dirty_since, self.journal.has_published = None, False
+        self.journal.dirty_since = None
+        self.journal.has_published = False
         self._queue.clear()
         self._replay.restart()
         for job in self.journal.jobs:
@@ -161,12 +177,12 @@ class TrainingLane(Lane):
         # request, or a version published again) is sent until the replays before it have succeeded.
         if (job.pending or job.entry.version) and self._replay.in_flight:
             return None
-        if self._saves >= _SAVES_AT_ONCE and isinstance(job.request, SaveCheckpoint):
+        if self._saves_in_flight >= _SAVES_AT_ONCE and isinstance(job.request, SaveCheckpoint):
             return None
         return job
 
     def holds_back(self, sample: Job) -> bool:
-        """Keep a sample until its version has been published again, if it has to be."""
+        """Takes a sample over if its version has to be published again first, and returns whether it did."""
         version = sample.entry.version
         if version is None or not self._replay.will_publish(version):
             return False
@@ -194,7 +210,7 @@ class TrainingLane(Lane):
         self._refill()
 
     def give_up(self, cause: WarmloopError) -> None:
-        """The run cannot be rebuilt. It is tried again once it has been recalled."""
+        """Fails all requests because the run cannot be rebuilt. Rebuilding is tried again after the next recall."""
         error = ServerError(
             f"the run could not be rebuilt ({cause}): make a new training client from its last checkpoint"
         )
@@ -202,7 +218,7 @@ class TrainingLane(Lane):
         self.fail_pending(error)
 
     def erase(self) -> None:
-        """Drop the journal of a run that is closed."""
+        """Forgets the journal of a closed run, and marks its stored rows for deletion."""
         self.journal.jobs.clear()
         self._context.store.journal.cut(self.run)
 
@@ -218,7 +234,8 @@ class TrainingLane(Lane):
         request = job.replacement or job.request or store.journal.request(job.entry)
         if not job.pending:
             self._replay.in_flight.add(job)
-            self.journal.mark_overdue()  # or frequent crashes would let the journal grow
+            # A snapshot follows each replay, or else frequent crashes would let the journal grow without bound.
+            self.journal.mark_overdue()
         elif changes_run(request):
             self.journal.mark_dirty()
         command = to_command(request, job.entry, self.run, store)
@@ -227,8 +244,11 @@ class TrainingLane(Lane):
         elif isinstance(command, OptimStep):
             # The step is sent without waiting for its batches, so only the worker can hold it back if one fails.
             command = replace(command, needs=tuple(batch.entry.position for batch in self._unanswered_batches()))
-        self._saves += isinstance(command, Save)
-        return Attempt(link.send(command, user=self.owner), Path(command.folder) if isinstance(command, Save) else None)
+        folder = None
+        if isinstance(command, Save):
+            self._saves_in_flight += 1
+            folder = Path(command.folder)
+        return Attempt(link.send(command, user=self.owner), folder)
 
     async def _follow(self, job: Job, attempt: Attempt) -> None:
         answer = await self._answer_to(job, attempt)
@@ -256,12 +276,12 @@ class TrainingLane(Lane):
             self._context.store.folders.abandon(attempt.folder)
 
     def _unanswered_batches(self) -> list[Job]:
-        """Returns those at the worker that no step has followed."""
+        """Returns the batches at the worker that no step has followed."""
         since_step = takewhile(lambda job: not _ends_gradient(job), reversed(self.in_flight))
         return [job for job in since_step if adds_gradient(job.request)]
 
     def _account_for_failure(self, job: Job, cause: str) -> None:
-        """See to it that no step applies a gradient which the failure of an accepted job has made wrong."""
+        """Makes sure that no step applies a gradient which the failure of an accepted job has made wrong."""
         state = self.accumulation
         if isinstance(job.request, OptimStep | LoadCheckpoint):
             state = replace(state, has_earlier_batches=True)  # The gradient that it would have ended stays.
@@ -270,13 +290,14 @@ class TrainingLane(Lane):
             if endings := [other for other in later if _ends_gradient(other)]:
                 self._refuse_step(endings[-1], cause)
             elif isinstance(job.request, DropGradient):
-                state = state.spoiled(cause)
+                state = spoiled(state, cause)
             else:
-                state = state.with_late_failure(int(job.entry.request_id.rpartition(":")[2]), cause)
+                state = with_late_failure(state, int(job.entry.request_id.rpartition(":")[2]), cause)
         if state != self.accumulation:
             self.set_accumulation(state)
 
     def _refuse_step(self, job: Job, cause: str) -> None:
+        """Turns a queued optimizer step into a request that drops the gradient, in the stored journal too."""
         if isinstance(job.request, OptimStep):
             job.request = DropGradient(self.run.id, refusal_of_step(cause))
             try:
@@ -286,19 +307,27 @@ class TrainingLane(Lane):
                 self.journal.mark_overdue()
 
     def _can_withdraw(self, job: Job) -> bool:
-        """Answers can overtake each other. A later job that has run may have shown this one's effect."""
+        """Returns whether the job can still be cancelled without a trace.
+
+        Answers can overtake each other, and a later job that has run may already have shown this one's effect.
+        """
         return job.pending and job.entry.position > self._answered_through
 
     def _rebuild_without(self, job: Job) -> None:
-        link, has_published = self.link if self.is_open else None, self.journal.has_published
+        """Fails a job that was cancelled with part of its gradient added, and replays the run without it."""
+        link = self.link if self.is_open else None
+        has_published = self.journal.has_published
         self._end_attempt(job)
         self.fail(job, UserError(CANCELLED))
         self.recall()
         if link:
-            self.journal.has_published, self._slot_is_stale = has_published, True  # its versions are still there
+            # The worker has dropped the slot, but it still holds the run's versions.
+            self.journal.has_published = has_published
+            self._slot_is_stale = True
             self.open(link)
 
     def _replace_slot(self) -> None:
+        """Attaches the run again from its snapshot, if its slot is stale."""
         if self._slot_is_stale and self.is_open and (link := self.link):
             store = self._context.store
             snapshot = store.runs.get(self.tenant).snapshot
@@ -326,7 +355,8 @@ class TrainingLane(Lane):
         replayable = changes_run(job.request)
         if isinstance(answer, Logprobs):
             self._context.metrics.trained_tokens.inc(job.entry.tokens)
-        if replayable:  # which leaves out the loss of a forward pass alone
+        # The status page thus leaves out the loss of a request that is only a forward pass.
+        if replayable:
             self.stats.record(answer, job.entry.tokens)
         del self.pending[job]
         stored = self._context.futures.end(job, outcome, replayable=replayable, write_rows=write_rows)
@@ -342,7 +372,8 @@ class TrainingLane(Lane):
             self._phase = Open(self._phase.link)
 
     def _end_attempt(self, job: Job) -> None:
-        self._saves -= self.in_flight[job].folder is not None
+        if self.in_flight[job].folder:
+            self._saves_in_flight -= 1
         super()._end_attempt(job)
         self._replay.in_flight.discard(job)
 

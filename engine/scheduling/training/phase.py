@@ -1,4 +1,4 @@
-"""What a training lane does with its queue. The lifecycle's effects open and close it; the lane never decides that.
+"""A training lane's phase says what it does with its queue. Only the lifecycle's effects open and close a lane.
 
     Closed --open--> Rebuilding --> Open --pause--> Paused --recall--> Closed
 

@@ -1,4 +1,4 @@
-"""Tracks the rebuilding of a run: its finished jobs are sent again, on top of its snapshot.
+"""A replay rebuilds a run by sending its finished jobs again, on top of its snapshot.
 
 A published version that was only in the lost worker's memory comes back when its job is replayed. Until then, its
 samples are held here.
@@ -9,10 +9,14 @@ from engine.scheduling.queue.job import Job
 
 
 class Replay:
+    """The progress of one run's replay, with the samples that wait for it."""
+
     def __init__(self) -> None:
-        self.remaining = 0  # jobs, queued or in flight
+        # This counts the jobs to replay, whether they are queued or in flight.
+        self.remaining = 0
         self.in_flight: set[Job] = set()
-        self._held_samples: dict[str, list[Job]] = {}  # by version that is yet to be published again
+        # Each version that is yet to be published again has a key here.
+        self._held_samples: dict[str, list[Job]] = {}
 
     @property
     def holds_samples(self) -> bool:
@@ -23,7 +27,7 @@ class Replay:
         return [sample for samples in self._held_samples.values() for sample in samples]
 
     def restart(self) -> None:
-        """Before the jobs are added again. Held samples go on waiting."""
+        """Resets the count, before the jobs are added again. Held samples go on waiting."""
         self.remaining = 0
 
     def add(self, job: Job) -> None:
@@ -47,5 +51,6 @@ class Replay:
     def fail_samples(self, error: WarmloopError) -> None:
         for samples in self._held_samples.values():
             while samples:
-                if (sample := samples.pop()).pending:
+                sample = samples.pop()
+                if sample.pending:
                     sample.lane.fail(sample, error)

@@ -1,4 +1,4 @@
-"""Saves a run's state and cuts its journal there. A snapshot that fails loses nothing, since the journal stays."""
+"""A snapshot saves a run's state and cuts its journal there. One that fails loses nothing, since the journal stays."""
 
 import math
 
@@ -13,7 +13,8 @@ from engine.scheduling.queue.lane import LaneContext
 from engine.scheduling.training.lane import TrainingLane
 
 SHORTEST_INTERVAL_S = 300
-_BYTES_PER_REPLAY_S = 1.25e6  # so a device that does nothing but train writes 4.5 GB of snapshots an hour
+# At this rate, a device that does nothing but train writes 4.5 GB of snapshots an hour.
+_BYTES_PER_REPLAY_S = 1.25e6
 _LONGEST_REPLAY_S = 600
 
 log = structlog.get_logger()
@@ -25,16 +26,19 @@ def replay_s_worth(snapshot_bytes: float) -> float:
 
 
 class Snapshotter:
+    """Takes the snapshots of one run, one at a time."""
+
     def __init__(self, lane: TrainingLane, context: LaneContext) -> None:
         self._lane = lane
         self._store = context.store
         self._metrics = context.metrics
         self._meter = context.meter
         self._lock = anyio.Lock(fast_acquire=True)
-        self._size_bytes = 0  # of the last one; until that is known, the clock alone decides
+        # This is the size of the last snapshot. Until there has been one, the clock alone decides.
+        self._size_bytes = 0
 
     async def take_if_due(self, interval_s: float | None) -> None:
-        """Without an interval, one falls due by what a replay would cost."""
+        """Takes a snapshot if one is due. Without an interval, that depends on what a replay would cost."""
         journal = self._lane.journal
         if interval_s is None:
             interval_s = SHORTEST_INTERVAL_S if journal.replay_s >= replay_s_worth(self._size_bytes) else math.inf
@@ -42,21 +46,25 @@ class Snapshotter:
             await self.take()
 
     async def take(self, leaving: bool = False) -> None:
-        """Save the run as of the last job sent. A run that is `leaving` its slot saves all of its versions too."""
+        """Saves the run as of the last job sent. A run that is `leaving` its slot saves all of its versions too."""
         lane, journal = self._lane, self._lane.journal
         async with self._lock:
-            link, covered, recalls = lane.link, lane.sent_jobs(), lane.recalls
+            link = lane.link
+            covered = lane.sent_jobs()
+            recalls = lane.recalls
             journal.dirty_since = None
             if link is None or not (covered or (leaving and journal.has_published)):
                 return
-            attempts, covered_s = list(lane.in_flight.values()), journal.replay_s
+            attempts = list(lane.in_flight.values())
+            covered_s = journal.replay_s
             folder = self._store.folders.new()
             save = Save(lane.tenant, str(folder), "gradients", "all" if leaving else "recent")
             call = link.send(save, user=lane.owner)
             try:
                 stored = await call.result()
                 assert isinstance(stored, Stored)
-                for attempt in attempts:  # their outcomes must be stored before their journal entries go
+                # The covered jobs' outcomes must be stored before their journal entries go.
+                for attempt in attempts:
                     await attempt.ended.wait()
                 if lane.link is link and lane.recalls == recalls:
                     self._commit(stored, covered)

@@ -1,4 +1,4 @@
-"""How a run's training is going, for the status page. None of it is stored."""
+"""These figures tell the status page how a run's training is going. None of them is stored."""
 
 from collections import deque
 
@@ -9,9 +9,11 @@ _RECENT_LOSSES = 200
 
 
 class RunStats:
+    """A run's last optimizer step, and the loss per token of its recent batches."""
+
     def __init__(self) -> None:
         self.step: int | None = None
-        self.losses: deque[float] = deque(maxlen=_RECENT_LOSSES)  # per token
+        self.losses: deque[float] = deque(maxlen=_RECENT_LOSSES)
 
     def record(self, result: Result, tokens: int) -> None:
         if isinstance(result, Logprobs):

@@ -1,4 +1,4 @@
-"""Brings a database to the current format, which SQLite's `user_version` records.
+"""Migrations bring a database to the current format, which SQLite's `user_version` records.
 
 `to_N.sql` turns format N - 1 into N, and never changes once released. The steps that a database lacks run in order, in
 one transaction with the new number, and touch no other file. So a kill at any point leaves the old format or the new.
@@ -11,7 +11,7 @@ FORMAT_VERSION = 3
 
 
 def migrate(connection: sqlite3.Connection, found: int) -> None:
-    """`found` is the database's format: 0 if it is empty."""
+    """Brings a database from the format `found`, which is 0 if it is empty, to the current one."""
     steps = [f"migrations/to_{number}.sql" for number in range(found + 1, FORMAT_VERSION + 1)]
     script = "\n".join(map(_read, steps if found else ["schema.sql"]))
     with connection:
