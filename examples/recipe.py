@@ -28,7 +28,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--renderer", help="the cookbook's name of the one to use instead")
     parser.add_argument("recipe", help="a module under tinker_cookbook.recipes, such as sl_loop or math_rl.train")
     parser.add_argument("settings", nargs=argparse.REMAINDER, help="the recipe's own, as name=value")
-    given, in_table = parser.parse_args(arguments), model_info.get_model_attributes
+    given = parser.parse_args(arguments)
+    in_table = model_info.get_model_attributes
 
     def attributes(model_name: str) -> model_info.ModelAttributes:
         try:

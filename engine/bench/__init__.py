@@ -1,1 +1,1 @@
-"""`warmloop bench`: workloads through the SDK against a real server, beside their baselines."""
+"""`warmloop bench` and `warmloop chaos`, which drive a real server through the SDK."""

@@ -1,4 +1,7 @@
-"""Plays scripts against a server that meets fault after fault, and against one left in peace, and compares."""
+"""Runs the same tenants' scripts against a server that meets faults and one that does not, and compares them.
+
+A tenant's twin is its copy on the undisturbed server.
+"""
 
 import json
 import os
@@ -30,8 +33,10 @@ TOLERANCE = 1e-4
 
 _PATIENCE_S = 600
 _POLL_S = 0.02
-_FULL_DISK_S = 1.5  # long enough for a snapshot to fail too
-_ROOM_FOR_TWO = ("--memory-fraction", "0.3", "--vllm-memory-fraction", "0.15")  # servers on one device
+# The disk stays full for long enough that a snapshot fails too.
+_FULL_DISK_S = 1.5
+# These flags let both servers fit on one device.
+_ROOM_FOR_TWO = ("--memory-fraction", "0.3", "--vllm-memory-fraction", "0.15")
 _TINY_MODEL = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -46,16 +51,24 @@ _TINY_MODEL = {
 
 
 @dataclass
-class Report:
+class ChaosReport:
+    """What a chaos run did, and how far the tenants ended up from their twins."""
+
     faults: Counter[str] = field(default_factory=Counter)
-    recovery_s: list[float] = field(default_factory=list)  # from a fault until every tenant has finished a round
+    # Each time runs from a fault until every tenant has finished a round.
+    recovery_s: list[float] = field(default_factory=list)
     rounds: int = 0
-    refused: int = 0  # requests, by a full disk
-    exact: bool = False  # the workers' numerics, which then promise equal bits
-    result_gap: float = 0  # the largest between twins, in any number that they were told
-    state_gap: float = 0  # and in their final weights, moments and step counts
-    numbers: int = 0  # compared, sampled tokens included
-    other_bits: int = 0  # of those
+    # This counts the requests that a full disk refused.
+    refused: int = 0
+    # If the workers' numerics are exact, twins must agree in every bit.
+    exact: bool = False
+    # This is the largest gap between twins in any result that they received.
+    result_gap: float = 0
+    # This is the largest gap in their final weights, moments and step counts.
+    state_gap: float = 0
+    # These count the numbers that were compared, sampled tokens included, and those whose bits differ.
+    numbers: int = 0
+    other_bits: int = 0
 
     @property
     def twins_agree(self) -> bool:
@@ -89,15 +102,17 @@ def run_chaos(
     reinforces: bool,
     flags: Sequence[str],
     on_fault: Callable[[], None],
-) -> Report:
-    """`faults` counts each `kill`, `hang` and `full disk`."""
+) -> ChaosReport:
+    """Runs the tenants and their twins. `faults` says how many of `kill`, `hang` and `full disk` to inject."""
     flags = [*_model_flags(folder / "model", preset), *_ROOM_FOR_TWO, *flags]
-    # Frequent snapshots and too few slots, so that kills also land in the middle of those.
+    # Snapshots are frequent and slots too few, so that kills also land in the middle of snapshots and paging.
     troubled = ["--snapshot-interval", "1", "--max-resident-adapters", str(max(1, tenants // 2)), *flags]
     if faults["hang"]:
         troubled = ["--worker-timeout", "15" if preset else "2", *troubled]
-    longest = 400 if preset else 32  # a preset's sequences span several of the kernels' tiles and chunks
-    report, over = Report(), threading.Event()
+    # With a preset, sequences span several of the kernels' tiles and chunks.
+    longest = 400 if preset else 32
+    report = ChaosReport()
+    over = threading.Event()
     with (
         ChildServer(folder / "troubled", folder / "troubled.log", troubled) as server,
         ChildServer(folder / "calm", folder / "calm.log", flags) as calm,
@@ -106,16 +121,17 @@ def run_chaos(
         ) as http,
     ):
         seeds = [f"{seed}/{tenant}" for tenant in range(tenants)]
-        players = [
-            _Player(server, Script(server.url, one, longest, reinforces), lambda _: over.is_set()) for one in seeds
+        runners = [
+            _ScriptRunner(server, Script(server.url, one, longest, reinforces), lambda _: over.is_set())
+            for one in seeds
         ]
-        twins = [_Player(calm, replace(each.script, url=calm.url, seen=[]), each.ends_after) for each in players]
-        _Tormentor(server, http, players, random.Random(seed), report).inflict(faults, on_fault)
+        twins = [_ScriptRunner(calm, replace(each.script, url=calm.url, seen=[]), each.ends_after) for each in runners]
+        _FaultInjector(server, http, runners, random.Random(seed), report).inflict(faults, on_fault)
         over.set()
-        for player, twin in zip(players, twins, strict=True):
-            report.compare_state(player.final_state(), twin.final_state())
-            report.refused += len(player.script.refused)
-            for rounds in zip(player.script.seen, twin.script.seen, strict=True):
+        for runner, twin in zip(runners, twins, strict=True):
+            report.compare_state(runner.final_state(), twin.final_state())
+            report.refused += len(runner.script.refused)
+            for rounds in zip(runner.script.seen, twin.script.seen, strict=True):
                 report.compare_round(*rounds)
     return report
 
@@ -132,14 +148,17 @@ def _model_flags(folder: Path, preset: Preset | None) -> list[str]:
 
 
 def gap(found: np.ndarray, expected: np.ndarray) -> float:
-    """The largest difference, as a share of the largest expected value. NaN or another shape is infinitely far."""
+    """Returns the largest difference as a share of the largest expected value, or infinity for NaN or another shape."""
     if found.shape != expected.shape or not np.isfinite([found, expected]).all():
         return float("inf")
     return float(np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-30))
 
 
-class _Player:
-    """Its thread is a daemon, since the SDK retries for ever once the server is gone."""
+class _ScriptRunner:
+    """Runs one tenant's script in a thread.
+
+    That is a daemon, since the SDK retries for ever once the server is gone.
+    """
 
     def __init__(self, server: ChildServer, script: Script, is_over: Callable[[int], bool]) -> None:
         self.script = script
@@ -154,13 +173,16 @@ class _Player:
             self._final_path.set_exception(ServerError(f"tenant {self.script.seed} failed: {error!r}"))
 
     def wait_past(self, rounds: int) -> None:
-        """Until it has finished more rounds than that, or its script."""
+        """Waits until the script has finished more than this many rounds, or has ended."""
         _wait(lambda: len(self.script.seen) > rounds or self._final_path.done(), f"tenant {self.script.seed}")
         if self._final_path.done():
             self._final_path.result()
 
     def ends_after(self, rounds: int) -> bool:
-        """Waits until that is known, so that a twin can follow a round behind."""
+        """Returns whether the script ends after this many rounds.
+
+        It waits to know, so a twin follows a round behind.
+        """
         self.wait_past(rounds)
         return len(self.script.seen) == rounds
 
@@ -173,12 +195,14 @@ class _Player:
 
 
 @dataclass
-class _Tormentor:
+class _FaultInjector:
+    """Injects faults into a server in a random order, and times each recovery."""
+
     server: ChildServer
     http: httpx.Client
-    players: list[_Player]
+    runners: list[_ScriptRunner]
     dice: random.Random
-    report: Report
+    report: ChaosReport
 
     def inflict(self, faults: Counter[str], on_fault: Callable[[], None]) -> None:
         self._wait_for_progress()
@@ -209,14 +233,18 @@ class _Tormentor:
             self._limit_files(0)
             time.sleep(_FULL_DISK_S)
             self._limit_files(resource.getrlimit(resource.RLIMIT_FSIZE)[0])
-            self._wait_for_progress()  # until then, its refusals may be only in the server's memory
+            # Until the tenants go on, the refusals may be only in the server's memory, where a kill would lose them.
+            self._wait_for_progress()
         else:
             with suppress(ProcessLookupError):
                 os.kill(self.dice.choice(workers), signal.SIGSTOP if fault == "hang" else signal.SIGKILL)
             _wait(lambda: self._request("GET", "runtime")["worker_pids"] != workers, "the loss of a worker")
 
     def _limit_files(self, size_bytes: int) -> None:
-        """At 0, every write to a file fails, the log's too, as on a full disk. Filling a real one would harm others."""
+        """Limits the size of the files that the server and its workers write.
+
+        At 0, every write fails, the log's too, as on a full disk. Filling a real disk would harm others.
+        """
         for pid in (self.server.process.pid, *self._request("GET", "runtime")["worker_pids"]):
             with suppress(psutil.NoSuchProcess):
                 hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
@@ -238,8 +266,8 @@ class _Tormentor:
 
     def _wait_for_progress(self) -> None:
         # The round under way may need nothing more from a worker, so it takes the next one to show a recovery.
-        for player, rounds in [(player, len(player.script.seen)) for player in self.players]:
-            player.wait_past(rounds + 1)
+        for runner, rounds in [(runner, len(runner.script.seen)) for runner in self.runners]:
+            runner.wait_past(rounds + 1)
 
     def _request(self, method: str, route: str) -> Any:
         return self.http.request(method, route, headers={"Connection": "close"}).raise_for_status().json()

@@ -29,25 +29,30 @@ _BEHIND_FAILED_BATCH = "optim_step was not applied, because a request before it 
 
 
 class Round(NamedTuple):
-    """Every number that a round was told."""
+    """Every number that a tenant received in one round of its script."""
 
     computed: np.ndarray
-    drawn: np.ndarray  # sampled tokens and their logprobs, apart because rounding may tip a draw
+    # Sampled tokens and their logprobs are kept apart, because rounding may tip a draw.
+    drawn: np.ndarray
 
 
 @dataclass
 class Script:
     url: str
     seed: str
-    longest: int  # tokens in a sequence
-    reinforces: bool = False  # it trains on its own samples, with `stable_reinforce`
-    refused: set[int] = field(default_factory=set)  # requests, by number
+    # This is the most tokens that a sequence may have.
+    longest: int
+    # If this is set, the tenant trains on its own samples with `stable_reinforce`.
+    reinforces: bool = False
+    # These are the numbers of the requests that a full disk refused.
+    refused: set[int] = field(default_factory=set)
     seen: list[Round] = field(default_factory=list)
 
     def play(self, is_over: Callable[[int], bool]) -> str:
-        """Run rounds until `is_over` says so of their count. Returns the path of the final state."""
+        """Runs rounds until `is_over` is true of their count. Returns the path of the final state."""
         self._numbers = count()
-        self._rollouts: list[tinker.Datum] = []  # a round old, so that faults come between a record and its use
+        # Rollouts are trained on a round later, so that faults come between a sampling record and its use.
+        self._rollouts: list[tinker.Datum] = []
         self._dice = dice = random.Random(self.seed)
         with tinker.ServiceClient(base_url=self.url, api_key=API_KEY) as self._service:
             self._trainer = self._service.create_lora_training_client(
@@ -60,11 +65,15 @@ class Script:
             ]
             while not is_over(len(self.seen)):
                 self.seen.append(self._round(str(len(self.seen))))
-            self._trainer.optim_step(_ADAM)  # so that unstepped gradients show in the state
+            # One last step makes any remaining gradients show in the state.
+            self._trainer.optim_step(_ADAM)
             return self._trainer.save_state("final").result().path
 
     def _round(self, name: str) -> Round:
-        """Everything is queued before anything is awaited. A third of the rounds leave their gradients unstepped."""
+        """Runs one round, queueing everything before awaiting anything.
+
+        A third of the rounds take no optimizer step.
+        """
         dice, trainer, send = self._dice, self._trainer, self._send
         backwards = [
             send(partial(trainer.forward_backward, *arguments), partial(trainer.forward_backward, arguments[0], "gspo"))
@@ -83,21 +92,26 @@ class Script:
         for result in filter(None, (wait() for wait in steps)):
             computed.append(np.array(list(result.metrics.values())))
         if samples := sampling():
-            computed.append(np.array(samples.prompt_logprobs[1:]))  # these tell which weights answered
+            # The prompt's logprobs tell which weights answered.
+            computed.append(np.array(samples.prompt_logprobs[1:]))
             drawn += [np.array([*each.tokens, *each.logprobs]) for each in samples.sequences]
         self._rollouts = _rollouts(prompt.to_ints(), samples.sequences) if samples and self.reinforces else []
         return Round(np.concatenate(computed), np.concatenate(drawn))
 
     def _training_calls(self) -> list[tuple[Any, ...]]:
-        """The arguments of this round's `forward_backward` calls."""
+        """Returns the arguments of this round's `forward_backward` calls."""
         if not self.reinforces:
             return [(self._batch(), "cross_entropy") for _ in range(self._dice.randint(1, 2))]
         config = {"kl_estimator": self._dice.choice(["k1", "k3"])}
         return [(self._rollouts, "stable_reinforce", config)] if self._rollouts else []
 
     def _sometimes_save(self, name: str) -> None:
-        roll, trainer, service, send = self._dice.random(), self._trainer, self._service, self._send
-        sampler, records = None, self.reinforces
+        roll = self._dice.random()
+        trainer = self._trainer
+        service = self._service
+        send = self._send
+        sampler = None
+        records = self.reinforces
         if roll < 0.25:
             sampler = send(partial(trainer.save_weights_and_get_sampling_client, record_stability_info=records))()
         elif roll < 0.3:
@@ -149,11 +163,13 @@ class Script:
 
 
 def _rollouts(prompt: list[int], sequences: Sequence[tinker.SampledSequence]) -> list[tinker.Datum]:
-    """The reward is the share of even tokens."""
+    """Returns training data for sampled sequences. A sequence's reward is its share of even tokens."""
     rewards = np.array([np.mean(np.array(each.tokens) % 2 == 0) for each in sequences])
-    data, padding = [], [0.0] * (len(prompt) - 1)
+    data = []
+    padding = [0.0] * (len(prompt) - 1)
     for sequence, advantage in zip(sequences, (rewards - rewards.mean()).tolist(), strict=True):
-        tokens, length = [*prompt, *sequence.tokens], len(sequence.tokens)
+        tokens = [*prompt, *sequence.tokens]
+        length = len(sequence.tokens)
         inputs = {
             "target_tokens": tinker.TensorData(tokens[1:], "int64"),
             "logprobs": tinker.TensorData([*padding, *(sequence.logprobs or [])], "float32"),

@@ -1,4 +1,4 @@
-"""A real `warmloop serve` process on loopback, for the commands that bring their own server."""
+"""Runs a real `warmloop serve` process on loopback, for the commands that bring their own server."""
 
 import os
 import signal
@@ -23,12 +23,12 @@ _STOP_TIMEOUT_S = 60
 
 
 def interrupt_on_sigterm() -> None:
-    """Unwind as at Ctrl-C, so that the child is stopped too."""
+    """Makes SIGTERM unwind the stack as Ctrl-C does, so that the child is stopped too."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 class ChildServer:
-    """Started again, it has the same URL and data."""
+    """A server in a child process. If it is started again, it has the same URL and data."""
 
     def __init__(self, data_dir: Path, log: Path, flags: Sequence[str]) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -1,4 +1,4 @@
-"""Run a function in a process of its own, so that its memory, its crash or its hang ends with it."""
+"""Runs a function in a process of its own, so that its memory, its crash or its hang ends with that process."""
 
 import gc
 import multiprocessing
@@ -25,7 +25,7 @@ class BenchError(WarmloopError):
 
 
 def start_importing() -> None:
-    """Returns at once, so that the children's imports run beside the caller's own."""
+    """Starts the fork server and returns at once, so that the children's imports run beside the caller's own."""
     multiprocessing.forkserver.ensure_running()
 
 
@@ -42,7 +42,7 @@ def in_child(call: Callable[[], T], timeout_s: float, device: str) -> T:
 
 
 def stream_from_child(call: Callable[[], Iterable[T]], timeout_s: float, device: str) -> Iterator[T]:
-    """Each result as soon as the child has it, so a later failure loses none."""
+    """Yields each result as soon as the child has it, so that a later failure loses none."""
     with _streaming(call, timeout_s, device) as results:
         yield from results
 
@@ -54,7 +54,7 @@ def _once(call: Callable[[], T]) -> list[T]:
 @contextmanager
 def _streaming(call: Callable[[], Iterable[T]], timeout_s: float, device: str) -> Iterator[Iterator[T]]:
     receiver, sender = CONTEXT.Pipe(duplex=False)
-    # Those imports may touch the CUDA driver, which then fails in a fork.
+    # The preloaded imports may touch the CUDA driver, which then fails in a fork.
     context = CONTEXT if device == "cpu" else multiprocessing.get_context("spawn")
     process = context.Process(target=_answer, args=(call, sender))
     process.start()
@@ -82,11 +82,13 @@ def _streaming(call: Callable[[], Iterable[T]], timeout_s: float, device: str) -
 
 
 def _answer(call: Callable[[], Iterable[T]], sender: "Connection[T | Exception, None]") -> None:
-    from transformers.utils.logging import disable_progress_bar  # `start_importing` should not wait for it
+    # This is imported here, so that `start_importing` does not wait for it.
+    from transformers.utils.logging import disable_progress_bar
 
     os.environ["TINKER_TELEMETRY"] = "0"
     disable_progress_bar()
-    gc.freeze()  # or the first full collection copies every page of the parent's imports, and stalls a timed call
+    # Without this, the first full collection copies every page of the parent's imports, and stalls a timed call.
+    gc.freeze()
     try:
         for result in call():
             sender.send(result)

@@ -1,16 +1,16 @@
-"""Seeded random tokens, the same for the server and for its baselines."""
+"""Makes seeded random tokens, which are the same for the server and for its baselines."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import tinker
 
-from engine.bench.presets import Training
+from engine.bench.presets import TrainingShape
 from engine.records.base import Array
 
 
-def batches(shape: Training, vocab_size: int, tenant: int) -> Iterator[list[Array]]:
-    """Every batch has new lengths. A sequence has one token more than its length: the last target."""
+def batches(shape: TrainingShape, vocab_size: int, tenant: int) -> Iterator[list[Array]]:
+    """Yields batches, each with new lengths. A sequence has one token more than its length, for the last target."""
     random = np.random.default_rng(tenant)
     while True:
         lengths = random.integers(shape.shortest, shape.longest + 1, shape.sequences)

@@ -1,8 +1,8 @@
-"""What no server could beat on a card, from the model's shape alone.
+"""Computes floors: the times that no server could beat on a GPU, from the model's shape alone.
 
 Training takes 4 FLOP for each active weight and token, and prefill 2. A decoding step reads weights, adapters and cache
 once, and reads and writes recurrent state. Attention's own arithmetic is left out. Quantized weights count with their
-own size, and products in FP8 at twice the speed of bfloat16.
+own size, and matmuls in FP8 at twice the speed of bfloat16.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine.bench.model import adapted_linears, expert_modules
-from engine.bench.presets import Decoding, Preset, Rollouts
+from engine.bench.presets import DecodingShape, Preset, RolloutShape
 from engine.bench.report import RATE, SECONDS, Figure
 
 FLOOR = "floor"
@@ -27,7 +27,7 @@ _EXPERT_BYTES = {"fp8": 1, "mxfp4": 17 / 32}
 
 @dataclass(frozen=True)
 class Card:
-    """As measured: one large bfloat16 product, and one large copy."""
+    """A GPU's speeds, as measured with one large bfloat16 matmul and one large copy."""
 
     flop_a_second: float
     bytes_a_second: float
@@ -53,7 +53,7 @@ class Floors:
         self._expert_weights = sum(map(_weights, experts))
         self._routed_share = config.num_experts_per_tok / len(experts[0].down_proj) if experts else 0
         self._layer_share = 0.5 if settings.quantize == "fp8" else 1
-        # In the bfloat16 weights that would cost as much. The input embedding is only looked up.
+        # Weights count as the bfloat16 weights that would cost as much. The input embedding is only looked up.
         layer_weights = _weights(model.get_decoder().layers) - self._expert_weights
         self._dense_weights = self._layer_share * layer_weights + _weights(model.lm_head)
         self._adapter_weights_a_rank = sum(
@@ -61,7 +61,7 @@ class Floors:
         ) + sum(_expert_adapter_weights_a_rank(each, config.hidden_size) for each in experts)
 
     def figures(self, preset: Preset) -> dict[str, Figure]:
-        """By workload."""
+        """Returns the floor of each workload that has one."""
         training = 1 / self._training_s(1)
         floors = {
             "tenants": (RATE, training),
@@ -77,19 +77,22 @@ class Floors:
         active = self._dense_weights + self._layer_share * self._routed_share * self._expert_weights
         return 4 * active * tokens / self._card.flop_a_second
 
-    def _decoding_rate(self, shape: Decoding, rank: int) -> float:
-        rollouts = Rollouts(shape.sequences, 1, shape.prompt_tokens, shape.new_tokens)
+    def _decoding_rate(self, shape: DecodingShape, rank: int) -> float:
+        rollouts = RolloutShape(shape.sequences, 1, shape.prompt_tokens, shape.new_tokens)
         return shape.sequences / self._decoding_step_s(rollouts, shape.adapters * rank)
 
-    def _rl_step_s(self, shape: Rollouts, rank: int) -> float:
-        """A group's prompt is computed once, in sampling and in training."""
+    def _rl_step_s(self, shape: RolloutShape, rank: int) -> float:
+        """Returns the time of one RL step.
+
+        A prompt is computed once for all its samples, in sampling and in training.
+        """
         prompt_tokens = shape.prompts * shape.prompt_tokens
         new_tokens = shape.prompts * shape.samples * shape.new_tokens
         sampling_s = self._training_s(prompt_tokens) / 2 + shape.new_tokens * self._decoding_step_s(shape, rank)
         return sampling_s + self._training_s(prompt_tokens + new_tokens)
 
-    def _decoding_step_s(self, shape: Rollouts, total_rank: int) -> float:
-        """Halfway through the answers, with tokens routed evenly."""
+    def _decoding_step_s(self, shape: RolloutShape, total_rank: int) -> float:
+        """Returns the time of a decoding step halfway through the answers, with tokens routed evenly among experts."""
         sequences = shape.prompts * shape.samples
         experts_read = 1 - (1 - self._routed_share) ** sequences
         moved = _BFLOAT16_BYTES * (self._dense_weights + total_rank * self._adapter_weights_a_rank)
@@ -97,12 +100,14 @@ class Floors:
         moved += sum(self._cache_bytes(kind, shape) for kind in self._layer_types)
         return max(moved / self._card.bytes_a_second, self._training_s(sequences) / 2)
 
-    def _cache_bytes(self, layer_type: str, shape: Rollouts) -> float:
-        config, sequences = self._config, shape.prompts * shape.samples
+    def _cache_bytes(self, layer_type: str, shape: RolloutShape) -> float:
+        config = self._config
+        sequences = shape.prompts * shape.samples
         if layer_type == "linear_attention":
             state: int = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
             return 2 * sequences * state * _FLOAT32_BYTES
-        shared, own = float(shape.prompt_tokens), shape.new_tokens / 2
+        shared = float(shape.prompt_tokens)
+        own = shape.new_tokens / 2
         if layer_type == "sliding_attention":
             own = min(own, config.sliding_window)
             shared = min(shared, config.sliding_window - own)
@@ -115,5 +120,8 @@ def _weights(module: nn.Module) -> int:
 
 
 def _expert_adapter_weights_a_rank(experts: Any, hidden: int) -> int:
-    """Gate, up and down each have one factor on the hidden side, and one for each expert."""
+    """Returns the adapter's weights for each unit of rank.
+
+    Gate, up and down each have one shared factor on the hidden side, and one for each expert.
+    """
     return 3 * (hidden + int(experts.down_proj.numel()) // hidden)

@@ -1,4 +1,4 @@
-"""The model under measurement: where the server finds it, and the same model in plain transformers."""
+"""Prepares the model under measurement for the server, and loads the same model in plain transformers."""
 
 import json
 from dataclasses import dataclass
@@ -22,13 +22,14 @@ _MLP = {"gate_proj", "up_proj", "down_proj"}
 
 
 @dataclass(frozen=True)
-class Model:
+class BenchModel:
     source: str
     vocab_size: int
-    random_weights: bool  # each process then makes up its own
+    # With random weights, each process makes up its own.
+    random_weights: bool
 
     def load(self, device: str, dtype: str, attention: str | None = None) -> Any:
-        """On a GPU, transformers takes fla's kernels for the delta rule, and grouped products for experts."""
+        """Loads the model in transformers. On a GPU that uses fla's delta rule, and grouped matmuls for experts."""
         options = {"dtype": getattr(torch, dtype), "attn_implementation": attention}
         if not self.random_weights:
             return AutoModelForCausalLM.from_pretrained(self.source, **options).to(device)
@@ -44,23 +45,26 @@ def expert_modules(model: Any) -> dict[str, Any]:
 
 
 def adapted_linears(model: Any) -> dict[str, nn.Linear]:
-    """Those that the server adapts too."""
+    """Returns the linear layers that the server adapts, so that baselines adapt the same."""
     linears = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear)}
     return {path: linear for path, linear in linears.items() if path.rpartition(".")[2] in _ATTENTION | _MLP}
 
 
-def prepare_model(preset: Preset, folder: Path, *, shared_weights: bool, timeout_s: float) -> Model:
-    """With `shared_weights`, random weights are saved, so that an oracle can load the ones that the server has."""
+def prepare_model(preset: Preset, folder: Path, *, shared_weights: bool, timeout_s: float) -> BenchModel:
+    """Returns the preset's model.
+
+    With `shared_weights`, random weights are saved for the server and an oracle to load.
+    """
     if isinstance(preset.source, str):
         info = read_model_info(Config(base_model=preset.source))
-        return Model(info.source, info.vocab_size, random_weights=False)
+        return BenchModel(info.source, info.vocab_size, random_weights=False)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(preset.source))
-    model = partial(Model, str(folder), text_config(preset.source)["vocab_size"])
+    model = partial(BenchModel, str(folder), text_config(preset.source)["vocab_size"])
     if shared_weights:
         in_child(partial(_save, model(random_weights=True), preset), timeout_s, preset.device)
     return model(random_weights=not shared_weights)
 
 
-def _save(model: Model, preset: Preset) -> None:
+def _save(model: BenchModel, preset: Preset) -> None:
     model.load(preset.device, preset.dtype).save_pretrained(model.source)

@@ -1,4 +1,4 @@
-"""Training throughput against the number of tenants."""
+"""Plots training throughput against the number of tenants."""
 
 from pathlib import Path
 

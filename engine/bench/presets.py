@@ -1,36 +1,41 @@
-"""The models that are measured, and the size of each workload on them."""
+"""Lists the models that are measured and each workload's size on them, and describes one run of the benchmark."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from engine.bench import shapes
 from engine.records.launch import WorkerSettings
 
 
 @dataclass(frozen=True)
-class Training:
-    """Each step of each tenant is one `forward_backward` and one `optim_step`."""
+class TrainingShape:
+    """The size of a training workload. Each step of each tenant is one `forward_backward` and one `optim_step`."""
 
     tenants: int
     sequences: int
     shortest: int
     longest: int
-    rank: int | None = None  # in place of the preset's
+    # If this is set, it replaces the preset's rank.
+    rank: int | None = None
 
 
 @dataclass(frozen=True)
-class Decoding:
-    """Each sequence has its own prompt, and the prefill is timed too."""
+class DecodingShape:
+    """The size of a decoding workload. Each sequence has its own prompt, and the prefill is timed too."""
 
     adapters: int
     sequences: int
     prompt_tokens: int
     new_tokens: int
-    rank: int | None = None  # in place of the preset's
+    # If this is set, it replaces the preset's rank.
+    rank: int | None = None
     top_p: float = 1
 
 
 @dataclass(frozen=True)
-class Rollouts:
+class RolloutShape:
+    """The size of the sampling in one RL step."""
+
     prompts: int
     samples: int
     prompt_tokens: int
@@ -40,26 +45,32 @@ class Rollouts:
 @dataclass(frozen=True)
 class Preset:
     name: str
-    source: str | shapes.Shape  # a Hub name or folder; or a config.json, whose weights are then random
+    # This is a Hub name or a folder, or else a config.json, whose weights are then random.
+    source: str | shapes.Shape
     device: str
     dtype: str
     rank: int
-    tenants: Training
-    solo: Training
-    decode: Decoding
-    generated_tokens: int  # stands in for `decode.new_tokens` in PEFT, where those would take minutes
-    reason: Rollouts
-    agent: Rollouts
-    rl: Rollouts
+    tenants: TrainingShape
+    solo: TrainingShape
+    decode: DecodingShape
+    # PEFT generates this many tokens instead of `decode.new_tokens`, which would take it minutes.
+    generated_tokens: int
+    reason: RolloutShape
+    agent: RolloutShape
+    rl: RolloutShape
     rl_tenants: tuple[int, ...]
     sweep_tenants: tuple[int, ...]
-    long_sequences: tuple[int, ...]  # the lengths that `longest` tries
+    # The `longest` workload tries these lengths.
+    long_sequences: tuple[int, ...]
     crowd_tenants: int
-    new_shapes: tuple[tuple[int, int], ...]  # ranks and lengths that a warm runtime has not met
-    measurements: tuple[str, ...]  # the workloads and baselines that run unless others are asked for
+    # These are pairs of a rank and a length that a warm runtime has not met.
+    new_shapes: tuple[tuple[int, int], ...]
+    # These workloads and baselines run unless others are asked for.
+    measurements: tuple[str, ...]
     laps: int = 3
     lap_s: float = 1.5
-    oracle_fits: bool = True  # whether a float32 copy fits beside the server, and PEFT has its adapters' layout
+    # This is true if a float32 copy fits beside the server, and PEFT has the layout of its adapters.
+    oracle_fits: bool = True
     server_flags: tuple[str, ...] = ()
 
 
@@ -71,8 +82,17 @@ MEASUREMENT_NAMES = (
     "start",
     *_CORE,
     *_STEPS,
-    *("rl", "sweep", "growth", "requests", "neighbours"),
-    *("longest", "crowd", "memory", "restart", "durability", "routing"),
+    "rl",
+    "sweep",
+    "growth",
+    "requests",
+    "neighbours",
+    "longest",
+    "crowd",
+    "memory",
+    "restart",
+    "durability",
+    "routing",
     *_PEFT,
     "vllm",
 )
@@ -83,13 +103,13 @@ _SMALL = Preset(
     device="cuda",
     dtype="bfloat16",
     rank=32,
-    tenants=Training(tenants=8, sequences=4, shortest=64, longest=384),
-    solo=Training(tenants=1, sequences=4, shortest=1024, longest=1024),
-    decode=Decoding(adapters=8, sequences=64, prompt_tokens=128, new_tokens=256),
+    tenants=TrainingShape(tenants=8, sequences=4, shortest=64, longest=384),
+    solo=TrainingShape(tenants=1, sequences=4, shortest=1024, longest=1024),
+    decode=DecodingShape(adapters=8, sequences=64, prompt_tokens=128, new_tokens=256),
     generated_tokens=32,
-    reason=Rollouts(prompts=32, samples=8, prompt_tokens=256, new_tokens=1024),
-    agent=Rollouts(prompts=4, samples=16, prompt_tokens=2048, new_tokens=128),
-    rl=Rollouts(prompts=4, samples=8, prompt_tokens=64, new_tokens=64),
+    reason=RolloutShape(prompts=32, samples=8, prompt_tokens=256, new_tokens=1024),
+    agent=RolloutShape(prompts=4, samples=16, prompt_tokens=2048, new_tokens=128),
+    rl=RolloutShape(prompts=4, samples=8, prompt_tokens=64, new_tokens=64),
     rl_tenants=(1, 8, 32),
     sweep_tenants=(1, 2, 4, 8, 16, 32),
     long_sequences=(32768,),
@@ -134,13 +154,13 @@ _CPU = Preset(
     device="cpu",
     dtype="float32",
     rank=8,
-    tenants=Training(tenants=4, sequences=4, shortest=32, longest=192),
-    solo=Training(tenants=1, sequences=4, shortest=256, longest=256),
-    decode=Decoding(adapters=4, sequences=32, prompt_tokens=32, new_tokens=64),
+    tenants=TrainingShape(tenants=4, sequences=4, shortest=32, longest=192),
+    solo=TrainingShape(tenants=1, sequences=4, shortest=256, longest=256),
+    decode=DecodingShape(adapters=4, sequences=32, prompt_tokens=32, new_tokens=64),
     generated_tokens=64,
-    reason=Rollouts(prompts=4, samples=8, prompt_tokens=16, new_tokens=64),
-    agent=Rollouts(prompts=1, samples=8, prompt_tokens=256, new_tokens=12),
-    rl=Rollouts(prompts=4, samples=8, prompt_tokens=8, new_tokens=8),
+    reason=RolloutShape(prompts=4, samples=8, prompt_tokens=16, new_tokens=64),
+    agent=RolloutShape(prompts=1, samples=8, prompt_tokens=256, new_tokens=12),
+    rl=RolloutShape(prompts=4, samples=8, prompt_tokens=8, new_tokens=8),
     rl_tenants=(1, 8),
     sweep_tenants=(1, 2, 4, 8),
     long_sequences=(4096,),
@@ -154,12 +174,12 @@ _TINY = replace(
     _CPU,
     name="tiny",
     source=shapes.TINY,
-    tenants=Training(tenants=2, sequences=2, shortest=8, longest=24),
-    solo=Training(tenants=1, sequences=2, shortest=32, longest=32),
-    decode=Decoding(adapters=2, sequences=4, prompt_tokens=8, new_tokens=8),
+    tenants=TrainingShape(tenants=2, sequences=2, shortest=8, longest=24),
+    solo=TrainingShape(tenants=1, sequences=2, shortest=32, longest=32),
+    decode=DecodingShape(adapters=2, sequences=4, prompt_tokens=8, new_tokens=8),
     generated_tokens=8,
-    reason=Rollouts(prompts=2, samples=2, prompt_tokens=8, new_tokens=16),
-    agent=Rollouts(prompts=1, samples=4, prompt_tokens=32, new_tokens=4),
+    reason=RolloutShape(prompts=2, samples=2, prompt_tokens=8, new_tokens=16),
+    agent=RolloutShape(prompts=1, samples=4, prompt_tokens=32, new_tokens=4),
     rl_tenants=(1, 2),
     sweep_tenants=(1, 2),
     long_sequences=(1024,),
@@ -194,3 +214,20 @@ PRESETS = {
         replace(_EXPERTS, name="gpt-oss-20b", source=shapes.GPT_OSS_20B),
     )
 }
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one run of the benchmark was asked to do."""
+
+    preset: Preset
+    # These name the workloads and baselines, in the order to run them.
+    names: tuple[str, ...]
+    output: Path
+    # This limits one lap, or one client's script.
+    timeout_s: float
+    server_flags: tuple[str, ...] = ()
+    # With None, the server starts from an empty cache.
+    compile_cache: Path | None = None
+    # These numbers of laps replace the preset's, by workload.
+    laps: dict[str, int] = field(default_factory=dict)

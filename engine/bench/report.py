@@ -1,4 +1,4 @@
-"""Figures, and the table and JSON file made of them."""
+"""Collects the benchmark's figures, and writes them as a table and as a JSON file."""
 
 import json
 import statistics
@@ -19,9 +19,12 @@ class Figure:
     workload: str
     name: str
     unit: str
-    values: Sequence[float]  # one for each lap or try
-    against: tuple[str, ...] = ()  # figures of the same workload to divide this one by, where they were measured
-    step_ms: Sequence[float] = ()  # each tenant's median
+    # There is one value for each lap or try.
+    values: Sequence[float]
+    # This figure is divided by these others of its workload, if they were measured.
+    against: tuple[str, ...] = ()
+    # This holds each tenant's median time for a step.
+    step_ms: Sequence[float] = ()
     peak_memory_bytes: int | None = None
     details: dict[str, Any] = field(default_factory=dict)
 
@@ -31,7 +34,7 @@ class Figure:
 
 
 class Report:
-    """Rewrites its file at each change, so a run that is cut off keeps its figures."""
+    """The figures of one run. It rewrites its file at each change, so a run that is cut off keeps them."""
 
     def __init__(self, path: Path, setup: dict[str, Any]) -> None:
         self.path = path
@@ -56,7 +59,7 @@ class Report:
         }
 
     def line(self, figure: Figure) -> str:
-        """For a run that may be cut off before the table."""
+        """Returns a figure as one line, to be printed at once in case the run is cut off before the table."""
         notes = [
             _range(figure.values) if len(figure.values) > 1 else "",
             self._ratios(figure),

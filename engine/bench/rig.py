@@ -1,4 +1,4 @@
-"""The server under measurement. One process serves workload after workload, until other flags are needed."""
+"""Runs the server under measurement. One process serves workload after workload, until other flags are needed."""
 
 import shutil
 import time
@@ -16,9 +16,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from engine.bench.child_server import API_KEY, ChildServer
 from engine.bench.children import in_child
-from engine.bench.model import Model
-from engine.bench.plan import Plan
-from engine.bench.target import KEYS, Target
+from engine.bench.model import BenchModel
+from engine.bench.presets import Plan
+from engine.bench.target import KEYS, TargetServer
 from engine.records.wire import Usage
 
 T = TypeVar("T")
@@ -26,10 +26,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Reading:
+    """The server's counters at one moment."""
+
     at_s: float
     usage: Usage
     server_cpu_s: float
-    written_bytes: int  # by the server and its workers; 0 on macOS, which does not count them
+    # This counts the server's and its workers' writes. It is 0 on macOS, which does not count them.
+    written_bytes: int
     snapshots: int
     snapshot_bytes: int
 
@@ -38,7 +41,9 @@ class Reading:
 
 
 class Rig:
-    def __init__(self, plan: Plan, model: Model, scratch: Path) -> None:
+    """What a workload works with: the server, the preset, and client processes."""
+
+    def __init__(self, plan: Plan, model: BenchModel, scratch: Path) -> None:
         self.plan = plan
         self.preset = preset = plan.preset
         self.model = model
@@ -48,14 +53,13 @@ class Rig:
         self._log = plan.output.with_suffix(".log")
         keys = scratch / "keys.toml"
         keys.write_text("".join(f'[users.{user}]\nkey = "{key}"\nadmin = true\n' for user, key in KEYS.items()))
-        self._flags = [
-            *("--base-model", model.source, "--device", preset.device, "--dtype", preset.dtype),
-            *(["--random-weights"] if model.random_weights else []),
-            *("--compile-cache-dir", str(self.compile_cache), "--api-keys-file", str(keys)),
-            *preset.server_flags,
-            *plan.server_flags,
-        ]
-        # One for all readings, since making one takes 50 ms. It keeps no connection to a server that may be gone.
+        self._flags = ["--base-model", model.source, "--device", preset.device, "--dtype", preset.dtype]
+        if model.random_weights:
+            self._flags.append("--random-weights")
+        self._flags += ["--compile-cache-dir", str(self.compile_cache), "--api-keys-file", str(keys)]
+        self._flags += [*preset.server_flags, *plan.server_flags]
+        # One client takes all readings, since making one takes 50 ms. It keeps no connection to a server that may be
+        # gone.
         headers = {"X-API-Key": API_KEY, "Connection": "close"}
         self._http = httpx.Client(headers=headers, timeout=plan.timeout_s, trust_env=False)
         self._running: tuple[tuple[str, ...], ChildServer] | None = None
@@ -66,11 +70,11 @@ class Rig:
         return self._running[1]
 
     @property
-    def target(self) -> Target:
-        return Target(self.server.url, self.model.source, self.model.vocab_size, self.preset)
+    def target(self) -> TargetServer:
+        return TargetServer(self.server.url, self.model.source, self.model.vocab_size, self.preset)
 
     def serve(self, *flags: str) -> None:
-        """Have a server with these further flags, and keep the present one if it is that."""
+        """Starts a server with these further flags, unless the present one has them."""
         if self._running is None or self._running[0] != flags:
             self.stop()
             server = ChildServer(self._data_dir, self._log, [*self._flags, *flags])
@@ -78,22 +82,23 @@ class Rig:
             self._running = flags, server
 
     def stop(self) -> None:
-        """Its data is of no further use, so the server is given no time to save it."""
+        """Kills the server. Its data is of no further use, so it is given no time to save it."""
         if self._running is not None:
             workers = self._processes()[1:]
             self.server.kill()
-            psutil.wait_procs(workers, timeout=self.timeout_s)  # they hold the device's memory
+            # The workers hold the device's memory until they have ended.
+            psutil.wait_procs(workers, timeout=self.timeout_s)
             shutil.rmtree(self._data_dir, ignore_errors=True)
             self._running = None
 
     def _processes(self) -> list[psutil.Process]:
-        """The server, then all that it started; none if it has died."""
+        """Returns the server's process followed by all that it started, or nothing if it has died."""
         if self.server.process.poll() is not None:
             return []
         server = psutil.Process(self.server.process.pid)
         return [server, *server.children(recursive=True)]
 
-    def client(self, script: Callable[[Target], T], device: str = "cpu") -> T:
+    def client(self, script: Callable[[TargetServer], T], device: str = "cpu") -> T:
         return in_child(partial(script, self.target), self.timeout_s, device)
 
     def admin(self, method: str, route: str) -> Any:
@@ -105,7 +110,8 @@ class Rig:
         cpu = processes[0].cpu_times()
         written = 0
         for process in processes if psutil.LINUX else ():
-            with suppress(psutil.NoSuchProcess):  # the compiler's helpers come and go
+            # The compiler's helper processes come and go.
+            with suppress(psutil.NoSuchProcess):
                 written += process.io_counters().write_bytes
         metrics = text_string_to_metric_families(self._http.get(f"{self.server.url}/metrics").text)
         totals = {family.name: int(family.samples[0].value) for family in metrics if "snapshot" in family.name}

@@ -1,4 +1,4 @@
-"""One run of the benchmark: workloads on one server, and baselines each alone on the device."""
+"""Runs the benchmark. Workloads share one server, and each baseline has the device to itself."""
 
 import os
 import platform
@@ -17,9 +17,8 @@ from rich.console import Console
 from engine.bench.baselines import VLLM, generate, training
 from engine.bench.children import stream_from_child
 from engine.bench.floors import CARDS, Floors
-from engine.bench.model import Model, prepare_model
-from engine.bench.plan import Plan
-from engine.bench.presets import Preset, Training
+from engine.bench.model import BenchModel, prepare_model
+from engine.bench.presets import Plan, Preset, TrainingShape
 from engine.bench.report import Figure, Report
 from engine.bench.rig import Rig
 from engine.bench.workloads import (
@@ -44,17 +43,17 @@ def _served(workload: Callable[[Rig], Iterable[Figure]]) -> Callable[[Rig], Iter
     return measure
 
 
-def _alone(baseline: Callable[[Preset, Model], Iterable[Figure]], rig: Rig) -> Iterator[Figure]:
+def _alone(baseline: Callable[[Preset, BenchModel], Iterable[Figure]], rig: Rig) -> Iterator[Figure]:
     rig.stop()
     return stream_from_child(partial(baseline, rig.preset, rig.model), rig.timeout_s, rig.preset.device)
 
 
 def _training_baseline(
-    baseline: Callable[[int, dict[str, Training], Preset, Model], Iterable[Figure]], rig: Rig
+    baseline: Callable[[int, dict[str, TrainingShape], Preset, BenchModel], Iterable[Figure]], rig: Rig
 ) -> Iterator[Figure]:
-    """On the training workloads that this run has, or else on both. Each rank takes a process of its own."""
+    """Runs a baseline on this run's training workloads, or else on both. Each rank takes a process of its own."""
     both = {"tenants": rig.preset.tenants, "solo": rig.preset.solo}
-    by_rank: dict[int, dict[str, Training]] = {}
+    by_rank: dict[int, dict[str, TrainingShape]] = {}
     for name in [name for name in both if name in rig.plan.names] or both:
         by_rank.setdefault(both[name].rank or rig.preset.rank, {})[name] = both[name]
     for rank, workloads in by_rank.items():
@@ -62,7 +61,7 @@ def _training_baseline(
 
 
 def _vllm(rig: Rig) -> list[Figure]:
-    """The same server and requests, with vLLM as the sampler. It pads every adapter to the rank limit."""
+    """Measures the same server and requests with vLLM as the sampler. vLLM pads every adapter to the rank limit."""
     rig.serve("--sampler", "vllm", "--max-lora-rank", str(rig.preset.rank))
     return [throughput.sample(rig, rig.preset.decode).figure("decode", VLLM)]
 

@@ -1,4 +1,4 @@
-"""The `config.json` of each model that is measured with random weights, in its published layout."""
+"""Holds the `config.json` of each model that is measured with random weights, in its published layout."""
 
 from typing import Any, TypeAlias
 
@@ -57,7 +57,8 @@ def _qwen3_5(*, layers: int, hidden: int, heads: int, kv_heads: int = 4, tied: b
         "architectures": [f"{name}ForConditionalGeneration"],
         "model_type": model_type,
         "text_config": text,
-        "vision_config": {"depth": 1, "out_hidden_size": hidden},  # no workload has images
+        # The vision tower has one layer, since no workload has images.
+        "vision_config": {"depth": 1, "out_hidden_size": hidden},
         "tie_word_embeddings": tied,
     }
 
@@ -78,7 +79,7 @@ def text_config(shape: Shape) -> Shape:
 
 
 def first_layers(shape: Shape, layers: int) -> Shape:
-    """The same widths, and the same pattern of layers, cut short."""
+    """Returns the shape cut to its first layers, with the same widths and the same pattern of layers."""
     text: Shape = text_config(shape) | {"num_hidden_layers": layers}
     if "layer_types" in text:
         text["layer_types"] = text["layer_types"][:layers]
@@ -86,7 +87,7 @@ def first_layers(shape: Shape, layers: int) -> Shape:
 
 
 QWEN3_0_6B = _qwen3(layers=28, hidden=1024, heads=16, intermediate_size=3072, tie_word_embeddings=True)
-# With YaRN, which is how this model takes long sequences.
+# This model needs YaRN for long sequences.
 QWEN3_8B = _qwen3(layers=36, hidden=4096, heads=32, intermediate_size=12288) | {
     "max_position_embeddings": 131072,
     "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768},

@@ -1,4 +1,4 @@
-"""What a client process needs to know of the server that it measures."""
+"""Tells a client process what it needs to know of the server that it measures."""
 
 from dataclasses import dataclass
 
@@ -9,12 +9,13 @@ from engine.bench.presets import Preset
 
 ADAM = tinker.AdamParams(learning_rate=1e-5)
 
-MAIN_USER, NEIGHBOURS = "local", ("first", "second", "third", "fourth")
+MAIN_USER = "local"
+NEIGHBOURS = ("first", "second", "third", "fourth")
 KEYS = {MAIN_USER: API_KEY} | {user: f"tml-{user}" for user in NEIGHBOURS}
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetServer:
     url: str
     model: str
     vocab_size: int
@@ -25,7 +26,7 @@ class Target:
         return tinker.ServiceClient(base_url=self.url, api_key=KEYS[self.user])
 
     def create(self, service: tinker.ServiceClient, rank: int | None = None) -> tinker.TrainingClient:
-        """An adapter on attention and MLP, as in the baselines."""
+        """Creates a run whose adapter is on attention and the MLP, as in the baselines."""
         return service.create_lora_training_client(self.model, rank or self.preset.rank, train_unembed=False).result()
 
 

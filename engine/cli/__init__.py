@@ -1,4 +1,8 @@
-"""The `warmloop` command. Each subcommand is a module with `add_arguments` and `run`, imported only when named."""
+"""The `warmloop` command.
+
+Each subcommand is a module in `commands/` with `add_arguments` and `run`. It is imported only when it is named, so that
+the others start quickly.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -47,7 +51,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _run(name: str, words: list[str]) -> None:
     with gc_paused():
-        from engine.records.errors import WarmloopError  # brings numpy, which `--help` should not wait for
+        # This imports numpy, which `--help` should not wait for.
+        from engine.records.errors import WarmloopError
 
         command = import_module(f"engine.cli.commands.{name}_" if iskeyword(name) else f"engine.cli.commands.{name}")
     parser = Parser(prog=f"warmloop {name}", description=COMMANDS[name])

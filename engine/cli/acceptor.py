@@ -12,14 +12,18 @@ import structlog
 
 log = structlog.get_logger()
 
-_KEPT_FILES = 192  # for the store, the workers' pipes and Ray
+# This many file descriptors are kept free for the store, the workers' pipes and Ray.
+_KEPT_FILES = 192
 _CROWDED_SHARE = 0.6
 _PAUSE_S = 0.01
 _WARN_EVERY_S = 60
 
 
 class Acceptor:
-    """Each sample in flight has a connection of its own. Those that find no room wait in the socket's backlog."""
+    """Accepts connections up to a limit. The rest wait in the socket's backlog.
+
+    Each sample in flight has a connection of its own, so a few clients can reach the limit.
+    """
 
     def __init__(self, open_files: int, connections: Sized) -> None:
         self._open_files = open_files
@@ -29,7 +33,7 @@ class Acceptor:
         self._warned_at: dict[str, float] = {}
 
     def check_crowding(self) -> bool:
-        """Whether a request should give its connection back at once, so that the backlog keeps moving."""
+        """Returns whether a request should give its connection back at once, so that the backlog keeps moving."""
         is_crowded = len(self._connections) > self._most * _CROWDED_SHARE
         if is_crowded:
             self._warn("short of open files, so results come late: raise the hard limit, `ulimit -Hn`")
@@ -51,7 +55,8 @@ class Acceptor:
                 await anyio.sleep(_PAUSE_S)
             else:
                 await anyio.sleep(_PAUSE_S)
-            self.check_crowding()  # idle connections may fill it too, and then no request gets in to notice
+            # Idle connections can use up the limit too, and then no request gets in to notice.
+            self.check_crowding()
 
     def _warn(self, event: str, **details: object) -> None:
         if time.monotonic() - self._warned_at.get(event, -math.inf) >= _WARN_EVERY_S:
@@ -60,6 +65,7 @@ class Acceptor:
 
 
 async def _connect(peer: socket.socket, new_protocol: Callable[[], asyncio.Protocol]) -> None:
-    with suppress(OSError):  # the client has gone already
+    # The client may have gone already.
+    with suppress(OSError):
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         await asyncio.get_running_loop().connect_accepted_socket(new_protocol, peer)

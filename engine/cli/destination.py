@@ -1,4 +1,4 @@
-"""The folder that a command writes its result to. It appears whole or not at all."""
+"""Stages the folder that a command writes its result to, so that it appears whole or not at all."""
 
 import shutil
 import tempfile

@@ -16,7 +16,7 @@ _PLACEHOLDERS = {"int": "N", "float": "NUMBER", "Path": "PATH", "str": "TEXT"}
 
 
 def add_settings(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
-    """Add a flag for every setting, or for those in `only` and `--config`."""
+    """Adds a flag for every setting, or for those in `only` and `--config`."""
     for group in GROUPS:
         section = parser.add_argument_group(group.__doc__)
         for name, field in group.model_fields.items():
@@ -35,6 +35,7 @@ def add_settings(parser: argparse.ArgumentParser, only: Collection[str] | None =
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
+    """Returns the settings from flags, variables and the config file. An error names where the wrong value is from."""
     _refuse_misspelt_variables()
     given = {name: value for name, value in vars(arguments).items() if name in Config.model_fields}
     try:
@@ -57,6 +58,7 @@ def variable(name: str) -> str:
 
 
 def placeholder(field: FieldInfo) -> str | None:
+    """Returns the word that stands for a setting's value in `--help`."""
     kind: Any = (*get_args(field.annotation), field.annotation)[0]
     if get_origin(field.annotation) is list:
         return "N,..." if kind is int else "TEXT"
@@ -73,7 +75,7 @@ def shown_default(field: FieldInfo) -> str:
 
 
 def _refuse_misspelt_variables() -> None:
-    """Only near misses: scripts may keep variables of their own under the prefix."""
+    """Refuses variables that are close to a setting's name. Scripts may keep others of their own under the prefix."""
     for name in os.environ:
         setting = name.removeprefix(ENV_PREFIX).lower()
         if name.startswith(ENV_PREFIX) and setting not in Config.model_fields:

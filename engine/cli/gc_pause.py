@@ -1,4 +1,4 @@
-"""Large imports without the garbage collector, which would add about a fifth to their time."""
+"""Pauses the garbage collector during large imports, to whose time it would add about a fifth."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Imports make many objects and no garbage. Frozen, they cost nothing in later collections or at exit."""
+    """Runs the block without the collector, and then freezes what it made.
+
+    Imports make many objects and no garbage. Frozen objects cost nothing in later collections or at exit.
+    """
     gc.disable()
     try:
         yield

@@ -1,4 +1,4 @@
-"""uvicorn on a socket that is bound early, with signals left to the lifecycle."""
+"""Runs uvicorn on a socket that is bound early, and leaves signals to the lifecycle."""
 
 import asyncio
 import errno
@@ -19,15 +19,17 @@ from engine.config import Config
 from engine.records.errors import StartupError
 from engine.system.host import raise_open_files
 
-_BACKLOG = 4096  # each sample in flight has a long poll of its own
-_KEEP_ALIVE_S = 120  # longer than the SDK keeps an idle connection, so that it never picks up a closed one
+# The backlog is large, because each sample in flight has a long poll of its own.
+_BACKLOG = 4096
+# This is longer than the SDK keeps an idle connection, so that it never picks up a closed one.
+_KEEP_ALIVE_S = 120
 _LAST_REPLIES_S = 0.05
 # A request in flight holds about a hundred objects. At the default of 700, collecting takes an eighth of the time.
 _GC_THRESHOLD = 25_000
 
 
 def listen(config: Config) -> socket.socket:
-    """Bound before anything slow starts, so that a wrong address is reported at once."""
+    """Returns the listening socket. It is bound before anything slow starts, so a wrong address is reported at once."""
     try:
         found = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
@@ -52,6 +54,8 @@ def url_of(listener: socket.socket) -> str:
 
 
 class HttpServer(uvicorn.Server):
+    """A uvicorn server whose connections come through an `Acceptor`."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._accepting: asyncio.Task[None] | None = None
@@ -64,7 +68,8 @@ class HttpServer(uvicorn.Server):
                 lifespan="off",
                 timeout_keep_alive=_KEEP_ALIVE_S,
                 log_config=None,
-                access_log=False,  # a signed link is a secret
+                # There is no access log, because the URL of a signed link is a secret.
+                access_log=False,
             )
         )
         self._acceptor = Acceptor(raise_open_files(), self.server_state.connections)
@@ -82,7 +87,7 @@ class HttpServer(uvicorn.Server):
         yield
 
     async def hang_up(self) -> None:
-        """Drop the connections instead of waiting out their long polls: the SDK retries until a server is back."""
+        """Drops the connections without waiting for their long polls, since the SDK retries until a server is back."""
         self.should_exit = True
         if self._accepting:
             self._accepting.cancel()
@@ -99,7 +104,8 @@ class HttpServer(uvicorn.Server):
         try:
             await self._app(scope, receive, send)
         except asyncio.CancelledError:
-            if not self.should_exit:  # uvicorn would log each request that `hang_up` ended as a crash
+            # During shutdown, uvicorn would log each request that `hang_up` ended as a crash.
+            if not self.should_exit:
                 raise
 
 

@@ -1,4 +1,4 @@
-"""Several tenants teach one model different manners at once, each an ordinary client of the SDK."""
+"""The tenants of `warmloop demo`. Each is an ordinary SDK client that teaches the model its own manner of answering."""
 
 import asyncio
 from collections.abc import Callable
@@ -42,7 +42,7 @@ _GREEDY = tinker.SamplingParams(max_tokens=16, temperature=0)
 
 @dataclass(frozen=True)
 class Lesson:
-    """A tenant's answers to `QUESTIONS`."""
+    """A tenant's answers to `QUESTIONS`, before and after its training."""
 
     before: list[str]
     after: list[str]
@@ -51,7 +51,7 @@ class Lesson:
 async def teach(
     service: tinker.ServiceClient, model: str, steps: int, on_step: Callable[[str, float], None]
 ) -> dict[str, Lesson]:
-    """`on_step` hears a tenant's name and its mean loss."""
+    """Trains all tenants at once, and returns their answers. `on_step` gets a tenant's name and each mean loss."""
 
     async def run_tenant(name: str) -> Lesson:
         trainer = await service.create_lora_training_client(model, rank=_RANK, seed=0, train_unembed=False)

@@ -1,4 +1,4 @@
-"""An argument parser whose every complaint is one line with a way out."""
+"""An argument parser that reports each mistake in one line, with advice on what to do."""
 
 import argparse
 import difflib

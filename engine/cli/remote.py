@@ -1,4 +1,4 @@
-"""What the commands that speak to a running server share."""
+"""The flags and the HTTP client of the commands that speak to a running server."""
 
 import argparse
 import os
@@ -23,7 +23,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def ask(arguments: argparse.Namespace, method: str, route: str, **content: Any) -> dict[str, Any]:
-    """`content` is the request's body, as `httpx.request` takes it."""
+    """Sends a request to the server and returns its JSON reply. `content` is passed on to `httpx.request`."""
     local = f"127.0.0.1:{os.environ.get('WARMLOOP_PORT') or 8000}"
     url = (arguments.url or os.environ.get("TINKER_BASE_URL") or local).strip().rstrip("/")
     url = url if "://" in url else f"http://{url}"
@@ -33,7 +33,8 @@ def ask(arguments: argparse.Namespace, method: str, route: str, **content: Any) 
             method,
             f"{url}/api/v1/{route}",
             headers={b"X-API-Key": key.encode()},
-            timeout=httpx.Timeout(None, connect=_CONNECT_TIMEOUT_S),  # a prewarm may have a model to download
+            # Only connecting has a timeout, since a prewarm may have a model to download.
+            timeout=httpx.Timeout(None, connect=_CONNECT_TIMEOUT_S),
             **content,
         )
         body: dict[str, Any] = reply.json() if reply.status_code != 204 else {}
@@ -46,12 +47,12 @@ def ask(arguments: argparse.Namespace, method: str, route: str, **content: Any) 
 
 
 def given(**values: Any) -> dict[str, Any]:
-    """Those that are set. The server has the defaults."""
+    """Returns the values that are set. The server has the defaults for the rest."""
     return {name: value for name, value in values.items() if value is not None}
 
 
 def describe_models(runtime: dict[str, Any]) -> str:
-    """A line for each, if the server has several."""
+    """Returns a line about the runtime, or one for each model if the server has several."""
     return "\n".join(f"{each['model']}: {describe(each)}" for each in runtime.get("models", ())) or describe(runtime)
 
 

@@ -1,4 +1,4 @@
-"""Tables for a terminal, and how the values in them read."""
+"""Prints tables in a terminal, and formats the values in them."""
 
 import re
 import sys
@@ -10,11 +10,12 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 _SESSION_ID = re.compile(r"^([0-9a-f]{8})-[0-9a-f-]{27}")
-_PIPE_WIDTH = 1000  # so that a row stays one line for grep
+# Output to a pipe is this wide, so that a row stays on one line for grep.
+_PIPE_WIDTH = 1000
 
 
 def show(header: list[str], rows: Iterable[list[object]]) -> None:
-    """The first column is never folded, as it is there to be copied."""
+    """Prints a table. Its first column is never folded, since that holds the ids that people copy."""
     table = Table(
         *(Column(name, overflow="fold", no_wrap=name == header[0]) for name in header), box=None, pad_edge=False
     )
@@ -27,12 +28,12 @@ def show(header: list[str], rows: Iterable[list[object]]) -> None:
 
 
 def printable(text: str) -> str:
-    """An escape sequence in a name must not steer the terminal."""
+    """Returns text with control characters escaped, so that a user's name cannot steer the terminal."""
     return text if text.isprintable() else repr(text)
 
 
 def short_id(full: str) -> str:
-    """`warmloop stop` takes it."""
+    """Returns an id with its session's part shortened, in a form that `warmloop stop` accepts."""
     return _SESSION_ID.sub(r"\1", full)
 
 

@@ -1,4 +1,4 @@
-"""What `warmloop serve` tells the person who started it: progress, and then how to connect."""
+"""Tells the person who started `warmloop serve` how loading is going, and then how to connect."""
 
 import shlex
 import time
@@ -19,13 +19,14 @@ log = structlog.get_logger()
 
 
 async def welcome(config: Config, service: Service, url: str) -> None:
-    """Raises `StartupError` if a model was to be prewarmed and cannot load."""
+    """Waits for the prewarmed models, and prints how to connect. Raises `StartupError` if one cannot load."""
     prewarmed = [model for model in service.models if model.lifecycle.prewarms_at_start]
     async with anyio.create_task_group() as loading:
         for model in prewarmed:
             loading.start_soon(_wait_until_warm, model)
     names = [model.info.name for model in service.models]
-    note = f" (the first request loads {'the' if len(names) == 1 else 'a'} model)" * (len(prewarmed) < len(names))
+    article = "the" if len(names) == 1 else "a"
+    note = f" (the first request loads {article} model)" if len(prewarmed) < len(names) else ""
     key = "YOUR_KEY" if config.api_keys_file else "tml-local"
     print(
         f"\nwarmloop is serving {', '.join(names)} at {url}{note}\n\n"
@@ -40,7 +41,8 @@ async def _wait_until_warm(model: ServedModel) -> None:
     async with anyio.create_task_group() as progress:
         progress.start_soon(_show_progress, model.info.source)
         try:
-            with suppress(ConflictError):  # an admin unloaded it meanwhile
+            # An admin may unload the model in the meantime.
+            with suppress(ConflictError):
                 await model.lifecycle.submit(Prewarm(cause="the welcome waits for the model"))
         except ServerError as error:
             raise StartupError(str(error)) from None
@@ -48,7 +50,7 @@ async def _wait_until_warm(model: ServedModel) -> None:
 
 
 async def _show_progress(source: str) -> None:
-    """Whole lines, since the worker draws the download's own bars on the same terminal."""
+    """Logs progress in whole lines, since the worker draws the download's own bars on the same terminal."""
     started = time.monotonic()
     log.info("loading; a model that is not cached is downloaded first", model=source)
     while True:

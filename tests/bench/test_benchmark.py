@@ -10,11 +10,10 @@ from rich.console import Console
 
 from engine.bench import run
 from engine.bench.children import BenchError, in_child
-from engine.bench.crowd import Laps, Step
 from engine.bench.data import batches, supervised, token_count
 from engine.bench.floors import Card
-from engine.bench.plan import Plan
-from engine.bench.presets import MEASUREMENT_NAMES, PRESETS
+from engine.bench.laps import Laps, TimedStep
+from engine.bench.presets import MEASUREMENT_NAMES, PRESETS, Plan
 from engine.bench.report import RATE, Figure, Report
 from engine.bench.rig import Reading
 from engine.cli import main
@@ -26,8 +25,8 @@ def reading(at_s, trained_tokens, **busy_s):
 
 
 def test_a_laps_rate_is_all_tokens_over_the_time_until_the_last_tenant_ends():
-    fast = [Step(0, 0, 1, 100), Step(0, 1, 2, 100), Step(1, 5, 6, 50)]
-    slow = [Step(0, 0, 4, 200), Step(1, 5, 7, 50)]
+    fast = [TimedStep(0, 0, 1, 100), TimedStep(0, 1, 2, 100), TimedStep(1, 5, 6, 50)]
+    slow = [TimedStep(0, 0, 4, 200), TimedStep(1, 5, 7, 50)]
     readings = [reading(0, 1000, train=9), reading(5, 1400, train=10, steps=1), reading(10, 1500, train=11, steps=1)]
     laps = Laps([fast, slow], readings)
 

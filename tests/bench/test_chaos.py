@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from engine.bench.chaos import Report
+from engine.bench.chaos import ChaosReport
 from engine.bench.chaos_script import Round
 
 VALUES = np.array([0.0, 1.0, -2.5], np.float32)
 
 
 def verdict(exact, computed=VALUES, drawn=VALUES, state=VALUES):
-    report = Report(exact=exact)
+    report = ChaosReport(exact=exact)
     report.compare_round(Round(computed, drawn), Round(VALUES, VALUES))
     report.compare_state({"weights": state, "step": np.array(3)}, {"weights": VALUES, "step": np.array(3)})
     return report.twins_agree

@@ -45,7 +45,7 @@ def adapter_folder(source: Path) -> Iterator[Path]:
 
 
 def _extract(archive: Path, into: Path) -> None:
-    """Members are copied out under our own names, so theirs never become paths."""
+    """Copies the adapter's files out of an archive. Only their base names are used, so no member can choose a path."""
     try:
         if tarfile.is_tarfile(archive):
             with tarfile.open(archive) as tar:
@@ -62,7 +62,7 @@ def _extract(archive: Path, into: Path) -> None:
 
 
 def _chosen(archive: Path, names: list[str]) -> list[str]:
-    """The outermost adapter's files. A trainer's output also holds older ones, in `checkpoint-N` folders."""
+    """Returns the outermost adapter's files. A trainer's output also holds older ones, in `checkpoint-N` folders."""
     folders = {path.parent for path in map(PurePosixPath, names) if path.name == ADAPTER_CONFIG}
     if not folders:
         raise UserError(f"{archive} holds no {ADAPTER_CONFIG}")
@@ -74,7 +74,10 @@ def _chosen(archive: Path, names: list[str]) -> list[str]:
 
 
 def _unpickle(pickled: Path, into: Path) -> None:
-    """On the user's own machine, and with the loader that PEFT uses, which takes tensors and nothing that runs."""
+    """Rewrites pickled weights as safetensors.
+
+    This runs only on the user's own machine, with the loader that PEFT uses, which reads tensors and runs no code.
+    """
     import torch
     from safetensors.torch import save_file
 

@@ -1,4 +1,4 @@
-"""The base model's files as they are published, read a shard or a tensor at a time."""
+"""Reads the base model's files as they are published, one shard or one tensor at a time."""
 
 import json
 import pickle
@@ -18,20 +18,20 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from engine.base_model.files import CONFIG_FILE, weight_files
 from engine.records.errors import ServerError
 
-# Copies of the weights for other runtimes, which a merge would leave stale.
+# These are copies of the weights for other runtimes, which a merge would leave stale.
 _OTHER_WEIGHTS = ["*.onnx", "*.onnx_data", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.pt", "*.pth"]
 _OTHER_WEIGHTS += ["consolidated*", "original/*", "metal/*"]
-# What loaders read beside the weights, and the terms under which those may be passed on.
+# These are the files that loaders read beside the weights, and the licence under which those may be passed on.
 _COMPANIONS = ["*_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"]
 _COMPANIONS += ["*.model", "*.tiktoken", "chat_template.*", "*.jinja", "*.py", "LICENSE*", "NOTICE*"]
 _ANY_WEIGHTS = re.compile(r".*\.(safetensors|bin)(\.index\.json)?")
-# What may stand in the place of `weight` in the name of an FP8 weight's scales, and in that of its inputs' scales.
+# These replace `weight` in the names of an FP8 weight's scales, and of its inputs' scales.
 _WEIGHT_SCALES = ("weight_scale_inv", "scale", "qscale_weight")
 _INPUT_SCALES = ("activation_scale", "input_scale", "qscale_act")
 
 
 class BaseFiles:
-    """Nothing is fetched or read until it is needed."""
+    """The files of a base model, in a folder or on the Hub. Nothing is fetched or read until it is needed."""
 
     def __init__(self, source: str, revision: str | None = None) -> None:
         self.source = source
@@ -79,11 +79,11 @@ class BaseFiles:
         ]
 
     def names_in(self, shard: Path) -> list[str]:
-        """Those of its weights, as they are called once dequantized."""
+        """Returns the names of a shard's weights, as they are called once dequantized."""
         return [name.removesuffix("_blocks") for name in _map(shard) if name not in self._all_scales]
 
     def read(self, name: str) -> Tensor:
-        """Dequantized to float32, if it is in FP8 or MXFP4."""
+        """Returns a weight. One that is stored in FP8 or MXFP4 is dequantized to float32."""
         stored = self._mapped
         if f"{name}_blocks" in stored:
             weight: Tensor = convert_moe_packed_tensors(
@@ -98,7 +98,8 @@ class BaseFiles:
         weight, scales = stored[name].float(), scales.float()
         for axis in (-2, -1) if scales.ndim > 1 else ():
             # As in transformers, the number of scales tells a block's size. Only the config tells a partial one's.
-            size, count = weight.shape[axis], scales.shape[axis]
+            size = weight.shape[axis]
+            count = scales.shape[axis]
             block = self.quantization()["weight_block_size"][axis] if size % count else size // count
             scales = scales.repeat_interleave(block, axis).narrow(axis, 0, size)
         return weight * scales
@@ -118,13 +119,14 @@ class BaseFiles:
 
     @cached_property
     def _mapped(self) -> dict[str, Tensor]:
-        """Of all shards, since a weight and its scales may lie in different ones."""
+        """The memory-mapped tensors of all shards, since a weight and its scales may lie in different ones."""
         return {name: tensor for shard in self.shards for name, tensor in _map(shard).items()}
 
     def _has(self, file: Path) -> bool:
         """Returns whether a file of `folder` is there, after fetching it if need be."""
         if self._is_on_hub and not file.is_file():
-            self._fetch(file.relative_to(self.folder).as_posix(), self.folder.name)  # It is named after its commit.
+            # A snapshot's folder is named after its commit.
+            self._fetch(file.relative_to(self.folder).as_posix(), self.folder.name)
         return file.is_file()
 
     def _fetch(self, name: str, revision: str | None) -> Path | None:

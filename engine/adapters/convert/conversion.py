@@ -30,7 +30,8 @@ def convert(
     declared: AdapterSpec | None = None,
 ) -> tuple[AdapterSpec, dict[str, Tensor]]:
     """Returns the tensors as a checkpoint stores them. `declared` is what an uploader says that they are."""
-    _check_rank(max(map(config.rank, matrices)), max_rank)  # before one expert's matrices are repeated for all
+    # The rank is checked early too, before one expert's matrices are repeated for all.
+    _check_rank(max(map(config.rank, matrices)), max_rank)
     matcher = Matcher(base, family, config)
     pairs = matcher.match(matrices)
     groups = {matcher.layers[name].group for name in pairs}
@@ -63,7 +64,10 @@ def convert(
 
 
 def largest_file_bytes(base: Skeleton, max_rank: int) -> int:
-    """Generously: float32 at four times the rank, which covers fused layers and a vision tower, and both embeddings."""
+    """Returns a generous bound on the size of an adapter's file.
+
+    It allows for both embeddings, and for float32 at four times the rank, which covers fused layers and a vision tower.
+    """
     per_rank = max(map(base.layout.size, (AdapterSpec(1, 0), AdapterSpec(1, 0, expert_layout="shared_outer"))))
     embeddings: int = base.module.get_input_embeddings().weight.numel()
     return 4 * (4 * max_rank * per_rank + 2 * embeddings) + _HEADER_BYTES
@@ -75,13 +79,14 @@ def _check_rank(rank: int, max_rank: int, where: str = "") -> None:
 
 
 def _outer_factors_are_shared(pairs: dict[str, Pair]) -> bool:
+    """Returns whether all experts have the same factor on the side of the hidden states."""
     outer = [pair.a for name, pair in pairs.items() if name.endswith((f".experts.{GATE}", f".experts.{UP}"))]
     outer += [pair.b for name, pair in pairs.items() if name.endswith(f".experts.{DOWN}")]
     return all((factor == factor[:1]).all() for factor in outer)
 
 
 def _per_expert(pairs: dict[str, Pair], layers: dict[str, Layer], family: Family) -> dict[str, Pair]:
-    """With the experts under PEFT's names, where gate and up are one layer."""
+    """Returns the pairs with the experts under PEFT's names, where gate and up are one layer."""
     pairs = dict(pairs)
     for holder in [name.removesuffix(f".{DOWN}") for name in layers if name.endswith(f".experts.{DOWN}")]:
         if down := pairs.pop(f"{holder}.{DOWN}", None):
@@ -92,13 +97,15 @@ def _per_expert(pairs: dict[str, Pair], layers: dict[str, Layer], family: Family
         if not parts:
             continue
         fused = fuse(parts, outputs)
-        if len(parts) == 2 and np.array_equal(parts[0][0].a, parts[1][0].a):  # they were one layer before
+        # Gate and up with the same A were one layer before, and need no more rank than it had.
+        if len(parts) == 2 and np.array_equal(parts[0][0].a, parts[1][0].a):
             fused = Pair(parts[0][0].a, np.add(*np.split(fused.b, 2, axis=2)))
         pairs[holder + INNER_WRAPPER] = fused
     return pairs
 
 
 def _fill(tensors: dict[str, Tensor], pairs: dict[str, Pair], rank: int) -> None:
+    """Writes the pairs into a new run's tensors, and rescales each B for the stored rank and alpha."""
     arrays = {bare(name): tensor.numpy() for name, tensor in tensors.items()}
     for name, pair in pairs.items():
         a, b = arrays[f"{name}.lora_A.weight"], arrays[f"{name}.lora_B.weight"]

@@ -1,4 +1,4 @@
-"""Writes an adapter's folder as a checkpoint's. A server, which holds no tensors, runs this module as a process."""
+"""Turns an adapter's folder into a checkpoint's. The server holds no tensors, so it runs this as a process."""
 
 import sys
 from pathlib import Path
@@ -19,9 +19,10 @@ from engine.records.weights import ADAPTER_WEIGHTS, AdapterSpec
 
 
 def prepare(job: ImportJob) -> tuple[Skeleton, AdapterSpec, dict[str, Tensor]]:
-    """Raises `UserError`. Nothing is written yet."""
-    folder, base = Path(job.folder), Skeleton(job.source, job.revision)
-    # Reading it takes as much memory, on the machine that every tenant's worker shares.
+    """Reads and converts an adapter, and writes nothing yet. Raises `UserError` if it cannot be imported."""
+    folder = Path(job.folder)
+    base = Skeleton(job.source, job.revision)
+    # Reading the file takes as much memory as its size, on the machine that every tenant's worker shares.
     if (folder / ADAPTER_WEIGHTS).stat().st_size > largest_file_bytes(base, job.max_rank):
         raise UserError(f"{ADAPTER_WEIGHTS} is larger than any adapter of this model within --max-lora-rank")
     config = read_config(folder)

@@ -24,14 +24,17 @@ _OTHER_TOWER = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_proje
 
 
 class Layer(NamedTuple):
-    group: str  # one of GROUPS
+    """The sizes of a linear layer, or of a stack of experts' layers, that a run can adapt."""
+
+    # This is one of `GROUPS`.
+    group: str
     inputs: int
     outputs: int
     experts: int = 1
 
 
 def layers_of(base: Skeleton, family: Family) -> dict[str, Layer]:
-    """All that a run can adapt, by bare name, with experts under `w1`, `w3` and `w2`."""
+    """Returns every layer that a run can adapt, by bare name, with experts under `w1`, `w3` and `w2`."""
     layers: dict[str, Layer] = {}
     for group in GROUPS:
         attn, mlp, unembed = (group == each for each in GROUPS)
@@ -40,7 +43,9 @@ def layers_of(base: Skeleton, family: Family) -> dict[str, Layer]:
         )
         for name in [name for name in shapes if ".lora_A." in name]:
             a, b = shapes[name], shapes[name.replace(".lora_A.", ".lora_B.")]
-            inputs, outputs, experts = a[-1], b[-2], max(a[0], b[0]) if len(a) == 3 else a[0]
+            inputs = a[-1]
+            outputs = b[-2]
+            experts = max(a[0], b[0]) if len(a) == 3 else a[0]
             module = bare(name.removeprefix(PREFIX).rpartition(".lora_")[0])
             if module.endswith(INNER_WRAPPER):
                 holder = module.removesuffix(INNER_WRAPPER)
@@ -79,8 +84,10 @@ class Matcher:
     def _add(self, module: str, a: Array, b: Array) -> None:
         name = self._names.current(f"{module}.weight").removesuffix(".weight")
         if name not in self.layers:
-            name = re.sub(r"\.attn\.", ".self_attn.", name)  # hosted Tinker's gpt-oss
-        # Hosted Tinker's output layer, and what the cookbook makes of that where embeddings are tied.
+            # Hosted Tinker calls gpt-oss's attention `attn`.
+            name = re.sub(r"\.attn\.", ".self_attn.", name)
+        # Hosted Tinker has its own name for the output layer, and the cookbook renames that to the embeddings if they
+        # are tied.
         name = HEAD if name in ("unembed_tokens", EMBEDDINGS) else name
         expert = _EXPERT.fullmatch(name)
         if expert and (stack := f"{expert['holder']}.{self._family.part(expert['part'])}") in self.layers:
@@ -104,14 +111,20 @@ class Matcher:
                 f"the adapter changes {module}, which is not an attention, MLP or output layer of the base model: "
                 "check that it was trained on this model"
             )
-        elif b.any():  # while B is zero, as `all-linear` leaves a vision tower that saw no image, it does nothing
+        elif b.any():
+            # A pair whose B is zero does nothing. `all-linear` leaves such pairs on a vision tower that saw no image.
             raise UserError(f"the adapter changes {module}, {kind}, which runs do not train: merge it with PEFT")
 
     def _within_fused(self, name: str) -> tuple[str, slice] | None:
-        """Hosted Tinker adapts parts of a recurrent layer's input projection. Returns that, and the part's rows."""
-        (parent, _, leaf), config = name.rpartition("."), self._text_config
+        """Returns the fused layer that `name` is a part of, and the part's rows.
+
+        Hosted Tinker adapts the parts of a recurrent layer's input projection separately.
+        """
+        (parent, _, leaf) = name.rpartition(".")
+        config = self._text_config
         if leaf in ("in_proj_q", "in_proj_k", "in_proj_v") and (fused := f"{parent}.in_proj_qkv") in self.layers:
-            keys, part = config.linear_num_key_heads * config.linear_key_head_dim, "qkv".index(leaf[-1])
+            keys = config.linear_num_key_heads * config.linear_key_head_dim
+            part = "qkv".index(leaf[-1])
             return fused, slice(part * keys, self.layers[fused].outputs if part == 2 else (part + 1) * keys)
         if (
             leaf in ("gate_proj", "x_proj")
@@ -123,7 +136,10 @@ class Matcher:
         return None
 
     def _add_parameter(self, module: str, holder: str, a: Array, b: Array) -> None:
-        """PEFT names the wrappers around the experts by how deeply they nest, so only shapes tell them apart."""
+        """Adds a pair from PEFT's `target_parameters`.
+
+        PEFT names the wrappers around the experts by how deeply they nest, so only shapes tell them apart.
+        """
         gate, down = self.layers[f"{holder}.{GATE}"], self.layers[f"{holder}.{DOWN}"]
         wrapped = module.removesuffix(INNER_WRAPPER)
         fits_down = (a.shape[-1:], b.shape[:1]) == ((down.inputs,), (down.outputs,))
@@ -134,26 +150,30 @@ class Matcher:
             self._keep(f"{holder}.{DOWN}", self._flat(f"{wrapped}.down_proj", a, b, down))
             return
         fused = self._flat(f"{wrapped}.gate_up_proj", a, b, gate._replace(outputs=2 * gate.outputs))
-        parts, rank = split_gate_up(fused, self._family.interleaves_experts), self._config.r
+        parts = split_gate_up(fused, self._family.interleaves_experts)
+        rank = self._config.r
         if fused.rank == 2 * rank and not (parts[0].b[..., rank:].any() or parts[1].b[..., :rank].any()):
-            # Two pairs that were fused, by an export or by PEFT.
+            # These are two pairs that an export or PEFT has fused, so they are taken apart again.
             halves = zip(parts, (slice(rank), slice(rank, None)), strict=True)
             parts = [Pair(pair.a[:, half], pair.b[..., half]) for pair, half in halves]
         for part, pair in zip((GATE, UP), parts, strict=True):
             self._keep(f"{holder}.{part}", pair)
 
     def _flat(self, module: str, a: Array, b: Array, layer: Layer) -> Pair:
+        """Returns the pair for matrices in PEFT's two-dimensional layout."""
         width = self._config.rank(module) * layer.experts
         _check_shapes(module, a, b, [[width, layer.inputs], [layer.outputs, width]])
         return Pair.unpacked(a, self._scaled(module, b), layer.experts)
 
     def _hosted(self, module: str, a: Array, b: Array, layer: Layer) -> Pair:
+        """Returns the pair for experts' matrices in hosted Tinker's three-dimensional layout."""
         rank, (in_a, in_b) = self._config.rank(module), (1 if x.shape[:1] == (1,) else layer.experts for x in (a, b))
         _check_shapes(module, a, b, [[in_a, rank, layer.inputs], [in_b, layer.outputs, rank]])
         return Pair(a, self._scaled(module, b))
 
     def _scaled(self, module: str, b: Array) -> Array:
-        with np.errstate(over="ignore", invalid="ignore"):  # the finished tensors are checked
+        # An overflow is found later, when the finished tensors are checked.
+        with np.errstate(over="ignore", invalid="ignore"):
             return np.asarray(b * np.float32(self._config.scale(module)))
 
     def _keep(self, name: str, pair: Pair) -> None:
@@ -175,7 +195,10 @@ def _check_shapes(module: str, a: Array, b: Array, expected: list[list[int]]) ->
 
 
 def _stacked(pairs: dict[int, Pair], layer: Layer) -> Pair:
-    """An expert or a rank that the adapter lacks gets a zero B, and a neighbour's A so that it can still learn."""
+    """Returns single experts' pairs as one stack.
+
+    An expert or a rank that the adapter lacks gets a zero B, and another expert's A so that it can still learn.
+    """
     widest = max(pairs.values(), key=lambda pair: pair.rank)
     a = widest.a.repeat(layer.experts, axis=0)
     b = np.zeros((layer.experts, layer.outputs, widest.rank), np.float32)

@@ -31,8 +31,8 @@ _PARTS = "|".join([*PROJECTIONS, *PROJECTIONS.values()])
 _ONE_EXPERT = re.compile(rf"(?P<holder>.+\.experts)\.(?P<expert>\d+)\.(?P<part>{_PARTS})\.weight")
 
 
-class _Adapter:
-    """Adds to a weight of the base model, which is given by its bare name."""
+class _AdapterUpdate:
+    """Adds an adapter's update to the base model's weights, which are given by their bare names."""
 
     def __init__(self, folder: Path, rank: int, family: Family) -> None:
         self._pairs = {bare(module): pair for module, pair in stored_pairs(folder, family).items()}
@@ -64,7 +64,7 @@ class _Adapter:
 
 
 class _WholeModel:
-    """Replaces a weight of the base model. It has transformers' own names, with experts stacked."""
+    """Replaces the base model's weights by a full fine-tune's, which has transformers' names and stacked experts."""
 
     def __init__(self, folder: Path, family: Family) -> None:
         self._family = family
@@ -74,7 +74,8 @@ class _WholeModel:
     def change(self, name: str, weight: Tensor) -> Tensor:
         index: Any = ...
         if name not in self._weights and (match := _ONE_EXPERT.fullmatch(name)):
-            part, first = self._family.part(match["part"]), "gate_up_proj" if self._family.has_gates else "up_proj"
+            part = self._family.part(match["part"])
+            first = "gate_up_proj" if self._family.has_gates else "up_proj"
             name = f"{match['holder']}.{'down_proj' if part == DOWN else first}"
             index = int(match["expert"]), slice(len(weight), None) if part == UP else slice(len(weight))
         self.unused.discard(name)
@@ -82,13 +83,18 @@ class _WholeModel:
 
 
 def write_model(folder: Path, spec: AdapterSpec, source: str, revision: str | None, dtype: str, into: Path) -> None:
-    """`dtype` may be `auto`, which is each tensor's own, and bfloat16 for a quantized one."""
-    base, family = BaseFiles(source, revision), Family.of(source, revision)
+    """Writes the merged model.
+
+    With a `dtype` of `auto`, each tensor keeps its own, and a quantized one gets bfloat16.
+    """
+    base = BaseFiles(source, revision)
+    family = Family.of(source, revision)
     model = Skeleton(source, revision).module
     names = Names(model)
-    trained = _Adapter(folder, spec.rank, family) if spec.rank else _WholeModel(folder, family)
+    trained = _AdapterUpdate(folder, spec.rank, family) if spec.rank else _WholeModel(folder, family)
     shapes = {bare(name): parameter.shape for name, parameter in model.named_parameters()}
-    in_float32 = model._keep_in_fp32_modules_strict or ()  # transformers never narrows these, such as a router's bias
+    # transformers never narrows these weights, such as a router's bias.
+    in_float32 = model._keep_in_fp32_modules_strict or ()
 
     def merged(name: str, origin: str) -> Tensor:
         weight = base.read(origin)
@@ -133,7 +139,8 @@ def _place_tied_weights(base: BaseFiles, shards: list[dict[str, str]], names: Na
     if not stored_head:
         # An adapter changes the output layer alone. Merged into a tied weight, it would change the inputs too.
         if head_is_adapted:
-            shard["language_model." * origin.startswith("language_model.") + names.head] = origin
+            prefix = "language_model." if origin.startswith("language_model.") else ""
+            shard[prefix + names.head] = origin
         return head_is_adapted
     shard, head = stored_head
     if head_is_adapted or not torch.equal(base.read(head), base.read(origin)):
@@ -170,7 +177,7 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def _amend_config(path: Path, dtype: str, untie: bool) -> None:
-    """Only what is no longer true of the weights, and never through transformers, which would rewrite the rest."""
+    """Changes only what is no longer true of the weights. Saving through transformers would rewrite the rest too."""
     config = json.loads(path.read_bytes())
     for part in filter(None, (config, config.get("text_config"))):
         part.pop("quantization_config", None)

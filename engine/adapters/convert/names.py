@@ -9,16 +9,18 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 HEAD = "lm_head"
 EMBEDDINGS = "embed_tokens"
 
-# Around the decoder: PEFT's, DDP's and torch.compile's wrappers, and the classes with a head or a vision tower.
+# These prefixes come from the wrappers of PEFT, DDP and torch.compile, and from classes with a head or a vision tower.
 _WRAPPERS = re.compile(r"^((base_model|module|_orig_mod|model|language_model)\.)+")
 
 
 def bare(name: str) -> str:
-    """As in `layers.0.self_attn.q_proj` or `lm_head`."""
+    """Returns a name without its wrappers' prefixes, as in `layers.0.self_attn.q_proj` or `lm_head`."""
     return _WRAPPERS.sub("", name)
 
 
 class Names:
+    """Translates the names in published files to those of one model in the installed transformers."""
+
     def __init__(self, model: Any) -> None:
         conversions = get_model_conversion_mapping(model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
@@ -29,7 +31,7 @@ class Names:
         self.head = f"{full_names[model.get_output_embeddings()]}.weight"
 
     def current(self, name: str) -> str:
-        """A parameter's bare name in this release of transformers, such as `mlp` for Mixtral's `block_sparse_moe`."""
+        """Returns a parameter's bare name in this release of transformers, such as `mlp` for `block_sparse_moe`."""
         renamed = bare(rename_source_key(name, self._renamings, [])[0])
         # A model that was saved without its head, as OPT was, lacks the prefix of its body.
         within_body = bare(f"{self._body}.{renamed}")

@@ -1,4 +1,4 @@
-"""Reads an adapter's tensors as LoRA matrices. Only safetensors: a server never opens a user's pickle."""
+"""Reads an adapter's tensors as LoRA matrices. It reads only safetensors, so a server never opens a user's pickle."""
 
 import re
 from collections import defaultdict
@@ -22,7 +22,7 @@ _LOADED_AS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def read_matrices(folder: Path, base: BaseFiles, names: Names) -> dict[str, tuple[Array, Array]]:
-    """A and B in float32, by the name that the file gives their module."""
+    """Returns each module's A and B in float32, by the name that the file gives the module."""
     sides: defaultdict[str, dict[str, Array]] = defaultdict(dict)
     for name, tensor in _read(folder / ADAPTER_WEIGHTS).items():
         if not tensor.is_floating_point() or not tensor.float().isfinite().all():
@@ -52,7 +52,10 @@ def _read(path: Path) -> dict[str, Tensor]:
 
 
 def _check_copy_of_base(name: str, tensor: Tensor, base: BaseFiles, names: Names) -> None:
-    """PEFT saves the embeddings beside an adapter on the output layer, whether or not they were trained."""
+    """Refuses a tensor that is no LoRA matrix, unless it is an unchanged copy of a base weight.
+
+    PEFT saves the embeddings beside an adapter on the output layer, whether or not they were trained.
+    """
     if ".lora_embedding_" in name:
         raise UserError(f"{name} is LoRA on the input embeddings, which runs do not train: merge the adapter with PEFT")
     wanted = names.current(name.removeprefix(PREFIX).replace(INNER_WRAPPER, ""))

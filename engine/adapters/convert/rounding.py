@@ -23,7 +23,8 @@ def round_stochastically(weight: Tensor, dtype: torch.dtype, seed: str) -> Tenso
     chunks = zip(weight.reshape(-1).split(_CHUNK_VALUES), rounded.view(-1).split(_CHUNK_VALUES), strict=True)
     for exact, nearest in chunks:
         # The bits of floats count upwards with their magnitude, so the other neighbour is one integer away.
-        bits, error = nearest.view(torch.int16), exact.float().abs() - nearest.float().abs()
+        bits = nearest.view(torch.int16)
+        error = exact.float().abs() - nearest.float().abs()
         step = error.sign().to(torch.int16)
         gap = ((bits + step).view(dtype).float() - nearest.float()).abs()
         draws = torch.from_numpy(generator.random(len(exact), np.float32))

@@ -1,4 +1,4 @@
-"""All that this folder takes from the worker: which tensors a run stores, how they start, and how they are written."""
+"""Wraps all that this folder takes from the worker: which tensors a run stores, how they start, and their files."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,7 +28,7 @@ class Skeleton:
         return {name: tensor.shape for name, tensor in self.layout.named(spec, flat).items()}
 
     def initial(self, spec: AdapterSpec) -> dict[str, Tensor]:
-        """A new run's tensors."""
+        """Returns the tensors that a new run starts with."""
         flat = torch.zeros(self.layout.size(spec))
         self.layout.seed(spec, flat)
         return self.layout.named(spec, flat)

@@ -1,1 +1,1 @@
-"""What the server process does with adapters' files. Nothing here imports torch."""
+"""Handles adapters' files inside the server process. Nothing here imports torch."""

@@ -13,7 +13,10 @@ _BLOCK_BYTES = 1 << 20
 
 
 def checked_recipient(text: str) -> str:
-    """A native `age1…` key or an SSH public key. Raises `ValueError`, which does not quote it: it may be a secret."""
+    """Returns a recipient, which is an `age1…` key or an SSH public key.
+
+    Anything else raises a `ValueError` that does not quote it, since it may be a secret.
+    """
     try:
         _parse(text.strip())
     except pyrage.RecipientError:
@@ -26,12 +29,16 @@ def _parse(recipient: str) -> Any:
 
 
 def encrypted(blocks: Iterator[bytes], recipients: Sequence[str]) -> Iterator[bytes]:
-    """pyrage writes and a response reads, so a pipe lies between them. A reader that stops breaks it, and both end."""
+    """Yields the blocks encrypted.
+
+    pyrage can only write to a file, so it runs in a thread and writes to a pipe. A reader that stops breaks the pipe,
+    which ends the thread.
+    """
     read_end, write_end = os.pipe()
 
     def encrypt() -> None:
         with open(write_end, "wb", buffering=0) as pipe:
-            pyrage.encrypt_io(io.BufferedReader(_Reader(blocks)), pipe, list(map(_parse, recipients)))
+            pyrage.encrypt_io(io.BufferedReader(_BlockFile(blocks)), pipe, list(map(_parse, recipients)))
 
     with ThreadPoolExecutor(1) as thread, open(read_end, "rb") as pipe:
         done = thread.submit(encrypt)
@@ -40,7 +47,9 @@ def encrypted(blocks: Iterator[bytes], recipients: Sequence[str]) -> Iterator[by
         done.result()
 
 
-class _Reader(io.RawIOBase):
+class _BlockFile(io.RawIOBase):
+    """A readable file whose contents come from an iterator of blocks."""
+
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks = blocks
         self._rest = memoryview(b"")

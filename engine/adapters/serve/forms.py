@@ -1,4 +1,4 @@
-"""A stored adapter as other tools read it. Values are moved and repeated, never computed, so nothing is rounded.
+"""Lays a stored adapter out as other tools read it. Values are only moved and repeated, so nothing is rounded.
 
 `peft_form` is for PEFT on the published class. `vllm_form` is the same wherever vLLM reads that rightly. `tinker_form`
 is for the cookbook's builders, which expect hosted Tinker's names. On most dense models all are the stored files.
@@ -33,7 +33,9 @@ _TEXT_ONLY, _PUBLISHED = "model.layers.", "model.language_model.layers."
 _EXPERTS = re.compile(rf"{re.escape(PREFIX)}(.+\.experts)(\.w[123]|\.base_layer)?\.lora_[AB]\.weight")
 
 
-class _Adapter:
+class _StoredAdapter:
+    """A checkpoint's adapter, memory-mapped. A holder is the module that holds one layer's experts."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config: dict[str, Any] = json.loads((folder / ADAPTER_CONFIG).read_bytes())
@@ -57,7 +59,8 @@ class _Adapter:
         files = {name: Stream.of_file(self.folder / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
         if config != self.config:
             files[ADAPTER_CONFIG] = Stream.of_bytes(json.dumps(config, indent=2).encode())
-        if tensors.keys() != self.tensors.keys():  # every conversion renames
+        # Every conversion renames some tensor, so equal names mean that the stored file will do.
+        if tensors.keys() != self.tensors.keys():
             files[ADAPTER_WEIGHTS] = safetensors_stream(tensors)
         return files
 
@@ -66,9 +69,10 @@ class _Adapter:
 
 
 def peft_form(folder: Path, family: Family | None) -> dict[str, Stream]:
-    """Without its base model's `family`, only an adapter that is stored in PEFT's layout can be given."""
-    adapter = _Adapter(folder)
-    config, tensors = dict(adapter.config), {name: LazyTensor.of(array) for name, array in adapter.tensors.items()}
+    """Returns the files for PEFT. Without a `family`, that works only for an adapter stored in PEFT's layout."""
+    adapter = _StoredAdapter(folder)
+    config = dict(adapter.config)
+    tensors = {name: LazyTensor.of(array) for name, array in adapter.tensors.items()}
     if family is None:
         if adapter.shares_factors:
             raise UserError(
@@ -80,7 +84,8 @@ def peft_form(folder: Path, family: Family | None) -> dict[str, Stream]:
     if adapter.shares_factors:
         tensors = adapter.plain | dict(_parameter_pairs(adapter, family))
         config["target_modules"] = adapter.linear_targets()
-        config["target_parameters"] = [f"experts.{'gate_' * family.has_gates}up_proj", "experts.down_proj"]
+        first = "experts.gate_up_proj" if family.has_gates else "experts.up_proj"
+        config["target_parameters"] = [first, "experts.down_proj"]
         if family.has_gates:
             config["rank_pattern"] = {"gate_up_proj": 2 * config["r"]}
             config["alpha_pattern"] = {"gate_up_proj": 2 * config["lora_alpha"]}
@@ -98,13 +103,14 @@ def vllm_form(folder: Path, family: Family) -> dict[str, Stream]:
 
     Those experts get a pair each, which PEFT does not read for their family.
     """
-    if not family.has_gates and (adapter := _Adapter(folder)).holders:
+    if not family.has_gates and (adapter := _StoredAdapter(folder)).holders:
         return _files_with_a_pair_for_each_expert(adapter, family)
     return peft_form(folder, family)
 
 
 def tinker_form(folder: Path, family: Family) -> dict[str, Stream]:
-    adapter = _Adapter(folder)
+    """Returns the files with hosted Tinker's names and layout."""
+    adapter = _StoredAdapter(folder)
     tensors = adapter.plain | {
         key(f"{holder}.{part}", side): LazyTensor.of(array)
         for holder in adapter.holders
@@ -122,8 +128,8 @@ def tinker_form(folder: Path, family: Family) -> dict[str, Stream]:
 
 
 def stored_pairs(folder: Path, family: Family) -> dict[str, Pair]:
-    """By module, with experts under `w1`, `w3` and `w2` whichever layout they are stored in."""
-    adapter = _Adapter(folder)
+    """Returns the pairs by module, with experts under `w1`, `w3` and `w2` whichever layout they are stored in."""
+    adapter = _StoredAdapter(folder)
     modules = {name.removeprefix(PREFIX).rpartition(".lora_")[0] for name in adapter.plain}
     pairs = {module: Pair.unpacked(*adapter.sides(module)) for module in modules}
     for holder in adapter.holders:
@@ -135,13 +141,13 @@ def _renamed(tensors: dict[str, LazyTensor], rename: Callable[[str], str]) -> di
     return {rename(name): tensor for name, tensor in tensors.items()}
 
 
-def _files_with_a_pair_for_each_expert(adapter: _Adapter, family: Family) -> dict[str, Stream]:
+def _files_with_a_pair_for_each_expert(adapter: _StoredAdapter, family: Family) -> dict[str, Stream]:
     modules = sorted({*adapter.linear_targets(), *family.projections.values()})
     config = adapter.config | {"target_modules": modules, "target_parameters": None}
     return adapter.files(config, adapter.plain | dict(_pairs_for_each_expert(adapter, family)))
 
 
-def _pairs_for_each_expert(adapter: _Adapter, family: Family) -> Iterator[tuple[str, LazyTensor]]:
+def _pairs_for_each_expert(adapter: _StoredAdapter, family: Family) -> Iterator[tuple[str, LazyTensor]]:
     for holder in adapter.holders:
         for part, pair in adapter.experts(holder, family).items():
             for side, stack in zip("AB", pair.expanded(pair.experts), strict=True):
@@ -149,10 +155,11 @@ def _pairs_for_each_expert(adapter: _Adapter, family: Family) -> Iterator[tuple[
                     yield key(f"{holder}.{expert}.{family.projections[part]}", side), LazyTensor.of(matrix)
 
 
-def _parameter_pairs(adapter: _Adapter, family: Family) -> Iterator[tuple[str, LazyTensor]]:
+def _parameter_pairs(adapter: _StoredAdapter, family: Family) -> Iterator[tuple[str, LazyTensor]]:
     for holder in adapter.holders:
         *first, down = adapter.experts(holder, family).values()
-        rows = gate_and_up_rows(2 * first[0].b.shape[1], family.interleaves_experts)  # a lone up has the first
+        # Experts without a gate have only one part, which takes the first of these ranges.
+        rows = gate_and_up_rows(2 * first[0].b.shape[1], family.interleaves_experts)
         yield from _packed(holder + INNER_WRAPPER, list(zip(first, rows, strict=False)))
         yield from _packed(holder, [(down, slice(None))])
 

@@ -1,4 +1,4 @@
-"""An import, as a server hands it to a process of its own."""
+"""Runs an import in a process of its own, since converting an adapter needs torch."""
 
 import tempfile
 from pathlib import Path
@@ -18,7 +18,8 @@ log = structlog.get_logger()
 
 class ImportJob(Record, frozen=True):
     folder: str
-    source: str  # the base model's folder or Hub name
+    # This is the base model's folder or its name on the Hub.
+    source: str
     revision: str | None
     max_rank: int
     declared: AdapterSpec | None = None
@@ -30,7 +31,7 @@ class Imported(Record, frozen=True):
 
 
 async def run_import(job: ImportJob, destination: Path) -> Imported:
-    """Raises `UserError` for an adapter that cannot be imported. The process ends if this is cancelled."""
+    """Imports an adapter into `destination`, or raises `UserError`. Cancelling it ends the process."""
     with tempfile.TemporaryDirectory(prefix="warmloop-import-") as scratch:
         outcome_file = Path(scratch, "outcome")
         command = [*python_command(), "-m", "engine.adapters.convert.importing", str(destination), str(outcome_file)]

@@ -17,7 +17,8 @@ from engine.records.base import Array
 PREFIX = "base_model.model."
 GATE, UP, DOWN = "w1", "w3", "w2"
 PROJECTIONS = {GATE: "gate_proj", UP: "up_proj", DOWN: "down_proj"}
-INNER_WRAPPER = ".base_layer"  # PEFT wraps the experts once for each parameter, gate and up innermost
+# PEFT wraps the experts once for each parameter, and the wrapper of gate and up is the innermost.
+INNER_WRAPPER = ".base_layer"
 
 
 def key(module: str, side: str) -> str:
@@ -25,14 +26,14 @@ def key(module: str, side: str) -> str:
 
 
 class Pair(NamedTuple):
-    """A leading 1 is a plain layer's, or a factor that all experts share."""
+    """A LoRA's A and B. Their first dimension is 1 for a plain layer, and for a factor that all experts share."""
 
     a: Array  # [experts or 1, rank, inputs]
     b: Array  # [experts or 1, outputs, rank]
 
     @classmethod
     def unpacked(cls, a: Array, b: Array, experts: int = 1) -> "Pair":
-        """Views of PEFT's two-dimensional matrices."""
+        """Returns a pair of views of PEFT's two-dimensional matrices."""
         return cls(a.reshape(experts, -1, a.shape[1]), b.reshape(len(b), -1, experts).transpose(2, 0, 1))
 
     @property
@@ -48,7 +49,7 @@ class Pair(NamedTuple):
 
 
 def gate_and_up_rows(outputs: int, interleaved: bool) -> tuple[slice, slice]:
-    """Among the `outputs` of `gate_up_proj`."""
+    """Returns the rows of gate and of up among the `outputs` of `gate_up_proj`."""
     if interleaved:
         return slice(0, outputs, 2), slice(1, outputs, 2)
     return slice(0, outputs // 2), slice(outputs // 2, outputs)
@@ -59,10 +60,15 @@ def split_gate_up(fused: Pair, interleaved: bool) -> list[Pair]:
 
 
 def fuse(parts: Sequence[tuple[Pair, slice]], outputs: int) -> Pair:
-    """One pair for a layer whose rows of outputs each had their own. The ranks add up, and B is block-diagonal."""
-    experts, rank = max(pair.experts for pair, _ in parts), sum(pair.rank for pair, _ in parts)
+    """Returns one pair for a layer whose ranges of outputs each had their own.
+
+    Ranks add up, and B is block-diagonal.
+    """
+    experts = max(pair.experts for pair, _ in parts)
+    rank = sum(pair.rank for pair, _ in parts)
     a = np.concatenate([pair.expanded(experts).a for pair, _ in parts], axis=1)
-    b, start = np.zeros((experts, outputs, rank), a.dtype), 0
+    b = np.zeros((experts, outputs, rank), a.dtype)
+    start = 0
     for pair, rows in parts:
         b[:, rows, start : start + pair.rank] = pair.b
         start += pair.rank

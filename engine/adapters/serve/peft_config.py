@@ -15,7 +15,7 @@ from engine.records.weights import ADAPTER_CONFIG
 
 T = TypeVar("T")
 
-# PEFT's keys that change what the tensors mean, and that plain LoRA cannot represent.
+# These keys of PEFT change what the tensors mean, in ways that plain LoRA cannot represent.
 _WITH_EFFECT = {"modules_to_save", "trainable_token_indices", "layer_replication", "lora_bias"}
 _WITH_EFFECT |= {"alora_invocation_tokens", "enable_lora"}
 # PEFT names its variants in these two ways, as in `use_dora` and `arrow_config`, so those of later releases match too.
@@ -29,12 +29,12 @@ _TRAINING_ONLY = re.compile(
 _SCALE = re.compile(r"alpha|scal(e|ing)")
 _CLASSIFYING_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _CLASSIFYING_HEADS = ("score", "classifier", "qa_outputs", "v_head")
-# The others, such as PiSSA, OLoRA and LoftQ, change the base weights too.
+# Any other initialisation, such as PiSSA, OLoRA or LoftQ, changes the base weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class PeftConfig(BaseModel, extra="allow", allow_inf_nan=False):
-    """With PEFT's defaults."""
+    """The keys of `adapter_config.json` that an import reads, with PEFT's defaults."""
 
     peft_type: str = "LORA"
     base_model_name_or_path: str = ""
@@ -49,7 +49,8 @@ class PeftConfig(BaseModel, extra="allow", allow_inf_nan=False):
         return _first_match(self.rank_pattern, module, self.r)
 
     def scale(self, module: str) -> float:
-        alpha, rank = _first_match(self.alpha_pattern, module, self.lora_alpha), self.rank(module)
+        alpha = _first_match(self.alpha_pattern, module, self.lora_alpha)
+        rank = self.rank(module)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
@@ -98,7 +99,8 @@ def _has_effect(key: str, config: PeftConfig) -> bool:
     if _SCALE.search(key) and "lora_alpha" not in config.model_fields_set:
         return True
     known = [*_WITH_EFFECT, "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"]
-    return bool(difflib.get_close_matches(key, known, cutoff=0.8))  # the key itself, or a misspelling
+    # This matches a known key itself, or a misspelling of one.
+    return bool(difflib.get_close_matches(key, known, cutoff=0.8))
 
 
 def _read_keys(path: Path) -> dict[str, Any]:
@@ -116,6 +118,6 @@ def _read_keys(path: Path) -> dict[str, Any]:
 
 
 def _first_match(patterns: Mapping[re.Pattern[str], T], module: str, default: T) -> T:
-    """As in PEFT, a pattern matches the whole name or an end of it that follows a dot."""
+    """Returns the value of the first pattern that matches, as in PEFT, the whole name or an end that follows a dot."""
     matches = (value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key.pattern})", module))
     return next(matches, default)

@@ -1,4 +1,4 @@
-"""Files that are made while they are read, so that a converted download needs no disk and little memory."""
+"""Makes files while they are being read, so that a converted download needs no disk and little memory."""
 
 import json
 import math
@@ -19,9 +19,12 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class Stream(NamedTuple):
+    """A file's size, and a function that yields its contents in blocks."""
+
     size: int
     blocks: Callable[[], Iterator[bytes]]
-    path: Path | None = None  # of a file that already has these bytes
+    # This is set if a file on the disk already has these bytes.
+    path: Path | None = None
 
     @classmethod
     def of_bytes(cls, content: bytes) -> "Stream":
@@ -42,9 +45,12 @@ class Stream(NamedTuple):
 
 
 class LazyTensor(NamedTuple):
+    """A tensor whose values are made only when its turn comes to be written."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
-    values: Callable[[], Array]  # in any shape that has them in the same order
+    # The array may have any shape that holds the values in the same order.
+    values: Callable[[], Array]
 
     @classmethod
     def of(cls, array: Array) -> "LazyTensor":
@@ -52,7 +58,7 @@ class LazyTensor(NamedTuple):
 
 
 def map_tensors(path: Path) -> dict[str, Array]:
-    """Views of one of our own safetensors files, which stay valid if it is deleted."""
+    """Returns views of the tensors in one of our own safetensors files. They stay valid if the file is deleted."""
     content = np.asarray(np.memmap(path, mode="r"))
     return {
         each.name: content[each.start : each.end].view(_DTYPES[each.dtype]).reshape(each.shape)
@@ -61,7 +67,7 @@ def map_tensors(path: Path) -> dict[str, Array]:
 
 
 def safetensors_stream(tensors: Mapping[str, LazyTensor]) -> Stream:
-    """The library's writer needs all tensors in memory at once."""
+    """Returns a safetensors file as a stream. The library's own writer needs all tensors in memory at once."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, (shape, dtype, _) in tensors.items():
@@ -81,10 +87,11 @@ def safetensors_stream(tensors: Mapping[str, LazyTensor]) -> Stream:
 
 
 def tar_blocks(files: Iterable[tuple[str, Stream]], modified_at: float) -> Iterator[bytes]:
-    """`TarFile` would need somewhere to put all of it first."""
+    """Yields a tar archive of the files in blocks. `TarFile` would need somewhere to put all of it first."""
     for name, stream in files:
         member = tarfile.TarInfo(name)
-        member.size, member.mtime = stream.size, int(modified_at)
+        member.size = stream.size
+        member.mtime = int(modified_at)
         yield member.tobuf()
         yield from stream.blocks()
         yield bytes(-stream.size % tarfile.BLOCKSIZE)

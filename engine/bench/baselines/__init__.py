@@ -1,4 +1,4 @@
-"""What people would use in place of this server, on the same data. Each baseline runs with no server up."""
+"""Measures what people would use in place of this server, on the same data. No server is up meanwhile."""
 
 PEFT = "PEFT"
 TUNED_PEFT = "tuned PEFT"

@@ -1,4 +1,4 @@
-"""What the PEFT baselines share: the adapters and the clock."""
+"""Adds adapters and times rounds for all the PEFT baselines."""
 
 import re
 import statistics
@@ -16,9 +16,12 @@ from engine.records.weights import LORA_ALPHA
 
 
 def with_adapters(base: Any, rank: int, count: int, *, on_experts: bool = True) -> Any:
-    """They are named "0", "1" and so on, and keep the base's dtype, which is faster than PEFT's default."""
+    """Returns a PEFT model with adapters named "0", "1" and so on.
+
+    They keep the base's dtype, which is faster than PEFT's default.
+    """
     stacked = ["experts.gate_up_proj", "experts.down_proj"] if on_experts and expert_modules(base) else []
-    # As a pattern, since PEFT takes some names in a list to mean the experts too.
+    # The targets are given as a pattern, since PEFT takes some names in a list to mean the experts too.
     linears = "|".join(map(re.escape, adapted_linears(base)))
     config = LoraConfig(r=rank, lora_alpha=LORA_ALPHA, target_modules=linears, target_parameters=stacked)
     model = get_peft_model(base, config, adapter_name="0", autocast_adapter_dtype=False)
@@ -28,7 +31,7 @@ def with_adapters(base: Any, rank: int, count: int, *, on_experts: bool = True) 
 
 
 def time_rounds(workload: str, name: str, preset: Preset, run_round: Callable[[], int]) -> Figure:
-    """`run_round` is warm, and returns its tokens. Slow rounds are fewer than the server's laps."""
+    """Times `run_round`, which is already warm and returns its tokens. If rounds are slow, fewer are timed."""
     on_gpu = preset.device == "cuda"
     if on_gpu:
         torch.cuda.synchronize()

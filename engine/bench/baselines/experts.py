@@ -1,4 +1,4 @@
-"""LoRA on experts as further grouped products. PEFT's own way builds every expert's full matrix in each pass."""
+"""Computes LoRA on experts as further grouped matmuls. PEFT builds every expert's full matrix in each forward pass."""
 
 from typing import Any
 
@@ -14,7 +14,10 @@ GROUPED_LORA = "grouped_lora"
 
 
 def add_expert_adapters(model: Any, rank: int) -> None:
-    """The factor on the hidden side is shared among the experts, as in the server. Gate and up have one adapter."""
+    """Adds adapters whose factor on the hidden side is shared among the experts, as in the server.
+
+    Gate and up have one adapter between them.
+    """
     for experts in expert_modules(model).values():
         count, inner, hidden = _matrices(experts, "down_proj").shape
         like = experts.down_proj
@@ -26,13 +29,13 @@ def add_expert_adapters(model: Any, rank: int) -> None:
 
 
 def _matrices(experts: Any, name: str) -> Tensor:
-    """[experts, inputs, outputs]"""
+    """Returns the experts' weights in the shape [experts, inputs, outputs]."""
     stored: Tensor = getattr(experts, name)
     return stored if experts.is_transposed else stored.mT
 
 
 def _forward(experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    """`hidden` is [tokens, hidden]; `chosen` and `shares` are [tokens, experts a token]."""
+    """Returns the experts' output for `hidden`, [tokens, hidden]. `chosen` and `shares` are [tokens, top_k]."""
     owners, order = chosen.flatten().sort()
     tokens = order // chosen.shape[1]
     every_expert = torch.arange(len(experts.down_proj), device=hidden.device)

@@ -1,4 +1,4 @@
-"""Sampling with PEFT's `generate`: one batch of mixed adapters, and the same batch on one adapter."""
+"""Measures sampling with PEFT's `generate`, on one batch of mixed adapters and on the same batch with one adapter."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,16 +8,17 @@ import torch
 
 from engine.bench.baselines import GENERATE, GENERATE_ONE
 from engine.bench.baselines.common import time_rounds, with_adapters
-from engine.bench.model import Model, expert_modules
+from engine.bench.model import BenchModel, expert_modules
 from engine.bench.presets import Preset
 from engine.bench.report import Figure
 
 
-def generate(preset: Preset, model: Model) -> Iterator[Figure]:
-    """PEFT cannot mix adapters on experts, so there the one adapter is merged, and is the only figure."""
+def generate(preset: Preset, model: BenchModel) -> Iterator[Figure]:
+    """Yields both figures. PEFT cannot mix adapters on experts, so there it yields one, for a merged adapter."""
     shape = preset.decode
     base = model.load(preset.device, preset.dtype).eval()
-    merged = bool(expert_modules(base))  # a merged adapter leaves the base's shapes, and so its speed
+    # A merged adapter keeps the base's shapes, and so the base's speed stands for it.
+    merged = bool(expert_modules(base))
     peft = base if merged else with_adapters(base, shape.rank or preset.rank, shape.adapters).eval()
 
     def run_round(new_tokens: int, **options: Any) -> int:
@@ -38,7 +39,8 @@ def generate(preset: Preset, model: Model) -> Iterator[Figure]:
 
     def measure(name: str, **options: Any) -> Figure:
         whole_round = partial(run_round, preset.generated_tokens, **options)
-        whole_round()  # attention is planned anew for each length that it has not met
+        # The warm-up is a whole round, because attention is planned anew for each length that it has not met.
+        whole_round()
         return time_rounds("decode", name, preset, whole_round)
 
     if not merged:

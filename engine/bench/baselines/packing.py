@@ -1,4 +1,4 @@
-"""What lets transformers' layers take packed sequences on a GPU: flash attention, and fla's kernels."""
+"""Lets transformers' layers take packed sequences on a GPU, through flash attention and fla's kernels."""
 
 import sys
 from functools import partial
@@ -20,7 +20,10 @@ def pack_attention(longest: int) -> str:
 
 
 def pack_delta_net(model: Any) -> None:
-    """transformers hands sequence bounds to fla's delta rule, but takes its convolution from another package."""
+    """Makes the recurrent layers respect sequence bounds.
+
+    transformers hands the bounds to fla's delta rule, but takes its convolution from another package.
+    """
     functions = vars(sys.modules[type(model).__module__])
     functions["causal_conv1d_fn"] = _fla_convolution
     # torch 2.11's compiler would tell it that it is being exported, and it would fall back to plain torch.
@@ -34,7 +37,8 @@ def _varlen_attention(
     groups = query.shape[1] // key.shape[1]
     query = query[0].transpose(0, 1)
     key, value = (each[0].transpose(0, 1).repeat_interleave(groups, dim=1) for each in (key, value))
-    bounds, window = options["cu_seq_lens_q"], (options.get("sliding_window") or 0) - 1
+    bounds = options["cu_seq_lens_q"]
+    window = (options.get("sliding_window") or 0) - 1
     mixed, logsumexp = varlen_attn(
         query, key, value, bounds, bounds, longest, longest, window_size=(window, 0), return_aux=AuxRequest(lse=True)
     )
@@ -47,7 +51,7 @@ def _varlen_attention(
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _fla_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, **options: Any) -> Tensor:
-    """`x` is [1, channels, tokens]."""
+    """Returns fla's causal convolution of `x`, which has the shape [1, channels, tokens]."""
     convolve = import_module("fla.modules.causal_conv1d").causal_conv1d
     mixed: Tensor = convolve(x.mT, weight, bias, activation=activation, cu_seqlens=options["cu_seq_lens_q"])[0]
     return mixed.mT

@@ -1,4 +1,4 @@
-"""Training with PEFT, tenants in turn: as it comes, and tuned as far as one adapter at a time allows."""
+"""Measures training with PEFT, one tenant at a time: as it comes, and tuned as far as that allows."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -17,19 +17,20 @@ from engine.bench.baselines.common import time_rounds, with_adapters
 from engine.bench.baselines.experts import add_expert_adapters
 from engine.bench.baselines.packing import pack_attention, pack_delta_net
 from engine.bench.data import batches, token_count
-from engine.bench.model import Model, expert_modules, is_hybrid
-from engine.bench.presets import Preset, Training
+from engine.bench.model import BenchModel, expert_modules, is_hybrid
+from engine.bench.presets import Preset, TrainingShape
 from engine.bench.report import Figure
 from engine.bench.target import ADAM
 from engine.records.base import Array
 
-_Step: TypeAlias = Callable[[int, list[Array]], None]  # a tenant's index, and its batch
+# A step takes a tenant's index and its batch.
+_TrainStep: TypeAlias = Callable[[int, list[Array]], None]
 
 _IGNORED = -100
 
 
-def plain(rank: int, workloads: dict[str, Training], preset: Preset, model: Model) -> Iterator[Figure]:
-    """Padded batches, with `set_adapter` between tenants. On experts, all tenants use one adapter."""
+def plain(rank: int, workloads: dict[str, TrainingShape], preset: Preset, model: BenchModel) -> Iterator[Figure]:
+    """Measures padded batches, with `set_adapter` between tenants. On experts, all tenants use one adapter."""
     base = model.load(preset.device, preset.dtype)
     adapters = 1 if expert_modules(base) else preset.tenants.tenants
     peft = with_adapters(base, rank, adapters)
@@ -48,8 +49,11 @@ def plain(rank: int, workloads: dict[str, Training], preset: Preset, model: Mode
     return _time_training(PEFT, workloads, preset, base, step)
 
 
-def tuned(rank: int, workloads: dict[str, Training], preset: Preset, model: Model) -> Iterator[Figure]:
-    """All tenants use one adapter, so swapping is free. On a GPU, batches are packed, and layers and loss compiled."""
+def tuned(rank: int, workloads: dict[str, TrainingShape], preset: Preset, model: BenchModel) -> Iterator[Figure]:
+    """Measures tenants that all use one adapter, so that swapping is free.
+
+    On a GPU, batches are packed, and the layers and the loss are compiled.
+    """
     on_gpu = preset.device == "cuda"
     longest = max(shape.longest for shape in workloads.values())
     base = model.load(preset.device, preset.dtype, attention=pack_attention(longest) if on_gpu else None)
@@ -68,7 +72,7 @@ def tuned(rank: int, workloads: dict[str, Training], preset: Preset, model: Mode
             pack_delta_net(base)
         # The first layer's input then needs a gradient like the others', and all share one compilation.
         base.enable_input_require_grads()
-        # Or each float, such as LoRA's scale, becomes a tensor on the CPU with a C++ kernel of its own.
+        # Without this, each float, such as LoRA's scale, becomes a tensor on the CPU with a C++ kernel of its own.
         torch._dynamo.config.specialize_float = True
         for module in (*decoder.layers, decoder.norm):
             module.compile(dynamic=True)
@@ -94,7 +98,7 @@ def tuned(rank: int, workloads: dict[str, Training], preset: Preset, model: Mode
 
 
 def _padded(batch: list[Array], device: str) -> tuple[Tensor, Tensor]:
-    """Tokens and targets. Padding is on the right, where a causal model needs no mask for it."""
+    """Returns tokens and targets. They are padded on the right, where a causal model needs no mask."""
     rows = [torch.from_numpy(sequence) for sequence in batch]
     tokens = pad_sequence([row[:-1] for row in rows], batch_first=True)
     targets = pad_sequence([row[1:] for row in rows], batch_first=True, padding_value=_IGNORED)
@@ -117,14 +121,14 @@ def _learn(loss: Tensor, optimizer: torch.optim.AdamW) -> None:
 
 
 def _time_training(
-    name: str, workloads: dict[str, Training], preset: Preset, base: Any, step: _Step
+    name: str, workloads: dict[str, TrainingShape], preset: Preset, base: Any, step: _TrainStep
 ) -> Iterator[Figure]:
-    """Activations are recomputed only if they do not fit."""
+    """Yields a figure for each workload. Activations are recomputed only if they do not fit."""
     if preset.device == "cuda" and is_hybrid(base):
         # fla refuses a backward pass on Hopper with older Tritons, for fear of wrong gradients. These are only timed.
         vars(import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
 
-    def measure(workload: str, shape: Training) -> Figure:
+    def measure(workload: str, shape: TrainingShape) -> Figure:
         streams = [batches(shape, base.config.get_text_config().vocab_size, tenant) for tenant in range(shape.tenants)]
 
         def run_round() -> int:

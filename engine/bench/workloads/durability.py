@@ -1,4 +1,4 @@
-"""What it costs to lose nothing: throughput, disk writes, and the wait after a crash."""
+"""Measures what it costs to lose nothing: throughput, disk writes, and the wait after a crash."""
 
 import os
 import signal
@@ -7,22 +7,26 @@ from functools import partial
 from statistics import fmean
 
 from engine.bench.children import BenchError
-from engine.bench.crowd import Laps, run_laps
 from engine.bench.data import batches, supervised
+from engine.bench.laps import Laps, run_laps
 from engine.bench.report import Figure
 from engine.bench.rig import Rig
-from engine.bench.target import Target
+from engine.bench.target import TargetServer
 from engine.bench.workloads.latency import elapsed_ms
 from engine.bench.workloads.tenants import reinforcing, submit_step
 from engine.bench.workloads.throughput import train
 from engine.scheduling.training.snapshots import SHORTEST_INTERVAL_S, replay_s_worth
 
-_REPLAYED_WORK = ("train", "steps")  # the kinds of a worker's time that a replay would take again
+# A replay would repeat these kinds of a worker's work.
+_REPLAYED_WORK = ("train", "steps")
 _STEPS_BEFORE_CRASH = 10
 
 
 def durability(rig: Rig) -> Iterator[Figure]:
-    """No snapshot falls due in a short run. So a server takes them often, and their cost is scaled down."""
+    """Yields the cost of the default settings.
+
+    No snapshot falls due in a short run, so one server takes them often, and their cost is scaled down.
+    """
     journal = _measure(rig, "journal")
     recovery_ms = rig.client(partial(_recovery_ms, rig.admin("GET", "runtime")["worker_pids"]))
     yield Figure("durability", f"worker killed after {_STEPS_BEFORE_CRASH} steps, to the next", "ms", [recovery_ms])
@@ -36,7 +40,7 @@ def durability(rig: Rig) -> Iterator[Figure]:
     for name in journal:
         figures = journal[name], snapshots[name]
         yield from (*figures, unflushed[name])
-        # By the snapshots that were really taken: they go one at a time, so fewer than fell due.
+        # The scale uses the snapshots that were really taken. They go one at a time, so they are fewer than fell due.
         if not (taken_a_second := snapshots[name].details["snapshots_a_second"]):
             raise BenchError("no snapshot ended within the laps: raise --lap-seconds")
         scale = _default_snapshots_a_second(*figures) / taken_a_second
@@ -72,7 +76,7 @@ def _measure(rig: Rig, setting: str) -> dict[str, Figure]:
     }
 
 
-def _recovery_ms(worker_pids: list[int], target: Target) -> float:
+def _recovery_ms(worker_pids: list[int], target: TargetServer) -> float:
     data = map(supervised, batches(target.preset.tenants, target.vocab_size, tenant=0))
     with target.connect() as service:
         trainer = target.create(service)

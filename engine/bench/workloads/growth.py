@@ -1,9 +1,9 @@
-"""Whether a token costs more, or the scheduler takes a larger share, under ten times the load."""
+"""Measures whether a token costs more, or the scheduler takes a larger share, under ten times the load."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from engine.bench.crowd import Laps
+from engine.bench.laps import Laps
 from engine.bench.report import Figure
 from engine.bench.rig import Rig
 from engine.bench.workloads.throughput import NEXT_STEP_QUEUED, sample, train

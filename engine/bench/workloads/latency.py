@@ -1,4 +1,4 @@
-"""How long one client waits on an otherwise idle server."""
+"""Measures how long one client waits on an otherwise idle server."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import tinker
 from engine.bench.data import model_input, supervised
 from engine.bench.report import Figure
 from engine.bench.rig import Rig
-from engine.bench.target import Target, fixed_length
+from engine.bench.target import TargetServer, fixed_length
 from engine.bench.workloads.tenants import submit_step
 
 _TRIES = 11
@@ -35,7 +35,7 @@ def latency(rig: Rig) -> Iterator[Figure]:
 
 
 def restart(rig: Rig) -> Iterator[Figure]:
-    """A second cold start, which finds what the first one compiled."""
+    """Times a second cold start, which finds what the first one compiled."""
     if not _has_compiled(rig):
         rig.client(_first_tokens_ms)
     yield _cold_start(rig)
@@ -52,13 +52,15 @@ def _cold_start(rig: Rig) -> Figure:
     return Figure("latency", f"cold create, {cache} compile cache", "ms", [times_ms["create"]], details=times_ms)
 
 
-def _first_tokens_ms(target: Target) -> dict[str, float]:
+def _first_tokens_ms(target: TargetServer) -> dict[str, float]:
     with target.connect() as service:
         return _visit_ms(target, service, target.preset.rank, _TINY_TOKENS, seed=0)
 
 
-def _visit_ms(target: Target, service: tinker.ServiceClient, rank: int, length: int, seed: int) -> dict[str, float]:
-    """A new tenant's first use of each part of the server."""
+def _visit_ms(
+    target: TargetServer, service: tinker.ServiceClient, rank: int, length: int, seed: int
+) -> dict[str, float]:
+    """Returns the time of a new tenant's first creation, step and sample."""
     tokens = np.random.default_rng(seed).integers(target.vocab_size, size=length + 1)
     started_s = time.perf_counter()
     trainer = target.create(service, rank)
@@ -73,18 +75,19 @@ def _publish_and_sample(trainer: tinker.TrainingClient, prompt: tinker.ModelInpu
     trainer.save_weights_and_get_sampling_client().result().sample(prompt, samples, fixed_length(new)).result()
 
 
-def _stalls_ms(target: Target) -> dict[str, float]:
-    """How much longer each call takes the first time that a rank and length are met than the second time."""
+def _stalls_ms(target: TargetServer) -> dict[str, float]:
+    """Returns how much longer each call takes the first time that a rank and length are met than the second time."""
     stalls_ms: dict[str, float] = {}
     for rank, length in target.preset.new_shapes:
         with target.connect() as service:
-            service.create_sampling_client(base_model=target.model).result()  # opens the session, untimed
+            # This opens the session before anything is timed.
+            service.create_sampling_client(base_model=target.model).result()
             first, again = (_visit_ms(target, service, rank, length, seed) for seed in range(2))
         stalls_ms |= {f"rank {rank}, {length} tokens: {call}": first[call] - again[call] for call in first}
     return stalls_ms
 
 
-def _round_trips_ms(target: Target) -> dict[str, list[float]]:
+def _round_trips_ms(target: TargetServer) -> dict[str, list[float]]:
     tokens = np.arange(_TINY_TOKENS + 1)
     with target.connect() as service:
         trainer = target.create(service)

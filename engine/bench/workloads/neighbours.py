@@ -1,4 +1,4 @@
-"""How long one user's small requests take while other users ask for as much as the limits allow."""
+"""Measures how long one user's small requests take while other users ask for as much as the limits allow."""
 
 import logging
 import time
@@ -18,23 +18,25 @@ from engine.bench.children import CONTEXT, child
 from engine.bench.data import model_input, supervised
 from engine.bench.report import Figure
 from engine.bench.rig import Rig
-from engine.bench.target import ADAM, NEIGHBOURS, Target, fixed_length
+from engine.bench.target import ADAM, NEIGHBOURS, TargetServer, fixed_length
 from engine.bench.workloads.latency import elapsed_ms
 from engine.bench.workloads.tenants import submit_step
 from engine.records.base import Array
 
 _SEED = 0
-_SMALL_TOKENS, _SMALL_NEW_TOKENS = 32, 8
+_SMALL_TOKENS = 32
+_SMALL_NEW_TOKENS = 8
 _POLL_S = 0.05
 
 Futures: TypeAlias = list[tinker.APIFuture[Any]]
 
 
 class _Neighbour:
-    """One session. Each method sends one round of a kind of load, in sizes that `random` draws."""
+    """One greedy session. Each method sends one round of a kind of load, in sizes that `random` draws."""
 
-    def __init__(self, target: Target, service: tinker.ServiceClient, random: np.random.Generator) -> None:
-        self._target, self._random = target, random
+    def __init__(self, target: TargetServer, service: tinker.ServiceClient, random: np.random.Generator) -> None:
+        self._target = target
+        self._random = random
         self._trainer = target.create(service)
         self._sampler = self._trainer.save_weights_and_get_sampling_client().result()
 
@@ -91,7 +93,7 @@ _LOADS: tuple[_Load, ...] = (
 
 
 def neighbours(rig: Rig) -> Iterator[Figure]:
-    """The loads are dealt out at random among the users, each in a session of its own."""
+    """Times small requests beside all the loads, which are dealt to the users at random, each in its own session."""
     order = np.random.default_rng(_SEED).permutation(len(_LOADS)).tolist()
     hands = {user: order[place :: len(NEIGHBOURS)] for place, user in enumerate(NEIGHBOURS)}
     loaded, done = CONTEXT.Barrier(len(_LOADS) + 1, timeout=rig.timeout_s), CONTEXT.Event()
@@ -113,7 +115,7 @@ def neighbours(rig: Rig) -> Iterator[Figure]:
     yield Figure("neighbours", "finishing a greedy session", "ms", finishes_ms)
 
 
-def _small_requests_ms(loaded: Barrier, duration_s: float, target: Target) -> dict[str, list[float]]:
+def _small_requests_ms(loaded: Barrier, duration_s: float, target: TargetServer) -> dict[str, list[float]]:
     random = np.random.default_rng(_SEED)
 
     def tokens() -> Array:
@@ -128,26 +130,29 @@ def _small_requests_ms(loaded: Barrier, duration_s: float, target: Target) -> di
         }
         for call in calls.values():
             call()
-        loaded.wait()  # all are set up
-        loaded.wait()  # and have sent their first round
+        # The first barrier passes when all neighbours are set up, and the second when they have sent their first round.
+        loaded.wait()
+        loaded.wait()
         times_ms: dict[str, list[float]] = {name: [] for name in calls}
         deadline_s = time.monotonic() + duration_s
         while True:
             for name, call in calls.items():
-                time.sleep(random.uniform(0.1, 0.5))  # to come at any moment of the others' turns
+                # The pause is random, so that a request can come at any moment of the others' turns.
+                time.sleep(random.uniform(0.1, 0.5))
                 times_ms[name].append(elapsed_ms(call))
             if time.monotonic() > deadline_s:
                 return times_ms
 
 
-def _be_greedy(target: Target, hand: list[int], loaded: Barrier, done: Event) -> list[float]:
-    logging.getLogger("tinker").setLevel(logging.CRITICAL)  # it reports each request that the finish ends
+def _be_greedy(target: TargetServer, hand: list[int], loaded: Barrier, done: Event) -> list[float]:
+    # The SDK would log each request that finishing the session ends.
+    logging.getLogger("tinker").setLevel(logging.CRITICAL)
     with ThreadPoolExecutor(len(hand)) as threads:
         return list(threads.map(partial(_keep_loading, target, loaded, done), hand))
 
 
-def _keep_loading(target: Target, loaded: Barrier, done: Event, number: int) -> float:
-    """Returns how long the session then took to finish, with its work still pending."""
+def _keep_loading(target: TargetServer, loaded: Barrier, done: Event, number: int) -> float:
+    """Keeps one load going until `done`. Returns how long its session then took to finish, with work still pending."""
     service = target.connect()
     try:
         load = partial(_LOADS[number], _Neighbour(target, service, np.random.default_rng([_SEED, number])))
@@ -159,7 +164,8 @@ def _keep_loading(target: Target, loaded: Barrier, done: Event, number: int) -> 
                 pending.pop(0).result()
             pending = pending or load()
     except BrokenBarrierError:
-        pass  # whoever broke it has the reason
+        # Whoever broke the barrier reports the reason.
+        pass
     except Exception:
         loaded.abort()
         raise

@@ -1,4 +1,4 @@
-"""Whether the server that is being timed gives the right numbers."""
+"""Measures whether the server that is being timed gives the right numbers."""
 
 import tempfile
 from collections.abc import Iterator
@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 
 from engine.bench.child_server import API_KEY
 from engine.bench.data import batches, model_input, supervised
-from engine.bench.model import Model
+from engine.bench.model import BenchModel
 from engine.bench.report import Figure
 from engine.bench.rig import Rig
-from engine.bench.target import Target, fixed_length
+from engine.bench.target import TargetServer, fixed_length
 from engine.bench.workloads.tenants import rollout_datum
 from engine.records.base import Array
 from engine.records.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -37,8 +37,11 @@ def numerics(rig: Rig) -> Iterator[Figure]:
         yield Figure("numerics", "gradients against float32 PEFT", "% error", [100 * gradient_error])
 
 
-def _practised(target: Target, service: tinker.ServiceClient) -> tuple[tinker.TrainingClient, list[Array]]:
-    """A new adapter has no effect, and half of its gradients are zero. Returns one that has, and an unseen batch."""
+def _practised(target: TargetServer, service: tinker.ServiceClient) -> tuple[tinker.TrainingClient, list[Array]]:
+    """Returns a run that has taken a step, and a batch that it has not seen.
+
+    A new adapter would be a weak test: it has no effect, and half of its gradients are zero.
+    """
     trainer = target.create(service)
     data = batches(target.preset.tenants, target.vocab_size, tenant=0)
     trainer.forward_backward(supervised(next(data)), "cross_entropy").result()
@@ -46,7 +49,7 @@ def _practised(target: Target, service: tinker.ServiceClient) -> tuple[tinker.Tr
     return trainer, next(data)
 
 
-def _sampler_gap(target: Target) -> float:
+def _sampler_gap(target: TargetServer) -> float:
     with target.connect() as service:
         trainer, (prompt, *_) = _practised(target, service)
         sampler = trainer.save_weights_and_get_sampling_client().result()
@@ -57,7 +60,7 @@ def _sampler_gap(target: Target) -> float:
     return float(np.abs(trained - np.array([sample.logprobs for sample in samples])).mean())
 
 
-def _oracle_errors(model: Model, target: Target) -> tuple[float, float]:
+def _oracle_errors(model: BenchModel, target: TargetServer) -> tuple[float, float]:
     with target.connect() as service, tempfile.TemporaryDirectory() as scratch:
         trainer, batch = _practised(target, service)
         before = _download(target, trainer, Path(scratch, "before"))
@@ -71,7 +74,7 @@ def _oracle_errors(model: Model, target: Target) -> tuple[float, float]:
     return float((found_logprobs - logprobs).abs().mean()), float((found - expected).norm() / expected.norm())
 
 
-def _download(target: Target, trainer: tinker.TrainingClient, folder: Path) -> dict[str, torch.Tensor]:
+def _download(target: TargetServer, trainer: tinker.TrainingClient, folder: Path) -> dict[str, torch.Tensor]:
     path = trainer.save_weights_external(folder.name).result().path
     urls = tinker.RestClient(base_url=target.url, api_key=API_KEY).get_external_weights_urls(path).result().urls
     folder.mkdir()
@@ -81,11 +84,11 @@ def _download(target: Target, trainer: tinker.TrainingClient, folder: Path) -> d
 
 
 def _oracle(
-    model: Model, device: str, adapter: Path, batch: list[Array]
+    model: BenchModel, device: str, adapter: Path, batch: list[Array]
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     oracle = PeftModel.from_pretrained(model.load(device, "float32"), adapter, is_trainable=True)
     logprobs = []
-    # One sequence at a time: the server holds most of the device's memory.
+    # The oracle takes one sequence at a time, since the server holds most of the device's memory.
     for sequence in batch:
         tokens = torch.from_numpy(sequence).to(device)
         logits = oracle(tokens[None, :-1], use_cache=False).logits[0]

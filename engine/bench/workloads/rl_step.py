@@ -1,4 +1,4 @@
-"""One tenant's RL step at a real size: publish, sample groups, train on them."""
+"""Measures one tenant's RL step at a real size, in which it publishes, samples groups and trains on them."""
 
 import time
 from collections.abc import Iterator
@@ -10,20 +10,23 @@ import numpy as np
 import tinker
 
 from engine.bench.floors import FLOOR
-from engine.bench.presets import Rollouts
+from engine.bench.presets import RolloutShape
 from engine.bench.report import SECONDS, Figure
 from engine.bench.rig import Rig
-from engine.bench.target import ADAM, Target
+from engine.bench.target import ADAM, TargetServer
 from engine.bench.workloads.tenants import rollout_datum, sample_groups
 
 _WARM_UP_TOKENS = 8
 
 
-class _Step(NamedTuple):
-    sampling_s: float  # with the publish
+class _RlStep(NamedTuple):
+    # This includes publishing the weights.
+    sampling_s: float
     training_s: float
-    logprob_gap: float  # the mean, between sampler and trainer
-    mismatched: float  # the share of sampled tokens where there is any gap
+    # This is the mean gap between the sampler's and the trainer's logprobs.
+    logprob_gap: float
+    # This is the share of sampled tokens that have any gap.
+    mismatched: float
 
 
 def reason(rig: Rig) -> Iterator[Figure]:
@@ -34,7 +37,7 @@ def agent(rig: Rig) -> Iterator[Figure]:
     return _figures(rig, "agent", rig.preset.agent)
 
 
-def _figures(rig: Rig, workload: str, shape: Rollouts) -> Iterator[Figure]:
+def _figures(rig: Rig, workload: str, shape: RolloutShape) -> Iterator[Figure]:
     # The warm-up is a very small step, so whatever a first large one stalls on counts against the server.
     rig.client(partial(_steps, replace(shape, prompts=1, samples=2, new_tokens=_WARM_UP_TOKENS), 1))
     before = rig.read()
@@ -55,14 +58,16 @@ def _figures(rig: Rig, workload: str, shape: Rollouts) -> Iterator[Figure]:
     yield Figure(workload, "logprobs that differ", "% of tokens", [100 * step.mismatched for step in steps])
 
 
-def _steps(shape: Rollouts, count: int, target: Target) -> list[_Step]:
+def _steps(shape: RolloutShape, count: int, target: TargetServer) -> list[_RlStep]:
     random = np.random.default_rng(0)
     with target.connect() as service:
         trainer = target.create(service)
         return [_step(target, trainer, shape, random) for _ in range(count)]
 
 
-def _step(target: Target, trainer: tinker.TrainingClient, shape: Rollouts, random: np.random.Generator) -> _Step:
+def _step(
+    target: TargetServer, trainer: tinker.TrainingClient, shape: RolloutShape, random: np.random.Generator
+) -> _RlStep:
     started_s = time.perf_counter()
     rollouts = sample_groups(target, trainer, shape, random)
     sampled_s = time.perf_counter()
@@ -73,4 +78,4 @@ def _step(target: Target, trainer: tinker.TrainingClient, shape: Rollouts, rando
     ended_s = time.perf_counter()
     trained = np.array([output["logprobs"].to_numpy()[-shape.new_tokens :] for output in outputs], np.float32)
     gaps = np.abs(trained - np.array([sample.logprobs for _, sample in rollouts], np.float32))
-    return _Step(sampled_s - started_s, ended_s - sampled_s, float(gaps.mean()), float((gaps != 0).mean()))
+    return _RlStep(sampled_s - started_s, ended_s - sampled_s, float(gaps.mean()), float((gaps != 0).mean()))

@@ -1,4 +1,7 @@
-"""Whether a model's routers spread tokens over its experts. If they did not, decoding would read too few weights."""
+"""Measures whether a model's routers spread tokens over its experts.
+
+If they did not, decoding would read too few weights, and look faster than it is.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.bench.model import Model, expert_modules
+from engine.bench.model import BenchModel, expert_modules
 from engine.bench.presets import Preset
 from engine.bench.report import Figure
 
 
-def routing(preset: Preset, model: Model) -> Iterator[Figure]:
-    """In transformers, on `decode`'s prompts. Each figure has one value for each layer."""
+def routing(preset: Preset, model: BenchModel) -> Iterator[Figure]:
+    """Runs the prompts of `decode` through transformers, and yields figures with one value for each layer."""
     shape = preset.decode
     base = model.load(preset.device, preset.dtype)
     read: list[float] = []

@@ -1,4 +1,4 @@
-"""What one tenant does, step after step, in each kind of workload."""
+"""Defines what one tenant does, step after step, in each kind of workload."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -7,22 +7,24 @@ from typing import Any
 import numpy as np
 import tinker
 
-from engine.bench.crowd import Loop
 from engine.bench.data import batches, datum, model_input, supervised, token_count
-from engine.bench.presets import Decoding, Rollouts, Training
-from engine.bench.target import ADAM, Target, fixed_length
+from engine.bench.laps import Loop
+from engine.bench.presets import DecodingShape, RolloutShape, TrainingShape
+from engine.bench.target import ADAM, TargetServer, fixed_length
 from engine.records.base import Array
 
 
 def submit_step(
     trainer: tinker.TrainingClient, data: list[tinker.Datum], loss: Any = "cross_entropy"
 ) -> Callable[[], object]:
-    """Returns a function that waits for it."""
+    """Sends a `forward_backward` and an `optim_step`, and returns a function that waits for both."""
     futures: list[tinker.APIFuture[Any]] = [trainer.forward_backward(data, loss), trainer.optim_step(ADAM)]
     return lambda: [future.result() for future in futures]
 
 
-def training(shape: Training, in_flight: int, target: Target, service: tinker.ServiceClient, index: int) -> Loop:
+def training(
+    shape: TrainingShape, in_flight: int, target: TargetServer, service: tinker.ServiceClient, index: int
+) -> Loop:
     trainer = target.create(service, shape.rank)
     data = batches(shape, target.vocab_size, index)
 
@@ -42,7 +44,7 @@ def training(shape: Training, in_flight: int, target: Target, service: tinker.Se
     return loop
 
 
-def decoding(shape: Decoding, target: Target, service: tinker.ServiceClient, index: int) -> Loop:
+def decoding(shape: DecodingShape, target: TargetServer, service: tinker.ServiceClient, index: int) -> Loop:
     sampler = target.create(service, shape.rank).save_weights_and_get_sampling_client().result()
     random = np.random.default_rng(index)
 
@@ -55,8 +57,8 @@ def decoding(shape: Decoding, target: Target, service: tinker.ServiceClient, ind
     return _repeat(step)
 
 
-def reinforcing(target: Target, service: tinker.ServiceClient, index: int) -> Loop:
-    """A step's tokens are those that it samples. It then trains on them and on their prompts."""
+def reinforcing(target: TargetServer, service: tinker.ServiceClient, index: int) -> Loop:
+    """Returns a loop that samples and then trains on its samples. Only the sampled tokens are counted."""
     trainer = target.create(service)
     random = np.random.default_rng(index)
 
@@ -70,7 +72,7 @@ def reinforcing(target: Target, service: tinker.ServiceClient, index: int) -> Lo
 
 
 def sample_groups(
-    target: Target, trainer: tinker.TrainingClient, shape: Rollouts, random: np.random.Generator
+    target: TargetServer, trainer: tinker.TrainingClient, shape: RolloutShape, random: np.random.Generator
 ) -> list[tuple[Array, tinker.SampledSequence]]:
     """Publishes the weights, and returns each sample beside its prompt."""
     sampler = trainer.save_weights_and_get_sampling_client().result()

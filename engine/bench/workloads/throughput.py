@@ -1,13 +1,13 @@
-"""Tokens a second, in training, in sampling and in both at once."""
+"""Measures tokens a second in training, in sampling and in both at once."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from engine.bench.baselines import DECODING_BASELINES, TRAINING_BASELINES
-from engine.bench.crowd import Laps, run_laps
 from engine.bench.floors import FLOOR
-from engine.bench.presets import Decoding, Training
+from engine.bench.laps import Laps, run_laps
+from engine.bench.presets import DecodingShape, TrainingShape
 from engine.bench.report import RATE, Figure
 from engine.bench.rig import Rig
 from engine.bench.workloads.tenants import decoding, reinforcing, training
@@ -18,11 +18,11 @@ _SAMPLER = "built-in sampler"
 _TOP_P = 0.95
 
 
-def train(rig: Rig, shape: Training, in_flight: int = NEXT_STEP_QUEUED) -> Laps:
+def train(rig: Rig, shape: TrainingShape, in_flight: int = NEXT_STEP_QUEUED) -> Laps:
     return run_laps(rig, partial(training, shape, in_flight), shape.tenants)
 
 
-def sample(rig: Rig, shape: Decoding) -> Laps:
+def sample(rig: Rig, shape: DecodingShape) -> Laps:
     return run_laps(rig, partial(decoding, shape), shape.adapters)
 
 
@@ -34,7 +34,7 @@ def solo(rig: Rig) -> Iterator[Figure]:
     return _three_ways(rig, "solo", rig.preset.solo)
 
 
-def _three_ways(rig: Rig, workload: str, shape: Training) -> Iterator[Figure]:
+def _three_ways(rig: Rig, workload: str, shape: TrainingShape) -> Iterator[Figure]:
     queued = train(rig, shape)
     yield queued.figure(workload, "next step queued", (FLOOR, *TRAINING_BASELINES))
     yield Figure(workload, "worker alone", RATE, queued.worker_rates, TRAINING_BASELINES)
@@ -62,7 +62,7 @@ def sweep(rig: Rig) -> Iterator[Figure]:
 
 
 def requests(rig: Rig) -> Iterator[Figure]:
-    """The server process's own limit: one-token samples, which the worker takes in batches, never fill it."""
+    """Measures the server process's own limit, with one-token samples that never fill the worker."""
     laps = sample(rig, replace(rig.preset.decode, adapters=8, sequences=256, prompt_tokens=1, new_tokens=1))
     yield Figure("requests", "one-token samples", "requests/s", laps.rates, details=laps.shares)
     yield Figure("requests", "server process", "% of a core", [100 * laps.shares["server_cpu"]])

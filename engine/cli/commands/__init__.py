@@ -1,1 +1,1 @@
-"""One module for each subcommand, with `add_arguments` and `run`."""
+"""Each module here is one subcommand, and has the functions `add_arguments` and `run`."""

@@ -1,4 +1,4 @@
-"""`warmloop backup`: the copy is a data folder, so restoring is serving from it."""
+"""`warmloop backup` copies a data folder. The copy is itself a data folder, so it is restored by serving from it."""
 
 import argparse
 from pathlib import Path
@@ -17,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    data_dir, destination = config_from(arguments).data_dir, arguments.folder.expanduser().resolve()
+    data_dir = config_from(arguments).data_dir
+    destination = arguments.folder.expanduser().resolve()
     with staged(destination) as into:
         backup = back_up(data_dir, into)
     flush(destination.parent)

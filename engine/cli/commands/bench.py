@@ -1,4 +1,4 @@
-"""`warmloop bench`: choose what to measure, and print the table."""
+"""`warmloop bench` chooses what to measure, runs the benchmark and prints its table."""
 
 import argparse
 import shlex
@@ -12,8 +12,7 @@ from rich.console import Console
 
 from engine.bench.child_server import interrupt_on_sigterm
 from engine.bench.children import start_importing
-from engine.bench.plan import Plan
-from engine.bench.presets import MEASUREMENT_NAMES, PRESETS, Preset
+from engine.bench.presets import MEASUREMENT_NAMES, PRESETS, Plan, Preset
 from engine.bench.shapes import first_layers, text_config
 from engine.records.errors import ServerError, UserError
 
@@ -59,7 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
             raise UserError(f"{path} cannot be written, since there is no folder {path.parent}")
 
     start_importing()
-    from engine.bench.run import run  # brings torch, which `--help` should not wait for
+    # This imports torch, which `--help` should not wait for.
+    from engine.bench.run import run
 
     interrupt_on_sigterm()
     flags = ("--vllm-executable", vllm, *arguments.serve_flags)
@@ -89,6 +89,7 @@ def _measurement(text: str) -> tuple[str, int | None]:
 
 
 def _preset(arguments: argparse.Namespace) -> Preset:
+    """Returns the named preset with the changes that the flags ask for."""
     given = {
         "source": arguments.base_model,
         "dtype": arguments.dtype,

@@ -1,4 +1,4 @@
-"""`warmloop chaos`: give a server of its own faults at random, and say whether any tenant could tell."""
+"""`warmloop chaos` injects random faults into a server of its own, and says whether any tenant could tell."""
 
 import argparse
 import logging
@@ -44,9 +44,11 @@ def run(arguments: argparse.Namespace) -> None:
         preset = with_layers(preset, arguments.layers)
     os.environ["TINKER_TELEMETRY"] = "0"
 
-    from engine.bench.chaos import TOLERANCE, run_chaos  # brings torch, which `--help` should not wait for
+    # This imports torch, which `--help` should not wait for.
+    from engine.bench.chaos import TOLERANCE, run_chaos
 
-    logging.getLogger("tinker").setLevel(logging.CRITICAL)  # it tells of every pause and refusal
+    # The SDK would log every pause and refusal.
+    logging.getLogger("tinker").setLevel(logging.CRITICAL)
     folder = Path(tempfile.mkdtemp(prefix="warmloop-chaos-"))
     try:
         with Progress(console=Console(stderr=True)) as progress:
@@ -80,9 +82,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _faults(arguments: argparse.Namespace) -> Counter[str]:
-    kills, can_fill = arguments.kills, sys.platform == "linux"
+    kills = arguments.kills
+    can_fill = sys.platform == "linux"
     hangs = kills // 5 if arguments.hangs is None else arguments.hangs
-    full_disks = hangs * can_fill if arguments.full_disks is None else arguments.full_disks
+    default_full_disks = hangs if can_fill else 0
+    full_disks = default_full_disks if arguments.full_disks is None else arguments.full_disks
     if min(kills, hangs, full_disks) < 0 or not (kills or hangs or full_disks):
         raise UserError("--kills, --hangs and --full-disks cannot be negative, and one must be at least 1")
     if full_disks and not can_fill:

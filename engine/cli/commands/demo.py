@@ -1,4 +1,4 @@
-"""`warmloop demo`: bring up a server of its own, show the tenants' progress, and print what they learnt."""
+"""`warmloop demo` starts a server of its own, shows several tenants' progress, and prints what they learnt."""
 
 import argparse
 import asyncio
@@ -46,7 +46,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _teach(url: str, model: str, steps: int, console: Console) -> dict[str, "Lesson"]:
     with gc_paused():
-        import tinker  # brings torch, which `--help` should not wait for
+        # This imports torch, which `--help` should not wait for.
+        import tinker
 
         from engine.cli.lesson import MANNERS, teach
 

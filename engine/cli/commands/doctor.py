@@ -1,4 +1,4 @@
-"""`warmloop doctor`: takes the settings of `warmloop serve`, and says how that server would fare here."""
+"""`warmloop doctor` takes the settings of `warmloop serve`, and says how that server would fare on this machine."""
 
 import argparse
 from collections.abc import Iterator
@@ -36,7 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
     failures = []
     for finding in _examine(config_from(arguments), arguments.gpu_gib):
         print(f"{finding.verdict:<5} {finding.topic:<15} {finding.text}", flush=True)
-        failures += [finding.topic] if finding.verdict == "fail" else []
+        if finding.verdict == "fail":
+            failures.append(finding.topic)
     if failures:
         raise StartupError(f"the server would not work here: see {', '.join(failures)}")
 
@@ -45,7 +46,8 @@ def _examine(config: Config, gpu_gib: float | None) -> Iterator[Finding]:
     configs = model_configs(config)
     plans = [PlacementPlan.of(each, each, config.data_dir, config.data_dir) for each in configs]
     with gc_paused():
-        from engine.cli.doctor.machine import Gpu, examine_machine, find_gpus  # brings torch
+        # This imports torch, which `--help` should not wait for.
+        from engine.cli.doctor.machine import Gpu, examine_machine, find_gpus
 
     gpus = find_gpus()
     # Each model's settings are looked at, and a finding that they share is shown once.
@@ -72,7 +74,8 @@ def _examine(config: Config, gpu_gib: float | None) -> Iterator[Finding]:
         is_length_given = "max_sequence_length" in each.model_fields_set
         findings = list(examine_model(info, plan, gpu, is_length_given))
         if TOO_LARGE in findings[0].text and plan.worker.memory_fraction != plan_alone.worker.memory_fraction:
-            plan = plan_alone  # as the server would
+            # The model does not fit in its share, so it gets the whole device, as it would in the server.
+            plan = plan_alone
             findings = list(examine_model(info, plan, gpu, is_length_given))
         demands.append(memory_demand(plan, gpu is not None))
         yield from findings
@@ -81,6 +84,7 @@ def _examine(config: Config, gpu_gib: float | None) -> Iterator[Finding]:
 
 
 def _sharing(demands: dict[str, Demand]) -> Finding:
+    """Returns whether the models can all be warm at once, or which of them would take turns."""
     if not any(demands.values()):
         return Finding("ok", "sharing", "Ray places each model, and they take turns if the cluster is too small")
     if not (devices := overfull(demands.values())):

@@ -1,4 +1,4 @@
-"""`warmloop export`: an adapter for PEFT and vLLM or for the cookbook, or a whole model."""
+"""`warmloop export` writes a checkpoint as an adapter for PEFT, vLLM or the cookbook, or as a whole model."""
 
 import argparse
 import sys
@@ -51,14 +51,15 @@ def run(arguments: argparse.Namespace) -> None:
             model = _base_model(checkpoint, config)
 
             with gc_paused():
-                from engine.adapters.convert.merging import write_model  # brings torch, which an adapter does not need
+                # This imports torch, which exporting an adapter does not need.
+                from engine.adapters.convert.merging import write_model
 
             write_model(folder, checkpoint.spec, model.source, model.revision, config.dtype, into)
     print(destination)
 
 
 def _find_checkpoint(data_dir: Path, path: str) -> tuple[Checkpoint, Path]:
-    """Returns it with its folder, whose checksum has been verified."""
+    """Returns the checkpoint and its folder, whose checksum has been verified."""
     check_used(data_dir)
     with Store.open(data_dir, server=False) as store:
         checkpoint = store.checkpoints.get(path)
@@ -82,7 +83,7 @@ def _family(checkpoint: Checkpoint, folder: Path, config: Config, is_needed: boo
 
 
 def _base_model(checkpoint: Checkpoint, config: Config) -> ModelInfo:
-    """A checkpoint has only the name that clients knew it by."""
+    """Returns the checkpoint's base model. The checkpoint itself has only the name that clients knew the model by."""
     name = checkpoint.base_model
     config = next((each for each in model_configs(config) if each.served_name == name), config)
     with Store.open(config.data_dir, server=False) as store:

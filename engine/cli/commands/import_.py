@@ -1,4 +1,4 @@
-"""`warmloop import`: its only output is the new path, so a script can capture it."""
+"""`warmloop import` turns an adapter into a checkpoint. It prints only the new path, so a script can capture it."""
 
 import argparse
 import sys
@@ -47,7 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr), adapter_folder(arguments.folder.expanduser()) as folder:
         trained_on = read_config(folder).base_model_name_or_path
         if arguments.url is None:
-            path, base_model = anyio.run(_write, folder, config, arguments.user or KEYLESS_OWNER), config.base_model
+            path = anyio.run(_write, folder, config, arguments.user or KEYLESS_OWNER)
+            base_model = config.base_model
         else:
             path = _upload(folder, arguments)
             base_model = ask(arguments, "POST", "weights_info", json={"tinker_path": path})["base_model"]
@@ -69,14 +70,14 @@ def _upload(folder: Path, arguments: argparse.Namespace) -> str:
     upload = ask(arguments, "POST", "external_weights_upload_start", json={"base_model": model})
     for name, target in upload["urls_v2"].items():
         with (folder / name).open("rb") as file:
-            # At the address that the user gave: behind a proxy, the server may not know its own.
+            # The file goes to the address that the user gave, since a server behind a proxy may not know its own.
             ask(arguments, "PUT", f"uploads/{name}?{urlsplit(target['url']).query}", content=file)
     finished = ask(arguments, "POST", "external_weights_upload_finish", json={"upload_id": upload["upload_id"]})
     return str(finished["tinker_path"])
 
 
 def _base_model(config: Config) -> ModelInfo:
-    """At the revision that the data folder has pinned. An import that is refused makes no data folder."""
+    """Returns the base model at the revision that the data folder has pinned, without creating a data folder."""
     if not (config.data_dir / DATABASE).exists():
         return read_model_info(config)
     with Store.open(config.data_dir, server=False) as store:
@@ -87,7 +88,8 @@ async def _write(folder: Path, config: Config, owner: str) -> str:
     model = _base_model(config)
 
     with gc_paused():
-        from engine.adapters.convert.importing import prepare  # brings torch, which a refusal should not wait for
+        # This imports torch, which a refusal should not wait for.
+        from engine.adapters.convert.importing import prepare
 
     base, spec, tensors = prepare(ImportJob(str(folder), model.source, model.revision, config.max_lora_rank))
     run = Run(id=f"{uuid.uuid4()}:import", session_id=None, owner=owner, base_model=model.name, spec=spec)

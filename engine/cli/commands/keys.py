@@ -1,4 +1,4 @@
-"""`warmloop keys`: edits the keys file, which a running server then reads again."""
+"""`warmloop keys` edits the keys file, which a running server then reads again."""
 
 import argparse
 import sys
@@ -10,7 +10,8 @@ from engine.cli.flags import add_settings, config_from, flag, placeholder
 from engine.records.errors import UserError
 from engine.scheduling.accounts.allowances import Allowance
 
-_OWN = "own_"  # keeps a user's quota apart from the server's setting of that name
+# This prefix keeps a user's quota apart from the server's setting of the same name.
+_OWN = "own_"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    file, name = config_from(arguments).api_keys_file, arguments.name.strip()
+    file = config_from(arguments).api_keys_file
+    name = arguments.name.strip()
     if file is None:
         raise UserError("no keys file is named: pass --api-keys-file, or the server's --config")
     if arguments.action == "add":

@@ -1,4 +1,4 @@
-"""`warmloop prewarm`: returns once the runtime is up."""
+"""`warmloop prewarm` has a running server load a model, and returns once its runtime is up."""
 
 import argparse
 import json

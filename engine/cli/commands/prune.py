@@ -1,4 +1,4 @@
-"""`warmloop prune`: shows what ended runs have left, and removes it once that is confirmed."""
+"""`warmloop prune` shows what ended runs have left on the disk, and removes it once that is confirmed."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`warmloop runs`: sessions, each followed by its runs."""
+"""`warmloop runs` lists a server's sessions, each followed by its runs."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`warmloop serve`: the service, with HTTP and signals as two more sources of events."""
+"""`warmloop serve` runs the service behind an HTTP server, and turns signals into lifecycle events."""
 
 import argparse
 import signal
@@ -62,6 +62,8 @@ async def _serve(config: Config, keys: Keys, listener: socket.socket) -> None:
 
 @asynccontextmanager
 async def _following_edits(keys: Keys) -> AsyncIterator[None]:
+    """Keeps the keys up to date while the block runs, after each edit of the file and at each SIGHUP."""
+
     async def reload_at_each(hangups: AsyncIterator[signal.Signals]) -> None:
         async for _ in hangups:
             await keys.reload()
@@ -75,6 +77,8 @@ async def _following_edits(keys: Keys) -> AsyncIterator[None]:
 
 
 async def _drain(service: Service, received: signal.Signals, signals: AsyncIterator[signal.Signals]) -> None:
+    """Shuts the models down in order, unless a second signal ends the process first."""
+
     async def leave_at_the_next_signal() -> None:
         again = await anext(signals)
         print("Stopping at once. The journal keeps what was not saved.", file=sys.stderr)

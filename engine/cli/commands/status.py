@@ -1,4 +1,4 @@
-"""`warmloop status`: the status page, for a terminal."""
+"""`warmloop status` prints what the status page shows."""
 
 import argparse
 import json

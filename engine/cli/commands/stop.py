@@ -1,4 +1,4 @@
-"""`warmloop stop`: returns once the session or run has left the runtime."""
+"""`warmloop stop` ends a session or a run, and returns once it has left the runtime."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`warmloop unload`: returns once the runtime is released."""
+"""`warmloop unload` has a running server free its workers, and returns once the runtime is released."""
 
 import argparse
 import json

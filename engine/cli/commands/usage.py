@@ -1,4 +1,4 @@
-"""`warmloop usage`: tokens, device time and disk, by day and user."""
+"""`warmloop usage` prints tokens, device time and disk use, by day and user."""
 
 import argparse
 import json
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _rows(day: dict[str, Any]) -> Iterator[list[object]]:
-    """One for each model. The disk belongs to none of them, and stands in the first."""
+    """Yields one day's row for each model. Disk use belongs to no model, so it is shown in the first row."""
     disk = tables.size(day["disk_bytes"])
     if not day["models"]:
         yield [day["day"], day["owner"], disk, *[None] * 5]

@@ -4,7 +4,8 @@ from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
-    verdict: Literal["ok", "warn", "fail"]  # it will serve; it will, but worse than it could; it will not
+    # With "warn" the server works, but worse than it could. With "fail" it does not work.
+    verdict: Literal["ok", "warn", "fail"]
     topic: str
     text: str
 

@@ -19,7 +19,8 @@ from engine.system import toolchain
 from engine.system.host import memory_bytes, raise_open_files
 from engine.system.toolchain import find_vllm
 
-_AMPLE_OPEN_FILES = 16384  # an SDK client keeps up to a thousand connections
+# One SDK client keeps up to a thousand connections open.
+_AMPLE_OPEN_FILES = 16384
 _AMPLE_DISK_BYTES = 20 << 30
 _LEAST_DISK_BYTES = 100 << 20
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "ceph", "gpfs", "beegfs", "fuse.sshfs")
@@ -56,7 +57,7 @@ def examine_machine(config: Config, plan: PlacementPlan, gpus: list[Gpu]) -> Ite
 
 
 def _driver_version() -> str | None:
-    """The latest CUDA that it can run."""
+    """Returns the latest version of CUDA that the driver can run, or None if there is no driver."""
     version = ctypes.c_int()
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
@@ -66,7 +67,8 @@ def _driver_version() -> str | None:
 
 
 def _check_driver(config: Config, gpus: list[Gpu]) -> Finding:
-    driver, built_for = _driver_version(), torch.version.cuda
+    driver = _driver_version()
+    built_for = torch.version.cuda
     if gpus:
         return Finding("ok", "driver", f"CUDA {driver}, and torch {torch.__version__} is built for CUDA {built_for}")
     if not driver:
@@ -114,10 +116,10 @@ def _check_limits() -> Iterator[Finding]:
     else:
         lack = "with more samples than half of that in flight, results come late: raise `ulimit -Hn` or LimitNOFILE"
         yield Finding("warn", "open files", f"{open_files:,}; {lack}")
-    allowed, installed = memory_bytes(), psutil.virtual_memory().total
-    yield Finding(
-        "ok", "memory", in_gib(allowed) + f", a limit on the machine's {in_gib(installed)}" * (allowed < installed)
-    )
+    allowed = memory_bytes()
+    installed = psutil.virtual_memory().total
+    limit = f", a limit on the machine's {in_gib(installed)}" if allowed < installed else ""
+    yield Finding("ok", "memory", in_gib(allowed) + limit)
 
 
 def _check_data_folder(folder: Path) -> Iterator[Finding]:

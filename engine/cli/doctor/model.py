@@ -22,10 +22,13 @@ from engine.worker.model.stored import local_weight_files
 from engine.worker.training.capacity import check_fits, largest_rank, resident_tenants
 
 _USUAL_RANKS = (8, 32, 128)
-_CUDA_CONTEXT_BYTES = 1 << 29  # about what a process takes of a GPU before its first tensor
+# A process takes about this much of a GPU before its first tensor.
+_CUDA_CONTEXT_BYTES = 1 << 29
 
 
 class _PlannedDevice(Device):
+    """A device that makes the choices of the real one, but puts its tensors on the meta device."""
+
     def __init__(self, settings: WorkerSettings, gpu: Gpu | None) -> None:
         halved = settings.dtype == "bfloat16" or (settings.dtype == "auto" and gpu is not None)
         super().__init__(settings.model_copy(update={"device": "cpu", "dtype": "bfloat16" if halved else "float32"}))
@@ -48,7 +51,8 @@ def examine_model(
         device = _PlannedDevice(settings, gpu)
         base_bytes = weight_bytes(worker, device)
         limit_bytes = memory_limit(worker, device, base_bytes, idle_gpu)
-        device.is_gpu = False  # or the kernels would set cuBLAS up
+        # The model is built as if for a CPU, or else the kernels would set cuBLAS up.
+        device.is_gpu = False
         model = Model(settings, device, Shard(0, ranks))
         device.is_gpu = gpu is not None
         plan = make_plan(settings, model, limit_bytes, base_bytes, samples)
@@ -60,7 +64,7 @@ def examine_model(
     yield Finding("ok", "model", f"{info.name} takes {sizes} on {gpu.name if gpu else 'the CPU'}")
     if not worker.random_weights:
         yield _weights(worker, device)
-    yield _path(model)
+    yield _backend(model)
     yield from _runs(info, model, plan)
     # Unless a length is given, the server lowers the context to what it can both train on and sample from.
     shares_limit = samples and not is_length_given
@@ -80,13 +84,13 @@ def _weights(settings: WorkerSettings, device: Device) -> Finding:
     return Finding("ok", "weights", "the files hold what the config describes")
 
 
-def _path(model: Model) -> Finding:
+def _backend(model: Model) -> Finding:
     if why := why_not_native(model.config):
         trial = "start-up tries it, and may refuse it"
-        return Finding("warn", "path", f"plain transformers, on padded batches, since {why}; {trial}")
+        return Finding("warn", "backend", f"transformers, on padded batches, since {why}; {trial}")
     kernels = ("GPU kernels and CUDA graphs" if model.graphs else "GPU kernels") if model.has_kernels else "plain torch"
-    text = f"packed, with {kernels}; numerics are {'exact' if model.is_exact else 'fast'}"
-    return Finding("warn" if model.device.is_gpu and not model.has_kernels else "ok", "path", text)
+    text = f"native, with {kernels}; numerics are {'exact' if model.is_exact else 'fast'}"
+    return Finding("warn" if model.device.is_gpu and not model.has_kernels else "ok", "backend", text)
 
 
 def _runs(info: ModelInfo, model: Model, plan: MemoryPlan) -> Iterator[Finding]:

@@ -69,14 +69,14 @@ def test_what_the_kernels_lack_is_named_and_changes_the_path(doctor, monkeypatch
     gpu = Gpu("T4", 16 << 30, (7, 5)) if lack == "generation" else H100
     findings, refusal = doctor(gpus=[gpu], shape=shapes.TINY)
     assert refusal is None and findings[topic][0] == "warn"
-    assert findings["path"] == ("warn", "packed, with plain torch; numerics are fast")
+    assert findings["backend"] == ("warn", "native, with plain torch; numerics are fast")
 
 
 @needs_kernels
 def test_a_large_model_is_planned_from_its_config_alone(doctor):
     findings, refusal = doctor("--gpu-gib", 79.2, shape=shapes.QWEN3_30B_A3B)
     assert refusal is None and "56.9 GiB in bfloat16" in findings["model"][1]
-    assert findings["path"] == ("ok", "packed, with GPU kernels and CUDA graphs; numerics are exact")
+    assert findings["backend"] == ("ok", "native, with GPU kernels and CUDA graphs; numerics are exact")
     assert findings["ranks"][0] == "warn" and findings["full fine-tune"][1].startswith("refused")
 
     findings, refusal = doctor("--gpu-gib", 40, shape=shapes.QWEN3_30B_A3B)
@@ -85,7 +85,7 @@ def test_a_large_model_is_planned_from_its_config_alone(doctor):
 
 def test_the_plain_path_is_a_warning_with_its_reason(doctor, tmp_path):
     findings, _ = doctor("--base-model", save_tiny_model(tmp_path / "model", "olmo2"))
-    assert findings["path"][0] == "warn" and "olmo2 is not among the native" in findings["path"][1]
+    assert findings["backend"][0] == "warn" and "olmo2 is not among the native" in findings["backend"][1]
 
 
 def test_a_plain_model_with_experts_is_planned(doctor, tmp_path):

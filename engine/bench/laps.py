@@ -1,4 +1,4 @@
-"""Many tenants at once through the SDK, timed in laps.
+"""Runs many tenants at once through the SDK, and times them in laps.
 
 All tenants start a lap together and take steps until its time is up. Its rate is all their tokens over the time until
 the last one has finished, so filling and emptying the queues counts against it. The first lap only warms up.
@@ -21,25 +21,30 @@ import tinker
 from engine.bench.children import CONTEXT, BenchError, child
 from engine.bench.report import RATE, Figure
 from engine.bench.rig import Reading, Rig
-from engine.bench.target import Target
+from engine.bench.target import TargetServer
 
-# Takes at least one step, and more while its argument returns true. Yields the tokens of each as it ends.
+# A loop takes at least one step, and more while its argument returns true. It yields each step's tokens as that ends.
 Loop: TypeAlias = Callable[[Callable[[], bool]], Iterator[int]]
-# Sets up the tenant with that index.
-Tenant: TypeAlias = Callable[[Target, tinker.ServiceClient, int], Loop]
+# This sets up the tenant with the given index, and returns its loop.
+TenantSetup: TypeAlias = Callable[[TargetServer, tinker.ServiceClient, int], Loop]
 
 
-class Step(NamedTuple):
+class TimedStep(NamedTuple):
     lap: int
-    started_s: float  # on the monotonic clock, which all processes share
+    # Both times are on the monotonic clock, which all processes share.
+    started_s: float
     ended_s: float
     tokens: int
 
 
 @dataclass(frozen=True)
 class Laps:
-    steps: list[list[Step]]  # by tenant
-    readings: list[Reading]  # before each lap, and after the last
+    """The steps that tenants took in the timed laps, and the server's readings between them."""
+
+    # There is one list for each tenant.
+    steps: list[list[TimedStep]]
+    # There is a reading before each lap, and one after the last.
+    readings: list[Reading]
 
     @property
     def rates(self) -> list[float]:
@@ -50,7 +55,7 @@ class Laps:
 
     @property
     def worker_rates(self) -> list[float]:
-        """Trained tokens over the time that the worker says it was busy."""
+        """Each lap's trained tokens, divided by the time that the worker says it was busy."""
         return [
             (after.usage.trained_tokens - before.usage.trained_tokens) / sum(after.busy_since(before).values())
             for before, after in zip(self.readings, self.readings[1:], strict=False)
@@ -58,7 +63,7 @@ class Laps:
 
     @property
     def shares(self) -> dict[str, float]:
-        """Of the time that the laps took: each kind of work in the worker, and the server process's CPU time."""
+        """The share of the laps' time that each kind of work took in the worker, and the server process's CPU time."""
         first, last = self.readings[0], self.readings[-1]
         spent_s = last.busy_since(first) | {"server_cpu": last.server_cpu_s - first.server_cpu_s}
         return {kind: seconds / (last.at_s - first.at_s) for kind, seconds in spent_s.items()}
@@ -70,7 +75,7 @@ class Laps:
         return Figure(workload, name, RATE, self.rates, against, step_ms, peak, details)
 
 
-def run_laps(rig: Rig, tenant: Tenant, tenants: int, *, lap_s: float | None = None) -> Laps:
+def run_laps(rig: Rig, tenant: TenantSetup, tenants: int, *, lap_s: float | None = None) -> Laps:
     lap_s = rig.preset.lap_s if lap_s is None else lap_s
     durations_s = [lap_s / 4, *[lap_s] * rig.preset.laps]
     # The SDK does its work on one thread of each process, which a fast server would wait for.
@@ -93,16 +98,19 @@ def run_laps(rig: Rig, tenant: Tenant, tenants: int, *, lap_s: float | None = No
 
 
 def _host_tenants(
-    target: Target, tenant: Tenant, barrier: Barrier, durations_s: list[float], indices: range
-) -> list[list[Step]]:
+    target: TargetServer, tenant: TenantSetup, barrier: Barrier, durations_s: list[float], indices: range
+) -> list[list[TimedStep]]:
     with ThreadPoolExecutor(len(indices)) as threads:
         return list(threads.map(partial(_run_tenant, target, tenant, barrier, durations_s), indices))
 
 
-def _run_tenant(target: Target, tenant: Tenant, barrier: Barrier, durations_s: list[float], index: int) -> list[Step]:
+def _run_tenant(
+    target: TargetServer, tenant: TenantSetup, barrier: Barrier, durations_s: list[float], index: int
+) -> list[TimedStep]:
     def line_up() -> None:
         barrier.wait()
-        barrier.wait()  # the server is read between the two
+        # The server is read between the two barriers.
+        barrier.wait()
 
     steps = []
     try:
@@ -113,18 +121,19 @@ def _run_tenant(target: Target, tenant: Tenant, barrier: Barrier, durations_s: l
                 steps += _run_lap(loop, lap, duration_s)
             line_up()
     except threading.BrokenBarrierError:
-        pass  # whoever broke it has the reason
+        # Whoever broke the barrier reports the reason.
+        pass
     except Exception:
         barrier.abort()
         raise
     return [step for step in steps if step.lap >= 0]
 
 
-def _run_lap(loop: Loop, lap: int, duration_s: float) -> list[Step]:
+def _run_lap(loop: Loop, lap: int, duration_s: float) -> list[TimedStep]:
     steps = []
     started_s = time.monotonic()
     deadline_s = started_s + duration_s
     for tokens in loop(lambda: time.monotonic() < deadline_s):
-        steps.append(Step(lap, started_s, time.monotonic(), tokens))
+        steps.append(TimedStep(lap, started_s, time.monotonic(), tokens))
         started_s = steps[-1].ended_s
     return steps
