@@ -1,4 +1,4 @@
-"""Images in a chat: from `data:` URLs to their tokens in the prompt."""
+"""Turns the images of a chat from `data:` URLs into their tokens in the prompt."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from engine.records.launch import ModelInfo
 
 
 def with_images(prompt: Prompt, images: Sequence[ImagePart], model: ModelInfo) -> Prompt:
-    """The chat template has left one image token for each image, which grows to its size."""
+    """Returns the prompt with the one token that the template left for each image repeated to that image's size."""
     assert model.vision
     ids = prompt.ids
     token_id = model.vision.token_id

@@ -17,7 +17,8 @@ class TemplateError(Exception):
 @dataclass(frozen=True)
 class Jinja:
     source: str
-    named_tokens: Mapping[str, str]  # such as `bos_token`
+    # These are the template's variables for special tokens, such as `bos_token`.
+    named_tokens: Mapping[str, str]
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
         # This part of transformers needs no torch, but importing it takes longer than the server's start.

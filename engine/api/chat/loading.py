@@ -27,7 +27,7 @@ class ChatFormat(NamedTuple):
 
 
 def chat_format_of(model: ModelInfo) -> ChatFormat:
-    """Call it in a thread: a model's first call takes seconds and may download files, and others wait for it."""
+    """Returns a model's tokenizer and template. Call it in a thread: the first call takes seconds and may download."""
     with _locks[model.source]:
         return load_chat_format(model.source, model.revision)
 

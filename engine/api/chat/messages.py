@@ -123,7 +123,7 @@ def _join_repeated_roles(messages: Sequence[Message], can: Abilities) -> Iterato
 
 
 def _with_first_user_message(messages: list[Message], can: Abilities) -> list[Message]:
-    """Adds an empty one, where the template cannot do without."""
+    """Adds an empty user message at the start, if the template cannot do without one."""
     roles = [message.role for message in messages if message.role != "system"]
     if ("user" in roles or can.no_user_message) and (roles[:1] != ["assistant"] or can.assistant_first):
         return messages

@@ -1,4 +1,4 @@
-"""A sample's text as its tokens arrive, made from their bytes. What has been given out is never taken back."""
+"""Decodes a sample's text from its tokens' bytes as they arrive. What has been given out is never taken back."""
 
 import codecs
 from collections.abc import Iterable, Sequence
@@ -33,7 +33,7 @@ class Detokenizer:
         self.offsets: list[int] = []
 
     def add(self, token: int) -> tuple[Piece, Piece]:
-        """What stands for a character that the token shows to be broken, if any, and the token's own text."""
+        """Returns the replacement for any character that the token shows to be broken, and the token's own text."""
         data = self._tokenizer.bytes_of(token)
         is_special = token in self._tokenizer.special_ids
         continues_character = not data or data[0] >> 6 == 0b10
@@ -101,7 +101,7 @@ class StopCut:
 
 
 class TextStream:
-    """With `include_stop`, the text has the stop string or the stop token that ended it."""
+    """One sample's text. With `include_stop`, it has the stop string or the stop token that ended it."""
 
     def __init__(
         self,
@@ -136,7 +136,7 @@ class TextStream:
 
 
 def echo_of(prompt: Prompt, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> tuple[str, list[int]]:
-    """The prompt's text, and each token's offset in it."""
+    """Returns the prompt's text, and each token's offset in it."""
     if prompt.text is not None and prompt.offsets is not None:
         return prompt.text, prompt.offsets
     detokenizer = Detokenizer(tokenizer, (), skip_special_tokens=skip_special_tokens)

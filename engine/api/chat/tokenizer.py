@@ -39,7 +39,8 @@ def _drop_escapes(tokenizer: FastTokenizer) -> None:
 
 class Truncation(NamedTuple):
     length: int
-    side: Literal["left", "right"]  # the one that is cut off
+    # Tokens are cut off on this side.
+    side: Literal["left", "right"]
 
     def keeps(self, units_per_token: int = 1) -> slice:
         size = self.length * units_per_token
@@ -48,8 +49,10 @@ class Truncation(NamedTuple):
 
 class Prompt(NamedTuple):
     ids: list[int]
-    text: str | None = None  # as the client wrote it, if the ids are all of it
-    offsets: list[int] | None = None  # of each token in `text`
+    # This is the text as the client wrote it, if the ids cover all of it.
+    text: str | None = None
+    # These are the tokens' offsets in `text`.
+    offsets: list[int] | None = None
     images: Images | None = None
 
 

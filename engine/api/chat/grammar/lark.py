@@ -91,7 +91,7 @@ class Lark:
         return self.rule(f"{member}::0x0") + ("" if needed else "?")
 
     def markers(self, *texts: str) -> str:
-        """Each is the tokenizer's own token for it, if it has one."""
+        """Returns the markers in a row, each as the tokenizer's own token for it if there is one."""
         return " ".join(
             f"<[{self._added_tokens[text]}]>" if text in self._added_tokens else literal(text) for text in texts
         )
