@@ -22,7 +22,6 @@ from engine.scheduling.queue.futures import Futures
 from engine.scheduling.queue.lane import LaneContext, Route
 from engine.scheduling.queue.metering import Meter
 from engine.scheduling.queue.metrics import QueueMetrics
-from engine.scheduling.queue.task_pool import TaskPool
 from engine.scheduling.recovery import recover
 from engine.scheduling.settings import SchedulingSettings
 from engine.store import Run, Session, Store
@@ -57,7 +56,7 @@ class Scheduler:
         self.allowances = Allowances(settings, allowance_of)
         self.presence = Presence(store)
         self.disk_quota = DiskQuota(store, self.presence, self.allowances, [model.name for model in models])
-        meter, followers = Meter(store.usage), TaskPool(tasks)
+        meter = Meter(store.usage)
         self.futures = Futures(settings, store, self.presence, self.allowances, self.disk_quota, meter)
         # The key is the model's name.
         self.lanes: dict[str, ModelLanes] = {}
@@ -74,7 +73,6 @@ class Scheduler:
                 metrics=QueueMetrics(),
                 route=Route(),
                 tasks=tasks,
-                followers=followers,
                 tempers_logprobs=settings.sampled_logprobs == "tempered",
             )
             self.lanes[model.name] = ModelLanes(model, context)

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from anyio.abc import TaskGroup
 
@@ -20,7 +19,6 @@ from engine.scheduling.queue.futures import Future, Futures
 from engine.scheduling.queue.job import Attempt, Job, Waiting
 from engine.scheduling.queue.metering import Meter
 from engine.scheduling.queue.metrics import QueueMetrics
-from engine.scheduling.queue.task_pool import TaskPool
 from engine.store import Store
 
 
@@ -47,7 +45,6 @@ class LaneContext:
     metrics: QueueMetrics
     route: Route
     tasks: TaskGroup
-    followers: TaskPool
     tempers_logprobs: bool
 
 
@@ -128,7 +125,7 @@ class Lane(ABC):
         if job.pending:
             self._context.metrics.wait_s.observe(time.monotonic() - job.accepted_at)
         attempt = self.in_flight[job] = self._send(job)
-        self._context.followers.start_soon(partial(self._follow, job, attempt))
+        self._context.tasks.start_soon(self._follow, job, attempt)
 
     def fail(self, job: Job, error: WarmloopError) -> None:
         """Fails a pending job that is not at the worker."""
