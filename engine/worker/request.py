@@ -1,4 +1,4 @@
-"""A command inside the worker, with the way to answer it."""
+"""A command as the worker holds it, together with who sent it and the function that answers it."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,11 +10,12 @@ from engine.records.sampling import Progress
 from engine.records.weights import Stored
 from engine.records.wire import Command, Ok, Result
 
-Answer: TypeAlias = Callable[[Result | Progress | Failure], None]  # may be called from any thread
+# An answer may be given from any thread.
+Answer: TypeAlias = Callable[[Result | Progress | Failure], None]
 
 
 class Account(NamedTuple):
-    """Whom work is charged to."""
+    """The user and the tenant to whom work is charged."""
 
     user: str
     tenant: str
@@ -22,13 +23,16 @@ class Account(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    id: int  # unique in this worker; a `Cancel` names it
+    # The id is unique within this worker, and is what a `Cancel` names.
+    id: int
     user: str
     command: Command
     answer: Answer
 
 
 def answer_when_done(answer: Answer, work: Future[Stored] | Future[None]) -> None:
+    """Answers with the outcome of background work once it ends, on the thread that ran it."""
+
     def deliver(done: Future[Any]) -> None:
         error = done.exception()
         if error is None:

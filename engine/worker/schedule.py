@@ -1,10 +1,10 @@
-"""Who runs next. Users share the device's time by weight: each turn belongs to the one who is furthest behind.
+"""Decides whose work the device runs next, so that users share its time by weight.
 
-That user decides the kind of work, and those who are not far ahead join in. The time is measured as the device gets
-there, without waiting for it. Only the leader's clock counts: the other ranks are told each `Turn`.
+Each turn belongs to the user who is furthest behind on their share. That user's work decides the kind of turn, and
+users who are not far ahead join it. A turn is timed when the device finishes it, so the worker never waits in order to
+measure. Only the leading rank's decisions count: it sends each `Turn` to the other ranks.
 """
 
-import math
 import threading
 import time
 from collections.abc import Collection, Mapping
@@ -15,32 +15,48 @@ from typing import NamedTuple
 
 from engine.records.sampling import Sample
 from engine.records.training import ForwardBackward
+from engine.system.fair_queue import WeightedFairQueue
 from engine.worker.device import Device
 from engine.worker.request import Account, Request
 
-# Of sampling's time, when a user has both. RL tenants then queue less for training, and decode in larger batches.
-_TRAINING_TIMES = 2
-_SLACK_S = 0.1  # a user who is no further ahead joins the turn, so that users still share batches
-_CREDIT_S = 0.3  # saved up while idle, for small requests only. It is over the slack, so they run alone.
-_COUNTED_NEW_TOKENS = 256  # at most, in a sample's size: `max_tokens` is often the whole context
-_CONTROL_TOKENS = 16  # the size of a step, save or load
-_SHARED_PASS_S = 0.25  # passes are cut to about this while users share the device, but to no less than a quarter
-_SHARED_FOR_S = 60  # after a second user was last seen
+# A user who is at most this far ahead of a turn's owner joins the turn, so that users still share batches.
+_SLACK_S = 0.1
+# A user who asks for little may start this far behind the others. It exceeds the slack, so they run alone at first.
+_CREDIT_S = 0.3
+# A sample's size counts at most this many new tokens, because `max_tokens` is often the whole context.
+_COUNTED_NEW_TOKENS = 256
+# A step, a save or a load counts as a request of this many tokens.
+_CONTROL_TOKENS = 16
+# While users share the device, micro-batches and prefills are cut to about this long, so that nobody waits long.
+_SHARED_PASS_S = 0.25
+# The device counts as shared for this long after a second user last had work.
+_SHARED_FOR_S = 60
+# Nobody collects the last charge of a tenant that has left, so only this many tenants' charges are kept.
 _MOST_TENANTS = 4096
+# The server sends its own commands under this name.
+_SERVER = ""
 
 
 class WorkKind(Enum):
-    CONTROL = auto()  # commands that need no pass: steps, saves, loads
+    """What a turn runs. Control commands are those that need no forward pass, such as steps, saves and loads."""
+
+    CONTROL = auto()
     TRAINING = auto()
     SAMPLING = auto()
 
 
 class Turn(NamedTuple):
+    """The work that the device runs between two scheduling decisions."""
+
     kind: WorkKind
-    users: tuple[str, ...]  # who may take part, furthest behind first
-    token_budget: int  # of a training pass or a prefill
-    is_on_credit: bool = False  # its owner was idle until a moment ago
-    is_shared: bool = False  # more than one user has had work lately
+    # These users may take part. The one who is furthest behind comes first, and owns the turn.
+    users: tuple[str, ...]
+    # A micro-batch or a prefill may have this many tokens.
+    token_budget: int
+    # The owner was idle until a moment ago, and asks for little.
+    is_on_credit: bool = False
+    # More than one user has had work lately.
+    is_shared: bool = False
 
     @property
     def owner(self) -> str:
@@ -48,66 +64,77 @@ class Turn(NamedTuple):
 
 
 class Schedule:
-    """Weighted fair queuing. A user's virtual time is the device time that they were charged, over their weight."""
+    """Gives out turns by weighted fair queueing, in which the cost is measured device time."""
 
     def __init__(self, device: Device, micro_batch_tokens: int) -> None:
-        self._device, self._most_tokens = device, micro_batch_tokens
-        self._token_s: dict[str, float] = {}  # by kind of work, as of its last large pass
-        self._asked_tokens: dict[str, int] = {}  # by user, since they last had no work
-        self._seen_at_s: dict[str, float] = {}  # by user
+        self._device = device
+        self._most_tokens = micro_batch_tokens
         self.weights: dict[str, float] = {}
-        self._virtual_s: dict[str, float] = {}
-        self._clock_s = 0.0
-        self._training_lead_s: dict[str, float] = {}  # by user
-        self._unreported_s: dict[str, float] = {}  # by tenant
-        self._lock = threading.Lock()  # charges come from the device's thread
+        self._queue = WeightedFairQueue(self.weights)
+        # This is the time per token of each kind of work, as measured on its last large batch.
+        self._token_s: dict[str, float] = {}
+        # This is how much each user has asked for since they last had no work.
+        self._asked_tokens: dict[str, int] = {}
+        self._user_seen_at_s: dict[str, float] = {}
+        # This is how much longer each user has trained than sampled, while they have had both kinds of work.
+        self._training_excess_s: dict[str, float] = {}
+        self._unreported_s_by_tenant: dict[str, float] = {}
+        # Charges come from the device's callback thread, so this guards the queue and the unreported times.
+        self._lock = threading.Lock()
 
     def arrive(self, request: Request) -> None:
+        """Notes a new request's size, and its user's weight if it carries one."""
         user, command = request.user, request.command
-        weighted = command.user_weight if isinstance(command, Sample | ForwardBackward) else None
-        self.weights[user] = weighted or self.weights.get(user, 1.0)
-        self._asked_tokens[user] = self._asked_tokens.get(user, 0) + _size(request)
+        weight = command.user_weight if isinstance(command, Sample | ForwardBackward) else None
+        self.weights[user] = weight or self.weights.get(user, 1.0)
+        self._asked_tokens[user] = self._asked_tokens.get(user, 0) + _estimated_tokens(request)
 
     def rest(self) -> None:
-        """Nobody waits, so nobody is in anyone's debt."""
-        with self._lock:
-            self._virtual_s = dict.fromkeys(self._virtual_s, -math.inf)
+        """Notes that the worker has no work, so that earlier requests do not count towards the size of the next."""
         self._asked_tokens.clear()
 
     def next_turn(self, control: Collection[str], training: Collection[str], sampling: Collection[str]) -> Turn | None:
-        """Given the users for whom each kind of work waits."""
-        if not (users := self._behind({*control, *training, *sampling})):
+        """Returns the next turn, given the users who have each kind of work ready, or None if nobody has any."""
+        waiting = {*control, *training, *sampling}
+        if not waiting:
             return None
+        self._note_seen(waiting)
+        self._asked_tokens = {user: self._asked_tokens.get(user, 0) for user in waiting}
+        with self._lock:
+            users = self._choose_users(waiting)
+            owner = users[0]
+            is_on_credit = self._queue.has_credit(owner)
         if any(user in control for user in users):
-            return Turn(WorkKind.CONTROL, users, 0)
-        owner = users[0]
+            return Turn(WorkKind.CONTROL, users, token_budget=0)
         if not (owner in training and owner in sampling):
-            self._training_lead_s[owner] = 0.0
-        trains = owner in training and self._training_lead_s.get(owner, 0.0) <= 0
-        kind, work = (WorkKind.TRAINING, "train") if trains else (WorkKind.SAMPLING, "prefill")
-        return Turn(kind, users, self._token_budget(work), self._virtual_s[owner] < self._clock_s, self._is_shared)
+            self._training_excess_s[owner] = 0.0
+        if owner in training and self._training_excess_s.get(owner, 0.0) <= 0:
+            return Turn(WorkKind.TRAINING, users, self._token_budget("train"), is_on_credit, self._is_shared)
+        return Turn(WorkKind.SAMPLING, users, self._token_budget("prefill"), is_on_credit, self._is_shared)
 
     def took(self, turn: Turn, duration_s: float) -> None:
-        lead_s = duration_s / _TRAINING_TIMES if turn.kind is WorkKind.TRAINING else -duration_s
-        self._training_lead_s[turn.owner] = self._training_lead_s.get(turn.owner, 0.0) + lead_s
+        """Notes how long a turn took, so that a user who both trains and samples gets equal time for each."""
+        change_s = duration_s if turn.kind is WorkKind.TRAINING else -duration_s
+        self._training_excess_s[turn.owner] = self._training_excess_s.get(turn.owner, 0.0) + change_s
 
     def charging(
         self, kind: str, turn: Turn, costs: Mapping[Account, float], *, owner_pays: bool = False
     ) -> AbstractContextManager[None]:
-        """Splits the time of the work launched inside by `costs`, which may be filled in there.
+        """Returns a context that times the work launched inside it, and divides that time in proportion to `costs`.
 
-        With `owner_pays` it is reported like that, but counts against the share of the turn's owner alone.
+        The caller may fill in `costs` inside the context. With `owner_pays`, usage is still reported by `costs`, but
+        all of the time counts against the share of the turn's owner.
         """
         return self._device.timing(kind, partial(self._charge, kind, costs, turn.owner, owner_pays))
 
     def take_device_s(self, tenant: str) -> float:
-        """What the tenant has been charged since this was last asked."""
+        """Returns the device time that the tenant has used since the last call."""
         with self._lock:
-            return self._unreported_s.pop(tenant, 0.0)
+            return self._unreported_s_by_tenant.pop(tenant, 0.0)
 
     @property
     def _is_shared(self) -> bool:
-        return len(self._seen_at_s) > 1
+        return len(self._user_seen_at_s) > 1
 
     def _token_budget(self, kind: str) -> int:
         most = self._most_tokens
@@ -117,46 +144,43 @@ class Schedule:
 
     def _note_seen(self, users: set[str]) -> None:
         now_s = time.perf_counter()
-        self._seen_at_s = {user: at_s for user, at_s in self._seen_at_s.items() if now_s - at_s < _SHARED_FOR_S}
-        self._seen_at_s |= dict.fromkeys(users - {""}, now_s)  # that one is the server itself
+        recent = {user: at_s for user, at_s in self._user_seen_at_s.items() if now_s - at_s < _SHARED_FOR_S}
+        self._user_seen_at_s = recent | dict.fromkeys(users - {_SERVER}, now_s)
 
-    def _behind(self, waiting: set[str]) -> tuple[str, ...]:
-        if not waiting:
-            return ()
-        self._note_seen(waiting)
-        weights, times_s = self.weights, self._virtual_s
-        self._asked_tokens = asked = {user: self._asked_tokens.get(user, 0) for user in waiting}
-        with self._lock:
-            for user in waiting:
-                is_small = asked[user] <= self._most_tokens // 2
-                floor_s = self._clock_s - is_small * _CREDIT_S / weights[user]
-                times_s[user] = max(times_s.get(user, floor_s), floor_s)
-            order = sorted((times_s[user], user) for user in waiting)
-        least_s, owner = order[0]
-        self._clock_s = max(self._clock_s, least_s)
-        return tuple(
-            user for time_s, user in order if (time_s - least_s) * max(weights[user], weights[owner]) <= _SLACK_S
-        )
+    def _choose_users(self, waiting: set[str]) -> tuple[str, ...]:
+        """Returns the user who is furthest behind, followed by those who are within the slack of them."""
+        queue = self._queue
+        for user in set(queue.waiting) - waiting:
+            queue.leave(user)
+        for user in sorted(waiting):
+            asks_for_little = self._asked_tokens[user] <= self._most_tokens // 2
+            queue.join(user, credit=_CREDIT_S if asks_for_little else 0.0)
+        owner = queue.choose()
+        assert owner is not None
+        return tuple(user for user in queue.waiting if queue.lead(user, owner) <= _SLACK_S)
 
     def _charge(
         self, kind: str, costs: Mapping[Account, float], owner: str, owner_pays: bool, duration_s: float
     ) -> None:
-        total, unreported_s = sum(costs.values()), self._unreported_s
+        total = sum(costs.values())
         if total >= self._most_tokens // 8 and duration_s > 0:
             self._token_s[kind] = duration_s / total
+        unreported_s = self._unreported_s_by_tenant
         with self._lock:
             if owner_pays or not total:
-                self._virtual_s[owner] += duration_s / self.weights[owner]
-            for (user, tenant), cost in costs.items() if total else ():
-                unreported_s[tenant] = unreported_s.get(tenant, 0.0) + (part_s := duration_s * cost / total)
+                self._queue.charge(owner, duration_s)
+            if not total:
+                return
+            for (user, tenant), cost in costs.items():
+                part_s = duration_s * cost / total
+                unreported_s[tenant] = unreported_s.get(tenant, 0.0) + part_s
                 if not owner_pays:
-                    self._virtual_s[user] = self._virtual_s.get(user, self._clock_s) + part_s / self.weights[user]
-            while len(unreported_s) > _MOST_TENANTS:  # nobody asks for the last turn of one that has left
+                    self._queue.charge(user, part_s)
+            while len(unreported_s) > _MOST_TENANTS:
                 del unreported_s[next(iter(unreported_s))]
 
 
-def _size(request: Request) -> int:
-    """Roughly, in tokens."""
+def _estimated_tokens(request: Request) -> int:
     match command := request.command:
         case ForwardBackward():
             return len(command.batch.tokens)

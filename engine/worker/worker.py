@@ -1,4 +1,7 @@
-"""One thread owns the device. It takes requests, and runs the turns that the schedule gives out."""
+"""Builds a worker from its parts, takes its requests, and runs the turns that the schedule gives out.
+
+One thread calls all of this, and no other thread launches computations on the device.
+"""
 
 import resource
 import shutil
@@ -41,12 +44,17 @@ from engine.worker.weights.versions import Versions
 
 log = structlog.get_logger()
 
-_READ_POLL_S = 0.002  # between looks at new requests, while all others wait for versions to be read
+# While all work waits for versions to be read from disk, the worker looks for new requests this often.
+_READ_POLL_S = 0.002
 
 
 class Worker:
+    """One rank's model, with the trainer and the sampler that share its device and its memory."""
+
     def __init__(self, launch: Launch) -> None:
-        settings, self.epoch, started = launch.settings, launch.epoch, time.perf_counter()
+        started = time.perf_counter()
+        settings = launch.settings
+        self.epoch = launch.epoch
         self.device = Device(settings, launch.device_index)
         self.peers = peers = Peers(launch, self.device)
         base_bytes = weight_bytes(settings, self.device)
@@ -57,16 +65,17 @@ class Worker:
 
         shutil.rmtree(launch.scratch_dir, ignore_errors=True)
         launch.scratch_dir.mkdir(parents=True)
-        self.budget, self.schedule = budget, schedule = (
-            MemoryBudget(plan.shared_bytes),
-            Schedule(self.device, plan.micro_batch_tokens),
-        )
-        self.cache, states = KvCache(model, plan, budget), States(model, budget)
+        self.budget = budget = MemoryBudget(plan.shared_bytes)
+        self.schedule = schedule = Schedule(self.device, plan.micro_batch_tokens)
+        self.cache = KvCache(model, plan, budget)
+        states = States(model, budget)
         disk = VersionDisk(model, launch.versions_dir, int(settings.version_disk_gb * GIB), peers.leads)
-        self.versions, slots = Versions(model, plan, budget, disk), Slots(model, plan, budget, launch.scratch_dir)
+        self.versions = Versions(model, plan, budget, disk)
+        slots = Slots(model, plan, budget, launch.scratch_dir)
         self.images = images = ImageFeatures(model, plan, budget)
         self.trainer = Trainer(model, plan, peers, budget, schedule, slots, self.versions, images)
-        prefixes, tokenizer = Prefixes(model, self.cache, states), load_tokenizer(settings)
+        prefixes = Prefixes(model, self.cache, states)
+        tokenizer = load_tokenizer(settings)
         stops = Stops(model, tokenizer)
         masks = Masks(model.head.vocabulary, tokenizer, stops.ends)
         self.sampler = Sampler(
@@ -97,6 +106,7 @@ class Worker:
         return self.trainer.lanes.has_control or bool(self.trainer.lanes.training) or self.sampler.batcher.has_work
 
     def submit(self, request: Request) -> None:
+        """Queues a request for the sampler or the trainer, or carries it out at once if it needs no turn."""
         if not self.has_work:
             self.schedule.rest()
         self.schedule.arrive(request)
@@ -125,7 +135,7 @@ class Worker:
                 self.trainer.submit(request, command)
 
     def step(self, arrivals: Iterable[Request] = ()) -> None:
-        """Take in requests and run one turn, after any control commands that are due."""
+        """Takes in requests and runs one turn, after any control commands that are due."""
         for request in arrivals:
             self.submit(request)
         turn = self._next_turn()
@@ -135,21 +145,28 @@ class Worker:
             turn = self._next_turn()
         if turn is None or turn.kind is WorkKind.CONTROL:
             return
-        samples = self.sampler.batcher.has_work
+        has_samples = self.sampler.batcher.has_work
         if turn.kind is WorkKind.TRAINING:
-            self.sampler.catch_up()  # or finished samples would wait behind the pass
+            # Samples that have finished are answered first, or they would wait behind the micro-batch.
+            self.sampler.catch_up()
         started = time.perf_counter()
         if turn.kind is WorkKind.TRAINING:
-            self.trainer.run_pass(turn)
-            self.trainer.run_control(turn)  # steps are launched behind the pass at once, not after the wait
-            self.device.wait() if samples else self.trainer.passes.wait_until_scored()
-        elif samples:
+            self.trainer.run_micro_batch(turn)
+            # Optimizer steps are launched right behind the micro-batch, so the device does not idle after the wait.
+            self.trainer.run_control(turn)
+            if has_samples:
+                self.device.wait()
+            else:
+                self.trainer.passes.wait_until_scored()
+        elif has_samples:
             self.sampler.turn(turn)
-            if self.trainer.long_pass and not self.sampler.batcher.admitted:  # they may be waiting for its memory
+            # If no sample could be admitted, they may all be waiting for the memory that a long pass holds.
+            if self.trainer.long_pass and not self.sampler.batcher.admitted:
                 self.trainer.continue_long_pass(turn)
         self.schedule.took(turn, time.perf_counter() - started)
 
     def _next_turn(self) -> Turn | None:
+        """Returns the leader's choice of turn, and resumes the samples whose versions it has seen read from disk."""
         lanes = self.trainer.lanes
         turn = self.schedule.next_turn(lanes.control_users, lanes.training_users, self.sampler.batcher.shares.users)
         if turn and turn.kind is WorkKind.TRAINING:
@@ -169,7 +186,8 @@ class Worker:
             request.answer(Failure.of(error))
 
     def _usage(self) -> Usage:
-        gpu, resident_bytes = self.device.is_gpu, psutil.Process().memory_info().rss
+        gpu = self.device.is_gpu
+        resident_bytes = psutil.Process().memory_info().rss
         return Usage(
             device=torch.cuda.get_device_name() if gpu else "cpu",
             memory_bytes=torch.cuda.memory_reserved() if gpu else resident_bytes,

@@ -312,13 +312,11 @@ def test_a_batch_cancelled_before_it_begins_adds_nothing(device):
     torch.testing.assert_close(device.rig.gradients("run"), device.rig.gradients("twin"))
 
 
-def test_cancelling_one_of_the_forward_requests_that_share_prefixes_spares_the_others(device):
+def test_cancelling_a_forward_request_that_has_begun_spares_the_next(device):
     commands = [train("run", [40] * 20, seed, forward_only=True) for seed in range(2)]
-    for command in commands:
-        command.batch.tokens.reshape(20, 40)[:, :32] = 7
     _, cancelled, spared = (device.send("ada", each) for each in (Attach("run", SPEC), *commands))
     device.turns(1)
-    assert len(device.worker.trainer.lanes.training["run"][0].jobs) == 2
+    assert device.worker.trainer.trained_tokens and not cancelled
     device.send("ada", Cancel(1))
     device.turns_until(spared)
     assert cancelled == [Failure("user", CANCELLED)]

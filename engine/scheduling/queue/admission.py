@@ -1,35 +1,38 @@
 """Decides which queued job goes to the worker next.
 
-Weighted fair queueing by tokens. While a window of tokens has room, the user who has been served least for their weight
-goes next, round-robin among their lanes. A user's own share of the window is open to them even when others have filled
-it. Work per job does not grow with the number of lanes or jobs.
+The worker may hold a window of so many tokens. While the window has room, users are served by weighted fair queueing on
+tokens, and each user's lanes are served in rotation. A user's own share of the window stays open to them even when
+others have filled it. Admitting a job never walks over all the lanes or jobs.
 """
 
-import heapq
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from engine.scheduling.queue.job import Job
 from engine.scheduling.queue.quarantine import Quarantine
+from engine.system.fair_queue import WeightedFairQueue
 
+# Sampling's window is this many times as large as training's.
 _SAMPLING_WINDOWS = 4
 
 
 class FairLane(Protocol):
+    """What admission needs to know of a lane."""
+
     @property
     def owner(self) -> str: ...
 
     @property
     def weight(self) -> float:
-        """Its owner's."""
+        """The weight of the lane's owner."""
 
     @property
     def is_running(self) -> bool:
         """Whether any of its jobs is at the worker."""
 
     def head(self) -> Job | None:
-        """The job that it would send now."""
+        """Returns the job that the lane would send now, if there is one."""
 
     def send_head(self) -> None: ...
 
@@ -37,66 +40,60 @@ class FairLane(Protocol):
 @dataclass(eq=False)
 class _User:
     name: str
-    served_tokens: float = 0  # divided by the weight
-    weight: float = 0
     jobs_in_flight: int = 0
     tokens_in_flight: int = 0
-    # Those with a job to send, in round-robin order.
+    # These lanes had a job to send when they were last offered. The one that has waited longest comes first.
     lanes: OrderedDict[FairLane, None] = field(default_factory=OrderedDict)
-    in_heap: bool = False
 
 
 class FairQueue:
+    """Admits the jobs of one kind of work, training or sampling, while its window of tokens has room."""
+
     def __init__(self, window_tokens: int, quarantine: Quarantine) -> None:
         self._window_tokens = window_tokens
         self._quarantine = quarantine
         self._tokens_in_flight = 0
         self.jobs_released = 0
-        self._users: dict[str, _User] = {}  # with jobs waiting or in flight
-        self._total_weight = 0.0  # theirs
-        self._heap: list[tuple[float, str]] = []  # (served tokens, user); a stale key is renewed when it is popped
-        self._clock = 0.0  # virtual time: a returning user starts here, so idling earns no credit
+        # Only the users who have jobs waiting or in flight are kept, with their weights and the sum of those.
+        self._users: dict[str, _User] = {}
+        self._weights: dict[str, float] = {}
+        self._total_weight = 0.0
+        self._queue = WeightedFairQueue(self._weights)
 
     @property
     def user_count(self) -> int:
         return len(self._users)
 
     def offer(self, lane: FairLane) -> None:
-        """Call whenever a lane may have a new head."""
-        user = self._users.get(lane.owner) or self._users.setdefault(lane.owner, _User(lane.owner, self._clock))
-        if (weight := lane.weight) != user.weight:
-            self._total_weight += weight - user.weight
-            user.weight = weight
+        """Sends what may be sent. A lane calls this whenever it may have a new head."""
+        user = self._user_of(lane)
         if lane.head():
             user.lanes[lane] = None
-            if not user.in_heap:
-                user.in_heap = True
-                heapq.heappush(self._heap, (user.served_tokens, user.name))
+            self._queue.join(user.name)
         self.fill()
-        # Even with a full window, each user may have their share or one job in flight, and a lone user one a lane.
+        # Even when the window is full, each user may have their share of it, or one job, in flight.
         while not self._quarantine.is_full and self._next_fits_share(user):
             self._serve(user)
-        if (job := lane.head()) and (not job.entry.tokens or (len(self._users) == 1 and not lane.is_running)):
+        # A job without tokens takes no room, and a user who is alone may have one job in flight in each lane.
+        job = lane.head()
+        if job and (not job.entry.tokens or (len(self._users) == 1 and not lane.is_running)):
             self._admit(user, lane)
         if not lane.head():
             user.lanes.pop(lane, None)
-        self._drop_if_idle(user)
+        self._withdraw_if_done(user)
 
     def fill(self) -> None:
-        while self._heap and self._tokens_in_flight < self._window_tokens and not self._quarantine.is_full:
-            served_tokens, name = heapq.heappop(self._heap)
+        """Serves users in fair order until the window is full."""
+        while self._tokens_in_flight < self._window_tokens and not self._quarantine.is_full:
+            name = self._queue.choose()
+            if name is None:
+                return
             user = self._users[name]
-            if served_tokens == user.served_tokens:
-                self._clock = max(self._clock, served_tokens)
-                self._serve(user)
-            if user.lanes:
-                heapq.heappush(self._heap, (user.served_tokens, name))
-            else:
-                user.in_heap = False
-                self._drop_if_idle(user)
+            self._serve(user)
+            self._withdraw_if_done(user)
 
     def release(self, job: Job) -> None:
-        """The job has left the worker. Offer its lane next."""
+        """Gives back the room of a job that has left the worker. The caller must then offer its lane."""
         self._tokens_in_flight -= job.entry.tokens
         user = self._users[job.lane.owner]
         user.jobs_in_flight -= 1
@@ -105,16 +102,25 @@ class FairQueue:
         self.jobs_released += 1
 
     def waiting(self) -> list[FairLane]:
-        """The lanes that wait for room, in about the order that they will get it."""
-        users = sorted(self._users.values(), key=lambda user: user.served_tokens)
-        turns = [(turn, lane) for user in users for turn, lane in enumerate(user.lanes) if lane.head()]
-        return [lane for _, lane in sorted(turns, key=lambda pair: pair[0])]
+        """Returns the lanes that wait for room, in about the order in which they will get it."""
+        users = [self._users[name] for name in self._queue.waiting]
+        places = [(place, lane) for user in users for place, lane in enumerate(user.lanes) if lane.head()]
+        return [lane for _, lane in sorted(places, key=lambda pair: pair[0])]
+
+    def _user_of(self, lane: FairLane) -> _User:
+        """Returns the lane's owner, who is added if new. Their weight is read each time, because it can change."""
+        name, weight = lane.owner, lane.weight
+        if name not in self._users:
+            self._users[name] = _User(name)
+        self._total_weight += weight - self._weights.get(name, 0.0)
+        self._weights[name] = weight
+        return self._users[name]
 
     def _next_fits_share(self, user: _User) -> bool:
         while user.lanes:
             if job := next(iter(user.lanes)).head():
                 wanted = (user.tokens_in_flight + job.entry.tokens) / self._window_tokens
-                return not user.jobs_in_flight or wanted * self._total_weight <= user.weight
+                return not user.jobs_in_flight or wanted * self._total_weight <= self._weights[user.name]
             user.lanes.popitem(last=False)
         return False
 
@@ -128,35 +134,44 @@ class FairQueue:
                 return
 
     def _admit(self, user: _User, lane: FairLane) -> None:
-        """Send the lane's head, and the jobs without tokens right behind it."""
+        """Sends the lane's head, and any jobs without tokens that are right behind it."""
         job = lane.head()
         while job and not self._quarantine.is_full:
-            user.served_tokens += job.entry.tokens / user.weight
+            self._queue.charge(user.name, job.entry.tokens)
             user.jobs_in_flight += 1
             user.tokens_in_flight += job.entry.tokens
             self._tokens_in_flight += job.entry.tokens
             self._quarantine.in_flight.add(job)
             lane.send_head()
-            if (job := lane.head()) and job.entry.tokens:
+            job = lane.head()
+            if job and job.entry.tokens:
                 return
 
-    def _drop_if_idle(self, user: _User) -> None:
-        if not user.in_heap and not user.jobs_in_flight and self._users.get(user.name) is user:
+    def _withdraw_if_done(self, user: _User) -> None:
+        """Takes a user with nothing to send out of line, and forgets them if they have nothing in flight either."""
+        if user.lanes or self._users.get(user.name) is not user:
+            return
+        self._queue.leave(user.name)
+        if not user.jobs_in_flight:
+            self._queue.forget(user.name)
             del self._users[user.name]
-            self._total_weight = self._total_weight - user.weight if self._users else 0.0
+            weight = self._weights.pop(user.name)
+            # The sum is reset when it can be, so that rounding errors do not add up.
+            self._total_weight = self._total_weight - weight if self._users else 0.0
 
 
 class Admission:
-    """Training and sampling take turns inside the worker, so each has a window of its own."""
+    """One model's admission. Training and sampling each have a window, because the worker alternates between them."""
 
     def __init__(self, window_tokens: int) -> None:
-        self.obstacle: str | None = None  # for clients: which other model this one waits for, or gives way to
+        # This tells waiting clients which other model this one is waiting for, or giving its device to.
+        self.obstacle: str | None = None
         self.quarantine = Quarantine()
         self.training = FairQueue(window_tokens, self.quarantine)
         self.sampling = FairQueue(_SAMPLING_WINDOWS * window_tokens, self.quarantine)
 
     def shut(self) -> None:
-        """Admit nothing until `reopen`. What is at the worker goes on."""
+        """Stops admitting jobs until `reopen`. Those that are already at the worker go on."""
         self.quarantine.is_shut = True
 
     def reopen(self) -> None:
@@ -166,7 +181,10 @@ class Admission:
             self.sampling.fill()
 
     def refill(self, queue: FairQueue, lane: FairLane) -> None:
-        """After one of the lane's jobs has left. The other queue goes first, as a quarantine's room is shared."""
+        """Uses the room that one of the lane's jobs has left.
+
+        The other kind of work goes first. A quarantine's limit covers both kinds, so one could otherwise starve.
+        """
         other = self.sampling if queue is self.training else self.training
         other.fill()
         queue.offer(lane)

@@ -1,4 +1,4 @@
-"""Refuses a run at its start if it could never train here."""
+"""Works out which runs fit in the worker's memory, so that one that could never train is refused at its start."""
 
 from msgspec.structs import replace
 
@@ -10,13 +10,15 @@ from engine.worker.weights.slot import slot_bytes
 
 
 def check_fits(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> None:
+    """Raises a `UserError` that says what to change, if a run with this spec cannot train here."""
     if not model.layout.size(spec):
         raise UserError("this model has none of the layers that the run would train: set train_attn")
     room = _room_bytes(plan)
     if spec.rank == 0:
         room += plan.graph_bytes
         _check_full_is_supported(model)
-    if (needed := _needed_bytes(model, spec)) <= room:
+    needed = _needed_bytes(model, spec)
+    if needed <= room:
         return
     sizes = f"needs {needed / GIB:.2f} GiB, but the server has {room / GIB:.2f} GiB for it"
     if spec.rank == 0:
@@ -27,12 +29,12 @@ def check_fits(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> None:
 
 
 def largest_rank(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> int:
-    """With the modules of `spec`."""
+    """Returns the largest LoRA rank that fits when the modules of `spec` are trained."""
     return max(0, _room_bytes(plan) // _needed_bytes(model, replace(spec, rank=1)))
 
 
 def resident_tenants(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> int:
-    """How many, each with its gradient, stay on the device while nothing else needs the room."""
+    """Returns how many such tenants stay on the device, each with its gradient, while nothing else needs the room."""
     fitting = _room_bytes(plan) // slot_bytes(model, spec)
     return min(fitting, model.settings.max_resident_adapters or fitting)
 
@@ -42,7 +44,7 @@ def _room_bytes(plan: MemoryPlan) -> int:
 
 
 def _needed_bytes(model: Model, spec: AdapterSpec) -> int:
-    """Its slot, a copy of its gradient during a pass, and one published version."""
+    """Returns the size of a run's slot, the copy of its gradient that a pass makes, and one published version."""
     return slot_bytes(model, spec) + model.layout.size(spec) * (4 + model.device.dtype.itemsize)
 
 

@@ -1,7 +1,8 @@
 """Score centering (arXiv 2609.20807): the part of `stable_reinforce` that needs the sampler's likeliest tokens.
 
-It takes from each score its mean under the sampler, so that a stale sampler does not pull the learner towards itself.
-Those tokens join the backward pass as further targets of their row. They exist only where the advantage is not zero.
+It subtracts from each score its mean under the sampler, so that a stale sampler does not pull the learner towards
+itself. The sampler's top tokens join the backward pass as further targets of their row. They are recorded only for
+positions whose advantage is not zero.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,14 +16,19 @@ from engine.worker.kernels.interface import Targets
 from engine.worker.layers.head import Logits
 from engine.worker.training.units import Unit
 
-_LEAST_TAIL = 1e-6  # below this, one minus a sum of probabilities is rounding error
+# Below this, one minus a sum of probabilities is only rounding error.
+_LEAST_TAIL = 1e-6
 
 
 class Centering:
-    """For one pass. A row that several data share has a top for each, so tops are sorted by row."""
+    """The centering term of one micro-batch.
+
+    A row that several data share has a list of top tokens for each of them, so the lists are sorted by row.
+    """
 
     def __init__(self, units: Sequence[Unit], upload: Callable[[Array], Tensor]) -> None:
-        parts, first_row, first_target = [], 0, 0
+        parts = []
+        first_row = first_target = 0
         for unit in units:
             for datum, source in zip(unit.data, unit.sources, strict=True):
                 if top := datum.sampler_top:
@@ -39,16 +45,22 @@ class Centering:
         self._row_starts = np.searchsorted(columns[0][order], np.arange(first_row + 1))
         self._starts_on_device = upload(self._row_starts)
         self._columns = [upload(column[order]) for column in columns]
-        self.losses = torch.zeros(first_target, device=self._starts_on_device.device)  # of each datum's each target
+        # This has one loss for each target of each datum, in the order of the data.
+        self.losses = torch.zeros(first_target, device=self._starts_on_device.device)
 
     def score(self, logits: Logits, start: int, targets: Targets, d_logprobs: Tensor) -> tuple[Targets, Tensor]:
-        """Notes the losses of the rows from `start` on. Returns `targets` and their gradient, with the tops' added."""
+        """Returns `targets` and their gradient, extended by the top tokens of the chunk of rows that begins at `start`.
+
+        It also writes those rows' part of `losses`.
+        """
         end = start + len(logits.values)
         first, last = self._row_starts[[start, end]].tolist()
         if first == last:
             return targets, d_logprobs
         rows, places, tokens, sampler_logprobs, advantages, learns = (each[first:last] for each in self._columns)
-        rows, tokens, width = rows - start, tokens.long(), tokens.shape[1]
+        rows = rows - start
+        tokens = tokens.long()
+        width = tokens.shape[1]
         logprobs = logits.values[rows[:, None], tokens].float() - logits.logsumexp[rows, None]
         weights = advantages[:, None] * _surplus(sampler_logprobs.exp(), logprobs.exp())
         self.losses[places] = _row_sums(weights * logprobs)[:, 0]
@@ -61,13 +73,20 @@ class Centering:
 
 
 def _surplus(q: Tensor, p: Tensor) -> Tensor:
-    """Beyond its top, the sampler `q` is taken to be the learner `p`, rescaled. Zero where the two are equal."""
+    """Returns by how much the sampler's probabilities `q` of its top tokens exceed the learner's `p`, rescaled.
+
+    Outside those tokens the sampler is taken to be the learner, rescaled to the mass that is left. The result is zero
+    where the two are equal.
+    """
     q_tail, p_tail = ((1 - _row_sums(top)).clamp(min=_LEAST_TAIL) for top in (q, p))
     return q - q_tail / p_tail * p
 
 
 def _row_sums(values: Tensor) -> Tensor:
-    """[rows, 1], of a width that is a power of two. `sum` may choose its order by the number of rows."""
+    """Returns each row's sum as [rows, 1], added in a fixed order. The width must be a power of two.
+
+    `torch.sum` may choose its order by the number of rows, which would make the bits depend on the batch.
+    """
     while values.shape[1] > 1:
         values = torch.add(*values.chunk(2, dim=1))
     return values

@@ -1,4 +1,4 @@
-"""One forward and backward pass over units from any tenants, with any losses.
+"""Computes the forward and backward pass over one micro-batch, whose units may have any tenants and any losses.
 
 Logits exist for one chunk of rows at a time, and each chunk is differentiated before the next is made. A row that
 several data share has the targets of them all, so targets are sorted by row.
@@ -28,24 +28,30 @@ from engine.worker.weights.slot import Slot
 
 @dataclass(frozen=True)
 class _Objective:
-    """Neighbouring units with the same loss and settings, whoever they belong to. It covers a range of the targets."""
+    """The loss of neighbouring units that have the same loss function and settings, whoever they belong to.
+
+    It covers the targets from `start` to `end`.
+    """
 
     start: int
     end: int
     loss: str
     config: dict[str, float | str]
     inputs: dict[str, Tensor]
-    data: list[slice]  # each one's targets, before they were sorted
+    # Each slice is one datum's targets, in their order before they were sorted by row.
+    data: list[slice]
 
     def gradient(self, logprobs: Tensor, own: Tensor | slice) -> Tensor:
-        """Of the loss by the logprobs of some of its targets."""
+        """Returns the gradient of the loss with respect to the logprobs of the targets `own`, counted from `start`."""
         lp = logprobs[self.start : self.end][own].clone().requires_grad_()
         with torch.enable_grad():
             loss = FUNCTIONS[self.loss](lp, **{name: each[own] for name, each in self.inputs.items()}, **self.config)
             return torch.autograd.grad(loss.sum(), lp)[0]
 
 
-class _Targets:
+class _SortedTargets:
+    """A micro-batch's targets, sorted by row. `order` sorts the data's targets, and `places` undoes that."""
+
     def __init__(self, units: Sequence[Unit], upload: Callable[[Array], Tensor]) -> None:
         starts = np.cumsum([0, *(len(unit.tokens) for unit in units)])
         rows = np.concatenate(
@@ -62,11 +68,15 @@ class _Targets:
         self.places = upload(np.argsort(self.order))
 
     def of_rows(self, start: int, end: int) -> tuple[slice, Targets]:
-        own, (rows, tokens, row_starts) = slice(*self._row_starts[[start, end]].tolist()), self._sorted
+        """Returns where the targets of these rows lie among all, and those targets with rows counted from `start`."""
+        first, last = self._row_starts[[start, end]].tolist()
+        own = slice(first, last)
+        rows, tokens, row_starts = self._sorted
         return own, Targets(rows[own] - start, tokens[own].clone(), row_starts[start : end + 1] - own.start)
 
 
 def pack(model: Model, units: Sequence[Unit], slots: Mapping[str, Slot], images: ImageFeatures) -> PackedBatch:
+    """Returns the units as one packed batch, in which each unit's rows use its tenant's weights."""
     trains = [not unit.job.command.forward_only for unit in units]
     spans = [
         (slots[unit.tenant].learning if learns else slots[unit.tenant].frozen, len(unit.tokens))
@@ -79,7 +89,8 @@ def pack(model: Model, units: Sequence[Unit], slots: Mapping[str, Slot], images:
             for unit, count in zip(units, before, strict=False)
         ]
     )
-    lengths, firsts = np.concatenate([unit.lengths for unit in units]), np.concatenate([unit.firsts for unit in units])
+    lengths = np.concatenate([unit.lengths for unit in units])
+    firsts = np.concatenate([unit.firsts for unit in units])
     seen = images.inputs([own for unit in units for own in unit.images], firsts, lengths, Cost.RUNNING_SEQUENCES)
     return PackedBatch(
         Mode.TRAIN if any(trains) else Mode.SCORE,
@@ -100,13 +111,14 @@ def forward_backward(
     scored: Callable[[], object],
     pauses: bool,
 ) -> Pausing[Tensor]:
-    """Adds to the slots' gradients. The result is on the host by the time `scored` is called.
+    """Returns the targets' logprobs, and adds to the slots' gradients.
 
-    With `pauses` it does so after each layer and each chunk of logits. The result has a column for each
-    target of each datum: its logprob and, if any datum is centred, the loss that this adds.
+    The result has a column for each target of each datum. Its first row is the logprobs. If any datum is centred, a
+    second row has the loss that centering adds. The result is on the host by the time `scored` is called. With
+    `pauses`, the generator yields after each layer and each chunk of logits.
     """
-    head, where = model.head, model.device.where
-    # Every rank computes the whole head, and its gradient is to be counted once.
+    head = model.head
+    # Every rank computes the whole head, but its gradient must be counted only once.
     segments = batch.segments if model.shard.rank == 0 else [_without_gradient(each) for each in batch.segments]
     with model.use_full_weights(batch.full_weights):
         backward: Callable[[Tensor], Any]
@@ -114,14 +126,16 @@ def forward_backward(
             hidden, backward = yield from model.native.stepwise(batch, recompute)
         else:
             hidden, backward = model.forward(batch, recompute)
-        targets = _Targets(units, model.device.upload)
-        objectives, d_hidden = _objectives(units, targets.order, model.device.upload), torch.empty_like(hidden)
-        logprobs, d_logprobs = torch.zeros(2, len(targets.order), device=where)
+        targets = _SortedTargets(units, model.device.upload)
+        objectives = _objectives(units, targets.order, model.device.upload)
+        d_hidden = torch.empty_like(hidden)
+        logprobs, d_logprobs = torch.zeros(2, len(targets.order), device=model.device.where)
         is_centred = any(datum.job.command.batch.sampler_top for unit in units for datum in unit.data)
         centering = Centering(units, model.device.upload) if is_centred else None
 
         def score(start: int, end: int, differentiates: bool) -> None:
-            (own, chunk), lora = targets.of_rows(start, end), head.adapters(clip(segments, start, end))
+            own, chunk = targets.of_rows(start, end)
+            lora = head.adapters(clip(segments, start, end))
             logits = head.logits(hidden[start:end], lora)
             logprobs[own] = logits.target_logprobs(chunk)
             for each in objectives if differentiates else ():
@@ -135,7 +149,7 @@ def forward_backward(
                 d_hidden[start:end] = head.backward(hidden[start:end], lora, logits, chunk, d_chunk)
 
         if by_sequence := [each for each in objectives if each.loss in BY_SEQUENCE]:
-            # These need all of a datum's logprobs at once, so the logits are made twice.
+            # These losses need all of a datum's logprobs at once, so the logits are made twice.
             for start, end in head.chunks(segments):
                 score(start, end, differentiates=False)
                 if pauses:
@@ -158,10 +172,12 @@ def forward_backward(
 
 
 def _objectives(units: Sequence[Unit], order: Array, upload: Callable[[Array], Tensor]) -> list[_Objective]:
+    """Returns an objective for each run of units with the same loss. Units that are only scored have none."""
     objectives, start = [], 0
     for _, run in groupby(units, lambda unit: unit.job.objective):
         data = [datum for unit in run for datum in unit.data]
-        command, edges = data[0].job.command, np.cumsum([start, *(datum.targets.size for datum in data)]).tolist()
+        command = data[0].job.command
+        edges = np.cumsum([start, *(datum.targets.size for datum in data)]).tolist()
         if not command.forward_only:
             own = order[start : edges[-1]] - start
             inputs = {

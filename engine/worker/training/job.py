@@ -1,4 +1,4 @@
-"""A `ForwardBackward` on its way through one or more passes."""
+"""A `ForwardBackward` request on its way through one or more micro-batches. It is answered once, after the last."""
 
 from typing import NamedTuple
 
@@ -15,8 +15,11 @@ from engine.worker.training.losses import BY_SEQUENCE, FUNCTIONS
 
 
 class TrainingJob:
+    """One request's data, and the logprobs that have been collected for them so far."""
+
     def __init__(self, request: Request, command: ForwardBackward) -> None:
-        self.request, self.command = request, command
+        self.request = request
+        self.command = command
         lengths = command.batch.lengths.tolist()
         ends = np.cumsum(lengths).tolist()
         self.rows = [slice(end - length, end) for end, length in zip(ends, lengths, strict=True)]
@@ -27,7 +30,8 @@ class TrainingJob:
         self.centering_losses: Array | None = None
         if command.batch.sampler_top:
             self.centering_losses = np.zeros(len(command.batch.tokens), np.float32)
-            self.tops_before = np.concatenate([[0], np.cumsum(command.batch.inputs["advantages"] != 0)])  # each token
+            # Only tokens with an advantage have a row in `sampler_top`. This counts those rows before each token.
+            self.tops_before = np.concatenate([[0], np.cumsum(command.batch.inputs["advantages"] != 0)])
 
     @property
     def data(self) -> list["Datum"]:
@@ -35,21 +39,18 @@ class TrainingJob:
 
     @property
     def objective(self) -> object:
-        """Equal for jobs whose tokens one call of the loss can serve."""
+        """A key that is equal for jobs whose tokens can go through one call of the loss function."""
         return self.command.forward_only, self.command.loss, self.command.config
 
     def finish(self) -> None:
+        """Computes the loss from the collected logprobs, on the host, and answers the request."""
         command, batch = self.command, self.command.batch
         lp = torch.from_numpy(self.logprobs).double()
         inputs = {name: torch.from_numpy(values) for name, values in batch.inputs.items()}
-        loss = sum(
-            float(
-                FUNCTIONS[command.loss](
-                    lp[rows], **{name: inputs[name][rows] for name in inputs}, **command.config
-                ).sum()
-            )
-            for rows in (self.rows if command.loss in BY_SEQUENCE else [slice(None)])
-        )
+        loss = 0.0
+        for rows in self.rows if command.loss in BY_SEQUENCE else [slice(None)]:
+            own = {name: values[rows] for name, values in inputs.items()}
+            loss += float(FUNCTIONS[command.loss](lp[rows], **own, **command.config).sum())
         if self.centering_losses is not None:
             loss += float(self.centering_losses.sum(dtype=np.float64))
         self.request.answer(Logprobs(batch.lengths, batch.widths, self.logprobs, loss))
@@ -84,8 +85,8 @@ class Datum(NamedTuple):
         own = slice(self.job.tops_before[self.rows.start], self.job.tops_before[self.rows.stop])
         return Candidates(top.tokens[own], top.logprobs[own])
 
-    def take(self, scores: Tensor) -> None:
-        """Its part of what `forward_backward` returns."""
+    def record(self, scores: Tensor) -> None:
+        """Stores this datum's columns of what `forward_backward` returned in its job."""
         self.job.logprobs[self.rows] = scores[0].numpy().reshape(self.targets.shape)
         if self.job.centering_losses is not None:
             self.job.centering_losses[self.rows] = scores[1].numpy()

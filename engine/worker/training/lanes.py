@@ -1,13 +1,17 @@
-"""Each tenant's commands in the order they came, and the choice of units for the next pass."""
+"""Queues each tenant's training commands in a lane, and chooses the units of the next micro-batch.
+
+A tenant's commands start in the order in which they came, whatever other tenants do.
+"""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 from engine.records.errors import Failure
 from engine.records.training import Attach, Detach, DropGradient, ForwardBackward, Load, OptimStep, Publish, Save
+from engine.system.fair_queue import WeightedFairQueue
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 from engine.worker.request import Request
@@ -17,38 +21,51 @@ from engine.worker.weights.slots import Slots, not_attached
 
 ControlCommand: TypeAlias = Attach | Detach | OptimStep | DropGradient | Publish | Save | Load
 
-# A tenant's turn in a pass. Smaller turns would leave many requests half done and none answered.
-_TURNS_PER_PASS = 4
-_PAGING_TIMES = 2  # of `paging_bytes` may come to the device for a pass, which with one tenant alone is often small
-_CONTROLS_IN_A_ROW = 8  # of one tenant, whose slot is then paged in once for them all
+# A tenant fills about a quarter of a micro-batch before the next tenant does. Smaller portions would leave many
+# requests half done and none answered.
+_PORTIONS_PER_MICRO_BATCH = 4
+# A micro-batch may page in this many times `paging_bytes` of slots, because one tenant alone often leaves it small.
+_PAGING_TIMES = 2
+# A tenant runs up to this many control commands in a row, so that its slot is paged in once for them all.
+_CONTROLS_IN_A_ROW = 8
 
 
 class Control(NamedTuple):
-    """A command that needs no pass."""
+    """A queued command that needs no forward pass."""
 
     request: Request
     command: ControlCommand
-    verifying: Iterator[int]  # what is left to check of the checkpoint that it loads
+    # Each step of this verifies one more block of the checkpoint that the command loads, and yields the block's size.
+    verifying: Iterator[int]
 
 
 @dataclass(eq=False)
 class PreparedJob:
-    """Jobs whose data were cut into units together, and which are answered together."""
+    """A job whose data have been cut into units, with its progress through them."""
 
-    jobs: list[TrainingJob]
+    job: TrainingJob
+    # No micro-batch has taken these units yet.
     untaken: deque[Unit]
+    # This counts the units that have not been launched on the device, whether or not they have been taken.
     unlaunched: int
     has_started: bool = False
 
     @property
     def request(self) -> Request:
-        return self.jobs[0].request
+        return self.job.request
+
+    @property
+    def has_added_gradient(self) -> bool:
+        return self.has_started and not self.job.command.forward_only
 
 
 class Withdrawn(NamedTuple):
+    """A request that was taken out of its lane."""
+
     request: Request
     tenant: str
-    left_gradient: bool  # part of its own is in the tenant's slot
+    # Part of the request's gradient is already in the tenant's slot.
+    left_gradient: bool
 
 
 QueuedCommand: TypeAlias = TrainingJob | PreparedJob | Control
@@ -56,7 +73,11 @@ CommandQueue: TypeAlias = deque[QueuedCommand]
 
 
 class CommandQueues:
-    """A lane that holds anything is in `_control` or in `training`, by what stands at its head."""
+    """All tenants' lanes.
+
+    A lane is in `_control` if a control command is at its head, in `training` if a job is, and in neither if it is
+    empty. In both, the tenant that has waited longest comes first.
+    """
 
     def __init__(
         self,
@@ -66,11 +87,14 @@ class CommandQueues:
         must_wait: Callable[[str, QueuedCommand], bool],
     ) -> None:
         self._must_wait = must_wait
-        self._model, self._plan, self._weights = model, plan, weights
-        self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()  # by id, for a cancel to find
+        self._model = model
+        self._plan = plan
+        self._weights = weights
+        # A cancel names only a request's id, so this finds the request and with it the lane.
+        self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()
         self._controls_taken = 0
         self._control: dict[str, CommandQueue] = {}
-        self.training: dict[str, CommandQueue] = {}  # longest without a turn first
+        self.training: dict[str, CommandQueue] = {}
 
     @property
     def has_control(self) -> bool:
@@ -85,14 +109,15 @@ class CommandQueues:
         return {user for _, user in self._ready(self.training)}
 
     def add(self, entry: TrainingJob | Control) -> None:
-        tenant, self._requests[entry.request.id] = entry.command.tenant, entry.request
+        tenant = entry.command.tenant
+        self._requests[entry.request.id] = entry.request
         if lane := self._control.get(tenant) or self.training.get(tenant):
             lane.append(entry)
         else:
             self._file(tenant, deque([entry]))
 
     def take_control(self, users: Collection[str]) -> Control | None:
-        """A control command from the head of one of these users' lanes."""
+        """Removes and returns a control command from the head of one of these users' lanes, if there is one."""
         tenant = next((each for each, user in self._ready(self._control) if user in users), None)
         if tenant is None:
             return None
@@ -106,33 +131,28 @@ class CommandQueues:
         return head
 
     def withdraw(self, request_id: int) -> Withdrawn | None:
-        """Takes a request out of its lane, unless all of it has been launched. Jobs cut with it start again."""
+        """Takes a request out of its lane, unless all of it has been launched."""
         if (request := self._requests.get(request_id)) is None:
             return None
         assert isinstance(request.command, ControlCommand | ForwardBackward)
         tenant = request.command.tenant
         lanes = self._control if tenant in self._control else self.training
-        for place, entry in enumerate(lane := lanes.get(tenant, deque())):
-            parts: Sequence[TrainingJob | Control] = entry.jobs if isinstance(entry, PreparedJob) else [entry]
-            if any(part.request is request for part in parts):
-                del lane[place]
-                for part in reversed([part for part in parts if part.request is not request]):
-                    lane.insert(place, part)
-                self._file(tenant, lanes.pop(tenant))
-                has_gradient = (
-                    isinstance(entry, PreparedJob) and entry.has_started and not entry.jobs[0].command.forward_only
-                )
-                return Withdrawn(request, tenant, has_gradient)
+        for entry in lanes.get(tenant, ()):
+            if entry.request is request:
+                lane = lanes.pop(tenant)
+                lane.remove(entry)
+                self._file(tenant, lane)
+                return Withdrawn(request, tenant, isinstance(entry, PreparedJob) and entry.has_added_gradient)
         return None
 
     def put_back(self, tenant: str, *entries: QueuedCommand) -> None:
-        """At the head of the lane, which then waits behind the others."""
+        """Puts entries back at the head of the tenant's lane, which then waits behind the other lanes."""
         lane = self._control.pop(tenant, None) or self.training.pop(tenant, deque())
         lane.extendleft(entries)
         self._file(tenant, lane)
 
     def hold(self, tenant: str, work: PreparedJob) -> None:
-        """Keeps work at the head of its lane while its last unit runs, until `release`."""
+        """Keeps a job at the head of its lane until `release`, so that nothing overtakes a pass that pauses."""
         self.put_back(tenant, *([] if work.untaken else [work]))
 
     def release(self, tenant: str, work: PreparedJob) -> None:
@@ -141,30 +161,35 @@ class CommandQueues:
             self._file(tenant, self.training.pop(tenant))
 
     def abandon(self, work: PreparedJob) -> None:
+        """Drops the remaining units of a job that has failed."""
         if work.untaken:
             tenant = work.untaken[0].tenant
             lane = self.training.pop(tenant)
             lane.remove(work)
             self._file(tenant, lane)
 
-    def take_pass(
+    def take_micro_batch(
         self, token_budget: int, replicas: int, slots: Slots, users: Collection[str]
     ) -> list[tuple[PreparedJob, Unit]]:
-        """Users share the budget by weight, and their tenants take turns. A unit over it has a replica to itself."""
+        """Removes and returns the units of the next micro-batch, with each tenant's units side by side.
+
+        Users share the token budget by weight, and a user's tenants are served in rotation. A unit that exceeds the
+        budget counts as filling one replica.
+        """
         taken: dict[str, list[tuple[PreparedJob, Unit]]] = {}
-        room, size_bytes, absent_bytes = token_budget * replicas, 0, 0
-        served = dict.fromkeys(users, 0.0)  # tokens over weight
-        while served:
-            user = min(served, key=served.__getitem__)
+        room = token_budget * replicas
+        size_bytes = absent_bytes = 0
+        queue = WeightedFairQueue(self._weights)
+        for each in users:
+            queue.join(each)
+        while (user := queue.choose()) is not None:
             tenant = next((each for each, owner in self._ready(self.training) if owner == user), None)
             if tenant is None:
-                del served[user]
+                queue.leave(user)
                 continue
             lane = self.training[tenant]
             if tenant not in slots.specs:
-                head = lane.popleft()
-                for job in head.jobs if isinstance(head, PreparedJob) else [head]:
-                    job.request.answer(Failure.of(not_attached(tenant)))
+                lane.popleft().request.answer(Failure.of(not_attached(tenant)))
                 self._file(tenant, self.training.pop(tenant))
                 continue
             if tenant not in taken:
@@ -172,24 +197,29 @@ class CommandQueues:
                     break
                 size_bytes += slots.size_of(tenant)
                 absent_bytes += 0 if tenant in slots.resident else slots.size_of(tenant)
-            if not slots.holds(len(taken) + (tenant not in taken), size_bytes):
+            tenant_count = len(taken) if tenant in taken else len(taken) + 1
+            if not slots.holds(tenant_count, size_bytes):
                 break
-            units, spent = self._take_turn(lane, room, token_budget)
+            units, spent = self._take_portion(lane, room, token_budget)
             if not units:
                 break
             taken.setdefault(tenant, []).extend(units)
             room -= spent
-            served[user] += spent / self._weights[user]
+            queue.charge(user, spent)
             self._file(tenant, self.training.pop(tenant))
         return [each for units in taken.values() for each in units]
 
-    def _take_turn(
+    def _take_portion(
         self, lane: CommandQueue, room: int, token_budget: int
     ) -> tuple[list[tuple[PreparedJob, Unit]], int]:
+        """Removes and returns some units from the head of a lane, and how much of the token budget they use."""
         units, spent = [], 0
-        while lane and not isinstance(work := lane[0], Control) and spent <= token_budget // _TURNS_PER_PASS:
+        while lane and spent <= token_budget // _PORTIONS_PER_MICRO_BATCH:
+            work = lane[0]
+            if isinstance(work, Control):
+                break
             if isinstance(work, TrainingJob):
-                lane[0] = work = self._cut(work, lane)
+                lane[0] = work = self._prepare(work)
             cost = min(len(work.untaken[0].tokens), token_budget)
             if spent + cost > room:
                 break
@@ -199,29 +229,19 @@ class CommandQueues:
                 lane.popleft()
         return units, spent
 
-    def _cut(self, first: TrainingJob, lane: CommandQueue) -> PreparedJob:
-        """The SDK cuts a large batch into several requests. Which have come by now is timing, so not when exact."""
-        jobs, sharing = [first], self._model.sharing_tokens if self._model.native else None
-        while sharing and not self._model.is_exact and len(lane) > 1 and isinstance(following := lane[1], TrainingJob):
-            if following.objective != first.objective or _openings(following, sharing).isdisjoint(
-                _openings(jobs[-1], sharing)
-            ):
-                break
-            jobs.append(following)
-            del lane[1]
-        units = plan_units([datum for job in jobs for datum in job.data], sharing, self._plan)
-        return PreparedJob(jobs, deque(units), len(units))
+    def _prepare(self, job: TrainingJob) -> PreparedJob:
+        sharing_tokens = self._model.sharing_tokens if self._model.native else None
+        units = plan_units(job.data, sharing_tokens, self._plan)
+        return PreparedJob(job, deque(units), len(units))
 
     def _ready(self, lanes: Mapping[str, CommandQueue]) -> Iterator[tuple[str, str]]:
-        """Tenants and their users."""
+        """Yields each tenant whose next command may run now, with its user."""
         return (
             (tenant, lane[0].request.user) for tenant, lane in lanes.items() if not self._must_wait(tenant, lane[0])
         )
 
     def _file(self, tenant: str, lane: CommandQueue) -> None:
+        """Puts a lane last among those with the same kind of head, or drops it if it is empty."""
         if lane:
-            (self._control if isinstance(lane[0], Control) else self.training)[tenant] = lane
-
-
-def _openings(job: TrainingJob, tokens: int) -> set[bytes]:
-    return {datum.content_ids[:tokens].tobytes() for datum in job.data if len(datum.tokens) >= tokens}
+            lanes = self._control if isinstance(lane[0], Control) else self.training
+            lanes[tenant] = lane

@@ -1,4 +1,4 @@
-"""A pass whose one sequence is longer than a turn allows. It runs a few layers in each of its user's turns."""
+"""Spreads the forward and backward pass over one long unit across several turns, so that others run in between."""
 
 import time
 
@@ -11,12 +11,16 @@ _TURN_S = 0.1
 
 
 class LongPass:
+    """A pass that runs a few layers in each of its user's turns, and keeps its activations while it is paused."""
+
     def __init__(self, work: PreparedJob, tenant: str, layers: Pausing[None]) -> None:
-        self.work, self.tenant, self._layers = work, tenant, layers
+        self.work = work
+        self.tenant = tenant
+        self._layers = layers
         self.user = work.request.user
 
     def advance(self, device: Device, peers: Peers) -> bool:
-        """Returns whether it has ended."""
+        """Runs layers for about one turn, and returns whether the pass has ended."""
         deadline = time.perf_counter() + _TURN_S
         for _ in self._layers:
             device.wait()
@@ -25,5 +29,5 @@ class LongPass:
         return True
 
     def abort(self) -> None:
-        """Frees its activations, and takes out what it has added to the gradient."""
+        """Frees the activations, and takes out what the pass has added to the gradient."""
         self._layers.close()

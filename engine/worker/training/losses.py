@@ -1,4 +1,7 @@
-"""The losses, token by token. All tensors are [tokens, targets per token]; a request's loss is their sum."""
+"""The loss functions. Each returns a loss for every target, and a request's loss is the sum of those.
+
+`lp` is the learner's logprobs, and `logprobs` the sampler's. All tensors are [tokens, targets per token].
+"""
 
 from collections.abc import Callable
 
@@ -36,7 +39,7 @@ def dro(lp: Tensor, logprobs: Tensor, advantages: Tensor, beta: float) -> Tensor
 
 
 def gspo(lp: Tensor, logprobs: Tensor, advantages: Tensor, sequence_ratio_mask: Tensor, **clipping: float) -> Tensor:
-    """PPO in which every token has its sequence's ratio: the geometric mean over the marked tokens."""
+    """Returns PPO's loss with one ratio for the whole sequence, the geometric mean over its marked tokens."""
     marked = sequence_ratio_mask != 0
     log_ratio = torch.where(marked, lp.detach() - logprobs, 0).sum() / marked.sum()
     return ppo(lp, lp.detach() - log_ratio, advantages, **clipping)
@@ -45,14 +48,17 @@ def gspo(lp: Tensor, logprobs: Tensor, advantages: Tensor, sequence_ratio_mask: 
 def stable_reinforce(
     lp: Tensor, logprobs: Tensor, advantages: Tensor, is_sampled: Tensor, kl_coeff: float, kl_estimator: str
 ) -> Tensor:
-    """Without the term that centres the scores, which `centering.py` adds."""
+    """Returns the loss without the term that centres the scores, which `centering.py` adds."""
     log_ratio = torch.where(is_sampled & (kl_coeff != 0), lp - logprobs, 0)
     kl = -log_ratio if kl_estimator == "k1" else log_ratio.expm1() - log_ratio
     return -lp * advantages + kl_coeff * kl
 
 
 def _ratio(lp: Tensor, logprobs: Tensor, counts: Tensor) -> Tensor:
-    """1 where it does not count: a placeholder logprob such as -100 overflows, and infinity times zero is NaN."""
+    """Returns the importance ratio where `counts` is true, and 1 elsewhere.
+
+    Masking afterwards would not do: a placeholder logprob such as -100 overflows, and infinity times zero is NaN.
+    """
     return torch.where(counts, lp - logprobs, 0).exp()
 
 

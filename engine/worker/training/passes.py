@@ -1,4 +1,7 @@
-"""Shares a pass among replicas, finds it memory, and splits it if that runs out. Each unit's gradient counts once."""
+"""Divides a micro-batch among replicas, finds memory for its pass, and splits it if the memory runs out.
+
+However often a unit is attempted, its gradient is added exactly once or not at all.
+"""
 
 import gc
 import threading
@@ -23,16 +26,23 @@ from engine.worker.weights.slot import Slot
 
 log = structlog.get_logger()
 
-_PAUSING_SHARE = 0.9  # of the room; the rest is for the small requests that run in its pauses
-_SHARED_PAUSING_SHARE = 0.5  # among several users, who would otherwise have little memory until it ends
+# A pass that pauses takes at most this share of the free memory. The rest is for small requests that run in its pauses.
+_PAUSING_SHARE = 0.9
+# It takes less while several users have work, because the others would have little memory until it ends.
+_SHARED_PAUSING_SHARE = 0.5
 
 
-class Scored(NamedTuple):
-    units: list[int]  # indices
-    logprobs: Tensor | None  # as `forward_backward` returns them; None if the unit does not fit even alone
+class PassResult(NamedTuple):
+    """The result of one pass, over some or all of a micro-batch's units."""
+
+    unit_indices: list[int]
+    # This is what `forward_backward` returned, or None for a single unit that does not fit even alone.
+    logprobs: Tensor | None
 
 
-class Passes:
+class PassRunner:
+    """Runs forward and backward passes within the memory budget, and says how large they may be."""
+
     def __init__(
         self,
         model: Model,
@@ -42,73 +52,98 @@ class Passes:
         images: ImageFeatures,
         free_memory: Callable[[], None],
     ) -> None:
-        self._model, self._plan, self._peers, self._budget, self._free_memory = model, plan, peers, budget, free_memory
-        self._images, self._activations = images, Activations.of(model)
+        self._model = model
+        self._plan = plan
+        self._peers = peers
+        self._budget = budget
+        self._images = images
+        self._free_memory = free_memory
+        self._activations = Activations.of(model)
         self._scored = threading.Event()
         self._scored.set()
 
     def token_budget(self, other_bytes: int) -> int:
-        """What fits without recomputing or paging, but never so little that launching kernels would take longer."""
+        """Returns how many tokens a micro-batch should have, if `other_bytes` are needed beside its activations.
+
+        That is what fits without recomputing or paging, but never so little that launching kernels would dominate.
+        """
         most = self._plan.micro_batch_tokens
         graphed = self._model.training_graph_tokens
         fitting = (self._room(Cost.VERSIONS) - other_bytes) // self._activations.token_bytes(KEEP_ALL)
         if graphed < most // 8:
             tokens = max(fitting, most // 2)
         elif fitting < 2 * graphed:
-            tokens = graphed  # launching an expert model's kernels one by one takes about as long as two graphs
+            # Launching a mixture of experts' kernels one by one takes about as long as running two CUDA graphs.
+            tokens = graphed
         else:
             tokens = fitting
         return min(most, self._plan.longest_sequence, tokens)
 
     def tokens_beside(self, other_bytes: int) -> int:
-        """The most that a pass can have in what a paused one leaves. Samples that have filled it give way."""
+        """Returns the most tokens that fit in the memory that a paused pass leaves, if running samples give way."""
         activations = self._activations
         room = self._budget.available_bytes(Cost.RUNNING_SEQUENCES) - other_bytes
         fitting = room // activations.token_bytes(activations.choices[-1])
         return 0 if room < 0 else max(fitting, self._model.training_graph_tokens)
 
     def can_pause(self, tokens: int, slot_rank: int) -> bool:
-        """A graph cannot, a fully fine-tuned model stands in for the base meanwhile, and replicas would disagree."""
+        """Returns whether a pass of this size can pause between layers, which only the native backend can do.
+
+        A CUDA graph cannot pause. Nor can a full fine-tune, whose weights replace the base model's during its pass, or
+        replicas, which would disagree on where they are.
+        """
         graphed = self._model.training_graph_tokens
         return bool(self._model.native) and tokens > graphed and slot_rank > 0 and self._peers.replicas == 1
 
     def wait_until_scored(self) -> None:
-        """Returns while the last backward pass still runs: late enough to batch well, early enough to keep it busy."""
+        """Waits until the last pass has its logprobs, at which point its backward half is still running.
+
+        That is late enough for the next micro-batch to include new requests, and early enough to keep the device busy.
+        """
         self._scored.wait()
 
     def run(
         self, units: Sequence[Unit], slots: Mapping[str, Slot], pauses: bool, is_shared: bool
-    ) -> Pausing[list[Scored]]:
-        share = (_SHARED_PAUSING_SHARE if is_shared else _PAUSING_SHARE) if pauses else 1
+    ) -> Pausing[list[PassResult]]:
+        """Runs this replica's part of the units, and returns the results of all replicas."""
+        share = 1.0
+        if pauses:
+            share = _SHARED_PAUSING_SHARE if is_shared else _PAUSING_SHARE
         own = share_by_tokens([len(unit.tokens) for unit in units], self._peers.replicas)[self._peers.replica]
-        scored = (yield from self._run_or_split(units, own, slots, pauses, share)) if own else []
+        results = (yield from self._run_or_split(units, own, slots, pauses, share)) if own else []
         if self._peers.replicas > 1:
             self._model.device.wait()
-            scored = [part for parts in self._peers.gather(scored)[:: self._peers.shard.ranks] for part in parts]
-        return scored
+            by_replica = self._peers.gather(results)[:: self._peers.shard.ranks]
+            results = [result for each in by_replica for result in each]
+        return results
 
     def _run_or_split(
-        self, units: Sequence[Unit], run: list[int], slots: Mapping[str, Slot], pauses: bool, share: float
-    ) -> Pausing[list[Scored]]:
-        chosen = [units[index] for index in run]
-        if (logprobs := (yield from self._attempt(chosen, slots, pauses, share))) is None:
+        self, units: Sequence[Unit], indices: list[int], slots: Mapping[str, Slot], pauses: bool, share: float
+    ) -> Pausing[list[PassResult]]:
+        """Runs the units at `indices`, in halves if memory runs out. A lone unit is retried in the least memory."""
+        chosen = [units[index] for index in indices]
+        logprobs = yield from self._attempt(chosen, slots, pauses, share)
+        if logprobs is None:
             users = sorted({unit.job.request.user for unit in chosen})
-            log.warning(
-                "out of memory in a training pass", tokens=sum(len(unit.tokens) for unit in chosen), users=users
-            )
+            tokens = sum(len(unit.tokens) for unit in chosen)
+            log.warning("out of memory in a training pass", tokens=tokens, users=users)
             self._free_memory()
-            if len(run) > 1:
-                first = yield from self._run_or_split(units, run[: len(run) // 2], slots, pauses, share)
-                return first + (yield from self._run_or_split(units, run[len(run) // 2 :], slots, pauses, share))
+            if len(indices) > 1:
+                half = len(indices) // 2
+                first = yield from self._run_or_split(units, indices[:half], slots, pauses, share)
+                second = yield from self._run_or_split(units, indices[half:], slots, pauses, share)
+                return first + second
             logprobs = yield from self._attempt(chosen, slots, pauses, share=0)
-        return [Scored(run, logprobs)]
+        return [PassResult(indices, logprobs)]
 
     def _attempt(
         self, units: Sequence[Unit], slots: Mapping[str, Slot], pauses: bool, share: float
     ) -> Pausing[Tensor | None]:
-        """All or nothing. A gradient that is still zero, as it is after a step, needs no copy to go back to."""
+        """Runs one pass and returns its logprobs. If memory runs out, it restores the gradients and returns None."""
         learners = {slots[unit.tenant] for unit in units if not unit.job.command.forward_only}
-        before, scored, lent_bytes = {}, threading.Event(), 0
+        before = {}
+        scored = threading.Event()
+        lent_bytes = 0
         try:
             batch = pack(self._model, units, slots, self._images)
             copies_bytes = sum(slot.gradient.nbytes for slot in learners if slot.has_gradient)
@@ -116,17 +151,19 @@ class Passes:
             recompute, size_bytes = self._choose_memory(batch, copies_bytes, share, pauses)
             if not pauses:
                 self._budget.make_room(size_bytes - self._plan.training_floor_bytes, Cost.RUNNING_SEQUENCES)
+            # A pass that pauses takes its memory a piece in each turn, because making room may page tenants out.
             while pauses and lent_bytes < size_bytes:
                 if lent_bytes:
                     yield
                 lent_bytes += self._borrow(min(size_bytes - lent_bytes, self._plan.paging_bytes))
             for slot in learners:
+                # A gradient that is still zero, as it is after a step, needs no copy to be restored from.
                 before[slot] = slot.gradient.clone() if slot.has_gradient else slot.gradient.new_zeros(())
             logprobs = yield from forward_backward(self._model, batch, units, recompute, scored.set, pauses)
         except (torch.OutOfMemoryError, GeneratorExit) as error:
             is_aborted = isinstance(error, GeneratorExit)
             if self._model.shard.group and not is_aborted:
-                raise  # the other shards are waiting in a collective
+                raise  # The other shards are waiting in a collective.
             for slot, gradient in before.items():
                 slot.gradient.copy_(gradient)
             if is_aborted:
@@ -138,12 +175,16 @@ class Passes:
             return logprobs
         finally:
             self._budget.lent_bytes -= lent_bytes
-        gc.collect()  # the traceback's frames hold activations
+        gc.collect()  # The traceback's frames hold activations.
         return None
 
     def _choose_memory(self, batch: PackedBatch, other_bytes: int, share: float, pauses: bool) -> tuple[Recompute, int]:
-        """Recomputing costs more than paging idle tenants out over several turns, and less than preempting samples."""
-        tokens, activations = len(batch.tokens), self._activations
+        """Returns how much the pass recomputes so as to fit in `share` of the free memory, and the bytes that it needs.
+
+        Recomputing costs more than paging idle tenants out over several turns, and less than preempting samples.
+        """
+        tokens = len(batch.tokens)
+        activations = self._activations
         if share and self._model.runs_as_graph(batch):
             recompute, size_bytes = KEEP_ALL, 0
         elif batch.mode is Mode.SCORE:
@@ -166,7 +207,10 @@ class Passes:
 
 
 def share_by_tokens(lengths: Sequence[int], replicas: int) -> list[list[int]]:
-    """Longest first, each to the replica with the fewest tokens. A share keeps the order of `lengths`."""
+    """Returns each replica's indices into `lengths`, in ascending order.
+
+    The longest is given out first, and each goes to the replica that has the fewest tokens so far.
+    """
     shares: list[list[int]] = [[] for _ in range(replicas)]
     loads = [0] * replicas
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):

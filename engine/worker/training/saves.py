@@ -1,4 +1,4 @@
-"""Writes a tenant as it is now, while it trains on."""
+"""Writes checkpoints and snapshots in the background. Each holds the tenant as it was when its `Save` ran."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -20,42 +20,59 @@ from engine.worker.weights.slot import ROWS, Slot
 from engine.worker.weights.slots import Slots
 from engine.worker.weights.versions import Versions
 
+# Each kind of save holds this many of a slot's rows, from the first.
 _SAVED_ROWS = {"weights": 1, "optimizer": 3, "gradients": 4}
-_INLINE_BYTES = 1 << 24  # copying this much takes a few milliseconds, which is no longer than a turn
-_IDLE_WAIT_S = 0.001  # for a copy, before the main loop looks for new requests again
+# The worker's own thread copies up to this much. That takes a few milliseconds, which is no longer than a turn.
+_INLINE_BYTES = 1 << 24
+# An idle worker waits this long for a copy before it looks for new requests again.
+_IDLE_WAIT_S = 0.001
 
 
 @dataclass
 class _Reading:
     """A copy that is made straight from a slot, which must not change until it is done."""
 
-    slot: Slot | None  # None once it has been waited for, to free its memory
-    rows: Future[list[Tensor]] | None  # None on the ranks that write nothing
+    # This becomes None once the copy has been waited for, so that the slot's memory can be freed.
+    slot: Slot | None
+    # This is None on the ranks that write nothing.
+    rows: Future[list[Tensor]] | None
 
 
 class Saves:
-    """Starts saves, and counts for the memory budget the device memory that their copies keep in use.
+    """Starts saves, and tells the memory budget how much device memory their copies keep in use.
 
     A save copies the slot on the device if there is room, and the tenant trains on at once. Otherwise another thread
     copies it to the host, and only that tenant waits.
     """
 
     def __init__(self, model: Model, peers: Peers, budget: MemoryBudget, slots: Slots, versions: Versions) -> None:
-        self._model, self._peers, self._budget, self._slots, self._versions = model, peers, budget, slots, versions
-        self._readings: dict[str, _Reading] = {}  # by tenant; all ranks agree on who is here
-        self._writer = FairThread("checkpoints")  # one thread, so a tenant's saves are answered in order
-        self._waiter = FairThread("snapshots")  # so that no save queues behind a snapshot that waits for versions
+        self._model = model
+        self._peers = peers
+        self._budget = budget
+        self._slots = slots
+        self._versions = versions
+        # These tenants' slots are being copied. All ranks agree on which they are.
+        self._readings: dict[str, _Reading] = {}
+        # One thread writes, so a tenant's saves are answered in order.
+        self._writer = FairThread("checkpoints")
+        # Snapshots wait for their versions on another thread, so that no save queues behind them.
+        self._waiter = FairThread("snapshots")
         self._copier = FairThread("checkpoint-copies")
-        self._copied_bytes = self._fetched_bytes = 0  # each is written by one thread
+        # Only the worker's thread adds to the first count, and only the copier to the second, so they need no lock.
+        self._copied_bytes = 0
+        self._fetched_bytes = 0
 
     def start(self, command: Save, slot: Slot, request: Request) -> None:
+        """Starts to copy and write the slot. The request is answered once the files are on disk."""
         if command.contents == "gradients" and slot.has_gradient:
             self._peers.sum_to_leader(slot.gradient)
-        rows, spec = slot.rows()[: _SAVED_ROWS[command.contents]], slot.spec
+        spec = slot.spec
+        rows = slot.rows()[: _SAVED_ROWS[command.contents]]
         fetch = self._copy(command.tenant, request.user, slot, rows)
         if fetch is None:
             return
-        step, versions = self._model.device.download(slot.step.long()), []
+        step = self._model.device.download(slot.step.long())
+        versions = []
         if command.versions != "none":
             versions = self._versions.write_unnamed(command.tenant, everything=command.versions == "all")
 
@@ -104,7 +121,9 @@ class Saves:
 
     def _copy(self, tenant: str, user: str, slot: Slot, rows: list[Tensor]) -> Callable[[], list[Tensor]] | None:
         """Returns a function that waits for the rows on the host, or None on a rank that writes nothing."""
-        device, leads, size_bytes = self._model.device, self._peers.leads, sum(row.nbytes for row in rows)
+        device = self._model.device
+        leads = self._peers.leads
+        size_bytes = sum(row.nbytes for row in rows)
         # Ranks must agree on the free memory, so among several the leader makes no copy on the device.
         if device.is_gpu and self._peers.count == 1 and self._budget.make_room(size_bytes, Cost.IDLE_PREFIXES):
             return self._copy_on_device(user, rows, size_bytes)
@@ -117,7 +136,7 @@ class Saves:
         return copy.result if copy else None
 
     def _copy_on_device(self, user: str, rows: list[Tensor], size_bytes: int) -> Callable[[], list[Tensor]]:
-        # A copy on the device takes a millisecond.
+        """Returns a function that waits for the rows on the host. They are cloned on the device, in a millisecond."""
         fetches = [self._model.device.fetch_later(row.clone()) for row in rows]
         self._copied_bytes += size_bytes
 
@@ -130,6 +149,7 @@ class Saves:
 
 
 def _with_versions(snapshot: Future[Stored], versions: list[Future[None]]) -> Stored:
+    """Returns the snapshot once it and the versions that go with it have all been written."""
     stored = snapshot.result()
     for version in versions:
         version.result()
@@ -137,5 +157,5 @@ def _with_versions(snapshot: Future[Stored], versions: list[Future[None]]) -> St
 
 
 def _fetch_all(fetches: list[Callable[[], Tensor]]) -> list[Tensor]:
-    """Empties the list as it goes, so that each row's device memory is let go as soon as it has been copied."""
+    """Returns the rows on the host. It empties the list, so each row's device memory is freed once it is copied."""
     return [fetches.pop(0)() for _ in range(len(fetches))]

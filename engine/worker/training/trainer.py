@@ -1,4 +1,7 @@
-"""Carries out training commands. Nothing here waits for the device: answers follow once it has caught up."""
+"""Carries out training commands, in the turns that the schedule gives to them.
+
+Work is launched on the device without waiting for it. A callback sends each answer once the device has caught up.
+"""
 
 import time
 from collections import Counter, defaultdict
@@ -38,7 +41,7 @@ from engine.worker.training.capacity import check_fits
 from engine.worker.training.job import TrainingJob
 from engine.worker.training.lanes import CommandQueues, Control, ControlCommand, PreparedJob, QueuedCommand
 from engine.worker.training.long_pass import LongPass
-from engine.worker.training.passes import Passes, Scored
+from engine.worker.training.passes import PassResult, PassRunner
 from engine.worker.training.saves import Saves
 from engine.worker.training.units import Unit
 from engine.worker.weights.slot import Slot, slot_bytes
@@ -47,14 +50,17 @@ from engine.worker.weights.versions import Versions
 
 T = TypeVar("T")
 
-# A turn of control commands ends at either. On a GPU most are only launched, which takes no time.
+# A turn of control commands ends at whichever of these limits comes first. The count is needed because on a GPU most
+# commands are only launched, which takes almost no time.
 _CONTROL_TURN_S = 0.05
 _CONTROL_TURN_COMMANDS = 64
-# Of one checkpoint in a turn. That also brings it into the page cache, so that loading it waits for no disk.
+# A turn verifies this much of one checkpoint. That also brings it into the page cache, so loading it waits for no disk.
 _VERIFIED_BYTES = 1 << 25
 
 
 class Trainer:
+    """The training half of a worker: it queues commands by tenant, and runs them as micro-batches or control turns."""
+
     def __init__(
         self,
         model: Model,
@@ -66,15 +72,19 @@ class Trainer:
         versions: Versions,
         images: ImageFeatures,
     ) -> None:
-        self._model, self._plan, self._peers, self._budget, self._versions = model, plan, peers, budget, versions
-        self._schedule, self.slots, self.lanes = (
-            schedule,
-            slots,
-            CommandQueues(model, plan, schedule.weights, self._must_wait),
-        )
-        self._images, self.passes = images, Passes(model, plan, peers, budget, images, self.free_memory)
+        self._model = model
+        self._plan = plan
+        self._peers = peers
+        self._budget = budget
+        self._schedule = schedule
+        self._versions = versions
+        self._images = images
+        self.slots = slots
+        self.lanes = CommandQueues(model, plan, schedule.weights, self._must_wait)
+        self.passes = PassRunner(model, plan, peers, budget, images, self.free_memory)
         self.saves = Saves(model, peers, budget, slots, versions)
-        self._failed_batches: defaultdict[str, set[int]] = defaultdict(set)  # their positions, by tenant
+        # These are the positions of each tenant's failed batches. A step that needs one of them drops the gradient.
+        self._failed_batches: defaultdict[str, set[int]] = defaultdict(set)
         self.trained_tokens = 0
         self.long_pass: LongPass | None = None
         slots.queued = self.lanes.training.keys()
@@ -82,17 +92,19 @@ class Trainer:
 
     @property
     def token_budget(self) -> int:
-        """Each tenant that joins the pass first takes room for its gradient, or for a copy of it."""
+        """The most tokens that the next micro-batch should have, once each queued tenant has room for a gradient."""
         queued = (slot for tenant, slot in self.slots.resident.items() if tenant in self.lanes.training)
         return self.passes.token_budget(sum(slot.master.nbytes for slot in queued))
 
     def submit(self, request: Request, command: ControlCommand | ForwardBackward) -> None:
+        """Queues a command in its tenant's lane. A batch that is empty or cannot fit is answered at once."""
         if not isinstance(command, ForwardBackward):
             source = command.source if isinstance(command, Attach | Load) else None
             blocks = verifying(Path(source.folder), source.checksum) if source else iter(())
             self.lanes.add(Control(request, command, blocks))
             return
-        self._failed_batches[command.tenant].discard(command.position)  # A batch that was recalled comes again.
+        # The server may take a batch back by cancelling it, and send it again at the same position.
+        self._failed_batches[command.tenant].discard(command.position)
         if not len(command.batch.lengths):
             TrainingJob(request, command).finish()
         elif (longest := int(command.batch.lengths.max())) > self._plan.longest_sequence:
@@ -103,15 +115,19 @@ class Trainer:
             self.lanes.add(TrainingJob(request, command))
 
     def cancel(self, request_id: int) -> None:
-        if self.long_pass and any(job.request.id == request_id for job in self.long_pass.work.jobs):
+        if self.long_pass and self.long_pass.work.request.id == request_id:
             self.long_pass.abort()
             self.long_pass = None
         if withdrawn := self.lanes.withdraw(request_id):
-            if withdrawn.left_gradient:  # Only a replay takes it out. Later commands fail until the next `Attach`.
+            if withdrawn.left_gradient:
+                # Only a replay can take that gradient out, so later commands must fail until the next `Attach`.
                 self.slots.drop(withdrawn.tenant)
-            self._fail(withdrawn.request, (AbortedError if withdrawn.left_gradient else UserError)(CANCELLED))
+                self._fail(withdrawn.request, AbortedError(CANCELLED))
+            else:
+                self._fail(withdrawn.request, UserError(CANCELLED))
 
     def run_control(self, turn: Turn) -> None:
+        """Runs the control commands that are at the heads of the lanes of the turn's users, for a bounded time."""
         deadline = time.perf_counter() + _CONTROL_TURN_S
         for _ in range(_CONTROL_TURN_COMMANDS):
             if (control := self.lanes.take_control(turn.users)) is None:
@@ -131,14 +147,16 @@ class Trainer:
             if self._peers.from_leader(time.perf_counter() > deadline):
                 return
 
-    def run_pass(self, turn: Turn) -> None:
-        tokens, users = Counter[Account](), turn.users
+    def run_micro_batch(self, turn: Turn) -> None:
+        """Launches one micro-batch of the turn's users, or the next few layers of its owner's long pass."""
+        tokens = Counter[Account]()
+        users = turn.users
         if self.long_pass:
             if turn.owner == self.long_pass.user:
                 return self.continue_long_pass(turn)
             users = (turn.owner,)
         with self._schedule.charging("scheduling", turn, tokens):
-            taken = self.lanes.take_pass(turn.token_budget, self._peers.replicas, self.slots, users)
+            taken = self.lanes.take_micro_batch(turn.token_budget, self._peers.replicas, self.slots, users)
             for work, unit in taken:
                 tokens[Account(work.request.user, unit.tenant)] += len(unit.tokens)
         if self._is_long(taken, turn):
@@ -158,7 +176,7 @@ class Trainer:
                 self.long_pass = None
 
     def free_memory(self) -> None:
-        """After the memory budget was wrong, and an allocation failed."""
+        """Frees all idle memory. It is called when an allocation has failed although the memory budget had room."""
         self._budget.make_room(float("inf"), Cost.IDLE_SLOTS)
         self._versions.wait_for_copies()
         torch.cuda.empty_cache()
@@ -169,23 +187,28 @@ class Trainer:
         request.answer(Failure.of(error))
 
     def _is_long(self, taken: Sequence[tuple[PreparedJob, Unit]], turn: Turn) -> bool:
+        """Returns whether the micro-batch is one unit that is too long for a turn, and can be spread over several."""
         if self.long_pass or len(taken) != 1:
             return False
-        tokens, rank = len(taken[0][1].tokens), self.slots.specs[taken[0][1].tenant].rank
+        ((_, unit),) = taken
+        tokens = len(unit.tokens)
+        rank = self.slots.specs[unit.tenant].rank
         return tokens > turn.token_budget and self.passes.can_pause(tokens, rank)
 
     def _must_wait(self, tenant: str, head: QueuedCommand) -> bool:
-        """A tenant waits while a save reads its slot. In the pauses of a long pass, only what fits beside it runs."""
+        """Returns whether the command at the head of a tenant's lane cannot run yet.
+
+        A tenant waits while a save reads its slot. While a long pass is paused, only what fits in memory beside it
+        runs.
+        """
         if self.saves.is_reading(tenant):
             return True
         if not self.long_pass or tenant == self.long_pass.tenant:
             return False
-        spec = (
-            head.command.spec
-            if isinstance(head, Control) and isinstance(head.command, Attach)
-            else self.slots.specs.get(tenant)
-        )
-        # Its slot, which counts as room while it is idle, and the copies that a pass or a save makes.
+        spec = self.slots.specs.get(tenant)
+        if isinstance(head, Control) and isinstance(head.command, Attach):
+            spec = head.command.spec
+        # The tenant needs its slot, which counts as free while it is idle, and the copies that a pass or a save makes.
         room = self.passes.tokens_beside(slot_bytes(self._model, spec) * 3 // 2 if spec else 0)
         if isinstance(head, Control):
             return not room and not isinstance(head.command, Detach)
@@ -193,37 +216,38 @@ class Trainer:
         return tokens > min(room, self._plan.micro_batch_tokens)
 
     def _launch(self, taken: Sequence[tuple[PreparedJob, Unit]], turn: Turn, pauses: bool) -> Pausing[None]:
+        """Runs a micro-batch, and arranges for each job whose last unit is in it to be answered."""
         units = [unit for _, unit in taken]
-        tenants, learners = (
-            dict.fromkeys(unit.tenant for unit in units),
-            {unit.tenant for unit in units if not unit.job.command.forward_only},
-        )
+        tenants = dict.fromkeys(unit.tenant for unit in units)
+        learners = {unit.tenant for unit in units if not unit.job.command.forward_only}
         with self.slots.pinned(tenants):
             slots = self._with_memory(lambda: {each: self.slots.get(each, learns=each in learners) for each in tenants})
-            scored = yield from self.passes.run(units, slots, pauses, turn.is_shared)
-        for work, unit in (taken[index] for run, logprobs in scored if logprobs is not None for index in run):
-            work.has_started, work.unlaunched = True, work.unlaunched - 1
+            results = yield from self.passes.run(units, slots, pauses, turn.is_shared)
+        launched = [taken[index] for indices, logprobs in results if logprobs is not None for index in indices]
+        too_large = dict(taken[indices[0]] for indices, logprobs in results if logprobs is None)
+        for work, unit in launched:
+            work.has_started = True
+            work.unlaunched -= 1
             self.trained_tokens += sum(map(len, unit.sources))
-            # On every rank, also one that had no share of it, so that all agree on when to exchange gradients.
+            # Even a rank that ran none of these units notes this, so that all agree on when to exchange gradients.
             slots[unit.tenant].has_gradient |= not unit.job.command.forward_only
-        for work, unit in dict(taken[run[0]] for run, logprobs in scored if logprobs is None).items():
+        for work, unit in too_large.items():
             length = max(map(len, unit.sources))
-            if work.has_started and not unit.job.command.forward_only:
-                # Part of its gradient is in. Only replaying the journal in a new worker takes that out.
+            if work.has_added_gradient:
+                # Only replaying the journal in a new worker can take out the part of the gradient that was added.
                 raise torch.OutOfMemoryError(f"a sequence of {length} tokens no longer fits")
             self.lanes.abandon(work)
-            for job in work.jobs:
-                self._fail(job.request, _too_long(length))
-        finished = [job for work in dict(taken) if not work.unlaunched for job in work.jobs]
-        self._model.device.then(lambda: _deliver(units, scored, finished))
+            self._fail(work.request, _too_long(length))
+        finished = [work.job for work in dict(taken) if not work.unlaunched]
+        self._model.device.then(lambda: _deliver(units, results, finished))
 
     def _with_memory(self, action: Callable[[], T]) -> T:
-        """For actions that allocate before they change anything."""
+        """Runs an action, and once more if memory ran out. The action must allocate before it changes anything."""
         try:
             return action()
         except torch.OutOfMemoryError:
             if self._peers.count > 1:
-                raise  # paging here alone would put this rank out of step
+                raise  # Paging out on this rank alone would put it out of step with the others.
         self.free_memory()
         return action()
 
@@ -259,7 +283,8 @@ class Trainer:
         tenant, spec = command.tenant, command.spec
         check_fits(self._model, self._plan, spec)
         if spec.rank == 0 and self._model.graphs:
-            self._model.graphs.release(Mode.TRAIN)  # it cannot use them, and needs their memory
+            # A full fine-tune cannot use the training graphs, and needs their memory.
+            self._model.graphs.release(Mode.TRAIN)
             self._budget.capacity_bytes = self._plan.shared_bytes + self._plan.graph_bytes
         self.slots.drop(tenant)
         self.slots.specs[tenant] = spec
@@ -274,18 +299,20 @@ class Trainer:
         self.slots.put(tenant, slot)
 
     def _step(self, command: OptimStep, answer: Answer) -> None:
-        slot, device = self.slots.get(command.tenant, learns=True), self._model.device
+        device = self._model.device
+        slot = self.slots.get(command.tenant, learns=True)
         self._peers.sum_to_all(slot.gradient)
         norm, overflows, step = device.download(torch.stack([*slot.apply(command.params), slot.step]))
         device.then(lambda: answer(Stepped(int(step), float(norm), bool(overflows))))
 
 
-def _deliver(units: Sequence[Unit], scored: Sequence[Scored], finished: Sequence[TrainingJob]) -> None:
-    for run, logprobs in scored:
+def _deliver(units: Sequence[Unit], results: Sequence[PassResult], finished: Sequence[TrainingJob]) -> None:
+    """Hands each datum its logprobs, which have reached the host by now, and answers the finished jobs."""
+    for indices, logprobs in results:
         if logprobs is not None:
-            data = [datum for index in run for datum in units[index].data]
+            data = [datum for index in indices for datum in units[index].data]
             for datum, own in zip(data, logprobs.split([datum.targets.size for datum in data], 1), strict=True):
-                datum.take(own)
+                datum.record(own)
     for job in finished:
         job.finish()
 

@@ -28,13 +28,13 @@ def group(tenant, count, seed, prompt=PROMPT, **options):
     return with_tokens(command, [np.concatenate([prompt, tail]) for tail in tails])
 
 
-def test_requests_that_are_queued_together_share_it_but_tenants_do_not(rig):
+def test_the_data_of_a_request_share_it_but_requests_and_tenants_do_not(rig):
     tenant, neighbour = rig.tenant(expert_layout="shared_outer"), rig.tenant(seed=1)
     commands = [group(tenant[0], 3, seed=1), group(tenant[0], 4, seed=2, width=2), group(tenant[0], 1, seed=3)]
     batches = record_passes(rig)
     *results, _ = rig.run(*commands, group(neighbour[0], 2, seed=1))
 
-    assert rows_of(batches, Mode.TRAIN) == (256 + 8 * 12) + (256 + 2 * 12)
+    assert rows_of(batches, Mode.TRAIN) == 4 * 256 + (3 + 4 + 1 + 2) * 12
     oracle = rig.oracle(*tenant)
     for command, result in zip(commands, results, strict=True):
         expected = backpropagate(oracle, command)
@@ -45,19 +45,19 @@ def test_requests_that_are_queued_together_share_it_but_tenants_do_not(rig):
 
 @pytest.mark.parametrize("rig", ["qwen3"], indirect=True)
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
-def test_every_loss_gives_what_the_data_give_one_by_one_also_across_a_step(rig, rank):
+def test_every_loss_gives_the_same_in_a_shared_micro_batch_as_alone_also_across_a_step(rig, rank):
     outcomes = []
     for is_queued in (True, False):
         name, _ = rig.tenant(rank=rank)
-        data = [group(name, 1, seed, PROMPT[:32], loss=loss) for loss in LOSSES for seed in (1, 2)]
+        data = [group(name, 2, seed, PROMPT[:32], loss=loss) for loss in LOSSES for seed in (1, 2)]
         commands = [*data, replace(data[-1], forward_only=True), OptimStep(name, AdamParams(eps=1e-2)), *data[-2:]]
         batches = record_passes(rig)
         results = rig.run(*commands) if is_queued else list(map(rig.do, commands))
         scored = [(each.logprobs, each.loss) for each in results if hasattr(each, "loss")]
-        outcomes.append((scored, rig.state(name), sum(len(batch.tokens) for batch in batches)))
-    (*queued, queued_rows), (*alone, alone_rows) = outcomes
+        outcomes.append((scored, rig.state(name), len(batches)))
+    (*queued, queued_passes), (*alone, alone_passes) = outcomes
     torch.testing.assert_close(queued, alone, atol=1e-3, rtol=1e-3)
-    assert alone_rows - queued_rows == 32 * (len(LOSSES) + 1)
+    assert queued_passes < alone_passes
 
 
 @pytest.mark.parametrize("rig", ["qwen3_5_moe_text"], indirect=True)
