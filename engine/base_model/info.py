@@ -14,7 +14,7 @@ from engine.base_model.vision import read_vision
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo
 from engine.records.weights import ADAPTER_CONFIG
-from engine.system.interpreter import python_command
+from engine.system.toolchain import python_command
 
 _UNSTATED_CONTEXT_LENGTH = 32768
 _OTHER_TASK = re.compile("For.*(Classification|QuestionAnswering|MultipleChoice|MaskedLM|RewardModel)$")

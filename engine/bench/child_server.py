@@ -13,7 +13,7 @@ import httpx
 
 from engine.config import ENV_PREFIX
 from engine.records.errors import StartupError
-from engine.system.interpreter import python_command
+from engine.system.toolchain import python_command
 
 API_KEY = "tml-local"
 

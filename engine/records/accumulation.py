@@ -9,7 +9,7 @@ from engine.records.base import Record
 
 
 @dataclass(frozen=True)
-class Part:
+class BatchPart:
     """The facts that show whether a `forward` or `forward_backward` request is a piece of a larger batch."""
 
     # This is the loss with its settings, which all parts of a batch share.

@@ -8,7 +8,7 @@ from engine.records.errors import NotFoundError
 from engine.store.database import Database
 
 
-class Sampler(msgspec.Struct, frozen=True, kw_only=True):
+class StoredSampler(msgspec.Struct, frozen=True, kw_only=True):
     """A row of the table `samplers`, whose columns `schema.sql` explains.
 
     A sampler answers from a checkpoint, from an unnamed version or, without a `run_id`, from the base model. One that
@@ -36,20 +36,22 @@ class Samplers:
         # Only a cached sampler's id, session and owner are sure to be up to date.
         self.get_cached = lru_cache(1024)(self.get)
 
-    def add(self, sampler: Sampler) -> None:
+    def add(self, sampler: StoredSampler) -> None:
         self._database.insert("samplers", **msgspec.structs.asdict(sampler))
 
-    def find(self, sampler_id: str) -> Sampler | None:
-        return self._database.row(Sampler, "SELECT * FROM samplers WHERE id = ?", sampler_id)
+    def find(self, sampler_id: str) -> StoredSampler | None:
+        return self._database.row(StoredSampler, "SELECT * FROM samplers WHERE id = ?", sampler_id)
 
-    def get(self, sampler_id: str) -> Sampler:
+    def get(self, sampler_id: str) -> StoredSampler:
         sampler = self.find(sampler_id)
         if sampler is None:
             raise NotFoundError(f"there is no sampling session {sampler_id!r}")
         return sampler
 
-    def of_session(self, session_id: str) -> list[Sampler]:
-        return self._database.rows(Sampler, "SELECT * FROM samplers WHERE session_id = ? ORDER BY rowid", session_id)
+    def of_session(self, session_id: str) -> list[StoredSampler]:
+        return self._database.rows(
+            StoredSampler, "SELECT * FROM samplers WHERE session_id = ? ORDER BY rowid", session_id
+        )
 
     def release(self, session_id: str) -> None:
         """Releases the checkpoints that a session's samplers hold."""

@@ -18,7 +18,7 @@ DAY_S = 24 * HOUR_S
 Grouping: TypeAlias = Literal["session_id", "run_id"]
 
 
-class Work(msgspec.Struct, frozen=True, kw_only=True):
+class DeviceUsage(msgspec.Struct, frozen=True, kw_only=True):
     """What one owner had the devices do in the hour or day that begins at `start`."""
 
     start: int
@@ -34,7 +34,7 @@ class Work(msgspec.Struct, frozen=True, kw_only=True):
     device_s: float
 
 
-class Disk(msgspec.Struct, frozen=True):
+class DiskUsage(msgspec.Struct, frozen=True):
     """The most that one owner had stored in the hour or day that begins at `start`."""
 
     start: int
@@ -42,7 +42,7 @@ class Disk(msgspec.Struct, frozen=True):
     size_bytes: int
 
 
-AMOUNTS = Work.__struct_fields__[5:]
+AMOUNTS = DeviceUsage.__struct_fields__[5:]
 _WITHIN = "hour >= ?1 AND hour < ?2 AND owner = ifnull(?3, owner)"
 
 
@@ -80,7 +80,7 @@ class UsageLog:
             )
         self._peaks = peaks | higher
 
-    def work(self, start: float, end: float, owner: str | None, period_s: int, *by: Grouping) -> list[Work]:
+    def work(self, start: float, end: float, owner: str | None, period_s: int, *by: Grouping) -> list[DeviceUsage]:
         """Returns usage summed by period, owner, model and the columns in `by`.
 
         Without an `owner`, it is everyone's.
@@ -88,11 +88,11 @@ class UsageLog:
         groups = ", ".join(["owner", "base_model", *by])
         sums = ", ".join(f"sum({name}) AS {name}" for name in AMOUNTS)
         sql = f"SELECT hour - hour % ?4 AS start, {groups}, {sums} FROM usage WHERE {_WITHIN} GROUP BY start, {groups}"
-        return self._database.rows(Work, f"{sql} ORDER BY start, {groups}", start, end, owner, period_s)
+        return self._database.rows(DeviceUsage, f"{sql} ORDER BY start, {groups}", start, end, owner, period_s)
 
-    def disk(self, start: float, end: float, owner: str | None, period_s: int) -> list[Disk]:
+    def disk(self, start: float, end: float, owner: str | None, period_s: int) -> list[DiskUsage]:
         sql = f"SELECT hour - hour % ?4 AS start, owner, max(size_bytes) AS size_bytes FROM disk_usage WHERE {_WITHIN}"
-        return self._database.rows(Disk, f"{sql} GROUP BY 1, 2 ORDER BY 1, 2", start, end, owner, period_s)
+        return self._database.rows(DiskUsage, f"{sql} GROUP BY 1, 2 ORDER BY 1, 2", start, end, owner, period_s)
 
 
 def _this_hour() -> int:

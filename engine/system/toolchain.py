@@ -6,6 +6,7 @@ Each `lacks_` function returns what is missing and how to get it, or None if not
 import importlib.util
 import os
 import shutil
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -69,3 +70,12 @@ def find_vllm(executable: str) -> str:
         f"there is no vLLM executable {executable!r}; run pip install '.[vllm]' in warmloop's folder, "
         "or point --vllm-executable at one in another environment"
     )
+
+
+def python_command() -> list[str]:
+    """Returns the command that starts another Python process with this package.
+
+    Without -P, a user's own `engine` folder in the working directory would be imported instead of ours.
+    """
+    in_source_tree = Path.cwd() == Path(__file__).parents[2]
+    return [sys.executable] if in_source_tree else [sys.executable, "-P"]

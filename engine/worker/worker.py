@@ -25,22 +25,22 @@ from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.kv_cache import KvCache
 from engine.worker.memory.plan import GIB, make_plan, memory_limit
-from engine.worker.memory.states import States
+from engine.worker.memory.states import StatePool
 from engine.worker.model.loading import load_tokenizer
 from engine.worker.model.model import Model
 from engine.worker.model.sizes import weight_bytes
 from engine.worker.request import Request
-from engine.worker.sampling.masks import Masks
-from engine.worker.sampling.prefixes import Prefixes
+from engine.worker.sampling.cache_manager import CacheManager
+from engine.worker.sampling.masks import TokenMasks
 from engine.worker.sampling.sampler import Sampler
-from engine.worker.sampling.stops import Stops
+from engine.worker.sampling.stops import StopChecker
 from engine.worker.schedule import Schedule, Turn, WorkKind
 from engine.worker.startup.capture import capture_sampling, capture_training
 from engine.worker.startup.self_check import self_check
 from engine.worker.training.trainer import Trainer
-from engine.worker.weights.slots import Slots
+from engine.worker.weights.slots import SlotCache
 from engine.worker.weights.version_disk import VersionDisk
-from engine.worker.weights.versions import Versions
+from engine.worker.weights.versions import VersionCache
 
 log = structlog.get_logger()
 
@@ -68,20 +68,20 @@ class Worker:
         self.budget = budget = MemoryBudget(plan.shared_bytes)
         self.schedule = schedule = Schedule(self.device, plan.micro_batch_tokens)
         self.cache = KvCache(model, plan, budget)
-        states = States(model, budget)
+        states = StatePool(model, budget)
         disk = VersionDisk(model, launch.versions_dir, int(settings.version_disk_gb * GIB), peers.leads)
-        self.versions = Versions(model, plan, budget, disk)
-        slots = Slots(model, plan, budget, launch.scratch_dir)
+        self.versions = VersionCache(model, plan, budget, disk)
+        slots = SlotCache(model, plan, budget, launch.scratch_dir)
         self.images = images = ImageFeatures(model, plan, budget)
         self.trainer = Trainer(model, plan, peers, budget, schedule, slots, self.versions, images)
-        prefixes = Prefixes(model, self.cache, states)
+        cache_manager = CacheManager(model, self.cache, states)
         tokenizer = load_tokenizer(settings)
-        stops = Stops(model, tokenizer)
-        masks = Masks(model.head.vocabulary, tokenizer, stops.ends)
+        stops = StopChecker(model, tokenizer)
+        masks = TokenMasks(model.head.vocabulary, tokenizer, stops.ends)
         self.sampler = Sampler(
-            model, plan, schedule, prefixes, self.versions, images, stops, masks, self.trainer.free_memory
+            model, plan, schedule, cache_manager, self.versions, images, stops, masks, self.trainer.free_memory
         )
-        budget.holders += [states, self.cache, images, self.versions, slots, self.sampler.batcher]
+        budget.consumers += [states, self.cache, images, self.versions, slots, self.sampler.scheduler]
 
         loaded = time.perf_counter()
         capture_sampling(model, plan, self.cache)
@@ -98,12 +98,12 @@ class Worker:
 
     @property
     def has_work(self) -> bool:
-        return self.has_turns or bool(self.sampler.batcher.cold.waiting)
+        return self.has_turns or bool(self.sampler.scheduler.cold.waiting)
 
     @property
     def has_turns(self) -> bool:
         """Whether any of its work can run now, without waiting for the disk."""
-        return self.trainer.lanes.has_control or bool(self.trainer.lanes.training) or self.sampler.batcher.has_work
+        return self.trainer.lanes.has_control or bool(self.trainer.lanes.training) or self.sampler.scheduler.has_work
 
     def submit(self, request: Request) -> None:
         """Queues a request for the sampler or the trainer, or carries it out at once if it needs no turn."""
@@ -145,10 +145,10 @@ class Worker:
             turn = self._next_turn()
         if turn is None or turn.kind is WorkKind.CONTROL:
             return
-        has_samples = self.sampler.batcher.has_work
+        has_samples = self.sampler.scheduler.has_work
         if turn.kind is WorkKind.TRAINING:
             # Samples that have finished are answered first, or they would wait behind the micro-batch.
-            self.sampler.catch_up()
+            self.sampler.collect_tokens()
         started = time.perf_counter()
         if turn.kind is WorkKind.TRAINING:
             self.trainer.run_micro_batch(turn)
@@ -161,19 +161,19 @@ class Worker:
         elif has_samples:
             self.sampler.turn(turn)
             # If no sample could be admitted, they may all be waiting for the memory that a long pass holds.
-            if self.trainer.long_pass and not self.sampler.batcher.admitted:
+            if self.trainer.long_pass and not self.sampler.scheduler.admitted:
                 self.trainer.continue_long_pass(turn)
         self.schedule.took(turn, time.perf_counter() - started)
 
     def _next_turn(self) -> Turn | None:
         """Returns the leader's choice of turn, and resumes the samples whose versions it has seen read from disk."""
         lanes = self.trainer.lanes
-        turn = self.schedule.next_turn(lanes.control_users, lanes.training_users, self.sampler.batcher.shares.users)
+        turn = self.schedule.next_turn(lanes.control_users, lanes.training_users, self.sampler.scheduler.shares.users)
         if turn and turn.kind is WorkKind.TRAINING:
             turn = turn._replace(token_budget=min(turn.token_budget, self.trainer.token_budget))
-        finished_reads = self.sampler.batcher.cold.finished_reads(0 if turn else _READ_POLL_S)
+        finished_reads = self.sampler.scheduler.cold.finished_reads(0 if turn else _READ_POLL_S)
         turn, finished_reads = self.peers.from_leader((turn, finished_reads))
-        self.sampler.batcher.resume(finished_reads)
+        self.sampler.scheduler.resume(finished_reads)
         return turn
 
     def _sample(self, request: Request, command: Sample) -> None:

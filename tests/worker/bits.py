@@ -93,10 +93,10 @@ def check_the_cache_changes_nothing(rig, tenant, prompt, max_tokens=24):
     outcomes += [rig.do(request), rig.do(request)]
     rig.submit((request, outcomes.append))
     sampler = rig.worker.sampler
-    while not any(sequence.tokens for sequence in sampler.batcher.admitted):
+    while not any(sequence.tokens for sequence in sampler.scheduler.admitted):
         rig.worker.step()
-    for sequence in list(sampler.batcher.admitted):
-        sampler.batcher.preempt(sequence)
+    for sequence in list(sampler.scheduler.admitted):
+        sampler.scheduler.preempt(sequence)
     rig.run()
     first, *later = (each.completions for each in outcomes)
     assert len(later) == 2

@@ -15,8 +15,9 @@ from engine.records.training import AdamParams, Attach, Detach, Load, OptimStep
 from engine.records.weights import AdapterSpec
 from engine.records.wire import Cancel
 from engine.worker.request import Request
-from engine.worker.sampling import runner, scoring
-from engine.worker.sampling.choice import Chooser
+from engine.worker.sampling import model_runner as runner
+from engine.worker.sampling import scoring
+from engine.worker.sampling.token_sampler import TokenSampler
 from engine.worker.training.fair_thread import FairThread
 from engine.worker.weights.slot import Slot
 from tests.tiny import VOCAB_SIZE
@@ -37,7 +38,7 @@ class Device:
         for module in ("device", "schedule", "worker", "training.trainer"):
             monkeypatch.setattr(f"engine.worker.{module}.time", SimpleNamespace(perf_counter=lambda: self.now_s))
         self._charge(monkeypatch, worker.model, "forward", lambda batch, *_: 0.01 + 0.0015 * len(batch.tokens))
-        self._charge(monkeypatch, Chooser, "choose", lambda _, logits, __: 0.0002 * len(logits))
+        self._charge(monkeypatch, TokenSampler, "choose", lambda _, logits, __: 0.0002 * len(logits))
         self._charge(monkeypatch, Slot, "apply", lambda *_: 0.01)
 
     def _charge(self, monkeypatch, owner, name, cost_s):
@@ -89,7 +90,7 @@ class Device:
 
     @property
     def admitted(self):
-        return Counter(sequence.group.request.user for sequence in self.worker.sampler.batcher.admitted)
+        return Counter(sequence.group.request.user for sequence in self.worker.sampler.scheduler.admitted)
 
 
 @pytest.fixture
@@ -160,7 +161,7 @@ def test_others_take_turns_while_a_checkpoint_is_verified(device, monkeypatch, i
 def test_a_users_own_small_session_gets_into_a_cache_that_another_has_filled(device):
     device.samples("ada", "big", 30, 250, 250)
     device.turns(10)
-    assert device.worker.sampler.batcher.shares.waiting
+    assert device.worker.sampler.scheduler.shares.waiting
     assert device.turns_until(device.samples("ada", "small", 1, 100, 1)[0]) == 1
 
 
@@ -218,13 +219,13 @@ def test_users_share_pages_and_the_batch_by_weight_and_then_preempt_no_more(devi
     device.samples("heavy", "heavy", 40, tokens, tokens, weight=3)
     device.turns(14)
     assert (device.admitted["first"], device.admitted["heavy"]) == pytest.approx(shares, abs=plan == {})
-    running = list(device.worker.sampler.batcher.admitted)
+    running = list(device.worker.sampler.scheduler.admitted)
     device.turns(3)
-    assert list(device.worker.sampler.batcher.admitted) == running
+    assert list(device.worker.sampler.scheduler.admitted) == running
 
 
 def test_costly_options_slow_no_other_sequence(device_with, monkeypatch):
-    device, searched, top = device_with(burst_steps=4, runs_ahead=True), [], runner.top_tokens
+    device, searched, top = device_with(decode_steps=4, async_decode=True), [], runner.top_tokens
     monkeypatch.setattr(runner, "top_tokens", lambda rows, k: searched.append((len(rows), k)) or top(rows, k))
     options = [{"top_logprobs": VOCAB_SIZE}, {"top_logprobs": 3}, {"params": {"presence_penalty": 1.0}}]
     options.append({"params": {"stop_strings": ("x" * 1024,) * 256}})
@@ -244,12 +245,12 @@ def test_costly_options_slow_no_other_sequence(device_with, monkeypatch):
 
 def test_scores_made_in_pieces_and_across_a_preemption_are_those_made_at_once(device):
     command = sample(None, 270, max_tokens=2, num_samples=2, scoring=PromptScoring(top_k=5, draws=35))
-    pieces, batcher = device.send("ada", command), device.worker.sampler.batcher
+    pieces, scheduler = device.send("ada", command), device.worker.sampler.scheduler
     device.turns(7)
-    batcher.preempt(next(iter(batcher.admitted)))
+    scheduler.preempt(next(iter(scheduler.admitted)))
     assert device.turns_until(pieces) > 30
     found = pieces[0].scores
-    device.worker.sampler._scorer = scoring.Scorer(device.worker.model, 1 << 20, device.worker.sampler._fail)
+    device.worker.sampler._scorer = scoring.PromptScorer(device.worker.model, 1 << 20, device.worker.sampler._fail)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scoring, "_DRAWS_PER_TURN", 35)
         whole = device.rig.do(command).scores
@@ -272,7 +273,7 @@ def test_cancelling_ends_any_work_within_a_turn(device, load):
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
 def test_a_random_crowd_with_cancels_changes_nobodys_samples(tiny_model, tmp_path, monkeypatch, family):
     model = tiny_model if family == "llama" else save_family(tmp_path / "model", family)
-    device = Device(model, tmp_path, monkeypatch, block_pages=40, max_sequences=8, burst_steps=3, runs_ahead=True)
+    device = Device(model, tmp_path, monkeypatch, slab_pages=40, max_sequences=8, decode_steps=3, async_decode=True)
     rng, text, sent, cancelled = np.random.default_rng(0), np.random.default_rng(1).integers(256, size=400), [], set()
     options = [
         {},

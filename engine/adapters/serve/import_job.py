@@ -9,7 +9,7 @@ import structlog
 from engine.records.base import Record, decode, encode
 from engine.records.errors import Failure, ServerError
 from engine.records.weights import AdapterSpec, Stored
-from engine.system.interpreter import python_command
+from engine.system.toolchain import python_command
 
 TIMEOUT_S = 900
 

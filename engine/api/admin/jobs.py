@@ -18,7 +18,7 @@ from engine.api.common.services import Services, services_of
 from engine.records.errors import NotFoundError, UserError
 from engine.store import Run, Session, Store
 from engine.store.sessions import STOPPED
-from engine.store.usage import HOUR_S, Work
+from engine.store.usage import HOUR_S, DeviceUsage
 
 _ALL_TIME_S = 1 << 40
 _SHORTEST_ID = 4
@@ -57,7 +57,7 @@ async def list_sessions(query: Annotated[_Listing, Query()], request: Request, v
         listed.sort(key=lambda session: -session.created_at)
 
         since = min((session.created_at for session in listed), default=math.inf) - HOUR_S
-        work_by_id: defaultdict[tuple[str, str], list[Work]] = defaultdict(list)
+        work_by_id: defaultdict[tuple[str, str], list[DeviceUsage]] = defaultdict(list)
         for work in store.usage.work(since, math.inf, owner, _ALL_TIME_S, "session_id", "run_id"):
             work_by_id[work.owner, work.session_id].append(work)
             work_by_id[work.owner, work.run_id].append(work)
@@ -99,7 +99,7 @@ def _find(wanted: str, caller: User, store: Store) -> Session | Run:
 
 
 def _session(
-    session: Session, work: dict[tuple[str, str], list[Work]], held_bytes: int, services: Services
+    session: Session, work: dict[tuple[str, str], list[DeviceUsage]], held_bytes: int, services: Services
 ) -> dict[str, Any]:
     store = services.store
     client = services.scheduler.presence.clients.get(session.id)
@@ -133,5 +133,5 @@ def _session(
     }
 
 
-def _totals(work: list[Work]) -> dict[str, float]:
+def _totals(work: list[DeviceUsage]) -> dict[str, float]:
     return {name: sum(getattr(one, name) for one in work) for name in ("trained_tokens", "sampled_tokens", "device_s")}

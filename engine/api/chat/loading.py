@@ -16,7 +16,7 @@ from engine.api.chat.template import ChatTemplate
 from engine.api.chat.tokenizer import Tokenizer
 from engine.records.errors import ServerError
 from engine.records.launch import ModelInfo
-from engine.system.interpreter import python_command
+from engine.system.toolchain import python_command
 
 _locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 

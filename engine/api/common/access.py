@@ -14,10 +14,10 @@ from engine.api.common.bodies import brief
 from engine.api.common.keys import authenticate
 from engine.api.common.services import Services, services_of
 from engine.records.errors import NotFoundError, UserError
-from engine.store import Checkpoint, Run, Sampler, Session
+from engine.store import Checkpoint, Run, Session, StoredSampler
 from engine.store.uploads import Upload
 
-_Owned = TypeVar("_Owned", Session, Run, Sampler, Checkpoint, Upload)
+_Owned = TypeVar("_Owned", Session, Run, StoredSampler, Checkpoint, Upload)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +33,10 @@ class Access:
     def run(self, run_id: str) -> Run:
         return self._own(self.services.store.runs.get, run_id, "training run")
 
-    def sampler(self, sampler_id: str) -> Sampler:
+    def sampler(self, sampler_id: str) -> StoredSampler:
         return self._own(self.services.store.samplers.get, sampler_id, "sampling session")
 
-    def cached_sampler(self, sampler_id: str) -> Sampler:
+    def cached_sampler(self, sampler_id: str) -> StoredSampler:
         """Returns a sampler from the cache. That is safe for a sample, because scheduling reads the sampler again."""
         return self._own(self.services.store.samplers.get_cached, sampler_id, "sampling session")
 

@@ -17,7 +17,7 @@ from engine.api.common.services import services_of
 from engine.api.tinker.listings import moment
 from engine.records.errors import NotFoundError, UserError
 from engine.store import Session, Store
-from engine.store.usage import HOUR_S, Disk, Work
+from engine.store.usage import HOUR_S, DeviceUsage, DiskUsage
 
 router = APIRouter(prefix="/billing/usage")
 
@@ -88,7 +88,7 @@ def _hour(name: str, value: datetime) -> float:
     return seconds
 
 
-def _of_work(work: Work, session: Session | None) -> Iterator[dict[str, Any]]:
+def _of_work(work: DeviceUsage, session: Session | None) -> Iterator[dict[str, Any]]:
     """Returns an event for each kind of work that was done in one hour."""
     where = {
         "base_model": work.base_model,
@@ -105,6 +105,6 @@ def _of_work(work: Work, session: Session | None) -> Iterator[dict[str, Any]]:
     return (_event(work, info) | where for info in infos if info.get("token_count") or info.get("count"))
 
 
-def _event(row: Work | Disk, info: dict[str, object]) -> dict[str, Any]:
+def _event(row: DeviceUsage | DiskUsage, info: dict[str, object]) -> dict[str, Any]:
     hour = {"bucket_start": moment(row.start), "bucket_end": moment(row.start + HOUR_S)}
     return {**hour, "user_id": row.owner, "user_name": row.owner, "event_info": info}

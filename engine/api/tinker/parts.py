@@ -7,7 +7,7 @@ from typing import Any
 from zlib import crc32
 
 from engine.api.common.settings import ApiSettings
-from engine.records.accumulation import Part
+from engine.records.accumulation import BatchPart
 
 # This is a prime, so that a user's own batch is unlikely to end exactly where the SDK would have cut it.
 PART_DATUMS = 4093
@@ -20,12 +20,12 @@ def part_bytes(settings: ApiSettings) -> int:
     return min(_PART_BYTES, settings.max_body_mb << 19)
 
 
-def part_of(request: Any, settings: ApiSettings, started_at: float) -> Part:
+def part_of(request: Any, settings: ApiSettings, started_at: float) -> BatchPart:
     """Returns the measurements of a protobuf `ForwardBackwardRequest`, which need not be valid."""
     sizes = [_datum_bytes(datum) for datum in request.data[: PART_DATUMS + 1]]
     room_bytes = -1 if len(sizes) == PART_DATUMS else part_bytes(settings) - sum(sizes)
     is_uncut = len(sizes) > PART_DATUMS or (len(sizes) > 1 and sum(sizes) > part_bytes(settings))
-    return Part(
+    return BatchPart(
         objective=str(crc32(repr((request.loss_fn, sorted(request.loss_fn_config.items()))).encode())),
         forward_only=request.forward_only,
         datums=len(request.data),

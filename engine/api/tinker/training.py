@@ -18,7 +18,7 @@ from engine.api.common.images import run_check
 from engine.api.tinker import batches, parts, provenance, steps
 from engine.api.tinker.fields import Metadata
 from engine.lifecycle.models import ServedModel
-from engine.records.accumulation import Part
+from engine.records.accumulation import BatchPart
 from engine.records.errors import Failure, ServerError, UserError
 from engine.records.launch import ModelInfo
 from engine.records.requests import LoadCheckpoint, TrainingRequest
@@ -159,7 +159,7 @@ async def _submit(
     check: Callable[[ModelInfo], TrainingRequest],
     resolve: Callable[[ForwardBackward, Run, ModelInfo], ForwardBackward] | None = None,
     *,
-    part: Part | None = None,
+    part: BatchPart | None = None,
     has_images: bool = False,
 ) -> Response:
     """Checks a numbered request and queues it, or its failure, in the run's lane.

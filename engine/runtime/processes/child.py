@@ -18,7 +18,7 @@ from engine.records.launch import Launched
 from engine.runtime.processes.hangs import Vitals, measure
 from engine.runtime.processes.threads import in_thread
 from engine.system.heartbeat import BEAT, SPINS
-from engine.system.interpreter import python_command
+from engine.system.toolchain import python_command
 
 STOP_DEADLINE_S = 10
 

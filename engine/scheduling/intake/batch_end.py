@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import anyio
 
-from engine.records.accumulation import Part
+from engine.records.accumulation import BatchPart
 
 _QUIET_S = 3.0
 _POLL_S = 0.02
@@ -33,7 +33,7 @@ class BatchEnd:
                 return
             await anyio.sleep(_POLL_S)
 
-    def is_followed_by(self, seq: int, part: Part) -> bool:
+    def is_followed_by(self, seq: int, part: BatchPart) -> bool:
         """Notes a part's arrival, and returns whether it began after the end. A retry after a 429 began earlier."""
         follows = seq != self._heard_seq and part.started_at >= self._told_at
         self._heard_seq, self._heard_at, self._told_at = seq, time.monotonic(), math.inf

@@ -23,7 +23,7 @@ from engine.scheduling.queue.futures import Future
 from engine.scheduling.queue.job import Job
 from engine.scheduling.queue.lane import LaneContext
 from engine.scheduling.tenants import Tenants
-from engine.store import Checkpoint, Sampler
+from engine.store import Checkpoint, StoredSampler
 from engine.store.journal import JournalEntry
 from engine.store.samplers import sampler_id
 
@@ -40,7 +40,7 @@ def sampler_of(request_id: str) -> str:
 class _Arrival:
     """A submitted sample that waits for the end of the event loop's turn, to be journaled with the others."""
 
-    sampler: Sampler
+    sampler: StoredSampler
     entry: JournalEntry
     sample: Sample
     has_future: bool = False
@@ -60,7 +60,7 @@ class SamplingIntake:
     async def create(self, session_id: str, sampler_seq: int, checkpoint: Checkpoint | None) -> str:
         """Opens a sampler on a checkpoint or the base model, wakes the runtime for it, and returns its id."""
         client = self._presence.hear(session_id)
-        sampler = Sampler(
+        sampler = StoredSampler(
             id=sampler_id(session_id, sampler_seq),
             session_id=session_id,
             owner=client.owner,
@@ -75,7 +75,7 @@ class SamplingIntake:
         await self._store.database.durable()
         return sampler.id
 
-    async def submit(self, sampler: Sampler, seq: int, sample: Sample, note: bytes | None = None) -> str:
+    async def submit(self, sampler: StoredSampler, seq: int, sample: Sample, note: bytes | None = None) -> str:
         """Accepts a sample and returns its request id, which is the same for a resend.
 
         `note` comes back with its future. This raises `OverloadedError`, or `UserError` if the session has finished.
@@ -125,7 +125,7 @@ class SamplingIntake:
     def _let_in(self, arrivals: list[_Arrival]) -> list[_Arrival]:
         """Returns the arrivals to journal, leaving out resends and those that are refused or fail at once."""
         known = self._futures.known([arrival.entry.request_id for arrival in arrivals])
-        sources: dict[str, tuple[Sampler, str | None]] = {}
+        sources: dict[str, tuple[StoredSampler, str | None]] = {}
         count_by_owner: Counter[str] = Counter()
         free_bytes = {owner: self._disk_quota.free_bytes(owner) for owner in {each.sampler.owner for each in arrivals}}
         new = []
@@ -254,7 +254,7 @@ class SamplingIntake:
     def _version_of(self, entry: JournalEntry) -> Version | None:
         return version_of(entry, self._store.runs.get(entry.run_id), self._store) if entry.run_id else None
 
-    def _unnamed_version(self, sampler: Sampler) -> str | None:
+    def _unnamed_version(self, sampler: StoredSampler) -> str | None:
         """Returns the sampler's unnamed version, if it has one. Raises `UserError` if its weights are gone."""
         check_served(sampler.base_model, self._model, f"sampler {sampler.id}")
         path = sampler.model_path

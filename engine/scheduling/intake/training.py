@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from engine.records.accumulation import Accumulation, Cuts, Part
+from engine.records.accumulation import Accumulation, BatchPart, Cuts
 from engine.records.errors import Failure, OverloadedError, ServerError, UserError
 from engine.records.launch import ModelInfo
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint, StartRun, TrainingRequest
@@ -118,7 +118,9 @@ class TrainingIntake:
         await self._store.database.durable()
         return entry.request_id
 
-    async def submit(self, run_id: str, seq: int, request: TrainingRequest | Failure, part: Part | None = None) -> str:
+    async def submit(
+        self, run_id: str, seq: int, request: TrainingRequest | Failure, part: BatchPart | None = None
+    ) -> str:
         """Accepts a run's request and returns its id, which is the same for a resend.
 
         Numbers start at 1 and may have gaps. This raises `OverloadedError`, or `UserError` if the run is unknown or
@@ -145,7 +147,7 @@ class TrainingIntake:
                 lane.accumulation = replace(lane.accumulation, cuts=Cuts())
             self._futures.check_room(lane.owner)
             if part is None and isinstance(request, ForwardBackward):
-                part = Part(request.loss, request.forward_only)
+                part = BatchPart(request.loss, request.forward_only)
             if self._disk_quota.free_bytes(lane.owner) < 0:
                 refusal = self._disk_quota.refusal(lane.owner)
                 if isinstance(refusal, OverloadedError):
@@ -165,7 +167,12 @@ class TrainingIntake:
         return self._batch_ends.setdefault(lane, BatchEnd())
 
     def _take(
-        self, lane: TrainingLane, entry: JournalEntry, seq: int, request: TrainingRequest | Failure, part: Part | None
+        self,
+        lane: TrainingLane,
+        entry: JournalEntry,
+        seq: int,
+        request: TrainingRequest | Failure,
+        part: BatchPart | None,
     ) -> None:
         """Uses up a new number, and either queues its request or stores its refusal."""
         state = lane.accumulation

@@ -46,7 +46,7 @@ class _User:
     lanes: OrderedDict[FairLane, None] = field(default_factory=OrderedDict)
 
 
-class FairQueue:
+class AdmissionWindow:
     """Admits the jobs of one kind of work, training or sampling, while its window of tokens has room."""
 
     def __init__(self, window_tokens: int, quarantine: Quarantine) -> None:
@@ -167,8 +167,8 @@ class Admission:
         # This tells waiting clients which other model this one is waiting for, or giving its device to.
         self.obstacle: str | None = None
         self.quarantine = Quarantine()
-        self.training = FairQueue(window_tokens, self.quarantine)
-        self.sampling = FairQueue(_SAMPLING_WINDOWS * window_tokens, self.quarantine)
+        self.training = AdmissionWindow(window_tokens, self.quarantine)
+        self.sampling = AdmissionWindow(_SAMPLING_WINDOWS * window_tokens, self.quarantine)
 
     def shut(self) -> None:
         """Stops admitting jobs until `reopen`. Those that are already at the worker go on."""
@@ -180,7 +180,7 @@ class Admission:
             self.training.fill()
             self.sampling.fill()
 
-    def refill(self, queue: FairQueue, lane: FairLane) -> None:
+    def refill(self, queue: AdmissionWindow, lane: FairLane) -> None:
         """Uses the room that one of the lane's jobs has left.
 
         The other kind of work goes first. A quarantine's limit covers both kinds, so one could otherwise starve.

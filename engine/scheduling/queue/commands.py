@@ -22,7 +22,7 @@ from engine.records.requests import (
 from engine.records.training import DropGradient, ForwardBackward, Load, Logprobs, OptimStep, Publish, Save, Stepped
 from engine.records.weights import Stored, Version
 from engine.records.wire import Command, Result
-from engine.store import Run, Sampler, Store
+from engine.store import Run, Store, StoredSampler
 from engine.store.checkpoints import checkpoint_path
 from engine.store.journal import JournalEntry
 from engine.store.samplers import sampler_id
@@ -92,7 +92,7 @@ def conclude(
             saved = CheckpointSaved(request.kind, checkpoint_path(run.id, request.kind, request.name))
             return saved, partial(store.checkpoints.add, run, request, result)
         case PublishSampler():
-            sampler = Sampler(
+            sampler = StoredSampler(
                 id=sampler_id(entry.session_id, request.sampler_seq),
                 session_id=entry.session_id,
                 owner=run.owner,
@@ -121,7 +121,7 @@ def with_cross_entropy(result: Logprobs, weights: Array) -> Logprobs:
     return replace(result, elementwise_loss=weights * np.where(weights == 0, 0, -result.logprobs))
 
 
-def _add_sampler(sampler: Sampler, store: Store) -> None:
+def _add_sampler(sampler: StoredSampler, store: Store) -> None:
     store.samplers.add(sampler)
     if sampler.inflight:
         assert sampler.run_id and sampler.version

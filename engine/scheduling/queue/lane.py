@@ -14,7 +14,7 @@ from engine.runtime.interface import Link
 from engine.scheduling.accounts.allowances import Allowances
 from engine.scheduling.accounts.disk_quota import DiskQuota
 from engine.scheduling.accounts.presence import Presence
-from engine.scheduling.queue.admission import Admission, FairQueue
+from engine.scheduling.queue.admission import Admission, AdmissionWindow
 from engine.scheduling.queue.futures import Future, Futures
 from engine.scheduling.queue.job import Attempt, Job, Waiting
 from engine.scheduling.queue.metering import Meter
@@ -52,7 +52,7 @@ class Lane(ABC):
     """A queue of jobs, with those of them that are at the worker. Admission decides when its head is sent."""
 
     def __init__(
-        self, tenant: str, owner: str, wake: Callable[[], None], context: LaneContext, fair: FairQueue
+        self, tenant: str, owner: str, wake: Callable[[], None], context: LaneContext, fair: AdmissionWindow
     ) -> None:
         self.tenant = tenant
         self.owner = owner

@@ -10,13 +10,13 @@ import re
 
 from msgspec.structs import replace
 
-from engine.records.accumulation import Accumulation, Cuts, Part
+from engine.records.accumulation import Accumulation, BatchPart, Cuts
 
 _DATUM_INDEX = re.compile(r"\bdata\[(\d+)\]")
 _NEVER_ARRIVED = "a request never reached the server"
 
 
-def with_part(state: Accumulation, seq: int, part: Part) -> Accumulation:
+def with_part(state: Accumulation, seq: int, part: BatchPart) -> Accumulation:
     """Returns the state in which a request has arrived, and is yet to be accepted or refused."""
     state = replace(state, cuts=_cuts_after(state.cuts, seq, part))
     if part.forward_only:
@@ -81,7 +81,7 @@ def refusal_of_step(cause: str) -> str:
     )
 
 
-def _cuts_after(cuts: Cuts, seq: int, part: Part) -> Cuts:
+def _cuts_after(cuts: Cuts, seq: int, part: BatchPart) -> Cuts:
     """Returns the cuts with the part added to the latest batch, if it continues that one, or else as a new batch."""
     datums = (*cuts.datums, part.datums)
     forward_datums = cuts.forward_datums

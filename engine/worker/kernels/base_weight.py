@@ -14,10 +14,10 @@ TINY = 1e-30
 class BaseWeight(Protocol):
     """A matrix of the base model, of shape [outputs, inputs]."""
 
-    def product(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         """Returns `x @ weight.T`."""
 
-    def transposed_product(self, dy: Tensor) -> Tensor:
+    def transposed_matmul(self, dy: Tensor) -> Tensor:
         """Returns `dy @ weight`."""
 
     def dequantized(self) -> Tensor: ...
@@ -29,10 +29,10 @@ class DenseWeight:
     def __init__(self, values: Tensor) -> None:
         self._values = values
 
-    def product(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         return x @ self._values.T
 
-    def transposed_product(self, dy: Tensor) -> Tensor:
+    def transposed_matmul(self, dy: Tensor) -> Tensor:
         return dy @ self._values
 
     def dequantized(self) -> Tensor:
@@ -42,10 +42,10 @@ class DenseWeight:
 class NarrowWeight(DenseWeight):
     """A weight with few outputs, such as a router's, whose forward matmul returns float32."""
 
-    def product(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         return x.float() @ self._values.float().T
 
-    def transposed_product(self, dy: Tensor) -> Tensor:
+    def transposed_matmul(self, dy: Tensor) -> Tensor:
         return dy.to(self._values.dtype) @ self._values
 
 
@@ -60,11 +60,11 @@ class Fp8Weight:
         self._values, scales = quantize_rows(values)
         self._scales = scales.T  # [1, outputs]
 
-    def product(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         rows, scales = quantize_rows(x)
         return (rows.float() @ self._values.float().T * scales * self._scales).to(x.dtype)
 
-    def transposed_product(self, dy: Tensor) -> Tensor:
+    def transposed_matmul(self, dy: Tensor) -> Tensor:
         rows, scales = quantize_rows(dy * self._scales)
         return (rows.float() @ self._values.float() * scales).to(dy.dtype)
 

@@ -15,7 +15,7 @@ from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec, Rota
 
 VOCABULARY_BLOCK = 512
 # This stands in for a temperature of 0 wherever the temperature is a divisor.
-COLDEST = 1e-6
+MIN_TEMPERATURE = 1e-6
 
 
 class Tables(Protocol):
@@ -63,10 +63,10 @@ class ExpertGroups(Protocol):
     def combine(self, pairs: Tensor) -> Tensor:
         """Returns the sum of each token's pairs."""
 
-    def dispatch_product(self, x: Tensor, weights: ExpertWeights) -> Tensor:
+    def dispatch_matmul(self, x: Tensor, weights: ExpertWeights) -> Tensor:
         """Dispatches `x`, multiplies each pair by its expert's matrix, and adds that expert's bias."""
 
-    def combine_product(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
+    def combine_matmul(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
         """Multiplies each pair by its expert's matrix, and combines the results."""
 
 

@@ -93,8 +93,8 @@ class LoraBatch(ABC):
         if torch.is_grad_enabled():
             return _LoraProjection.apply(x.contiguous(), self, weight, a)  # type: ignore[no-any-return]
         if weight is None or a is None:
-            return weight.product(x) if weight else x.new_empty(0), self.shrink(x, a) if a else x.new_empty(0)
-        return self.overlap(lambda: weight.product(x), lambda: self.shrink(x, a))
+            return weight.matmul(x) if weight else x.new_empty(0), self.shrink(x, a) if a else x.new_empty(0)
+        return self.overlap(lambda: weight.matmul(x), lambda: self.shrink(x, a))
 
     def add_update(self, y: Tensor, lora_hidden: Tensor, b: LoraFactor, residual: Tensor | None = None) -> Tensor:
         """Returns `expand` of these arguments, with a gradient. It overwrites `y`."""
@@ -154,12 +154,12 @@ class _LoraProjection(Function):
         weight = ctx.weight
         a = ctx.a
         if a is None:
-            return weight.transposed_product(dy.contiguous()), None, None, None
+            return weight.transposed_matmul(dy.contiguous()), None, None, None
         (x,) = ctx.saved_tensors
         d_hidden = d_hidden.contiguous()
         dx, _ = lora.overlap(
             lambda: lora.expand(
-                weight.transposed_product(dy.contiguous()) if weight else torch.zeros_like(x), d_hidden, a
+                weight.transposed_matmul(dy.contiguous()) if weight else torch.zeros_like(x), d_hidden, a
             ),
             lambda: lora.accumulate(d_hidden, x, a),
         )

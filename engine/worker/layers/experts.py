@@ -111,9 +111,7 @@ class RoutedExperts:
             added = self._add_biases(added, chosen, shares, x.dtype, context)
             return added, groups.dispatch(outer_hidden), groups.sort(shares)
 
-        gate_up, parts = lora.overlap(
-            lambda: groups.dispatch_product(x, self._gate_up), lambda: small_parts(*ungrouped)
-        )
+        gate_up, parts = lora.overlap(lambda: groups.dispatch_matmul(x, self._gate_up), lambda: small_parts(*ungrouped))
         added, lora_hidden, row_scales = parts
         if has_per_expert:
             gate_up = add_per_expert(groups, groups.dispatch(x), gate_up, self._per_expert_factors[0])
@@ -121,7 +119,7 @@ class RoutedExperts:
             gate_up, lora_hidden, (inner_b, inner_a), self._activation, row_scales
         )
         y, combined_hidden = lora.overlap(
-            lambda: groups.combine_product(inner, self._down),
+            lambda: groups.combine_matmul(inner, self._down),
             lambda: groups.combine(
                 groups.lora.project(inner, None, inner_a)[1] if down_hidden is None else down_hidden
             ),

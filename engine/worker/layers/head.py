@@ -58,7 +58,7 @@ class Head:
 
     @torch.no_grad()
     def logits(self, hidden: Tensor, lora: LoraBatch | None) -> Logits:
-        values = self._weight.product(hidden)
+        values = self._weight.matmul(hidden)
         lora_hidden = None
         if lora:
             lora_hidden = lora.shrink(hidden, self._a)
@@ -81,7 +81,7 @@ class Head:
             weight.backward(d_values.T @ hidden)
         if bias is not None and bias.requires_grad:
             bias.backward(d_values.sum(0))
-        d_hidden = self._weight.transposed_product(d_values)
+        d_hidden = self._weight.transposed_matmul(d_values)
         if lora is None or logits.lora_hidden is None:
             return d_hidden
         d_lora_hidden = lora.shrink(d_values, self._b)

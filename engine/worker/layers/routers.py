@@ -23,7 +23,7 @@ class FrozenLinear:
     def __call__(self, x: Tensor, context: PassContext) -> Tensor:
         if context.uses_full_weights:
             return x.float() @ (self._parameter if self._is_transposed else self._parameter.T).float()
-        return Linear.of(x, self._weight.product, self._weight.transposed_product)
+        return Linear.of(x, self._weight.matmul, self._weight.transposed_matmul)
 
 
 class SoftmaxRouter:

@@ -18,7 +18,7 @@ class Cost(IntEnum):
     RUNNING_SEQUENCES = auto()
 
 
-class Holder(Protocol):
+class MemoryConsumer(Protocol):
     """Something that holds device memory, and may be able to give some back."""
 
     @property
@@ -38,25 +38,25 @@ class MemoryBudget:
         self.lent_bytes = 0
         # This is the running total of the tenants' bytes that were paged out to make room.
         self.paged_bytes = 0
-        self.holders: list[Holder] = []
+        self.consumers: list[MemoryConsumer] = []
 
     @property
     def free_bytes(self) -> int:
-        return self.capacity_bytes - self.lent_bytes - sum(consumer.device_bytes for consumer in self.holders)
+        return self.capacity_bytes - self.lent_bytes - sum(consumer.device_bytes for consumer in self.consumers)
 
-    def available_bytes(self, up_to: Cost, asker: Holder | None = None) -> int:
+    def available_bytes(self, up_to: Cost, asker: MemoryConsumer | None = None) -> int:
         """Returns what is free, plus what could be reclaimed from all but the `asker` at this cost or less."""
         return self.free_bytes + sum(
-            consumer.reclaimable_bytes(up_to) for consumer in self.holders if consumer is not asker
+            consumer.reclaimable_bytes(up_to) for consumer in self.consumers if consumer is not asker
         )
 
-    def make_room(self, size_bytes: float, up_to: Cost, asker: Holder | None = None) -> bool:
+    def make_room(self, size_bytes: float, up_to: Cost, asker: MemoryConsumer | None = None) -> bool:
         """Reclaims memory from all but the `asker` until so much is free, and returns whether that succeeded.
 
         It reserves nothing. A micro-batch's activations need no entry unless it pauses, because they are gone before
         anything else is launched.
         """
-        others = [consumer for consumer in self.holders if consumer is not asker]
+        others = [consumer for consumer in self.consumers if consumer is not asker]
         while (free_bytes := self.free_bytes) < size_bytes:
             paid = _reclaim_cheapest(others, up_to)
             if paid is None:
@@ -66,7 +66,7 @@ class MemoryBudget:
         return True
 
 
-def _reclaim_cheapest(consumers: list[Holder], up_to: Cost) -> Cost | None:
+def _reclaim_cheapest(consumers: list[MemoryConsumer], up_to: Cost) -> Cost | None:
     """Takes back one thing and returns its cost, or returns None if there is nothing cheap enough."""
     for cost in Cost:
         if cost <= up_to and any(consumer.reclaim(cost) for consumer in consumers):

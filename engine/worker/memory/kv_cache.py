@@ -15,7 +15,7 @@ from torch import Tensor
 from engine.records.base import Array
 from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.kv_layout import layer_caches, page_bytes
-from engine.worker.memory.pages import Pages
+from engine.worker.memory.pages import PageManager
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 
@@ -32,11 +32,11 @@ class KvCache:
         self._budget = budget
         # In the transformers backend, transformers holds the keys and values, and pages only count them.
         self._page_bytes = page_bytes(model) if model.native else 1
-        self.pages = Pages()
+        self.pages = PageManager()
         self._slabs: list[Tensor] = []
         # This maps a page's number to its place, which is counted through all slabs in order.
-        self._places = np.zeros(plan.block_pages * plan.most_blocks, np.int64)
-        self._slab_addresses = np.zeros(plan.most_blocks, np.int64)
+        self._places = np.zeros(plan.slab_pages * plan.max_slabs, np.int64)
+        self._slab_addresses = np.zeros(plan.max_slabs, np.int64)
         # These page numbers belong to no slab.
         self._unused = list(range(len(self._places) - 1, -1, -1))
         self._grow()
@@ -60,24 +60,24 @@ class KvCache:
 
     def addresses(self, pages: Array) -> Array:
         """Returns the current address of each of these page numbers."""
-        slabs, within = np.divmod(self._places[pages], self._plan.block_pages)
+        slabs, within = np.divmod(self._places[pages], self._plan.slab_pages)
         addresses: Array = self._slab_addresses[slabs] + within
         return addresses
 
     def can_allocate(self, count: int, other_bytes: int = 0) -> bool:
         """Returns whether so many pages, and `other_bytes` beside them, can be had without preempting a sequence."""
         # The cache needs so many more slabs. The number is negative if it has some to spare.
-        slabs = -((self.pages.available - count) // self._plan.block_pages)
-        if len(self._slabs) + slabs > self._plan.most_blocks:
+        slabs = -((self.pages.available - count) // self._plan.slab_pages)
+        if len(self._slabs) + slabs > self._plan.max_slabs:
             return False
-        wanted = max(slabs, 1 - len(self._slabs)) * self._plan.block_bytes + other_bytes
+        wanted = max(slabs, 1 - len(self._slabs)) * self._plan.slab_bytes + other_bytes
         return wanted <= 0 or wanted <= self._budget.available_bytes(Cost.IDLE_SLOTS, self)
 
     def take(self, count: int) -> list[int] | None:
         """Returns so many pages, growing the cache if it can, or None if there are too few."""
-        while self.pages.free < count and len(self._slabs) < self._plan.most_blocks:
+        while self.pages.free < count and len(self._slabs) < self._plan.max_slabs:
             up_to = Cost.NOTHING if self.pages.available >= count else Cost.IDLE_SLOTS
-            if not self._budget.make_room(self._plan.block_bytes, up_to, self):
+            if not self._budget.make_room(self._plan.slab_bytes, up_to, self):
                 break
             self._grow()
         return self.pages.take(count) if self.pages.available >= count else None
@@ -86,7 +86,7 @@ class KvCache:
         """Copies the contents of pages. Each pair is a source and a target."""
         by_slabs: defaultdict[tuple[int, int], list[Array]] = defaultdict(list)
         for pair in pairs:
-            (source, target), within = np.divmod(self._places[list(pair)], self._plan.block_pages)
+            (source, target), within = np.divmod(self._places[list(pair)], self._plan.slab_pages)
             by_slabs[source, target].append(within)
         for (source, target), places in by_slabs.items():
             for some in self._model.device.upload(np.array(places)).split(_PAGES_PER_COPY):
@@ -94,20 +94,20 @@ class KvCache:
 
     @property
     def device_bytes(self) -> int:
-        return len(self._slabs) * self._plan.block_bytes
+        return len(self._slabs) * self._plan.slab_bytes
 
     def reclaimable_bytes(self, up_to: Cost) -> int:
         if up_to is Cost.RUNNING_SEQUENCES:
-            return self.device_bytes - self._plan.block_bytes
+            return self.device_bytes - self._plan.slab_bytes
         spare = self.pages.free if up_to is Cost.NOTHING else self.pages.available
-        return min(spare // self._plan.block_pages, len(self._slabs) - 1) * self._plan.block_bytes
+        return min(spare // self._plan.slab_pages, len(self._slabs) - 1) * self._plan.slab_bytes
 
     def reclaim(self, cost: Cost) -> bool:
         """Frees the last slab, after moving its pages that are in use to free ones elsewhere."""
         if cost > Cost.IDLE_PREFIXES or not self.reclaimable_bytes(cost):
             return False
-        edge = (len(self._slabs) - 1) * self._plan.block_pages
-        leaving = self.pages.withdraw(self._plan.block_pages)
+        edge = (len(self._slabs) - 1) * self._plan.slab_pages
+        leaving = self.pages.withdraw(self._plan.slab_pages)
         vacant = [page for page in leaving if self._places[page] < edge]
         occupants = np.setdiff1d(np.flatnonzero(self._places >= edge), leaving).tolist()
         moves = list(zip(occupants, vacant, strict=True))
@@ -119,7 +119,7 @@ class KvCache:
         return True
 
     def _grow(self) -> None:
-        count, size = self._plan.block_pages, self._page_bytes
+        count, size = self._plan.slab_pages, self._page_bytes
         # A later slab has one page to spare, so that it can start a whole number of pages from the first.
         raw = torch.empty((count + bool(self._slabs)) * size, dtype=torch.uint8, device=self._model.device.where)
         distance = raw.data_ptr() - self._slabs[0].data_ptr() if self._slabs else 0

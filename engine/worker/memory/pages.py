@@ -34,7 +34,7 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-class Pages:
+class PageManager:
     """Counts the references to each page and finds pages by their prefix, as vLLM's block manager does."""
 
     def __init__(self) -> None:

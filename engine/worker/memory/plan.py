@@ -67,9 +67,9 @@ class MemoryPlan:
     # A turn takes on no more work once it has paged out this much of tenants.
     paging_bytes: int
     # The KV cache grows by slabs of this size.
-    block_pages: int
-    block_bytes: int
-    most_blocks: int
+    slab_pages: int
+    slab_bytes: int
+    max_slabs: int
     micro_batch_tokens: int
     # A training micro-batch with more tokens than this runs without a CUDA graph.
     graph_tokens: int
@@ -77,14 +77,14 @@ class MemoryPlan:
     longest_sequence: int
     max_sequences: int
     # A multi-step decode has at most so many steps.
-    burst_steps: int
+    decode_steps: int
     # This says whether a multi-step decode is launched before the previous one has been read back.
-    runs_ahead: bool
+    async_decode: bool
 
     @property
     def longest_prompt(self) -> int:
         """The length of a sequence that, alone in the KV cache, still has room for two multi-step decodes."""
-        return (self.block_pages * self.most_blocks - 1) * PAGE_TOKENS - 2 * self.burst_steps
+        return (self.slab_pages * self.max_slabs - 1) * PAGE_TOKENS - 2 * self.decode_steps
 
     @property
     def longest_context(self) -> int:
@@ -150,14 +150,14 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
     shared = spare - workspace - graph_tokens * token_bytes
 
     if model.has_kernels:
-        block_pages = max(4, min(_SLAB_BYTES, shared // 16) // page_bytes)
-        block_pages = min(block_pages, 1 << 12)
-        most_blocks = max(1, min(int(shared * 0.9) // (block_pages * page_bytes), 256))
+        slab_pages = max(4, min(_SLAB_BYTES, shared // 16) // page_bytes)
+        slab_pages = min(slab_pages, 1 << 12)
+        max_slabs = max(1, min(int(shared * 0.9) // (slab_pages * page_bytes), 256))
     else:
         useful_pages = settings.max_sequence_length * ((64 if on_gpu else 4) if samples else 1) // PAGE_TOKENS
-        block_pages = min(int(spare * FIXED_CACHE_SHARE / page_bytes), useful_pages) + 3
-        most_blocks = 1
-    beside_cache = shared - block_pages * page_bytes
+        slab_pages = min(int(spare * FIXED_CACHE_SHARE / page_bytes), useful_pages) + 3
+        max_slabs = 1
+    beside_cache = shared - slab_pages * page_bytes
     host_gb = settings.host_cache_gb
     return MemoryPlan(
         limit_bytes=limit_bytes,
@@ -173,15 +173,15 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
             settings, memory_bytes() * DEFAULT_HOST_CACHE_SHARE if host_gb is None else host_gb * GIB
         ),
         paging_bytes=_PAGING_BYTES,
-        block_pages=block_pages,
-        block_bytes=block_pages * page_bytes,
-        most_blocks=most_blocks,
+        slab_pages=slab_pages,
+        slab_bytes=slab_pages * page_bytes,
+        max_slabs=max_slabs,
         micro_batch_tokens=micro_batch,
         graph_tokens=graph_tokens,
         longest_sequence=int(beside_cache * 0.95 / activations.token_bytes(activations.choices[-1])),
         max_sequences=min(model.head.chunk_rows, MOST_SEQUENCES) if on_gpu else 128,
-        burst_steps=max(2, min(4, _DECODE_READ_BYTES // base_bytes)) if model.graphs else 1,
-        runs_ahead=model.graphs is not None,
+        decode_steps=max(2, min(4, _DECODE_READ_BYTES // base_bytes)) if model.graphs else 1,
+        async_decode=model.graphs is not None,
     )
 
 

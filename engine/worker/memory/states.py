@@ -13,7 +13,7 @@ from engine.worker.memory.plan import state_shape
 from engine.worker.model.model import Model
 
 
-class States:
+class StatePool:
     """Allocates recurrent states, and counts them for the memory budget."""
 
     def __init__(self, model: Model, budget: MemoryBudget) -> None:

@@ -8,13 +8,13 @@ from collections.abc import Collection
 from concurrent.futures import FIRST_COMPLETED, wait
 
 from engine.worker.sampling.sequences import Sequence
-from engine.worker.weights.versions import CachedVersion, Versions
+from engine.worker.weights.versions import CachedVersion, VersionCache
 
 
 class ColdVersions:
     """The sequences that wait for a cold version, which is one that is neither on the device nor in host memory."""
 
-    def __init__(self, versions: Versions) -> None:
+    def __init__(self, versions: VersionCache) -> None:
         self._versions = versions
         self.waiting: dict[CachedVersion, list[Sequence]] = {}
         self._read_by_user: dict[str, CachedVersion] = {}

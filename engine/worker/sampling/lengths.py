@@ -9,7 +9,7 @@ _WEIGHT = 1 / 32
 _MOST_TENANTS = 4096
 
 
-class Lengths:
+class LengthEstimator:
     """A moving average of the number of tokens that each tenant's sequences generate."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from engine.records.sampling import Sample
-from engine.worker.kernels.interface import COLDEST, Cutoffs
+from engine.worker.kernels.interface import MIN_TEMPERATURE, Cutoffs
 from engine.worker.layers.head import Logits
 from engine.worker.model.model import Model
 
@@ -28,7 +28,9 @@ class TemperedLogprobs:
     def __init__(self, model: Model, commands: Sequence[Sample]) -> None:
         self._kernels = model.kernels
         upload = model.device.upload
-        self._temperatures = upload(np.array([max(each.params.temperature, COLDEST) for each in commands], np.float32))
+        self._temperatures = upload(
+            np.array([max(each.params.temperature, MIN_TEMPERATURE) for each in commands], np.float32)
+        )
         self._is_tempered = upload(np.array([[each.is_tempered] for each in commands]))
         lowest = torch.full_like(self._temperatures, -math.inf)
         self._no_cutoffs = Cutoffs(lowest, lowest)

@@ -10,7 +10,7 @@ import numpy as np
 
 from engine.records.base import Array
 from engine.records.errors import UserError
-from engine.worker.sampling.sequences import Group, Sequence
+from engine.worker.sampling.sequences import Sequence, SequenceGroup
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _KEPT_GRAMMARS = 32
 
 
-class Masks:
+class TokenMasks:
     def __init__(self, vocabulary: int, tokenizer: Any | None, ends: set[int]) -> None:
         self._vocabulary = vocabulary
         self._tokenizer = tokenizer
@@ -27,7 +27,7 @@ class Masks:
         # schemas the others use.
         self._compiled: dict[tuple[str, str | None], LLMatcher] = {}
 
-    def compiled(self, group: Group) -> "LLMatcher | None":
+    def compiled(self, group: SequenceGroup) -> "LLMatcher | None":
         """Returns the matcher at the start of the request's grammar, if its user has sent that grammar lately."""
         return self._compiled.get((group.account.user, group.command.params.grammar))
 

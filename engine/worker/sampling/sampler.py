@@ -28,14 +28,14 @@ from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 from engine.worker.request import Account, Request
 from engine.worker.sampling import scoring
-from engine.worker.sampling.batcher import Batcher
-from engine.worker.sampling.masks import Masks
-from engine.worker.sampling.prefixes import Prefixes
-from engine.worker.sampling.runner import MultiStepDecode, Runner
-from engine.worker.sampling.sequences import DIVERGED, Group, Sequence
-from engine.worker.sampling.stops import Stops
+from engine.worker.sampling.cache_manager import CacheManager
+from engine.worker.sampling.masks import TokenMasks
+from engine.worker.sampling.model_runner import ModelRunner, MultiStepDecode
+from engine.worker.sampling.scheduler import BatchScheduler
+from engine.worker.sampling.sequences import DIVERGED, Sequence, SequenceGroup
+from engine.worker.sampling.stops import StopChecker
 from engine.worker.schedule import Schedule, Turn
-from engine.worker.weights.versions import Versions
+from engine.worker.weights.versions import VersionCache
 
 T = TypeVar("T")
 
@@ -54,26 +54,26 @@ class Sampler:
         model: Model,
         plan: MemoryPlan,
         schedule: Schedule,
-        prefixes: Prefixes,
-        versions: Versions,
+        cache_manager: CacheManager,
+        versions: VersionCache,
         images: ImageFeatures,
-        stops: Stops,
-        masks: Masks,
+        stops: StopChecker,
+        masks: TokenMasks,
         free_memory: Callable[[], None],
     ) -> None:
         self._model = model
         self._plan = plan
         self._schedule = schedule
-        self._cache_manager = prefixes
+        self._cache_manager = cache_manager
         self._versions = versions
         self._images = images
         self._stops = stops
         self._masks = masks
         self._free_memory = free_memory
-        self.batcher = Batcher(plan, schedule.weights, prefixes, versions, self._fail)
-        self.runner = Runner(model, prefixes.cache, images)
-        self._scorer = scoring.Scorer(model, plan.micro_batch_tokens, self._fail)
-        self.groups: dict[int, Group] = {}
+        self.scheduler = BatchScheduler(plan, schedule.weights, cache_manager, versions, self._fail)
+        self.runner = ModelRunner(model, cache_manager.cache, images)
+        self._scorer = scoring.PromptScorer(model, plan.micro_batch_tokens, self._fail)
+        self.groups: dict[int, SequenceGroup] = {}
         self.sampled_tokens = 0
         self._in_flight: list[MultiStepDecode] = []
         # These two describe the previous turn.
@@ -90,11 +90,11 @@ class Sampler:
         content = content_ids(command.prompt, command.images)
         keys = page_keys(cached.serial if cached else _BASE_SERIAL, request.user, content) if self._model.native else []
         prompt_hash = xxhash.xxh3_128_intdigest(content.tobytes())
-        group = self.groups[request.id] = Group(request, command, cached, keys, prompt_hash, stop_tokens)
+        group = self.groups[request.id] = SequenceGroup(request, command, cached, keys, prompt_hash, stop_tokens)
         group.sequences = [Sequence(group, index) for index in range(command.num_samples)]
         group.unfinished = command.num_samples
         group.matcher = self._masks.compiled(group)
-        self.batcher.add(group)
+        self.scheduler.add(group)
 
     def cancel(self, request_id: int) -> None:
         if group := self.groups.get(request_id):
@@ -110,19 +110,19 @@ class Sampler:
             if self._model.shard.group:
                 # A shard cannot recover alone, because the others are waiting for it in a collective.
                 raise
-        admitted = list(self.batcher.admitted)
+        admitted = list(self.scheduler.admitted)
         users = sorted({sequence.group.request.user for sequence in admitted})
         log.warning("out of memory while sampling", sequences=len(admitted), users=users)
         # The prefix cache is emptied too, because it may list pages that were never written.
         for sequence in reversed(admitted):
-            self.batcher.preempt(sequence)
+            self.scheduler.preempt(sequence)
         self._cache_manager.forget()
         self._free_memory()
         if self._ran_out_of_memory and admitted:
             self._fail(admitted[-1].group, ServerError("the server ran out of memory for this request"))
         self._ran_out_of_memory = True
 
-    def catch_up(self) -> None:
+    def collect_tokens(self) -> None:
         """Waits for the decodes in flight, and appends their tokens to their sequences."""
         in_flight, self._in_flight = self._in_flight, []
         for decode in in_flight:
@@ -131,7 +131,9 @@ class Sampler:
 
     def _turn(self, turn: Turn) -> None:
         # After an idle turn, its users may be waiting for memory, so the users who hold that memory run too.
-        users = turn.users + tuple(sorted(self.batcher.shares.users - {*turn.users})) if self._was_idle else turn.users
+        users = (
+            turn.users + tuple(sorted(self.scheduler.shares.users - {*turn.users})) if self._was_idle else turn.users
+        )
         prefilled = self._prefill(turn, users)
         scored = Counter[Account]()
         if self._scorer.groups:
@@ -147,7 +149,7 @@ class Sampler:
         while has_more:
             tokens = Counter[Account]()
             with self._schedule.charging("scheduling", turn, tokens):
-                chunks, forks, has_more = self.batcher.schedule_prefill(token_budget, users)
+                chunks, forks, has_more = self.scheduler.schedule_prefill(token_budget, users)
                 for sequence, start, end in chunks:
                     tokens[sequence.group.account] += end - start
             with self._schedule.charging("prefill", turn, tokens):
@@ -165,28 +167,28 @@ class Sampler:
         the few sequences of a user who has just arrived run alone for a moment, in steps that are several times
         shorter.
         """
-        running = dict(self.batcher.shares.running)
+        running = dict(self.scheduler.shares.running)
         only = None
         if turn.is_on_credit:
             own = {account: count for account, count in running.items() if account.user in users}
             if sum(own.values()) <= _FEW_SEQUENCES:
                 running, only = own, users
         with self._schedule.charging("scheduling", turn, {}):
-            ready, steps = self.batcher.schedule_decode(only)
+            ready, steps = self.scheduler.schedule_decode(only)
             decodes = _by_forward_pass(ready, lambda sequence: sequence)
         with self._schedule.charging("decode", turn, running, owner_pays=True):
             launched = [self.runner.decode(sequences, steps, self._in_flight) for sequences in decodes]
-            self.catch_up()
+            self.collect_tokens()
             self._in_flight = launched
             for sequence in ready:
-                sequence.in_flight_tokens = steps if sequence in self.batcher.admitted else 0
-            if not self._plan.runs_ahead:
-                self.catch_up()
+                sequence.in_flight_tokens = steps if sequence in self.scheduler.admitted else 0
+            if not self._plan.async_decode:
+                self.collect_tokens()
         return len(ready)
 
     def _decode_host_steps(self, turn: Turn, users: tuple[str, ...]) -> int:
         """Launches one decode step for the sequences that need the host between tokens, and returns their number."""
-        if not (ready := self._mask(turn, self.batcher.schedule_host_step(users))):
+        if not (ready := self._mask(turn, self.scheduler.schedule_host_step(users))):
             return 0
         with self._schedule.charging("decode", turn, Counter(sequence.group.account for sequence in ready)):
             self._in_flight += [
@@ -194,8 +196,8 @@ class Sampler:
             ]
             for sequence in ready:
                 sequence.in_flight_tokens = 1
-            if not self._plan.runs_ahead:
-                self.catch_up()
+            if not self._plan.async_decode:
+                self.collect_tokens()
         return len(ready)
 
     def _mask(self, turn: Turn, sequences: list[Sequence]) -> list[Sequence]:
@@ -246,22 +248,22 @@ class Sampler:
 
     def _finish(self, sequence: Sequence) -> None:
         group = sequence.group
-        self.batcher.retire(sequence)
-        self.batcher.lengths.record(sequence)
+        self.scheduler.retire(sequence)
+        self.scheduler.lengths.record(sequence)
         group.unfinished -= 1
         if not group.unfinished:
             completions = tuple(sequence.completion() for sequence in group.sequences)
             scores = scoring.join(group.command, group.scores)
             self._close(group, Samples(completions, scores, group.cached_tokens or 0))
 
-    def _fail(self, group: Group, error: WarmloopError) -> None:
+    def _fail(self, group: SequenceGroup, error: WarmloopError) -> None:
         for sequence in group.sequences:
-            if sequence in self.batcher.admitted:
-                self.batcher.retire(sequence)
+            if sequence in self.scheduler.admitted:
+                self.scheduler.retire(sequence)
         group.unfinished = 0
         self._close(group, Failure.of(error))
 
-    def _close(self, group: Group, outcome: Samples | Failure) -> None:
+    def _close(self, group: SequenceGroup, outcome: Samples | Failure) -> None:
         del self.groups[group.request.id]
         self._scorer.groups.pop(group, None)
         group.unscored_hidden.clear()

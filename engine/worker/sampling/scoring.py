@@ -21,9 +21,9 @@ from engine.worker.batch.packed import Segment
 from engine.worker.layers.head import Logits
 from engine.worker.model.model import Model
 from engine.worker.request import Account
-from engine.worker.sampling.choice import Chooser
 from engine.worker.sampling.logprobs import top_tokens
-from engine.worker.sampling.sequences import DIVERGED, Group
+from engine.worker.sampling.sequences import DIVERGED, SequenceGroup
+from engine.worker.sampling.token_sampler import TokenSampler
 
 # Costs are counted in rows of logits. A row costs one more for each draw, and for so many top tokens and targets.
 _CANDIDATES_PER_ROW = 256
@@ -31,13 +31,13 @@ _CANDIDATES_PER_ROW = 256
 _DRAWS_PER_TURN = 32
 
 
-class Scorer:
-    def __init__(self, model: Model, budget_rows: int, fail: Callable[[Group, WarmloopError], None]) -> None:
+class PromptScorer:
+    def __init__(self, model: Model, budget_rows: int, fail: Callable[[SequenceGroup, WarmloopError], None]) -> None:
         self._model = model
         self._budget_rows = budget_rows
         self._fail = fail
         # These groups have hidden states to score. The one that has waited longest for a piece is first.
-        self.groups: dict[Group, None] = {}
+        self.groups: dict[SequenceGroup, None] = {}
 
     def run(self, users: Collection[str], costs: Counter[Account]) -> None:
         """Scores one turn's pieces of these users' prompts, and adds what each account used to `costs`.
@@ -55,7 +55,7 @@ class Scorer:
             elif group.unscored_hidden:
                 self.groups[group] = None
 
-    def _score_piece(self, group: Group) -> int:
+    def _score_piece(self, group: SequenceGroup) -> int:
         """Scores the group's next piece and returns its cost. Rows with many draws take several pieces.
 
         Their logits are computed again in each piece, so that none are kept between turns.
@@ -126,12 +126,14 @@ def join(command: Sample, parts: Sequence[PromptScores]) -> PromptScores | None:
     )
 
 
-def _draw(model: Model, group: Group, logits: Tensor, first: int, draws: range) -> Tensor:
+def _draw(model: Model, group: SequenceGroup, logits: Tensor, first: int, draws: range) -> Tensor:
     """Samples a token at each position for each of these draws, and returns them as [rows, draws]."""
-    chooser = Chooser(model, [SamplingParams(1, 0, group.command.params.temperature)] * len(logits))
+    token_sampler = TokenSampler(model, [SamplingParams(1, 0, group.command.params.temperature)] * len(logits))
     positions = torch.arange(first, first + len(logits), device=logits.device)[None]
     keys = (model.device.upload(group.noise_key("draw", draw)[None]) for draw in draws)
-    return torch.stack([chooser.choose(logits, chooser.draw_noise(key, positions)[0]) for key in keys], dim=1)
+    return torch.stack(
+        [token_sampler.choose(logits, token_sampler.draw_noise(key, positions)[0]) for key in keys], dim=1
+    )
 
 
 def _candidates(logits: Logits, tokens: Tensor) -> Candidates:

@@ -31,7 +31,7 @@ _HIGH_STOP_STRING_COST = 128
 
 
 @dataclass(eq=False)
-class Group:
+class SequenceGroup:
     """One sampling request, with a sequence for each of its samples. They share a prompt and all options."""
 
     request: Request
@@ -128,7 +128,7 @@ class Group:
 class Sequence:
     """One sample of a request: the tokens that it has generated, and the memory that it holds while it is admitted."""
 
-    def __init__(self, group: Group, index: int) -> None:
+    def __init__(self, group: SequenceGroup, index: int) -> None:
         self.group = group
         self.index = index
         self.noise_key = group.noise_key("sample", index)

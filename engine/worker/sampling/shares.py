@@ -12,7 +12,7 @@ from engine.system.fair_queue import RoundRobin
 from engine.worker.batch.packed import PAGE_TOKENS
 from engine.worker.memory.pages import pages_for
 from engine.worker.request import Account
-from engine.worker.sampling.lengths import Lengths
+from engine.worker.sampling.lengths import LengthEstimator
 from engine.worker.sampling.sequences import Sequence
 
 # A user preempts only one whose load is this many times as great, so that near equals do not preempt each other.
@@ -25,7 +25,9 @@ _FAIR_SEQUENCES = 16
 class Shares:
     """Keeps the waiting and the admitted sequences, and says which to admit or preempt next."""
 
-    def __init__(self, most_pages: int, most_sequences: int, weights: Mapping[str, float], lengths: Lengths) -> None:
+    def __init__(
+        self, most_pages: int, most_sequences: int, weights: Mapping[str, float], lengths: LengthEstimator
+    ) -> None:
         self._most_pages = most_pages
         self._most_sequences = most_sequences
         self._weights = weights

@@ -10,7 +10,7 @@ from engine.worker.model.model import Model
 from engine.worker.sampling.sequences import Sequence
 
 
-class Stops:
+class StopChecker:
     def __init__(self, model: Model, tokenizer: Any | None) -> None:
         self._has_tokenizer = tokenizer is not None
         if tokenizer is not None:

@@ -40,7 +40,7 @@ def resident_tenants(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> int:
 
 
 def _room_bytes(plan: MemoryPlan) -> int:
-    return plan.shared_bytes - plan.block_bytes
+    return plan.shared_bytes - plan.slab_bytes
 
 
 def _needed_bytes(model: Model, spec: AdapterSpec) -> int:

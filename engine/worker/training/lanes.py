@@ -17,7 +17,7 @@ from engine.worker.model.model import Model
 from engine.worker.request import Request
 from engine.worker.training.job import TrainingJob
 from engine.worker.training.units import Unit, plan_units
-from engine.worker.weights.slots import Slots, not_attached
+from engine.worker.weights.slots import SlotCache, not_attached
 
 ControlCommand: TypeAlias = Attach | Detach | OptimStep | DropGradient | Publish | Save | Load
 
@@ -169,7 +169,7 @@ class CommandQueues:
             self._file(tenant, lane)
 
     def take_micro_batch(
-        self, token_budget: int, replicas: int, slots: Slots, users: Collection[str]
+        self, token_budget: int, replicas: int, slots: SlotCache, users: Collection[str]
     ) -> list[tuple[PreparedJob, Unit]]:
         """Removes and returns the units of the next micro-batch, with each tenant's units side by side.
 

@@ -17,8 +17,8 @@ from engine.worker.request import Request, answer_when_done
 from engine.worker.training.fair_thread import FairThread
 from engine.worker.weights import checkpoints
 from engine.worker.weights.slot import ROWS, Slot
-from engine.worker.weights.slots import Slots
-from engine.worker.weights.versions import Versions
+from engine.worker.weights.slots import SlotCache
+from engine.worker.weights.versions import VersionCache
 
 # Each kind of save holds this many of a slot's rows, from the first.
 _SAVED_ROWS = {"weights": 1, "optimizer": 3, "gradients": 4}
@@ -45,7 +45,9 @@ class Saves:
     copies it to the host, and only that tenant waits.
     """
 
-    def __init__(self, model: Model, peers: Peers, budget: MemoryBudget, slots: Slots, versions: Versions) -> None:
+    def __init__(
+        self, model: Model, peers: Peers, budget: MemoryBudget, slots: SlotCache, versions: VersionCache
+    ) -> None:
         self._model = model
         self._peers = peers
         self._budget = budget
@@ -100,7 +102,7 @@ class Saves:
 
     @property
     def device_bytes(self) -> int:
-        # A slot that is paged out while it is read keeps its memory, though `Slots` has stopped counting it.
+        # A slot that is paged out while it is read keeps its memory, though `SlotCache` has stopped counting it.
         kept = (
             reading.slot.size_bytes
             for tenant, reading in self._readings.items()

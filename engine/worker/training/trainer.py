@@ -45,8 +45,8 @@ from engine.worker.training.passes import PassResult, PassRunner
 from engine.worker.training.saves import Saves
 from engine.worker.training.units import Unit
 from engine.worker.weights.slot import Slot, slot_bytes
-from engine.worker.weights.slots import Slots, not_attached
-from engine.worker.weights.versions import Versions
+from engine.worker.weights.slots import SlotCache, not_attached
+from engine.worker.weights.versions import VersionCache
 
 T = TypeVar("T")
 
@@ -68,8 +68,8 @@ class Trainer:
         peers: Peers,
         budget: MemoryBudget,
         schedule: Schedule,
-        slots: Slots,
-        versions: Versions,
+        slots: SlotCache,
+        versions: VersionCache,
         images: ImageFeatures,
     ) -> None:
         self._model = model
@@ -88,7 +88,7 @@ class Trainer:
         self.trained_tokens = 0
         self.long_pass: LongPass | None = None
         slots.queued = self.lanes.training.keys()
-        budget.holders.append(self.saves)
+        budget.consumers.append(self.saves)
 
     @property
     def token_budget(self) -> int:

@@ -37,7 +37,7 @@ class _OnDisk(NamedTuple):
     step: Tensor
 
 
-class Slots(TieredCache[str, Slot, _OnHost]):
+class SlotCache(TieredCache[str, Slot, _OnHost]):
     """The slots of all attached tenants, by tenant."""
 
     def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget, scratch: Path) -> None:

@@ -44,7 +44,7 @@ class _PublishCount:
 class CachedVersion:
     """A version that a tenant or a request uses. If it is in neither memory, it has to be read from its folder."""
 
-    cache: "Versions"
+    cache: "VersionCache"
     version: Version
     size_bytes: int
     # The prefix cache knows the version by this number. A rebuilt version gets another, and so shares no pages.
@@ -92,7 +92,7 @@ class CachedVersion:
         return self.was_sampled_when_old or not self.is_old or (self.is_early and not is_written)
 
 
-class Versions(TieredCache[CachedVersion, Weights, Future[Tensor]]):
+class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
     """The versions that this worker's tenants use. One leaves when its last tenant and its last request have."""
 
     def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget, disk: VersionDisk) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from engine.records.accumulation import Part
+from engine.records.accumulation import BatchPart
 from engine.records.errors import ConflictError, Failure, UserError
 from engine.records.requests import PublishSampler, SaveCheckpoint
 from engine.records.training import ForwardBackward
@@ -14,8 +14,8 @@ from tests.scheduling.rig import STEP, Rig, batch, history, idle, step
 
 pytestmark = pytest.mark.anyio
 
-FULL = Part("loss", forward_only=False, datums=10, first_bytes=50, room_bytes=49)
-LAST = Part("loss", forward_only=False, datums=3, first_bytes=50, room_bytes=500)
+FULL = BatchPart("loss", forward_only=False, datums=10, first_bytes=50, room_bytes=49)
+LAST = BatchPart("loss", forward_only=False, datums=3, first_bytes=50, room_bytes=500)
 BAD = Failure("user", "data[2] is bad")
 
 
@@ -142,9 +142,9 @@ async def test_a_custom_losss_backward_pass_is_cut_where_its_forward_pass_was(tm
     async with Rig(tmp_path) as rig:
         run = await rig.new_run()
         for datums, room_bytes in ((10, 0), (9, 0), (3, 500)):
-            await rig.submit(run, batch(run, 0, forward_only=True), Part("loss", True, datums, 50, room_bytes))
+            await rig.submit(run, batch(run, 0, forward_only=True), BatchPart("loss", True, datums, 50, room_bytes))
         for datums, request in ((10, batch(run, 1)), (9, BAD), (3, batch(run, 3))):
-            await rig.submit(run, request, Part("loss", False, datums, 20, room_bytes=500))
+            await rig.submit(run, request, BatchPart("loss", False, datums, 20, room_bytes=500))
         assert "data[12] is bad" in (await rig.do(run, step(run))).message
         assert await rig.history(run) == []
 

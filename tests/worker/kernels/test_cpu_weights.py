@@ -37,4 +37,4 @@ def test_adapters_and_whole_models_match_transformers_from_one_token_up(tmp_path
 def test_a_weight_that_float16_would_change_stays_in_float32(odd):
     values = torch.eye(256)
     values[0, 0] = odd
-    np.testing.assert_array_equal(CpuWeight(values, keeps_packed=True).product(torch.ones(1, 256)), values.diag()[None])
+    np.testing.assert_array_equal(CpuWeight(values, keeps_packed=True).matmul(torch.ones(1, 256)), values.diag()[None])

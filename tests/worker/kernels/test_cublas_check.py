@@ -1,4 +1,4 @@
-"""A product on which cuBLAS and Triton differ is left to Triton, so that numerics stay exact on any GPU."""
+"""A matmul on which cuBLAS and Triton differ is left to Triton, so that numerics stay exact on any GPU."""
 
 import math
 
@@ -21,7 +21,7 @@ def stand_in_for_cublas(monkeypatch, name, splits):
     """Triton takes cuBLAS's place, and adds in another order if `splits(name, weight's shape, rows)`."""
 
     def stand_in(weight, x):
-        values = weight._values if name == "product" else weight._values.T
+        values = weight._values if name == "matmul" else weight._values.T
         if len(x) > weight.most_rows and splits(name, weight._values.shape, len(x)):
             return matmul(x / 3, values) + matmul(x - x / 3, values)
         return matmul(x, values, weight._dtype)
@@ -29,13 +29,13 @@ def stand_in_for_cublas(monkeypatch, name, splits):
     monkeypatch.setattr(UnsplitWeight, name, stand_in)
 
 
-@pytest.mark.parametrize("faulty", ["product", "transposed_product"])
+@pytest.mark.parametrize("faulty", ["matmul", "transposed_matmul"])
 def test_only_the_shape_that_differs_at_some_number_of_rows_is_left_to_triton(tmp_path, monkeypatch, faulty):
     device = Device(launch_for("", tmp_path, device="auto").settings)
     kernels = TritonKernels(device, 32, exact=True)
     kernels._checks_cublas, kernels._most_unsplit_rows = True, 128
     monkeypatch.setattr(cublas_check, "_ROW_COUNTS", (200, 512))
-    for name in ("product", "transposed_product"):
+    for name in ("matmul", "transposed_matmul"):
         stand_in_for_cublas(monkeypatch, name, lambda *case: case == (faulty, (64, 32), 512))
 
     values = [torch.randn(outputs, 32, device=device.where, dtype=device.dtype) for outputs in (32, 64, 64)]
@@ -46,7 +46,7 @@ def test_only_the_shape_that_differs_at_some_number_of_rows_is_left_to_triton(tm
 @pytest.mark.gpu
 @needs_gpu
 def test_the_default_starts_and_is_exact_where_cublas_differs_on_the_head(tmp_path, monkeypatch):
-    stand_in_for_cublas(monkeypatch, "product", lambda _, shape, __: shape[0] == 1024)
+    stand_in_for_cublas(monkeypatch, "matmul", lambda _, shape, __: shape[0] == 1024)
     rig = kernel_rig(save_tiny_model(tmp_path / "model", "qwen3", vocab_size=1024), tmp_path)
 
     assert rig.worker.model.is_exact

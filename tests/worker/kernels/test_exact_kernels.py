@@ -58,13 +58,13 @@ def test_reading_a_shared_prompt_once_keeps_the_kernels_bits(dense, monkeypatch)
 
 
 def test_the_checks_fail_if_a_kernel_splits_its_sum_by_the_batch(dense, monkeypatch):
-    product = type(dense.worker.model.head._weight).product
+    matmul = type(dense.worker.model.head._weight).matmul
 
     def split(weight, x):
         half = x / 3
-        return product(weight, x) if len(x) > 8 else product(weight, half) + product(weight, x - half)
+        return matmul(weight, x) if len(x) > 8 else matmul(weight, half) + matmul(weight, x - half)
 
-    monkeypatch.setattr(type(dense.worker.model.head._weight), "product", split)
+    monkeypatch.setattr(type(dense.worker.model.head._weight), "matmul", split)
     with pytest.raises(AssertionError, match="Arrays are not equal"):
         bits.check_sampled_trained_and_scored_agree(dense, dense.tenants[0], 9, 4, 1)
 

@@ -18,14 +18,14 @@ from tests.worker.harness import Rig, record_passes, rows_of, sample, tokens_of,
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_memory_is_nan")]
 
-BLOCK_PAGES, MOST_BLOCKS = 16, 8
+SLAB_PAGES, MAX_SLABS = 16, 8
 
 
 class ArenaCache(kv_cache.KvCache):
     """GPU kernels reach later blocks through the first one's pointer. torch can only if all lie in one tensor."""
 
     def __init__(self, model, plan, budget):
-        self._arena = torch.full((plan.most_blocks + 1, plan.block_bytes * 2), 255, dtype=torch.uint8)  # NaNs
+        self._arena = torch.full((plan.max_slabs + 1, plan.slab_bytes * 2), 255, dtype=torch.uint8)  # NaNs
         super().__init__(model, plan, budget)
         pages = self._arena.nbytes // self._page_bytes
         self.layers = kv_cache.layer_caches(model, self._arena.view(pages, self._page_bytes))
@@ -54,14 +54,14 @@ def roomy(request, tmp_path_factory):
 def cramped(roomy, tmp_path, monkeypatch):
     """A GPU's plan in small: the cache can grow to nearly all that it shares with slots and activations."""
     monkeypatch.setattr("engine.worker.worker.KvCache", ArenaCache)
-    block_bytes = roomy.worker.plan.block_bytes // roomy.worker.plan.block_pages * BLOCK_PAGES
-    plan = {"block_pages": BLOCK_PAGES, "block_bytes": block_bytes, "most_blocks": MOST_BLOCKS}
-    plan |= {"shared_bytes": MOST_BLOCKS * block_bytes + 200_000, "training_floor_bytes": 0}
-    return Rig(roomy.base, tmp_path, plan | {"burst_steps": 2, "runs_ahead": True}, micro_batch_tokens=48)
+    slab_bytes = roomy.worker.plan.slab_bytes // roomy.worker.plan.slab_pages * SLAB_PAGES
+    plan = {"slab_pages": SLAB_PAGES, "slab_bytes": slab_bytes, "max_slabs": MAX_SLABS}
+    plan |= {"shared_bytes": MAX_SLABS * slab_bytes + 200_000, "training_floor_bytes": 0}
+    return Rig(roomy.base, tmp_path, plan | {"decode_steps": 2, "async_decode": True}, micro_batch_tokens=48)
 
 
 def slabs_of(rig):
-    return rig.worker.cache.device_bytes // rig.worker.plan.block_bytes
+    return rig.worker.cache.device_bytes // rig.worker.plan.slab_bytes
 
 
 def turn_until(rig, is_reached):
@@ -76,14 +76,14 @@ def test_the_cache_takes_an_idle_tenants_memory_and_training_takes_it_back(roomy
         name, _ = rig.tenant(rank=16)
         rig.do(train(name, [9]))
         before = slabs_of(rig), name in rig.worker.trainer.slots.resident
-        tokens = tokens_of(rig.do(sample(None, (MOST_BLOCKS - 1) * BLOCK_PAGES * PAGE_TOKENS + 50, num_samples=2)))
+        tokens = tokens_of(rig.do(sample(None, (MAX_SLABS - 1) * SLAB_PAGES * PAGE_TOKENS + 50, num_samples=2)))
         between = slabs_of(rig), name in rig.worker.trainer.slots.resident
         rig.do(train(name, [12]))
         outcomes.append((tokens, rig.gradients(name)))
 
-    assert (before, between) == ((1, True), (MOST_BLOCKS, False))
+    assert (before, between) == ((1, True), (MAX_SLABS, False))
     pass_bytes = 12 * Activations.of(cramped.worker.model).token_bytes(KEEP_ALL)
-    assert slabs_of(cramped) < MOST_BLOCKS and cramped.worker.budget.free_bytes >= pass_bytes
+    assert slabs_of(cramped) < MAX_SLABS and cramped.worker.budget.free_bytes >= pass_bytes
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
 
 
@@ -92,11 +92,11 @@ def test_giving_back_moves_running_sequences_and_recomputes_none(roomy, cramped)
     name, _ = cramped.tenant()
     batches = record_passes(cramped)
     cramped.submit((sample(None, 1400, max_tokens=1), answers.append), (request, answers.append))
-    while not answers or len(cramped.worker.sampler.batcher.admitted) < 2:
+    while not answers or len(cramped.worker.sampler.scheduler.admitted) < 2:
         cramped.worker.step()
     grown = slabs_of(cramped)
     addresses = cramped.worker.cache.addresses(
-        pages := np.array(next(iter(cramped.worker.sampler.batcher.admitted)).pages)
+        pages := np.array(next(iter(cramped.worker.sampler.scheduler.admitted)).pages)
     )
 
     cramped.submit((train(name, [24]), answers.append))
@@ -184,7 +184,7 @@ def test_no_turn_pages_out_more_than_a_few_tenants(cramped, monkeypatch, load):
         paged.append(worker.budget.paged_bytes)
 
     assert answers and not any(isinstance(each, Failure) for each in answers)
-    assert max(np.diff(paged)) <= 4 * size_bytes + worker.plan.block_bytes * (load == "samples")
+    assert max(np.diff(paged)) <= 4 * size_bytes + worker.plan.slab_bytes * (load == "samples")
 
 
 @pytest.mark.parametrize("seed", range(2))

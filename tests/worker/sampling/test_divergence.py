@@ -15,7 +15,7 @@ PROMPT = np.arange(10, 20)
 
 @pytest.fixture(scope="module", params=[False, True], ids=["in step", "running ahead"])
 def multi_step(request, tiny_model, tmp_path_factory):
-    return Rig(tiny_model, tmp_path_factory.mktemp("multi_step"), {"burst_steps": 4, "runs_ahead": request.param})
+    return Rig(tiny_model, tmp_path_factory.mktemp("multi_step"), {"decode_steps": 4, "async_decode": request.param})
 
 
 def spoil(rig, monkeypatch, position):

@@ -58,7 +58,7 @@ def test_prompts_that_part_after_a_long_opening_compute_it_twice_at_most(hybrid,
     assert rows_of(batches, Mode.PREFILL) == 2 * 288 + 5 * 49
 
 
-@pytest.mark.parametrize("plan", [{}, {"burst_steps": 3, "runs_ahead": True}], ids=["in step", "running ahead"])
+@pytest.mark.parametrize("plan", [{}, {"decode_steps": 3, "async_decode": True}], ids=["in step", "running ahead"])
 def test_preemption_changes_no_token(hybrid, tmp_path, plan):
     rig = Rig(hybrid, tmp_path, plan, micro_batch_tokens=48)
     version, answers = rig.publish(*rig.tenant()), {}
@@ -66,10 +66,10 @@ def test_preemption_changes_no_token(hybrid, tmp_path, plan):
     expected = list(map(tokens_of, rig.run(*requests)))
 
     rig.submit(*((each, lambda done, at=at: answers.update({at: done})) for at, each in enumerate(requests)))
-    batcher, rng, preempted = rig.worker.sampler.batcher, np.random.default_rng(0), 0
+    scheduler, rng, preempted = rig.worker.sampler.scheduler, np.random.default_rng(0), 0
     while rig.worker.has_work:
-        if batcher.admitted and rng.random() < 0.5:
-            batcher.preempt(list(batcher.admitted)[rng.integers(len(batcher.admitted))])
+        if scheduler.admitted and rng.random() < 0.5:
+            scheduler.preempt(list(scheduler.admitted)[rng.integers(len(scheduler.admitted))])
             preempted += 1
         rig.worker.step()
     assert preempted >= 8

@@ -57,23 +57,23 @@ def test_allowed_tokens_keep_their_odds(rig, oracle, params):
     assert [drawn.count([token]) / 400 for token in (3, 270)] == pytest.approx(expected, abs=0.08)
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_a_grammar_holds_through_preemption_and_changes_no_neighbour(rig, tiny_model, tmp_path, runs_ahead):
+@pytest.mark.parametrize("async_decode", [False, True])
+def test_a_grammar_holds_through_preemption_and_changes_no_neighbour(rig, tiny_model, tmp_path, async_decode):
     options = [{"grammar": DIGITS, "stop_at_eos": True, "min_tokens": 30}, {}, {"repetition_penalty": 2.0}]
     requests = [sample(None, 30, max_tokens=40, params=params, num_samples=3) for params in options]
     alone = [tokens_of(rig.do(request)) for request in requests]
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
     assert all(re.fullmatch(r"\d{20}!", tokenizer.decode(tokens[:-1])) and tokens[-1] == EOS for tokens in alone[0])
 
-    tight, preempted = Rig(tiny_model, tmp_path, {"block_pages": 12, "runs_ahead": runs_ahead}), []
-    batcher, preempt = tight.worker.sampler.batcher, tight.worker.sampler.batcher.preempt
-    batcher.preempt = lambda sequence: (preempted.append(sequence), preempt(sequence))
+    tight, preempted = Rig(tiny_model, tmp_path, {"slab_pages": 12, "async_decode": async_decode}), []
+    scheduler, preempt = tight.worker.sampler.scheduler, tight.worker.sampler.scheduler.preempt
+    scheduler.preempt = lambda sequence: (preempted.append(sequence), preempt(sequence))
     outcomes = {}
     tight.submit(*((request, lambda got, at=at: outcomes.update({at: got})) for at, request in enumerate(requests)))
     while tight.worker.has_work:
         tight.worker.step()
-        for sequence in [each for each in batcher.admitted if len(each.tokens) == 7 and each not in preempted]:
-            batcher.preempt(sequence)
+        for sequence in [each for each in scheduler.admitted if len(each.tokens) == 7 and each not in preempted]:
+            scheduler.preempt(sequence)
     assert sum(sequence.matched_tokens > 0 for sequence in preempted) >= 3
     assert [tokens_of(outcomes[at]) for at in range(3)] == alone
     assert tight.holds_no_pages

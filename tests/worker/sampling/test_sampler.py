@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from engine.records.sampling import PromptScoring
 from engine.records.wire import Cancel
-from engine.worker.sampling.runner import Runner
+from engine.worker.sampling.model_runner import ModelRunner
 from tests.tiny import EOS
 from tests.worker.harness import Rig, all_logprobs, completion_logprobs, sample, tokens_of, train
 
@@ -25,18 +25,18 @@ def replan(tiny_model, tmp_path):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"burst_steps": 5}, {"block_pages": 12, "burst_steps": 3}, {"max_sequences": 2}],
+    [{"decode_steps": 5}, {"slab_pages": 12, "decode_steps": 3}, {"max_sequences": 2}],
     ids=["multi-step", "preempted", "queued"],
 )
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_seeded_requests_repeat_in_any_company(rig, replan, changes, runs_ahead):
+@pytest.mark.parametrize("async_decode", [False, True])
+def test_seeded_requests_repeat_in_any_company(rig, replan, changes, async_decode):
     versions = [None, *(rig.publish(*rig.tenant(rank=rank), write=True) for rank in (2, 0))]
     requests = [
         sample(versions[index % 3], length, f"user-{index % 2}", 20 - index, seed=index, num_samples=3)
         for index, length in enumerate([1, 17, 16, 70, 33, 2])
     ]
     alone = [tokens_of(rig.do(request)) for request in requests]
-    other = replan(runs_ahead=runs_ahead, **changes)
+    other = replan(async_decode=async_decode, **changes)
     assert [tokens_of(samples) for samples in other.run(*requests)] == alone
     assert all(len({tuple(tokens) for tokens in samples}) == 3 for samples in alone)
     assert other.holds_no_pages
@@ -53,13 +53,13 @@ def test_like_adapters_with_unequal_numbers_of_sequences_each_match_peft(rig):
 
 
 def test_a_prompt_is_prefilled_once_for_all_its_samples_and_each_version(rig, monkeypatch):
-    prefilled, prefill = [], Runner.prefill
+    prefilled, prefill = [], ModelRunner.prefill
 
     def counting(runner, chunks):
         prefilled.extend(end - start for _, start, end in chunks)
         prefill(runner, chunks)
 
-    monkeypatch.setattr(Runner, "prefill", counting)
+    monkeypatch.setattr(ModelRunner, "prefill", counting)
     first, second = rig.tenant(seed=1), rig.tenant(seed=2)
     request = sample(rig.publish(*first), 60, num_samples=8)
     assert rig.do(request).cached_tokens == 0
@@ -94,9 +94,9 @@ def test_prompt_scores_match_transformers_also_when_the_prompt_is_cached(rig, le
     assert completion.tokens[0] == everything[-1].argmax()
 
 
-@pytest.mark.parametrize(("burst_steps", "runs_ahead"), [(1, False), (8, False), (2, True)])
-def test_a_sequence_ends_with_the_token_that_stops_it(replan, burst_steps, runs_ahead):
-    rig = replan(burst_steps=burst_steps, runs_ahead=runs_ahead)
+@pytest.mark.parametrize(("decode_steps", "async_decode"), [(1, False), (8, False), (2, True)])
+def test_a_sequence_ends_with_the_token_that_stops_it(replan, decode_steps, async_decode):
+    rig = replan(decode_steps=decode_steps, async_decode=async_decode)
     tokenizer = AutoTokenizer.from_pretrained(rig.base)
 
     def run(**params):
@@ -138,7 +138,7 @@ def test_running_ahead_changes_nothing_for_sequences_that_stop_are_penalised_or_
         sample(None, 20, max_tokens=9, params={"frequency_penalty": 2.0, "temperature": 0.0}),
     ]
     alone = [rig.do(request) for request in requests]
-    other = replan(burst_steps=2, runs_ahead=True, max_sequences=5)
+    other = replan(decode_steps=2, async_decode=True, max_sequences=5)
     *together, _ = other.run(*requests, train(other.tenant()[0], [40] * 6))
     assert list(map(tokens_of, together)) == list(map(tokens_of, alone))
     assert len(set(map(len, tokens_of(alone[0])))) > 2
@@ -148,17 +148,17 @@ def test_running_ahead_changes_nothing_for_sequences_that_stop_are_penalised_or_
 
 
 def test_a_sequence_that_fills_the_cache_ends_at_one_length_wherever_its_decodes_fall(replan):
-    rig = replan(block_pages=5, burst_steps=4, runs_ahead=True)
+    rig = replan(slab_pages=5, decode_steps=4, async_decode=True)
     for prompt in range(10, 14):
         (completion,) = rig.do(sample(None, prompt, max_tokens=500)).completions
         assert (prompt + len(completion.tokens), completion.stop_reason) == (57, "length")
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_running_out_of_memory_preempts_and_changes_no_token(rig, replan, monkeypatch, runs_ahead):
+@pytest.mark.parametrize("async_decode", [False, True])
+def test_running_out_of_memory_preempts_and_changes_no_token(rig, replan, monkeypatch, async_decode):
     request = sample(rig.publish(*rig.tenant(), write=True), 50, num_samples=2)
     expected = tokens_of(rig.do(request))
-    rig = replan(runs_ahead=runs_ahead)
+    rig = replan(async_decode=async_decode)
     for keys_or_values in itertools.chain(*rig.worker.cache.layers):
         keys_or_values.fill_(float("nan"))
     calls, forward = itertools.count(), rig.worker.model.forward

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from engine.worker.sampling.stops import Stops
+from engine.worker.sampling.stops import StopChecker
 from tests.api.chat.test_text import sentencepiece
 from tests.worker.harness import sample
 
@@ -25,7 +25,7 @@ GRINS = ["<0xF0>", "<0x9F>", "<0x98>", "<0x80>"] * 2
 )
 def test_sentencepiece_s_leading_space_and_byte_tokens_count(rig, pieces, stop, kept, steps):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=sentencepiece())
-    stops, tokens = Stops(rig.worker.model, tokenizer), tokenizer.convert_tokens_to_ids(pieces)
+    stops, tokens = StopChecker(rig.worker.model, tokenizer), tokenizer.convert_tokens_to_ids(pieces)
     group = SimpleNamespace(stop_tokens=frozenset(), command=sample(None, 3, params={"stop_strings": (stop,)}))
     ends = (
         at + count

@@ -28,13 +28,13 @@ class CpuWeight(DenseWeight):
         # A fully fine-tuned model may later replace the data of `values`, and the packed copy then does not apply.
         self._base_address = values.data_ptr()
 
-    def product(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         if self._packed is None or self._values.data_ptr() != self._base_address:
             return _linear(x, self._values)
         y: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(x, self._packed)
         return y
 
-    def transposed_product(self, dy: Tensor) -> Tensor:
+    def transposed_matmul(self, dy: Tensor) -> Tensor:
         return _linear(dy, self._values.T)
 
 

@@ -42,13 +42,13 @@ class LoopedGroups:
         by_choice = pairs.new_zeros(self._rows * self._per_token, *pairs.shape[1:]).index_copy(0, self._order, pairs)
         return torch.unflatten(by_choice, 0, (self._rows, self._per_token)).sum(1)
 
-    def dispatch_product(self, x: Tensor, weights: ExpertWeights) -> Tensor:
-        return self.product(self.dispatch(x), weights)
+    def dispatch_matmul(self, x: Tensor, weights: ExpertWeights) -> Tensor:
+        return self.matmul(self.dispatch(x), weights)
 
-    def combine_product(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
-        return self.combine(self.product(pairs, weights))
+    def combine_matmul(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
+        return self.combine(self.matmul(pairs, weights))
 
-    def product(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
+    def matmul(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
         matrix = weights.by_expert()
         biases = [None] * len(self._sizes) if weights.bias is None else weights.bias.unbind()
         # The first expert runs even if it has no pairs, so that there is something to concatenate.

@@ -10,7 +10,7 @@ from engine.worker.batch.packed import Mode, PackedBatch, Segment
 from engine.worker.device import Device
 from engine.worker.kernels.base_weight import BaseWeight, DenseWeight, Fp8Weight, NarrowWeight
 from engine.worker.kernels.interface import (
-    COLDEST,
+    MIN_TEMPERATURE,
     VOCABULARY_BLOCK,
     Cutoffs,
     ExpertGroups,
@@ -92,7 +92,7 @@ class TorchKernels:
             padded = drop_cut(padded, torch.arange(padded.shape[1], device=logits.device), cutoffs)
         blocks = padded.view(len(logits), -1, VOCABULARY_BLOCK)
         maxima = blocks.amax(-1)
-        largest = _largest_probability(blocks.div_(temperatures.clamp(min=COLDEST)[:, None, None]))
+        largest = _largest_probability(blocks.div_(temperatures.clamp(min=MIN_TEMPERATURE)[:, None, None]))
         # A block that keeps no token gives a NaN here.
         return maxima - temperatures[:, None] * largest.nan_to_num(1).log()
 

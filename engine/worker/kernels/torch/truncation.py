@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from engine.worker.kernels.interface import COLDEST, Cutoffs, SamplingLimits
+from engine.worker.kernels.interface import MIN_TEMPERATURE, Cutoffs, SamplingLimits
 
 _FIRST_CANDIDATES = 256
 
 
 def find_cutoffs(logits: Tensor, truncation: SamplingLimits) -> Cutoffs:
     temperature, top_k, top_p, min_p = (each[:, None] for each in truncation)
-    temperature = temperature.clamp(min=COLDEST)
+    temperature = temperature.clamp(min=MIN_TEMPERATURE)
     vocabulary = logits.shape[1]
     top_k = top_k.long().clamp(max=vocabulary)
     row_max = logits.amax(1, keepdim=True)

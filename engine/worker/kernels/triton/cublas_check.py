@@ -23,15 +23,15 @@ def agrees_with_triton(weight: UnsplitWeight | ScaledWeight, values: Tensor) -> 
     few_rows = int(weight.most_rows)
     generator = torch.Generator(values.device).manual_seed(0)
 
-    def agrees(product: Callable[[Tensor], Tensor], rows: int, width: int) -> bool:
+    def agrees(matmul: Callable[[Tensor], Tensor], rows: int, width: int) -> bool:
         x = torch.randn(rows, width, generator=generator, device=values.device, dtype=values.dtype)
-        pieces = zip(x.split(few_rows), product(x).split(few_rows), strict=True)
-        return all(torch.equal(product(piece), expected) for piece, expected in pieces)
+        pieces = zip(x.split(few_rows), matmul(x).split(few_rows), strict=True)
+        return all(torch.equal(matmul(piece), expected) for piece, expected in pieces)
 
-    matmuls: list[tuple[Callable[[Tensor], Tensor], int]] = [(weight.product, inputs)]
+    matmuls: list[tuple[Callable[[Tensor], Tensor], int]] = [(weight.matmul, inputs)]
     # In FP8, cuBLAS computes the backward matmul for any number of rows.
     if isinstance(weight, UnsplitWeight):
-        matmuls.append((weight.transposed_product, outputs))
+        matmuls.append((weight.transposed_matmul, outputs))
     most_rows = max(2, _MOST_ELEMENTS // max(outputs, inputs) // few_rows) * few_rows
     row_counts = sorted({min(rows, most_rows) for rows in _ROW_COUNTS})
-    return all(agrees(product, rows, width) for product, width in matmuls for rows in row_counts)
+    return all(agrees(matmul, rows, width) for matmul, width in matmuls for rows in row_counts)

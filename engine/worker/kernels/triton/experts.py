@@ -186,14 +186,14 @@ class SortedGroups:
     def combine(self, pairs: Tensor) -> Tensor:
         return Linear.of(pairs, self._combine, self._dispatch)
 
-    def dispatch_product(self, x: Tensor, weights: ExpertWeights) -> Tensor:
+    def dispatch_matmul(self, x: Tensor, weights: ExpertWeights) -> Tensor:
         return Linear.of(
             x,
             lambda x: self._matmul(x, self._sources, weights),
             lambda dy: self._combine(self._transposed_matmul(dy, None, weights)),
         )
 
-    def combine_product(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
+    def combine_matmul(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
         return Linear.of(
             pairs,
             lambda pairs: self._combine(self._matmul(pairs, None, weights)),

@@ -63,7 +63,7 @@ def prefetch(first: tl.tensor, stride: tl.tensor, rows: tl.tensor, width: tl.ten
 
 
 @triton.jit
-def await_products() -> None:
+def await_matmuls() -> None:
     """Waits for the tensor cores. It must follow a loop's `dot` whose left operand is made from loaded values.
 
     Otherwise Triton's next iteration may overwrite that operand while a Hopper's tensor cores still read it

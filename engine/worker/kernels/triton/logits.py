@@ -6,7 +6,7 @@ import triton.language as tl
 from engine.worker.kernels import interface
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
 
-COLDEST = tl.constexpr(interface.COLDEST)
+MIN_TEMPERATURE = tl.constexpr(interface.MIN_TEMPERATURE)
 # This is the initial maximum. Unlike -inf, it can be subtracted from itself.
 LOWEST = tl.constexpr(-1e30)
 
@@ -157,7 +157,7 @@ def cutoffs(
     """Implements `Kernels.cutoffs` on a grid of (rows,)."""
     index = tl.program_id(0)
     row = logits + index.to(tl.int64) * VOCABULARY
-    temperature = tl.maximum(tl.load(temperatures + index), COLDEST)
+    temperature = tl.maximum(tl.load(temperatures + index), MIN_TEMPERATURE)
     top_k = tl.load(top_ks + index)
     top_p = tl.load(top_ps + index)
     log2_scale = 1.4426950408889634 / temperature
@@ -209,7 +209,9 @@ def soft_maxima(
     values = _drop_cut(values, tokens, tl.load(least + row), tl.load(last_tokens + row))
     temperature = tl.load(temperatures + row)
     maxima = tl.max(values, 1)
-    sums = tl.sum(tl.exp((values - tl.maximum(maxima, LOWEST)[:, None]) * (1 / tl.maximum(temperature, COLDEST))), 1)
+    sums = tl.sum(
+        tl.exp((values - tl.maximum(maxima, LOWEST)[:, None]) * (1 / tl.maximum(temperature, MIN_TEMPERATURE))), 1
+    )
     count = tl.cdiv(VOCABULARY, BLOCK)
     tl.store(out + row * count + blocks, maxima + temperature * tl.log(tl.maximum(sums, 1.0)), blocks < count)
 

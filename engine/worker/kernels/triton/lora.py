@@ -103,7 +103,7 @@ class TiledLora(LoraBatch):
         slices = _cut_slices(a, None, x.device)
         partials = self.new_partials(x, a)
         sums = x.new_empty(len(x), a.parts, self.width) if len(slices.table) > a.parts else None
-        y = weight.product(x)
+        y = weight.matmul(x)
         lora_matmuls.shrink_overlapped[len(slices.table), self._programs](
             x,
             x.stride(0),

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.worker.kernels.base_weight import DenseWeight, Fp8Weight
-from engine.worker.kernels.triton.launch import await_inputs, await_products, launched_early, prefetch
+from engine.worker.kernels.triton.launch import await_inputs, await_matmuls, launched_early, prefetch
 from engine.worker.kernels.triton.rows import quantize
 from engine.worker.kernels.triton.sizes import SHARED_MEMORY_BYTES, cdiv
 
@@ -129,7 +129,7 @@ def _matmul(
                 left = (left * by_input[None, :]).to(left.dtype)
             if FLIPPED:
                 total = tl.dot(_widen(right.T, left.dtype), left.T, total)
-                await_products()
+                await_matmuls()
             else:
                 total = tl.dot(left, right.to(left.dtype), total)
             inputs += STEP
@@ -252,10 +252,10 @@ class UnsplitWeight(DenseWeight):
         super().__init__(values)
         self.most_rows, self._dtype = most_rows, dtype
 
-    def product(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         return matmul(x, self._values, self._dtype) if len(x) <= self.most_rows else x @ self._values.T
 
-    def transposed_product(self, dy: Tensor) -> Tensor:
+    def transposed_matmul(self, dy: Tensor) -> Tensor:
         dy = dy.to(self._values.dtype)
         return matmul(dy, self._values.T) if len(dy) <= self.most_rows else dy @ self._values
 
@@ -267,13 +267,13 @@ class ScaledWeight(Fp8Weight):
         super().__init__(values)
         self.most_rows = most_rows
 
-    def product(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         rows, scales = quantize(x)
         if len(x) <= self.most_rows:
             return matmul(rows, self._values, x.dtype, (scales, self._scales))
         return torch._scaled_mm(rows, self._values.T, scales, self._scales, out_dtype=x.dtype, use_fast_accum=True)
 
-    def transposed_product(self, dy: Tensor) -> Tensor:
+    def transposed_matmul(self, dy: Tensor) -> Tensor:
         rows, scales = quantize(dy, self._scales)
         # The transpose is made anew each time, because keeping it would take back the memory that FP8 saves.
         flipped = transposed(self._values)

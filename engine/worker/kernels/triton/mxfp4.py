@@ -13,7 +13,7 @@ from engine.worker.kernels.expert_weights import (
     STEP_GROUPS,
     Mxfp4Experts,
 )
-from engine.worker.kernels.triton.launch import await_inputs, await_products, launched_early
+from engine.worker.kernels.triton.launch import await_inputs, await_matmuls, launched_early
 from engine.worker.kernels.triton.matmul import EXPERT_TILE_FIELDS
 from engine.worker.kernels.triton.sizes import cdiv
 
@@ -134,7 +134,7 @@ def _matmul(
             step = tl.load(words), tl.load(scales)
             right = tl.load(inputs, real[None, :] & (steps[:, None] < INPUTS - at), 0.0)
             total = tl.dot(_unpack_step(step, right.dtype), right, total)
-            await_products()
+            await_matmuls()
             inputs = inputs + STEP
             words = words + OUTPUTS * GROUP
             scales = scales + OUTPUTS

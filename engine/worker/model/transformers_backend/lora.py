@@ -68,7 +68,7 @@ def _experts(module: Any, pairs: Any, lora: LoopedLora, x: Tensor, chosen: Tenso
     rows = groups.dispatch(x)
     for name, pair in zip(EXPERT_PARAMETERS, pairs, strict=True):
         bias = getattr(module, f"{name}_bias") if module.has_bias else None
-        y = groups.product(rows, StackedExperts(getattr(module, name), module.is_transposed, bias, fp8=False))
+        y = groups.matmul(rows, StackedExperts(getattr(module, name), module.is_transposed, bias, fp8=False))
         y = add_per_expert(groups, rows, y, pair)
         rows = y if name == "down_proj" else module._apply_gate(y)
     return groups.combine(rows * groups.sort(shares)[:, None]).to(x.dtype)

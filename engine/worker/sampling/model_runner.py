@@ -16,11 +16,11 @@ from engine.worker.memory.budget import Cost
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.kv_cache import KvCache
 from engine.worker.model.model import Model
-from engine.worker.sampling.batcher import PrefillChunk
-from engine.worker.sampling.choice import Chooser
 from engine.worker.sampling.logprobs import TemperedLogprobs, top_tokens
 from engine.worker.sampling.processors import process
+from engine.worker.sampling.scheduler import PrefillChunk
 from engine.worker.sampling.sequences import Sequence
+from engine.worker.sampling.token_sampler import TokenSampler
 
 
 class MultiStepDecode(NamedTuple):
@@ -35,7 +35,7 @@ class MultiStepDecode(NamedTuple):
     logprobs: Tensor  # [sequences, steps, 1 + k]
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, model: Model, cache: KvCache, images: ImageFeatures) -> None:
         self._model = model
         self._cache = cache
@@ -73,13 +73,13 @@ class Runner:
                 logits = model.head.logits(model.forward(batch).hidden, head_adapters)
                 if step == 0:
                     # The host prepares these only now, while the device is busy with the first forward pass.
-                    chooser = Chooser(model, [command.params for command in commands])
+                    token_sampler = TokenSampler(model, [command.params for command in commands])
                     tempered = TemperedLogprobs(model, commands) if any(each.is_tempered for each in commands) else None
                     is_processed = any(sequence.group.is_processed for sequence in sequences)
                     keys = self._upload(np.array([sequence.noise_key for sequence in sequences]))
-                    noise = chooser.draw_noise(keys, self._upload(firsts + np.arange(steps)[:, None]))
+                    noise = token_sampler.draw_noise(keys, self._upload(firsts + np.arange(steps)[:, None]))
                 scores = process(logits.values, sequences, self._upload) if is_processed else logits.values
-                chosen = chooser.choose(scores, noise[step])
+                chosen = token_sampler.choose(scores, noise[step])
                 reported = chosen[:, None] if top_rows is None else _with_top(chosen, logits.values, top_rows, top)
                 tokens.append(reported)
                 logprobs.append(tempered.logprobs(logits, reported) if tempered else logits.logprobs(reported))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from engine.worker.batch.packed import CHUNK_TOKENS, PAGE_TOKENS
 from engine.worker.memory.kv_cache import KvCache
 from engine.worker.memory.pages import PageKey, pages_for
-from engine.worker.memory.states import States
+from engine.worker.memory.states import StatePool
 from engine.worker.model.model import Model
 from engine.worker.sampling.sequences import Sequence
 
@@ -26,10 +26,10 @@ class Fork(NamedTuple):
     child: Sequence
 
 
-class Prefixes:
+class CacheManager:
     """Allocates and frees each sequence's part of the KV cache and of the state pool."""
 
-    def __init__(self, model: Model, cache: KvCache, states: States) -> None:
+    def __init__(self, model: Model, cache: KvCache, states: StatePool) -> None:
         self.cache = cache
         self.states = states
         self.can_share_pages = model.native is not None

@@ -7,8 +7,8 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from engine.records.sampling import PromptScoring, SamplingParams
 from engine.worker import noise
-from engine.worker.sampling.choice import Chooser
 from engine.worker.sampling.logprobs import top_tokens
+from engine.worker.sampling.token_sampler import TokenSampler
 from tests.worker.harness import sample, tokens_of
 
 VOCABULARY = 1100  # two whole blocks and a short one
@@ -20,9 +20,11 @@ def choose(rig, monkeypatch):
     monkeypatch.setattr(rig.worker.model.head, "vocabulary", VOCABULARY)
 
     def choose(logits, params, draws=DRAWS):
-        chooser = Chooser(rig.worker.model, [params] * draws)
+        token_sampler = TokenSampler(rig.worker.model, [params] * draws)
         keys = torch.from_numpy(np.array([noise.key_of(row % 50) for row in range(draws)]))
-        return chooser.choose(logits.expand(draws, -1), chooser.draw_noise(keys, torch.arange(draws)[None] // 50)[0])
+        return token_sampler.choose(
+            logits.expand(draws, -1), token_sampler.draw_noise(keys, torch.arange(draws)[None] // 50)[0]
+        )
 
     return choose
 

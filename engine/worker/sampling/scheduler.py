@@ -12,12 +12,12 @@ from engine.records.errors import ServerError, WarmloopError
 from engine.worker.memory.budget import Cost
 from engine.worker.memory.pages import pages_for
 from engine.worker.memory.plan import MemoryPlan
+from engine.worker.sampling.cache_manager import CacheManager, Fork
 from engine.worker.sampling.cold_versions import ColdVersions
-from engine.worker.sampling.lengths import Lengths
-from engine.worker.sampling.prefixes import Fork, Prefixes
-from engine.worker.sampling.sequences import Group, Sequence
+from engine.worker.sampling.lengths import LengthEstimator
+from engine.worker.sampling.sequences import Sequence, SequenceGroup
 from engine.worker.sampling.shares import Shares
-from engine.worker.weights.versions import Versions
+from engine.worker.weights.versions import VersionCache
 
 # So many samples of one prompt are admitted in a row, so that they share its prefill and are neighbours in the batch.
 _FORKS_IN_A_ROW = 16
@@ -42,7 +42,7 @@ class ScheduledPrefill(NamedTuple):
     has_more: bool
 
 
-class Batcher:
+class BatchScheduler:
     """Admits, batches and preempts the sampler's sequences.
 
     The memory budget calls `reclaim` to free memory by preempting. The scheduler owns no bytes itself: the KV cache and
@@ -55,15 +55,15 @@ class Batcher:
         self,
         plan: MemoryPlan,
         weights: Mapping[str, float],
-        cache_manager: Prefixes,
-        versions: Versions,
-        fail: Callable[[Group, WarmloopError], None],
+        cache_manager: CacheManager,
+        versions: VersionCache,
+        fail: Callable[[SequenceGroup, WarmloopError], None],
     ) -> None:
         self._plan = plan
         self._cache_manager = cache_manager
         self._versions = versions
         self._fail = fail
-        self.lengths = Lengths()
+        self.lengths = LengthEstimator()
         self.cold = ColdVersions(versions)
         self.shares = Shares(cache_manager.cache.most_pages, plan.max_sequences, weights, self.lengths)
         self.admitted = self.shares.admitted
@@ -88,7 +88,7 @@ class Batcher:
     def has_work(self) -> bool:
         return bool(self.admitted or self.shares.waiting)
 
-    def add(self, group: Group) -> None:
+    def add(self, group: SequenceGroup) -> None:
         self.shares.queue_of(group.account).extend(group.sequences)
 
     def resume(self, finished_reads: Collection[str]) -> None:
@@ -142,7 +142,7 @@ class Batcher:
             (self._decoding_with_host if sequence.group.needs_host_step else self._decoding)[sequence] = None
         ready = self._decoding if only is None else [s for s in self._decoding if s.group.account.user in only]
         steps_left = {each: left for each in ready if (left := each.remaining_tokens - each.in_flight_tokens) > 0}
-        steps = 1 if self._has_just_prefilled else min(self._plan.burst_steps, max(steps_left.values(), default=0))
+        steps = 1 if self._has_just_prefilled else min(self._plan.decode_steps, max(steps_left.values(), default=0))
         return self._with_pages(steps_left, steps), steps
 
     def schedule_host_step(self, users: tuple[str, ...]) -> list[Sequence]:

@@ -19,7 +19,7 @@ from engine.worker.kernels.interface import Cutoffs, SamplingLimits
 from engine.worker.model.model import Model
 
 
-class Chooser:
+class TokenSampler:
     """Applies temperature, top-k, top-p and min-p to one batch of rows, over any number of steps."""
 
     def __init__(self, model: Model, params: Sequence[SamplingParams]) -> None:
