@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
+from engine.api.chat.default_tools import has_tool_format
+
 # A response template calls its reasoning field by one of these names.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 GEMMA_QUOTE = '<|"|>'
@@ -64,6 +66,8 @@ class ReplyFormat:
         calls = _call_format(chat_template)
         if response_template and not _describes(response_template, calls):
             return cls(_reasoning_tags(response_template), response_template=response_template)
+        if calls is None and not has_tool_format(chat_template):
+            calls = CallFormat.JSON
         reasoning = next((tags for tags in _REASONING_TAGS if any(tag in chat_template for tag in tags)), None)
         starts = tuple(marker + role for marker, role in _TURN_STARTS.items() if marker in chat_template)
         return cls(reasoning, calls, starts)

@@ -6,7 +6,8 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 
 from engine.api.chat.abilities import Abilities
-from engine.api.chat.conversation import Message
+from engine.api.chat.conversation import Message, Tool
+from engine.api.chat.default_tools import with_tools_as_text
 from engine.api.chat.tokenizer import escape
 from engine.records.errors import UserError
 
@@ -19,6 +20,12 @@ def fit_messages(messages: Sequence[Message], can: Abilities) -> list[Message]:
     fitted = list(_place_calls([_with_literal_tags(message, can) for message in messages], can))
     fitted = _place_instructions(list(_place_preambles(fitted, can)), can)
     return _with_first_user_message(list(_join_repeated_roles(fitted, can)), can)
+
+
+def in_default_tool_format(messages: Sequence[Message], tools: Sequence[Tool], can: Abilities) -> list[Message]:
+    """Returns the messages with the tools, calls and results in their text, for a template that shows none of them."""
+    placed = _place_calls(messages, replace(can, several_calls=True, results_without_calls=True))
+    return with_tools_as_text(list(placed), tools)
 
 
 def _with_literal_tags(message: Message, can: Abilities) -> Message:

@@ -9,8 +9,9 @@ from typing import Any
 
 from engine.api.chat.abilities import EFFORTS, Abilities
 from engine.api.chat.conversation import Conversation, ImagePart, Message, ReasoningEffort
+from engine.api.chat.default_tools import has_tool_format
 from engine.api.chat.jinja import Jinja, TemplateError
-from engine.api.chat.messages import fit_messages
+from engine.api.chat.messages import fit_messages, in_default_tool_format
 from engine.api.chat.tokenizer import escape, unescape
 from engine.api.chat.tools import fit_tool
 from engine.records.errors import UserError
@@ -56,6 +57,11 @@ class ChatTemplate:
         if (variant := self._variants.get(bool(conversation.tools))) is None:
             raise UserError("this model has no chat template; use completions")
         jinja, can = variant.jinja, variant.abilities
+        uses_tools = conversation.tools or any(message.tool_calls for message in conversation.messages)
+        # A model with a response template writes its calls in the format that this describes.
+        if uses_tools and not (variant.has_tool_format or self._response_template):
+            written = in_default_tool_format(conversation.messages, conversation.tools, can)
+            conversation = replace(conversation, messages=tuple(written), tools=())
         variant.check_reads(conversation)
         conversation = variant.escaped(conversation)
         messages = fit_messages(conversation.messages, can)
@@ -92,6 +98,10 @@ class _Variant:
     @cached_property
     def abilities(self) -> Abilities:
         return Abilities.of(self.jinja, with_tools=self.with_tools)
+
+    @cached_property
+    def has_tool_format(self) -> bool:
+        return has_tool_format(self.jinja.source)
 
     @cached_property
     def _words(self) -> frozenset[str]:

@@ -3,7 +3,9 @@ import re
 
 import pytest
 
-from engine.api.chat.parsing import ReplyParser
+from engine.api.chat.expected import Expected
+from engine.api.chat.formats import ReplyFormat
+from engine.api.chat.parsing import ReplyParser, ReplyPlan
 from engine.api.chat.text import Piece
 from engine.records.errors import UserError
 from tests.api.chat.replies import QUESTION, parse, plan_for, render, tool
@@ -275,7 +277,7 @@ def test_the_request_says_what_is_parsed():
     quoting = '{"a": "</think> <tool_call>"}'
     assert parse(plan_for("qwen3_8", TOOLS, json_schema={}), f"Hm</think>{quoting}") == (quoting, "Hm", [])
     with pytest.raises(UserError, match="the form of its tool calls is not known"):
-        plan_for("gemma3", TOOLS)
+        ReplyPlan(ReplyFormat.of("{{ tools }}"), Expected({"tools[0]": TOOLS[0]}), "")
 
 
 def test_a_models_own_response_template_comes_first():

@@ -135,14 +135,6 @@ def test_a_result_without_a_call_is_shown_or_refused(name):
         assert "must follow the assistant's message" in str(error)
 
 
-@pytest.mark.parametrize("name", WITHOUT_TOOLS)
-def test_tools_and_calls_are_refused_where_the_template_has_none(name):
-    with pytest.raises(UserError, match=r"tools is not supported.*would leave that out"):
-        prompt(name, [ASKS], tools=TOOLS)
-    with pytest.raises(UserError, match="tool_calls is not supported"):
-        prompt(name, [ASKS, TWO_CALLS])
-
-
 class Place(BaseModel):
     postcode: str = Field(description="Without spaces")
 

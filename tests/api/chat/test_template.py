@@ -157,7 +157,6 @@ def test_the_last_message_can_be_continued():
         ("{{ reasoning_effort }}", {"reasoning_effort": "low"}, "low"),
         ("{{ enable_thinking }}", {"reasoning_effort": "minimal"}, "True"),
         ("{{ documents[0].text }}", {"documents": [{"text": "a"}]}, "a"),
-        ("{{ tools[0].function.name }}", {"tools": TOOLS}, "f"),
     ],
 )
 def test_a_field_reaches_a_template_that_reads_it_and_is_refused_otherwise(template, fields, expected):
