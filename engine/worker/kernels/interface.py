@@ -73,7 +73,8 @@ class ExpertGroups(Protocol):
 class Mixers(NamedTuple):
     """The spec of one layer of each kind that mixes tokens. All layers of a kind have the same shape."""
 
-    attention: AttentionSpec | None
+    # Each size of window is a kind of its own.
+    attention: Sequence[AttentionSpec]
     recurrent: RecurrentSpec | None
 
 

@@ -47,7 +47,7 @@ class StaticTables:
         It skips the copy if the values are the same, as most are between decoding steps.
         """
         if name not in self._buffers:
-            capacity = _PAGES_CAPACITY if name == "pages" else _CAPACITY
+            capacity = _PAGES_CAPACITY if name.startswith("pages") else _CAPACITY
             self._buffers[name] = torch.zeros(capacity, dtype=torch.int64, device=self._device.where)
         buffer = self._buffers[name]
         values = np.ascontiguousarray(values, np.int64).ravel()

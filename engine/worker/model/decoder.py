@@ -70,7 +70,8 @@ class NativeDecoder:
         specs = [layer.mixer.spec for layer in layers if layer.mixer]
         self.attention = [spec for spec in specs if isinstance(spec, AttentionSpec)]
         self.recurrent = [spec for spec in specs if isinstance(spec, RecurrentSpec)]
-        self._mixers = Mixers(next(iter(self.attention), None), next(iter(self.recurrent), None))
+        by_window = {spec.window: spec for spec in self.attention}
+        self._mixers = Mixers(list(by_window.values()), next(iter(self.recurrent), None))
 
     def forward(self, batch: PackedBatch, recompute: Recompute = KEEP_ALL) -> Forward:
         if recompute.layers:

@@ -6,7 +6,7 @@ import torch
 from engine.records.errors import StartupError
 from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
-from engine.worker.kernels.triton import attention
+from engine.worker.kernels.triton import query_tiles
 from engine.worker.training import forward_backward
 from tests.tiny import save_tiny_model
 from tests.worker import bits
@@ -51,8 +51,8 @@ def test_a_hybrid_with_experts_has_the_same_bits_in_every_kernel(model_type, sha
 
 
 def test_reading_a_shared_prompt_once_keeps_the_kernels_bits(dense, monkeypatch):
-    monkeypatch.setattr(attention, "_FEWEST_SHARED_TOKENS", 64)
-    monkeypatch.setattr(attention, "_FEWEST_SAVED_TOKENS", 64)
+    monkeypatch.setattr(query_tiles, "_FEWEST_SHARED_TOKENS", 64)
+    monkeypatch.setattr(query_tiles, "_FEWEST_SAVED_TOKENS", 64)
     bits.check_sampled_trained_and_scored_agree(dense, dense.tenants[0], 70, 2, 3)
     check_training(dense)
 

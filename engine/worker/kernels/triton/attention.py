@@ -1,4 +1,4 @@
-"""Builds a pass's attention tables, and launches the kernels."""
+"""Uploads the attention tables of a forward pass, and launches the kernels for each layer."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,87 +12,89 @@ from engine.worker.batch.packed import PAGE_TOKENS, Mode, PackedBatch
 from engine.worker.kernels.autograd import Function
 from engine.worker.kernels.interface import DoesNotFitGraphError, Tables
 from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, Rotation
-from engine.worker.kernels.tables import counted, cut
-from engine.worker.kernels.triton import flash, rotary
+from engine.worker.kernels.tables import counted
+from engine.worker.kernels.triton import flash, flash_backward, key_tiles, query_tiles, rotary
+from engine.worker.kernels.triton.key_tiles import TILE_KEYS, KeyTiles
+from engine.worker.kernels.triton.query_tiles import STEP_TOKENS, QueryTiles
 from engine.worker.kernels.triton.sizes import SHARED_MEMORY_BYTES, cdiv, next_power_of_2
 
-_TILE = 64
-_STEP = 64  # of the forward pass, whose bits depend on it
-_DECODING_STAGES = 5  # with two steps' keys on their way, where heads are narrow enough for that
-_USUAL_GROUP = 8  # samples of one prompt
-_FEWEST_SHARED_TOKENS = 128
-_FEWEST_SAVED_TOKENS = 2048  # for a launch of its own to pay
-# A short prompt has few tiles of keys, which a whole group's rows can see. So each is shared out among programs.
-_LONGEST_SPLIT_SPAN = 512
-_PIECE = 2048  # rows
-_ROWS_A_PIECE = _PIECE * _TILE // _LONGEST_SPLIT_SPAN  # of a graph; only prompts within prompts can need more pieces
+# A tile has this many pairs of a token and a head. Both sizes give the same bits.
+_WIDE_TILE = 64
+_DECODING_TILE = 16
+# About this many programs keep a large GPU busy.
+_BUSY_PROGRAMS = 396
+# At Qwen3.5-9B, so many partial results take 68 MB.
+_MOST_PARTIALS = 4096
+_MOST_PARTIALS_PER_ROW = 256
+_MERGING_PROGRAMS = 64
+_MOST_PROGRAMS = 65535
+_DECODING = {"num_warps": 4, "num_stages": 3}
+_MERGING = {"UNROLL": 16, "num_warps": 2}
 
-# For the queries' kernel, then the keys', by the width of a head.
-_NARROW_BACKWARD = ({"STEP": 64, "num_warps": 4, "num_stages": 2},) * 2
-_WIDE_BACKWARD = {"STEP": 64, "num_warps": 8, "num_stages": 2}, {"STEP": 32, "num_warps": 8, "num_stages": 3}
+# Each pair has the options of the queries' kernel and then those of the keys' kernel.
+_SMALL_HEADS_BACKWARD = ({"STEP": 64, "num_warps": 4, "num_stages": 2},) * 2
+_LARGE_HEADS_BACKWARD = {"STEP": 64, "num_warps": 8, "num_stages": 2}, {"STEP": 32, "num_warps": 8, "num_stages": 3}
 if SHARED_MEMORY_BYTES < 160 << 10:
-    _WIDE_BACKWARD = ({"STEP": 16, "num_warps": 8, "num_stages": 2},) * 2
+    _LARGE_HEADS_BACKWARD = ({"STEP": 16, "num_warps": 8, "num_stages": 2},) * 2
 
 
-class Shape(NamedTuple):
-    """What the kernels are compiled for."""
+class AttentionShape(NamedTuple):
+    """The sizes and constants that the kernels are compiled for."""
 
     heads: int
     kv_heads: int
+    # This many query heads share a KV head.
     group: int
     size: int
-    wide: int  # `size` up to a power of two
-    half: int  # of the dimensions that are rotated
-    q_stride: int  # between heads in the fused projection
+    padded_size: int
+    # The rotary embedding turns twice this many of a head's dimensions.
+    half: int
+    # In the fused projection, which is `width` wide, query heads start this far apart.
+    q_stride: int
     kv_width: int
-    width: int  # of the fused projection
+    width: int
     scale: float
     softcap: float
     norm_eps: float
     norm_offset: float
 
 
-class _Tiles(NamedTuple):
+class _Launch(NamedTuple):
+    """A counted table on the device, and the number of programs that share its rows."""
+
     table: Tensor
     programs: int
 
 
 class TiledAttention:
+    """One batch's attention, for all the layers that have the window of `spec`."""
+
     def __init__(self, batch: PackedBatch, rows: int, spec: AttentionSpec, tables: Tables) -> None:
-        self._cache, self._is_decoding = batch.cache, batch.mode is Mode.DECODE
-        pages, table_starts = (batch.cache.pages, batch.cache.table_starts) if batch.cache else _pages_in_batch(batch)
-        self._pages = tables.put("pages", pages)
-        own_rows = np.arange(len(batch.tokens))
-        self._kv_slots = tables.put("kv slots", counted(*(batch.kv_slots if batch.cache else (own_rows, 0 * own_rows))))
+        self._cache, self._rows, self._tables, self._window = batch.cache, rows, tables, spec.window
+        if batch.cache:
+            pages, table_starts, kv_slots = batch.cache.pages, batch.cache.table_starts, batch.kv_slots
+        else:
+            pages, table_starts = _pages_in_batch(batch)
+            kv_slots = np.arange(len(batch.tokens)), np.zeros(len(batch.tokens), np.int64)
+        self._pages = self._put("pages", pages)
+        self._kv_slots = self._put("kv slots", counted(*kv_slots))
 
-        def put(name: str, tokens: int, work: Array, *columns: Array) -> _Tiles:
-            # Longest work first, so that no long tile is left to run alone at the end.
-            order = np.argsort(-work, kind="stable")
-            programs = min(rows, cdiv(rows, tokens) * 9 // 8 + 8) if tables.is_static else len(work)
-            return _Tiles(tables.put(name, counted(*(column[order] for column in columns))), min(programs, 65535))
-
-        tokens = _TILE // (spec.heads // spec.kv_heads)
-        spans, within = cut(batch.lengths, tokens)
-        starts, positions = batch.starts[spans] + within, batch.firsts[spans] + within
-        counts, begins = np.minimum(batch.lengths[spans] - within, tokens), np.zeros_like(spans)
-        self.shared: _Tiles | None = None
-        if self._is_decoding and batch.cache and (groups := _shared_prompts(batch.cache.shared, tokens)):
-            for first, count, length in groups:
-                begins[first : first + count] = length
-            firsts, sizes, lengths = np.array(groups).T
-            columns = firsts, sizes, lengths, table_starts[firsts], 0 * firsts, lengths
-            self.shared = put("shared prompts", min(tokens, _USUAL_GROUP), lengths, *columns)
-        ends = positions + counts
-        columns = starts, counts, positions, table_starts[spans], begins, ends
-        self._queries = put("query tiles", 1 if self._is_decoding else tokens, ends - begins, *columns)
+        tile_tokens = _WIDE_TILE // (spec.heads // spec.kv_heads)
+        tiles = query_tiles.whole_tiles(batch, table_starts, tile_tokens, spec.window)
+        self._wide: _Launch | None = None
+        self._decoding: _Launch | None = None
+        self._merging: _Launch | None = None
+        if batch.cache:
+            self._divide(batch, batch.cache.shared, tiles, tile_tokens, spec)
+        else:
+            self._wide = self._launch("query tiles", tiles, _most_tiles(rows, tile_tokens))
         if batch.mode is Mode.TRAIN:
-            tiles, split, pieces = _key_tiles(batch)
-            self._keys = put("key tiles", _TILE, tiles[3] - tiles[2], *tiles)
-            self._split = tables.put("split key tiles", counted(*split))
-            self._pieces = max(1, rows // _ROWS_A_PIECE if tables.is_static else pieces)
-            if pieces > self._pieces:
-                raise DoesNotFitGraphError
-            self._positions = tables.put("key positions", batch.positions)
+            self._prepare_backward(batch)
+
+    @property
+    def has_wide_tiles(self) -> bool:
+        """Whether that launch is made. A decoding step makes it only for prompts that its sequences share."""
+        return self._wide is not None
 
     def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
         if torch.is_grad_enabled():
@@ -100,18 +102,26 @@ class TiledAttention:
         return self.forward(qkv, spec, rotation)[0]
 
     def forward(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> tuple[Tensor, ...]:
-        rows, shape = len(qkv), _shape(spec, rotation.cos.shape[1])
+        """Returns the output, followed by the other tensors that `backward` needs."""
+        rows = len(qkv)
+        shape = _shape(spec, rotation.cos.shape[1])
         dtype, key_scale, value_scale = spec.kv_format
         if self._cache:
             keys, values = self._cache.layers[spec.index]
         else:
             keys, values = qkv.new_empty(2, rows, shape.kv_width, dtype=dtype).unbind()
-        q, out = qkv.new_empty(rows, spec.heads * spec.head_size), qkv.new_empty(rows, spec.heads * spec.head_size)
-        logsumexp, carry = qkv.new_empty(rows, spec.heads, dtype=torch.float32), None
+        q = qkv.new_empty(rows, spec.heads * spec.head_size)
+        out = torch.empty_like(q)
+        logsumexp = qkv.new_empty(rows, spec.heads, dtype=torch.float32)
+        partials = None
+        if self._cache:
+            partials = logsumexp.new_empty(self._partial_count, spec.heads, spec.head_size + flash.PARTIAL_EXTRAS.value)
         rotary.forward[(rows,)](
             qkv,
-            *_norm_weights(spec),
-            *rotation,
+            spec.q_norm and spec.q_norm.weight,
+            spec.k_norm and spec.k_norm.weight,
+            rotation.cos,
+            rotation.sin,
             q,
             keys,
             values,
@@ -122,52 +132,153 @@ class TiledAttention:
             shape,
             num_warps=8,
         )
-
-        def launch(tiles: _Tiles, out: Tensor | None) -> None:
-            flash.forward[spec.kv_heads, tiles.programs](
-                *(q, keys, values, qkv, spec.sinks, out, logsumexp, carry, tiles.table, self._pages, keys.stride(0)),
-                *(
+        for launch, is_decoding in ((self._wide, False), (self._decoding, True)):
+            if launch:
+                flash.forward[spec.kv_heads, launch.programs](
+                    q,
+                    keys,
+                    values,
+                    qkv,
+                    spec.sinks,
+                    out,
+                    logsumexp,
+                    partials,
+                    launch.table,
+                    self._partial_table if self._cache else None,
+                    self._pages,
+                    keys.stride(0),
                     spec.window,
                     value_scale,
-                    shape,
-                    _TILE,
-                    _STEP if shape.wide <= 128 else _STEP // 2,
-                    self._is_decoding,
-                ),
-                num_stages=_DECODING_STAGES if self._is_decoding and shape.wide <= 128 else 3,
+                    SHAPE=shape,
+                    TILE=_decoding_tile(shape.group) if is_decoding else _WIDE_TILE,
+                    STEP=STEP_TOKENS if shape.padded_size <= 128 else STEP_TOKENS // 2,
+                    SPLIT=query_tiles.SPLIT_TOKENS,
+                    IS_DECODING=is_decoding,
+                    enable_fp_fusion=False,
+                    **_DECODING if is_decoding else {},
+                )
+        if self._merging:
+            flash.merge[spec.heads, self._merging.programs](
+                partials,
+                qkv,
+                spec.sinks,
+                out,
+                self._merging.table,
+                value_scale,
+                SHAPE=shape,
                 enable_fp_fusion=False,
+                **_MERGING,
             )
-
-        if self.shared and spec.window == NO_WINDOW:
-            carry = logsumexp.new_empty(rows, spec.heads, spec.head_size + 4)
-            launch(self.shared, None)
-        launch(self._queries, out)
         return out, q, keys, values, logsumexp
 
     def backward(self, d_out: Tensor, saved: tuple[Tensor, ...], spec: AttentionSpec, rotation: Rotation) -> Tensor:
-        (qkv, out, q, keys, values, logsumexp), shape = saved, _shape(spec, rotation.cos.shape[1])
-        d_qkv, d_q, delta = map(torch.empty_like, (qkv, q, logsumexp))
-        d_k, d_ungated = torch.empty_like(keys, dtype=q.dtype), torch.empty_like(q) if spec.gated else d_out
+        """Returns the gradient of the fused projection."""
+        assert self._wide
+        qkv, out, q, keys, values, logsumexp = saved
+        shape = _shape(spec, rotation.cos.shape[1])
         _, key_scale, value_scale = spec.kv_format
-        by_queries, by_keys = _NARROW_BACKWARD if shape.wide <= 128 else _WIDE_BACKWARD
-        flash.backward_queries[spec.kv_heads, self._queries.programs](
-            *(q, keys, values, qkv, out, d_out, d_ungated, logsumexp, delta, d_q, d_qkv, self._queries.table),
-            *(self._pages, keys.stride(0), spec.window, value_scale, shape, _TILE),
+        d_qkv, d_q, delta = map(torch.empty_like, (qkv, q, logsumexp))
+        d_k = torch.empty_like(keys, dtype=q.dtype)
+        d_ungated = torch.empty_like(q) if spec.gated else d_out
+        by_queries, by_keys = _SMALL_HEADS_BACKWARD if shape.padded_size <= 128 else _LARGE_HEADS_BACKWARD
+        flash_backward.backward_queries[spec.kv_heads, self._wide.programs](
+            q,
+            keys,
+            values,
+            qkv,
+            out,
+            d_out,
+            d_ungated,
+            logsumexp,
+            delta,
+            d_q,
+            d_qkv,
+            self._wide.table,
+            self._pages,
+            keys.stride(0),
+            spec.window,
+            value_scale,
+            SHAPE=shape,
+            TILE=_WIDE_TILE,
             **by_queries,
         )
-        partials = logsumexp.new_empty(self._pieces, _TILE, 2, shape.kv_width)
-        flash.backward_keys[spec.kv_heads, self._keys.programs](
-            *(q, keys, values, d_ungated, logsumexp, delta, d_k, d_qkv, partials, self._keys.table, self._positions),
-            *(spec.window, shape, _TILE),
+        pieces = logsumexp.new_empty(self._piece_count, TILE_KEYS, 2, shape.kv_width)
+        flash_backward.backward_keys[spec.kv_heads, self._key_tiles.programs](
+            q,
+            keys,
+            values,
+            d_ungated,
+            logsumexp,
+            delta,
+            d_k,
+            d_qkv,
+            pieces,
+            self._key_tiles.table,
+            self._positions,
+            spec.window,
+            SHAPE=shape,
+            TILE=TILE_KEYS,
             **by_keys,
         )
-        flash.sum_pieces[spec.kv_heads, cdiv(self._pieces, 2)](
-            partials, d_k, d_qkv, self._split, shape, _TILE, num_warps=8
+        flash_backward.sum_pieces[spec.kv_heads, cdiv(self._piece_count, 2)](
+            pieces=pieces, d_k=d_k, d_qkv=d_qkv, tiles=self._split_key_tiles, SHAPE=shape, TILE=TILE_KEYS, num_warps=8
         )
         rotary.backward[(len(qkv),)](
-            qkv, *_norm_weights(spec), *rotation, d_q, d_k, d_qkv, key_scale, value_scale, shape
+            qkv,
+            spec.q_norm and spec.q_norm.weight,
+            spec.k_norm and spec.k_norm.weight,
+            rotation.cos,
+            rotation.sin,
+            d_q,
+            d_k,
+            d_qkv,
+            key_scale,
+            value_scale,
+            shape,
         )
         return d_qkv
+
+    def _divide(
+        self, batch: PackedBatch, shared: Array, tiles: QueryTiles, tile_tokens: int, spec: AttentionSpec
+    ) -> None:
+        """Spreads the keys in the cache over the GPU. A graph makes each launch that a batch of its kind can need."""
+        is_graph = self._tables.is_static
+        programs = cdiv(_BUSY_PROGRAMS, spec.kv_heads)
+        most_partials = min(_MOST_PARTIALS, self._rows * _MOST_PARTIALS_PER_ROW)
+        runs = query_tiles.shared_prompts(batch, shared * (spec.window == NO_WINDOW), tiles, tile_tokens)
+        work = query_tiles.divide(tiles, runs, programs, most_partials)
+
+        group = spec.heads // spec.kv_heads
+        is_decoding = work.tiles.row_counts * group <= _decoding_tile(group)
+        wide = QueryTiles(*map(np.concatenate, zip(work.prompts, work.tiles.take(~is_decoding), strict=True)))
+        if len(wide.ends) or (is_graph and batch.mode is not Mode.DECODE):
+            self._wide = self._launch("query tiles", wide, _most_tiles(self._rows, tile_tokens) + programs)
+        if is_graph or is_decoding.any():
+            most_spans = self._rows if batch.mode is Mode.DECODE else 0
+            self._decoding = self._launch("decoding tiles", work.tiles.take(is_decoding), most_spans + 2 * programs)
+        self._partial_table = self._put("partial results", counted(*work.partials))
+        self._partial_count = most_partials if is_graph else max(work.partial_count, 1)
+        if is_graph or work.partials.counts.any():
+            self._merging = _Launch(self._partial_table, min(self._rows, _MERGING_PROGRAMS))
+
+    def _prepare_backward(self, batch: PackedBatch) -> None:
+        tiles, split = key_tiles.key_tiles(batch)
+        self._key_tiles = self._launch("key tiles", tiles, _most_tiles(self._rows, TILE_KEYS))
+        self._split_key_tiles = self._put("split key tiles", counted(*split))
+        self._positions = self._put("key positions", batch.positions)
+        needed = int(split.end_pieces.max(initial=0))
+        self._piece_count = max(1, self._rows // key_tiles.ROWS_PER_PIECE if self._tables.is_static else needed)
+        if needed > self._piece_count:
+            raise DoesNotFitGraphError
+
+    def _launch(self, name: str, tiles: QueryTiles | KeyTiles, graph_programs: int) -> _Launch:
+        # The longest tiles go first, so that none of them is left to run alone at the end.
+        order = np.argsort(tiles.begins - tiles.ends, kind="stable")
+        table = self._put(name, counted(*(column[order] for column in tiles)))
+        return _Launch(table, min(graph_programs if self._tables.is_static else len(order), _MOST_PROGRAMS))
+
+    def _put(self, name: str, values: Array) -> Tensor:
+        return self._tables.put(f"{name} in a window of {self._window}", values)
 
 
 class _Attend(Function):
@@ -190,47 +301,31 @@ def _pages_in_batch(batch: PackedBatch) -> tuple[Array, Array]:
     return np.concatenate([own[span] for path in batch.ancestry for span in path]), np.cumsum(counts) - counts
 
 
-def _key_tiles(batch: PackedBatch) -> tuple[tuple[Array, ...], tuple[Array, ...], int]:
-    """The columns of two tables, and the number of pieces. The cuts follow from a tile's own tree, since they round.
-
-    A program's work is (first row, keys, the range of rows to visit counted from the first, whether the span has
-    children, its piece or -1). A split tile is (first row, keys, its range of pieces).
-    """
-    spans, within = cut(batch.lengths, _TILE)
-    starts, keys = batch.starts[spans] + within, np.minimum(batch.lengths[spans] - within, _TILE)
-    seen_by, has_children = batch.subtree_ends[spans] - starts, (batch.subtree_ends > batch.ends)[spans]
-    counts = np.where(has_children & (batch.lengths[spans] <= _LONGEST_SPLIT_SPAN), (seen_by // _PIECE).clip(1), 1)
-    tiles, which = cut(counts, 1)
-    ends = np.where(which + 1 == counts[tiles], seen_by[tiles], (which + 1) * _PIECE)
-    is_piece, split = counts[tiles] > 1, np.flatnonzero(counts > 1)
-    pieces, last = np.where(is_piece, is_piece.cumsum() - 1, -1), counts[split].cumsum()
-    work = starts[tiles], keys[tiles], which * _PIECE, ends, has_children[tiles], pieces
-    return work, (starts[split], keys[split], last - counts[split], last), int(is_piece.sum())
+def _most_tiles(rows: int, tile_tokens: int) -> int:
+    """Returns how many programs a graph launches for so many rows, with some to spare for spans' short last tiles."""
+    return min(rows, cdiv(rows, tile_tokens) * 9 // 8 + 8)
 
 
-def _shared_prompts(shared: Array, most: int) -> list[tuple[int, int, int]]:
-    """Runs of sequences that read the same pages: the first, their number, and how many tokens they share."""
-    groups: list[tuple[int, int, int]] = []
-    for row in np.flatnonzero(shared >= _FEWEST_SHARED_TOKENS).tolist():
-        length = int(shared[row]) // _STEP * _STEP
-        first, count, least = groups[-1] if groups else (0, 0, 0)
-        if first + count < row or not groups:
-            groups.append((row - 1, 2, length))
-        elif count < most:
-            groups[-1] = first, count + 1, min(least, length)
-    return groups if sum((count - 1) * length for _, count, length in groups) >= _FEWEST_SAVED_TOKENS else []
+def _decoding_tile(group: int) -> int:
+    return max(_DECODING_TILE, next_power_of_2(group))
 
 
 @lru_cache(maxsize=1 << 10)
-def _shape(spec: AttentionSpec, half: int) -> Shape:
-    size, kv_width = spec.head_size, spec.kv_heads * spec.head_size
-    q_stride = size * (1 + spec.gated)
-    eps, offset = (spec.q_norm.eps, spec.q_norm.offset) if spec.q_norm else (0.0, 0.0)
-    heads = spec.heads, spec.kv_heads, spec.heads // spec.kv_heads, size, max(16, next_power_of_2(size)), half
-    return Shape(
-        *heads, q_stride, kv_width, spec.heads * q_stride + 2 * kv_width, spec.scale, spec.softcap, eps, offset
+def _shape(spec: AttentionSpec, half: int) -> AttentionShape:
+    kv_width = spec.kv_heads * spec.head_size
+    q_stride = spec.head_size * (2 if spec.gated else 1)
+    return AttentionShape(
+        heads=spec.heads,
+        kv_heads=spec.kv_heads,
+        group=spec.heads // spec.kv_heads,
+        size=spec.head_size,
+        padded_size=max(16, next_power_of_2(spec.head_size)),
+        half=half,
+        q_stride=q_stride,
+        kv_width=kv_width,
+        width=spec.heads * q_stride + 2 * kv_width,
+        scale=spec.scale,
+        softcap=spec.softcap,
+        norm_eps=spec.q_norm.eps if spec.q_norm else 0.0,
+        norm_offset=spec.q_norm.offset if spec.q_norm else 0.0,
     )
-
-
-def _norm_weights(spec: AttentionSpec) -> tuple[Tensor | None, ...]:
-    return tuple(norm.weight if norm else None for norm in (spec.q_norm, spec.k_norm))

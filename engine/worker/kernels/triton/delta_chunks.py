@@ -90,21 +90,58 @@ def prepare(
         pointers = squares + own * 2 * CHUNK * CHUNK + i * CHUNK + j
         tl.store(pointers + CHUNK * CHUNK, tl.dot(q, tl.trans(k)) * decays)
         below = tl.where(i > j, tl.dot(k, tl.trans(k)) * decays * beta[:, None], 0.0)
-        # This inverts the blocks on the diagonal, and doubles their size each time.
+        # This inverts the blocks on the diagonal, and doubles their size each time. A short chunk needs fewer levels.
         inverse = tl.where(i == j, 1.0, tl.where(i >> 1 == j >> 1, -below, 0.0))
         for level in tl.static_range(1, 5):
-            corners = tl.where((i ^ j) >> level == 1, below, 0.0)
-            inverse -= tl.dot(tl.dot(inverse, corners), inverse)
+            if chunk_length(chunk) > 1 << level:
+                corners = tl.where((i ^ j) >> level == 1, below, 0.0)
+                inverse -= tl.dot(tl.dot(inverse, corners), inverse)
         tl.store(pointers, inverse)
 
 
 @triton.jit
-def _state_pointers(address: tl.tensor, values: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+def _gradient_pointers(address: tl.tensor, values: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     return (
         tl.multiple_of(address.to(tl.pointer_type(tl.float32)), 16)
         + values * SHAPE.size
         + tl.arange(0, SHAPE.size)[None, :]
     )
+
+
+@triton.jit
+def _state_halves(address: tl.tensor, values: tl.tensor, SHAPE: tl.constexpr) -> tuple:
+    """Returns pointers to the high and the low 16 bits of a stored S.
+
+    The high halves lie together, and are S rounded to bfloat16. That is all that a decoding step needs until it fills
+    a chunk, so it reads half as many bytes. The low halves are signed, and make up the exact float32.
+    """
+    first = tl.multiple_of(address.to(tl.pointer_type(tl.int16)), 16)
+    high = first + values * SHAPE.size + tl.arange(0, SHAPE.size)[None, :]
+    return high, high + SHAPE.value_heads * SHAPE.size * SHAPE.size
+
+
+@triton.jit
+def _load_state(address: tl.tensor, values: tl.tensor, exists: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    high, low = _state_halves(address, values, SHAPE)
+    bits = (tl.load(high, exists, 0).to(tl.int32) << 16) + tl.load(low, exists, 0).to(tl.int32)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _store_state(address: tl.tensor, values: tl.tensor, state: tl.tensor, SHAPE: tl.constexpr) -> None:
+    high, low = _state_halves(address, values, SHAPE)
+    # The minimum keeps a NaN from carrying into the sign bit, which would turn it into zero.
+    bits = tl.minimum(state.to(tl.int32, bitcast=True), 0x7FFF7FFF)
+    tl.store(high, ((bits + 0x8000) >> 16).to(tl.int16))
+    tl.store(low, bits.to(tl.int16))
+
+
+@triton.jit
+def _rounded(state: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds S as its stored high half is rounded. Setting the lowest bit sends every tie away from zero."""
+    if dtype == tl.bfloat16:
+        state = (state.to(tl.int32, bitcast=True) | 1).to(tl.float32, bitcast=True)
+    return state.to(dtype)
 
 
 @triton.jit
@@ -170,11 +207,11 @@ def scan(
         span = spans + 1 + which * SPAN_FIELDS
         source = span_source(span)
         target = span_target(span)
-        state = tl.load(_state_pointers(source + state_offset, values, SHAPE), source != 0, 0.0)
+        state = _load_state(source + state_offset, values, source != 0, SHAPE)
         first = span_first_chunk(span)
         for ahead in range(span_chunks_end(span) - first):
             index = first + ahead
-            rounded = state.to(mixed.dtype.element_ty)
+            rounded = _rounded(state, mixed.dtype.element_ty)
             own_mixed = _rows_of(mixed, index, SHAPE)
             u, kept, k, decay = _chunk_outputs(own_mixed, gates, squares, out, chunks, index, rounded, SHAPE, BLOCK)
             if states is not None:
@@ -182,7 +219,7 @@ def scan(
                 tl.store(updates + (index * CHUNK + tl.arange(0, CHUNK))[None, :] * width + values, u)
             state = tl.dot(kept, k, state * decay)
         if target != 0:
-            tl.store(_state_pointers(target + state_offset, values, SHAPE), state)
+            _store_state(target + state_offset, values, state, SHAPE)
 
 
 @launched_early
@@ -205,15 +242,17 @@ def step(
         # These are the span's `span_source` and `span_target`.
         source = tl.load(spans + 3 + index * SPAN_FIELDS)
         target = tl.load(spans + 4 + index * SPAN_FIELDS)
-        rounded = tl.load(_state_pointers(source + state_offset, values, SHAPE), source != 0, 0.0).to(
-            out.dtype.element_ty
-        )
+        if out.dtype.element_ty == tl.bfloat16:
+            high, _low = _state_halves(source + state_offset, values, SHAPE)
+            rounded = tl.load(high, source != 0, 0).to(tl.bfloat16, bitcast=True)
+        else:
+            rounded = _load_state(source + state_offset, values, source != 0, SHAPE)
         ring_offset = state_offset + SHAPE.value_heads * SHAPE.size * SHAPE.size * 4
         own_mixed = open_chunk(chunks + 1 + index * CHUNK_FIELDS, ring_offset, out.dtype.element_ty, SHAPE)
         _u, kept, k, decay = _chunk_outputs(own_mixed, gates, squares, out, chunks, index, rounded, SHAPE, BLOCK)
         if target != 0:
-            pointers = _state_pointers(target + state_offset, values, SHAPE)
-            tl.store(pointers, tl.dot(kept, k, tl.load(pointers, source != 0, 0.0) * decay))
+            state = tl.dot(kept, k, _load_state(target + state_offset, values, source != 0, SHAPE) * decay)
+            _store_state(target + state_offset, values, state, SHAPE)
 
 
 @triton.jit
@@ -243,7 +282,7 @@ def scan_backward(
         span = spans + 1 + which * SPAN_FIELDS
         d_state = zeros(BLOCK, SHAPE.size)
         for child in range(span_first_child(span), span_children_end(span)):
-            d_state += tl.load(_state_pointers(tl.load(children + child), values, SHAPE))
+            d_state += tl.load(_gradient_pointers(tl.load(children + child), values, SHAPE))
         end = span_chunks_end(span)
         for behind in range(end - span_first_chunk(span)):
             index = end - 1 - behind
@@ -265,7 +304,7 @@ def scan_backward(
             d_state = tl.dot((d_result * decay).to(dtype), q, d_state * tl.exp(last))
             d_state = tl.dot((d_error * (-beta[None, :] * decay)).to(dtype), k, d_state)
         if span_source(span) != 0:
-            tl.store(_state_pointers(span_target(span), values, SHAPE), d_state)
+            tl.store(_gradient_pointers(span_target(span), values, SHAPE), d_state)
 
 
 @triton.jit

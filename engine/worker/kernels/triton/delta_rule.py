@@ -139,6 +139,7 @@ class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
                     state_offset,
                     shape,
                     block,
+                    maxnreg=128,
                     enable_fp_fusion=False,
                 )
             else:

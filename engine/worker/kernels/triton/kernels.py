@@ -22,7 +22,7 @@ from engine.worker.kernels.interface import (
     Targets,
 )
 from engine.worker.kernels.lora import LoraBatch
-from engine.worker.kernels.specs import DeltaRuleSpec, MambaSpec, Norm
+from engine.worker.kernels.specs import AttentionSpec, DeltaRuleSpec, MambaSpec, Norm, Rotation
 from engine.worker.kernels.tables import FreshTables
 from engine.worker.kernels.triton import logits as logit_kernels
 from engine.worker.kernels.triton.attention import TiledAttention
@@ -61,13 +61,17 @@ class TritonKernels:
     def context(self, batch: PackedBatch, rows: int, mixers: Mixers, tables: Tables) -> PassContext:
         tile_rows = FEW_ROWS if batch.mode is Mode.DECODE else MANY_ROWS
         lora = TiledLora.over(batch.segments, rows, tile_rows, tables, self._max_rank, self._arrivals)
-        attention = TiledAttention(batch, rows, mixers.attention, tables) if mixers.attention else None
+        by_window = {spec.window: TiledAttention(batch, rows, spec, tables) for spec in mixers.attention}
         recurrence: Recurrence | None = None
         if isinstance(mixers.recurrent, MambaSpec):
             recurrence = ChunkedMamba(batch, rows, mixers.recurrent, tables)
         elif isinstance(mixers.recurrent, DeltaRuleSpec):
             recurrence = ChunkedDeltaRule(batch, rows, mixers.recurrent, tables)
-        variant = bool(attention and attention.shared)
+
+        def attention(qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
+            return by_window[spec.window](qkv, spec, rotation)
+
+        variant = any(each.has_wide_tiles for each in by_window.values())
         return PassContext(self, lora, attention, recurrence, batch.full_weights is not None, variant)
 
     def lora(self, segments: Sequence[Segment]) -> LoraBatch:

@@ -24,7 +24,7 @@ def _rotate(
     SIZE: tl.constexpr = SHAPE.size
     HALF: tl.constexpr = SHAPE.half
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
-    within = tl.arange(0, SHAPE.wide)
+    within = tl.arange(0, SHAPE.padded_size)
     partner = tl.where(within < HALF, within + HALF, tl.where(within < 2 * HALF, within - HALF, within))
     if HALF % 8 == 0:
         partner = tl.max_contiguous(tl.multiple_of(partner, 8), 8)

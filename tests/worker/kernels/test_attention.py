@@ -1,0 +1,93 @@
+"""However its keys are divided among programs, a query's attention has the same bits, and is right."""
+
+import numpy as np
+import pytest
+import torch
+
+from engine.worker.batch.packed import PAGE_TOKENS, CacheView, LayerCache, Mode, PackedBatch
+from engine.worker.device import Device
+from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, KvFormat, Rotation
+from engine.worker.kernels.tables import FreshTables, StaticTables
+from engine.worker.kernels.torch.attention import attention_for
+from engine.worker.kernels.triton import attention, query_tiles
+from tests.worker.harness import launch_for
+from tests.worker.kernels.interpreter import ON_GPU
+
+pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+SPLIT, LENGTH, SIZE = (query_tiles.SPLIT_TOKENS, 9000, 256) if ON_GPU else (128, 400, 16)
+PAGES = -(-LENGTH // PAGE_TOKENS)
+
+
+@pytest.fixture(scope="module", params=[NO_WINDOW, SPLIT + 50], ids=["full", "window"])
+def layer(request, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(query_tiles, "SPLIT_TOKENS", SPLIT)
+        patch.setattr(query_tiles, "_FEWEST_SAVED_TOKENS", 1)
+        yield Layer(Device(launch_for("", tmp_path_factory.mktemp("device"), device="auto").settings), request.param)
+
+
+class Layer:
+    """One attention layer, whose cache holds one sequence."""
+
+    def __init__(self, device, window):
+        self.device, options = device, {"device": device.where, "dtype": device.dtype}
+        torch.manual_seed(0)
+        self.spec = AttentionSpec(
+            0, 4, 1, SIZE, SIZE**-0.5, KvFormat(device.dtype), window, gated=True, sinks=torch.randn(4, **options)
+        )
+        self.qkv = 2 * torch.randn(LENGTH, 10 * SIZE, **options)
+        self.cache = LayerCache(*torch.full((2, PAGES, PAGE_TOKENS, 1, SIZE), torch.nan, **options))
+        self.trained = self.run([(0, LENGTH)], Mode.SCORE)
+        self.prefilled = self.run([(0, LENGTH)], Mode.PREFILL)
+
+    @torch.no_grad()
+    def run(self, spans, mode, shared=0, tables=FreshTables, in_torch=False):
+        firsts, lengths = np.array(spans).T
+        view = None
+        if mode is not Mode.SCORE:
+            starts = np.zeros_like(firsts)
+            view = CacheView([self.cache], np.arange(PAGES), starts, starts + shared, [], [])
+        qkv = torch.cat([self.qkv[first : first + length] for first, length in spans])
+        batch = PackedBatch(mode, qkv[:, 0], lengths, firsts, [], view)
+        angles = torch.zeros(len(qkv), 8, device=qkv.device)
+        if in_torch:
+            return attention_for(batch, self.device)(qkv.float(), self.spec, Rotation(angles.cos(), angles))
+        attend = attention.TiledAttention(batch, len(qkv), self.spec, tables(self.device))
+        return attend(qkv, self.spec, Rotation(angles.cos(), angles))
+
+    def check(self, spans, mode, **options):
+        expected = torch.cat([self.trained[first : first + length] for first, length in spans])
+        assert torch.equal(self.run(spans, mode, **options), expected)
+
+
+def test_training_matches_torch_and_prefill(layer):
+    expected = layer.run([(0, LENGTH)], Mode.SCORE, in_torch=True)
+    assert (layer.trained - expected).abs().max() < (0.05 if ON_GPU else 1e-4)
+    assert torch.equal(layer.prefilled, layer.trained)
+
+
+@pytest.mark.parametrize("programs", [1, 5, 400])
+@pytest.mark.parametrize("tables", [FreshTables, StaticTables])
+def test_decoding_and_short_prefills_have_the_bits_of_training(layer, programs, tables, monkeypatch):
+    monkeypatch.setattr(attention, "_BUSY_PROGRAMS", programs)
+    layer.check([(LENGTH - 1, 1), (2 * SPLIT, 1), (SPLIT - 1, 1), (0, 1)], Mode.DECODE, tables=tables)
+    layer.check([(3 * SPLIT - 9, 19), (LENGTH - 3, 3), (SPLIT + 5, 1)], Mode.PREFILL, tables=tables)
+
+
+@pytest.mark.parametrize("shared", [SPLIT, SPLIT + 80, LENGTH - 48])
+@pytest.mark.parametrize(("programs", "most_partials"), [(1, 4096), (400, 4096), (400, 12), (400, 2)])
+def test_reading_a_shared_prompt_once_changes_no_bit(layer, shared, programs, most_partials, monkeypatch):
+    monkeypatch.setattr(attention, "_BUSY_PROGRAMS", programs)
+    monkeypatch.setattr(attention, "_MOST_PARTIALS", most_partials)
+    layer.check([(LENGTH - 1, 1), (shared, 1), (shared + 30, 1), (LENGTH - 7, 1)], Mode.DECODE, shared=shared)
+
+
+def test_one_long_sequence_is_spread_over_the_gpu():
+    batch = PackedBatch(Mode.DECODE, torch.zeros(1), np.array([1]), np.array([30_000]), [])
+    tiles = query_tiles.whole_tiles(batch, np.array([0]), 16, NO_WINDOW)
+
+    work = query_tiles.divide(tiles, np.empty((0, 3), int), programs=400, most_partials=4096)
+
+    assert (work.tiles.ends - work.tiles.begins).max() == query_tiles.SPLIT_TOKENS
+    assert (work.tiles.ends - work.tiles.begins).sum() == 30_001
