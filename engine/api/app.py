@@ -43,6 +43,7 @@ def create_app(services: Services, keys: Keys) -> FastAPI:
     busy = (futures, sampling, training, sessions, handshake)
     for routes in (*busy, runs, checkpoints, downloads, uploads, search, billing, unsupported):
         app.include_router(routes.router, prefix=TINKER_PREFIX)
+    app.include_router(openai.chat_router, prefix=OPENAI_PREFIX)
     app.include_router(openai.router, prefix=OPENAI_PREFIX)
     app.include_router(admin.router)
     return app

@@ -57,7 +57,11 @@ class StopCut:
         self._stops = stops
         self._include_stop = include_stop
         self._held: list[Piece] = []
-        self.has_stopped = False
+        self.stop_string: str | None = None
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.stop_string is not None
 
     def add(self, piece: Piece) -> list[Piece]:
         if self.has_stopped or not piece.text:
@@ -68,7 +72,7 @@ class StopCut:
         text = joined(self._held, skip_special_tokens=False)
         if found := [(start, start + len(stop)) for stop in self._stops if (start := text.find(stop)) >= 0]:
             start, end = min(found)
-            self.has_stopped = True
+            self.stop_string = text[start:end]
             released = self._release(end if self._include_stop else start)
             self._held = []
             return released
@@ -120,6 +124,10 @@ class TextStream:
     @property
     def has_stopped(self) -> bool:
         return self._cut.has_stopped
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._cut.stop_string
 
     def add(self, tokens: Sequence[int], stop_reason: str | None) -> list[Piece]:
         pieces = []

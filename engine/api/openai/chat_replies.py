@@ -2,17 +2,16 @@
 
 import json
 import uuid
-from collections.abc import Sequence
 from typing import Any
 
+from engine.api.chat.callers import PreparedCall
 from engine.api.chat.conversation import ToolCall
-from engine.api.chat.parsing import ReplyParser, ReplyPlan
-from engine.api.chat.parts import Ending
+from engine.api.chat.parsing import ReplyParser
+from engine.api.chat.replies import ending_of
 from engine.api.chat.text import Piece
-from engine.api.chat.tokenizer import Prompt, Tokenizer
 from engine.api.openai.chat_request import ChatRequest
 from engine.api.openai.replies import Choice, Replies, scored
-from engine.records.sampling import Completion, PromptScores, Sample
+from engine.records.sampling import Completion, PromptScores
 
 
 class ChatReplies(Replies[ChatRequest]):
@@ -20,32 +19,25 @@ class ChatReplies(Replies[ChatRequest]):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(
-        self,
-        request: ChatRequest,
-        prompts: Sequence[Prompt],
-        samples: Sequence[Sample],
-        tokenizer: Tokenizer,
-        plan: ReplyPlan,
-        prompt_text: str,
-    ) -> None:
-        super().__init__(request, prompts, samples, tokenizer)
-        self._plan = plan
-        self._prompt_text = prompt_text
+    def __init__(self, request: ChatRequest, prepared: PreparedCall) -> None:
+        super().__init__(request, [prepared.prompt], [prepared.sample], prepared.tokenizer)
+        self._prepared = prepared
         self._parsers: dict[int, ReplyParser] = {}
 
     def _opening(self, scores: PromptScores | None) -> dict[str, Any]:
-        text = {"prompt_text": self._prompt_text} if self._request.return_prompt_text else {}
+        text = {"prompt_text": self._prepared.prompt_text()} if self._request.return_prompt_text else {}
         return self._about_prompt(0, scores) | text
 
     def _content(
         self, choice: Choice, gained: Completion, pieces: list[Piece], scores: PromptScores | None
     ) -> dict[str, Any]:
         if not choice.has_begun:
-            self._parsers[choice.index] = ReplyParser(self._plan, skip_special_tokens=self._skip_special_tokens)
+            self._parsers[choice.index] = ReplyParser(
+                self._prepared.plan, skip_special_tokens=self._skip_special_tokens
+            )
         parser = self._parsers[choice.index]
         next_index = parser.call_count
-        parts = parser.add(pieces, _ending(choice, gained.stop_reason))
+        parts = parser.add(pieces, ending_of(choice.text, gained.stop_reason))
         message: dict[str, Any] = {} if choice.has_begun else {"role": "assistant"}
         message["content"] = parts.content or (None if parts.tool_calls and not self._request.stream else "")
         if parts.reasoning and self._request.include_reasoning is not False:
@@ -67,14 +59,6 @@ class ChatReplies(Replies[ChatRequest]):
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         return {"token": self._spell(token), "logprob": logprob, "bytes": list(self._tokenizer.bytes_of(token))}
-
-
-def _ending(choice: Choice, stop_reason: str | None) -> Ending | None:
-    if stop_reason is None:
-        return None
-    if choice.text.has_stopped:
-        return "stop_string"
-    return "length" if stop_reason == "length" else "stop_token"
 
 
 def _tool_call(index: int, call: ToolCall) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from engine.api.chat.callers import ChatCall
 from engine.api.chat.conversation import Conversation, ReasoningEffort, Tool
 from engine.api.chat.expected import Expected
 from engine.api.openai.chat_messages import ChatMessage
@@ -113,6 +114,18 @@ class ChatRequest(GenerationRequest):
     @property
     def top(self) -> int | None:
         return (self.top_logprobs or 0) if self.logprobs else None
+
+    def call(self) -> ChatCall:
+        return ChatCall(
+            model=self.model,
+            conversation=self.conversation(),
+            expected=self.expected(),
+            sampling=self.sampling("top_logprobs"),
+            grammar_field=str(self.grammar_field),
+            add_special_tokens=bool(self.add_special_tokens),
+            skip_special_tokens=self.skip_special_tokens is not False,
+            include_stop=bool(self.include_stop_str_in_output),
+        )
 
     def expected(self) -> Expected:
         return Expected(

@@ -7,17 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import anyio
 import numpy as np
 
+from engine.api.chat.generation import event_bytes
 from engine.api.chat.text import Piece, TextStream
 from engine.api.chat.tokenizer import Prompt, Tokenizer
+from engine.api.common.errors import openai_error, status_of
 from engine.api.openai.requests import GenerationRequest
 from engine.records.base import Array
-from engine.records.sampling import Candidates, Completion, PromptScores, Sample, Samples
+from engine.records.errors import WarmloopError
+from engine.records.sampling import Candidates, Completion, Progress, PromptScores, Sample, Samples
 
 # JSON has no minus infinity, and OpenAI writes this in its place.
 _LOWEST_LOGPROB = -9999.0
 _NO_TOKENS = Completion(np.empty(0, np.int32), np.empty(0, np.float32), "length")
+_DONE = b"data: [DONE]\n\n"
 
 R = TypeVar("R", bound=GenerationRequest)
 
@@ -68,7 +73,23 @@ class Replies(ABC, Generic[R]):
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model}
         self._choices: dict[int, Choice] = {}
 
-    def whole(self, results: Sequence[Samples]) -> dict[str, Any]:
+    async def whole(self, results: Sequence[Samples]) -> dict[str, Any]:
+        # The reply is built in a thread, as the text of a thousand samples would hold up everyone else's requests.
+        return await anyio.to_thread.run_sync(self._whole, results)
+
+    def progress(self, prompt: int, progress: Progress) -> bytes:
+        return event_bytes(self._chunk(prompt, progress.index, progress.gained))
+
+    async def closing(self, results: Sequence[Samples]) -> bytes:
+        if not (self._request.stream_options and self._request.stream_options.include_usage):
+            return _DONE
+        chunk = self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage(results)}
+        return event_bytes(chunk) + _DONE
+
+    def failure(self, error: WarmloopError) -> bytes:
+        return event_bytes(openai_error(status_of(error), str(error))) + _DONE
+
+    def _whole(self, results: Sequence[Samples]) -> dict[str, Any]:
         choices = [
             self._advance(self._choice(prompt, index), completion, result.scores)
             for prompt, result in enumerate(results)
@@ -77,16 +98,13 @@ class Replies(ABC, Generic[R]):
         reply = self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage(results)}
         return reply | self._opening(results[0].scores)
 
-    def chunk(self, prompt: int, index: int, gained: Completion) -> dict[str, Any]:
+    def _chunk(self, prompt: int, index: int, gained: Completion) -> dict[str, Any]:
         opening = {} if self._choices else self._opening(None)
         choice = self._choice(prompt, index)
         chunk = self._head | {"object": self.chunk_object, "choices": [self._advance(choice, gained, None)]} | opening
         if self._request.stream_options and self._request.stream_options.continuous_usage_stats:
             return chunk | {"usage": _token_counts(len(self.samples[prompt].prompt), choice.tokens)}
         return chunk
-
-    def usage_chunk(self, results: Sequence[Samples]) -> dict[str, Any]:
-        return self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage(results)}
 
     @abstractmethod
     def _content(

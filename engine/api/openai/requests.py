@@ -2,15 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 from pydantic import Field, model_validator
 
+from engine.api.chat.sampling import MAX_TOP_LOGPROBS, Sampling
 from engine.api.common import checks
 from engine.api.common.bodies import Body, Integers
 from engine.api.openai.unused_fields import check_unused
-from engine.records.base import Array
-from engine.records.launch import ModelInfo
-from engine.records.sampling import SamplingParams
 
 NonNegative = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
@@ -125,44 +122,33 @@ class GenerationRequest(Body):
     def samples_per_prompt(self) -> int:
         return self.n or 1
 
-    def prompt_limit(self, model: ModelInfo) -> int | None:
-        """Returns the length that a prompt is truncated to, or None."""
-        if self.truncate_prompt_tokens == -1:
-            return max(model.context_length - (self.token_limit or 1), 1)
-        return self.truncate_prompt_tokens
-
-    def params(self, model: ModelInfo) -> SamplingParams:
-        """Returns the sampling parameters that all prompts share. Each then gets its own `max_tokens` and `seed`."""
-        biases = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
-        return SamplingParams(
-            max_tokens=1,
-            seed=0,
-            temperature=1.0 if self.temperature is None else self.temperature,
-            top_k=checks.checked_top_k(self.top_k or -1, model),
-            top_p=self.top_p or 1.0,
-            min_p=self.min_p or 0.0,
-            presence_penalty=self.presence_penalty or 0.0,
-            frequency_penalty=self.frequency_penalty or 0.0,
-            stop_strings=checks.checked_stop_strings(self.stop or ()),
-            stop_tokens=_token_set(self.stop_token_ids, "stop_token_ids", model),
-            stop_at_eos=not self.ignore_eos,
-            repetition_penalty=self.repetition_penalty or 1.0,
-            logit_bias=tuple((token, biases[token]) for token in _token_set(list(biases), "logit_bias", model)),
-            min_tokens=self.min_tokens or 0,
-            allowed_tokens=_token_set(self.allowed_token_ids, "allowed_token_ids", model),
+    def sampling(self, top_field: str) -> Sampling:
+        """Returns the request's sampling settings. `top_field` is its name for the number of likeliest tokens."""
+        for field, top in ((top_field, self.top), ("prompt_logprobs", self.prompt_logprobs)):
+            checks.check_at_most(top or 0, MAX_TOP_LOGPROBS, field, "as at OpenAI")
+        return Sampling(
+            stream=bool(self.stream),
+            count=self.samples_per_prompt,
+            max_tokens=self.token_limit,
+            min_tokens=self.min_tokens,
+            seed=self.seed,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias={int(token): bias for token, bias in (self.logit_bias or {}).items()},
+            allowed_token_ids=self.allowed_token_ids or (),
+            stop=self.stop or (),
+            stop_token_ids=self.stop_token_ids or (),
+            ignore_eos=bool(self.ignore_eos),
+            top_logprobs=self.top,
+            prompt_logprobs=self.prompt_top,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side or "left",
         )
-
-    def max_tokens_after(self, prompt: Array, model: ModelInfo) -> int:
-        most = checks.checked_max_tokens(self.token_limit, prompt, model)
-        checks.check_at_most(self.min_tokens or 0, most, "min_tokens", "max_tokens, or the room in the context")
-        # A sampler draws at least one token. The reply to a request for none leaves it out.
-        return max(most, 1)
-
-
-def _token_set(ids: list[int] | None, field: str, model: ModelInfo) -> tuple[int, ...]:
-    tokens = np.array(ids or [], np.int64)
-    checks.check_token_ids(tokens, field, model)
-    return tuple(np.unique(tokens).tolist())
 
 
 class CompletionRequest(GenerationRequest):

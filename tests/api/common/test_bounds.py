@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 import pytest
 
+from engine.api.chat import sampling as chat_sampling
 from engine.api.chat.tokenizer import Prompt
 from engine.api.common import checks
 from engine.api.common.bodies import parse_json
-from engine.api.openai import routes
 from engine.api.openai.requests import CompletionRequest
 from engine.api.tinker.batches import MAX_DATUMS, forward_backward
 from engine.api.tinker.fields import MAX_METADATA_BYTES, MAX_TTL_S
@@ -88,8 +88,8 @@ BOUNDS = [
     ("prompt's top", VOCAB_SIZE, "vocabulary", lambda t, n: asample(t, [1, 2], topk_prompt_logprobs=n)),
     ("draws", VOCAB_SIZE, "vocabulary", lambda t, n: asample(t, [1, 2], prompt_alt_tokens_k=n)),
     ("last_n", 2, "last_n", lambda t, n: asample(t, [1, 2, 3], prompt_logprobs=True, prompt_logprobs_last_n=n)),
-    ("top", routes.MAX_TOP_LOGPROBS, "at most 20", lambda t, n: completion(t, logprobs=n)),
-    ("top", routes.MAX_TOP_LOGPROBS, "at most 20", lambda t, n: chat(t, logprobs=True, top_logprobs=n)),
+    ("top", chat_sampling.MAX_TOP_LOGPROBS, "at most 20", lambda t, n: completion(t, logprobs=n)),
+    ("top", chat_sampling.MAX_TOP_LOGPROBS, "at most 20", lambda t, n: chat(t, logprobs=True, top_logprobs=n)),
     *(
         bound
         for route in (completion, chat)
@@ -159,7 +159,7 @@ def cells_of_a_sample(count):
 
 def logprobs_of_a_reply(count):
     request = parsed(CompletionRequest, model="tiny", prompt="a", max_tokens=1, logprobs=0, n=count)
-    return routes._samples(request, [Prompt([1])], None, MODEL, "logprobs")
+    return request.sampling("logprobs").samples([Prompt([1])], MODEL)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def logprobs_of_a_reply(count):
         (MAX_DATUMS, lambda n: forward_backward(batch_request(*[datum([1])] * n), MODEL)),
         (checks.MAX_CELLS, cells_of_a_batch),
         (checks.MAX_CELLS, cells_of_a_sample),
-        (routes.MAX_LOGPROBS, logprobs_of_a_reply),
+        (chat_sampling.MAX_LOGPROBS, logprobs_of_a_reply),
         (MAX_METADATA_BYTES, lambda n: parsed(SaveState, model_id="", seq_id=1, path="a", user_metadata={"": "a" * n})),
     ],
 )

@@ -1,23 +1,38 @@
 """Runs a request's samples inside its HTTP response, so that they live exactly as long as its connection."""
 
 import math
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import anyio
 import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from engine.api.chat.callers import RunSample
 from engine.api.common.bodies import json_reply
-from engine.api.common.errors import openai_error, status_of
-from engine.api.openai.replies import Replies
 from engine.records.errors import WarmloopError
 from engine.records.sampling import Progress, Sample, Samples
 
-RunSample: TypeAlias = Callable[[Sample, Callable[[Progress], None] | None], Awaitable[Samples]]
-
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+def event_bytes(data: object, name: str | None = None) -> bytes:
+    """Returns a server-sent event whose data is JSON."""
+    heading = b"event: %b\n" % name.encode() if name else b""
+    return b"%bdata: %b\n\n" % (heading, msgspec.json.encode(data))
+
+
+class Writer(Protocol):
+    """Writes samples in a protocol's format: as one JSON body, or as the bytes of a stream."""
+
+    async def whole(self, results: Sequence[Samples]) -> dict[str, Any]: ...
+
+    def progress(self, prompt: int, progress: Progress) -> bytes: ...
+
+    async def closing(self, results: Sequence[Samples]) -> bytes: ...
+
+    def failure(self, error: WarmloopError) -> bytes: ...
 
 
 class Generation(Response):
@@ -26,11 +41,11 @@ class Generation(Response):
     A stream starts with its first token, so a request that fails before then gets an HTTP error.
     """
 
-    def __init__(self, run: RunSample, replies: Replies[Any], *, include_usage: bool) -> None:
+    def __init__(self, run: RunSample, samples: Sequence[Sample], writer: Writer) -> None:
         super().__init__()
         self._run = run
-        self._replies = replies
-        self._include_usage = include_usage
+        self._samples = samples
+        self._writer = writer
         self._is_streaming = False
         self._post, self._events = anyio.create_memory_object_stream[tuple[int, Progress | Samples | WarmloopError]](
             math.inf
@@ -41,7 +56,7 @@ class Generation(Response):
         with self._post, self._events:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(_cancel_on_disconnect, receive, tasks.cancel_scope)
-                for prompt, sample in enumerate(self._replies.samples):
+                for prompt, sample in enumerate(self._samples):
                     tasks.start_soon(self._sample, prompt, sample)
                 ending = await self._follow(send)
                 tasks.cancel_scope.cancel()
@@ -51,14 +66,15 @@ class Generation(Response):
         if not self._is_streaming:
             if isinstance(ending, WarmloopError):
                 raise ending
-            # The reply is built in a thread, as the text of a thousand samples would hold up everyone else's requests.
-            await json_reply(await anyio.to_thread.run_sync(self._replies.whole, ending))(scope, receive, send)
+            await json_reply(await self._writer.whole(ending))(scope, receive, send)
             return
-        if isinstance(ending, WarmloopError):
-            await self._send_event(send, openai_error(status_of(ending), str(ending)))
-        elif self._include_usage:
-            await self._send_event(send, self._replies.usage_chunk(ending))
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        try:
+            if isinstance(ending, WarmloopError):
+                raise ending
+            last = await self._writer.closing(ending)
+        except WarmloopError as error:
+            last = self._writer.failure(error)
+        await send({"type": "http.response.body", "body": last})
 
     async def _sample(self, prompt: int, sample: Sample) -> None:
         def post(event: Progress | Samples | WarmloopError) -> None:
@@ -72,23 +88,22 @@ class Generation(Response):
     async def _follow(self, send: Send) -> list[Samples] | WarmloopError:
         """Streams progress to the client until the samples end. Returns their results, or the first error."""
         results: dict[int, Samples] = {}
-        while len(results) < len(self._replies.samples):
+        while len(results) < len(self._samples):
             prompt, event = await self._events.receive()
             if isinstance(event, WarmloopError):
                 return event
             if isinstance(event, Samples):
                 results[prompt] = event
             else:
-                await self._send_event(send, self._replies.chunk(prompt, event.index, event.gained))
+                await self._stream(send, self._writer.progress(prompt, event))
         return [results[prompt] for prompt in sorted(results)]
 
-    async def _send_event(self, send: Send, event: dict[str, Any]) -> None:
+    async def _stream(self, send: Send, events: bytes) -> None:
         if not self._is_streaming:
             self._is_streaming = True
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await send(
-            {"type": "http.response.body", "body": b"data: %b\n\n" % msgspec.json.encode(event), "more_body": True}
-        )
+        if events:
+            await send({"type": "http.response.body", "body": events, "more_body": True})
 
 
 async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:
