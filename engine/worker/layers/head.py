@@ -27,6 +27,10 @@ class Logits(NamedTuple):
     def target_logprobs(self, targets: Targets) -> Tensor:
         return self.values[targets.rows, targets.tokens].float() - self.logsumexp[targets.rows]
 
+    def first_rows(self, count: int) -> "Logits":
+        lora_hidden = None if self.lora_hidden is None else self.lora_hidden[:count]
+        return Logits(self.values[:count], self.logsumexp[:count], lora_hidden)
+
 
 class Head:
     """The base model's output layer, with each tenant's adapter on it."""
@@ -85,6 +89,7 @@ class Head:
         if lora is None or logits.lora_hidden is None:
             return d_hidden
         d_lora_hidden = lora.shrink(d_values, self._b)
-        lora.accumulate(logits.lora_hidden, d_values, self._b)
+        # The logits may have been computed together with further rows, whose adapters have a larger rank.
+        lora.accumulate(logits.lora_hidden[:, :, : d_lora_hidden.shape[2]].contiguous(), d_values, self._b)
         lora.accumulate(d_lora_hidden, hidden, self._a)
         return lora.expand(d_hidden, d_lora_hidden, self._a)

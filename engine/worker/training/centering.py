@@ -24,9 +24,10 @@ class Centering:
     """The centering term of one micro-batch.
 
     A row that several data share has a list of top tokens for each of them, so the lists are sorted by row.
+    `row_places` gives the place of each of the batch's rows among the rows of logits.
     """
 
-    def __init__(self, units: Sequence[Unit], upload: Callable[[Array], Tensor]) -> None:
+    def __init__(self, units: Sequence[Unit], row_places: Array, upload: Callable[[Array], Tensor]) -> None:
         parts = []
         first_row = first_target = 0
         for unit in units:
@@ -34,10 +35,8 @@ class Centering:
                 if top := datum.sampler_top:
                     advantages = datum.job.command.batch.inputs["advantages"][datum.rows, 0]
                     at = np.flatnonzero(advantages)
-                    learns = np.full(len(at), not datum.job.command.forward_only)
-                    parts.append(
-                        (source[at] + first_row, at + first_target, top.tokens, top.logprobs, advantages[at], learns)
-                    )
+                    rows = row_places[source[at] + first_row]
+                    parts.append((rows, at + first_target, top.tokens, top.logprobs, advantages[at]))
                 first_target += datum.targets.size
             first_row += len(unit.tokens)
         columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
@@ -47,28 +46,37 @@ class Centering:
         self._columns = [upload(column[order]) for column in columns]
         # This has one loss for each target of each datum, in the order of the data.
         self.losses = torch.zeros(first_target, device=self._starts_on_device.device)
+        # This is the gradient of the top tokens' logprobs, for the chunk that was scored last.
+        self._weights = torch.zeros(0)
 
-    def score(self, logits: Logits, start: int, targets: Targets, d_logprobs: Tensor) -> tuple[Targets, Tensor]:
-        """Returns `targets` and their gradient, extended by the top tokens of the chunk of rows that begins at `start`.
+    def score(self, logits: Logits, start: int) -> None:
+        """Writes the part of `losses` that belongs to the chunk of rows which begins at `start`."""
+        first, last = self._row_starts[[start, start + len(logits.values)]].tolist()
+        if first == last:
+            return
+        rows, places, tokens, sampler_logprobs, advantages = (each[first:last] for each in self._columns)
+        rows = rows - start
+        logprobs = logits.values[rows[:, None], tokens.long()].float() - logits.logsumexp[rows, None]
+        self._weights = advantages[:, None] * _surplus(sampler_logprobs.exp(), logprobs.exp())
+        self.losses[places] = _row_sums(self._weights * logprobs)[:, 0]
 
-        It also writes those rows' part of `losses`.
+    def extend(self, start: int, end: int, targets: Targets, d_logprobs: Tensor) -> tuple[Targets, Tensor]:
+        """Returns `targets` and their gradient, extended by the top tokens of the rows from `start` to `end`.
+
+        Those must be the first rows of the chunk that was scored last.
         """
-        end = start + len(logits.values)
         first, last = self._row_starts[[start, end]].tolist()
         if first == last:
             return targets, d_logprobs
-        rows, places, tokens, sampler_logprobs, advantages, learns = (each[first:last] for each in self._columns)
-        rows = rows - start
-        tokens = tokens.long()
+        rows, _, tokens, *_ = (each[first:last] for each in self._columns)
         width = tokens.shape[1]
-        logprobs = logits.values[rows[:, None], tokens].float() - logits.logsumexp[rows, None]
-        weights = advantages[:, None] * _surplus(sampler_logprobs.exp(), logprobs.exp())
-        self.losses[places] = _row_sums(weights * logprobs)[:, 0]
-        all_rows, order = torch.cat([targets.rows, rows[:, None].expand(-1, width).flatten()]).sort(stable=True)
+        all_rows, order = torch.cat([targets.rows, (rows - start)[:, None].expand(-1, width).flatten()]).sort(
+            stable=True
+        )
         row_starts = targets.row_starts + (self._starts_on_device[start : end + 1] - first) * width
         return (
-            Targets(all_rows, torch.cat([targets.tokens, tokens.flatten()])[order], row_starts),
-            torch.cat([d_logprobs, (weights * learns[:, None]).flatten()])[order],
+            Targets(all_rows, torch.cat([targets.tokens, tokens.long().flatten()])[order], row_starts),
+            torch.cat([d_logprobs, self._weights[: last - first].flatten()])[order],
         )
 
 

@@ -1,7 +1,6 @@
 """Computes the forward and backward pass over one micro-batch, whose units may have any tenants and any losses.
 
-Logits exist for one chunk of rows at a time, and each chunk is differentiated before the next is made. A row that
-several data share has the targets of them all, so targets are sorted by row.
+Logits exist for one chunk of rows at a time, and each chunk is differentiated before the next is made.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,72 +14,48 @@ from torch import Tensor
 
 from engine.records.base import Array
 from engine.worker.batch.packed import NO_PARENT, Mode, PackedBatch, Segment, clip, segments_of
-from engine.worker.kernels.interface import Targets
 from engine.worker.memory.budget import Cost
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import Pausing, Recompute
 from engine.worker.training.centering import Centering
 from engine.worker.training.losses import BY_SEQUENCE, FUNCTIONS
+from engine.worker.training.targets import SortedTargets
 from engine.worker.training.units import Unit
 from engine.worker.weights.slot import Slot
 
 
 @dataclass(frozen=True)
 class _Objective:
-    """The loss of neighbouring units that have the same loss function and settings, whoever they belong to.
+    """A loss function with its settings, and its inputs for the sorted targets that `places` names."""
 
-    It covers the targets from `start` to `end`.
-    """
-
-    start: int
-    end: int
+    places: slice | Tensor
     loss: str
     config: dict[str, float | str]
     inputs: dict[str, Tensor]
-    # Each slice is one datum's targets, in their order before they were sorted by row.
-    data: list[slice]
 
-    def gradient(self, logprobs: Tensor, own: Tensor | slice) -> Tensor:
-        """Returns the gradient of the loss with respect to the logprobs of the targets `own`, counted from `start`."""
-        lp = logprobs[self.start : self.end][own].clone().requires_grad_()
+    def within(self, targets: slice) -> "_Objective | None":
+        """Returns the part that covers these targets, if there is one. A loss by sequence has no parts."""
+        if not isinstance(self.places, slice):
+            return None
+        first, last = max(targets.start, self.places.start), min(targets.stop, self.places.stop)
+        if first >= last:
+            return None
+        own = slice(first - self.places.start, last - self.places.start)
+        return replace(self, places=slice(first, last), inputs={name: each[own] for name, each in self.inputs.items()})
+
+    def differentiate(self, logprobs: Tensor, d_logprobs: Tensor) -> None:
+        """Writes the gradient of the loss with respect to its targets' logprobs."""
+        lp = logprobs[self.places].clone().requires_grad_()
         with torch.enable_grad():
-            loss = FUNCTIONS[self.loss](lp, **{name: each[own] for name, each in self.inputs.items()}, **self.config)
-            return torch.autograd.grad(loss.sum(), lp)[0]
-
-
-class _SortedTargets:
-    """A micro-batch's targets, sorted by row. `order` sorts the data's targets, and `places` undoes that."""
-
-    def __init__(self, units: Sequence[Unit], upload: Callable[[Array], Tensor]) -> None:
-        starts = np.cumsum([0, *(len(unit.tokens) for unit in units)])
-        rows = np.concatenate(
-            [
-                np.repeat(source + start, datum.targets.shape[1])
-                for unit, start in zip(units, starts, strict=False)
-                for datum, source in zip(unit.data, unit.sources, strict=True)
-            ]
-        )
-        tokens = np.concatenate([datum.targets.ravel() for unit in units for datum in unit.data], dtype=np.int64)
-        self.order = np.argsort(rows, kind="stable")
-        self._row_starts = np.searchsorted(rows[self.order], np.arange(starts[-1] + 1))
-        self._sorted = Targets(upload(rows[self.order]), upload(tokens[self.order]), upload(self._row_starts))
-        self.places = upload(np.argsort(self.order))
-
-    def of_rows(self, start: int, end: int) -> tuple[slice, Targets]:
-        """Returns where the targets of these rows lie among all, and those targets with rows counted from `start`."""
-        first, last = self._row_starts[[start, end]].tolist()
-        own = slice(first, last)
-        rows, tokens, row_starts = self._sorted
-        return own, Targets(rows[own] - start, tokens[own].clone(), row_starts[start : end + 1] - own.start)
+            loss = FUNCTIONS[self.loss](lp, **self.inputs, **self.config).sum()
+        d_logprobs[self.places] = torch.autograd.grad(loss, lp)[0]
 
 
 def pack(model: Model, units: Sequence[Unit], slots: Mapping[str, Slot], images: ImageFeatures) -> PackedBatch:
     """Returns the units as one packed batch, in which each unit's rows use its tenant's weights."""
-    trains = [not unit.job.command.forward_only for unit in units]
     spans = [
-        (slots[unit.tenant].learning if learns else slots[unit.tenant].frozen, len(unit.tokens))
-        for unit, learns in zip(units, trains, strict=True)
+        (slots[unit.tenant].learning if unit.learns else slots[unit.tenant].frozen, len(unit.tokens)) for unit in units
     ]
     before = np.cumsum([0, *(len(unit.lengths) for unit in units)])
     parents = np.concatenate(
@@ -93,7 +68,7 @@ def pack(model: Model, units: Sequence[Unit], slots: Mapping[str, Slot], images:
     firsts = np.concatenate([unit.firsts for unit in units])
     seen = images.inputs([own for unit in units for own in unit.images], firsts, lengths, Cost.RUNNING_SEQUENCES)
     return PackedBatch(
-        Mode.TRAIN if any(trains) else Mode.SCORE,
+        Mode.TRAIN if any(unit.learns for unit in units) else Mode.SCORE,
         model.device.upload(np.concatenate([unit.tokens for unit in units], dtype=np.int64)),
         lengths,
         firsts,
@@ -108,14 +83,15 @@ def forward_backward(
     batch: PackedBatch,
     units: Sequence[Unit],
     recompute: Recompute,
-    scored: Callable[[], object],
+    near_end: Callable[[], object],
     pauses: bool,
 ) -> Pausing[Tensor]:
     """Returns the targets' logprobs, and adds to the slots' gradients.
 
     The result has a column for each target of each datum. Its first row is the logprobs. If any datum is centred, a
-    second row has the loss that centering adds. The result is on the host by the time `scored` is called. With
-    `pauses`, the generator yields after each layer and each chunk of logits.
+    second row has the loss that centering adds. `near_end` is called once the device has only the backward pass
+    left, or the output layer if there is no backward pass. With `pauses`, the generator yields after each layer and
+    each chunk of logits.
     """
     head = model.head
     # Every rank computes the whole head, but its gradient must be counted only once.
@@ -126,67 +102,92 @@ def forward_backward(
             hidden, backward = yield from model.native.stepwise(batch, recompute)
         else:
             hidden, backward = model.forward(batch, recompute)
-        targets = _SortedTargets(units, model.device.upload)
-        objectives = _objectives(units, targets.order, model.device.upload)
-        d_hidden = torch.empty_like(hidden)
+        if batch.mode is Mode.SCORE:
+            model.device.then(near_end)
+        upload = model.device.upload
+        targets = SortedTargets(units, segments, upload)
+        objectives = _objectives(units, targets, upload)
+        d_hidden = torch.zeros_like(hidden)
         logprobs, d_logprobs = torch.zeros(2, len(targets.order), device=model.device.where)
         is_centred = any(datum.job.command.batch.sampler_top for unit in units for datum in unit.data)
-        centering = Centering(units, model.device.upload) if is_centred else None
+        centering = Centering(units, targets.row_places, upload) if is_centred else None
 
-        def score(start: int, end: int, differentiates: bool) -> None:
+        def score(start: int, end: int, differentiated_end: int) -> None:
+            """Scores a chunk of rows, and differentiates those of them that come before `differentiated_end`."""
+            inputs = targets.read_rows(hidden, start, end)
+            lora = head.adapters(clip(targets.segments, start, end))
+            logits = head.logits(inputs, lora)
             own, chunk = targets.of_rows(start, end)
-            lora = head.adapters(clip(segments, start, end))
-            logits = head.logits(hidden[start:end], lora)
             logprobs[own] = logits.target_logprobs(chunk)
-            for each in objectives if differentiates else ():
-                first, last = max(own.start, each.start), min(own.stop, each.end)
-                if first < last and each.loss not in BY_SEQUENCE:
-                    d_logprobs[first:last] = each.gradient(logprobs, slice(first - each.start, last - each.start))
+            if centering:
+                centering.score(logits, start)
+            if start >= differentiated_end:
+                return
+            if differentiated_end < end:
+                end = differentiated_end
+                own, chunk = targets.of_rows(start, end)
+                lora = head.adapters(clip(targets.segments, start, end))
+            for part in filter(None, (each.within(own) for each in objectives)):
+                part.differentiate(logprobs, d_logprobs)
             d_chunk = d_logprobs[own].clone()
             if centering:
-                chunk, d_chunk = centering.score(logits, start, chunk, d_chunk)
-            if differentiates:
-                d_hidden[start:end] = head.backward(hidden[start:end], lora, logits, chunk, d_chunk)
+                chunk, d_chunk = centering.extend(start, end, chunk, d_chunk)
+            d_inputs = head.backward(inputs[: end - start], lora, logits.first_rows(end - start), chunk, d_chunk)
+            targets.write_rows(d_hidden, start, d_inputs)
 
+        chunks = list(head.chunks(targets.segments))
         if by_sequence := [each for each in objectives if each.loss in BY_SEQUENCE]:
-            # These losses need all of a datum's logprobs at once, so the logits are made twice.
-            for start, end in head.chunks(segments):
-                score(start, end, differentiates=False)
+            # These losses need all of a datum's logprobs at once, so the logits that have a gradient are made twice.
+            for start, end in chunks:
+                score(start, end, differentiated_end=0)
                 if pauses:
                     yield
             for each in by_sequence:
-                for places in (targets.places[datum] for datum in each.data):
-                    d_logprobs[places] = each.gradient(logprobs, places - each.start)
-        for start, end in head.chunks(segments):
-            score(start, end, differentiates=bool(objectives))
+                each.differentiate(logprobs, d_logprobs)
+            chunks = [(start, end) for start, end in chunks if start < targets.differentiated_rows]
+        for start, end in chunks:
+            score(start, end, targets.differentiated_rows)
             if pauses:
                 yield
         on_host = model.device.download(
             torch.stack([logprobs[targets.places], centering.losses]) if centering else logprobs[None, targets.places]
         )
-        model.device.then(scored)
-        if objectives:
+        if batch.mode is Mode.TRAIN:
+            model.device.then(near_end)
             layers: Any = backward(d_hidden)
             yield from layers if pauses else ()
     return on_host
 
 
-def _objectives(units: Sequence[Unit], order: Array, upload: Callable[[Array], Tensor]) -> list[_Objective]:
-    """Returns an objective for each run of units with the same loss. Units that are only scored have none."""
-    objectives, start = [], 0
-    for _, run in groupby(units, lambda unit: unit.job.objective):
+def _objectives(units: Sequence[Unit], targets: SortedTargets, upload: Callable[[Array], Tensor]) -> list[_Objective]:
+    """Returns an objective for each run of units with the same loss, or for each datum of a loss by sequence.
+
+    Units that are only scored have none.
+    """
+    objectives = []
+    first_unit = first_target = 0
+    for (learns, _), neighbours in groupby(units, lambda unit: (unit.learns, unit.job.objective)):
+        run = list(neighbours)
         data = [datum for unit in run for datum in unit.data]
         command = data[0].job.command
-        edges = np.cumsum([start, *(datum.targets.size for datum in data)]).tolist()
-        if not command.forward_only:
-            own = order[start : edges[-1]] - start
-            inputs = {
-                name: upload(np.concatenate([job.command.batch.inputs[name][rows].ravel() for job, rows in data])[own])
-                for name in command.batch.inputs
-            }
-            ranges = list(map(slice, edges, edges[1:]))
-            objectives.append(_Objective(start, edges[-1], command.loss, command.config, inputs, ranges))
-        start = edges[-1]
+        edges = np.cumsum([0, *(datum.targets.size for datum in data)]).tolist()
+        inputs = {
+            name: np.concatenate([job.command.batch.inputs[name][rows].ravel() for job, rows in data])
+            for name in command.batch.inputs
+        }
+        if learns and command.loss in BY_SEQUENCE:
+            on_device = {name: upload(values) for name, values in inputs.items()}
+            for datum, own in zip(data, map(slice, edges, edges[1:]), strict=True):
+                if datum.has_gradient.any():
+                    own_inputs = {name: values[own] for name, values in on_device.items()}
+                    places = targets.places[first_target:][own]
+                    objectives.append(_Objective(places, command.loss, command.config, own_inputs))
+        elif learns:
+            own = slice(targets.unit_edges[first_unit], targets.unit_edges[first_unit + len(run)])
+            own_inputs = {name: upload(values[targets.order[own] - first_target]) for name, values in inputs.items()}
+            objectives.append(_Objective(own, command.loss, command.config, own_inputs))
+        first_unit += len(run)
+        first_target += edges[-1]
     return objectives
 
 

@@ -11,7 +11,7 @@ from engine.records.sampling import Candidates
 from engine.records.training import ForwardBackward, Logprobs
 from engine.worker.batch.images import SequenceImages, by_sequence, content_ids
 from engine.worker.request import Request
-from engine.worker.training.losses import BY_SEQUENCE, FUNCTIONS
+from engine.worker.training.losses import BY_SEQUENCE, FUNCTIONS, has_gradient
 
 
 class TrainingJob:
@@ -26,6 +26,10 @@ class TrainingJob:
         self.content_ids = content_ids(command.batch.tokens, command.images)
         starts = (rows.start for rows in self.rows)
         self.images = dict(zip(starts, by_sequence(command.images, ends, request.user), strict=True))
+        # This says for each token whether any of its targets can have a gradient.
+        self.has_gradient: Array = np.zeros(len(command.batch.tokens), bool)
+        if not command.forward_only:
+            has_gradient(command.loss, command.batch.inputs, command.config).any(1, out=self.has_gradient)
         self.logprobs: Array = np.zeros(command.batch.targets.shape, np.float32)
         self.centering_losses: Array | None = None
         if command.batch.sampler_top:
@@ -40,7 +44,7 @@ class TrainingJob:
     @property
     def objective(self) -> object:
         """A key that is equal for jobs whose tokens can go through one call of the loss function."""
-        return self.command.forward_only, self.command.loss, self.command.config
+        return self.command.loss, self.command.config
 
     def finish(self) -> None:
         """Computes the loss from the collected logprobs, on the host, and answers the request."""
@@ -77,6 +81,10 @@ class Datum(NamedTuple):
     @property
     def targets(self) -> Array:
         return self.job.command.batch.targets[self.rows]
+
+    @property
+    def has_gradient(self) -> Array:
+        return self.job.has_gradient[self.rows]
 
     @property
     def sampler_top(self) -> Candidates | None:

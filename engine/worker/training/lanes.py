@@ -12,11 +12,13 @@ from weakref import WeakValueDictionary
 from engine.records.errors import Failure
 from engine.records.training import Attach, Detach, DropGradient, ForwardBackward, Load, OptimStep, Publish, Save
 from engine.system.fair_queue import WeightedFairQueue
+from engine.worker.memory.activations import Activations
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
+from engine.worker.model.stepwise import KEEP_ALL
 from engine.worker.request import Request
 from engine.worker.training.job import TrainingJob
-from engine.worker.training.units import Unit, plan_units
+from engine.worker.training.units import Unit, UnitLimits, plan_units
 from engine.worker.weights.slots import SlotCache, not_attached
 
 ControlCommand: TypeAlias = Attach | Detach | OptimStep | DropGradient | Publish | Save | Load
@@ -28,6 +30,8 @@ _PORTIONS_PER_MICRO_BATCH = 4
 _PAGING_TIMES = 2
 # A tenant runs up to this many control commands in a row, so that its slot is paged in once for them all.
 _CONTROLS_IN_A_ROW = 8
+# A unit's activations are planned to take at most this share of the memory budget. The rest is for tenants and samples.
+_UNIT_SHARE = 0.75
 
 
 class Control(NamedTuple):
@@ -48,15 +52,11 @@ class PreparedJob:
     untaken: deque[Unit]
     # This counts the units that have not been launched on the device, whether or not they have been taken.
     unlaunched: int
-    has_started: bool = False
+    has_added_gradient: bool = False
 
     @property
     def request(self) -> Request:
         return self.job.request
-
-    @property
-    def has_added_gradient(self) -> bool:
-        return self.has_started and not self.job.command.forward_only
 
 
 class Withdrawn(NamedTuple):
@@ -87,7 +87,7 @@ class CommandQueues:
         must_wait: Callable[[str, QueuedCommand], bool],
     ) -> None:
         self._must_wait = must_wait
-        self._model = model
+        self._limits = _unit_limits(model, plan)
         self._plan = plan
         self._weights = weights
         # A cancel names only a request's id, so this finds the request and with it the lane.
@@ -230,8 +230,7 @@ class CommandQueues:
         return units, spent
 
     def _prepare(self, job: TrainingJob) -> PreparedJob:
-        sharing_tokens = self._model.sharing_tokens if self._model.native else None
-        units = plan_units(job.data, sharing_tokens, self._plan)
+        units = plan_units(job.data, self._limits)
         return PreparedJob(job, deque(units), len(units))
 
     def _ready(self, lanes: Mapping[str, CommandQueue]) -> Iterator[tuple[str, str]]:
@@ -245,3 +244,15 @@ class CommandQueues:
         if lane:
             lanes = self._control if isinstance(lane[0], Control) else self.training
             lanes[tenant] = lane
+
+
+def _unit_limits(model: Model, plan: MemoryPlan) -> UnitLimits:
+    fitting = int(plan.shared_bytes * _UNIT_SHARE) // Activations.of(model).token_bytes(KEEP_ALL)
+    # It is rounded so that a few bytes more or less after a restart do not change the units, and with them the bits.
+    step = max(plan.micro_batch_tokens // 4, 1)
+    return UnitLimits(
+        sharing_tokens=model.sharing_tokens if model.native else None,
+        micro_batch_tokens=plan.micro_batch_tokens,
+        kept_tokens=fitting // step * step,
+        longest_sequence=plan.longest_sequence,
+    )

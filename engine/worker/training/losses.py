@@ -3,10 +3,12 @@
 `lp` is the learner's logprobs, and `logprobs` the sampler's. All tensors are [tokens, targets per token].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
+
+from engine.records.base import Array
 
 
 def cross_entropy(lp: Tensor, weights: Tensor) -> Tensor:
@@ -52,6 +54,17 @@ def stable_reinforce(
     log_ratio = torch.where(is_sampled & (kl_coeff != 0), lp - logprobs, 0)
     kl = -log_ratio if kl_estimator == "k1" else log_ratio.expm1() - log_ratio
     return -lp * advantages + kl_coeff * kl
+
+
+def has_gradient(loss: str, inputs: Mapping[str, Array], config: Mapping[str, float | str]) -> Array:
+    """Returns which targets can have a gradient, whatever their logprobs turn out to be."""
+    found: Array = inputs["weights" if loss == "cross_entropy" else "advantages"] != 0
+    # These two pull the learner towards the sampler even where there is no advantage.
+    if loss == "dro" and config["beta"]:
+        found[:] = True
+    elif loss == "stable_reinforce" and config["kl_coeff"]:
+        found |= inputs["is_sampled"]
+    return found
 
 
 def _ratio(lp: Tensor, logprobs: Tensor, counts: Tensor) -> Tensor:

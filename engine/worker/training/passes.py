@@ -30,6 +30,8 @@ log = structlog.get_logger()
 _PAUSING_SHARE = 0.9
 # It takes less while several users have work, because the others would have little memory until it ends.
 _SHARED_PAUSING_SHARE = 0.5
+# A further pass takes about as long as the backward pass of this share of a micro-batch.
+_OWN_PASS = 1 / 16
 
 
 class PassResult(NamedTuple):
@@ -96,7 +98,7 @@ class PassRunner:
         return bool(self._model.native) and tokens > graphed and slot_rank > 0 and self._peers.replicas == 1
 
     def wait_until_scored(self) -> None:
-        """Waits until the last pass has its logprobs, at which point its backward half is still running.
+        """Waits until the last pass has only its backward half left, or only its output layer if it is not to learn.
 
         That is late enough for the next micro-batch to include new requests, and early enough to keep the device busy.
         """
@@ -110,12 +112,25 @@ class PassRunner:
         if pauses:
             share = _SHARED_PAUSING_SHARE if is_shared else _PAUSING_SHARE
         own = share_by_tokens([len(unit.tokens) for unit in units], self._peers.replicas)[self._peers.replica]
-        results = (yield from self._run_or_split(units, own, slots, pauses, share)) if own else []
+        results = []
+        for indices in self._passes(units, own):
+            results += yield from self._run_or_split(units, indices, slots, pauses, share)
         if self._peers.replicas > 1:
             self._model.device.wait()
             by_replica = self._peers.gather(results)[:: self._peers.shard.ranks]
             results = [result for each in by_replica for result in each]
         return results
+
+    def _passes(self, units: Sequence[Unit], indices: list[int]) -> list[list[int]]:
+        """Returns the units of each pass. Those without a gradient get their own, unless they have very few tokens.
+
+        In a pass with both kinds, the units that learn come first. That keeps each tenant's gradient in one range of
+        segments, as the kernels require, and it is the first segment that says whether full weights learn.
+        """
+        learning = [index for index in indices if units[index].learns]
+        scored = [index for index in indices if not units[index].learns]
+        is_worth_a_pass = sum(len(units[index].tokens) for index in scored) >= self._plan.micro_batch_tokens * _OWN_PASS
+        return [each for each in ([scored, learning] if is_worth_a_pass else [learning + scored]) if each]
 
     def _run_or_split(
         self, units: Sequence[Unit], indices: list[int], slots: Mapping[str, Slot], pauses: bool, share: float
@@ -140,7 +155,7 @@ class PassRunner:
         self, units: Sequence[Unit], slots: Mapping[str, Slot], pauses: bool, share: float
     ) -> Pausing[Tensor | None]:
         """Runs one pass and returns its logprobs. If memory runs out, it restores the gradients and returns None."""
-        learners = {slots[unit.tenant] for unit in units if not unit.job.command.forward_only}
+        learners = {slots[unit.tenant] for unit in units if unit.learns}
         before = {}
         scored = threading.Event()
         lent_bytes = 0

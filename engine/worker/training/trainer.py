@@ -219,18 +219,18 @@ class Trainer:
         """Runs a micro-batch, and arranges for each job whose last unit is in it to be answered."""
         units = [unit for _, unit in taken]
         tenants = dict.fromkeys(unit.tenant for unit in units)
-        learners = {unit.tenant for unit in units if not unit.job.command.forward_only}
+        learners = {unit.tenant for unit in units if unit.learns}
         with self.slots.pinned(tenants):
             slots = self._with_memory(lambda: {each: self.slots.get(each, learns=each in learners) for each in tenants})
             results = yield from self.passes.run(units, slots, pauses, turn.is_shared)
         launched = [taken[index] for indices, logprobs in results if logprobs is not None for index in indices]
         too_large = dict(taken[indices[0]] for indices, logprobs in results if logprobs is None)
         for work, unit in launched:
-            work.has_started = True
+            work.has_added_gradient |= unit.learns
             work.unlaunched -= 1
             self.trained_tokens += sum(map(len, unit.sources))
             # Even a rank that ran none of these units notes this, so that all agree on when to exchange gradients.
-            slots[unit.tenant].has_gradient |= not unit.job.command.forward_only
+            slots[unit.tenant].has_gradient |= unit.learns
         for work, unit in too_large.items():
             length = max(map(len, unit.sources))
             if work.has_added_gradient:

@@ -6,17 +6,21 @@ the settings alone, so the gradient has the same bits however they are then pack
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from engine.records.base import Array
 from engine.worker.batch.images import SequenceImages
 from engine.worker.batch.packed import NO_PARENT
-from engine.worker.memory.plan import MemoryPlan
 from engine.worker.training.job import Datum, TrainingJob
 
 # A prefix is shared only if it is this fraction of a datum. A shorter one saves less than keeping data together costs.
 _LEAST_SHARED = 1 / 8
+# However much memory there is, a unit grows to at most this many micro-batches for the sake of a long prefix.
+_MOST_MICRO_BATCHES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,13 @@ class Unit:
     sources: list[Array]
     # For each span, this gives the images of a datum that the span is part of.
     images: list[SequenceImages | None]
+    # For each row, this says whether any of its targets can have a gradient.
+    has_gradient: Array
+
+    @cached_property
+    def learns(self) -> bool:
+        """Whether the unit needs a backward pass."""
+        return bool(self.has_gradient.any())
 
     @property
     def job(self) -> TrainingJob:
@@ -43,40 +54,92 @@ class Unit:
         return self.job.command.tenant
 
 
-def plan_units(data: Sequence[Datum], sharing_tokens: int | None, plan: MemoryPlan) -> list[Unit]:
-    """Returns the data's units, largest first, so that one which cannot fit fails before any gradient is added.
+class UnitLimits(NamedTuple):
+    """The sizes that units are planned by, in tokens. None of them depends on what else is running."""
 
-    Shared prefixes are cut to a multiple of `sharing_tokens`. If that is None, each datum is a unit of its own.
+    # Shared prefixes are cut to a multiple of this. If it is None, each datum is a unit of its own.
+    sharing_tokens: int | None
+    micro_batch_tokens: int
+    # A pass of this size needs no recomputation while few tenants are on the device.
+    kept_tokens: int
+    longest_sequence: int
+
+
+def plan_units(data: Sequence[Datum], limits: UnitLimits) -> list[Unit]:
+    """Returns the data's units: those that need no backward pass, and then the others, largest first.
+
+    So a unit that cannot fit fails before any gradient is added.
     """
-    # A group lists a unit's data, each with the number of tokens that it shares with the one before it.
+    # In sorted order, each datum shares its longest prefix with the one before it.
+    ordered = sorted(data, key=lambda datum: datum.content_ids.tobytes())
+    scored, differentiated = _split_by_gradient(ordered, limits)
+    units = [_unit(group) for part in (scored, differentiated) for group in _groups(part, limits)]
+    return sorted(units, key=lambda unit: (unit.learns, -len(unit.tokens)))
+
+
+def _split_by_gradient(data: list[Datum], limits: UnitLimits) -> tuple[list[Datum], list[Datum]]:
+    """Returns the sorted data that are only scored, and those that go through a backward pass.
+
+    Data without a gradient stay with those that share their prefix if that is less work than computing the prefix
+    again. A backward pass counts as much as a forward pass.
+    """
+    learns = [bool(datum.has_gradient.any()) for datum in data]
+    if all(learns) or not any(learns):
+        return ([], data) if all(learns) else (data, [])
+
+    def rows(part: list[Datum]) -> int:
+        return sum(len(datum.tokens) for datum in part) - sum(_shared_lengths(part, limits))
+
+    scored: list[Datum] = []
+    differentiated: list[Datum] = []
+    starts = [index for index, shared in enumerate(_shared_lengths(data, limits)) if not shared]
+    for start, end in pairwise([*starts, len(data)]):
+        learning = [data[index] for index in range(start, end) if learns[index]]
+        idle = [data[index] for index in range(start, end) if not learns[index]]
+        if rows(idle) + 2 * rows(learning) > 2 * rows(data[start:end]):
+            learning, idle = data[start:end], []
+        scored += idle
+        differentiated += learning
+    return scored, differentiated
+
+
+def _shared_lengths(data: list[Datum], limits: UnitLimits) -> list[int]:
+    """Returns how many tokens each of the sorted data would share with the one before it."""
+    lengths = [0] * len(data)
+    if multiple := limits.sharing_tokens:
+        for index, (previous, datum) in enumerate(pairwise(data), 1):
+            shared = _common_prefix(previous.content_ids, datum.content_ids) // multiple * multiple
+            lengths[index] = shared if shared >= len(datum.tokens) * _LEAST_SHARED else 0
+    return lengths
+
+
+def _groups(data: list[Datum], limits: UnitLimits) -> list[list[tuple[Datum, int]]]:
+    """Returns the data of each unit, each with the number of tokens that it shares with the one before it."""
     groups: list[list[tuple[Datum, int]]] = []
     rows = 0
-    # In sorted order, each datum shares its longest prefix with the one before it.
-    for datum in sorted(data, key=lambda datum: datum.content_ids.tobytes()):
+    for datum, shared in zip(data, _shared_lengths(data, limits), strict=True):
         length = len(datum.tokens)
-        shared = limit = 0
-        if groups and sharing_tokens:
-            previous, _ = groups[-1][-1]
-            shared = _common_prefix(previous.content_ids, datum.content_ids) // sharing_tokens * sharing_tokens
-            if shared < length * _LEAST_SHARED:
-                shared = 0
-            limit = _most_rows(length, shared, plan.micro_batch_tokens)
-        if rows + length - shared > min(limit, plan.longest_sequence):
-            groups.append([])
-            rows = shared = 0
-        groups[-1].append((datum, shared))
-        rows += length - shared
-    return sorted(map(_unit, groups), key=lambda unit: -len(unit.tokens))
+        if groups and rows + length - shared <= min(_most_rows(length, shared, limits), limits.longest_sequence):
+            groups[-1].append((datum, shared))
+            rows += length - shared
+        else:
+            groups.append([(datum, 0)])
+            rows = length
+    return groups
 
 
-def _most_rows(length: int, shared: int, micro_batch_tokens: int) -> int:
+def _most_rows(length: int, shared: int, limits: UnitLimits) -> int:
     """Returns how large a unit may grow by taking in a datum. The more the datum shares, the larger it may be.
 
     Small units pack better with other tenants' units, but each new unit computes its prefix again.
     """
+    micro_batch_tokens = limits.micro_batch_tokens
     if not shared:
-        return micro_batch_tokens // 8
+        return micro_batch_tokens // 8 if limits.sharing_tokens else 0
     limit = micro_batch_tokens * 3 // 4
+    if shared >= limit * _LEAST_SHARED:
+        # So long a prefix is worth a unit that takes several turns.
+        limit = max(limit, min(limits.kept_tokens, _MOST_MICRO_BATCHES * micro_batch_tokens))
     if 2 * shared <= length:
         return limit
     return max(limit, length * 2 if length < 4 * micro_batch_tokens else length * 5 // 4)
@@ -108,4 +171,7 @@ def _unit(group: list[tuple[Datum, int]]) -> Unit:
     data = [datum for datum, _ in group]
     ends = np.cumsum([len(datum.tokens) - shared for datum, shared in group])
     images = [data[owner].images for owner in np.searchsorted(ends, edges[:-1], "right").tolist()]
-    return Unit(data, tokens, np.diff(edges), positions[edges[:-1]], parents, sources, images)
+    has_gradient = np.zeros(rows, bool)
+    for datum, source in zip(data, sources, strict=True):
+        has_gradient[source[datum.has_gradient]] = True
+    return Unit(data, tokens, np.diff(edges), positions[edges[:-1]], parents, sources, images, has_gradient)

@@ -7,6 +7,9 @@ from msgspec.structs import replace
 
 from engine.records.training import LOSSES, AdamParams, OptimStep
 from engine.worker.batch.packed import Mode
+from engine.worker.request import Request
+from engine.worker.training.job import TrainingJob
+from engine.worker.training.units import UnitLimits, plan_units
 from tests.worker.families import save_family
 from tests.worker.harness import Rig, backpropagate, gradient_error, record_passes, rows_of, train, with_tokens
 
@@ -58,6 +61,16 @@ def test_every_loss_gives_the_same_in_a_shared_micro_batch_as_alone_also_across_
     (*queued, queued_passes), (*alone, alone_passes) = outcomes
     torch.testing.assert_close(queued, alone, atol=1e-3, rtol=1e-3)
     assert queued_passes < alone_passes
+
+
+@pytest.mark.parametrize(("kept_tokens", "rows"), [(0, [6016] * 4), (12288, [11008] * 2), (1 << 20, [20992])])
+def test_long_episodes_share_their_prompt_as_far_as_memory_allows(kept_tokens, rows):
+    rng = np.random.default_rng(0)
+    episodes = [np.concatenate([np.tile(PROMPT, 4), rng.integers(0, 256, 2496)]) for _ in range(8)]
+    command = with_tokens(train("run", [3520] * 8), episodes)
+    job = TrainingJob(Request(0, "", command, print), command)
+    units = plan_units(job.data, UnitLimits(32, 8192, kept_tokens, longest_sequence=1 << 20))
+    assert [len(unit.tokens) for unit in units] == rows
 
 
 @pytest.mark.parametrize("rig", ["qwen3_5_moe_text"], indirect=True)
