@@ -7,10 +7,12 @@ from safetensors.torch import load_file, save_file
 from engine.worker.kernels.base_weight import FP8
 from tests.tiny import save_tiny_model
 from tests.worker.harness import Rig, backpropagate, completion_logprobs, gradient_error, sample, train
-from tests.worker.kernels.interpreter import kernel_rig
+from tests.worker.kernels.interpreter import ON_GPU, kernel_rig
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
+# On a GPU, rounding to bfloat16 adds as much again.
+ERROR = 0.2 if ON_GPU else 0.1
 ATTENTION = "model.layers.0.self_attn."
 
 
@@ -57,7 +59,7 @@ def test_an_fp8_cache_stays_close_to_transformers(change, keeps_fp8, make_rig, t
     scored, sampled = rig.run(batch, request)
 
     oracle, (completion,) = rig.oracle(name, spec), sampled.completions
-    assert np.abs(scored.logprobs - backpropagate(oracle, batch).numpy()).mean() < 0.1
-    assert np.abs(completion.logprobs - completion_logprobs(oracle, request.prompt, completion)).mean() < 0.15
-    assert gradient_error(rig.gradients(name), oracle) < 0.3
+    assert np.abs(scored.logprobs - backpropagate(oracle, batch).numpy()).mean() < ERROR
+    assert np.abs(completion.logprobs - completion_logprobs(oracle, request.prompt, completion)).mean() < 1.5 * ERROR
+    assert gradient_error(rig.gradients(name), oracle) < 3 * ERROR
     assert [layer.keys.dtype == FP8 for layer in rig.worker.cache.layers] == [keeps_fp8, True]

@@ -22,13 +22,14 @@ from engine.worker.kernels.triton.sizes import SHARED_MEMORY_BYTES, cdiv, next_p
 _WIDE_TILE = 64
 _DECODING_TILE = 16
 # About this many programs keep a large GPU busy.
-_BUSY_PROGRAMS = 396
+_BUSY_PROGRAMS = 792
 # At Qwen3.5-9B, so many partial results take 68 MB.
 _MOST_PARTIALS = 4096
 _MOST_PARTIALS_PER_ROW = 256
 _MERGING_PROGRAMS = 64
 _MOST_PROGRAMS = 65535
-_DECODING = {"num_warps": 4, "num_stages": 3}
+# With so few registers, three programs share a multiprocessor.
+_DECODING = {"num_warps": 4, "num_stages": 3, "maxnreg": 168}
 _MERGING = {"UNROLL": 16, "num_warps": 2}
 
 # Each pair has the options of the queries' kernel and then those of the keys' kernel.
