@@ -2,9 +2,10 @@
 
 from fastapi import FastAPI
 
-from engine.api import admin
+from engine.api import admin, models
+from engine.api.anthropic import routes as anthropic
 from engine.api.chat.grammar.checks import GrammarChecks
-from engine.api.common.errors import OPENAI_PREFIX, handle_errors
+from engine.api.common.errors import ANTHROPIC_PREFIX, OPENAI_PREFIX, handle_errors
 from engine.api.common.keys import Keys
 from engine.api.common.services import Services
 from engine.api.openai import routes as openai
@@ -45,5 +46,8 @@ def create_app(services: Services, keys: Keys) -> FastAPI:
         app.include_router(routes.router, prefix=TINKER_PREFIX)
     app.include_router(openai.chat_router, prefix=OPENAI_PREFIX)
     app.include_router(openai.router, prefix=OPENAI_PREFIX)
+    app.include_router(anthropic.router, prefix=ANTHROPIC_PREFIX)
+    for prefix in (OPENAI_PREFIX, ANTHROPIC_PREFIX):
+        app.include_router(models.router, prefix=prefix)
     app.include_router(admin.router)
     return app

@@ -15,6 +15,7 @@ from tests.api.wire import batch_request, datum, sample_request
 KEYS = {"ada": "tml-secret-ada", "bob": "tml-secret-bob", "root": "tml-secret-root"}
 API = "/api/v1"
 OAI = "/oai/api/v1"
+ANTHROPIC = "/anthropic/api/v1"
 CHECKPOINT = API + "/training_runs/{run_id}/checkpoints/{kind}/{name}"
 
 
@@ -100,6 +101,9 @@ class Things:
             Call("GET", OAI + "/models/{model:path}"),
             Call("POST", f"{OAI}/completions", {"model": self.path, "prompt": "a", "max_tokens": 1, "stop": ["b"]}),
             Call("POST", f"{OAI}/chat/completions", {"model": self.path, "messages": chat, "max_tokens": 1}),
+            Call("GET", ANTHROPIC + "/models/{model:path}"),
+            Call("POST", f"{ANTHROPIC}/messages", {"model": self.path, "messages": chat, "max_tokens": 1}),
+            Call("POST", f"{ANTHROPIC}/messages/count_tokens", {"model": self.path, "messages": chat}),
         ]
 
     def calls_loading(self, path):
@@ -148,7 +152,7 @@ class Things:
             Call("POST", f"{API}/create_session", {"sdk_version": "test", "tags": ["a"], "user_metadata": {"a": 1}}),
             Call("POST", f"{API}/cancel_future", {"request_id": self.request}),
             *(Call("GET", f"{API}/{name}") for name in ("runs", "usage", "billing/usage/checkpoints/current")),
-            Call("GET", f"{OAI}/models"),
+            *(Call("GET", f"{prefix}/models") for prefix in (OAI, ANTHROPIC)),
             Call("GET", "/metrics"),
         ]
 

@@ -60,6 +60,10 @@ class Conversation:
     tools: tuple[Tool, ...] = ()
     documents: tuple[dict[str, str], ...] = ()
     reasoning_effort: ReasoningEffort | None = None
+    # If this is off, a model that cannot reason is not refused for an effort, and answers without reasoning.
+    requires_reasoning: bool = True
+    # The error for an effort that the model cannot follow names this field of the request.
+    effort_field: str = "reasoning_effort"
     add_generation_prompt: bool = True
     # As in transformers, a string names the field to continue.
     continue_final_message: bool | str = False

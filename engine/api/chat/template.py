@@ -67,7 +67,7 @@ class ChatTemplate:
         messages = fit_messages(conversation.messages, can)
         tools = [fit_tool(tool, jinja, can) for tool in conversation.tools]
         variables = {
-            **variant.effort_variables(conversation.reasoning_effort),
+            **variant.effort_variables(conversation),
             **conversation.template_variables,
             **({"documents": list(conversation.documents)} if conversation.documents else {}),
             "add_generation_prompt": conversation.add_generation_prompt,
@@ -147,16 +147,18 @@ class _Variant:
             return replace(value, **{field.name: self._escaped(getattr(value, field.name)) for field in fields(value)})
         return value
 
-    def effort_variables(self, effort: ReasoningEffort | None) -> dict[str, Any]:
+    def effort_variables(self, conversation: Conversation) -> dict[str, Any]:
         """Returns the variables that ask for the nearest effort that the template knows, the higher of two."""
-        if effort is None:
+        if (effort := conversation.reasoning_effort) is None:
             return {}
         thinks = effort != "none"
         level = EFFORTS.index(effort)
         # With no switch, the model either always reasons or never does.
         is_so_anyway = self.abilities.opens_reasoning if thinks else "think" not in self._words
         if self._words.isdisjoint({"reasoning_effort", "enable_thinking"}) and not is_so_anyway:
-            raise _unsupported("reasoning_effort")
+            if thinks and not conversation.requires_reasoning:
+                return {}
+            raise _unsupported(conversation.effort_field)
         known = [each for each in reversed(self.abilities.efforts) if each != "none" or not thinks]
         nearest = min(known, key=lambda each: abs(EFFORTS.index(each) - level), default=effort)
         switches = {name: thinks and level <= EFFORTS.index(most) for name, most in _EFFORT_SWITCHES.items()}

@@ -22,6 +22,7 @@ from engine.records.errors import (
 )
 
 OPENAI_PREFIX = "/oai/api/v1"
+ANTHROPIC_PREFIX = "/anthropic/api/v1"
 
 _STATUSES = {NotFoundError: 404, UserError: 400, OverloadedError: 429, ServerError: 424, WarmloopError: 503}
 
@@ -36,6 +37,22 @@ def openai_error(status: int, message: str) -> dict[str, object]:
     # The error is recognised by its words, since one that comes from a worker has lost its class.
     code = "context_length_exceeded" if ContextLengthError.PHRASE in message else None
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def anthropic_error(status: int, message: str) -> dict[str, object]:
+    kinds = {
+        401: "authentication_error",
+        403: "permission_error",
+        404: "not_found_error",
+        413: "request_too_large",
+        424: "api_error",
+        429: "rate_limit_error",
+        503: "overloaded_error",
+    }
+    if ContextLengthError.PHRASE in message:
+        # Claude Code and LiteLLM know this error by Anthropic's words for it, and then shorten the conversation.
+        message = f"prompt is too long: {message}"
+    return {"type": "error", "error": {"type": kinds.get(status, "invalid_request_error"), "message": message}}
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -58,5 +75,12 @@ def handle_errors(app: FastAPI) -> None:
 
 
 def error_reply(request: Request, status: int, message: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
-    body = openai_error(status, message) if request.url.path.startswith(OPENAI_PREFIX) else {"detail": message}
+    """Returns an error in the format of the protocol that the request's path belongs to."""
+    path = request.url.path
+    is_rollouts = path.startswith("/rollouts/")
+    body: dict[str, object] = {"detail": message}
+    if path.startswith("/anthropic/") or (is_rollouts and "/v1/messages" in path):
+        body = anthropic_error(status, message)
+    elif path.startswith(OPENAI_PREFIX) or is_rollouts:
+        body = openai_error(status, message)
     return JSONResponse(body, status, headers)

@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from engine.api.chat.conversation import ImagePart, Message, ToolCall
 from engine.api.common.bodies import brief
-from engine.api.openai.unused_fields import Labelled
+from engine.api.common.labels import Labelled
 
 
 class ImageUrl(Labelled):

@@ -7,9 +7,10 @@ from pydantic import Field, model_validator
 from engine.api.chat.callers import ChatCall
 from engine.api.chat.conversation import Conversation, ReasoningEffort, Tool
 from engine.api.chat.expected import Expected
+from engine.api.common.labels import Labelled
 from engine.api.openai.chat_messages import ChatMessage
 from engine.api.openai.requests import GenerationRequest, NonNegative
-from engine.api.openai.unused_fields import IMAGE_SETTINGS, Labelled
+from engine.api.openai.unused_fields import IMAGE_SETTINGS
 
 # These are arguments of transformers' renderer, and so cannot be variables of a template.
 _RESERVED_VARIABLES = {"messages", "conversations", "chat_template", "return_assistant_tokens_mask"}

@@ -1,7 +1,6 @@
-"""The routes for completions, chat and models. A model is a base model's name or a checkpoint's tinker:// path."""
+"""The routes for completions and chat. A model is a base model's name or a checkpoint's tinker:// path."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import anyio
 from fastapi import APIRouter, Request, Response
@@ -11,15 +10,11 @@ from engine.api.chat.generation import Generation
 from engine.api.chat.grammar.lark import Grammar
 from engine.api.chat.grammar.replies import json_grammars
 from engine.api.chat.loading import chat_format_of
-from engine.api.chat.weights import weights_named
-from engine.api.common.access import Accessor
-from engine.api.common.bodies import json_reply, read_json
+from engine.api.common.bodies import read_json
 from engine.api.openai.chat_replies import ChatReplies
 from engine.api.openai.chat_request import ChatRequest
 from engine.api.openai.completion_replies import CompletionReplies
 from engine.api.openai.requests import CompletionRequest
-from engine.scheduling.intake.compatibility import is_served
-from engine.store import Checkpoint
 
 router = APIRouter()
 # These routes are also served under each rollout's URL.
@@ -56,32 +51,3 @@ async def chat(request: Request, caller: Calling) -> Response:
     body = await read_json(request, ChatRequest)
     prepared = await caller.prepare(body.call())
     return Generation(prepared.run, [prepared.sample], ChatReplies(body, prepared))
-
-
-@router.get("/models")
-async def list_models(access: Accessor) -> Response:
-    models, store = access.services.models, access.services.store
-    page = partial(store.checkpoints.page, owner=access.owner, kind="sampler_weights")
-    saved = (await store.database.in_thread(page)).items
-    listed = [_listed_name(name) for model in models for name in (model.info.name, *model.info.further_names)]
-    listed += [_listed(one) for one in saved if is_served(one.base_model, models.of(one.base_model).info)]
-    return json_reply({"object": "list", "data": listed})
-
-
-@router.get("/models/{model:path}")
-async def get_model(model: str, access: Accessor) -> Response:
-    weights = weights_named(access, model)
-    return json_reply(_listed(weights.checkpoint) if weights.checkpoint else _listed_name(weights.served.info.name))
-
-
-def _listed_name(name: str) -> dict[str, object]:
-    return {"object": "model", "id": name, "created": 0, "owned_by": "warmloop"}
-
-
-def _listed(checkpoint: Checkpoint) -> dict[str, object]:
-    return {
-        "object": "model",
-        "id": checkpoint.path,
-        "created": int(checkpoint.created_at),
-        "owned_by": checkpoint.owner,
-    }

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from engine.api.common.bodies import Body, brief
+from engine.api.common.bodies import brief
+from engine.api.common.labels import PRIVATE_PREFIXES
 
 # These are vLLM's settings for decoding and resizing. They are refused in a request that has an image.
 IMAGE_SETTINGS = ("media_io_kwargs", "mm_processor_kwargs")
@@ -35,18 +36,6 @@ HARMLESS = frozenset(
     }
 )
 
-# Clients and their libraries attach these to a message, a part, a call or a tool. None is meant for the model.
-_COPIES = {"parsed", "parsed_arguments", "provider_specific_fields", "reasoning_details", "reasoning_items"}
-_CACHE_HINTS = {"cache_control", "cache_breakpoint", "cachePoint", "prompt_cache_breakpoint"}
-_SIGNATURES = {"extra_content", "signature", "thought_signature"}
-_PROVIDER_OPTIONS = {"provider_data", "provider_metadata", "provider_options", "providerMetadata", "providerOptions"}
-_IDENTITY = {"id", "uuid", "index", "type", "name", "tool_name", "title", "sender", "agent", "model", "source"}
-_METADATA = {"timestamp", "created", "created_at", "createdAt", "metadata", "meta", "tags", "additional_kwargs"}
-_OUTCOME = {"status", "phase", "finish_reason", "usage", "logprobs", "response_metadata", "annotations", "citations"}
-_IMAGE_HINTS = {"format", "mime_type", "detail"}
-_LABELS = _COPIES | _CACHE_HINTS | _SIGNATURES | _PROVIDER_OPTIONS | _IDENTITY | _METADATA | _OUTCOME | _IMAGE_HINTS
-_PRIVATE_PREFIXES = ("_", "x-", "x_", "litellm_")
-
 # These fields accept only null and the listed values. Any other field is accepted while it is empty or off.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     "audio": (),
@@ -69,15 +58,6 @@ _ADVICE = {
 
 def check_unused(name: str, value: Any) -> None:
     is_neutral = value is None or (value in NEUTRAL[name] if name in NEUTRAL else not value)
-    if is_neutral or name in HARMLESS or name.startswith(_PRIVATE_PREFIXES):
+    if is_neutral or name in HARMLESS or name.startswith(PRIVATE_PREFIXES):
         return
     raise ValueError(f"the field {brief(name)} is not supported" + (f": {_ADVICE[name]}" if name in _ADVICE else ""))
-
-
-class Labelled(Body):
-    """An object inside a request that may carry labels. Any other unknown field could be content, and is refused."""
-
-    @classmethod
-    def check_unknown(cls, name: str, value: Any) -> None:
-        if name not in _LABELS and not name.startswith(_PRIVATE_PREFIXES):
-            super().check_unknown(name, value)

@@ -1,0 +1,1 @@
+"""Anthropic's Messages API, translated to and from the conversations of `api/chat/`."""
