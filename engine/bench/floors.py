@@ -6,7 +6,7 @@ own size, and matmuls in FP8 at twice the speed of bfloat16.
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,13 +27,16 @@ _EXPERT_BYTES = {"fp8": 1, "mxfp4": 17 / 32}
 
 @dataclass(frozen=True)
 class Card:
-    """A GPU's speeds, as measured with one large bfloat16 matmul and one large copy."""
+    """A GPU's speeds: that which cuBLAS sustains on bfloat16 matmuls of a layer's size, and that of a large copy."""
 
     flop_a_second: float
     bytes_a_second: float
 
 
-CARDS = {"H100 80GB HBM3": Card(798e12, 3.0e12), "H200": Card(790e12, 4.3e12)}
+# An H100 reaches 800 TFLOP/s only in a burst. The H200 has the same cores, and is given the H100's measured rate.
+_SUSTAINED_FLOP_A_SECOND = 686e12
+
+CARDS = {"H100 80GB HBM3": Card(_SUSTAINED_FLOP_A_SECOND, 3.0e12), "H200": Card(_SUSTAINED_FLOP_A_SECOND, 4.3e12)}
 
 
 class Floors:
@@ -60,18 +63,16 @@ class Floors:
             linear.in_features + linear.out_features for linear in adapted_linears(model).values()
         ) + sum(_expert_adapter_weights_a_rank(each, config.hidden_size) for each in experts)
 
-    def figures(self, preset: Preset) -> dict[str, Figure]:
-        """Returns the floor of each workload that has one."""
-        training = 1 / self._training_s(1)
-        floors = {
-            "tenants": (RATE, training),
-            "solo": (RATE, training),
-            "crowd": (RATE, training),
-            "decode": (RATE, self._decoding_rate(preset.decode, preset.decode.rank or preset.rank)),
-            "reason": (SECONDS, self._rl_step_s(preset.reason, preset.rank)),
-            "agent": (SECONDS, self._rl_step_s(preset.agent, preset.rank)),
-        }
-        return {workload: Figure(workload, FLOOR, unit, [value]) for workload, (unit, value) in floors.items()}
+    def figures(self, preset: Preset) -> Iterator[Figure]:
+        """Yields the floor of each workload that has one."""
+        for workload in ("tenants", "solo", "crowd"):
+            yield Figure(workload, FLOOR, RATE, [1 / self._training_s(1)])
+        yield Figure("decode", FLOOR, RATE, [self._decoding_rate(preset.decode, preset.rank)])
+        for workload, shapes in {"ladder": preset.ladder, "deep": preset.deep, "deepest": preset.deepest}.items():
+            for shape in shapes:
+                yield Figure(workload, shape.label(FLOOR), RATE, [self._decoding_rate(shape, preset.rank)])
+        yield Figure("reason", FLOOR, SECONDS, [self._rl_step_s(preset.reason, preset.rank)])
+        yield Figure("agent", FLOOR, SECONDS, [self._rl_step_s(preset.agent, preset.rank)])
 
     def _training_s(self, tokens: int) -> float:
         active = self._dense_weights + self._layer_share * self._routed_share * self._expert_weights
@@ -79,7 +80,7 @@ class Floors:
 
     def _decoding_rate(self, shape: DecodingShape, rank: int) -> float:
         rollouts = RolloutShape(shape.sequences, 1, shape.prompt_tokens, shape.new_tokens)
-        return shape.sequences / self._decoding_step_s(rollouts, shape.adapters * rank)
+        return shape.sequences / self._decoding_step_s(rollouts, shape.adapters * (shape.rank or rank))
 
     def _rl_step_s(self, shape: RolloutShape, rank: int) -> float:
         """Returns the time of one RL step.

@@ -31,6 +31,11 @@ class DecodingShape:
     rank: int | None = None
     top_p: float = 1
 
+    def label(self, by: str = "") -> str:
+        """Returns the name of this shape's figure among several, for the server or else for a floor or baseline."""
+        sequences = "1 sequence" if self.sequences == 1 else f"{self.sequences} sequences"
+        return f"{by}, {sequences}" if by else sequences
+
 
 @dataclass(frozen=True)
 class RolloutShape:
@@ -39,7 +44,13 @@ class RolloutShape:
     prompts: int
     samples: int
     prompt_tokens: int
+    # This is the length of each turn's reply, or the median length if they are uneven.
     new_tokens: int
+    uneven: bool = False
+    fewest_tokens: int = 1
+    turns: int = 1
+    # A tool's result of this length follows each turn but the last.
+    tool_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,8 +66,14 @@ class Preset:
     decode: DecodingShape
     # PEFT generates this many tokens instead of `decode.new_tokens`, which would take it minutes.
     generated_tokens: int
+    # The `ladder` workload is `decode` with each of these numbers of sequences.
+    ladder_sequences: tuple[int, ...]
+    deep: tuple[DecodingShape, ...]
+    deepest: tuple[DecodingShape, ...]
     reason: RolloutShape
     agent: RolloutShape
+    tail: RolloutShape
+    turns: RolloutShape
     rl: RolloutShape
     rl_tenants: tuple[int, ...]
     sweep_tenants: tuple[int, ...]
@@ -73,15 +90,25 @@ class Preset:
     oracle_fits: bool = True
     server_flags: tuple[str, ...] = ()
 
+    @property
+    def ladder(self) -> tuple[DecodingShape, ...]:
+        decode = self.decode
+        return tuple(replace(decode, sequences=n, adapters=min(n, decode.adapters)) for n in self.ladder_sequences)
+
+
+def _deep(*sequences: int, prompt_tokens: int, new_tokens: int) -> tuple[DecodingShape, ...]:
+    return tuple(DecodingShape(1, count, prompt_tokens, new_tokens) for count in sequences)
+
 
 _CORE = ("latency", "numerics", "tenants", "solo", "decode")
-_STEPS = ("top-p", "reason", "agent")
+_STEPS = ("top-p", "ladder", "deep", "tools", "reason", "agent", "tail", "turns")
 _PEFT = ("peft", "tuned-peft", "generate")
 
 MEASUREMENT_NAMES = (
     "start",
     *_CORE,
     *_STEPS,
+    "deepest",
     "rl",
     "sweep",
     "growth",
@@ -107,6 +134,11 @@ _SMALL = Preset(
     solo=TrainingShape(tenants=1, sequences=4, shortest=1024, longest=1024),
     decode=DecodingShape(adapters=8, sequences=64, prompt_tokens=128, new_tokens=256),
     generated_tokens=32,
+    ladder_sequences=(1, 8, 64, 256),
+    deep=_deep(1, 4, prompt_tokens=30_000, new_tokens=256),
+    deepest=_deep(1, prompt_tokens=100_000, new_tokens=64),
+    tail=RolloutShape(prompts=16, samples=8, prompt_tokens=256, new_tokens=600, uneven=True, fewest_tokens=32),
+    turns=RolloutShape(prompts=8, samples=8, prompt_tokens=1024, new_tokens=96, turns=6, tool_tokens=384),
     reason=RolloutShape(prompts=32, samples=8, prompt_tokens=256, new_tokens=1024),
     agent=RolloutShape(prompts=4, samples=16, prompt_tokens=2048, new_tokens=128),
     rl=RolloutShape(prompts=4, samples=8, prompt_tokens=64, new_tokens=64),
@@ -125,7 +157,7 @@ _LARGE = replace(
     rl_tenants=(1, 8),
     sweep_tenants=(1, 2, 4, 8, 16),
     long_sequences=(32768, 98304),
-    measurements=(*_CORE, *_STEPS, "neighbours", "longest", "crowd", "restart", *_PEFT),
+    measurements=(*_CORE, *_STEPS, "deepest", "neighbours", "longest", "crowd", "restart", *_PEFT),
     lap_s=2,
     oracle_fits=False,
     server_flags=("--host-cache-gb", "64"),
@@ -135,7 +167,7 @@ _HYBRID = replace(
     _LARGE,
     name="qwen3.5-9b",
     source=shapes.QWEN3_5_9B,
-    measurements=(*_CORE, *_STEPS, "longest", *_PEFT),
+    measurements=(*_CORE, *_STEPS, "deepest", "longest", *_PEFT),
 )
 
 _EXPERTS = replace(
@@ -158,6 +190,11 @@ _CPU = Preset(
     solo=TrainingShape(tenants=1, sequences=4, shortest=256, longest=256),
     decode=DecodingShape(adapters=4, sequences=32, prompt_tokens=32, new_tokens=64),
     generated_tokens=64,
+    ladder_sequences=(1, 8, 32),
+    deep=_deep(1, 4, prompt_tokens=1024, new_tokens=32),
+    deepest=_deep(1, prompt_tokens=4096, new_tokens=32),
+    tail=RolloutShape(prompts=4, samples=4, prompt_tokens=16, new_tokens=32, uneven=True, fewest_tokens=4),
+    turns=RolloutShape(prompts=2, samples=4, prompt_tokens=64, new_tokens=16, turns=4, tool_tokens=32),
     reason=RolloutShape(prompts=4, samples=8, prompt_tokens=16, new_tokens=64),
     agent=RolloutShape(prompts=1, samples=8, prompt_tokens=256, new_tokens=12),
     rl=RolloutShape(prompts=4, samples=8, prompt_tokens=8, new_tokens=8),
@@ -178,6 +215,11 @@ _TINY = replace(
     solo=TrainingShape(tenants=1, sequences=2, shortest=32, longest=32),
     decode=DecodingShape(adapters=2, sequences=4, prompt_tokens=8, new_tokens=8),
     generated_tokens=8,
+    ladder_sequences=(1, 4),
+    deep=_deep(1, 2, prompt_tokens=256, new_tokens=32),
+    deepest=_deep(1, prompt_tokens=1024, new_tokens=32),
+    tail=RolloutShape(prompts=2, samples=2, prompt_tokens=8, new_tokens=8, uneven=True, fewest_tokens=2),
+    turns=RolloutShape(prompts=2, samples=2, prompt_tokens=64, new_tokens=8, turns=3, tool_tokens=24),
     reason=RolloutShape(prompts=2, samples=2, prompt_tokens=8, new_tokens=16),
     agent=RolloutShape(prompts=1, samples=4, prompt_tokens=32, new_tokens=4),
     rl_tenants=(1, 2),

@@ -23,7 +23,7 @@ class Figure:
     values: Sequence[float]
     # This figure is divided by these others of its workload, if they were measured.
     against: tuple[str, ...] = ()
-    # This holds each tenant's median time for a step.
+    # This holds each tenant's median time for a step, or each lap's if there is only one tenant.
     step_ms: Sequence[float] = ()
     peak_memory_bytes: int | None = None
     details: dict[str, Any] = field(default_factory=dict)
@@ -63,6 +63,7 @@ class Report:
         notes = [
             _range(figure.values) if len(figure.values) > 1 else "",
             self._ratios(figure),
+            f"a step takes {_range(figure.step_ms)} ms" if figure.step_ms else "",
             f"peak {figure.peak_memory_bytes / 2**30:.1f} GiB" if figure.peak_memory_bytes else "",
         ]
         head = f"{figure.workload}, {figure.name}: {number(figure.median)} {figure.unit}"

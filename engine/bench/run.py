@@ -21,7 +21,10 @@ from engine.bench.model import BenchModel, prepare_model
 from engine.bench.presets import Plan, Preset, TrainingShape
 from engine.bench.report import Figure, Report
 from engine.bench.rig import Rig
+from engine.bench.shapes import text_config
+from engine.bench.tokenizer import write_tokenizer
 from engine.bench.workloads import (
+    deep,
     durability,
     growth,
     latency,
@@ -31,8 +34,12 @@ from engine.bench.workloads import (
     rl_step,
     routing,
     throughput,
+    tools,
 )
 from engine.records.errors import StartupError
+
+# Only these workloads need a tokenizer, which takes seconds to make and to load.
+_CHATTING = frozenset({"tools"})
 
 
 def _served(workload: Callable[[Rig], Iterable[Figure]]) -> Callable[[Rig], Iterable[Figure]]:
@@ -74,8 +81,14 @@ MEASUREMENTS: dict[str, Callable[[Rig], Iterable[Figure]]] = {
     "solo": _served(throughput.solo),
     "decode": _served(throughput.decode),
     "top-p": _served(throughput.top_p),
+    "ladder": _served(throughput.ladder),
+    "deep": _served(deep.deep),
+    "tools": _served(tools.tools),
     "reason": _served(rl_step.reason),
     "agent": _served(rl_step.agent),
+    "tail": _served(rl_step.tail),
+    "turns": _served(rl_step.turns),
+    "deepest": _served(deep.deepest),
     "rl": _served(throughput.rl),
     "sweep": _served(throughput.sweep),
     "growth": _served(growth.growth),
@@ -102,10 +115,12 @@ def run(plan: Plan) -> Report:
     with tempfile.TemporaryDirectory(prefix="warmloop-bench-") as scratch:
         shared_weights = "numerics" in plan.names and preset.oracle_fits
         model = prepare_model(preset, Path(scratch, "model"), shared_weights=shared_weights, timeout_s=timeout_s)
+        if _CHATTING.intersection(plan.names) and not isinstance(preset.source, str):
+            write_tokenizer(Path(model.source), model.vocab_size, text_config(preset.source)["eos_token_id"])
         rig = Rig(plan, model, Path(scratch))
         for card in [card for name, card in CARDS.items() if name in setup["hardware"]]:
-            for workload, floor in Floors(model.source, card, plan.server_flags).figures(preset).items():
-                if workload in plan.names:
+            for floor in Floors(model.source, card, plan.server_flags).figures(preset):
+                if floor.workload in plan.names:
                     report.add(floor)
         try:
             for name in plan.names:

@@ -8,6 +8,8 @@ from engine.bench.child_server import API_KEY
 from engine.bench.presets import Preset
 
 ADAM = tinker.AdamParams(learning_rate=1e-5)
+# A sample that only warms up has this many new tokens.
+WARM_UP_TOKENS = 8
 
 MAIN_USER = "local"
 NEIGHBOURS = ("first", "second", "third", "fourth")

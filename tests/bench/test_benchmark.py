@@ -64,7 +64,20 @@ def planned(monkeypatch, tmp_path, *words):
 
 def test_the_command_cuts_a_shape_and_gives_a_workload_its_own_laps(monkeypatch, tmp_path):
     words = ["--preset", "qwen3.6-35b-a3b", "--layers", "4", "--rank", "16", "--serve-flags=--no-compile --no-fsync"]
-    plan = planned(monkeypatch, tmp_path, *words, "--decode-tokens", "16", "32", "--only", "tenants", "reason:1")
+    plan = planned(
+        monkeypatch,
+        tmp_path,
+        *words,
+        "--decode-tokens",
+        "16",
+        "32",
+        "--only",
+        "tenants",
+        "solo",
+        "reason:1",
+        "--skip",
+        "solo",
+    )
 
     assert (plan.names, plan.laps) == (("tenants", "reason"), {"reason": 1})
     assert plan.server_flags[-2:] == ("--no-compile", "--no-fsync")
@@ -145,7 +158,13 @@ def test_the_command_measures_a_real_server_beside_its_baselines(tmp_path, capsy
     assert figures["decode", "built-in sampler"]["ratios"].keys() == decoding
     assert figures["decode", "top-p 0.95"]["ratios"].keys() == {"built-in sampler"}
     assert figures["agent", "step"]["ratios"]["floor"] > 1
-    assert figures["reason", "sampler against trainer"]["median"] < 1e-4
+    for workload in ("reason", "tail", "turns"):
+        assert figures[workload, "sampler against trainer"]["median"] < 1e-4
+    assert 50 < figures["turns", "prompts from the cache"]["median"] < 100
+    assert figures["ladder", "4 sequences"]["ratios"].keys() == {"floor, 4 sequences"}
+    assert figures["deep", "2 sequences"]["ratios"].keys() == {"floor, 2 sequences"}
+    assert figures["deepest", "1 sequence, prefill"]["median"] > 0
+    assert figures["tools", "strict tools"]["ratios"].keys() == {"tools that are not strict"}
     assert figures["longest", "longest that trained"]["median"] == 1024
     assert figures["longest", "longest that trained"]["details"]["refused_tokens"] == 50000
     assert figures["neighbours", "slowest small request"]["median"] >= figures["neighbours", "small step"]["median"] > 0

@@ -11,6 +11,7 @@ from engine.bench.baselines.experts import add_expert_adapters
 from engine.bench.floors import CARDS, Floors
 from engine.bench.model import expert_modules, prepare_model
 from engine.bench.presets import PRESETS
+from engine.bench.workloads.episodes import reply_lengths
 from engine.bench.workloads.routing import routing
 from engine.records.weights import LORA_ALPHA
 
@@ -43,16 +44,23 @@ def test_the_gpu_presets_have_the_published_sizes(name, billions, tmp_path):
 @pytest.mark.parametrize(
     ("name", "flags", "expected"),
     [
-        ("qwen3-8b", "", {"tenants": 26400, "decode": 10100, "reason": 22.5, "agent": 1.5}),
-        ("qwen3.5-4b", "", {"tenants": 47400, "decode": 11800}),
-        ("gpt-oss-20b", "", {"tenants": 55000, "decode": 4550}),
-        ("gpt-oss-20b", "--quantize=mxfp4", {"tenants": 55000, "decode": 13600}),
-        ("qwen3-8b", "--no-fsync --quantize fp8 --kv-cache-dtype fp8", {"tenants": 48700, "decode": 17700}),
+        ("qwen3-8b", "", {"tenants": 22700, "decode": 10100, "reason": 24.3, "agent": 1.62}),
+        ("qwen3.5-4b", "", {"tenants": 40800, "decode": 11800}),
+        ("gpt-oss-20b", "", {"tenants": 47500, "decode": 4550}),
+        ("gpt-oss-20b", "--quantize=mxfp4", {"tenants": 47500, "decode": 13600}),
+        ("qwen3-8b", "--no-fsync --quantize fp8 --kv-cache-dtype fp8", {"tenants": 41900, "decode": 17700}),
     ],
 )
 def test_floors_are_those_worked_out_on_paper(name, flags, expected, tmp_path):
     floors = Floors(model_of(name, tmp_path).source, CARDS["H100 80GB HBM3"], flags.split()).figures(PRESETS[name])
-    assert {workload: floors[workload].median for workload in expected} == pytest.approx(expected, rel=0.02)
+    assert {each.workload: each.median for each in floors if each.workload in expected} == pytest.approx(
+        expected, rel=0.02
+    )
+
+
+def test_the_tail_has_the_lengths_that_the_manual_states():
+    lengths = reply_lengths(PRESETS["qwen3.5-9b"].tail)
+    assert (lengths.shape, lengths.sum(), lengths.max()) == ((16, 8), 96_630, 3_500)
 
 
 @pytest.mark.parametrize("name", WITH_EXPERTS)

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 import httpx
-import numpy as np
 import tinker
 import torch
 from peft import PeftModel, get_peft_model_state_dict
@@ -18,7 +17,7 @@ from engine.bench.model import BenchModel
 from engine.bench.report import Figure
 from engine.bench.rig import Rig
 from engine.bench.target import TargetServer, fixed_length
-from engine.bench.workloads.tenants import rollout_datum
+from engine.bench.workloads.episodes import group, logprob_gaps
 from engine.records.base import Array
 from engine.records.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
@@ -53,11 +52,10 @@ def _sampler_gap(target: TargetServer) -> float:
     with target.connect() as service:
         trainer, (prompt, *_) = _practised(target, service)
         sampler = trainer.save_weights_and_get_sampling_client().result()
-        samples = sampler.sample(model_input(prompt), _GAP_SEQUENCES, fixed_length(_GAP_TOKENS)).result().sequences
-        data = [rollout_datum(prompt, sample, advantage=0) for sample in samples]
-        outputs = trainer.forward(data, "importance_sampling").result().loss_fn_outputs
-    trained = np.array([output["logprobs"].to_numpy()[-_GAP_TOKENS:] for output in outputs])
-    return float(np.abs(trained - np.array([sample.logprobs for sample in samples])).mean())
+        response = sampler.sample(model_input(prompt), _GAP_SEQUENCES, fixed_length(_GAP_TOKENS)).result()
+        episodes = group(prompt, response)
+        result = trainer.forward([each.datum(advantage=0) for each in episodes], "importance_sampling").result()
+    return float(logprob_gaps(episodes, result).mean())
 
 
 def _oracle_errors(model: BenchModel, target: TargetServer) -> tuple[float, float]:

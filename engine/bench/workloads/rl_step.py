@@ -1,8 +1,7 @@
-"""Measures one tenant's RL step at a real size, in which it publishes, samples groups and trains on them."""
+"""Measures one tenant's RL step at a real size, in which it publishes, samples episodes and trains on them."""
 
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,10 +12,8 @@ from engine.bench.floors import FLOOR
 from engine.bench.presets import RolloutShape
 from engine.bench.report import SECONDS, Figure
 from engine.bench.rig import Rig
-from engine.bench.target import ADAM, TargetServer
-from engine.bench.workloads.tenants import rollout_datum, sample_groups
-
-_WARM_UP_TOKENS = 8
+from engine.bench.target import ADAM, WARM_UP_TOKENS, TargetServer
+from engine.bench.workloads.episodes import logprob_gaps, sample_episodes
 
 
 class _RlStep(NamedTuple):
@@ -27,6 +24,8 @@ class _RlStep(NamedTuple):
     logprob_gap: float
     # This is the share of sampled tokens that have any gap.
     mismatched: float
+    # This is the share of prompt tokens that came from the cache, or from another sample of the same request.
+    cached: float
 
 
 def reason(rig: Rig) -> Iterator[Figure]:
@@ -37,9 +36,17 @@ def agent(rig: Rig) -> Iterator[Figure]:
     return _figures(rig, "agent", rig.preset.agent)
 
 
+def tail(rig: Rig) -> Iterator[Figure]:
+    return _figures(rig, "tail", rig.preset.tail)
+
+
+def turns(rig: Rig) -> Iterator[Figure]:
+    return _figures(rig, "turns", rig.preset.turns)
+
+
 def _figures(rig: Rig, workload: str, shape: RolloutShape) -> Iterator[Figure]:
     # The warm-up is a very small step, so whatever a first large one stalls on counts against the server.
-    rig.client(partial(_steps, replace(shape, prompts=1, samples=2, new_tokens=_WARM_UP_TOKENS), 1))
+    rig.client(partial(_steps, RolloutShape(1, 2, shape.prompt_tokens, WARM_UP_TOKENS), 1))
     before = rig.read()
     steps = rig.client(partial(_steps, shape, rig.preset.laps))
     after = rig.read()
@@ -54,6 +61,7 @@ def _figures(rig: Rig, workload: str, shape: RolloutShape) -> Iterator[Figure]:
     )
     yield Figure(workload, "sampling", SECONDS, [step.sampling_s for step in steps])
     yield Figure(workload, "training", SECONDS, [step.training_s for step in steps])
+    yield Figure(workload, "prompts from the cache", "% of tokens", [100 * step.cached for step in steps])
     yield Figure(workload, "sampler against trainer", "mean logprob gap", [step.logprob_gap for step in steps])
     yield Figure(workload, "logprobs that differ", "% of tokens", [100 * step.mismatched for step in steps])
 
@@ -69,13 +77,19 @@ def _step(
     target: TargetServer, trainer: tinker.TrainingClient, shape: RolloutShape, random: np.random.Generator
 ) -> _RlStep:
     started_s = time.perf_counter()
-    rollouts = sample_groups(target, trainer, shape, random)
+    sampler = trainer.save_weights_and_get_sampling_client().result()
+    episodes = sample_episodes(sampler, shape, target.vocab_size, random)
     sampled_s = time.perf_counter()
-    data = [rollout_datum(prompt, sample, advantage=random.normal()) for prompt, sample in rollouts]
+    data = [each.datum(advantage=random.normal()) for each in episodes]
     backward, stepped = trainer.forward_backward(data, "importance_sampling"), trainer.optim_step(ADAM)
-    outputs = backward.result().loss_fn_outputs
+    trained = backward.result()
     stepped.result()
     ended_s = time.perf_counter()
-    trained = np.array([output["logprobs"].to_numpy()[-shape.new_tokens :] for output in outputs], np.float32)
-    gaps = np.abs(trained - np.array([sample.logprobs for _, sample in rollouts], np.float32))
-    return _RlStep(sampled_s - started_s, ended_s - sampled_s, float(gaps.mean()), float((gaps != 0).mean()))
+    gaps = logprob_gaps(episodes, trained)
+    return _RlStep(
+        sampling_s=sampled_s - started_s,
+        training_s=ended_s - sampled_s,
+        logprob_gap=float(gaps.mean()),
+        mismatched=float((gaps != 0).mean()),
+        cached=sum(each.cached_tokens for each in episodes) / sum(each.prompt_tokens for each in episodes),
+    )

@@ -2,16 +2,18 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 import tinker
 
-from engine.bench.data import batches, datum, model_input, supervised, token_count
+from engine.bench.data import batches, model_input, supervised, token_count
 from engine.bench.laps import Loop
-from engine.bench.presets import DecodingShape, RolloutShape, TrainingShape
-from engine.bench.target import ADAM, TargetServer, fixed_length
-from engine.records.base import Array
+from engine.bench.presets import DecodingShape, TrainingShape
+from engine.bench.target import ADAM, WARM_UP_TOKENS, TargetServer, fixed_length
+from engine.bench.workloads.episodes import sample_episodes
 
 
 def submit_step(
@@ -48,13 +50,19 @@ def decoding(shape: DecodingShape, target: TargetServer, service: tinker.Service
     sampler = target.create(service, shape.rank).save_weights_and_get_sampling_client().result()
     random = np.random.default_rng(index)
 
-    def step() -> int:
+    def step(new_tokens: int) -> int:
         prompts = random.integers(target.vocab_size, size=(shape.sequences // shape.adapters, shape.prompt_tokens))
-        params = fixed_length(shape.new_tokens, shape.top_p)
+        params = fixed_length(new_tokens, shape.top_p)
         futures = [sampler.sample(model_input(prompt), 1, params) for prompt in prompts]
         return sum(len(future.result().sequences[0].tokens) for future in futures)
 
-    return _repeat(step)
+    return sampling_loop(step, shape.new_tokens)
+
+
+def sampling_loop(step: Callable[[int], int], new_tokens: int) -> Loop:
+    """Returns a loop of steps that sample this many tokens. In the first lap, which only warms up, they sample few."""
+    lengths = chain([min(new_tokens, WARM_UP_TOKENS)], repeat(new_tokens))
+    return lambda running: _repeat(partial(step, next(lengths)))(running)
 
 
 def reinforcing(target: TargetServer, service: tinker.ServiceClient, index: int) -> Loop:
@@ -63,32 +71,12 @@ def reinforcing(target: TargetServer, service: tinker.ServiceClient, index: int)
     random = np.random.default_rng(index)
 
     def step() -> int:
-        rollouts = sample_groups(target, trainer, target.preset.rl, random)
-        data = [rollout_datum(prompt, sample, advantage=random.normal()) for prompt, sample in rollouts]
-        submit_step(trainer, data, "importance_sampling")()
-        return sum(len(sample.tokens) for _, sample in rollouts)
+        sampler = trainer.save_weights_and_get_sampling_client().result()
+        episodes = sample_episodes(sampler, target.preset.rl, target.vocab_size, random)
+        submit_step(trainer, [each.datum(advantage=random.normal()) for each in episodes], "importance_sampling")()
+        return sum(len(each.sampled) for each in episodes)
 
     return _repeat(step)
-
-
-def sample_groups(
-    target: TargetServer, trainer: tinker.TrainingClient, shape: RolloutShape, random: np.random.Generator
-) -> list[tuple[Array, tinker.SampledSequence]]:
-    """Publishes the weights, and returns each sample beside its prompt."""
-    sampler = trainer.save_weights_and_get_sampling_client().result()
-    prompts = random.integers(target.vocab_size, size=(shape.prompts, shape.prompt_tokens))
-    futures = [sampler.sample(model_input(p), shape.samples, fixed_length(shape.new_tokens)) for p in prompts]
-    return [(p, each) for p, f in zip(prompts, futures, strict=True) for each in f.result().sequences]
-
-
-def rollout_datum(prompt: Array, sample: tinker.SampledSequence, advantage: float) -> tinker.Datum:
-    logprobs = np.array(sample.logprobs, np.float32)
-    before = (len(prompt) - 1, 0)
-    return datum(
-        np.concatenate([prompt, sample.tokens]),
-        logprobs=np.pad(logprobs, before),
-        advantages=np.pad(np.full_like(logprobs, advantage), before),
-    )
 
 
 def _repeat(step: Callable[[], int]) -> Loop:

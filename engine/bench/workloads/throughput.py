@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from engine.bench.baselines import DECODING_BASELINES, TRAINING_BASELINES
+from engine.bench.baselines import DECODING_BASELINES, TRAINING_BASELINES, VLLM
 from engine.bench.floors import FLOOR
 from engine.bench.laps import Laps, run_laps
 from engine.bench.presets import DecodingShape, TrainingShape
@@ -43,6 +43,12 @@ def _three_ways(rig: Rig, workload: str, shape: TrainingShape) -> Iterator[Figur
 
 def decode(rig: Rig) -> Iterator[Figure]:
     yield sample(rig, rig.preset.decode).figure("decode", _SAMPLER, (FLOOR, *DECODING_BASELINES))
+
+
+def ladder(rig: Rig) -> Iterator[Figure]:
+    for shape in rig.preset.ladder:
+        laps = run_laps(rig, partial(decoding, shape), shape.adapters, lap_s=0)
+        yield laps.figure("ladder", shape.label(), (shape.label(FLOOR), shape.label(VLLM)))
 
 
 def top_p(rig: Rig) -> Iterator[Figure]:

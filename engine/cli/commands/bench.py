@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"Workloads and baselines, in the order to run them, as in `tenants reason:1`: "
         f"{', '.join(MEASUREMENT_NAMES)}. Unset, the preset decides.",
     )
+    add("--skip", nargs="+", choices=MEASUREMENT_NAMES, default=[], metavar="NAME", help="Leave these out.")
     add("--base-model", metavar="TEXT", help="Hub name or folder, in place of the preset's model.")
     add("--layers", type=_count, metavar="N", help="Keep only the first layers of the preset's model.")
     add("--rank", type=_count, metavar="N", help="Of every adapter, in place of the preset's.")
@@ -50,7 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
     preset = _preset(arguments)
     vllm = arguments.vllm_executable
     only = arguments.only or [(name, None) for name in preset.measurements if name != "vllm" or shutil.which(vllm)]
-    names, laps = [name for name, _ in only], {name: laps for name, laps in only if laps}
+    names = [name for name, _ in only if name not in arguments.skip]
+    laps = {name: laps for name, laps in only if laps}
     if arguments.plot:
         _check_plot(names)
     for path in filter(None, [arguments.output, arguments.plot]):
