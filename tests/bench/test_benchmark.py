@@ -21,7 +21,8 @@ from engine.records.wire import Usage
 
 
 def reading(at_s, trained_tokens, **busy_s):
-    return Reading(at_s, Usage("cpu", 0, 7, 0, (), 0, (), 0, trained_tokens, 0, busy_s), at_s / 10, 0, 0)
+    usage = Usage("cpu", 0, 7, 0, (), 0, (), 0, trained_tokens, 0, busy_s)
+    return Reading(at_s, usage, server_cpu_s=at_s / 10, written_bytes=0, snapshots=0, snapshot_bytes=0)
 
 
 def test_a_laps_rate_is_all_tokens_over_the_time_until_the_last_tenant_ends():
