@@ -9,6 +9,7 @@ from engine.api.common.errors import ANTHROPIC_PREFIX, OPENAI_PREFIX, handle_err
 from engine.api.common.keys import Keys
 from engine.api.common.services import Services
 from engine.api.openai import routes as openai
+from engine.api.openai.responses import routes as responses
 from engine.api.shortcut import Endpoint, ShortcutApp
 from engine.api.tinker import (
     billing,
@@ -45,6 +46,7 @@ def create_app(services: Services, keys: Keys) -> FastAPI:
     for routes in (*busy, runs, checkpoints, downloads, uploads, search, billing, unsupported):
         app.include_router(routes.router, prefix=TINKER_PREFIX)
     app.include_router(openai.chat_router, prefix=OPENAI_PREFIX)
+    app.include_router(responses.router, prefix=OPENAI_PREFIX)
     app.include_router(openai.router, prefix=OPENAI_PREFIX)
     app.include_router(anthropic.router, prefix=ANTHROPIC_PREFIX)
     for prefix in (OPENAI_PREFIX, ANTHROPIC_PREFIX):

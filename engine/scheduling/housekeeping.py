@@ -35,6 +35,7 @@ async def keep_house(
     chores: list[Callable[[], object]] = [
         expire_checkpoints,
         store.uploads.delete_expired,
+        store.responses.delete_expired,
         store.journal.purge,
         store.journal.sampling_records.delete_expired,
         disk_quota.shed_records,

@@ -10,15 +10,15 @@ from engine.store.database import Database
 KEYLESS_OWNER = "local"
 
 # The tables of usage are a record of who did the work, and keep the name.
-_OWNED_TABLES = ("folders", "sessions", "runs", "samplers", "uploads", "images", "journal_images")
+_OWNED_TABLES = ("folders", "sessions", "runs", "samplers", "uploads", "images", "journal_images", "responses")
 
 log = structlog.get_logger()
 
 
 def hand_over(database: Database, heir: str) -> None:
     """Gives `heir` all that the keyless owner has. It runs before anything has read who owns what."""
-    sessions_or_runs = "SELECT 1 FROM sessions WHERE owner = ?1 UNION ALL SELECT 1 FROM runs WHERE owner = ?1 LIMIT 1"
-    if not database.value(sessions_or_runs, KEYLESS_OWNER):
+    owned = (f"SELECT 1 FROM {table} WHERE owner = ? LIMIT 1" for table in ("sessions", "runs", "responses"))
+    if not any(database.value(select, KEYLESS_OWNER) for select in owned):
         return
 
     def change_owner() -> None:

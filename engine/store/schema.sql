@@ -199,6 +199,22 @@ CREATE TABLE sampling_records (
 CREATE INDEX sampling_records_by_session ON sampling_records (session_id);
 CREATE INDEX sampling_records_by_use ON sampling_records (used_at);
 
+-- These are the replies of the Responses API that were stored for later requests.
+CREATE TABLE responses (
+    id TEXT PRIMARY KEY,
+    owner TEXT NOT NULL,
+    -- This is null unless the response was made under a rollout's URL.
+    rollout_id TEXT,
+    expires_at REAL NOT NULL,
+    -- This counts the bytes that have been stored in the response's budget, up to and including its own.
+    end_offset INTEGER NOT NULL,
+    -- This is JSON, compressed with Zstandard: the whole conversation's items under `input`, and the `response`.
+    record BLOB NOT NULL
+);
+CREATE INDEX responses_by_budget ON responses (owner, rollout_id IS NULL, end_offset);
+CREATE INDEX responses_by_rollout ON responses (rollout_id) WHERE rollout_id IS NOT NULL;
+CREATE INDEX responses_by_expiry ON responses (expires_at);
+
 -- Uploads are weights on their way in. Their files lie under uploads/ID/ until they have become a checkpoint.
 CREATE TABLE uploads (
     id TEXT PRIMARY KEY,

@@ -20,6 +20,7 @@ from engine.store.migrations import FORMAT_VERSION
 from engine.store.permissions import make_private
 from engine.store.proxy import Proxy
 from engine.store.reserve import Reserve
+from engine.store.responses import Responses
 from engine.store.runs import Run, Runs
 from engine.store.samplers import Samplers
 from engine.store.sessions import Sessions
@@ -61,6 +62,7 @@ class Store:
         self.samplers = Samplers(database)
         self.uploads = Uploads(database, self.folders, root / "uploads")
         self.journal = Journal(database)
+        self.responses = Responses(database)
         self.proxy = Proxy(database)
         # Only a server can use this, because only a server starts its counting.
         self.holdings = Holdings(database, self.folders, self.runs)

@@ -84,7 +84,14 @@ class Things:
     def send(self, call, user="ada", **options):
         """As `user`, or with no key for None."""
         names = {"session_id": self.session, "run_id": self.run, "sampler_id": self.sampler}
-        names |= {"kind": "sampler_weights", "name": "saved", "report": "x", "file": "x", "model": self.path}
+        names |= {
+            "kind": "sampler_weights",
+            "name": "saved",
+            "report": "x",
+            "file": "x",
+            "response_id": "x",
+            "model": self.path,
+        }
         url = call.path.replace(":path", "").format(**names)
         options |= {"content": call.body} if isinstance(call.body, bytes) else {"json": call.body}
         headers = {"X-API-Key": KEYS.get(user, user or "")} | options.pop("headers", {})
@@ -93,6 +100,7 @@ class Things:
     def calls_on_checkpoint(self):
         """Those that only read it, and do not name anything else of its owner's."""
         chat = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
+        items = [{"type": "message", "role": "user", "content": [{"type": "input_text", "text": "hi"}]}]
         return [
             Call("POST", f"{API}/weights_info", {"tinker_path": self.path}),
             Call("POST", f"{API}/copy_weights", {"source_path": self.path, "ttl_seconds": 60}),
@@ -100,6 +108,8 @@ class Things:
             Call("GET", f"{CHECKPOINT}/archive"),
             Call("GET", OAI + "/models/{model:path}"),
             Call("POST", f"{OAI}/completions", {"model": self.path, "prompt": "a", "max_tokens": 1, "stop": ["b"]}),
+            Call("POST", f"{OAI}/responses", {"model": self.path, "input": items, "max_output_tokens": 1}),
+            Call("POST", f"{OAI}/responses/input_tokens", {"model": self.path, "input": "hi"}),
             Call("POST", f"{OAI}/chat/completions", {"model": self.path, "messages": chat, "max_tokens": 1}),
             Call("GET", ANTHROPIC + "/models/{model:path}"),
             Call("POST", f"{ANTHROPIC}/messages", {"model": self.path, "messages": chat, "max_tokens": 1}),

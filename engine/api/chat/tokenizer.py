@@ -88,6 +88,10 @@ class Tokenizer:
             reached = max(reached, end)
         return Prompt(encoding.ids, text, offsets)
 
+    def count(self, text: str) -> int:
+        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=False)
+        return len(encoding.ids)
+
     def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens)
         return text

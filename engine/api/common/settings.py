@@ -15,6 +15,9 @@ class ApiSettings(BaseModel):
     )
     max_body_mb: int = Field(default=32, ge=1, description="Size of one request body, also after decompression.")
     max_samples_per_request: int = Field(default=1024, ge=1, description="Largest `num_samples`, or `n`.")
+    max_stored_responses_mb: int = Field(
+        default=1024, ge=1, description="Size of one user's stored replies of the Responses API. The oldest go first."
+    )
     download_link_lifetime: float = Field(
         default=3600, gt=0, description="Seconds until a download or upload link expires."
     )

@@ -39,7 +39,7 @@ class ThinkingBlock(Labelled):
     data: str | None = None
 
 
-def _parsed_arguments(given: Any) -> dict[str, Any]:
+def parsed_arguments(given: Any) -> dict[str, Any]:
     """Returns a call's arguments. OpenAI sends them as JSON text, but clients that have parsed them send the object."""
     try:
         # Unlike the standard library's, this parser limits nesting and refuses half a surrogate pair.
@@ -53,7 +53,7 @@ def _parsed_arguments(given: Any) -> dict[str, Any]:
 
 class CalledFunction(Labelled):
     name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_parsed_arguments)] = Field(default={})
+    arguments: Annotated[dict[str, Any], BeforeValidator(parsed_arguments)] = Field(default={})
 
 
 class FunctionCall(Labelled):

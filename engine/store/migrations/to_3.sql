@@ -47,3 +47,15 @@ CREATE TABLE journal_cuts (
     run_id TEXT PRIMARY KEY,
     position INTEGER NOT NULL
 ) WITHOUT ROWID;
+
+CREATE TABLE responses (
+    id TEXT PRIMARY KEY,
+    owner TEXT NOT NULL,
+    rollout_id TEXT,
+    expires_at REAL NOT NULL,
+    end_offset INTEGER NOT NULL,
+    record BLOB NOT NULL
+);
+CREATE INDEX responses_by_budget ON responses (owner, rollout_id IS NULL, end_offset);
+CREATE INDEX responses_by_rollout ON responses (rollout_id) WHERE rollout_id IS NOT NULL;
+CREATE INDEX responses_by_expiry ON responses (expires_at);

@@ -5,7 +5,7 @@ import httpx
 import pytest
 
 from engine.api.tinker import unsupported
-from tests.api.routes import API, CHECKPOINT, KEYS, Call, Things, result, route_table
+from tests.api.routes import API, CHECKPOINT, KEYS, OAI, Call, Things, result, route_table
 
 SIGNED = {("GET", API + "/downloads/{file}"), ("PUT", API + "/uploads/{file}")}
 KEYLESS = {("GET", "/"), ("GET", f"{API}/healthz"), ("GET", f"{API}/readyz")} | SIGNED
@@ -13,13 +13,16 @@ UPLOADS = {("POST", f"{API}/external_weights_upload_{step}") for step in ("start
 FOR_ADMINS = {("POST", f"{API}/runtime/prewarm"), ("POST", f"{API}/runtime/unload")}
 FOR_ADMINS |= {("GET", f"{API}/prune"), ("POST", f"{API}/prune")}
 OPERATING = {("POST", f"{API}/stop"), ("GET", f"{API}/billing/usage/events")}  # in admin/test_operating.py
+# These are in openai/responses/test_routes.py.
+RESPONSE = OAI + "/responses/{response_id}"
+STORED_RESPONSES = {("GET", RESPONSE), ("DELETE", RESPONSE), ("GET", f"{RESPONSE}/input_items")}
 UNSUPPORTED = {(method, API + route.path) for route in unsupported.router.routes for method in route.methods}
 
 
 def test_every_route_is_in_one_of_the_lists_that_these_tests_walk():
     things = Things(None, "session")
     listed = {call[:2] for call in things.calls_on_things() + things.calls_of_anyone()}
-    assert route_table() == listed | KEYLESS | UPLOADS | FOR_ADMINS | OPERATING | UNSUPPORTED
+    assert route_table() == listed | KEYLESS | UPLOADS | FOR_ADMINS | OPERATING | STORED_RESPONSES | UNSUPPORTED
 
 
 @pytest.mark.slow
