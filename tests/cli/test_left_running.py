@@ -25,7 +25,7 @@ async def poll_all_at_once(server, request_id, polls):
 
     async def send(route, body=None):
         reader, writer = await asyncio.open_connection(*server.url.removeprefix("http://").split(":"))
-        head = f"Host: x\r\nX-API-Key: {server.key}\r\nContent-Type: application/json\r\nContent-Length: "
+        head = f"Host: localhost\r\nX-API-Key: {server.key}\r\nContent-Type: application/json\r\nContent-Length: "
         writer.write(f"{route} HTTP/1.1\r\n{head}{len(body or '')}\r\n\r\n{body or ''}".encode())
         return writer, asyncio.create_task(reader.readline())
 

@@ -217,7 +217,7 @@ def test_a_model_that_cannot_load_fails_the_request_and_the_next_attempt_works(
     (model / "model.safetensors").write_bytes(b"cut short")
     server = start_server("--start-attempts", 1, model=model)
     with server.client() as client:
-        with pytest.raises(tinker.RequestFailedError, match="could not be loaded: SafetensorError"):
+        with pytest.raises(tinker.RequestFailedError, match=r"model\.safetensors is missing or damaged \(.*header"):
             create(server, client)
         server.wait_for(state="COLD", starting=False, tenants=0)
         assert (server.descendants(), server.status()["tenant_list"]) == ([], [])

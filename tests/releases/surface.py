@@ -4,15 +4,15 @@ import inspect
 import re
 from importlib import import_module
 from keyword import iskeyword
+from pathlib import Path
 from types import SimpleNamespace
 
 from fastapi.routing import iter_route_contexts
 
+import engine
 import statemachine
 from engine import Config, Engine
-from engine.api.app import create_app
-from engine.api.common.keys import Keys
-from engine.api.common.settings import ApiSettings
+from engine.api.app import Keys, create_app
 from engine.bench.presets import MEASUREMENT_NAMES
 from engine.cli import COMMANDS
 from engine.cli.parser import Parser
@@ -24,16 +24,29 @@ def describe_calls(name, function):
         print("argument", name, parameter.name, place if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else "")
 
 
-for route in iter_route_contexts(create_app(SimpleNamespace(settings=ApiSettings()), Keys(None)).routes):
-    for method in route.methods:
-        print("route", method, re.sub(r"\{.*?\}", "{}", route.path))
-
-for command in COMMANDS:
-    parser = Parser()
-    import_module(f"engine.cli.{command}{'_' * iskeyword(command)}").add_arguments(parser)
+def describe_command(command, parser):
+    print("command", command)
     for flag, action in parser._option_string_actions.items():
         for choice in ("", *(MEASUREMENT_NAMES if flag == "--only" else action.choices or ())):
             print("flag", command, flag, choice)
+    for place, action in enumerate(parser._get_positional_actions()):
+        for choice in ("", *(action.choices or ())):
+            print("operand", command, place, choice)
+        if isinstance(action.choices, dict):
+            for name, subparser in action.choices.items():
+                describe_command(f"{command} {name}", subparser)
+
+
+for route in iter_route_contexts(create_app(SimpleNamespace(settings=Config()), Keys(None)).routes):
+    for method in route.methods:
+        print("route", method, re.sub(r"\{.*?\}", "{}", route.path))
+
+# Up to 0.2, the commands' modules lie in `engine.cli` itself.
+package = "engine.cli.commands" if (Path(engine.__file__).parent / "cli" / "commands").is_dir() else "engine.cli"
+for command in COMMANDS:
+    parser = Parser()
+    import_module(f"{package}.{command}{'_' * iskeyword(command)}").add_arguments(parser)
+    describe_command(command, parser)
 
 for name in Config.model_fields:
     print("setting", name)

@@ -226,7 +226,11 @@ async def test_a_sample_ends_with_the_token_that_stops_it(rig):
 
 @pytest.mark.parametrize("params", [{"stop_at_eos": True}, {"stop_strings": ("<|end|>",)}])
 async def test_the_end_of_text_stops_a_sample_as_a_token_and_as_a_string(rig, params):
-    free, stopped = [await rig.sample(None, num_samples=16, max_tokens=48, params=each) for each in ({}, params)]
+    # The bias makes the end of text likely whatever the seed: this model alone draws it once in hundreds of tokens.
+    likely = {"logit_bias": ((EOS, 4),)}
+    free, stopped = [
+        await rig.sample(None, num_samples=16, max_tokens=48, params=likely | each) for each in ({}, params)
+    ]
     assert any(EOS in tokens[:-1] for tokens in tokens_of(free))
     expected = [tokens[: tokens.index(EOS) + 1] if EOS in tokens else tokens for tokens in tokens_of(free)]
     assert tokens_of(stopped) == expected
@@ -435,7 +439,7 @@ class TestVllm:
         client = VllmClient(url_of(server), server.environ()["VLLM_API_KEY"])
         engine = next(process for process in family(server.pid) if "EngineCore" in process.name())
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(client.complete, sample(None, PROMPT, max_tokens=1000), "base", None)
+            tasks.start_soon(client.complete, sample(None, PROMPT, max_tokens=1000), "base", "ada", None)
             with anyio.fail_after(60):
                 while sum([await client.makes_progress() for _ in range(10)]) < 2:
                     pass

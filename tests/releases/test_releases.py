@@ -1,29 +1,32 @@
-"""Today's code against the first release itself, taken from the git history."""
+"""Today's code against the releases themselves, taken from the git history."""
 
 import contextlib
 import os
+import sqlite3
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 
+from engine.store.migrations import FORMAT_VERSION
 from tests.scheduling.clients import adam, answer, create, data, logprobs, probe, same, train
 from tests.server import is_running, wait_until
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-RELEASE = "38feb57"
+RELEASES = {"0.1": "38feb57", "0.2": "a1f911c"}
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", RELEASE, "engine", "statemachine"], cwd=ROOT, capture_output=True)
+@pytest.fixture(scope="module", params=RELEASES.values(), ids=RELEASES)
+def released(request, tmp_path_factory):
+    archive = subprocess.run(["git", "archive", request.param, "engine", "statemachine"], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this copy has no commit {RELEASE}")
+        pytest.skip(f"this copy has no commit {request.param}")
     folder = tmp_path_factory.mktemp("released")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
@@ -35,6 +38,7 @@ def running_from(tree):
         yield
 
 
+@cache
 def surface_of(tree):
     with running_from(tree):
         script = Path(__file__).with_name("surface.py")
@@ -44,7 +48,14 @@ def surface_of(tree):
 def test_its_routes_flags_settings_arguments_and_errors_are_all_still_there(released):
     then, now = surface_of(released), surface_of(ROOT)
     assert then - now == set()
-    assert "setting extra_model" in now - then
+    assert now - then, "the release's own code must have been imported"
+
+
+def stored_format(server):
+    with contextlib.closing(
+        sqlite3.connect(f"{(server.data_dir / 'warmloop.sqlite3').as_uri()}?mode=ro", uri=True)
+    ) as db:
+        return db.execute("PRAGMA user_version").fetchone()[0]
 
 
 def carry_on(service, model, interrupt):
@@ -71,7 +82,7 @@ def test_its_client_carries_on_when_its_server_is_killed_and_todays_takes_over(r
 
     def upgrade():
         workers = server.runtime()["worker_pids"]
-        assert server.http.get("/api/v1/readyz").status_code == 404
+        assert stored_format(server) < FORMAT_VERSION
         server.kill()
         wait_until(lambda: not any(map(is_running, workers)))
         server.start()
@@ -80,6 +91,7 @@ def test_its_client_carries_on_when_its_server_is_killed_and_todays_takes_over(r
         expected = carry_on(service, tiny_model, lambda: None)
         found = carry_on(service, tiny_model, upgrade)
     assert server.http.get("/api/v1/readyz").status_code == 200
+    assert stored_format(server) == FORMAT_VERSION
     assert not np.allclose(expected[0], expected[1], atol=1e-2), "the samplers must be told apart"
     for pair in zip(found, expected, strict=True):
         same(*pair)
