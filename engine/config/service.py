@@ -13,30 +13,44 @@ from engine.records.launch import LogStyle
 class ServerSettings(BaseModel):
     """Server"""
 
-    config: Path | None = Field(default=None, description="A TOML file of further settings.")
-    host: str = Field(default="127.0.0.1", description="Beyond loopback, a keys file is required.")
-    port: int = Field(default=8000, ge=0, le=65535, description="0 takes any free port.")
+    config: Path | None = Field(
+        default=None, description="A TOML file with further settings. Flags and variables override it."
+    )
+    host: str = Field(
+        default="127.0.0.1", description="The address to listen on. Any address but loopback needs a keys file."
+    )
+    port: int = Field(
+        default=8000, ge=0, le=65535, description="The port to listen on. With 0, the server takes any free port."
+    )
     data_dir: Path = Field(
         default_factory=lambda: platformdirs.user_data_path("warmloop"),
-        description="Runs and checkpoints; one server per folder. Unset: the platform's user data folder.",
+        description="The folder that holds runs and checkpoints. Only one server may use it at a time. If unset, it "
+        "is in the platform's user data folder.",
     )
     served_model_name: str | None = Field(
-        default=None, description="The name that clients give the model. Unset: `base_model`, exactly as written."
+        default=None,
+        description="The name by which clients ask for the model. If unset, it is `base_model`, exactly as written.",
     )
     alias: Annotated[list[str], NoDecode] = Field(
-        default_factory=list, description="A further name that clients may give the model. Can be repeated."
+        default_factory=list,
+        description="A further name by which clients may ask for the model. The flag can be repeated.",
     )
     extra_model: Annotated[list[str | dict[str, Any]], NoDecode] = Field(
-        default_factory=list, description="A further base model to serve: Hub name or folder. Can be repeated."
+        default_factory=list,
+        description="A further base model to serve, as a Hub name or a folder. The flag can be repeated.",
     )
     accept_changed_weights: bool = Field(
-        default=False, description="Let the runs and checkpoints under that name go on with other base weights."
+        default=False,
+        description="Lets stored runs and checkpoints go on although the base weights under their model's name have "
+        "changed.",
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
-        default="info", description="At `info`, every transition is one line."
+        default="info",
+        description="The least severe level that is logged. At `info`, each transition of the state machine is one "
+        "line.",
     )
     log_format: Literal["text", "json"] = Field(
-        default="text", description="Of the server's and the workers' log lines, on standard error."
+        default="text", description="The format of the server's and the workers' logs, which go to standard error."
     )
 
     @property

@@ -25,62 +25,94 @@ TOO_LARGE = "is too large: its weights"
 class WorkerSettings(BaseModel):
     """Model and memory"""
 
-    base_model: str = Field(default="HuggingFaceTB/SmolLM2-135M-Instruct", description="Hub name or folder.")
+    base_model: str = Field(
+        default="HuggingFaceTB/SmolLM2-135M-Instruct", description="The base model, as a Hub name or a folder."
+    )
     revision: str | None = Field(
-        default=None, description="A Hub model's branch, tag or commit. Unset: the commit that the data folder pinned."
+        default=None,
+        description="The branch, tag or commit of a Hub model. If unset, it is the commit that the data folder has "
+        "pinned.",
     )
     fingerprint: str | None = Field(
-        default=None, description="What a model folder's weights must hash to. Unset: what they do at the start."
+        default=None,
+        description="The hash that the weights in a model folder must have. If unset, it is the hash that they have "
+        "at the start.",
     )
-    device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="`auto` is CUDA where there is a GPU.")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto", description="The kind of device that runs the model. `auto` chooses CUDA if there is a GPU."
+    )
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
-        default="auto", description="Of the base weights; `auto` is bfloat16 on a GPU. Master weights are float32."
+        default="auto",
+        description="The dtype of the base weights. `auto` chooses bfloat16 on a GPU. Trained weights have a float32 "
+        "master copy.",
     )
     quantize: Literal["fp8", "mxfp4"] | None = Field(
         default=None,
-        description="Keep the layers' frozen weights in 8 bits, or only the experts' in 4, in training and sampling.",
+        description="Quantizes frozen weights, for training and sampling alike. `fp8` keeps the layers' weights in 8 "
+        "bits, and `mxfp4` keeps only the experts' in 4.",
     )
     kv_cache_dtype: Literal["auto", "fp8"] = Field(
         default="auto",
-        description="Of attention's keys and values, in training too. `auto` is the model's dtype. With `fp8`, each "
-        "layer is scaled to FP8's range, and a layer whose key bias is too large for FP8, as Qwen2's first ones are, "
-        "keeps the model's dtype.",
+        description="The dtype of attention's keys and values, in training too. `auto` is the model's dtype. With "
+        "`fp8`, each layer is scaled to FP8's range, and a layer whose key bias is too large for FP8, as Qwen2's "
+        "first ones are, keeps the model's dtype.",
     )
     numerics: Literal["auto", "exact", "fast"] = Field(
         default="auto",
-        description="`exact`: the same bits sampled or trained, alone or shared. `auto` is exact where it can be.",
+        description="With `exact`, a logprob has the same bits whether it is sampled or trained, alone or beside "
+        "other work. `auto` chooses `exact` wherever it is available.",
     )
-    max_lora_rank: int = Field(default=128, ge=1, le=512, description="Any rank up to it, mixed freely.")
+    max_lora_rank: int = Field(
+        default=128,
+        ge=1,
+        le=512,
+        description="The largest rank that an adapter may have. Adapters of any ranks up to it can be mixed freely.",
+    )
     max_sequence_length: int = Field(
         # Only a worker without a server uses this default, since a server passes the model's own length.
         default_factory=lambda: 32768,
         ge=2,
-        description="Tokens in a sequence, at most. Unset: the model's context, YaRN included, or what memory allows.",
+        description="The most tokens that a sequence may have. If unset, it is the model's context length, YaRN "
+        "included, or as much of it as memory allows.",
     )
     max_resident_adapters: int | None = Field(
-        default=None, ge=1, description="Training tenants on the device at once. Unset, free memory decides."
+        default=None,
+        ge=1,
+        description="The most training tenants that are on the device at once. If unset, free memory decides.",
     )
     memory_fraction: float | None = Field(
-        default=None, gt=0, le=1, description="Share of the device's memory to use. Unset: 0.95 of a GPU, 0.5 of RAM."
+        default=None,
+        gt=0,
+        le=1,
+        description="The share of the device's memory that the model may use. If unset, it is 0.95 of a GPU's memory "
+        "or 0.5 of RAM.",
     )
     micro_batch_tokens: int | None = Field(
-        default=None, ge=16, description="Tokens in one shared training pass. Unset, the memory plan decides."
+        default=None,
+        ge=16,
+        description="The number of tokens in a training micro-batch, which tenants share. If unset, the memory plan "
+        "decides.",
     )
     host_cache_gb: float | None = Field(
         default=None,
         ge=0,
-        description="Host memory for paged-out tenants, and as much for unnamed sampler versions. Unset: 0.25 of RAM.",
+        description="The host memory for paged-out tenants, in GB. Unnamed sampler versions get as much again. If "
+        "unset, it is a quarter of RAM.",
     )
-    version_disk_gb: float = Field(default=20, ge=0, description="Disk for unnamed sampler versions.")
-    compile: bool = Field(default=True, description="Capture CUDA graphs when a runtime starts on a GPU.")
+    version_disk_gb: float = Field(default=20, ge=0, description="The disk space for unnamed sampler versions, in GB.")
+    compile: bool = Field(default=True, description="Captures CUDA graphs when a runtime starts on a GPU.")
     compile_cache_dir: Path | None = Field(
-        default=None, description="Keeps compiled code across restarts. Unset: the platform's user cache folder."
+        default=None,
+        description="The folder that keeps compiled code across restarts. If unset, it is in the platform's user "
+        "cache folder.",
     )
     random_weights: bool = Field(
-        default=False, description="Read only the model's config and make its weights up, for benchmarks."
+        default=False, description="Reads only the model's config and gives it random weights, for benchmarks."
     )
-    trainer_replicas: int = Field(default=1, ge=1, description="Data-parallel copies of the model.")
-    tensor_parallel_size: int = Field(default=1, ge=1, description="Devices per copy of the model.")
+    trainer_replicas: int = Field(default=1, ge=1, description="The number of data-parallel copies of the model.")
+    tensor_parallel_size: int = Field(
+        default=1, ge=1, description="The number of devices over which each copy of the model is split."
+    )
 
 
 class LogStyle(NamedTuple):
