@@ -96,6 +96,26 @@ def test_the_sdk_trains_and_samples_on_images_and_a_wrong_one_harms_nothing(serv
     np.testing.assert_allclose(sampled.logprobs, reference.continuation(base, sequences[2], sampled.tokens), atol=1e-4)
 
 
+def test_messages_takes_the_images_that_chat_takes(server):
+    import anthropic
+
+    data = base64.b64encode(CAT).decode()
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/jpeg", "data": data}}
+    same = {"type": "image_url", "image_url": f"data:image/jpeg;base64,{data}"}
+    linked = {"type": "image", "source": {"type": "url", "url": f"{server.url}/cat.png"}}
+
+    def request(part):
+        return {"model": str(server.model), "messages": [{"role": "user", "content": [part]}]}
+
+    chat = server.http.post("/oai/api/v1/chat/completions", json=request(same) | {"max_tokens": 8, "temperature": 0})
+    with anthropic.Anthropic(base_url=f"{server.url}/anthropic/api", api_key=server.key) as client:
+        reply = client.messages.create(**request(image), max_tokens=8, extra_body={"temperature": 0})
+        assert reply.content[0].text == chat.json()["choices"][0]["message"]["content"]
+        assert client.messages.count_tokens(**request(image)).input_tokens == chat.json()["usage"]["prompt_tokens"]
+        with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].content\[0\] .* fetches no URL"):
+            client.messages.create(**request(linked), max_tokens=1)
+
+
 def test_chat_takes_images_as_data_urls_and_fetches_no_other(server, reference, base):
     import openai
     from transformers import AutoTokenizer
