@@ -1,5 +1,6 @@
 """Run by test_full_disk.py on a small file system of its own, which it fills to the last block before each step."""
 
+import math
 import shutil
 import sys
 from contextlib import suppress
@@ -10,6 +11,7 @@ import pytest
 
 from engine.records.errors import ServerError
 from engine.records.requests import SaveCheckpoint
+from engine.scheduling import housekeeping
 from engine.store.reserve import RESERVE_BYTES, Reserve
 from engine.store.sessions import STOPPED
 from tests.scheduling.rig import Rig, batch
@@ -73,4 +75,7 @@ async def main(disk):
 
 
 if __name__ == "__main__":
+    # `main` does the chores itself. A round in the background lends the reserve to a vacuum for a moment, and a filler
+    # that is written just then keeps that room for good, so the sums above would no longer hold.
+    housekeeping.ROUND_S = math.inf
     anyio.run(main, Path(sys.argv[1]))
