@@ -33,7 +33,7 @@ from engine.service import open_service
 from engine.store import Run
 from statemachine import Create, Delete, Expire, Kind, Resume, Shutdown, State, Unload
 from statemachine.data import ServicePhase
-from statemachine.events import Request
+from statemachine.events import RequestEvent
 
 DEFAULT_RANK = 32
 
@@ -83,7 +83,7 @@ class Engine:
     def epoch_of(self, model: str) -> int:
         return self._models.named(model).lifecycle.data.epoch
 
-    async def submit(self, event: Request | Expire, *, model: str | None = None) -> None:
+    async def submit(self, event: RequestEvent | Expire, *, model: str | None = None) -> None:
         """Submits a lifecycle event and returns once it has come true, or raises the reason why it will not.
 
         `Expire` has no outcome to wait for. `Shutdown`, and `Unload` without a model, go to all models.

@@ -24,7 +24,18 @@ from statemachine.effects import (
     StartTrainer,
     StopTrainer,
 )
-from statemachine.events import Create, Delete, Event, Expire, NeedFallback, Prewarm, Request, Resume, Shutdown, Unload
+from statemachine.events import (
+    Create,
+    Delete,
+    Event,
+    Expire,
+    NeedFallback,
+    Prewarm,
+    RequestEvent,
+    Resume,
+    Shutdown,
+    Unload,
+)
 from statemachine.reports import Done, Failed
 from statemachine.tenants import Phase, TenantState
 from statemachine.terms import Kind, Outcome
@@ -43,11 +54,11 @@ _KEPT_OUT = "full fine-tuning needs the model to itself, and a full fine-tune ke
 # Answers
 
 
-def answer_ok(data: Data, request: Request) -> None:
+def answer_ok(data: Data, request: RequestEvent) -> None:
     _answer(data, [request], Outcome.OK)
 
 
-def answer_closing(data: Data, request: Request) -> None:
+def answer_closing(data: Data, request: RequestEvent) -> None:
     _answer(data, [request], Outcome.UNAVAILABLE, _CLOSING)
 
 
@@ -82,7 +93,7 @@ def refuse_fallbacks(data: Data, _: Event) -> None:
     _answer_fallbacks(data, Outcome.UNAVAILABLE, _NOT_SERVING)
 
 
-def _answer(data: Data, requests: Iterable[Request], outcome: Outcome, detail: str = "") -> None:
+def _answer(data: Data, requests: Iterable[RequestEvent], outcome: Outcome, detail: str = "") -> None:
     for request in requests:
         data.emit(Answer(request, outcome, detail))
 

@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 from typing import Any
 
 from statemachine.effects import CancelEffect, Effect, SlowEffect, StartRuntime
-from statemachine.events import NeedFallback, Prewarm, Request
+from statemachine.events import NeedFallback, Prewarm, RequestEvent
 from statemachine.tenants import TenantStates
 from statemachine.terms import Policy, RuntimeInfo, State
 
@@ -51,7 +51,7 @@ class Data:
     # Each waiting prewarm is mapped to its strikes.
     prewarms: dict[Prewarm, int] = field(default_factory=dict)
     # Unloads and shutdowns wait here until the state is COLD.
-    unloads: list[Request] = field(default_factory=list)
+    unloads: list[RequestEvent] = field(default_factory=list)
     # These requests wait until the trainer is up.
     fallbacks: list[NeedFallback] = field(default_factory=list)
     # These are the slow effects in flight, by ticket. A completion counts only if its effect is here.

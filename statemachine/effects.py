@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from statemachine.events import Request
+from statemachine.events import RequestEvent
 from statemachine.terms import Outcome, RuntimeInfo
 
 
@@ -116,7 +116,7 @@ class Forget:
 class Answer:
     """Tell the sender of a request how it ended."""
 
-    request: Request
+    request: RequestEvent
     outcome: Outcome
     detail: str = ""
     # In a conflict, this names the full fine-tune that keeps the tenant out.

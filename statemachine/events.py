@@ -17,12 +17,12 @@ class Event:
 
 
 @dataclass(frozen=True, eq=False)
-class Request(Event):
+class RequestEvent(Event):
     """An event that is answered exactly once, and not before the answer is true."""
 
 
 @dataclass(frozen=True, eq=False)
-class Create(Request):
+class Create(RequestEvent):
     """Add a tenant and attach it. For a tenant that exists, this is `Resume`."""
 
     tenant: str
@@ -30,36 +30,36 @@ class Create(Request):
 
 
 @dataclass(frozen=True, eq=False)
-class Resume(Request):
+class Resume(RequestEvent):
     """Bring a parked tenant back, with its own state."""
 
     tenant: str
 
 
 @dataclass(frozen=True, eq=False)
-class Delete(Request):
+class Delete(RequestEvent):
     """Take a tenant out of the runtime and forget it."""
 
     tenant: str
 
 
 @dataclass(frozen=True, eq=False)
-class Prewarm(Request):
+class Prewarm(RequestEvent):
     """Start base inference, and keep it until `Unload`."""
 
 
 @dataclass(frozen=True, eq=False)
-class Unload(Request):
+class Unload(RequestEvent):
     """Save and park every tenant, and release the runtime."""
 
 
 @dataclass(frozen=True, eq=False)
-class Shutdown(Request):
+class Shutdown(RequestEvent):
     """Unload, refuse new work, and exit."""
 
 
 @dataclass(frozen=True, eq=False)
-class NeedFallback(Request):
+class NeedFallback(RequestEvent):
     """Start the trainer's workers, because this epoch's vLLM has declined a sample that they can take."""
 
     epoch: int

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import Any
 
-from statemachine.events import Delete, Request
+from statemachine.events import Delete, RequestEvent
 from statemachine.terms import Kind
 
 
@@ -38,7 +38,7 @@ class TenantState:
     # This counts the runtimes that failed while the tenant waited for a slot.
     strikes: int = 0
     # These requests are answered once the tenant is attached.
-    waiters: tuple[Request, ...] = ()
+    waiters: tuple[RequestEvent, ...] = ()
     # These requests are answered once the tenant is removed from the store.
     deletes: tuple[Delete, ...] = ()
 

@@ -11,7 +11,7 @@ from anyio.streams.memory import MemoryObjectSendStream
 from engine.lifecycle.history import History
 from engine.records.errors import ConflictError, NotFoundError, OverloadedError, ServerError, WarmloopError
 from statemachine.effects import Answer, Effect, Exit
-from statemachine.events import Event, Request
+from statemachine.events import Event, RequestEvent
 from statemachine.machine import Machine
 from statemachine.terms import Outcome
 
@@ -32,14 +32,14 @@ class EventQueue:
         self.history = history
         self._machine = machine
         self._inbox, self._events = anyio.create_memory_object_stream[Event](math.inf)
-        self._askers: dict[Request, MemoryObjectSendStream[Answer]] = {}
+        self._askers: dict[RequestEvent, MemoryObjectSendStream[Answer]] = {}
 
     def post(self, event: Event) -> None:
         """Adds an event without waiting for its outcome. An event that comes after the shutdown is dropped."""
         with suppress(anyio.ClosedResourceError):
             self._inbox.send_nowait(event)
 
-    async def submit(self, request: Request) -> None:
+    async def submit(self, request: RequestEvent) -> None:
         """Adds a request and returns once it has come true, or raises the reason why it will not.
 
         Cancelling the wait does not withdraw the request.
