@@ -26,8 +26,8 @@ pytest: install
 test-gpu: install
 	TEST_GPU=1 $(BIN)/python -m pytest -m gpu --numprocesses 4 --dist loadgroup $$(grep -rl --include='test_*.py' 'mark\.gpu' tests) $(FLAGS)
 
-quick: install
-	$(PYTEST) -m "not slow" $(FLAGS)
+quick: lint
+	$(PYTEST) -m "smoke or not slow" $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

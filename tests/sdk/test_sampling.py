@@ -19,7 +19,7 @@ from tests.sdk.steps import (
 from tests.server import wait_until
 from tests.tiny import EOS, VOCAB_SIZE
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.smoke]
 
 
 def drawn(response):

@@ -5,7 +5,7 @@ from engine.records.training import LOSSES
 from tests.sdk.steps import TOKENS, adam, assert_differ, assert_same, chosen, datum, logprobs, table, train
 from tests.tiny import VOCAB_SIZE
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.smoke]
 
 ADVANTAGES = np.array([1.0, -1.0, 2.0, -2.0, 0.5, 0.0, -0.5])
 LOG_RATIOS = np.array([0.5, 0.5, -0.5, -0.5, 0.0, 0.1, 1.6])

@@ -19,7 +19,7 @@ from tests.worker.harness import (
     with_tokens,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.smoke]
 
 
 def test_every_native_architecture_is_tested():
