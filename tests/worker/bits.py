@@ -5,6 +5,9 @@ from msgspec.structs import replace
 
 from engine.records.sampling import RECORDED_TOP, Candidates, PromptScoring
 from engine.records.training import LOSSES, AdamParams, Attach, Detach, ForwardBackward, OptimStep
+from engine.worker.request import Request
+from engine.worker.training.job import TrainingJob
+from engine.worker.training.units import plan_units
 from tests.worker.harness import sample, train, with_tokens
 
 
@@ -48,6 +51,25 @@ def check_company_changes_nothing(rig, tenant, lengths, company):
     assert np.isfinite(stepped.grad_norm)
     for found, expected in zip(*outcomes, strict=True):
         same_bits(found, expected)
+
+
+def check_episodes_in_parts(rig, tenant, company, prompt, tail):
+    """Episodes that share a prompt across passes, one without weights, have the logprobs that each has alone."""
+    (name, spec), rng, outcomes = tenant, np.random.default_rng(0), []
+    saved, shared = rig.save(name, "optimizer"), rng.integers(0, 256, prompt)
+    episodes = [np.concatenate([shared, [index], rng.integers(0, 256, tail - 1)]) for index in range(4)]
+    command = with_tokens(train("twin", [prompt + tail] * 4), episodes)
+    command.batch.inputs["weights"].reshape(4, -1)[:, prompt // 2 : -tail // 2] = 0
+    command.batch.inputs["weights"].reshape(4, -1)[1] = 0
+    job = TrainingJob(Request(0, "", command, print), command)
+    assert [unit.prefix_tokens for unit in plan_units(job.data, rig.worker.trainer.lanes._limits)] == [0, prompt]
+    for others in ([], company):
+        rig.do(Attach("twin", spec, saved))
+        logprobs = rig.do(*others, command).logprobs
+        outcomes.append(rig.worker.trainer.slots.get("twin").gradient.cpu().numpy().copy())
+    same_bits(*outcomes)
+    same_bits(logprobs, rig.do(replace(command, forward_only=True)).logprobs)
+    return command
 
 
 def check_stable_reinforce(rig, tenant, other, prompt, max_tokens):

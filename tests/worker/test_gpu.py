@@ -153,6 +153,19 @@ def test_bits_depend_on_no_neighbour_and_no_cache(rig, seed):
     bits.check_stable_reinforce(rig, own, others[0], prompt, 45)
 
 
+def test_episodes_in_parts_keep_their_bits_and_match_float32_peft(rig):
+    own, other = rig.tenants[:2]
+    command = bits.check_episodes_in_parts(rig, own, [train(other[0], [77])], prompt=256, tail=700)
+    oracle = rig.oracle(*own, device="cuda")
+    with routed_like(rig, own[0], oracle):
+        backpropagate(oracle, command)
+    error = gradient_error(rig.gradients("twin"), oracle)
+    del oracle
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert error < (0.3 if rig.worker.model.settings.quantize == "fp8" else 0.03)
+
+
 def test_a_graph_leaves_nothing_behind_that_another_reads(rig):
     version = rig.publish(*rig.tenants[0])
     for rows in (400, 256, 140):

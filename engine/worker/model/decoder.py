@@ -77,13 +77,15 @@ class NativeDecoder:
         if recompute.layers:
             hidden, backward = without_pausing(self.stepwise(batch, recompute))
             return Forward(hidden, lambda d_hidden: without_pausing(backward(d_hidden)))
-        hidden = self.run(self.prepare(batch, len(batch.tokens), FreshTables(self._device)), batch.mode)
+        hidden = self.run(self.eager_inputs(batch), batch.mode)
         return Forward(hidden.detach(), hidden.backward)
 
     def stepwise(self, batch: PackedBatch, recompute: Recompute) -> Pausing[tuple[Tensor, Backward]]:
         """Does what `forward` does, as a generator that pauses after each layer."""
-        inputs = self.prepare(batch, len(batch.tokens), FreshTables(self._device))
-        with torch.set_grad_enabled(batch.mode is Mode.TRAIN):
+        return self.run_stepwise(self.eager_inputs(batch), batch.mode, recompute)
+
+    def run_stepwise(self, inputs: Inputs, mode: Mode, recompute: Recompute) -> Pausing[tuple[Tensor, Backward]]:
+        with torch.set_grad_enabled(mode is Mode.TRAIN):
             x, layers = self._embed_and_layers(inputs)
 
         def backward(d_hidden: Tensor) -> Pausing[Tensor]:
@@ -93,10 +95,14 @@ class NativeDecoder:
                 x.backward(dx)
             return dx
 
-        if batch.mode is not Mode.TRAIN:
+        if mode is not Mode.TRAIN:
             return (yield from infer(layers, x)), backward
         hidden, through_layers = yield from differentiable(layers, recompute)(x)
         return hidden, backward
+
+    def eager_inputs(self, batch: PackedBatch) -> Inputs:
+        """Prepares a batch that runs without a graph."""
+        return self.prepare(batch, len(batch.tokens), FreshTables(self._device))
 
     def prepare(self, batch: PackedBatch, rows: int, tables: Tables) -> Inputs:
         """Writes the kernels' tables for the batch. `rows` is its size together with any padding for a graph."""

@@ -17,7 +17,8 @@ from engine.worker.batch.packed import NO_PARENT, Mode, PackedBatch, Segment, cl
 from engine.worker.memory.budget import Cost
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.model.model import Model
-from engine.worker.model.stepwise import Pausing, Recompute
+from engine.worker.model.shared_prefix import SharedPrefix
+from engine.worker.model.stepwise import Backward, Pausing, Recompute
 from engine.worker.training.centering import Centering
 from engine.worker.training.losses import BY_SEQUENCE, FUNCTIONS
 from engine.worker.training.targets import SortedTargets
@@ -78,28 +79,44 @@ def pack(model: Model, units: Sequence[Unit], slots: Mapping[str, Slot], images:
     )
 
 
+def forward_backward_by_parts(
+    model: Model, batches: Sequence[PackedBatch], unit: Unit, recompute: Recompute, near_end: Callable[[], object]
+) -> Pausing[Tensor]:
+    """Does what `forward_backward` does for a unit with parts, given a batch for each part."""
+    assert model.native
+    prefix = SharedPrefix(model.native, unit.prefix_tokens)
+    yield from prefix.forward(next(batch for batch in batches if batch.mode is Mode.TRAIN))
+    results = []
+    for batch, part in zip(batches, unit.parts, strict=True):
+        results.append((yield from forward_backward(model, batch, [part], recompute, lambda: None, prefix.stepwise)))
+    model.device.then(near_end)
+    yield from prefix.backward()
+    return torch.cat(results, 1)
+
+
 def forward_backward(
     model: Model,
     batch: PackedBatch,
     units: Sequence[Unit],
     recompute: Recompute,
     near_end: Callable[[], object],
-    pauses: bool,
+    stepwise: Callable[[PackedBatch, Recompute], Pausing[tuple[Tensor, Backward]]] | None,
 ) -> Pausing[Tensor]:
     """Returns the targets' logprobs, and adds to the slots' gradients.
 
     The result has a column for each target of each datum. Its first row is the logprobs. If any datum is centred, a
-    second row has the loss that centering adds. `near_end` is called once the device has only the backward pass
-    left, or the output layer if there is no backward pass. With `pauses`, the generator yields after each layer and
-    each chunk of logits.
+    second row has the loss that centering adds. `near_end` is called once the device has only the backward pass left,
+    or the output layer if there is no backward pass. If `stepwise` is given, it runs the layers, and the generator
+    yields after each layer and each chunk of logits.
     """
     head = model.head
+    pauses = stepwise is not None
     # Every rank computes the whole head, but its gradient must be counted only once.
     segments = batch.segments if model.shard.rank == 0 else [_without_gradient(each) for each in batch.segments]
     with model.use_full_weights(batch.full_weights):
         backward: Callable[[Tensor], Any]
-        if pauses and model.native:
-            hidden, backward = yield from model.native.stepwise(batch, recompute)
+        if stepwise:
+            hidden, backward = yield from stepwise(batch, recompute)
         else:
             hidden, backward = model.forward(batch, recompute)
         if batch.mode is Mode.SCORE:
@@ -149,14 +166,11 @@ def forward_backward(
             score(start, end, targets.differentiated_rows)
             if pauses:
                 yield
-        on_host = model.device.download(
-            torch.stack([logprobs[targets.places], centering.losses]) if centering else logprobs[None, targets.places]
-        )
         if batch.mode is Mode.TRAIN:
             model.device.then(near_end)
             layers: Any = backward(d_hidden)
             yield from layers if pauses else ()
-    return on_host
+    return torch.stack([logprobs[targets.places], centering.losses]) if centering else logprobs[None, targets.places]
 
 
 def _objectives(units: Sequence[Unit], targets: SortedTargets, upload: Callable[[Array], Tensor]) -> list[_Objective]:

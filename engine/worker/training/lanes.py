@@ -31,7 +31,7 @@ _PAGING_TIMES = 2
 # A tenant runs up to this many control commands in a row, so that its slot is paged in once for them all.
 _CONTROLS_IN_A_ROW = 8
 # A unit's activations are planned to take at most this share of the memory budget. The rest is for tenants and samples.
-_UNIT_SHARE = 0.75
+_UNIT_SHARE = 0.85
 
 
 class Control(NamedTuple):
@@ -88,6 +88,7 @@ class CommandQueues:
     ) -> None:
         self._must_wait = must_wait
         self._limits = _unit_limits(model, plan)
+        self._replicas = model.settings.trainer_replicas
         self._plan = plan
         self._weights = weights
         # A cancel names only a request's id, so this finds the request and with it the lane.
@@ -200,7 +201,7 @@ class CommandQueues:
             tenant_count = len(taken) if tenant in taken else len(taken) + 1
             if not slots.holds(tenant_count, size_bytes):
                 break
-            units, spent = self._take_portion(lane, room, token_budget)
+            units, spent = self._take_portion(lane, slots.specs[tenant].rank, room, token_budget)
             if not units:
                 break
             taken.setdefault(tenant, []).extend(units)
@@ -210,7 +211,7 @@ class CommandQueues:
         return [each for units in taken.values() for each in units]
 
     def _take_portion(
-        self, lane: CommandQueue, room: int, token_budget: int
+        self, lane: CommandQueue, rank: int, room: int, token_budget: int
     ) -> tuple[list[tuple[PreparedJob, Unit]], int]:
         """Removes and returns some units from the head of a lane, and how much of the token budget they use."""
         units, spent = [], 0
@@ -219,7 +220,7 @@ class CommandQueues:
             if isinstance(work, Control):
                 break
             if isinstance(work, TrainingJob):
-                lane[0] = work = self._prepare(work)
+                lane[0] = work = self._prepare(work, rank)
             cost = min(len(work.untaken[0].tokens), token_budget)
             if spent + cost > room:
                 break
@@ -229,8 +230,10 @@ class CommandQueues:
                 lane.popleft()
         return units, spent
 
-    def _prepare(self, job: TrainingJob) -> PreparedJob:
-        units = plan_units(job.data, self._limits)
+    def _prepare(self, job: TrainingJob, rank: int) -> PreparedJob:
+        # A unit with parts must be able to pause, and its prefix knows nothing of images.
+        may_have_parts = rank > 0 and self._replicas == 1 and not job.command.images
+        units = plan_units(job.data, self._limits if may_have_parts else self._limits._replace(kept_tokens=0))
         return PreparedJob(job, deque(units), len(units))
 
     def _ready(self, lanes: Mapping[str, CommandQueue]) -> Iterator[tuple[str, str]]:
@@ -249,7 +252,7 @@ class CommandQueues:
 def _unit_limits(model: Model, plan: MemoryPlan) -> UnitLimits:
     fitting = int(plan.shared_bytes * _UNIT_SHARE) // Activations.of(model).token_bytes(KEEP_ALL)
     # It is rounded so that a few bytes more or less after a restart do not change the units, and with them the bits.
-    step = max(plan.micro_batch_tokens // 4, 1)
+    step = max(plan.micro_batch_tokens // 16, 1)
     return UnitLimits(
         sharing_tokens=model.sharing_tokens if model.native else None,
         micro_batch_tokens=plan.micro_batch_tokens,

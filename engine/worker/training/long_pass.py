@@ -19,11 +19,17 @@ class LongPass:
         self._layers = layers
         self.user = work.request.user
 
-    def advance(self, device: Device, peers: Peers) -> bool:
-        """Runs layers for about one turn, and returns whether the pass has ended."""
+    def advance(self, device: Device, peers: Peers, is_shared: bool) -> bool:
+        """Runs layers for about one turn, and returns whether the pass has ended.
+
+        Unless other users would wait for it, the host stays one layer ahead, which leaves the device no gaps.
+        """
         deadline = time.perf_counter() + _TURN_S
+        wait_for_previous = device.mark()
         for _ in self._layers:
-            device.wait()
+            wait_for_layer = device.mark()
+            (wait_for_layer if is_shared else wait_for_previous)()
+            wait_for_previous = wait_for_layer
             if peers.from_leader(time.perf_counter() > deadline):
                 return False
         return True

@@ -20,7 +20,7 @@ from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import KEEP_ALL, Pausing, Recompute
-from engine.worker.training.forward_backward import forward_backward, pack
+from engine.worker.training.forward_backward import forward_backward, forward_backward_by_parts, pack
 from engine.worker.training.units import Unit
 from engine.worker.weights.slot import Slot
 
@@ -38,7 +38,7 @@ class PassResult(NamedTuple):
     """The result of one pass, over some or all of a micro-batch's units."""
 
     unit_indices: list[int]
-    # This is what `forward_backward` returned, or None for a single unit that does not fit even alone.
+    # This is what `forward_backward` returned, on the host, or None for a single unit that does not fit even alone.
     logprobs: Tensor | None
 
 
@@ -124,13 +124,16 @@ class PassRunner:
     def _passes(self, units: Sequence[Unit], indices: list[int]) -> list[list[int]]:
         """Returns the units of each pass. Those without a gradient get their own, unless they have very few tokens.
 
-        In a pass with both kinds, the units that learn come first. That keeps each tenant's gradient in one range of
-        segments, as the kernels require, and it is the first segment that says whether full weights learn.
+        A unit with parts is always alone. In a pass with both kinds, the units that learn come first. That keeps each
+        tenant's gradient in one range of segments, as the kernels require, and it is the first segment that says
+        whether full weights learn.
         """
-        learning = [index for index in indices if units[index].learns]
+        by_parts = [[index] for index in indices if units[index].parts]
+        learning = [index for index in indices if units[index].learns and not units[index].parts]
         scored = [index for index in indices if not units[index].learns]
         is_worth_a_pass = sum(len(units[index].tokens) for index in scored) >= self._plan.micro_batch_tokens * _OWN_PASS
-        return [each for each in ([scored, learning] if is_worth_a_pass else [learning + scored]) if each]
+        passes = [scored, *by_parts, learning] if is_worth_a_pass else [*by_parts, learning + scored]
+        return [each for each in passes if each]
 
     def _run_or_split(
         self, units: Sequence[Unit], indices: list[int], slots: Mapping[str, Slot], pauses: bool, share: float
@@ -156,14 +159,16 @@ class PassRunner:
     ) -> Pausing[Tensor | None]:
         """Runs one pass and returns its logprobs. If memory runs out, it restores the gradients and returns None."""
         learners = {slots[unit.tenant] for unit in units if unit.learns}
+        model = self._model
         before = {}
         scored = threading.Event()
         lent_bytes = 0
         try:
-            batch = pack(self._model, units, slots, self._images)
+            parts = units[0].parts
+            batches = [pack(model, each, slots, self._images) for each in [[part] for part in parts] or [units]]
             copies_bytes = sum(slot.gradient.nbytes for slot in learners if slot.has_gradient)
-            copies_bytes += batch.embeddings.values.nbytes if batch.embeddings else 0
-            recompute, size_bytes = self._choose_memory(batch, copies_bytes, share, pauses)
+            copies_bytes += sum(batch.embeddings.values.nbytes for batch in batches if batch.embeddings)
+            recompute, size_bytes = self._choose_memory(batches, units[0].prefix_tokens, copies_bytes, share, pauses)
             if not pauses:
                 self._budget.make_room(size_bytes - self._plan.training_floor_bytes, Cost.RUNNING_SEQUENCES)
             # A pass that pauses takes its memory a piece in each turn, because making room may page tenants out.
@@ -174,7 +179,11 @@ class PassRunner:
             for slot in learners:
                 # A gradient that is still zero, as it is after a step, needs no copy to be restored from.
                 before[slot] = slot.gradient.clone() if slot.has_gradient else slot.gradient.new_zeros(())
-            logprobs = yield from forward_backward(self._model, batch, units, recompute, scored.set, pauses)
+            if parts:
+                logprobs = yield from forward_backward_by_parts(model, batches, units[0], recompute, scored.set)
+            else:
+                stepwise = model.native.stepwise if pauses and model.native else None
+                logprobs = yield from forward_backward(model, batches[0], units, recompute, scored.set, stepwise)
         except (torch.OutOfMemoryError, GeneratorExit) as error:
             is_aborted = isinstance(error, GeneratorExit)
             if self._model.shard.group and not is_aborted:
@@ -187,22 +196,27 @@ class PassRunner:
             for slot in learners:
                 slot.has_gradient = True
             self._scored = scored
-            return logprobs
+            return model.device.download(logprobs)
         finally:
             self._budget.lent_bytes -= lent_bytes
         gc.collect()  # The traceback's frames hold activations.
         return None
 
-    def _choose_memory(self, batch: PackedBatch, other_bytes: int, share: float, pauses: bool) -> tuple[Recompute, int]:
+    def _choose_memory(
+        self, batches: Sequence[PackedBatch], prefix_tokens: int, other_bytes: int, share: float, pauses: bool
+    ) -> tuple[Recompute, int]:
         """Returns how much the pass recomputes so as to fit in `share` of the free memory, and the bytes that it needs.
 
         Recomputing costs more than paging idle tenants out over several turns, and less than preempting samples.
         """
-        tokens = len(batch.tokens)
         activations = self._activations
-        if share and self._model.runs_as_graph(batch):
+        # A prefix that the batches share keeps its activations, and a gradient for each mixer. In each batch, only the
+        # mixers keep anything for its rows.
+        other_bytes += prefix_tokens * 3 // 2 * activations.token_bytes(KEEP_ALL)
+        tokens = max(len(batch.tokens) for batch in batches) - prefix_tokens // 2
+        if share and not prefix_tokens and self._model.runs_as_graph(batches[0]):
             recompute, size_bytes = KEEP_ALL, 0
-        elif batch.mode is Mode.SCORE:
+        elif all(batch.mode is Mode.SCORE for batch in batches):
             recompute, size_bytes = KEEP_ALL, tokens * activations.working_bytes
         else:
             room = self._room(Cost.IDLE_SLOTS)

@@ -171,7 +171,7 @@ class Trainer:
         long_pass = self.long_pass
         assert long_pass
         with self._schedule.charging("train", turn, {Account(long_pass.user, long_pass.tenant): 1}):
-            if long_pass.advance(self._model.device, self._peers):
+            if long_pass.advance(self._model.device, self._peers, turn.is_shared):
                 self.lanes.release(long_pass.tenant, long_pass.work)
                 self.long_pass = None
 

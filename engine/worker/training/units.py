@@ -5,7 +5,7 @@ the settings alone, so the gradient has the same bits however they are then pack
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,8 +19,10 @@ from engine.worker.training.job import Datum, TrainingJob
 
 # A prefix is shared only if it is this fraction of a datum. A shorter one saves less than keeping data together costs.
 _LEAST_SHARED = 1 / 8
-# However much memory there is, a unit grows to at most this many micro-batches for the sake of a long prefix.
-_MOST_MICRO_BATCHES = 3
+# Parts are joined only by a prefix that is this share of a micro-batch, because it takes a pass of its own.
+_LEAST_JOINING = 1 / 12
+# A unit has at most this many parts, since other long units wait for it to end.
+_MOST_PARTS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,10 @@ class Unit:
     images: list[SequenceImages | None]
     # For each row, this says whether any of its targets can have a gradient.
     has_gradient: Array
+    # If the unit is too large for one pass, these are its data again as smaller units, which run one after another.
+    parts: Sequence["Unit"] = ()
+    # All parts begin with this many rows, which go through the layers only once.
+    prefix_tokens: int = 0
 
     @cached_property
     def learns(self) -> bool:
@@ -60,7 +66,7 @@ class UnitLimits(NamedTuple):
     # Shared prefixes are cut to a multiple of this. If it is None, each datum is a unit of its own.
     sharing_tokens: int | None
     micro_batch_tokens: int
-    # A pass of this size needs no recomputation while few tenants are on the device.
+    # A part and its prefix may be this large together, which needs no recomputation. At 0, units have no parts.
     kept_tokens: int
     longest_sequence: int
 
@@ -73,7 +79,7 @@ def plan_units(data: Sequence[Datum], limits: UnitLimits) -> list[Unit]:
     # In sorted order, each datum shares its longest prefix with the one before it.
     ordered = sorted(data, key=lambda datum: datum.content_ids.tobytes())
     scored, differentiated = _split_by_gradient(ordered, limits)
-    units = [_unit(group) for part in (scored, differentiated) for group in _groups(part, limits)]
+    units = [*map(_unit, _groups(scored, limits)), *_joined(list(map(_unit, _groups(differentiated, limits))), limits)]
     return sorted(units, key=lambda unit: (unit.learns, -len(unit.tokens)))
 
 
@@ -128,6 +134,36 @@ def _groups(data: list[Datum], limits: UnitLimits) -> list[list[tuple[Datum, int
     return groups
 
 
+def _joined(units: list[Unit], limits: UnitLimits) -> list[Unit]:
+    """Returns the units, which are in the data's order, with those that share a long prefix as the parts of one."""
+    runs: list[list[Unit]] = []
+    for unit in units:
+        if runs and len(runs[-1]) < _MOST_PARTS and _joining_prefix([*runs[-1], unit], limits):
+            runs[-1].append(unit)
+        else:
+            runs.append([unit])
+    joined = []
+    for parts in runs:
+        if len(parts) > 1 and any(part.learns for part in parts):
+            data = [datum for part in parts for datum in part.data]
+            whole = _unit(list(zip(data, _shared_lengths(data, limits), strict=True)))
+            joined.append(replace(whole, parts=parts, prefix_tokens=_joining_prefix(parts, limits)))
+        else:
+            joined += parts
+    return joined
+
+
+def _joining_prefix(parts: list[Unit], limits: UnitLimits) -> int:
+    """Returns the length of the prefix that these units would share as parts, or 0 if it is too short to pay."""
+    if not limits.sharing_tokens:
+        return 0
+    sizes = [len(part.tokens) for part in parts]
+    common = _common_prefix(parts[0].data[0].content_ids, parts[-1].data[-1].content_ids)
+    length = min(common, min(sizes) - 1, limits.kept_tokens - max(sizes))
+    length -= length % limits.sharing_tokens
+    return length if length >= limits.micro_batch_tokens * _LEAST_JOINING else 0
+
+
 def _most_rows(length: int, shared: int, limits: UnitLimits) -> int:
     """Returns how large a unit may grow by taking in a datum. The more the datum shares, the larger it may be.
 
@@ -137,9 +173,6 @@ def _most_rows(length: int, shared: int, limits: UnitLimits) -> int:
     if not shared:
         return micro_batch_tokens // 8 if limits.sharing_tokens else 0
     limit = micro_batch_tokens * 3 // 4
-    if shared >= limit * _LEAST_SHARED:
-        # So long a prefix is worth a unit that takes several turns.
-        limit = max(limit, min(limits.kept_tokens, _MOST_MICRO_BATCHES * micro_batch_tokens))
     if 2 * shared <= length:
         return limit
     return max(limit, length * 2 if length < 4 * micro_batch_tokens else length * 5 // 4)

@@ -11,7 +11,7 @@ from engine.worker.training import forward_backward
 from tests.tiny import save_tiny_model
 from tests.worker import bits
 from tests.worker.families import NATIVE
-from tests.worker.harness import Rig, sample, train
+from tests.worker.harness import Rig, backpropagate, gradient_error, sample, train
 from tests.worker.kernels.interpreter import ON_GPU, kernel_rig
 from tests.worker.kernels.test_kernels import SHAPES
 
@@ -55,6 +55,20 @@ def test_reading_a_shared_prompt_once_keeps_the_kernels_bits(dense, monkeypatch)
     monkeypatch.setattr(query_tiles, "_FEWEST_SAVED_TOKENS", 64)
     bits.check_sampled_trained_and_scored_agree(dense, dense.tenants[0], 70, 2, 3)
     check_training(dense)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "shape"),
+    [("qwen3_5_text", SHAPES["qwen3_5_moe_text"]), ("nemotron_h", {"hybrid_override_pattern": "M-"})],
+    ids=["qwen3_5_text", "nemotron_h"],
+)
+def test_episodes_in_parts_keep_their_bits_and_match_peft(model_type, shape, tmp_path):
+    rig = exact_rig(tmp_path, model_type, **shape)
+    own, other = rig.tenants
+    command = bits.check_episodes_in_parts(rig, own, [train(other[0], [5])], prompt=32, tail=34)
+    oracle = rig.oracle(*own)
+    backpropagate(oracle, command)
+    assert gradient_error(rig.gradients("twin"), oracle) < 1e-3
 
 
 def test_the_checks_fail_if_a_kernel_splits_its_sum_by_the_batch(dense, monkeypatch):

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from engine.records.training import LOSSES, AdamParams, OptimStep
 from engine.worker.batch.packed import Mode
+from engine.worker.memory.activations import Activations
+from engine.worker.model.stepwise import Recompute
 from engine.worker.request import Request
 from engine.worker.training.job import TrainingJob
 from engine.worker.training.units import UnitLimits, plan_units
@@ -63,14 +65,31 @@ def test_every_loss_gives_the_same_in_a_shared_micro_batch_as_alone_also_across_
     assert queued_passes < alone_passes
 
 
-@pytest.mark.parametrize(("kept_tokens", "rows"), [(0, [6016] * 4), (12288, [11008] * 2), (1 << 20, [20992])])
-def test_long_episodes_share_their_prompt_as_far_as_memory_allows(kept_tokens, rows):
+@pytest.mark.parametrize(("kept_tokens", "prefixes"), [(6500, [0] * 4), (6800, [768]), (1 << 20, [1024])])
+def test_long_episodes_share_their_prompt_as_far_as_memory_allows(kept_tokens, prefixes):
     rng = np.random.default_rng(0)
     episodes = [np.concatenate([np.tile(PROMPT, 4), rng.integers(0, 256, 2496)]) for _ in range(8)]
     command = with_tokens(train("run", [3520] * 8), episodes)
     job = TrainingJob(Request(0, "", command, print), command)
     units = plan_units(job.data, UnitLimits(32, 8192, kept_tokens, longest_sequence=1 << 20))
-    assert [len(unit.tokens) for unit in units] == rows
+    assert [unit.prefix_tokens for unit in units] == prefixes
+    assert [len(part.tokens) for unit in units for part in unit.parts or [unit]] == [6016] * 4
+
+
+@pytest.mark.parametrize("recompute", [Recompute(), Recompute(2, nested=True)], ids=["kept", "recomputed"])
+def test_a_prompt_goes_through_the_layers_once_for_episodes_that_take_several_passes(rig, monkeypatch, recompute):
+    tenant, neighbour, rng = rig.tenant(expert_layout="shared_outer"), rig.tenant(), np.random.default_rng(0)
+    tails = [300, 280, 1, 290, 310, 270]
+    episodes = [np.concatenate([PROMPT[:130], [index], rng.integers(0, 256, n - 1)]) for index, n in enumerate(tails)]
+    command = with_tokens(train(tenant[0], list(map(len, episodes))), episodes)
+    rows, embed = [], rig.worker.model.native._embed
+    monkeypatch.setattr(rig.worker.model.native, "_embed", lambda tokens: rows.append(len(tokens)) or embed(tokens))
+    monkeypatch.setattr(Activations, "choices", [recompute])
+    result, _ = rig.run(command, train(neighbour[0], [9]))
+    assert len(rows) == 5 and sum(rows) == 128 + sum(tails) + 2 * len(tails) + 9
+    oracle = rig.oracle(*tenant)
+    np.testing.assert_allclose(result.logprobs, backpropagate(oracle, command), atol=1e-4)
+    assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-4
 
 
 @pytest.mark.parametrize("rig", ["qwen3_5_moe_text"], indirect=True)
