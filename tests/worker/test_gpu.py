@@ -17,6 +17,7 @@ from engine.worker.kernels.expert_weights import Mxfp4Experts
 from engine.worker.layers.experts import MixtureOfExperts
 from engine.worker.model.loading import random_model
 from engine.worker.process.warm_up import warm_up
+from engine.worker.training import passes
 from engine.worker.weights.transfers import HostCopy
 from tests.worker import bits
 from tests.worker.harness import (
@@ -164,6 +165,23 @@ def test_episodes_in_parts_keep_their_bits_and_match_float32_peft(rig):
     gc.collect()
     torch.cuda.empty_cache()
     assert error < (0.3 if rig.worker.model.settings.quantize == "fp8" else 0.03)
+
+
+def test_what_is_kept_in_spare_memory_changes_no_bit(rig, monkeypatch):
+    """That is the recurrent layers' scans, and the transposes of FP8 weights."""
+    (name, spec), worker, outcomes = rig.tenants[0], rig.worker, []
+    saved = rig.save(name, "optimizer")
+    is_fp8 = worker.model.settings.quantize == "fp8"
+    for share in (0, 1e9):
+        monkeypatch.setattr(passes, "_SPARE_SHARE", share)
+        worker.trainer.free_memory()
+        rig.do(Attach("twin", spec, saved))
+        # Graphs keep neither, so one sequence is too long for them.
+        logprobs = rig.do(train("twin", [2100, 33])).logprobs
+        outcomes.append((logprobs, worker.trainer.slots.get("twin").gradient.cpu()))
+        assert bool(worker.trainer.passes._transposes.device_bytes) == (share > 0 and is_fp8)
+    for found, expected in zip(*outcomes, strict=True):
+        bits.same_bits(found, expected)
 
 
 def test_a_graph_leaves_nothing_behind_that_another_reads(rig):

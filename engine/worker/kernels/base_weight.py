@@ -1,6 +1,6 @@
 """A frozen weight with its forward and backward matmuls, in the model's dtype or in FP8."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -21,6 +21,18 @@ class BaseWeight(Protocol):
         """Returns `dy @ weight`."""
 
     def dequantized(self) -> Tensor: ...
+
+
+@runtime_checkable
+class TransposingWeight(Protocol):
+    """A weight whose backward matmul first makes a transposed copy, unless it has been given one to keep."""
+
+    kept_transpose: Tensor | None
+
+    @property
+    def transpose_bytes(self) -> int: ...
+
+    def transpose(self) -> Tensor: ...
 
 
 class DenseWeight:

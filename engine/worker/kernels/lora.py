@@ -91,7 +91,9 @@ class LoraBatch(ABC):
     def project(self, x: Tensor, weight: BaseWeight | None, a: LoraFactor | None) -> tuple[Tensor, Tensor]:
         """Returns the base matmul's result and `lora_hidden`. Each is empty if its weight is None."""
         if torch.is_grad_enabled():
-            return _LoraProjection.apply(x.contiguous(), self, weight, a)  # type: ignore[no-any-return]
+            # A's gradient is a side effect, so the backward pass has to come here even if `x` needs no gradient.
+            anchor = None if x.requires_grad or a is None else x.new_empty(0, requires_grad=True)
+            return _LoraProjection.apply(x.contiguous(), anchor, self, weight, a)  # type: ignore[no-any-return]
         if weight is None or a is None:
             return weight.matmul(x) if weight else x.new_empty(0), self.shrink(x, a) if a else x.new_empty(0)
         return self.overlap(lambda: weight.matmul(x), lambda: self.shrink(x, a))
@@ -138,7 +140,7 @@ def _activated(gate_up: Tensor, activation: Activation) -> Tensor:
 class _LoraProjection(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, lora: LoraBatch, weight: BaseWeight | None, a: LoraFactor | None
+        ctx: Any, x: Tensor, anchor: Tensor | None, lora: LoraBatch, weight: BaseWeight | None, a: LoraFactor | None
     ) -> tuple[Tensor, Tensor]:
         ctx.lora = lora
         ctx.weight = weight
@@ -154,16 +156,19 @@ class _LoraProjection(Function):
         weight = ctx.weight
         a = ctx.a
         if a is None:
-            return weight.transposed_matmul(dy.contiguous()), None, None, None
+            return weight.transposed_matmul(dy.contiguous()), None, None, None, None
         (x,) = ctx.saved_tensors
         d_hidden = d_hidden.contiguous()
+        if not ctx.needs_input_grad[0]:
+            lora.accumulate(d_hidden, x, a)
+            return None, None, None, None, None
         dx, _ = lora.overlap(
             lambda: lora.expand(
                 weight.transposed_matmul(dy.contiguous()) if weight else torch.zeros_like(x), d_hidden, a
             ),
             lambda: lora.accumulate(d_hidden, x, a),
         )
-        return dx, None, None, None
+        return dx, None, None, None, None
 
 
 class _AddUpdate(Function):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from engine.worker.kernels.base_weight import BaseWeight
 from engine.worker.kernels.expert_weights import ExpertWeights, Mxfp4Experts, StackedExperts
 from engine.worker.kernels.interface import Kernels
 from engine.worker.kernels.lora import ColumnSlice, LoraFactor
@@ -42,6 +43,8 @@ class Builder:
     names: Mapping[nn.Module, str]
     # The builder adds each parameter that it empties here, with a function that rebuilds its values.
     emptied: dict[Tensor, Callable[[], Tensor]] = field(default_factory=dict)
+    # It adds the weight of each fused linear layer here.
+    weights: list[BaseWeight] = field(default_factory=list)
 
     def norm(self, module: Any, offset: float | None = None) -> Norm:
         eps = getattr(module, "variance_epsilon", None) or module.eps
@@ -78,6 +81,7 @@ class Builder:
         values = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         dtype = values.dtype
         weight = self.kernels.base_weight(values, self.quantize == "fp8")
+        self.weights.append(weight)
         start = 0
         for (linear, outputs), count in zip(parts, map(len, pieces), strict=True):
             own = slice(start, start + count)

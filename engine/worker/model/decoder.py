@@ -120,9 +120,6 @@ class NativeDecoder:
         """Launches the kernels of a prepared batch. This is the part that a CUDA graph captures."""
         with torch.set_grad_enabled(mode is Mode.TRAIN):
             x, layers = self._embed_and_layers(inputs)
-            if mode is Mode.TRAIN and not x.requires_grad:
-                # The adapters' gradients are side effects of the backward pass, so it has to run all the way to here.
-                x.requires_grad_()
             for layer in layers:
                 x = layer(x)
             return x

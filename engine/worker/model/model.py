@@ -13,7 +13,7 @@ from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.batch.packed import CHUNK_TOKENS, PAGE_TOKENS, Mode, PackedBatch
 from engine.worker.device import Device
-from engine.worker.kernels.base_weight import FP8
+from engine.worker.kernels.base_weight import FP8, BaseWeight
 from engine.worker.kernels.interface import Kernels
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.layers.assembly import build_layer
@@ -62,6 +62,7 @@ class Model:
         self.cache_dtype = FP8 if settings.kv_cache_dtype == "fp8" else device.dtype
         # These are the parameters of `module` that were freed, each with a function that rebuilds its values.
         self.emptied: dict[Tensor, Callable[[], Tensor]] = {}
+        self.linear_weights: list[BaseWeight] = []
 
         self.native: NativeDecoder | None = None
         self.graphs: GraphedDecoder | None = None
@@ -156,6 +157,7 @@ class Model:
             targets=targets,
             names={child: name for name, child in module.named_modules()},
             emptied=self.emptied,
+            weights=self.linear_weights,
         )
 
 

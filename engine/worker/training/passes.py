@@ -18,6 +18,7 @@ from engine.worker.memory.activations import Activations
 from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.plan import MemoryPlan
+from engine.worker.memory.transposes import KeptTransposes
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import KEEP_ALL, Pausing, Recompute
 from engine.worker.training.forward_backward import forward_backward, forward_backward_by_parts, pack
@@ -30,6 +31,8 @@ log = structlog.get_logger()
 _PAUSING_SHARE = 0.9
 # It takes less while several users have work, because the others would have little memory until it ends.
 _SHARED_PAUSING_SHARE = 0.5
+# What merely saves time is kept only while the pass stays within this share of the memory that nothing else uses.
+_SPARE_SHARE = 0.85
 # A further pass takes about as long as the backward pass of this share of a micro-batch.
 _OWN_PASS = 1 / 16
 
@@ -61,6 +64,8 @@ class PassRunner:
         self._images = images
         self._free_memory = free_memory
         self._activations = Activations.of(model)
+        self._transposes = KeptTransposes(model.linear_weights)
+        budget.consumers.append(self._transposes)
         self._scored = threading.Event()
         self._scored.set()
 
@@ -176,6 +181,9 @@ class PassRunner:
                 if lent_bytes:
                     yield
                 lent_bytes += self._borrow(min(size_bytes - lent_bytes, self._plan.paging_bytes))
+            # A graph, which needs no memory beyond the copies, cannot use kept transposes.
+            if learners and not recompute.layers and size_bytes > copies_bytes:
+                self._transposes.grow(_SPARE_SHARE * (self._budget.free_bytes + lent_bytes) - size_bytes)
             for slot in learners:
                 # A gradient that is still zero, as it is after a step, needs no copy to be restored from.
                 before[slot] = slot.gradient.clone() if slot.has_gradient else slot.gradient.new_zeros(())

@@ -266,6 +266,14 @@ class ScaledWeight(Fp8Weight):
     def __init__(self, values: Tensor, most_rows: float) -> None:
         super().__init__(values)
         self.most_rows = most_rows
+        self.kept_transpose: Tensor | None = None
+
+    @property
+    def transpose_bytes(self) -> int:
+        return self._values.nbytes
+
+    def transpose(self) -> Tensor:
+        return transposed(self._values)
 
     def matmul(self, x: Tensor) -> Tensor:
         rows, scales = quantize(x)
@@ -275,8 +283,10 @@ class ScaledWeight(Fp8Weight):
 
     def transposed_matmul(self, dy: Tensor) -> Tensor:
         rows, scales = quantize(dy, self._scales)
-        # The transpose is made anew each time, because keeping it would take back the memory that FP8 saves.
-        flipped = transposed(self._values)
+        flipped = self.kept_transpose
+        # A CUDA graph cannot count on the kept copy, which may be freed at any time.
+        if flipped is None or torch.cuda.is_current_stream_capturing():
+            flipped = self.transpose()
         return torch._scaled_mm(
             rows, flipped.T, scales, scales.new_ones(1, len(flipped)), out_dtype=dy.dtype, use_fast_accum=True
         )
