@@ -93,6 +93,9 @@ class Completion(Record, frozen=True):
     # This is None only in a `Progress`.
     stop_reason: Literal["stop", "length"] | None
     top: Candidates | None = None
+    # This is true where a grammar, the allowed tokens or the minimum length changed the token that was drawn. It is
+    # None if the request has none of those, and in a `Progress`.
+    overridden: Array | None = None  # bool
 
 
 class SamplingRecord(Record, frozen=True):
