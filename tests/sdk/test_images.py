@@ -116,6 +116,23 @@ def test_messages_takes_the_images_that_chat_takes(server):
             client.messages.create(**request(linked), max_tokens=1)
 
 
+def test_responses_takes_the_images_that_chat_takes_and_stores_them(server):
+    def reply(route, **fields):
+        body = {"model": str(server.model), "temperature": 0} | fields
+        return server.http.post(f"/oai/api/v1/{route}", json=body).raise_for_status().json()
+
+    def asking(kind):
+        url = f"data:image/jpeg;base64,{base64.b64encode(CAT).decode()}"
+        return [{"role": "user", "content": [{"type": kind, "image_url": url}]}]
+
+    chat = reply("chat/completions", messages=asking("image_url"), max_tokens=8)
+    first = reply("responses", input=asking("input_image"), max_output_tokens=8)
+    assert first["output"][0]["content"][0]["text"] == chat["choices"][0]["message"]["content"]
+    assert first["usage"]["input_tokens"] == chat["usage"]["prompt_tokens"]
+    whole = reply("responses/input_tokens", input=asking("input_image") + first["output"])
+    assert reply("responses/input_tokens", previous_response_id=first["id"]) == whole
+
+
 def test_chat_takes_images_as_data_urls_and_fetches_no_other(server, reference, base):
     import openai
     from transformers import AutoTokenizer

@@ -26,7 +26,7 @@ from engine.api.openai.responses.tools import CUSTOM_ARGUMENT, OfferedTool
 from engine.records.errors import WarmloopError
 
 # A response repeats these fields of its request, with these defaults.
-_REPEATED = {
+_REPEATED: Json = {
     "model": None,
     "instructions": None,
     "previous_response_id": None,
@@ -84,7 +84,7 @@ class Output:
         if self._open_type != kind:
             yield from self._close_text("completed")
             self._open_type = kind
-            own = {"role": "assistant"} if kind == "message" else {"summary": []}
+            own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
             yield self._open_item("msg" if kind == "message" else "rs", {"type": kind, "content": [], **own})
             yield self._item_event("content_part.added", content_index=0, part=self._part(""))
         if text:
