@@ -36,19 +36,23 @@ settings.load_profile("seeded")
 
 # The files that take about a minute or more, longest first. `.ci/run` prints the slowest tests.
 LONGEST = [
-    "tests/worker/kernels/test_exact_kernels.py",
-    "tests/worker/kernels/test_kernels_fit.py",
-    "tests/runtime/cluster/ray/test_private.py",
-    "tests/docs/test_snippets.py",
     "tests/scheduling/test_survival.py",
-    "tests/worker/kernels/test_kernels.py",
+    "tests/runtime/cluster/ray/test_private.py",
+    "tests/scheduling/queue/test_load.py",
+    "tests/docs/test_snippets.py",
+    "tests/worker/kernels/test_kernels_fit.py",
     "tests/runtime/test_samplers.py",
-    "tests/packaging/test_install.py",
     "tests/runtime/cluster/ray/test_cluster.py",
     "tests/lifecycle/test_processes.py",
-    "tests/worker/distributed/test_parallel.py",
-    "tests/scheduling/queue/test_load.py",
+    "tests/worker/kernels/test_kernels.py",
+    "tests/packaging/test_install.py",
     "tests/bench/test_benchmark.py",
+    "tests/sdk/test_cookbook.py",
+    "tests/worker/distributed/test_parallel.py",
+    "tests/adapters/serve/test_transfers.py",
+    "tests/sdk/test_images.py",
+    "tests/sdk/test_models.py",
+    "tests/adapters/convert/test_round_trip.py",
 ]
 
 
