@@ -13,7 +13,7 @@ from engine.records.errors import ContextLengthError, UserError
 from engine.records.launch import ModelInfo
 
 # This bounds every table of shape [positions, k], since a few bytes of a request can ask for a huge one.
-MAX_CELLS = 2**25
+MAX_ELEMENTS = 2**25
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 # A lower temperature counts as 0. Dividing logits by it could overflow, and it picks the likeliest token anyway.
@@ -39,9 +39,9 @@ def check_token_ids(tokens: Array, field: str, model: ModelInfo, lowest: int = 0
         )
 
 
-def check_cells(cells: int, what: str) -> None:
-    if cells > MAX_CELLS:
-        raise UserError(f"{what} is {cells:,} values, and one request may hold {MAX_CELLS:,}")
+def check_elements(elements: int, what: str) -> None:
+    if elements > MAX_ELEMENTS:
+        raise UserError(f"{what} is {elements:,} values, and one request may hold {MAX_ELEMENTS:,}")
 
 
 def check_at_most(value: int, limit: int, field: str, why: str) -> None:
@@ -51,7 +51,7 @@ def check_at_most(value: int, limit: int, field: str, why: str) -> None:
 
 def check_top(k: int, positions: int, field: str, model: ModelInfo) -> None:
     check_at_most(k, model.vocab_size, field, "the size of the vocabulary")
-    check_cells(k * positions, f"{field}, for up to {positions:,} positions,")
+    check_elements(k * positions, f"{field}, for up to {positions:,} positions,")
 
 
 def checked_prompt(ids: Sequence[int], model: ModelInfo, *, only_scored: bool = False) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from engine.api.common.bodies import brief
-from engine.api.common.checks import MAX_CELLS, check_at_most, check_cells, check_token_ids
+from engine.api.common.checks import MAX_ELEMENTS, check_at_most, check_elements, check_token_ids
 from engine.api.common.images import ONLY_INLINE, ImageReader
 from engine.api.tinker import provenance, tensors
 from engine.api.tinker.protobuf import messages
@@ -103,8 +103,8 @@ def _batch(data: Any, loss: str, model: ModelInfo, reader: ImageReader) -> Batch
         widths.append(inputs[_TARGETS].shape[1] if inputs[_TARGETS].ndim == 2 else 0)
         positions += len(tokens)
         widest = max(widest, widths[-1])
-        if positions * widest > MAX_CELLS:
-            check_cells(positions * widest, f"{_TARGETS}, at {widest} for each position,")
+        if positions * widest > MAX_ELEMENTS:
+            check_elements(positions * widest, f"{_TARGETS}, at {widest} for each position,")
 
     targets = columns.pop(_TARGETS)
     batch = Batch(

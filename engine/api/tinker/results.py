@@ -105,7 +105,9 @@ def _set_scores(output: Any, scores: PromptScores, report: PromptReport) -> None
         return
     tensor.dtype = messages.DTYPE_FLOAT32
     tensor.shape.extend([len(scores.targets), report.width])
-    tensor.sparse_csr.values = _floats(scores.targets[tensors.listed_cells(report.row_starts, scores.targets.shape[1])])
+    tensor.sparse_csr.values = _floats(
+        scores.targets[tensors.listed_elements(report.row_starts, scores.targets.shape[1])]
+    )
     tensor.sparse_csr.crow_indices = report.row_starts.tobytes()
     tensor.sparse_csr.col_indices = report.columns.tobytes()
 

@@ -169,14 +169,14 @@ def _checked_targets(
     ids = np.array(given.data, np.int64)
     checks.check_token_ids(ids, f"{_TARGETS}.data", model, lowest=-1)
     if given.sparse_crow_indices is None and given.sparse_col_indices is None:
-        checks.check_cells(given.shape[1], f"a row of {_TARGETS}")
+        checks.check_elements(given.shape[1], f"a row of {_TARGETS}")
         return tensors.dense(ids, given.shape, _TARGETS).astype(np.int32), report
 
     row_starts = np.array(given.sparse_crow_indices or [], np.int64)
     columns = np.array(given.sparse_col_indices or [], np.int64)
     tensors.check_sparse(ids, row_starts, columns, given.shape, _TARGETS)
     widest = int(np.diff(row_starts).max(initial=1))
-    checks.check_cells(rows * widest, _TARGETS)
+    checks.check_elements(rows * widest, _TARGETS)
     targets = np.full((rows, widest), -1, np.int32)
-    targets[tensors.listed_cells(row_starts, widest)] = ids
+    targets[tensors.listed_elements(row_starts, widest)] = ids
     return targets, PromptReport(report.logprobs, report.first, given.shape[1], row_starts, columns)

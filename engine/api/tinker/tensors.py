@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from engine.api.common.bodies import brief
-from engine.api.common.checks import check_cells
+from engine.api.common.checks import check_elements
 from engine.api.tinker.protobuf import messages
 from engine.records.base import Array
 from engine.records.errors import UserError
@@ -31,7 +31,7 @@ def from_protobuf(tensor: Any, field: str) -> Array:
     values = _numbers(sparse.values, dtype, field)
     row_starts, columns = _numbers(sparse.crow_indices, index, field), _numbers(sparse.col_indices, index, field)
     check_sparse(values, row_starts, columns, tensor.shape, field)
-    check_cells(math.prod(tensor.shape), field)
+    check_elements(math.prod(tensor.shape), field)
     table = np.zeros(tuple(tensor.shape), dtype)
     table[_rows(row_starts), columns] = values
     return table
@@ -62,10 +62,10 @@ def check_sparse(values: Array, row_starts: Array, columns: Array, shape: Sequen
     ):
         raise UserError(f"{field} has sparse indices that do not fit its values and its shape {[height, width]}")
     if (np.diff(np.sort(_rows(row_starts) * width + columns)) == 0).any():
-        raise UserError(f"{field} is sparse and lists a cell twice")
+        raise UserError(f"{field} is sparse and lists an element twice")
 
 
-def listed_cells(row_starts: Array, width: int) -> Array:
+def listed_elements(row_starts: Array, width: int) -> Array:
     """Returns a mask of shape [rows, width] that marks where a CSR tensor's entries lie if each row is left-aligned."""
     mask: Array = np.arange(width) < np.diff(row_starts)[:, None]
     return mask

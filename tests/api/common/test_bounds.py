@@ -147,12 +147,12 @@ def parsed(kind, **body):
     return parse_json(json.dumps(body).encode(), kind)
 
 
-def cells_of_a_batch(count):
+def elements_of_a_batch(count):
     table = partial(sparse, row_starts=[0, 1], columns=[0], shape=[1, count])
     return forward_backward(batch_request(datum([1], target_tokens=table([1]), weights=table([1.0]))), MODEL)
 
 
-def cells_of_a_sample(count):
+def elements_of_a_sample(count):
     request = sample_request(params={"max_tokens": 1}, num_samples=count, topk_sample_logprobs=1)
     return parsed(SampleRequest, **request).checked(MODEL, np.inf)
 
@@ -166,8 +166,8 @@ def logprobs_of_a_reply(count):
     ("limit", "check"),
     [
         (MAX_DATUMS, lambda n: forward_backward(batch_request(*[datum([1])] * n), MODEL)),
-        (checks.MAX_CELLS, cells_of_a_batch),
-        (checks.MAX_CELLS, cells_of_a_sample),
+        (checks.MAX_ELEMENTS, elements_of_a_batch),
+        (checks.MAX_ELEMENTS, elements_of_a_sample),
         (chat_sampling.MAX_LOGPROBS, logprobs_of_a_reply),
         (MAX_METADATA_BYTES, lambda n: parsed(SaveState, model_id="", seq_id=1, path="a", user_metadata={"": "a" * n})),
     ],

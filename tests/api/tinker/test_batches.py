@@ -64,7 +64,7 @@ WRONG = {
     "not a whole number of float32": second(weights=messages.Tensor(dense=b"abc", dtype=messages.DTYPE_FLOAT32)),
     "must be float32 or int64": second(weights=messages.Tensor(dense=b"abcdef", dtype=messages.DTYPE_BFLOAT16)),
     "sparse indices that do not fit": square(sparse([1.0], [0, 1, 1], [2], [2, 2])),
-    "lists a cell twice": square(sparse([1.0, 2.0], [0, 2, 2], [1, 1], [2, 2])),
+    "lists an element twice": square(sparse([1.0, 2.0], [0, 2, 2], [1, 1], [2, 2])),
     "4,000,000,000 values": square(sparse([1.0], [0, 1, 1], [0], [2, 2_000_000_000])),
     "at 40000 for each position": batch_request(
         datum([1] * 1000), datum([1], target_tokens=[[1] * 40000], weights=[[1.0] * 40000])
