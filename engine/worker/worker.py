@@ -85,6 +85,7 @@ class Worker:
 
         loaded = time.perf_counter()
         capture_sampling(model, plan, self.cache)
+        self.sampler.runner.capture(plan.max_sequences)
         capture_training(model, plan)
         captured = time.perf_counter()
         with model.on_trial():

@@ -15,7 +15,7 @@ from engine.records.training import AdamParams, Attach, Detach, Load, OptimStep
 from engine.records.weights import AdapterSpec
 from engine.records.wire import Cancel
 from engine.worker.request import Request
-from engine.worker.sampling import model_runner as runner
+from engine.worker.sampling import head_runner as runner
 from engine.worker.sampling import scoring
 from engine.worker.sampling.token_sampler import TokenSampler
 from engine.worker.training.fair_thread import FairThread

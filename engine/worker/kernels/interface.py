@@ -16,6 +16,8 @@ from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec, Rota
 VOCABULARY_BLOCK = 512
 # This stands in for a temperature of 0 wherever the temperature is a divisor.
 MIN_TEMPERATURE = 1e-6
+# A masked logit is finite, so that top-k can count its token, and far below any other at any temperature.
+MASKED_LOGIT = -1e20
 
 
 class Tables(Protocol):
@@ -119,6 +121,24 @@ class Cutoffs(NamedTuple):
     last_token: Tensor  # float32 [rows], which holds any token id exactly
 
 
+class Noise(NamedTuple):
+    """The key and the major counter of `noise.uniform` for each row."""
+
+    keys: Tensor  # int64 [rows, 2]
+    positions: Tensor  # int64 [rows]
+
+
+class LogitProcessors(NamedTuple):
+    """The masks, biases and penalties of a batch."""
+
+    # Each row of logits has the index of its mask, or -1 to stay as it is, then the start and end of its adjustments.
+    rows: Tensor  # int32 [rows, 4], whose last column is padding
+    # Each has a token, its bias, its repetition penalty, and what is then subtracted. A row lists a token at most once.
+    adjustments: Tensor  # float32 [count, 4]
+    # A mask has a bit for each token that it allows, the lowest bit first.
+    masks: Tensor  # int32 [count, at least vocabulary / 32]
+
+
 class Kernels(Protocol):
     """The operations that both backends implement. They know adapters only by their addresses, and no tenants."""
 
@@ -126,6 +146,9 @@ class Kernels(Protocol):
         """Prepares a forward pass over `batch`. `rows` includes any padding."""
 
     def lora(self, segments: Sequence[Segment]) -> LoraBatch: ...
+
+    def graphed_lora(self, segments: Sequence[Segment], rows: int, tables: Tables) -> LoraBatch:
+        """Returns what `lora` returns, for a CUDA graph of so many `rows` that reads these tables."""
 
     def base_weight(self, values: Tensor, fp8: bool) -> BaseWeight: ...
 
@@ -152,15 +175,22 @@ class Kernels(Protocol):
     ) -> None:
         """Overwrites the logits with the gradient of the values that they had before soft-capping."""
 
+    def process_logits(self, logits: Tensor, processors: LogitProcessors) -> Tensor:
+        """Returns a copy of the logits with the adjustments and then the masks applied in float32.
+
+        A processed row is shifted so that its maximum is 0, because bfloat16 cannot tell apart logits that a bias has
+        raised by 100.
+        """
+
     def cutoffs(self, logits: Tensor, truncation: SamplingLimits) -> Cutoffs:
         """Returns where top-k, then top-p of what is left, and min-p cut each row. Lower ids win ties."""
 
     def soft_maxima(self, logits: Tensor, temperatures: Tensor, cutoffs: Cutoffs) -> Tensor:
         """Returns `t * logsumexp(logits / t)` over the kept tokens of each row's blocks, or at t = 0 the maximum."""
 
-    def choose(self, logits: Tensor, maxima: Tensor, cutoffs: Cutoffs, noise: Tensor) -> Tensor:
+    def choose(self, logits: Tensor, maxima: Tensor, temperatures: Tensor, cutoffs: Cutoffs, noise: Noise) -> Tensor:
         """Draws a token for each row by the Gumbel-max trick, first among the blocks and then within the best block.
 
-        The noise is added to the blocks' soft maxima and to the logits that are kept. A row of `noise` has a value for
-        each token of a block, followed by one for each block.
+        Gumbel noise times the temperature is added to the blocks' soft maxima and to the logits that are kept. Its
+        minor counter runs over the tokens of a block, and then over the blocks.
         """

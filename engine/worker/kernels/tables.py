@@ -13,7 +13,7 @@ from torch import Tensor
 
 from engine.records.base import Array
 from engine.worker.device import Device
-from engine.worker.kernels.interface import DoesNotFitGraphError
+from engine.worker.kernels.interface import DoesNotFitGraphError, Tables
 
 _CAPACITY = 1 << 16
 _PAGES_CAPACITY = 1 << 21
@@ -32,7 +32,7 @@ class FreshTables:
 
 
 class StaticTables:
-    """Tables for CUDA graphs. Each name has one buffer, which is rewritten before a replay."""
+    """Tables for CUDA graphs. Each name has one buffer, which `flush` rewrites before a replay."""
 
     is_static = True
 
@@ -40,12 +40,10 @@ class StaticTables:
         self._device = device
         self._buffers: dict[str, Tensor] = {}
         self._contents: dict[str, Array] = {}
+        self._changed: dict[str, Array] = {}
 
     def put(self, name: str, values: Array) -> Tensor:
-        """Rewrites a table, after the work launched so far.
-
-        It skips the copy if the values are the same, as most are between decoding steps.
-        """
+        """Notes a table's next values, unless they are the same, as most are between decoding steps."""
         if name not in self._buffers:
             capacity = _PAGES_CAPACITY if name.startswith("pages") else _CAPACITY
             self._buffers[name] = torch.zeros(capacity, dtype=torch.int64, device=self._device.where)
@@ -54,10 +52,30 @@ class StaticTables:
         if len(values) > len(buffer):
             raise DoesNotFitGraphError
         if name not in self._contents or not np.array_equal(self._contents[name], values):
-            host = torch.from_numpy(values)
-            buffer[: len(values)].copy_(host.pin_memory() if buffer.is_cuda else host, non_blocking=True)
-            self._contents[name] = values
+            self._contents[name] = self._changed[name] = values
         return buffer
+
+    def flush(self) -> None:
+        """Rewrites the tables that have changed, after the work launched so far.
+
+        It takes one upload and one kernel, because the GPU idles around each copy from the host.
+        """
+        if changed := {name: values for name, values in self._changed.items() if len(values)}:
+            uploaded = self._device.upload(np.concatenate(list(changed.values())))
+            places = [self._buffers[name][: len(values)] for name, values in changed.items()]
+            torch._foreach_copy_(places, uploaded.split_with_sizes([len(values) for values in changed.values()]))
+        self._changed.clear()
+
+
+class PrefixedTables:
+    """A view of other tables under names of its own, so that two graphs can share one upload."""
+
+    def __init__(self, tables: Tables, prefix: str) -> None:
+        self._tables, self._prefix = tables, prefix
+        self.is_static = tables.is_static
+
+    def put(self, name: str, values: Array) -> Tensor:
+        return self._tables.put(self._prefix + name, values)
 
 
 def cut(lengths: Array, size: int) -> tuple[Array, Array]:

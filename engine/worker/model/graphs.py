@@ -43,7 +43,7 @@ class GraphedDecoder:
 
     def __init__(self, eager: NativeDecoder, device: Device, hidden_size: int) -> None:
         self._eager = eager
-        self._tables = StaticTables(device)
+        self.tables = StaticTables(device)
         self._tokens = torch.zeros(_MOST_ROWS, dtype=torch.int64, device=device.where)
         self._d_hidden = torch.zeros(0, hidden_size, dtype=device.dtype, device=device.where)
         self._sizes: dict[Mode, list[int]] = {}
@@ -80,7 +80,8 @@ class GraphedDecoder:
         # The largest graph is captured first, so that the others fit in the memory that it leaves.
         for rows in reversed(sizes):
             for batch in examples(rows):
-                inputs = self._eager.prepare(batch, rows, self._tables)._replace(tokens=self._tokens[:rows])
+                inputs = self._eager.prepare(batch, rows, self.tables)._replace(tokens=self._tokens[:rows])
+                self.tables.flush()
                 variant = inputs.context.variant
                 d_hidden = self._d_hidden[:rows] if mode is Mode.TRAIN else None
                 run = partial(self._eager.run, inputs, mode)
@@ -104,7 +105,7 @@ class GraphedDecoder:
         sizes = self._sizes[mode]
         rows = sizes[bisect_left(sizes, len(batch.tokens))]
         try:
-            variant = self._eager.prepare(batch, rows, self._tables).context.variant
+            variant = self._eager.prepare(batch, rows, self.tables).context.variant
         except DoesNotFitGraphError:
             recorded = None
         else:
@@ -121,6 +122,7 @@ class GraphedDecoder:
 
     def _replay(self, batch: PackedBatch, recorded: Recorded) -> Forward:
         count = len(batch.tokens)
+        self.tables.flush()
         self._tokens[:count] = batch.tokens
 
         def backward(d_hidden: Tensor) -> None:
@@ -139,6 +141,16 @@ def bucket_sizes(mode: Mode, most_rows: int) -> list[int]:
         if size > min(most_rows, _MOST_ROWS):
             return sizes
         sizes.append(size)
+
+
+def record_in_one_pool(runs: Iterable[Callable[[], Tensor]]) -> list[Callable[[], Tensor]]:
+    """Captures the functions, the largest first, and returns those that replay them.
+
+    A replay's result is valid only until the next replay of any of them.
+    """
+    pool = new_pool()
+    with _without_collecting():
+        return [record(run, None, pool, warms=index == 0).forward for index, run in enumerate(runs)]
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def _rehearse(worker: Worker) -> None:
     spec = AdapterSpec(rank=1, seed=0, expert_layout="shared_outer")
     prompt = np.zeros(8, np.int32)
     version = Version(_TENANT, spec, "")
-    params = SamplingParams(max_tokens=2, seed=0, top_p=0.5)
+    params = SamplingParams(max_tokens=2, seed=0, top_p=0.5, presence_penalty=1.0)
     plan = worker.plan
     # Small micro-batches, large ones and those that are too large for a graph each take different kernels.
     lengths = (

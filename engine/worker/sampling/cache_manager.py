@@ -100,10 +100,9 @@ class CacheManager:
         """Completes the forks and caches the recurrent states, once the prefill has been launched."""
         copies = []
         for parent, child in forks:
-            # The prompt's partly filled last page cannot be shared, because each sample goes on to fill it.
-            last_page, filled = divmod(child.computed_tokens, PAGE_TOKENS)
-            if filled:
-                copies.append((parent.pages[last_page], child.pages[last_page]))
+            # The page of the prompt's last token cannot be shared, because each sample goes on to fill it.
+            last_page = child.computed_tokens // PAGE_TOKENS
+            copies.append((parent.pages[last_page], child.pages[last_page]))
             if child.state is not None and parent.state is not None:
                 child.state.copy_(parent.state)
         self.cache.copy(copies)

@@ -1,8 +1,10 @@
 """Computes which tokens a sequence may take next, from its grammar, its allowed tokens and its minimum length.
 
-A mask follows from the sequence's tokens alone, so preempting the sequence changes nothing.
+A mask follows from the sequence's tokens alone, so preempting the sequence changes nothing. It is an int32 array with
+a bit for each token, the lowest bit first.
 """
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,67 +12,99 @@ import numpy as np
 
 from engine.records.base import Array
 from engine.records.errors import UserError
-from engine.worker.sampling.sequences import Sequence, SequenceGroup
+from engine.worker.sampling.sequences import Grammar, Sequence, SequenceGroup
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 _KEPT_GRAMMARS = 32
 
 
 class TokenMasks:
     def __init__(self, vocabulary: int, tokenizer: Any | None, ends: set[int]) -> None:
-        self._vocabulary = vocabulary
         self._tokenizer = tokenizer
         self._eos_tokens = sorted(ends)
+        # A grammar's masks cover all of the tokenizer's tokens, even those that the model lacks.
+        self._bits = vocabulary if tokenizer is None else max(vocabulary, len(tokenizer))
+        self.words = -(-self._bits // 32)
+        self._everything = self._mask_of(range(vocabulary))
         # The keys are a user and a grammar, oldest first. A cache shared among users would reveal, by its speed, which
         # schemas the others use.
-        self._compiled: dict[tuple[str, str | None], LLMatcher] = {}
+        self._grammars: dict[tuple[str, str], Grammar] = {}
 
-    def compiled(self, group: SequenceGroup) -> "LLMatcher | None":
-        """Returns the matcher at the start of the request's grammar, if its user has sent that grammar lately."""
-        return self._compiled.get((group.account.user, group.command.params.grammar))
+    def grammar_for(self, group: SequenceGroup) -> Grammar | None:
+        """Returns the request's grammar, which it shares with any that its user has sent lately with the same text."""
+        if not (text := group.command.params.grammar):
+            return None
+        key = group.account.user, text
+        if key not in self._grammars:
+            if len(self._grammars) >= _KEPT_GRAMMARS:
+                del self._grammars[next(iter(self._grammars))]
+            self._grammars[key] = Grammar(text)
+        return self._grammars[key]
 
-    def next_mask(self, sequence: Sequence) -> Array | None:
-        """Returns a uint8 array with a bit for each token, the lowest bit first, or None if all are allowed."""
-        group, params = sequence.group, sequence.group.command.params
-        mask = None
-        if params.grammar:
-            mask = self._by_grammar(sequence, params.grammar)
-        elif params.allowed_tokens:
-            mask = self._bits(group.allowed_tokens)
-        if len(sequence.tokens) >= params.min_tokens:
-            return mask
-        non_stop = ~self._bits(np.fromiter(group.stop_tokens, np.int64))
-        non_stop &= self._bits(slice(None)) if mask is None else mask
-        # A grammar that is complete allows only stop tokens, and then it overrules the minimum length.
-        return non_stop if non_stop.any() else mask
+    def next_masks(self, sequences: list[Sequence]) -> dict[Sequence, Array | UserError | None]:
+        """Returns each sequence's mask, or None if all tokens are allowed, or the reason why it cannot go on."""
+        by_grammar = self._by_grammar([sequence for sequence in sequences if sequence.group.grammar])
+        masks: dict[Sequence, Array | UserError | None] = {}
+        for sequence in sequences:
+            group, params = sequence.group, sequence.group.command.params
+            if params.allowed_tokens and group.allowed_mask is None:
+                group.allowed_mask = self._mask_of(params.allowed_tokens)
+            mask = masks[sequence] = by_grammar.get(sequence, group.allowed_mask)
+            if len(sequence.tokens) < params.min_tokens and not isinstance(mask, UserError):
+                if group.non_stop_mask is None:
+                    group.non_stop_mask = self._everything & ~self._mask_of(group.stop_tokens)
+                non_stop = group.non_stop_mask if mask is None else group.non_stop_mask & mask
+                # A grammar that is complete allows only stop tokens, and then it overrules the minimum length.
+                if non_stop.any():
+                    masks[sequence] = non_stop
+        return masks
 
-    def _bits(self, tokens: Array | slice) -> Array:
-        flags = np.zeros(self._vocabulary, np.bool_)
-        flags[tokens] = True
-        return np.packbits(flags, bitorder="little")
+    def _mask_of(self, tokens: Collection[int]) -> Array:
+        flags = np.zeros(self.words * 32, np.bool_)
+        flags[np.fromiter(tokens, np.int64, len(tokens))] = True
+        return np.packbits(flags, bitorder="little").view(np.int32)
 
-    def _by_grammar(self, sequence: Sequence, grammar: str) -> Array:
-        group = sequence.group
-        group.matcher = group.matcher or self.compiled(group) or self._compile(group.account.user, grammar)
-        matcher = sequence.matcher = sequence.matcher or group.matcher.deep_copy()
-        matcher.consume_tokens(sequence.tokens[sequence.matched_tokens :])
+    def _by_grammar(self, sequences: list[Sequence]) -> dict[Sequence, Array | UserError]:
+        """Advances the sequences' matchers, and has llguidance's threads compute all their masks."""
+        if not sequences:
+            return {}
+        from llguidance.numpy import fill_next_token_bitmask_par
+
+        try:
+            matchers = [self._advanced(sequence) for sequence in sequences]
+        except UserError as error:
+            return dict.fromkeys(sequences, error)
+        masks = np.empty((len(matchers), self.words), np.int32)
+        fill_next_token_bitmask_par(self._executor, [(each, row) for row, each in enumerate(matchers)], masks)
+        return {
+            sequence: _refusal(matcher) if matcher.is_error() else mask
+            for sequence, matcher, mask in zip(sequences, matchers, masks, strict=True)
+        }
+
+    def _advanced(self, sequence: Sequence) -> "LLMatcher":
+        if sequence.matcher is None:
+            assert sequence.group.grammar
+            sequence.matcher = self._compiled(sequence.group.grammar).deep_copy()
+        sequence.matcher.consume_tokens(sequence.tokens[sequence.matched_tokens :])
         sequence.matched_tokens = len(sequence.tokens)
-        mask = matcher.compute_bitmask()
-        if matcher.is_error():
-            raise UserError(f"sampling cannot follow this schema: {matcher.get_error().splitlines()[0][:300]}")
-        return np.frombuffer(mask, np.uint8, count=-(-self._vocabulary // 8))
+        return sequence.matcher
 
-    def _compile(self, user: str, grammar: str) -> "LLMatcher":
-        """Compiles the grammar and caches it. The server has already checked that this takes no longer than a turn."""
+    def _compiled(self, grammar: Grammar) -> "LLMatcher":
+        """Returns the matcher at the grammar's start. The server has checked that compiling takes at most a turn."""
         from llguidance import LLMatcher, LLParserLimits
 
-        if len(self._compiled) >= _KEPT_GRAMMARS:
-            del self._compiled[next(iter(self._compiled))]
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = self._compiled[user, grammar] = LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
-        return matcher
+        if grammar.matcher is None:
+            limits = LLParserLimits(verbose_errors=False)
+            grammar.matcher = LLMatcher(self._tokens, grammar.text, log_level=0, limits=limits)
+        return grammar.matcher
+
+    @cached_property
+    def _executor(self) -> "LLExecutor":
+        from llguidance import LLExecutor
+
+        return LLExecutor()
 
     @cached_property
     def _tokens(self) -> "LLTokenizer":
@@ -79,6 +113,10 @@ class TokenMasks:
         if self._tokenizer is None:
             raise UserError("a schema needs a tokenizer, and this model has none")
         try:
-            return from_tokenizer(self._tokenizer, max(self._vocabulary, len(self._tokenizer)), self._eos_tokens)
+            return from_tokenizer(self._tokenizer, self._bits, self._eos_tokens)
         except ValueError as error:
             raise UserError(f"a schema cannot be followed with this model's tokenizer: {error}") from error
+
+
+def _refusal(matcher: "LLMatcher") -> UserError:
+    return UserError(f"sampling cannot follow this schema: {matcher.get_error().splitlines()[0][:300]}")

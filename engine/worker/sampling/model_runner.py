@@ -1,4 +1,4 @@
-"""Runs the sampler's forward passes. It turns sequences into packed batches, and logits into tokens."""
+"""Runs the sampler's forward passes. It turns spans into packed batches, and hidden states into tokens."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -11,16 +11,27 @@ import torch
 from torch import Tensor
 
 from engine.records.base import Array
-from engine.worker.batch.packed import PAGE_TOKENS, CacheView, Mode, PackedBatch, segments_of
+from engine.worker.batch.packed import PAGE_TOKENS, CacheView, Mode, PackedBatch, Segment, segments_of
+from engine.worker.kernels.interface import LogitProcessors
 from engine.worker.memory.budget import Cost
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.kv_cache import KvCache
 from engine.worker.model.model import Model
-from engine.worker.sampling.logprobs import TemperedLogprobs, top_tokens
-from engine.worker.sampling.processors import process
-from engine.worker.sampling.scheduler import PrefillChunk
+from engine.worker.sampling.head_runner import EagerHead, GraphedHead
+from engine.worker.sampling.passes import ForwardPass, Span
 from engine.worker.sampling.sequences import Sequence
-from engine.worker.sampling.token_sampler import TokenSampler
+
+
+class Launched(NamedTuple):
+    """A forward pass that has been launched, and the rows of it from which tokens are still to be drawn."""
+
+    scheduled: ForwardPass
+    batch: PackedBatch
+    # The other fields have a row for each of these.
+    sequences: list[Sequence]
+    hidden: Tensor
+    positions: Array
+    segments: list[Segment]
 
 
 class MultiStepDecode(NamedTuple):
@@ -41,74 +52,96 @@ class ModelRunner:
         self._cache = cache
         self._images = images
         self._upload = model.device.upload
+        self._graphed_head: GraphedHead | None = None
 
-    def prefill(self, chunks: list[PrefillChunk]) -> None:
-        """Fills the chunks' pages, and keeps the hidden states that scoring needs. It samples no token."""
-        tokens = np.concatenate([sequence.all_tokens()[start:end] for sequence, start, end in chunks])
-        lengths, firsts = np.array([(end - start, start) for _, start, end in chunks]).T
-        batch = self._pack(Mode.PREFILL, [chunk.sequence for chunk in chunks], self._upload(tokens), lengths, firsts)
+    def capture(self, max_sequences: int) -> None:
+        """Captures the head's CUDA graphs, if the model uses graphs."""
+        if self._model.graphs:
+            self._graphed_head = GraphedHead(self._model, self._model.graphs.tables, max_sequences)
+
+    def forward(self, scheduled: ForwardPass, in_flight: list[MultiStepDecode], is_alone: bool) -> Launched:
+        """Launches the pass up to its hidden states. It `is_alone` if no other runs before its `sample` has ended."""
+        spans = scheduled.spans
+        batch = self._pack(spans, self._input_tokens(spans, in_flight))
         with self._model.use_full_weights(batch.full_weights):
             hidden, _ = self._model.forward(batch)
-        for (sequence, start, end), row in zip(chunks, batch.starts.tolist(), strict=True):
+        if not scheduled.has_prefill:
+            # A CUDA graph's next replay overwrites the hidden states.
+            sequences = [span.sequence for span in spans]
+            kept = hidden if is_alone else hidden.clone()
+            return Launched(scheduled, batch, sequences, kept, batch.firsts, list(batch.segments))
+
+        for (sequence, start, end, _), row in zip(spans, batch.starts.tolist(), strict=True):
             group = sequence.group
             first, last = group.first_unscored, min(end, len(group.command.prompt) - 1)
-            # The hidden states are copied, because a CUDA graph's next replay overwrites them.
             if first < last:
                 group.unscored_hidden.append(hidden[row + first - start : row + last - start].clone())
+        sequences = [sequence for span in spans for sequence in span.sampled]
+        rows = np.repeat(batch.ends - 1, [len(span.sampled) for span in spans])
+        segments = segments_of((sequence.group.weights, 1) for sequence in sequences)
+        kept = hidden.index_select(0, self._upload(rows)) if sequences else hidden[:0]
+        return Launched(scheduled, batch, sequences, kept, batch.positions[rows], segments)
 
-    def decode(self, sequences: list[Sequence], steps: int, in_flight: list[MultiStepDecode]) -> MultiStepDecode:
-        """Launches so many decode steps. Each step's tokens feed the next on the device, so the host never waits."""
+    def sample(self, launched: Launched, processors: LogitProcessors | None) -> MultiStepDecode:
+        """Draws the pass's tokens, and launches its further steps.
+
+        Each step's tokens feed the next on the device, so the host never waits.
+        """
         model = self._model
-        commands = [sequence.group.command for sequence in sequences]
-        firsts = np.array([sequence.computed_tokens + sequence.in_flight_tokens for sequence in sequences])
-        batch = self._pack(
-            Mode.DECODE, sequences, self._last_tokens(sequences, in_flight), np.ones_like(firsts), firsts
-        )
-        top = max(command.top_logprobs for command in commands)
-        top_rows = self._upload(np.flatnonzero([command.top_logprobs for command in commands])) if top else None
-        head_adapters = model.head.adapters(batch.segments)
-        tokens, logprobs = [], []
+        scheduled, batch, sequences, hidden, positions, segments = launched
+        head: GraphedHead | EagerHead
+        if self._graphed_head and self._graphed_head.accepts(sequences):
+            head = self._graphed_head.start(sequences, segments)
+        else:
+            head = EagerHead(model, sequences, segments, processors)
         with model.use_full_weights(batch.full_weights):
-            for step in range(steps):
-                logits = model.head.logits(model.forward(batch).hidden, head_adapters)
-                if step == 0:
-                    # The host prepares these only now, while the device is busy with the first forward pass.
-                    token_sampler = TokenSampler(model, [command.params for command in commands])
-                    tempered = TemperedLogprobs(model, commands) if any(each.is_tempered for each in commands) else None
-                    is_processed = any(sequence.group.is_processed for sequence in sequences)
-                    keys = self._upload(np.array([sequence.noise_key for sequence in sequences]))
-                    noise = token_sampler.draw_noise(keys, self._upload(firsts + np.arange(steps)[:, None]))
-                scores = process(logits.values, sequences, self._upload) if is_processed else logits.values
-                chosen = token_sampler.choose(scores, noise[step])
-                reported = chosen[:, None] if top_rows is None else _with_top(chosen, logits.values, top_rows, top)
-                tokens.append(reported)
-                logprobs.append(tempered.logprobs(logits, reported) if tempered else logits.logprobs(reported))
-                batch = replace(batch, tokens=chosen, firsts=batch.firsts + 1)
+            head.move_to(positions)
+            drawn = [head.draw(hidden)]
+            for _ in range(1, scheduled.steps):
+                batch = replace(batch, tokens=drawn[-1].tokens[:, 0].contiguous(), firsts=batch.firsts + 1)
                 if batch.embeddings:
-                    # A prompt ended in an image, whose last token was this step's input. Later inputs are text.
+                    # A prompt ended in an image, whose last token was the first step's input. Later inputs are text.
                     offsets = self._images.offsets([each.group.images for each in sequences], batch.firsts)
                     batch = replace(batch, embeddings=None, rotary_positions=None, rotary_offsets=offsets)
-        host_tokens = model.device.download(torch.stack(tokens, 1))
-        host_logprobs = model.device.download(torch.stack(logprobs, 1))
-        return MultiStepDecode(sequences, batch.tokens, model.device.mark(), host_tokens, host_logprobs)
+                head.move_to(batch.firsts)
+                drawn.append(head.draw(model.forward(batch).hidden))
+        tokens, logprobs = (model.device.download(torch.stack(steps, 1)) for steps in zip(*drawn, strict=True))
+        return MultiStepDecode(sequences, drawn[-1].tokens[:, 0].contiguous(), model.device.mark(), tokens, logprobs)
 
-    def _last_tokens(self, sequences: list[Sequence], in_flight: list[MultiStepDecode]) -> Tensor:
-        """Returns each sequence's last token on the device, taking it from a decode `in_flight` if it is in one."""
+    def _input_tokens(self, spans: list[Span], in_flight: list[MultiStepDecode]) -> Tensor:
+        """Returns the spans' tokens on the device. A token that the host has yet to read comes from `in_flight`."""
+        awaited = [span.sequence for span in spans if span.sequence.in_flight_tokens]
+        if len(in_flight) == 1 and len(awaited) == len(spans) and awaited == in_flight[0].sequences:
+            return in_flight[0].last_tokens
+        known = np.concatenate([_known_tokens(span) for span in spans], dtype=np.int64)
+        if not awaited:
+            return self._upload(known)
         # The tokens are gathered from a table that has those that the host knows, and then those in flight.
         launched = chain.from_iterable(decode.sequences for decode in in_flight)
-        rows = {sequence: row for row, sequence in enumerate(launched, start=len(sequences))}
-        pairs = [(each.last_token, rows[each] if each.in_flight_tokens else own) for own, each in enumerate(sequences)]
-        known, sources = self._upload(np.array(pairs)).unbind(1)
-        return torch.cat([known, *(decode.last_tokens for decode in in_flight)])[sources]
+        rows = {sequence: row for row, sequence in enumerate(launched, start=len(known))}
+        sources = np.arange(len(known))
+        sources[known < 0] = [rows[sequence] for sequence in awaited]
+        table, indices = self._upload(np.stack([known, sources]))
+        return torch.cat([table, *(decode.last_tokens for decode in in_flight)]).index_select(0, indices)
 
-    def _pack(
-        self, mode: Mode, sequences: list[Sequence], tokens: Tensor, lengths: Array, firsts: Array
-    ) -> PackedBatch:
+    def _pack(self, spans: list[Span], tokens: Tensor) -> PackedBatch:
+        sequences = [span.sequence for span in spans]
+        firsts = np.array([span.start for span in spans])
+        lengths = np.array([span.end for span in spans]) - firsts
         image_inputs = self._images.inputs([each.group.images for each in sequences], firsts, lengths, Cost.IDLE_SLOTS)
+        view = self._cache_view(sequences)
+        # A span can share a page that it has yet to fill itself.
+        view.shared[1:] = np.minimum(view.shared[1:], np.minimum(firsts[1:], firsts[:-1]))
+        weights = (sequence.group.weights for sequence in sequences)
+        segments = segments_of(zip(weights, lengths.tolist(), strict=True))
+        mode = Mode.DECODE if len(tokens) == len(spans) else Mode.PREFILL
+        return PackedBatch(mode, tokens, lengths, firsts, segments, view, **image_inputs._asdict())
+
+    def _cache_view(self, sequences: list[Sequence]) -> CacheView:
         counts = np.array([len(sequence.pages) for sequence in sequences])
         pages = np.fromiter(chain.from_iterable(sequence.pages for sequence in sequences), np.int64, counts.sum())
         shared = np.array([0, *map(_shared_tokens, sequences, sequences[1:])])
-        view = CacheView(
+        return CacheView(
             self._cache.layers,
             self._cache.addresses(pages),
             np.cumsum(counts) - counts,
@@ -116,18 +149,14 @@ class ModelRunner:
             [each.state for each in sequences if each.state is not None],
             [each.backend_cache for each in sequences],
         )
-        weights = (sequence.group.weights for sequence in sequences)
-        segments = segments_of(zip(weights, lengths.tolist(), strict=True))
-        return PackedBatch(mode, tokens, lengths, firsts, segments, view, **image_inputs._asdict())
 
 
-def _with_top(chosen: Tensor, logits: Tensor, rows: Tensor, top: int) -> Tensor:
-    """Returns [rows, 1 + top]: each chosen token, then the likeliest, which are sought only in the `rows` given."""
-    if len(rows) == len(logits):
-        return torch.cat([chosen[:, None], top_tokens(logits, top)], 1)
-    tokens = chosen[:, None].repeat(1, 1 + top)
-    tokens[rows, 1:] = top_tokens(logits[rows], top)
-    return tokens
+def _known_tokens(span: Span) -> Array | list[int]:
+    """Returns the span's tokens, with -1 for one that is in flight."""
+    sequence, start, end, _ = span
+    if sequence.in_flight_tokens:
+        return [-1]
+    return [sequence.last_token] if start == len(sequence) - 1 else sequence.all_tokens()[start:end]
 
 
 def _shared_tokens(first: Sequence, second: Sequence) -> int:

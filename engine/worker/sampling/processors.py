@@ -1,50 +1,63 @@
-"""Logit processors apply penalties, biases and masks. They affect which token is chosen, but never its logprob."""
+"""Logit processors apply penalties, biases and masks. They affect which token is chosen, but never its logprob.
 
-from collections.abc import Callable
+The host only lists what each row needs, and one kernel applies it to the whole batch.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from engine.records.base import Array
+from engine.worker.kernels.interface import LogitProcessors
 from engine.worker.sampling.sequences import Sequence
 
-# A masked logit is finite, so that top-k can count its token, and far below any other at any temperature.
-_MASKED = -1e20
+
+class Processing(NamedTuple):
+    """What is to be done to one sequence's next logits, in the formats of `LogitProcessors`."""
+
+    adjustments: Array
+    mask: Array | None
 
 
-def process(logits: Tensor, sequences: list[Sequence], upload: Callable[[Array], Tensor]) -> Tensor:
-    """Returns one step's processed logits. Rows that use no processor keep their bits.
-
-    The sequences' earlier tokens must have been read back from the device.
-    """
-    rows = [row for row, sequence in enumerate(sequences) if sequence.group.is_processed]
-    indices = upload(np.array(rows))
-    scores = logits[indices].float()
-    for own, row in zip(scores, rows, strict=True):
-        _penalise(own, sequences[row], upload)
-    masks = {place: mask for place, row in enumerate(rows) if (mask := sequences[row].next_token_mask) is not None}
-    if masks:
-        places = upload(np.array(list(masks)))
-        bits = torch.arange(8, dtype=torch.uint8, device=logits.device)
-        is_allowed = (upload(np.stack(list(masks.values())))[..., None] >> bits & 1).flatten(1).bool()
-        scores[places] = scores[places].where(is_allowed[:, : logits.shape[1]], _MASKED)
-    # The scores are shifted back to around zero, because bfloat16 cannot tell apart logits that a bias has raised by
-    # 100.
-    return logits.index_copy(0, indices, (scores - scores.amax(1, keepdim=True)).to(logits.dtype))
+def next_adjustments(sequence: Sequence) -> Array:
+    """Returns the biases and penalties for the sequence's next token, once its earlier tokens have been read back."""
+    group, params = sequence.group, sequence.group.command.params
+    if not group.is_penalised:
+        return group.first_adjustments
+    table = group.first_adjustments.copy() if sequence.adjustments is None else sequence.adjustments
+    for token in sequence.tokens[sequence.adjusted_tokens :]:
+        at = table[:, 0].searchsorted(np.float32(token))
+        if at == len(table) or table[at, 0] != token:
+            table = np.concatenate([table[:at], [(token, 0, 1, 0)], table[at:]], dtype=np.float32)
+        sequence.token_counts[token] += 1
+        subtracted = params.presence_penalty + params.frequency_penalty * sequence.token_counts[token]
+        table[at, 2:] = params.repetition_penalty, subtracted
+    sequence.adjustments, sequence.adjusted_tokens = table, len(sequence.tokens)
+    return table
 
 
-def _penalise(scores: Tensor, sequence: Sequence, upload: Callable[[Array], Tensor]) -> None:
-    """Applies the bias and the penalties in place, in the same order as vLLM. `scores` is float32 [vocabulary]."""
-    params = sequence.group.command.params
-    if params.logit_bias:
-        tokens, biases = sequence.group.logit_bias
-        scores[upload(tokens)] += upload(biases)
-    if (penalty := params.repetition_penalty) != 1:
-        seen = upload(np.unique(sequence.all_tokens()))
-        old = scores[seen]
-        scores[seen] = torch.where(old > 0, old / penalty, old * penalty)
-    if sequence.tokens and (params.presence_penalty or params.frequency_penalty):
-        tokens, counts = np.unique(sequence.tokens, return_counts=True)
-        penalties = params.presence_penalty + params.frequency_penalty * counts
-        scores[upload(tokens)] -= upload(penalties.astype(np.float32))
+def upload_processors(
+    sequences: list[Sequence], processing: Mapping[Sequence, Processing], words: int, upload: Callable[[Array], Tensor]
+) -> LogitProcessors | None:
+    """Returns the batch's processors on the device, after one upload, or None if it has none. A mask has `words`."""
+    # The first mask serves every processed row that has none of its own.
+    rows, adjustments, masks = [], [], [np.full(words, -1, np.int32)]
+    end = 0
+    for sequence in sequences:
+        if (own := processing.get(sequence)) is None:
+            rows.append((-1, 0, 0, 0))
+            continue
+        rows.append((0 if own.mask is None else len(masks), end, end + len(own.adjustments), 0))
+        end += len(own.adjustments)
+        adjustments.append(own.adjustments.view(np.int32).ravel())
+        if own.mask is not None:
+            masks.append(own.mask)
+    if not adjustments:
+        return None
+    # A spare adjustment keeps the table from being empty, which would leave it without an address.
+    uploaded = upload(np.concatenate([np.array(rows, np.int32).ravel(), *adjustments, np.zeros(4, np.int32), *masks]))
+    by_row, adjusted, masked = uploaded.split_with_sizes([4 * len(rows), 4 * (end + 1), words * len(masks)])
+    return LogitProcessors(by_row.view(-1, 4), adjusted.view(torch.float32).view(-1, 4), masked.view(-1, words))

@@ -1,18 +1,17 @@
 """Carries out sampling requests, one turn at a time.
 
-`submit` makes a group of sequences from a request, and queues it. Each turn then prefills, scores prompts and decodes.
-For a prefill or a decode, the scheduler picks the sequences, the cache manager gives them pages, and the model runner
-launches the forward passes. `_append_tokens` takes the results, and `_finish` answers the request when its last
-sequence has stopped.
+`submit` makes a group of sequences from a request, and queues it. Each turn then prefills and decodes, and scores
+prompts. The scheduler picks the spans, the cache manager gives them pages, and the model runner launches the forward
+passes. `_append_tokens` takes the results, and `_finish` answers the request when its last sequence has stopped.
 
 On a GPU, a multi-step decode is read back only after the next one is launched, so the device never waits for this
 bookkeeping. If a sequence turns out to have stopped, or is preempted, its tokens in flight are dropped.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable
-from itertools import groupby
-from typing import TypeVar
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import numpy as np
 import structlog
@@ -28,21 +27,19 @@ from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 from engine.worker.request import Account, Request
 from engine.worker.sampling import scoring
-from engine.worker.sampling.cache_manager import CacheManager
+from engine.worker.sampling.cache_manager import CacheManager, Fork
 from engine.worker.sampling.masks import TokenMasks
 from engine.worker.sampling.model_runner import ModelRunner, MultiStepDecode
+from engine.worker.sampling.passes import BASE_SERIAL, ForwardPass, forward_passes
+from engine.worker.sampling.processors import Processing, next_adjustments, upload_processors
 from engine.worker.sampling.scheduler import BatchScheduler
 from engine.worker.sampling.sequences import DIVERGED, Sequence, SequenceGroup
 from engine.worker.sampling.stops import StopChecker
 from engine.worker.schedule import Schedule, Turn
 from engine.worker.weights.versions import VersionCache
 
-T = TypeVar("T")
-
 log = structlog.get_logger()
 
-# This stands for the base model where a version's serial is expected.
-_BASE_SERIAL = -1
 _FEW_SEQUENCES = 16
 
 
@@ -70,6 +67,9 @@ class Sampler:
         self._stops = stops
         self._masks = masks
         self._free_memory = free_memory
+        self._upload = model.device.upload
+        # Plain torch attends to a mixed batch one span at a time, which is slower than a second forward pass.
+        self.mixes_passes = model.has_kernels
         self.scheduler = BatchScheduler(plan, schedule.weights, cache_manager, versions, self._fail)
         self.runner = ModelRunner(model, cache_manager.cache, images)
         self._scorer = scoring.PromptScorer(model, plan.micro_batch_tokens, self._fail)
@@ -88,12 +88,12 @@ class Sampler:
             raise refusal
         cached = self._versions.acquire(command.tenant, command.version) if command.version else None
         content = content_ids(command.prompt, command.images)
-        keys = page_keys(cached.serial if cached else _BASE_SERIAL, request.user, content) if self._model.native else []
+        keys = page_keys(cached.serial if cached else BASE_SERIAL, request.user, content) if self._model.native else []
         prompt_hash = xxhash.xxh3_128_intdigest(content.tobytes())
         group = self.groups[request.id] = SequenceGroup(request, command, cached, keys, prompt_hash, stop_tokens)
         group.sequences = [Sequence(group, index) for index in range(command.num_samples)]
         group.unfinished = command.num_samples
-        group.matcher = self._masks.compiled(group)
+        group.grammar = self._masks.grammar_for(group)
         self.scheduler.add(group)
 
     def cancel(self, request_id: int) -> None:
@@ -134,83 +134,95 @@ class Sampler:
         users = (
             turn.users + tuple(sorted(self.scheduler.shares.users - {*turn.users})) if self._was_idle else turn.users
         )
-        prefilled = self._prefill(turn, users)
+        only = self._running_alone(turn, users)
+        token_budget = turn.token_budget
+        has_run = False
+        while token_budget:
+            tokens = Counter[Account]()
+            with self._schedule.charging("scheduling", turn, tokens):
+                step = self.scheduler.schedule(token_budget, users, only)
+                passes = forward_passes(step.chunks, step.decoding, step.steps, self.mixes_passes)
+                for sequence, start, end, _ in step.chunks:
+                    tokens[sequence.group.account] += end - start
+            self._run(turn, passes, step.forks)
+            has_run |= bool(passes or step.forks)
+            token_budget = step.budget_left
         scored = Counter[Account]()
         if self._scorer.groups:
             with self._schedule.charging("scoring", turn, scored):
                 self._scorer.run(users, scored)
-        decoded = self._decode(turn, users) + self._decode_host_steps(turn, users)
-        self._was_idle = not (prefilled or scored or decoded)
+        self._was_idle = not (has_run or scored)
 
-    def _prefill(self, turn: Turn, users: tuple[str, ...]) -> int:
-        """Runs prefills up to the turn's token budget, and returns the number of tokens."""
-        token_budget = turn.token_budget
-        has_more = True
-        while has_more:
-            tokens = Counter[Account]()
-            with self._schedule.charging("scheduling", turn, tokens):
-                chunks, forks, has_more = self.scheduler.schedule_prefill(token_budget, users)
-                for sequence, start, end in chunks:
-                    tokens[sequence.group.account] += end - start
-            with self._schedule.charging("prefill", turn, tokens):
-                for together in _by_forward_pass(chunks, lambda chunk: chunk.sequence):
-                    self.runner.prefill(together)
-                    self._scorer.groups |= {each.group: None for each, _, _ in together if each.group.unscored_hidden}
-                self._cache_manager.finish_prefill(forks)
-            token_budget -= tokens.total()
-        return turn.token_budget - token_budget
-
-    def _decode(self, turn: Turn, users: tuple[str, ...]) -> int:
-        """Launches a multi-step decode, and returns the number of sequences in it.
+    def _running_alone(self, turn: Turn, users: tuple[str, ...]) -> tuple[str, ...] | None:
+        """Returns the only users whose sequences decode in this turn, or None for all users.
 
         A step reads all the weights however few rows it has, so every user's sequences join it at no extra cost. But
         the few sequences of a user who has just arrived run alone for a moment, in steps that are several times
         shorter.
         """
-        running = dict(self.scheduler.shares.running)
-        only = None
-        if turn.is_on_credit:
-            own = {account: count for account, count in running.items() if account.user in users}
-            if sum(own.values()) <= _FEW_SEQUENCES:
-                running, only = own, users
-        with self._schedule.charging("scheduling", turn, {}):
-            ready, steps = self.scheduler.schedule_decode(only)
-            decodes = _by_forward_pass(ready, lambda sequence: sequence)
-        with self._schedule.charging("decode", turn, running, owner_pays=True):
-            launched = [self.runner.decode(sequences, steps, self._in_flight) for sequences in decodes]
-            self.collect_tokens()
-            self._in_flight = launched
-            for sequence in ready:
+        if not turn.is_on_credit:
+            return None
+        running = sum(count for account, count in self.scheduler.shares.running.items() if account.user in users)
+        return users if running <= _FEW_SEQUENCES else None
+
+    def _run(self, turn: Turn, passes: list[ForwardPass], forks: list[Fork]) -> None:
+        """Launches the passes, and reads the previous ones' tokens while the device runs these."""
+        launched = []
+        for scheduled in passes:
+            with self._charging("prefill" if scheduled.has_prefill else "decode", turn, scheduled):
+                launched.append(self.runner.forward(scheduled, self._in_flight, is_alone=len(passes) == 1))
+            if scheduled.has_prefill:
+                groups = (span.sequence.group for span in scheduled.spans)
+                self._scorer.groups |= {group: None for group in groups if group.unscored_hidden}
+        self._cache_manager.finish_prefill(forks)
+
+        processed = [sequence for each in launched for sequence in each.sequences if sequence.group.is_processed]
+        processing = self._prepare_processors(turn, processed) if processed else {}
+        decodes = []
+        for each in launched:
+            if each.sequences:
+                with self._charging("decode", turn, each.scheduled):
+                    processors = upload_processors(each.sequences, processing, self._masks.words, self._upload)
+                    decodes.append(self.runner.sample(each, processors))
+        self.collect_tokens()
+        self._in_flight = decodes
+        for decode in decodes:
+            steps = decode.tokens.shape[1]
+            for sequence in decode.sequences:
                 sequence.in_flight_tokens = steps if sequence in self.scheduler.admitted else 0
-            if not self._plan.async_decode:
-                self.collect_tokens()
-        return len(ready)
+        if not self._plan.async_decode:
+            self.collect_tokens()
 
-    def _decode_host_steps(self, turn: Turn, users: tuple[str, ...]) -> int:
-        """Launches one decode step for the sequences that need the host between tokens, and returns their number."""
-        if not (ready := self._mask(turn, self.scheduler.schedule_host_step(users))):
-            return 0
-        with self._schedule.charging("decode", turn, Counter(sequence.group.account for sequence in ready)):
-            self._in_flight += [
-                self.runner.decode(sequences, 1, []) for sequences in _by_forward_pass(ready, lambda each: each)
-            ]
-            for sequence in ready:
-                sequence.in_flight_tokens = 1
-            if not self._plan.async_decode:
-                self.collect_tokens()
-        return len(ready)
+    def _charging(self, kind: str, turn: Turn, scheduled: ForwardPass) -> AbstractContextManager[None]:
+        """Returns a context that charges for a pass. The turn's owner pays for one that the others join for free."""
+        is_free = not (scheduled.has_prefill or scheduled.spans[0].sequence.group.has_costly_reports)
+        return self._schedule.charging(kind, turn, scheduled.tokens, owner_pays=is_free)
 
-    def _mask(self, turn: Turn, sequences: list[Sequence]) -> list[Sequence]:
-        """Computes the sequences' next token masks, and returns those whose requests have not failed."""
-        masked = (sequence for sequence in sequences if sequence.group.is_masked)
-        for group, own in groupby(masked, key=lambda sequence: sequence.group):
-            with self._schedule.charging("decode", turn, {group.account: 1}):
-                try:
-                    for sequence in own if group.unfinished else ():
-                        sequence.next_token_mask = self._masks.next_mask(sequence)
-                except UserError as error:
-                    self._fail(group, error)
-        return [sequence for sequence in sequences if sequence.group.unfinished]
+    def _prepare_processors(self, turn: Turn, sequences: list[Sequence]) -> dict[Sequence, Processing]:
+        """Returns what is to be done to the next logits of the sequences that still run.
+
+        The device runs the forward pass meanwhile. If it then has to wait, that time is charged to these sequences'
+        users by how long each one's work took, so a user with slow grammars takes part in fewer turns.
+        """
+        self.collect_tokens()
+        by_user = defaultdict[str, list[Sequence]](list)
+        for sequence in sequences:
+            if sequence in self.scheduler.admitted:
+                by_user[sequence.group.account.user].append(sequence)
+        processing = {}
+        spent_s = defaultdict[Account, float](float)
+        with self._schedule.charging("decode", turn, spent_s):
+            for own in by_user.values():
+                started = time.perf_counter()
+                for sequence, mask in self._masks.next_masks(own).items():
+                    if not isinstance(mask, UserError):
+                        processing[sequence] = Processing(next_adjustments(sequence), mask)
+                    elif sequence.group.unfinished:
+                        self._fail(sequence.group, mask)
+                each_s = (time.perf_counter() - started) / len(own)
+                for sequence in own:
+                    spent_s[sequence.group.account] += each_s
+        return processing
 
     def _append_tokens(self, decode: MultiStepDecode) -> None:
         """Appends the decoded tokens to each sequence up to its stop, streams them, and finishes those that stopped."""
@@ -272,18 +284,3 @@ class Sampler:
         if group.version:
             self._versions.finish(group.version)
         group.request.answer(outcome)
-
-
-def _by_forward_pass(items: Iterable[T], sequence_of: Callable[[T], Sequence]) -> list[list[T]]:
-    """Splits the items into forward passes, in which each version's sequences are adjacent and keep their order.
-
-    All adapters share one forward pass with the base model, but a fully fine-tuned version needs its own.
-    """
-
-    def sort_key(item: T) -> tuple[int, int]:
-        cached = sequence_of(item).group.version
-        if cached is None:
-            return _BASE_SERIAL, _BASE_SERIAL
-        return (cached.serial if cached.version.spec.rank == 0 else _BASE_SERIAL), cached.serial
-
-    return [list(same) for _, same in groupby(sorted(items, key=sort_key), key=lambda item: sort_key(item)[0])]

@@ -9,12 +9,14 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from engine.records.errors import ServerError, WarmloopError
+from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.memory.budget import Cost
 from engine.worker.memory.pages import pages_for
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.sampling.cache_manager import CacheManager, Fork
 from engine.worker.sampling.cold_versions import ColdVersions
 from engine.worker.sampling.lengths import LengthEstimator
+from engine.worker.sampling.passes import Span
 from engine.worker.sampling.sequences import Sequence, SequenceGroup
 from engine.worker.sampling.shares import Shares
 from engine.worker.weights.versions import VersionCache
@@ -23,23 +25,21 @@ from engine.worker.weights.versions import VersionCache
 _FORKS_IN_A_ROW = 16
 # One decode step may give the host this much work: top logprobs, penalties, stop strings and masks. See `_host_cost`.
 _HOST_STEP_BUDGET = 1 << 20
-_PROCESSOR_COST = _HOST_STEP_BUDGET // 256
-_GRAMMAR_COST = _HOST_STEP_BUDGET // 64
+_PROCESSOR_COST = _HOST_STEP_BUDGET // 1024
+_GRAMMAR_COST = _HOST_STEP_BUDGET // 256
+_ADJUSTMENTS_PER_COST = 4
 
 
-class PrefillChunk(NamedTuple):
-    """The positions of one sequence that a prefill computes, from `start` up to `end`."""
+class ScheduledStep(NamedTuple):
+    """A prefill's chunks and the sequences that decode beside them, either of which may be empty."""
 
-    sequence: Sequence
-    start: int
-    end: int
-
-
-class ScheduledPrefill(NamedTuple):
-    chunks: list[PrefillChunk]
+    chunks: list[Span]
     forks: list[Fork]
-    # This says whether another prefill can follow as soon as this one has run.
-    has_more: bool
+    decoding: list[Span]
+    # Those sequences have pages for so many tokens.
+    steps: int
+    # So much of the token budget is left for another prefill that can follow at once, or 0 if none can.
+    budget_left: int
 
 
 class BatchScheduler:
@@ -68,12 +68,11 @@ class BatchScheduler:
         self.shares = Shares(cache_manager.cache.most_pages, plan.max_sequences, weights, self.lengths)
         self.admitted = self.shares.admitted
 
-        # Each admitted sequence is in one of four stages. A user has at most one sequence that is partly prefilled.
+        # Each admitted sequence is in one of three stages. A user has at most one sequence that is partly prefilled.
         self._prefilling: dict[str, Sequence] = {}
-        # A sequence stays here until its prompt has been scored, and then goes to one of the two stages below.
+        # A sequence stays here until its prompt has been scored, and then decodes.
         self._prefilled: dict[Sequence, None] = {}
         self._decoding: dict[Sequence, None] = {}
-        self._decoding_with_host: dict[Sequence, None] = {}
 
         # These sequences take part in the prefill that is being scheduled.
         self._in_this_prefill: set[Sequence] = set()
@@ -81,8 +80,6 @@ class BatchScheduler:
         self._is_full = False
         # The admitted sequences are expected to take so many more pages, which a newcomer must leave for them.
         self._promised_pages = 0
-        # After a prefill, more prompts are likely to be waiting or on their way, so decoding takes a single step.
-        self._has_just_prefilled = False
 
     @property
     def has_work(self) -> bool:
@@ -96,8 +93,20 @@ class BatchScheduler:
         for sequence in reversed(self.cold.release(finished_reads)):
             self.shares.queue_of(sequence.group.account).appendleft(sequence)
 
-    def schedule_prefill(self, token_budget: int, users: Collection[str]) -> ScheduledPrefill:
-        """Admits what fits of these users' sequences, and returns the chunks of one prefill."""
+    def schedule(self, token_budget: int, users: tuple[str, ...], only: Collection[str] | None) -> ScheduledStep:
+        """Chooses what to prefill for these users, and the sequences to decode, of all users or `only` these."""
+        # Decoding takes its pages first, because that can preempt, and a prefill's pages must be written once chosen.
+        ready, steps = self._schedule_decode(users, only)
+        chunks, forks, budget_left = self._schedule_prefill(token_budget, users)
+        decoding = []
+        for sequence in ready:
+            if sequence in self._decoding:
+                position = sequence.computed_tokens + sequence.in_flight_tokens
+                decoding.append(Span(sequence, position, position + 1, [sequence]))
+        return ScheduledStep(chunks, forks, decoding, 1 if chunks else steps, budget_left)
+
+    def _schedule_prefill(self, token_budget: int, users: Collection[str]) -> tuple[list[Span], list[Fork], int]:
+        """Admits what fits of these users' sequences. Returns one prefill's chunks and forks, and `budget_left`."""
         manager = self._cache_manager
         while self._versions.dropped:
             manager.forget(self._versions.dropped.pop())
@@ -107,7 +116,8 @@ class BatchScheduler:
         manager.start_prefill()
         self._is_full = False
         paging_limit = manager.cache.paged_bytes + self._plan.paging_bytes
-        chunks, forks = [], []
+        chunks: dict[Sequence, Span] = {}
+        forks = []
         is_cut_short = False
         # The loop goes on when the budget is just spent, because a fork needs none of it.
         while not is_cut_short and (sequence := self._next_to_prefill(users)) is not None:
@@ -118,6 +128,8 @@ class BatchScheduler:
                 forks.append(Fork(parent, sequence))
                 self._in_this_prefill.add(parent)
                 start = prefill_end
+                if parent in chunks and chunks[parent].sampled:
+                    chunks[parent].sampled.append(sequence)
             sequence.computed_tokens = end = manager.chunk_end(sequence, start, token_budget)
             is_cut_short = end < prefill_end
             if not is_cut_short:
@@ -126,40 +138,45 @@ class BatchScheduler:
                     group.fork_parent = sequence
             if end > start:
                 manager.register(sequence, start, end)
-                chunks.append(PrefillChunk(sequence, start, end))
+                chunks[sequence] = Span(sequence, start, end, [])
                 token_budget -= end - start
+            if not is_cut_short and parent is None and self._samples_in_prefill(sequence):
+                chunks[sequence] = Span(sequence, start, end + 1, [sequence])
             # The transformers backend takes a prompt whole, so it can overspend the budget.
             is_cut_short |= token_budget < 0
             self._is_full |= manager.cache.paged_bytes >= paging_limit
-        self._has_just_prefilled = bool(chunks) or token_budget <= 0
         self._in_this_prefill.clear()
-        return ScheduledPrefill(chunks, forks, has_more=token_budget > 0 and (is_cut_short or manager.awaits_state))
+        has_more = token_budget > 0 and (is_cut_short or manager.awaits_state)
+        return list(chunks.values()), forks, token_budget if has_more else 0
 
-    def schedule_decode(self, only: Collection[str] | None) -> tuple[list[Sequence], int]:
-        """Returns the sequences to decode, of all users or `only` these, and how many steps they have pages for."""
+    def _samples_in_prefill(self, sequence: Sequence) -> bool:
+        """Returns whether the sequence's last chunk can take in its last token too, and so give the next one."""
+        group = sequence.group
+        # That token would advance the recurrent state past the one that a repeat of this prompt must start from.
+        fills_chunk = self._cache_manager.is_recurrent and len(sequence) % CHUNK_TOKENS == 0
+        return not (fills_chunk or group.command.scoring or group.has_costly_reports or group.must_compile)
+
+    def _schedule_decode(self, users: tuple[str, ...], only: Collection[str] | None) -> tuple[list[Sequence], int]:
+        """Returns the sequences to decode, and how many steps they have pages for.
+
+        Sequences that need the host take part only in the turns of their own user, who pays for that work.
+        """
         for sequence in [each for each in self._prefilled if not each.group.unscored_hidden]:
             del self._prefilled[sequence]
-            (self._decoding_with_host if sequence.group.needs_host_step else self._decoding)[sequence] = None
+            self._decoding[sequence] = None
         ready = self._decoding if only is None else [s for s in self._decoding if s.group.account.user in only]
         steps_left = {each: left for each in ready if (left := each.remaining_tokens - each.in_flight_tokens) > 0}
-        steps = 1 if self._has_just_prefilled else min(self._plan.decode_steps, max(steps_left.values(), default=0))
+        with_host = [sequence for sequence in steps_left if sequence.group.needs_host_step]
+        joining = _within_host_budget(with_host, users)
+        for sequence in with_host:
+            if sequence not in joining:
+                del steps_left[sequence]
+        if any(not sequence.group.has_costly_reports for sequence in joining):
+            # A logit processor needs each token before it can prepare the next.
+            steps = 1
+        else:
+            steps = min(self._plan.decode_steps, max(steps_left.values(), default=0))
         return self._with_pages(steps_left, steps), steps
-
-    def schedule_host_step(self, users: tuple[str, ...]) -> list[Sequence]:
-        """Returns the sequences for one decode step that needs the host's work, favouring the shortest.
-
-        Call it only when all of their earlier tokens have been read back.
-        """
-        ready = [each for each in self._decoding_with_host if each.group.account.user in users]
-        wanted: set[Sequence] = set()
-        widest = host_cost = 0
-        for sequence in sorted(ready, key=lambda each: (users.index(each.group.account.user), len(each.tokens))):
-            widest = max(widest, sequence.group.command.top_logprobs)
-            host_cost += _host_cost(sequence)
-            if wanted and (len(wanted) + 1) * widest + host_cost > _HOST_STEP_BUDGET:
-                break
-            wanted.add(sequence)
-        return self._with_pages([each for each in ready if each in wanted], 1)
 
     def preempt(self, sequence: Sequence) -> None:
         self.retire(sequence)
@@ -176,7 +193,7 @@ class BatchScheduler:
             group.fork_parent = None
         if sequence is self._prefilling.get(group.account.user):
             del self._prefilling[group.account.user]
-        for stage in (self._prefilled, self._decoding, self._decoding_with_host):
+        for stage in (self._prefilled, self._decoding):
             stage.pop(sequence, None)
 
     def reclaimable_bytes(self, up_to: Cost) -> int:
@@ -292,13 +309,32 @@ class BatchScheduler:
         return True
 
 
+def _within_host_budget(sequences: list[Sequence], users: tuple[str, ...]) -> set[Sequence]:
+    """Returns as many of these users' sequences as the host can serve in one step, favouring the shortest."""
+    ready = [each for each in sequences if each.group.account.user in users]
+    chosen: set[Sequence] = set()
+    widest = host_cost = 0
+    compiling = None
+    for sequence in sorted(ready, key=lambda each: (users.index(each.group.account.user), len(each.tokens))):
+        group = sequence.group
+        if group.must_compile:
+            # Compiling may take a whole turn, however short the grammar is.
+            compiling = compiling or group.grammar
+            if group.grammar is not compiling:
+                continue
+        widest = max(widest, group.command.top_logprobs)
+        host_cost += _host_cost(sequence)
+        if chosen and (len(chosen) + 1) * widest + host_cost > _HOST_STEP_BUDGET:
+            break
+        chosen.add(sequence)
+    return chosen
+
+
 def _host_cost(sequence: Sequence) -> int:
     """Returns the host's work for the sequence's next token, where reporting one top logprob counts as 1."""
-    group, params = sequence.group, sequence.group.command.params
-    cost = group.stop_string_cost + len(params.logit_bias) + len(params.allowed_tokens)
-    if group.is_penalised:
-        cost += len(sequence)
-    if params.grammar is None:
-        return cost + (_PROCESSOR_COST if group.is_processed else 0)
-    # Compiling may take a whole turn, however short the grammar is.
-    return cost + (_GRAMMAR_COST if group.matcher else _HOST_STEP_BUDGET)
+    group = sequence.group
+    cost = group.stop_string_cost
+    if group.is_processed:
+        adjustments = group.first_adjustments if sequence.adjustments is None else sequence.adjustments
+        cost += (_GRAMMAR_COST if group.grammar else _PROCESSOR_COST) + len(adjustments) // _ADJUSTMENTS_PER_COST
+    return cost

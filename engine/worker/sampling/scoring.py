@@ -18,6 +18,8 @@ from engine.records.base import Array
 from engine.records.errors import UserError, WarmloopError
 from engine.records.sampling import Candidates, PromptScores, Sample, SamplingParams
 from engine.worker.batch.packed import Segment
+from engine.worker.kernels.interface import Noise
+from engine.worker.kernels.tables import FreshTables
 from engine.worker.layers.head import Logits
 from engine.worker.model.model import Model
 from engine.worker.request import Account
@@ -128,12 +130,11 @@ def join(command: Sample, parts: Sequence[PromptScores]) -> PromptScores | None:
 
 def _draw(model: Model, group: SequenceGroup, logits: Tensor, first: int, draws: range) -> Tensor:
     """Samples a token at each position for each of these draws, and returns them as [rows, draws]."""
-    token_sampler = TokenSampler(model, [SamplingParams(1, 0, group.command.params.temperature)] * len(logits))
-    positions = torch.arange(first, first + len(logits), device=logits.device)[None]
-    keys = (model.device.upload(group.noise_key("draw", draw)[None]) for draw in draws)
-    return torch.stack(
-        [token_sampler.choose(logits, token_sampler.draw_noise(key, positions)[0]) for key in keys], dim=1
-    )
+    params = [SamplingParams(1, 0, group.command.params.temperature)] * len(logits)
+    token_sampler = TokenSampler(model.kernels, params, FreshTables(model.device))
+    positions = torch.arange(first, first + len(logits), device=logits.device)
+    keys = (model.device.upload(np.tile(group.noise_key("draw", draw), (len(logits), 1))) for draw in draws)
+    return torch.stack([token_sampler.choose(logits, Noise(key, positions)) for key in keys], dim=1)
 
 
 def _candidates(logits: Logits, tokens: Tensor) -> Candidates:

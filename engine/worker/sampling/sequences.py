@@ -1,9 +1,9 @@
 """A sampling request and its sequences, as plain data.
 
-The last token of a sequence is never in the KV cache yet, because it is the input of the next decode step.
+A sequence's last token never counts as computed, because it is the input of the next decode step.
 """
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -28,6 +28,15 @@ DIVERGED = "these weights give logits that are not finite: the run has diverged"
 # Reporting more top logprobs than this costs a row more than its share of the forward pass.
 _MANY_TOP_LOGPROBS = 256
 _HIGH_STOP_STRING_COST = 128
+
+
+@dataclass(eq=False)
+class Grammar:
+    """A grammar, which is compiled when a sequence first needs it."""
+
+    text: str
+    # This matcher stays at the start of the grammar, and each sequence advances a copy of it.
+    matcher: "LLMatcher | None" = None
 
 
 @dataclass(eq=False)
@@ -58,8 +67,10 @@ class SequenceGroup:
     cached_tokens: int | None = None
     # This admitted sequence has the whole prompt in its pages, so the other samples can fork from it.
     fork_parent: "Sequence | None" = None
-    # This matcher stays at the start of the grammar, and each sequence advances a copy of it.
-    matcher: "LLMatcher | None" = None
+    grammar: Grammar | None = None
+    # `TokenMasks` makes these when they are first needed.
+    allowed_mask: Array | None = None
+    non_stop_mask: Array | None = None
 
     @cached_property
     def account(self) -> Account:
@@ -84,23 +95,32 @@ class SequenceGroup:
         return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
 
     @cached_property
-    def is_masked(self) -> bool:
-        params = self.command.params
-        return bool(params.grammar or params.allowed_tokens or params.min_tokens)
-
-    @cached_property
     def is_processed(self) -> bool:
         """Whether it uses a logit processor, which gives the host work to do between one token and the next."""
-        return self.is_penalised or self.is_masked or bool(self.command.params.logit_bias)
+        params = self.command.params
+        return bool(
+            self.is_penalised or params.logit_bias or params.grammar or params.allowed_tokens or params.min_tokens
+        )
 
     @cached_property
-    def logit_bias(self) -> tuple[Array, Array]:
-        tokens, biases = zip(*self.command.params.logit_bias, strict=True)
-        return np.array(tokens), np.array(biases, np.float32)
+    def is_plain(self) -> bool:
+        """Whether the head has only to draw each token and give its logprob, on the base model's weights."""
+        command = self.command
+        is_full = command.version is not None and command.version.spec.rank == 0
+        return not (self.is_processed or command.top_logprobs or command.is_tempered or is_full)
 
     @cached_property
-    def allowed_tokens(self) -> Array:
-        return np.array(self.command.params.allowed_tokens)
+    def first_adjustments(self) -> Array:
+        """The biases and penalties for a first token, sorted by token, in the format of `LogitProcessors`."""
+        params = self.command.params
+        biased, biases = np.array(params.logit_bias).reshape(-1, 2).T
+        seen = np.unique(self.command.prompt if params.repetition_penalty != 1 else self.command.prompt[:0])
+        tokens = np.union1d(biased, seen)
+        table = np.zeros((len(tokens), 4), np.float32)
+        table[:, 0], table[:, 2] = tokens, 1
+        table[tokens.searchsorted(biased), 1] = biases
+        table[tokens.searchsorted(seen), 2] = params.repetition_penalty
+        return table
 
     @cached_property
     def stop_string_cost(self) -> int:
@@ -108,14 +128,19 @@ class SequenceGroup:
         strings = self.command.params.stop_strings
         return len(strings) * max(map(len, strings), default=0) // 32
 
-    @property
+    @cached_property
+    def has_costly_reports(self) -> bool:
+        """Whether its top logprobs or stop strings would slow a whole batch down, so that it decodes apart."""
+        return self.command.top_logprobs > _MANY_TOP_LOGPROBS or self.stop_string_cost > _HIGH_STOP_STRING_COST
+
+    @cached_property
     def needs_host_step(self) -> bool:
-        """Whether its options would slow a whole batch down, so that it decodes in a separate forward pass."""
-        return (
-            self.is_processed
-            or self.command.top_logprobs > _MANY_TOP_LOGPROBS
-            or self.stop_string_cost > _HIGH_STOP_STRING_COST
-        )
+        """Whether each of its tokens gives the host so much work that it decodes only one in a turn."""
+        return self.is_processed or self.has_costly_reports
+
+    @property
+    def must_compile(self) -> bool:
+        return self.grammar is not None and self.grammar.matcher is None
 
     @property
     def first_unscored(self) -> int:
@@ -151,7 +176,10 @@ class Sequence:
         # The transformers backend keeps its own cache for the sequence here.
         self.backend_cache: dict[str, Any] = {}
 
-        self.next_token_mask: Array | None = None
+        # The penalties and the matcher have each taken in so many of the generated tokens.
+        self.adjustments: Array | None = None
+        self.token_counts = Counter[int]()
+        self.adjusted_tokens = 0
         self.matcher: LLMatcher | None = None
         self.matched_tokens = 0
 

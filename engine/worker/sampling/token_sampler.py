@@ -13,36 +13,29 @@ import torch
 from torch import Tensor
 
 from engine.records.sampling import SamplingParams
-from engine.worker import noise
-from engine.worker.kernels.interface import VOCABULARY_BLOCK as BLOCK
-from engine.worker.kernels.interface import Cutoffs, SamplingLimits
-from engine.worker.model.model import Model
+from engine.worker.kernels.interface import Cutoffs, Kernels, Noise, SamplingLimits, Tables
 
 
 class TokenSampler:
     """Applies temperature, top-k, top-p and min-p to one batch of rows, over any number of steps."""
 
-    def __init__(self, model: Model, params: Sequence[SamplingParams]) -> None:
-        self._kernels = model.kernels
-        self._vocabulary = model.head.vocabulary
+    def __init__(self, kernels: Kernels, params: Sequence[SamplingParams], tables: Tables) -> None:
+        self._kernels = kernels
         # The table is padded, so that each of its rows is aligned as the compiled kernels expect.
         table = np.zeros((5, -(-len(params) // 4) * 4), np.float32)
         table[:, : len(params)] = np.array(
             [(row.temperature, max(row.top_k, 0), row.top_p, row.min_p, -math.inf) for row in params]
         ).T
-        *limits, lowest = model.device.upload(table)[:, : len(params)]
+        uploaded = tables.put("sampling limits", table.view(np.int64)).view(torch.float32)
+        *limits, lowest = uploaded[: table.size].view(table.shape)[:, : len(params)]
         self._limits = SamplingLimits(*limits)
         self._no_cutoffs = Cutoffs(lowest, lowest)
-        self._truncates = any(row.top_k > 0 or row.top_p < 1 or row.min_p > 0 for row in params)
+        # A CUDA graph must serve later batches too.
+        self._truncates = tables.is_static or any(row.top_k > 0 or row.top_p < 1 or row.min_p > 0 for row in params)
 
-    def draw_noise(self, keys: Tensor, positions: Tensor) -> Tensor:
-        """Returns each step's Gumbel noise for `choose`. `keys` is [rows, 2], and `positions` [steps, rows]."""
-        counters = torch.arange(BLOCK + math.ceil(self._vocabulary / BLOCK), device=keys.device)
-        gumbel = -(-noise.uniform(keys[:, None], positions[..., None], counters).log()).log()
-        return gumbel * self._limits.temperature[:, None]
-
-    def choose(self, logits: Tensor, gumbel_noise: Tensor) -> Tensor:
+    def choose(self, logits: Tensor, noise: Noise) -> Tensor:
         """Returns one token for each row of logits."""
+        temperatures = self._limits.temperature
         cutoffs = self._kernels.cutoffs(logits, self._limits) if self._truncates else self._no_cutoffs
-        maxima = self._kernels.soft_maxima(logits, self._limits.temperature, cutoffs)
-        return self._kernels.choose(logits, maxima, cutoffs, gumbel_noise)
+        maxima = self._kernels.soft_maxima(logits, temperatures, cutoffs)
+        return self._kernels.choose(logits, maxima, temperatures, cutoffs, noise)

@@ -32,11 +32,17 @@ def capture_training(model: Model, plan: MemoryPlan) -> None:
 
 
 def _examples(model: Model, cache: KvCache | None, mode: Mode, rows: int) -> Iterator[PackedBatch]:
-    """Yields a batch of `rows` tokens for each variant. Decoding has a second one, whose sequences share a prompt."""
+    """Yields a batch of `rows` tokens for each variant.
+
+    Decoding has a second one, whose sequences share a prompt. So has a hybrid's prefill, in which a sequence decodes.
+    """
     tokens = torch.zeros(rows, dtype=torch.int64, device=model.device.where)
-    lengths = np.ones(rows, np.int64) if mode is Mode.DECODE else np.array([rows])
-    for first in (0, _SHARED_TOKENS) if mode is Mode.DECODE else (0,):
+    variants = [([1] * rows, 0), ([1] * rows, _SHARED_TOKENS)] if mode is Mode.DECODE else [([rows], 0)]
+    if mode is Mode.PREFILL and model.is_recurrent:
+        variants.append(([rows - 1, 1], 0))
+    for spans, first in variants:
         view = None
+        lengths = np.array(spans)
         firsts = np.full_like(lengths, first)
         if cache:
             pages = cache.addresses(np.full((first + rows) // PAGE_TOKENS + 1, cache.padding_page))

@@ -8,11 +8,12 @@ from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
 from engine.worker.device import Device
 from engine.worker.kernels.base_weight import quantize_rows
-from engine.worker.kernels.interface import VOCABULARY_BLOCK, Cutoffs, SamplingLimits
+from engine.worker.kernels.interface import VOCABULARY_BLOCK, Cutoffs, Noise, SamplingLimits
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.kernels.torch.truncation import drop_cut
 from engine.worker.kernels.triton import key_tiles, matmul, rows
 from engine.worker.kernels.triton.kernels import TritonKernels
+from engine.worker.sampling.processors import Processing, upload_processors
 from tests.tiny import save_tiny_model
 from tests.worker.families import NATIVE
 from tests.worker.harness import (
@@ -164,17 +165,56 @@ def test_truncation_keeps_what_a_stable_sort_keeps_however_many_logits_tie(devic
 def test_the_choice_kernel_takes_the_token_that_torch_takes_and_a_real_one_among_nans(device):
     generator, vocabulary = torch.Generator().manual_seed(0), 2 * VOCABULARY_BLOCK + 70
     logits = torch.randn(24, vocabulary, generator=generator).round().to(device.where, device.dtype)
-    noise = (5 * torch.randn(24, VOCABULARY_BLOCK + 3, generator=generator)).to(device.where)
+    keys, positions = (torch.randint(1 << 32, shape, generator=generator) for shape in ((24, 2), (24,)))
+    noise, temperatures = (
+        Noise(keys.to(device.where), positions.to(device.where)),
+        torch.full((24,), 5.0).to(device.where),
+    )
     logits[0] = torch.nan
     least = torch.tensor([-torch.inf, 2], device=device.where).repeat(12)
     cutoffs, in_torch = Cutoffs(least, torch.full_like(least, 300)), TorchKernels(device)
     maxima = in_torch.soft_maxima(logits, torch.ones_like(least), cutoffs)
 
-    found = TritonKernels(device, 32, exact=False).choose(logits, maxima, cutoffs, noise)
+    found = TritonKernels(device, 32, exact=False).choose(logits, maxima, temperatures, cutoffs, noise)
 
-    assert torch.equal(found[1:], in_torch.choose(logits, maxima, cutoffs, noise)[1:])
+    assert torch.equal(found[1:], in_torch.choose(logits, maxima, temperatures, cutoffs, noise)[1:])
     assert set((found // VOCABULARY_BLOCK).tolist()) == {0, 1, 2}
     assert 0 <= found[0] < vocabulary
+
+
+def test_logsumexp_joins_its_blocks_and_keeps_a_nan(device, monkeypatch):
+    monkeypatch.setattr("engine.worker.kernels.triton.kernels._ROW_BLOCK", 256)
+    logits = (9 * torch.randn(3, 1500, generator=torch.Generator().manual_seed(0))).to(device.where, device.dtype)
+    logits[1, :512], logits[2, 700] = -torch.inf, torch.nan
+    found = TritonKernels(device, 32, exact=False).logsumexp(logits)
+    torch.testing.assert_close(found, logits.float().logsumexp(1), equal_nan=True)
+
+
+def test_the_processing_kernel_gives_the_bits_that_torch_gives(device, monkeypatch):
+    monkeypatch.setattr("engine.worker.kernels.triton.kernels._ROW_BLOCK", 256)
+    rng, vocabulary, words = np.random.default_rng(0), 1500, 48
+    logits = torch.tensor(rng.normal(0, 4, (5, vocabulary))).to(device.where, device.dtype)
+
+    def adjustments(count):
+        columns = rng.permutation(vocabulary)[:count], *rng.uniform([-100, 0.5, -2], [100, 2, 2], (count, 3)).T
+        return np.stack(columns, 1).astype(np.float32)
+
+    masks = rng.integers(-(1 << 31), 1 << 31, (2, words), np.int32)
+    # The last row's likeliest token is lowered, so that its maximum is no longer the logits' own.
+    lowered = np.float32([[int(logits[4].argmax()), -100, 1, 0]])
+    own = {
+        0: (adjustments(700), masks[0]),
+        2: (adjustments(0), masks[1]),
+        3: (adjustments(9), None),
+        4: (lowered, None),
+    }
+    processing = {row: Processing(*each) for row, each in own.items()}
+    processors = upload_processors(list(range(5)), processing, words, device.upload)
+
+    found = TritonKernels(device, 32, exact=False).process_logits(logits, processors)
+
+    assert torch.equal(found, TorchKernels(device).process_logits(logits, processors))
+    assert torch.equal(found[1], logits[1]) and not found[list(own)].amax(1).any()
 
 
 @pytest.mark.gpu

@@ -7,6 +7,8 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from engine.records.sampling import PromptScoring, SamplingParams
 from engine.worker import noise
+from engine.worker.kernels.interface import Noise
+from engine.worker.kernels.tables import FreshTables
 from engine.worker.sampling.logprobs import top_tokens
 from engine.worker.sampling.token_sampler import TokenSampler
 from tests.worker.harness import sample, tokens_of
@@ -16,15 +18,11 @@ DRAWS = 4000
 
 
 @pytest.fixture
-def choose(rig, monkeypatch):
-    monkeypatch.setattr(rig.worker.model.head, "vocabulary", VOCABULARY)
-
+def choose(rig):
     def choose(logits, params, draws=DRAWS):
-        token_sampler = TokenSampler(rig.worker.model, [params] * draws)
+        token_sampler = TokenSampler(rig.worker.model.kernels, [params] * draws, FreshTables(rig.worker.device))
         keys = torch.from_numpy(np.array([noise.key_of(row % 50) for row in range(draws)]))
-        return token_sampler.choose(
-            logits.expand(draws, -1), token_sampler.draw_noise(keys, torch.arange(draws)[None] // 50)[0]
-        )
+        return token_sampler.choose(logits.expand(draws, -1), Noise(keys, torch.arange(draws) // 50))
 
     return choose
 

@@ -10,11 +10,14 @@ from engine.worker.batch.packed import Mode, PackedBatch, Segment
 from engine.worker.device import Device
 from engine.worker.kernels.base_weight import BaseWeight, DenseWeight, Fp8Weight, NarrowWeight
 from engine.worker.kernels.interface import (
+    MASKED_LOGIT,
     MIN_TEMPERATURE,
     VOCABULARY_BLOCK,
     Cutoffs,
     ExpertGroups,
+    LogitProcessors,
     Mixers,
+    Noise,
     PassContext,
     SamplingLimits,
     Tables,
@@ -30,6 +33,7 @@ from engine.worker.kernels.torch.norm import rms_norm
 from engine.worker.kernels.torch.recurrence import LoopedRecurrence
 from engine.worker.kernels.torch.stacked_lora import StackedLora
 from engine.worker.kernels.torch.truncation import drop_cut, find_cutoffs
+from engine.worker.noise import uniform
 
 
 class TorchKernels:
@@ -47,6 +51,9 @@ class TorchKernels:
 
     def lora(self, segments: Sequence[Segment]) -> LoraBatch:
         return LoopedLora(segments)
+
+    def graphed_lora(self, segments: Sequence[Segment], rows: int, tables: Tables) -> LoraBatch:
+        raise NotImplementedError("CUDA graphs need the Triton kernels")
 
     def base_weight(self, values: Tensor, fp8: bool) -> BaseWeight:
         if fp8:
@@ -83,6 +90,19 @@ class TorchKernels:
         gradient.index_put_((targets.rows, targets.tokens), d_logprobs, accumulate=True)
         logits.copy_(gradient if through_cap is None else gradient.mul_(through_cap))
 
+    def process_logits(self, logits: Tensor, processors: LogitProcessors) -> Tensor:
+        mask_indices, starts, ends, _ = processors.rows.long().unbind(1)
+        rows = (mask_indices >= 0).nonzero()[:, 0]
+        scores = logits[rows].float()
+        owners = torch.repeat_interleave((ends - starts)[rows])
+        tokens, biases, repetition, subtracted = processors.adjustments[: len(owners)].unbind(1)
+        biased = scores[owners, tokens.long()] + biases
+        scores[owners, tokens.long()] = torch.where(biased > 0, biased / repetition, biased * repetition) - subtracted
+        masks = processors.masks.view(torch.uint8)[mask_indices[rows]]
+        bits = torch.arange(8, dtype=torch.uint8, device=logits.device)
+        scores.masked_fill_((masks[..., None] >> bits & 1).flatten(1)[:, : logits.shape[1]] == 0, MASKED_LOGIT)
+        return logits.index_copy(0, rows, (scores - scores.amax(1, keepdim=True)).to(logits.dtype))
+
     def cutoffs(self, logits: Tensor, truncation: SamplingLimits) -> Cutoffs:
         return find_cutoffs(logits.float(), truncation)
 
@@ -96,9 +116,10 @@ class TorchKernels:
         # A block that keeps no token gives a NaN here.
         return maxima - temperatures[:, None] * largest.nan_to_num(1).log()
 
-    def choose(self, logits: Tensor, maxima: Tensor, cutoffs: Cutoffs, noise: Tensor) -> Tensor:
-        within = noise[:, :VOCABULARY_BLOCK]
-        by_block = noise[:, VOCABULARY_BLOCK:]
+    def choose(self, logits: Tensor, maxima: Tensor, temperatures: Tensor, cutoffs: Cutoffs, noise: Noise) -> Tensor:
+        counters = torch.arange(VOCABULARY_BLOCK + maxima.shape[1], device=logits.device)
+        gumbel = -(-uniform(noise.keys[:, None], noise.positions[:, None], counters).log()).log()
+        within, by_block = (gumbel * temperatures[:, None]).tensor_split([VOCABULARY_BLOCK], 1)
         first = (maxima + by_block).argmax(1, keepdim=True) * VOCABULARY_BLOCK
         tokens = first + torch.arange(VOCABULARY_BLOCK, device=logits.device)
         real = tokens.clamp(max=logits.shape[1] - 1)

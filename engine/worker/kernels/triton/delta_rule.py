@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.kernels.specs import DeltaRuleSpec
 from engine.worker.kernels.triton import delta_chunks
-from engine.worker.kernels.triton.recurrence import VALUE_BLOCK, ChunkedRecurrence
+from engine.worker.kernels.triton.recurrence import VALUE_BLOCK, ChunkedRecurrence, SpanGroup
 
 
 class DeltaRuleShape(NamedTuple):
@@ -33,7 +33,9 @@ class DeltaRuleShape(NamedTuple):
 class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
     def forward(self, projected: Tensor, spec: DeltaRuleSpec) -> Tensor:
         shape = _shape(spec)
-        out = self._scan(projected, spec)[0]
+        out = projected.new_empty(len(projected), spec.value_width)
+        for group in self._groups:
+            self._scan(projected, out, group, spec)
         self._remember(projected, spec, shape)
         delta_chunks.gated_norm[(len(out),)](
             out,
@@ -53,7 +55,8 @@ class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
         block = min(VALUE_BLOCK, shape.size)
         states = projected.new_empty(self._chunk_capacity, spec.matrix_floats)
         updates = projected.new_empty(tokens, width)
-        d_out, mixed, gates, squares = self._scan(projected, spec, states, updates)
+        d_out = projected.new_empty(len(projected), width)
+        mixed, gates, squares = self._scan(projected, d_out, self._groups[0], spec, states, updates)
         d_projected, d_states, d_errors = map(torch.empty_like, (projected, states, updates))
         delta_chunks.gated_norm[(len(dy),)](
             d_out,
@@ -103,13 +106,19 @@ class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
         return d_projected
 
     def _scan(
-        self, projected: Tensor, spec: DeltaRuleSpec, states: Tensor | None = None, updates: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+        self,
+        projected: Tensor,
+        out: Tensor,
+        group: SpanGroup,
+        spec: DeltaRuleSpec,
+        states: Tensor | None = None,
+        updates: Tensor | None = None,
+    ) -> tuple[Tensor | None, Tensor, Tensor]:
+        """Writes the group's rows of `out`, and returns what a backward pass needs."""
         shape = _shape(spec)
-        count = self._chunk_capacity
+        count = group.chunk_capacity
         width = spec.value_width
-        out = projected.new_empty(len(projected), width)
-        mixed = self._convolve(projected, spec, shape)
+        mixed = self._convolve(projected, group, spec, shape)
         gates = projected.new_empty(count, spec.value_heads, 2, CHUNK_TOKENS, dtype=torch.float32)
         squares = projected.new_empty(*gates.shape, CHUNK_TOKENS)
         delta_chunks.prepare[count, spec.value_heads](
@@ -119,7 +128,7 @@ class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
             spec.dt_bias,
             gates,
             squares,
-            self._chunks,
+            group.chunks,
             self._ring_offset(spec),
             shape,
             num_warps=1,
@@ -127,14 +136,14 @@ class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
         )
         block = min(VALUE_BLOCK, shape.size)
         state_offset = self._state_offset(spec)
-        for spans, programs in self._levels:
+        for spans, programs in group.levels:
             grid = width // block, programs
-            if self._is_decoding:
+            if group.is_decoding:
                 delta_chunks.step[grid](
                     gates,
                     squares,
                     out,
-                    self._chunks,
+                    group.chunks,
                     spans,
                     state_offset,
                     shape,
@@ -150,7 +159,7 @@ class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
                     out,
                     states,
                     updates,
-                    self._chunks,
+                    group.chunks,
                     spans,
                     state_offset,
                     shape,
@@ -158,7 +167,7 @@ class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
                     num_stages=2,
                     enable_fp_fusion=False,
                 )
-        return out, mixed, gates, squares
+        return mixed, gates, squares
 
 
 @lru_cache(maxsize=1 << 10)

@@ -14,9 +14,10 @@ from engine.worker.kernels.interface import (
     VOCABULARY_BLOCK,
     Cutoffs,
     ExpertGroups,
+    LogitProcessors,
     Mixers,
+    Noise,
     PassContext,
-    Recurrence,
     SamplingLimits,
     Tables,
     Targets,
@@ -34,7 +35,7 @@ from engine.worker.kernels.triton.mamba import ChunkedMamba
 from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
 from engine.worker.kernels.triton.routing import TopKSoftmax, top_k_softmax
 from engine.worker.kernels.triton.rows import RmsNorm, add_bias, rms_norm
-from engine.worker.kernels.triton.sizes import cdiv
+from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 log = structlog.get_logger()
 
@@ -62,7 +63,7 @@ class TritonKernels:
         tile_rows = FEW_ROWS if batch.mode is Mode.DECODE else MANY_ROWS
         lora = TiledLora.over(batch.segments, rows, tile_rows, tables, self._max_rank, self._arrivals)
         by_window = {spec.window: TiledAttention(batch, rows, spec, tables) for spec in mixers.attention}
-        recurrence: Recurrence | None = None
+        recurrence: ChunkedMamba | ChunkedDeltaRule | None = None
         if isinstance(mixers.recurrent, MambaSpec):
             recurrence = ChunkedMamba(batch, rows, mixers.recurrent, tables)
         elif isinstance(mixers.recurrent, DeltaRuleSpec):
@@ -71,13 +72,16 @@ class TritonKernels:
         def attention(qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
             return by_window[spec.window](qkv, spec, rotation)
 
-        variant = any(each.has_wide_tiles for each in by_window.values())
+        variant = any(each.has_wide_tiles for each in by_window.values()), bool(recurrence and recurrence.is_mixed)
         return PassContext(self, lora, attention, recurrence, batch.full_weights is not None, variant)
 
     def lora(self, segments: Sequence[Segment]) -> LoraBatch:
         rows = segments[-1].end
         tile_rows = FEW_ROWS if rows <= FEW_ROWS * len(segments) else MANY_ROWS
         return TiledLora.over(segments, rows, tile_rows, FreshTables(self._device), self._max_rank, self._arrivals)
+
+    def graphed_lora(self, segments: Sequence[Segment], rows: int, tables: Tables) -> LoraBatch:
+        return TiledLora.over(segments, rows, FEW_ROWS, tables, self._max_rank, self._arrivals)
 
     def base_weight(self, values: Tensor, fp8: bool) -> BaseWeight:
         if fp8 and (not values.is_cuda or any(size % 16 for size in values.shape)):
@@ -109,8 +113,14 @@ class TritonKernels:
         return SortedGroups(chosen, experts, lora)
 
     def logsumexp(self, logits: Tensor) -> Tensor:
-        out = logits.new_empty(len(logits), dtype=torch.float32)
-        logit_kernels.logsumexp[(len(logits),)](logits, out, logits.shape[1], _ROW_BLOCK, num_warps=16)
+        # A row is summed in blocks however many rows there are, so that even one row keeps many programs busy.
+        rows, vocabulary = logits.shape
+        block = min(2 * _ROW_BLOCK, next_power_of_2(vocabulary))
+        blocks = cdiv(vocabulary, block)
+        sums = logits.new_empty(rows, 2, blocks, dtype=torch.float32)
+        out = logits.new_empty(rows, dtype=torch.float32)
+        logit_kernels.block_sums[rows, blocks](logits, sums, vocabulary, block, num_warps=8)
+        logit_kernels.logsumexp[(rows,)](sums, out, blocks, num_warps=1)
         return out
 
     def logit_gradient(
@@ -127,6 +137,22 @@ class TritonKernels:
             vocabulary,
             _ROW_BLOCK,
         )
+
+    def process_logits(self, logits: Tensor, processors: LogitProcessors) -> Tensor:
+        out = torch.empty_like(logits)
+        logit_kernels.process[(len(logits),)](
+            logits,
+            processors.rows,
+            processors.adjustments,
+            processors.masks,
+            out,
+            MASK_WORDS=processors.masks.shape[1],
+            VOCABULARY=logits.shape[1],
+            BLOCK=min(2 * _ROW_BLOCK, next_power_of_2(logits.shape[1])),
+            num_warps=32,
+            enable_fp_fusion=False,
+        )
+        return out
 
     def cutoffs(self, logits: Tensor, truncation: SamplingLimits) -> Cutoffs:
         out = Cutoffs(*(logits.new_empty(len(logits), dtype=torch.float32) for _ in Cutoffs._fields))
@@ -160,16 +186,19 @@ class TritonKernels:
         )
         return out
 
-    def choose(self, logits: Tensor, maxima: Tensor, cutoffs: Cutoffs, noise: Tensor) -> Tensor:
+    def choose(self, logits: Tensor, maxima: Tensor, temperatures: Tensor, cutoffs: Cutoffs, noise: Noise) -> Tensor:
         out = logits.new_empty(len(logits), dtype=torch.int64)
         logit_kernels.choose[(len(logits),)](
             logits,
             maxima,
+            temperatures,
             cutoffs.least,
             cutoffs.last_token,
-            noise,
+            noise.keys,
+            noise.positions,
             out,
             logits.shape[1],
             VOCABULARY_BLOCK,
+            enable_fp_fusion=False,
         )
         return out

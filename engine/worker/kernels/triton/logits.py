@@ -7,6 +7,7 @@ from engine.worker.kernels import interface
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
 
 MIN_TEMPERATURE = tl.constexpr(interface.MIN_TEMPERATURE)
+MASKED_LOGIT = tl.constexpr(interface.MASKED_LOGIT)
 # This is the initial maximum. Unlike -inf, it can be subtracted from itself.
 LOWEST = tl.constexpr(-1e30)
 
@@ -19,23 +20,29 @@ def _block(row: tl.tensor, at: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.co
 
 @launched_early
 @triton.jit
-def logsumexp(logits: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Implements `Kernels.logsumexp` on a grid of (rows,)."""
+def block_sums(logits: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Writes each block's maximum, and its sum of exponentials relative to that. The grid is (rows, blocks)."""
     await_inputs()
-    row = logits + tl.program_id(0).to(tl.int64) * VOCABULARY
-    maxima = tl.full((BLOCK,), LOWEST, tl.float32)
-    sums = tl.zeros((BLOCK,), tl.float32)
-    # Four blocks are taken at once, so that the sums are rescaled less often.
-    for at in range(0, VOCABULARY, 4 * BLOCK):
-        a = _block(row, at, VOCABULARY, BLOCK)
-        b = _block(row, at + BLOCK, VOCABULARY, BLOCK)
-        c = _block(row, at + 2 * BLOCK, VOCABULARY, BLOCK)
-        d = _block(row, at + 3 * BLOCK, VOCABULARY, BLOCK)
-        new = tl.maximum(maxima, tl.maximum(tl.maximum(a, b), tl.maximum(c, d)))
-        sums = sums * tl.exp(maxima - new) + tl.exp(a - new) + tl.exp(b - new) + tl.exp(c - new) + tl.exp(d - new)
-        maxima = new
+    count: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
+    row = tl.program_id(0).to(tl.int64)
+    values = _block(logits + row * VOCABULARY, tl.program_id(1) * BLOCK, VOCABULARY, BLOCK)
+    maximum = tl.maximum(tl.max(values), LOWEST)
+    own = out + row * 2 * count + tl.program_id(1)
+    tl.store(own, maximum)
+    tl.store(own + count, tl.sum(tl.exp(values - maximum)))
+
+
+@launched_early
+@triton.jit
+def logsumexp(sums: tl.tensor, out: tl.tensor, BLOCKS: tl.constexpr) -> None:
+    """Finishes `Kernels.logsumexp` from the results of `block_sums`, on a grid of (rows,)."""
+    await_inputs()
+    blocks = tl.arange(0, triton.next_power_of_2(BLOCKS))
+    own = sums + tl.program_id(0).to(tl.int64) * 2 * BLOCKS + blocks
+    maxima = tl.load(own, blocks < BLOCKS, LOWEST)
     row_max = tl.max(maxima)
-    tl.store(out + tl.program_id(0), row_max + tl.log(tl.sum(sums * tl.exp(maxima - row_max))))
+    total = tl.sum(tl.load(own + BLOCKS, blocks < BLOCKS, 0.0) * tl.exp(maxima - row_max))
+    tl.store(out + tl.program_id(0), row_max + tl.log(total))
 
 
 @triton.jit
@@ -64,6 +71,79 @@ def gradient(
     if SOFTCAP > 0:
         result *= 1 - (values / SOFTCAP) * (values / SOFTCAP)
     tl.store(pointers, result, tokens < VOCABULARY)
+
+
+@triton.jit
+def _masked(values: tl.tensor, tokens: tl.tensor, mask: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    is_allowed = (tl.load(mask + (tokens >> 5), inside, 0) >> (tokens & 31)) & 1
+    return tl.where(is_allowed != 0, values, MASKED_LOGIT)
+
+
+@triton.jit
+def _adjusted(
+    row: tl.tensor, mask: tl.tensor, adjustments: tl.tensor, first: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr
+) -> tuple:
+    """Returns the tokens of a block of adjustments, their masked float32 scores, and which of them exist."""
+    indices = first + tl.arange(0, BLOCK)
+    inside = indices < end
+    entries = adjustments + indices * 4
+    tokens = tl.load(entries, inside, 0.0).to(tl.int32)
+    biased = tl.load(row + tokens, inside, 0.0).to(tl.float32) + tl.load(entries + 1, inside, 0.0)
+    repetition = tl.load(entries + 2, inside, 1.0)
+    scores = tl.where(biased > 0, tl.div_rn(biased, repetition), biased * repetition) - tl.load(
+        entries + 3, inside, 0.0
+    )
+    return tokens, _masked(scores, tokens, mask, inside), inside
+
+
+@triton.jit
+def process(
+    logits: tl.tensor,
+    rows: tl.tensor,
+    adjustments: tl.tensor,
+    masks: tl.tensor,
+    out: tl.tensor,
+    MASK_WORDS: tl.constexpr,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Implements `Kernels.process_logits` on a grid of (rows,).
+
+    An adjusted score is rounded only after the row's maximum has been subtracted, so it is computed twice: for that
+    maximum, and to be stored. The barriers order the writes of different threads to one token.
+    """
+    index = tl.program_id(0).to(tl.int64)
+    row = logits + index * VOCABULARY
+    own = out + index * VOCABULARY
+    mask_index = tl.load(rows + index * 4)
+    within = tl.arange(0, BLOCK)
+    if mask_index < 0:
+        for copied in range(0, VOCABULARY, BLOCK):
+            tl.store(own + copied + within, _block(row, copied, VOCABULARY, BLOCK), copied + within < VOCABULARY)
+    else:
+        mask = masks + mask_index * MASK_WORDS
+        start = tl.load(rows + index * 4 + 1)
+        end = tl.load(rows + index * 4 + 2)
+        for at in range(0, VOCABULARY, BLOCK):
+            values = _masked(_block(row, at, VOCABULARY, BLOCK), at + within, mask, at + within < VOCABULARY)
+            tl.store(own + at + within, values, at + within < VOCABULARY)
+        tl.debug_barrier()
+        maxima = tl.full((BLOCK,), LOWEST, tl.float32)
+        for first in range(start, end, BLOCK):
+            tokens, scores, inside = _adjusted(row, mask, adjustments, first, end, BLOCK)
+            maxima = tl.maximum(maxima, scores)
+            tl.store(own + tokens, tl.full((BLOCK,), MASKED_LOGIT, tl.float32), inside)
+        tl.debug_barrier()
+        for searched in range(0, VOCABULARY, BLOCK):
+            maxima = tl.maximum(maxima, _block(own, searched, VOCABULARY, BLOCK))
+        row_max = tl.max(maxima)
+        for shifted in range(0, VOCABULARY, BLOCK):
+            lowered = _block(own, shifted, VOCABULARY, BLOCK) - row_max
+            tl.store(own + shifted + within, lowered, shifted + within < VOCABULARY)
+        tl.debug_barrier()
+        for again in range(start, end, BLOCK):
+            adjusted_tokens, adjusted_scores, exists = _adjusted(row, mask, adjustments, again, end, BLOCK)
+            tl.store(own + adjusted_tokens, adjusted_scores - row_max, exists)
 
 
 @triton.jit
@@ -160,10 +240,13 @@ def cutoffs(
     temperature = tl.maximum(tl.load(temperatures + index), MIN_TEMPERATURE)
     top_k = tl.load(top_ks + index)
     top_p = tl.load(top_ps + index)
+    min_p = tl.load(min_ps + index)
     log2_scale = 1.4426950408889634 / temperature
     maxima = tl.full((BLOCK,), LOWEST, tl.float32)
-    for at in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=4):
-        maxima = tl.maximum(maxima, _block(row, at, VOCABULARY, BLOCK))
+    # A CUDA graph launches this for every batch, so a row without limits must cost nothing.
+    if (top_k > 0) | (top_p < 1) | (min_p > 0):
+        for at in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=4):
+            maxima = tl.maximum(maxima, _block(row, at, VOCABULARY, BLOCK))
     row_max = tl.max(maxima)
     least = tl.full((), LOWEST, tl.float32)
     last_token = tl.full((), VOCABULARY, tl.int32)
@@ -180,7 +263,6 @@ def cutoffs(
         is_tighter = (by_p > least) | ((by_p == least) & (last_by_p < last_token))
         least = tl.where(is_tighter, by_p, least)
         last_token = tl.where(is_tighter, last_by_p, last_token)
-    min_p = tl.load(min_ps + index)
     if min_p > 0:
         by_min_p = tl.minimum(row_max + temperature * tl.log(min_p), row_max)
         least, last_token = tl.maximum(least, by_min_p), tl.where(by_min_p > least, VOCABULARY, last_token)
@@ -216,14 +298,31 @@ def soft_maxima(
     tl.store(out + row * count + blocks, maxima + temperature * tl.log(tl.maximum(sums, 1.0)), blocks < count)
 
 
+@triton.jit
+def _scramble(words: tl.tensor) -> tl.tensor:
+    words = words & 0xFFFFFFFF
+    words = ((words ^ (words >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
+    words = ((words ^ (words >> 15)) * 0x735A2D97) & 0xFFFFFFFF
+    return words ^ (words >> 15)
+
+
+@triton.jit
+def _gumbel(key: tl.tensor, position: tl.tensor, counters: tl.tensor) -> tl.tensor:
+    """Returns Gumbel noise made from the numbers that `noise.uniform` gives for this key and these counters."""
+    bits = _scramble(_scramble(tl.load(key) ^ position) + _scramble(tl.load(key + 1) ^ counters.to(tl.int64)))
+    return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * (1 / (1 << 23))))
+
+
 @launched_early
-@triton.jit(do_not_specialize_on_alignment=["noise"])
+@triton.jit(do_not_specialize_on_alignment=["keys", "positions"])
 def choose(
     logits: tl.tensor,
     maxima: tl.tensor,
+    temperatures: tl.tensor,
     least: tl.tensor,
     last_tokens: tl.tensor,
-    noise: tl.tensor,
+    keys: tl.tensor,
+    positions: tl.tensor,
     out: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -233,10 +332,12 @@ def choose(
     count: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
     row = tl.program_id(0).to(tl.int64)
     blocks = tl.arange(0, triton.next_power_of_2(count))
-    own_noise = noise + row * (BLOCK + count)
+    key = keys + 2 * row
+    position = tl.load(positions + row)
+    temperature = tl.load(temperatures + row)
     by_block = tl.load(maxima + row * count + blocks, blocks < count, float("-inf"))
-    first = tl.argmax(by_block + tl.load(own_noise + BLOCK + blocks, blocks < count, 0.0), 0) * BLOCK
+    first = tl.argmax(by_block + _gumbel(key, position, BLOCK + blocks) * temperature, 0) * BLOCK
     values = _block(logits + row * VOCABULARY, first, VOCABULARY, BLOCK)
     kept = _drop_cut(values, first + tl.arange(0, BLOCK), tl.load(least + row), tl.load(last_tokens + row))
-    scores = kept + tl.load(own_noise + tl.arange(0, BLOCK))
+    scores = kept + _gumbel(key, position, tl.arange(0, BLOCK)) * temperature
     tl.store(out + row, tl.minimum(first + tl.argmax(scores, 0), VOCABULARY - 1))

@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.kernels.specs import MambaSpec
 from engine.worker.kernels.triton import mamba_chunks
-from engine.worker.kernels.triton.recurrence import VALUE_BLOCK, ChunkedRecurrence
+from engine.worker.kernels.triton.recurrence import VALUE_BLOCK, ChunkedRecurrence, SpanGroup
 from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 _CONV_BLOCK = 128
@@ -50,7 +50,9 @@ class ChunkedMamba(ChunkedRecurrence[MambaSpec]):
     def forward(self, projected: Tensor, spec: MambaSpec) -> Tensor:
         shape = _shape(spec)
         inputs = projected[:, spec.value_width :]
-        out = self._scan(inputs, spec)[0]
+        out = inputs.new_empty(len(inputs), spec.value_width)
+        for group in self._groups:
+            self._scan(inputs, out, group, spec)
         self._remember(inputs, spec, shape)
         mamba_chunks.gated_norm[len(out), shape.groups](
             out,
@@ -67,7 +69,8 @@ class ChunkedMamba(ChunkedRecurrence[MambaSpec]):
         inputs = projected[:, spec.value_width :]
         block = _block(spec)
         states = projected.new_empty(self._chunk_capacity, spec.matrix_floats)
-        d_out, mixed, gates, squares = self._scan(inputs, spec, states)
+        d_out = inputs.new_empty(len(inputs), spec.value_width)
+        mixed, gates, squares = self._scan(inputs, d_out, self._groups[0], spec, states)
         d_projected, d_states, d_mixed = map(torch.empty_like, (projected, states, mixed))
         d_inputs = d_projected[:, spec.value_width :]
         mamba_chunks.gated_norm[len(dy), shape.groups](
@@ -114,12 +117,14 @@ class ChunkedMamba(ChunkedRecurrence[MambaSpec]):
         self._convolve_backward(inputs, d_mixed, None, d_inputs, spec, shape)
         return d_projected
 
-    def _scan(self, inputs: Tensor, spec: MambaSpec, states: Tensor | None = None) -> tuple[Tensor, ...]:
+    def _scan(
+        self, inputs: Tensor, out: Tensor, group: SpanGroup, spec: MambaSpec, states: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """Writes the group's rows of `out`, and returns what a backward pass needs."""
         shape = _shape(spec)
-        count = self._chunk_capacity
+        count = group.chunk_capacity
         ring_offset = self._ring_offset(spec)
-        out = inputs.new_empty(len(inputs), spec.value_width)
-        mixed = self._convolve(inputs, spec, shape)
+        mixed = self._convolve(inputs, group, spec, shape)
         open_offset = -1
         # In decoding, the kernels use only the dtype of `mixed`.
         if mixed is None:
@@ -134,12 +139,12 @@ class ChunkedMamba(ChunkedRecurrence[MambaSpec]):
             spec.dt_bias,
             gates,
             squares,
-            self._chunks,
+            group.chunks,
             ring_offset,
             open_offset,
             shape,
         )
-        for spans, programs in self._levels:
+        for spans, programs in group.levels:
             mamba_chunks.scan[shape.heads * shape.blocks, programs](
                 mixed,
                 gates,
@@ -147,7 +152,7 @@ class ChunkedMamba(ChunkedRecurrence[MambaSpec]):
                 spec.skip,
                 out,
                 states,
-                self._chunks,
+                group.chunks,
                 spans,
                 self._state_offset(spec),
                 open_offset,
@@ -155,7 +160,7 @@ class ChunkedMamba(ChunkedRecurrence[MambaSpec]):
                 _block(spec),
                 num_stages=2,
             )
-        return out, mixed, gates, squares
+        return mixed, gates, squares
 
 
 def _block(spec: MambaSpec) -> int:

@@ -27,6 +27,8 @@ Spec = TypeVar("Spec", bound=RecurrentSpec)
 # One program of a scan takes this many of a head's values.
 VALUE_BLOCK = 64
 _RING_BLOCK = 1024
+# A prefill's graph has programs for this many one-token spans.
+_MOST_DECODING_SPANS = 512
 
 
 @triton.jit
@@ -49,31 +51,51 @@ class _Level(NamedTuple):
     programs: int
 
 
+class _Spans(NamedTuple):
+    """Some of a batch's spans. `chunk_tables` explains `earlier`, `sources` and `targets`."""
+
+    starts: Array
+    lengths: Array
+    firsts: Array
+    parents: Array
+    depths: Array
+    earlier: Array
+    sources: Array
+    targets: Array
+
+    def take(self, chosen: Array) -> "_Spans":
+        return _Spans(*(column[chosen] for column in self))
+
+
+class SpanGroup(NamedTuple):
+    """The tables of the spans that share each launch."""
+
+    # Each span is one token that continues a cached state, for which there are cheaper kernels.
+    is_decoding: bool
+    chunks: Tensor
+    chunk_capacity: int
+    levels: list[_Level]
+
+
 class ChunkedRecurrence(ABC, Generic[Spec]):
-    """A `Recurrence` that scans each span in chunks. A subclass launches the kernels of its kind of layer."""
+    """A `Recurrence` that scans each span in chunks. A subclass launches the kernels of its kind of layer.
+
+    A prefill's one-token spans form a group of their own, and every other batch is one group.
+    """
 
     def __init__(self, batch: PackedBatch, rows: int, spec: Spec, tables: Tables) -> None:
         lengths = batch.lengths
         firsts = batch.firsts
         self._is_cached = batch.cache is not None
-        self._is_decoding = batch.mode is Mode.DECODE
         parents = np.full(len(lengths), NO_PARENT) if batch.parents is None else batch.parents
         has_parent = parents != NO_PARENT
-        open_tokens = firsts % CHUNK_TOKENS
-        spans, within = cut(open_tokens + lengths, CHUNK_TOKENS)
-        chunk_edges = np.searchsorted(spans, np.arange(len(lengths) + 1))
-        self._chunk_capacity = len(spans)
-        most_spans = len(lengths)
-        if tables.is_static:
-            most_spans = rows if batch.mode is Mode.DECODE else rows // 64 + 8
-            self._chunk_capacity = rows if batch.mode is Mode.DECODE else rows // CHUNK_TOKENS + most_spans
-            if len(spans) > self._chunk_capacity or has_parent.any():
-                raise DoesNotFitGraphError
+        if tables.is_static and has_parent.any():
+            raise DoesNotFitGraphError
 
         if batch.cache:
             earlier = np.array([state.data_ptr() for state in batch.cache.states])
             sources = np.where(firsts >= CHUNK_TOKENS, earlier, 0)
-            targets = np.where(open_tokens + lengths >= CHUNK_TOKENS, earlier, 0)
+            targets = np.where(firsts % CHUNK_TOKENS + lengths >= CHUNK_TOKENS, earlier, 0)
             owners, back = cut(np.minimum(lengths, spec.ring_shape[0]), 1)
             latest = counted(batch.ends[owners] - 1 - back, earlier[owners], (firsts + lengths)[owners] - 1 - back)
             self._latest = tables.put("latest inputs", latest)
@@ -87,30 +109,55 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
             targets = np.where(is_related, places, 0)
             sources = np.where(has_parent, targets[parents], 0)
 
-        predecessors = np.arange(len(spans)) - 1
-        predecessors[chunk_edges[:-1]] = np.where(has_parent, chunk_edges[1:][parents] - 1, NO_PARENT)
+        depths = np.array([len(path) - 1 for path in batch.ancestry]) if has_parent.any() else np.zeros_like(lengths)
+        spans = _Spans(batch.starts, lengths, firsts, parents, depths, earlier, sources, targets)
+        is_single = lengths == 1
+        self.is_mixed = bool(batch.mode is Mode.PREFILL and is_single.any() and not is_single.all())
+        if batch.mode is Mode.DECODE:
+            self._groups = [_decoding_group(spans, rows, tables)]
+        elif self.is_mixed:
+            self._groups = [
+                self._scanned_group(spans.take(~is_single), batch.mode, rows, tables),
+                _decoding_group(spans.take(is_single), min(rows, _MOST_DECODING_SPANS), tables),
+            ]
+        else:
+            self._groups = [self._scanned_group(spans, batch.mode, rows, tables)]
+        # A batch with a backward pass has only this group.
+        _, self._chunks, self._chunk_capacity, self._levels = self._groups[0]
+
+    def _scanned_group(self, spans: _Spans, mode: Mode, rows: int, tables: Tables) -> SpanGroup:
+        starts, lengths, firsts, parents, depths, earlier, sources, targets = spans
+        open_tokens = firsts % CHUNK_TOKENS
+        owners, within = cut(open_tokens + lengths, CHUNK_TOKENS)
+        chunk_edges = np.searchsorted(owners, np.arange(len(lengths) + 1))
+        most_spans = rows // 64 + 8 if tables.is_static else len(lengths)
+        capacity = rows // CHUNK_TOKENS + most_spans if tables.is_static else len(owners)
+        if len(owners) > capacity:
+            raise DoesNotFitGraphError
+
+        predecessors = np.arange(len(owners)) - 1
+        predecessors[chunk_edges[:-1]] = np.where(parents != NO_PARENT, chunk_edges[1:][parents] - 1, NO_PARENT)
         successors, first_successors, successors_ends = _grouped(predecessors)
         children, first_children, children_ends = _grouped(parents)
-        first_new = open_tokens[spans] - within
+        first_new = open_tokens[owners] - within
         chunks = counted(
-            batch.starts[spans] - first_new,
+            starts[owners] - first_new,
             first_new,
-            np.minimum(first_new + lengths[spans], CHUNK_TOKENS),
-            firsts[spans] - first_new,
-            earlier[spans],
+            np.minimum(first_new + lengths[owners], CHUNK_TOKENS),
+            firsts[owners] - first_new,
+            earlier[owners],
             first_successors,
             successors_ends,
         )
-        self._chunks = tables.put("chunks", chunks)
-        if batch.mode is Mode.TRAIN:
+        if mode is Mode.TRAIN:
             self._successors = tables.put("successors", successors)
             self._children = tables.put("children", targets[children])
         columns = np.stack([chunk_edges[:-1], chunk_edges[1:], sources, targets, first_children, children_ends])
-        depths = np.array([len(path) - 1 for path in batch.ancestry]) if has_parent.any() else np.zeros_like(lengths)
-        self._levels = [
+        levels = [
             _Level(tables.put("spans", counted(*columns[:, depths == depth])), min(most_spans, 65535))
             for depth in range(depths.max() + 1)
         ]
+        return SpanGroup(False, tables.put("chunks", chunks), capacity, levels)
 
     def __call__(self, projected: Tensor, spec: Any) -> Tensor:
         return _Recur.apply(projected, self, spec) if torch.is_grad_enabled() else self.forward(projected, spec)
@@ -122,20 +169,20 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
     def backward(self, dy: Tensor, projected: Tensor, spec: Spec) -> Tensor:
         """Returns the gradient of `projected`. It scans again first, since all chunks' states are too large to keep."""
 
-    def _convolve(self, inputs: Tensor, spec: Spec, shape: Any) -> Tensor | None:
+    def _convolve(self, inputs: Tensor, group: SpanGroup, spec: Spec, shape: Any) -> Tensor | None:
         """Returns the convolution's outputs, or None in decoding, where they go only to the sequences' states.
 
         `inputs` starts at the convolution's columns.
         """
-        count = self._chunk_capacity
-        mixed = None if self._is_decoding else inputs.new_empty(count * CHUNK_TOKENS, spec.conv_width)
-        convolution.convolve[cdiv(count, CHUNK_TOKENS) if self._is_decoding else count, spec.conv_width // shape.size](
+        count = group.chunk_capacity
+        mixed = None if group.is_decoding else inputs.new_empty(count * CHUNK_TOKENS, spec.conv_width)
+        convolution.convolve[cdiv(count, CHUNK_TOKENS) if group.is_decoding else count, spec.conv_width // shape.size](
             inputs,
             spec.conv_weight,
             spec.conv_bias,
             mixed,
             None,
-            self._chunks,
+            group.chunks,
             self._ring_offset(spec),
             shape,
             BACKWARD=False,
@@ -192,6 +239,20 @@ class _Recur(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.recurrence.backward(dy.contiguous(), *ctx.saved_tensors, ctx.spec), None, None
+
+
+def _decoding_group(spans: _Spans, graph_spans: int, tables: Tables) -> SpanGroup:
+    """Returns the group for spans of one token. Each is one chunk, which no other continues."""
+    count = len(spans.starts)
+    capacity = graph_spans if tables.is_static else count
+    if count > capacity:
+        raise DoesNotFitGraphError
+    first_new, indices, none = spans.firsts % CHUNK_TOKENS, np.arange(count), np.zeros(count, np.int64)
+    chunks = counted(
+        spans.starts - first_new, first_new, first_new + 1, spans.firsts - first_new, spans.earlier, none, none
+    )
+    table = tables.put("decoding spans", counted(indices, indices + 1, spans.sources, spans.targets, none, none))
+    return SpanGroup(True, tables.put("decoding chunks", chunks), capacity, [_Level(table, capacity)])
 
 
 def _grouped(parents: Array) -> tuple[Array, Array, Array]:

@@ -1,0 +1,67 @@
+"""Divides the spans that the scheduler has chosen among as few forward passes as possible."""
+
+from collections import Counter
+from itertools import groupby
+from typing import NamedTuple
+
+from engine.worker.request import Account
+from engine.worker.sampling.sequences import Sequence
+
+# This stands for the base model where a version's serial is expected.
+BASE_SERIAL = -1
+
+
+class Span(NamedTuple):
+    """The positions of one sequence that a forward pass computes, from `start` up to `end`."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    # These draw their next token from the span's last row: its own sequence and that one's forks, or none.
+    sampled: list[Sequence]
+
+
+class ForwardPass(NamedTuple):
+    """Spans that run together. Each version's spans are adjacent."""
+
+    spans: list[Span]
+    has_prefill: bool
+    # Its sequences decode so many tokens before the host reads any.
+    steps: int
+
+    @property
+    def tokens(self) -> Counter[Account]:
+        tokens = Counter[Account]()
+        for sequence, start, end, _ in self.spans:
+            tokens[sequence.group.account] += end - start
+        return tokens
+
+
+def forward_passes(chunks: list[Span], decoding: list[Span], steps: int, can_mix: bool) -> list[ForwardPass]:
+    """Returns the passes for a prefill's chunks and for the sequences that decode, which share one if they `can_mix`.
+
+    All adapters share a pass with the base model. A fully fine-tuned version needs its own, and so do sequences with
+    costly reports, which take only one of the `steps`.
+    """
+    # The key of a pass is its weights, whether its reports are costly, and whether it is kept from the prefill.
+    keyed = [((_full_serial(span), False, False), _serial(span), True, span) for span in chunks]
+    keyed += [
+        ((_full_serial(span), span.sequence.group.has_costly_reports, not can_mix), _serial(span), False, span)
+        for span in decoding
+    ]
+    keyed.sort(key=lambda entry: entry[:2])
+    passes = []
+    for (_, is_costly, _), entries in groupby(keyed, key=lambda entry: entry[0]):
+        _, _, is_chunk, spans = zip(*entries, strict=True)
+        passes.append(ForwardPass(list(spans), any(is_chunk), 1 if is_costly else steps))
+    return passes
+
+
+def _serial(span: Span) -> int:
+    cached = span.sequence.group.version
+    return cached.serial if cached else BASE_SERIAL
+
+
+def _full_serial(span: Span) -> int:
+    cached = span.sequence.group.version
+    return cached.serial if cached and cached.version.spec.rank == 0 else BASE_SERIAL
