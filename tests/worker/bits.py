@@ -1,5 +1,8 @@
 """The promises of `--numerics exact`, as checks on any rig. They compare bits, never tolerances."""
 
+from functools import partial
+from unittest.mock import patch
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -70,6 +73,25 @@ def check_episodes_in_parts(rig, tenant, company, prompt, tail):
     same_bits(*outcomes)
     same_bits(logprobs, rig.do(replace(command, forward_only=True)).logprobs)
     return command
+
+
+def check_sharing_a_pass_changes_nothing(rig, running, arriving):
+    """The `arriving` request is prefilled in a pass in which the `running` ones decode. Returns that pass's batch."""
+    commands, outcomes = [*running, arriving], {}
+    arrivals = [(command, partial(outcomes.__setitem__, index)) for index, command in enumerate(commands)]
+    # Another user has a prefix cache of their own, so the prompts are prefilled again below.
+    alone = [rig.do(command, user="alone") for command in commands]
+    rig.submit(*arrivals[:-1])
+    with patch.object(rig.worker.model, "forward", wraps=rig.worker.model.forward) as forward:
+        rig.submit(arrivals[-1])
+    rig.run()
+    for index, expected in enumerate(alone):
+        for found, own in zip(outcomes[index].completions, expected.completions, strict=True):
+            same_bits(found.tokens, own.tokens)
+            same_bits(found.logprobs, own.logprobs)
+    [((batch,), _)] = forward.call_args_list
+    assert sorted(batch.lengths) == [1] * sum(each.num_samples for each in running) + [len(arriving.prompt)]
+    return batch
 
 
 def check_stable_reinforce(rig, tenant, other, prompt, max_tokens):

@@ -17,6 +17,7 @@ from engine.records.wire import Cancel
 from engine.worker.request import Request
 from engine.worker.sampling import head_runner as runner
 from engine.worker.sampling import scoring
+from engine.worker.sampling.masks import TokenMasks
 from engine.worker.sampling.token_sampler import TokenSampler
 from engine.worker.training.fair_thread import FairThread
 from engine.worker.weights.slot import Slot
@@ -227,13 +228,13 @@ def test_users_share_pages_and_the_batch_by_weight_and_then_preempt_no_more(devi
 def test_costly_options_slow_no_other_sequence(device_with, monkeypatch):
     device, searched, top = device_with(decode_steps=4, async_decode=True), [], runner.top_tokens
     monkeypatch.setattr(runner, "top_tokens", lambda rows, k: searched.append((len(rows), k)) or top(rows, k))
-    options = [{"top_logprobs": VOCAB_SIZE}, {"top_logprobs": 3}, {"params": {"presence_penalty": 1.0}}]
+    options = [{"top_logprobs": VOCAB_SIZE}, {"top_logprobs": 3}]
     options.append({"params": {"stop_strings": ("x" * 1024,) * 256}})
     together = [device.send("ada", sample(None, 9, max_tokens=16, **each)) for each in options]
     plain = device.samples("ada", "sampler", 8, 9, 16)
     # A step with the prefill, whole bursts, and the last one read.
     assert device.turns_until(plain[0]) == 1 + 16 // 4 + 1
-    assert [bool(outcomes) for outcomes in together] == [False, True, False, False]
+    assert [bool(outcomes) for outcomes in together] == [False, True, False]
     assert set(searched) == {(1, VOCAB_SIZE), (1, 3)}
     device.turns(16)
     for each, [found] in zip(options, together, strict=True):
@@ -241,6 +242,17 @@ def test_costly_options_slow_no_other_sequence(device_with, monkeypatch):
         assert found.completions[0].tokens.tolist() == alone.tokens.tolist()
         if alone.top:
             np.testing.assert_allclose(found.completions[0].top.logprobs, alone.top.logprobs, atol=1e-4)
+
+
+def test_a_user_whose_masks_are_slow_gets_no_more_than_their_share_of_the_time(device_with, monkeypatch):
+    device = device_with(decode_steps=4, async_decode=True)
+    device._charge(monkeypatch, TokenMasks, "next_masks", lambda *_: 0.2)
+    device.samples("slow", "slow", 1, 8, 400, params={"min_tokens": 400})
+    device.samples("plain", "plain", 1, 8, 400)
+    device.run_for(6)
+    slow, plain = sorted(len(sequence.tokens) for sequence in device.worker.sampler.scheduler.admitted)
+    # Half of the time is 14 masks, or 250 steps.
+    assert 12 <= slow <= 18 and plain > 200
 
 
 def test_scores_made_in_pieces_and_across_a_preemption_are_those_made_at_once(device):

@@ -48,6 +48,11 @@ def test_a_hybrid_with_experts_has_the_same_bits_in_every_kernel(model_type, sha
     own, other = rig.tenants
     bits.check_sampled_trained_and_scored_agree(rig, own, 63, 3, 2, [sample(rig.publish(*other), 5, max_tokens=1)])
     check_training(rig)
+    # The first of these fills a chunk with the token that it decodes beside the prefill.
+    running = [sample(rig.publish(*own), 31, max_tokens=3), sample(None, 2, max_tokens=2, params={"min_tokens": 2})]
+    assert rig.worker.model.runs_as_graph(
+        bits.check_sharing_a_pass_changes_nothing(rig, running, sample(None, 5, max_tokens=1, num_samples=2))
+    )
 
 
 def test_reading_a_shared_prompt_once_keeps_the_kernels_bits(dense, monkeypatch):
@@ -69,6 +74,19 @@ def test_episodes_in_parts_keep_their_bits_and_match_peft(model_type, shape, tmp
     oracle = rig.oracle(*own)
     backpropagate(oracle, command)
     assert gradient_error(rig.gradients("twin"), oracle) < 1e-3
+
+
+def test_the_heads_graph_draws_what_its_kernels_draw_without_it(dense, monkeypatch):
+    versions = [None, *(dense.publish(*tenant) for tenant in dense.tenants)]
+    options = [{}, {"top_k": 3, "temperature": 2.0}, {"top_p": 0.7}]
+    requests = [sample(version, 3, max_tokens=3, params=own) for version, own in zip(versions, options, strict=True)]
+    with monkeypatch.context() as patch:
+        patch.setattr("engine.worker.sampling.model_runner.EagerHead", None)
+        graphed = dense.run(*requests)
+    monkeypatch.setattr(dense.worker.sampler.runner, "_graphed_head", None)
+    for found, expected in zip(graphed, dense.run(*requests), strict=True):
+        bits.same_bits(found.completions[0].tokens, expected.completions[0].tokens)
+        bits.same_bits(found.completions[0].logprobs, expected.completions[0].logprobs)
 
 
 def test_the_checks_fail_if_a_kernel_splits_its_sum_by_the_batch(dense, monkeypatch):

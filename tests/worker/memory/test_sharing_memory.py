@@ -102,7 +102,7 @@ def test_giving_back_moves_running_sequences_and_recomputes_none(roomy, cramped)
     cramped.submit((train(name, [24]), answers.append))
     assert slabs_of(cramped) < grown and (cramped.worker.cache.addresses(pages) != addresses).any()
     cramped.run()
-    assert rows_of(batches, Mode.PREFILL) == 1399 + 199
+    assert rows_of(batches, Mode.PREFILL) == 1400 + 200
     assert tokens_of(answers[2]) == tokens_of(roomy.do(request))
 
 

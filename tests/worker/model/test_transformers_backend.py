@@ -42,7 +42,7 @@ def test_sequences_of_any_tenants_join_and_leave_a_batch(model_type, tmp_path, m
         np.testing.assert_allclose(found.logprobs, backpropagate(oracle, batch), atol=1e-4)
         assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-4
 
-    sizes = [(12, 9), (10, 4), (1, 12), (30, 3), (2, 7), (5, 8)]
+    sizes = [(12, 9), (10, 5), (1, 12), (30, 4), (2, 7), (5, 8)]
     requests = [
         sample(versions[at % 2], length, max_tokens=new, num_samples=2) for at, (length, new) in enumerate(sizes)
     ]

@@ -31,7 +31,8 @@ def test_a_groups_prompt_is_prefilled_once_wherever_it_ends(hybrid, tmp_path):
         batches.clear()
         request = sample(rig.publish(*tenant), length, max_tokens=3, num_samples=3)
         check(oracle, request, rig.do(request))
-        assert rows_of(batches, Mode.PREFILL) == length - 1
+        # The samples share their first token's row too, unless that token's input fills a chunk.
+        assert sum(len(batch.tokens) for batch in batches) == length + (3 * 3 - 1 if length == 32 else 3 * 2)
 
 
 def test_a_later_turn_starts_from_the_earlier_ones_of_its_own_version(hybrid, tmp_path):
@@ -43,7 +44,7 @@ def test_a_later_turn_starts_from_the_earlier_ones_of_its_own_version(hybrid, tm
         request = sample(version, prompt, max_tokens=10)
         samples = rig.do(request)
         check(oracle, request, samples)
-        assert (samples.cached_tokens, rows_of(batches, Mode.PREFILL)) == (reused, len(prompt) - 1 - reused)
+        assert (samples.cached_tokens, rows_of(batches, Mode.PREFILL)) == (reused, len(prompt) - reused)
         prompt = np.concatenate([prompt, samples.completions[0].tokens, TEXT[-30:]])
     assert rig.do(sample(rig.publish(*other), prompt)).cached_tokens == 0
 
@@ -55,7 +56,7 @@ def test_prompts_that_part_after_a_long_opening_compute_it_twice_at_most(hybrid,
     requests = [sample(version, [*TEXT[:288], *TEXT[300 + at : 350 + at]], max_tokens=2) for at in range(5)]
     for request, samples in zip(requests, rig.run(*requests), strict=True):
         check(oracle, request, samples)
-    assert rows_of(batches, Mode.PREFILL) == 2 * 288 + 5 * 49
+    assert rows_of(batches, Mode.PREFILL) == 2 * 288 + 5 * 50
 
 
 @pytest.mark.parametrize("plan", [{}, {"decode_steps": 3, "async_decode": True}], ids=["in step", "running ahead"])

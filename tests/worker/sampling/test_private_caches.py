@@ -38,7 +38,7 @@ def test_a_prefill_in_flight_is_joined_by_its_own_user_alone(hybrid, monkeypatch
     hybrid.submit(*((sample(None, 66, tenant=user), answers.append) for user in USERS), users=USERS)
     hybrid.run()
     assert sorted(each.cached_tokens for each in answers) == [0, 0, 64, 64]
-    assert rows_of(batches, Mode.PREFILL) == 2 * 65 + 2
+    assert rows_of(batches, Mode.PREFILL) == 2 * 66 + 2 * 2
 
 
 def test_an_image_is_encoded_once_for_each_user(hybrid, monkeypatch):

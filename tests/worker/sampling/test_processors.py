@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine.records.errors import Failure
 from tests.tiny import EOS
-from tests.worker.harness import Rig, all_logprobs, completion_logprobs, sample, tokens_of
+from tests.worker.harness import Rig, all_logprobs, completion_logprobs, record_passes, sample, tokens_of
 
 pytestmark = pytest.mark.slow
 
@@ -77,6 +78,29 @@ def test_a_grammar_holds_through_preemption_and_changes_no_neighbour(rig, tiny_m
     assert sum(sequence.matched_tokens > 0 for sequence in preempted) >= 3
     assert [tokens_of(outcomes[at]) for at in range(3)] == alone
     assert tight.holds_no_pages
+
+
+@pytest.mark.parametrize("async_decode", [False, True])
+def test_a_prefill_a_grammar_a_penalty_and_plain_decoding_share_one_forward_pass(
+    rig, tiny_model, tmp_path, async_decode
+):
+    options = [{"grammar": DIGITS}, {}, {"repetition_penalty": 2.0, "frequency_penalty": 0.5}, {"grammar": DIGITS}]
+    requests = [sample(None, 20 + at, params=own, num_samples=2) for at, own in enumerate(options)]
+    mixing, outcomes = Rig(tiny_model, tmp_path, {"async_decode": async_decode, "decode_steps": 3}), {}
+    mixing.worker.sampler.mixes_passes = True
+    batches = record_passes(mixing)
+    for at, request in enumerate(requests):
+        mixing.submit((request, partial(outcomes.__setitem__, at)))
+    mixing.run()
+    # Only a grammar that has yet to be compiled leaves its first token to the next pass.
+    assert [batch.lengths.tolist() for batch in batches[:5]] == [
+        [19],
+        [21, 1, 1],
+        [22, *[1] * 4],
+        [23, *[1] * 6],
+        [1] * 8,
+    ]
+    assert [tokens_of(outcomes[at]) for at in range(4)] == [tokens_of(rig.do(request)) for request in requests]
 
 
 def test_a_grammar_that_cannot_be_followed_fails_its_request_alone(rig):

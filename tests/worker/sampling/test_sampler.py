@@ -10,9 +10,18 @@ from transformers import AutoTokenizer
 
 from engine.records.sampling import PromptScoring
 from engine.records.wire import Cancel
-from engine.worker.sampling.model_runner import ModelRunner
+from engine.worker.batch.packed import Mode
 from tests.tiny import EOS
-from tests.worker.harness import Rig, all_logprobs, completion_logprobs, sample, tokens_of, train
+from tests.worker.harness import (
+    Rig,
+    all_logprobs,
+    completion_logprobs,
+    record_passes,
+    rows_of,
+    sample,
+    tokens_of,
+    train,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -53,17 +62,11 @@ def test_like_adapters_with_unequal_numbers_of_sequences_each_match_peft(rig):
 
 
 def test_a_prompt_is_prefilled_once_for_all_its_samples_and_each_version(rig, monkeypatch):
-    prefilled, prefill = [], ModelRunner.prefill
-
-    def counting(runner, chunks):
-        prefilled.extend(end - start for _, start, end in chunks)
-        prefill(runner, chunks)
-
-    monkeypatch.setattr(ModelRunner, "prefill", counting)
+    monkeypatch.setattr(rig.worker.model, "forward", rig.worker.model.forward)  # to be put back
     first, second = rig.tenant(seed=1), rig.tenant(seed=2)
-    request = sample(rig.publish(*first), 60, num_samples=8)
+    request, batches = sample(rig.publish(*first), 60, num_samples=8), record_passes(rig)
     assert rig.do(request).cached_tokens == 0
-    assert sum(prefilled) == 59
+    assert rows_of(batches, Mode.PREFILL) == 60
     assert rig.do(request).cached_tokens == 48
 
     other = rig.do(changed(request, version=rig.publish(*second)))
