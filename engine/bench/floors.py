@@ -10,11 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from engine.bench.model import adapted_linears, expert_modules
+from engine.bench.model import adapted_linears, expert_modules, skeleton
 from engine.bench.presets import DecodingShape, Preset, RolloutShape
 from engine.bench.report import RATE, SECONDS, Figure
 
@@ -47,8 +45,7 @@ class Floors:
         settings, _ = parser.parse_known_args(server_flags)
         self._expert_bytes = _EXPERT_BYTES.get(settings.quantize, _BFLOAT16_BYTES)
         self._key_bytes = 1 if settings.kv_cache_dtype == "fp8" else _BFLOAT16_BYTES
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source))
+        model = skeleton(source)
         self._card = card
         self._config = config = model.config.get_text_config()
         self._layer_types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers

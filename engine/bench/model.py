@@ -36,6 +36,17 @@ class BenchModel:
         return random_model(AutoConfig.from_pretrained(self.source), torch.device(device), **options)
 
 
+def skeleton(source: str) -> Any:
+    """Returns a model in transformers whose weights have shapes but no memory."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source))
+
+
+def adapted_names(model: Any) -> list[str]:
+    """Returns the last parts of the adapted layers' names, as PEFT's `target_modules` takes them."""
+    return sorted({path.rpartition(".")[2] for path in adapted_linears(model)})
+
+
 def is_hybrid(model: Any) -> bool:
     return any(hasattr(layer, "linear_attn") for layer in model.get_decoder().layers)
 
@@ -62,9 +73,9 @@ def prepare_model(preset: Preset, folder: Path, *, shared_weights: bool, timeout
     (folder / "config.json").write_text(json.dumps(preset.source))
     model = partial(BenchModel, str(folder), text_config(preset.source)["vocab_size"])
     if shared_weights:
-        in_child(partial(_save, model(random_weights=True), preset), timeout_s, preset.device)
+        in_child(partial(save_random_weights, model(random_weights=True), preset, folder), timeout_s, preset.device)
     return model(random_weights=not shared_weights)
 
 
-def _save(model: BenchModel, preset: Preset) -> None:
-    model.load(preset.device, preset.dtype).save_pretrained(model.source)
+def save_random_weights(model: BenchModel, preset: Preset, folder: Path) -> None:
+    model.load(preset.device, preset.dtype).save_pretrained(folder)

@@ -1,7 +1,9 @@
 """Lists the models that are measured and each workload's size on them, and describes one run of the benchmark."""
 
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from engine.bench import shapes
 from engine.records.launch import WorkerSettings
@@ -103,6 +105,8 @@ def _deep(*sequences: int, prompt_tokens: int, new_tokens: int) -> tuple[Decodin
 _CORE = ("latency", "numerics", "tenants", "solo", "decode")
 _STEPS = ("top-p", "ladder", "deep", "tools", "reason", "agent", "tail", "turns")
 _PEFT = ("peft", "tuned-peft", "generate")
+# These baselines are named after their packages, and run by default only where those are installed.
+PEERS = ("vllm", "unsloth")
 
 MEASUREMENT_NAMES = (
     "start",
@@ -121,7 +125,8 @@ MEASUREMENT_NAMES = (
     "durability",
     "routing",
     *_PEFT,
-    "vllm",
+    *PEERS,
+    "vllm-sampler",
 )
 
 _SMALL = Preset(
@@ -147,7 +152,7 @@ _SMALL = Preset(
     long_sequences=(32768,),
     crowd_tenants=64,
     new_shapes=((1, 3), (7, 97), (16, 333), (48, 1500), (128, 700), (32, 5000)),
-    measurements=(*_CORE, *_STEPS, "rl", "sweep", "growth", "requests", "restart", "durability", *_PEFT),
+    measurements=(*_CORE, *_STEPS, "rl", "sweep", "growth", "requests", "restart", "durability", *_PEFT, *PEERS),
 )
 
 _LARGE = replace(
@@ -157,7 +162,7 @@ _LARGE = replace(
     rl_tenants=(1, 8),
     sweep_tenants=(1, 2, 4, 8, 16),
     long_sequences=(32768, 98304),
-    measurements=(*_CORE, *_STEPS, "deepest", "neighbours", "longest", "crowd", "restart", *_PEFT),
+    measurements=(*_CORE, *_STEPS, "deepest", "neighbours", "longest", "crowd", "restart", *_PEFT, *PEERS),
     lap_s=2,
     oracle_fits=False,
     server_flags=("--host-cache-gb", "64"),
@@ -167,7 +172,7 @@ _HYBRID = replace(
     _LARGE,
     name="qwen3.5-9b",
     source=shapes.QWEN3_5_9B,
-    measurements=(*_CORE, *_STEPS, "deepest", "longest", *_PEFT),
+    measurements=(*_CORE, *_STEPS, "deepest", "longest", *_PEFT, *PEERS),
 )
 
 _EXPERTS = replace(
@@ -177,7 +182,7 @@ _EXPERTS = replace(
     tenants=replace(_LARGE.tenants, rank=8),
     decode=replace(_LARGE.decode, rank=8),
     long_sequences=(32768,),
-    measurements=("start", "numerics", "tenants", "solo", "decode", *_STEPS, "routing", *_PEFT),
+    measurements=("start", "numerics", "tenants", "solo", "decode", *_STEPS, "routing", *_PEFT, *PEERS),
 )
 
 _CPU = Preset(
@@ -207,6 +212,8 @@ _CPU = Preset(
     lap_s=10,
 )
 
+_NOT_ON_TINY = ("start", "memory", "routing", "vllm-sampler", *PEERS)
+
 _TINY = replace(
     _CPU,
     name="tiny",
@@ -226,7 +233,7 @@ _TINY = replace(
     sweep_tenants=(1, 2),
     long_sequences=(1024,),
     crowd_tenants=6,
-    measurements=tuple(name for name in MEASUREMENT_NAMES if name not in ("start", "memory", "routing", "vllm")),
+    measurements=tuple(name for name in MEASUREMENT_NAMES if name not in _NOT_ON_TINY),
     lap_s=0.5,
     server_flags=("--max-resident-adapters", "4"),
 )
@@ -235,7 +242,7 @@ _TINY_EXPERTS = replace(
     _TINY,
     tenants=replace(_TINY.tenants, rank=4),
     decode=replace(_TINY.decode, rank=4),
-    measurements=_EXPERTS.measurements,
+    measurements=tuple(name for name in _EXPERTS.measurements if name not in PEERS),
     oracle_fits=False,
 )
 
@@ -273,3 +280,7 @@ class Plan:
     compile_cache: Path | None = None
     # These numbers of laps replace the preset's, by workload.
     laps: dict[str, int] = field(default_factory=dict)
+    vllm_python: str = sys.executable
+    unsloth_python: str = sys.executable
+    # These are arguments of vLLM's `LLM`, which overrule the benchmark's own.
+    vllm_options: dict[str, Any] = field(default_factory=dict)

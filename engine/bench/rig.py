@@ -47,6 +47,7 @@ class Rig:
         self.plan = plan
         self.preset = preset = plan.preset
         self.model = model
+        self.scratch = scratch
         self.timeout_s = plan.timeout_s
         self.compile_cache = plan.compile_cache or scratch / "compiled"
         self._data_dir = scratch / "data"

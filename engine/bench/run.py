@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from engine.bench.baselines import VLLM, generate, training
+from engine.bench.baselines import VLLM_SAMPLER, generate, training, unsloth, vllm
 from engine.bench.children import stream_from_child
 from engine.bench.floors import CARDS, Floors
 from engine.bench.model import BenchModel, prepare_model
@@ -55,22 +55,31 @@ def _alone(baseline: Callable[[Preset, BenchModel], Iterable[Figure]], rig: Rig)
     return stream_from_child(partial(baseline, rig.preset, rig.model), rig.timeout_s, rig.preset.device)
 
 
-def _training_baseline(
-    baseline: Callable[[int, dict[str, TrainingShape], Preset, BenchModel], Iterable[Figure]], rig: Rig
-) -> Iterator[Figure]:
-    """Runs a baseline on this run's training workloads, or else on both. Each rank takes a process of its own."""
+def _training_workloads(rig: Rig) -> dict[int, dict[str, TrainingShape]]:
+    """Returns this run's training workloads, or else both, by rank. Each rank takes a baseline a process of its own."""
     both = {"tenants": rig.preset.tenants, "solo": rig.preset.solo}
     by_rank: dict[int, dict[str, TrainingShape]] = {}
     for name in [name for name in both if name in rig.plan.names] or both:
         by_rank.setdefault(both[name].rank or rig.preset.rank, {})[name] = both[name]
-    for rank, workloads in by_rank.items():
+    return by_rank
+
+
+def _training_baseline(
+    baseline: Callable[[int, dict[str, TrainingShape], Preset, BenchModel], Iterable[Figure]], rig: Rig
+) -> Iterator[Figure]:
+    for rank, workloads in _training_workloads(rig).items():
         yield from _alone(partial(baseline, rank, workloads), rig)
 
 
-def _vllm(rig: Rig) -> list[Figure]:
+def _unsloth(rig: Rig) -> Iterator[Figure]:
+    for rank, workloads in _training_workloads(rig).items():
+        yield from unsloth.unsloth(rig, rank, workloads)
+
+
+def _vllm_sampler(rig: Rig) -> list[Figure]:
     """Measures the same server and requests with vLLM as the sampler. vLLM pads every adapter to the rank limit."""
     rig.serve("--sampler", "vllm", "--max-lora-rank", str(rig.preset.rank))
-    return [throughput.sample(rig, rig.preset.decode).figure("decode", VLLM)]
+    return [throughput.sample(rig, rig.preset.decode).figure("decode", VLLM_SAMPLER)]
 
 
 MEASUREMENTS: dict[str, Callable[[Rig], Iterable[Figure]]] = {
@@ -103,7 +112,9 @@ MEASUREMENTS: dict[str, Callable[[Rig], Iterable[Figure]]] = {
     "peft": partial(_training_baseline, training.plain),
     "tuned-peft": partial(_training_baseline, training.tuned),
     "generate": partial(_alone, generate.generate),
-    "vllm": _vllm,
+    "vllm": vllm.vllm,
+    "unsloth": _unsloth,
+    "vllm-sampler": _vllm_sampler,
 }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from functools import partial
 
@@ -98,6 +99,8 @@ def test_the_command_cuts_a_shape_and_gives_a_workload_its_own_laps(monkeypatch,
     [
         ("--only reasons", "'reasons' is not one of"),
         ("--only reason:0", "'0' is not a whole number"),
+        ("--vllm-python no-python", "'no-python' is not a program"),
+        ("--vllm-options []", "'[]' is not a JSON object"),
         ("--preset tiny --layers 3", "tiny has 2"),
         ("--preset cpu --layers 3", "only a preset's model of random weights"),
     ],
@@ -106,6 +109,16 @@ def test_a_wrong_choice_is_named(monkeypatch, tmp_path, capsys, words, reason):
     with pytest.raises(SystemExit) as exit_:
         planned(monkeypatch, tmp_path, *words.split())
     assert reason in f"{exit_.value.code} {capsys.readouterr().err}"
+
+
+def test_a_peer_runs_by_default_only_where_it_is_installed(monkeypatch, tmp_path):
+    (tmp_path / "unsloth.py").touch()
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path} exec {sys.executable} -S "$@"')
+    python.chmod(0o700)
+    pythons = ["--vllm-python", str(python), "--unsloth-python", str(python)]
+    plan = planned(monkeypatch, tmp_path, "--preset", "qwen3-8b", *pythons)
+    assert {"vllm", "unsloth"} & set(plan.names) == {"unsloth"}
 
 
 def test_the_command_offers_every_measurement():
@@ -144,7 +157,7 @@ def test_a_child_that_raises_dies_or_hangs_is_one_failure(call, timeout_s, reaso
 @pytest.mark.slow
 def test_the_command_measures_a_real_server_beside_its_baselines(tmp_path, capsys, monkeypatch):
     # The first three would start five more workers, and `memory` is `longest` and `crowd`.
-    left_out = ("start", "durability", "restart", "memory", "routing", "vllm")
+    left_out = ("start", "durability", "restart", "memory", "routing", "vllm", "unsloth", "vllm-sampler")
     names = [name for name in MEASUREMENT_NAMES if name not in left_out]
     names.sort(key=lambda name: name != "reason")  # any workload can come first, on a cold server
     monkeypatch.setattr(run, "CARDS", {"cores": Card(1e12, 1e11)})

@@ -1,18 +1,22 @@
 """`warmloop bench` chooses what to measure, runs the benchmark and prints its table."""
 
 import argparse
+import json
 import shlex
 import shutil
+import subprocess
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
 from engine.bench.child_server import interrupt_on_sigterm
 from engine.bench.children import start_importing
-from engine.bench.presets import MEASUREMENT_NAMES, PRESETS, Plan, Preset
+from engine.bench.presets import MEASUREMENT_NAMES, PEERS, PRESETS, Plan, Preset
 from engine.bench.shapes import first_layers, text_config
 from engine.records.errors import ServerError, UserError
 
@@ -40,7 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--laps", type=_count, metavar="N", help="Timed laps of each workload.")
     add("--lap-seconds", type=float, metavar="NUMBER", help="How long tenants keep starting steps in a lap.")
     add("--timeout", type=float, default=900, metavar="NUMBER", help="Seconds until a lap is given up. [%(default)s]")
-    add("--vllm-executable", default="vllm", metavar="TEXT", help="For the `vllm` baseline. [%(default)s]")
+    add("--vllm-executable", default="vllm", metavar="TEXT", help="For `vllm-sampler`. [%(default)s]")
+    add("--vllm-python", type=_python, default=sys.executable, metavar="PATH", help="Runs the `vllm` baseline.")
+    add("--vllm-options", type=_json_object, default={}, metavar="JSON", help="Arguments of that baseline's `LLM`.")
+    add("--unsloth-python", type=_python, default=sys.executable, metavar="PATH", help="Runs the `unsloth` baseline.")
     add("--compile-cache-dir", type=Path, metavar="PATH", help="The server's. Unset, it starts from an empty one.")
     add("--serve-flags", type=shlex.split, default=[], metavar="TEXT", help="As in --serve-flags='--no-compile'.")
     add("--output", type=Path, default=Path("bench.json"), help="The server's log is put beside it. [%(default)s]")
@@ -49,8 +56,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     preset = _preset(arguments)
-    vllm = arguments.vllm_executable
-    only = arguments.only or [(name, None) for name in preset.measurements if name != "vllm" or shutil.which(vllm)]
+    pythons = {"vllm": arguments.vllm_python, "unsloth": arguments.unsloth_python}
+    only = arguments.only or [
+        (name, None) for name in preset.measurements if name not in PEERS or _is_installed(name, pythons[name])
+    ]
     names = [name for name, _ in only if name not in arguments.skip]
     laps = {name: laps for name, laps in only if laps}
     if arguments.plot:
@@ -64,8 +73,18 @@ def run(arguments: argparse.Namespace) -> None:
     from engine.bench.run import run
 
     interrupt_on_sigterm()
-    flags = ("--vllm-executable", vllm, *arguments.serve_flags)
-    plan = Plan(preset, tuple(names), arguments.output, arguments.timeout, flags, arguments.compile_cache_dir, laps)
+    plan = Plan(
+        preset,
+        tuple(names),
+        arguments.output,
+        arguments.timeout,
+        server_flags=("--vllm-executable", arguments.vllm_executable, *arguments.serve_flags),
+        compile_cache=arguments.compile_cache_dir,
+        laps=laps,
+        vllm_python=arguments.vllm_python,
+        unsloth_python=arguments.unsloth_python,
+        vllm_options=arguments.vllm_options,
+    )
     report = run(plan)
     Console(width=None if Console().is_terminal else _PIPED_WIDTH).print(report.table())
     if arguments.plot and "sweep" not in report.failures:
@@ -81,6 +100,25 @@ def _count(text: str) -> int:
         if int(text) >= 1:
             return int(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+
+
+def _python(text: str) -> str:
+    if not (found := shutil.which(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a program")
+    # A link is not resolved, since a virtual environment's Python is one.
+    return str(Path(found).absolute())
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(options := json.loads(text), dict):
+            return options
+    raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+
+
+def _is_installed(package: str, python: str) -> bool:
+    code = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({package!r}))"
+    return subprocess.run([python, "-c", code]).returncode == 0
 
 
 def _measurement(text: str) -> tuple[str, int | None]:

@@ -33,14 +33,14 @@ class VllmSlots(NamedTuple):
         adapters = settings.vllm_max_adapters
         rank_bytes = _expert_bytes(config.get("text_config") or config)
         if not rank_bytes:
-            return cls(adapters, _round_up(worker.max_lora_rank))
+            return cls(adapters, slot_rank(worker.max_lora_rank))
         family = family_of(config["model_type"])
         is_read_as_staged = family.vllm_reads_staged_experts and config["model_type"] == family.published_type
         # Unless each expert is staged with pairs of its own, gate and up may be one pair of twice the rank.
         widening = 1 if family.exports_pair_for_each_expert or not family.has_gates else 2
         # The ranks of all slots may add up to this.
         room = _EXPERT_SLOTS_BYTES * worker.tensor_parallel_size // rank_bytes
-        ranks = [rank for rank in _RANKS if rank <= _round_up(worker.max_lora_rank * widening)]
+        ranks = [rank for rank in _RANKS if rank <= slot_rank(worker.max_lora_rank * widening)]
         # Ranks above the usual one are given up first, then slots, and then the usual rank.
         usual = max(room // adapters, min(_SDK_RANK * widening, room))
         rank = max((rank for rank in ranks if rank <= usual), default=ranks[0])
@@ -51,7 +51,8 @@ class VllmSlots(NamedTuple):
         return self.adapters * REGISTERED_PER_BATCHED
 
 
-def _round_up(rank: int) -> int:
+def slot_rank(rank: int) -> int:
+    """Returns the smallest rank of vLLM's that holds this one, or else its largest."""
     return next((taken for taken in _RANKS if taken >= rank), _RANKS[-1])
 
 
