@@ -8,13 +8,20 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: serve demo test pytest test-gpu quick lint install constraints
+.PHONY: serve demo vllm test pytest test-gpu quick lint install constraints
 
 serve: $(VENV)/.server
 	$(BIN)/warmloop serve --prewarm-inference $(FLAGS)
 
 demo: $(VENV)/.server
 	$(BIN)/warmloop demo $(FLAGS)
+
+# vLLM pins another torch and FastAPI than constraints.txt does, so it gets an environment of its own.
+# The server looks for its command beside `warmloop`.
+vllm: | $(BIN)/python
+	$(PYTHON) -m venv $(VENV)/vllm
+	$(VENV)/vllm/bin/python -m pip install --disable-pip-version-check 'vllm>=0.32'
+	ln -sf ../vllm/bin/vllm $(BIN)/vllm
 
 test: lint pytest
 

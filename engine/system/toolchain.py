@@ -62,12 +62,12 @@ def check_fp8(capability: tuple[int, int]) -> None:
 
 
 def find_vllm(executable: str) -> str:
-    # The `vllm` extra installs it beside `warmloop`, in an environment that need not be activated.
+    # `make vllm` puts it beside `warmloop`, in an environment that need not be activated.
     search_path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     if found := shutil.which(os.path.expanduser(executable), path=search_path):
         return found
     raise StartupError(
-        f"there is no vLLM executable {executable!r}; run pip install '.[vllm]' in warmloop's folder, "
+        f"there is no vLLM executable {executable!r}; run `make vllm` in warmloop's folder, "
         "or point --vllm-executable at one in another environment"
     )
 

@@ -19,7 +19,7 @@ def launch_for(first_device=0, shape=shapes.QWEN3_8B, **given):
 
 @pytest.mark.anyio
 async def test_a_missing_vllm_is_one_line_with_the_install_command(tmp_path):
-    with pytest.raises(StartupError, match=r"^there is no vLLM executable 'no-vllm'; run pip install '\.\[vllm\]'.*$"):
+    with pytest.raises(StartupError, match=r"^there is no vLLM executable 'no-vllm'; run `make vllm`.*$"):
         async with placement_for("any", tmp_path, sampler="vllm", vllm_executable="no-vllm"):
             pass
 
