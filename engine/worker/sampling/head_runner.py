@@ -34,6 +34,8 @@ class Drawn(NamedTuple):
 
     tokens: Tensor  # int64 [rows, 1 + k]
     logprobs: Tensor  # float32 [rows, 1 + k]
+    # If any row has a mask, this says where the same noise would have drawn another token without it.
+    overridden: Tensor | None = None  # bool [rows]
 
 
 class EagerHead:
@@ -59,13 +61,22 @@ class EagerHead:
 
     def draw(self, hidden: Tensor) -> Drawn:
         logits = self._model.head.logits(hidden, self._lora)
-        scores = logits.values
-        if self._processors:
-            scores = self._model.kernels.process_logits(scores, self._processors)
-        tokens = self._token_sampler.choose(scores, self._noise)[:, None]
+        chosen = self._choose(logits.values, self._processors)
+        overridden = None
+        if self._processors and len(self._processors.masks) > 1:
+            # The first mask allows every token.
+            rows = self._processors.rows.clone()
+            rows[:, 0].clamp_(max=0)
+            overridden = self._choose(logits.values, self._processors._replace(rows=rows)) != chosen
+        tokens = chosen[:, None]
         if self._top_rows is not None:
             tokens = _with_top(tokens, logits.values, self._top_rows, self._top)
-        return Drawn(tokens, self._tempered.logprobs(logits, tokens) if self._tempered else logits.logprobs(tokens))
+        logprobs = self._tempered.logprobs(logits, tokens) if self._tempered else logits.logprobs(tokens)
+        return Drawn(tokens, logprobs, overridden)
+
+    def _choose(self, logits: Tensor, processors: LogitProcessors | None) -> Tensor:
+        scores = self._model.kernels.process_logits(logits, processors) if processors else logits
+        return self._token_sampler.choose(scores, self._noise)
 
 
 class GraphedHead:

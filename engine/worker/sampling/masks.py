@@ -12,7 +12,7 @@ import numpy as np
 
 from engine.records.base import Array
 from engine.records.errors import UserError
-from engine.worker.sampling.sequences import Grammar, Sequence, SequenceGroup
+from engine.worker.sampling.sequences import Sequence, SequenceGroup, SharedGrammar
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -30,9 +30,9 @@ class TokenMasks:
         self._everything = self._mask_of(range(vocabulary))
         # The keys are a user and a grammar, oldest first. A cache shared among users would reveal, by its speed, which
         # schemas the others use.
-        self._grammars: dict[tuple[str, str], Grammar] = {}
+        self._grammars: dict[tuple[str, str], SharedGrammar] = {}
 
-    def grammar_for(self, group: SequenceGroup) -> Grammar | None:
+    def grammar_for(self, group: SequenceGroup) -> SharedGrammar | None:
         """Returns the request's grammar, which it shares with any that its user has sent lately with the same text."""
         if not (text := group.command.params.grammar):
             return None
@@ -40,7 +40,7 @@ class TokenMasks:
         if key not in self._grammars:
             if len(self._grammars) >= _KEPT_GRAMMARS:
                 del self._grammars[next(iter(self._grammars))]
-            self._grammars[key] = Grammar(text)
+            self._grammars[key] = SharedGrammar(text)
         return self._grammars[key]
 
     def next_masks(self, sequences: list[Sequence]) -> dict[Sequence, Array | UserError | None]:
@@ -91,7 +91,7 @@ class TokenMasks:
         sequence.matched_tokens = len(sequence.tokens)
         return sequence.matcher
 
-    def _compiled(self, grammar: Grammar) -> "LLMatcher":
+    def _compiled(self, grammar: SharedGrammar) -> "LLMatcher":
         """Returns the matcher at the grammar's start. The server has checked that compiling takes at most a turn."""
         from llguidance import LLMatcher, LLParserLimits
 

@@ -22,7 +22,7 @@ from engine.worker.sampling.passes import ForwardPass, Span
 from engine.worker.sampling.sequences import Sequence
 
 
-class Launched(NamedTuple):
+class LaunchedPass(NamedTuple):
     """A forward pass that has been launched, and the rows of it from which tokens are still to be drawn."""
 
     scheduled: ForwardPass
@@ -44,6 +44,8 @@ class MultiStepDecode(NamedTuple):
     # These two are on the host once `wait` returns. Each step has the chosen token, and then the likeliest k.
     tokens: Tensor  # [sequences, steps, 1 + k]
     logprobs: Tensor  # [sequences, steps, 1 + k]
+    # So is this, if any row has a mask, in which case there is only one step.
+    overridden: Tensor | None  # bool [sequences]
 
 
 class ModelRunner:
@@ -59,7 +61,7 @@ class ModelRunner:
         if self._model.graphs:
             self._graphed_head = GraphedHead(self._model, self._model.graphs.tables, max_sequences)
 
-    def forward(self, scheduled: ForwardPass, in_flight: list[MultiStepDecode], is_alone: bool) -> Launched:
+    def forward(self, scheduled: ForwardPass, in_flight: list[MultiStepDecode], is_alone: bool) -> LaunchedPass:
         """Launches the pass up to its hidden states. It `is_alone` if no other runs before its `sample` has ended."""
         spans = scheduled.spans
         batch = self._pack(spans, self._input_tokens(spans, in_flight))
@@ -69,7 +71,7 @@ class ModelRunner:
             # A CUDA graph's next replay overwrites the hidden states.
             sequences = [span.sequence for span in spans]
             kept = hidden if is_alone else hidden.clone()
-            return Launched(scheduled, batch, sequences, kept, batch.firsts, list(batch.segments))
+            return LaunchedPass(scheduled, batch, sequences, kept, batch.firsts, list(batch.segments))
 
         for (sequence, start, end, _), row in zip(spans, batch.starts.tolist(), strict=True):
             group = sequence.group
@@ -80,9 +82,9 @@ class ModelRunner:
         rows = np.repeat(batch.ends - 1, [len(span.sampled) for span in spans])
         segments = segments_of((sequence.group.weights, 1) for sequence in sequences)
         kept = hidden.index_select(0, self._upload(rows)) if sequences else hidden[:0]
-        return Launched(scheduled, batch, sequences, kept, batch.positions[rows], segments)
+        return LaunchedPass(scheduled, batch, sequences, kept, batch.positions[rows], segments)
 
-    def sample(self, launched: Launched, processors: LogitProcessors | None) -> MultiStepDecode:
+    def sample(self, launched: LaunchedPass, processors: LogitProcessors | None) -> MultiStepDecode:
         """Draws the pass's tokens, and launches its further steps.
 
         Each step's tokens feed the next on the device, so the host never waits.
@@ -105,8 +107,12 @@ class ModelRunner:
                     batch = replace(batch, embeddings=None, rotary_positions=None, rotary_offsets=offsets)
                 head.move_to(batch.firsts)
                 drawn.append(head.draw(model.forward(batch).hidden))
-        tokens, logprobs = (model.device.download(torch.stack(steps, 1)) for steps in zip(*drawn, strict=True))
-        return MultiStepDecode(sequences, drawn[-1].tokens[:, 0].contiguous(), model.device.mark(), tokens, logprobs)
+        download, last = model.device.download, drawn[-1]
+        tokens = download(torch.stack([each.tokens for each in drawn], 1))
+        logprobs = download(torch.stack([each.logprobs for each in drawn], 1))
+        overridden = None if last.overridden is None else download(last.overridden)
+        last_tokens = last.tokens[:, 0].contiguous()
+        return MultiStepDecode(sequences, last_tokens, model.device.mark(), tokens, logprobs, overridden)
 
     def _input_tokens(self, spans: list[Span], in_flight: list[MultiStepDecode]) -> Tensor:
         """Returns the spans' tokens on the device. A token that the host has yet to read comes from `in_flight`."""

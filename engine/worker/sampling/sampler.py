@@ -228,6 +228,7 @@ class Sampler:
         """Appends the decoded tokens to each sequence up to its stop, streams them, and finishes those that stopped."""
         all_tokens, all_logprobs = decode.tokens.numpy(), decode.logprobs.numpy()
         tokens, logprobs = all_tokens[..., 0].tolist(), all_logprobs[..., 0].tolist()
+        overridden = [False] * len(tokens) if decode.overridden is None else decode.overridden.tolist()
         longest = self._plan.longest_prompt + 1
         has_faults = not np.isfinite(all_logprobs).all()
         for row, sequence in enumerate(decode.sequences):
@@ -245,6 +246,8 @@ class Sampler:
                 continue
             sequence.tokens += new[:kept]
             sequence.logprobs += logprobs[row][:kept]
+            if group.is_masked:
+                sequence.overridden.append(overridden[row])
             if top:
                 wanted = row, slice(kept), slice(1, top + 1)
                 sequence.top.append((all_tokens[wanted].astype(np.int32), all_logprobs[wanted].copy()))
@@ -264,7 +267,7 @@ class Sampler:
         self.scheduler.lengths.record(sequence)
         group.unfinished -= 1
         if not group.unfinished:
-            completions = tuple(sequence.completion() for sequence in group.sequences)
+            completions = tuple(sequence.final_completion() for sequence in group.sequences)
             scores = scoring.join(group.command, group.scores)
             self._close(group, Samples(completions, scores, group.cached_tokens or 0))
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from msgspec.structs import replace
 from torch import Tensor
 
 from engine.records.base import Array
@@ -31,8 +32,8 @@ _HIGH_STOP_STRING_COST = 128
 
 
 @dataclass(eq=False)
-class Grammar:
-    """A grammar, which is compiled when a sequence first needs it."""
+class SharedGrammar:
+    """A grammar that one user's requests share, and that is compiled when a sequence first needs it."""
 
     text: str
     # This matcher stays at the start of the grammar, and each sequence advances a copy of it.
@@ -67,7 +68,7 @@ class SequenceGroup:
     cached_tokens: int | None = None
     # This admitted sequence has the whole prompt in its pages, so the other samples can fork from it.
     fork_parent: "Sequence | None" = None
-    grammar: Grammar | None = None
+    grammar: SharedGrammar | None = None
     # `TokenMasks` makes these when they are first needed.
     allowed_mask: Array | None = None
     non_stop_mask: Array | None = None
@@ -95,12 +96,14 @@ class SequenceGroup:
         return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
 
     @cached_property
+    def is_masked(self) -> bool:
+        params = self.command.params
+        return bool(params.grammar or params.allowed_tokens or params.min_tokens)
+
+    @cached_property
     def is_processed(self) -> bool:
         """Whether it uses a logit processor, which gives the host work to do between one token and the next."""
-        params = self.command.params
-        return bool(
-            self.is_penalised or params.logit_bias or params.grammar or params.allowed_tokens or params.min_tokens
-        )
+        return self.is_penalised or self.is_masked or bool(self.command.params.logit_bias)
 
     @cached_property
     def is_plain(self) -> bool:
@@ -162,6 +165,8 @@ class Sequence:
         self.logprobs: list[float] = []
         # Each multi-step decode adds one pair of top tokens and their logprobs.
         self.top: list[tuple[Array, Array]] = []
+        # With a mask, this says of each token whether another would have been drawn without that mask.
+        self.overridden: list[bool] = []
         self.stop_reason: Literal["stop", "length"] | None = None
 
         # This is its page table, which vLLM calls a block table.
@@ -205,3 +210,8 @@ class Sequence:
         return Completion(
             np.array(self.tokens[start:], np.int32), np.array(self.logprobs[start:], np.float32), self.stop_reason, top
         )
+
+    def final_completion(self) -> Completion:
+        """Returns the whole result, with what only the answer to a request reports."""
+        overridden = np.array(self.overridden, np.bool_) if self.group.is_masked else None
+        return replace(self.completion(), overridden=overridden)

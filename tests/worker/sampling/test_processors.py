@@ -103,6 +103,15 @@ def test_a_prefill_a_grammar_a_penalty_and_plain_decoding_share_one_forward_pass
     assert [tokens_of(outcomes[at]) for at in range(4)] == [tokens_of(rig.do(request)) for request in requests]
 
 
+def test_a_token_counts_as_overridden_if_it_would_not_have_been_drawn_without_the_mask(rig):
+    options = [{"logit_bias": ((3, 4.0),)} | own for own in ({}, {"allowed_tokens": tuple(range(100))})]
+    free, masked = rig.run(*(sample(None, PROMPT, max_tokens=1, params=own, num_samples=60) for own in options))
+    expected = [[own != other] for own, other in zip(tokens_of(masked), tokens_of(free), strict=True)]
+    assert [each.overridden.tolist() for each in masked.completions] == expected
+    assert [True] in expected and [False] in expected and free.completions[0].overridden is None
+    assert greedy(rig, min_tokens=2).overridden.tolist() == [False] * 16
+
+
 def test_a_grammar_that_cannot_be_followed_fails_its_request_alone(rig):
     grammars = [f"start: %json {json.dumps({'type': 'nothing'})}", DIGITS]
     failed, served = rig.run(*(sample(None, 5, params={"grammar": each}, num_samples=2) for each in grammars))

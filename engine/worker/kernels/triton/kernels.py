@@ -147,6 +147,7 @@ class TritonKernels:
             processors.masks,
             out,
             MASK_WORDS=processors.masks.shape[1],
+            ADJUSTMENTS=_ROW_BLOCK // 4,
             VOCABULARY=logits.shape[1],
             BLOCK=min(2 * _ROW_BLOCK, next_power_of_2(logits.shape[1])),
             num_warps=32,

@@ -104,6 +104,7 @@ def process(
     masks: tl.tensor,
     out: tl.tensor,
     MASK_WORDS: tl.constexpr,
+    ADJUSTMENTS: tl.constexpr,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -128,21 +129,22 @@ def process(
             values = _masked(_block(row, at, VOCABULARY, BLOCK), at + within, mask, at + within < VOCABULARY)
             tl.store(own + at + within, values, at + within < VOCABULARY)
         tl.debug_barrier()
-        maxima = tl.full((BLOCK,), LOWEST, tl.float32)
-        for first in range(start, end, BLOCK):
-            tokens, scores, inside = _adjusted(row, mask, adjustments, first, end, BLOCK)
-            maxima = tl.maximum(maxima, scores)
-            tl.store(own + tokens, tl.full((BLOCK,), MASKED_LOGIT, tl.float32), inside)
+        adjusted_maxima = tl.full((ADJUSTMENTS,), LOWEST, tl.float32)
+        for first in range(start, end, ADJUSTMENTS):
+            tokens, scores, inside = _adjusted(row, mask, adjustments, first, end, ADJUSTMENTS)
+            adjusted_maxima = tl.maximum(adjusted_maxima, scores)
+            tl.store(own + tokens, tl.full((ADJUSTMENTS,), MASKED_LOGIT, tl.float32), inside)
         tl.debug_barrier()
+        maxima = tl.full((BLOCK,), LOWEST, tl.float32)
         for searched in range(0, VOCABULARY, BLOCK):
             maxima = tl.maximum(maxima, _block(own, searched, VOCABULARY, BLOCK))
-        row_max = tl.max(maxima)
+        row_max = tl.maximum(tl.max(maxima), tl.max(adjusted_maxima))
         for shifted in range(0, VOCABULARY, BLOCK):
             lowered = _block(own, shifted, VOCABULARY, BLOCK) - row_max
             tl.store(own + shifted + within, lowered, shifted + within < VOCABULARY)
         tl.debug_barrier()
-        for again in range(start, end, BLOCK):
-            adjusted_tokens, adjusted_scores, exists = _adjusted(row, mask, adjustments, again, end, BLOCK)
+        for again in range(start, end, ADJUSTMENTS):
+            adjusted_tokens, adjusted_scores, exists = _adjusted(row, mask, adjustments, again, end, ADJUSTMENTS)
             tl.store(own + adjusted_tokens, adjusted_scores - row_max, exists)
 
 
