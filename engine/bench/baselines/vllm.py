@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 
 from engine.adapters.serve.pairs import key
+from engine.bench.after_prefill import TimedSampler, after_prefill
 from engine.bench.baselines import VLLM
 from engine.bench.baselines.other_python import program
 from engine.bench.model import adapted_linears, adapted_names, skeleton
@@ -18,7 +19,6 @@ from engine.bench.presets import DecodingShape
 from engine.bench.report import RATE, Figure
 from engine.bench.rig import Rig
 from engine.bench.target import WARM_UP_TOKENS
-from engine.bench.workloads.deep import TimedSampler, after_prefill
 from engine.records.base import Array
 from engine.records.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, LORA_ALPHA
 from engine.runtime.vllm.slots import slot_rank
