@@ -122,15 +122,18 @@ def _shared_lengths(data: list[Datum], limits: UnitLimits) -> list[int]:
 def _groups(data: list[Datum], limits: UnitLimits) -> list[list[tuple[Datum, int]]]:
     """Returns the data of each unit, each with the number of tokens that it shares with the one before it."""
     groups: list[list[tuple[Datum, int]]] = []
-    rows = 0
+    rows = longest = 0
     for datum, shared in zip(data, _shared_lengths(data, limits), strict=True):
         length = len(datum.tokens)
-        if groups and rows + length - shared <= min(_most_rows(length, shared, limits), limits.longest_sequence):
+        longest = max(longest, length)
+        if groups and rows + length - shared <= min(
+            _most_rows(length, shared, longest, limits), limits.longest_sequence
+        ):
             groups[-1].append((datum, shared))
             rows += length - shared
         else:
             groups.append([(datum, 0)])
-            rows = length
+            rows = longest = length
     return groups
 
 
@@ -164,10 +167,11 @@ def _joining_prefix(parts: list[Unit], limits: UnitLimits) -> int:
     return length if length >= limits.micro_batch_tokens * _LEAST_JOINING else 0
 
 
-def _most_rows(length: int, shared: int, limits: UnitLimits) -> int:
+def _most_rows(length: int, shared: int, longest: int, limits: UnitLimits) -> int:
     """Returns how large a unit may grow by taking in a datum. The more the datum shares, the larger it may be.
 
-    Small units pack better with other tenants' units, but each new unit computes its prefix again.
+    Small units pack better with other tenants' units, but each new unit computes its prefix again. `longest` is
+    the length of the unit's longest datum, which needs a large pass anyway.
     """
     micro_batch_tokens = limits.micro_batch_tokens
     if not shared:
@@ -175,7 +179,7 @@ def _most_rows(length: int, shared: int, limits: UnitLimits) -> int:
     limit = micro_batch_tokens * 3 // 4
     if 2 * shared <= length:
         return limit
-    return max(limit, length * 2 if length < 4 * micro_batch_tokens else length * 5 // 4)
+    return max(limit, min(longest * 2, max(8 * micro_batch_tokens, longest * 5 // 4)))
 
 
 def _common_prefix(first: Array, second: Array) -> int:

@@ -76,6 +76,16 @@ def test_long_episodes_share_their_prompt_as_far_as_memory_allows(kept_tokens, p
     assert [len(part.tokens) for unit in units for part in unit.parts or [unit]] == [6016] * 4
 
 
+def test_the_turns_of_a_long_conversation_that_each_end_differently_are_one_unit():
+    rng = np.random.default_rng(0)
+    history = rng.integers(0, 256, 32768)
+    turns = [np.concatenate([history[:end], rng.integers(0, 256, 100)]) for end in range(512, 32769, 512)]
+    command = with_tokens(train("run", list(map(len, turns))), turns)
+    job = TrainingJob(Request(0, "", command, print), command)
+    (unit,) = plan_units(job.data, UnitLimits(32, 8192, kept_tokens=0, longest_sequence=1 << 20))
+    assert len(unit.tokens) < 1.25 * len(history)
+
+
 @pytest.mark.parametrize("recompute", [Recompute(), Recompute(2, nested=True)], ids=["kept", "recomputed"])
 def test_a_prompt_goes_through_the_layers_once_for_episodes_that_take_several_passes(rig, monkeypatch, recompute):
     tenant, neighbour, rng = rig.tenant(expert_layout="shared_outer"), rig.tenant(), np.random.default_rng(0)
