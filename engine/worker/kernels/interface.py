@@ -45,8 +45,11 @@ class Attention(Protocol):
 class Recurrence(Protocol):
     """A recurrent layer's convolution, scan and gated norm over the spans of one batch."""
 
-    def __call__(self, projected: Tensor, spec: RecurrentSpec) -> Tensor:
-        """Returns the input of the output projection, given the result of the fused input projection."""
+    def __call__(self, projected: Tensor, spec: RecurrentSpec, keeps_scan: bool) -> Tensor:
+        """Returns the input of the output projection, given the result of the fused input projection.
+
+        With `keeps_scan`, it takes more memory so that the backward pass need not scan again. No result changes.
+        """
 
 
 class ExpertGroups(Protocol):
@@ -95,6 +98,8 @@ class PassContext:
     uses_full_weights: bool
     # Forward passes of the same size and variant launch the same kernels, so they can share a CUDA graph.
     variant: Hashable = None
+    # The first so many recurrent layers keep their scan's results for the backward pass.
+    kept_scans: int = 0
 
 
 class Targets(NamedTuple):

@@ -47,4 +47,5 @@ class Mamba:
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
         assert context.recurrence
-        return self._output(context.recurrence(self._inputs(x, context), self.spec), context, residual)
+        mixed = context.recurrence(self._inputs(x, context), self.spec, self.spec.index < context.kept_scans)
+        return self._output(mixed, context, residual)

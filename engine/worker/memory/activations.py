@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from engine.worker.batch.packed import CHUNK_TOKENS
+from engine.worker.kernels.specs import RecurrentSpec
 from engine.worker.layout import Section
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import Recompute, nest_size
@@ -21,6 +23,9 @@ class Activations:
     input_bytes: int
     # This much more is in use while one layer's backward pass runs.
     working_bytes: int
+    # This many recurrent layers can keep their scan's results, each in so many more bytes.
+    scans: int
+    scan_bytes: int
 
     @classmethod
     def of(cls, model: Model) -> "Activations":
@@ -47,7 +52,15 @@ class Activations:
         else:
             largest_bytes = layer_bytes * 3 // 2 if model.is_recurrent else layer_bytes
         working_bytes = largest_bytes + routed_bytes + 5 * config.hidden_size * size
-        return cls(config.num_hidden_layers, layer_bytes, config.hidden_size * size, working_bytes)
+        recurrent = model.native.recurrent if model.native and model.has_kernels else []
+        return cls(
+            layers=config.num_hidden_layers,
+            layer_bytes=layer_bytes,
+            input_bytes=config.hidden_size * size,
+            working_bytes=working_bytes,
+            scans=len(recurrent),
+            scan_bytes=_scan_width(recurrent[0]) * size if recurrent else 0,
+        )
 
     @property
     def choices(self) -> list[Recompute]:
@@ -55,11 +68,25 @@ class Activations:
         return [*(Recompute(layers) for layers in range(self.layers + 1)), Recompute(self.layers, nested=True)]
 
     def token_bytes(self, recompute: Recompute) -> int:
+        """Returns the memory that each token needs, apart from any scans that are kept."""
         inputs = min(2 * nest_size(self.layers), self.layers) if recompute.nested else recompute.layers
         kept = max(self.layers - recompute.layers, 1)
         return kept * self.layer_bytes + inputs * self.input_bytes + self.working_bytes
+
+    def scans_within(self, tokens: int, spare_bytes: float) -> int:
+        """Returns how many layers can keep their scans of so many tokens in the spare memory."""
+        return int(min(self.scans, max(spare_bytes, 0) / (tokens * self.scan_bytes))) if self.scans else 0
 
     def fastest_within(self, tokens: int, size_bytes: float) -> Recompute:
         """Returns the fastest choice under which so many tokens fit, or the smallest if none does."""
         fitting = (choice for choice in self.choices if tokens * self.token_bytes(choice) <= size_bytes)
         return next(fitting, self.choices[-1])
+
+
+def _scan_width(spec: RecurrentSpec) -> int:
+    """Returns about how many elements a scan leaves for each token.
+
+    They are the convolution's outputs, the scan's outputs and updates, and for each chunk a state and two squares.
+    """
+    by_chunk = spec.matrix_floats + 2 * spec.value_heads * CHUNK_TOKENS**2
+    return spec.conv_width + 2 * spec.value_width + by_chunk // CHUNK_TOKENS

@@ -1,6 +1,7 @@
 """The native backend's decoder, which runs a packed batch through our own layers up to the final hidden states."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -77,12 +78,12 @@ class NativeDecoder:
         if recompute.layers:
             hidden, backward = without_pausing(self.stepwise(batch, recompute))
             return Forward(hidden, lambda d_hidden: without_pausing(backward(d_hidden)))
-        hidden = self.run(self.eager_inputs(batch), batch.mode)
+        hidden = self.run(self.eager_inputs(batch, recompute), batch.mode)
         return Forward(hidden.detach(), hidden.backward)
 
     def stepwise(self, batch: PackedBatch, recompute: Recompute) -> Pausing[tuple[Tensor, Backward]]:
         """Does what `forward` does, as a generator that pauses after each layer."""
-        return self.run_stepwise(self.eager_inputs(batch), batch.mode, recompute)
+        return self.run_stepwise(self.eager_inputs(batch, recompute), batch.mode, recompute)
 
     def run_stepwise(self, inputs: Inputs, mode: Mode, recompute: Recompute) -> Pausing[tuple[Tensor, Backward]]:
         with torch.set_grad_enabled(mode is Mode.TRAIN):
@@ -100,9 +101,10 @@ class NativeDecoder:
         hidden, through_layers = yield from differentiable(layers, recompute)(x)
         return hidden, backward
 
-    def eager_inputs(self, batch: PackedBatch) -> Inputs:
+    def eager_inputs(self, batch: PackedBatch, recompute: Recompute = KEEP_ALL) -> Inputs:
         """Prepares a batch that runs without a graph."""
-        return self.prepare(batch, len(batch.tokens), FreshTables(self._device))
+        inputs = self.prepare(batch, len(batch.tokens), FreshTables(self._device))
+        return inputs._replace(context=replace(inputs.context, kept_scans=recompute.kept_scans))
 
     def prepare(self, batch: PackedBatch, rows: int, tables: Tables) -> Inputs:
         """Writes the kernels' tables for the batch. `rows` is its size together with any padding for a graph."""

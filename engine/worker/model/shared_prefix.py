@@ -40,7 +40,7 @@ class SharedPrefix:
 
     def stepwise(self, batch: PackedBatch, recompute: Recompute) -> Pausing[tuple[Tensor, Backward]]:
         """Does what `NativeDecoder.stepwise` does, but leaves the prefix's share of the gradient to `backward`."""
-        whole = self._decoder.eager_inputs(batch)
+        whole = self._decoder.eager_inputs(batch, recompute)
         rest = self._decoder.eager_inputs(_as_one_span(batch, self._length, len(batch.tokens)))
         context = replace(_around_mixers(whole.context, self._after_prefix), lora=rest.context.lora)
         # The positions still cover the whole batch, because only attention reads them.

@@ -26,11 +26,13 @@ class Recompute(NamedTuple):
     """Which activations a forward pass drops, for the backward pass to compute again.
 
     The first `layers` layers keep only their input. With `nested` they form groups, and each group keeps only its
-    input, which saves more memory and costs one more forward pass.
+    input, which saves more memory and costs one more forward pass. A recurrent layer's backward pass scans its tokens
+    again even if the layer is not recomputed, except in the first `kept_scans` of those layers.
     """
 
     layers: int = 0
     nested: bool = False
+    kept_scans: int = 0
 
 
 KEEP_ALL = Recompute()

@@ -12,7 +12,7 @@ import structlog
 import torch
 from torch import Tensor
 
-from engine.worker.batch.packed import Mode, PackedBatch
+from engine.worker.batch.packed import CHUNK_TOKENS, Mode, PackedBatch
 from engine.worker.distributed.peers import Peers
 from engine.worker.memory.activations import Activations
 from engine.worker.memory.budget import Cost, MemoryBudget
@@ -170,7 +170,8 @@ class PassRunner:
         lent_bytes = 0
         try:
             parts = units[0].parts
-            batches = [pack(model, each, slots, self._images) for each in [[part] for part in parts] or [units]]
+            in_turn: list[Sequence[Unit]] = [[part] for part in parts] if parts else [units]
+            batches = [pack(model, each, slots, self._images) for each in in_turn]
             copies_bytes = sum(slot.gradient.nbytes for slot in learners if slot.has_gradient)
             copies_bytes += sum(batch.embeddings.values.nbytes for batch in batches if batch.embeddings)
             recompute, size_bytes = self._choose_memory(batches, units[0].prefix_tokens, copies_bytes, share, pauses)
@@ -232,6 +233,12 @@ class PassRunner:
                 room = min(room, self._room(Cost.VERSIONS) + self._plan.paging_bytes)
             recompute = activations.fastest_within(tokens, share * room - other_bytes)
             size_bytes = tokens * activations.token_bytes(recompute)
+            if not recompute.layers:
+                # A scan's results fill whole chunks, and cover the rows of a shared prefix too.
+                scanned = max(int((-batch.lengths % CHUNK_TOKENS + batch.lengths).sum()) for batch in batches)
+                spare_bytes = min(share, _SPARE_SHARE) * self._room(Cost.NOTHING) - size_bytes - other_bytes
+                recompute = Recompute(kept_scans=activations.scans_within(scanned, spare_bytes))
+                size_bytes += scanned * recompute.kept_scans * activations.scan_bytes
         return recompute, size_bytes + other_bytes
 
     def _borrow(self, size_bytes: int) -> int:

@@ -24,7 +24,8 @@ class LoopedRecurrence:
     def __init__(self, batch: PackedBatch) -> None:
         self._batch = batch
 
-    def __call__(self, projected: Tensor, spec: RecurrentSpec) -> Tensor:
+    def __call__(self, projected: Tensor, spec: RecurrentSpec, keeps_scan: bool) -> Tensor:
+        """Implements `Recurrence`. Here autograd keeps what the scan made, whatever `keeps_scan` says."""
         if isinstance(spec, MambaSpec):
             z, inputs = projected.split([spec.value_width, spec.ring_shape[1]], 1)
             return mamba.gated_norm(self._mix(inputs, spec, partial(mamba.scan, spec)), z, spec)

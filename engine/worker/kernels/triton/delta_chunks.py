@@ -399,9 +399,15 @@ def chunk_backward(
 @launched_early
 @triton.jit
 def gated_norm(
-    x: tl.tensor, projected: tl.tensor, weight: tl.tensor, dy: tl.tensor, d_projected: tl.tensor, SHAPE: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    projected: tl.tensor,
+    weight: tl.tensor,
+    dy: tl.tensor,
+    d_projected: tl.tensor,
+    SHAPE: tl.constexpr,
 ) -> None:
-    """Overwrites a row of `x` with its gated norm. Given `dy`, it writes the gradients of `x` and z instead."""
+    """Writes the gated norm of a row of `x` to `out`. Given `dy`, it writes the gradients of `x` and z instead."""
     launch_next()
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
@@ -417,9 +423,9 @@ def gated_norm(
     unit = values * inverse
     scales = tl.load(weight + within).to(tl.float32)
     if dy is None:
-        tl.store(x + offsets, unit * scales * z * sigmoid, inside)
+        tl.store(out + offsets, unit * scales * z * sigmoid, inside)
     else:
         scaled = tl.load(dy + offsets, inside, 0.0).to(tl.float32) * scales
         tl.store(d_projected + z_offsets, scaled * unit * sigmoid * (1 + z * (1 - sigmoid)), inside)
         d_unit = scaled * z * sigmoid
-        tl.store(x + offsets, (d_unit - unit * (tl.sum(d_unit * unit, 1) / SHAPE.size)[:, None]) * inverse, inside)
+        tl.store(out + offsets, (d_unit - unit * (tl.sum(d_unit * unit, 1) / SHAPE.size)[:, None]) * inverse, inside)

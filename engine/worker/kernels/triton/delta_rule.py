@@ -1,7 +1,8 @@
 """Launches the gated delta net's kernels."""
 
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,33 +33,40 @@ class DeltaRuleShape(NamedTuple):
 
 class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
     def forward(self, projected: Tensor, spec: DeltaRuleSpec) -> Tensor:
-        shape = _shape(spec)
         out = projected.new_empty(len(projected), spec.value_width)
         for group in self._groups:
             self._scan(projected, out, group, spec)
-        self._remember(projected, spec, shape)
-        delta_chunks.gated_norm[(len(out),)](
+        self._remember(projected, spec, _shape(spec))
+        return self.gated_norm(out, out, projected, spec)
+
+    def scan_for_backward(self, projected: Tensor, spec: DeltaRuleSpec) -> tuple[Any, ...]:
+        out = projected.new_empty(len(projected), spec.value_width)
+        states = projected.new_empty(self._chunk_capacity, spec.matrix_floats)
+        updates = projected.new_empty(self._chunk_capacity * CHUNK_TOKENS, spec.value_width)
+        return out, states, updates, *self._scan(projected, out, self._groups[0], spec, states, updates)
+
+    def gated_norm(self, x: Tensor, out: Tensor, projected: Tensor, spec: DeltaRuleSpec) -> Tensor:
+        delta_chunks.gated_norm[(len(x),)](
+            x,
             out,
             projected,
             spec.norm.weight,
             None,
             None,
-            shape,
+            _shape(spec),
             num_warps=8,
         )
         return out
 
-    def backward(self, dy: Tensor, projected: Tensor, spec: DeltaRuleSpec) -> Tensor:
+    def backward(self, dy: Tensor, projected: Tensor, scanned: Sequence[Tensor], spec: DeltaRuleSpec) -> Tensor:
         shape = _shape(spec)
         width = spec.value_width
         tokens = self._chunk_capacity * CHUNK_TOKENS
         block = min(VALUE_BLOCK, shape.size)
-        states = projected.new_empty(self._chunk_capacity, spec.matrix_floats)
-        updates = projected.new_empty(tokens, width)
-        d_out = projected.new_empty(len(projected), width)
-        mixed, gates, squares = self._scan(projected, d_out, self._groups[0], spec, states, updates)
+        d_out, states, updates, mixed, gates, squares = scanned
         d_projected, d_states, d_errors = map(torch.empty_like, (projected, states, updates))
         delta_chunks.gated_norm[(len(dy),)](
+            d_out,
             d_out,
             projected,
             spec.norm.weight,

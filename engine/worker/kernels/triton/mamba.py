@@ -1,5 +1,6 @@
 """Launches Mamba-2's kernels."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
@@ -48,13 +49,22 @@ class MambaShape(NamedTuple):
 
 class ChunkedMamba(ChunkedRecurrence[MambaSpec]):
     def forward(self, projected: Tensor, spec: MambaSpec) -> Tensor:
-        shape = _shape(spec)
         inputs = projected[:, spec.value_width :]
         out = inputs.new_empty(len(inputs), spec.value_width)
         for group in self._groups:
             self._scan(inputs, out, group, spec)
-        self._remember(inputs, spec, shape)
-        mamba_chunks.gated_norm[len(out), shape.groups](
+        self._remember(inputs, spec, _shape(spec))
+        return self.gated_norm(out, out, projected, spec)
+
+    def scan_for_backward(self, projected: Tensor, spec: MambaSpec) -> tuple[Tensor, ...]:
+        out = projected.new_empty(len(projected), spec.value_width)
+        states = projected.new_empty(self._chunk_capacity, spec.matrix_floats)
+        return out, states, *self._scan(projected[:, spec.value_width :], out, self._groups[0], spec, states)
+
+    def gated_norm(self, x: Tensor, out: Tensor, projected: Tensor, spec: MambaSpec) -> Tensor:
+        shape = _shape(spec)
+        mamba_chunks.gated_norm[len(x), shape.groups](
+            x,
             out,
             projected,
             spec.norm.weight,
@@ -64,16 +74,15 @@ class ChunkedMamba(ChunkedRecurrence[MambaSpec]):
         )
         return out
 
-    def backward(self, dy: Tensor, projected: Tensor, spec: MambaSpec) -> Tensor:
+    def backward(self, dy: Tensor, projected: Tensor, scanned: Sequence[Tensor], spec: MambaSpec) -> Tensor:
         shape = _shape(spec)
         inputs = projected[:, spec.value_width :]
         block = _block(spec)
-        states = projected.new_empty(self._chunk_capacity, spec.matrix_floats)
-        d_out = inputs.new_empty(len(inputs), spec.value_width)
-        mixed, gates, squares = self._scan(inputs, d_out, self._groups[0], spec, states)
+        d_out, states, mixed, gates, squares = scanned
         d_projected, d_states, d_mixed = map(torch.empty_like, (projected, states, mixed))
         d_inputs = d_projected[:, spec.value_width :]
         mamba_chunks.gated_norm[len(dy), shape.groups](
+            d_out,
             d_out,
             projected,
             spec.norm.weight,
@@ -159,6 +168,7 @@ class ChunkedMamba(ChunkedRecurrence[MambaSpec]):
                 shape,
                 _block(spec),
                 num_stages=2,
+                enable_fp_fusion=False,
             )
         return mixed, gates, squares
 

@@ -314,9 +314,15 @@ def chunk_backward(
 @launched_early
 @triton.jit
 def gated_norm(
-    x: tl.tensor, projected: tl.tensor, weight: tl.tensor, dy: tl.tensor, d_projected: tl.tensor, SHAPE: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    projected: tl.tensor,
+    weight: tl.tensor,
+    dy: tl.tensor,
+    d_projected: tl.tensor,
+    SHAPE: tl.constexpr,
 ) -> None:
-    """Overwrites `x` with its gated norm. Given `dy`, it writes the gradients of `x` and z instead.
+    """Writes the gated norm of `x` to `out`. Given `dy`, it writes the gradients of `x` and z instead.
 
     The grid is (rows, groups).
     """
@@ -335,9 +341,9 @@ def gated_norm(
     inverse = tl.rsqrt(tl.sum(gated * gated) / SHAPE.norm_size + SHAPE.norm_eps)
     unit = gated * inverse
     if dy is None:
-        tl.store(x + offsets, unit * scales, inside)
+        tl.store(out + offsets, unit * scales, inside)
     else:
         d_unit = tl.load(dy + offsets, inside, 0.0).to(tl.float32) * scales
         d_gated = (d_unit - unit * (tl.sum(d_unit * unit) / SHAPE.norm_size)) * inverse
         tl.store(d_projected + z_offsets, d_gated * values * sigmoid * (1 + z * (1 - sigmoid)), inside)
-        tl.store(x + offsets, d_gated * z * sigmoid, inside)
+        tl.store(out + offsets, d_gated * z * sigmoid, inside)

@@ -4,6 +4,7 @@
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -27,6 +28,8 @@ Spec = TypeVar("Spec", bound=RecurrentSpec)
 # One program of a scan takes this many of a head's values.
 VALUE_BLOCK = 64
 _RING_BLOCK = 1024
+# With at most this many registers for each thread, more of the convolution's programs run at once.
+_CONVOLVE_REGISTERS = 128
 # A prefill's graph has programs for this many one-token spans.
 _MOST_DECODING_SPANS = 512
 
@@ -159,15 +162,26 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
         ]
         return SpanGroup(False, tables.put("chunks", chunks), capacity, levels)
 
-    def __call__(self, projected: Tensor, spec: Any) -> Tensor:
-        return _Recur.apply(projected, self, spec) if torch.is_grad_enabled() else self.forward(projected, spec)
+    def __call__(self, projected: Tensor, spec: Any, keeps_scan: bool) -> Tensor:
+        if torch.is_grad_enabled():
+            return _Recur.apply(projected, self, spec, keeps_scan)  # type: ignore[no-any-return]
+        return self.forward(projected, spec)
 
     @abstractmethod
-    def forward(self, projected: Tensor, spec: Spec) -> Tensor: ...
+    def forward(self, projected: Tensor, spec: Spec) -> Tensor:
+        """Returns the gated norm of the scan's outputs, and keeps nothing for a backward pass."""
 
     @abstractmethod
-    def backward(self, dy: Tensor, projected: Tensor, spec: Spec) -> Tensor:
-        """Returns the gradient of `projected`. It scans again first, since all chunks' states are too large to keep."""
+    def scan_for_backward(self, projected: Tensor, spec: Spec) -> tuple[Any, ...]:
+        """Returns the scan's outputs, and then all else that `backward` needs, which includes every chunk's state."""
+
+    @abstractmethod
+    def gated_norm(self, x: Tensor, out: Tensor, projected: Tensor, spec: Spec) -> Tensor:
+        """Writes the gated norm of the scan's outputs `x` to `out`, which may be `x`, and returns `out`."""
+
+    @abstractmethod
+    def backward(self, dy: Tensor, projected: Tensor, scanned: Sequence[Tensor], spec: Spec) -> Tensor:
+        """Returns the gradient of `projected`. It overwrites `scanned`, which `scan_for_backward` returned."""
 
     def _convolve(self, inputs: Tensor, group: SpanGroup, spec: Spec, shape: Any) -> Tensor | None:
         """Returns the convolution's outputs, or None in decoding, where they go only to the sequences' states.
@@ -186,6 +200,7 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
             self._ring_offset(spec),
             shape,
             BACKWARD=False,
+            maxnreg=None if group.is_decoding else _CONVOLVE_REGISTERS,
             enable_fp_fusion=False,
         )
         return mixed
@@ -205,6 +220,7 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
             -1,
             shape,
             BACKWARD=True,
+            maxnreg=_CONVOLVE_REGISTERS,
         )
         convolution.convolve_backward[grid](
             d_mixed,
@@ -230,15 +246,25 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
 
 
 class _Recur(Function):
+    """Unless it keeps the scan's results, which are twice as large as its input, the backward pass scans again."""
+
     @staticmethod
-    def forward(ctx: Any, projected: Tensor, recurrence: ChunkedRecurrence[Spec], spec: Spec) -> Tensor:
+    def forward(
+        ctx: Any, projected: Tensor, recurrence: ChunkedRecurrence[Spec], spec: Spec, keeps_scan: bool
+    ) -> Tensor:
         ctx.recurrence, ctx.spec = recurrence, spec
-        ctx.save_for_backward(projected)
-        return recurrence.forward(projected, spec)
+        if not keeps_scan:
+            ctx.save_for_backward(projected)
+            return recurrence.forward(projected, spec)
+        scanned = recurrence.scan_for_backward(projected, spec)
+        ctx.save_for_backward(projected, *scanned)
+        return recurrence.gated_norm(scanned[0], torch.empty_like(scanned[0]), projected, spec)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.recurrence.backward(dy.contiguous(), *ctx.saved_tensors, ctx.spec), None, None
+        projected, *scanned = ctx.saved_tensors
+        scanned = scanned or ctx.recurrence.scan_for_backward(projected, ctx.spec)
+        return ctx.recurrence.backward(dy.contiguous(), projected, scanned, ctx.spec), None, None, None
 
 
 def _decoding_group(spans: _Spans, graph_spans: int, tables: Tables) -> SpanGroup:
