@@ -25,7 +25,6 @@ from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.kv_cache import KvCache
 from engine.worker.memory.plan import GIB, make_plan, memory_limit
-from engine.worker.memory.states import StatePool
 from engine.worker.model.loading import load_tokenizer
 from engine.worker.model.model import Model
 from engine.worker.model.sizes import weight_bytes
@@ -68,20 +67,19 @@ class Worker:
         self.budget = budget = MemoryBudget(plan.shared_bytes)
         self.schedule = schedule = Schedule(self.device, plan.micro_batch_tokens)
         self.cache = KvCache(model, plan, budget)
-        states = StatePool(model, budget)
         disk = VersionDisk(model, launch.versions_dir, int(settings.version_disk_gb * GIB), peers.leads)
         self.versions = VersionCache(model, plan, budget, disk)
         slots = SlotCache(model, plan, budget, launch.scratch_dir)
         self.images = images = ImageFeatures(model, plan, budget)
         self.trainer = Trainer(model, plan, peers, budget, schedule, slots, self.versions, images)
-        cache_manager = CacheManager(model, self.cache, states)
+        cache_manager = CacheManager(model, plan, self.cache)
         tokenizer = load_tokenizer(settings)
         stops = StopChecker(model, tokenizer)
         masks = TokenMasks(model.head.vocabulary, tokenizer, stops.ends)
         self.sampler = Sampler(
             model, plan, schedule, cache_manager, self.versions, images, stops, masks, self.trainer.free_memory
         )
-        budget.consumers += [states, self.cache, images, self.versions, slots, self.sampler.scheduler]
+        budget.consumers += [self.cache, self.cache.states, images, self.versions, slots, self.sampler.scheduler]
 
         loaded = time.perf_counter()
         capture_sampling(model, plan, self.cache)

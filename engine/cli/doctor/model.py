@@ -13,6 +13,7 @@ from engine.runtime.plan import PlacementPlan
 from engine.system import toolchain
 from engine.worker.device import Device
 from engine.worker.layers.sharding import Shard
+from engine.worker.kernels.specs import NO_WINDOW
 from engine.worker.memory.plan import GpuRoom, MemoryPlan, make_plan, memory_limit
 from engine.worker.model.backends import why_not_native
 from engine.worker.model.loading import check_weights
@@ -71,7 +72,10 @@ def examine_model(
     yield _context("training", plan.longest_context if shares_limit else plan.longest_sequence, info)
     if samples:
         finding = _context("sampling", plan.longest_context if shares_limit else plan.longest_prompt, info)
-        yield finding._replace(text=f"{finding.text}; all sequences share a cache of {plan.longest_prompt:,}")
+        text = f"{finding.text}; all sequences share a cache of {plan.cache_tokens:,}"
+        if (window := min(plan.windows)) != NO_WINDOW:
+            text += f", or more if they are longer than the sliding window of {window:,}"
+        yield finding._replace(text=text)
 
 
 def _weights(settings: WorkerSettings, device: Device) -> Finding:

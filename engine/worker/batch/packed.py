@@ -46,32 +46,36 @@ class Segment(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    """One attention layer's part of the KV cache. Both are [pages, PAGE_TOKENS, kv heads, head size].
+    """One attention layer's part of the KV cache. Keys and values are [pages, PAGE_TOKENS, kv heads, head size].
 
-    They cover the cache's first block. Kernels reach the other blocks by page addresses that lie beyond it.
+    They cover the cache's first slab. Kernels reach the other slabs by page addresses that lie beyond it.
     """
 
     keys: Tensor
     values: Tensor
+    # The layer finds its pages in the page tables of this group of layers.
+    group: int
+    window: int
 
 
 class CacheView(NamedTuple):
     """Where the sequences of a prefill or a decoding step keep their past."""
 
     layers: Sequence[LayerCache]
-    # This has the address of each page, for all the page tables end to end.
-    pages: Array
+    # This has the address of each page, with each group's page tables end to end.
+    pages: Array  # [groups, entries]
     table_starts: Array  # [spans]
-    # For each span, this many leading tokens lie in the same pages as those of the span before it.
+    # For each span, this many leading tokens lie in the same pages as those of the span before it, in the layers
+    # that have no window.
     shared: Array
     # If the model has recurrent layers, each span has a state of shape [those layers, state size].
     states: Sequence[Tensor]
     # Each span has a dictionary, in which the transformers backend keeps its own cache.
     private: Sequence[dict[str, Any]]
 
-    def locate(self, span: Array, position: Array) -> tuple[Array, Array]:
+    def locate(self, group: int, span: Array, position: Array) -> tuple[Array, Array]:
         """Returns the address of the page that holds each position, and the position's place in that page."""
-        return self.pages[self.table_starts[span] + position // PAGE_TOKENS], position % PAGE_TOKENS
+        return self.pages[group][self.table_starts[span] + position // PAGE_TOKENS], position % PAGE_TOKENS
 
 
 class Embeddings(NamedTuple):
@@ -125,11 +129,10 @@ class PackedBatch:
         positions: Array = np.arange(len(self.tokens)) + np.repeat(self.firsts - self.starts, self.lengths)
         return positions
 
-    @property
-    def kv_slots(self) -> tuple[Array, Array]:
-        """The page that each token's key and value go to, and their place in it."""
+    def kv_slots(self, group: int) -> tuple[Array, Array]:
+        """Returns the page that each token's key and value go to in this group of layers, and their place in it."""
         assert self.cache
-        return self.cache.locate(np.repeat(np.arange(len(self.lengths)), self.lengths), self.positions)
+        return self.cache.locate(group, np.repeat(np.arange(len(self.lengths)), self.lengths), self.positions)
 
     @cached_property
     def ancestry(self) -> list[list[int]]:

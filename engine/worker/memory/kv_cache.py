@@ -14,9 +14,10 @@ from torch import Tensor
 
 from engine.records.base import Array
 from engine.worker.memory.budget import Cost, MemoryBudget
-from engine.worker.memory.kv_layout import layer_caches, page_bytes
+from engine.worker.memory.kv_layout import KvLayout
 from engine.worker.memory.pages import PageManager
 from engine.worker.memory.plan import MemoryPlan
+from engine.worker.memory.states import StatePool
 from engine.worker.model.model import Model
 
 # This bounds the size of the temporary tensor that a copy makes.
@@ -24,25 +25,36 @@ _PAGES_PER_COPY = 64
 
 
 class KvCache:
-    """Owns the tensors of the KV cache. Its `pages` record who uses which page."""
+    """Owns the tensors of the KV cache. Its `pages` record who uses which page.
+
+    The recurrent `states` are here too, because whichever of an idle page and a cached state ranks lower makes room for
+    the other kind. The memory budget must therefore ask the cache before it asks the states.
+    """
 
     def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget) -> None:
         self._model = model
         self._plan = plan
         self._budget = budget
+        self._layout = KvLayout.of(model)
+        self.windows = plan.windows
         # In the transformers backend, transformers holds the keys and values, and pages only count them.
-        self._page_bytes = page_bytes(model) if model.native else 1
+        self._page_bytes = self._layout.page_bytes if model.native else 1
         self.pages = PageManager()
+        self.states = StatePool(model, budget, self.pages.rank_now)
         self._slabs: list[Tensor] = []
         # This maps a page's number to its place, which is counted through all slabs in order.
         self._places = np.zeros(plan.slab_pages * plan.max_slabs, np.int64)
-        self._slab_addresses = np.zeros(plan.max_slabs, np.int64)
+        self._addresses = np.zeros_like(self._places)
         # These page numbers belong to no slab.
         self._unused = list(range(len(self._places) - 1, -1, -1))
         self._grow()
-        # The padding rows of a CUDA graph write their keys and values to this page.
-        self.padding_page = self.pages.withdraw(1)[0]
-        self.layers = layer_caches(model, self._slabs[0])
+        # No sequence owns this page. It stands for the pages behind a window, and CUDA graphs are captured on it.
+        self.blank_page = self.pages.withdraw(1)[0]
+        self.clear_blank_page()
+        self.layers = self._layout.layer_caches(self._slabs[0])
+
+    def clear_blank_page(self) -> None:
+        self._slabs[0][self._places[self.blank_page]] = 0
 
     @property
     def most_pages(self) -> int:
@@ -60,8 +72,7 @@ class KvCache:
 
     def addresses(self, pages: Array) -> Array:
         """Returns the current address of each of these page numbers."""
-        slabs, within = np.divmod(self._places[pages], self._plan.slab_pages)
-        addresses: Array = self._slab_addresses[slabs] + within
+        addresses: Array = self._addresses[pages]
         return addresses
 
     def can_allocate(self, count: int, other_bytes: int = 0) -> bool:
@@ -75,12 +86,16 @@ class KvCache:
 
     def take(self, count: int) -> list[int] | None:
         """Returns so many pages, growing the cache if it can, or None if there are too few."""
-        while self.pages.free < count and len(self._slabs) < self._plan.max_slabs:
-            up_to = Cost.NOTHING if self.pages.available >= count else Cost.IDLE_SLOTS
-            if not self._budget.make_room(self._plan.slab_bytes, up_to, self):
-                break
-            self._grow()
-        return self.pages.take(count) if self.pages.available >= count else None
+        while self.pages.free < count:
+            has_enough = self.pages.available >= count
+            up_to = Cost.NOTHING if has_enough else Cost.IDLE_SLOTS
+            if len(self._slabs) < self._plan.max_slabs and self._budget.make_room(self._plan.slab_bytes, up_to, self):
+                self._grow()
+            elif not has_enough:
+                return None
+            elif not self.pages.evict(count, below=self.states.least_rank):
+                self.states.reclaim(Cost.IDLE_PREFIXES)
+        return self.pages.take(count)
 
     def copy(self, pairs: Iterable[tuple[int, int]]) -> None:
         """Copies the contents of pages. Each pair is a source and a target."""
@@ -106,6 +121,8 @@ class KvCache:
         """Frees the last slab, after moving its pages that are in use to free ones elsewhere."""
         if cost > Cost.IDLE_PREFIXES or not self.reclaimable_bytes(cost):
             return False
+        if not self.pages.evict(self._plan.slab_pages, below=self.states.least_rank):
+            return False
         edge = (len(self._slabs) - 1) * self._plan.slab_pages
         leaving = self.pages.withdraw(self._plan.slab_pages)
         vacant = [page for page in leaving if self._places[page] < edge]
@@ -113,6 +130,7 @@ class KvCache:
         moves = list(zip(occupants, vacant, strict=True))
         self.copy(move for move in moves if self.pages.holds_keys(move[0]))
         self._places[occupants] = self._places[vacant]
+        self._addresses[occupants] = self._addresses[vacant]
         self._places[leaving] = 0
         self._unused += leaving
         self._slabs.pop()
@@ -124,8 +142,8 @@ class KvCache:
         raw = torch.empty((count + bool(self._slabs)) * size, dtype=torch.uint8, device=self._model.device.where)
         distance = raw.data_ptr() - self._slabs[0].data_ptr() if self._slabs else 0
         skipped = -distance % size
-        self._slab_addresses[len(self._slabs)] = (distance + skipped) // size
         pages = [self._unused.pop() for _ in range(count)]
         self._places[pages] = np.arange(count) + len(self._slabs) * count
+        self._addresses[pages] = np.arange(count) + (distance + skipped) // size
         self._slabs.append(raw[skipped : skipped + count * size].view(count, size))
         self.pages.add(pages)

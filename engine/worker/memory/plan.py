@@ -1,8 +1,9 @@
 """The memory plan says what is set aside on a device for good, and which limits follow from that."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -13,8 +14,10 @@ from engine.system.host import memory_bytes
 from engine.system.toolchain import ADA
 from engine.worker.batch.packed import PAGE_TOKENS
 from engine.worker.device import Device
-from engine.worker.memory import kv_layout
+from engine.worker.kernels.specs import NO_WINDOW
 from engine.worker.memory.activations import Activations
+from engine.worker.memory.kv_layout import KvLayout
+from engine.worker.memory.pages import first_kept_page, pages_for
 from engine.worker.model.model import Model
 from engine.worker.model.sizes import flags_that_fit
 from engine.worker.model.stepwise import KEEP_ALL
@@ -70,6 +73,8 @@ class MemoryPlan:
     slab_pages: int
     slab_bytes: int
     max_slabs: int
+    # Each group of layers has this window, and takes one page for every 16 tokens that it keeps.
+    windows: tuple[int, ...]
     micro_batch_tokens: int
     # A training micro-batch with more tokens than this runs without a CUDA graph.
     graph_tokens: int
@@ -81,10 +86,31 @@ class MemoryPlan:
     # This says whether a multi-step decode is launched before the previous one has been read back.
     async_decode: bool
 
+    def pages_held(self, tokens: int, shared_tokens: int = 0) -> int:
+        """Returns the pages of a decoding sequence of so many tokens, less those of a prefix that it shares."""
+        pages, shared = pages_for(tokens), shared_tokens // PAGE_TOKENS
+        if self.windows == (NO_WINDOW,):
+            # The scheduler asks this of every sequence at every step.
+            return pages - shared
+        return sum(pages - max(shared, first_kept_page(tokens, window)) for window in self.windows)
+
     @property
+    def cache_tokens(self) -> int:
+        """The tokens that the KV cache holds at its largest, if no sequence is longer than a sliding window."""
+        return (self.slab_pages * self.max_slabs - 1) // len(self.windows) * PAGE_TOKENS
+
+    @cached_property
     def longest_prompt(self) -> int:
         """The length of a sequence that, alone in the KV cache, still has room for two multi-step decodes."""
-        return (self.slab_pages * self.max_slabs - 1) * PAGE_TOKENS - 2 * self.decode_steps
+        # Beside its window, a group holds the tokens that are being computed.
+        ahead = max(self.micro_batch_tokens, 2 * self.decode_steps) + PAGE_TOKENS
+
+        def most_held(pages: int) -> int:
+            return sum(pages - first_kept_page(pages * PAGE_TOKENS - ahead, window) for window in self.windows)
+
+        lengths = range(1, NO_WINDOW // PAGE_TOKENS)
+        pages = bisect_right(lengths, self.slab_pages * self.max_slabs - 1, key=most_held)
+        return pages * PAGE_TOKENS - 2 * self.decode_steps
 
     @property
     def longest_context(self) -> int:
@@ -140,7 +166,7 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
     on_gpu = model.device.is_gpu
     with model.on_trial():
         activations = Activations.of(model)
-        page_bytes = kv_layout.page_bytes(model)
+        page_bytes, groups = KvLayout.of(model)
     micro_batch = settings.micro_batch_tokens or (8192 if on_gpu else 1024)
     workspace = int(min(_WORKSPACE_BYTES, spare * WORKSPACE_SHARE))
     token_bytes = activations.token_bytes(KEEP_ALL)
@@ -150,12 +176,12 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
     shared = spare - workspace - graph_tokens * token_bytes
 
     if model.has_kernels:
-        slab_pages = max(4, min(_SLAB_BYTES, shared // 16) // page_bytes)
-        slab_pages = min(slab_pages, 1 << 12)
+        slab_pages = max(4 * len(groups), min(_SLAB_BYTES, shared // 16) // page_bytes)
+        slab_pages = min(slab_pages, len(groups) << 12)
         max_slabs = max(1, min(int(shared * 0.9) // (slab_pages * page_bytes), 256))
     else:
         useful_pages = settings.max_sequence_length * ((64 if on_gpu else 4) if samples else 1) // PAGE_TOKENS
-        slab_pages = min(int(spare * FIXED_CACHE_SHARE / page_bytes), useful_pages) + 3
+        slab_pages = min(int(spare * FIXED_CACHE_SHARE / page_bytes), useful_pages * len(groups)) + 3 * len(groups)
         max_slabs = 1
     beside_cache = shared - slab_pages * page_bytes
     host_gb = settings.host_cache_gb
@@ -176,6 +202,7 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
         slab_pages=slab_pages,
         slab_bytes=slab_pages * page_bytes,
         max_slabs=max_slabs,
+        windows=tuple(group.window for group in groups),
         micro_batch_tokens=micro_batch,
         graph_tokens=graph_tokens,
         longest_sequence=int(beside_cache * 0.95 / activations.token_bytes(activations.choices[-1])),

@@ -4,60 +4,119 @@ A state cannot be rolled back past the start of its open chunk, so a cached stat
 there.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TypeAlias
+
 import torch
 from torch import Tensor
 
 from engine.worker.memory.budget import Cost, MemoryBudget
-from engine.worker.memory.pages import PageKey
+from engine.worker.memory.pages import Priority, Rank, Scope
 from engine.worker.memory.plan import state_shape
 from engine.worker.model.model import Model
+
+StateKey: TypeAlias = tuple[Scope, bytes]
+
+
+class Origin(Enum):
+    """Why a state is cached."""
+
+    # A prompt ended or branched here, so any number of sequences may start from it.
+    PROMPT = auto()
+    # A reply ended here, and usually one next turn starts from it.
+    REPLY = auto()
+    # A running sequence may turn out to have stopped here, after its own state has gone on.
+    POSSIBLE_STOP = auto()
+
+
+@dataclass
+class _CachedState:
+    values: Tensor
+    origin: Origin
+    rank: Rank
 
 
 class StatePool:
     """Allocates recurrent states, and counts them for the memory budget."""
 
-    def __init__(self, model: Model, budget: MemoryBudget) -> None:
+    def __init__(self, model: Model, budget: MemoryBudget, rank_now: Callable[[Priority], Rank]) -> None:
         self._budget = budget
+        self._rank_now = rank_now
         self._where = model.device.where
         self._shape = state_shape(model)
         self.size_bytes = self._shape.numel() * 4
         self.running = 0
-        # The least recently used state is first.
-        self._cached: dict[PageKey, Tensor] = {}
+        self._cached: dict[StateKey, _CachedState] = {}
 
-    def __contains__(self, key: PageKey) -> bool:
+    def __contains__(self, key: StateKey) -> bool:
         return key in self._cached
 
-    def take(self, key: PageKey | None = None) -> Tensor | None:
+    @property
+    def least_rank(self) -> Rank | None:
+        """The rank of the cached state that is next to be evicted, if there is one."""
+        return min((cached.rank for cached in self._cached.values()), default=None)
+
+    def origin(self, key: StateKey) -> Origin | None:
+        return self._cached[key].origin if key in self._cached else None
+
+    def take(self, key: StateKey | None = None) -> Tensor | None:
         """Returns a state for one sequence until `release`, or None if there is no room.
 
         With a key, it starts as that cached state. Without one it is uninitialised, since prefill does not read it at
         position 0.
         """
         cached = None if key is None else self._cached.pop(key)
-        if not self._budget.make_room(self.size_bytes * (1 if cached is None else 2), Cost.IDLE_SLOTS):
-            # There is no room for a copy, so the sequence takes the cached state itself.
-            state = cached
-        elif cached is None or key is None:
-            state = torch.empty(self._shape, device=self._where)
-        else:
-            state = cached.clone()
-            self._cached[key] = cached
-        if state is not None:
+        if cached is None or key is None:
+            if not self._budget.make_room(self.size_bytes, Cost.IDLE_SLOTS):
+                return None
             self.running += 1
-        return state
+            return torch.empty(self._shape, device=self._where)
+        self.running += 1
+        # A reply that has been continued once is seldom continued again, so its copy displaces nothing.
+        is_reply = cached.origin is Origin.REPLY
+        if not self._budget.make_room(self.size_bytes, Cost.NOTHING if is_reply else Cost.IDLE_SLOTS):
+            return cached.values
+        rank = self._rank_now(Priority.PASSED if is_reply else Priority.RECENT)
+        self._cached[key] = _CachedState(cached.values, Origin.PROMPT, rank)
+        return cached.values.clone()
 
-    def release(self) -> None:
+    def release(self, state: Tensor, key: StateKey | None = None) -> None:
+        """Takes a sequence's state back. With a key it stays cached as the end of a reply, which needs no copy."""
         self.running -= 1
+        if key is not None and not self.touch(key, Origin.REPLY):
+            self._cached[key] = _CachedState(state, Origin.REPLY, self._rank_now(Priority.RECENT))
 
-    def remember(self, key: PageKey, state: Tensor) -> None:
+    def remember(self, key: StateKey, state: Tensor, origin: Origin) -> None:
         """Caches a copy of the state, if room can be made at no greater cost than other idle prefixes."""
-        if key not in self._cached and self._budget.make_room(self.size_bytes, Cost.IDLE_PREFIXES):
-            self._cached[key] = state.clone()
+        if not self.touch(key, origin) and self._budget.make_room(self.size_bytes, Cost.IDLE_PREFIXES):
+            self._cached[key] = _CachedState(state.clone(), origin, self._rank_now(Priority.RECENT))
+
+    def touch(self, key: StateKey, origin: Origin) -> bool:
+        """Marks a cached state as just used for this reason, and returns whether there is one."""
+        if cached := self._cached.get(key):
+            cached.rank = self._rank_now(Priority.RECENT)
+            # A state that was reached in two ways is likely to be wanted twice.
+            if origin is not Origin.POSSIBLE_STOP:
+                cached.origin = origin if cached.origin is Origin.POSSIBLE_STOP else Origin.PROMPT
+        return cached is not None
+
+    def rule_out_stop(self, key: StateKey) -> None:
+        """Drops the state if it was cached only in case its sequence had stopped there."""
+        if self.origin(key) is Origin.POSSIBLE_STOP:
+            del self._cached[key]
+
+    def supersede(self, serial: int) -> None:
+        """Makes the cached states of the version with this serial the first to be evicted."""
+        rank = self._rank_now(Priority.SUPERSEDED)
+        for (scope, _), cached in self._cached.items():
+            if scope.serial == serial:
+                cached.rank = rank
 
     def forget(self, serial: int | None = None) -> None:
         """Drops the cached states of the version with this serial, or of all versions."""
-        self._cached = {key: state for key, state in self._cached.items() if serial not in (None, key[0])}
+        self._cached = {key: cached for key, cached in self._cached.items() if serial not in (None, key[0].serial)}
 
     @property
     def device_bytes(self) -> int:
@@ -71,5 +130,5 @@ class StatePool:
     def reclaim(self, cost: Cost) -> bool:
         if cost is not Cost.IDLE_PREFIXES or not self._cached:
             return False
-        del self._cached[next(iter(self._cached))]
+        del self._cached[min(self._cached, key=lambda key: self._cached[key].rank)]
         return True

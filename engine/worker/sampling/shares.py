@@ -9,8 +9,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping
 
 from engine.system.fair_queue import RoundRobin
-from engine.worker.batch.packed import PAGE_TOKENS
-from engine.worker.memory.pages import pages_for
+from engine.worker.memory.plan import MemoryPlan
 from engine.worker.request import Account
 from engine.worker.sampling.lengths import LengthEstimator
 from engine.worker.sampling.sequences import Sequence
@@ -26,10 +25,10 @@ class Shares:
     """Keeps the waiting and the admitted sequences, and says which to admit or preempt next."""
 
     def __init__(
-        self, most_pages: int, most_sequences: int, weights: Mapping[str, float], lengths: LengthEstimator
+        self, most_pages: int, plan: MemoryPlan, weights: Mapping[str, float], lengths: LengthEstimator
     ) -> None:
         self._most_pages = most_pages
-        self._most_sequences = most_sequences
+        self._plan = plan
         self._weights = weights
         self._lengths = lengths
         # The oldest sequence comes first.
@@ -101,7 +100,7 @@ class Shares:
         if newcomer is not None:
             pages += self._added_pages(newcomer)
             sequences += 1
-        return max(pages / self._most_pages, sequences / self._most_sequences) / self._weights[user]
+        return max(pages / self._most_pages, sequences / self._plan.max_sequences) / self._weights[user]
 
     def victim(self) -> Sequence:
         """Returns the sequence to preempt when memory has run out: the newest of the user with the greatest load."""
@@ -148,5 +147,5 @@ class Shares:
         return self._pages_of(sequence, shares_prompt=sequence.group.running > 0)
 
     def _pages_of(self, sequence: Sequence, shares_prompt: bool) -> int:
-        shared = len(sequence.group.command.prompt) // PAGE_TOKENS if shares_prompt else 0
-        return pages_for(self._lengths.expected(sequence)) - shared
+        shared_tokens = len(sequence.group.command.prompt) if shares_prompt else 0
+        return self._plan.pages_held(self._lengths.expected(sequence), shared_tokens)

@@ -44,7 +44,7 @@ def self_check(model: Model, cache: KvCache) -> None:
     """Raises `StartupError` if the model's results are wrong, and clears `model.is_exact` if their bits differ."""
     window = min((spec.window for spec in model.native.attention), default=NO_WINDOW) if model.native else NO_WINDOW
     window = min(window, getattr(model.config, "sliding_window", None) or NO_WINDOW)
-    longest = min(model.settings.max_sequence_length, (cache.most_pages - 1) * PAGE_TOKENS)
+    longest = min(model.settings.max_sequence_length, (cache.most_pages // len(cache.windows) - 1) * PAGE_TOKENS)
     # On a GPU the probe is longer, because small and large batches take different kernels there.
     least = _LEAST_TOKENS * (5 if model.device.is_gpu else 1)
     length = min(max(least, window + min(window, 512) if window < longest else 0), max(longest, 2 * _COMPARED))
@@ -98,10 +98,10 @@ def _probe_adapter(model: Model) -> Weights:
 def _served(model: Model, cache: KvCache, tokens: Tensor, adapter: Weights) -> dict[str, Tensor]:
     """Returns the probe's last logprobs as the server computes them, in training and in sampling."""
     poison = model.layout.weights(adapter.spec, torch.full_like(adapter.values, float("nan")))
-    pages = cache.take(1 + pages_for(len(tokens)))
+    pages = cache.take(len(cache.windows) * (1 + pages_for(len(tokens))))
     assert pages is not None
     states = list(torch.empty(2, *state_shape(model), device=tokens.device))
-    addresses = cache.addresses(np.array(pages))
+    addresses = cache.addresses(np.reshape(pages, (len(cache.windows), -1)))
     view = CacheView(cache.layers, addresses, np.arange(2), np.zeros(2, int), states, [{}, {}])
 
     def run(mode: Mode, start: int, end: int, neighbour: range) -> Tensor:

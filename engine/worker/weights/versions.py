@@ -38,6 +38,7 @@ class _PublishCount:
     """The number of versions that a run has published. They all refer to it, also after the run is detached."""
 
     total: int = 0
+    newest_serial: int | None = None
 
 
 @dataclass(eq=False)
@@ -110,11 +111,16 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
         self._copier = ThreadPoolExecutor(1, "version-copies")
         # The prefix cache has yet to forget the versions with these serials.
         self.dropped: list[int] = []
+        # It has yet to learn that these versions' runs have published newer ones.
+        self.superseded: list[int] = []
 
     def publish(self, tenant: str, version: Version, values: Tensor) -> None:
         """Keeps a copy of these flat weights on the device as the version."""
         cached = self._hold(tenant, version)
         cached.publishes = self._publishes[tenant]
+        if (previous := cached.publishes.newest_serial) is not None:
+            self.superseded.append(previous)
+        cached.publishes.newest_serial = cached.serial
         cached.publishes.total += 1
         cached.number = cached.publishes.total
         is_within_share = cached.number * cached.size_bytes <= _SHARE_OF_DISK * self._disk.budget_bytes

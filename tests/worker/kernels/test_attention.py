@@ -37,7 +37,9 @@ class Layer:
             0, 4, 1, SIZE, SIZE**-0.5, KvFormat(device.dtype), window, gated=True, sinks=torch.randn(4, **options)
         )
         self.qkv = 2 * torch.randn(LENGTH, 10 * SIZE, **options)
-        self.cache = LayerCache(*torch.full((2, PAGES, PAGE_TOKENS, 1, SIZE), torch.nan, **options))
+        self.cache = LayerCache(
+            *torch.full((2, PAGES, PAGE_TOKENS, 1, SIZE), torch.nan, **options), 0, self.spec.window
+        )
         self.trained = self.run([(0, LENGTH)], Mode.SCORE)
         self.prefilled = self.run([(0, LENGTH)], Mode.PREFILL)
 
@@ -47,7 +49,7 @@ class Layer:
         view = None
         if mode is not Mode.SCORE:
             starts = np.zeros_like(firsts)
-            view = CacheView([self.cache], np.arange(PAGES), starts, starts + shared, [], [])
+            view = CacheView([self.cache], np.arange(PAGES)[None], starts, starts + shared, [], [])
         qkv = torch.cat([self.qkv[first : first + length] for first, length in spans])
         batch = PackedBatch(mode, qkv[:, 0], lengths, firsts, [], view)
         angles = torch.zeros(len(qkv), 8, device=qkv.device)

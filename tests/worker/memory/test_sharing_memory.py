@@ -28,7 +28,7 @@ class ArenaCache(kv_cache.KvCache):
         self._arena = torch.full((plan.max_slabs + 1, plan.slab_bytes * 2), 255, dtype=torch.uint8)  # NaNs
         super().__init__(model, plan, budget)
         pages = self._arena.nbytes // self._page_bytes
-        self.layers = kv_cache.layer_caches(model, self._arena.view(pages, self._page_bytes))
+        self.layers = self._layout.layer_caches(self._arena.view(pages, self._page_bytes))
 
     def reclaim(self, cost):
         has_shrunk = super().reclaim(cost)
@@ -96,7 +96,7 @@ def test_giving_back_moves_running_sequences_and_recomputes_none(roomy, cramped)
         cramped.worker.step()
     grown = slabs_of(cramped)
     addresses = cramped.worker.cache.addresses(
-        pages := np.array(next(iter(cramped.worker.sampler.scheduler.admitted)).pages)
+        pages := np.array(next(iter(cramped.worker.sampler.scheduler.admitted)).pages.groups[0].pages)
     )
 
     cramped.submit((train(name, [24]), answers.append))

@@ -162,7 +162,7 @@ def test_running_out_of_memory_preempts_and_changes_no_token(rig, replan, monkey
     request = sample(rig.publish(*rig.tenant(), write=True), 50, num_samples=2)
     expected = tokens_of(rig.do(request))
     rig = replan(async_decode=async_decode)
-    for keys_or_values in itertools.chain(*rig.worker.cache.layers):
+    for keys_or_values in itertools.chain(*(layer[:2] for layer in rig.worker.cache.layers)):
         keys_or_values.fill_(float("nan"))
     calls, forward = itertools.count(), rig.worker.model.forward
 

@@ -6,7 +6,8 @@ Queries are [tokens, heads, head size]; keys and values are [tokens, kv heads, h
 import math
 import warnings
 from abc import ABC, abstractmethod
-from functools import cached_property, partial
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from engine.worker.batch.packed import PAGE_TOKENS, Mode, PackedBatch
+from engine.worker.batch.packed import PAGE_TOKENS, LayerCache, Mode, PackedBatch
 from engine.worker.device import Device
 from engine.worker.kernels.autograd import Linear
 from engine.worker.kernels.base_weight import FP8, FP8_MAX
@@ -82,34 +83,50 @@ class _CachedAttention(_TorchAttention):
         super().__init__(batch, device)
         assert batch.cache
         self._cache = batch.cache
-        self._written = tuple(map(device.upload, batch.kv_slots))
+        groups = {layer.group for layer in batch.cache.layers}
+        self._written = {group: tuple(map(device.upload, batch.kv_slots(group))) for group in groups}
+        # Layers that agree in both read the same KV slots.
+        self._kinds = {(layer.group, layer.window) for layer in batch.cache.layers}
 
-    def _extend(self, k: Tensor, v: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+    def _extend(self, k: Tensor, v: Tensor, spec: AttentionSpec) -> LayerCache:
         """Writes the new keys and values to their KV slots, and returns the layer's cache."""
-        keys, values = self._cache.layers[spec.index]
-        keys[self._written] = k.to(keys.dtype)
-        values[self._written] = v.to(values.dtype)
-        return keys, values
+        layer = self._cache.layers[spec.index]
+        layer.keys[self._written[layer.group]] = k.to(layer.keys.dtype)
+        layer.values[self._written[layer.group]] = v.to(layer.values.dtype)
+        return layer
 
 
 class _PrefillAttention(_CachedAttention):
     """Attention that gathers the pages of one span at a time."""
 
-    @cached_property
-    def _read(self) -> list[tuple[Tensor, int]]:
-        """The pages of each span, and the number of tokens in them."""
-        ends = (self._batch.firsts + self._batch.lengths).tolist()
-        locate = self._cache.locate
-        pages = (locate(np.array(span), np.arange(0, end, PAGE_TOKENS))[0] for span, end in enumerate(ends))
-        return list(zip(map(self._device.upload, pages), ends, strict=True))
+    def __init__(self, batch: PackedBatch, device: Device) -> None:
+        super().__init__(batch, device)
+        self._read = {kind: self._pages_read(*kind) for kind in self._kinds}
+
+    def _pages_read(self, group: int, window: int) -> list[tuple[Tensor, int]]:
+        """Returns each span's pages from the start of its first token's window, and the number of tokens in them."""
+        read = []
+        for span, (first, length) in enumerate(zip(self._batch.firsts.tolist(), self._lengths, strict=True)):
+            start, end = max(0, first + 1 - window) // PAGE_TOKENS * PAGE_TOKENS, first + length
+            pages, _ = self._cache.locate(group, np.array(span), np.arange(start, end, PAGE_TOKENS))
+            read.append((self._device.upload(pages), end - start))
+        return read
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
-        keys, values = self._extend(k, v, spec)
+        keys, values, group, window = self._extend(k, v, spec)
         outputs = []
-        for own, (pages, end) in zip(q.split(self._lengths), self._read, strict=True):
+        for own, (pages, end) in zip(q.split(self._lengths), self._read[group, window], strict=True):
             k, v = (cached.index_select(0, pages).flatten(0, 1)[:end].to(q.dtype) for cached in (keys, values))
             outputs.append(_one_span(own, k, v, spec))
         return torch.cat(outputs)
+
+
+class _SlotsRead(NamedTuple):
+    """The KV slots that each sequence's token reads, as [sequences, slots], and which of them are not padding."""
+
+    pages: Tensor
+    within: Tensor
+    mask: Tensor
 
 
 class _DecodeAttention(_CachedAttention):
@@ -117,43 +134,44 @@ class _DecodeAttention(_CachedAttention):
 
     def __init__(self, batch: PackedBatch, device: Device) -> None:
         super().__init__(batch, device)
-        last = batch.firsts[:, None]
-        positions = np.arange(batch.firsts.max() + 1)
+        self._read = {kind: self._slots_read(*kind) for kind in self._kinds}
+        self._patterns: dict[tuple[int, ...], Tensor] = {}
+
+    def _slots_read(self, group: int, window: int) -> _SlotsRead:
+        last = self._batch.firsts[:, None]
+        positions = np.maximum(last + 1 - window, 0) + np.arange(min(last.max() + 1, window))
         # A short sequence is padded with its own last token: a mask would not stop a NaN in another's page.
-        read = self._cache.locate(np.arange(len(last))[:, None], np.minimum(positions, last))
-        self._read = tuple(map(device.upload, read))
-        self._behind = device.upload(last - positions)[:, None, None]
-        # Masks are cached by the window, and patterns by the number of heads.
-        self._masks: dict[int, Tensor] = {}
-        self._patterns: dict[int, Tensor] = {}
+        pages, within = self._cache.locate(group, np.arange(len(last))[:, None], np.minimum(positions, last))
+        upload = self._device.upload
+        return _SlotsRead(upload(pages), upload(within), upload(positions <= last)[:, None, None])
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
-        keys, values = self._extend(k, v, spec)
-        if spec.window not in self._masks:
-            self._masks[spec.window] = (self._behind >= 0) & (self._behind < spec.window)
+        keys, values, group, window = layer = self._extend(k, v, spec)
+        pages, within, mask = self._read[group, window]
         # The query heads that share a KV head are folded into the query axis, so that one call serves them all.
         q = q.unflatten(1, (spec.kv_heads, -1))
-        mask = self._masks[spec.window]
         sinks = None if spec.sinks is None else spec.sinks.view(spec.kv_heads, -1, 1)
         if keys.is_cpu and keys.dtype == torch.float32:
             # Sparse matmuls read the cache where it lies, which saves copying it at every step.
-            pattern = self._pattern(keys, spec)
+            pattern = self._pattern(layer, spec)
             keys = _as_rows(keys)
             values = _as_rows(values)
             dot_products = torch.sparse.sampled_addmm(pattern, q.flatten(0, 2), keys.T).values()
             weights = _weights(dot_products.view(*q.shape[:3], -1), mask, sinks, spec).flatten(0, 2)
             out = embedding_bag(pattern.col_indices().view_as(weights), values, mode="sum", per_sample_weights=weights)
             return out.view(len(q), spec.heads, -1)
-        k, v = (cached[self._read].to(q.dtype).transpose(1, 2) for cached in (keys, values))
+        k, v = (cached[pages, within].to(q.dtype).transpose(1, 2) for cached in (keys, values))
         if _is_explicit(spec):
             return (_weights(q @ k.mT, mask, sinks, spec).to(v.dtype) @ v).flatten(1, 2)
         return scaled_dot_product_attention(q, k, v, mask, scale=spec.scale).flatten(1, 2)
 
-    def _pattern(self, keys: Tensor, spec: AttentionSpec) -> Tensor:
+    def _pattern(self, layer: LayerCache, spec: AttentionSpec) -> Tensor:
         """Returns a sparse matrix with a zero at each key that a query reads: [sequences * heads, `_as_rows` rows]."""
-        if spec.heads not in self._patterns:
+        keys, _, group, window = layer
+        kind = group, window, spec.heads, spec.kv_heads, spec.head_size
+        if kind not in self._patterns:
             kv_head = torch.arange(spec.heads)[:, None] // (spec.heads // spec.kv_heads)
-            pages, within = self._read
+            pages, within, _ = self._read[group, window]
             first_rows = pages * (keys.stride(0) // spec.head_size) + within * spec.kv_heads
             columns = (first_rows[:, None] + kv_head).flatten(0, 1)
             starts = torch.arange(len(columns) + 1) * columns.shape[1]
@@ -161,10 +179,10 @@ class _DecodeAttention(_CachedAttention):
             # torch warns that this layout is in beta.
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 # The check is off because the columns are in the sequence's order, and its padding repeats one.
-                self._patterns[spec.heads] = torch.sparse_csr_tensor(
+                self._patterns[kind] = torch.sparse_csr_tensor(
                     starts, columns.ravel(), torch.zeros(columns.numel()), shape, check_invariants=False
                 )
-        return self._patterns[spec.heads]
+        return self._patterns[kind]
 
 
 def _as_rows(cached: Tensor) -> Tensor:

@@ -72,13 +72,19 @@ class TiledAttention:
 
     def __init__(self, batch: PackedBatch, rows: int, spec: AttentionSpec, tables: Tables) -> None:
         self._cache, self._rows, self._tables, self._window = batch.cache, rows, tables, spec.window
+        # The cache may divide these layers into several groups, which differ only in their pages.
         if batch.cache:
-            pages, table_starts, kv_slots = batch.cache.pages, batch.cache.table_starts, batch.kv_slots
+            table_starts = batch.cache.table_starts
+            groups = {layer.group for layer in batch.cache.layers if layer.window == spec.window}
+            by_group = {group: (batch.cache.pages[group], batch.kv_slots(group)) for group in groups}
         else:
             pages, table_starts = _pages_in_batch(batch)
-            kv_slots = np.arange(len(batch.tokens)), np.zeros(len(batch.tokens), np.int64)
-        self._pages = self._put("pages", pages)
-        self._kv_slots = self._put("kv slots", counted(*kv_slots))
+            by_group = {0: (pages, (np.arange(len(batch.tokens)), np.zeros(len(batch.tokens), np.int64)))}
+        self._pages: dict[int, Tensor] = {}
+        self._kv_slots: dict[int, Tensor] = {}
+        for group, (pages, kv_slots) in by_group.items():
+            self._pages[group] = self._put(f"pages of group {group}", pages)
+            self._kv_slots[group] = self._put(f"kv slots of group {group}", counted(*kv_slots))
 
         tile_tokens = _WIDE_TILE // (spec.heads // spec.kv_heads)
         tiles = query_tiles.whole_tiles(batch, table_starts, tile_tokens, spec.window)
@@ -108,8 +114,9 @@ class TiledAttention:
         shape = _shape(spec, rotation.cos.shape[1])
         dtype, key_scale, value_scale = spec.kv_format
         if self._cache:
-            keys, values = self._cache.layers[spec.index]
+            keys, values, group, _ = self._cache.layers[spec.index]
         else:
+            group = 0
             keys, values = qkv.new_empty(2, rows, shape.kv_width, dtype=dtype).unbind()
         q = qkv.new_empty(rows, spec.heads * spec.head_size)
         out = torch.empty_like(q)
@@ -126,7 +133,7 @@ class TiledAttention:
             q,
             keys,
             values,
-            self._kv_slots,
+            self._kv_slots[group],
             keys.stride(0),
             key_scale,
             value_scale,
@@ -146,7 +153,7 @@ class TiledAttention:
                     partials,
                     launch.table,
                     self._partial_table if self._cache else None,
-                    self._pages,
+                    self._pages[group],
                     keys.stride(0),
                     spec.window,
                     value_scale,
@@ -195,7 +202,7 @@ class TiledAttention:
             d_q,
             d_qkv,
             self._wide.table,
-            self._pages,
+            self._pages[0],
             keys.stride(0),
             spec.window,
             value_scale,
