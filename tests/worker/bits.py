@@ -146,3 +146,17 @@ def check_the_cache_changes_nothing(rig, tenant, prompt, max_tokens=24):
     assert len(later) == 2
     for completions in later:
         same_bits([each.logprobs for each in completions], [each.logprobs for each in first])
+
+
+def check_later_turns_change_nothing(rig, tenant, prompt, lengths):
+    """Replies of these lengths end on a stop token. Each next turn reuses them, and has a cold prefill's bits."""
+    version = rig.publish(*tenant)
+    request = sample(version, prompt, max_tokens=max(lengths) + 8, params={"temperature": 100.0})
+    reply = rig.do(request, user="rehearsal").completions[0].tokens.tolist()
+    for length in lengths:
+        stopping = replace(request, params=replace(request.params, stop_tokens=(reply[length - 1],)))
+        history = [*request.prompt, *rig.do(stopping, user=f"warm {length}").completions[0].tokens]
+        next_turn = sample(version, [*history, 1, 2, 3], max_tokens=3)
+        warm, cold = (rig.do(next_turn, user=f"{user} {length}") for user in ("warm", "cold"))
+        assert warm.cached_tokens >= len(history) - 32 and cold.cached_tokens == 0
+        same_bits(warm.completions[0].logprobs, cold.completions[0].logprobs)

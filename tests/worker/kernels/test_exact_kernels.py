@@ -47,6 +47,7 @@ def test_a_hybrid_with_experts_has_the_same_bits_in_every_kernel(model_type, sha
     rig = exact_rig(tmp_path, model_type, **shape)
     own, other = rig.tenants
     bits.check_sampled_trained_and_scored_agree(rig, own, 63, 3, 2, [sample(rig.publish(*other), 5, max_tokens=1)])
+    bits.check_later_turns_change_nothing(rig, own, 61, [2])
     check_training(rig)
     # The first of these fills a chunk with the token that it decodes beside the prefill.
     running = [sample(rig.publish(*own), 31, max_tokens=3), sample(None, 2, max_tokens=2, params={"min_tokens": 2})]
