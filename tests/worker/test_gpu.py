@@ -185,6 +185,21 @@ def test_what_is_kept_in_spare_memory_changes_no_bit(rig, monkeypatch):
         bits.same_bits(found, expected)
 
 
+@pytest.mark.parametrize("is_processed", [False, True])
+def test_sequences_that_decode_beside_a_prefill_keep_their_bits_in_a_graph(rig, is_processed):
+    """Alone, each decodes in the head's graph unless it has a logit processor. Together they all share one head."""
+    options = [{}, {"top_k": 20, "top_p": 0.9}, {"temperature": 0.0}]
+    if is_processed:
+        options[2] = {"allowed_tokens": tuple(range(0, 256, 3)), "repetition_penalty": 1.3, "logit_bias": ((3, 2.0),)}
+    versions = [rig.publish(*tenant) for tenant in rig.tenants]
+    running = [
+        sample(version, prompt, max_tokens=40, num_samples=count, params=own)
+        for version, prompt, count, own in zip(versions, (31, 200, 7), (2, 30, 5), options, strict=False)
+    ]
+    batch = bits.check_sharing_a_pass_changes_nothing(rig, running, sample(versions[1], 150, num_samples=3))
+    assert rig.worker.model.runs_as_graph(batch)
+
+
 def test_a_next_turn_has_the_bits_of_a_cold_prefill_wherever_the_reply_stopped(rig):
     bits.check_later_turns_change_nothing(rig, rig.tenants[0], 300, range(46, 56))
 

@@ -12,8 +12,8 @@ from engine.records.weights import AdapterSpec
 from engine.runtime.plan import PlacementPlan
 from engine.system import toolchain
 from engine.worker.device import Device
-from engine.worker.layers.sharding import Shard
 from engine.worker.kernels.specs import NO_WINDOW
+from engine.worker.layers.sharding import Shard
 from engine.worker.memory.plan import GpuRoom, MemoryPlan, make_plan, memory_limit
 from engine.worker.model.backends import why_not_native
 from engine.worker.model.loading import check_weights

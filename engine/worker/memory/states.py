@@ -64,23 +64,23 @@ class StatePool:
     def take(self, key: StateKey | None = None) -> Tensor | None:
         """Returns a state for one sequence until `release`, or None if there is no room.
 
-        With a key, it starts as that cached state. Without one it is uninitialised, since prefill does not read it at
-        position 0.
+        With a key it is that cached state, and a copy stays cached if there is room. Without one it is uninitialised,
+        since prefill does not read it at position 0.
         """
         cached = None if key is None else self._cached.pop(key)
         if cached is None or key is None:
-            if not self._budget.make_room(self.size_bytes, Cost.IDLE_SLOTS):
-                return None
+            has_room = self._budget.make_room(self.size_bytes, Cost.IDLE_SLOTS)
+            state = torch.empty(self._shape, device=self._where) if has_room else None
+        else:
+            # A reply that has been continued once is seldom continued again, so its copy displaces nothing.
+            is_reply = cached.origin is Origin.REPLY
+            state = cached.values
+            if self._budget.make_room(2 * self.size_bytes, Cost.NOTHING if is_reply else Cost.IDLE_SLOTS):
+                rank = self._rank_now(Priority.PASSED if is_reply else Priority.RECENT)
+                self._cached[key] = _CachedState(state.clone(), Origin.PROMPT, rank)
+        if state is not None:
             self.running += 1
-            return torch.empty(self._shape, device=self._where)
-        self.running += 1
-        # A reply that has been continued once is seldom continued again, so its copy displaces nothing.
-        is_reply = cached.origin is Origin.REPLY
-        if not self._budget.make_room(self.size_bytes, Cost.NOTHING if is_reply else Cost.IDLE_SLOTS):
-            return cached.values
-        rank = self._rank_now(Priority.PASSED if is_reply else Priority.RECENT)
-        self._cached[key] = _CachedState(cached.values, Origin.PROMPT, rank)
-        return cached.values.clone()
+        return state
 
     def release(self, state: Tensor, key: StateKey | None = None) -> None:
         """Takes a sequence's state back. With a key it stays cached as the end of a reply, which needs no copy."""

@@ -27,7 +27,7 @@ from engine.worker.sampling.sequences import Sequence
 _PAGES_PER_CHUNK = CHUNK_TOKENS // PAGE_TOKENS
 # Caching the recurrent state where two prompts branch takes a forward pass of its own, so it must save so many tokens.
 _MIN_BRANCH_TOKENS = 256
-# A prompt that continues a reply is seldom sent twice, so its state is copied only if it adds so many tokens.
+# While a reply's state stays cached, that of a prompt which continues it is worth a copy only after so many tokens.
 _MIN_TURN_TOKENS = 1024
 # Within a long prompt, the state is cached about this often.
 _STATE_EVERY_TOKENS = 8192
@@ -83,8 +83,6 @@ class CacheManager:
                 if state_key not in self.states:
                     self.awaits_state = True
                     return False
-                if self.states.origin(state_key) is Origin.REPLY:
-                    sequence.least_state_position = shared * PAGE_TOKENS + _MIN_TURN_TOKENS
             sequence.pages = PageTables(
                 self.cache,
                 shared,
@@ -94,7 +92,10 @@ class CacheManager:
         first_chunk_end = min(len(sequence), start + self._plan.micro_batch_tokens + PAGE_TOKENS)
         missing = sequence.pages.missing(len(sequence), first_chunk_end)
         if self.cache.can_allocate(sum(missing) + spare_pages, self.states.size_bytes):
+            continues_reply = state_key is not None and self.states.origin(state_key) is Origin.REPLY
             sequence.state = self.states.take(state_key) if self.is_recurrent else None
+            if state_key is not None and continues_reply and state_key in self.states:
+                sequence.least_state_position = start + _MIN_TURN_TOKENS
             if (sequence.state is not None or not self.is_recurrent) and sequence.pages.grow(missing):
                 return True
         self.release(sequence)
@@ -126,7 +127,7 @@ class CacheManager:
             self._states_to_cache[_state_key(sequence, end)] = sequence
 
     def finish_prefill(self, forks: list[Fork]) -> None:
-        """Completes the forks, caches the recurrent states and moves the windows, once the prefill has been launched."""
+        """Completes the forks, caches the recurrent states and moves the windows, once the prefill is launched."""
         copies = []
         for parent, child in forks:
             # The prompt's last page cannot be shared, because each sample goes on to fill it.
@@ -144,7 +145,7 @@ class CacheManager:
         self._states_to_cache, self._prefilled = {}, []
 
     def extend(self, sequence: Sequence, steps: int) -> bool:
-        """Prepares the sequence for so many decode steps after those in flight, and returns whether it has the pages."""
+        """Prepares for so many decode steps after those in flight, and returns whether there are pages for them."""
         start = sequence.computed_tokens + sequence.in_flight_tokens
         end = start + steps
         if not self._reserve(sequence, end):

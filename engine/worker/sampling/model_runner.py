@@ -1,6 +1,5 @@
 """Runs the sampler's forward passes. It turns spans into packed batches, and hidden states into tokens."""
 
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
@@ -11,12 +10,12 @@ import torch
 from torch import Tensor
 
 from engine.records.base import Array
-from engine.worker.batch.packed import PAGE_TOKENS, CacheView, Mode, PackedBatch, Segment, segments_of
+from engine.worker.batch.packed import Mode, PackedBatch, Segment, segments_of
 from engine.worker.kernels.interface import LogitProcessors
 from engine.worker.memory.budget import Cost
 from engine.worker.memory.image_features import ImageFeatures
-from engine.worker.memory.kv_cache import KvCache
 from engine.worker.model.model import Model
+from engine.worker.sampling.cache_manager import CacheManager
 from engine.worker.sampling.head_runner import EagerHead, GraphedHead
 from engine.worker.sampling.passes import ForwardPass, Span
 from engine.worker.sampling.sequences import Sequence
@@ -49,9 +48,9 @@ class MultiStepDecode(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, model: Model, cache: KvCache, images: ImageFeatures) -> None:
+    def __init__(self, model: Model, cache_manager: CacheManager, images: ImageFeatures) -> None:
         self._model = model
-        self._cache = cache
+        self._cache_manager = cache_manager
         self._images = images
         self._upload = model.device.upload
         self._graphed_head: GraphedHead | None = None
@@ -135,26 +134,13 @@ class ModelRunner:
         firsts = np.array([span.start for span in spans])
         lengths = np.array([span.end for span in spans]) - firsts
         image_inputs = self._images.inputs([each.group.images for each in sequences], firsts, lengths, Cost.IDLE_SLOTS)
-        view = self._cache_view(sequences)
+        view = self._cache_manager.view(sequences)
         # A span can share a page that it has yet to fill itself.
         view.shared[1:] = np.minimum(view.shared[1:], np.minimum(firsts[1:], firsts[:-1]))
         weights = (sequence.group.weights for sequence in sequences)
         segments = segments_of(zip(weights, lengths.tolist(), strict=True))
         mode = Mode.DECODE if len(tokens) == len(spans) else Mode.PREFILL
         return PackedBatch(mode, tokens, lengths, firsts, segments, view, **image_inputs._asdict())
-
-    def _cache_view(self, sequences: list[Sequence]) -> CacheView:
-        counts = np.array([len(sequence.pages) for sequence in sequences])
-        pages = np.fromiter(chain.from_iterable(sequence.pages for sequence in sequences), np.int64, counts.sum())
-        shared = np.array([0, *map(_shared_tokens, sequences, sequences[1:])])
-        return CacheView(
-            self._cache.layers,
-            self._cache.addresses(pages),
-            np.cumsum(counts) - counts,
-            shared,
-            [each.state for each in sequences if each.state is not None],
-            [each.backend_cache for each in sequences],
-        )
 
 
 def _known_tokens(span: Span) -> Array | list[int]:
@@ -163,11 +149,3 @@ def _known_tokens(span: Span) -> Array | list[int]:
     if sequence.in_flight_tokens:
         return [-1]
     return [sequence.last_token] if start == len(sequence) - 1 else sequence.all_tokens()[start:end]
-
-
-def _shared_tokens(first: Sequence, second: Sequence) -> int:
-    """Returns how many tokens lie in pages that both sequences use. Shared pages are always a prefix of both."""
-    pages = range(min(len(first.pages), len(second.pages)))
-    if first.pages[0] != second.pages[0]:
-        return 0
-    return bisect_left(pages, True, key=lambda index: first.pages[index] != second.pages[index]) * PAGE_TOKENS

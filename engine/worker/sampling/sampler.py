@@ -71,7 +71,7 @@ class Sampler:
         # Plain torch attends to a mixed batch one span at a time, which is slower than a second forward pass.
         self.mixes_passes = model.has_kernels
         self.scheduler = BatchScheduler(plan, schedule.weights, cache_manager, versions, self._fail)
-        self.runner = ModelRunner(model, cache_manager.cache, images)
+        self.runner = ModelRunner(model, cache_manager, images)
         self._scorer = scoring.PromptScorer(model, plan.micro_batch_tokens, self._fail)
         self.groups: dict[int, SequenceGroup] = {}
         self.sampled_tokens = 0
@@ -88,7 +88,7 @@ class Sampler:
             raise refusal
         cached = self._versions.acquire(command.tenant, command.version) if command.version else None
         content = content_ids(command.prompt, command.images)
-        keys = page_keys(cached.serial if cached else BASE_SERIAL, request.user, content) if self._model.native else []
+        keys = page_keys(cached.serial if cached else BASE_SERIAL, request.user, content)
         prompt_hash = xxhash.xxh3_128_intdigest(content.tobytes())
         group = self.groups[request.id] = SequenceGroup(request, command, cached, keys, prompt_hash, stop_tokens)
         group.sequences = [Sequence(group, index) for index in range(command.num_samples)]

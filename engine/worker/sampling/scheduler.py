@@ -11,7 +11,6 @@ from typing import NamedTuple
 from engine.records.errors import ServerError, WarmloopError
 from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.memory.budget import Cost
-from engine.worker.memory.pages import pages_for
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.sampling.cache_manager import CacheManager, Fork
 from engine.worker.sampling.cold_versions import ColdVersions
@@ -65,7 +64,7 @@ class BatchScheduler:
         self._fail = fail
         self.lengths = LengthEstimator()
         self.cold = ColdVersions(versions)
-        self.shares = Shares(cache_manager.cache.most_pages, plan.max_sequences, weights, self.lengths)
+        self.shares = Shares(cache_manager.cache.most_pages, plan, weights, self.lengths)
         self.admitted = self.shares.admitted
 
         # Each admitted sequence is in one of three stages. A user has at most one sequence that is partly prefilled.
@@ -110,6 +109,8 @@ class BatchScheduler:
         manager = self._cache_manager
         while self._versions.dropped:
             manager.forget(self._versions.dropped.pop())
+        while self._versions.superseded:
+            manager.supersede(self._versions.superseded.pop(0))
         if self.shares.waiting:
             self._promised_pages = sum(map(self._growth_pages, self.admitted))
         self.shares.forget_pages()
@@ -146,7 +147,7 @@ class BatchScheduler:
             is_cut_short |= token_budget < 0
             self._is_full |= manager.cache.paged_bytes >= paging_limit
         self._in_this_prefill.clear()
-        has_more = token_budget > 0 and (is_cut_short or manager.awaits_state)
+        has_more = token_budget > 0 and ((is_cut_short and bool(chunks)) or manager.awaits_state)
         return list(chunks.values()), forks, token_budget if has_more else 0
 
     def _samples_in_prefill(self, sequence: Sequence) -> bool:
@@ -208,31 +209,28 @@ class BatchScheduler:
     def _with_pages(self, sequences: Collection[Sequence], steps: int) -> list[Sequence]:
         """Gives the sequences pages for so many more tokens, preempting if need be, and returns those that remain."""
         for sequence in sequences:
-            missing = pages_for(sequence.computed_tokens + sequence.in_flight_tokens + steps) - len(sequence.pages)
-            while missing > 0 and sequence in self.admitted:
-                if (pages := self._cache_manager.cache.take(missing)) is not None:
-                    sequence.pages += pages
-                    break
+            while sequence in self.admitted and not self._cache_manager.extend(sequence, steps):
                 self.preempt(self.shares.victim())
         return [sequence for sequence in sequences if sequence in self.admitted]
 
     def _parent_for(self, sequence: Sequence) -> Sequence | None:
         """Returns a sample of the same request that has the whole prompt in its pages, if the sequence can fork it.
 
-        A recurrent state can be forked only before its sequence has decoded anything.
+        A recurrent state or a sliding window can be forked only before its sequence has decoded anything.
         """
         parent = sequence.group.fork_parent
         if (
             parent is None
             or sequence.tokens
-            or (self._cache_manager.is_recurrent and parent not in self._in_this_prefill)
+            or (self._cache_manager.forgets_prompts and parent not in self._in_this_prefill)
         ):
             return None
         return parent
 
     def _growth_pages(self, sequence: Sequence) -> int:
         """Returns how many more pages the sequence is expected to need before it stops."""
-        return max(0, pages_for(self.lengths.expected(sequence)) - max(len(sequence.pages), pages_for(len(sequence))))
+        held = self._plan.pages_held
+        return max(0, held(self.lengths.expected(sequence)) - held(len(sequence) + sequence.in_flight_tokens))
 
     def _next_to_prefill(self, users: Collection[str]) -> Sequence | None:
         """Returns the next sequence of the user with the lightest load, admitting it if it was waiting.

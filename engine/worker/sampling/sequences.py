@@ -17,7 +17,9 @@ from engine.records.sampling import Candidates, Completion, PromptScores, Sample
 from engine.worker import noise
 from engine.worker.batch.images import SequenceImages
 from engine.worker.layout import Weights
-from engine.worker.memory.pages import PageKey
+from engine.worker.memory.page_tables import PageTables
+from engine.worker.memory.pages import PageKeys
+from engine.worker.memory.states import StateKey
 from engine.worker.request import Account, Request
 from engine.worker.weights.versions import CachedVersion
 
@@ -48,8 +50,7 @@ class SequenceGroup:
     command: Sample
     # The version is None for the base model.
     version: CachedVersion | None
-    # The prefix cache knows each full page of the prompt by one of these keys.
-    page_keys: list[PageKey]
+    page_keys: PageKeys
     # The hash covers the prompt's tokens and its images.
     prompt_hash: int
     stop_tokens: frozenset[int]
@@ -169,15 +170,22 @@ class Sequence:
         self.overridden: list[bool] = []
         self.stop_reason: Literal["stop", "length"] | None = None
 
-        # This is its page table, which vLLM calls a block table.
-        self.pages: list[int] = []
+        # It gets its pages when it is admitted.
+        self.pages: PageTables
+        # These hashes continue those of the prompt's pages into the reply, as far as they have been needed.
+        self.page_hashes: list[bytes] = []
         # So many leading tokens have their keys and values in those pages.
         self.computed_tokens = 0
         # So many further tokens are being decoded by the device, and have not been read back yet.
         self.in_flight_tokens = 0
-        # Another prompt branches off at this position, so the recurrent state is cached there. Zero means nowhere.
+        # Another prompt branches off at this position, so what is needed to start there is cached. Zero means nowhere.
         self.branch_position = 0
         self.state: Tensor | None = None
+        # The state at the prompt's end is worth a copy only from this position on.
+        self.least_state_position = 0
+        # Decoding may have advanced the state to this chunk's end. In case it stopped earlier, a copy has this key.
+        self.state_position = 0
+        self.possible_stop: StateKey | None = None
         # The transformers backend keeps its own cache for the sequence here.
         self.backend_cache: dict[str, Any] = {}
 

@@ -24,6 +24,7 @@ def capture_sampling(model: Model, plan: MemoryPlan, cache: KvCache) -> None:
         prefill_rows = min(plan.micro_batch_tokens, _MOST_PREFILL_ROWS)
         for mode, rows in ((Mode.DECODE, plan.max_sequences), (Mode.PREFILL, prefill_rows)):
             model.graphs.capture(mode, rows, partial(_examples, model, cache, mode))
+        cache.clear_blank_page()
 
 
 def capture_training(model: Model, plan: MemoryPlan) -> None:
@@ -45,7 +46,7 @@ def _examples(model: Model, cache: KvCache | None, mode: Mode, rows: int) -> Ite
         lengths = np.array(spans)
         firsts = np.full_like(lengths, first)
         if cache:
-            pages = cache.addresses(np.full((first + rows) // PAGE_TOKENS + 1, cache.padding_page))
+            pages = cache.addresses(np.full((len(cache.windows), (first + rows) // PAGE_TOKENS + 1), cache.blank_page))
             states = [torch.zeros(state_shape(model), device=tokens.device)] * len(lengths)
             # Each sequence but the first shares its earlier tokens with the one before it.
             shared = firsts.copy()

@@ -55,7 +55,9 @@ class Layer:
         angles = torch.zeros(len(qkv), 8, device=qkv.device)
         if in_torch:
             return attention_for(batch, self.device)(qkv.float(), self.spec, Rotation(angles.cos(), angles))
-        attend = attention.TiledAttention(batch, len(qkv), self.spec, tables(self.device))
+        attend = attention.TiledAttention(batch, len(qkv), self.spec, written := tables(self.device))
+        if written.is_static:
+            written.flush()
         return attend(qkv, self.spec, Rotation(angles.cos(), angles))
 
     def check(self, spans, mode, **options):

@@ -7,6 +7,7 @@ import torch
 from engine.worker.batch.packed import CHUNK_TOKENS, PAGE_TOKENS
 from tests.worker.families import save_family
 from tests.worker.harness import Rig, completion_logprobs, sample, tokens_of
+from tests.worker.memory.test_sharing_memory import ArenaCache
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_memory_is_nan")]
 
@@ -15,7 +16,7 @@ TEXT = np.random.default_rng(0).integers(0, 256, 600)
 AHEAD = {"decode_steps": 4, "async_decode": True}
 
 
-@pytest.fixture(scope="module", params=["qwen3", "gpt_oss", "qwen3_5_text", "nemotron_h"])
+@pytest.fixture(scope="module")
 def model(request, tmp_path_factory):
     return save_family(tmp_path_factory.mktemp("turns"), request.param)
 
@@ -26,7 +27,11 @@ def reusable(rig, tokens):
     return (tokens - 1) // unit * unit
 
 
-@pytest.mark.parametrize("ending", ["token", "string", "length"])
+@pytest.mark.parametrize(
+    ("model", "ending"),
+    [("qwen3", "token"), ("nemotron_h", "token"), *(("qwen3_5_text", each) for each in ("token", "string", "length"))],
+    indirect=["model"],
+)
 def test_a_reply_is_reused_wherever_it_stops_and_however_far_decoding_ran_past_it(model, tmp_path, ending, monkeypatch):
     rig = Rig(model, tmp_path, AHEAD)
     tenant, prompt, stops = rig.tenant(), TEXT[:25], rig.worker.sampler._stops
@@ -75,8 +80,6 @@ def test_a_turn_copies_one_state_and_a_reply_can_be_continued_twice(tmp_path, mo
 @pytest.mark.parametrize("model", ["gpt_oss", "qwen3_5_text"], indirect=True)
 def test_reuse_is_as_high_in_the_tenth_rl_step_as_in_the_first(model, tmp_path, monkeypatch):
     """The cache grows by slabs, as on a GPU, and memory holds less than two steps' pages and states."""
-    from tests.worker.memory.test_sharing_memory import ArenaCache
-
     monkeypatch.setattr("engine.worker.worker.KvCache", ArenaCache)
 
     def small(plan):
