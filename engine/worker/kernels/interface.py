@@ -139,6 +139,7 @@ class LogitProcessors(NamedTuple):
     # Each row of logits has the index of its mask, or -1 to stay as it is, then the start and end of its adjustments.
     rows: Tensor  # int32 [rows, 4], whose last column is padding
     # Each has a token, its bias, its repetition penalty, and what is then subtracted. A row lists a token at most once.
+    # The rows' adjustments lie end to end, in the rows' order.
     adjustments: Tensor  # float32 [count, 4]
     # A mask has a bit for each token that it allows, the lowest bit first.
     masks: Tensor  # int32 [count, at least vocabulary / 32]

@@ -55,7 +55,7 @@ def main(card, model_type, quantize=None):
         rig = Rig(folder, Path(folder), random_weights=True, dtype="bfloat16", quantize=quantize)
         tenant = "run", AdapterSpec(32, 0, expert_layout="shared_outer")
         rig.do(Attach(*tenant), train("run", [200]))
-        rig.do(sample(rig.publish(*tenant), 9, max_tokens=1))
+        rig.do(sample(rig.publish(*tenant), 9, max_tokens=1, params={"min_tokens": 1}))
     print(json.dumps(list(kernels.values())))
 
 
