@@ -1,6 +1,6 @@
 """Builds the FastAPI application from the routes of every protocol."""
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 
 from engine.api import admin, models
 from engine.api.anthropic import routes as anthropic
@@ -10,6 +10,7 @@ from engine.api.common.keys import Keys
 from engine.api.common.services import Services
 from engine.api.openai import routes as openai
 from engine.api.openai.responses import routes as responses
+from engine.api.rollouts import routes as rollouts
 from engine.api.shortcut import Endpoint, ShortcutApp
 from engine.api.tinker import (
     billing,
@@ -42,7 +43,9 @@ def create_app(services: Services, keys: Keys) -> FastAPI:
     app.state.max_body_mb = services.settings.max_body_mb
     handle_errors(app)
     # Routes are tried in order, so the busiest come first.
-    busy = (futures, sampling, training, sessions, handshake)
+    for router in (openai.chat_router, responses.router, anthropic.router, models.router):
+        app.include_router(router, prefix=rollouts.AGENT_PREFIX, dependencies=[Depends(rollouts.admit_agent)])
+    busy = (futures, sampling, training, sessions, handshake, rollouts)
     for routes in (*busy, runs, checkpoints, downloads, uploads, search, billing, unsupported):
         app.include_router(routes.router, prefix=TINKER_PREFIX)
     app.include_router(openai.chat_router, prefix=OPENAI_PREFIX)

@@ -14,6 +14,7 @@ from engine.records.errors import ServerError
 from engine.scheduling.accounts.disk_quota import DiskQuota
 from engine.scheduling.accounts.presence import Presence
 from engine.scheduling.queue.futures import Futures
+from engine.scheduling.sampling.rollouts import OpenRollouts
 from engine.store import Store
 from engine.store.reserve import RESERVE_BYTES
 
@@ -24,7 +25,12 @@ log = structlog.get_logger()
 
 
 async def keep_house(
-    store: Store, futures: Futures, presence: Presence, disk_quota: DiskQuota, on_expiry: Callable[[], None]
+    store: Store,
+    futures: Futures,
+    presence: Presence,
+    disk_quota: DiskQuota,
+    rollouts: OpenRollouts,
+    on_expiry: Callable[[], None],
 ) -> None:
     """Runs every chore once a round, until it is cancelled. `on_expiry` is called when checkpoints have expired."""
 
@@ -36,6 +42,7 @@ async def keep_house(
         expire_checkpoints,
         store.uploads.delete_expired,
         store.responses.delete_expired,
+        rollouts.delete_expired,
         store.journal.purge,
         store.journal.sampling_records.delete_expired,
         disk_quota.shed_records,

@@ -23,6 +23,7 @@ from engine.scheduling.queue.lane import LaneContext, Route
 from engine.scheduling.queue.metering import Meter
 from engine.scheduling.queue.metrics import QueueMetrics
 from engine.scheduling.recovery import recover
+from engine.scheduling.sampling.rollouts import OpenRollouts
 from engine.scheduling.settings import SchedulingSettings
 from engine.store import Run, Session, Store
 from engine.store.sessions import STOPPED
@@ -56,6 +57,7 @@ class Scheduler:
         self.allowances = Allowances(settings, allowance_of)
         self.presence = Presence(store)
         self.disk_quota = DiskQuota(store, self.presence, self.allowances, [model.name for model in models])
+        self.rollouts = OpenRollouts(settings, store, self.disk_quota)
         meter = Meter(store.usage)
         self.futures = Futures(settings, store, self.presence, self.allowances, self.disk_quota, meter)
         # The key is the model's name.
@@ -97,6 +99,7 @@ class Scheduler:
                     scheduler.futures,
                     scheduler.presence,
                     scheduler.disk_quota,
+                    scheduler.rollouts,
                     scheduler.end_unshared,
                 )
                 for lanes in scheduler.lanes.values():

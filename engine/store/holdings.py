@@ -18,6 +18,7 @@ from engine.records.errors import ServerError
 from engine.store.database import Database
 from engine.store.folders import Folders
 from engine.store.runs import Runs
+from engine.store.sessions import owner_of_session
 from engine.system.folders import PARTIAL
 
 # The sizes of unnamed versions are kept by their run's folder and then by their name.
@@ -36,7 +37,10 @@ class _Counted(NamedTuple):
 _COUNTED = {
     "journal": _Counted(("request",)),
     "futures": _Counted(("note", "outcome")),
-    "sampling_records": _Counted(("record",)),
+    "sampling_records": _Counted(("record",), owner_of_session("{row}.session_id")),
+    "rollouts": _Counted(("sampling_params", "metadata"), "{row}.owner", "''"),
+    "rollout_calls": _Counted(("tokens", "record"), "{row}.owner", "''"),
+    "rollout_images": _Counted(("content",), "{row}.owner", "''"),
     "images": _Counted(("content",), "{row}.owner", "''"),
     "sessions": _Counted(("tags", "user_metadata", "finish_detail"), "{row}.owner", "''"),
     "runs": _Counted(("user_metadata",), "{row}.owner", "''"),

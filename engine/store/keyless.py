@@ -10,14 +10,27 @@ from engine.store.database import Database
 KEYLESS_OWNER = "local"
 
 # The tables of usage are a record of who did the work, and keep the name.
-_OWNED_TABLES = ("folders", "sessions", "runs", "samplers", "uploads", "images", "journal_images", "responses")
+_OWNED_TABLES = (
+    "folders",
+    "sessions",
+    "runs",
+    "samplers",
+    "uploads",
+    "images",
+    "journal_images",
+    "responses",
+    "rollouts",
+    "rollout_calls",
+    "rollout_images",
+)
 
 log = structlog.get_logger()
 
 
 def hand_over(database: Database, heir: str) -> None:
     """Gives `heir` all that the keyless owner has. It runs before anything has read who owns what."""
-    owned = (f"SELECT 1 FROM {table} WHERE owner = ? LIMIT 1" for table in ("sessions", "runs", "responses"))
+    tables = ("sessions", "runs", "responses", "rollouts")
+    owned = (f"SELECT 1 FROM {table} WHERE owner = ? LIMIT 1" for table in tables)
     if not any(database.value(select, KEYLESS_OWNER) for select in owned):
         return
 

@@ -1,4 +1,5 @@
 """This module stores what samplers recorded for `stable_reinforce`. Only the session that sampled a record finds it.
+A rollout has no session, so any session of its owner finds its records.
 
 A long run leaves gigabytes of them, so they are deleted a batch at a time and no transaction holds the server up.
 """
@@ -11,6 +12,7 @@ import msgspec
 from engine.records.base import decode, encode
 from engine.records.sampling import SamplingRecord
 from engine.store.database import Database
+from engine.store.sessions import direct_session
 
 # A record expires this long after its last use.
 LIFETIME_S = 86400
@@ -42,8 +44,9 @@ class SamplingRecords:
     def use(self, session_id: str, sequence_ids: Collection[str]) -> dict[str, SamplingRecord]:
         """Returns those of the records that the session has, and starts their lifetime again. Raises `ServerError`."""
         # The + keeps SQLite from walking through all of the session's records.
-        named = "sequence_id IN (SELECT value FROM json_each(?)) AND +session_id = ?"
-        keys = msgspec.json.encode(list(sequence_ids)).decode(), session_id
+        named = "sequence_id IN (SELECT value FROM json_each(?)) AND +session_id IN (?, ?)"
+        owner = self._database.value("SELECT owner FROM sessions WHERE id = ?", session_id) or ""
+        keys = msgspec.json.encode(list(sequence_ids)).decode(), session_id, direct_session(owner)
         self._database.write(f"UPDATE sampling_records SET used_at = ? WHERE {named}", time.time(), *keys)
         rows = self._database.rows(_Row, f"SELECT sequence_id, record FROM sampling_records WHERE {named}", *keys)
         return {row.sequence_id: decode(row.record, SamplingRecord) for row in rows}
@@ -60,8 +63,10 @@ class SamplingRecords:
 
     def delete_unused(self, owner: str, unused_s: float) -> None:
         """Deletes one batch of the owner's records that have been unused that long, least recently used first."""
-        own = "+session_id IN (SELECT id FROM sessions WHERE owner = ?)"
-        self._delete_batch(f"used_at < ? AND {own} ORDER BY used_at", time.time() - unused_s, owner)
+        own = "+session_id IN (SELECT id FROM sessions WHERE owner = ? UNION ALL SELECT ?)"
+        self._delete_batch(
+            f"used_at < ? AND {own} ORDER BY used_at", time.time() - unused_s, owner, direct_session(owner)
+        )
 
     def _delete_batch(self, condition: str, *values: object) -> bool:
         """Deletes one batch of the records that meet the condition, and returns whether there were any."""

@@ -191,6 +191,7 @@ END;
 -- journaled with the values that it takes from here, so that its replay outlives them.
 CREATE TABLE sampling_records (
     sequence_id TEXT PRIMARY KEY,
+    -- A rollout's record has 'direct:' and its owner here, and any session of that owner may use it.
     session_id TEXT NOT NULL,
     -- The record expires a day after this.
     used_at REAL NOT NULL,
@@ -214,6 +215,65 @@ CREATE TABLE responses (
 CREATE INDEX responses_by_budget ON responses (owner, rollout_id IS NULL, end_offset);
 CREATE INDEX responses_by_rollout ON responses (rollout_id) WHERE rollout_id IS NOT NULL;
 CREATE INDEX responses_by_expiry ON responses (expires_at);
+
+-- A rollout is one episode of an agent. Its weights are those of the sampler whose id and session id are its own id.
+CREATE TABLE rollouts (
+    id TEXT PRIMARY KEY,
+    owner TEXT NOT NULL,
+    -- These settings win over the agent's.
+    sampling_params JSON TEXT NOT NULL,
+    record_stability_info INTEGER NOT NULL,
+    keep_reasoning INTEGER NOT NULL,
+    metadata JSON TEXT NOT NULL,
+    created_at REAL NOT NULL,
+    -- The rollout expires some time after its last call.
+    used_at REAL NOT NULL,
+    -- These count its calls, and the tokens of all its sequences.
+    calls INTEGER NOT NULL,
+    tokens INTEGER NOT NULL
+);
+CREATE INDEX rollouts_by_owner ON rollouts (owner);
+CREATE INDEX rollouts_by_use ON rollouts (used_at);
+CREATE INDEX samplers_of_rollouts ON samplers (run_id, version) WHERE id = session_id;
+
+-- Each row is one sampled reply. A rollout numbers them from 0.
+CREATE TABLE rollout_calls (
+    rollout_id TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    owner TEXT NOT NULL,
+    -- The prompt begins with the prompt and the reply of this call. It is null if the call starts a sequence.
+    parent INTEGER,
+    -- This hashes the meaning of the call's messages, and `attempt` counts the calls that have had them.
+    messages_key TEXT NOT NULL,
+    attempt INTEGER NOT NULL,
+    -- These hash the meaning of the messages with the reply, and the reply's reasoning.
+    reply_key TEXT NOT NULL,
+    reasoning_key TEXT NOT NULL,
+    -- This says whether the prompt or the reply holds any reasoning.
+    has_reasoning INTEGER NOT NULL,
+    -- `tokens` are the int32 ids that the call added to its parent's. The other two are in records/rollouts.py.
+    images BLOB,
+    tokens BLOB NOT NULL,
+    record BLOB NOT NULL,
+    PRIMARY KEY (rollout_id, number)
+);
+CREATE INDEX rollout_calls_by_messages ON rollout_calls (rollout_id, messages_key);
+CREATE INDEX rollout_calls_by_reply ON rollout_calls (rollout_id, reply_key);
+
+-- A rollout keeps each of its images once, as it was sent.
+CREATE TABLE rollout_images (
+    rollout_id TEXT NOT NULL,
+    sha256 TEXT NOT NULL,
+    owner TEXT NOT NULL,
+    content BLOB NOT NULL,
+    PRIMARY KEY (rollout_id, sha256)
+);
+CREATE TRIGGER rollout_deleted AFTER DELETE ON rollouts BEGIN
+    DELETE FROM rollout_calls WHERE rollout_id = OLD.id;
+    DELETE FROM rollout_images WHERE rollout_id = OLD.id;
+    DELETE FROM responses WHERE rollout_id = OLD.id;
+    DELETE FROM samplers WHERE id = OLD.id;
+END;
 
 -- Uploads are weights on their way in. Their files lie under uploads/ID/ until they have become a checkpoint.
 CREATE TABLE uploads (

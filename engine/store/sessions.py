@@ -13,6 +13,7 @@ from engine.store.database import Database, Page
 # A session that `warmloop stop` or `prune` finished has this reason, and its detail says who did it.
 STOPPED = "stopped"
 
+_DIRECT = "direct:"
 _FORGOTTEN_AT_ONCE = 100
 _LISTED = "(SELECT value FROM json_each(?))"
 _HOLDS_NO_WEIGHTS = """
@@ -20,6 +21,16 @@ _HOLDS_NO_WEIGHTS = """
     AND id NOT IN (SELECT run_id FROM samplers WHERE folder IS NOT NULL)
     AND id NOT IN (SELECT run_id FROM journal WHERE folder IS NOT NULL)
 """
+
+
+def direct_session(owner: str) -> str:
+    """Returns the id under which a user's requests to the chat routes run. It has no row among the sessions."""
+    return _DIRECT + owner
+
+
+def owner_of_session(session_id: str) -> str:
+    """Returns SQL for the owner of a session, direct or not. `session_id` is SQL too."""
+    return f"ifnull((SELECT owner FROM sessions WHERE id = {session_id}), substr({session_id}, {len(_DIRECT) + 1}))"
 
 
 class Session(msgspec.Struct, frozen=True):

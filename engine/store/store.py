@@ -21,6 +21,7 @@ from engine.store.permissions import make_private
 from engine.store.proxy import Proxy
 from engine.store.reserve import Reserve
 from engine.store.responses import Responses
+from engine.store.rollouts import Rollouts
 from engine.store.runs import Run, Runs
 from engine.store.samplers import Samplers
 from engine.store.sessions import Sessions
@@ -60,6 +61,7 @@ class Store:
         self.runs = Runs(database, self.folders)
         self.checkpoints = Checkpoints(database, self.folders, self.runs)
         self.samplers = Samplers(database)
+        self.rollouts = Rollouts(database, self.samplers)
         self.uploads = Uploads(database, self.folders, root / "uploads")
         self.journal = Journal(database)
         self.responses = Responses(database)

@@ -90,6 +90,7 @@ class Things:
             "report": "x",
             "file": "x",
             "response_id": "x",
+            "rollout_id": "x",
             "model": self.path,
         }
         url = call.path.replace(":path", "").format(**names)

@@ -25,7 +25,7 @@ class Jinja:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         defaults = {"tools": [_tool(tool) for tool in tools] or None, "add_generation_prompt": True}
-        chat = [_message(message) for message in messages]
+        chat = [template_message(message) for message in messages]
         try:
             [prompt], _ = render_jinja_template(
                 [chat], chat_template=self.source, **{**self.named_tokens, **defaults, **variables}
@@ -42,13 +42,13 @@ class Jinja:
             return ""
 
 
-def _message(message: Message) -> dict[str, Any]:
+def template_message(message: Message, reasoning_fields: Sequence[str] = _REASONING_FIELDS) -> dict[str, Any]:
     parts = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in message.parts]
     optional = {
         "name": message.name,
         "tool_call_id": message.tool_call_id,
         "tool_calls": [_call(call) for call in message.tool_calls],
-        **dict.fromkeys(_REASONING_FIELDS, message.reasoning),
+        **dict.fromkeys(reasoning_fields, message.reasoning),
     }
     required = {"role": message.role, "content": parts if message.images else message.text}
     return required | {name: value for name, value in optional.items() if value}

@@ -1,6 +1,7 @@
 """Turns text into a base model's tokens and back."""
 
 import secrets
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Literal, NamedTuple
 
@@ -48,7 +49,7 @@ class Truncation(NamedTuple):
 
 
 class Prompt(NamedTuple):
-    ids: list[int]
+    ids: Sequence[int]
     # This is the text as the client wrote it, if the ids cover all of it.
     text: str | None = None
     # These are the tokens' offsets in `text`.
@@ -92,6 +93,6 @@ class Tokenizer:
         [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=False)
         return len(encoding.ids)
 
-    def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
-        text: str = self._tokenizer.decode(ids, skip_special_tokens)
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+        text: str = self._tokenizer.decode(list(ids), skip_special_tokens)
         return text

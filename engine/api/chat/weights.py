@@ -1,26 +1,56 @@
 """Finds the weights that a request's `model` names."""
 
+import base64
 from collections.abc import Callable
 from dataclasses import dataclass
+
+import msgspec
 
 from engine.api.common.access import Access
 from engine.lifecycle.models import ServedModel
 from engine.records.errors import NotFoundError, UserError
 from engine.records.sampling import Progress, Sample, Samples
 from engine.scheduling.intake.compatibility import check_served
-from engine.store import Checkpoint
+from engine.store import Checkpoint, StoredSampler
+
+
+class SamplerHandle(msgspec.Struct, frozen=True):
+    """The fields that are used here of what the SDK's `get_sampler_handle` returns, which is JSON in base64."""
+
+    sampling_session_id: str
+    record_stability_info: bool = False
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A base model or a checkpoint of it, which one user may sample."""
+    """What one user may sample: a base model, a checkpoint of it, or whatever one of their samplers answers from."""
 
     owner: str
     served: ServedModel
-    checkpoint: Checkpoint | None = None
+    source: Checkpoint | StoredSampler | None = None
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self.source if isinstance(self.source, Checkpoint) else None
+
+    def as_sampler(self) -> StoredSampler:
+        """Returns a sampler of these weights, whose id and session are for the caller to set."""
+        if isinstance(self.source, StoredSampler):
+            return self.source
+        base = StoredSampler(id="", session_id="", owner=self.owner, base_model=self.served.info.name)
+        if (saved := self.source) is None:
+            return base
+        return msgspec.structs.replace(base, run_id=saved.run_id, model_path=saved.path, folder=saved.folder)
 
     async def run(self, sample: Sample, on_progress: Callable[[Progress], None] | None) -> Samples:
-        return await self.served.lanes.sampling.run(self.owner, self.checkpoint, sample, on_progress)
+        return await self.served.lanes.sampling.run(self.owner, self.source, sample, on_progress)
+
+
+def parsed_handle(name: str) -> SamplerHandle | None:
+    try:
+        return msgspec.json.decode(base64.urlsafe_b64decode(name), type=SamplerHandle)
+    except (ValueError, msgspec.DecodeError):
+        return None
 
 
 def weights_named(access: Access, name: str) -> Weights:
@@ -34,7 +64,12 @@ def weights_named(access: Access, name: str) -> Weights:
     if name.startswith("tinker://"):
         checkpoint = access.readable_checkpoint(name)
         return Weights(access.owner, access.services.models.of(checkpoint.base_model), checkpoint)
+    if handle := parsed_handle(name):
+        sampler = access.sampler(handle.sampling_session_id)
+        return Weights(access.owner, access.services.models.of(sampler.base_model), sampler)
     try:
         return Weights(access.owner, access.services.models.named(name))
     except UserError as error:
-        raise NotFoundError(f"{error}, and a checkpoint is named by its tinker:// path") from None
+        raise NotFoundError(
+            f"{error}, and a checkpoint is named by its tinker:// path or a sampler by its handle"
+        ) from None

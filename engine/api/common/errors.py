@@ -23,6 +23,7 @@ from engine.records.errors import (
 
 OPENAI_PREFIX = "/oai/api/v1"
 ANTHROPIC_PREFIX = "/anthropic/api/v1"
+ROLLOUT_PREFIX = "/rollouts"
 
 _STATUSES = {NotFoundError: 404, UserError: 400, OverloadedError: 429, ServerError: 424, WarmloopError: 503}
 
@@ -77,7 +78,7 @@ def handle_errors(app: FastAPI) -> None:
 def error_reply(request: Request, status: int, message: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
     """Returns an error in the format of the protocol that the request's path belongs to."""
     path = request.url.path
-    is_rollouts = path.startswith("/rollouts/")
+    is_rollouts = path.startswith(f"{ROLLOUT_PREFIX}/")
     body: dict[str, object] = {"detail": message}
     if path.startswith("/anthropic/") or (is_rollouts and "/v1/messages" in path):
         body = anthropic_error(status, message)

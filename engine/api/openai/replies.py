@@ -163,7 +163,7 @@ class Replies(ABC, Generic[R]):
         """Returns the fields about the prompt that vLLM adds to OpenAI's."""
         fields: dict[str, Any] = {}
         if self._request.return_token_ids:
-            fields["prompt_token_ids"] = self._prompts[prompt].ids
+            fields["prompt_token_ids"] = list(self._prompts[prompt].ids)
         if scores is not None and self._request.prompt_logprobs is not None:
             rows = scored(self.samples[prompt].prompt[1:], scores.logprobs, scores.top, self._request.prompt_logprobs)
             fields["prompt_logprobs"] = [None, *map(self._by_id, rows)]

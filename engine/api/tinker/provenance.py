@@ -102,7 +102,8 @@ def _check_span(span: _SampledSpan, record: SamplingRecord | None, targets: Arra
     if record is None and has_advantage:
         raise UserError(
             f"{named}, of which this session has no record: make the sampling client with record_stability_info=True, "
-            "from the same ServiceClient. A record lasts a day from its last use, or an hour if your disk quota is full"
+            "from the same ServiceClient, or open the rollout with it. A record lasts a day from its last use, or an "
+            "hour if your disk quota is full"
         )
     if span.offset or (record and len(targets) != len(record.tokens)):
         whole = f"all its {len(record.tokens)} tokens" if record else "all of it"

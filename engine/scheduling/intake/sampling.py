@@ -26,6 +26,7 @@ from engine.scheduling.tenants import Tenants
 from engine.store import Checkpoint, StoredSampler
 from engine.store.journal import JournalEntry
 from engine.store.samplers import sampler_id
+from engine.store.sessions import direct_session
 
 # Admission charges a sequence for at most this many new tokens, because `max_tokens` is often the whole context and few
 # sequences get that far.
@@ -146,7 +147,7 @@ class SamplingIntake:
                 if sampler_id not in sources:
                     # The sampler is read again, because its checkpoint may have gone since the sample arrived.
                     sampler = self._store.samplers.get(sampler_id)
-                    sources[sampler_id] = sampler, self._unnamed_version(sampler)
+                    sources[sampler_id] = sampler, self.version_to_use(sampler)
             except OverloadedError as error:
                 arrival.refusal = error
                 continue
@@ -167,12 +168,12 @@ class SamplingIntake:
     async def run(
         self,
         user: str,
-        checkpoint: Checkpoint | None,
+        source: Checkpoint | StoredSampler | None,
         sample: Sample,
         on_progress: Callable[[Progress], None] | None = None,
     ) -> Samples:
         """Samples without a client session. Nothing is stored, and cancelling the caller frees the sequences."""
-        session_id = f"direct:{user}"
+        session_id = direct_session(user)
         client = self._presence.clients.get(session_id) or self._presence.add(session_id, user, time.time())
         client.hear()
         self._futures.check_room(user)
@@ -184,17 +185,21 @@ class SamplingIntake:
             tokens=_charge(sample),
             size_bytes=sample.prompt.nbytes + files_bytes(sample.images),
         )
-        if checkpoint:
-            check_served(checkpoint.base_model, self._model, checkpoint.path)
-            path = checkpoint.path
-            # The checkpoint may have gone since the caller looked it up.
-            checkpoint = self._store.checkpoints.use(path, user)
-            if checkpoint is None:
+        path = None
+        # The source is read again, because its checkpoint may have gone since the caller looked it up.
+        if isinstance(source, StoredSampler):
+            sampler = self._store.samplers.get(source.id)
+            path = sampler.model_path
+            entry = replace(entry, run_id=sampler.run_id, folder=sampler.folder, version=self.version_to_use(sampler))
+        elif source:
+            path = source.path
+            check_served(source.base_model, self._model, path)
+            if (checkpoint := self._store.checkpoints.use(path, user)) is None:
                 raise _unavailable(path)
             entry = replace(entry, run_id=checkpoint.run_id, folder=checkpoint.folder)
-        future = self.enqueue(client, entry, sample, checkpoint.path if checkpoint else None, on_progress)
+        future = self.enqueue(client, entry, sample, path, on_progress)
         try:
-            with client.polling(), self._store.folders.serving(checkpoint.folder) if checkpoint else nullcontext():
+            with client.polling(), self._store.folders.serving(entry.folder) if entry.folder else nullcontext():
                 await future.ended.wait()
         finally:
             assert future.job
@@ -254,7 +259,7 @@ class SamplingIntake:
     def _version_of(self, entry: JournalEntry) -> Version | None:
         return version_of(entry, self._store.runs.get(entry.run_id), self._store) if entry.run_id else None
 
-    def _unnamed_version(self, sampler: StoredSampler) -> str | None:
+    def version_to_use(self, sampler: StoredSampler) -> str | None:
         """Returns the sampler's unnamed version, if it has one. Raises `UserError` if its weights are gone."""
         check_served(sampler.base_model, self._model, f"sampler {sampler.id}")
         path = sampler.model_path

@@ -59,3 +59,51 @@ CREATE TABLE responses (
 CREATE INDEX responses_by_budget ON responses (owner, rollout_id IS NULL, end_offset);
 CREATE INDEX responses_by_rollout ON responses (rollout_id) WHERE rollout_id IS NOT NULL;
 CREATE INDEX responses_by_expiry ON responses (expires_at);
+
+CREATE TABLE rollouts (
+    id TEXT PRIMARY KEY,
+    owner TEXT NOT NULL,
+    sampling_params JSON TEXT NOT NULL,
+    record_stability_info INTEGER NOT NULL,
+    keep_reasoning INTEGER NOT NULL,
+    metadata JSON TEXT NOT NULL,
+    created_at REAL NOT NULL,
+    used_at REAL NOT NULL,
+    calls INTEGER NOT NULL,
+    tokens INTEGER NOT NULL
+);
+CREATE INDEX rollouts_by_owner ON rollouts (owner);
+CREATE INDEX rollouts_by_use ON rollouts (used_at);
+CREATE INDEX samplers_of_rollouts ON samplers (run_id, version) WHERE id = session_id;
+
+CREATE TABLE rollout_calls (
+    rollout_id TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    owner TEXT NOT NULL,
+    parent INTEGER,
+    messages_key TEXT NOT NULL,
+    attempt INTEGER NOT NULL,
+    reply_key TEXT NOT NULL,
+    reasoning_key TEXT NOT NULL,
+    has_reasoning INTEGER NOT NULL,
+    images BLOB,
+    tokens BLOB NOT NULL,
+    record BLOB NOT NULL,
+    PRIMARY KEY (rollout_id, number)
+);
+CREATE INDEX rollout_calls_by_messages ON rollout_calls (rollout_id, messages_key);
+CREATE INDEX rollout_calls_by_reply ON rollout_calls (rollout_id, reply_key);
+
+CREATE TABLE rollout_images (
+    rollout_id TEXT NOT NULL,
+    sha256 TEXT NOT NULL,
+    owner TEXT NOT NULL,
+    content BLOB NOT NULL,
+    PRIMARY KEY (rollout_id, sha256)
+);
+CREATE TRIGGER rollout_deleted AFTER DELETE ON rollouts BEGIN
+    DELETE FROM rollout_calls WHERE rollout_id = OLD.id;
+    DELETE FROM rollout_images WHERE rollout_id = OLD.id;
+    DELETE FROM responses WHERE rollout_id = OLD.id;
+    DELETE FROM samplers WHERE id = OLD.id;
+END;

@@ -4,6 +4,7 @@ import tarfile
 import httpx
 import pytest
 
+from engine.api.rollouts.routes import AGENT_PREFIX
 from engine.api.tinker import unsupported
 from tests.api.routes import API, CHECKPOINT, KEYS, OAI, Call, Things, result, route_table
 
@@ -16,13 +17,17 @@ OPERATING = {("POST", f"{API}/stop"), ("GET", f"{API}/billing/usage/events")}  #
 # These are in openai/responses/test_routes.py.
 RESPONSE = OAI + "/responses/{response_id}"
 STORED_RESPONSES = {("GET", RESPONSE), ("DELETE", RESPONSE), ("GET", f"{RESPONSE}/input_items")}
+# These are in rollouts/. An agent's routes take a rollout's secret instead of a key.
+ROLLOUTS = {route for route in route_table() if route[1].startswith(f"{API}/rollouts")}
+KEYLESS |= {route for route in route_table() if route[1].startswith(AGENT_PREFIX)}
 UNSUPPORTED = {(method, API + route.path) for route in unsupported.router.routes for method in route.methods}
 
 
 def test_every_route_is_in_one_of_the_lists_that_these_tests_walk():
     things = Things(None, "session")
     listed = {call[:2] for call in things.calls_on_things() + things.calls_of_anyone()}
-    assert route_table() == listed | KEYLESS | UPLOADS | FOR_ADMINS | OPERATING | STORED_RESPONSES | UNSUPPORTED
+    elsewhere = UPLOADS | OPERATING | STORED_RESPONSES | ROLLOUTS
+    assert route_table() == listed | KEYLESS | FOR_ADMINS | UNSUPPORTED | elsewhere
 
 
 @pytest.mark.slow

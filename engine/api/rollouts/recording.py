@@ -1,0 +1,146 @@
+"""Samples a rollout's call and records it. A reply is stored whole before its end is sent, or it is not stored."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import anyio
+import msgspec
+import numpy as np
+import xxhash
+from msgspec.structs import replace
+
+from engine.api.chat.callers import PreparedCall
+from engine.api.chat.conversation import Message
+from engine.api.chat.jinja import template_message
+from engine.api.chat.parts import Ending
+from engine.api.chat.replies import ReplyDecoder
+from engine.api.common.services import Services
+from engine.api.rollouts.matching import ConversationKeys, reasoning_key
+from engine.records.base import encode
+from engine.records.images import Images
+from engine.records.rollouts import PromptImages, RecordedCall
+from engine.records.sampling import Completion, Progress, Sample, Samples
+from engine.scheduling.sampling.rollouts import no_such_rollout
+from engine.store.rollouts import Rollout, StoredCall
+from engine.store.sessions import direct_session
+
+# A reply of up to this many tokens is parsed in less time than it takes to hand it to a thread.
+_SHORT_REPLY = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """Where a call stands among its rollout's earlier ones."""
+
+    # The call's messages are this call's, its reply, and then `new_messages`.
+    follows: int | None
+    new_messages: Sequence[Message]
+    # The prompt's first `start` tokens are this call's prompt and reply. It is None if the call starts a sequence.
+    parent: int | None
+    start: int
+    new_images: Images | None
+    # This is true if the prompt shows any reasoning.
+    has_reasoning: bool
+
+
+def call_id(rollout_id: str, number: int) -> str:
+    return f"{rollout_id}:{number}"
+
+
+class Recorder:
+    def __init__(
+        self, services: Services, rollout: Rollout, prepared: PreparedCall, keys: ConversationKeys, placement: Placement
+    ) -> None:
+        self._store = services.store
+        self._open_rollouts = services.scheduler.rollouts
+        self._rollout = rollout
+        self._prepared = prepared
+        self._keys = keys
+        self._placement = placement
+
+    async def run(self, sample: Sample, on_progress: Callable[[Progress], None] | None) -> Samples:
+        last: list[Progress] = []
+
+        def hold_back_last(progress: Progress) -> None:
+            # A client may send its next call as soon as it has seen the end of this reply.
+            (last.append if progress.gained.stop_reason or not on_progress else on_progress)(progress)
+
+        with self._open_rollouts.running(self._rollout.id, self._keys.of_messages) as attempt:
+            # The sampler makes its noise from the seed and the prompt, so only a repeated prompt needs another seed.
+            seed = xxhash.xxh3_64_intdigest(b"%d %d" % (sample.params.seed, attempt)) >> 1
+            params = replace(sample.params, seed=seed)
+            sample = replace(sample, params=params, is_recorded=self._rollout.record_stability_info)
+            result = await self._prepared.run(sample, hold_back_last if on_progress else None)
+            if sum(len(completion.tokens) for completion in result.completions) <= _SHORT_REPLY:
+                replies = self._replies(result)
+            else:
+                replies = await anyio.to_thread.run_sync(self._replies, result)
+            self._record(result, replies, attempt)
+        await self._store.database.durable()
+        for progress in last:
+            assert on_progress
+            on_progress(progress)
+        return result
+
+    def _replies(self, result: Samples) -> list[tuple[Message, Ending]]:
+        replies = []
+        for completion in result.completions:
+            decoder = ReplyDecoder(self._prepared)
+            parts = decoder.add(completion)
+            assert decoder.ending
+            reply = Message("assistant", (parts.content,), parts.reasoning, tuple(parts.tool_calls))
+            replies.append((reply, decoder.ending))
+        return replies
+
+    def _record(self, result: Samples, replies: list[tuple[Message, Ending]], attempt: int) -> None:
+        if (rollout := self._store.rollouts.find(self._rollout.id)) is None:
+            raise no_such_rollout()
+        files = self._placement.new_images.files if self._placement.new_images else {}
+        with self._store.database.transaction():
+            for index, (completion, (reply, ending)) in enumerate(zip(result.completions, replies, strict=True)):
+                number = rollout.calls + index
+                record = self._recorded_call(completion, reply, ending, result.cached_tokens)
+                length = len(self._prepared.sample.prompt) + len(completion.tokens)
+                row = self._row(number, attempt, completion, reply, record)
+                self._store.rollouts.add_call(rollout.owner, row, length, files)
+                if result.records:
+                    # These outlive the rollout, which a trainer may delete before it trains on what it has read.
+                    session_id, name = direct_session(rollout.owner), call_id(rollout.id, number)
+                    self._store.journal.sampling_records.add(session_id, name, [result.records[index]])
+
+    def _recorded_call(self, completion: Completion, reply: Message, ending: Ending, cached: int) -> RecordedCall:
+        return RecordedCall(
+            follows=self._placement.follows,
+            messages=tuple(map(_as_json, self._placement.new_messages)),
+            reply=_as_json(reply),
+            ending=ending,
+            logprobs=completion.logprobs,
+            overridden=completion.overridden,
+            cached_tokens=cached,
+            created_at=time.time(),
+        )
+
+    def _row(
+        self, number: int, attempt: int, completion: Completion, reply: Message, record: RecordedCall
+    ) -> StoredCall:
+        placement = self._placement
+        tokens = np.concatenate([self._prepared.sample.prompt[placement.start :], completion.tokens], dtype=np.int32)
+        return StoredCall(
+            rollout_id=self._rollout.id,
+            number=number,
+            parent=placement.parent,
+            messages_key=self._keys.of_messages,
+            attempt=attempt,
+            reply_key=self._keys.with_reply(reply),
+            reasoning_key=reasoning_key(reply),
+            has_reasoning=placement.has_reasoning or bool(reply.reasoning),
+            images=encode(PromptImages(placement.new_images.spans)) if placement.new_images else None,
+            tokens=tokens.tobytes(),
+            record=encode(record),
+        )
+
+
+def _as_json(message: Message) -> bytes:
+    """Returns a message as chat templates take it. An image's file is kept with its sequence instead."""
+    return msgspec.json.encode(template_message(message, reasoning_fields=("reasoning_content",)))
