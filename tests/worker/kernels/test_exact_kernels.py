@@ -7,6 +7,7 @@ from engine.records.errors import StartupError
 from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
 from engine.worker.kernels.triton import query_tiles
+from engine.worker.memory.activations import Activations
 from engine.worker.training import forward_backward
 from tests.tiny import save_tiny_model
 from tests.worker import bits
@@ -68,10 +69,17 @@ def test_reading_a_shared_prompt_once_keeps_the_kernels_bits(dense, monkeypatch)
     [("qwen3_5_text", SHAPES["qwen3_5_moe_text"]), ("nemotron_h", {"hybrid_override_pattern": "M-"})],
     ids=["qwen3_5_text", "nemotron_h"],
 )
-def test_episodes_in_parts_keep_their_bits_and_match_peft(model_type, shape, tmp_path):
+def test_episodes_in_parts_keep_their_bits_with_or_without_kept_scans(model_type, shape, tmp_path, monkeypatch):
     rig = exact_rig(tmp_path, model_type, **shape)
-    own, other = rig.tenants
+    (own, other), kept, scans_within = rig.tenants, [], Activations.scans_within
+
+    def only_the_first_time(*arguments):
+        kept.append(0 if kept else scans_within(*arguments))
+        return kept[-1]
+
+    monkeypatch.setattr(Activations, "scans_within", only_the_first_time)
     command = bits.check_episodes_in_parts(rig, own, [train(other[0], [5])], prompt=32, tail=34)
+    assert kept == [1, 0]
     oracle = rig.oracle(*own)
     backpropagate(oracle, command)
     assert gradient_error(rig.gradients("twin"), oracle) < 1e-3
