@@ -80,12 +80,10 @@ class CountRequest(Body):
     def call(self) -> ChatCall:
         turns = self._turns()
         # A last turn of the assistant's is a prefill, which the reply continues.
-        has_prefill = turns[-1].role == "assistant"
+        has_prefill = turns[-1].role == "assistant" and not turns[-1].tool_calls
         tools = self._loaded_tools()
         expected = self._expected(tools)
         grammar_field = "tool_choice" if expected.must_call else self._schema_field or "a strict tool"
-        if has_prefill and turns[-1].tool_calls:
-            raise UserError("the last message has a tool_use block, so a message with its tool_result must follow")
         if has_prefill and expected.needs_grammar:
             raise UserError(f"{grammar_field} is not supported with a prefill: the last message must be the user's")
         conversation = Conversation(
@@ -180,3 +178,9 @@ class CountRequest(Body):
 
 class MessageRequest(CountRequest):
     max_tokens: Count
+
+    @model_validator(mode="after")
+    def _refuse_unanswered_call(self) -> Self:
+        if any(block.type == "tool_use" for block in self.messages[-1].blocks):
+            raise ValueError("the last message has a tool_use block, so a message with its tool_result must follow")
+        return self

@@ -102,8 +102,7 @@ def test_tool_choice_none_leaves_a_call_as_text(client, asked):
 
 def test_thinking_that_is_not_displayed_comes_back_in_its_signature(client, asked):
     def count(reply):
-        result = {"type": "tool_result", "tool_use_id": reply.content[-1].id, "content": "42"}
-        messages = [ASKS, {"role": "assistant", "content": reply.content}, {"role": "user", "content": [result]}]
+        messages = [ASKS, {"role": "assistant", "content": reply.content}]
         return client.messages.count_tokens(model="tiny", messages=messages, tools=[TOOL]).input_tokens
 
     hiding = asked | {"thinking": {"type": "adaptive", "display": "omitted"}}
