@@ -21,7 +21,8 @@ _SHARED_TOKENS = 1024
 
 def capture_sampling(model: Model, plan: MemoryPlan, cache: KvCache) -> None:
     if model.graphs:
-        prefill_rows = min(plan.micro_batch_tokens, _MOST_PREFILL_ROWS)
+        # Each sequence can add a row to a prefill: the token that it decodes.
+        prefill_rows = min(plan.micro_batch_tokens + plan.max_sequences, _MOST_PREFILL_ROWS)
         for mode, rows in ((Mode.DECODE, plan.max_sequences), (Mode.PREFILL, prefill_rows)):
             model.graphs.capture(mode, rows, partial(_examples, model, cache, mode))
         cache.clear_blank_page()
