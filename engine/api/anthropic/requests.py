@@ -92,7 +92,7 @@ class CountRequest(Body):
             reasoning_effort=self._reasoning_effort,
             effort_field="thinking.type 'disabled'",
             # Thinking is a permission at Anthropic, and Claude Code gives it to every model.
-            requires_reasoning=False,
+            requires_effort=self._reasoning_effort == "none",
             add_generation_prompt=not has_prefill,
             continue_final_message=has_prefill,
         )

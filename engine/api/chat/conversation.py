@@ -60,8 +60,8 @@ class Conversation:
     tools: tuple[Tool, ...] = ()
     documents: tuple[dict[str, str], ...] = ()
     reasoning_effort: ReasoningEffort | None = None
-    # If this is off, a model that cannot reason is not refused for an effort, and answers without reasoning.
-    requires_reasoning: bool = True
+    # If this is off, a model that cannot follow the effort is not refused, and reasons or not as it always does.
+    requires_effort: bool = True
     # The error for an effort that the model cannot follow names this field of the request.
     effort_field: str = "reasoning_effort"
     add_generation_prompt: bool = True

@@ -156,7 +156,7 @@ class _Variant:
         # With no switch, the model either always reasons or never does.
         is_so_anyway = self.abilities.opens_reasoning if thinks else "think" not in self._words
         if self._words.isdisjoint({"reasoning_effort", "enable_thinking"}) and not is_so_anyway:
-            if thinks and not conversation.requires_reasoning:
+            if not conversation.requires_effort:
                 return {}
             raise _unsupported(conversation.effort_field)
         known = [each for each in reversed(self.abilities.efforts) if each != "none" or not thinks]

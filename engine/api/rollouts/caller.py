@@ -87,8 +87,8 @@ class RolloutCaller(Caller):
         return len((await in_thread(prompt_of, call, self._weights.served.info)).prompt.ids)
 
     def _adapted(self, call: ChatCall) -> ChatCall:
-        # An agent's reasoning effort was meant for another model, so one that cannot reason does not refuse it.
-        conversation = dataclasses.replace(call.conversation, requires_reasoning=False)
+        # An agent's reasoning effort was meant for another model, so one that cannot follow it does not refuse it.
+        conversation = dataclasses.replace(call.conversation, requires_effort=False)
         sampling = under_rollout(call.sampling, self._rollout.sampling_params)
         return dataclasses.replace(call, conversation=conversation, sampling=sampling)
 
