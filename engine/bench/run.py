@@ -39,7 +39,7 @@ from engine.bench.workloads import (
 from engine.records.errors import StartupError
 
 # Only these workloads need a tokenizer, which takes seconds to make and to load.
-_CHATTING = frozenset({"tools"})
+_CHATTING = frozenset({"tools", "turns"})
 
 
 def _served(workload: Callable[[Rig], Iterable[Figure]]) -> Callable[[Rig], Iterable[Figure]]:

@@ -136,6 +136,8 @@ class Publish(Record, frozen=True):
     tenant: str
     version: Version
     write: bool = False
+    # Open rollouts sample from these of the tenant's unnamed versions, which must not be given up.
+    pinned: tuple[str, ...] = ()
 
 
 class Save(Record, frozen=True):
@@ -150,6 +152,8 @@ class Save(Record, frozen=True):
     folder: str
     contents: Literal["weights", "optimizer", "gradients"]
     versions: Literal["none", "recent", "all"] = "none"
+    # This is as in `Publish`, and is read only with `versions`.
+    pinned: tuple[str, ...] = ()
 
 
 class Load(Record, frozen=True):

@@ -1,9 +1,9 @@
 """Measures one tenant's RL step at a real size, in which it publishes, samples episodes and trains on them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tinker
@@ -13,7 +13,10 @@ from engine.bench.presets import RolloutShape
 from engine.bench.report import SECONDS, Figure
 from engine.bench.rig import Rig
 from engine.bench.target import ADAM, WARM_UP_TOKENS, TargetServer
-from engine.bench.workloads.episodes import logprob_gaps, sample_episodes
+from engine.bench.workloads.episodes import Episode, logprob_gaps, sample_episodes
+from engine.bench.workloads.recorded_episodes import Agents
+
+_Play: TypeAlias = Callable[[tinker.SamplingClient], list[Episode]]
 
 
 class _RlStep(NamedTuple):
@@ -26,6 +29,8 @@ class _RlStep(NamedTuple):
     mismatched: float
     # This is the share of prompt tokens that came from the cache, or from another sample of the same request.
     cached: float
+    # This counts the tokens of all its episodes.
+    tokens: int
 
 
 def reason(rig: Rig) -> Iterator[Figure]:
@@ -41,12 +46,25 @@ def tail(rig: Rig) -> Iterator[Figure]:
 
 
 def turns(rig: Rig) -> Iterator[Figure]:
-    return _figures(rig, "turns", rig.preset.turns)
+    shape = rig.preset.turns
+    yield from _figures(rig, "turns", shape)
+    rig.client(partial(_steps, _warm_up(shape), 1, through_rollouts=True))
+    steps = rig.client(partial(_steps, shape, rig.preset.laps, through_rollouts=True))
+    for name, against, seconds in (
+        ("step through rollouts", "step", [step.sampling_s + step.training_s for step in steps]),
+        ("sampling through rollouts", "sampling", [step.sampling_s for step in steps]),
+    ):
+        yield Figure("turns", name, SECONDS, seconds, against=(against,), details={"tokens": steps[-1].tokens})
+    yield Figure("turns", "rollouts' logprobs that differ", "% of tokens", [100 * step.mismatched for step in steps])
+
+
+def _warm_up(shape: RolloutShape) -> RolloutShape:
+    """Returns a very small step, so that whatever a first large one stalls on counts against the server."""
+    return RolloutShape(1, 2, shape.prompt_tokens, WARM_UP_TOKENS)
 
 
 def _figures(rig: Rig, workload: str, shape: RolloutShape) -> Iterator[Figure]:
-    # The warm-up is a very small step, so whatever a first large one stalls on counts against the server.
-    rig.client(partial(_steps, RolloutShape(1, 2, shape.prompt_tokens, WARM_UP_TOKENS), 1))
+    rig.client(partial(_steps, _warm_up(shape), 1))
     before = rig.read()
     steps = rig.client(partial(_steps, shape, rig.preset.laps))
     after = rig.read()
@@ -57,7 +75,7 @@ def _figures(rig: Rig, workload: str, shape: RolloutShape) -> Iterator[Figure]:
         [step.sampling_s + step.training_s for step in steps],
         against=(FLOOR,),
         peak_memory_bytes=after.usage.peak_memory_bytes,
-        details={"worker_busy_s": after.busy_since(before)},
+        details={"worker_busy_s": after.busy_since(before), "tokens": steps[-1].tokens},
     )
     yield Figure(workload, "sampling", SECONDS, [step.sampling_s for step in steps])
     yield Figure(workload, "training", SECONDS, [step.training_s for step in steps])
@@ -66,19 +84,19 @@ def _figures(rig: Rig, workload: str, shape: RolloutShape) -> Iterator[Figure]:
     yield Figure(workload, "logprobs that differ", "% of tokens", [100 * step.mismatched for step in steps])
 
 
-def _steps(shape: RolloutShape, count: int, target: TargetServer) -> list[_RlStep]:
+def _steps(shape: RolloutShape, count: int, target: TargetServer, *, through_rollouts: bool = False) -> list[_RlStep]:
     random = np.random.default_rng(0)
+    play: _Play = partial(sample_episodes, shape=shape, vocab_size=target.vocab_size, random=random)
+    if through_rollouts:
+        play = partial(Agents(target, shape).episodes, random=random)
     with target.connect() as service:
         trainer = target.create(service)
-        return [_step(target, trainer, shape, random) for _ in range(count)]
+        return [_step(trainer, play, random) for _ in range(count)]
 
 
-def _step(
-    target: TargetServer, trainer: tinker.TrainingClient, shape: RolloutShape, random: np.random.Generator
-) -> _RlStep:
+def _step(trainer: tinker.TrainingClient, play: _Play, random: np.random.Generator) -> _RlStep:
     started_s = time.perf_counter()
-    sampler = trainer.save_weights_and_get_sampling_client().result()
-    episodes = sample_episodes(sampler, shape, target.vocab_size, random)
+    episodes = play(trainer.save_weights_and_get_sampling_client().result())
     sampled_s = time.perf_counter()
     data = [each.datum(advantage=random.normal()) for each in episodes]
     backward, stepped = trainer.forward_backward(data, "importance_sampling"), trainer.optim_step(ADAM)
@@ -92,4 +110,5 @@ def _step(
         logprob_gap=float(gaps.mean()),
         mismatched=float((gaps != 0).mean()),
         cached=sum(each.cached_tokens for each in episodes) / sum(each.prompt_tokens for each in episodes),
+        tokens=sum(len(each.tokens) for each in episodes),
     )

@@ -75,7 +75,7 @@ def to_command(request: Request, entry: JournalEntry, run: Run, store: Store) ->
         case SaveCheckpoint():
             return Save(run.id, str(store.folders.new()), "optimizer" if request.kind == "weights" else "weights")
         case PublishSampler():
-            return Publish(run.id, version_of(entry, run, store))
+            return Publish(run.id, version_of(entry, run, store), pinned=store.rollouts.pinned_versions(run.id))
     assert isinstance(request, ForwardBackward | OptimStep | DropGradient)
     return request
 

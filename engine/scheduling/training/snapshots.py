@@ -58,7 +58,8 @@ class Snapshotter:
             attempts = list(lane.in_flight.values())
             covered_s = journal.replay_s
             folder = self._store.folders.new()
-            save = Save(lane.tenant, str(folder), "gradients", "all" if leaving else "recent")
+            pinned = self._store.rollouts.pinned_versions(lane.tenant)
+            save = Save(lane.tenant, str(folder), "gradients", "all" if leaving else "recent", pinned)
             call = link.send(save, user=lane.owner)
             try:
                 stored = await call.result()

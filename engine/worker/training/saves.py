@@ -76,6 +76,7 @@ class Saves:
         step = self._model.device.download(slot.step.long())
         versions = []
         if command.versions != "none":
+            self._versions.pin(command.tenant, command.pinned)
             versions = self._versions.write_unnamed(command.tenant, everything=command.versions == "all")
 
         def write() -> Stored:

@@ -274,6 +274,7 @@ class Trainer:
             case Publish():
                 values = self.slots.get(tenant).frozen.values
                 if self._peers.replica == 0:
+                    self._versions.pin(tenant, command.pinned)
                     self._versions.publish(tenant, command.version, values)
                 if command.write and self._peers.leads:
                     return answer_when_done(answer, self._versions.write(command.version.id))

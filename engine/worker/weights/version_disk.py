@@ -3,7 +3,8 @@
 Among several ranks, only the leader touches these folders. The others could not know when its writes have ended or what
 it has pruned, so they get each version that is read, or the error, from the leader.
 
-A folder's modification time is when it was last used, and that of its files is when it was written.
+A folder's modification time is when it was last used, and that of its files is when it was written. A version that is
+pinned has an empty folder beside its own, so that the next worker does not prune it either.
 """
 
 import os
@@ -20,10 +21,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from engine.records.errors import UserError
-from engine.records.weights import Version
-from engine.system.folders import PARTIAL, verify
+from engine.records.weights import Version, versions_folder
+from engine.system.folders import PARTIAL, PRIVATE_FOLDER, verify
 from engine.worker.model.model import Model
 from engine.worker.weights import checkpoints
+
+_PIN = ".pinned"
 
 
 class _Folder(NamedTuple):
@@ -80,6 +83,19 @@ class VersionDisk:
         if self._leads:
             self._writer.submit(self.touch, version)
 
+    def pin(self, run_id: str, version_ids: frozenset[str]) -> None:
+        """Keeps exactly these of the run's versions from being pruned, even beyond the budget."""
+        if self._leads:
+            self._writer.submit(self._pin, self._root / versions_folder(run_id), version_ids)
+
+    def _pin(self, run: Path, version_ids: frozenset[str]) -> None:
+        for mark in run.glob(f"*{_PIN}"):
+            if mark.stem not in version_ids:
+                mark.rmdir()
+        for version_id in version_ids:
+            run.mkdir(PRIVATE_FOLDER, exist_ok=True)
+            (run / f"{version_id}{_PIN}").mkdir(PRIVATE_FOLDER, exist_ok=True)
+
     def _read(self, version: Version, written: Future[None] | None) -> Tensor | None:
         if not self._leads:
             return None
@@ -132,8 +148,11 @@ def _stamp(path: Path) -> None:
 
 
 def _measure(run: Path) -> list[_Folder]:
+    """Returns the run's folders that count against the budget, which pinned ones do not."""
     found = []
     for folder in run.glob("*"):
+        if _PIN in folder.name or folder.with_name(folder.name + _PIN).exists():
+            continue
         with suppress(FileNotFoundError):  # The server removes a deleted run's folders at any time.
             files = [file.stat() for file in folder.iterdir()]
             written_at_ns = max((file.st_mtime_ns for file in files), default=0)

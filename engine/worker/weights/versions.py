@@ -3,13 +3,14 @@
 A version must be on disk before it leaves host memory, and before a snapshot cuts its publishing from the journal. No
 client says when it is done with one, so all of a run's versions are written until they have filled its share of the
 disk's budget. RL goes on to publish far more than any disk holds, and never returns to most of them. So a later version
-is written only if it is among its run's newest, or was sampled when it no longer was. Any other is gone, and says so.
+is written only if it is among its run's newest, was sampled when it no longer was, or is pinned by an open rollout. Any
+other is gone, and says so.
 """
 
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count
@@ -62,6 +63,7 @@ class CachedVersion:
     publishes: _PublishCount = field(default_factory=_PublishCount)
     number: int = 0
     was_sampled_when_old: bool = False
+    is_pinned: bool = False
     # An early version is its run's first, which is often a reference model, or within the run's share of the disk.
     is_early: bool = False
     # Its folder was last marked as used at this time.
@@ -84,13 +86,17 @@ class CachedVersion:
         return self.publishes.total - self.number >= NEWEST
 
     @property
+    def may_be_used_again(self) -> bool:
+        return self.is_pinned or self.was_sampled_when_old or not self.is_old
+
+    @property
     def must_be_written(self) -> bool:
         """Whether a snapshot of its run needs it on disk.
 
         An early version is written only once, or runs that fill the disk would keep pushing out each other's.
         """
         is_written = self.written is not None and not (self.written.done() and self.written.exception())
-        return self.was_sampled_when_old or not self.is_old or (self.is_early and not is_written)
+        return self.may_be_used_again or (self.is_early and not is_written)
 
 
 class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
@@ -107,6 +113,7 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
         # Each tenant's versions are in the order of their last use.
         self._by_tenant: defaultdict[str, dict[CachedVersion, None]] = defaultdict(dict)
         self._publishes: defaultdict[str, _PublishCount] = defaultdict(_PublishCount)
+        self._pinned: dict[str, frozenset[str]] = {}
         self.device_bytes = 0
         self._copier = ThreadPoolExecutor(1, "version-copies")
         # The prefix cache has yet to forget the versions with these serials.
@@ -129,6 +136,16 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
             self._make_room(cached.size_bytes, Cost.RUNNING_SEQUENCES)
             self._place(cached, values.clone())
 
+    def pin(self, run: str, version_ids: Collection[str]) -> None:
+        """Keeps exactly these of the run's unnamed versions whatever their age, in memory or on the disk."""
+        pinned = frozenset(version_ids)
+        before, self._pinned[run] = self._pinned.get(run), pinned
+        for version_id in pinned | (before or frozenset()):
+            if cached := self.held.get(version_id):
+                cached.is_pinned = version_id in pinned
+        if pinned != before:
+            self._disk.pin(run, pinned)
+
     def acquire(self, tenant: str, version: Version) -> CachedVersion:
         """Returns the version for one request, and keeps it from being lost until `finish`."""
         cached = self._hold(tenant, version)
@@ -150,6 +167,7 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
     def release(self, tenant: str) -> None:
         """Lets go of all the versions of a tenant that is being detached."""
         self._publishes.pop(tenant, None)
+        self._pinned.pop(tenant, None)
         for cached in self._by_tenant.pop(tenant, {}):
             cached.tenants.remove(tenant)
             self._drop_if_unused(cached)
@@ -216,7 +234,7 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
 
     def _spill(self, cached: CachedVersion) -> bool:
         # Ranks must agree on what is dropped, so that cannot depend on whether a write has finished.
-        is_kept = cached.requests or cached.was_sampled_when_old or cached.is_early or not cached.is_old
+        is_kept = cached.requests or cached.is_early or cached.may_be_used_again
         if cached.version.checksum is None and is_kept:
             self.write(cached.version.id)
         elif not cached.requests:

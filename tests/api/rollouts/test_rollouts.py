@@ -2,6 +2,8 @@
 
 import base64
 import json
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +17,7 @@ from tests.server import Server, wait_until
 
 pytestmark = pytest.mark.slow
 
+ADMIN = {"X-API-Key": KEYS["root"]}
 EPISODES = 6
 HELLO = [user("Hello")]
 
@@ -23,7 +26,9 @@ HELLO = [user("Hello")]
 def server(tmp_path_factory):
     """A server with a tiny Qwen3.5 and its published template. It keeps as few unnamed versions as it can."""
     folder = tmp_path_factory.mktemp("rollouts")
-    (folder / "keys.toml").write_text("".join(f'[users.{name}]\nkey = "{key}"\n' for name, key in KEYS.items()))
+    (folder / "keys.toml").write_text(
+        "".join(f'[users.{name}]\nkey = "{key}"\n' for name, key in KEYS.items()) + "admin = true"
+    )
     flags = ["--api-keys-file", folder / "keys.toml", "--served-model-name", "tiny", "--version-disk-gb", 0]
     with Server(folder, save_qwen(folder / "model"), *flags, key=KEYS["ada"]) as own:
         yield own
@@ -221,6 +226,16 @@ def test_a_dropped_stream_leaves_nothing_and_deleting_ends_a_running_call(server
     assert episode.post("/chat/completions", {"messages": HELLO}).status_code == 404
 
 
+def test_a_call_outlives_a_killed_worker(server):
+    episode = Episode(server)
+    episode.chat(HELLO)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(episode.chat, [user("Long")], max_tokens=200, ignore_eos=True)
+        os.kill(server.http.get("/api/v1/runtime", headers=ADMIN).json()["worker_pids"][0], signal.SIGKILL)
+        _, prompt, sampled = running.result()
+    assert [each["tokens"] for each in episode.read()["sequences"]][1:] == [prompt + sampled]
+
+
 def test_the_secret_opens_its_rollout_and_nothing_else(server, run):
     episode, other = Episode(server), Episode(server)
     secret = episode.base_url.rpartition("/")[2]
@@ -252,7 +267,7 @@ def test_bad_settings_are_refused_when_the_rollout_is_opened(server, body, cause
     assert (reply.status_code, cause in reply.text) == (400, True)
 
 
-def test_a_rollout_keeps_its_version_and_its_tokens_through_a_killed_worker_and_server(server, run):
+def test_a_rollout_keeps_its_version_and_its_tokens_through_an_unload_and_a_killed_server(server, run):
     def greedy(model):
         body = {"model": model, "messages": HELLO, "temperature": 0, "max_tokens": 6, "logprobs": True}
         [choice] = server.http.post(f"{OAI}/chat/completions", json=body).raise_for_status().json()["choices"]
@@ -266,9 +281,9 @@ def test_a_rollout_keeps_its_version_and_its_tokens_through_a_killed_worker_and_
         train(run)
         newest = handle_of(run)
     assert_differ(greedy(newest), expected)
-    epoch = server.runtime()["epoch"]
-    server.kill_worker()
-    wait_until(lambda: server.runtime()["epoch"] > epoch or server.runtime()["state"] == "COLD")
+    # Unloading writes the run's versions, of which a budget of 0 leaves only the last one and those that are pinned.
+    assert server.http.post("/api/v1/runtime/unload", headers=ADMIN).is_success
+    server.wait_for(state="COLD")
     reply, prompt, sampled = episode.chat(HELLO)
     server.restart()
     _, second_prompt, second = episode.chat([*HELLO, reply, user("More")])

@@ -1,0 +1,83 @@
+"""Plays the episodes of an RL step as an agent would: in text, through Chat Completions under a rollout's URL."""
+
+import string
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import httpx
+import numpy as np
+import tinker
+
+from engine.bench.presets import RolloutShape
+from engine.bench.target import KEYS, TargetServer
+from engine.bench.workloads.episodes import Episode
+
+_CHARACTERS = np.frombuffer((string.ascii_lowercase + 5 * " ").encode(), "S1")
+
+
+class Agents:
+    """Plays episodes with about as many tokens as those that go through the SDK, counting the template's."""
+
+    def __init__(self, target: TargetServer, shape: RolloutShape) -> None:
+        self._shape = shape
+        self._model = target.model
+        self._http = httpx.Client(
+            base_url=target.url,
+            headers={"X-API-Key": KEYS[target.user]},
+            timeout=None,
+            limits=httpx.Limits(),
+            trust_env=False,
+        )
+        text = _text(np.random.default_rng(0), shape.prompt_tokens)
+        empty = self._count(["a"])
+        per_character = (self._count([text]) - empty) / len(text)
+        per_turn = self._count(["a", "a", "a"]) - empty
+        self._prompt_length = max(round((shape.prompt_tokens - empty) / per_character), 1)
+        self._result_length = max(round((shape.tool_tokens - per_turn) / per_character), 1)
+
+    def episodes(self, sampler: tinker.SamplingClient, random: np.random.Generator) -> list[Episode]:
+        shape = self._shape
+        tasks = [_text(random, self._prompt_length) for _ in range(shape.prompts)]
+        scripts = [
+            [task, *(_text(random, self._result_length) for _ in range(shape.turns - 1))]
+            for task in tasks
+            for _ in range(shape.samples)
+        ]
+        with ThreadPoolExecutor(len(scripts)) as threads:
+            return list(threads.map(partial(self._play, sampler.get_sampler_handle()), scripts))
+
+    def _play(self, handle: str, observations: Sequence[str]) -> Episode:
+        # Reasoning is kept, since the SDK's episodes are one sequence each too.
+        opened = self._post("/api/v1/rollouts", {"model": handle, "keep_reasoning": True})
+        messages: list[dict[str, Any]] = []
+        for observation in observations:
+            messages.append({"role": "user", "content": observation})
+            body = {"model": "agent", "messages": messages, "max_tokens": self._shape.new_tokens, "ignore_eos": True}
+            messages.append(self._post(f"{opened['base_url']}/v1/chat/completions", body)["choices"][0]["message"])
+        path = f"/api/v1/rollouts/{opened['id']}"
+        read = self._http.get(path, params={"messages": "new"}).raise_for_status().json()
+        self._http.delete(path).raise_for_status()
+        [sequence] = read["sequences"]
+        sampled = np.flatnonzero(sequence["mask"]).tolist()
+        return Episode(
+            tokens=sequence["tokens"],
+            sampled=sampled,
+            logprobs=[sequence["logprobs"][position] for position in sampled],
+            prompt_tokens=sum(call["start"] for call in read["calls"]),
+            cached_tokens=sum(call["cached_tokens"] for call in read["calls"]),
+        )
+
+    def _count(self, texts: Sequence[str]) -> int:
+        """Returns the tokens of a prompt in which the user and the assistant say these texts in turn."""
+        messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+        counted = self._post("/anthropic/api/v1/messages/count_tokens", {"model": self._model, "messages": messages})
+        return int(counted["input_tokens"])
+
+    def _post(self, url: str, body: dict[str, Any]) -> Any:
+        return self._http.post(url, json=body).raise_for_status().json()
+
+
+def _text(random: np.random.Generator, length: int) -> str:
+    return random.choice(_CHARACTERS, length).tobytes().decode()
