@@ -11,6 +11,7 @@ from typing import Protocol
 class Cost(IntEnum):
     """What is lost by giving memory back, from the cheapest to the dearest."""
 
+    # This includes the idle prefixes of superseded versions, which reinforcement learning leaves behind at every step.
     NOTHING = auto()
     IDLE_PREFIXES = auto()
     VERSIONS = auto()

@@ -15,7 +15,7 @@ from torch import Tensor
 from engine.records.base import Array
 from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.kv_layout import KvLayout
-from engine.worker.memory.pages import PageManager
+from engine.worker.memory.pages import LEAST_CURRENT, PageManager
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.memory.states import StatePool
 from engine.worker.model.model import Model
@@ -114,14 +114,15 @@ class KvCache:
     def reclaimable_bytes(self, up_to: Cost) -> int:
         if up_to is Cost.RUNNING_SEQUENCES:
             return self.device_bytes - self._plan.slab_bytes
-        spare = self.pages.free if up_to is Cost.NOTHING else self.pages.available
+        spare = self.pages.free + self.pages.superseded if up_to is Cost.NOTHING else self.pages.available
         return min(spare // self._plan.slab_pages, len(self._slabs) - 1) * self._plan.slab_bytes
 
     def reclaim(self, cost: Cost) -> bool:
         """Frees the last slab, after moving its pages that are in use to free ones elsewhere."""
         if cost > Cost.IDLE_PREFIXES or not self.reclaimable_bytes(cost):
             return False
-        if not self.pages.evict(self._plan.slab_pages, below=self.states.least_rank):
+        below = LEAST_CURRENT if cost is Cost.NOTHING else self.states.least_rank
+        if not self.pages.evict(self._plan.slab_pages, below):
             return False
         edge = (len(self._slabs) - 1) * self._plan.slab_pages
         leaving = self.pages.withdraw(self._plan.slab_pages)

@@ -60,6 +60,10 @@ class Rank(NamedTuple):
     last_use: int
 
 
+# Only superseded prefixes rank below this.
+LEAST_CURRENT = Rank(Priority.PASSED, -1)
+
+
 def page_keys(serial: int, user: str, content_ids: Array) -> PageKeys:
     """Returns the keys of a prompt under the version with this serial."""
     content = content_ids.tobytes()
@@ -109,6 +113,10 @@ class PageManager:
     def available(self) -> int:
         """The number of pages that `take` can give: those that are free or idle."""
         return len(self._free) + sum(map(len, self._idle))
+
+    @property
+    def superseded(self) -> int:
+        return len(self._idle[Priority.SUPERSEDED])
 
     def rank_now(self, priority: Priority = Priority.RECENT) -> Rank:
         """Returns the rank of something that is used at this moment."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from engine.worker.memory.budget import Cost, MemoryBudget
-from engine.worker.memory.pages import Priority, Rank, Scope
+from engine.worker.memory.pages import LEAST_CURRENT, Priority, Rank, Scope
 from engine.worker.memory.plan import state_shape
 from engine.worker.model.model import Model
 
@@ -72,7 +72,7 @@ class StatePool:
             has_room = self._budget.make_room(self.size_bytes, Cost.IDLE_SLOTS)
             state = torch.empty(self._shape, device=self._where) if has_room else None
         else:
-            # A reply that has been continued once is seldom continued again, so its copy displaces nothing.
+            # A reply that has been continued once is seldom continued again, so its copy displaces nothing current.
             is_reply = cached.origin is Origin.REPLY
             state = cached.values
             if self._budget.make_room(2 * self.size_bytes, Cost.NOTHING if is_reply else Cost.IDLE_SLOTS):
@@ -125,10 +125,15 @@ class StatePool:
     def reclaimable_bytes(self, up_to: Cost) -> int:
         if up_to is Cost.RUNNING_SEQUENCES:
             return self.device_bytes
-        return len(self._cached) * self.size_bytes if up_to >= Cost.IDLE_PREFIXES else 0
+        if up_to is Cost.NOTHING:
+            return sum(cached.rank < LEAST_CURRENT for cached in self._cached.values()) * self.size_bytes
+        return len(self._cached) * self.size_bytes
 
     def reclaim(self, cost: Cost) -> bool:
-        if cost is not Cost.IDLE_PREFIXES or not self._cached:
+        if cost > Cost.IDLE_PREFIXES or not self._cached:
             return False
-        del self._cached[min(self._cached, key=lambda key: self._cached[key].rank)]
+        key, least = min(self._cached.items(), key=lambda item: item[1].rank)
+        if cost is Cost.NOTHING and least.rank > LEAST_CURRENT:
+            return False
+        del self._cached[key]
         return True

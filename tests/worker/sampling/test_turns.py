@@ -1,10 +1,13 @@
 """What was sampled stays in the cache, so a conversation's next turn prefills only what is new."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 
 from engine.worker.batch.packed import CHUNK_TOKENS, PAGE_TOKENS
+from engine.worker.memory.budget import Cost
 from tests.worker.families import save_family
 from tests.worker.harness import Rig, completion_logprobs, sample, tokens_of
 from tests.worker.memory.test_sharing_memory import ArenaCache
@@ -107,3 +110,16 @@ def test_reuse_is_as_high_in_the_tenth_rl_step_as_in_the_first(model, tmp_path, 
         assert worker.budget.free_bytes >= 0
     assert worker.cache.pages.free < worker.plan.slab_pages * 2
     assert rig.do(bystander, user="bystander").cached_tokens == 32
+
+
+@pytest.mark.parametrize("model", ["qwen3_5_text"], indirect=True)
+def test_training_may_count_a_superseded_versions_states_as_spare_memory(model, tmp_path):
+    rig = Rig(model, tmp_path)
+    tenant, states = rig.tenant(), rig.worker.cache.states
+    for _ in range(2):
+        version = rig.publish(*tenant)
+        rig.do(sample(version, 20, max_tokens=20, num_samples=3))
+    assert states.device_bytes == 6 * states.size_bytes
+    assert states.reclaimable_bytes(Cost.NOTHING) == 3 * states.size_bytes
+    rig.worker.budget.make_room(math.inf, Cost.NOTHING)
+    assert states.device_bytes == 3 * states.size_bytes

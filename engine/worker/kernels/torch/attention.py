@@ -85,8 +85,6 @@ class _CachedAttention(_TorchAttention):
         self._cache = batch.cache
         groups = {layer.group for layer in batch.cache.layers}
         self._written = {group: tuple(map(device.upload, batch.kv_slots(group))) for group in groups}
-        # Layers that agree in both read the same KV slots.
-        self._kinds = {(layer.group, layer.window) for layer in batch.cache.layers}
 
     def _extend(self, k: Tensor, v: Tensor, spec: AttentionSpec) -> LayerCache:
         """Writes the new keys and values to their KV slots, and returns the layer's cache."""
@@ -101,7 +99,8 @@ class _PrefillAttention(_CachedAttention):
 
     def __init__(self, batch: PackedBatch, device: Device) -> None:
         super().__init__(batch, device)
-        self._read = {kind: self._pages_read(*kind) for kind in self._kinds}
+        # Layers with the same group and window read the same pages.
+        self._read: dict[tuple[int, int], list[tuple[Tensor, int]]] = {}
 
     def _pages_read(self, group: int, window: int) -> list[tuple[Tensor, int]]:
         """Returns each span's pages from the start of its first token's window, and the number of tokens in them."""
@@ -113,9 +112,11 @@ class _PrefillAttention(_CachedAttention):
         return read
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
-        keys, values, group, window = self._extend(k, v, spec)
+        keys, values, group, _ = self._extend(k, v, spec)
+        if (kind := (group, spec.window)) not in self._read:
+            self._read[kind] = self._pages_read(*kind)
         outputs = []
-        for own, (pages, end) in zip(q.split(self._lengths), self._read[group, window], strict=True):
+        for own, (pages, end) in zip(q.split(self._lengths), self._read[kind], strict=True):
             k, v = (cached.index_select(0, pages).flatten(0, 1)[:end].to(q.dtype) for cached in (keys, values))
             outputs.append(_one_span(own, k, v, spec))
         return torch.cat(outputs)
@@ -134,7 +135,8 @@ class _DecodeAttention(_CachedAttention):
 
     def __init__(self, batch: PackedBatch, device: Device) -> None:
         super().__init__(batch, device)
-        self._read = {kind: self._slots_read(*kind) for kind in self._kinds}
+        # Layers with the same group and window read the same KV slots.
+        self._read: dict[tuple[int, int], _SlotsRead] = {}
         self._patterns: dict[tuple[int, ...], Tensor] = {}
 
     def _slots_read(self, group: int, window: int) -> _SlotsRead:
@@ -146,14 +148,16 @@ class _DecodeAttention(_CachedAttention):
         return _SlotsRead(upload(pages), upload(within), upload(positions <= last)[:, None, None])
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
-        keys, values, group, window = layer = self._extend(k, v, spec)
-        pages, within, mask = self._read[group, window]
+        keys, values, group, _ = self._extend(k, v, spec)
+        if (kind := (group, spec.window)) not in self._read:
+            self._read[kind] = self._slots_read(*kind)
+        pages, within, mask = self._read[kind]
         # The query heads that share a KV head are folded into the query axis, so that one call serves them all.
         q = q.unflatten(1, (spec.kv_heads, -1))
         sinks = None if spec.sinks is None else spec.sinks.view(spec.kv_heads, -1, 1)
         if keys.is_cpu and keys.dtype == torch.float32:
             # Sparse matmuls read the cache where it lies, which saves copying it at every step.
-            pattern = self._pattern(layer, spec)
+            pattern = self._pattern(keys, group, spec)
             keys = _as_rows(keys)
             values = _as_rows(values)
             dot_products = torch.sparse.sampled_addmm(pattern, q.flatten(0, 2), keys.T).values()
@@ -165,13 +169,12 @@ class _DecodeAttention(_CachedAttention):
             return (_weights(q @ k.mT, mask, sinks, spec).to(v.dtype) @ v).flatten(1, 2)
         return scaled_dot_product_attention(q, k, v, mask, scale=spec.scale).flatten(1, 2)
 
-    def _pattern(self, layer: LayerCache, spec: AttentionSpec) -> Tensor:
+    def _pattern(self, keys: Tensor, group: int, spec: AttentionSpec) -> Tensor:
         """Returns a sparse matrix with a zero at each key that a query reads: [sequences * heads, `_as_rows` rows]."""
-        keys, _, group, window = layer
-        kind = group, window, spec.heads, spec.kv_heads, spec.head_size
+        kind = group, spec.window, spec.heads, spec.kv_heads, spec.head_size
         if kind not in self._patterns:
             kv_head = torch.arange(spec.heads)[:, None] // (spec.heads // spec.kv_heads)
-            pages, within, _ = self._read[group, window]
+            pages, within, _ = self._read[group, spec.window]
             first_rows = pages * (keys.stride(0) // spec.head_size) + within * spec.kv_heads
             columns = (first_rows[:, None] + kv_head).flatten(0, 1)
             starts = torch.arange(len(columns) + 1) * columns.shape[1]
