@@ -141,6 +141,8 @@ class TiledAttention:
             num_warps=8,
         )
         for launch, is_decoding in ((self._wide, False), (self._decoding, True)):
+            # Triton orders the terms of a small tile's matmul differently when it widens them from FP8.
+            is_small = is_decoding and dtype == qkv.dtype
             if launch:
                 flash.forward[spec.kv_heads, launch.programs](
                     q,
@@ -158,12 +160,12 @@ class TiledAttention:
                     spec.window,
                     value_scale,
                     SHAPE=shape,
-                    TILE=_decoding_tile(shape.group) if is_decoding else _WIDE_TILE,
+                    TILE=_decoding_tile(shape.group) if is_small else _WIDE_TILE,
                     STEP=STEP_TOKENS if shape.padded_size <= 128 else STEP_TOKENS // 2,
                     SPLIT=query_tiles.SPLIT_TOKENS,
                     IS_DECODING=is_decoding,
                     enable_fp_fusion=False,
-                    **_DECODING if is_decoding else {},
+                    **_DECODING if is_small else {},
                 )
         if self._merging:
             flash.merge[spec.heads, self._merging.programs](
