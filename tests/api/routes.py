@@ -91,6 +91,7 @@ class Things:
             "file": "x",
             "response_id": "x",
             "rollout_id": "x",
+            "secret": "x",
             "model": self.path,
         }
         url = call.path.replace(":path", "").format(**names)
