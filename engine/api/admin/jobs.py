@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from engine.api.admin.viewer import Viewer, visible_owner
 from engine.api.common.bodies import Body, brief, json_reply, read_json
-from engine.api.common.keys import Caller, User
+from engine.api.common.keys import Authenticated, User
 from engine.api.common.services import Services, services_of
 from engine.records.errors import NotFoundError, UserError
 from engine.store import Run, Session, Store
@@ -68,7 +68,7 @@ async def list_sessions(query: Annotated[_Listing, Query()], request: Request, v
 
 
 @router.post("/stop")
-async def stop(request: Request, caller: Caller) -> dict[str, Any]:
+async def stop(request: Request, caller: Authenticated) -> dict[str, Any]:
     services = services_of(request)
     found = _find((await read_json(request, _Stop)).id.strip(), caller, services.store)
     reason = f"stopped by {caller.name}; its checkpoints stay"

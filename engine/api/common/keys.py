@@ -127,10 +127,10 @@ async def authenticate(request: Request) -> User:
     )
 
 
-Caller = Annotated[User, Depends(authenticate)]
+Authenticated = Annotated[User, Depends(authenticate)]
 
 
-async def authenticate_admin(user: Caller) -> User:
+async def authenticate_admin(user: Authenticated) -> User:
     if not user.admin:
         raise HTTPException(403, f"this route is for admins, and {user.name} is not one")
     return user

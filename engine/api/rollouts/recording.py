@@ -67,9 +67,7 @@ class Recorder:
             (last.append if progress.gained.stop_reason or not on_progress else on_progress)(progress)
 
         with self._open_rollouts.running(self._rollout.id, self._keys.of_messages) as attempt:
-            # The sampler makes its noise from the seed and the prompt, so only a repeated prompt needs another seed.
-            seed = xxhash.xxh3_64_intdigest(b"%d %d" % (sample.params.seed, attempt)) >> 1
-            params = replace(sample.params, seed=seed)
+            params = replace(sample.params, seed=_seed_of_attempt(sample.params.seed, attempt))
             sample = replace(sample, params=params, is_recorded=self._rollout.record_stability_info)
             result = await self._prepared.run(sample, hold_back_last if on_progress else None)
             if sum(len(completion.tokens) for completion in result.completions) <= _SHORT_REPLY:
@@ -139,6 +137,11 @@ class Recorder:
             tokens=tokens.tobytes(),
             record=encode(record),
         )
+
+
+def _seed_of_attempt(seed: int, attempt: int) -> int:
+    """Returns a call's seed. Noise is made from the seed and the prompt, so only a repeated prompt needs another."""
+    return seed if attempt == 1 else xxhash.xxh3_64_intdigest(b"%d %d" % (seed, attempt)) >> 1
 
 
 def _as_json(message: Message) -> bytes:

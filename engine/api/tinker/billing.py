@@ -12,7 +12,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
 
 from engine.api.common.bodies import json_reply
-from engine.api.common.keys import Caller
+from engine.api.common.keys import Authenticated
 from engine.api.common.services import services_of
 from engine.api.tinker.listings import moment
 from engine.records.errors import NotFoundError, UserError
@@ -32,7 +32,7 @@ class _StorageQuery(BaseModel, extra="forbid"):
 
 
 @router.get("/events")
-async def events(window: Annotated[_HourWindow, Query()], request: Request, caller: Caller) -> Response:
+async def events(window: Annotated[_HourWindow, Query()], request: Request, caller: Authenticated) -> Response:
     store = services_of(request).store
     owner = None if caller.admin else caller.name
     start, end = (_hour(name, value) for name, value in window)
@@ -62,7 +62,7 @@ def _events(store: Store, start: float, end: float, owner: str | None, caller: s
 
 
 @router.get("/checkpoints/current")
-async def storage(query: Annotated[_StorageQuery, Query()], request: Request, caller: Caller) -> Response:
+async def storage(query: Annotated[_StorageQuery, Query()], request: Request, caller: Authenticated) -> Response:
     store = services_of(request).store
     owner = None if caller.admin else caller.name
     groups = await store.database.in_thread(lambda: store.checkpoints.storage(owner, query.project_id))
