@@ -1,0 +1,51 @@
+"""The interface of drafters, which guess a sequence's next tokens for speculative decoding.
+
+A draft token is kept only if the model draws that very token, so no result depends on what a drafter proposes.
+"""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from engine.worker.batch.packed import PackedBatch
+from engine.worker.sampling.sequences import Sequence
+
+# A draft has at most this many tokens.
+MOST_DRAFT_TOKENS = 15
+
+
+class Offer(NamedTuple):
+    """What a drafter could propose for one sequence."""
+
+    most_tokens: int
+    # This is the drafter's own estimate that a token is accepted if those before it are. Measurements correct it.
+    acceptance: float
+
+
+class Drafter(Protocol):
+    """A source of drafts. Its choices may not depend on timing, because all shards must make the same ones."""
+
+    # This labels its counts in the metrics.
+    name: str
+    # Each token of depth takes this share of the time of the model's own decode step.
+    cost: float
+
+    def observe(self, sequences: list[Sequence], batch: PackedBatch, hidden: Tensor) -> None:
+        """Takes in a forward pass that has just been launched, in which each of the sequences has one span.
+
+        It sees every prefill, decode step and verification, but not what a prefix cache or a fork has saved computing.
+        `hidden` has each row's final hidden state, and is valid only during the call. The rows of rejected drafts are
+        among them, and a later pass computes those positions again.
+        """
+
+    def offer(self, sequence: Sequence) -> Offer | None:
+        """Returns what it could propose for a sequence that decodes. It is called often, and must be quick."""
+
+    def propose(self, sequences: list[Sequence], depths: list[int]) -> Tensor:
+        """Returns so many tokens to follow each sequence's last token, end to end, as int64 on the device.
+
+        Each sequence has just had an offer, and has no tokens in flight. It has pages for its last token and its draft.
+        """
+
+    def forget(self, sequence: Sequence) -> None:
+        """Frees what it keeps for a sequence that has stopped, failed or been preempted."""
