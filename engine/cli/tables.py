@@ -1,5 +1,6 @@
-"""Prints tables in a terminal, and formats the values in them."""
+"""Prints tables in a terminal or as CSV, and formats the values in them."""
 
+import csv
 import re
 import sys
 import time
@@ -12,6 +13,8 @@ from rich.table import Column, Table
 _SESSION_ID = re.compile(r"^([0-9a-f]{8})-[0-9a-f-]{27}")
 # Output to a pipe is this wide, so that a row stays on one line for grep.
 _PIPE_WIDTH = 1000
+# A spreadsheet takes a cell that starts with one of these for a formula.
+_FORMULA_SIGNS = ("=", "+", "-", "@")
 
 
 def show(header: list[str], rows: Iterable[list[object]]) -> None:
@@ -27,6 +30,19 @@ def show(header: list[str], rows: Iterable[list[object]]) -> None:
         Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
+def write_csv(header: list[str], rows: Iterable[list[object]]) -> None:
+    """Prints CSV in which text stays text in a spreadsheet, and numbers stay numbers."""
+    csv.writer(sys.stdout, lineterminator="\n").writerow(header)
+    # All text is quoted, because some spreadsheets also end a cell at a semicolon.
+    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+
+
+def _inert(text: str) -> str:
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_SIGNS) else text
+
+
 def printable(text: str) -> str:
     """Returns text with control characters escaped, so that a user's name cannot steer the terminal."""
     return text if text.isprintable() else repr(text)
@@ -35,6 +51,10 @@ def printable(text: str) -> str:
 def short_id(full: str) -> str:
     """Returns an id with its session's part shortened, in a form that `warmloop stop` accepts."""
     return _SESSION_ID.sub(r"\1", full)
+
+
+def number(value: float | None) -> str | None:
+    return None if value is None else f"{value:.4g}"
 
 
 def size(size_bytes: int) -> str:

@@ -44,6 +44,7 @@ async def keep_house(
         store.responses.delete_expired,
         rollouts.delete_expired,
         store.journal.purge,
+        store.history.purge,
         store.journal.sampling_records.delete_expired,
         disk_quota.shed_records,
         store.folders.collect,

@@ -22,9 +22,9 @@ class TenantStatus:
     place: int | None
     # This says why its oldest pending request has no outcome yet.
     waiting: Waiting | None
-    # This is its last optimizer step since the server started.
+    # This is its last optimizer step.
     step: int | None
-    # These are the losses per token of its recent batches, and may include NaN.
+    # These are the losses for each weighted token of its recent batches, and may include NaN.
     losses: tuple[float, ...]
 
 
@@ -43,8 +43,8 @@ def tenant_statuses(tenants: Tenants, admission: Admission) -> list[TenantStatus
             running=sum(job.pending for lane in tenant.lanes for job in lane.in_flight),
             place=next((places[lane] for lane in tenant.lanes if lane in places), None),
             waiting=next((lane.explain(job) for lane in tenant.lanes for job in lane.pending), None),
-            step=tenant.training.stats.step if tenant.training else None,
-            losses=tuple(tenant.training.stats.losses) if tenant.training else (),
+            step=tenant.training.history.step if tenant.training else None,
+            losses=tuple(tenant.training.history.batch_losses) if tenant.training else (),
         )
         for tenant in tenants
     ]

@@ -61,6 +61,8 @@ class Checkpoint(msgspec.Struct, frozen=True):
     optimizer: Optimizer = "adamw"
     # This is when it was last read, up to a minute behind.
     used_at: float | None = None
+    # It was saved after this step of its run's history.
+    step: int | None = None
 
     @property
     def path(self) -> str:
@@ -130,7 +132,7 @@ class Checkpoints:
             overwrite = ", pass overwrite=True" if save.kind == "weights" else ""
             raise ConflictError(f"{taken.path} already exists: choose another name{overwrite}, or delete it first")
 
-    def add(self, run: Run, save: SaveCheckpoint, stored: Stored) -> str:
+    def add(self, run: Run, save: SaveCheckpoint, stored: Stored, step: int | None = None) -> str:
         """Adds a checkpoint and returns its path.
 
         If it overwrites another, it stays published, and that one's samplers keep their weights.
@@ -149,6 +151,7 @@ class Checkpoints:
                 public=bool(replaced and replaced.public),
                 user_metadata=save.user_metadata,
                 recipients=save.recipients,
+                step=step,
             )
         return checkpoint_path(run.id, save.kind, save.name)
 

@@ -348,6 +348,9 @@ class Database:
             self._group.note(sql, [values])
         return rows
 
+    def raw_rows(self, sql: str, *values: object) -> list[sqlite3.Row]:
+        return self._run(sql, values)
+
     def column(self, sql: str, *values: object) -> list[Any]:
         return [row[0] for row in self._run(sql, values)]
 

@@ -91,6 +91,41 @@ CREATE INDEX runs_by_session ON runs (session_id);
 CREATE INDEX runs_by_snapshot ON runs (snapshot) WHERE snapshot IS NOT NULL;
 CREATE INDEX runs_unclosed ON runs (id) WHERE NOT closed;
 
+-- A run has a row here from its first step, load or snapshot.
+CREATE TABLE histories (
+    id INTEGER PRIMARY KEY,
+    -- This is null once the run has been deleted. Its steps are then deleted in batches, and then this row.
+    run_id TEXT UNIQUE,
+    -- This is the path of the last checkpoint that the run loaded before its first step.
+    started_from TEXT,
+    -- Divergence is measured against this, the run's first cross-entropy.
+    first_loss REAL,
+    -- The snapshot holds the journal through this position, and its gradient is that of batches with these totals.
+    snapshot_position INTEGER NOT NULL DEFAULT 0,
+    snapshot_totals BLOB
+);
+CREATE TRIGGER run_deleted AFTER DELETE ON runs BEGIN
+    UPDATE histories SET run_id = NULL WHERE run_id = OLD.id;
+END;
+
+-- Each row is one optimizer step. records/history.py explains the columns from `step` on.
+CREATE TABLE steps (
+    history INTEGER NOT NULL,
+    -- Its request had this position in the journal.
+    position INTEGER NOT NULL,
+    step INTEGER NOT NULL,
+    loss REAL,
+    learning_rate REAL NOT NULL,
+    grad_norm REAL,
+    tokens INTEGER NOT NULL,
+    time REAL NOT NULL,
+    duration_s REAL,
+    sampler_gap REAL,
+    skipped INTEGER NOT NULL,
+    diverged INTEGER NOT NULL,
+    PRIMARY KEY (history, step)
+) WITHOUT ROWID;
+
 CREATE TABLE checkpoints (
     run_id TEXT NOT NULL,
     kind TEXT NOT NULL,
@@ -104,6 +139,8 @@ CREATE TABLE checkpoints (
     recipients JSON TEXT,
     -- This is when it was last read, up to a minute behind, and null if it never was.
     used_at REAL,
+    -- It was saved after this step of its run's history. It is null if the history had no step by then.
+    step INTEGER,
     PRIMARY KEY (run_id, kind, name)
 );
 CREATE INDEX checkpoints_by_expiry ON checkpoints (expires_at) WHERE expires_at IS NOT NULL;

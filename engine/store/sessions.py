@@ -132,6 +132,12 @@ class Sessions:
         async for ids in self._batches(f"SELECT id FROM runs WHERE session_id IS NULL AND {_HOLDS_NO_WEIGHTS}"):
             self._database.write(f"DELETE FROM runs WHERE id IN {_LISTED} AND {_HOLDS_NO_WEIGHTS}", ids)
 
+    def forget_run(self, run_id: str) -> bool:
+        """Forgets a run with its history, if its session has finished and it holds no weights. Says whether it did."""
+        has_finished = "(SELECT finish_reason FROM sessions WHERE id = session_id) IS NOT NULL"
+        delete = f"DELETE FROM runs WHERE id = ? AND {has_finished} AND {_HOLDS_NO_WEIGHTS}"
+        return bool(self._database.freeing(lambda: self._database.write(delete, run_id)))
+
     async def _batches(self, select: str, *values: object) -> AsyncIterator[str]:
         """Yields the selected ids as JSON lists, and lets other requests run between two of them."""
         ids = await self._database.in_thread(lambda: self._database.column(select, *values))

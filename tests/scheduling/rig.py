@@ -38,6 +38,7 @@ from engine.system.folders import verify, write_folder
 MODEL = ModelInfo(name="tiny", source="tiny", architecture="llama", vocab_size=1000, context_length=1000)
 SPEC = AdapterSpec(rank=4, seed=0)
 STEP = -1
+ONE = np.ones((1, 1), np.float32)
 
 
 def noise(count):
@@ -47,7 +48,9 @@ def noise(count):
 
 def batch(run, mark, tokens=1, forward_only=False):
     ids, targets = np.array([mark, *noise(2 * tokens - 1)], np.int32).reshape(2, tokens)
-    data = Batch(np.array([tokens], np.int32), np.zeros(1, np.int32), ids, targets[:, None], {})
+    data = Batch(
+        np.array([tokens], np.int32), np.zeros(1, np.int32), ids, targets[:, None], {"logprobs": ONE, "advantages": ONE}
+    )
     return ForwardBackward(run, data, "importance_sampling", {}, forward_only)
 
 

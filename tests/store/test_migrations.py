@@ -20,7 +20,7 @@ from tests.store.interrupted import REFUSED
 
 ADDED_COLUMNS = {
     "runs": {"optimizer": "adamw", "close_reason": None, "accumulation": None},
-    "checkpoints": {"recipients": None, "used_at": None},
+    "checkpoints": {"recipients": None, "used_at": None, "step": None},
 }
 
 

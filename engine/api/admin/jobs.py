@@ -1,29 +1,26 @@
 """The routes that list sessions and runs, and stop them. An admin reaches everyone's, and other users their own.
 
-Of what a user wrote, only a session's display name is shown: no metadata, checkpoint name, request or result.
+Of what another user wrote, only a session's display name is shown: no metadata, checkpoint name, request or result.
 """
 
 import math
-import re
 from collections import defaultdict
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from engine.api.admin.viewer import Viewer, visible_owner
+from engine.api.admin.history import overview, session_state
+from engine.api.admin.viewer import Viewer, find_visible, visible_owner
 from engine.api.common.bodies import Body, brief, json_reply, read_json
 from engine.api.common.keys import Authenticated, User
 from engine.api.common.services import Services, services_of
-from engine.records.errors import NotFoundError, UserError
-from engine.store import Run, Session, Store
+from engine.records.errors import NotFoundError
+from engine.store import Session
 from engine.store.sessions import STOPPED
 from engine.store.usage import HOUR_S, DeviceUsage
 
 _ALL_TIME_S = 1 << 40
-_SHORTEST_ID = 4
-# This matches a whole id, or one that a listing has shortened, such as 1a2b3c4d…:train:0.
-_ID = re.compile(r"([^:.…]*)(?:…|\.\.\.)?(:.*)?", re.DOTALL)
 
 router = APIRouter(prefix="/api/v1")
 
@@ -61,7 +58,7 @@ async def list_sessions(query: Annotated[_Listing, Query()], request: Request, v
         for work in store.usage.work(since, math.inf, owner, _ALL_TIME_S, "session_id", "run_id"):
             work_by_id[work.owner, work.session_id].append(work)
             work_by_id[work.owner, work.run_id].append(work)
-        rows = [_session(session, work_by_id, held.get(session.id, 0), services) for session in listed]
+        rows = [_session(session, work_by_id, held.get(session.id, 0), viewer, services) for session in listed]
         return json_reply({"sessions": rows, "total": len(sessions)})
 
     return await store.database.in_thread(read)
@@ -70,7 +67,9 @@ async def list_sessions(query: Annotated[_Listing, Query()], request: Request, v
 @router.post("/stop")
 async def stop(request: Request, caller: Authenticated) -> dict[str, Any]:
     services = services_of(request)
-    found = _find((await read_json(request, _Stop)).id.strip(), caller, services.store)
+    wanted = (await read_json(request, _Stop)).id.strip()
+    if not (found := find_visible(wanted, caller, services.store)):
+        raise NotFoundError(f"there is no session or run {brief(wanted)} that you may stop: see `warmloop runs`")
     reason = f"stopped by {caller.name}; its checkpoints stay"
     if isinstance(found, Session):
         kind = "session"
@@ -84,47 +83,26 @@ async def stop(request: Request, caller: Authenticated) -> dict[str, Any]:
     return {"id": found.id, "kind": kind, "owner": found.owner, "was_open": was_open}
 
 
-def _find(wanted: str, caller: User, store: Store) -> Session | Run:
-    """Returns the session or run with this id, which may be shortened, if the caller may stop it."""
-    parts = _ID.fullmatch(wanted)
-    prefix, rest = (parts[1].lower(), parts[2]) if parts else ("", None)
-    sessions = store.sessions.starting_with(prefix, visible_owner(caller)) if len(prefix) >= _SHORTEST_ID else []
-    if len(sessions) > 1:
-        raise UserError(f"{len(sessions)} sessions start with {prefix}: give more of the id")
-    if sessions and rest == ":sampling":
-        raise UserError(f"that is all of a session's sampling: to end it, stop the session, {prefix}")
-    if not sessions or not (found := store.runs.find(sessions[0].id + rest) if rest else sessions[0]):
-        raise NotFoundError(f"there is no session or run {brief(wanted)} that you may stop: see `warmloop runs`")
-    return found
-
-
 def _session(
-    session: Session, work: dict[tuple[str, str], list[DeviceUsage]], held_bytes: int, services: Services
+    session: Session, work: dict[tuple[str, str], list[DeviceUsage]], held_bytes: int, viewer: User, services: Services
 ) -> dict[str, Any]:
     store = services.store
     client = services.scheduler.presence.clients.get(session.id)
     runs = store.runs.page(session_id=session.id).items[::-1]
     weights_bytes = {run.id: store.state_bytes(run) + store.checkpoints.bytes_of_run(run.id) for run in runs}
-    if client:
-        state = "silent" if client.is_silent(services.session_timeout_s) else "open"
-    else:
-        state = "stopped" if session.finish_reason == STOPPED else "finished"
+    summaries = {run.id: run for run in store.history.summaries(session_id=session.id).items}
     return {
         "id": session.id,
         "owner": session.owner,
         "name": session.display_name,
         "models": store.sessions.models(session.id),
-        "state": state,
+        "state": session_state(session.id, session.finish_reason, services),
         "last_used_at": (client or session).heard_at,
         **_totals(work[session.owner, session.id]),
         "disk_bytes": held_bytes + sum(weights_bytes.values()),
         "runs": [
             {
-                "id": run.id,
-                "model": run.base_model,
-                "rank": run.spec.rank,
-                "state": "stopped" if run.close_reason else "finished" if run.closed else state,
-                "last_used_at": run.last_request_at,
+                **overview(summaries[run.id], viewer, services),
                 **_totals(work[run.owner, run.id]),
                 "disk_bytes": weights_bytes[run.id] + store.journal.bytes_of_run(run),
             }

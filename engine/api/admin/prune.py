@@ -52,13 +52,15 @@ async def prune(request: Request, admin: Admin) -> Response:
     cause = f"pruned by {admin.name}"
     shown = [leftover for leftover in _preview(removal, admin.name, services).leftovers if leftover.id in named]
     doomed = await anyio.to_thread.run_sync(as_shown, await _find(removal, services), shown)
-    removed = await _pruning(removal, services).delete_checkpoints(doomed)
-    for session in [leftover for leftover in doomed if not leftover.checkpoints]:
+    pruning = _pruning(removal, services)
+    removed = await pruning.delete_checkpoints(doomed)
+    for session in [leftover for leftover in doomed if leftover.is_session]:
         client = services.scheduler.presence.clients.get(session.id)
         # A session that has been heard from in the meantime is spared.
         if client and client.heard_at == session.last_used_at:
             await services.models.delete(await services.scheduler.finish_session(session.id, STOPPED, cause), cause)
             removed.append(session)
+    removed = await pruning.delete_histories(doomed, removed)
     await services.store.folders.collect()
     return json_reply(_describe(removed))
 

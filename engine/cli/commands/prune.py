@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--checkpoints",
         choices=["none", "intermediate", "all"],
         help="Ended runs' checkpoints too; `intermediate` spares each run's newest of each kind, and its newest "
-        "without a TTL. Those that are published, imported, copied or in use always stay. [none]",
+        "without a TTL. Those that are published, imported, copied or in use always stay. With `all`, a run that is "
+        "left without checkpoints goes too, with its history. [none]",
     )
     parser.add_argument("--yes", action="store_true", help="Remove it without asking.")
     remote.add_arguments(parser)
@@ -43,7 +44,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _row(item: dict[str, Any]) -> list[object]:
-    what = f"checkpoints: {item['checkpoints']}" if item["checkpoints"] else "a silent session's state and results"
+    counts = {"checkpoints": item["checkpoints"], "steps of history": item["steps"]}
+    what = ", ".join(f"{name}: {count}" for name, count in counts.items() if count)
+    what = what or "a silent session's state and results"
     labels = tables.short_id(item["id"]), item["owner"], ", ".join(item["models"]) or None
     return [*labels, tables.ago(item["last_used_at"]), what, tables.size(item["size_bytes"])]
 

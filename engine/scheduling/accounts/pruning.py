@@ -6,7 +6,7 @@ A script that simply exits never finishes its session, which then keeps its runs
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -15,13 +15,14 @@ import anyio
 from engine.scheduling.accounts.presence import Presence
 from engine.store import Checkpoint, Run, Store
 from engine.store.checkpoints import DELETED_AT_ONCE
+from engine.store.history import STEP_BYTES
 
 WhichCheckpoints: TypeAlias = Literal["none", "intermediate", "all"]
 
 
 @dataclass(frozen=True)
 class Leftover:
-    """A silent session, or some checkpoints of one ended run."""
+    """A silent session, or what one ended run has left: some checkpoints, and its history if those are all."""
 
     id: str
     owner: str
@@ -29,9 +30,16 @@ class Leftover:
     last_used_at: float
     size_bytes: int
     checkpoints: tuple[Checkpoint, ...] = ()
+    # This counts the steps of the history that goes.
+    steps: int = 0
 
-    def with_only(self, checkpoints: list[Checkpoint]) -> "Leftover":
-        return replace(self, size_bytes=sum(one.size_bytes for one in checkpoints), checkpoints=tuple(checkpoints))
+    @property
+    def is_session(self) -> bool:
+        return not (self.checkpoints or self.steps)
+
+    def with_only(self, checkpoints: Sequence[Checkpoint], steps: int = 0) -> "Leftover":
+        size_bytes = sum(one.size_bytes for one in checkpoints) + steps * STEP_BYTES
+        return replace(self, size_bytes=size_bytes, checkpoints=tuple(checkpoints), steps=steps)
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,7 @@ class Pruning:
                 found.append(Leftover(session.id, session.owner, models, abandoned[session.id], size_bytes))
                 await anyio.lowlevel.checkpoint()
         if self.checkpoints != "none":
-            found += await self.store.database.in_thread(lambda: list(self._old_checkpoints(abandoned)))
+            found += await self.store.database.in_thread(lambda: list(self._ended_runs(abandoned)))
         return found
 
     async def delete_checkpoints(self, leftovers: list[Leftover]) -> list[Leftover]:
@@ -94,23 +102,38 @@ class Pruning:
             await anyio.lowlevel.checkpoint()
         return [leftover.with_only(deleted[leftover.id]) for leftover in leftovers if leftover.id in deleted]
 
+    async def delete_histories(self, leftovers: list[Leftover], removed: list[Leftover]) -> list[Leftover]:
+        """Forgets the leftovers' runs that have nothing left but a history, and returns `removed` with those added."""
+        by_id = {leftover.id: leftover for leftover in removed}
+        for leftover in leftovers:
+            if leftover.steps and self.store.sessions.forget_run(leftover.id):
+                checkpoints = by_id[leftover.id].checkpoints if leftover.id in by_id else ()
+                by_id[leftover.id] = leftover.with_only(checkpoints, leftover.steps)
+            await anyio.lowlevel.checkpoint()
+        await self.store.history.purge()
+        return list(by_id.values())
+
     def _abandoned(self) -> dict[str, float]:
         """Returns the silent sessions, each with the time at which it was last heard from."""
         silent = self.presence.abandoned(self.session_timeout_s, max(self.age_s - self.session_timeout_s, 0))
         return {session_id: self.presence.clients[session_id].heard_at for session_id in silent}
 
-    def _old_checkpoints(self, abandoned: dict[str, float]) -> Iterator[Leftover]:
+    def _ended_runs(self, abandoned: dict[str, float]) -> Iterator[Leftover]:
         # Each run's checkpoints are listed newest first.
         by_run: defaultdict[str, list[Checkpoint]] = defaultdict(list)
         for checkpoint in self.store.checkpoints.page().items:
             by_run[checkpoint.run_id].append(checkpoint)
-        for run_id, saved in by_run.items():
-            run = self.store.runs.get(run_id)
+        live_sessions = {session.id for session in self.store.sessions.unfinished()} - abandoned.keys()
+        for run in self.store.runs.page().items:
             if self._has_ended(run, abandoned):
+                saved = by_run[run.id]
                 spared = _final_paths(saved) if self.checkpoints == "intermediate" else set()
-                if old := [one for one in saved if one.path not in spared and self._is_unused(one, abandoned)]:
-                    used_at = max(run.last_request_at, *(one.used_at or 0 for one in old))
-                    yield Leftover(run.id, run.owner, [run.base_model], used_at, 0).with_only(old)
+                old = [one for one in saved if one.path not in spared and self._is_unused(one, abandoned)]
+                goes_whole = self.checkpoints == "all" and old == saved and run.session_id not in live_sessions
+                steps = self.store.history.count(run.id) if goes_whole else 0
+                if old or steps:
+                    used_at = max([run.last_request_at, *(one.used_at or 0 for one in old)])
+                    yield Leftover(run.id, run.owner, [run.base_model], used_at, 0).with_only(old, steps)
 
     def _has_ended(self, run: Run, abandoned: dict[str, float]) -> bool:
         """Returns whether the run ended at least `age_s` ago. An import or a copy never ran, so it never ends."""
@@ -128,13 +151,16 @@ class Pruning:
 
 
 def as_shown(found: list[Leftover], shown: list[Leftover]) -> list[Leftover]:
-    """Returns what of `found` is among `shown`: the very checkpoints, and sessions that have not called since."""
-    sessions = {(leftover.id, leftover.last_used_at) for leftover in shown if not leftover.checkpoints}
+    """Returns what of `found` is among `shown`: the very checkpoints and steps, and sessions silent since then."""
+    sessions = {(leftover.id, leftover.last_used_at) for leftover in shown if leftover.is_session}
+    histories = {(leftover.id, leftover.steps) for leftover in shown}
     checkpoints = {(one.path, one.folder) for leftover in shown for one in leftover.checkpoints}
     both = [leftover for leftover in found if (leftover.id, leftover.last_used_at) in sessions]
     for leftover in found:
-        if common := [one for one in leftover.checkpoints if (one.path, one.folder) in checkpoints]:
-            both.append(leftover.with_only(common))
+        common = [one for one in leftover.checkpoints if (one.path, one.folder) in checkpoints]
+        steps = leftover.steps if (leftover.id, leftover.steps) in histories else 0
+        if common or steps:
+            both.append(leftover.with_only(common, steps))
     return both
 
 

@@ -90,7 +90,8 @@ def conclude(
         case SaveCheckpoint():
             assert isinstance(result, Stored)
             saved = CheckpointSaved(request.kind, checkpoint_path(run.id, request.kind, request.name))
-            return saved, partial(store.checkpoints.add, run, request, result)
+            step = store.history.step_before(run.id, entry.position)
+            return saved, partial(store.checkpoints.add, run, request, result, step)
         case PublishSampler():
             sampler = StoredSampler(
                 id=sampler_id(entry.session_id, request.sampler_seq),

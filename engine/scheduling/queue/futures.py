@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from engine.records.errors import Failure, NotFoundError, OverloadedError, ServerError, WarmloopError
 from engine.records.requests import CheckpointSaved, Outcome
@@ -41,6 +42,16 @@ class Future:
         return self.job.lane.explain(self.job)
 
 
+class _Ending(NamedTuple):
+    """All that is stored when a request ends."""
+
+    entry: JournalEntry
+    outcome: Outcome
+    # The request is to stay in the journal.
+    replayable: bool = False
+    write_history: Callable[[], None] | None = None
+
+
 class Futures:
     """The futures of all models. Pending ones are in memory, and ended ones are in the store."""
 
@@ -64,8 +75,8 @@ class Futures:
         self._unwritten: dict[str, Future] = {}
         # Stored samples stay here until `tidy`, so that their polls need not read them back.
         self._just_written: dict[str, Future] = {}
-        # A full disk refused these outcomes. The flag says whether the request is to stay in the journal.
-        self._unstored: dict[str, tuple[JournalEntry, Outcome, bool]] = {}
+        # A full disk refused these outcomes.
+        self._unstored: dict[str, _Ending] = {}
         self._count_by_owner: Counter[str] = Counter()
         self._bytes_by_owner: Counter[str] = Counter()
 
@@ -101,7 +112,7 @@ class Futures:
         if future:
             return future
         if request_id in self._unstored:
-            entry, outcome, _ = self._unstored[request_id]
+            entry, outcome, *_ = self._unstored[request_id]
             return Future(entry.session_id, entry.note, outcome=outcome)
         stored = self._store.journal.future(request_id)
         return Future(stored.session_id, stored.note, outcome=stored.decoded() or _LOST) if stored else None
@@ -135,12 +146,18 @@ class Futures:
             future.job.lane.cancel(future.job)
 
     def end(
-        self, job: Job, outcome: Outcome, *, replayable: bool, write_rows: Callable[[], object] | None = None
+        self,
+        job: Job,
+        outcome: Outcome,
+        *,
+        replayable: bool,
+        write_rows: Callable[[], object] | None = None,
+        write_history: Callable[[], None] | None = None,
     ) -> bool:
         """Ends the job's future, and stores the outcome in one transaction with `write_rows`.
 
         If that transaction raises, the job fails instead and this returns False. A `replayable` request stays in the
-        journal.
+        journal. `write_history` runs in the outcome's transaction too, but on a full disk it waits with the outcome.
         """
         stored = True
         if write_rows is not None:
@@ -150,17 +167,17 @@ class Futures:
                     if isinstance(outcome, CheckpointSaved):
                         self._disk_quota.check_saving(job.lane.owner, outcome.path)
                     write_rows()
-                    self._write(job.entry, outcome, replayable)
+                    self._write(_Ending(job.entry, outcome, replayable, write_history))
             except WarmloopError as error:
                 outcome = Failure.of(error)
                 stored = replayable = False
-                write_rows = None
+                write_rows = write_history = None
         future = self._pending.pop(job.entry.request_id)
         if write_rows is None and job.entry.position:
             if isinstance(outcome, Samples):
                 self._unwritten[job.entry.request_id] = future
             else:
-                self.record(job.entry, outcome, replayable)
+                self._record(_Ending(job.entry, outcome, replayable, write_history))
         if job.entry.request_id not in self._unwritten:
             self._release_set_aside(future)
         self._meter.count(job, outcome)
@@ -172,12 +189,9 @@ class Futures:
         future.ended.set()
         return stored
 
-    def record(self, entry: JournalEntry, outcome: Outcome, replayable: bool = False) -> None:
+    def record(self, entry: JournalEntry, outcome: Outcome) -> None:
         """Stores an outcome, or holds it in memory until the disk has room."""
-        try:
-            self._write(entry, outcome, replayable)
-        except ServerError:
-            self._unstored[entry.request_id] = (entry, outcome, replayable)
+        self._record(_Ending(entry, outcome))
 
     def write_samples(self) -> None:
         """Stores the samples that have ended.
@@ -205,9 +219,9 @@ class Futures:
 
     def write_refused_records(self, session_id: str | None) -> None:
         """Stores the sampling records that a full disk refused, which are about to be used. Raises `ServerError`."""
-        for entry, outcome, _ in list(self._unstored.values()):
+        for entry, outcome, *_ in list(self._unstored.values()):
             if entry.session_id == session_id and isinstance(outcome, Samples) and outcome.records:
-                self._write(entry, outcome, replayable=False)
+                self._write(_Ending(entry, outcome))
                 del self._unstored[entry.request_id]
 
     def tidy(self) -> None:
@@ -222,9 +236,9 @@ class Futures:
                 with suppress(ServerError):
                     self._store.journal.drop_outcomes(key for key in stale if key not in self._pending)
         unstored, self._unstored = self._unstored, {}
-        for entry, outcome, replayable in unstored.values():
-            if entry.session_id in self._presence.clients:
-                self.record(entry, outcome, replayable)
+        for ending in unstored.values():
+            if ending.entry.session_id in self._presence.clients:
+                self._record(ending)
 
     def _release_set_aside(self, future: Future) -> None:
         assert future.job
@@ -240,8 +254,16 @@ class Futures:
             "or its session has finished"
         )
 
-    def _write(self, entry: JournalEntry, outcome: Outcome, replayable: bool) -> None:
+    def _record(self, ending: _Ending) -> None:
+        try:
+            self._write(ending)
+        except ServerError:
+            self._unstored[ending.entry.request_id] = ending
+
+    def _write(self, ending: _Ending) -> None:
         with self._store.database.transaction():
-            self._store.journal.set_outcomes([(entry, outcome)])
-            if not replayable:
-                self._store.journal.drop([entry])
+            self._store.journal.set_outcomes([(ending.entry, ending.outcome)])
+            if not ending.replayable:
+                self._store.journal.drop([ending.entry])
+            if ending.write_history:
+                ending.write_history()

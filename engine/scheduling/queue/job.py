@@ -67,4 +67,6 @@ class Attempt:
     call: Pending
     # A save has the worker write this folder.
     folder: Path | None = None
+    # A replay sent this request, which its job no longer holds.
+    replayed: Request | None = None
     ended: asyncio.Event = field(default_factory=asyncio.Event)

@@ -16,7 +16,7 @@ from engine.records.errors import CANCELLED, AbortedError, ServerError, UserErro
 from engine.records.requests import LoadCheckpoint, RunReady, SaveCheckpoint, StartRun
 from engine.records.training import Attach, DropGradient, ForwardBackward, Logprobs, OptimStep, Save
 from engine.records.weights import AdapterSpec
-from engine.records.wire import Ok, Result
+from engine.records.wire import Result
 from engine.runtime.interface import Link, Pending
 from engine.scheduling.queue.commands import adds_gradient, changes_run, checkpoint_of, conclude, to_command, with_path
 from engine.scheduling.queue.futures import Future
@@ -27,10 +27,10 @@ from engine.scheduling.training.accumulation import (
     spoiled,
     with_late_failure,
 )
+from engine.scheduling.training.history import HistoryRecorder, ends_gradient
 from engine.scheduling.training.journal import RunJournal
 from engine.scheduling.training.phase import Broken, Closed, Open, Paused, Rebuilding, TrainingPhase
 from engine.scheduling.training.replay import Replay
-from engine.scheduling.training.stats import RunStats
 from engine.store import Run
 
 # The request that creates a run has this number.
@@ -44,11 +44,6 @@ def request_id_of(run_id: str, seq: int) -> str:
     return f"{run_id}:{seq}"
 
 
-def _ends_gradient(job: Job) -> bool:
-    """Returns whether the job applies or drops the gradient that has accumulated before it."""
-    return isinstance(job.request, OptimStep | DropGradient | LoadCheckpoint)
-
-
 class TrainingLane(Lane):
     def __init__(
         self, run: Run, wake: Callable[[], None], on_failed_create: Callable[[], None], context: LaneContext
@@ -60,7 +55,7 @@ class TrainingLane(Lane):
         self.has_heard_client = False
         self.accumulation = run.accumulation or Accumulation(has_earlier_batches=run.last_seq > FIRST_SEQ)
         self.journal = RunJournal()
-        self.stats = RunStats()
+        self.history = HistoryRecorder(run.id, context.store.history)
         self._phase: TrainingPhase = Closed()
         self._replay = Replay()
         self._on_failed_create = on_failed_create
@@ -248,12 +243,13 @@ class TrainingLane(Lane):
         if isinstance(command, Save):
             self._saves_in_flight += 1
             folder = Path(command.folder)
-        return Attempt(link.send(command, user=self.owner), folder)
+        return Attempt(link.send(command, user=self.owner), folder, None if job.pending else request)
 
     async def _follow(self, job: Job, attempt: Attempt) -> None:
         answer = await self._answer_to(job, attempt)
-        if isinstance(job.request, OptimStep) and isinstance(answer, Ok):
-            # The worker dropped this step for a batch that failed. That failure names the cause, so it is taken first.
+        if isinstance(job.request, OptimStep) and not isinstance(answer, WarmloopError):
+            # A step's batches are taken first. The history needs their losses, and if the worker dropped the step for
+            # one that failed, that failure names the cause.
             for batch, earlier in list(self.in_flight.items()):
                 if batch.entry.position < job.entry.position and adds_gradient(batch.request):
                     await earlier.ended.wait()
@@ -268,7 +264,7 @@ class TrainingLane(Lane):
             if job.pending:
                 self._end(job, answer)
             else:
-                self._end_replay(job, answer)
+                self._end_replay(job, attempt, answer)
             if job in self.journal.jobs:
                 self.journal.replay_s += attempt.call.device_s
             self._refill()
@@ -277,7 +273,7 @@ class TrainingLane(Lane):
 
     def _unanswered_batches(self) -> list[Job]:
         """Returns the batches at the worker that no step has followed."""
-        since_step = takewhile(lambda job: not _ends_gradient(job), reversed(self.in_flight))
+        since_step = takewhile(lambda job: not ends_gradient(job.request), reversed(self.in_flight))
         return [job for job in since_step if adds_gradient(job.request)]
 
     def _account_for_failure(self, job: Job, cause: str) -> None:
@@ -287,7 +283,7 @@ class TrainingLane(Lane):
             state = replace(state, has_earlier_batches=True)  # The gradient that it would have ended stays.
         elif isinstance(job.request, DropGradient) or adds_gradient(job.request):
             later = takewhile(lambda other: other is not job, reversed(self.pending))
-            if endings := [other for other in later if _ends_gradient(other)]:
+            if endings := [other for other in later if ends_gradient(other.request)]:
                 self._refuse_step(endings[-1], cause)
             elif isinstance(job.request, DropGradient):
                 state = spoiled(state, cause)
@@ -355,17 +351,19 @@ class TrainingLane(Lane):
         replayable = changes_run(job.request)
         if isinstance(answer, Logprobs):
             self._context.metrics.trained_tokens.inc(job.entry.tokens)
-        # The status page thus leaves out the loss of a request that is only a forward pass.
-        if replayable:
-            self.stats.record(answer, job.entry.tokens)
+        write_history = self.history.record(job.request, job.entry.position, answer)
         del self.pending[job]
-        stored = self._context.futures.end(job, outcome, replayable=replayable, write_rows=write_rows)
+        stored = self._context.futures.end(
+            job, outcome, replayable=replayable, write_rows=write_rows, write_history=write_history
+        )
         if not (stored and replayable):
             del self.journal.jobs[job]
 
-    def _end_replay(self, job: Job, answer: Result | WarmloopError) -> None:
+    def _end_replay(self, job: Job, attempt: Attempt, answer: Result | WarmloopError) -> None:
         self._context.metrics.replayed.inc()
         self._replay.finish(job)
+        if attempt.replayed and not isinstance(answer, WarmloopError):
+            self.history.record_replay(attempt.replayed, job.entry.position, answer)
         if isinstance(answer, WarmloopError) and not job.entry.version:
             self.give_up(answer)
         elif isinstance(self._phase, Rebuilding) and not self._replay.remaining:

@@ -83,7 +83,9 @@ class Snapshotter:
         with self._store.database.transaction():
             self._store.runs.set_snapshot(self._lane.run, stored)
             if covered:
-                self._store.journal.cut(self._lane.run, max(job.entry.position for job in covered))
+                position = max(job.entry.position for job in covered)
+                self._store.journal.cut(self._lane.run, position)
+                self._lane.history.store_with_snapshot(position)
         for job in covered:
             self._lane.journal.jobs.pop(job, None)
         self._size_bytes = stored.size_bytes

@@ -107,3 +107,33 @@ CREATE TRIGGER rollout_deleted AFTER DELETE ON rollouts BEGIN
     DELETE FROM responses WHERE rollout_id = OLD.id;
     DELETE FROM samplers WHERE id = OLD.id;
 END;
+
+ALTER TABLE checkpoints ADD COLUMN step INTEGER;
+
+CREATE TABLE histories (
+    id INTEGER PRIMARY KEY,
+    run_id TEXT UNIQUE,
+    started_from TEXT,
+    first_loss REAL,
+    snapshot_position INTEGER NOT NULL DEFAULT 0,
+    snapshot_totals BLOB
+);
+CREATE TRIGGER run_deleted AFTER DELETE ON runs BEGIN
+    UPDATE histories SET run_id = NULL WHERE run_id = OLD.id;
+END;
+
+CREATE TABLE steps (
+    history INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    step INTEGER NOT NULL,
+    loss REAL,
+    learning_rate REAL NOT NULL,
+    grad_norm REAL,
+    tokens INTEGER NOT NULL,
+    time REAL NOT NULL,
+    duration_s REAL,
+    sampler_gap REAL,
+    skipped INTEGER NOT NULL,
+    diverged INTEGER NOT NULL,
+    PRIMARY KEY (history, step)
+) WITHOUT ROWID;
