@@ -14,6 +14,7 @@ UPLOADS = {("POST", f"{API}/external_weights_upload_{step}") for step in ("start
 FOR_ADMINS = {("POST", f"{API}/runtime/prewarm"), ("POST", f"{API}/runtime/unload")}
 FOR_ADMINS |= {("GET", f"{API}/prune"), ("POST", f"{API}/prune")}
 OPERATING = {("POST", f"{API}/stop"), ("GET", f"{API}/billing/usage/events")}  # in admin/test_operating.py
+HISTORIES = {("GET", f"{API}/runs/summaries"), ("GET", API + "/runs/{run_id}/history")}  # in admin/test_history.py
 # These are in openai/responses/test_routes.py.
 RESPONSE = OAI + "/responses/{response_id}"
 STORED_RESPONSES = {("GET", RESPONSE), ("DELETE", RESPONSE), ("GET", f"{RESPONSE}/input_items")}
@@ -26,7 +27,7 @@ UNSUPPORTED = {(method, API + route.path) for route in unsupported.router.routes
 def test_every_route_is_in_one_of_the_lists_that_these_tests_walk():
     things = Things(None, "session")
     listed = {call[:2] for call in things.calls_on_things() + things.calls_of_anyone()}
-    elsewhere = UPLOADS | OPERATING | STORED_RESPONSES | ROLLOUTS
+    elsewhere = UPLOADS | OPERATING | HISTORIES | STORED_RESPONSES | ROLLOUTS
     assert route_table() == listed | KEYLESS | FOR_ADMINS | UNSUPPORTED | elsewhere
 
 
