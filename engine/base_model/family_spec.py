@@ -69,6 +69,12 @@ class FamilySpec:
     cookbook_prefix: str = "model."
     # vLLM's class for `published_type` reads adapters on experts as they are staged, without converting them.
     vllm_reads_staged_experts: bool = False
+    # vLLM takes an adapter on the output layer. Otherwise, `export --vllm` merges an adapter that has one.
+    vllm_adapts_output_layer: bool = False
+    # llama.cpp's converter for adapters takes all of this family's layers. Otherwise, `export --llama-cpp` merges.
+    llama_cpp_takes_adapters: bool = False
+    # llama.cpp always uses the input embeddings as the output layer, and its converter drops any other.
+    llama_cpp_ties_output_layer: bool = False
 
     @property
     def published_type(self) -> str:

@@ -59,7 +59,12 @@ async def identify_models(all_settings: Sequence[ModelSettings], store: Store) -
 
 def check_model(settings: ModelSettings, store: Store) -> ModelInfo:
     """Returns what `identify_model` does, but leaves the data folder as it is."""
-    return _compare(settings, store.base_models.by_name(), store.base_models.names_in_use())[0]
+    return check_among(settings, store.base_models.by_name(), store.base_models.names_in_use())
+
+
+def check_among(settings: ModelSettings, known: dict[str, KnownModel], in_use: set[str]) -> ModelInfo:
+    """Returns what `check_model` does, given the models that a data folder knows, which may be on another machine."""
+    return _compare(settings, known, in_use)[0]
 
 
 def _compare(

@@ -29,7 +29,7 @@ COMMANDS = {
     "bench": "Measure speed beside a baseline.",
     "chaos": "Kill workers and the server at random, and check that nothing is lost.",
     "import": "Turn a PEFT adapter folder into a tinker:// checkpoint.",
-    "export": "Write a checkpoint out as a PEFT adapter or a merged model.",
+    "export": "Write a checkpoint out for PEFT, vLLM, llama.cpp or Ollama.",
 }
 
 INTERRUPTED = 130

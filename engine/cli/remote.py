@@ -1,7 +1,10 @@
 """The flags and the HTTP client of the commands that speak to a running server."""
 
 import argparse
+import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import httpx
@@ -24,26 +27,34 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str) -> None:
 
 def ask(arguments: argparse.Namespace, method: str, route: str, **content: Any) -> dict[str, Any]:
     """Sends a request to the server and returns its JSON reply. `content` is passed on to `httpx.request`."""
+    with streamed(arguments, method, route, **content) as reply:
+        body: dict[str, Any] = json.loads(reply.read()) if reply.status_code != 204 else {}
+    return body
+
+
+@contextmanager
+def streamed(arguments: argparse.Namespace, method: str, route: str, **content: Any) -> Iterator[httpx.Response]:
+    """Sends a request to the server, and yields its successful reply before the body has been read."""
     local = f"127.0.0.1:{os.environ.get('WARMLOOP_PORT') or 8000}"
     url = (arguments.url or os.environ.get("TINKER_BASE_URL") or local).strip().rstrip("/")
     url = url if "://" in url else f"http://{url}"
     key = (arguments.api_key or os.environ.get("TINKER_API_KEY") or "tml-local").strip()
     try:
-        reply = httpx.request(
+        with httpx.stream(
             method,
             f"{url}/api/v1/{route}",
             headers={b"X-API-Key": key.encode()},
             # Only connecting has a timeout, since a prewarm may have a model to download.
             timeout=httpx.Timeout(None, connect=_CONNECT_TIMEOUT_S),
             **content,
-        )
-        body: dict[str, Any] = reply.json() if reply.status_code != 204 else {}
+        ) as reply:
+            if not reply.is_success:
+                body = json.loads(reply.read())
+                way_out = "; pass --api-key" if reply.status_code in (401, 403) else ""
+                raise ServerError(f"{url} answered {reply.status_code}: {body.get('detail', body)}{way_out}")
+            yield reply
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         raise ServerError(f"no warmloop answers at {url} ({error}): run `warmloop serve`, or pass --url") from None
-    if not reply.is_success:
-        way_out = "; pass --api-key" if reply.status_code in (401, 403) else ""
-        raise ServerError(f"{url} answered {reply.status_code}: {body.get('detail', body)}{way_out}")
-    return body
 
 
 def given(**values: Any) -> dict[str, Any]:

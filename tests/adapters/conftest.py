@@ -12,11 +12,14 @@ from tests.tiny import PUBLISHED, save_tiny_model
 
 @pytest.fixture
 def warmloop(capsys):
-    """Runs a command in this process and returns its output. A refusal is a `SystemExit` with the message."""
+    """Runs a command in this process and returns its output. A refusal is a `SystemExit` with the message.
+
+    An export skips its comparison, which goes to standard error. The tests of that call `main` themselves.
+    """
 
     def run(*words):
         capsys.readouterr()
-        main([str(word) for word in words])
+        main([str(word) for word in words] + ["--no-compare"] * (words[0] == "export"))
         return capsys.readouterr().out.strip()
 
     return run

@@ -82,16 +82,30 @@ class _WholeModel:
         return self._weights[name][index] if name in self._weights else weight
 
 
-def write_model(folder: Path, spec: AdapterSpec, source: str, revision: str | None, dtype: str, into: Path) -> None:
-    """Writes the merged model.
+def trained_weights(folder: Path, spec: AdapterSpec, family: Family) -> _AdapterUpdate | _WholeModel:
+    """Returns an object whose `change` turns each of the base model's weights into the checkpoint's."""
+    return _AdapterUpdate(folder, spec.rank, family) if spec.rank else _WholeModel(folder, family)
 
-    With a `dtype` of `auto`, each tensor keeps its own, and a quantized one gets bfloat16.
+
+def write_model(
+    folder: Path | None,
+    spec: AdapterSpec,
+    source: str,
+    revision: str | None,
+    dtype: str,
+    into: Path,
+    report: Callable[[int, int], None] = lambda _done, _total: None,
+) -> None:
+    """Writes the merged model or, without a checkpoint's `folder`, the base model untied as `spec` needs it.
+
+    With a `dtype` of `auto`, each tensor keeps its own, and a quantized one gets bfloat16. `report` is told how many
+    bytes of the base model's shards are done, and their total.
     """
     base = BaseFiles(source, revision)
     family = Family.of(source, revision)
     model = Skeleton(source, revision).module
     names = Names(model)
-    trained = _AdapterUpdate(folder, spec.rank, family) if spec.rank else _WholeModel(folder, family)
+    trained = trained_weights(folder, spec, family) if folder else None
     shapes = {bare(name): parameter.shape for name, parameter in model.named_parameters()}
     # transformers never narrows these weights, such as a router's bias.
     in_float32 = model._keep_in_fp32_modules_strict or ()
@@ -104,6 +118,8 @@ def write_model(folder: Path, spec: AdapterSpec, source: str, revision: str | No
         wanted = own if dtype == "auto" or any(part in name for part in in_float32) else getattr(torch, dtype)
         # The base is rounded as a loader would round it, so that only the update is left to chance.
         weight, current = weight.to(wanted), names.current(name)
+        if not trained:
+            return weight.clone()  # Untied weights must not share their memory.
         # Qwen3-VL is published with its experts' matrices transposed, which transformers tells by their shape.
         is_transposed = weight.dim() == 3 and shapes.get(current, weight.shape) != weight.shape
         changed = trained.change(current, weight.mT).mT if is_transposed else trained.change(current, weight)
@@ -112,8 +128,8 @@ def write_model(folder: Path, spec: AdapterSpec, source: str, revision: str | No
     shards = [{name: name for name in base.names_in(shard)} for shard in base.shards]
     is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     untie = is_tied and _place_tied_weights(base, shards, names, head_is_adapted=bool(spec.rank and spec.train_unembed))
-    _write_shards(base, shards, merged, into)
-    if trained.unused:
+    _write_shards(base, shards, merged, into, report)
+    if trained and trained.unused:
         raise ServerError(f"{min(trained.unused)} cannot be merged: the files of {base.source} have no such weight")
     for path in base.other_files():
         (into / path).parent.mkdir(parents=True, exist_ok=True)
@@ -150,13 +166,22 @@ def _place_tied_weights(base: BaseFiles, shards: list[dict[str, str]], names: Na
 
 
 def _write_shards(
-    base: BaseFiles, shards: list[dict[str, str]], merged: Callable[[str, str], Tensor], into: Path
+    base: BaseFiles,
+    shards: list[dict[str, str]],
+    merged: Callable[[str, str], Tensor],
+    into: Path,
+    report: Callable[[int, int], None],
 ) -> None:
     weight_map: dict[str, str] = {}
-    total_size = 0
+    total_size = done = 0
+    to_read = sum(path.stat().st_size for path in base.shards)
     for path, sources in zip(base.shards, shards, strict=True):
         file = path.with_suffix(".safetensors").name.removeprefix("pytorch_")
-        tensors = {name: merged(name, source) for name, source in sources.items()}
+        tensors, shard_bytes = {}, path.stat().st_size
+        for name, source in sources.items():
+            tensors[name] = merged(name, source)
+            report(done + shard_bytes * len(tensors) // len(sources), to_read)
+        done += shard_bytes
         try:
             _save(tensors, into / file)
         except SafetensorError as error:

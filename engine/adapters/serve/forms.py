@@ -109,7 +109,11 @@ def vllm_form(folder: Path, family: Family) -> dict[str, Stream]:
 
 
 def tinker_form(folder: Path, family: Family) -> dict[str, Stream]:
-    """Returns the files with hosted Tinker's names and layout."""
+    """Returns the files with hosted Tinker's names and layout.
+
+    The output layer stays `lm_head`. The cookbook would take hosted Tinker's `unembed_tokens` for the input embeddings
+    of a tied model.
+    """
     adapter = _StoredAdapter(folder)
     tensors = adapter.plain | {
         key(f"{holder}.{part}", side): LazyTensor.of(array)
@@ -120,8 +124,6 @@ def tinker_form(folder: Path, family: Family) -> dict[str, Stream]:
     # The cookbook looks names up in the base model's files, after adding `language_model` where Qwen's have it.
     body = family.cookbook_prefix
     tensors = _renamed(tensors, lambda name: name.replace("model.language_model.", body))
-    if family.may_be_tied:
-        tensors = _renamed(tensors, lambda name: name.replace(f"{PREFIX}lm_head.", f"{PREFIX}{body}unembed_tokens."))
     if tensors.keys() == adapter.tensors.keys() and not adapter.holders:
         return adapter.files(adapter.config, tensors)
     return adapter.files(adapter.config | {"target_modules": "all-linear", "target_parameters": None}, tensors)

@@ -39,9 +39,11 @@ class Stream(NamedTuple):
 
         return cls(path.stat().st_size, blocks, path)
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, advance: Callable[[int], None] = lambda _: None) -> None:
+        """Writes the file, and calls `advance` with the size of each block."""
         with path.open("wb") as file:
-            file.writelines(self.blocks())
+            for block in self.blocks():
+                advance(file.write(block))
 
 
 class LazyTensor(NamedTuple):

@@ -1,18 +1,21 @@
-"""The routes that download a checkpoint's weights through signed links.
+"""The routes that download a checkpoint's weights, mostly through signed links.
 
 Current SDKs fetch each file. The older ones that ART and SkyRL require (0.34 and 0.27) fetch one tar archive.
+`warmloop export --url` needs no link: it sends its key, and fetches the files as they are stored.
 """
 
 from pathlib import Path
 from typing import Annotated
 
 import anyio
+import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
 
 from engine.adapters.serve import encryption
 from engine.adapters.serve.family import Family
 from engine.adapters.serve.forms import peft_form, tinker_form
+from engine.adapters.serve.manifest import Manifest, weight_bytes, weight_file_names
 from engine.adapters.serve.streams import Stream, tar_blocks
 from engine.api.common.access import Access, Accessor
 from engine.api.common.bodies import json_reply
@@ -22,6 +25,7 @@ from engine.api.common.services import Services, services_of
 from engine.api.tinker.checkpoints import CHECKPOINT
 from engine.api.tinker.listings import moment
 from engine.records.errors import NotFoundError, UserError
+from engine.records.launch import ModelInfo
 from engine.records.weights import OPTIMIZER_STATE
 from engine.scheduling.intake.compatibility import is_served
 from engine.store import Checkpoint
@@ -76,6 +80,41 @@ async def download(file: str, link: Annotated[SignedLink, Query()], request: Req
     return StreamingResponse(stream.blocks(), headers=headers | {"Content-Length": str(stream.size)})
 
 
+@router.get(f"{CHECKPOINT}/export")
+async def describe_for_export(run_id: str, kind: str, name: str, access: Accessor) -> Response:
+    checkpoint = await _verified(access, checkpoint_path(run_id, kind, name))
+    folder, spec = _exportable_folder(access.services, checkpoint), checkpoint.spec
+    model = access.services.models.of(checkpoint.base_model).info
+    manifest = Manifest(
+        base_model=checkpoint.base_model,
+        spec=spec,
+        size_bytes=weight_bytes(folder, spec),
+        family=await anyio.to_thread.run_sync(_family, checkpoint, folder, model) if spec.rank else None,
+        known_model=access.services.store.base_models.by_name().get(checkpoint.base_model),
+    )
+    return json_reply(msgspec.to_builtins(manifest))
+
+
+@router.get(f"{CHECKPOINT}/export/{{file}}")
+async def download_for_export(run_id: str, kind: str, name: str, file: str, access: Accessor) -> Response:
+    checkpoint = access.downloadable_checkpoint(checkpoint_path(run_id, kind, name))
+    folder = _exportable_folder(access.services, checkpoint)
+    if file not in weight_file_names(checkpoint.spec):
+        raise NotFoundError(f"{checkpoint.path} has only {' and '.join(weight_file_names(checkpoint.spec))}")
+    return FileResponse(folder / file, filename=file)
+
+
+def _exportable_folder(services: Services, checkpoint: Checkpoint) -> Path:
+    if checkpoint.recipients:
+        raise UserError(f"{checkpoint.path} leaves the server only encrypted: use get_external_weights_urls")
+    return Path(services.store.folders.get(checkpoint.folder).folder)
+
+
+def _family(checkpoint: Checkpoint, folder: Path, model: ModelInfo) -> Family | None:
+    served = is_served(checkpoint.base_model, model)
+    return Family.of(model.source, model.revision) if served else Family.of_adapter(folder)
+
+
 async def _verified(access: Access, path: str) -> Checkpoint:
     """Returns a checkpoint that the user may download, after verifying its files' checksum."""
     checkpoint = access.downloadable_checkpoint(path)
@@ -100,8 +139,7 @@ async def _files(services: Services, checkpoint: Checkpoint) -> dict[str, Stream
             return {
                 path.name: Stream.of_file(path) for path in sorted(folder.iterdir()) if path.name != OPTIMIZER_STATE
             }
-        served = is_served(checkpoint.base_model, model)
-        family = Family.of(model.source, model.revision) if served else Family.of_adapter(folder)
+        family = _family(checkpoint, folder, model)
         return tinker_form(folder, family) if family and for_cookbook else peft_form(folder, family)
 
     suffix = encryption.SUFFIX if checkpoint.recipients else ""

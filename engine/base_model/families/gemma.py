@@ -2,4 +2,4 @@
 
 from engine.base_model.family_spec import FamilySpec
 
-FAMILY = FamilySpec(model_type="gemma", norm_offset=1.0)
+FAMILY = FamilySpec(model_type="gemma", norm_offset=1.0, llama_cpp_ties_output_layer=True)

@@ -6,4 +6,5 @@ FAMILY = FamilySpec(
     model_type="gemma2",
     norm_offset=1.0,
     caps_attention=True,
+    llama_cpp_ties_output_layer=True,
 )

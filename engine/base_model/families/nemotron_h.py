@@ -13,4 +13,5 @@ FAMILY = FamilySpec(
     mlp_linears=frozenset({"up_proj", "down_proj", "fc1_latent_proj", "fc2_latent_proj"}),
     format_1_counts_mlps_as_attention=True,
     vllm_reads_staged_experts=True,
+    vllm_adapts_output_layer=True,
 )

@@ -2,4 +2,4 @@
 
 from engine.base_model.family_spec import FamilySpec
 
-FAMILY = FamilySpec(model_type="qwen2")
+FAMILY = FamilySpec(model_type="qwen2", llama_cpp_takes_adapters=True)

@@ -8,4 +8,5 @@ FAMILY = FamilySpec(
     norm_offset=1.0,
     takes_images=True,
     exports_short_targets=True,
+    vllm_adapts_output_layer=True,
 )

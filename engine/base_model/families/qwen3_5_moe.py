@@ -10,4 +10,5 @@ FAMILY = FamilySpec(
     shares_outer_factors=True,
     exports_short_targets=True,
     vllm_reads_staged_experts=True,
+    vllm_adapts_output_layer=True,
 )

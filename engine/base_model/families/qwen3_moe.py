@@ -7,4 +7,5 @@ FAMILY = FamilySpec(
     shares_outer_factors=True,
     exports_pair_for_each_expert=True,
     vllm_reads_staged_experts=True,
+    vllm_adapts_output_layer=True,
 )
