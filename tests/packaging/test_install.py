@@ -45,8 +45,8 @@ def test_an_install_has_the_command_the_status_page_and_the_schema(request, orig
     site = request.getfixturevalue(origin)
     assert run(site, sys.executable, "-c", "import engine; print(engine.__file__)").startswith(str(site))
     assert run(site, site / "bin" / "warmloop", "--version") == f"warmloop {__version__}\n"
-    shipped = [*(ROOT / "engine/store").rglob("*.sql"), *(ROOT / "engine/api/admin/page").glob("*.*")]
-    assert any(path.suffix == ".html" for path in shipped)
+    shipped = [*(ROOT / "engine/store").rglob("*.sql"), *(ROOT / "engine/api/admin/page/static").rglob("*")]
+    assert {"index.html", "uPlot.iife.min.js", "LICENSE"} <= {path.name for path in shipped}
     assert [path for path in shipped if not (site / path.relative_to(ROOT)).exists()] == []
 
 

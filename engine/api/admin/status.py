@@ -46,6 +46,7 @@ async def status(request: Request, viewer: Viewer, model: str | None = None) -> 
             {"source": source.name, "dest": dest.name, "rows": [row.id for row in rows]}
             for (source, dest), rows in edges().items()
         ],
+        "rules": _WHY,
         "transitions": transitions,
         "tenant_list": [_describe(tenant, lifecycle.data.tenants) for tenant in visible if tenant.id in listed],
         "tenants_listed_of": len(visible),

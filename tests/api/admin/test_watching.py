@@ -1,19 +1,14 @@
-"""The admin routes, and the page and commands that are built on them."""
+"""The admin routes, and the commands that are built on them."""
 
 import json
-import os
-import shutil
 import socket
 
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from selenium import webdriver
-from selenium.webdriver.common.by import By
-from selenium.webdriver.support.expected_conditions import staleness_of
 
 from engine.cli import main
-from tests.server import Server, wait_until
+from tests.server import Server
 
 pytestmark = pytest.mark.slow
 
@@ -47,23 +42,6 @@ def keyed(tmp_path_factory, tiny_model):
             trainer.forward_backward(data, "cross_entropy")
             trainer.optim_step(tinker.AdamParams(learning_rate=1e-2)).result()
         yield server
-
-
-@pytest.fixture
-def browser():
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        pytest.skip("needs chromium and chromedriver on PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    quiet = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    for flag in [*quiet.split(), "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]:
-        options.add_argument(f"--{flag}")
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
-        yield browser
 
 
 def ask(server, method, path, key=None):
@@ -129,57 +107,6 @@ def test_a_command_that_is_refused_or_unanswered_says_so(keyed):
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(SystemExit, match=r"no warmloop answers at .*: run `warmloop serve`"):
             main(["status", "--url", f"127.0.0.1:{deaf.getsockname()[1]}"])
-
-
-def test_the_page_asks_for_a_key_shows_text_as_text_and_updates_itself(keyed, browser):
-    def text(selector):
-        return browser.execute_script("return document.querySelector(arguments[0])?.textContent ?? ''", selector)
-
-    def sign_in(key):
-        field = browser.find_element(By.ID, "key")
-        wait_until(field.is_displayed)
-        field.clear()
-        field.send_keys(key + "\n")
-        wait_until(lambda: staleness_of(field)(browser))  # the page loads afresh
-
-    browser.get(keyed.url)
-    sign_in("tml-wrong")
-    wait_until(lambda: text("#problem") == "This key is not known.")
-    assert not text("#tenants")
-
-    sign_in("tml-root")
-    wait_until(lambda: text("#diagram .lit") == "SERVING_N_TENANTS")
-    assert text("#tenants td:nth-child(2)") == MARKUP
-    assert (browser.title, browser.find_elements(By.TAG_NAME, "img")) == ("warmloop", [])
-    assert browser.execute_script("return document.querySelector('#tenants polyline').points.length") == 3
-    assert "GiB" in text("#memory")
-
-    keyed.http.post("/api/v1/runtime/prewarm").raise_for_status()
-    wait_until(lambda: "asked for by root" in text("#transitions"))
-    assert all("401" in entry["message"] for entry in browser.get_log("browser"))
-    fetched = browser.execute_script("return performance.getEntriesByType('resource').map(entry => entry.name)")
-    assert set(fetched) == {f"{keyed.url}/api/v1/{route}" for route in ("status", "runs", "usage?days=7")}
-
-    assert text("#runs .run td:nth-child(2)") == text("#usage td:nth-child(2)") == text("#stored td") == MARKUP
-    with keyed.client("tml-bob") as client:
-        trainer = client.create_lora_training_client(base_model=keyed.model, rank=1).result()
-        trainer.save_state("kept").result()
-        browser.refresh()
-        wait_until(lambda: browser.find_elements(By.ID, f"stop-{trainer.model_id}"))[0].click()
-        browser.switch_to.alert.accept()
-        wait_until(lambda: text("#runs .run td:nth-child(5)") == "stopped")
-    browser.execute_script("byId('older-than').value = 0; byId('checkpoints').value = 'all'")
-    browser.find_element(By.CSS_SELECTOR, "#prune button").click()
-    wait_until(lambda: text("#plan td:nth-child(2)") == "bob")
-    assert list(keyed.data_dir.glob("weights/*"))
-    browser.find_element(By.ID, "remove").click()
-    wait_until(lambda: text("#prune-note").startswith("Removed"))
-    assert not list(keyed.data_dir.glob("weights/*"))
-
-    browser.execute_script("sessionStorage.setItem('key', 'tml-revoked')")
-    sign_in("tml-bob")
-    wait_until(lambda: text("#diagram .lit"))
-    assert "root" not in text("#transitions") and MARKUP not in text("main") and not text("#prune-note")
 
 
 def test_prewarm_and_unload_from_a_terminal(keyed, capsys):

@@ -1,33 +1,31 @@
-"""Serves the status page as one document that fetches only its data. It holds no secret, so it needs no key."""
+"""Serves the status page and its files. They hold no secret, so they need no key.
 
-import base64
-import hashlib
-from importlib.resources import files
-from string import Template
+`static/main.js` is where the page starts. `static/uplot/` is the chart library, unchanged from its npm package.
+"""
 
-from fastapi import APIRouter
-from fastapi.responses import HTMLResponse
+from fastapi import APIRouter, Request, Response
+from starlette.staticfiles import StaticFiles
 
-router = APIRouter()
+_FILES = StaticFiles(packages=[(__package__, "static")])
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src data:; "
+        "frame-ancestors 'none'"
+    ),
+    # A browser must ask whether a file has changed, or after an upgrade it would mix old modules with new ones.
+    "Cache-Control": "no-cache",
+}
 
-
-@router.get("/", include_in_schema=False)
-async def status_page() -> HTMLResponse:
-    html = _read("status.html")
-    style = _read("status.css")
-    script = _read("status.js") + _read("operate.js")
-    policy = (
-        f"default-src 'none'; style-src {_allow(style)}; script-src {_allow(script)}; "
-        "connect-src 'self'; img-src data:; frame-ancestors 'none'"
-    )
-    page = Template(html).substitute(style=style, script=script)
-    return HTMLResponse(page, headers={"Content-Security-Policy": policy})
+router = APIRouter(include_in_schema=False)
 
 
-def _read(name: str) -> str:
-    return files(__package__).joinpath(name).read_text("utf-8")
+@router.get("/")
+async def status_page(request: Request) -> Response:
+    return await page_file("index.html", request)
 
 
-def _allow(source: str) -> str:
-    """Returns the Content-Security-Policy source that allows exactly this inline script or style."""
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+@router.get("/page/{name:path}")
+async def page_file(name: str, request: Request) -> Response:
+    response = await _FILES.get_response(name, request.scope)
+    response.headers.update(_HEADERS)
+    return response
