@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from engine.records.history import Step
 from selenium.webdriver import ActionChains, Keys
 
+from engine.records.history import Step
 from engine.records.weights import AdapterSpec
 from engine.store import Run, Store
 from tests.api.admin.browser import WIDTHS, Page, chromium
@@ -127,7 +127,7 @@ def paused(pids):
 
 
 def wait_for_curves(page, names):
-    page.until(lambda: page.legend().keys() == {"Step", *names} and "–" not in page.legend().values())
+    page.until(lambda: page.legend().keys() == {"Step", *names} and "\N{EN DASH}" not in page.legend().values())
     return {name: float(page.legend()[name]) for name in names}
 
 

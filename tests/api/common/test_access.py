@@ -9,7 +9,8 @@ from engine.api.tinker import unsupported
 from tests.api.routes import API, CHECKPOINT, KEYS, OAI, Call, Things, result, route_table
 
 SIGNED = {("GET", API + "/downloads/{file}"), ("PUT", API + "/uploads/{file}")}
-KEYLESS = {("GET", "/"), ("GET", f"{API}/healthz"), ("GET", f"{API}/readyz")} | SIGNED
+PAGE = {("GET", "/"), ("GET", "/page/{name:path}")}
+KEYLESS = PAGE | {("GET", f"{API}/healthz"), ("GET", f"{API}/readyz")} | SIGNED
 UPLOADS = {("POST", f"{API}/external_weights_upload_{step}") for step in ("start", "finish")}  # in tests/adapters
 FOR_ADMINS = {("POST", f"{API}/runtime/prewarm"), ("POST", f"{API}/runtime/unload")}
 FOR_ADMINS |= {("GET", f"{API}/prune"), ("POST", f"{API}/prune")}

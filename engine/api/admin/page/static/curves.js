@@ -56,7 +56,8 @@ function draw() {
   const { value: field, selectedOptions } = byId("quantity");
   const curves = runs.map((run) => {
     const steps = histories.get(run.id)?.steps ?? [];
-    return { label: label(run), style: run.style, x: steps.map(({ step }) => step), y: steps.map((step) => step[field]) };
+    const column = (name) => steps.map((step) => step[name]);
+    return { label: label(run), style: run.style, x: column("step"), y: column(field) };
   });
   const hasValues = curves.some(({ y }) => y.some(Number.isFinite));
   const quantity = selectedOptions[0].text.toLowerCase();

@@ -5,7 +5,10 @@ import { html } from "./dom.js";
 export const count = (value) => value?.toLocaleString("en") ?? "–";
 export const gibibytes = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GiB`;
 export const clock = (time) => new Date(time * 1000).toLocaleTimeString("en-GB");
-export const deviceTime = (seconds) => (seconds < 3600 ? `${seconds.toFixed(1)} s` : `${(seconds / 3600).toFixed(2)} h`);
+
+export function deviceTime(seconds) {
+  return seconds < 3600 ? `${seconds.toFixed(1)} s` : `${(seconds / 3600).toFixed(2)} h`;
+}
 
 export function moment(time) {
   return new Date(time * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });

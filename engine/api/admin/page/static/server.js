@@ -68,7 +68,7 @@ export function showServer(status) {
   models.show(status.models ?? []);
   showDiagram(status);
   showThroughput(status);
-  fillFacts(byId("facts"), runtimeFacts(status));
+  fillFacts(byId("facts"), [...speculationFacts(status.usage), ...runtimeFacts(status)]);
   fill(byId("tenants-note"), total > listed.length ? `the ${listed.length} busiest of ${total}` : total || "none");
   tenants.show(listed);
   const latest = status.transitions.slice(-TRANSITIONS_SHOWN).reverse();
@@ -79,6 +79,16 @@ export function showServer(status) {
 export function whyItWaits({ waiting }) {
   const [, reason] = waiting ?? [];
   return reason ?? null;
+}
+
+/** Returns a line for each drafter that this worker has used. A pass that verifies a draft also draws one token. */
+function speculationFacts(usage) {
+  return Object.entries(usage?.drafts ?? {}).map(([drafter, drafts]) => {
+    const accepted = usage.accepted_tokens[drafter] ?? 0;
+    const acceptance = Math.round((100 * accepted) / usage.drafted_tokens[drafter]);
+    const tokensPerPass = (1 + accepted / drafts).toFixed(2);
+    return [`Speculation (${drafter})`, `${acceptance}% accepted, ${tokensPerPass} tokens a pass with a draft`];
+  });
 }
 
 function runtimeFacts(status) {

@@ -10,7 +10,7 @@ import { Table } from "./table.js";
 
 const POLL_MS = 5000;
 const DAYS = 7;
-const NO_WORK = { model: "–", trained_tokens: 0, prefilled_tokens: 0, cached_tokens: 0, sampled_tokens: 0, device_s: 0 };
+const NO_WORK = { trained_tokens: 0, prefilled_tokens: 0, cached_tokens: 0, sampled_tokens: 0, device_s: 0 };
 
 const WORK_COLUMNS = [
   { title: "Trained", kind: "number", cell: (work) => count(work.trained_tokens) },
@@ -52,7 +52,8 @@ const stored = new Table(
 );
 
 function sessionName({ id, name }) {
-  return html("span", { className: "name" }, name && html("span", { className: "clamped", title: name }, name), idLabel(id));
+  const displayName = name ? html("span", { className: "clamped", title: name }, name) : null;
+  return html("span", { className: "name" }, displayName, idLabel(id));
 }
 
 function workByModel(day) {
