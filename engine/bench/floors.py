@@ -1,8 +1,10 @@
 """Computes floors: the times that no server could beat on a GPU, from the model's shape alone.
 
 Training takes 4 FLOP for each active weight and token, and prefill 2. A decoding step reads weights, adapters and cache
-once, and reads and writes recurrent state. Attention's own arithmetic is left out. Quantized weights count with their
-own size, and matmuls in FP8 at twice the speed of bfloat16.
+once. It reads recurrent state in bfloat16, and rewrites it in float32 once in a chunk.
+
+Attention's own arithmetic is left out. Quantized weights count with their own size, and matmuls in FP8 at twice the
+speed of bfloat16.
 """
 
 import argparse
@@ -15,6 +17,7 @@ from torch import nn
 from engine.bench.model import adapted_linears, expert_modules, skeleton
 from engine.bench.presets import DecodingShape, Preset, RolloutShape
 from engine.bench.report import RATE, SECONDS, Figure
+from engine.worker.batch.packed import CHUNK_TOKENS
 
 FLOOR = "floor"
 
@@ -103,7 +106,7 @@ class Floors:
         sequences = shape.prompts * shape.samples
         if layer_type == "linear_attention":
             state: int = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
-            return 2 * sequences * state * _FLOAT32_BYTES
+            return sequences * state * (_BFLOAT16_BYTES + 2 * _FLOAT32_BYTES / CHUNK_TOKENS)
         shared = float(shape.prompt_tokens)
         own = shape.new_tokens / 2
         if layer_type == "sliding_attention":
