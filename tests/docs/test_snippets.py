@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -39,6 +41,15 @@ def test_the_supervised_script_teaches_its_fact_and_the_rl_reward_rises(read):
     assert re.search(r"^tinker://\S+ +Professor Waffles\.$", printed, re.MULTILINE)
     first, *_, last = map(float, re.findall(r"reward (\S+)", printed))
     assert last > first + 0.3
+
+
+@pytest.mark.slow
+def test_the_sweep_marks_its_diverged_runs_and_resumes_the_best(read):
+    command = [sys.executable, ROOT / "examples" / "sweep.py"]
+    *swept, resumed, path = subprocess.check_output(command, text=True).splitlines()
+    assert len(swept) == 8 and all(("diverged" in line) == ("lr 0.1 " in line) for line in swept)
+    assert re.fullmatch(r"rank \d, lr 0.001, resumed +step 6  loss 0.0\d+", resumed)
+    assert path.startswith("tinker://")
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from engine.records.wire import Result
 from engine.store.history import History
 
 _RECENT_BATCHES = 200
-# Divergence is judged by the median of this many losses, so that one hard batch does not count as it.
+# A moderate rise is judged by the median of this many losses, so that one hard batch does not count as divergence.
 _JUDGED_STEPS = 3
 
 
@@ -117,11 +117,12 @@ class HistoryRecorder:
         return write
 
     def _has_blown_up(self, loss: float | None) -> bool:
-        """Returns whether the loss stays well above where it began: by half, and by at least 1."""
-        if loss is None or self._first_loss is None:
+        """Returns whether the loss is far above where it began, or has stayed well above that."""
+        first = self._first_loss
+        if loss is None or first is None:
             return False
         losses = [loss, *(step.loss for step in self._latest if step.loss is not None)]
-        return statistics.median_low(losses) > self._first_loss + max(self._first_loss / 2, 1)
+        return loss > first + max(first, 3) or statistics.median_low(losses) > first + max(first / 2, 1)
 
     def _totals_through(self, position: int) -> BatchTotals:
         return sum((totals for at, totals in self._batches.items() if at <= position), BatchTotals())

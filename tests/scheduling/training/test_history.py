@@ -98,14 +98,14 @@ async def test_a_step_that_a_full_disk_refused_is_stored_later(tmp_path, monkeyp
         assert [(one.step, one.loss) for one in steps(rig, run)] == [(1, 1 / 2)]
 
 
-async def test_divergence_is_a_loss_that_stays_high_or_a_number_that_is_not_finite(tmp_path):
+async def test_divergence_is_a_loss_that_leaps_or_stays_high_or_a_number_that_is_not_finite(tmp_path):
     async with Rig(tmp_path) as rig:
         run = await rig.new_run()
-        for loss in (4.0, 3.0, 20.0, 3.0, 2.0, 9.0, 9.0, 2.0, 2.0):
+        for loss in (4.0, 9.0, 3.0, 3.0, 7.0, 2.0, 2.0, 7.0, 7.0, 2.0, 2.0):
             await step_with_loss(rig, run, loss)
         await step_with_loss(rig, run, math.nan, grad_norm=math.nan)
         found = steps(rig, run)
-        assert [one.step for one in found if one.diverged] == [7, 8, 10]
+        assert [one.step for one in found if one.diverged] == [2, 9, 10, 12]
         assert (found[-1].loss, found[-1].grad_norm, found[-1].skipped) == (None, None, True)
 
 
