@@ -18,7 +18,7 @@ COMMANDS = {
     "status": "Show a running server's state and tenants.",
     "prewarm": "Make a running server load its model, and keep it loaded.",
     "unload": "Make a running server save its tenants and free its workers.",
-    "runs": "List a running server's sessions and runs.",
+    "runs": "List a running server's sessions and runs, or show one run's history.",
     "stop": "End a session or a run. Its checkpoints stay.",
     "usage": "Show tokens, device time and disk, by day and user.",
     "prune": "Show what ended runs have left on the disk, and remove it.",
