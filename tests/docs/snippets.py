@@ -28,9 +28,15 @@ _DRY_RUNS = """
 warmloop() {
     case $1 in
         serve | bench | chaos | demo | doctor) PYTHONPATH=$ROOT python -m tests.docs.snippets "$@" ;;
+        export) command warmloop "$@" --no-compare ;;
         *) command warmloop "$@" ;;
     esac
 }
+# These tools need not be installed. tests/adapters/test_shipping.py runs llama.cpp where it is.
+python() { [[ $1 == llama.cpp/* ]] || command python "$@"; }
+llama-server() { :; }
+ollama() { :; }
+vllm() { :; }
 make() { command make --dry-run --directory "$ROOT" "$@" > /dev/null; }
 pip() { (cd "$ROOT" && python -m pip "$@" --dry-run --no-deps --quiet); }
 ray() { command ray "$@" --help > /dev/null; }

@@ -116,9 +116,10 @@ def test_a_pair_for_each_expert_as_transformers_4_named_them(tmp_path, export, m
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_moe", "nemotron_h"])
 def test_the_cookbook_merges_an_export_in_tinkers_names(base_of, tmp_path, export, cookbook, family):
     base, hosted = base_of(family), tmp_path / "hosted"
-    expected = save_hosted_adapter(base, hosted, shared=family == "nemotron_h", unembed=family != "qwen3_5")
+    expected = save_hosted_adapter(base, hosted, shared=family == "nemotron_h")
 
     out = export(base, hosted, "--tinker")
+    base = out / "base" if family == "qwen3_5" else base  # Its embeddings are tied.
     cookbook.build_hf_model(base_model=str(base), adapter_path=str(out), output_path=str(tmp_path / "merged"))
 
     torch.testing.assert_close(logprobs_of(published(tmp_path / "merged")), expected, **CLOSE)
