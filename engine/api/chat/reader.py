@@ -99,7 +99,9 @@ class Reader(ABC):
         is_json = self._expected.json_schema is not None and self._out.has_answer
         first: tuple[Found, Marker] | None = None
         for marker in () if is_json else self._markers():
-            found = _compiled(marker.pattern).search(self._buffer, partial=self._ending is None)
+            # By default `regex` releases the GIL for each search. With many replies being read in threads, handing it
+            # over for every token would cost more than the searches do.
+            found = _compiled(marker.pattern).search(self._buffer, partial=self._ending is None, concurrent=False)
             if found and found[0] and (first is None or found.start() < first[0].start()):
                 first = found, marker
         text = self._take(first[0].start() if first else len(self._buffer))

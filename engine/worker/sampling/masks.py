@@ -5,6 +5,7 @@ a bit for each token, the lowest bit first.
 """
 
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,6 @@ _KEPT_GRAMMARS = 32
 
 class TokenMasks:
     def __init__(self, vocabulary: int, tokenizer: Any | None, ends: set[int]) -> None:
-        self._tokenizer = tokenizer
         self._eos_tokens = sorted(ends)
         # A grammar's masks cover all of the tokenizer's tokens, even those that the model lacks.
         self._bits = vocabulary if tokenizer is None else max(vocabulary, len(tokenizer))
@@ -31,6 +31,11 @@ class TokenMasks:
         # The keys are a user and a grammar, oldest first. A cache shared among users would reveal, by its speed, which
         # schemas the others use.
         self._grammars: dict[tuple[str, str], SharedGrammar] = {}
+        # Indexing a large vocabulary takes a second and holds the GIL, so it would stall decoding from any thread.
+        # It is therefore done while the worker starts.
+        indexer = ThreadPoolExecutor(1, "grammar-tokens")
+        self._tokens = indexer.submit(self._indexed_tokens, tokenizer)
+        indexer.shutdown(wait=False)
 
     def grammar_for(self, group: SequenceGroup) -> SharedGrammar | None:
         """Returns the request's grammar, which it shares with any that its user has sent lately with the same text."""
@@ -97,7 +102,7 @@ class TokenMasks:
 
         if grammar.matcher is None:
             limits = LLParserLimits(verbose_errors=False)
-            grammar.matcher = LLMatcher(self._tokens, grammar.text, log_level=0, limits=limits)
+            grammar.matcher = LLMatcher(self._tokens.result(), grammar.text, log_level=0, limits=limits)
         return grammar.matcher
 
     @cached_property
@@ -106,14 +111,17 @@ class TokenMasks:
 
         return LLExecutor()
 
-    @cached_property
-    def _tokens(self) -> "LLTokenizer":
-        from llguidance.hf import from_tokenizer
+    def _indexed_tokens(self, tokenizer: Any | None) -> "LLTokenizer":
+        from llguidance import LLTokenizer
 
-        if self._tokenizer is None:
+        if tokenizer is None or not tokenizer.is_fast:
             raise UserError("a schema needs a tokenizer, and this model has none")
+        # llguidance's `from_tokenizer` changes these settings in a copy, and copying takes a third of its time.
+        backend = tokenizer.backend_tokenizer
+        backend.no_padding()
+        backend.no_truncation()
         try:
-            return from_tokenizer(self._tokenizer, self._bits, self._eos_tokens)
+            return LLTokenizer(backend.to_str(), n_vocab=self._bits, eos_token=self._eos_tokens)
         except ValueError as error:
             raise UserError(f"a schema cannot be followed with this model's tokenizer: {error}") from error
 
