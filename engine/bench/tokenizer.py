@@ -11,7 +11,9 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 _END = "<|im_end|>"
-_SPECIAL = ("<|im_start|>", _END)
+# Without a pad token, Unsloth would add one and resize the embeddings.
+_PAD = "<|pad|>"
+_SPECIAL = ("<|im_start|>", _END, _PAD)
 _CALL_TAGS = ("<tool_call>", "</tool_call>")
 # A byte-level vocabulary writes a space as Ġ.
 _FIRST_CHARACTERS = string.ascii_letters + string.digits + string.punctuation + 60 * "Ġ"
@@ -41,7 +43,12 @@ def write_tokenizer(folder: Path, vocab_size: int, eos_token_id: int) -> None:
     tokenizer.add_special_tokens(list(_SPECIAL))
     tokenizer.add_tokens(list(_CALL_TAGS))
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END, "chat_template": _TEMPLATE}
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": _END,
+        "pad_token": _PAD,
+        "chat_template": _TEMPLATE,
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 

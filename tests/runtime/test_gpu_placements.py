@@ -51,7 +51,7 @@ def test_a_run_on_ray_outlives_its_worker_and_samples_what_it_trains(start_serve
     with server.client() as service:
         learner = trained(service, model)
         before = greedy(learner.publish())
-        assert server.status()["usage"]["device"].startswith(DEVICE)
+        assert server.status()["usage"]["device"] == (torch.cuda.get_device_name() if DEVICE == "cuda" else "cpu")
         (worker,) = map(psutil.Process, server.runtime()["worker_pids"])
         assert any(parent.name() == "raylet" for parent in worker.parents())
 
