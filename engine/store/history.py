@@ -25,6 +25,7 @@ _INSERT = f"INSERT INTO steps VALUES (?, ?{', ?' * len(Step.__struct_fields__)})
 _IN_RANGE = f"FROM steps WHERE history = {_ID} AND step BETWEEN ?2 AND ?3"
 # Neither reading nor deleting this many rows keeps the event loop from its work for more than a few milliseconds.
 _ROWS_AT_ONCE = 2000
+_HISTORIES_AT_ONCE = 100
 _SUMMARIES = """
     SELECT runs.id, runs.session_id, runs.owner, runs.base_model, json_extract(runs.spec, '$.rank') AS rank,
            runs.user_metadata, runs.created_at, runs.last_request_at, runs.closed, runs.close_reason,
@@ -148,10 +149,11 @@ class History:
             await anyio.lowlevel.checkpoint()
 
     def _purge_batch(self) -> None:
-        history = self._database.value("SELECT id FROM histories WHERE run_id IS NULL LIMIT 1")
-        sql = "DELETE FROM steps WHERE history = ?1 AND step < ?2 + (SELECT min(step) FROM steps WHERE history = ?1)"
-        if not self._database.write(sql, history, _ROWS_AT_ONCE):
-            self._database.write("DELETE FROM histories WHERE id = ?", history)
+        detached = f"SELECT id FROM histories WHERE run_id IS NULL ORDER BY id LIMIT {_HISTORIES_AT_ONCE}"
+        batch = f"SELECT history, step FROM steps WHERE history IN ({detached}) ORDER BY 1, 2 LIMIT {_ROWS_AT_ONCE}"
+        self._database.write(f"DELETE FROM steps WHERE (history, step) IN ({batch})")
+        is_empty = "NOT EXISTS (SELECT 1 FROM steps WHERE history = id)"
+        self._database.write(f"DELETE FROM histories WHERE id IN ({detached}) AND {is_empty}")
 
     def _id(self, run_id: str) -> int:
         """Returns the id of the run's history, which it starts if there is none."""

@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import AsyncIterator
+from functools import partial
 
 import anyio
 import msgspec
@@ -132,11 +133,14 @@ class Sessions:
         async for ids in self._batches(f"SELECT id FROM runs WHERE session_id IS NULL AND {_HOLDS_NO_WEIGHTS}"):
             self._database.write(f"DELETE FROM runs WHERE id IN {_LISTED} AND {_HOLDS_NO_WEIGHTS}", ids)
 
-    def forget_run(self, run_id: str) -> bool:
-        """Forgets a run with its history, if its session has finished and it holds no weights. Says whether it did."""
+    async def forget_runs(self, run_ids: list[str]) -> set[str]:
+        """Forgets those of the runs whose session has finished and that hold no weights, and returns their ids."""
         has_finished = "(SELECT finish_reason FROM sessions WHERE id = session_id) IS NOT NULL"
-        delete = f"DELETE FROM runs WHERE id = ? AND {has_finished} AND {_HOLDS_NO_WEIGHTS}"
-        return bool(self._database.freeing(lambda: self._database.write(delete, run_id)))
+        delete = f"DELETE FROM runs WHERE id IN {_LISTED} AND {has_finished} AND {_HOLDS_NO_WEIGHTS} RETURNING id"
+        forgotten: set[str] = set()
+        async for ids in self._batches("SELECT value FROM json_each(?)", msgspec.json.encode(run_ids).decode()):
+            forgotten.update(self._database.freeing(partial(self._database.column, delete, ids)))
+        return forgotten
 
     async def _batches(self, select: str, *values: object) -> AsyncIterator[str]:
         """Yields the selected ids as JSON lists, and lets other requests run between two of them."""

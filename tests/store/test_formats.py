@@ -34,6 +34,10 @@ async def test_a_folder_from_an_earlier_release_carries_on_training(number, fami
             assert type(await outcome(service, request_id)).__name__ == kind
         assert await outcome(service, expected["refused"]) == Failure("user", "refused")
         found = await carry_on(service, expected["names"])
+        for name, run in expected["names"]["runs"].items():
+            # The history starts at the upgrade, and takes its count from the optimizer.
+            summary = service.store.history.summary(run)
+            assert summary.step == found[name][-2] and summary.loss > 0, name
     assert found.keys() == expected["answers"].keys()
     for name, values in found.items():
         np.testing.assert_allclose(values, expected["answers"][name], rtol=1e-4, err_msg=name)

@@ -105,11 +105,11 @@ class Pruning:
     async def delete_histories(self, leftovers: list[Leftover], removed: list[Leftover]) -> list[Leftover]:
         """Forgets the leftovers' runs that have nothing left but a history, and returns `removed` with those added."""
         by_id = {leftover.id: leftover for leftover in removed}
+        forgotten = await self.store.sessions.forget_runs([leftover.id for leftover in leftovers if leftover.steps])
         for leftover in leftovers:
-            if leftover.steps and self.store.sessions.forget_run(leftover.id):
+            if leftover.id in forgotten:
                 checkpoints = by_id[leftover.id].checkpoints if leftover.id in by_id else ()
                 by_id[leftover.id] = leftover.with_only(checkpoints, leftover.steps)
-            await anyio.lowlevel.checkpoint()
         await self.store.history.purge()
         return list(by_id.values())
 
