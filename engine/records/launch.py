@@ -62,6 +62,11 @@ class WorkerSettings(BaseModel):
         description="With `exact`, a logprob has the same bits whether it is sampled or trained, alone or beside "
         "other work. `auto` chooses `exact` wherever it is available.",
     )
+    speculation: Literal["auto", "off"] = Field(
+        default="auto",
+        description="With `auto`, the built-in sampler drafts tokens and verifies several in one forward pass, "
+        "wherever that is expected to be faster. It keeps only the tokens that it would have drawn anyway.",
+    )
     max_lora_rank: int = Field(
         default=128,
         ge=1,

@@ -7,6 +7,8 @@ final `Reply` with its id, in any order.
 import struct
 from typing import TypeAlias
 
+from msgspec import field
+
 from engine.records.base import Record, encode
 from engine.records.errors import Failure
 from engine.records.sampling import Progress, Sample, Samples
@@ -75,6 +77,10 @@ class Usage(Record, frozen=True):
     exact: bool = False
     # Memory allows sequences of this length, both to train on and to sample.
     longest_sequence: int | None = None
+    # For each drafter, these count the drafts that were verified, the tokens in them, and those that were accepted.
+    drafts: dict[str, int] = field(default_factory=dict)
+    drafted_tokens: dict[str, int] = field(default_factory=dict)
+    accepted_tokens: dict[str, int] = field(default_factory=dict)
 
 
 Command: TypeAlias = (

@@ -30,6 +30,8 @@ from engine.worker.model.model import Model
 from engine.worker.model.sizes import weight_bytes
 from engine.worker.request import Request
 from engine.worker.sampling.cache_manager import CacheManager
+from engine.worker.sampling.drafter import Drafter
+from engine.worker.sampling.lookup_drafter import LookupDrafter
 from engine.worker.sampling.masks import TokenMasks
 from engine.worker.sampling.sampler import Sampler
 from engine.worker.sampling.stops import StopChecker
@@ -76,8 +78,21 @@ class Worker:
         tokenizer = load_tokenizer(settings)
         stops = StopChecker(model, tokenizer)
         masks = TokenMasks(model.head.vocabulary, tokenizer, stops.ends)
+        drafters: list[Drafter] = []
+        # The transformers backend cannot take a rejected draft out of its cache.
+        if settings.speculation == "auto" and model.native:
+            drafters.append(LookupDrafter(self.device))
         self.sampler = Sampler(
-            model, plan, schedule, cache_manager, self.versions, images, stops, masks, self.trainer.free_memory
+            model,
+            plan,
+            schedule,
+            cache_manager,
+            self.versions,
+            images,
+            stops,
+            masks,
+            drafters,
+            self.trainer.free_memory,
         )
         budget.consumers += [self.cache, self.cache.states, images, self.versions, slots, self.sampler.scheduler]
 
@@ -201,6 +216,9 @@ class Worker:
             busy_s=dict(self.device.busy_s),
             longest_sequence=self.plan.longest_context,
             exact=self.model.is_exact,
+            drafts=dict(self.sampler.speculator.drafts),
+            drafted_tokens=dict(self.sampler.speculator.drafted_tokens),
+            accepted_tokens=dict(self.sampler.speculator.accepted_tokens),
         )
 
 

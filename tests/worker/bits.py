@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from engine.records.sampling import RECORDED_TOP, Candidates, PromptScoring
 from engine.records.training import LOSSES, AdamParams, Attach, Detach, ForwardBackward, OptimStep
+from engine.worker.batch.packed import Mode
 from engine.worker.request import Request
 from engine.worker.training.job import TrainingJob
 from engine.worker.training.units import plan_units
+from tests.worker.drafters import ScriptedDrafter, drafting
 from tests.worker.harness import sample, train, with_tokens
 
 
@@ -92,6 +94,23 @@ def check_sharing_a_pass_changes_nothing(rig, running, arriving):
     [((batch,), _)] = forward.call_args_list
     assert sorted(batch.lengths) == [1] * sum(each.num_samples for each in running) + [len(arriving.prompt)]
     return batch
+
+
+def check_speculation_changes_nothing(rig, commands, quality):
+    """Drafts that are right so often give the bits of plain decoding. Returns the batches that verified them."""
+    with drafting(rig):
+        expected = rig.run(*commands, user="plain")
+    with (
+        drafting(rig, ScriptedDrafter(rig, commands, expected, quality)),
+        patch.object(rig.worker.model, "forward", wraps=rig.worker.model.forward) as forward,
+    ):
+        outcomes = rig.run(*commands, user="drafting")
+    for samples, plain in zip(outcomes, expected, strict=True):
+        for found, own in zip(samples.completions, plain.completions, strict=True):
+            same_bits(found.tokens, own.tokens)
+            same_bits(found.logprobs, own.logprobs)
+    batches = [batch for (batch,), _ in forward.call_args_list]
+    return [batch for batch in batches if batch.mode is Mode.DECODE and batch.lengths.max() > 1]
 
 
 def check_stable_reinforce(rig, tenant, other, prompt, max_tokens):

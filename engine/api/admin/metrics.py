@@ -98,3 +98,13 @@ def _of_worker(usage: Usage) -> Iterator[Metric]:
     for work, seconds in usage.busy_s.items():
         busy.add_metric([work], seconds)
     yield busy
+
+    for name, meaning, by_drafter in (
+        ("drafts", "Drafts that were verified, each of one sequence in one forward pass", usage.drafts),
+        ("drafted_tokens", "Tokens in those drafts", usage.drafted_tokens),
+        ("accepted_tokens", "Draft tokens that the model drew too", usage.accepted_tokens),
+    ):
+        counter = CounterMetricFamily(f"warmloop_{name}", meaning, labels=["drafter"])
+        for drafter, count in by_drafter.items():
+            counter.add_metric([drafter], count)
+        yield counter

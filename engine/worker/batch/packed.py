@@ -30,7 +30,8 @@ class Mode(Enum):
     SCORE = auto()
     # The spans are pieces of sequences, which read and extend the KV cache.
     PREFILL = auto()
-    # This is like `PREFILL`, with one token in each span.
+    # This is like `PREFILL`, with one token in each span, or that token and a draft. In a model with recurrent layers,
+    # a span lies within one chunk.
     DECODE = auto()
 
 
@@ -129,10 +130,15 @@ class PackedBatch:
         positions: Array = np.arange(len(self.tokens)) + np.repeat(self.firsts - self.starts, self.lengths)
         return positions
 
+    @cached_property
+    def owners(self) -> Array:
+        """The span of each row."""
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
     def kv_slots(self, group: int) -> tuple[Array, Array]:
         """Returns the page that each token's key and value go to in this group of layers, and their place in it."""
         assert self.cache
-        return self.cache.locate(group, np.repeat(np.arange(len(self.lengths)), self.lengths), self.positions)
+        return self.cache.locate(group, self.owners, self.positions)
 
     @cached_property
     def ancestry(self) -> list[list[int]]:

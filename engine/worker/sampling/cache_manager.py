@@ -164,6 +164,12 @@ class CacheManager:
                 self.states.remember(sequence.possible_stop, sequence.state, Origin.POSSIBLE_STOP)
         return True
 
+    def draft_room(self, sequence: Sequence, most_tokens: int) -> int:
+        """Returns how many draft tokens may follow the sequence's last token. A draft never fills a chunk."""
+        if not self.is_recurrent:
+            return most_tokens
+        return min(most_tokens, CHUNK_TOKENS - 2 - sequence.computed_tokens % CHUNK_TOKENS)
+
     def view(self, sequences: list[Sequence]) -> CacheView:
         """Returns where these sequences keep their past, for a forward pass in which each has one span."""
         tables = [sequence.pages for sequence in sequences]

@@ -39,7 +39,7 @@ class Drafter(Protocol):
         """
 
     def offer(self, sequence: Sequence) -> Offer | None:
-        """Returns what it could propose for a sequence that decodes. It is called often, and must be quick."""
+        """Returns what it could propose for a sequence that decodes, and that may have tokens in flight."""
 
     def propose(self, sequences: list[Sequence], depths: list[int]) -> Tensor:
         """Returns so many tokens to follow each sequence's last token, end to end, as int64 on the device.

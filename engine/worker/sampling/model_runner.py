@@ -45,10 +45,20 @@ class MultiStepDecode(NamedTuple):
     logprobs: Tensor  # [sequences, steps, 1 + k]
     # So is this, if any row has a mask, in which case there is only one step.
     overridden: Tensor | None  # bool [sequences]
+    # After a verification, only so many of each sequence's steps count.
+    token_counts: list[int] | None = None
 
 
 class ModelRunner:
-    def __init__(self, model: Model, cache_manager: CacheManager, images: ImageFeatures) -> None:
+    def __init__(
+        self,
+        model: Model,
+        cache_manager: CacheManager,
+        images: ImageFeatures,
+        observe: Callable[[list[Sequence], PackedBatch, Tensor], None],
+    ) -> None:
+        """`observe` is given each forward pass's sequences, batch and hidden states."""
+        self._observe = observe
         self._model = model
         self._cache_manager = cache_manager
         self._images = images
@@ -63,13 +73,17 @@ class ModelRunner:
     def forward(self, scheduled: ForwardPass, in_flight: list[MultiStepDecode], is_alone: bool) -> LaunchedPass:
         """Launches the pass up to its hidden states. It `is_alone` if no other runs before its `sample` has ended."""
         spans = scheduled.spans
-        batch = self._pack(spans, self._input_tokens(spans, in_flight))
+        sequences = [span.sequence for span in spans]
+        tokens = self._tokens_with_drafts(scheduled) if scheduled.drafts else self._input_tokens(spans, in_flight)
+        batch = self._pack(scheduled, tokens)
         with self._model.use_full_weights(batch.full_weights):
-            hidden, _ = self._model.forward(batch)
+            hidden = self._hidden_states(sequences, batch)
         if not scheduled.has_prefill:
             # A CUDA graph's next replay overwrites the hidden states.
-            sequences = [span.sequence for span in spans]
             kept = hidden if is_alone else hidden.clone()
+            if scheduled.drafts:
+                by_row = [sequence for sequence, start, end, _ in spans for _ in range(start, end)]
+                return LaunchedPass(scheduled, batch, by_row, kept, batch.positions, list(batch.segments))
             return LaunchedPass(scheduled, batch, sequences, kept, batch.firsts, list(batch.segments))
 
         for (sequence, start, end, _), row in zip(spans, batch.starts.tolist(), strict=True):
@@ -105,13 +119,55 @@ class ModelRunner:
                     offsets = self._images.offsets([each.group.images for each in sequences], batch.firsts)
                     batch = replace(batch, embeddings=None, rotary_positions=None, rotary_offsets=offsets)
                 head.move_to(batch.firsts)
-                drawn.append(head.draw(model.forward(batch).hidden))
+                drawn.append(head.draw(self._hidden_states(sequences, batch)))
         download, last = model.device.download, drawn[-1]
         tokens = download(torch.stack([each.tokens for each in drawn], 1))
         logprobs = download(torch.stack([each.logprobs for each in drawn], 1))
         overridden = None if last.overridden is None else download(last.overridden)
         last_tokens = last.tokens[:, 0].contiguous()
         return MultiStepDecode(sequences, last_tokens, model.device.mark(), tokens, logprobs, overridden)
+
+    def verify(self, launched: LaunchedPass, processors: LogitProcessors | None) -> MultiStepDecode:
+        """Draws a token from every row of a pass with drafts, waits for them, and returns each span's as its steps."""
+        batch = launched.batch
+        downloaded = self._model.device.download(batch.tokens)
+        by_row = self.sample(launched, processors)
+        by_row.wait()
+        inputs, drawn = downloaded.numpy(), by_row.tokens.numpy()[:, 0]
+        # A span's last valid row is the first whose draw differs from the next row's input.
+        is_last = np.append(drawn[:-1, 0] != inputs[1:], True)
+        is_last[batch.ends - 1] = True
+        candidates = np.flatnonzero(is_last)
+        lasts = candidates[candidates.searchsorted(batch.starts)]
+        counts = lasts + 1 - batch.starts
+        rows = np.minimum(batch.starts[:, None] + np.arange(counts.max()), lasts[:, None])
+        return MultiStepDecode(
+            sequences=[span.sequence for span in launched.scheduled.spans],
+            last_tokens=torch.from_numpy(drawn[lasts, 0]),
+            wait=by_row.wait,
+            tokens=torch.from_numpy(drawn[rows]),
+            logprobs=torch.from_numpy(by_row.logprobs.numpy()[rows, 0]),
+            overridden=None if by_row.overridden is None else by_row.overridden[batch.starts],
+            token_counts=counts.tolist(),
+        )
+
+    def _hidden_states(self, sequences: list[Sequence], batch: PackedBatch) -> Tensor:
+        hidden = self._model.forward(batch).hidden
+        self._observe(sequences, batch, hidden)
+        return hidden
+
+    def _tokens_with_drafts(self, scheduled: ForwardPass) -> Tensor:
+        """Returns each sequence's last token followed by its draft, which the host has not seen."""
+        rows: dict[Sequence, range] = {}
+        end = 0
+        for span in scheduled.spans:
+            rows[span.sequence] = range(end, end + span.end - span.start)
+            end = rows[span.sequence].stop
+        known = np.zeros(end, np.int64)
+        known[[own.start for own in rows.values()]] = [sequence.last_token for sequence in rows]
+        drafted = [row for sequences, _ in scheduled.drafts for sequence in sequences for row in rows[sequence][1:]]
+        tokens, places = self._upload(np.concatenate([known, drafted])).split([end, len(drafted)])
+        return tokens.index_copy(0, places, torch.cat([draft for _, draft in scheduled.drafts]))
 
     def _input_tokens(self, spans: list[Span], in_flight: list[MultiStepDecode]) -> Tensor:
         """Returns the spans' tokens on the device. A token that the host has yet to read comes from `in_flight`."""
@@ -129,7 +185,8 @@ class ModelRunner:
         table, indices = self._upload(np.stack([known, sources]))
         return torch.cat([table, *(decode.last_tokens for decode in in_flight)]).index_select(0, indices)
 
-    def _pack(self, spans: list[Span], tokens: Tensor) -> PackedBatch:
+    def _pack(self, scheduled: ForwardPass, tokens: Tensor) -> PackedBatch:
+        spans = scheduled.spans
         sequences = [span.sequence for span in spans]
         firsts = np.array([span.start for span in spans])
         lengths = np.array([span.end for span in spans]) - firsts
@@ -139,7 +196,7 @@ class ModelRunner:
         view.shared[1:] = np.minimum(view.shared[1:], np.minimum(firsts[1:], firsts[:-1]))
         weights = (sequence.group.weights for sequence in sequences)
         segments = segments_of(zip(weights, lengths.tolist(), strict=True))
-        mode = Mode.DECODE if len(tokens) == len(spans) else Mode.PREFILL
+        mode = Mode.DECODE if scheduled.drafts or len(tokens) == len(spans) else Mode.PREFILL
         return PackedBatch(mode, tokens, lengths, firsts, segments, view, **image_inputs._asdict())
 
 

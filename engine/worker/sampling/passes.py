@@ -1,8 +1,11 @@
 """Divides the spans that the scheduler has chosen among as few forward passes as possible."""
 
 from collections import Counter
+from collections.abc import Collection
 from itertools import groupby
 from typing import NamedTuple
+
+from torch import Tensor
 
 from engine.worker.request import Account
 from engine.worker.sampling.sequences import Sequence
@@ -28,6 +31,8 @@ class ForwardPass(NamedTuple):
     has_prefill: bool
     # Its sequences decode so many tokens before the host reads any.
     steps: int
+    # In a verification, each entry has some sequences and their draft tokens, end to end, which complete their spans.
+    drafts: Collection[tuple[list[Sequence], Tensor]] = ()
 
     @property
     def tokens(self) -> Counter[Account]:

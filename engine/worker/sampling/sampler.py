@@ -5,7 +5,8 @@ prompts. The scheduler picks the spans, the cache manager gives them pages, and 
 passes. `_append_tokens` takes the results, and `_finish` answers the request when its last sequence has stopped.
 
 On a GPU, a multi-step decode is read back only after the next one is launched, so the device never waits for this
-bookkeeping. If a sequence turns out to have stopped, or is preempted, its tokens in flight are dropped.
+bookkeeping. If a sequence turns out to have stopped, or is preempted, its tokens in flight are dropped. A pass that
+verifies drafts is read back at once.
 """
 
 import time
@@ -28,12 +29,14 @@ from engine.worker.model.model import Model
 from engine.worker.request import Account, Request
 from engine.worker.sampling import scoring
 from engine.worker.sampling.cache_manager import CacheManager, Fork
+from engine.worker.sampling.drafter import Drafter
 from engine.worker.sampling.masks import TokenMasks
 from engine.worker.sampling.model_runner import ModelRunner, MultiStepDecode
 from engine.worker.sampling.passes import BASE_SERIAL, ForwardPass, forward_passes
 from engine.worker.sampling.processors import Processing, next_adjustments, upload_processors
 from engine.worker.sampling.scheduler import BatchScheduler
 from engine.worker.sampling.sequences import DIVERGED, Sequence, SequenceGroup
+from engine.worker.sampling.speculation import Speculator
 from engine.worker.sampling.stops import StopChecker
 from engine.worker.schedule import Schedule, Turn
 from engine.worker.weights.versions import VersionCache
@@ -56,6 +59,7 @@ class Sampler:
         images: ImageFeatures,
         stops: StopChecker,
         masks: TokenMasks,
+        drafters: list[Drafter],
         free_memory: Callable[[], None],
     ) -> None:
         self._model = model
@@ -70,8 +74,9 @@ class Sampler:
         self._upload = model.device.upload
         # Plain torch attends to a mixed batch one span at a time, which is slower than a second forward pass.
         self.mixes_passes = model.has_kernels
-        self.scheduler = BatchScheduler(plan, schedule.weights, cache_manager, versions, self._fail)
-        self.runner = ModelRunner(model, cache_manager, images)
+        self.speculator = speculator = Speculator(model, plan, cache_manager, drafters)
+        self.scheduler = BatchScheduler(plan, schedule.weights, cache_manager, versions, self._fail, speculator.forget)
+        self.runner = ModelRunner(model, cache_manager, images, speculator.observe)
         self._scorer = scoring.PromptScorer(model, plan.micro_batch_tokens, self._fail)
         self.groups: dict[int, SequenceGroup] = {}
         self.sampled_tokens = 0
@@ -79,6 +84,7 @@ class Sampler:
         # These two describe the previous turn.
         self._ran_out_of_memory = False
         self._was_idle = False
+        self._was_prefilling = False
 
     def submit(self, request: Request, command: Sample) -> None:
         stop_tokens = self._stops.tokens_for(command.params)
@@ -139,11 +145,15 @@ class Sampler:
         has_run = False
         while token_budget:
             tokens = Counter[Account]()
+            speculates = self._prepare_to_speculate()
             with self._schedule.charging("scheduling", turn, tokens):
-                step = self.scheduler.schedule(token_budget, users, only)
+                step = self.scheduler.schedule(token_budget, users, only, 1 if speculates else self._plan.decode_steps)
                 passes = forward_passes(step.chunks, step.decoding, step.steps, self.mixes_passes)
                 for sequence, start, end, _ in step.chunks:
                     tokens[sequence.group.account] += end - start
+            self._was_prefilling = bool(step.chunks or step.forks)
+            if speculates and not self._was_prefilling:
+                passes = [self._with_drafts(turn, scheduled) for scheduled in passes]
             self._run(turn, passes, step.forks)
             has_run |= bool(passes or step.forks)
             token_budget = step.budget_left
@@ -152,6 +162,18 @@ class Sampler:
             with self._schedule.charging("scoring", turn, scored):
                 self._scorer.run(users, scored)
         self._was_idle = not (has_run or scored)
+
+    def _prepare_to_speculate(self) -> bool:
+        """Returns whether the next step is to draft, in which case it has read the tokens in flight."""
+        prefills_again = self._was_prefilling and self.scheduler.has_prefill
+        if prefills_again or not self.speculator.is_promising(self.scheduler.decoding):
+            return False
+        self.collect_tokens()
+        return True
+
+    def _with_drafts(self, turn: Turn, scheduled: ForwardPass) -> ForwardPass:
+        with self._charging("decode", turn, scheduled):
+            return self.speculator.with_drafts(scheduled)
 
     def _running_alone(self, turn: Turn, users: tuple[str, ...]) -> tuple[str, ...] | None:
         """Returns the only users whose sequences decode in this turn, or None for all users.
@@ -183,14 +205,17 @@ class Sampler:
             if each.sequences:
                 with self._charging("decode", turn, each.scheduled):
                     processors = upload_processors(each.sequences, processing, self._masks.words, self._upload)
-                    decodes.append(self.runner.sample(each, processors))
+                    draw = self.runner.verify if each.scheduled.drafts else self.runner.sample
+                    decodes.append(draw(each, processors))
         self.collect_tokens()
         self._in_flight = decodes
         for decode in decodes:
             steps = decode.tokens.shape[1]
             for sequence in decode.sequences:
                 sequence.in_flight_tokens = steps if sequence in self.scheduler.admitted else 0
-        if not self._plan.async_decode:
+            if decode.token_counts:
+                self.speculator.record(decode.sequences, decode.token_counts)
+        if not self._plan.async_decode or any(scheduled.drafts for scheduled in passes):
             self.collect_tokens()
 
     def _charging(self, kind: str, turn: Turn, scheduled: ForwardPass) -> AbstractContextManager[None]:
@@ -229,6 +254,8 @@ class Sampler:
         all_tokens, all_logprobs = decode.tokens.numpy(), decode.logprobs.numpy()
         tokens, logprobs = all_tokens[..., 0].tolist(), all_logprobs[..., 0].tolist()
         overridden = [False] * len(tokens) if decode.overridden is None else decode.overridden.tolist()
+        if decode.token_counts:
+            tokens = [own[:count] for own, count in zip(tokens, decode.token_counts, strict=True)]
         longest = self._plan.longest_prompt + 1
         has_faults = not np.isfinite(all_logprobs).all()
         for row, sequence in enumerate(decode.sequences):

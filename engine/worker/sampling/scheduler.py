@@ -57,11 +57,13 @@ class BatchScheduler:
         cache_manager: CacheManager,
         versions: VersionCache,
         fail: Callable[[SequenceGroup, WarmloopError], None],
+        on_retire: Callable[[Sequence], None],
     ) -> None:
         self._plan = plan
         self._cache_manager = cache_manager
         self._versions = versions
         self._fail = fail
+        self._on_retire = on_retire
         self.lengths = LengthEstimator()
         self.cold = ColdVersions(versions)
         self.shares = Shares(cache_manager.cache.most_pages, plan, weights, self.lengths)
@@ -84,6 +86,14 @@ class BatchScheduler:
     def has_work(self) -> bool:
         return bool(self.admitted or self.shares.waiting)
 
+    @property
+    def has_prefill(self) -> bool:
+        return bool(self._prefilling or self.shares.waiting)
+
+    @property
+    def decoding(self) -> Collection[Sequence]:
+        return self._decoding
+
     def add(self, group: SequenceGroup) -> None:
         self.shares.queue_of(group.account).extend(group.sequences)
 
@@ -92,10 +102,12 @@ class BatchScheduler:
         for sequence in reversed(self.cold.release(finished_reads)):
             self.shares.queue_of(sequence.group.account).appendleft(sequence)
 
-    def schedule(self, token_budget: int, users: tuple[str, ...], only: Collection[str] | None) -> ScheduledStep:
+    def schedule(
+        self, token_budget: int, users: tuple[str, ...], only: Collection[str] | None, most_steps: int
+    ) -> ScheduledStep:
         """Chooses what to prefill for these users, and the sequences to decode, of all users or `only` these."""
         # Decoding takes its pages first, because that can preempt, and a prefill's pages must be written once chosen.
-        ready, steps = self._schedule_decode(users, only)
+        ready, steps = self._schedule_decode(users, only, most_steps)
         chunks, forks, budget_left = self._schedule_prefill(token_budget, users)
         decoding = []
         for sequence in ready:
@@ -157,7 +169,9 @@ class BatchScheduler:
         fills_chunk = self._cache_manager.is_recurrent and len(sequence) % CHUNK_TOKENS == 0
         return not (fills_chunk or group.command.scoring or group.has_costly_reports or group.must_compile)
 
-    def _schedule_decode(self, users: tuple[str, ...], only: Collection[str] | None) -> tuple[list[Sequence], int]:
+    def _schedule_decode(
+        self, users: tuple[str, ...], only: Collection[str] | None, most_steps: int
+    ) -> tuple[list[Sequence], int]:
         """Returns the sequences to decode, and how many steps they have pages for.
 
         Sequences that need the host take part only in the turns of their own user, who pays for that work.
@@ -176,7 +190,7 @@ class BatchScheduler:
             # A logit processor needs each token before it can prepare the next.
             steps = 1
         else:
-            steps = min(self._plan.decode_steps, max(steps_left.values(), default=0))
+            steps = min(most_steps, max(steps_left.values(), default=0))
         return self._with_pages(steps_left, steps), steps
 
     def preempt(self, sequence: Sequence) -> None:
@@ -187,6 +201,7 @@ class BatchScheduler:
         """Frees all that an admitted sequence holds, because it has stopped, failed or been preempted."""
         group = sequence.group
         self.shares.retire(sequence)
+        self._on_retire(sequence)
         self._cache_manager.release(sequence)
         if group.version:
             group.version.running -= 1

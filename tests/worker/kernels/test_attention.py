@@ -76,6 +76,7 @@ def test_training_matches_torch_and_prefill(layer):
 def test_decoding_and_short_prefills_have_the_bits_of_training(layer, programs, tables, monkeypatch):
     monkeypatch.setattr(attention, "_BUSY_PROGRAMS", programs)
     layer.check([(LENGTH - 1, 1), (2 * SPLIT, 1), (SPLIT - 1, 1), (0, 1)], Mode.DECODE, tables=tables)
+    layer.check([(2 * SPLIT - 3, 7), (LENGTH - 1, 1), (0, 2)], Mode.DECODE, tables=tables)
     layer.check([(3 * SPLIT - 9, 19), (LENGTH - 3, 3), (SPLIT + 5, 1)], Mode.PREFILL, tables=tables)
 
 
@@ -85,6 +86,15 @@ def test_reading_a_shared_prompt_once_changes_no_bit(layer, shared, programs, mo
     monkeypatch.setattr(attention, "_BUSY_PROGRAMS", programs)
     monkeypatch.setattr(attention, "_MOST_PARTIALS", most_partials)
     layer.check([(LENGTH - 1, 1), (shared, 1), (shared + 30, 1), (LENGTH - 7, 1)], Mode.DECODE, shared=shared)
+
+
+@pytest.mark.parametrize("programs", [1, 400])
+def test_drafts_read_a_shared_prompt_once_and_change_no_bit(layer, programs, monkeypatch):
+    monkeypatch.setattr(attention, "_BUSY_PROGRAMS", programs)
+    shared, runs, divide = SPLIT + 80, [], query_tiles.divide
+    monkeypatch.setattr(query_tiles, "divide", lambda *arguments: runs.append(arguments[1]) or divide(*arguments))
+    layer.check([(shared, 3), (2 * SPLIT - 2, 6), (shared + 30, 1), (LENGTH - 9, 9)], Mode.DECODE, shared=shared)
+    assert runs[0][:, 1].sum() >= 5 if layer.spec.window == NO_WINDOW else not len(runs[0])
 
 
 def test_one_long_sequence_is_spread_over_the_gpu():

@@ -57,6 +57,23 @@ def test_a_hybrid_with_experts_has_the_same_bits_in_every_kernel(model_type, sha
     )
 
 
+@pytest.mark.parametrize(
+    ("model_type", "shape"),
+    [
+        ("qwen3_5_text", SHAPES["qwen3_5_moe_text"]),
+        ("nemotron_h", {"hybrid_override_pattern": "M*"}),
+        ("mistral", {"num_hidden_layers": 1, "num_key_value_heads": 1}),
+    ],
+    ids=["qwen3_5_text", "nemotron_h", "mistral"],
+)
+def test_drafts_are_verified_in_the_decoding_graphs_with_the_same_bits(model_type, shape, tmp_path):
+    rig = exact_rig(tmp_path, model_type, **shape)
+    commands = [sample(rig.publish(*rig.tenants[0]), 25, max_tokens=11), sample(None, 3, max_tokens=8)]
+    verified = bits.check_speculation_changes_nothing(rig, commands, quality=0.7)
+    assert rig.worker.sampler.speculator.accepted_tokens.total() > 0
+    assert all(map(rig.worker.model.runs_as_graph, verified))
+
+
 def test_reading_a_shared_prompt_once_keeps_the_kernels_bits(dense, monkeypatch):
     monkeypatch.setattr(query_tiles, "_FEWEST_SHARED_TOKENS", 64)
     monkeypatch.setattr(query_tiles, "_FEWEST_SAVED_TOKENS", 64)

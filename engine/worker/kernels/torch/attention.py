@@ -31,7 +31,9 @@ _BLOCK_SCORES = 1 << 22
 def attention_for(batch: PackedBatch, device: Device) -> Attention:
     if batch.cache is None:
         return _UncachedAttention(batch, device)
-    small = len(batch.lengths) * (batch.firsts.max() + 1) <= _GATHER_TOKENS
+    rows = len(batch.tokens)
+    # A long draft is better served by reading its sequence's keys once for all its rows.
+    small = rows <= 2 * len(batch.lengths) and rows * (batch.firsts.max() + 1) <= _GATHER_TOKENS
     return (_DecodeAttention if batch.mode is Mode.DECODE and small else _PrefillAttention)(batch, device)
 
 
@@ -123,7 +125,7 @@ class _PrefillAttention(_CachedAttention):
 
 
 class _SlotsRead(NamedTuple):
-    """The KV slots that each sequence's token reads, as [sequences, slots], and which of them are not padding."""
+    """The KV slots that each token reads, as [rows, slots], and which of them are not padding."""
 
     pages: Tensor
     within: Tensor
@@ -131,7 +133,7 @@ class _SlotsRead(NamedTuple):
 
 
 class _DecodeAttention(_CachedAttention):
-    """Attention for one token of each sequence, all in one call."""
+    """Attention for a few tokens of each sequence, each by itself and all in one call."""
 
     def __init__(self, batch: PackedBatch, device: Device) -> None:
         super().__init__(batch, device)
@@ -140,10 +142,10 @@ class _DecodeAttention(_CachedAttention):
         self._patterns: dict[tuple[int, ...], Tensor] = {}
 
     def _slots_read(self, group: int, window: int) -> _SlotsRead:
-        last = self._batch.firsts[:, None]
+        last = self._batch.positions[:, None]
         positions = np.maximum(last + 1 - window, 0) + np.arange(min(last.max() + 1, window))
         # A short sequence is padded with its own last token: a mask would not stop a NaN in another's page.
-        pages, within = self._cache.locate(group, np.arange(len(last))[:, None], np.minimum(positions, last))
+        pages, within = self._cache.locate(group, self._batch.owners[:, None], np.minimum(positions, last))
         upload = self._device.upload
         return _SlotsRead(upload(pages), upload(within), upload(positions <= last)[:, None, None])
 

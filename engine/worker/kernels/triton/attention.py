@@ -86,8 +86,11 @@ class TiledAttention:
             self._pages[group] = self._put(f"pages of group {group}", pages)
             self._kv_slots[group] = self._put(f"kv slots of group {group}", counted(*kv_slots))
 
-        tile_tokens = _WIDE_TILE // (spec.heads // spec.kv_heads)
-        tiles = query_tiles.whole_tiles(batch, table_starts, tile_tokens, spec.window)
+        query_heads = spec.heads // spec.kv_heads
+        tile_tokens = _WIDE_TILE // query_heads
+        # A draft is cut into decoding tiles, because a decoding step's graph may launch no others.
+        own_tokens = _decoding_tile(query_heads) // query_heads if batch.mode is Mode.DECODE else tile_tokens
+        tiles = query_tiles.whole_tiles(batch, table_starts, own_tokens, spec.window)
         self._wide: _Launch | None = None
         self._decoding: _Launch | None = None
         self._merging: _Launch | None = None
@@ -255,7 +258,9 @@ class TiledAttention:
         is_graph = self._tables.is_static
         programs = cdiv(_BUSY_PROGRAMS, spec.kv_heads)
         most_partials = min(_MOST_PARTIALS, self._rows * _MOST_PARTIALS_PER_ROW)
-        runs = query_tiles.shared_prompts(batch, shared * (spec.window == NO_WINDOW), tiles, tile_tokens)
+        runs = query_tiles.NO_RUNS
+        if spec.window == NO_WINDOW:
+            runs = query_tiles.shared_prompts(batch, shared, tiles, tile_tokens)
         work = query_tiles.divide(tiles, runs, programs, most_partials)
 
         group = spec.heads // spec.kv_heads
@@ -282,8 +287,10 @@ class TiledAttention:
             raise DoesNotFitGraphError
 
     def _launch(self, name: str, tiles: QueryTiles | KeyTiles, graph_programs: int) -> _Launch:
-        # The longest tiles go first, so that none of them is left to run alone at the end.
-        order = np.argsort(tiles.begins - tiles.ends, kind="stable")
+        # The longest tiles go first, so that none of them is left to run alone at the end. Lengths are compared only
+        # by their power of two. A sequence's tiles thus stay together, and find its keys in the L2 cache.
+        _, magnitudes = np.frexp(tiles.ends - tiles.begins)
+        order = np.argsort(magnitudes, kind="stable")[::-1]
         table = self._put(name, counted(*(column[order] for column in tiles)))
         return _Launch(table, min(graph_programs if self._tables.is_static else len(order), _MOST_PROGRAMS))
 

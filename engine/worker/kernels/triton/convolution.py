@@ -69,7 +69,7 @@ def convolve(
 ) -> None:
     """Writes `mixed`, with the q and k of SHAPE.key_heads normalized. The grid is (chunks, conv width / size).
 
-    Without `mixed` it decodes, and a program takes the one new token of each of many chunks. With BACKWARD, `mixed`
+    Without `mixed` it decodes, and a program takes the last token of each of many chunks. With BACKWARD, `mixed`
     holds its own gradient and is overwritten with the gradient of the sums over taps. The gradients of q and k then
     come from `d_qk`, which is [tokens, 2, value heads, size].
     """
@@ -81,7 +81,7 @@ def convolve(
         within = tl.arange(0, SHAPE.size)
         if mixed is None:
             chunk = chunks + 1 + tl.minimum(index + own_rows, tl.load(chunks) - 1) * CHUNK_FIELDS
-            own_rows = chunk_first_new(chunk).to(tl.int32)
+            own_rows = chunk_length(chunk).to(tl.int32) - 1
         else:
             chunk = chunks + 1 + index * CHUNK_FIELDS
         columns = head * SHAPE.size + within

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.records.base import Array
-from engine.worker.batch.packed import PackedBatch
+from engine.worker.batch.packed import Mode, PackedBatch
 from engine.worker.kernels.tables import cut
 
 SPLIT_TOKENS = 512
@@ -22,6 +22,7 @@ _FEWEST_SAVED_TOKENS = 2048
 _MOST_MERGED_IN_PASSING = 8
 _FEWEST_SHARED_TOKENS = 128
 NO_PARTIALS = -1
+NO_RUNS = np.empty((0, 3), np.int64)
 
 
 class QueryTiles(NamedTuple):
@@ -86,22 +87,27 @@ def whole_tiles(batch: PackedBatch, table_starts: Array, tile_tokens: int, windo
 
 
 def shared_prompts(batch: PackedBatch, shared: Array, tiles: QueryTiles, most_rows: int) -> Array:
-    """Finds runs of one-token spans that start with the same pages.
+    """Finds runs of decoding tiles that start with the same pages.
 
     Each row of the result is a run's first tile, its number of tiles, and the number of keys that they share.
     """
-    is_single = batch.lengths == 1
-    spans = 1 + np.flatnonzero((shared[1:] >= _FEWEST_SHARED_TOKENS) & is_single[1:] & is_single[:-1])
-    followers, lengths = tiles.first_rows.searchsorted(batch.starts[spans]), shared[spans] // STEP_TOKENS * STEP_TOKENS
+    spans = batch.owners[tiles.first_rows]
+    # A span's later tiles share all that precedes the span with its first.
+    firsts = batch.firsts[spans]
+    common = np.where(tiles.positions > firsts, firsts, shared[spans])
+    decodes = (batch.lengths[spans] == 1) | (batch.mode is Mode.DECODE)
+    followers = 1 + np.flatnonzero((common[1:] >= _FEWEST_SHARED_TOKENS) & decodes[1:] & decodes[:-1])
+    lengths = common[followers] // STEP_TOKENS * STEP_TOKENS
+    edges = [*tiles.first_rows.tolist(), len(batch.tokens)]
     runs: list[tuple[int, int, int]] = []
     for tile, length in zip(followers.tolist(), lengths.tolist(), strict=True):
         first, count, least = runs[-1] if runs else (0, 0, 0)
         if not runs or first + count < tile:
             runs.append((tile - 1, 2, length))
-        elif count < most_rows and (count + 1) * length > count * least:
+        elif edges[tile + 1] - edges[first] <= most_rows and (count + 1) * length > count * least:
             runs[-1] = first, count + 1, min(least, length)
     pays = sum((count - 1) * length for _, count, length in runs) >= _FEWEST_SAVED_TOKENS
-    return np.array(runs if pays else [], np.int64).reshape(-1, 3)
+    return np.array(runs, np.int64) if pays else NO_RUNS
 
 
 def divide(tiles: QueryTiles, runs: Array, programs: int, most_partials: int) -> AttentionWork:
@@ -121,7 +127,8 @@ def _divide_among(tiles: QueryTiles, runs: Array, programs: int) -> AttentionWor
     run_of, member = cut(sizes, 1)
     followers, begins = firsts[run_of] + member, tiles.begins.copy()
     begins[followers] = lengths[run_of]
-    prompts = tiles.take(firsts)._replace(row_counts=sizes, positions=lengths, ends=lengths, finishes=0 * sizes)
+    rows = (tiles.first_rows + tiles.row_counts)[firsts + sizes - 1] - tiles.first_rows[firsts]
+    prompts = tiles.take(firsts)._replace(row_counts=rows, positions=lengths, ends=lengths, finishes=0 * sizes)
     tiles = tiles._replace(begins=begins)
 
     # A prompt that ends within a split leaves that split open, as a result of its own, for each sequence to carry on.

@@ -73,11 +73,13 @@ class _Spans(NamedTuple):
 class SpanGroup(NamedTuple):
     """The tables of the spans that share each launch."""
 
-    # Each span is one token that continues a cached state, for which there are cheaper kernels.
+    # Each span continues a cached state within one chunk, for which there are cheaper kernels.
     is_decoding: bool
     chunks: Tensor
     chunk_capacity: int
     levels: list[_Level]
+    # The convolution reads this table. In decoding it has each new token, as a chunk that ends with that token.
+    convolved: Tensor
 
 
 class ChunkedRecurrence(ABC, Generic[Spec]):
@@ -126,7 +128,7 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
         else:
             self._groups = [self._scanned_group(spans, batch.mode, rows, tables)]
         # A batch with a backward pass has only this group.
-        _, self._chunks, self._chunk_capacity, self._levels = self._groups[0]
+        _, self._chunks, self._chunk_capacity, self._levels, _ = self._groups[0]
 
     def _scanned_group(self, spans: _Spans, mode: Mode, rows: int, tables: Tables) -> SpanGroup:
         starts, lengths, firsts, parents, depths, earlier, sources, targets = spans
@@ -160,7 +162,8 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
             _Level(tables.put("spans", counted(*columns[:, depths == depth])), min(most_spans, 65535))
             for depth in range(depths.max() + 1)
         ]
-        return SpanGroup(False, tables.put("chunks", chunks), capacity, levels)
+        table = tables.put("chunks", chunks)
+        return SpanGroup(False, table, capacity, levels, table)
 
     def __call__(self, projected: Tensor, spec: Any, keeps_scan: bool) -> Tensor:
         if torch.is_grad_enabled():
@@ -196,7 +199,7 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
             spec.conv_bias,
             mixed,
             None,
-            group.chunks,
+            group.convolved,
             self._ring_offset(spec),
             shape,
             BACKWARD=False,
@@ -267,18 +270,31 @@ class _Recur(Function):
         return ctx.recurrence.backward(dy.contiguous(), projected, scanned, ctx.spec), None, None, None
 
 
-def _decoding_group(spans: _Spans, graph_spans: int, tables: Tables) -> SpanGroup:
-    """Returns the group for spans of one token. Each is one chunk, which no other continues."""
-    count = len(spans.starts)
-    capacity = graph_spans if tables.is_static else count
-    if count > capacity:
+def _decoding_group(spans: _Spans, graph_rows: int, tables: Tables) -> SpanGroup:
+    """Returns the group for spans that decode. Each is one chunk, which no other continues."""
+    count, rows = len(spans.starts), int(spans.lengths.sum())
+    capacity = graph_rows if tables.is_static else rows
+    if rows > capacity:
         raise DoesNotFitGraphError
     first_new, indices, none = spans.firsts % CHUNK_TOKENS, np.arange(count), np.zeros(count, np.int64)
-    chunks = counted(
-        spans.starts - first_new, first_new, first_new + 1, spans.firsts - first_new, spans.earlier, none, none
-    )
+
+    def chunks(owners: Array, new_tokens: Array) -> Array:
+        first = first_new[owners]
+        row, position = spans.starts[owners] - first, spans.firsts[owners] - first
+        return counted(row, first, first + new_tokens, position, spans.earlier[owners], none[owners], none[owners])
+
+    by_span = by_token = chunks(indices, spans.lengths)
+    if rows > count:
+        owners, within = cut(spans.lengths, 1)
+        by_token = chunks(owners, within + 1)
     table = tables.put("decoding spans", counted(indices, indices + 1, spans.sources, spans.targets, none, none))
-    return SpanGroup(True, tables.put("decoding chunks", chunks), capacity, [_Level(table, capacity)])
+    return SpanGroup(
+        is_decoding=True,
+        chunks=tables.put("decoding chunks", by_span),
+        chunk_capacity=capacity,
+        levels=[_Level(table, capacity)],
+        convolved=tables.put("decoding tokens", by_token),
+    )
 
 
 def _grouped(parents: Array) -> tuple[Array, Array, Array]:

@@ -1,0 +1,100 @@
+"""Drafts without any weights, by looking up how a sequence's last tokens went on where they stood before.
+
+It searches the sequence's own reply, its prompt and the replies of its request's other samples, and never another
+request. Tokens are kept as the characters of a string, because searching one is quick and needs no index.
+"""
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from torch import Tensor
+
+from engine.worker.batch.packed import PackedBatch
+from engine.worker.device import Device
+from engine.worker.sampling.drafter import MOST_DRAFT_TOKENS, Offer
+from engine.worker.sampling.sequences import Sequence, SequenceGroup
+
+_SHORTEST_MATCH = 3
+_LONGEST_MATCH = 32
+# A match of this length is expected to go on half of the time.
+_EVEN_ODDS_MATCH = 3
+# A request's samples search each other in sets of this size.
+_MOST_SIBLINGS = 16
+
+
+class _Match(NamedTuple):
+    """So many of a sequence's last tokens stood somewhere before, and were followed by `continuation`."""
+
+    length: int
+    continuation: str
+
+
+class _Texts:
+    """One request's prompt and replies. Each reply starts with the end of the prompt, so a match can span both."""
+
+    def __init__(self, group: SequenceGroup) -> None:
+        self.prompt = group.command.prompt.astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
+        self._opening = self.prompt[-_LONGEST_MATCH:]
+        self._replies = [self._opening] * len(group.sequences)
+
+    def reply(self, sequence: Sequence) -> str:
+        known = len(self._replies[sequence.index]) - len(self._opening)
+        if known < len(sequence.tokens):
+            self._replies[sequence.index] += "".join(map(chr, sequence.tokens[known:]))
+        return self._replies[sequence.index]
+
+
+class LookupDrafter:
+    """A `Drafter` that proposes the continuation of the longest match, which pays where text is copied or edited."""
+
+    name = "lookup"
+    cost = 0.0
+
+    def __init__(self, device: Device) -> None:
+        self._upload = device.upload
+        self._texts = WeakKeyDictionary[SequenceGroup, _Texts]()
+        self._offered: dict[Sequence, str] = {}
+
+    def observe(self, sequences: list[Sequence], batch: PackedBatch, hidden: Tensor) -> None:
+        """Does nothing, because the tokens are all that it needs."""
+
+    def offer(self, sequence: Sequence) -> Offer | None:
+        group = sequence.group
+        if (texts := self._texts.get(group)) is None:
+            texts = self._texts[group] = _Texts(group)
+        first = sequence.index - sequence.index % _MOST_SIBLINGS
+        siblings = (
+            texts.reply(each) for each in group.sequences[first : first + _MOST_SIBLINGS] if each is not sequence
+        )
+        if (match := _longest_match(texts.reply(sequence), chain([texts.prompt], siblings))) is None:
+            return None
+        self._offered[sequence] = match.continuation
+        return Offer(len(match.continuation), match.length / (match.length + _EVEN_ODDS_MATCH))
+
+    def propose(self, sequences: list[Sequence], depths: list[int]) -> Tensor:
+        drafts = "".join(self._offered[sequence][:depth] for sequence, depth in zip(sequences, depths, strict=True))
+        return self._upload(np.fromiter(map(ord, drafts), np.int64, len(drafts)))
+
+    def forget(self, sequence: Sequence) -> None:
+        self._offered.pop(sequence, None)
+
+
+def _longest_match(own: str, others: Iterable[str]) -> _Match | None:
+    """Returns the longest end of `own` that stands earlier in it or in another text, and is followed by something."""
+    longest = min(len(own), _LONGEST_MATCH)
+    length, continuation = _SHORTEST_MATCH - 1, ""
+    for text in chain([own], others):
+        end = len(text) - 1
+        while length < longest and (start := text.rfind(own[-length - 1 :], 0, end)) >= 0:
+            length += 1
+            end = start + length
+            while length < min(longest, end) and text[end - length - 1] == own[-length - 1]:
+                length += 1
+            continuation = text[end : end + MOST_DRAFT_TOKENS]
+            if text is own:
+                # A text that repeats itself with a short period is expected to go on doing so.
+                continuation = (continuation * MOST_DRAFT_TOKENS)[:MOST_DRAFT_TOKENS]
+    return _Match(length, continuation) if continuation else None

@@ -1,0 +1,53 @@
+"""Drafters of any quality, which know the replies in advance and spoil some of their tokens."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+
+from engine.worker.sampling import speculation
+from engine.worker.sampling.drafter import MOST_DRAFT_TOKENS, Offer
+
+
+class ScriptedDrafter:
+    """Each token that it proposes is right with the probability `quality`."""
+
+    cost = 0.0
+
+    def __init__(self, rig, commands, outcomes, quality, name="scripted"):
+        self.name, self._quality, self._rng = name, quality, np.random.default_rng(0)
+        self._upload = rig.worker.device.upload
+        self._replies = {id(command): samples.completions for command, samples in zip(commands, outcomes, strict=True)}
+
+    def observe(self, sequences, batch, hidden):
+        assert len(sequences) == len(batch.lengths) and len(hidden) == len(batch.tokens)
+
+    def offer(self, sequence):
+        return Offer(MOST_DRAFT_TOKENS, self._rng.uniform(0.8, 0.9))
+
+    def propose(self, sequences, depths):
+        drafts = []
+        for sequence, depth in zip(sequences, depths, strict=True):
+            reply = self._replies[id(sequence.group.command)][sequence.index].tokens
+            drafts.append(np.pad(reply, (0, depth))[len(sequence.tokens) :][:depth])
+        tokens = np.concatenate(drafts, dtype=np.int64)
+        return self._upload(np.where(self._rng.random(len(tokens)) < self._quality, tokens, (tokens + 1) % 256))
+
+    def forget(self, sequence):
+        pass
+
+
+@contextmanager
+def drafting(rig, *drafters):
+    """The rig has only these drafters, and drafts to random depths whether that pays or not."""
+    rng = np.random.default_rng(0)
+
+    def any_depths(most_tokens, spare_rows, **_):
+        depths = rng.integers(0, most_tokens + 1)
+        return depths * (depths.cumsum() <= spare_rows)
+
+    with (
+        patch.object(rig.worker.sampler.speculator, "drafters", list(drafters)),
+        patch.object(speculation, "best_depths", any_depths),
+    ):
+        yield
