@@ -43,7 +43,7 @@ def drafting(rig, *drafters):
     rng = np.random.default_rng(0)
 
     def any_depths(most_tokens, spare_rows, **_):
-        depths = rng.integers(0, most_tokens + 1)
+        depths = rng.integers(1, most_tokens + 1)
         return depths * (depths.cumsum() <= spare_rows)
 
     with (
