@@ -113,6 +113,7 @@ MEASUREMENT_NAMES = (
     *_CORE,
     *_STEPS,
     "deepest",
+    "copy",
     "rl",
     "sweep",
     "growth",
@@ -212,7 +213,7 @@ _CPU = Preset(
     lap_s=10,
 )
 
-_NOT_ON_TINY = ("start", "memory", "routing", "vllm-sampler", *PEERS)
+_NOT_ON_TINY = ("start", "copy", "memory", "routing", "vllm-sampler", *PEERS)
 
 _TINY = replace(
     _CPU,

@@ -99,6 +99,11 @@ class Rig:
         server = psutil.Process(self.server.process.pid)
         return [server, *server.children(recursive=True)]
 
+    def cpu_s(self) -> float:
+        """Returns the CPU time that the server and its workers have used."""
+        times = [process.cpu_times() for process in self._processes()]
+        return sum(each.user + each.system for each in times)
+
     def client(self, script: Callable[[TargetServer], T], device: str = "cpu") -> T:
         return in_child(partial(script, self.target), self.timeout_s, device)
 

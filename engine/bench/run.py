@@ -24,6 +24,7 @@ from engine.bench.rig import Rig
 from engine.bench.shapes import text_config
 from engine.bench.tokenizer import write_tokenizer
 from engine.bench.workloads import (
+    copying,
     deep,
     durability,
     growth,
@@ -98,6 +99,7 @@ MEASUREMENTS: dict[str, Callable[[Rig], Iterable[Figure]]] = {
     "tail": _served(rl_step.tail),
     "turns": _served(rl_step.turns),
     "deepest": _served(deep.deepest),
+    "copy": copying.copying,
     "rl": _served(throughput.rl),
     "sweep": _served(throughput.sweep),
     "growth": _served(growth.growth),

@@ -156,8 +156,8 @@ def test_a_child_that_raises_dies_or_hangs_is_one_failure(call, timeout_s, reaso
 
 @pytest.mark.slow
 def test_the_command_measures_a_real_server_beside_its_baselines(tmp_path, capsys, monkeypatch):
-    # The first three would start five more workers, and `memory` is `longest` and `crowd`.
-    left_out = ("start", "durability", "restart", "memory", "routing", "vllm", "unsloth", "vllm-sampler")
+    # The first four would start seven more workers, and `memory` is `longest` and `crowd`.
+    left_out = ("start", "copy", "durability", "restart", "memory", "routing", "vllm", "unsloth", "vllm-sampler")
     names = [name for name in MEASUREMENT_NAMES if name not in left_out]
     names.sort(key=lambda name: name != "reason")  # any workload can come first, on a cold server
     monkeypatch.setattr(run, "CARDS", {"cores": Card(1e12, 1e11)})

@@ -101,7 +101,7 @@ def check_speculation_changes_nothing(rig, commands, quality):
     with drafting(rig):
         expected = rig.run(*commands, user="plain")
     with (
-        drafting(rig, ScriptedDrafter(rig, commands, expected, quality)),
+        drafting(rig, ScriptedDrafter(rig, commands, expected, quality), least_depth=3),
         patch.object(rig.worker.model, "forward", wraps=rig.worker.model.forward) as forward,
     ):
         outcomes = rig.run(*commands, user="drafting")

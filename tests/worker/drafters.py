@@ -10,7 +10,7 @@ from engine.worker.sampling.drafter import MOST_DRAFT_TOKENS, Offer
 
 
 class ScriptedDrafter:
-    """Each token that it proposes is right with the probability `quality`."""
+    """A share `quality` of its tokens is right. The others are spread evenly over a reply."""
 
     cost = 0.0
 
@@ -28,22 +28,22 @@ class ScriptedDrafter:
     def propose(self, sequences, depths):
         drafts = []
         for sequence, depth in zip(sequences, depths, strict=True):
-            reply = self._replies[id(sequence.group.command)][sequence.index].tokens
-            drafts.append(np.pad(reply, (0, depth))[len(sequence.tokens) :][:depth])
-        tokens = np.concatenate(drafts, dtype=np.int64)
-        return self._upload(np.where(self._rng.random(len(tokens)) < self._quality, tokens, (tokens + 1) % 256))
+            reply = np.pad(self._replies[id(sequence.group.command)][sequence.index].tokens, (0, depth))
+            is_right = np.arange(len(reply)) * 0.618 % 1 < self._quality
+            drafts.append(np.where(is_right, reply, (reply + 1) % 256)[len(sequence.tokens) :][:depth])
+        return self._upload(np.concatenate(drafts, dtype=np.int64))
 
     def forget(self, sequence):
         pass
 
 
 @contextmanager
-def drafting(rig, *drafters):
+def drafting(rig, *drafters, least_depth=1):
     """The rig has only these drafters, and drafts to random depths whether that pays or not."""
     rng = np.random.default_rng(0)
 
     def any_depths(most_tokens, spare_rows, **_):
-        depths = rng.integers(1, most_tokens + 1)
+        depths = rng.integers(np.minimum(least_depth, most_tokens), most_tokens + 1)
         return depths * (depths.cumsum() <= spare_rows)
 
     with (

@@ -222,6 +222,19 @@ def test_long_sequences_keep_their_bits_while_slabs_come_and_go_and_windows_move
     bits.same_bits(*([each.logprobs for each in samples.completions] for samples in (outcomes[0], expected)))
 
 
+@pytest.mark.parametrize("quality", [0.0, 0.8, 1.0])
+def test_drafts_are_verified_in_graphs_and_change_no_bit(rig, quality):
+    first, second = (rig.publish(*tenant) for tenant in rig.tenants[:2])
+    commands = [
+        sample(first, 1000, max_tokens=70, num_samples=6),
+        sample(second, 500, max_tokens=50, params={"temperature": 0.7, "top_p": 0.9}),
+        sample(None, 9, max_tokens=90),
+        sample(first, 30, max_tokens=20, params={"frequency_penalty": 0.5}),
+    ]
+    verified = bits.check_speculation_changes_nothing(rig, commands, quality)
+    assert verified and all(map(rig.worker.model.runs_as_graph, verified))
+
+
 def test_a_graph_leaves_nothing_behind_that_another_reads(rig):
     version = rig.publish(*rig.tenants[0])
     for rows in (400, 256, 140):

@@ -92,7 +92,8 @@ class BatchScheduler:
 
     @property
     def decoding(self) -> Collection[Sequence]:
-        return self._decoding
+        """The sequences that are past their prefill."""
+        return self._decoding | self._prefilled if self._prefilled else self._decoding
 
     def add(self, group: SequenceGroup) -> None:
         self.shares.queue_of(group.account).extend(group.sequences)

@@ -68,7 +68,7 @@ def test_a_hybrid_with_experts_has_the_same_bits_in_every_kernel(model_type, sha
 )
 def test_drafts_are_verified_in_the_decoding_graphs_with_the_same_bits(model_type, shape, tmp_path):
     rig = exact_rig(tmp_path, model_type, **shape)
-    commands = [sample(rig.publish(*rig.tenants[0]), 26, max_tokens=9), sample(None, 3, max_tokens=5)]
+    commands = [sample(rig.publish(*rig.tenants[0]), 26, max_tokens=8), sample(None, 3, max_tokens=5)]
     verified = bits.check_speculation_changes_nothing(rig, commands, quality=0.7)
     speculator = rig.worker.sampler.speculator
     assert 0 < speculator.accepted_tokens.total() < speculator.drafted_tokens.total()
