@@ -1,6 +1,8 @@
 """The status page in a real browser, at a phone's width and at a laptop's."""
 
 import math
+import re
+import shutil
 from contextlib import contextmanager
 
 import psutil
@@ -88,7 +90,8 @@ def site(browser, tmp_path_factory, tiny_model):
     """A server on which ann, whose name is `MARKUP`, has a finished run with a checkpoint, and a live one."""
     folder = tmp_path_factory.mktemp("page")
     (folder / "keys.toml").write_text(KEYS)
-    site = Server(folder, tiny_model, "--api-keys-file", folder / "keys.toml", key="tml-root")
+    flags = ["--api-keys-file", folder / "keys.toml", "--extra-model", shutil.copytree(tiny_model, folder / "other")]
+    site = Server(folder, tiny_model, *flags, key="tml-root")
     store_a_long_past(site.data_dir, site.model)
     with site:
         with site.client("tml-ann") as client:
@@ -231,6 +234,32 @@ def test_every_label_of_the_diagram_is_explained(page):
     legend = dict(zip(page.texts("#legend dt"), page.texts("#legend dd"), strict=True))
     assert labels == legend.keys() and "crashed or hung" in legend["C12"]
     assert not page.shown("#unload, #prewarm")
+
+
+def test_another_model_can_be_chosen(page):
+    page.open("tml-bob", "server")
+    page.click("#models tr:last-child button")
+    page.until(lambda: page.text("#model").endswith("/other"))
+    assert page.text("#diagram .lit") == "COLD" and page.has_focus('#models [aria-pressed="true"]')
+
+
+def test_speculation_shows_its_acceptance_and_its_tokens_for_each_pass(site, page):
+    import tinker
+
+    with site.client("tml-bob") as client:
+        sampler = client.create_sampling_client(base_model=site.model).result()
+        # A tiny model's greedy reply soon repeats itself, so drafts can be looked up in it.
+        greedy = tinker.SamplingParams(max_tokens=200, temperature=0, stop=[])
+        sampler.sample(tinker.ModelInput.from_ints([5, 6, 7]), 1, greedy).result()
+    usage = site.status()["usage"]
+    drafts, drafted, accepted = (usage[name]["lookup"] for name in ("drafts", "drafted_tokens", "accepted_tokens"))
+    page.open("tml-bob", "server")
+    page.find("#facts dd")
+    facts = dict(zip(page.texts("#facts dt"), page.texts("#facts dd"), strict=True))
+    percent, tokens = map(float, re.findall(r"[\d.]+", facts["Speculation (lookup)"]))
+    assert percent == pytest.approx(100 * accepted / drafted, abs=0.51)
+    assert tokens == pytest.approx((drafts + accepted) / drafts, abs=0.01)
+    assert page.overflowing() == []
 
 
 def test_signing_in_and_out_leaves_nothing_of_the_last_user(page):
