@@ -166,7 +166,7 @@ class ModelRunner:
         known = np.zeros(end, np.int64)
         known[[own.start for own in rows.values()]] = [sequence.last_token for sequence in rows]
         drafted = [row for sequences, _ in scheduled.drafts for sequence in sequences for row in rows[sequence][1:]]
-        tokens, places = self._upload(np.concatenate([known, drafted])).split([end, len(drafted)])
+        tokens, places = self._upload(np.concatenate([known, drafted])).tensor_split([end])
         return tokens.index_copy(0, places, torch.cat([draft for _, draft in scheduled.drafts]))
 
     def _input_tokens(self, spans: list[Span], in_flight: list[MultiStepDecode]) -> Tensor:
