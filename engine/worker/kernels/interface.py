@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from engine.records.base import Array
-from engine.worker.batch.packed import PackedBatch, Segment
+from engine.worker.batch.packed import LayerCache, PackedBatch, Segment
 from engine.worker.kernels.base_weight import BaseWeight
 from engine.worker.kernels.expert_weights import ExpertWeights
 from engine.worker.kernels.lora import LoraBatch
@@ -166,6 +166,12 @@ class Kernels(Protocol):
 
     def rms_norm(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         """Returns the normalized rows, and `x` as the residual so that one kernel can add both gradients."""
+
+    def store_kv(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, cache: LayerCache, slots: Tensor) -> None:
+        """Writes the keys and values that `Attention` would write, without attending.
+
+        `slots` is a counted table with each row's page and its place in that page.
+        """
 
     def top_k_softmax(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Returns the indices of each row's greatest logits, and the softmax of those. A NaN counts as greatest."""

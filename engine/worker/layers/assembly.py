@@ -32,8 +32,12 @@ _ACTIVATIONS = {
 def build_layer(module: Any, index: int, config: Any, cache_dtype: torch.dtype, builder: Builder) -> DecoderLayer:
     """Returns the native layer that takes over the weights of `module`. `config` is the language model's."""
     family = family_of(config.model_type)
-    build = _one_block if family.layer == "one_block" else _two_blocks
-    return build(module, index, config, family, cache_dtype, builder)
+    if family.layer == "one_block":
+        return _one_block(module, index, config, family, cache_dtype, builder)
+    kinds = getattr(config, "layer_types", None) or []
+    recurrent_before = kinds[:index].count("linear_attention")
+    alike_before = recurrent_before if hasattr(module, "linear_attn") else index - recurrent_before
+    return two_blocks(module, alike_before, config, cache_dtype, builder)
 
 
 def activation_name(config: Any) -> str:
@@ -42,19 +46,19 @@ def activation_name(config: Any) -> str:
     return str(next(filter(None, names)))
 
 
-def _two_blocks(
-    module: Any, index: int, config: Any, family: FamilySpec, cache_dtype: torch.dtype, builder: Builder
-) -> DecoderLayer:
-    """Builds a layer that has a token mixer and then a feed-forward block, under Llama's names."""
-    kinds = getattr(config, "layer_types", None) or []
-    recurrent_before = kinds[:index].count("linear_attention")
+def two_blocks(module: Any, alike_before: int, config: Any, cache_dtype: torch.dtype, builder: Builder) -> DecoderLayer:
+    """Builds a layer that has a token mixer and then a feed-forward block, under Llama's names.
+
+    `alike_before` counts the earlier layers that have the same kind of mixer.
+    """
+    family = family_of(config.model_type)
     first, second = builder.norm(module.input_layernorm), builder.norm(module.post_attention_layernorm)
     mixer: Mixer
     if hasattr(module, "linear_attn"):
-        mixer = GatedDeltaNet(module.linear_attn, recurrent_before, builder)
+        mixer = GatedDeltaNet(module.linear_attn, alike_before, builder)
     else:
         softcap = (config.attn_logit_softcapping or 0.0) if family.caps_attention else 0.0
-        mixer = SelfAttention(module.self_attn, index - recurrent_before, first, softcap, cache_dtype, builder)
+        mixer = SelfAttention(module.self_attn, alike_before, first, softcap, cache_dtype, builder)
     feed_forward = _feed_forward(module.mlp, config, family, builder)
 
     if hasattr(module, "pre_feedforward_layernorm"):

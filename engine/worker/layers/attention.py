@@ -50,3 +50,8 @@ class SelfAttention:
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
         assert context.attention
         return self._output(context.attention(self._qkv(x, context), self.spec, rotation), context, residual)
+
+    def unadapted_qkv(self, x: Tensor) -> Tensor:
+        """Returns the fused input projection without any adapter. It needs no `PassContext`."""
+        qkv = self._qkv.weight.matmul(x)
+        return qkv if self._qkv.bias is None else qkv + self._qkv.bias

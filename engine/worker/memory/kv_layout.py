@@ -35,7 +35,8 @@ class KvLayout(NamedTuple):
     def of(cls, model: Model) -> "KvLayout":
         """Returns the model's layout. Where transformers holds the keys and values, pages only count their bytes."""
         if model.native:
-            return cls.for_layers(model.native.attention, model.settings.max_sequence_length)
+            layers = [*model.native.attention, *([model.mtp_head.spec] if model.mtp_head else [])]
+            return cls.for_layers(layers, model.settings.max_sequence_length)
         width = sum(map(_key_width, model.config.per_layer_config))  # layers may differ, as Gemma 4's do
         return cls(2 * PAGE_TOKENS * width * model.device.dtype.itemsize, [LayerGroup(NO_WINDOW, [])])
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.worker.batch.packed import Embeddings, Mode, PackedBatch
 from engine.worker.device import Device
 from engine.worker.kernels.interface import Kernels, Mixers, PassContext, Tables
-from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec
+from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec, Rotation
 from engine.worker.kernels.tables import FreshTables
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.layers.decoder_layer import DecoderLayer
@@ -60,7 +60,7 @@ class NativeDecoder:
         self, module: Any, layers: Sequence[DecoderLayer], norm: Norm, kernels: Kernels, device: Device
     ) -> None:
         self.layers, self.kernels, self._norm, self._device = layers, kernels, norm, device
-        self._embed = module.get_input_embeddings()
+        self.embed = module.get_input_embeddings()
         self._torch_kernels = TorchKernels(device)
         self._kinds = getattr(module.config, "layer_types", None) or [None] * len(layers)
         rotary = getattr(module, "rotary_emb", None)
@@ -73,6 +73,10 @@ class NativeDecoder:
         self.recurrent = [spec for spec in specs if isinstance(spec, RecurrentSpec)]
         by_window = {spec.window: spec for spec in self.attention}
         self._mixers = Mixers(list(by_window.values()), next(iter(self.recurrent), None))
+
+    def rotary_of(self, layer: int) -> Callable[[Tensor], Rotation]:
+        """Returns the function from positions to the rotation that this layer uses."""
+        return self._rotaries[self._kinds[layer]]
 
     def forward(self, batch: PackedBatch, recompute: Recompute = KEEP_ALL) -> Forward:
         if recompute.layers:
@@ -128,7 +132,7 @@ class NativeDecoder:
 
     def _embed_and_layers(self, inputs: Inputs) -> tuple[Tensor, list[Layer]]:
         """Returns the embeddings, and the functions to apply to them in order. The last one is the final norm."""
-        x = self._embed(inputs.tokens)
+        x = self.embed(inputs.tokens)
         rotations = {kind: rotary(inputs.positions) for kind, rotary in self._rotaries.items()}
         layers: list[Layer] = [
             partial(layer, context=inputs.context, rotation=rotations[kind])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,8 @@ from engine.worker.model.backends import choose_numerics, why_no_kernels, why_no
 from engine.worker.model.decoder import Decoder, Forward, NativeDecoder
 from engine.worker.model.graphs import GraphedDecoder
 from engine.worker.model.loading import load_model, load_skeleton
+from engine.worker.model.mtp_head import MtpHead
+from engine.worker.model.mtp_weights import DamagedHeadError, head_skeleton, randomize_head, read_head
 from engine.worker.model.refusals import refusing_on_failure
 from engine.worker.model.sizes import packs_weights
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
@@ -40,7 +43,8 @@ class Model:
     """A loaded base model: its decoder on the chosen backend, its output layer, and the layout of its adapters.
 
     `module` is transformers' model, whose parameters share their memory with the native layers. `native` is None on the
-    transformers backend, and `graphs` is None where CUDA graphs are not used.
+    transformers backend, and `graphs` is None where CUDA graphs are not used. `mtp_head` is None unless the checkpoint
+    has one and speculation is on.
     """
 
     def __init__(self, settings: WorkerSettings, device: Device, shard: Shard) -> None:
@@ -78,6 +82,7 @@ class Model:
             self._decoder = self.native = NativeDecoder(decoder, layers, norm, self.kernels, device)
             if self.has_kernels and settings.compile and device.has_graphs and not shard.group:
                 self._decoder = self.graphs = GraphedDecoder(self.native, device, self.config.hidden_size)
+        self.mtp_head = self._load_mtp_head(skeleton, self.native) if self.native else None
         self.tower = load_tower(settings, published, device) if self.native else None
         self.layout.parameters = dict(self.module.named_parameters())
         softcap = getattr(self.config, "final_logit_softcapping", None) or 0.0
@@ -140,6 +145,22 @@ class Model:
                 parameter.requires_grad_(False)
                 parameter.data = base[name]
                 parameter.grad = None
+
+    def _load_mtp_head(self, skeleton: Any, decoder: NativeDecoder) -> MtpHead | None:
+        """Returns the checkpoint's MTP head, or None. No result depends on it, so a damaged one is only left out."""
+        if not (module := head_skeleton(skeleton, self.settings)):
+            return None
+        if self.settings.random_weights:
+            randomize_head(module, skeleton, self.device.where)
+        else:
+            try:
+                read_head(module, self.settings, self.device)
+            except DamagedHeadError as error:
+                log.warning("sampling without the checkpoint's MTP head, which is damaged", why=str(error))
+                return None
+        # The layer borrows the targets of one with the same shapes, though it never runs with an adapter.
+        builder = self._builder(module.requires_grad_(False).layers[0], f".layers.{module.template}.")
+        return MtpHead(module, decoder, self.config, self.cache_dtype, replace(builder, emptied={}, weights=[]))
 
     def _build(self, index: int, module: nn.Module) -> DecoderLayer:
         builder = self._builder(module, f".layers.{index}.")

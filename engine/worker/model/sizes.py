@@ -5,6 +5,7 @@ from itertools import product
 from typing import Any
 
 import torch
+from torch import nn
 
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
@@ -13,6 +14,7 @@ from engine.worker.device import Device
 from engine.worker.model.backends import why_not_native
 from engine.worker.model.layer_stream import decoder_layers
 from engine.worker.model.loading import load_skeleton
+from engine.worker.model.mtp_weights import head_skeleton
 from engine.worker.model.vision import tower_bytes
 
 _LEAST_PACKED_BYTES = 1 << 24
@@ -45,7 +47,7 @@ def flags_that_fit(settings: WorkerSettings, device: Device, has_fp8: bool, most
     if not why_not_native(text):
         if has_fp8:
             formats.append("fp8")
-        if _expert_sizes(skeleton):
+        if _expert_sizes(decoder_layers(skeleton)):
             formats.append("mxfp4")
         # On a CPU, the shards would only divide the same memory.
         splits = [ranks for ranks in (2, 4, 8) if device.is_gpu and text.num_key_value_heads % ranks == 0]
@@ -64,11 +66,13 @@ def flags_that_fit(settings: WorkerSettings, device: Device, has_fp8: bool, most
 
 def _weight_bytes(skeleton: Any, config: Any, settings: WorkerSettings, device: Device) -> int:
     size = device.dtype.itemsize * (2 if packs_weights(skeleton, settings, device) else 1)
-    total = sum(parameter.numel() for parameter in skeleton.parameters())
-    matrices = sum(parameter.numel() for parameter in decoder_layers(skeleton).parameters() if parameter.dim() > 1)
+    head = head_skeleton(skeleton, settings)
+    layers = nn.ModuleList([*decoder_layers(skeleton), *(head.layers if head else ())])
+    total = sum(parameter.numel() for parameter in nn.ModuleList([skeleton, head]).parameters())
+    matrices = sum(parameter.numel() for parameter in layers.parameters() if parameter.dim() > 1)
     matrix_bytes = matrices * (1 if settings.quantize == "fp8" else size)
     if settings.quantize == "mxfp4":
-        if not (counts := _expert_sizes(skeleton)):
+        if not (counts := _expert_sizes(layers)):
             raise StartupError("--quantize mxfp4 is for experts, and this model has none: leave it out")
         # A backward pass unpacks one stack at a time, and needs room for that both in a graph and outside one.
         matrix_bytes += int(sum(counts) * (_MXFP4_BYTES - size)) + 2 * max(counts) * size
@@ -76,7 +80,7 @@ def _weight_bytes(skeleton: Any, config: Any, settings: WorkerSettings, device: 
     return tower_bytes(settings, config, device) + int(others_bytes + matrix_bytes // settings.tensor_parallel_size)
 
 
-def _expert_sizes(skeleton: Any) -> list[int]:
+def _expert_sizes(layers: nn.ModuleList) -> list[int]:
     """Returns the number of weights in each stack of experts' matrices."""
-    parameters = decoder_layers(skeleton).named_parameters()
+    parameters = layers.named_parameters()
     return [parameter.numel() for name, parameter in parameters if ".experts." in name and parameter.dim() == 3]

@@ -2,13 +2,14 @@
 
 import math
 import re
+from operator import mod
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from engine.base_model.files import CONFIG_FILE, weight_files
 from engine.records.errors import StartupError
@@ -56,6 +57,17 @@ class StoredTensors:
             self._files |= dict.fromkeys(names, file)
         self._stacked_scales = list(filter(None, map(_STACKED_SCALE.fullmatch, self._slices)))
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._slices
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._slices)
+
+    def read(self, name: str) -> Tensor:
+        values: Tensor = self._slices[name][...]
+        return values
+
     def has_own_head(self) -> bool:
         """Returns whether some rows of a stored output layer differ from the embeddings.
 
@@ -93,9 +105,18 @@ class StoredTensors:
             if self._slices[name.removesuffix("_scale_inv")].get_shape() != list(weights.shape):
                 # transformers has transposed these weights while reading them.
                 weights = weights.mT
-            scales = self._slices[name][:].to(weights.device, torch.float32)
-            if scales.dim() != 3 or any(size % count for size, count in zip(weights.shape, scales.shape, strict=True)):
+            if not self.scale_blocks(weights, name):
                 raise StartupError(f"{self._files[name]} holds {name}, whose shape does not fit its experts")
-            for matrix, grid in zip(weights, scales.expand(len(weights), -1, -1), strict=True):
-                blocks = matrix.unflatten(1, (grid.shape[1], -1)).unflatten(0, (len(grid), -1))
-                blocks.copy_(blocks.float() * grid[:, None, :, None])
+
+    def scale_blocks(self, weights: Tensor, name: str) -> bool:
+        """Multiplies the blocks of a matrix, or of a stack, by the scales of this name. Returns whether they fit."""
+        scales = self.read(name).to(weights.device, torch.float32)
+        if scales.numel() == 1:
+            scales = scales.view([1] * weights.dim())
+        if scales.dim() != weights.dim() or not scales.numel() or any(map(mod, weights.shape, scales.shape)):
+            return False
+        stack = weights if weights.dim() == 3 else weights[None]
+        for matrix, grid in zip(stack, scales.expand(len(stack), -1, -1), strict=True):
+            blocks = matrix.unflatten(1, (grid.shape[1], -1)).unflatten(0, (len(grid), -1))
+            blocks.copy_(blocks.float() * grid[:, None, :, None])
+        return True

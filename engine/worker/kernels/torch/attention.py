@@ -37,8 +37,28 @@ def attention_for(batch: PackedBatch, device: Device) -> Attention:
     return (_DecodeAttention if batch.mode is Mode.DECODE and small else _PrefillAttention)(batch, device)
 
 
+def store_kv(qkv: Tensor, spec: AttentionSpec, rotation: Rotation, cache: LayerCache, slots: Tensor) -> None:
+    _, _, k, v = _prepared_heads(qkv, spec, _widen(rotation, qkv.dtype))
+    written = slots[1:].view(-1, 2).unbind(1)
+    cache.keys[written] = k.to(cache.keys.dtype)
+    cache.values[written] = v.to(cache.values.dtype)
+
+
+def _prepared_heads(qkv: Tensor, spec: AttentionSpec, widened: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+    """Returns the queries, gates, keys and values after their norms, their rotation and any rounding to FP8."""
+    q, gate, k, v = spec.split(qkv)
+    if spec.q_norm and spec.k_norm:
+        q = rms_norm(q, spec.q_norm)
+        k = rms_norm(k, spec.k_norm)
+    q, k = (_rotate(each, *widened) for each in (q, k))
+    if spec.kv_format.dtype == FP8:
+        _, key_scale, value_scale = spec.kv_format
+        k, v = (Linear.of(each, _round_to_fp8, lambda dy: dy) for each in (k * key_scale, v * value_scale))
+    return q, gate, k, v
+
+
 class _TorchAttention(ABC):
-    """Normalizes, rotates and rounds the heads. A subclass finds the keys and values that each query reads."""
+    """Prepares the heads and gates the result. A subclass finds the keys and values that each query reads."""
 
     def __init__(self, batch: PackedBatch, device: Device) -> None:
         self._batch = batch
@@ -47,17 +67,12 @@ class _TorchAttention(ABC):
         self._widened: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
-        q, gate, k, v = spec.split(qkv)
-        if spec.q_norm and spec.k_norm:
-            q = rms_norm(q, spec.q_norm)
-            k = rms_norm(k, spec.k_norm)
         # The cosines and sines are widened once for all layers.
         if rotation.cos not in self._widened:
             self._widened[rotation.cos] = _widen(rotation, qkv.dtype)
-        q, k = (_rotate(each, *self._widened[rotation.cos]) for each in (q, k))
+        q, gate, k, v = _prepared_heads(qkv, spec, self._widened[rotation.cos])
         if spec.kv_format.dtype == FP8:
             _, key_scale, value_scale = spec.kv_format
-            k, v = (Linear.of(each, _round_to_fp8, lambda dy: dy) for each in (k * key_scale, v * value_scale))
             out = self._attend(q / key_scale, k, v, spec) / value_scale
         else:
             out = self._attend(q, k, v, spec)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.worker.batch.packed import Mode, PackedBatch, Segment
+from engine.worker.batch.packed import LayerCache, Mode, PackedBatch, Segment
 from engine.worker.device import Device
 from engine.worker.kernels.base_weight import BaseWeight, DenseWeight, Fp8Weight, NarrowWeight
 from engine.worker.kernels.interface import (
@@ -24,8 +24,8 @@ from engine.worker.kernels.interface import (
     Targets,
 )
 from engine.worker.kernels.lora import LoraBatch
-from engine.worker.kernels.specs import Norm
-from engine.worker.kernels.torch.attention import attention_for
+from engine.worker.kernels.specs import AttentionSpec, Norm, Rotation
+from engine.worker.kernels.torch.attention import attention_for, store_kv
 from engine.worker.kernels.torch.cpu_weight import CpuWeight, suits_onednn
 from engine.worker.kernels.torch.experts import LoopedGroups
 from engine.worker.kernels.torch.lora import LoopedLora
@@ -68,6 +68,9 @@ class TorchKernels:
 
     def rms_norm(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         return rms_norm(x, norm), x
+
+    def store_kv(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, cache: LayerCache, slots: Tensor) -> None:
+        store_kv(qkv, spec, rotation, cache, slots)
 
     def top_k_softmax(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         greatest, chosen = logits.topk(count)

@@ -115,34 +115,18 @@ class TiledAttention:
         """Returns the output, followed by the other tensors that `backward` needs."""
         rows = len(qkv)
         shape = _shape(spec, rotation.cos.shape[1])
-        dtype, key_scale, value_scale = spec.kv_format
+        dtype, _, value_scale = spec.kv_format
         if self._cache:
             keys, values, group, _ = self._cache.layers[spec.index]
         else:
             group = 0
             keys, values = qkv.new_empty(2, rows, shape.kv_width, dtype=dtype).unbind()
-        q = qkv.new_empty(rows, spec.heads * spec.head_size)
+        q = rotate_and_store(qkv, spec, rotation, keys, values, self._kv_slots[group])
         out = torch.empty_like(q)
         logsumexp = qkv.new_empty(rows, spec.heads, dtype=torch.float32)
         partials = None
         if self._cache:
             partials = logsumexp.new_empty(self._partial_count, spec.heads, spec.head_size + flash.PARTIAL_EXTRAS.value)
-        rotary.forward[(rows,)](
-            qkv,
-            spec.q_norm and spec.q_norm.weight,
-            spec.k_norm and spec.k_norm.weight,
-            rotation.cos,
-            rotation.sin,
-            q,
-            keys,
-            values,
-            self._kv_slots[group],
-            keys.stride(0),
-            key_scale,
-            value_scale,
-            shape,
-            num_warps=8,
-        )
         for launch, is_decoding in ((self._wide, False), (self._decoding, True)):
             # Triton orders the terms of a small tile's matmul differently when it widens them from FP8.
             is_small = is_decoding and dtype == qkv.dtype
@@ -296,6 +280,31 @@ class TiledAttention:
 
     def _put(self, name: str, values: Array) -> Tensor:
         return self._tables.put(f"{name} in a window of {self._window}", values)
+
+
+def rotate_and_store(
+    qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keys: Tensor, values: Tensor, kv_slots: Tensor
+) -> Tensor:
+    """Returns the rotated queries, and writes the keys and values to their KV slots."""
+    _, key_scale, value_scale = spec.kv_format
+    q = qkv.new_empty(len(qkv), spec.heads * spec.head_size)
+    rotary.forward[(len(qkv),)](
+        qkv,
+        spec.q_norm and spec.q_norm.weight,
+        spec.k_norm and spec.k_norm.weight,
+        rotation.cos,
+        rotation.sin,
+        q,
+        keys,
+        values,
+        kv_slots,
+        keys.stride(0),
+        key_scale,
+        value_scale,
+        _shape(spec, rotation.cos.shape[1]),
+        num_warps=8,
+    )
+    return q
 
 
 class _Attend(Function):

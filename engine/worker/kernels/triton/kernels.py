@@ -7,7 +7,7 @@ import structlog
 import torch
 from torch import Tensor
 
-from engine.worker.batch.packed import Mode, PackedBatch, Segment
+from engine.worker.batch.packed import LayerCache, Mode, PackedBatch, Segment
 from engine.worker.device import Device
 from engine.worker.kernels.base_weight import BaseWeight, Fp8Weight
 from engine.worker.kernels.interface import (
@@ -26,7 +26,7 @@ from engine.worker.kernels.lora import LoraBatch
 from engine.worker.kernels.specs import AttentionSpec, DeltaRuleSpec, MambaSpec, Norm, Rotation
 from engine.worker.kernels.tables import FreshTables
 from engine.worker.kernels.triton import logits as logit_kernels
-from engine.worker.kernels.triton.attention import TiledAttention
+from engine.worker.kernels.triton.attention import TiledAttention, rotate_and_store
 from engine.worker.kernels.triton.cublas_check import agrees_with_triton
 from engine.worker.kernels.triton.delta_rule import ChunkedDeltaRule
 from engine.worker.kernels.triton.experts import SortedGroups
@@ -104,6 +104,9 @@ class TritonKernels:
 
     def rms_norm(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         return RmsNorm.apply(x, norm) if torch.is_grad_enabled() else (rms_norm(x, norm), x)
+
+    def store_kv(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, cache: LayerCache, slots: Tensor) -> None:
+        rotate_and_store(qkv, spec, rotation, cache.keys, cache.values, slots)
 
     def top_k_softmax(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return TopKSoftmax.apply(logits, count) if torch.is_grad_enabled() else top_k_softmax(logits, count)

@@ -1,0 +1,101 @@
+"""Reads a checkpoint's multi-token prediction (MTP) head, which transformers leaves out.
+
+Qwen3.5 and later store it under `mtp.`. Its layer has the shapes of the model's own attention layers, so the head is
+built from a copy of one of those.
+"""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engine.records.launch import WorkerSettings
+from engine.worker.device import Device
+from engine.worker.model.backends import why_not_native
+from engine.worker.model.layer_stream import decoder_layers
+from engine.worker.model.stored import StoredTensors
+
+PREFIX = "mtp."
+
+
+class DamagedHeadError(Exception):
+    """The stored head is incomplete, has the wrong shapes, or has values that are not finite."""
+
+
+class MtpModule(nn.Module):
+    """The head's weights under their published names. `template` is the index of the layer that it is shaped like."""
+
+    def __init__(self, model: Any, template: int) -> None:
+        super().__init__()
+        layer = decoder_layers(model)[template]
+        size = len(layer.input_layernorm.weight)
+        like = layer.input_layernorm.weight
+        self.template = template
+        self.pre_fc_norm_embedding = deepcopy(layer.input_layernorm)
+        self.pre_fc_norm_hidden = deepcopy(layer.input_layernorm)
+        self.fc = nn.Linear(2 * size, size, bias=False, device=like.device, dtype=like.dtype)
+        self.layers = nn.ModuleList([deepcopy(layer)])
+        self.norm = deepcopy(layer.input_layernorm)
+
+
+def shaped_head(model: Any) -> MtpModule | None:
+    """Returns a head that is a copy of the model's last attention layer, or None if it has no such layer."""
+    templates = [index for index, layer in enumerate(decoder_layers(model)) if hasattr(layer, "self_attn")]
+    return MtpModule(model, templates[-1]) if templates else None
+
+
+def head_skeleton(skeleton: Any, settings: WorkerSettings) -> MtpModule | None:
+    """Returns the head on the meta device, or None if the worker is not to load one."""
+    config = skeleton.config.get_text_config()
+    if settings.speculation == "off" or why_not_native(config):
+        return None
+    names = [] if settings.random_weights else StoredTensors(settings).names
+    # Only the config can tell of random weights, and of a Hub model that has yet to be downloaded.
+    has_head = any(name.startswith(PREFIX) for name in names) if names else getattr(config, "mtp_num_hidden_layers", 0)
+    return shaped_head(skeleton) if has_head else None
+
+
+@torch.no_grad()
+def randomize_head(head: MtpModule, model: Any, where: torch.device) -> MtpModule:
+    """Gives the head the initial values that transformers gives to the model's own layers."""
+    torch.manual_seed(0)
+    return head.to_empty(device=where).apply(model.get_decoder()._init_weights)
+
+
+@torch.no_grad()
+def read_head(head: MtpModule, settings: WorkerSettings, device: Device) -> MtpModule:
+    """Fills a skeleton from the checkpoint's files, or raises `DamagedHeadError`."""
+    stored = StoredTensors(settings)
+    for name, parameter in head.to_empty(device=device.where).named_parameters(PREFIX.rstrip(".")):
+        for stored_name, part in _stored_parts(name, parameter.data, stored):
+            _read_into(part, stored_name, stored)
+    return head
+
+
+def _stored_parts(name: str, values: Tensor, stored: StoredTensors) -> Iterator[tuple[str, Tensor]]:
+    """Yields the stored tensors that make up a parameter. Experts are stored either stacked or one by one."""
+    module, _, own = name.rpartition(".")
+    if name in stored or values.dim() < 3:
+        yield name, values
+        return
+    matrices = ("gate_proj", "up_proj") if own == "gate_up_proj" else (own,)
+    for expert, stack in enumerate(values):
+        for matrix, part in zip(matrices, stack.chunk(len(matrices)), strict=True):
+            yield f"{module}.{expert}.{matrix}.weight", part
+
+
+def _read_into(values: Tensor, name: str, stored: StoredTensors) -> None:
+    if name not in stored:
+        raise DamagedHeadError(f"{name} is missing")
+    codes = stored.read(name)
+    if codes.shape != values.shape or not codes.is_floating_point():
+        raise DamagedHeadError(f"{name} is {codes.dtype} {list(codes.shape)}, but should be {list(values.shape)}")
+    values.copy_(codes.to(values.device))
+    if codes.itemsize == 1:
+        scales = f"{name}_scale_inv"
+        if scales not in stored or not stored.scale_blocks(values, scales):
+            raise DamagedHeadError(f"{name} is in FP8, but {scales} is missing or does not fit it")
+    if not torch.stack(values.aminmax()).isfinite().all():
+        raise DamagedHeadError(f"{name} has values that are not finite")
