@@ -157,6 +157,23 @@ def quantize_to_fp8(folder: Path, *, block=32, plain: Path | None = None) -> Pat
     return _quantize(folder, pattern, lambda name, weight: _to_fp8(name, weight, block), described, plain)
 
 
+def add_mtp_head(folder: Path) -> Path:
+    """Adds a random MTP head under Qwen3.5's names, shaped like the last attention layer."""
+
+    def add(tensors):
+        layer = max(name for name in tensors if name.endswith("self_attn.q_proj.weight")).partition("self_attn")[0]
+        head = {name.replace(layer, "mtp.layers.0."): tensors[name] for name in tensors if name.startswith(layer)}
+        norm = head["mtp.layers.0.input_layernorm.weight"]
+        head |= {f"mtp.{name}.weight": norm for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+        head["mtp.fc.weight"] = norm.new_zeros(len(norm), 2 * len(norm))
+        for name, like in sorted(head.items()):
+            drawn = like.clone().normal_(std=like.shape[-1] ** -0.5)
+            tensors[name] = like + 2 * drawn if like.dim() == 1 else drawn
+
+    _rewrite(folder, add)
+    return folder
+
+
 PUBLISHED = {
     "qwen3_5": save_qwen3_5,
     "qwen3_5_moe": save_qwen3_5_moe,

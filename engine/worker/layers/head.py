@@ -62,6 +62,12 @@ class Head:
 
     @torch.no_grad()
     def logits(self, hidden: Tensor, lora: LoraBatch | None) -> Logits:
+        values, lora_hidden = self.raw_logits(hidden, lora)
+        return Logits(values, self._kernels.logsumexp(values), lora_hidden)
+
+    @torch.no_grad()
+    def raw_logits(self, hidden: Tensor, lora: LoraBatch | None) -> tuple[Tensor, Tensor | None]:
+        """Returns the values and the `lora_hidden` of `logits`, without the sums that only logprobs need."""
         values = self._weight.matmul(hidden)
         lora_hidden = None
         if lora:
@@ -71,7 +77,7 @@ class Head:
             values += self._linear.bias
         if self._softcap:
             values.div_(self._softcap).tanh_().mul_(self._softcap)
-        return Logits(values, self._kernels.logsumexp(values), lora_hidden)
+        return values, lora_hidden
 
     @torch.no_grad()
     def backward(

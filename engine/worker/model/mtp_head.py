@@ -25,6 +25,7 @@ class MtpHead:
     def __init__(
         self, module: MtpModule, decoder: NativeDecoder, config: Any, cache_dtype: torch.dtype, builder: Builder
     ) -> None:
+        self.cost = module.cost
         self._kernels = builder.kernels
         self._embed = decoder.embed
         self._rotary = decoder.rotary_of(module.template)

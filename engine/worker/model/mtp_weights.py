@@ -38,6 +38,10 @@ class MtpModule(nn.Module):
         self.fc = nn.Linear(2 * size, size, bias=False, device=like.device, dtype=like.dtype)
         self.layers = nn.ModuleList([deepcopy(layer)])
         self.norm = deepcopy(layer.input_layernorm)
+        # A draft token takes about this share of a decode step's time, since both are bound by the weights they read.
+        output = model.get_output_embeddings().weight.numel()
+        top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
+        self.cost = (_weights_read(self, top_k) + output) / (_weights_read(decoder_layers(model), top_k) + output)
 
 
 def shaped_head(model: Any) -> MtpModule | None:
@@ -72,6 +76,12 @@ def read_head(head: MtpModule, settings: WorkerSettings, device: Device) -> MtpM
         for stored_name, part in _stored_parts(name, parameter.data, stored):
             _read_into(part, stored_name, stored)
     return head
+
+
+def _weights_read(module: nn.Module, top_k: int) -> int:
+    """Returns how many of the module's weights one token reads, if it chooses `top_k` of any experts."""
+    parameters = module.named_parameters()
+    return sum((each[:top_k] if ".experts." in name else each).numel() for name, each in parameters)
 
 
 def _stored_parts(name: str, values: Tensor, stored: StoredTensors) -> Iterator[tuple[str, Tensor]]:

@@ -43,7 +43,8 @@ class TorchKernels:
 
     def context(self, batch: PackedBatch, rows: int, mixers: Mixers, tables: Tables) -> PassContext:
         lora = self.lora(batch.segments)
-        if batch.mode is Mode.DECODE and not batch.full_weights:
+        # A batch without adapters, such as the MTP head's, leaves the stacks for the next decode step.
+        if batch.mode is Mode.DECODE and not batch.full_weights and any(each.weights for each in batch.segments):
             self._stacked = StackedLora(batch.segments, self._device, self._stacked)
             lora = self._stacked
         attention = attention_for(batch, self._device)
