@@ -97,7 +97,7 @@ def save_qwen3_5_moe(folder: Path, **overrides) -> Path:
     """`Qwen3_5MoeForConditionalGeneration`, with each layer's experts stacked in two tensors."""
     text = EXPERTS | {"shared_expert_intermediate_size": 32} | overrides
     _save_with_vision_tower(folder, "qwen3_5_moe", text)
-    _rewrite(folder, _stack_experts)
+    _rewrite(folder, stack_experts)
     return folder
 
 
@@ -242,7 +242,7 @@ def _rewrite(folder, change):
     save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, file, {"format": "pt"})
 
 
-def _stack_experts(tensors):
+def stack_experts(tensors):
     import torch
 
     for prefix in [name.removesuffix(".0.down_proj.weight") for name in tensors if ".experts.0.down_proj" in name]:

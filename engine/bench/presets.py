@@ -53,6 +53,7 @@ class RolloutShape:
     turns: int = 1
     # A tool's result of this length follows each turn but the last.
     tool_tokens: int = 0
+    temperature: float = 1
 
 
 @dataclass(frozen=True)
@@ -283,5 +284,7 @@ class Plan:
     laps: dict[str, int] = field(default_factory=dict)
     vllm_python: str = sys.executable
     unsloth_python: str = sys.executable
+    # If this is set, the drafts of a random MTP head are accepted at this rate, and all figures are labelled.
+    simulated_acceptance: float | None = None
     # These are arguments of vLLM's `LLM`, which overrule the benchmark's own.
     vllm_options: dict[str, Any] = field(default_factory=dict)

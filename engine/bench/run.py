@@ -148,6 +148,8 @@ def _take(name: str, rig: Rig, report: Report, console: Console) -> None:
     console.print(f"{time.strftime('%X')} {name}")
     try:
         for figure in MEASUREMENTS[name](rig):
+            if rig.plan.simulated_acceptance:
+                figure = replace(figure, unit=f"{figure.unit} (simulated)")
             report.add(figure)
             console.print(f"  {report.line(figure)}")
     except Exception as error:

@@ -80,9 +80,14 @@ def text_config(shape: Shape) -> Shape:
 
 def first_layers(shape: Shape, layers: int) -> Shape:
     """Returns the shape cut to its first layers, with the same widths and the same pattern of layers."""
-    text: Shape = text_config(shape) | {"num_hidden_layers": layers}
-    if "layer_types" in text:
-        text["layer_types"] = text["layer_types"][:layers]
+    text = text_config(shape)
+    pattern = {"layer_types": text["layer_types"][:layers]} if "layer_types" in text else {}
+    return with_text_config(shape, num_hidden_layers=layers, **pattern)
+
+
+def with_text_config(shape: Shape, **changes: Any) -> Shape:
+    """Returns the shape with these changes to its language model."""
+    text = text_config(shape) | changes
     return shape | {"text_config": text} if "text_config" in shape else text
 
 

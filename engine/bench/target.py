@@ -32,5 +32,5 @@ class TargetServer:
         return service.create_lora_training_client(self.model, rank or self.preset.rank, train_unembed=False).result()
 
 
-def fixed_length(new_tokens: int, top_p: float = 1) -> tinker.SamplingParams:
-    return tinker.SamplingParams(max_tokens=new_tokens, stop=[], top_p=top_p)
+def fixed_length(new_tokens: int, top_p: float = 1, temperature: float = 1) -> tinker.SamplingParams:
+    return tinker.SamplingParams(max_tokens=new_tokens, stop=[], top_p=top_p, temperature=temperature)

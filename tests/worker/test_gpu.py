@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from engine.worker.sampling.draft_depth import PassCosts
 from torch.nn.utils import parametrize
 from transformers import AutoConfig
 
@@ -20,7 +21,8 @@ from engine.worker.model.loading import random_model
 from engine.worker.process.warm_up import warm_up
 from engine.worker.training import passes
 from engine.worker.weights.transfers import HostCopy
-from tests.worker import bits
+from tests.tiny import add_mtp_head
+from tests.worker import bits, mtp
 from tests.worker.harness import (
     Rig,
     backpropagate,
@@ -257,3 +259,22 @@ def test_threads_that_copy_to_the_host_choose_the_workers_gpu_first(rig, monkeyp
         with ThreadPoolExecutor(1) as thread:
             assert torch.equal(thread.submit(fetch).result(), values.cpu())
     assert chosen == [device.where] * 2
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_moe_text-fp8"])
+def test_the_mtp_head_drafts_in_graphs_without_waiting_and_changes_no_bit(case, tmp_path, monkeypatch):
+    (model_type, settings), folder = CASES[case], tmp_path / "model"
+    config = AutoConfig.for_model(model_type, **WIDTHS[model_type])
+    random_model(config, torch.device("cuda"), dtype=torch.bfloat16).save_pretrained(folder)
+    add_mtp_head(folder)
+    drafted, results = mtp.record_drafts(monkeypatch), []
+    # Beside so small a model, the wait for each verification would rule drafts out too.
+    monkeypatch.setattr(PassCosts, "of", lambda *_: PassCosts(*[0.0] * len(PassCosts._fields)))
+    for speculation in ("off", "auto"):
+        rig = Rig(folder, tmp_path, device="cuda", memory_fraction=0.15, speculation=speculation, **settings)
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        completions = [each for samples in mtp.conversation(rig) for each in samples.completions]
+        results.append([(each.tokens.tolist(), each.logprobs.tolist()) for each in completions])
+    assert results[0] == results[1]
+    # Rounding changes some draws.
+    assert mtp.share_of_expected_drafts(drafted, rig) > (0.75 if settings else 0.9)

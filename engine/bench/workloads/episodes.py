@@ -57,15 +57,17 @@ def sample_episodes(
 ) -> list[Episode]:
     prompts = random.integers(vocab_size, size=(shape.prompts, shape.prompt_tokens))
     if shape.turns == 1 and not shape.uneven:
-        futures = [sampler.sample(model_input(each), shape.samples, fixed_length(shape.new_tokens)) for each in prompts]
+        params = fixed_length(shape.new_tokens, temperature=shape.temperature)
+        futures = [sampler.sample(model_input(each), shape.samples, params) for each in prompts]
         return [
             each for prompt, future in zip(prompts, futures, strict=True) for each in group(prompt, future.result())
         ]
     # Each episode makes its own requests, and goes on as soon as its own reply has come.
     starts = prompts.repeat(shape.samples, axis=0)
     tool_results = random.integers(vocab_size, size=(len(starts), shape.turns - 1, shape.tool_tokens))
+    each_params = [fixed_length(each, temperature=shape.temperature) for each in reply_lengths(shape).ravel().tolist()]
     with ThreadPoolExecutor(len(starts)) as threads:
-        return list(threads.map(partial(_play, sampler), starts, reply_lengths(shape).ravel().tolist(), tool_results))
+        return list(threads.map(partial(_play, sampler), starts, each_params, tool_results))
 
 
 def reply_lengths(shape: RolloutShape) -> Array:
@@ -90,10 +92,12 @@ def group(prompt: Array, response: tinker.SampleResponse) -> list[Episode]:
     return episodes
 
 
-def _play(sampler: tinker.SamplingClient, prompt: Array, new_tokens: int, tool_results: Sequence[Array]) -> Episode:
+def _play(
+    sampler: tinker.SamplingClient, prompt: Array, params: tinker.SamplingParams, tool_results: Sequence[Array]
+) -> Episode:
     episode = Episode([])
     for observation in (prompt, *tool_results):
         episode.tokens += observation.tolist()
-        response = sampler.sample(tinker.ModelInput.from_ints(episode.tokens), 1, fixed_length(new_tokens)).result()
+        response = sampler.sample(tinker.ModelInput.from_ints(episode.tokens), 1, params).result()
         episode.add_turn(response.sequences[0], response.prompt_cache_hit_tokens)
     return episode

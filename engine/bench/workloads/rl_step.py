@@ -48,6 +48,9 @@ def tail(rig: Rig) -> Iterator[Figure]:
 def turns(rig: Rig) -> Iterator[Figure]:
     shape = rig.preset.turns
     yield from _figures(rig, "turns", shape)
+    if rig.plan.simulated_acceptance:
+        # The agents sample at temperature 1, not at the one that the simulation needs.
+        return
     rig.client(partial(_steps, _warm_up(shape), 1, through_rollouts=True))
     steps = rig.client(partial(_steps, shape, rig.preset.laps, through_rollouts=True))
     for name, against, seconds in (

@@ -18,6 +18,7 @@ from engine.bench.child_server import interrupt_on_sigterm
 from engine.bench.children import start_importing
 from engine.bench.presets import MEASUREMENT_NAMES, PEERS, PRESETS, Plan, Preset
 from engine.bench.shapes import first_layers, text_config
+from engine.bench.simulated_drafts import PUBLISHED_ACCEPTANCE, SIMULATED_WORKLOADS, with_simulated_drafts
 from engine.records.errors import ServerError, UserError
 
 _PIPED_WIDTH = 200
@@ -48,6 +49,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--vllm-python", type=_python, default=sys.executable, metavar="PATH", help="Runs the `vllm` baseline.")
     add("--vllm-options", type=_json_object, default={}, metavar="JSON", help="Arguments of that baseline's `LLM`.")
     add("--unsloth-python", type=_python, default=sys.executable, metavar="PATH", help="Runs the `unsloth` baseline.")
+    add(
+        "--simulated-acceptance",
+        type=_rate,
+        nargs="?",
+        const=PUBLISHED_ACCEPTANCE,
+        metavar="RATE",
+        help="Give the preset's model a random MTP head, whose draft tokens are accepted at about this rate. Without "
+        "RATE, it is %(const)s, which gives as many tokens a pass as published for Qwen3.5-9B.",
+    )
     add("--compile-cache-dir", type=Path, metavar="PATH", help="The server's. Unset, it starts from an empty one.")
     add("--serve-flags", type=shlex.split, default=[], metavar="TEXT", help="As in --serve-flags='--no-compile'.")
     add("--output", type=Path, default=Path("bench.json"), help="The server's log is put beside it. [%(default)s]")
@@ -61,6 +71,9 @@ def run(arguments: argparse.Namespace) -> None:
         (name, None) for name in preset.measurements if name not in PEERS or _is_installed(name, pythons[name])
     ]
     names = [name for name, _ in only if name not in arguments.skip]
+    if arguments.simulated_acceptance:
+        preset = with_simulated_drafts(preset, arguments.simulated_acceptance)
+        names = _simulated_names(names, is_chosen=bool(arguments.only))
     laps = {name: laps for name, laps in only if laps}
     if arguments.plot:
         _check_plot(names)
@@ -81,6 +94,7 @@ def run(arguments: argparse.Namespace) -> None:
         server_flags=("--vllm-executable", arguments.vllm_executable, *arguments.serve_flags),
         compile_cache=arguments.compile_cache_dir,
         laps=laps,
+        simulated_acceptance=arguments.simulated_acceptance,
         vllm_python=arguments.vllm_python,
         unsloth_python=arguments.unsloth_python,
         vllm_options=arguments.vllm_options,
@@ -100,6 +114,19 @@ def _count(text: str) -> int:
         if int(text) >= 1:
             return int(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+
+
+def _rate(text: str) -> float:
+    with suppress(ValueError):
+        if 0.01 <= float(text) <= 0.99:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0.01 to 0.99")
+
+
+def _simulated_names(names: list[str], is_chosen: bool) -> list[str]:
+    if is_chosen and (others := [name for name in names if name not in SIMULATED_WORKLOADS]):
+        raise UserError(f"--simulated-acceptance is for {', '.join(SIMULATED_WORKLOADS)}, not for {others[0]}")
+    return [name for name in names if name in SIMULATED_WORKLOADS]
 
 
 def _python(text: str) -> str:

@@ -33,7 +33,7 @@ class _Kept(NamedTuple):
 
 
 class MtpDrafter:
-    """Implements `Drafter`. It has no drafts for fully fine-tuned models, whose hidden states the head does not know."""
+    """Implements `Drafter`. It has no drafts for a fully fine-tuned model, which the head was not made for."""
 
     name = "mtp"
 

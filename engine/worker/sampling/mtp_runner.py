@@ -199,9 +199,8 @@ class MtpRunner:
     def _step_example(self, graphs: _Graphs, rows: int) -> Callable[[], Tensor]:
         """Writes the tables for sequences at position 0 of the blank page, and returns the function to capture."""
         cache, zeros = self._cache, np.zeros(rows, np.int64)
-        view = CacheView(
-            cache.layers, cache.addresses(np.full((len(cache.windows), 1), cache.blank_page)), zeros, zeros, [], []
-        )
+        pages = cache.addresses(np.full((len(cache.windows), 1), cache.blank_page))
+        view = CacheView(cache.layers, pages, zeros, zeros, [], [])
         params = [SamplingParams(max_tokens=1, seed=0)]
         drafting = Drafting(zeros, zeros, zeros[None], view, [Segment(0, rows, None)], params, np.zeros(2 * rows))
         hidden, tokens = graphs.hidden[:rows], graphs.tokens[:rows]

@@ -1,0 +1,32 @@
+"""The benchmark's simulated acceptance, and its scripts for a trained head."""
+
+import json
+
+import pytest
+import torch
+
+from engine.bench import train_head
+from engine.bench.coupling import agreement
+from engine.bench.simulated_drafts import PUBLISHED_ACCEPTANCE, temperature_for
+from engine.records.launch import WorkerSettings
+from engine.worker.device import Device
+from tests.worker.harness import Rig
+
+
+@pytest.mark.parametrize("acceptance", [0.5, PUBLISHED_ACCEPTANCE])
+def test_the_temperature_gives_unrelated_logits_the_rate_that_was_asked_for(acceptance):
+    torch.manual_seed(0)
+    target, draft = torch.randn(2, 512, 8192) * 1.28 / temperature_for(acceptance, 1.28)
+    rates = agreement([(target, draft)], Device(WorkerSettings(device="cpu"), 0))
+    assert rates["shared noise, the server's two rounds"] == pytest.approx(acceptance, abs=0.02)
+    assert rates["shared noise, one round"] == pytest.approx(acceptance, abs=0.02)
+    assert rates["independent noise"] < 0.001
+
+
+def test_a_trained_head_is_saved_so_that_a_worker_loads_it(tiny_model, tmp_path, monkeypatch, capsys):
+    flags = ["--base-model", str(tiny_model), "--samples", "1", "--new-tokens", "4", "--seconds", "0.1"]
+    monkeypatch.setattr("sys.argv", ["train_head", str(tmp_path / "model"), *flags])
+    train_head.main()
+    rates = json.loads(capsys.readouterr().out)
+    assert rates["independent noise"] < rates["shared noise, one round"] < rates["bound, 1 - TV"]
+    assert Rig(tmp_path / "model", tmp_path).worker.model.mtp_head
