@@ -33,6 +33,7 @@ from engine.worker.sampling.cache_manager import CacheManager
 from engine.worker.sampling.drafter import Drafter
 from engine.worker.sampling.lookup_drafter import LookupDrafter
 from engine.worker.sampling.masks import TokenMasks
+from engine.worker.sampling.mtp_drafter import MtpDrafter
 from engine.worker.sampling.sampler import Sampler
 from engine.worker.sampling.stops import StopChecker
 from engine.worker.schedule import Schedule, Turn, WorkKind
@@ -54,7 +55,8 @@ class Worker:
 
     def __init__(self, launch: Launch) -> None:
         started = time.perf_counter()
-        settings = launch.settings
+        # A worker that does not sample has no use for an MTP head.
+        settings = launch.settings if launch.samples else launch.settings.model_copy(update={"speculation": "off"})
         self.epoch = launch.epoch
         self.device = Device(settings, launch.device_index)
         self.peers = peers = Peers(launch, self.device)
@@ -82,6 +84,8 @@ class Worker:
         # The transformers backend cannot take a rejected draft out of its cache.
         if settings.speculation == "auto" and model.native:
             drafters.append(LookupDrafter(self.device))
+        if model.mtp_head:
+            drafters.append(MtpDrafter(model, model.mtp_head, cache_manager, plan.max_sequences))
         self.sampler = Sampler(
             model,
             plan,

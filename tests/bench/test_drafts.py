@@ -7,9 +7,11 @@ import torch
 
 from engine.bench import train_head
 from engine.bench.coupling import agreement
+from engine.bench.presets import PRESETS
 from engine.bench.simulated_drafts import PUBLISHED_ACCEPTANCE, temperature_for
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
+from tests.bench.test_benchmark import planned
 from tests.worker.harness import Rig
 
 
@@ -30,3 +32,10 @@ def test_a_trained_head_is_saved_so_that_a_worker_loads_it(tiny_model, tmp_path,
     rates = json.loads(capsys.readouterr().out)
     assert rates["independent noise"] < rates["shared noise, one round"] < rates["bound, 1 - TV"]
     assert Rig(tmp_path / "model", tmp_path).worker.model.mtp_head
+
+
+def test_simulated_acceptance_adds_a_head_and_is_only_for_rl_steps(monkeypatch, tmp_path):
+    plan = planned(monkeypatch, tmp_path, "--preset", "qwen3.5-9b", "--simulated-acceptance")
+    assert {"tail", "turns", "reason"} <= set(plan.names) <= {"tail", "turns", "reason", "agent"}
+    assert plan.preset.source["text_config"]["mtp_num_hidden_layers"] == 1
+    assert plan.preset.tail.temperature > PRESETS["qwen3.5-9b"].tail.temperature == 1

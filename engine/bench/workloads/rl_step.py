@@ -82,6 +82,15 @@ def _figures(rig: Rig, workload: str, shape: RolloutShape) -> Iterator[Figure]:
     )
     yield Figure(workload, "sampling", SECONDS, [step.sampling_s for step in steps])
     yield Figure(workload, "training", SECONDS, [step.training_s for step in steps])
+    earlier, later = before.usage, after.usage
+    for drafter, count in later.drafts.items():
+        if drafts := count - earlier.drafts.get(drafter, 0):
+            drafted = later.drafted_tokens[drafter] - earlier.drafted_tokens.get(drafter, 0)
+            accepted = later.accepted_tokens[drafter] - earlier.accepted_tokens.get(drafter, 0)
+            details = {"drafts": drafts, "drafted_tokens": drafted}
+            yield Figure(
+                workload, f"a pass with a draft by {drafter}", "tokens", [1 + accepted / drafts], details=details
+            )
     yield Figure(workload, "prompts from the cache", "% of tokens", [100 * step.cached for step in steps])
     yield Figure(workload, "sampler against trainer", "mean logprob gap", [step.logprob_gap for step in steps])
     yield Figure(workload, "logprobs that differ", "% of tokens", [100 * step.mismatched for step in steps])

@@ -1,5 +1,6 @@
 """The checkpoint's own MTP head: what it drafts, how it is read, and that no result depends on it."""
 
+import json
 import shutil
 
 import numpy as np
@@ -8,8 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from structlog.testing import capture_logs
 
+from engine.bench.simulated_drafts import PUBLISHED_ACCEPTANCE, temperature_for
 from engine.bench.train_head import run_head
 from engine.records.launch import WorkerSettings
+from engine.records.wire import Inspect
 from engine.worker.batch.packed import Mode, PackedBatch, Segment
 from engine.worker.device import Device
 from engine.worker.kernels.tables import FreshTables
@@ -108,3 +111,15 @@ def test_the_head_is_in_the_memory_plan_only_with_speculation(dense):
     auto, off = (WorkerSettings(base_model=str(dense), device="cpu", speculation=each) for each in ("auto", "off"))
     device = Device(auto, 0)
     assert weight_bytes(auto, device) - weight_bytes(off, device) == sum(each.nbytes for each in read(dense).values())
+
+
+def test_random_weights_get_a_head_if_their_config_names_one(dense, tmp_path, monkeypatch):
+    config = json.loads((dense / "config.json").read_text())
+    config["text_config"]["mtp_num_hidden_layers"] = 1
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    record_drafts(monkeypatch)
+    assert Rig(dense, tmp_path, random_weights=True).worker.model.mtp_head is None
+    rig = Rig(tmp_path, tmp_path, random_weights=True)
+    rig.do(sample(None, 8, max_tokens=400, params={"temperature": temperature_for(PUBLISHED_ACCEPTANCE, 0.8)}))
+    usage = rig.do(Inspect())
+    assert 1 + usage.accepted_tokens["mtp"] / usage.drafts["mtp"] == pytest.approx(3.32, abs=0.3)
