@@ -29,9 +29,9 @@ class MtpModule(nn.Module):
 
     def __init__(self, model: Any, template: int) -> None:
         super().__init__()
-        layer = decoder_layers(model)[template]
-        size = len(layer.input_layernorm.weight)
+        layer: Any = decoder_layers(model)[template]
         like = layer.input_layernorm.weight
+        size = len(like)
         self.template = template
         self.pre_fc_norm_embedding = deepcopy(layer.input_layernorm)
         self.pre_fc_norm_hidden = deepcopy(layer.input_layernorm)

@@ -68,7 +68,7 @@ def _weight_bytes(skeleton: Any, config: Any, settings: WorkerSettings, device: 
     size = device.dtype.itemsize * (2 if packs_weights(skeleton, settings, device) else 1)
     head = head_skeleton(skeleton, settings)
     layers = nn.ModuleList([*decoder_layers(skeleton), *(head.layers if head else ())])
-    total = sum(parameter.numel() for parameter in nn.ModuleList([skeleton, head]).parameters())
+    total = sum(parameter.numel() for parameter in nn.ModuleList([skeleton, head] if head else [skeleton]).parameters())
     matrices = sum(parameter.numel() for parameter in layers.parameters() if parameter.dim() > 1)
     matrix_bytes = matrices * (1 if settings.quantize == "fp8" else size)
     if settings.quantize == "mxfp4":

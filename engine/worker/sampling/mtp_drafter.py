@@ -25,9 +25,9 @@ _KEPT_STATES = MOST_DRAFT_TOKENS + 1
 
 
 class _Kept(NamedTuple):
-    """The final hidden states of a sequence's positions from `first` up to `end`, which lie from `index` on."""
+    """The final hidden states of a sequence's positions from `first` up to `end`, which lie from `start` on."""
 
-    index: int
+    start: int
     first: int
     end: int
 
@@ -96,17 +96,17 @@ class MtpDrafter:
 
     def forget(self, sequence: Sequence) -> None:
         if kept := self._kept.pop(sequence, None):
-            self._free.append(kept.index)
+            self._free.append(kept.start)
 
     def _state_before(self, sequence: Sequence, position: int) -> int:
         """Returns the index of the kept state before this position, or -1. A new fork can use its parent's."""
         kept, group = self._kept.get(sequence), sequence.group
         if kept is None and group.fork_parent is not None and position <= len(group.command.prompt):
             kept = self._kept.get(group.fork_parent)
-        return kept.index + position - 1 - kept.first if kept and kept.first < position <= kept.end else -1
+        return kept.start + position - 1 - kept.first if kept and kept.first < position <= kept.end else -1
 
     def _keep(self, sequence: Sequence, first: int, end: int) -> int:
         """Notes that these positions' states replace those that the sequence had, and returns where they lie."""
-        index = self._kept[sequence].index if sequence in self._kept else self._free.pop()
+        index = self._kept[sequence].start if sequence in self._kept else self._free.pop()
         self._kept[sequence] = _Kept(index, first, end)
         return index

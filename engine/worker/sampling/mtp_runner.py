@@ -121,7 +121,7 @@ class MtpRunner:
         graphs, count = self._drafting, len(drafting.states)
         states, tokens = self._model.device.upload(np.stack([drafting.states, drafting.tokens]))
         hidden = self._states.index_select(0, states)
-        drafts = tokens.new_empty(drafting.positions.shape)
+        drafts: Tensor = tokens.new_empty(drafting.positions.shape)
         batch = _decode_batch(tokens, drafting.positions[0], drafting.cache)
         if graphs and (size := graphs.bucket(count)):
             with suppress(DoesNotFitGraphError):
