@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from engine.worker.sampling.draft_depth import PassCosts
 from torch.nn.utils import parametrize
 from transformers import AutoConfig
 
@@ -19,6 +18,7 @@ from engine.worker.layers.experts import MixtureOfExperts
 from engine.worker.memory.budget import Cost
 from engine.worker.model.loading import random_model
 from engine.worker.process.warm_up import warm_up
+from engine.worker.sampling.draft_depth import PassCosts
 from engine.worker.training import passes
 from engine.worker.weights.transfers import HostCopy
 from tests.tiny import add_mtp_head
