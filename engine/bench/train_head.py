@@ -41,6 +41,9 @@ def run_head(head: MtpModule, decoder: Any, hidden: Tensor, next_tokens: Tensor)
     embeddings = decoder.get_input_embeddings()(next_tokens)
     x = head.fc(torch.cat([head.pre_fc_norm_embedding(embeddings), head.pre_fc_norm_hidden(hidden)], -1))
     positions = torch.arange(x.shape[1], device=x.device).expand(len(x), -1)
+    if hasattr(decoder.rotary_emb, "mrope_section"):
+        # Qwen3.5 has a position on each of three axes, and for text they are all the same.
+        positions = positions.expand(3, -1, -1)
     output: Tensor = head.norm(head.layers[0](x, position_embeddings=decoder.rotary_emb(x, positions)))
     return output
 

@@ -102,6 +102,7 @@ def routed_like(rig, tenant, oracle):
 
 def test_training_and_sampling_match_float32_peft(rig):
     (own, neighbour), is_fp8 = rig.tenants[:2], rig.worker.model.settings.quantize == "fp8"
+    rig.do(OptimStep(own[0], AdamParams(learning_rate=0)))  # This clears any gradient that another test has left.
     data = [*branching(np.random.default_rng(0), prefix=128), np.arange(300), np.arange(1)]
     command = with_tokens(train(own[0], list(map(len, data))), data)
     request = sample(rig.publish(*own), 150, max_tokens=40, num_samples=3)
@@ -270,9 +271,10 @@ def test_the_mtp_head_drafts_in_graphs_without_waiting_and_changes_no_bit(case, 
     drafted, results = mtp.record_drafts(monkeypatch), []
     # Beside so small a model, the wait for each verification would rule drafts out too.
     monkeypatch.setattr(PassCosts, "of", lambda *_: PassCosts(*[0.0] * len(PassCosts._fields)))
+    # The cap would count the other workers and the oracle in this process too.
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda _: None)
     for speculation in ("off", "auto"):
         rig = Rig(folder, tmp_path, device="cuda", memory_fraction=0.15, speculation=speculation, **settings)
-        torch.cuda.set_per_process_memory_fraction(1.0)
         completions = [each for samples in mtp.conversation(rig) for each in samples.completions]
         results.append([(each.tokens.tolist(), each.logprobs.tolist()) for each in completions])
     assert results[0] == results[1]
