@@ -29,7 +29,7 @@ class TransitionRecord:
     cause: str
 
 
-class History:
+class TransitionHistory:
     """One model's latest transitions, and the count of all of them by row, source and destination."""
 
     def __init__(self, owner_of: Callable[[str], str | None], model: str | None = None) -> None:

@@ -9,7 +9,7 @@ import structlog
 from anyio.abc import TaskGroup, TaskStatus
 
 from engine.lifecycle.devices import Devices
-from engine.lifecycle.history import History
+from engine.lifecycle.history import TransitionHistory
 from engine.lifecycle.producers import expire_silent, relay_requests
 from engine.lifecycle.queue import EventQueue
 from engine.lifecycle.runner import EffectRunner
@@ -61,7 +61,7 @@ class Lifecycle(EventQueue):
         # Only runs are restored. A sampling tenant is created again by its next request.
         stored = {tenant.id: Kind(tenant.kind) for tenant in tenants if tenant.training}
         self.data = Data(policy, TenantStates.restored(stored), epoch=proxy.epoch)
-        super().__init__(Machine(self.data), History(tenants.owner_of, sharing.model if sharing else None))
+        super().__init__(Machine(self.data), TransitionHistory(tenants.owner_of, sharing.model if sharing else None))
         self.prewarms_at_start = policy.prewarm and (sharing is None or sharing.has_room_at_start)
         self._first_prewarm = Prewarm(cause="--prewarm-inference")
         claim = sharing.devices.add(sharing.model, sharing.admission, self.data, self.post) if sharing else None

@@ -8,7 +8,7 @@ from contextlib import suppress
 import anyio
 from anyio.streams.memory import MemoryObjectSendStream
 
-from engine.lifecycle.history import History
+from engine.lifecycle.history import TransitionHistory
 from engine.records.errors import ConflictError, NotFoundError, OverloadedError, ServerError, WarmloopError
 from statemachine.effects import Answer, Effect, Exit
 from statemachine.events import Event, RequestEvent
@@ -28,7 +28,7 @@ def error_of(reply: Answer) -> WarmloopError:
 
 
 class EventQueue:
-    def __init__(self, machine: Machine, history: History) -> None:
+    def __init__(self, machine: Machine, history: TransitionHistory) -> None:
         self.history = history
         self._machine = machine
         self._inbox, self._events = anyio.create_memory_object_stream[Event](math.inf)

@@ -60,7 +60,7 @@ class RunSummary(msgspec.Struct, frozen=True):
     diverged: bool
 
 
-class Progress(msgspec.Struct, frozen=True):
+class RunProgress(msgspec.Struct, frozen=True):
     """What a run's next steps are worked out from, beside its latest ones. `schema.sql` explains the columns."""
 
     first_loss: float | None = None
@@ -91,8 +91,8 @@ class History:
         sql = "UPDATE histories SET snapshot_position = ?, snapshot_totals = ? WHERE id = ?"
         self._database.write(sql, position, encode(totals), self._id(run_id))
 
-    def progress(self, run_id: str) -> Progress:
-        return self._database.row(Progress, "SELECT * FROM histories WHERE run_id = ?", run_id) or Progress()
+    def progress(self, run_id: str) -> RunProgress:
+        return self._database.row(RunProgress, "SELECT * FROM histories WHERE run_id = ?", run_id) or RunProgress()
 
     def latest(self, run_id: str, count: int) -> list[Step]:
         """Returns the run's last steps, oldest first."""

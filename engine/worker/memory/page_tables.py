@@ -14,7 +14,7 @@ import numpy as np
 from engine.worker.batch.packed import PAGE_TOKENS
 from engine.worker.kernels.specs import NO_WINDOW
 from engine.worker.memory.kv_cache import KvCache
-from engine.worker.memory.pages import Priority, Scope, first_kept_page, first_read_page, pages_for
+from engine.worker.memory.pages import PrefixScope, Priority, first_kept_page, first_read_page, pages_for
 
 
 @dataclass
@@ -68,7 +68,7 @@ class PageTables:
             del pages[:count]
         return True
 
-    def register(self, scope: Scope, hashes: list[bytes]) -> None:
+    def register(self, scope: PrefixScope, hashes: list[bytes]) -> None:
         """Enters the next pages into the prefix cache under these hashes."""
         start, end = self.registered, self.registered + len(hashes)
         for group, table in enumerate(self.groups):

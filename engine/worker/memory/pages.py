@@ -3,7 +3,7 @@
 Every page is free, in use, or idle, which means unused but still to be found by its key. A full page is shared among
 one user's sequences. It is never shared between users, since a hit would confirm a guess at another user's prompt.
 
-Idle pages and cached recurrent states are evicted in one order, which is that of their `Rank`.
+Idle pages and cached recurrent states are evicted in one order, which is that of their `EvictionRank`.
 """
 
 from collections import OrderedDict, defaultdict
@@ -23,7 +23,7 @@ _PAGE_ID_BYTES = 8 * PAGE_TOKENS
 PageIndex: TypeAlias = dict[bytes, int]
 
 
-class Scope(NamedTuple):
+class PrefixScope(NamedTuple):
     """The version whose weights computed a prefix, and the user who may reuse it.
 
     The user is kept beside the hashes and not in them, because their collisions can be crafted.
@@ -36,7 +36,7 @@ class Scope(NamedTuple):
 class PageKeys(NamedTuple):
     """What the prefix cache knows a prompt by."""
 
-    scope: Scope
+    scope: PrefixScope
     # Each full page has one hash.
     hashes: list[bytes]
     # These int64 content ids follow the last full page. A reply's first page starts with them.
@@ -53,7 +53,7 @@ class Priority(IntEnum):
     RECENT = 2
 
 
-class Rank(NamedTuple):
+class EvictionRank(NamedTuple):
     """An idle prefix's place in the order of eviction. The least goes first."""
 
     priority: Priority
@@ -61,14 +61,14 @@ class Rank(NamedTuple):
 
 
 # Only superseded prefixes rank below this.
-LEAST_CURRENT = Rank(Priority.PASSED, -1)
+LEAST_CURRENT = EvictionRank(Priority.PASSED, -1)
 
 
 def page_keys(serial: int, user: str, content_ids: Array) -> PageKeys:
     """Returns the keys of a prompt under the version with this serial."""
     content = content_ids.tobytes()
     hashes = page_hashes(b"", content)
-    return PageKeys(Scope(serial, user), hashes, content[len(hashes) * _PAGE_ID_BYTES :])
+    return PageKeys(PrefixScope(serial, user), hashes, content[len(hashes) * _PAGE_ID_BYTES :])
 
 
 def page_hashes(previous: bytes, content: bytes) -> list[bytes]:
@@ -118,9 +118,9 @@ class PageManager:
     def superseded(self) -> int:
         return len(self._idle[Priority.SUPERSEDED])
 
-    def rank_now(self, priority: Priority = Priority.RECENT) -> Rank:
+    def rank_now(self, priority: Priority = Priority.RECENT) -> EvictionRank:
         """Returns the rank of something that is used at this moment."""
-        return Rank(priority, next(self._clock))
+        return EvictionRank(priority, next(self._clock))
 
     def add(self, pages: list[int]) -> None:
         self._free += reversed(pages)
@@ -138,7 +138,7 @@ class PageManager:
         """Returns whether the page's contents still matter, because it is in use or idle."""
         return bool(self._references.get(page)) or page in self._key_of
 
-    def index(self, scope: Scope, group: int) -> PageIndex:
+    def index(self, scope: PrefixScope, group: int) -> PageIndex:
         """Returns the cached pages of one group of layers. Only `register` may add to them."""
         return self._indexes[scope.serial].setdefault((scope.user, group), {})
 
@@ -158,7 +158,7 @@ class PageManager:
         self._references.update(dict.fromkeys(pages, 1))
         return pages
 
-    def evict(self, wanted: int, below: Rank | None) -> bool:
+    def evict(self, wanted: int, below: EvictionRank | None) -> bool:
         """Evicts idle pages that rank `below` this until so many are free, and returns whether they are."""
         for priority, idle in enumerate(self._idle):
             while len(self._free) < wanted and idle:

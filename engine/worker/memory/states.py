@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from engine.worker.memory.budget import Cost, MemoryBudget
-from engine.worker.memory.pages import LEAST_CURRENT, Priority, Rank, Scope
+from engine.worker.memory.pages import LEAST_CURRENT, EvictionRank, PrefixScope, Priority
 from engine.worker.memory.plan import state_shape
 from engine.worker.model.model import Model
 
-StateKey: TypeAlias = tuple[Scope, bytes]
+StateKey: TypeAlias = tuple[PrefixScope, bytes]
 
 
 class Origin(Enum):
@@ -35,13 +35,13 @@ class Origin(Enum):
 class _CachedState:
     values: Tensor
     origin: Origin
-    rank: Rank
+    rank: EvictionRank
 
 
 class StatePool:
     """Allocates recurrent states, and counts them for the memory budget."""
 
-    def __init__(self, model: Model, budget: MemoryBudget, rank_now: Callable[[Priority], Rank]) -> None:
+    def __init__(self, model: Model, budget: MemoryBudget, rank_now: Callable[[Priority], EvictionRank]) -> None:
         self._budget = budget
         self._rank_now = rank_now
         self._where = model.device.where
@@ -54,7 +54,7 @@ class StatePool:
         return key in self._cached
 
     @property
-    def least_rank(self) -> Rank | None:
+    def least_rank(self) -> EvictionRank | None:
         """The rank of the cached state that is next to be evicted, if there is one."""
         return min((cached.rank for cached in self._cached.values()), default=None)
 

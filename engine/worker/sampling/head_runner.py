@@ -1,4 +1,4 @@
-"""Turns final hidden states into tokens and their logprobs, in a CUDA graph if the batch allows it.
+"""Runs the LM head, and draws tokens with their logprobs from it, in a CUDA graph if the batch allows it.
 
 These graphs are apart from the decoder's, so that they serve prefills too.
 """

@@ -43,13 +43,15 @@ class MultiStepDecode(NamedTuple):
     # These two are on the host once `wait` returns. Each step has the chosen token, and then the likeliest k.
     tokens: Tensor  # [sequences, steps, 1 + k]
     logprobs: Tensor  # [sequences, steps, 1 + k]
-    # So is this, if any row has a mask, in which case there is only one step.
+    # This says whether a mask changed each row's token. It is None without masks, and with them there is one step.
     overridden: Tensor | None  # bool [sequences]
-    # After a verification, only so many of each sequence's steps count.
+    # After a verification, this is the number of each sequence's steps that count: its accepted drafts and one more.
     token_counts: list[int] | None = None
 
 
 class ModelRunner:
+    """Launches a pass in two halves: `forward` runs the decoder, and `sample` or `verify` draws the tokens."""
+
     def __init__(
         self,
         model: Model,

@@ -20,7 +20,8 @@ class Span(NamedTuple):
     sequence: Sequence
     start: int
     end: int
-    # These draw their next token from the span's last row: its own sequence and that one's forks, or none.
+    # These sequences draw their next token from the span's last row. They are its own sequence and any forks of it,
+    # or none if the span only prefills.
     sampled: list[Sequence]
 
 
@@ -29,9 +30,9 @@ class ForwardPass(NamedTuple):
 
     spans: list[Span]
     has_prefill: bool
-    # Its sequences decode so many tokens before the host reads any.
+    # This is the number of tokens that each sequence decodes before the host reads any.
     steps: int
-    # In a verification, each entry has some sequences and their draft tokens, end to end, which complete their spans.
+    # A pass that verifies drafts has an entry for each drafter: its sequences, and their draft tokens concatenated.
     drafts: Collection[tuple[list[Sequence], Tensor]] = ()
 
     @property
@@ -46,7 +47,7 @@ def forward_passes(chunks: list[Span], decoding: list[Span], steps: int, can_mix
     """Returns the passes for a prefill's chunks and for the sequences that decode, which share one if they `can_mix`.
 
     All adapters share a pass with the base model. A fully fine-tuned version needs its own, and so do sequences with
-    costly reports, which take only one of the `steps`.
+    costly reports (very many top logprobs or stop strings), which take only one of the `steps`.
     """
     # The key of a pass is its weights, whether its reports are costly, and whether it is kept from the prefill.
     keyed = [((_full_serial(span), False, False), _serial(span), True, span) for span in chunks]

@@ -35,7 +35,7 @@ class StoredResponse(msgspec.Struct, frozen=True):
     response: Json
 
 
-class History:
+class ResponseHistory:
     """The stored responses of one user's plain requests, or of one rollout."""
 
     def __init__(self, caller: Caller) -> None:

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from engine.api.chat.callers import Calling
 from engine.api.common.bodies import brief, json_reply, read_json
-from engine.api.openai.responses.history import History, Json, item_id
+from engine.api.openai.responses.history import Json, ResponseHistory, item_id
 from engine.api.openai.responses.request import ResponsesRequest
 from engine.api.openai.responses.writer import ResponseWriter
 from engine.records.errors import NotFoundError, UserError
@@ -17,7 +17,7 @@ router = APIRouter(prefix="/responses")
 @router.post("")
 async def create(request: Request, caller: Calling) -> Response:
     body = await read_json(request, ResponsesRequest)
-    history = History(caller)
+    history = ResponseHistory(caller)
     try:
         items = await history.items_of(body)
     except NotFoundError as error:
@@ -36,7 +36,7 @@ async def create(request: Request, caller: Calling) -> Response:
 @router.post("/input_tokens")
 async def count_tokens(request: Request, caller: Calling) -> Response:
     body = await read_json(request, ResponsesRequest)
-    items = await History(caller).items_of(body)
+    items = await ResponseHistory(caller).items_of(body)
     count = await caller.count_tokens(body.call(items, body.offered(items)))
     return json_reply({"object": "response.input_tokens", "input_tokens": count})
 
@@ -45,12 +45,12 @@ async def count_tokens(request: Request, caller: Calling) -> Response:
 async def retrieve(response_id: str, caller: Calling, stream: bool = False) -> Response:
     if stream:
         raise UserError("stream is not supported for a stored response")
-    return json_reply((await History(caller).get(response_id)).response)
+    return json_reply((await ResponseHistory(caller).get(response_id)).response)
 
 
 @router.delete("/{response_id}")
 async def delete(response_id: str, caller: Calling) -> Response:
-    await History(caller).delete(response_id)
+    await ResponseHistory(caller).delete(response_id)
     return json_reply({"id": response_id, "object": "response", "deleted": True})
 
 
@@ -62,7 +62,7 @@ async def list_input_items(
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
-    stored = await History(caller).get(response_id)
+    stored = await ResponseHistory(caller).get(response_id)
     items = [_listed(item, item_id("item", response_id, index)) for index, item in enumerate(stored.input)]
     if order == "desc":
         items.reverse()

@@ -19,7 +19,7 @@ from engine.api.chat.generation import event_bytes
 from engine.api.chat.parts import Parts
 from engine.api.chat.replies import Reply, ReplyWriter
 from engine.api.common.errors import status_of
-from engine.api.openai.responses.history import History, Json, item_id, new_response_id
+from engine.api.openai.responses.history import Json, ResponseHistory, item_id, new_response_id
 from engine.api.openai.responses.items import Item, packed_reasoning
 from engine.api.openai.responses.request import ResponsesRequest
 from engine.api.openai.responses.tools import CUSTOM_ARGUMENT, OfferedTool
@@ -151,7 +151,7 @@ class ResponseWriter(ReplyWriter):
         request: ResponsesRequest,
         items: list[Item],
         offered: dict[str, OfferedTool],
-        history: History,
+        history: ResponseHistory,
     ) -> None:
         super().__init__(prepared)
         self._items = items
