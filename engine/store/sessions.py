@@ -22,6 +22,7 @@ _HOLDS_NO_WEIGHTS = """
     AND id NOT IN (SELECT run_id FROM samplers WHERE folder IS NOT NULL)
     AND id NOT IN (SELECT run_id FROM journal WHERE folder IS NOT NULL)
 """
+_HAS_NO_STEPS = "NOT EXISTS (SELECT 1 FROM histories JOIN steps ON history = histories.id WHERE run_id = runs.id)"
 
 
 def direct_session(owner: str) -> str:
@@ -116,12 +117,14 @@ class Sessions:
         )
 
     async def prune(self, heard_before: float) -> None:
-        """Forgets old finished sessions, with their samplers and runs. A run stays while it has a checkpoint."""
+        """Forgets old finished sessions, with their samplers and runs. A run with checkpoints or steps stays."""
         old = "SELECT id FROM sessions WHERE finish_reason IS NOT NULL AND heard_at < ?"
         async for ids in self._batches(old, heard_before):
             with self._database.transaction():
                 self._database.write(f"DELETE FROM samplers WHERE session_id IN {_LISTED}", ids)
-                self._database.write(f"DELETE FROM runs WHERE session_id IN {_LISTED} AND {_HOLDS_NO_WEIGHTS}", ids)
+                self._database.write(
+                    f"DELETE FROM runs WHERE session_id IN {_LISTED} AND {_HAS_NO_STEPS} AND {_HOLDS_NO_WEIGHTS}", ids
+                )
                 self._database.write(
                     f"""DELETE FROM sessions WHERE id IN {_LISTED}
                         AND NOT EXISTS (SELECT 1 FROM runs WHERE session_id = sessions.id)

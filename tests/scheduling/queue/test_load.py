@@ -55,7 +55,7 @@ def test_memory_files_and_the_data_folder_level_off(server, tiny_model):
     memory_bytes, open_files, disk_bytes = footprints[3] - footprints[1]
     # Allocators wander by a few MB. A leak of one 300 kB adapter a cycle would be 30 MB in even the shortest run.
     assert memory_bytes < 12e6 and open_files <= 0
-    # What stays on disk is the listing of each session and run, until --run-retention.
+    # What stays on disk is the listing of each session and run, with the run's history.
     assert disk_bytes / (CYCLES / 2) < 3000
 
 

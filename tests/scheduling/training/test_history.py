@@ -142,6 +142,8 @@ async def test_a_history_outlives_its_run_and_goes_when_that_is_pruned(tmp_path)
         async def kept():
             return {name for name, run in runs.items() if (await client.get(f"/runs/{run}/history")).is_success}
 
+        # Here --run-retention has passed for every finished session.
+        await rig.store.sessions.prune(float("inf"))
         assert await kept() == set(runs)
         assert not (await client.get("/prune", params=EVERYTHING | {"checkpoints": "intermediate"})).json()["items"]
         plan = await client.get("/prune", params=EVERYTHING)
