@@ -1,8 +1,11 @@
+import numpy as np
 import pytest
 
 from engine.api.common.keys import Keys
 from engine.records.requests import SaveCheckpoint
+from engine.records.sampling import Candidates, SamplingRecord
 from engine.store import Store
+from engine.store.sessions import direct_session
 from tests.scheduling.rig import Rig, batch, history
 
 pytestmark = pytest.mark.anyio
@@ -36,3 +39,15 @@ async def test_the_heir_gets_checkpoints_and_live_runs_and_nobody_elses(tmp_path
         request = await rig.submit(run, batch(run, 0, forward_only=True))
         await rig.settle()
         assert history((await rig.scheduler.futures.wait(request, "root", 0)).outcome) == [7]
+
+
+def test_the_heir_can_train_on_what_a_keyless_rollout_recorded(tmp_path):
+    top = Candidates(np.array([[5]], np.int32), np.zeros((1, 1), np.float32))
+    with Store.open(tmp_path) as store:
+        for owner in ("local", "ann"):
+            record = SamplingRecord(np.array([5], np.int32), top)
+            store.journal.sampling_records.add(direct_session(owner), owner, [record])
+    with Store.open(tmp_path, heir="root") as store:
+        session = store.sessions.add("root", [], None, None, None)
+        assert list(store.journal.sampling_records.use(session.id, ["local:0", "ann:0"])) == ["local:0"]
+        assert store.holdings.of("local").total_bytes == 0
