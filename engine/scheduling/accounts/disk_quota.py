@@ -124,5 +124,5 @@ class DiskQuota:
         stored_gb = (holding.total_bytes - holding.version_bytes) / 1e9
         return UserError(
             f"you store {stored_gb:.3g} GB{more}, and the limit is {limit_gb:g} ({origin}): delete "
-            "checkpoints, or end sessions that you no longer need, which `warmloop runs` lists"
+            "checkpoints or rollouts, or end sessions that you no longer need, which `warmloop runs` lists"
         )

@@ -5,7 +5,8 @@ from engine.records.errors import UserError
 from engine.scheduling.sampling.rollouts import MAX_CALLS, MAX_TOKENS, MAX_VERSIONS_PER_RUN
 from engine.store import StoredSampler
 from engine.store.rollouts import Rollout
-from tests.scheduling.rig import Rig
+from tests.scheduling.accounts.test_pruning import ended_run, prunable
+from tests.scheduling.rig import Rig, sample
 
 pytestmark = pytest.mark.anyio
 
@@ -49,7 +50,33 @@ async def test_a_rollout_takes_its_owners_quota_until_it_is_deleted(tmp_path):
         await rig.restart(max_disk_gb=1e-6)
         rollouts = rig.scheduler.rollouts
         await rollouts.open(ROLLOUT, SAMPLER)
-        with pytest.raises(UserError, match="--max-disk-gb"):
+        with pytest.raises(UserError, match=r"--max-disk-gb.*delete checkpoints or rollouts"):
             rollouts.check_room(ROLLOUT, 1, 1)
         await rollouts.delete(ROLLOUT.id)
         await rollouts.open(ROLLOUT, SAMPLER)
+
+
+async def open_on(rig, saved):
+    sampler = replace(SAMPLER, run_id=saved.run_id, model_path=saved.path, folder=saved.folder)
+    await rig.scheduler.rollouts.open(ROLLOUT, sampler)
+    return rig.store.samplers.get(ROLLOUT.id)
+
+
+async def test_pruning_spares_a_checkpoint_for_as_long_as_a_rollout_is_open_on_it(tmp_path):
+    async with Rig(tmp_path) as rig:
+        held, _ = await ended_run(rig, "held", "idle", owner="ada")
+        await open_on(rig, held)
+        assert await prunable(rig) == {"idle"}
+        await rig.scheduler.rollouts.delete(ROLLOUT.id)
+        assert await prunable(rig) == {"held", "idle"}
+
+
+async def test_unpublishing_ends_the_calls_of_another_users_rollout(tmp_path):
+    async with Rig(tmp_path) as rig:
+        [saved] = await ended_run(rig, "shared", owner="bob")
+        await rig.store.checkpoints.set_public(saved, True)
+        sampler = await open_on(rig, saved)
+        rig.lanes.sampling.version_to_use(sampler)
+        await rig.store.checkpoints.set_public(saved, False)
+        with pytest.raises(UserError, match="has unpublished it"):
+            await rig.lanes.sampling.run("ada", sampler, sample())

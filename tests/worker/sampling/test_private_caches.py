@@ -32,6 +32,14 @@ def test_a_prefix_is_reused_by_its_own_user_alone(model, request):
         assert all(tokens_of(each) == tokens_of(results[0]) for each in results)
 
 
+@pytest.mark.parametrize("model", ["rig", "hybrid"])
+def test_a_reply_is_reused_by_its_own_user_alone(model, request):
+    rig, prompt = request.getfixturevalue(model), [11, 12, 13, 14, 15]
+    [reply] = tokens_of(rig.do(sample(None, prompt, max_tokens=32), user="ada"))
+    next_turn = sample(None, [*prompt, *reply, 1, 2], max_tokens=1)
+    assert [rig.do(next_turn, user=user).cached_tokens for user in ("bob", "ada")] == [0, 32]
+
+
 def test_a_prefill_in_flight_is_joined_by_its_own_user_alone(hybrid, monkeypatch):
     monkeypatch.setattr(hybrid.worker.model, "forward", hybrid.worker.model.forward)  # to be put back
     answers, batches = [], record_passes(hybrid)
