@@ -32,7 +32,8 @@ def episode(options):
     first = reply(messages, options)
     [call] = first.tool_calls
     second = reply([*messages, first, {"role": "tool", "tool_call_id": call.id, "content": "42"}], options)
-    return [first.content, json.loads(call.function.arguments), second.content]
+    reasoning = [first.get("reasoning_content"), len(first.get("reasoning_items") or ())]
+    return [first.content, json.loads(call.function.arguments), second.content, *reasoning]
 
 
 print(json.dumps([episode(options) for options in json.loads(sys.argv[1])]))

@@ -58,9 +58,6 @@ class RolloutCaller(Caller):
         return self._weights
 
     async def prepare(self, call: ChatCall) -> PreparedCall:
-        if call.sampling.max_tokens == 0:
-            # Such a call only warms the cache. It has no reply to record.
-            return await super().prepare(call)
         call = self._adapted(call)
         self.check_count(call.sampling.count)
         model = self._weights.served.info
@@ -75,9 +72,11 @@ class RolloutCaller(Caller):
         services = self.access.services
         services.scheduler.rollouts.check_room(self._rollout, call.sampling.count, len(prepared.prompt.ids))
         prepared = await self._with_grammar(prepared)
+        # A call for no tokens only warms the cache. It has no reply to record.
+        has_reply = call.sampling.max_tokens != 0
         return dataclasses.replace(
             prepared,
-            run=Recorder(services, self._rollout, prepared, keys, placement).run,
+            run=Recorder(services, self._rollout, prepared, keys, placement).run if has_reply else prepared.run,
             prompt_text=lambda: prepared.tokenizer.decode(prepared.prompt.ids, skip_special_tokens=False),
         )
 
@@ -90,6 +89,8 @@ class RolloutCaller(Caller):
         # An agent's reasoning effort was meant for another model, so one that cannot follow it does not refuse it.
         conversation = dataclasses.replace(call.conversation, requires_effort=False)
         sampling = under_rollout(call.sampling, self._rollout.sampling_params)
+        if call.sampling.max_tokens == 0:
+            sampling = dataclasses.replace(sampling, max_tokens=0)
         return dataclasses.replace(call, conversation=conversation, sampling=sampling)
 
     def _prompter(self, call: ChatCall, keys: ConversationKeys) -> Callable[[], _Prompted]:

@@ -6,6 +6,7 @@ import pytest
 
 from tests.api.anthropic import claude_code
 from tests.api.anthropic.claude_code import CACHED, text
+from tests.api.rollouts.episodes import Episode
 from tests.api.routes import API, KEYS, OAI
 from tests.sdk.clients import needs_sdks, run_client
 
@@ -72,6 +73,32 @@ def test_claude_codes_requests_extend_one_sequence(keyed_server, new_rollout, st
     assert sampled_texts(keyed_server, rollout) == [WRITTEN]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_for_no_tokens_warms_the_next_prompt_and_is_no_turn(keyed_server, policy, stream):
+    import anthropic
+
+    episode = Episode(keyed_server, policy, sampling_params={"temperature": 0, "max_tokens": 200})
+    with anthropic.Anthropic(base_url=episode.base_url, api_key="any", timeout=60) as client:
+
+        def reply(messages, max_tokens):
+            request = claude_code.request("claude-opus", messages) | {"max_tokens": max_tokens}
+            if not stream:
+                return client.beta.messages.create(**request)
+            with client.beta.messages.stream(**request) as events:
+                return events.get_final_message()
+
+        messages = [{"role": "user", "content": "Hello"}]
+        first = reply(messages, 1)
+        result = {"type": "tool_result", "tool_use_id": first.content[-1].id, "content": "42"}
+        messages += [{"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
+        warming = reply(messages, 0)
+        assert (warming.content, warming.usage.output_tokens, len(episode.read()["calls"])) == ([], 0, 1)
+        reply(messages, 1)
+    _, second = episode.read()["calls"]
+    assert warming.usage.input_tokens + warming.usage.cache_read_input_tokens == second["start"]
+    episode.delete()
+
+
 def test_a_rollout_lists_its_model_and_fails_in_a_form_that_each_client_reads(new_rollout):
     import anthropic
     import openai
@@ -130,7 +157,10 @@ def test_litellm_runs_an_episode_in_every_protocol_plainly_and_under_a_rollout(k
             ]
     printed = run_client(keyed_server, ["litellm"], "litellm_agent.py", json.dumps(episodes))
     replies = json.loads(printed)
+    # Over Responses, LiteLLM takes its text only from an item's summary, and this server has the reasoning in content.
+    thoughts = [(None, 1) if "/responses/" in each["model"] else ("Hm", 0) for each in episodes]
+    assert [tuple(each[3:]) for each in replies] == thoughts
     # A plain route renders the call again, and the policy has not learned to answer after those tokens.
     assert [each[:2] for each in replies[::2]] == [["So.", {"x": 1}]] * len(rollouts)
-    assert replies[1::2] == [["So.", {"x": 1}, "Done é!"]] * len(rollouts)
+    assert [each[:3] for each in replies[1::2]] == [["So.", {"x": 1}, "Done é!"]] * len(rollouts)
     assert [sampled_texts(keyed_server, rollout) for rollout in rollouts] == [[WRITTEN]] * len(rollouts)
