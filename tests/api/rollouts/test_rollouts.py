@@ -131,13 +131,24 @@ def test_a_retry_branches_with_its_own_noise_and_a_shared_reply_is_trained_on_on
     assert read["metadata"] == {"a": 1}
 
 
-def test_a_sequence_trains_with_stable_reinforce_after_its_rollout_is_deleted(server, run):
+def stable_reinforce(run, sequence):
+    """Returns the result of a backward pass on the sequence, whose logprobs must be the trainer's."""
     from tinker import PromptProvenanceSpan, SampledProvenanceSpan
 
     def spans(described):
         kinds = {"prompt": PromptProvenanceSpan, "sampled": SampledProvenanceSpan}
         return [kinds[span.pop("type")](**span) for span in described]
 
+    mask, logprobs = np.array(sequence["mask"][1:], float), [each or 0.0 for each in sequence["logprobs"][1:]]
+    data = datum(sequence["tokens"], logprobs=logprobs, advantages=mask.tolist()).with_provenance(
+        spans(sequence["model_input_spans"]), spans(sequence["loss_fn_input_spans"])
+    )
+    result = run.forward_backward([data], "stable_reinforce").result()
+    assert_same(result.loss_fn_outputs[0]["logprobs"].to_numpy()[mask == 1], np.array(logprobs)[mask == 1])
+    return result
+
+
+def test_a_sequence_trains_with_stable_reinforce_after_its_rollout_is_deleted(server, run):
     train(run)
     episode = Episode(server, handle_of(run), record_stability_info=True)
     play(episode, 2, **calling(server))
@@ -146,13 +157,28 @@ def test_a_sequence_trains_with_stable_reinforce_after_its_rollout_is_deleted(se
     # A random model would hardly ever write a call by itself, so the grammar overrode most of one.
     sampled = sum(each is not None for each in sequence["logprobs"])
     assert 0 < sum(sequence["mask"]) < sampled - 80
-    mask, logprobs = np.array(sequence["mask"][1:], float), [each or 0.0 for each in sequence["logprobs"][1:]]
-    data = datum(sequence["tokens"], logprobs=logprobs, advantages=mask.tolist()).with_provenance(
-        spans(sequence["model_input_spans"]), spans(sequence["loss_fn_input_spans"])
-    )
-    trained = run.forward_backward([data], "stable_reinforce").result().loss_fn_outputs[0]["logprobs"].to_numpy()
-    assert_same(trained[mask == 1], np.array(logprobs)[mask == 1])
+    stable_reinforce(run, sequence)
     assert run.optim_step(adam()).result().metrics["grad_norm:mean"] > 0
+
+
+def test_a_drafted_reply_is_recorded_as_one_that_was_sampled_token_by_token(server, run):
+    def accepted():
+        return sum(server.status()["usage"]["accepted_tokens"].values())
+
+    def recorded(**fields):
+        # A tiny model's greedy reply soon repeats itself, and is then drafted.
+        episode, before = Episode(server, handle, record_stability_info=True), accepted()
+        episode.chat(HELLO, temperature=0, max_tokens=120, ignore_eos=True, **fields)
+        [sequence] = episode.read()["sequences"]
+        return sequence, stable_reinforce(run, sequence).metrics["loss:sum"], accepted() - before
+
+    handle = handle_of(run)
+    # A bias of nothing changes no token, but a reply with any bias is never drafted.
+    plain, plain_loss, plain_accepted = recorded(logit_bias={0: 1e-30})
+    drafted, drafted_loss, drafted_accepted = recorded()
+    assert plain_accepted == 0 < drafted_accepted
+    assert (drafted["tokens"], drafted["mask"]) == (plain["tokens"], plain["mask"]) and sum(drafted["mask"]) == 120
+    assert drafted_loss == pytest.approx(plain_loss, rel=1e-4)
 
 
 def test_an_image_stays_in_its_sequence(server, run):
@@ -250,7 +276,9 @@ def test_the_secret_opens_its_rollout_and_nothing_else(server, run):
     assert server.http.get("/api/v1/rollouts", headers=bob).json() == {"rollouts": []}
     assert server.http.post("/api/v1/rollouts", json={"model": handle_of(run)}, headers=bob).status_code == 404
     assert episode.post("/chat/completions", {"messages": []}).status_code == 400
-    assert episode.read()["sequences"] == [] and signature not in server.log.read_text()
+    errors = [episode.post(path, {"messages": 1}).text for path in ("/messages", "/responses", "/models", "/none")]
+    pages = [server.http.get(path, headers=ADMIN).text for path in ("/metrics", "/api/v1/runtime", "/api/v1/rollouts")]
+    assert episode.read()["sequences"] == [] and signature not in "".join([server.log.read_text(), *errors, *pages])
 
 
 @pytest.mark.parametrize(
