@@ -38,7 +38,11 @@ class Abilities:
     # These two say whether one message can hold several calls, and text before its calls.
     several_calls: bool
     text_before_calls: bool
+    # Between an assistant's text and its calls, Gemma 4's first template writes this end of turn and opens no new turn.
+    stray_turn_end: str
     results_without_calls: bool
+    # This is true if the template refuses a call whose id is not nine letters and digits.
+    needs_short_call_ids: bool
     tools_without_description: bool
     tools_without_parameters: bool
     whole_schemas: bool
@@ -71,7 +75,13 @@ class Abilities:
             "assistant": prompt(QUESTION, _ANSWER, word("assistant"), QUESTION),
         }
         two_calls = replace(_CALLING, tool_calls=(_CALL, _SECOND_CALL))
+        one_call = prompt(QUESTION, _CALLING, _RESULT)
+        other_call = replace(_CALLING, tool_calls=(replace(_CALL, id="call_1"),))
+        other_id = prompt(QUESTION, other_call, replace(_RESULT, tool_call_id="call_1"))
         preamble = prompt(QUESTION, replace(_CALLING, parts=(_WORD,)), _RESULT)
+        # Where text and calls are two messages, this is what stands between them.
+        before, _, after = prompt(QUESTION, word("assistant"), _CALLING, _RESULT).partition(_WORD)
+        between = after.removesuffix(one_call.removeprefix(before))
         nested = {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"enum": [_WORD]}}, "type": "object"}
         efforts = tuple(effort for effort in EFFORTS if jinja.probe([QUESTION], tools, reasoning_effort=effort))
         return cls(
@@ -84,7 +94,9 @@ class Abilities:
             no_user_message=_WORD in prompt(word("system")),
             several_calls=_WORD in prompt(QUESTION, two_calls, _RESULT, replace(_RESULT, tool_call_id=_SECOND_CALL.id)),
             text_before_calls=bool(re.search(f"{_WORD}.*first-argument", preamble, re.DOTALL)),
+            stray_turn_end=between if re.fullmatch(r"<[^<>\s]+>\s*", between) else "",
             results_without_calls=_WORD in prompt(QUESTION, _ANSWER, replace(_RESULT, parts=(_WORD,))),
+            needs_short_call_ids=bool(one_call) and not other_id,
             tools_without_description=bool(jinja.probe([QUESTION], [replace(_TOOL, description=None)])),
             tools_without_parameters=bool(jinja.probe([QUESTION], [replace(_TOOL, parameters=None)])),
             whole_schemas=_WORD in jinja.probe([QUESTION], [replace(_TOOL, parameters=nested)]),

@@ -1,9 +1,12 @@
 """Rearranges messages that a chat template would drop, refuse or misread. All others are left as they are."""
 
 import re
+import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, takewhile
+from itertools import groupby, takewhile, zip_longest
+
+import xxhash
 
 from engine.api.chat.abilities import Abilities
 from engine.api.chat.conversation import Message, Tool
@@ -14,12 +17,22 @@ from engine.records.errors import UserError
 _THINK_TAG = re.compile("</?think>")
 # Ends Harmony's reasoning and starts a preamble, for which its template has no field.
 _HARMONY_PREAMBLE = "<|end|><|start|>assistant<|channel|>commentary<|message|>"
+# Marks the end of a text whose turn goes on with calls. No text has it by chance.
+_TURN_GOES_ON = f"w{secrets.token_hex(12)}"
 
 
 def fit_messages(messages: Sequence[Message], can: Abilities) -> list[Message]:
     fitted = list(_place_calls([_with_literal_tags(message, can) for message in messages], can))
+    if can.needs_short_call_ids:
+        fitted = [_with_short_call_ids(message) for message in fitted]
     fitted = _place_instructions(list(_place_preambles(fitted, can)), can)
-    return _with_first_user_message(list(_join_repeated_roles(fitted, can)), can)
+    fitted = _with_first_user_message(list(_join_repeated_roles(fitted, can)), can)
+    return list(_mark_open_turns(fitted)) if can.stray_turn_end else fitted
+
+
+def without_stray_turn_ends(prompt: str, can: Abilities) -> str:
+    """Returns the prompt of fitted messages without the ends of turn that the template wrote in the middle of one."""
+    return re.sub(f"{_TURN_GOES_ON}({re.escape(can.stray_turn_end)})?", "", prompt) if can.stray_turn_end else prompt
 
 
 def in_default_tool_format(messages: Sequence[Message], tools: Sequence[Tool], can: Abilities) -> list[Message]:
@@ -95,6 +108,18 @@ class _Exchange:
             yield from answers[place]
 
 
+def _with_short_call_ids(message: Message) -> Message:
+    """Returns the message with ids of nine characters. Each depends only on the client's id, so prompts stay cached."""
+
+    def short(call_id: str | None) -> str:
+        is_short = call_id and len(call_id) == 9 and call_id.isalnum()
+        return str(call_id) if is_short else xxhash.xxh3_64_hexdigest((call_id or "").encode())[:9]
+
+    if message.role == "tool":
+        return replace(message, tool_call_id=short(message.tool_call_id))
+    return replace(message, tool_calls=tuple(replace(call, id=short(call.id)) for call in message.tool_calls))
+
+
 def _place_preambles(messages: Sequence[Message], can: Abilities) -> Iterator[Message]:
     """A preamble is the text of a message that also has calls. It is shown before them, in every later turn too."""
     answers = [place for place, each in enumerate(messages) if each.role == "assistant" and not each.tool_calls]
@@ -110,6 +135,12 @@ def _place_preambles(messages: Sequence[Message], can: Abilities) -> Iterator[Me
             yield replace(message, parts=(), reasoning=message.reasoning + _HARMONY_PREAMBLE + message.text)
         else:
             yield message
+
+
+def _mark_open_turns(messages: Sequence[Message]) -> Iterator[Message]:
+    for message, following in zip_longest(messages, messages[1:]):
+        goes_on = message.role == "assistant" and not message.tool_calls and following and following.tool_calls
+        yield replace(message, parts=(*message.parts, _TURN_GOES_ON)) if goes_on else message
 
 
 def _place_instructions(messages: Sequence[Message], can: Abilities) -> list[Message]:

@@ -11,7 +11,7 @@ from engine.api.chat.abilities import EFFORTS, Abilities
 from engine.api.chat.conversation import Conversation, ImagePart, Message, ReasoningEffort
 from engine.api.chat.default_tools import has_tool_format
 from engine.api.chat.jinja import Jinja, TemplateError
-from engine.api.chat.messages import fit_messages, in_default_tool_format
+from engine.api.chat.messages import fit_messages, in_default_tool_format, without_stray_turn_ends
 from engine.api.chat.tokenizer import escape, unescape
 from engine.api.chat.tools import fit_tool
 from engine.records.errors import UserError
@@ -79,7 +79,7 @@ class ChatTemplate:
             cause = unescape(str(error))[:300]
             raise UserError(f"the model's chat template refuses these messages: {cause}") from error
         return Rendered(
-            escaped=prompt,
+            escaped=without_stray_turn_ends(prompt, can),
             images=[image for message in messages for image in message.images],
             has_begun=bool(conversation.add_generation_prompt or conversation.continue_final_message),
             source=jinja.source,

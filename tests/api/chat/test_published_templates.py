@@ -120,6 +120,22 @@ def test_the_text_before_a_call_is_shown_in_this_turn_and_in_later_ones(name):
     assert_in_order(prompt(name, [*messages, says("assistant", "T5"), says("user", "T6")], tools=TOOLS), 6)
 
 
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v10"])
+def test_gemmas_turn_stays_open_between_its_text_and_its_call(name):
+    for turns in ([PREAMBLE], [says("assistant", "T2"), PREAMBLE | {"content": None}]):
+        text = prompt(name, [ASKS, *turns, result("a", "T4"), says("assistant", "T5"), says("user", "T6")], tools=TOOLS)
+        assert "<|turn>model\nT2<|tool_call>" in text and "T5<turn|>\n<|turn>user" in text
+
+
+@pytest.mark.parametrize("name", ["mistral_7b_v0_3", "mistral_nemo"])
+def test_mistral_gets_ids_of_nine_characters_that_pair_each_result_with_its_call(name):
+    ids = ["toolu_0123456789abcdef01234567", "abcDEF123"]
+    calls = [call("weather", each, city="Oslo") for each in ids]
+    text = prompt(name, [ASKS, says("assistant", None, tool_calls=calls), *(result(each, "Rain") for each in ids)])
+    shown = re.findall(r'"(?:call_)?id": "(\w{9})"', text)
+    assert shown == [shown[0], ids[1]] * 2 and shown[0] != ids[1]
+
+
 def test_gpt_oss_sees_its_own_reply_in_the_channels_that_it_wrote():
     written = "<|channel|>analysis<|message|>Hmm<|end|><|start|>assistant<|channel|>commentary<|message|>T2<|end|>"
     assert f"{written}<|start|>assistant to=functions.weather" in prompt(
