@@ -32,8 +32,15 @@ warmloop() {
         *) command warmloop "$@" ;;
     esac
 }
+# The benchmark's own scripts take minutes, so they only read their flags.
+python() {
+    case "$*" in
+        llama.cpp/*) ;;
+        "-m engine.bench."*) command python "$@" --help > /dev/null ;;
+        *) command python "$@" ;;
+    esac
+}
 # These tools need not be installed. tests/adapters/test_shipping.py runs llama.cpp where it is.
-python() { [[ $1 == llama.cpp/* ]] || command python "$@"; }
 llama-server() { :; }
 ollama() { :; }
 vllm() { :; }
