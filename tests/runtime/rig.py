@@ -67,6 +67,13 @@ def living(processes):
     return found
 
 
+def command_line(process):
+    """The process's arguments, or none if it has ended since it was listed."""
+    with suppress(psutil.NoSuchProcess):
+        return process.cmdline()
+    return []
+
+
 def listening_beyond_loopback(processes):
     sockets = [each for process in living(processes) for each in process.net_connections() if each.status == "LISTEN"]
     assert sockets
@@ -74,11 +81,11 @@ def listening_beyond_loopback(processes):
 
 
 def vllm_servers(pids):
-    return [process for process in living(family(*pids)) if "--enable-lora" in process.cmdline()]
+    return [process for process in living(family(*pids)) if "--enable-lora" in command_line(process)]
 
 
 def url_of(server):
-    (port,) = (argument.removeprefix("--port=") for argument in server.cmdline() if argument.startswith("--port="))
+    (port,) = (argument.removeprefix("--port=") for argument in command_line(server) if argument.startswith("--port="))
     return f"http://127.0.0.1:{port}"
 
 

@@ -12,7 +12,15 @@ from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
 from engine.records.wire import Inspect
 from engine.runtime.processes import child
-from tests.runtime.rig import family, listening_beyond_loopback, living, never_asked, placement_for, started
+from tests.runtime.rig import (
+    command_line,
+    family,
+    listening_beyond_loopback,
+    living,
+    never_asked,
+    placement_for,
+    started,
+)
 from tests.server import wait_until
 from tests.tiny import save_tiny_model
 from tests.worker.harness import train
@@ -23,7 +31,7 @@ HUGE = 12_000  # tokens
 
 
 def workers():
-    return [process for process in living(psutil.Process().children()) if "engine.worker" in process.cmdline()]
+    return [process for process in living(psutil.Process().children()) if "engine.worker" in command_line(process)]
 
 
 async def test_a_model_that_cannot_load_gives_the_workers_reason_and_leaves_nothing(tiny_model, tmp_path):

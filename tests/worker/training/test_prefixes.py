@@ -92,8 +92,8 @@ def test_a_prompt_goes_through_the_layers_once_for_episodes_that_take_several_pa
     tails = [300, 280, 1, 290, 310, 270]
     episodes = [np.concatenate([PROMPT[:130], [index], rng.integers(0, 256, n - 1)]) for index, n in enumerate(tails)]
     command = with_tokens(train(tenant[0], list(map(len, episodes))), episodes)
-    rows, embed = [], rig.worker.model.native._embed
-    monkeypatch.setattr(rig.worker.model.native, "_embed", lambda tokens: rows.append(len(tokens)) or embed(tokens))
+    rows, embed = [], rig.worker.model.native.embed
+    monkeypatch.setattr(rig.worker.model.native, "embed", lambda tokens: rows.append(len(tokens)) or embed(tokens))
     monkeypatch.setattr(Activations, "choices", [recompute])
     result, _ = rig.run(command, train(neighbour[0], [9]))
     assert len(rows) == 5 and sum(rows) == 128 + sum(tails) + 2 * len(tails) + 9

@@ -15,7 +15,7 @@ import pytest
 
 from engine.records.errors import StartupError
 from engine.runtime.cluster.ray.connection import QUIET_RAY
-from tests.runtime.rig import family, living, never_asked, placement_for
+from tests.runtime.rig import command_line, family, living, never_asked, placement_for
 from tests.runtime.scripts import Learner
 from tests.server import Server, is_running, wait_until
 
@@ -90,7 +90,7 @@ def serving(cluster, model, folder, *flags):
 
 
 def workers_on(node):
-    return [process for process in living(family(node.pid)) if "engine.worker" in process.cmdline()]
+    return [process for process in living(family(node.pid)) if "engine.worker" in command_line(process)]
 
 
 @pytest.mark.anyio
