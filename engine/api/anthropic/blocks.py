@@ -46,7 +46,7 @@ class Transformations(Labelled):
     oversized_image: Literal["downsize"] | None = None
 
 
-class Image(Labelled):
+class ImageBlock(Labelled):
     type: Literal["image"]
     source: Annotated[ImageSource | UrlSource, Field(discriminator="type")]
     transformations: Transformations | None = None
@@ -60,7 +60,7 @@ class TextSource(Labelled):
 
 class ContentSource(Labelled):
     type: Literal["content"]
-    content: str | Annotated[list[Annotated[Text | Image, Field(discriminator="type")]], Field(fail_fast=True)]
+    content: str | Annotated[list[Annotated[Text | ImageBlock, Field(discriminator="type")]], Field(fail_fast=True)]
 
 
 class Citations(Labelled):
@@ -91,7 +91,7 @@ class ToolReference(Labelled):
     tool_name: str
 
 
-Shown: TypeAlias = Text | Image | Document | SearchResult | ToolReference
+Shown: TypeAlias = Text | ImageBlock | Document | SearchResult | ToolReference
 
 
 class ToolResult(Labelled):
@@ -110,7 +110,7 @@ class ToolResult(Labelled):
         return parts if says_so else ("Error: ", *parts)
 
 
-class Caller(Labelled):
+class ToolCaller(Labelled):
     type: Literal["direct"]
 
 
@@ -119,7 +119,7 @@ class ToolUse(Labelled):
     id: str
     name: str
     input: dict[str, Any]
-    caller: Caller | None = None
+    caller: ToolCaller | None = None
 
 
 class Thinking(Labelled):
@@ -144,7 +144,7 @@ class RedactedThinking(Labelled):
 
 
 Block: TypeAlias = Annotated[
-    Text | Image | Document | SearchResult | ToolUse | ToolResult | Thinking | RedactedThinking,
+    Text | ImageBlock | Document | SearchResult | ToolUse | ToolResult | Thinking | RedactedThinking,
     Field(discriminator="type"),
 ]
 
@@ -166,7 +166,7 @@ def _parts(block: Block | Shown, field: str) -> Iterator[Part]:
     match block:
         case Text():
             yield block.text
-        case Image():
+        case ImageBlock():
             yield ImagePart(block.source.url, field)
         case Document(source=source):
             yield from filter(None, (block.title, block.context))

@@ -12,7 +12,7 @@ from engine.api.chat.callers import PreparedCall
 from engine.api.chat.conversation import ToolCall
 from engine.api.chat.generation import event_bytes
 from engine.api.chat.parts import Parts
-from engine.api.chat.replies import Reply, ReplyWriter
+from engine.api.chat.replies import ChatReply, ReplyWriter
 from engine.api.common.errors import anthropic_error, status_of
 from engine.records.errors import WarmloopError
 
@@ -36,7 +36,7 @@ class MessageWriter(ReplyWriter):
         self._hidden_thinking: list[str] = []
         self._silent_steps = 0
 
-    def body(self, reply: Reply) -> dict[str, Any]:
+    def body(self, reply: ChatReply) -> dict[str, Any]:
         reply = self._shown(reply)
         content: list[dict[str, Any]] = []
         if reasoning := reply.parts.reasoning:
@@ -70,7 +70,7 @@ class MessageWriter(ReplyWriter):
             self._silent_steps = 0
             yield _event("ping")
 
-    def closing_events(self, reply: Reply) -> Iterator[bytes]:
+    def closing_events(self, reply: ChatReply) -> Iterator[bytes]:
         reply = self._shown(reply)
         yield from self._end_block()
         for call in reply.parts.tool_calls:
@@ -105,7 +105,7 @@ class MessageWriter(ReplyWriter):
         self._silent_steps = 0
         return _event("content_block_delta", index=self._index, delta={"type": kind, **fields})
 
-    def _shown(self, reply: Reply) -> Reply:
+    def _shown(self, reply: ChatReply) -> ChatReply:
         if self._is_empty:
             return replace(reply, parts=Parts(), ending="length", stop_string=None, sampled_tokens=0)
         return reply
@@ -122,7 +122,7 @@ class MessageWriter(ReplyWriter):
             "usage": usage,
         }
 
-    def _stop(self, reply: Reply) -> dict[str, str | None]:
+    def _stop(self, reply: ChatReply) -> dict[str, str | None]:
         if reply.ending == "length":
             is_full = reply.prompt_tokens + reply.sampled_tokens >= self._context_length
             reason = "model_context_window_exceeded" if is_full else "max_tokens"

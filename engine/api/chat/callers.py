@@ -21,7 +21,7 @@ from engine.api.chat.parsing import ReplyPlan
 from engine.api.chat.sampling import Sampling
 from engine.api.chat.template import Rendered
 from engine.api.chat.tokenizer import Prompt, Tokenizer
-from engine.api.chat.weights import Weights, weights_named
+from engine.api.chat.weights import ServedWeights, weights_named
 from engine.api.common import checks
 from engine.api.common.access import Access, access_of
 from engine.api.common.images import DECODERS, vision_of
@@ -71,7 +71,7 @@ class Caller:
         self.access = access
         self._grammar_checks = grammar_checks
 
-    def weights(self, model: str) -> Weights:
+    def weights(self, model: str) -> ServedWeights:
         return weights_named(self.access, model)
 
     async def prepare(self, call: ChatCall) -> PreparedCall:

@@ -17,7 +17,7 @@ from engine.records.sampling import Completion, Progress, Samples
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
+class ChatReply:
     """A finished reply, with its usage."""
 
     parts: Parts
@@ -81,7 +81,7 @@ class ReplyWriter(ABC):
         self._has_opened = False
 
     @abstractmethod
-    def body(self, reply: Reply) -> dict[str, Any]:
+    def body(self, reply: ChatReply) -> dict[str, Any]:
         """Returns the JSON of a reply that is not streamed."""
 
     @abstractmethod
@@ -93,14 +93,14 @@ class ReplyWriter(ABC):
         """Yields the events for new reasoning, content and whole tool calls. Any of the three may be empty."""
 
     @abstractmethod
-    def closing_events(self, reply: Reply) -> Iterable[bytes]:
+    def closing_events(self, reply: ChatReply) -> Iterable[bytes]:
         """Yields the events that end a stream."""
 
     @abstractmethod
     def failure_events(self, error: WarmloopError) -> Iterable[bytes]:
         """Yields the events that end a stream which failed after it had begun."""
 
-    async def finished(self, reply: Reply) -> None:  # noqa: B027
+    async def finished(self, reply: ChatReply) -> None:  # noqa: B027
         """Runs before `body` or `closing_events`. A protocol that keeps replies for later calls stores this one."""
 
     def response(self) -> Generation:
@@ -121,9 +121,9 @@ class ReplyWriter(ABC):
     def failure(self, error: WarmloopError) -> bytes:
         return b"".join(self.failure_events(error))
 
-    async def _finish(self, result: Samples) -> Reply:
+    async def _finish(self, result: Samples) -> ChatReply:
         assert self._decoder.ending
-        reply = Reply(
+        reply = ChatReply(
             parts=self._decoder.parts,
             ending=self._decoder.ending,
             stop_string=self._decoder.stop_string,

@@ -22,7 +22,7 @@ class SamplerHandle(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Weights:
+class ServedWeights:
     """What one user may sample: a base model, a checkpoint of it, or whatever one of their samplers answers from."""
 
     owner: str
@@ -53,22 +53,22 @@ def parsed_handle(name: str) -> SamplerHandle | None:
         return None
 
 
-def weights_named(access: Access, name: str) -> Weights:
+def weights_named(access: Access, name: str) -> ServedWeights:
     base, separator, path = name.partition(";tinker://")
     if separator:
         # Hosted Tinker names a checkpoint as "BASE;tinker://...".
         served = weights_named(access, base).served
         checkpoint = access.readable_checkpoint(f"tinker://{path}")
         check_served(checkpoint.base_model, served.info, checkpoint.path)
-        return Weights(access.owner, served, checkpoint)
+        return ServedWeights(access.owner, served, checkpoint)
     if name.startswith("tinker://"):
         checkpoint = access.readable_checkpoint(name)
-        return Weights(access.owner, access.services.models.of(checkpoint.base_model), checkpoint)
+        return ServedWeights(access.owner, access.services.models.of(checkpoint.base_model), checkpoint)
     if handle := parsed_handle(name):
         sampler = access.sampler(handle.sampling_session_id)
-        return Weights(access.owner, access.services.models.of(sampler.base_model), sampler)
+        return ServedWeights(access.owner, access.services.models.of(sampler.base_model), sampler)
     try:
-        return Weights(access.owner, access.services.models.named(name))
+        return ServedWeights(access.owner, access.services.models.named(name))
     except UserError as error:
         raise NotFoundError(
             f"{error}, and a checkpoint is named by its tinker:// path or a sampler by its handle"

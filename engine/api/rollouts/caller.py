@@ -14,11 +14,11 @@ from engine.api.chat.images import with_images
 from engine.api.chat.loading import chat_format_of
 from engine.api.chat.template import Rendered
 from engine.api.chat.tokenizer import Prompt
-from engine.api.chat.weights import Weights
+from engine.api.chat.weights import ServedWeights
 from engine.api.common.access import Access
 from engine.api.rollouts.appending import appended
 from engine.api.rollouts.matching import ConversationKeys, EarlierReply, reasoning_key
-from engine.api.rollouts.recording import Placement, Recorder
+from engine.api.rollouts.recording import CallPlacement, Recorder
 from engine.api.rollouts.requests import under_rollout
 from engine.records.images import Images
 from engine.records.launch import ModelInfo
@@ -40,7 +40,7 @@ class _Earlier(NamedTuple):
 class _Prompted(NamedTuple):
     rendered: Rendered
     prompt: Prompt
-    placement: Placement
+    placement: CallPlacement
 
 
 class RolloutCaller(Caller):
@@ -52,9 +52,9 @@ class RolloutCaller(Caller):
         self._rollout = rollout
         self._store = access.services.store
         sampler = self._store.samplers.get(rollout.id)
-        self._weights = Weights(rollout.owner, access.services.models.of(sampler.base_model), sampler)
+        self._weights = ServedWeights(rollout.owner, access.services.models.of(sampler.base_model), sampler)
 
-    def weights(self, model: str) -> Weights:
+    def weights(self, model: str) -> ServedWeights:
         return self._weights
 
     async def prepare(self, call: ChatCall) -> PreparedCall:
@@ -64,7 +64,7 @@ class RolloutCaller(Caller):
         keys = ConversationKeys(call.conversation)
         prompt_of = self._prompter(call, keys)
 
-        def work() -> tuple[PreparedCall, Placement]:
+        def work() -> tuple[PreparedCall, CallPlacement]:
             rendered, prompt, placement = prompt_of()
             return prepared_call(call, rendered, prompt, model, self._weights.run), placement
 
@@ -121,7 +121,7 @@ class RolloutCaller(Caller):
         new_images = added.images and Images(
             tuple(replace(span, start=start + span.start) for span in added.images.spans), added.images.files
         )
-        placement = Placement(
+        placement = CallPlacement(
             follows=earlier.call.number,
             new_messages=new_messages,
             parent=earlier.call.number,
@@ -137,7 +137,7 @@ def _rendered_afresh(call: ChatCall, earlier: _Earlier | None, model: ModelInfo)
     """Returns the prompt of a call that starts a new sequence."""
     rendered, prompt = rendered_prompt(call, model)
     messages = call.conversation.messages
-    placement = Placement(
+    placement = CallPlacement(
         follows=earlier.call.number if earlier else None,
         new_messages=messages[earlier.reply.end :] if earlier else messages,
         parent=None,

@@ -30,7 +30,7 @@ _SHORT_REPLY = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class CallPlacement:
     """Where a call stands among its rollout's earlier ones."""
 
     # The call's messages are this call's, its reply, and then `new_messages`.
@@ -50,7 +50,12 @@ def call_id(rollout_id: str, number: int) -> str:
 
 class Recorder:
     def __init__(
-        self, services: Services, rollout: Rollout, prepared: PreparedCall, keys: ConversationKeys, placement: Placement
+        self,
+        services: Services,
+        rollout: Rollout,
+        prepared: PreparedCall,
+        keys: ConversationKeys,
+        placement: CallPlacement,
     ) -> None:
         self._store = services.store
         self._open_rollouts = services.scheduler.rollouts

@@ -15,7 +15,7 @@ from engine.worker.model.model import Model
 from engine.worker.model.mtp_head import MtpHead
 from engine.worker.sampling.cache_manager import CacheManager
 from engine.worker.sampling.drafter import MOST_DRAFT_TOKENS, Offer
-from engine.worker.sampling.mtp_runner import Drafting, MtpRunner, Stored
+from engine.worker.sampling.mtp_runner import Drafting, MtpCacheWrites, MtpRunner
 from engine.worker.sampling.sequences import Sequence
 
 # Rates have been published for Qwen3.5's head up to this depth, and they are a little higher than this estimate.
@@ -62,7 +62,7 @@ class MtpDrafter:
         counts, ends = np.minimum(lengths, _KEPT_STATES), firsts + lengths
         indices = np.array(list(map(self._keep, sequences, (ends - counts).tolist(), ends.tolist())))
         owners, within = cut(counts, 1)
-        stored = Stored(
+        stored = MtpCacheWrites(
             positions=positions,
             pages=pages,
             places=places,

@@ -33,7 +33,7 @@ _MOST_STORED_ROWS = 2048
 _MOST_DRAFTED_ROWS = 256
 
 
-class Stored(NamedTuple):
+class MtpCacheWrites(NamedTuple):
     """Says which KV slots `store` writes, and which hidden states it keeps.
 
     There is a slot for each row of the forward pass, and then one for each of `earlier_states`.
@@ -104,7 +104,7 @@ class MtpRunner:
             self._drafting = self._capture(sizes, self._step_example)
             self._cache.clear_blank_page()
 
-    def store(self, hidden: Tensor, tokens: Tensor, stored: Stored) -> None:
+    def store(self, hidden: Tensor, tokens: Tensor, stored: MtpCacheWrites) -> None:
         """Writes the keys and values for a forward pass that had these tokens, and keeps some of its states."""
         graphs, slots = self._storing, len(stored.positions)
         if graphs and (size := graphs.bucket(slots)):
@@ -138,7 +138,9 @@ class MtpRunner:
             drafts[step] = self._step(hidden, tokens, draw, *tables)
         return drafts
 
-    def _store_tables(self, stored: Stored, size: int, hidden_rows: int, tables: Tables) -> tuple[Tensor, Tensor]:
+    def _store_tables(
+        self, stored: MtpCacheWrites, size: int, hidden_rows: int, tables: Tables
+    ) -> tuple[Tensor, Tensor]:
         """Writes the indices that `_store` reads, padded to `size`, and its KV slots."""
         earlier = len(stored.earlier_states)
         inputs = np.arange(len(stored.positions))
@@ -191,7 +193,7 @@ class MtpRunner:
         return graphs
 
     def _store_example(self, graphs: _Graphs, size: int) -> Callable[[], Tensor]:
-        nothing = Stored(*np.zeros((len(Stored._fields), 0), np.int64))
+        nothing = MtpCacheWrites(*np.zeros((len(MtpCacheWrites._fields), 0), np.int64))
         tables = self._store_tables(nothing, size, size, graphs.tables)
         graphs.tables.flush()
         return partial(self._store, graphs.hidden[:size], graphs.tokens[:size], *tables)

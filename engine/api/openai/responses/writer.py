@@ -17,7 +17,7 @@ from engine.api.chat.callers import PreparedCall
 from engine.api.chat.conversation import ToolCall
 from engine.api.chat.generation import event_bytes
 from engine.api.chat.parts import Parts
-from engine.api.chat.replies import Reply, ReplyWriter
+from engine.api.chat.replies import ChatReply, ReplyWriter
 from engine.api.common.errors import status_of
 from engine.api.openai.responses.history import Json, ResponseHistory, item_id, new_response_id
 from engine.api.openai.responses.items import Item, packed_reasoning
@@ -68,7 +68,7 @@ class Output:
         if gained.content:
             yield from self._add_text("message", gained.content)
 
-    def finish(self, reply: Reply) -> Iterator[bytes]:
+    def finish(self, reply: ChatReply) -> Iterator[bytes]:
         is_cut = reply.ending == "length"
         if not (reply.parts.content or reply.parts.tool_calls or (is_cut and self.items)):
             # Without a message, an agent would take an empty reply for no turn at all.
@@ -185,7 +185,7 @@ class ResponseWriter(ReplyWriter):
     def gained_events(self, gained: Parts) -> Iterable[bytes]:
         return self._output.add(gained)
 
-    async def finished(self, reply: Reply) -> None:
+    async def finished(self, reply: ChatReply) -> None:
         if not self.prepared.sample.stream:
             self._last_item_events += self._output.add(reply.parts)
         self._last_item_events += self._output.finish(reply)
@@ -197,10 +197,10 @@ class ResponseWriter(ReplyWriter):
         if self._response["store"]:
             await self._history.add(self._items, self._response)
 
-    def body(self, reply: Reply) -> Json:
+    def body(self, reply: ChatReply) -> Json:
         return self._response
 
-    def closing_events(self, reply: Reply) -> Iterable[bytes]:
+    def closing_events(self, reply: ChatReply) -> Iterable[bytes]:
         return [*self._last_item_events, self._response_event(self._response["status"])]
 
     def failure_events(self, error: WarmloopError) -> Iterable[bytes]:
@@ -212,7 +212,7 @@ class ResponseWriter(ReplyWriter):
     def _response_event(self, name: str) -> bytes:
         return self._output.event(f"response.{name}", response=self._response)
 
-    async def _usage(self, reply: Reply) -> Json:
+    async def _usage(self, reply: ChatReply) -> Json:
         reasoning_tokens = 0
         if reply.parts.reasoning:
             reasoning_tokens = await anyio.to_thread.run_sync(self.prepared.tokenizer.count, reply.parts.reasoning)

@@ -16,9 +16,9 @@ from engine.worker.kernels.tables import counted
 from engine.worker.kernels.triton import flash, flash_backward, key_tiles, query_tiles, rotary
 from engine.worker.kernels.triton.key_tiles import TILE_KEYS, KeyTiles
 from engine.worker.kernels.triton.query_tiles import STEP_TOKENS, QueryTiles
-from engine.worker.kernels.triton.sizes import SHARED_MEMORY_BYTES, cdiv, next_power_of_2
+from engine.worker.kernels.triton.sizes import MOST_PROGRAMS, SHARED_MEMORY_BYTES, cdiv, next_power_of_2
 
-# A tile has this many pairs of a token and a head. Both sizes give the same bits.
+# A tile has this many pairs of a token and a head. Both sizes give the same bits, unless the keys are in FP8.
 _WIDE_TILE = 64
 _DECODING_TILE = 16
 # About this many programs keep a large GPU busy.
@@ -27,7 +27,6 @@ _BUSY_PROGRAMS = 792
 _MOST_PARTIALS = 4096
 _MOST_PARTIALS_PER_ROW = 256
 _MERGING_PROGRAMS = 64
-_MOST_PROGRAMS = 65535
 # With so few registers, three programs share a multiprocessor.
 _DECODING = {"num_warps": 4, "num_stages": 3, "maxnreg": 168}
 _MERGING = {"UNROLL": 16, "num_warps": 2}
@@ -242,10 +241,10 @@ class TiledAttention:
         is_graph = self._tables.is_static
         programs = cdiv(_BUSY_PROGRAMS, spec.kv_heads)
         most_partials = min(_MOST_PARTIALS, self._rows * _MOST_PARTIALS_PER_ROW)
-        runs = query_tiles.NO_RUNS
+        sharing = query_tiles.NO_SHARING
         if spec.window == NO_WINDOW:
-            runs = query_tiles.shared_prompts(batch, shared, tiles, tile_tokens)
-        work = query_tiles.divide(tiles, runs, programs, most_partials)
+            sharing = query_tiles.shared_prompts(batch, shared, tiles, tile_tokens)
+        work = query_tiles.divide(tiles, sharing, programs, most_partials)
 
         group = spec.heads // spec.kv_heads
         is_decoding = work.tiles.row_counts * group <= _decoding_tile(group)
@@ -276,7 +275,7 @@ class TiledAttention:
         _, magnitudes = np.frexp(tiles.ends - tiles.begins)
         order = np.argsort(magnitudes, kind="stable")[::-1]
         table = self._put(name, counted(*(column[order] for column in tiles)))
-        return _Launch(table, min(graph_programs if self._tables.is_static else len(order), _MOST_PROGRAMS))
+        return _Launch(table, min(graph_programs if self._tables.is_static else len(order), MOST_PROGRAMS))
 
     def _put(self, name: str, values: Array) -> Tensor:
         return self._tables.put(f"{name} in a window of {self._window}", values)

@@ -18,7 +18,7 @@ from engine.worker.kernels.specs import Activation
 from engine.worker.kernels.tables import counted_rows
 from engine.worker.kernels.triton import gated, lora_matmuls, lora_tiles, rows
 from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
-from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
+from engine.worker.kernels.triton.sizes import MOST_PROGRAMS, cdiv, next_power_of_2
 from engine.worker.layout import ALIGNMENT, Weights
 
 T = TypeVar("T")
@@ -36,8 +36,6 @@ _ACCUMULATE_COLUMNS = 64
 _ENOUGH_PROGRAMS = 1024
 # A graph has this many extra programs, for the short tile that ends each segment.
 _SPARE_TILES = 8
-# CUDA allows this many programs along a grid's second and third axes.
-_MOST_PROGRAMS = 65535
 
 
 class Tiling(NamedTuple):
@@ -300,7 +298,7 @@ class TiledLora(LoraBatch):
 
     @property
     def _programs(self) -> int:
-        return min(self.tiling.tile_programs, _MOST_PROGRAMS)
+        return min(self.tiling.tile_programs, MOST_PROGRAMS)
 
 
 class _Activate(Function):

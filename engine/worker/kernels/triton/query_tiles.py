@@ -22,11 +22,11 @@ _FEWEST_SAVED_TOKENS = 2048
 _MOST_MERGED_IN_PASSING = 8
 _FEWEST_SHARED_TOKENS = 128
 NO_PARTIALS = -1
-NO_RUNS = np.empty((0, 3), np.int64)
+NO_SHARING = np.empty((0, 3), np.int64)
 
 
 class QueryTiles(NamedTuple):
-    """Runs of rows that read the same keys. Each field is a column of the table that the kernels read."""
+    """Consecutive rows that read the same keys. Each field is a column of the table that the kernels read."""
 
     first_rows: Array
     row_counts: Array
@@ -87,9 +87,9 @@ def whole_tiles(batch: PackedBatch, table_starts: Array, tile_tokens: int, windo
 
 
 def shared_prompts(batch: PackedBatch, shared: Array, tiles: QueryTiles, most_rows: int) -> Array:
-    """Finds runs of decoding tiles that start with the same pages.
+    """Finds the groups of neighbouring decoding tiles that start with the same pages.
 
-    Each row of the result is a run's first tile, its number of tiles, and the number of keys that they share.
+    Each row of the result is a group's first tile, its number of tiles, and the number of keys that they share.
     """
     spans = batch.owners[tiles.first_rows]
     # A span's later tiles share all that precedes the span with its first.
@@ -99,34 +99,37 @@ def shared_prompts(batch: PackedBatch, shared: Array, tiles: QueryTiles, most_ro
     followers = 1 + np.flatnonzero((common[1:] >= _FEWEST_SHARED_TOKENS) & decodes[1:] & decodes[:-1])
     lengths = common[followers] // STEP_TOKENS * STEP_TOKENS
     edges = [*tiles.first_rows.tolist(), len(batch.tokens)]
-    runs: list[tuple[int, int, int]] = []
+    sharing: list[tuple[int, int, int]] = []
     for tile, length in zip(followers.tolist(), lengths.tolist(), strict=True):
-        first, count, least = runs[-1] if runs else (0, 0, 0)
-        if not runs or first + count < tile:
-            runs.append((tile - 1, 2, length))
+        first, count, least = sharing[-1] if sharing else (0, 0, 0)
+        if not sharing or first + count < tile:
+            sharing.append((tile - 1, 2, length))
         elif edges[tile + 1] - edges[first] <= most_rows and (count + 1) * length > count * least:
-            runs[-1] = first, count + 1, min(least, length)
-    pays = sum((count - 1) * length for _, count, length in runs) >= _FEWEST_SAVED_TOKENS
-    return np.array(runs, np.int64) if pays else NO_RUNS
+            sharing[-1] = first, count + 1, min(least, length)
+    pays = sum((count - 1) * length for _, count, length in sharing) >= _FEWEST_SAVED_TOKENS
+    return np.array(sharing, np.int64) if pays else NO_SHARING
 
 
-def divide(tiles: QueryTiles, runs: Array, programs: int, most_partials: int) -> AttentionWork:
-    """Cuts the tiles until `programs` have about equal work, as far as there is room for their partial results."""
+def divide(tiles: QueryTiles, sharing: Array, programs: int, most_partials: int) -> AttentionWork:
+    """Cuts the tiles until `programs` have about equal work, as far as there is room for their partial results.
+
+    `sharing` is what `shared_prompts` returns. It is given up if the partial results fit in no other way.
+    """
     splits = _splits(tiles)
-    while len(runs) or splits.max() * programs > splits.sum() + programs:
-        work = _divide_among(tiles, runs, programs)
+    while len(sharing) or splits.max() * programs > splits.sum() + programs:
+        work = _divide_among(tiles, sharing, programs)
         if work.partial_count <= most_partials:
             return work
-        programs, runs = (programs // 2, runs) if programs > 1 else (1, runs[:0])
+        programs, sharing = (programs // 2, sharing) if programs > 1 else (1, sharing[:0])
     nothing = tiles.ends[:0]
     return AttentionWork(tiles.take(nothing), tiles, PartialResults(nothing, nothing, nothing), 0)
 
 
-def _divide_among(tiles: QueryTiles, runs: Array, programs: int) -> AttentionWork:
-    firsts, sizes, lengths = runs.T
-    run_of, member = cut(sizes, 1)
-    followers, begins = firsts[run_of] + member, tiles.begins.copy()
-    begins[followers] = lengths[run_of]
+def _divide_among(tiles: QueryTiles, sharing: Array, programs: int) -> AttentionWork:
+    firsts, sizes, lengths = sharing.T
+    prompt_of, member = cut(sizes, 1)
+    followers, begins = firsts[prompt_of] + member, tiles.begins.copy()
+    begins[followers] = lengths[prompt_of]
     rows = (tiles.first_rows + tiles.row_counts)[firsts + sizes - 1] - tiles.first_rows[firsts]
     prompts = tiles.take(firsts)._replace(row_counts=rows, positions=lengths, ends=lengths, finishes=0 * sizes)
     tiles = tiles._replace(begins=begins)
@@ -135,7 +138,7 @@ def _divide_among(tiles: QueryTiles, runs: Array, programs: int) -> AttentionWor
     is_open = lengths % SPLIT_TOKENS > 0
     prompt_pieces = np.maximum(_piece_counts(prompts, programs), 1 + (is_open & (lengths > SPLIT_TOKENS)))
     ordinals, pieces = np.zeros_like(begins), _piece_counts(tiles, programs)
-    ordinals[followers] = (prompt_pieces - is_open)[run_of]
+    ordinals[followers] = (prompt_pieces - is_open)[prompt_of]
     is_merged = (pieces > 1) | (ordinals > _MOST_MERGED_IN_PASSING)
     # Only a row's first partial result may cover several splits, because the merge goes from left to right.
     pieces = np.where(is_merged & (ordinals > 0), _splits(tiles), pieces)
@@ -160,7 +163,10 @@ def _splits(tiles: QueryTiles) -> Array:
 
 
 def _piece_counts(tiles: QueryTiles, programs: int) -> Array:
-    """A tile's first piece is as long as a program's fair share, and each further piece is one split."""
+    """Returns how many pieces each tile is cut into.
+
+    A tile's first piece is as long as a program's fair share, and each further piece is one split.
+    """
     splits = _splits(tiles)
     counts: Array = 1 + np.maximum(splits - -(-int(splits.sum()) // programs), 0)
     return counts

@@ -21,7 +21,7 @@ from engine.worker.kernels.specs import RecurrentSpec
 from engine.worker.kernels.tables import counted, cut
 from engine.worker.kernels.triton import convolution
 from engine.worker.kernels.triton.convolution import CHUNK
-from engine.worker.kernels.triton.sizes import cdiv
+from engine.worker.kernels.triton.sizes import MOST_PROGRAMS, cdiv
 
 Spec = TypeVar("Spec", bound=RecurrentSpec)
 
@@ -159,7 +159,7 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
             self._children = tables.put("children", targets[children])
         columns = np.stack([chunk_edges[:-1], chunk_edges[1:], sources, targets, first_children, children_ends])
         levels = [
-            _Level(tables.put("spans", counted(*columns[:, depths == depth])), min(most_spans, 65535))
+            _Level(tables.put("spans", counted(*columns[:, depths == depth])), min(most_spans, MOST_PROGRAMS))
             for depth in range(depths.max() + 1)
         ]
         table = tables.put("chunks", chunks)

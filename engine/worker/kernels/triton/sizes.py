@@ -7,6 +7,9 @@ SHARED_MEMORY_BYTES = 227 << 10
 if torch.cuda.is_available():
     SHARED_MEMORY_BYTES = torch.cuda.get_device_properties().shared_memory_per_block_optin  # type: ignore[attr-defined]
 
+# CUDA allows so many programs along a grid's second and third axes.
+MOST_PROGRAMS = 65535
+
 
 def cdiv(count: int, size: int) -> int:
     return -(-count // size)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from engine.api.chat.conversation import ImagePart, Message, ToolCall
 from engine.api.chat.parts import Parts
-from engine.api.chat.replies import Reply
+from engine.api.chat.replies import ChatReply
 from engine.api.chat.template import ChatTemplate
 from engine.api.common.bodies import parse_json
 from engine.api.openai.responses.request import ResponsesRequest
@@ -153,7 +153,7 @@ def test_any_reply_is_a_valid_stream_and_comes_back_as_one_message(gains, ending
 
     whole = Parts("".join(each.content for each in gains), "".join(each.reasoning for each in gains))
     whole.tool_calls = [call for each in gains for call in each.tool_calls]
-    reply = Reply(parts=whole, ending=ending, stop_string=None, prompt_tokens=1, cached_tokens=0, sampled_tokens=1)
+    reply = ChatReply(parts=whole, ending=ending, stop_string=None, prompt_tokens=1, cached_tokens=0, sampled_tokens=1)
     output = Output("resp_1", translated(codex.request("Hello"))[1], packs_reasoning=True)
     stream = b"".join([*(event for each in gains for event in output.add(each)), *output.finish(reply)])
     events = checked_item_events(stream)
