@@ -198,8 +198,7 @@ class Worker:
         try:
             if command.epoch != self.epoch:
                 raise StaleEpochError(f"the sample was sent to epoch {command.epoch}, but this is epoch {self.epoch}")
-            if self.peers.replica == 0:
-                self.sampler.submit(request, command)
+            self.sampler.submit(request, command)
         except WarmloopError as error:
             request.answer(Failure.of(error))
 

@@ -1,4 +1,4 @@
-"""The processes of one runtime. They keep in step by running the same commands in the same order.
+"""The processes of one replica. They keep in step by running the same commands in the same order.
 
 Every rank holds whole adapters. A rank's gradient is its part of a sum, which is added up only when it is needed.
 """
@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 
 from engine.records.launch import Launch
 from engine.worker.device import Device
@@ -25,16 +24,11 @@ _PATIENCE = timedelta(days=1)
 
 
 class Peers:
-    """This process's view of all ranks. Rank 0 is the leader, and the only one that talks to the server.
-
-    The ranks form a grid of data-parallel replicas by tensor-parallel shards.
-    """
+    """This process's view of its replica's ranks. Rank 0 is the leader, and the only one that talks to the server."""
 
     def __init__(self, launch: Launch, device: Device) -> None:
-        self.replicas, shards = launch.settings.trainer_replicas, launch.settings.tensor_parallel_size
-        self.replica, shard = divmod(launch.rank, shards)
         self.leads = launch.rank == 0
-        self.count = self.replicas * shards
+        self.count = launch.settings.tensor_parallel_size
         self.shard = Shard()
         if self.count == 1:
             return
@@ -43,9 +37,7 @@ class Peers:
             "nccl" if device.is_gpu else "gloo", store=store, rank=launch.rank, world_size=self.count, timeout=_PATIENCE
         )
         self._control = dist.new_group(backend="gloo", timeout=_FOR_EVER)
-        if shards > 1:
-            grid = init_device_mesh(device.where.type, (self.replicas, shards), mesh_dim_names=("replica", "shard"))
-            self.shard = Shard(shard, shards, grid["shard"].get_group())
+        self.shard = Shard(launch.rank, self.count, dist.group.WORLD)
 
     def from_leader(self, message: T) -> T:
         """Returns the leader's message on every rank. The other ranks' arguments are ignored."""

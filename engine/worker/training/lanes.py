@@ -88,7 +88,6 @@ class CommandQueues:
     ) -> None:
         self._must_wait = must_wait
         self._limits = _unit_limits(model, plan)
-        self._replicas = model.settings.trainer_replicas
         self._plan = plan
         self._weights = weights
         # A cancel names only a request's id, so this finds the request and with it the lane.
@@ -170,15 +169,15 @@ class CommandQueues:
             self._file(tenant, lane)
 
     def take_micro_batch(
-        self, token_budget: int, replicas: int, slots: SlotCache, users: Collection[str]
+        self, token_budget: int, slots: SlotCache, users: Collection[str]
     ) -> list[tuple[PreparedJob, Unit]]:
         """Removes and returns the units of the next micro-batch, with each tenant's units side by side.
 
         Users share the token budget by weight, and a user's tenants are served in rotation. A unit that exceeds the
-        budget counts as filling one replica.
+        budget counts as filling it.
         """
         taken: dict[str, list[tuple[PreparedJob, Unit]]] = {}
-        room = token_budget * replicas
+        room = token_budget
         size_bytes = absent_bytes = 0
         queue = WeightedFairQueue(self._weights)
         for each in users:
@@ -232,7 +231,7 @@ class CommandQueues:
 
     def _prepare(self, job: TrainingJob, rank: int) -> PreparedJob:
         # A unit with parts must be able to pause, and its prefix knows nothing of images.
-        may_have_parts = rank > 0 and self._replicas == 1 and not job.command.images
+        may_have_parts = rank > 0 and not job.command.images
         units = plan_units(job.data, self._limits if may_have_parts else self._limits._replace(kept_tokens=0))
         return PreparedJob(job, deque(units), len(units))
 

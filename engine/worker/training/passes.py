@@ -1,4 +1,4 @@
-"""Divides a micro-batch among replicas, finds memory for its pass, and splits it if the memory runs out.
+"""Finds memory for a micro-batch's pass, and splits the micro-batch if the memory runs out.
 
 However often a unit is attempted, its gradient is added exactly once or not at all.
 """
@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from engine.worker.batch.packed import CHUNK_TOKENS, Mode, PackedBatch
-from engine.worker.distributed.peers import Peers
 from engine.worker.memory.activations import Activations
 from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.image_features import ImageFeatures
@@ -52,14 +51,12 @@ class PassRunner:
         self,
         model: Model,
         plan: MemoryPlan,
-        peers: Peers,
         budget: MemoryBudget,
         images: ImageFeatures,
         free_memory: Callable[[], None],
     ) -> None:
         self._model = model
         self._plan = plan
-        self._peers = peers
         self._budget = budget
         self._images = images
         self._free_memory = free_memory
@@ -96,11 +93,10 @@ class PassRunner:
     def can_pause(self, tokens: int, slot_rank: int) -> bool:
         """Returns whether a pass of this size can pause between layers, which only the native backend can do.
 
-        A CUDA graph cannot pause. Nor can a full fine-tune, whose weights replace the base model's during its pass, or
-        replicas, which would disagree on where they are.
+        A CUDA graph cannot pause. Nor can a full fine-tune, whose weights replace the base model's during its pass.
         """
         graphed = self._model.training_graph_tokens
-        return bool(self._model.native) and tokens > graphed and slot_rank > 0 and self._peers.replicas == 1
+        return bool(self._model.native) and tokens > graphed and slot_rank > 0
 
     def wait_until_scored(self) -> None:
         """Waits until the last pass has only its backward half left, or only its output layer if it is not to learn.
@@ -112,27 +108,23 @@ class PassRunner:
     def run(
         self, units: Sequence[Unit], slots: Mapping[str, Slot], pauses: bool, is_shared: bool
     ) -> Pausing[list[PassResult]]:
-        """Runs this replica's part of the units, and returns the results of all replicas."""
+        """Runs the units, and returns the result of each pass that it took."""
         share = 1.0
         if pauses:
             share = _SHARED_PAUSING_SHARE if is_shared else _PAUSING_SHARE
-        own = share_by_tokens([len(unit.tokens) for unit in units], self._peers.replicas)[self._peers.replica]
         results = []
-        for indices in self._passes(units, own):
+        for indices in self._passes(units):
             results += yield from self._run_or_split(units, indices, slots, pauses, share)
-        if self._peers.replicas > 1:
-            self._model.device.wait()
-            by_replica = self._peers.gather(results)[:: self._peers.shard.ranks]
-            results = [result for each in by_replica for result in each]
         return results
 
-    def _passes(self, units: Sequence[Unit], indices: list[int]) -> list[list[int]]:
+    def _passes(self, units: Sequence[Unit]) -> list[list[int]]:
         """Returns the units of each pass. Those without a gradient get their own, unless they have very few tokens.
 
         A unit with parts is always alone. In a pass with both kinds, the units that learn come first. That keeps each
         tenant's gradient in one range of segments, as the kernels require, and it is the first segment that says
         whether full weights learn.
         """
+        indices = range(len(units))
         by_parts = [[index] for index in indices if units[index].parts]
         learning = [index for index in indices if units[index].learns and not units[index].parts]
         scored = [index for index in indices if not units[index].learns]
@@ -248,17 +240,3 @@ class PassRunner:
 
     def _room(self, up_to: Cost) -> int:
         return self._budget.available_bytes(up_to) + self._plan.training_floor_bytes
-
-
-def share_by_tokens(lengths: Sequence[int], replicas: int) -> list[list[int]]:
-    """Returns each replica's indices into `lengths`, in ascending order.
-
-    The longest is given out first, and each goes to the replica that has the fewest tokens so far.
-    """
-    shares: list[list[int]] = [[] for _ in range(replicas)]
-    loads = [0] * replicas
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        lightest = loads.index(min(loads))
-        shares[lightest].append(index)
-        loads[lightest] += lengths[index]
-    return [sorted(share) for share in shares]

@@ -81,7 +81,7 @@ class Trainer:
         self._images = images
         self.slots = slots
         self.lanes = CommandQueues(model, plan, schedule.weights, self._must_wait)
-        self.passes = PassRunner(model, plan, peers, budget, images, self.free_memory)
+        self.passes = PassRunner(model, plan, budget, images, self.free_memory)
         self.saves = Saves(model, peers, budget, slots, versions)
         # These are the positions of each tenant's failed batches. A step that needs one of them drops the gradient.
         self._failed_batches: defaultdict[str, set[int]] = defaultdict(set)
@@ -156,7 +156,7 @@ class Trainer:
                 return self.continue_long_pass(turn)
             users = (turn.owner,)
         with self._schedule.charging("scheduling", turn, tokens):
-            taken = self.lanes.take_micro_batch(turn.token_budget, self._peers.replicas, self.slots, users)
+            taken = self.lanes.take_micro_batch(turn.token_budget, self.slots, users)
             for work, unit in taken:
                 tokens[Account(work.request.user, unit.tenant)] += len(unit.tokens)
         if self._is_long(taken, turn):
@@ -229,8 +229,6 @@ class Trainer:
             work.has_added_gradient |= unit.learns
             work.unlaunched -= 1
             self.trained_tokens += sum(map(len, unit.sources))
-            # Even a rank that ran none of these units notes this, so that all agree on when to exchange gradients.
-            slots[unit.tenant].has_gradient |= unit.learns
         for work, unit in too_large.items():
             length = max(map(len, unit.sources))
             if work.has_added_gradient:
@@ -273,9 +271,8 @@ class Trainer:
                 return self.saves.start(command, self.slots.get(tenant), request)
             case Publish():
                 values = self.slots.get(tenant).frozen.values
-                if self._peers.replica == 0:
-                    self._versions.pin(tenant, command.pinned)
-                    self._versions.publish(tenant, command.version, values)
+                self._versions.pin(tenant, command.pinned)
+                self._versions.publish(tenant, command.version, values)
                 if command.write and self._peers.leads:
                     return answer_when_done(answer, self._versions.write(command.version.id))
         return answer(Ok())

@@ -1,4 +1,4 @@
-"""Data and tensor parallelism, on real processes, give the numbers of one process."""
+"""Tensor parallelism, on real processes, gives the numbers of one process."""
 
 import json
 import socket
@@ -12,9 +12,8 @@ import torch
 
 from engine.records.base import decode
 from engine.records.training import AdamParams, Attach, OptimStep
-from engine.records.weights import AdapterSpec, Version
+from engine.records.weights import Version
 from engine.records.wire import LENGTH, Call, Reply, frame
-from engine.worker.training.passes import share_by_tokens
 from tests.worker.families import save_family
 from tests.worker.harness import Rig, branching, launch_for, sample, train, with_tokens
 
@@ -41,13 +40,11 @@ class Remote(Rig):
 
 
 @contextmanager
-def ranks(model, folder, replicas, shards, program=("-m", "engine.worker"), **settings):
-    launch = launch_for(
-        model, folder, trainer_replicas=replicas, tensor_parallel_size=shards, micro_batch_tokens=48, **settings
-    )
+def ranks(model, folder, shards, program=("-m", "engine.worker"), **settings):
+    launch = launch_for(model, folder, tensor_parallel_size=shards, micro_batch_tokens=48, **settings)
     with ExitStack() as stack:
         processes = []
-        for rank in range(replicas * shards):
+        for rank in range(shards):
             command = [sys.executable, *program]
             process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
             own = {"rank": rank, "rendezvous": folder / "rendezvous", "scratch_dir": folder / f"scratch-{rank}"}
@@ -62,7 +59,7 @@ def ranks(model, folder, replicas, shards, program=("-m", "engine.worker"), **se
         yield Remote(folder, stream)
 
 
-def life(rig, full):
+def life(rig):
     """Uneven batches, shared prefixes, a single sequence, a snapshot with an unstepped gradient, and a cold version."""
     first, spec = rig.tenant(rank=3, expert_layout="shared_outer")
     second, _ = rig.tenant(rank=6, seed=1, train_attn=False)
@@ -77,30 +74,25 @@ def life(rig, full):
     stored = rig.save(first, "weights")
     versions = Version("cold", spec, stored.folder, stored.checksum), rig.publish(first, spec)
     sampled = [each.completions[1].logprobs for each in rig.run(*(sample(one, 40, num_samples=2) for one in versions))]
-    if full:
-        rig.do(Attach("full", AdapterSpec(0, 0)), train("full", [9, 4, 6]), OptimStep("full", adam))
-    states = [rig.state(name) for name in [*names, second, *(["full"] if full else [])]]
+    states = [rig.state(name) for name in [*names, second]]
     return scored.logprobs, np.array(norms), sampled, states
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "replicas", "shards"),
-    [("gpt_oss", 1, 2), ("qwen3_5_moe_text", 2, 1), ("qwen3_5_moe_text", 2, 2)],
-)
-def test_several_processes_match_one(tmp_path, monkeypatch, family, replicas, shards):
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text"])
+def test_several_processes_match_one(tmp_path, monkeypatch, family):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     model = save_family(tmp_path / "model", family)
-    with ranks(model, tmp_path, replicas, shards) as remote:
-        found = life(remote, full=shards == 1)
-    torch.testing.assert_close(found, life(Rig(model, tmp_path), full=shards == 1), atol=2e-4, rtol=1e-3)
+    with ranks(model, tmp_path, 2) as remote:
+        found = life(remote)
+    torch.testing.assert_close(found, life(Rig(model, tmp_path)), atol=2e-4, rtol=1e-3)
 
 
 @pytest.mark.slow
 def test_shards_agree_on_a_version_that_is_still_being_written_and_on_one_that_is_gone(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     model = save_family(tmp_path / "model", "gpt_oss")
-    with ranks(model, tmp_path, 1, 2, ("-c", SLOW_TO_WRITE), host_cache_gb=0) as remote:
+    with ranks(model, tmp_path, 2, ("-c", SLOW_TO_WRITE), host_cache_gb=0) as remote:
         name, spec = remote.tenant()
         remote.do(train(name, [9]), OptimStep(name, AdamParams(1e-2)))
         evicted = remote.publish(name, spec)
@@ -112,8 +104,3 @@ def test_shards_agree_on_a_version_that_is_still_being_written_and_on_one_that_i
 
         np.testing.assert_allclose(found.completions[0].logprobs, expected, atol=1e-5)
         assert "weights are gone" in gone.message
-
-
-def test_replicas_are_balanced_by_tokens_not_by_sequences():
-    assert share_by_tokens([10, 90, 30, 20, 30], 2) == [[1], [0, 2, 3, 4]]
-    assert share_by_tokens([5], 2) == [[0], []]

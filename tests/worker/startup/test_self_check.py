@@ -86,7 +86,6 @@ def test_rounding_is_not_taken_for_a_fault(models, tmp_path, settings):
         ({}, False, None, "needs the GPU kernels"),
         ({}, True, "its activation is relu", "transformers backend: its activation is relu"),
         ({"tensor_parallel_size": 2}, True, None, "--tensor-parallel-size"),
-        ({"trainer_replicas": 2}, True, None, "--trainer-replicas"),
     ],
 )
 def test_exact_is_refused_by_name_where_auto_is_not_exact(settings, has_kernels, not_native, cause):
