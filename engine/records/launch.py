@@ -114,7 +114,12 @@ class WorkerSettings(BaseModel):
     random_weights: bool = Field(
         default=False, description="Reads only the model's config and gives it random weights, for benchmarks."
     )
-    trainer_replicas: int = Field(default=1, ge=1, description="The number of data-parallel copies of the model.")
+    trainer_replicas: int = Field(
+        default=1,
+        ge=1,
+        description="The number of copies of the model. Each trains its share of the runs and, with the built-in "
+        "sampler, takes its share of the samples.",
+    )
     tensor_parallel_size: int = Field(
         default=1, ge=1, description="The number of devices over which each copy of the model is split."
     )
@@ -126,9 +131,9 @@ class LogStyle(NamedTuple):
 
 
 class Launch(BaseModel):
-    """The orders for one of the `trainer_replicas * tensor_parallel_size` processes.
+    """The orders for one of a replica's `tensor_parallel_size` processes.
 
-    Rank 0 leads, and alone takes calls.
+    Rank 0 leads the replica, and alone takes calls.
     """
 
     settings: WorkerSettings
@@ -142,10 +147,12 @@ class Launch(BaseModel):
     host: str = "127.0.0.1"
     # This is False beside vLLM, and the worker then keeps only a small KV cache.
     samples: bool = True
+    replica: int = 0
+    # The rank counts within the replica.
     rank: int = 0
     # The index counts among the GPUs that this process sees.
     device_index: int = 0
-    # The leader leaves its address in this new file, which all ranks can reach.
+    # The leader leaves its address in this new file, which all of the replica's ranks can reach.
     rendezvous: Path | None = None
 
 

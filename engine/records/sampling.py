@@ -7,7 +7,7 @@ from typing import Literal
 
 from engine.records.base import Array, Record
 from engine.records.images import Images
-from engine.records.weights import Version
+from engine.records.weights import Peer, Version
 
 # `stable_reinforce` has this many of the likeliest tokens recorded at each position. It is a power of two, and part of
 # the stored format.
@@ -76,6 +76,10 @@ class Sample(Record, frozen=True):
     is_recorded: bool = False
     # The new tokens' logprobs are to be given under the request's temperature.
     is_tempered: bool = False
+    # If another replica has published the version, the router names it here, and the version is copied from there.
+    source: Peer | None = None
+    # If the router has cut a request into pieces, this is the place of this piece's first sample in the request.
+    first_index: int = 0
 
 
 class Candidates(Record, frozen=True):

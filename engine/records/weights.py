@@ -7,6 +7,8 @@ import xxhash
 from engine.records.base import Record
 
 LORA_ALPHA = 32
+# So many of a run's newest unnamed versions are always kept. An older one is kept if it is still sampled.
+NEWEST_VERSIONS = 4
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -47,6 +49,13 @@ class Version(Record, frozen=True):
     spec: AdapterSpec
     folder: str
     checksum: str | None = None
+
+
+class Peer(Record, frozen=True):
+    """A running replica, as the others reach it. A replica that is restarted has a new URL."""
+
+    replica: int
+    url: str
 
 
 def versions_folder(run_id: str) -> str:

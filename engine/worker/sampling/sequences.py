@@ -160,7 +160,7 @@ class Sequence:
     def __init__(self, group: SequenceGroup, index: int) -> None:
         self.group = group
         self.index = index
-        self.noise_key = group.noise_key("sample", index)
+        self.noise_key = group.noise_key("sample", group.command.first_index + index)
         # These are the generated tokens, without the prompt.
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
