@@ -73,6 +73,7 @@ async def open_models(
     prewarmed: list[Demand] = []
     async with AsyncExitStack() as stack:
         for config, placement, (name, lanes) in zip(configs, placements, scheduler.lanes.items(), strict=True):
+            lanes.admission.set_replicas(placement.replicas)
             sharing = None
             if len(configs) > 1:
                 demand = await placement.demand()

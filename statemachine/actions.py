@@ -10,6 +10,7 @@ from statemachine.effects import (
     Answer,
     Attach,
     Backoff,
+    BalanceTimer,
     Detach,
     Discard,
     Exit,
@@ -17,9 +18,12 @@ from statemachine.effects import (
     IdleTimer,
     PublishUrl,
     Release,
+    ReleaseReplica,
+    ReplicaBackoff,
     RetractUrl,
     SlowEffect,
     StartFallback,
+    StartReplica,
     StartRuntime,
     StartTrainer,
     StopTrainer,
@@ -36,12 +40,14 @@ from statemachine.events import (
     Shutdown,
     Unload,
 )
-from statemachine.reports import Done, Failed
+from statemachine.replicas import ReplicaPhase, ReplicaState
+from statemachine.reports import Done, Failed, ReplicaLost
 from statemachine.tenants import Phase, TenantState
-from statemachine.terms import Kind, Outcome
+from statemachine.terms import Kind, Outcome, ReplicaId
 
 FIRST_BACKOFF_S = 0.1
 LONGEST_BACKOFF_S = 10.0
+BALANCE_AFTER_S = 2.0
 
 _CLOSING = "the server is shutting down"
 _NOT_SERVING = "the runtime that the sample was sent to has stopped serving"
@@ -140,33 +146,35 @@ def mark_away(data: Data, event: Expire) -> None:
 
 
 def attach_sampler(data: Data, _: Event) -> None:
-    _attach(data, data.tenants.queued_samplers.first())
+    _attach(data, data.tenants.queued_samplers.first(), home=None)
 
 
 def attach_lora(data: Data, _: Event) -> None:
-    _attach(data, data.tenants.queued_loras.first())
+    _attach(data, data.tenants.queued_loras.first(), home=data.up_replicas()[0].id)
 
 
 def attach_full(data: Data, _: Event) -> None:
     data.dedicated = True
-    _attach(data, data.tenants.queued_full.first())
+    _attach(data, data.tenants.queued_full.first(), home=data.up_replicas()[0].id)
 
 
-def _attach(data: Data, tenant: TenantState) -> None:
-    data.tenants.change(tenant.id, phase=Phase.ATTACHING)
-    data.begin(Attach, tenant=tenant.id)
+def _attach(data: Data, tenant: TenantState, home: ReplicaId | None) -> None:
+    data.tenants.change(tenant.id, phase=Phase.ATTACHING, home=home.index if home else None, moving=False)
+    data.begin(Attach, tenant=tenant.id, home=home)
 
 
 def note_attached(data: Data, done: Done[Attach]) -> None:
     data.end(done.effect)
     data.faults = 0
+    if home := done.effect.home:
+        data.replicas[home.index].faults = 0
     data.tenants.change(done.effect.tenant, phase=Phase.ATTACHED, ever_attached=True)
     _answer_waiters(data, done.effect.tenant, Outcome.OK)
 
 
 def fail_tenant(data: Data, failed: Failed[Attach]) -> None:
     data.end(failed.effect)
-    data.tenants.change(failed.effect.tenant, phase=Phase.PARKED)
+    _park(data, failed.effect.tenant)
     _give_up(data, data.tenants[failed.effect.tenant], failed.cause)
 
 
@@ -181,14 +189,31 @@ def _give_up(data: Data, tenant: TenantState, cause: str) -> None:
 
 
 def detach(data: Data, _: Event) -> None:
-    tenant = data.tenants.leaving.first()
+    _detach(data, data.tenants.leaving.first())
+
+
+def _detach(data: Data, tenant: TenantState) -> None:
     data.tenants.change(tenant.id, phase=Phase.DETACHING)
-    data.begin(Detach, tenant=tenant.id, save=tenant.kind is not Kind.SAMPLER and not tenant.deleted)
+    home = None if tenant.home is None else data.replicas[tenant.home].id
+    data.begin(Detach, tenant=tenant.id, home=home, save=tenant.kind is not Kind.SAMPLER and not tenant.deleted)
 
 
 def note_detached(data: Data, done: Done[Detach]) -> None:
     data.end(done.effect)
-    data.tenants.change(done.effect.tenant, phase=Phase.PARKED)
+    tenant = data.tenants[done.effect.tenant]
+    _park(data, tenant.id, moving=tenant.moving and tenant.present)
+
+
+def _park(data: Data, tenant_id: str, *, moving: bool = False) -> None:
+    data.tenants.change(tenant_id, phase=Phase.PARKED, home=None, moving=moving)
+
+
+def _strike(data: Data, tenants: Iterable[TenantState], cause: str) -> None:
+    """Counts a strike against each of these tenants that waits for a slot, and fails those that reach the limit."""
+    for tenant in [tenant for tenant in tenants if tenant.waiters]:
+        data.tenants.change(tenant.id, strikes=tenant.strikes + 1)
+        if tenant.strikes + 1 >= data.policy.strike_limit:
+            _give_up(data, tenant, cause)
 
 
 def forget(data: Data, _: Event) -> None:
@@ -236,6 +261,68 @@ def fail_fallbacks(data: Data, failed: Failed[StartFallback]) -> None:
     _answer_fallbacks(data, Outcome.FAILED, failed.cause)
 
 
+# Replicas
+
+
+def release_replica(data: Data, lost: ReplicaLost) -> None:
+    """Takes a lost replica out of service. Its runs count as detaching until their lanes have been closed."""
+    data.replicas[lost.replica.index].phase = ReplicaPhase.RELEASING
+    data.cancel(SlowEffect, home=lost.replica)
+    runs = list(data.tenants.living_on(lost.replica.index))
+    for run in runs:
+        data.tenants.change(run.id, phase=Phase.DETACHING, moving=False)
+    data.begin(ReleaseReplica, replica=lost.replica, runs=tuple(run.id for run in runs))
+    _strike(data, runs, lost.cause)
+
+
+def park_runs(data: Data, done: Done[ReleaseReplica]) -> None:
+    for run in done.effect.runs:
+        _park(data, run)
+    back_off_replica(data, done)
+
+
+def back_off_replica(data: Data, report: Done[ReleaseReplica] | Failed[StartReplica]) -> None:
+    data.end(report.effect)
+    replica = data.replicas[report.effect.replica.index]
+    replica.phase = ReplicaPhase.BACKING_OFF
+    data.begin(ReplicaBackoff, replica=replica.id, delay_s=_backoff_s(replica.faults))
+    replica.faults += 1
+
+
+def start_replica(data: Data, done: Done[ReplicaBackoff]) -> None:
+    data.end(done.effect)
+    replica = data.replicas[done.effect.replica.index]
+    replica.phase = ReplicaPhase.STARTING
+    replica.id = ReplicaId(replica.id.index, replica.id.restarts + 1)
+    data.begin(StartReplica, replica=replica.id)
+
+
+def note_replica_up(data: Data, done: Done[StartReplica]) -> None:
+    data.end(done.effect)
+    data.replicas[done.effect.replica.index].phase = ReplicaPhase.UP
+
+
+def start_balancing(data: Data, _: Event) -> None:
+    data.balancing = True
+    data.begin(BalanceTimer, delay_s=BALANCE_AFTER_S)
+
+
+def stop_balancing(data: Data, done: Done[BalanceTimer]) -> None:
+    data.end(done.effect)
+    data.balancing = False
+
+
+def move_run(data: Data, done: Done[BalanceTimer]) -> None:
+    stop_balancing(data, done)
+    run = data.tenants.living_on(data.up_replicas()[-1].id.index).last()
+    data.tenants.change(run.id, moving=True)
+    _detach(data, run)
+
+
+def _backoff_s(faults: int) -> float:
+    return min(FIRST_BACKOFF_S * 2.0 ** min(faults, 16), LONGEST_BACKOFF_S)
+
+
 # The runtime
 
 
@@ -260,6 +347,7 @@ def publish(data: Data, done: Done[StartRuntime]) -> None:
     assert done.runtime is not None
     data.end(done.effect)
     data.runtime = done.runtime
+    data.replicas = [ReplicaState(ReplicaId(index)) for index in range(data.policy.replicas)]
     data.emit(PublishUrl(done.runtime))
     start_lingering(data, done)
 
@@ -302,12 +390,9 @@ def drain_and_strike(data: Data, fault: Event) -> None:
     Nothing is saved, because the workers cannot be trusted and the journal holds all that was acknowledged.
     """
     _drain(data, save=False)
-    data.begin(Backoff, delay_s=min(FIRST_BACKOFF_S * 2 ** min(data.faults, 16), LONGEST_BACKOFF_S))
+    data.begin(Backoff, delay_s=_backoff_s(data.faults))
     data.faults += 1
-    for tenant in list(data.tenants.waiting):
-        data.tenants.change(tenant.id, strikes=tenant.strikes + 1)
-        if tenant.strikes + 1 >= data.policy.strike_limit:
-            _give_up(data, tenant, fault.cause)
+    _strike(data, data.tenants.waiting, fault.cause)
     data.prewarms = {request: strikes + 1 for request, strikes in data.prewarms.items()}
     if any(strikes >= data.policy.strike_limit for strikes in data.prewarms.values()):
         data.pinned = False
@@ -320,8 +405,10 @@ def _drain(data: Data, *, save: bool) -> None:
         data.emit(RetractUrl(data.runtime.epoch))
     data.cancel(SlowEffect)
     for tenant in list(data.tenants.in_runtime):
-        data.tenants.change(tenant.id, phase=Phase.PARKED)
+        _park(data, tenant.id)
     data.runtime = None
+    data.replicas = []
+    data.balancing = False
     data.trainer = TrainerPhase.OFF
     data.dedicated = False
     data.begin(Release, save=save)

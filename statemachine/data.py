@@ -6,6 +6,7 @@ from typing import Any
 
 from statemachine.effects import CancelEffect, Effect, SlowEffect, StartRuntime
 from statemachine.events import NeedFallback, Prewarm, RequestEvent
+from statemachine.replicas import ReplicaPhase, ReplicaState
 from statemachine.tenants import TenantStates
 from statemachine.terms import Policy, RuntimeInfo, State
 
@@ -41,10 +42,14 @@ class Data:
     service: ServicePhase = ServicePhase.OPEN
     # Only `publish` sets this, and only a drain clears it.
     runtime: RuntimeInfo | None = None
+    # These are the live runtime's replicas, by index.
+    replicas: list[ReplicaState] = field(default_factory=list)
     trainer: TrainerPhase = TrainerPhase.OFF
     pinned: bool = False
     lingering: bool = False
     dedicated: bool = False
+    # A balance timer is running.
+    balancing: bool = False
     # This counts the runtimes that have failed since a tenant was last attached, and lengthens the backoff.
     faults: int = 0
 
@@ -63,6 +68,11 @@ class Data:
     def starting(self) -> bool:
         return any(isinstance(effect, StartRuntime) for effect in self.awaited.values())
 
+    def up_replicas(self) -> list[ReplicaState]:
+        """Returns the replicas that are up. The one with the fewest runs comes first, and the fullest last."""
+        up = [replica for replica in self.replicas if replica.phase is ReplicaPhase.UP]
+        return sorted(up, key=lambda replica: len(self.tenants.living_on(replica.id.index)))
+
     def emit(self, effect: Effect) -> None:
         self.outbox.append(effect)
 
@@ -75,7 +85,9 @@ class Data:
     def end(self, effect: SlowEffect) -> None:
         del self.awaited[effect.ticket]
 
-    def cancel(self, kind: type[SlowEffect]) -> None:
-        for effect in [effect for effect in self.awaited.values() if isinstance(effect, kind)]:
+    def cancel(self, kind: type[SlowEffect], /, **details: Any) -> None:
+        """Cancels the awaited effects of this kind whose fields have these values."""
+        of_kind = [effect for effect in self.awaited.values() if isinstance(effect, kind)]
+        for effect in [effect for effect in of_kind if details.items() <= vars(effect).items()]:
             self.end(effect)
             self.emit(CancelEffect(effect))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from statemachine.events import RequestEvent
-from statemachine.terms import Outcome, RuntimeInfo
+from statemachine.terms import Outcome, ReplicaId, RuntimeInfo
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Attach(SlowEffect):
     """Give a tenant a slot and open its lane. The slot holds the tenant's stored state, or else new weights."""
 
     tenant: str
+    # A run's slot is on this replica. A sampling tenant has no home, since any replica may take its samples.
+    home: ReplicaId | None
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,38 @@ class Detach(SlowEffect):
     """Close a tenant's lane, drop its slot, and take its adapters out of the sampler."""
 
     tenant: str
+    home: ReplicaId | None
     save: bool
+
+
+@dataclass(frozen=True)
+class ReleaseReplica(SlowEffect):
+    """Close the lanes of the runs that live on a lost replica, and end what is left of its processes."""
+
+    replica: ReplicaId
+    runs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ReplicaBackoff(SlowEffect):
+    """Wait before a replica that has failed is started again."""
+
+    replica: ReplicaId
+    delay_s: float
+
+
+@dataclass(frozen=True)
+class StartReplica(SlowEffect):
+    """Start a released replica again, in its bundle of this epoch's placement group."""
+
+    replica: ReplicaId
+
+
+@dataclass(frozen=True)
+class BalanceTimer(SlowEffect):
+    """Wait before a run is moved to an emptier replica, since runs that come and go may even things out."""
+
+    delay_s: float
 
 
 @dataclass(frozen=True)

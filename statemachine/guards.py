@@ -3,7 +3,8 @@
 from statemachine.data import Data, ServicePhase, TrainerPhase
 from statemachine.effects import SlowEffect
 from statemachine.events import Create, Delete, Event, Expire, NeedFallback, Resume
-from statemachine.reports import Done, Failed, RuntimeLost
+from statemachine.replicas import ReplicaPhase
+from statemachine.reports import Done, Failed, ReplicaLost, RuntimeLost
 from statemachine.tenants import Phase
 from statemachine.terms import Kind
 
@@ -45,8 +46,31 @@ def of_live_epoch(data: Data, event: Done[SlowEffect]) -> bool:
     return data.runtime is not None and data.runtime.epoch == event.effect.epoch
 
 
-def of_latest_epoch(data: Data, event: RuntimeLost | NeedFallback) -> bool:
+def of_latest_epoch(data: Data, event: RuntimeLost | ReplicaLost | NeedFallback) -> bool:
     return event.epoch == data.epoch
+
+
+def of_running_replica(data: Data, event: ReplicaLost) -> bool:
+    replica = data.replicas[event.replica.index]
+    return of_latest_epoch(data, event) and replica.id == event.replica and replica.phase is ReplicaPhase.UP
+
+
+# About the replicas
+
+
+def one_replica_up(data: Data, _: Event) -> bool:
+    return len(data.up_replicas()) == 1
+
+
+def unbalanced(data: Data, _: Event) -> bool:
+    """Returns whether moving the fullest replica's newest run would spread the runs better, and may begin now."""
+    up = data.up_replicas()
+    fewest, most = (data.tenants.living_on(replica.id.index) for replica in (up[0], up[-1]))
+    return len(most) - len(fewest) >= 2 and most.last().phase is Phase.ATTACHED and not data.tenants.moving
+
+
+def balancing(data: Data, _: Event) -> bool:
+    return data.balancing
 
 
 # About the service and its runtime

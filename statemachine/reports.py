@@ -1,11 +1,11 @@
-"""The events that report back to the machine that a slow effect has ended, or that the runtime is lost."""
+"""The events that report back to the machine that a slow effect has ended, or that processes are lost."""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from statemachine.effects import SlowEffect
 from statemachine.events import Event
-from statemachine.terms import RuntimeInfo
+from statemachine.terms import ReplicaId, RuntimeInfo
 
 EffectT = TypeVar("EffectT", bound=SlowEffect, covariant=True)
 
@@ -24,6 +24,14 @@ class Failed(Event, Generic[EffectT]):
 
 @dataclass(frozen=True, eq=False)
 class RuntimeLost(Event):
-    """A process or the placement group of this epoch has crashed, hung or gone away."""
+    """Something that this epoch's whole runtime needs, such as vLLM, has crashed, hung or gone away."""
 
     epoch: int
+
+
+@dataclass(frozen=True, eq=False)
+class ReplicaLost(Event):
+    """One replica has crashed or hung, or its part of the placement group has gone away."""
+
+    epoch: int
+    replica: ReplicaId

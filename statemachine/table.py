@@ -9,16 +9,20 @@ from statemachine import guards as g
 from statemachine.effects import (
     Attach,
     Backoff,
+    BalanceTimer,
     Detach,
     IdleTimer,
     Release,
+    ReleaseReplica,
+    ReplicaBackoff,
     StartFallback,
+    StartReplica,
     StartRuntime,
     StartTrainer,
     StopTrainer,
 )
 from statemachine.events import Create, Delete, Expire, NeedFallback, Prewarm, Resume, Settle, Shutdown, Unload
-from statemachine.reports import Done, Failed, RuntimeLost
+from statemachine.reports import Done, Failed, ReplicaLost, RuntimeLost
 from statemachine.row import Row
 from statemachine.terms import State
 
@@ -85,7 +89,8 @@ REPORTS = (
         why="A cancelled start finished anyway, so what it allocated is freed."),
     Row("C10", [Failed[Attach]], [SERVING], when=[g.awaited], do=do.fail_tenant,
         why="A tenant could not be attached. Its request fails, and the other tenants carry on."),
-    Row("C11", [Failed[StartRuntime], Failed[StartTrainer], Failed[StopTrainer], Failed[Detach]], NOT_DRAINING,
+    Row("C11", [Failed[StartRuntime], Failed[StartTrainer], Failed[StopTrainer], Failed[Detach],
+                Failed[ReleaseReplica]], NOT_DRAINING,
         when=[g.awaited], do=do.fail_runtime, to=DRAINING,
         why="A start, stop or detach failed, so the runtime is released. Waiting requests use up one attempt."),
     Row("C12", [RuntimeLost], NOT_DRAINING,
@@ -93,6 +98,22 @@ REPORTS = (
         why="The runtime has crashed or hung, so it is released. Waiting requests use up one attempt."),
     Row("C13", [Failed[StartFallback]], UP, when=[g.awaited], do=do.fail_fallbacks,
         why="The trainer could not start for the samples that vLLM declined. They fail, and vLLM serves the rest."),
+    Row("C14", [ReplicaLost], UP, when=[g.of_running_replica, g.one_replica_up], do=do.drain_and_strike, to=DRAINING,
+        why="The only running replica has crashed or hung, so the runtime is released, as if it had been lost."),
+    Row("C15", [ReplicaLost], UP, when=[g.of_running_replica], do=do.release_replica,
+        why="A replica has crashed or hung, so it alone is released. Its waiting runs use up one attempt."),
+    Row("C16", [Done[ReleaseReplica]], UP, when=[g.awaited], do=do.park_runs,
+        why="The lost replica has been released. Its runs are parked, and may get another home."),
+    Row("C17", [Done[ReplicaBackoff]], UP, when=[g.awaited], do=do.start_replica,
+        why="The backoff after a replica's failure is over, so it is started again."),
+    Row("C18", [Done[StartReplica]], UP, when=[g.awaited], do=do.note_replica_up,
+        why="The replica is up again, and takes runs and samples."),
+    Row("C19", [Failed[StartReplica]], UP, when=[g.awaited], do=do.back_off_replica,
+        why="The replica could not start, and is tried again after a longer backoff. The others carry on."),
+    Row("C20", [Done[BalanceTimer]], UP, when=[g.awaited, g.unbalanced], do=do.move_run,
+        why="The runs are still spread unevenly, so the fullest replica's newest run is saved and moved."),
+    Row("C21", [Done[BalanceTimer]], UP, when=[g.awaited], do=do.stop_balancing,
+        why="No run needs to be moved any longer."),
 )
 
 SETTLING = (
@@ -125,7 +146,7 @@ SETTLING = (
     Row("S14", [Settle], [SERVING], when=[g.sampler_queued], unless=[g.dedicated], do=do.attach_sampler,
         why="A sampling tenant is attached at once, because it needs no trainer."),
     Row("S15", [Settle], [SERVING], when=[g.lora_queued, g.trainer_up], unless=[g.dedicated], do=do.attach_lora,
-        why="A LoRA tenant is attached, because the trainer is up and no full fine-tune has the runtime."),
+        why="A LoRA tenant is attached to the running replica that has the fewest runs."),
     Row("S16", [Settle], [SERVING], when=[g.full_queued, g.trainer_up, g.empty], do=do.attach_full,
         why="A full fine-tune is attached, because the trainer is up and the runtime has no other tenant."),
     Row("S17", [Settle], [SERVING], when=[g.empty], unless=[g.tenant_waits], do=do.start_lingering, to=WARM_IDLE,
@@ -136,6 +157,8 @@ SETTLING = (
         why="The trainer's workers are up, so they take the samples that vLLM declined."),
     Row("S20", [Settle], [COLD, WARM_IDLE, DRAINING], when=[g.fallback_waits], do=do.refuse_fallbacks,
         why="The runtime has stopped serving, so the samples that vLLM declined must be sent again."),
+    Row("S21", [Settle], [SERVING], when=[g.unbalanced], unless=[g.balancing], do=do.start_balancing,
+        why="One replica has at least two runs more than another, so a run will be moved if that lasts."),
 )
 # fmt: on
 

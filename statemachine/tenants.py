@@ -3,7 +3,7 @@
 Each subset is defined by one predicate and kept up to date on every change, so no guard ever scans the tenants.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
@@ -35,7 +35,11 @@ class TenantState:
     ever_attached: bool = False
     away: bool = False
     deleted: bool = False
-    # This counts the runtimes that failed while the tenant waited for a slot.
+    # A run lives on the replica with this index, unless it is parked.
+    home: int | None = None
+    # The run is being detached only to be attached to an emptier replica.
+    moving: bool = False
+    # This counts the runtimes, and the homes of its own, that failed while the tenant waited for a slot.
     strikes: int = 0
     # These requests are answered once the tenant is attached.
     waiters: tuple[RequestEvent, ...] = ()
@@ -48,7 +52,7 @@ class TenantState:
 
     @property
     def queued(self) -> bool:
-        return self.phase is Phase.PARKED and bool(self.waiters)
+        return self.phase is Phase.PARKED and (bool(self.waiters) or self.moving)
 
 
 class Subset:
@@ -67,6 +71,9 @@ class Subset:
 
     def first(self) -> TenantState:
         return next(iter(self))
+
+    def last(self) -> TenantState:
+        return next(reversed(self._members.values()))
 
     def update(self, tenant: TenantState) -> None:
         if self._condition(tenant):
@@ -93,6 +100,8 @@ class TenantStates:
         self.queued_full = self._subset(lambda t: t.queued and t.kind is Kind.FULL)
         self.leaving = self._subset(lambda t: t.phase is Phase.ATTACHED and not t.present)
         self.forgettable = self._subset(lambda t: t.phase is Phase.PARKED and t.deleted)
+        self.moving = self._subset(lambda t: t.moving)
+        self._by_home: defaultdict[int, Subset] = defaultdict(lambda: Subset(lambda _: True))
         for tenant in tenants:
             self.put(tenant)
 
@@ -122,7 +131,16 @@ class TenantStates:
     def get(self, tenant_id: str) -> TenantState | None:
         return self._by_id.get(tenant_id)
 
+    def living_on(self, replica: int) -> Subset:
+        """Returns the runs whose home this replica is, including those that are being attached or detached."""
+        return self._by_home[replica]
+
     def put(self, tenant: TenantState) -> None:
+        before = self._by_id.get(tenant.id)
+        if before and before.home is not None and before.home != tenant.home:
+            self._by_home[before.home].drop(tenant.id)
+        if tenant.home is not None:
+            self._by_home[tenant.home].update(tenant)
         self._by_id[tenant.id] = tenant
         for subset in self._subsets:
             subset.update(tenant)

@@ -40,6 +40,14 @@ class RuntimeInfo:
 
 
 @dataclass(frozen=True)
+class ReplicaId:
+    """One life of one of a runtime's replicas. A report about an earlier life is stale."""
+
+    index: int
+    restarts: int = 0
+
+
+@dataclass(frozen=True)
 class Policy:
     """The operator's settings that the machine follows."""
 
@@ -48,3 +56,4 @@ class Policy:
     keep_warm: bool = True
     idle_timeout_s: float | None = None
     strike_limit: int = 3
+    replicas: int = 1

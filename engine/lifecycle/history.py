@@ -26,6 +26,7 @@ class TransitionRecord:
     dest: str
     epoch: int
     tenant: str | None
+    replica: int | None
     cause: str
 
 
@@ -49,12 +50,15 @@ class TransitionHistory:
             dest=transition.dest.name,
             epoch=transition.epoch,
             tenant=_tenant_of(event, transition),
+            replica=_replica_of(event, transition),
             cause=event.cause if event.cause and name in row.triggers else row.why,
         )
         self.recent.append(entry)
         self.counts[entry.row, entry.source, entry.dest] += 1
-        about = {"tenant": entry.tenant, "user": self._owner_of(entry.tenant)} if entry.tenant else {}
-        about |= self._labels
+        about: dict[str, object] = (
+            {"tenant": entry.tenant, "user": self._owner_of(entry.tenant)} if entry.tenant else {}
+        )
+        about |= self._labels if entry.replica is None else {**self._labels, "replica": entry.replica}
         log.info(name, row=row.id, source=entry.source, dest=entry.dest, epoch=entry.epoch, **about, cause=entry.cause)
 
 
@@ -64,3 +68,12 @@ def _tenant_of(event: Event, transition: Transition) -> str | None:
         if isinstance(effect, Attach | Detach | Forget):
             return effect.tenant
     return getattr(getattr(event, "effect", event), "tenant", None)
+
+
+def _replica_of(event: Event, transition: Transition) -> int | None:
+    """Returns the index of the replica that a transition is about, or that is the home of its run."""
+    own = () if trigger_of(event) not in transition.row.triggers else (getattr(event, "effect", event),)
+    for subject in (*own, *transition.effects):
+        if replica := getattr(subject, "replica", None) or getattr(subject, "home", None):
+            return int(replica.index)
+    return None

@@ -57,6 +57,7 @@ class Lifecycle(EventQueue):
             keep_warm=settings.keep_runtime_warm_on_last_unload,
             idle_timeout_s=settings.idle_timeout,
             strike_limit=settings.start_attempts,
+            replicas=placement.replicas,
         )
         # Only runs are restored. A sampling tenant is created again by its next request.
         stored = {tenant.id: Kind(tenant.kind) for tenant in tenants if tenant.training}

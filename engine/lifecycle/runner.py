@@ -4,6 +4,7 @@ Quick effects run in the queue's consumer, in order. Each slow effect runs as a 
 through the queue.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -19,8 +20,8 @@ from engine.scheduling.tenants import Tenants
 from engine.store.proxy import Proxy
 from statemachine import effects as fx
 from statemachine.events import Create, NeedFallback, Resume
-from statemachine.reports import Done, Failed, RuntimeLost
-from statemachine.terms import Outcome, RuntimeInfo
+from statemachine.reports import Done, Failed, ReplicaLost, RuntimeLost
+from statemachine.terms import Outcome, ReplicaId, RuntimeInfo
 
 log = structlog.get_logger()
 
@@ -34,8 +35,10 @@ class _Running:
 @dataclass
 class _Allocation:
     runtime: Runtime
-    watcher: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    trainer: Link | None = None
+    # These are the scopes of the tasks that wait to report a loss.
+    watchers: set[anyio.CancelScope] = field(default_factory=set)
+    # While the trainer is up, this has a link for each replica.
+    trainers: Sequence[Link] = ()
 
 
 class EffectRunner:
@@ -108,8 +111,12 @@ class EffectRunner:
         try:
             with running.scope:
                 self._queue.post(Done(effect, await self._do(effect)))
+                self._watch_what_started(effect)
         except WorkerLostError as error:
-            self._queue.post(RuntimeLost(effect.epoch, cause=str(error)))
+            if isinstance(effect, fx.Attach | fx.Detach) and effect.home:
+                self._queue.post(ReplicaLost(effect.epoch, effect.home, cause=str(error)))
+            else:
+                self._queue.post(RuntimeLost(effect.epoch, cause=str(error)))
         except WarmloopError as error:
             self._queue.post(Failed(effect, cause=str(error)))
         except Exception as error:
@@ -128,18 +135,25 @@ class EffectRunner:
                 return await self._start(effect.epoch)
             case fx.StartTrainer() | fx.StartFallback():
                 allocation = self._allocations[effect.epoch]
-                allocation.trainer = await allocation.runtime.start_trainer()
+                allocation.trainers = await allocation.runtime.start_trainer()
             case fx.StopTrainer():
                 allocation = self._allocations[effect.epoch]
-                allocation.trainer = None
+                allocation.trainers = ()
                 await allocation.runtime.stop_trainer()
             case fx.Attach():
-                await self._tenants.attach(effect.tenant, self._allocations[effect.epoch].trainer)
+                trainers = self._allocations[effect.epoch].trainers
+                await self._tenants.attach(effect.tenant, trainers[effect.home.index] if effect.home else None)
             case fx.Detach():
                 await self._tenants.detach(effect.tenant, save=effect.save)
             case fx.Release():
                 await self._release(effect)
-            case fx.IdleTimer() | fx.Backoff():
+            case fx.ReleaseReplica():
+                await self._until_cancelled_effects_end()
+                await self._tenants.evict(effect.runs)
+                await self._allocations[effect.epoch].runtime.release_replica(effect.replica.index)
+            case fx.StartReplica():
+                await self._allocations[effect.epoch].runtime.start_replica(effect.replica.index)
+            case fx.IdleTimer() | fx.Backoff() | fx.ReplicaBackoff() | fx.BalanceTimer():
                 await anyio.sleep(effect.delay_s)
         return None
 
@@ -147,8 +161,7 @@ class EffectRunner:
         if self._claim:
             await self._claim.take(await self._placement.demand())
         runtime = await self._placement.start(epoch, partial(self._need_fallback, epoch))
-        allocation = self._allocations[epoch] = _Allocation(runtime)
-        self._tasks.start_soon(self._watch, allocation)
+        self._allocations[epoch] = _Allocation(runtime)
         return RuntimeInfo(epoch, runtime.placement_group, runtime.proxy_url)
 
     async def _need_fallback(self, epoch: int) -> None:
@@ -157,15 +170,37 @@ class EffectRunner:
         except OverloadedError as error:
             raise WorkerLostError(str(error)) from error
 
-    async def _watch(self, allocation: _Allocation) -> None:
-        with allocation.watcher:
-            self._queue.post(RuntimeLost(allocation.runtime.epoch, cause=await allocation.runtime.lost()))
+    def _watch_what_started(self, effect: fx.SlowEffect) -> None:
+        """Begins to watch for losses. That follows the start's `Done`, or the machine would take them for stale."""
+        if isinstance(effect, fx.StartRuntime):
+            watched = [None, *map(ReplicaId, range(self._placement.replicas))]
+        elif isinstance(effect, fx.StartReplica):
+            watched = [effect.replica]
+        else:
+            return
+        allocation = self._allocations[effect.epoch]
+        for replica in watched:
+            scope = anyio.CancelScope()
+            allocation.watchers.add(scope)
+            self._tasks.start_soon(self._watch, allocation, replica, scope)
+
+    async def _watch(self, allocation: _Allocation, replica: ReplicaId | None, scope: anyio.CancelScope) -> None:
+        runtime = allocation.runtime
+        with scope:
+            if replica:
+                self._queue.post(ReplicaLost(runtime.epoch, replica, cause=await runtime.replica_lost(replica.index)))
+            else:
+                self._queue.post(RuntimeLost(runtime.epoch, cause=await runtime.lost()))
+        allocation.watchers.discard(scope)
+
+    async def _until_cancelled_effects_end(self) -> None:
+        """Waits for the cancelled effects, so that none of them allocates or attaches after a release."""
+        for running in [running for running in self._running.values() if running.scope.cancel_called]:
+            await running.ended.wait()
 
     async def _release(self, release: fx.Release) -> None:
         async with self._freeing:
-            # The cancelled effects must end first, so that none of them allocates or attaches after the release.
-            for running in [running for running in self._running.values() if running.scope.cancel_called]:
-                await running.ended.wait()
+            await self._until_cancelled_effects_end()
             with anyio.move_on_after(self._drain_timeout_s) as deadline:
                 await self._tenants.close_all(save=release.save)
             if deadline.cancelled_caught:
@@ -181,5 +216,6 @@ class EffectRunner:
 
     async def _free(self, epoch: int) -> None:
         if allocation := self._allocations.pop(epoch, None):
-            allocation.watcher.cancel()
+            for watcher in allocation.watchers:
+                watcher.cancel()
             await allocation.runtime.release()

@@ -8,7 +8,7 @@ from msgspec import field
 from engine.records.base import Array, Record
 from engine.records.images import Images
 from engine.records.sampling import Candidates
-from engine.records.weights import AdapterSpec, Stored, Version
+from engine.records.weights import AdapterSpec, Peer, Stored, Version
 
 Optimizer: TypeAlias = Literal["adamw", "dimuon"]
 
@@ -104,6 +104,10 @@ class ForwardBackward(Record, frozen=True):
     images: Images | None = None
     # A step names this batch by its position in the journal.
     position: int = 0
+    # These replicas may compute parts of the batch. The run's home chooses among them, and the result is the same.
+    helpers: tuple[Peer, ...] = ()
+    # The batch may have crashed a replica, so it gets no helpers.
+    is_suspect: bool = False
 
 
 class OptimStep(Record, frozen=True):

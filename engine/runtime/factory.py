@@ -64,6 +64,10 @@ class _Placement:
     on_longest_sequence: Callable[[int], None] | None
     can_prewarm = True
 
+    @property
+    def replicas(self) -> int:
+        return self.plan.worker.trainer_replicas
+
     async def demand(self) -> Demand:
         return {**memory_demand(self.plan, uses_gpu(self.plan.worker)), **await self.cluster.demand()}
 

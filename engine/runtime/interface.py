@@ -1,7 +1,7 @@
 """The protocols through which the server uses runtimes, whether the workers are its children or run under Ray."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Protocol, TypeAlias
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 from engine.records.sampling import Progress
 from engine.records.wire import Command, Result
@@ -21,6 +21,10 @@ class Pending(Protocol):
     def device_s(self) -> float:
         """The seconds of device time that the command took, once its reply has come."""
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether the command has ended in `WorkerLostError`."""
+
     async def result(self) -> Result:
         """Returns the command's result, or raises its own error or `WorkerLostError`."""
 
@@ -35,6 +39,16 @@ class Link(Protocol):
         self, command: Command, on_progress: Callable[[Progress], None] | None = None, *, user: str = ""
     ) -> Pending:
         """Sends a command on behalf of `user`. It never waits, so commands arrive in the order of these calls."""
+
+
+class ReplicaStatus(NamedTuple):
+    """What the server knows of a replica without asking it."""
+
+    pids: tuple[int, ...]
+    # So many sequences have been sent to it since the runtime started.
+    routed_sequences: int
+    # It has work, but has stopped answering.
+    is_stalled: bool
 
 
 class Runtime(Protocol):
@@ -54,10 +68,16 @@ class Runtime(Protocol):
 
     @property
     def sampler(self) -> Link:
-        """The link to `proxy_url`. It takes `Sample`, `Detach` and `Inspect`."""
+        """The link to `proxy_url`. It takes `Sample` and `Detach`."""
 
-    async def start_trainer(self) -> Link:
-        """Returns the link to the started trainer, or raises `StartupError`.
+    @property
+    def inspectable(self) -> Sequence[Link]:
+        """The links that answer `Inspect`: one for each replica, or only vLLM's."""
+
+    def replica_status(self, replica: int) -> ReplicaStatus: ...
+
+    async def start_trainer(self) -> Sequence[Link]:
+        """Starts the trainer, and returns the link for each replica's runs, or raises `StartupError`.
 
         A start that fails or is cancelled leaves no trainer behind.
         """
@@ -65,12 +85,21 @@ class Runtime(Protocol):
     async def stop_trainer(self) -> None: ...
 
     async def lost(self) -> str:
-        """Waits until a process or the placement group fails, and returns what happened."""
+        """Waits until a process that belongs to no replica fails, and returns what happened."""
+
+    async def replica_lost(self, replica: int) -> str:
+        """Waits until one of the replica's processes fails or they hang, and returns what happened."""
+
+    async def release_replica(self, replica: int) -> None:
+        """Ends a lost replica's processes. Call it once its runs' lanes are closed, since it forgets their versions."""
+
+    async def start_replica(self, replica: int) -> None:
+        """Starts a released replica again, or raises `StartupError`. If it fails, the replica stays released."""
 
     async def release(self) -> None:
         """Frees everything. It is safe to repeat, and never fails, because it kills what outlasts a deadline.
 
-        Call it only after any `start_trainer` has ended.
+        Call it only after any other start has ended.
         """
 
 
@@ -80,6 +109,10 @@ class Placement(Protocol):
     @property
     def can_prewarm(self) -> bool:
         """Whether a runtime can sample before any tenant has come."""
+
+    @property
+    def replicas(self) -> int:
+        """The number of replicas in each runtime."""
 
     async def demand(self) -> Demand:
         """Returns the shares of devices that the next runtime will take."""

@@ -53,6 +53,8 @@ class PlacementPlan:
             changes["numerics"] = "fast"
         if settings.sampler == "vllm" and settings.sampler_gpus == "shared":
             changes["memory_fraction"] = _share_beside_vllm(worker.memory_fraction, vllm_share(settings))
+        if settings.ray_gpu_share:
+            changes["memory_fraction"] = _share_of_shared_gpu(settings, worker)
         is_share_given = bool(worker.memory_fraction or (settings.sampler == "vllm" and settings.vllm_memory_fraction))
         worker = worker.model_copy(update=changes)
         plan = cls(settings, worker, versions_dir.absolute(), scratch_dir.absolute(), is_share_given=is_share_given)
@@ -102,6 +104,17 @@ def _share_beside_vllm(asked: float | None, vllm: float) -> float:
             "lower it, or pass --sampler-gpus separate"
         )
     return share
+
+
+def _share_of_shared_gpu(settings: PlacementSettings, worker: WorkerSettings) -> float:
+    """Returns the share of a GPU's memory for a replica that Ray puts beside others. Ray itself enforces no limit."""
+    share = settings.ray_gpu_share
+    assert share
+    if settings.placement != "ray" or settings.sampler != "builtin" or worker.tensor_parallel_size > 1:
+        raise StartupError("--ray-gpu-share needs --placement ray, --sampler builtin and --tensor-parallel-size 1")
+    if worker.memory_fraction and worker.memory_fraction > share:
+        raise StartupError(f"--memory-fraction {worker.memory_fraction} is more than --ray-gpu-share {share}")
+    return worker.memory_fraction or _GPU_SHARE * share
 
 
 def _refuse_beside_vllm(worker: WorkerSettings) -> None:

@@ -90,6 +90,7 @@ class ProcessSet:
         """Stops watching, and fails every call. A peer on a lost machine would never close the connection."""
         for watcher in self._watchers:
             watcher.cancel()
+        self._watchers = []
         if self._link:
             self._link.close(reason)
 

@@ -31,6 +31,13 @@ class PlacementSettings(BaseModel):
         description="The number of CPUs to reserve for each copy of the model. If unset, it is one for each device, "
         "or an equal share of a private Ray's.",
     )
+    ray_gpu_share: float | None = Field(
+        default=None,
+        gt=0,
+        lt=1,
+        description="The share of a GPU to reserve for each replica, so that Ray can put several on one. If unset, a "
+        "replica has whole GPUs.",
+    )
     ray_timeout: float = Field(
         default=30, gt=0, description="How many seconds to wait for the Ray cluster to answer, and for it to have room."
     )

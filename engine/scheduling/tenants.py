@@ -1,7 +1,7 @@
 """This module holds a model's open tenants, and carries out what the state machine decides for them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from engine.runtime.interface import Link
 from engine.scheduling.accounts.presence import Client
 from engine.scheduling.queue.job import Job
 from engine.scheduling.queue.lane import LaneContext
+from engine.scheduling.sampling.lane import SamplingLane
 from engine.scheduling.tenant import LifecycleRequest, Tenant
 from engine.store import Run
 
@@ -105,7 +106,8 @@ class Tenants:
         if tenant := self.find(tenant_id):
             await self._park([tenant], save=save)
         owner, trainer = self._slots.pop(tenant_id, ("", None))
-        for call in [link.send(Detach(tenant_id), user=owner) for link in {trainer, self._context.route.link} if link]:
+        links = dict.fromkeys([trainer, self._context.route.link])
+        for call in [link.send(Detach(tenant_id), user=owner) for link in links if link]:
             await call.result()
 
     async def close_all(self, *, save: bool) -> None:
@@ -113,9 +115,21 @@ class Tenants:
 
         Without `save`, the runtime is taken to have crashed. This never fails, and may be cancelled.
         """
-        culprit = None if save else self._context.admission.quarantine.crashed()
+        quarantine = self._context.admission.quarantine
+        culprit = None if save else quarantine.crashed(quarantine.in_flight)
         self._slots.clear()
         await self._park(list(self), save=save)
+        if culprit:
+            self._fail_if_struck_out(culprit)
+
+    async def evict(self, run_ids: Collection[str]) -> None:
+        """Parks the runs of a replica that has been lost. The samples that it had are sent again by their own lanes."""
+        lanes = [lane for tenant in self for lane in tenant.lanes]
+        lost = {job for lane in lanes for job, attempt in lane.in_flight.items() if attempt.call.is_lost}
+        culprit = self._context.admission.quarantine.crashed(lost)
+        for run_id in run_ids:
+            self._slots.pop(run_id, None)
+        await self._park([tenant for run_id in run_ids if (tenant := self.find(run_id))], save=False)
         if culprit:
             self._fail_if_struck_out(culprit)
 
@@ -208,6 +222,10 @@ class Tenants:
         error = ServerError(f"this request stopped the worker {culprit.strikes} times while it ran alone")
         tenant = self.find(culprit.lane.tenant)
         if culprit.pending and culprit.strikes >= _STRIKES:
-            culprit.lane.fail(culprit, error)
+            if isinstance(culprit.lane, SamplingLane):
+                # After the loss of one replica, its lane is still open and has it in flight.
+                culprit.lane.cancel(culprit, error)
+            else:
+                culprit.lane.fail(culprit, error)
         elif culprit.strikes >= _REPLAY_STRIKES and tenant and tenant.training:
             tenant.training.give_up(error)

@@ -1,6 +1,8 @@
 """Finds the memory and open files that this process may use, which in a container is less than the machine has."""
 
+import os
 import resource
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,6 +30,11 @@ def memory_bytes(root: Path = Path("/")) -> int:
             with suppress(OSError, ValueError):
                 limits.append(int((root / "sys/fs/cgroup" / mount / folder / name).read_text()))
     return int(min(limits))
+
+
+def usable_cores() -> int:
+    """Returns the number of cores that this process may run on. macOS cannot confine a process to some."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def raise_open_files() -> int:

@@ -17,13 +17,14 @@ class Backend:
     can_prewarm = True
     epoch = 0
 
-    def __init__(self, script=()):
+    def __init__(self, script=(), replicas=1):
+        self.replicas = replicas
         self.script = iter(script)
         self.breaches = []  # kept, since the runner turns an effect's own assertion into a `Failed`
         self.allocated = {}
         self.published = []
         self.url = self.route = None
-        self.slots = set()
+        self.slots = {}  # Each tenant is mapped to its home's link, or to None.
         self.disk_is_full = False
 
     @contextmanager
@@ -83,11 +84,17 @@ class Backend:
     async def attach(self, tenant, trainer):
         self.expect(tenant not in self.slots, "two slots for one tenant")
         await self.step(ServerError("a damaged snapshot"))
-        self.slots.add(tenant)
+        self.expect(not (trainer and trainer.is_released), "attached to a released replica")
+        self.slots[tenant] = trainer
 
     async def detach(self, tenant, *, save):
         await self.step(WorkerLostError("the worker died"))
-        self.slots.discard(tenant)
+        self.slots.pop(tenant, None)
+
+    async def evict(self, runs):
+        await self.step()
+        for run in runs:
+            self.slots.pop(run, None)
 
     async def close_all(self, *, save):
         await self.step()
@@ -114,6 +121,9 @@ class Runtime:
         self.sampler = self
         self.has_trainer = False
         self.crashed = anyio.Event()
+        self.homes = [
+            SimpleNamespace(crashed=anyio.Event(), is_released=False, send=self.send) for _ in range(backend.replicas)
+        ]
 
     def send(self, command, *, user):
         return SimpleNamespace(result=anyio.lowlevel.checkpoint)
@@ -122,7 +132,7 @@ class Runtime:
         self.backend.expect(not self.has_trainer, "two trainers")
         await self.backend.step(RuntimeError("a bug in placement"))
         self.has_trainer = True
-        return self
+        return self.homes
 
     async def stop_trainer(self):
         await self.backend.step(WorkerLostError("the worker died"))
@@ -131,6 +141,24 @@ class Runtime:
     async def lost(self):
         await self.crashed.wait()
         return "the worker was killed"
+
+    async def replica_lost(self, replica):
+        await self.homes[replica].crashed.wait()
+        return "the replica was killed"
+
+    async def release_replica(self, replica):
+        home = self.homes[replica]
+        self.backend.expect(not any(each is home for each in self.backend.slots.values()), "released under a run")
+        home.is_released = True
+        home.crashed.set()  # This ends a watcher that a failed command has overtaken.
+        home.crashed = anyio.Event()
+        await self.backend.step()
+
+    async def start_replica(self, replica):
+        self.backend.expect(self.homes[replica].is_released, "a replica was started twice")
+        await self.backend.step(StartupError("no room"))
+        self.backend.expect(self.epoch in self.backend.allocated, "a replica was started after the release")
+        self.homes[replica].is_released = False
 
     async def release(self):
         backend = self.backend

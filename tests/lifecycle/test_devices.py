@@ -81,9 +81,12 @@ class Runtime(Worker):
         await anyio.sleep(START_S)
         if self.is_dead:
             raise WorkerLostError("gone")
-        return self
+        return [self]
 
     async def lost(self):
+        await anyio.sleep_forever()
+
+    async def replica_lost(self, replica):
         await self.crashed.wait()
         return "the worker was killed"
 
@@ -96,6 +99,7 @@ class Runtime(Worker):
 
 class Placement:
     can_prewarm = True
+    replicas = 1
 
     def __init__(self, tenths, used):
         self.tenths, self.used = tenths, used

@@ -19,7 +19,7 @@ deeds = st.one_of(
     st.builds(Create, tenants, st.sampled_from(Kind)),
     st.builds(Create, tenants, st.just(Kind.LORA)),
     st.builds(Resume, tenants) | st.builds(Delete, tenants) | st.builds(Expire, tenants),
-    st.sampled_from([Prewarm(), Unload(), "crash", "decline"] * 3 + [Shutdown()]),
+    st.sampled_from([Prewarm(), Unload(), "crash", "decline", 0, 1] * 3 + [Shutdown()]),
 )
 pauses = st.integers(0, 12)
 producers = st.lists(
@@ -32,6 +32,7 @@ scripts = st.lists(st.tuples(pauses, st.sampled_from([False] * 4 + [True])), min
 def no_backoff():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(actions, "FIRST_BACKOFF_S", 0)
+        patch.setattr(actions, "BALANCE_AFTER_S", 0)
         yield
 
 
@@ -50,6 +51,9 @@ async def produce(lifecycle, backend, plan):
         if deed == "crash":
             for runtime in backend.allocated.values():
                 runtime.crashed.set()
+        elif isinstance(deed, int):
+            for runtime in backend.allocated.values():
+                runtime.homes[deed % backend.replicas].crashed.set()
         elif deed == "decline":
             for runtime in list(backend.allocated.values()):
                 with suppress(ServerError, WorkerLostError):
@@ -66,9 +70,11 @@ async def produce(lifecycle, backend, plan):
 
 
 @settings(max_examples=80)
-@given(producers, scripts, st.booleans(), st.booleans(), st.sampled_from([None, 0]))
-async def test_concurrent_producers_all_get_answers_and_nothing_leaks(plans, script, prewarm, keep_warm, idle_timeout):
-    backend = Backend(script)
+@given(producers, scripts, st.booleans(), st.booleans(), st.sampled_from([None, 0]), st.integers(1, 3))
+async def test_concurrent_producers_all_get_answers_and_nothing_leaks(
+    plans, script, prewarm, keep_warm, idle_timeout, replicas
+):
+    backend = Backend(script, replicas)
     flags = {"prewarm_inference": prewarm, "keep_runtime_warm_on_last_unload": keep_warm, "idle_timeout": idle_timeout}
     with capture_logs(), anyio.fail_after(30), backend.lifecycle(**flags) as opened:
         async with opened as lifecycle, anyio.create_task_group() as tasks:

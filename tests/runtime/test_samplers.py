@@ -125,14 +125,14 @@ def tied_model(tmp_path_factory):
 async def builtin(tied_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("builtin")
     async with placement_for(tied_model, folder) as placement, started(placement) as runtime:
-        yield Rig(tied_model, folder, runtime, await runtime.start_trainer())
+        yield Rig(tied_model, folder, runtime, *await runtime.start_trainer())
 
 
 @pytest.fixture(scope="module")
 async def vllm(tied_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm")
     async with placement_for(tied_model, folder, **SMALL_VLLM) as placement, started(placement) as runtime:
-        yield Rig(tied_model, folder, runtime, await runtime.start_trainer())
+        yield Rig(tied_model, folder, runtime, *await runtime.start_trainer())
 
 
 @pytest.fixture(params=["builtin", pytest.param("vllm", marks=needs_vllm)])

@@ -79,6 +79,10 @@ class Call:
         self.answer = answer
         self.settled.set()
 
+    @property
+    def is_lost(self):
+        return self.settled.is_set() and isinstance(self.answer, WorkerLostError)
+
     async def result(self):
         await self.settled.wait()
         if isinstance(self.answer, Exception):

@@ -1,11 +1,12 @@
 import anyio
+import numpy as np
 import pytest
 
 from engine.records.errors import ConflictError, Failure, NotFoundError, OverloadedError, ServerError, UserError
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint
-from engine.records.sampling import Progress
+from engine.records.sampling import Completion, Progress
 from engine.records.weights import AdapterSpec
-from tests.scheduling.rig import SPEC, STEP, Rig, batch, history, idle, noise, sample, step
+from tests.scheduling.rig import SPEC, STEP, Rig, batch, history, noise, sample, step
 
 pytestmark = pytest.mark.anyio
 
@@ -189,22 +190,33 @@ async def test_a_direct_sample_is_freed_when_its_caller_leaves(tmp_path):
         assert len(rig.scheduler.futures) == 0
 
 
-async def test_a_stream_is_sent_again_only_if_it_has_not_begun(tmp_path):
-    seen = []
+@pytest.mark.parametrize("redrawn", [[1, 2, 3], [1, 9, 3]], ids=["the same tokens", "other tokens"])
+async def test_a_stream_goes_on_after_a_crash_if_the_same_tokens_are_drawn_again(tmp_path, redrawn):
+    seen, errors = [], []
+
+    def progress(tokens):
+        return Progress(0, Completion(np.array(tokens, np.int32), -np.array(tokens, np.float32), None))
 
     async def stream():
-        with pytest.raises(ServerError, match="middle of this stream"):
+        try:
             await rig.lanes.sampling.run("ada", None, sample(), seen.append)
+        except ServerError as error:
+            errors.append(str(error))
 
     async with Rig(tmp_path) as rig, anyio.create_task_group() as tasks:
         tasks.start_soon(stream)
         await rig.grant()
+        rig.worker.calls[0].on_progress(progress([1, 2]))
         await rig.crash()
         await rig.grant()
-        rig.worker.calls[0].on_progress(Progress(0, None))
-        await rig.crash()
-        await idle()
-    assert len(seen) == 1
+        rig.worker.calls[0].on_progress(progress(redrawn[:1]))
+        rig.worker.calls[0].on_progress(progress(redrawn[1:]))
+        rig.worker.answer(rig.worker.calls[0])
+    streamed = [(each.gained.tokens.tolist(), each.gained.logprobs.tolist()) for each in seen]
+    if redrawn == [1, 2, 3]:
+        assert (streamed, errors) == ([([1, 2], [-1, -2]), ([3], [-3])], [])
+    else:
+        assert streamed == [([1, 2], [-1, -2])] and "middle of this stream" in errors[0]
 
 
 async def test_a_silent_client_is_expired_and_can_return(tmp_path):

@@ -2,13 +2,15 @@
 
 from itertools import product
 
-from statemachine.terms import Kind, Policy
+from statemachine.effects import BalanceTimer, IdleTimer, StartReplica
+from statemachine.terms import Kind, Policy, ReplicaId
 from tests.statemachine.world import INFALLIBLE
 
 TENANTS = ["a", "b", "c"]
 KINDS = [Kind.LORA, Kind.SAMPLER, Kind.FULL]
 POLICIES = [
-    Policy(prewarm, keep_warm, idle_timeout_s, strike_limit=2)
+    Policy(prewarm, keep_warm, idle_timeout_s, strike_limit=2, replicas=replicas)
+    for replicas in (1, 2, 3)
     for prewarm, keep_warm, idle_timeout_s in product([False, True], [True, False], [None, 60.0])
 ]
 STORED = [(), (("a", Kind.LORA, False),), (("a", Kind.FULL, True), ("b", Kind.SAMPLER, False))]
@@ -53,6 +55,27 @@ def lose(world, pick):
     world.lose(world.epoch - pick([0, 1]))
 
 
+def lose_replica(world, pick):
+    world.lose_replica(world.epoch - pick([0, 0, 0, 1]), pick([*world.replicas] or [ReplicaId(0)]))
+
+
+def crowd(world, pick):
+    """Brings many runs while a replica is down, so that they must be spread out once it is back."""
+    finish_all(world, but=IdleTimer)
+    lose_replica(world, pick)
+    for tenant in [*TENANTS, "d", "e"]:
+        world.create(tenant, Kind.LORA)
+    finish_all(world, but=IdleTimer | pick([StartReplica, BalanceTimer]))
+    for _ in range(3):
+        pick([finish, fail, repeat])(world, pick)
+
+
+def finish_all(world, but):
+    for _ in range(100):
+        if effects := [effect for effect in world.effects if not isinstance(effect, but)]:
+            world.finish(effects[0])
+
+
 def end_late(world, pick):
     if world.cancelled:
         world.end_late(pick(world.cancelled), succeeds=pick([True, False]))
@@ -60,7 +83,7 @@ def end_late(world, pick):
 
 def repeat(world, pick):
     if world.reported:
-        world.repeat(pick(world.reported))
+        world.repeat(pick(world.reported[-pick([5, 1000]) :]))
 
 
 def rest(world, pick):
@@ -76,5 +99,7 @@ MOVES = [
     operate,
     fail,
     lose,
+    lose_replica,
+    crowd,
     end_late,
 ]

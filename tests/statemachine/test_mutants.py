@@ -28,7 +28,7 @@ def walk(table, walks=WALKS):
 
 def assert_caught(table):
     # A lookup that a missing guard lets through counts too.
-    with pytest.raises((AssertionError, KeyError, StopIteration)):
+    with pytest.raises((AssertionError, LookupError, StopIteration)):
         walk(table)
 
 
@@ -75,6 +75,15 @@ def keep_a_failed_create(data, failed):
     data.tenants.change(failed.effect.tenant, deleted=bool(data.tenants[failed.effect.tenant].deletes))
 
 
+def place_on_the_first_replica(data, _):
+    attach = data.outbox[-1]
+    data.outbox[-1] = data.awaited[attach.ticket] = replace(attach, home=data.replicas[0].id)
+
+
+def reuse_the_replicas_id(data, done):
+    data.replicas[done.effect.replica.index].id = replace(done.effect.replica, restarts=0)
+
+
 @pytest.mark.parametrize(
     ("action", "mistake"),
     [
@@ -84,6 +93,8 @@ def keep_a_failed_create(data, failed):
         (actions.unpin, leave_the_pin_set),
         (actions.drain_and_strike, forgive_strikes),
         (actions.fail_tenant, keep_a_failed_create),
+        (actions.attach_lora, place_on_the_first_replica),
+        (actions.note_replica_up, reuse_the_replicas_id),
     ],
 )
 def test_a_mistaken_action_is_caught(action, mistake):

@@ -5,12 +5,21 @@ import sys
 import pytest
 
 from statemachine.data import Data
-from statemachine.effects import Attach, Backoff, Release, StartFallback, StartRuntime, StartTrainer, StopTrainer
+from statemachine.effects import (
+    Attach,
+    Backoff,
+    Release,
+    ReleaseReplica,
+    StartFallback,
+    StartRuntime,
+    StartTrainer,
+    StopTrainer,
+)
 from statemachine.events import Create, Delete, Resume
 from statemachine.machine import Machine
 from statemachine.reports import Done
 from statemachine.tenants import TenantState, TenantStates
-from statemachine.terms import Kind, Outcome, Policy, State
+from statemachine.terms import Kind, Outcome, Policy, ReplicaId, State
 from tests.statemachine.world import World, runtime_of
 
 
@@ -117,6 +126,45 @@ def test_a_model_that_never_loads_fails_the_request_after_growing_pauses():
     assert world.outcomes[create] is Outcome.FAILED
     assert pauses == [0.1, 0.2, 0.4]
     assert not (world.effects or world.clients)
+
+
+def test_a_lost_replicas_runs_move_and_come_back_while_the_others_stay():
+    world = World(Policy(replicas=2))
+    for tenant in "abcd":
+        world.create(tenant, Kind.LORA)
+    world.come_to_rest()
+    assert [world.homes[tenant].index for tenant in "abcd"] == [0, 1, 0, 1]
+
+    world.lose_replica(1, ReplicaId(0))
+    assert effects(world) == [ReleaseReplica] and world.effects[0].runs == ("a", "c")
+    world.resume("a"), world.resume("c")
+    world.finish(*world.effects)
+    assert [world.homes[tenant].index for tenant in "abcd"] == [1, 1, 1, 1]
+    world.come_to_rest()
+    assert (world.live, world.published) == (1, {1})
+    assert [world.homes[tenant] for tenant in "abcd"] == [ReplicaId(0, restarts=1), ReplicaId(1)] * 2
+
+
+def test_a_replica_that_never_starts_again_is_tried_after_growing_pauses_and_stops_nobody():
+    world = serving(replicas=2)
+    world.lose_replica(1, ReplicaId(1))
+    world.finish(*world.effects)
+    pauses = []
+    for _ in range(3):
+        pauses.append(world.effects[0].delay_s)
+        world.finish(*world.effects)
+        world.fail(*world.effects)
+    assert (pauses, world.slots, world.live) == ([0.1, 0.2, 0.4], {"a": "attached"}, 1)
+
+
+def test_a_run_whose_attach_kills_one_replica_after_another_fails_alone():
+    world = serving(replicas=3, strike_limit=2)
+    create = world.create("poison", Kind.LORA)
+    for _ in range(2):
+        assert create in world.pending
+        world.lose_replica(1, world.homes["poison"])
+        world.finish(next(effect for effect in world.effects if isinstance(effect, ReleaseReplica)))
+    assert (world.outcomes[create], world.slots) == (Outcome.FAILED, {"a": "attached"})
 
 
 def lines_run_for_one_visit(crowd):

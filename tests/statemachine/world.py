@@ -10,13 +10,13 @@ from statemachine import effects as fx
 from statemachine.data import Data
 from statemachine.events import Create, Delete, Expire, NeedFallback, Prewarm, Resume, Settle, Shutdown, Unload
 from statemachine.machine import Machine
-from statemachine.reports import Done, Failed, RuntimeLost
+from statemachine.reports import Done, Failed, ReplicaLost, RuntimeLost
 from statemachine.row import Row
 from statemachine.table import ANY, TABLE
 from statemachine.tenants import TenantState, TenantStates
-from statemachine.terms import Kind, Outcome, RuntimeInfo, State
+from statemachine.terms import Kind, Outcome, ReplicaId, RuntimeInfo, State
 
-INFALLIBLE = (fx.Release, fx.IdleTimer, fx.Backoff)
+INFALLIBLE = (fx.Release, fx.IdleTimer, fx.Backoff, fx.ReplicaBackoff, fx.BalanceTimer)
 
 
 @dataclass
@@ -57,6 +57,9 @@ class World:
         self.published = set()
         self.trainer = "off"
         self.slots = {}
+        self.replicas = {}  # The live runtime's replicas, each mapped to its phase.
+        self.homes = {}
+        self.moving = None
         self.dedicated = False
         self.pinned = self.timer_fired = self.closing = self.exited = False
 
@@ -130,6 +133,15 @@ class World:
             case fx.StartRuntime():
                 self.allocated.add(effect.epoch)
                 self.live, self.timer_fired = effect.epoch, False
+                self.replicas = {ReplicaId(index): "up" for index in range(self.policy.replicas)}
+            case fx.ReleaseReplica():
+                for run in effect.runs:
+                    self._vacate(run)
+                self.replicas[effect.replica] = "released"
+            case fx.ReplicaBackoff():
+                self.replicas[effect.replica] = "rested"
+            case fx.StartReplica():
+                self.replicas[effect.replica] = "up"
             case fx.StartTrainer() | fx.StartFallback():
                 self.trainer = "up"
             case fx.StopTrainer():
@@ -138,7 +150,10 @@ class World:
                 self.slots[effect.tenant] = "attached"
                 self.clients[effect.tenant].has_state = True
             case fx.Detach():
-                del self.slots[effect.tenant]
+                self._vacate(effect.tenant)
+                client = self.clients[effect.tenant]
+                if self.moving == effect.tenant and (client.away or client.deleted):
+                    self.moving = None
             case fx.Release():
                 self.allocated.discard(effect.epoch)
             case fx.IdleTimer():
@@ -148,14 +163,32 @@ class World:
     def fail(self, effect):
         self.effects.remove(effect)
         if isinstance(effect, fx.Attach):
-            del self.slots[effect.tenant]
+            self._vacate(effect.tenant)
+        elif isinstance(effect, fx.StartReplica):
+            self.replicas[effect.replica] = "released"
         elif isinstance(effect, fx.StartFallback):
             self.trainer = "off"
-        self._report(Failed(effect, cause="it broke"), fault=not isinstance(effect, fx.Attach | fx.StartFallback))
+        is_contained = isinstance(effect, fx.Attach | fx.StartFallback | fx.StartReplica)
+        self._report(Failed(effect, cause="it broke"), fault=not is_contained)
 
     def lose(self, epoch):
         real = epoch == self.epoch and bool(self.live or self._running(fx.StartRuntime))
         self._deliver(RuntimeLost(epoch, cause="it broke"), fault=real, stale=not real)
+
+    def lose_replica(self, epoch, replica):
+        real = epoch == self.live and self.replicas.get(replica) == "up"
+        is_last = real and self._up() == [replica]
+        if real and not is_last:
+            self.replicas[replica] = "lost"
+            for request in self.pending:
+                self.pending[request] += self.homes.get(self._party(request)) == replica
+        # A report that is not true yet could come true, and so cannot be repeated as a stale one.
+        send = self._report if real else self._deliver
+        send(ReplicaLost(epoch, replica, cause="it broke"), fault=is_last, stale=not real)
+
+    def _vacate(self, tenant):
+        del self.slots[tenant]
+        self.homes.pop(tenant, None)
 
     def end_late(self, effect, succeeds):
         self.cancelled.remove(effect)
@@ -198,6 +231,8 @@ class World:
             assert all([type(e) for e in t.effects] == [fx.Discard] for t in transitions), "a stale event counted"
         if fault:
             assert self._running(fx.Release) and self._running(fx.Backoff), "a fault was ignored"
+        if isinstance(event, ReplicaLost) and not (fault or stale):
+            assert self.live, "one replica's loss stopped the others"
         self._check()
 
     def _settles_for_ever(self, *_):
@@ -214,6 +249,8 @@ class World:
         match effect:
             case fx.CancelEffect(slow):
                 assert slow in self.effects and not isinstance(slow, fx.Release)
+                is_spared = isinstance(slow, fx.Attach | fx.Detach) and self.replicas.get(slow.home) != "lost"
+                assert not (is_spared and self.url), "work on a healthy replica was cancelled"
                 self.effects.remove(slow)
                 self.cancelled.append(slow)
             case fx.Discard(epoch):
@@ -262,6 +299,7 @@ class World:
         assert self._fault or self._asked(Unload, Shutdown) or spent or unwanted, "a release without a reason"
         assert effect.save != self._fault
         self.live, self.trainer, self.slots, self.dedicated = None, "off", {}, False
+        self.replicas, self.homes, self.moving = {}, {}, None
 
     def _begin_inside(self, effect):
         match effect:
@@ -278,7 +316,14 @@ class World:
                 self.trainer = "stopping"
             case fx.Attach(tenant=tenant):
                 client = self.clients[tenant]
-                assert tenant in self._waiting() and tenant not in self.slots
+                assert (tenant in self._waiting() or tenant == self.moving) and tenant not in self.slots
+                assert (effect.home is None) == (client.kind is Kind.SAMPLER)
+                if effect.home:
+                    assert effect.home in self._up(), "placed on a replica that is not up"
+                    assert self._runs_on(effect.home) == min(map(self._runs_on, self._up())), "placed unevenly"
+                    self.homes[tenant] = effect.home
+                if tenant == self.moving:
+                    self.moving = None
                 assert not self.dedicated, "attached to a full fine-tune's runtime"
                 assert client.kind is Kind.SAMPLER or self.trainer == "up"
                 assert client.kind is not Kind.FULL or not self.slots, "full fine-tuning shares the runtime"
@@ -286,9 +331,29 @@ class World:
                 self.dedicated = client.kind is Kind.FULL
             case fx.Detach(tenant=tenant):
                 client = self.clients[tenant]
-                assert self.slots[tenant] == "attached" and (client.away or client.deleted)
+                assert self.slots[tenant] == "attached" and effect.home == self.homes.get(tenant)
+                if not (client.away or client.deleted):
+                    assert isinstance(self._event.effect, fx.BalanceTimer) and not self.moving
+                    assert self._runs_on(effect.home) - min(map(self._runs_on, self._up())) >= 2, "a needless move"
+                    self.moving = tenant
                 assert effect.save == (self._trains([tenant]) and not client.deleted)
                 self.slots[tenant] = "detaching"
+            case fx.ReleaseReplica(replica=replica):
+                assert self.replicas[replica] == "lost"
+                assert set(effect.runs) == {run for run, home in self.homes.items() if home == replica}
+                assert not any(getattr(each, "home", None) == replica for each in self.effects)
+                self.replicas[replica] = "releasing"
+                self.slots |= dict.fromkeys(effect.runs, "evicting")
+                if self.moving in effect.runs:
+                    self.moving = None
+            case fx.ReplicaBackoff():
+                assert self.replicas[effect.replica] == "released" and effect.delay_s > 0
+                self.replicas[effect.replica] = "backing off"
+            case fx.StartReplica(replica=replica):
+                assert self.replicas.pop(ReplicaId(replica.index, replica.restarts - 1)) == "rested"
+                self.replicas[replica] = "starting"
+            case fx.BalanceTimer():
+                assert self._gap() >= 2 and not (self._running(fx.BalanceTimer) or self.moving)
             case fx.IdleTimer():
                 assert effect.delay_s == self.policy.idle_timeout_s
 
@@ -336,6 +401,9 @@ class World:
         else:
             assert self.state is (State.DRAINING if self._running(fx.Release) else State.COLD)
         assert bool(self.url) == bool(self.live)
+        assert bool(self.live) == bool(self._up()), "a runtime without a replica"
+        assert not {"lost", "released", "rested"} & set(self.replicas.values()), "a replica was left as it was"
+        assert self.moving is None or self.slots.get(self.moving) == "detaching", "a move was dropped"
         if occupied:
             self.timer_fired = False
         idling = self.state is State.WARM_IDLE and self._lingering and self.policy.idle_timeout_s is not None
@@ -351,6 +419,7 @@ class World:
         assert not any(client.deleted for client in self.clients.values()), "a deleted tenant stayed"
         assert not any(self.clients[tenant].away for tenant in self.slots), "an away tenant kept its slot"
         assert self.exited == self.closing
+        assert not self.live or (len(self._up()) == self.policy.replicas and self._gap() <= 1)
         assert self.live or not self.pinned
         if self.live and not self.slots:
             assert not self.dedicated, "the runtime survived full fine-tuning"
@@ -359,6 +428,16 @@ class World:
     @property
     def _lingering(self):
         return self.policy.keep_warm and not self.timer_fired
+
+    def _up(self):
+        return [replica for replica, phase in self.replicas.items() if phase == "up"]
+
+    def _runs_on(self, replica):
+        return list(self.homes.values()).count(replica)
+
+    def _gap(self):
+        runs = [self._runs_on(replica) for replica in self._up()]
+        return max(runs) - min(runs)
 
     def _present(self):
         return [client for client in self.clients.values() if not (client.away or client.deleted)]

@@ -11,13 +11,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, PROCESS_COLLECTOR, generate_l
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from engine.api.admin.runtime import measure_usage
+from engine.api.admin.inspection import measure_usage
 from engine.api.admin.viewer import Viewer
 from engine.api.common.services import services_of
 from engine.lifecycle.lifecycle import Lifecycle
 from engine.lifecycle.models import ServedModel
 from engine.records.wire import Usage
 from statemachine import Kind, State
+from statemachine.replicas import ReplicaPhase
 from statemachine.tenants import Phase
 
 router = APIRouter()
@@ -28,7 +29,7 @@ async def metrics(request: Request, _: Viewer) -> Response:
     services = services_of(request)
     usages = await asyncio.gather(*(measure_usage(model.lifecycle) for model in services.models))
     by_model = {model.info.name: _of_model(model, usage) for model, usage in zip(services.models, usages, strict=True)}
-    families = _labelled(by_model) if len(by_model) > 1 else by_model[services.models.first.info.name]
+    families = _merged(by_model, "model")
     store = GaugeMetricFamily(
         "warmloop_store_busy_seconds", "Time spent in transactions", services.store.database.busy_s
     )
@@ -44,21 +45,24 @@ class _Collected(Collector):
         return self.families
 
 
-def _of_model(model: ServedModel, usage: Usage | None) -> list[Metric]:
+def _of_model(model: ServedModel, usages: list[Usage | None]) -> list[Metric]:
+    by_replica = {str(index): list(_of_worker(usage)) if usage else [] for index, usage in enumerate(usages)}
     return [
         *_of_machine(model.lifecycle),
-        *(_of_worker(usage) if usage else ()),
+        *_merged(by_replica, "replica"),
         *model.lanes.metrics.registry.collect(),
     ]
 
 
-def _labelled(by_model: dict[str, list[Metric]]) -> list[Metric]:
-    """Merges the models' metrics into one family for each name, with a `model` label on every sample."""
+def _merged(by_source: dict[str, list[Metric]], label: str) -> list[Metric]:
+    """Merges several sources' metrics into one family for each name. If there is more than one, `label` names it."""
+    if len(by_source) == 1:
+        return next(iter(by_source.values()))
     merged: dict[str, Metric] = {}
-    for model, families in by_model.items():
+    for source, families in by_source.items():
         for family in families:
             samples = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type)).samples
-            samples += [sample._replace(labels=sample.labels | {"model": model}) for sample in family.samples]
+            samples += [sample._replace(labels=sample.labels | {label: source}) for sample in family.samples]
     return list(merged.values())
 
 
@@ -81,6 +85,16 @@ def _of_machine(lifecycle: Lifecycle) -> Iterator[Metric]:
     for kind, phase in product(Kind, Phase):
         tenants.add_metric([kind, phase], counts[kind, phase])
     yield tenants
+
+    up = GaugeMetricFamily("warmloop_replica_up", "1 for a replica that is up", labels=["replica"])
+    runs = GaugeMetricFamily("warmloop_replica_runs", "Runs whose home it is", labels=["replica"])
+    restarts = CounterMetricFamily("warmloop_replica_restarts", "Starts after the epoch's first", labels=["replica"])
+    for replica in data.replicas:
+        label = [str(replica.id.index)]
+        up.add_metric(label, replica.phase is ReplicaPhase.UP)
+        runs.add_metric(label, len(data.tenants.living_on(replica.id.index)))
+        restarts.add_metric(label, replica.id.restarts)
+    yield from (up, runs, restarts)
 
 
 def _of_worker(usage: Usage) -> Iterator[Metric]:

@@ -3,7 +3,6 @@
 import shutil
 from typing import Any
 
-import anyio
 from fastapi import APIRouter, HTTPException, Request
 
 from engine.api.admin.viewer import Viewer
@@ -11,12 +10,11 @@ from engine.api.common.keys import Admin
 from engine.api.common.services import Services, services_of
 from engine.lifecycle.lifecycle import Lifecycle
 from engine.lifecycle.models import ServedModel, ServedModels
-from engine.records.errors import UserError, WarmloopError
-from engine.records.wire import Inspect, Usage
+from engine.records.errors import UserError
 from statemachine import Prewarm, State, Unload
 from statemachine.data import Data, ServicePhase
+from statemachine.replicas import ReplicaState
 
-_INSPECT_TIMEOUT_S = 5
 _LEAST_FREE_BYTES = 1 << 20
 
 router = APIRouter(prefix="/api/v1")
@@ -111,21 +109,23 @@ def _describe(lifecycle: Lifecycle) -> dict[str, Any]:
         "placement_group": data.runtime and data.runtime.placement_group,
         "proxy_url": data.runtime and data.runtime.proxy_url,
         "worker_pids": list(lifecycle.runtime.worker_pids) if lifecycle.runtime else [],
+        "replicas": [_describe_replica(replica, lifecycle) for replica in data.replicas],
         "trainer": data.trainer,
         "pinned": data.pinned,
         "starting": data.starting,
     }
 
 
-async def measure_usage(lifecycle: Lifecycle) -> Usage | None:
-    """Asks the worker for its present usage. Returns None while no worker is up, or if it is too busy to answer."""
-    if lifecycle.data.runtime is None or lifecycle.runtime is None:
-        return None
-    with anyio.move_on_after(_INSPECT_TIMEOUT_S):
-        try:
-            usage = await lifecycle.runtime.sampler.send(Inspect()).result()
-        except WarmloopError:
-            return None
-        assert isinstance(usage, Usage)
-        return usage
-    return None
+def _describe_replica(replica: ReplicaState, lifecycle: Lifecycle) -> dict[str, Any]:
+    assert lifecycle.runtime
+    index = replica.id.index
+    status = lifecycle.runtime.replica_status(index)
+    return {
+        "index": index,
+        "phase": replica.phase,
+        "stalled": status.is_stalled,
+        "restarts": replica.id.restarts,
+        "runs": len(lifecycle.data.tenants.living_on(index)),
+        "routed_sequences": status.routed_sequences,
+        "worker_pids": list(status.pids),
+    }

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from engine.api.admin.runtime import describe_runtime, measure_usage
+from engine.api.admin.inspection import measure_usage, total_usage
+from engine.api.admin.runtime import describe_runtime
 from engine.api.admin.viewer import Viewer
 from engine.api.common.services import services_of
 from engine.scheduling import TenantStatus
@@ -26,7 +27,7 @@ async def status(request: Request, viewer: Viewer, model: str | None = None) -> 
     models = services_of(request).models
     served = models.named(model)
     lifecycle, lanes = served.lifecycle, served.lanes
-    usage = await measure_usage(lifecycle)
+    usage = total_usage(await measure_usage(lifecycle))
     visible = [tenant for tenant in lanes.status() if viewer.admin or tenant.owner == viewer.name]
     listed = {tenant.id for tenant in sorted(visible, key=lambda tenant: bool(tenant.pending))[-_TENANTS_LISTED:]}
     transitions = [asdict(entry) for entry in lifecycle.history.recent]
@@ -62,4 +63,8 @@ async def status(request: Request, viewer: Viewer, model: str | None = None) -> 
 
 def _describe(tenant: TenantStatus, tenants: TenantStates) -> dict[str, Any]:
     known = tenants.get(tenant.id)
-    return vars(tenant) | {"phase": known.phase if known else Phase.PARKED, "away": bool(known and known.away)}
+    return vars(tenant) | {
+        "phase": known.phase if known else Phase.PARKED,
+        "away": bool(known and known.away),
+        "replica": known.home if known else None,
+    }

@@ -34,10 +34,17 @@ def _show(status: dict[str, Any]) -> None:
     if usage := status["usage"]:
         used, limit = usage["memory_bytes"] / _GIB, usage["memory_limit_bytes"] / _GIB
         print(f"Memory: {used:.1f} of {limit:.1f} GiB on {usage['device']}")
+    if len(status["replicas"]) > 1:
+        tables.show(["Replica", "Phase", "Runs", "Sequences sent", "Restarts"], map(_replica, status["replicas"]))
     tables.show(
         ["Tenant", "Owner", "Kind", "Phase", "Requests", "Place", "Step", "Loss"], map(_tenant, status["tenant_list"])
     )
     tables.show(["Time", "Event", "State", "Cause"], map(_transition, status["transitions"][-_TRANSITIONS_SHOWN:]))
+
+
+def _replica(replica: dict[str, Any]) -> list[object]:
+    phase = "not answering" if replica["stalled"] else replica["phase"].replace("_", " ")
+    return [replica["index"], phase, replica["runs"], replica["routed_sequences"], replica["restarts"]]
 
 
 def _tenant(tenant: dict[str, Any]) -> list[object]:

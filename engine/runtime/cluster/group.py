@@ -28,6 +28,9 @@ class DeviceBundle(Protocol):
     def first_device(self) -> int:
         """The index of its first GPU among those that its processes see."""
 
+    async def prepare(self) -> None:
+        """Makes sure that the bundle can run processes, or raises `StartupError`. It may have changed machines."""
+
     async def spawn(self, name: str, module: str, request: str, env_defaults: Mapping[str, str]) -> int:
         """Starts `python -m module` with `request` on its stdin. Returns the pid, or raises `StartupError`."""
 
@@ -45,14 +48,13 @@ class DeviceBundle(Protocol):
 
 
 class PlacementGroup(Protocol):
+    """Reserved bundles. The loss of a bundle, or of the whole group, shows as the exit of its processes."""
+
     @property
     def id(self) -> str: ...
 
     @property
     def bundles(self) -> Sequence[DeviceBundle]: ...
-
-    async def lost(self) -> str:
-        """Waits until the group loses a bundle, and returns what happened."""
 
     async def release(self) -> None:
         """Gives the devices back. It never fails, and takes bounded time."""

@@ -4,8 +4,6 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import anyio
-
 from engine.records.errors import StartupError
 from engine.records.launch import Launched
 from engine.runtime.cluster.group import LOOPBACK
@@ -21,6 +19,9 @@ class LocalBundle:
     def __init__(self, first_device: int = 0) -> None:
         self.first_device = first_device
         self._children: dict[str, Child] = {}
+
+    async def prepare(self) -> None:
+        pass
 
     async def spawn(self, name: str, module: str, request: str, env_defaults: Mapping[str, str]) -> int:
         assert name not in self._children
@@ -49,10 +50,6 @@ class LocalBundle:
 class LocalGroup:
     bundles: Sequence[LocalBundle]
     id: str = field(default_factory=lambda: f"local-{secrets.token_hex(8)}")
-
-    async def lost(self) -> str:
-        await anyio.sleep_forever()
-        raise AssertionError("this machine cannot go away without the server")
 
     async def release(self) -> None:
         pass

@@ -23,14 +23,32 @@ class PendingCall:
         self.device_s = 0.0
         self._on_cancel = on_cancel
         self._settled = asyncio.Event()
-        self._outcome: Result | WarmloopError
+        self._outcome: Result | WarmloopError | None = None
+        self._on_settled: Callable[[Result | WarmloopError], None] | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        return self._outcome is not None
+
+    @property
+    def is_lost(self) -> bool:
+        return isinstance(self._outcome, WorkerLostError)
 
     def settle(self, outcome: Result | WarmloopError) -> None:
         self._outcome = outcome
         self._settled.set()
+        if self._on_settled:
+            self._on_settled(outcome)
+
+    def when_settled(self, callback: Callable[[Result | WarmloopError], None]) -> None:
+        """Has the call's one callback called with its outcome, at once if there already is one."""
+        self._on_settled = callback
+        if self._outcome is not None:
+            callback(self._outcome)
 
     async def result(self) -> Result:
         await self._settled.wait()
+        assert self._outcome is not None
         if isinstance(self._outcome, WarmloopError):
             raise self._outcome
         return self._outcome
@@ -82,6 +100,10 @@ class TcpLink(asyncio.Protocol):
             self._reason = reason
             self._transport.abort()
 
+    @property
+    def is_open(self) -> bool:
+        return not self._transport.is_closing()
+
     async def closed(self) -> str:
         await self._closed.wait()
         return self._reason
@@ -98,9 +120,9 @@ class TcpLink(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._closed.set()
-        for pending in self._calls.values():
+        calls, self._calls = self._calls, {}
+        for pending in calls.values():
             pending.settle(WorkerLostError(self._reason))
-        self._calls.clear()
 
     def _deliver(self, reply: Reply) -> None:
         outcome = reply.outcome

@@ -105,6 +105,10 @@ class _Fallback:
     def device_s(self) -> float:
         return self._pending.device_s
 
+    @property
+    def is_lost(self) -> bool:
+        return self._pending.is_lost
+
     async def result(self) -> Result:
         return await asyncio.shield(self._task)
 

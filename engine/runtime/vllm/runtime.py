@@ -1,16 +1,18 @@
 """A runtime whose vLLM servers and proxy stay, while workers come and go beside them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import structlog
 
 from engine.adapters.serve.family import Family, read_config
+from engine.records.wire import OpenTrainer
 from engine.runtime.cluster.group import PlacementGroup
 from engine.runtime.cluster.local import LocalBundle
 from engine.runtime.interface import AskForTrainer, Link
 from engine.runtime.plan import PlacementPlan
-from engine.runtime.process_set import ProcessSpec
-from engine.runtime.runtime import GroupRuntime, open_trainer
+from engine.runtime.process_set import ProcessSet, ProcessSpec
+from engine.runtime.runtime import GroupRuntime
 from engine.runtime.vllm.command import ProxyLaunch, ReplicaLaunch
 from engine.runtime.vllm.links import FallbackLink, WritingLink
 from engine.runtime.vllm.slots import VllmSlots
@@ -29,8 +31,8 @@ class VllmRuntime(GroupRuntime):
 
     def __init__(self, plan: PlacementPlan, epoch: int, group: PlacementGroup, ask_for_trainer: AskForTrainer) -> None:
         super().__init__(plan, epoch, group)
-        self._samplers = self._new_process_set()
-        self._workers = self._new_process_set()
+        self._samplers = ProcessSet(self._report_loss, plan.settings.worker_timeout)
+        self._process_sets.insert(0, self._samplers)
         self._ask_for_trainer = ask_for_trainer
 
     async def start_sampler(self) -> None:
@@ -64,19 +66,32 @@ class VllmRuntime(GroupRuntime):
     def sampler(self) -> Link:
         return self._sampler
 
-    async def start_trainer(self) -> Link:
+    @property
+    def inspectable(self) -> Sequence[Link]:
+        return [self._sampler]
+
+    async def start_trainer(self) -> Sequence[Link]:
+        await self._start_workers()
         try:
-            link = await self._start_workers(self._workers)
-            await open_trainer(link)
+            await self._open_trainer()
         except BaseException:
-            await self._workers.stop()
+            await self._stop_workers()
             raise
-        self._sampler.worker = link
-        return WritingLink(link)
+        self._sampler.worker = self._router
+        return [WritingLink(home) for home in self._homes]
 
     async def stop_trainer(self) -> None:
         self._sampler.worker = None
-        await self._workers.stop()
+        await self._stop_workers()
+
+    def _trainer_command(self) -> OpenTrainer:
+        return OpenTrainer()
+
+    def _report_loss(self, reason: str) -> None:
+        if not self._loss.done():
+            self._loss.set_result(reason)
+        for processes in self._process_sets:
+            processes.disconnect(reason)
 
     def _replica(self, bundle_index: int, slots: VllmSlots, blank_adapter: Path) -> ProcessSpec:
         plan = self._plan

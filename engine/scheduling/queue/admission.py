@@ -64,6 +64,9 @@ class AdmissionWindow:
     def user_count(self) -> int:
         return len(self._users)
 
+    def widen(self, factor: int) -> None:
+        self._window_tokens *= factor
+
     def offer(self, lane: FairLane) -> None:
         """Sends what may be sent. A lane calls this whenever it may have a new head."""
         user = self._user_of(lane)
@@ -169,6 +172,11 @@ class Admission:
         self.quarantine = Quarantine()
         self.training = AdmissionWindow(window_tokens, self.quarantine)
         self.sampling = AdmissionWindow(_SAMPLING_WINDOWS * window_tokens, self.quarantine)
+
+    def set_replicas(self, count: int) -> None:
+        """Makes the windows large enough to keep this many replicas busy. It is called once, before any job is sent."""
+        self.training.widen(count)
+        self.sampling.widen(count)
 
     def shut(self) -> None:
         """Stops admitting jobs until `reopen`. Those that are already at the worker go on."""

@@ -24,17 +24,20 @@ class Quarantine:
     def is_full(self) -> bool:
         return self.is_shut or (self._limit is not None and len(self.in_flight) >= self._limit)
 
-    def crashed(self) -> Job | None:
-        """Notes that the worker has crashed, and returns the job that got a strike for it, if one did."""
+    def crashed(self, jobs: set[Job]) -> Job | None:
+        """Notes that a worker has crashed with these jobs, and returns the one that got a strike for it, if any."""
         culprit = None
-        if not self._suspects.isdisjoint(self.in_flight):
-            if self._limit == 1:
-                [culprit] = self.in_flight
+        if not self._suspects.isdisjoint(jobs):
+            if self._limit == 1 and len(jobs) == 1:
+                [culprit] = jobs
                 culprit.strikes += 1
-            self._limit = max(1, len(self.in_flight) // _NARROWING)
+            self._limit = max(1, len(jobs) // _NARROWING)
             self._suspects.clear()
-        self._suspects |= self.in_flight
+        self._suspects |= jobs
         return culprit
+
+    def suspects(self, job: Job) -> bool:
+        return job in self._suspects
 
     def clear(self, job: Job) -> None:
         """Clears a job of suspicion, because it has finished or will never run."""

@@ -1,7 +1,6 @@
 """A sampling lane sends one tenant's samples. They have no order and change nothing, so a lost one is sent again."""
 
 from collections.abc import Callable
-from functools import partial
 
 import anyio
 from msgspec.structs import replace
@@ -11,6 +10,7 @@ from engine.records.sampling import Progress, Sample, Samples
 from engine.scheduling.queue.commands import with_path
 from engine.scheduling.queue.job import Attempt, Job
 from engine.scheduling.queue.lane import Lane, LaneContext
+from engine.scheduling.queue.stream import Stream
 from engine.scheduling.sampling.recording import top_to_ask_for, with_records
 
 _RESEND_DELAY_S = 0.5
@@ -46,7 +46,7 @@ class SamplingLane(Lane):
         self._end_all_attempts()
         for job, attempt in reversed(recalled):
             attempt.call.cancel()
-            self._resend(job)
+            self._queue.appendleft(job)
 
     def cancel(self, job: Job, error: WarmloopError | None = None) -> None:
         if attempt := self.in_flight.get(job):
@@ -76,19 +76,19 @@ class SamplingLane(Lane):
             # Tempering changes nothing at temperature 1, and at 0 it would make every logprob 0 or minus infinity.
             is_tempered=self._context.tempers_logprobs and job.request.params.temperature not in (0, 1),
         )
-        return Attempt(route.link.send(command, partial(_stream, job) if job.on_progress else None, user=self.owner))
+        return Attempt(route.link.send(command, self._listen(job) if job.on_progress else None, user=self.owner))
 
     async def _follow(self, job: Job, attempt: Attempt) -> None:
         answer = await self._answer_to(job, attempt)
         if isinstance(answer, WorkerLostError):
-            # As a rule the runtime is lost too, and the job is recalled meanwhile.
+            # Meanwhile the loss is dealt with: the job is recalled, or the run whose version it needs is parked.
             with anyio.move_on_after(_RESEND_DELAY_S):
                 await attempt.ended.wait()
         if self.in_flight.get(job) is not attempt:
             return
         self._end_attempt(job)
         if isinstance(answer, WorkerLostError):
-            self._resend(job)
+            self._queue.appendleft(job)
         elif isinstance(answer, WarmloopError):
             self.fail(job, with_path(job.path, answer))
         else:
@@ -99,15 +99,18 @@ class SamplingLane(Lane):
             self._context.futures.end(job, with_records(job.request, answer), replayable=False)
         self._refill()
 
-    def _resend(self, job: Job) -> None:
-        """Queues a lost job again, unless its client has already received part of its stream."""
-        if job.has_streamed:
-            self.fail(job, ServerError("the runtime stopped in the middle of this stream: send the request again"))
-        else:
-            self._queue.appendleft(job)
+    def _listen(self, job: Job) -> Callable[[Progress], None]:
+        """Returns what takes a new attempt's progress, and passes on the part that the client has not had."""
+        job.stream = job.stream or Stream()
+        news_in = job.stream.listen()
 
+        def on_progress(progress: Progress) -> None:
+            if not (job.pending and job.on_progress):
+                return
+            try:
+                if news := news_in(progress):
+                    job.on_progress(news)
+            except ServerError as error:
+                self.cancel(job, error)
 
-def _stream(job: Job, progress: Progress) -> None:
-    if job.pending and job.on_progress:
-        job.has_streamed = True
-        job.on_progress(progress)
+        return on_progress

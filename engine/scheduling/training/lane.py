@@ -235,7 +235,8 @@ class TrainingLane(Lane):
             self.journal.mark_dirty()
         command = to_command(request, job.entry, self.run, store)
         if isinstance(command, ForwardBackward):
-            command = replace(command, user_weight=self.weight, position=job.entry.position)
+            is_suspect = self._context.admission.quarantine.suspects(job)
+            command = replace(command, user_weight=self.weight, position=job.entry.position, is_suspect=is_suspect)
         elif isinstance(command, OptimStep):
             # The step is sent without waiting for its batches, so only the worker can hold it back if one fails.
             command = replace(command, needs=tuple(batch.entry.position for batch in self._unanswered_batches()))

@@ -160,7 +160,7 @@ async def test_its_largest_rank_and_sequence_are_the_real_workers(doctor, tiny_m
     rank, tokens = first_number(findings["ranks"]), first_number(findings["training"])
     settings = {"memory_fraction": fraction, "max_lora_rank": 512, "max_sequence_length": CONTEXT_LENGTH}
     async with placement_for(tiny_model, tmp_path, **settings) as placement, started(placement) as runtime:
-        trainer = await runtime.start_trainer()
+        (trainer,) = await runtime.start_trainer()
         with pytest.raises(UserError, match=f"the largest rank that fits is {rank}$"):
             await trainer.send(Attach("a", AdapterSpec(rank + 1, 0))).result()
         assert await runtime.longest_sequence() == tokens == first_number(findings["sampling"])

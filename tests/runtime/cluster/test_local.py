@@ -55,16 +55,16 @@ async def test_a_start_that_hangs_fails_and_leaves_nothing(tiny_model, tmp_path)
 
 async def test_a_collective_that_hangs_is_a_loss_but_a_long_start_and_a_huge_sequence_are_not(tmp_path):
     model = save_tiny_model(tmp_path / "model", max_position_embeddings=HUGE)
-    settings = {"trainer_replicas": 2, "worker_timeout": 1}
+    settings = {"tensor_parallel_size": 2, "worker_timeout": 1}
     async with placement_for(model, tmp_path, **settings) as placement, started(placement) as runtime:
-        trainer, (_, follower) = await runtime.start_trainer(), runtime.worker_pids
+        (trainer,), (_, follower) = await runtime.start_trainer(), runtime.worker_pids
         await trainer.send(Attach("a", AdapterSpec(1, 0))).result()
-        await trainer.send(train("a", [HUGE])).result()  # on one replica, while the other waits
+        await trainer.send(train("a", [HUGE])).result()
 
         os.kill(follower, signal.SIGSTOP)
         with pytest.raises(WorkerLostError, match="no progress"):
             await trainer.send(train("a", [8])).result()
-        assert "worker 0, worker 1 made no progress for 1 s" in await runtime.lost()
+        assert "worker 0, worker 1 made no progress for 1 s" in await runtime.replica_lost(0)
     assert not workers()
 
 
@@ -83,7 +83,7 @@ async def test_a_start_that_is_cut_short_leaves_nothing(tiny_model, tmp_path, en
 
 async def test_the_loss_of_any_rank_fails_the_calls_and_release_kills_one_that_hangs(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(child, "STOP_DEADLINE_S", 1)
-    async with placement_for(tiny_model, tmp_path, trainer_replicas=2) as placement, started(placement) as runtime:
+    async with placement_for(tiny_model, tmp_path, tensor_parallel_size=2) as placement, started(placement) as runtime:
         leader, follower = pids = runtime.worker_pids
         processes = family(*pids)
         assert not listening_beyond_loopback(processes)
@@ -92,7 +92,7 @@ async def test_the_loss_of_any_rank_fails_the_calls_and_release_kills_one_that_h
         os.kill(leader, signal.SIGSTOP)
         pending = runtime.sampler.send(Inspect())
         os.kill(follower, signal.SIGKILL)
-        assert f"worker 1 (pid {follower}) was ended by signal 9" in await runtime.lost()
+        assert f"worker 1 (pid {follower}) was ended by signal 9" in await runtime.replica_lost(0)
         with pytest.raises(WorkerLostError, match="worker 1"):
             await pending.result()
         await runtime.release()

@@ -11,13 +11,10 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from engine.records.errors import StartupError
-from engine.runtime.cluster.ray.group import RayGroup
+from engine.runtime.cluster.ray.group import NODE_DEADLINE_S, RayGroup, cannot_run
 from engine.runtime.cluster.ray.node import NodeRequirements, check_node
 from engine.runtime.interface import Demand
 from engine.runtime.plan import PlacementPlan
-
-# This is long enough for a Python process to start on a busy node.
-_NODE_DEADLINE_S = 120
 
 
 class RayCluster:
@@ -52,10 +49,12 @@ class RayCluster:
             if bundles
         ]
         try:
-            with anyio.fail_after(_NODE_DEADLINE_S):
-                _refuse(await asyncio.gather(*checks))
+            with anyio.fail_after(NODE_DEADLINE_S):
+                problems = await asyncio.gather(*checks)
         except (RayError, TimeoutError) as error:
-            raise _cannot_run(error) from error
+            raise cannot_run(error) from error
+        if problem := next(filter(None, problems), None):
+            raise StartupError(problem)
 
     async def reserve(self) -> RayGroup:
         with anyio.CancelScope(shield=True):  # A group that is made must be known, or nobody would remove it.
@@ -66,12 +65,11 @@ class RayCluster:
                 await group.placed()
             if waiting.cancelled_caught:
                 raise StartupError(await anyio.to_thread.run_sync(self._no_room, resources))
-            with anyio.fail_after(_NODE_DEADLINE_S):
-                _refuse(await group.start_actors(self._requirements))  # Nodes may have joined since start-up.
+            await group.start_actors(self._requirements)  # Nodes may have joined since start-up.
         except BaseException as error:
             await group.release()
-            if isinstance(error, RayError | TimeoutError):
-                raise _cannot_run(error) from error
+            if isinstance(error, RayError):
+                raise cannot_run(error) from error
             raise
         return group
 
@@ -86,22 +84,22 @@ class RayCluster:
             for kind, count in self._bundle_resources().items()
         }
 
-    def _bundle_resources(self) -> dict[str, int]:
+    def _bundle_resources(self) -> dict[str, float]:
         plan = self._plan
         total = ray.cluster_resources()
         devices = plan.worker.tensor_parallel_size
         share = (
             devices if plan.settings.ray_address else max(1, int(total.get("CPU", 0)) // self._bundles_of_all_models)
         )
-        resources = {"CPU": plan.settings.ray_cpus or share}
+        resources: dict[str, float] = {"CPU": plan.settings.ray_cpus or share}
         if plan.worker.device == "cuda" or (plan.worker.device == "auto" and (total.get("GPU") or _can_grow_gpus())):
-            resources["GPU"] = devices
+            resources["GPU"] = plan.settings.ray_gpu_share or devices
         return resources
 
-    def _no_room(self, resources: Mapping[str, int]) -> str:
+    def _no_room(self, resources: Mapping[str, float]) -> str:
         total, free = ray.cluster_resources(), ray.available_resources()
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        asked = " and ".join(f"{count} {kind}" for kind, count in resources.items())
+        asked = " and ".join(f"{count:g} {kind}" for kind, count in resources.items())
         has = " and ".join(
             f"{total.get(kind, 0):g} {kind} ({free.get(kind, 0):g} free, "
             f"at most {max(node.get(kind, 0) for node in nodes):g} on a node)"
@@ -123,16 +121,6 @@ def _most_resources() -> Mapping[str, int]:
     return ray._private.state.state.get_max_resources_from_cluster_config() or {}
 
 
-def _bundles_in(node: Mapping[str, float], resources: Mapping[str, int]) -> int:
-    return min(int(node.get(kind, 0)) // count for kind, count in resources.items())
-
-
-def _refuse(problems: list[str | None]) -> None:
-    for problem in problems:
-        if problem:
-            raise StartupError(problem)
-
-
-def _cannot_run(error: Exception) -> StartupError:
-    cause = str(error).strip().rpartition("\n")[2] or f"no answer within {_NODE_DEADLINE_S} s"
-    return StartupError(f"a Ray node cannot run warmloop, which must be installed on each: {cause}")
+def _bundles_in(node: Mapping[str, float], resources: Mapping[str, float]) -> int:
+    # Ray counts resources to four decimal places.
+    return min(int(round(node.get(kind, 0) / count, 4)) for kind, count in resources.items())

@@ -17,16 +17,37 @@ from engine.runtime.processes.child import STOP_DEADLINE_S
 from engine.runtime.processes.hangs import Vitals
 from engine.runtime.processes.threads import in_thread
 
+# This is long enough for a Python process to start on a busy node.
+NODE_DEADLINE_S = 120
 _PLACING_DEADLINE_S = 2
 _REMOVE_DEADLINE_S = 10
+
+
+def cannot_run(error: Exception) -> StartupError:
+    return StartupError(f"a Ray node cannot run warmloop, which must be installed on each: {_cause(error)}")
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().rpartition("\n")[2] or f"no answer within {NODE_DEADLINE_S} s"
 
 
 class RayBundle:
     first_device = 0
 
-    def __init__(self, actor: Any, host: str) -> None:
-        self.host = host
+    def __init__(self, actor: Any, requirements: NodeRequirements) -> None:
+        self.host = ""
         self._actor = actor
+        self._requirements = requirements
+
+    async def prepare(self) -> None:
+        """Asks the actor where it runs. Ray restarts one that has died, on another node if its own is gone."""
+        try:
+            with anyio.fail_after(NODE_DEADLINE_S):
+                self.host, problem = await self._actor.describe_node.remote(self._requirements)
+        except (RayError, TimeoutError) as error:
+            raise StartupError(self._explain(error)) if self.host else cannot_run(error) from error
+        if problem:
+            raise StartupError(problem)
 
     async def spawn(self, name: str, module: str, request: str, env_defaults: Mapping[str, str]) -> int:
         try:
@@ -42,10 +63,10 @@ class RayBundle:
         return launched
 
     async def exited(self, name: str) -> str:
-        return await self._ending(self._actor.exited.remote(name))
-
-    async def lost(self) -> str:
-        return await self._ending(self._actor.live.remote())
+        try:
+            return f"{await self._actor.exited.remote(name)} on {self.host}"
+        except RayError as error:
+            return self._explain(error)
 
     async def vitals(self, name: str) -> Vitals | None:
         vitals: Vitals | None = None
@@ -57,19 +78,12 @@ class RayBundle:
         with anyio.move_on_after(2 * STOP_DEADLINE_S, shield=True), suppress(RayError):
             await self._actor.stop.remote(name, at_once)
 
-    async def _ending(self, call: Any) -> str:
-        try:
-            return f"{await call} on {self.host}"
-        except RayError as error:
-            return self._explain(error)
-
     def _explain(self, error: Exception) -> str:
-        cause = str(error).strip().rpartition("\n")[2]
-        return f"the Ray actor on {self.host} failed: {cause}"
+        return f"the Ray actor on {self.host} failed: {_cause(error)}"
 
 
 class RayGroup:
-    def __init__(self, resources: Mapping[str, int], count: int) -> None:
+    def __init__(self, resources: Mapping[str, float], count: int) -> None:
         """Registers the group with Ray, and blocks meanwhile."""
         self._bundle_resources = resources
         self._group = ray.util.placement_group([dict(resources) for _ in range(count)], strategy="PACK")
@@ -79,22 +93,10 @@ class RayGroup:
     async def placed(self) -> None:
         await self._group.ready()
 
-    async def start_actors(self, requirements: NodeRequirements) -> list[str | None]:
-        """Starts the actors, and returns what each one's node lacks."""
-        actors = await anyio.to_thread.run_sync(self._create_actors)
-        nodes = await asyncio.gather(*(actor.describe_node.remote(requirements) for actor in actors))
-        self.bundles = [RayBundle(actor, host) for actor, (host, _) in zip(actors, nodes, strict=True)]
-        return [problem for _, problem in nodes]
-
-    async def lost(self) -> str:
-        """Waits until an actor dies, which is what both removing the group and losing a node come to."""
-        watchers = [asyncio.create_task(bundle.lost()) for bundle in self.bundles]
-        try:
-            ended, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for watcher in watchers:
-                watcher.cancel()
-        return ended.pop().result()
+    async def start_actors(self, requirements: NodeRequirements) -> None:
+        """Starts the actors, and raises `StartupError` if one's node lacks something."""
+        self.bundles = [RayBundle(each, requirements) for each in await anyio.to_thread.run_sync(self._create_actors)]
+        await asyncio.gather(*(bundle.prepare() for bundle in self.bundles))
 
     async def release(self) -> None:
         # A cluster that does not answer frees the group when this process leaves it.
@@ -113,6 +115,7 @@ class RayGroup:
             actor_class.options(
                 num_cpus=self._bundle_resources["CPU"],
                 num_gpus=self._bundle_resources.get("GPU", 0),
+                max_restarts=-1,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
             ).remote()
             for index in range(self._group.bundle_count)

@@ -5,7 +5,6 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-import anyio
 import ray
 
 from engine.records.errors import StartupError
@@ -52,7 +51,3 @@ class BundleActor(LocalBundle):
 
     async def describe_node(self, requirements: NodeRequirements) -> tuple[str, str | None]:
         return ray.util.get_node_ip_address(), check_node(requirements)
-
-    async def live(self) -> None:
-        """Waits for ever, so that the call fails exactly when the actor dies."""
-        await anyio.sleep_forever()

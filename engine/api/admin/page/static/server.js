@@ -14,6 +14,7 @@ const TRANSITIONS_SHOWN = 15;
 // Until a model is chosen, the server answers for its first.
 let chosenModel = null;
 let shownModel = null;
+let hasReplicas = false;
 
 const models = new Table(
   byId("models"),
@@ -27,11 +28,24 @@ const models = new Table(
   (model) => model.model,
 );
 
+const replicas = new Table(
+  byId("replicas"),
+  [
+    { title: "Replica", kind: "number", cell: (replica) => String(replica.index) },
+    { title: "Phase", cell: (replica) => (replica.stalled ? "not answering" : replica.phase.replace("_", " ")) },
+    { title: "Runs", kind: "number", cell: (replica) => count(replica.runs) },
+    { title: "Sequences sent", kind: "number", cell: (replica) => count(replica.routed_sequences) },
+    { title: "Restarts", kind: "number", cell: (replica) => count(replica.restarts) },
+    { title: "Workers", kind: "text", cell: (replica) => replica.worker_pids.join(", ") || null },
+  ],
+  (replica) => replica.index,
+);
+
 const tenants = new Table(byId("tenants"), [
   { title: "Tenant", cell: (tenant) => idLabel(tenant.id) },
   { title: "Owner", kind: "text", cell: (tenant) => tenant.owner },
   { title: "Kind", cell: (tenant) => tenant.kind },
-  { title: "Phase", cell: (tenant) => (tenant.away ? "away" : tenant.phase) },
+  { title: "Phase", cell: phaseOf },
   { title: "Requests", kind: "number", cell: (tenant) => count(tenant.pending) },
   { title: "Place in queue", kind: "number", cell: (tenant) => count(tenant.place) },
   { title: "Why it waits", kind: "text", cell: whyItWaits },
@@ -66,6 +80,9 @@ export function showServer(status) {
   shownModel = status.model;
   byId("models-card").hidden = !status.models;
   models.show(status.models ?? []);
+  hasReplicas = status.replicas.length > 1;
+  byId("replicas-card").hidden = !hasReplicas;
+  replicas.show(status.replicas);
   showDiagram(status);
   showThroughput(status);
   fillFacts(byId("facts"), [...speculationFacts(status.usage), ...runtimeFacts(status)]);
@@ -79,6 +96,11 @@ export function showServer(status) {
 export function whyItWaits({ waiting }) {
   const [, reason] = waiting ?? [];
   return reason ?? null;
+}
+
+function phaseOf({ away, phase, replica }) {
+  if (away) return "away";
+  return hasReplicas && replica !== null ? `${phase}, replica ${replica}` : phase;
 }
 
 /** Returns a line for each drafter that this worker has used. A pass that verifies a draft also draws one token. */

@@ -1,0 +1,1 @@
+"""A runtime's replicas as the server sees them, and the choice of the replica that takes each command."""

@@ -1,0 +1,77 @@
+"""A replica is one copy of the model. Its processes start, fail and stop without those of the other replicas."""
+
+import asyncio
+import shutil
+from pathlib import Path
+
+import anyio
+
+from engine.records.weights import Peer
+from engine.runtime.interface import ReplicaStatus
+from engine.runtime.process_set import ProcessSet, ProcessSpec
+from engine.runtime.processes.link import TcpLink
+
+
+class Replica:
+    """A replica's processes over all its lives, the link to the latest, and the work that it has been sent."""
+
+    # After a loss this stays as it is, and fails every call, until the next start.
+    link: TcpLink
+
+    def __init__(self, index: int, timeout_s: float) -> None:
+        self.index = index
+        self.processes = ProcessSet(self._report_loss, timeout_s)
+        # Whoever starts or stops the processes holds this.
+        self.lock = anyio.Lock()
+        # This is set from when the state machine has the replica released until it has been started again.
+        self.is_released = False
+        self.is_stalled = False
+        # These count the sampling in flight: its sequences, and its work in sampled tokens.
+        self.sequences = 0
+        self.load = 0
+        self.routed_sequences = 0
+        # This counts the tokens of the batches in flight of the runs that live here.
+        self.training_tokens = 0
+        self._folder: Path | None = None
+        self._is_connected = False
+        self.forget_loss()
+
+    @property
+    def is_running(self) -> bool:
+        return self._is_connected and self.link.is_open
+
+    @property
+    def peer(self) -> Peer:
+        return Peer(self.index, self.link.url)
+
+    def status(self) -> ReplicaStatus:
+        return ReplicaStatus(self.processes.pids, self.routed_sequences, self.is_stalled)
+
+    async def start(self, specs: list[ProcessSpec], secret: str, folder: Path) -> None:
+        """Starts the processes, which keep their files in `folder`. If that fails or is cancelled, none is left."""
+        self._folder = folder
+        try:
+            (url,) = await self.processes.launch(specs)
+            self.link = await self.processes.connect(url, secret)
+        except BaseException:
+            await self.stop()
+            raise
+        self._is_connected = True
+
+    async def stop(self) -> None:
+        self._is_connected = False
+        await self.processes.stop()
+        if folder := self._folder:
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+    async def lost(self) -> str:
+        return await asyncio.shield(self._loss)
+
+    def forget_loss(self) -> None:
+        self._loss: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    def _report_loss(self, reason: str) -> None:
+        self.processes.disconnect(reason)
+        if not self._loss.done():
+            self._loss.set_result(reason)
