@@ -7,6 +7,7 @@ from msgspec import field
 
 from engine.records.base import Array, Record
 from engine.records.images import Images
+from engine.records.replicas import SubBatchOrder
 from engine.records.sampling import Candidates
 from engine.records.weights import AdapterSpec, Peer, Stored, Version
 
@@ -108,6 +109,8 @@ class ForwardBackward(Record, frozen=True):
     helpers: tuple[Peer, ...] = ()
     # The batch may have crashed a replica, so it gets no helpers.
     is_suspect: bool = False
+    # This is set only by a run's home, in what it sends to a helper.
+    sub_batch: SubBatchOrder | None = None
 
 
 class OptimStep(Record, frozen=True):

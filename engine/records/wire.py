@@ -5,12 +5,13 @@ final `Reply` with its id, in any order.
 """
 
 import struct
-from typing import TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 from msgspec import field
 
-from engine.records.base import Record, encode
+from engine.records.base import Record, decode, encode
 from engine.records.errors import Failure
+from engine.records.replicas import CloseGuest, NotInMemory, OpenGuest, SendVersion, SubBatchScores
 from engine.records.sampling import Progress, Sample, Samples
 from engine.records.training import (
     Attach,
@@ -81,6 +82,8 @@ class Usage(Record, frozen=True):
     drafts: dict[str, int] = field(default_factory=dict)
     drafted_tokens: dict[str, int] = field(default_factory=dict)
     accepted_tokens: dict[str, int] = field(default_factory=dict)
+    # It is helping with the large batches of this many runs of other replicas.
+    guests: int = 0
 
 
 Command: TypeAlias = (
@@ -97,8 +100,11 @@ Command: TypeAlias = (
     | Sample
     | Cancel
     | Inspect
+    | SendVersion
+    | OpenGuest
+    | CloseGuest
 )
-Result: TypeAlias = Ok | Logprobs | Stepped | Stored | Samples | Usage
+Result: TypeAlias = Ok | Logprobs | Stepped | Stored | Samples | Usage | NotInMemory | SubBatchScores
 
 
 class Call(Record, frozen=True):
@@ -120,3 +126,13 @@ class Reply(Record, frozen=True):
 def frame(message: Record | bytes) -> bytes:
     body = message if isinstance(message, bytes) else encode(message)
     return LENGTH.pack(len(body)) + body
+
+
+def read_record(stream: BinaryIO, kind: type[Record]) -> Any:
+    """Returns the record in the stream's next frame, or None once the connection has closed."""
+    header = stream.read(LENGTH.size)
+    if len(header) < LENGTH.size:
+        return None
+    (size,) = LENGTH.unpack(header)
+    body = stream.read(size)
+    return decode(body, kind) if len(body) == size else None

@@ -21,6 +21,9 @@ from engine.system.toolchain import check_fp8, why_no_kernels
 
 log = structlog.get_logger()
 
+# Copies are made in pieces, because torch rounds pinned memory up to a power of two, and reuses pieces of one size.
+PIECE_BYTES = 1 << 26
+
 _STAGING_BYTES = 1 << 24
 
 

@@ -127,6 +127,11 @@ class Schedule:
         """
         return self._device.timing(kind, partial(self._charge, kind, costs, turn.owner, owner_pays))
 
+    def add_device_s(self, tenant: str, duration_s: float) -> None:
+        """Adds time that another replica has spent on the tenant. It is reported, but is no share of this device."""
+        with self._lock:
+            self._unreported_s_by_tenant[tenant] = self._unreported_s_by_tenant.get(tenant, 0.0) + duration_s
+
     def take_device_s(self, tenant: str) -> float:
         """Returns the device time that the tenant has used since the last call."""
         with self._lock:

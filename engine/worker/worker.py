@@ -16,10 +16,12 @@ import torch
 
 from engine.records.errors import Failure, StaleEpochError, WarmloopError
 from engine.records.launch import Launch
+from engine.records.replicas import CloseGuest, OpenGuest, SendVersion
 from engine.records.sampling import Sample
 from engine.records.wire import Cancel, CloseTrainer, Inspect, Ok, OpenTrainer, Usage
 from engine.worker.batch.packed import Mode
 from engine.worker.device import Device
+from engine.worker.distributed.network import Network
 from engine.worker.distributed.peers import Peers
 from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.image_features import ImageFeatures
@@ -41,12 +43,14 @@ from engine.worker.startup.capture import capture_sampling, capture_training
 from engine.worker.startup.self_check import self_check
 from engine.worker.training.trainer import Trainer
 from engine.worker.weights.slots import SlotCache
+from engine.worker.weights.version_copies import VersionCopies
 from engine.worker.weights.version_disk import VersionDisk
 from engine.worker.weights.versions import VersionCache
 
 log = structlog.get_logger()
 
-# While all work waits for versions to be read from disk, the worker looks for new requests this often.
+# While all work waits for versions to be read from disk, or for other replicas, the worker looks
+# for new requests this often.
 _READ_POLL_S = 0.002
 
 
@@ -72,10 +76,11 @@ class Worker:
         self.schedule = schedule = Schedule(self.device, plan.micro_batch_tokens)
         self.cache = KvCache(model, plan, budget)
         disk = VersionDisk(model, launch.versions_dir, int(settings.version_disk_gb * GIB), peers.leads)
-        self.versions = VersionCache(model, plan, budget, disk)
+        network = Network(launch.host, launch.secret)
+        self.versions = VersionCache(model, plan, budget, disk, VersionCopies(model, network))
         slots = SlotCache(model, plan, budget, launch.scratch_dir)
         self.images = images = ImageFeatures(model, plan, budget)
-        self.trainer = Trainer(model, plan, peers, budget, schedule, slots, self.versions, images)
+        self.trainer = Trainer(model, plan, peers, network, budget, schedule, slots, self.versions, images)
         cache_manager = CacheManager(model, plan, self.cache)
         tokenizer = load_tokenizer(settings)
         stops = StopChecker(model, tokenizer)
@@ -99,6 +104,8 @@ class Worker:
             self.trainer.free_memory,
         )
         budget.consumers += [self.cache, self.cache.states, images, self.versions, slots, self.sampler.scheduler]
+        # A gradient that is being added up leaves the device only after the idle slots have.
+        budget.consumers.append(self.trainer.splits)
 
         loaded = time.perf_counter()
         capture_sampling(model, plan, self.cache)
@@ -123,6 +130,11 @@ class Worker:
         """Whether any of its work can run now, without waiting for the disk."""
         return self.trainer.lanes.has_control or bool(self.trainer.lanes.training) or self.sampler.scheduler.has_work
 
+    @property
+    def waits_for_replica(self) -> bool:
+        """Whether a version is being copied from another replica, whose hang must not be taken for this one's."""
+        return any(cached.source for cached in self.sampler.scheduler.cold.waiting)
+
     def submit(self, request: Request) -> None:
         """Queues a request for the sampler or the trainer, or carries it out at once if it needs no turn."""
         if not self.has_work:
@@ -136,6 +148,12 @@ class Worker:
                 self.trainer.cancel(command.call)
             case Inspect():
                 request.answer(self._usage())
+            case SendVersion():
+                self.versions.send(command, request.answer)
+            case OpenGuest():
+                self.trainer.open_guest(request, command)
+            case CloseGuest():
+                self.trainer.close_guest(command.tenant)
             case OpenTrainer():
                 self.budget.capacity_bytes = self.plan.shared_bytes
                 self.budget.make_room(0, Cost.RUNNING_SEQUENCES)
@@ -186,9 +204,13 @@ class Worker:
     def _next_turn(self) -> Turn | None:
         """Returns the leader's choice of turn, and resumes the samples whose versions it has seen read from disk."""
         lanes = self.trainer.lanes
+        self.trainer.guests.note_arrivals()
+        self.trainer.splits.advance()
         turn = self.schedule.next_turn(lanes.control_users, lanes.training_users, self.sampler.scheduler.shares.users)
         if turn and turn.kind is WorkKind.TRAINING:
             turn = turn._replace(token_budget=min(turn.token_budget, self.trainer.token_budget))
+        if turn is None and (self.trainer.splits or self.trainer.guests.arriving):
+            time.sleep(_READ_POLL_S)
         finished_reads = self.sampler.scheduler.cold.finished_reads(0 if turn else _READ_POLL_S)
         turn, finished_reads = self.peers.from_leader((turn, finished_reads))
         self.sampler.scheduler.resume(finished_reads)
@@ -199,6 +221,8 @@ class Worker:
             if command.epoch != self.epoch:
                 raise StaleEpochError(f"the sample was sent to epoch {command.epoch}, but this is epoch {self.epoch}")
             self.sampler.submit(request, command)
+            if command.version:
+                self.versions.set_source(command.version, command.source)
         except WarmloopError as error:
             request.answer(Failure.of(error))
 
@@ -210,7 +234,7 @@ class Worker:
             memory_bytes=torch.cuda.memory_reserved() if gpu else resident_bytes,
             peak_memory_bytes=torch.cuda.max_memory_reserved() if gpu else max(resident_bytes, _peak_resident_bytes()),
             memory_limit_bytes=self.plan.limit_bytes,
-            resident=tuple(self.trainer.slots.resident),
+            resident=tuple(tenant for tenant in self.trainer.slots.resident if tenant not in self.trainer.guests),
             paged_out=self.trainer.slots.paged_out,
             versions=tuple(name for name, held in self.versions.held.items() if held.on_device or held.on_host),
             sequences=sum(group.unfinished for group in self.sampler.groups.values()),
@@ -222,6 +246,7 @@ class Worker:
             drafts=dict(self.sampler.speculator.drafts),
             drafted_tokens=dict(self.sampler.speculator.drafted_tokens),
             accepted_tokens=dict(self.sampler.speculator.accepted_tokens),
+            guests=len(self.trainer.guests),
         )
 
 

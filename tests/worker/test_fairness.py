@@ -187,7 +187,8 @@ def test_passes_are_shorter_only_while_the_device_is_shared(device):
     device.turns_until(device.samples("bob", "sampler", 1, 8, 1)[0])
     assert BUDGET // 4 <= tokens_of_next_pass() <= 160  # a quarter of a second's worth
     device.now_s += 61
-    assert tokens_of_next_pass() == BUDGET
+    # The first may be the rest of a sub-batch.
+    assert max(tokens_of_next_pass() for _ in range(2)) == BUDGET
 
 
 def test_users_share_training_by_weight_however_many_runs_they_have(device):

@@ -8,18 +8,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import BinaryIO
 
-from engine.records.base import decode
 from engine.records.errors import Failure
+from engine.records.replicas import CloseGuest, OpenGuest
 from engine.records.sampling import Progress
-from engine.records.wire import LENGTH, Call, Cancel, Ok, Reply, Result, Usage, frame
+from engine.records.wire import Call, Cancel, Ok, Reply, Result, Usage, frame, read_record
 from engine.system.heartbeat import IDLE_BEAT_S, heartbeat
 from engine.worker.request import Request
 
 
 class Listener:
-    """Accepts the server's connections, each of which must first send the runtime's secret."""
+    """Accepts connections from the server and from other replicas, which must first send the runtime's secret."""
 
     def __init__(self, host: str, secret: str, take_device_s: Callable[[str], float]) -> None:
         self._take_device_s = take_device_s
@@ -55,8 +54,10 @@ class Listener:
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if not hmac.compare_digest(stream.read(len(self._greeting)), self._greeting):
                 return
-            while call := _read_call(stream):
+            while call := read_record(stream, Call):
                 self._arrivals.put(connection.request(call))
+        if connection.guest:
+            self._arrivals.put(Request(0, "", CloseGuest(connection.guest), lambda _: None))
 
 
 class _Connection:
@@ -71,10 +72,14 @@ class _Connection:
         self._unanswered = unanswered
         # Each connection numbers its own calls, so this offset makes their ids unique in the worker.
         self._first_id = number << 48
+        # Another replica has opened this guest, which must not outlive the connection.
+        self.guest: str | None = None
 
     def request(self, call: Call) -> Request:
         command = call.command
         answer = partial(self._answer, call.id, getattr(command, "tenant", ""))
+        if isinstance(command, OpenGuest):
+            self.guest = command.tenant
         if isinstance(command, Cancel):
             self._send(Reply(call.id, Ok()))
             command = Cancel(self._first_id + command.call)
@@ -97,13 +102,3 @@ class _Connection:
         # A server that has hung up has already failed its own calls, so the error is ignored.
         with self._sending, suppress(OSError):
             self._peer.sendall(data)
-
-
-def _read_call(stream: BinaryIO) -> Call | None:
-    """Returns the next call, or None once the connection has closed."""
-    header = stream.read(LENGTH.size)
-    if len(header) < LENGTH.size:
-        return None
-    (size,) = LENGTH.unpack(header)
-    body = stream.read(size)
-    return decode(body, Call) if len(body) == size else None

@@ -40,7 +40,7 @@ def serve(launch: Launch, ready: Callable[[str | None], None]) -> NoReturn:
         worker.peers.from_leader([(each.id, each.user, each.command) for each in arrivals])
         with sharing():
             worker.step(arrivals)
-        if worker.has_turns:
+        if worker.has_turns or worker.waits_for_replica:
             heartbeat.beat()
 
 

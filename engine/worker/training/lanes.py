@@ -4,13 +4,15 @@ A tenant's commands start in the order in which they came, whatever other tenant
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 from engine.records.errors import Failure
 from engine.records.training import Attach, Detach, DropGradient, ForwardBackward, Load, OptimStep, Publish, Save
+from engine.records.weights import AdapterSpec
 from engine.system.fair_queue import WeightedFairQueue
 from engine.worker.memory.activations import Activations
 from engine.worker.memory.plan import MemoryPlan
@@ -18,7 +20,8 @@ from engine.worker.model.model import Model
 from engine.worker.model.stepwise import KEEP_ALL
 from engine.worker.request import Request
 from engine.worker.training.job import TrainingJob
-from engine.worker.training.units import Unit, UnitLimits, plan_units
+from engine.worker.training.sub_batches import cut, least_tokens
+from engine.worker.training.units import Unit, UnitLimits, plan_units, units_of
 from engine.worker.weights.slots import SlotCache, not_attached
 
 ControlCommand: TypeAlias = Attach | Detach | OptimStep | DropGradient | Publish | Save | Load
@@ -52,6 +55,24 @@ class PreparedJob:
     untaken: deque[Unit]
     # This counts the units that have not been launched on the device, whether or not they have been taken.
     unlaunched: int
+    # The units are only one sub-batch, whose gradient is taken out of the slot once they have run.
+    is_sub_batch: bool
+    has_added_gradient: bool = False
+
+    @classmethod
+    def of(cls, job: TrainingJob, units: Sequence[Unit], is_sub_batch: bool) -> "PreparedJob":
+        return cls(job, deque(units), len(units), is_sub_batch)
+
+    @property
+    def request(self) -> Request:
+        return self.job.request
+
+
+@dataclass(eq=False)
+class SplitJob:
+    """A job that runs as sub-batches. It keeps its place in the lane until all of them have been added up."""
+
+    job: TrainingJob
     has_added_gradient: bool = False
 
     @property
@@ -68,7 +89,7 @@ class Withdrawn(NamedTuple):
     left_gradient: bool
 
 
-QueuedCommand: TypeAlias = TrainingJob | PreparedJob | Control
+QueuedCommand: TypeAlias = TrainingJob | PreparedJob | SplitJob | Control
 CommandQueue: TypeAlias = deque[QueuedCommand]
 
 
@@ -84,11 +105,14 @@ class CommandQueues:
         model: Model,
         plan: MemoryPlan,
         weights: Mapping[str, float],
+        specs: Mapping[str, AdapterSpec],
         must_wait: Callable[[str, QueuedCommand], bool],
     ) -> None:
         self._must_wait = must_wait
         self._limits = _unit_limits(model, plan)
         self._plan = plan
+        self._specs = specs
+        self._least_tokens = lru_cache(1024)(partial(least_tokens, model, micro_batch_tokens=plan.micro_batch_tokens))
         self._weights = weights
         # A cancel names only a request's id, so this finds the request and with it the lane.
         self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()
@@ -111,10 +135,13 @@ class CommandQueues:
     def add(self, entry: TrainingJob | Control) -> None:
         tenant = entry.command.tenant
         self._requests[entry.request.id] = entry.request
+        queued: QueuedCommand = entry
+        if isinstance(entry, TrainingJob) and (order := entry.command.sub_batch):
+            queued = PreparedJob.of(entry, units_of(entry.data, order.units, self._limits), is_sub_batch=True)
         if lane := self._control.get(tenant) or self.training.get(tenant):
-            lane.append(entry)
+            lane.append(queued)
         else:
-            self._file(tenant, deque([entry]))
+            self._file(tenant, deque([queued]))
 
     def take_control(self, users: Collection[str]) -> Control | None:
         """Removes and returns a control command from the head of one of these users' lanes, if there is one."""
@@ -135,15 +162,33 @@ class CommandQueues:
         if (request := self._requests.get(request_id)) is None:
             return None
         assert isinstance(request.command, ControlCommand | ForwardBackward)
-        tenant = request.command.tenant
-        lanes = self._control if tenant in self._control else self.training
-        for entry in lanes.get(tenant, ()):
-            if entry.request is request:
-                lane = lanes.pop(tenant)
-                lane.remove(entry)
-                self._file(tenant, lane)
-                return Withdrawn(request, tenant, isinstance(entry, PreparedJob) and entry.has_added_gradient)
-        return None
+        return self.remove(request.command.tenant, request)
+
+    def remove(self, tenant: str, request: Request) -> Withdrawn | None:
+        """Takes all that is queued of a request out of the tenant's lane, and returns None if nothing was."""
+        removed = self._remove(tenant, lambda entry: entry.request is request)
+        whole = (each for each in removed if isinstance(each, SplitJob | PreparedJob) and not _is_sub_batch(each))
+        return Withdrawn(request, tenant, any(each.has_added_gradient for each in whole)) if removed else None
+
+    def requests_of(self, tenant: str) -> list[Request]:
+        return [entry.request for entry in self._control.get(tenant) or self.training.get(tenant) or ()]
+
+    def due_to_split(self) -> list[tuple[str, str]]:
+        """Returns each tenant whose next command is a large job that may start now, with its user."""
+        heads = ((tenant, lane[0]) for tenant, lane in self.training.items() if self._is_large(lane[0]))
+        return [(tenant, head.request.user) for tenant, head in heads if not self._must_wait(tenant, head)]
+
+    def split_next(self, tenant: str) -> list[tuple[SplitJob, list[list[Unit]]]]:
+        """Cuts the large jobs that only split jobs come before, and returns each with its sub-batches' units."""
+        lane, found = self.training[tenant], []
+        for index, entry in enumerate(list(lane)):
+            if isinstance(entry, TrainingJob) and self._is_large(entry):
+                lane[index] = split = SplitJob(entry)
+                least = self._least_tokens(self._specs[tenant])
+                found.append((split, cut(self._plan_units(entry), least, self._plan.micro_batch_tokens)))
+            elif not (isinstance(entry, SplitJob) or _is_sub_batch(entry)):
+                break
+        return found
 
     def put_back(self, tenant: str, *entries: QueuedCommand) -> None:
         """Puts entries back at the head of the tenant's lane, which then waits behind the other lanes."""
@@ -157,16 +202,7 @@ class CommandQueues:
 
     def release(self, tenant: str, work: PreparedJob) -> None:
         if not work.untaken:
-            self.training[tenant].popleft()
-            self._file(tenant, self.training.pop(tenant))
-
-    def abandon(self, work: PreparedJob) -> None:
-        """Drops the remaining units of a job that has failed."""
-        if work.untaken:
-            tenant = work.untaken[0].tenant
-            lane = self.training.pop(tenant)
-            lane.remove(work)
-            self._file(tenant, lane)
+            self._remove(tenant, lambda entry: entry is work)
 
     def take_micro_batch(
         self, token_budget: int, slots: SlotCache, users: Collection[str]
@@ -200,7 +236,7 @@ class CommandQueues:
             tenant_count = len(taken) if tenant in taken else len(taken) + 1
             if not slots.holds(tenant_count, size_bytes):
                 break
-            units, spent = self._take_portion(lane, slots.specs[tenant].rank, room, token_budget)
+            units, spent = self._take_portion(lane, room, token_budget)
             if not units:
                 break
             taken.setdefault(tenant, []).extend(units)
@@ -210,16 +246,16 @@ class CommandQueues:
         return [each for units in taken.values() for each in units]
 
     def _take_portion(
-        self, lane: CommandQueue, rank: int, room: int, token_budget: int
+        self, lane: CommandQueue, room: int, token_budget: int
     ) -> tuple[list[tuple[PreparedJob, Unit]], int]:
         """Removes and returns some units from the head of a lane, and how much of the token budget they use."""
         units, spent = [], 0
         while lane and spent <= token_budget // _PORTIONS_PER_MICRO_BATCH:
             work = lane[0]
-            if isinstance(work, Control):
+            if isinstance(work, Control | SplitJob) or self._is_large(work):
                 break
             if isinstance(work, TrainingJob):
-                lane[0] = work = self._prepare(work, rank)
+                lane[0] = work = PreparedJob.of(work, self._plan_units(work), is_sub_batch=False)
             cost = min(len(work.untaken[0].tokens), token_budget)
             if spent + cost > room:
                 break
@@ -229,23 +265,40 @@ class CommandQueues:
                 lane.popleft()
         return units, spent
 
-    def _prepare(self, job: TrainingJob, rank: int) -> PreparedJob:
+    def _plan_units(self, job: TrainingJob) -> list[Unit]:
         # A unit with parts must be able to pause, and its prefix knows nothing of images.
-        may_have_parts = rank > 0 and not job.command.images
-        units = plan_units(job.data, self._limits if may_have_parts else self._limits._replace(kept_tokens=0))
-        return PreparedJob(job, deque(units), len(units))
+        may_have_parts = self._specs[job.command.tenant].rank > 0 and not job.command.images
+        return plan_units(job.data, self._limits if may_have_parts else self._limits._replace(kept_tokens=0))
+
+    def _is_large(self, entry: QueuedCommand) -> bool:
+        """Returns whether the entry is a job that has yet to be cut into sub-batches."""
+        if not isinstance(entry, TrainingJob) or (spec := self._specs.get(entry.command.tenant)) is None:
+            return False
+        tokens = len(entry.command.batch.tokens)
+        return tokens > self._plan.micro_batch_tokens and tokens >= self._least_tokens(spec)
 
     def _ready(self, lanes: Mapping[str, CommandQueue]) -> Iterator[tuple[str, str]]:
-        """Yields each tenant whose next command may run now, with its user."""
-        return (
-            (tenant, lane[0].request.user) for tenant, lane in lanes.items() if not self._must_wait(tenant, lane[0])
-        )
+        """Yields each tenant whose next command may run now, with its user. A large job runs only as sub-batches."""
+        for tenant, lane in lanes.items():
+            head = lane[0]
+            if not (isinstance(head, SplitJob) or self._is_large(head) or self._must_wait(tenant, head)):
+                yield tenant, head.request.user
+
+    def _remove(self, tenant: str, is_removed: Callable[[QueuedCommand], bool]) -> list[QueuedCommand]:
+        lanes = self._control if tenant in self._control else self.training
+        if removed := [entry for entry in lanes.get(tenant, ()) if is_removed(entry)]:
+            self._file(tenant, deque(entry for entry in lanes.pop(tenant) if not is_removed(entry)))
+        return removed
 
     def _file(self, tenant: str, lane: CommandQueue) -> None:
         """Puts a lane last among those with the same kind of head, or drops it if it is empty."""
         if lane:
             lanes = self._control if isinstance(lane[0], Control) else self.training
             lanes[tenant] = lane
+
+
+def _is_sub_batch(entry: QueuedCommand) -> bool:
+    return isinstance(entry, PreparedJob) and entry.is_sub_batch
 
 
 def _unit_limits(model: Model, plan: MemoryPlan) -> UnitLimits:

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from engine.records.errors import CANCELLED, AbortedError, Failure, UserError, WarmloopError
+from engine.records.replicas import OpenGuest
 from engine.records.training import (
     Attach,
     Detach,
@@ -29,6 +31,7 @@ from engine.records.weights import Stored
 from engine.records.wire import Ok
 from engine.system.folders import verifying
 from engine.worker.batch.packed import Mode
+from engine.worker.distributed.network import Network
 from engine.worker.distributed.peers import Peers
 from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.image_features import ImageFeatures
@@ -38,11 +41,13 @@ from engine.worker.model.stepwise import Pausing, without_pausing
 from engine.worker.request import Account, Answer, Request, answer_when_done
 from engine.worker.schedule import Schedule, Turn
 from engine.worker.training.capacity import check_fits
+from engine.worker.training.guests import Guests
 from engine.worker.training.job import TrainingJob
-from engine.worker.training.lanes import CommandQueues, Control, ControlCommand, PreparedJob, QueuedCommand
+from engine.worker.training.lanes import CommandQueues, Control, ControlCommand, PreparedJob, QueuedCommand, SplitJob
 from engine.worker.training.long_pass import LongPass
 from engine.worker.training.passes import PassResult, PassRunner
 from engine.worker.training.saves import Saves
+from engine.worker.training.splits import Splits
 from engine.worker.training.units import Unit
 from engine.worker.weights.slot import Slot, slot_bytes
 from engine.worker.weights.slots import SlotCache, not_attached
@@ -66,6 +71,7 @@ class Trainer:
         model: Model,
         plan: MemoryPlan,
         peers: Peers,
+        network: Network,
         budget: MemoryBudget,
         schedule: Schedule,
         slots: SlotCache,
@@ -80,9 +86,13 @@ class Trainer:
         self._versions = versions
         self._images = images
         self.slots = slots
-        self.lanes = CommandQueues(model, plan, schedule.weights, self._must_wait)
+        self.lanes = CommandQueues(model, plan, schedule.weights, slots.specs, self._must_wait)
         self.passes = PassRunner(model, plan, budget, images, self.free_memory)
         self.saves = Saves(model, peers, budget, slots, versions)
+        self.splits = Splits(model, peers, network, budget, schedule, slots, self.lanes, self._with_memory)
+        self.guests = Guests(model, peers, network)
+        # All units of these sub-batches have been launched in this turn. Each has its gradient, if it has one.
+        self._launched_sub_batches: list[tuple[TrainingJob, Tensor | None]] = []
         # These are the positions of each tenant's failed batches. A step that needs one of them drops the gradient.
         self._failed_batches: defaultdict[str, set[int]] = defaultdict(set)
         self.trained_tokens = 0
@@ -116,15 +126,31 @@ class Trainer:
 
     def cancel(self, request_id: int) -> None:
         if self.long_pass and self.long_pass.work.request.id == request_id:
-            self.long_pass.abort()
-            self.long_pass = None
+            self._abort_long_pass()
         if withdrawn := self.lanes.withdraw(request_id):
             if withdrawn.left_gradient:
                 # Only a replay can take that gradient out, so later commands must fail until the next `Attach`.
+                if self.long_pass and self.long_pass.tenant == withdrawn.tenant:
+                    self._abort_long_pass()
                 self.slots.drop(withdrawn.tenant)
                 self._fail(withdrawn.request, AbortedError(CANCELLED))
             else:
                 self._fail(withdrawn.request, UserError(CANCELLED))
+            self.splits.withdraw(withdrawn.tenant, withdrawn.request)
+
+    def open_guest(self, request: Request, command: OpenGuest) -> None:
+        """Starts to receive a guest's weights, and queues its attachment, which waits for them."""
+        self.guests.open(command)
+        attach = Attach(command.tenant, command.spec)
+        self.submit(Request(request.id, request.user, attach, lambda _: None), attach)
+        request.answer(Ok())
+
+    def close_guest(self, tenant: str) -> None:
+        for request in self.lanes.requests_of(tenant):
+            self.cancel(request.id)
+        self.slots.drop(tenant)
+        self.guests.close(tenant)
+        self._failed_batches.pop(tenant, None)
 
     def run_control(self, turn: Turn) -> None:
         """Runs the control commands that are at the heads of the lanes of the turn's users, for a bounded time."""
@@ -165,7 +191,8 @@ class Trainer:
             self.lanes.hold(unit.tenant, work)
             return self.continue_long_pass(turn)
         with self._schedule.charging("train", turn, tokens):
-            return without_pausing(self._launch(taken, turn, pauses=False))
+            without_pausing(self._launch(taken, turn, pauses=False))
+        return self._hand_over_sub_batches()
 
     def continue_long_pass(self, turn: Turn) -> None:
         long_pass = self.long_pass
@@ -174,12 +201,27 @@ class Trainer:
             if long_pass.advance(self._model.device, self._peers, turn.is_shared):
                 self.lanes.release(long_pass.tenant, long_pass.work)
                 self.long_pass = None
+        self._hand_over_sub_batches()
 
     def free_memory(self) -> None:
         """Frees all idle memory. It is called when an allocation has failed although the memory budget had room."""
         self._budget.make_room(float("inf"), Cost.IDLE_SLOTS)
         self._versions.wait_for_copies()
         torch.cuda.empty_cache()
+
+    def _abort_long_pass(self) -> None:
+        assert self.long_pass
+        self.long_pass.abort()
+        self.long_pass = None
+
+    def _hand_over_sub_batches(self) -> None:
+        """Passes on the sub-batches that have ended. It comes after their time is charged, which an answer reports."""
+        while self._launched_sub_batches:
+            job, gradient = self._launched_sub_batches.pop(0)
+            if job.command.sub_batch:
+                self.guests.send_back(job, gradient)
+            else:
+                self.splits.finish_own(job.command.tenant, gradient)
 
     def _fail(self, request: Request, error: WarmloopError) -> None:
         if isinstance(command := request.command, ForwardBackward):
@@ -198,10 +240,10 @@ class Trainer:
     def _must_wait(self, tenant: str, head: QueuedCommand) -> bool:
         """Returns whether the command at the head of a tenant's lane cannot run yet.
 
-        A tenant waits while a save reads its slot. While a long pass is paused, only what fits in memory beside it
-        runs.
+        A tenant waits while a save reads its slot, and a guest until its weights have come. While a long pass is
+        paused, only what fits in memory beside it runs.
         """
-        if self.saves.is_reading(tenant):
+        if self.saves.is_reading(tenant) or tenant in self.guests.arriving:
             return True
         if not self.long_pass or tenant == self.long_pass.tenant:
             return False
@@ -212,6 +254,7 @@ class Trainer:
         room = self.passes.tokens_beside(slot_bytes(self._model, spec) * 3 // 2 if spec else 0)
         if isinstance(head, Control):
             return not room and not isinstance(head.command, Detach)
+        assert not isinstance(head, SplitJob)
         tokens = len(head.command.batch.tokens) if isinstance(head, TrainingJob) else len(head.untaken[0].tokens)
         return tokens > min(room, self._plan.micro_batch_tokens)
 
@@ -231,12 +274,17 @@ class Trainer:
             self.trained_tokens += sum(map(len, unit.sources))
         for work, unit in too_large.items():
             length = max(map(len, unit.sources))
-            if work.has_added_gradient:
+            withdrawn = self.lanes.remove(unit.tenant, work.request)
+            if (withdrawn and withdrawn.left_gradient) or (work.has_added_gradient and not work.is_sub_batch):
                 # Only replaying the journal in a new worker can take out the part of the gradient that was added.
                 raise torch.OutOfMemoryError(f"a sequence of {length} tokens no longer fits")
-            self.lanes.abandon(work)
             self._fail(work.request, _too_long(length))
-        finished = [work.job for work in dict(taken) if not work.unlaunched]
+            self.splits.withdraw(unit.tenant, work.request)
+        ended = [work for work in dict(taken) if not work.unlaunched]
+        self._launched_sub_batches += [
+            (work.job, slots[work.job.command.tenant].take_gradient()) for work in ended if work.is_sub_batch
+        ]
+        finished = [work.job for work in ended if not work.is_sub_batch]
         self._model.device.then(lambda: _deliver(units, results, finished))
 
     def _with_memory(self, action: Callable[[], T]) -> T:
@@ -288,6 +336,9 @@ class Trainer:
         self.slots.specs[tenant] = spec
         if command.source:
             self._load(tenant, command.source, None)
+        elif tenant in self.guests:
+            self.slots.make_room(tenant)
+            self.slots.put(tenant, self.guests.slot_of(tenant, spec))
 
     def _load(self, tenant: str, source: Stored, optimizer: bool | None) -> None:
         self.slots.make_room(tenant)

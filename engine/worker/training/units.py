@@ -7,12 +7,13 @@ the settings alone, so the gradient has the same bits however they are then pack
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from engine.records.base import Array
+from engine.records.replicas import UnitShape
 from engine.worker.batch.images import SequenceImages
 from engine.worker.batch.packed import NO_PARENT
 from engine.worker.training.job import Datum, TrainingJob
@@ -83,6 +84,20 @@ def plan_units(data: Sequence[Datum], limits: UnitLimits) -> list[Unit]:
     return sorted(units, key=lambda unit: (unit.learns, -len(unit.tokens)))
 
 
+def shape_of(unit: Unit) -> UnitShape:
+    return UnitShape(tuple(len(part.data) for part in unit.parts or [unit]), unit.prefix_tokens)
+
+
+def units_of(data: Sequence[Datum], shapes: Sequence[UnitShape], limits: UnitLimits) -> list[Unit]:
+    """Returns the units that another replica has planned, given their shapes and their data in order."""
+    remaining = iter(data)
+    units = []
+    for shape in shapes:
+        parts = [_unit_of(list(islice(remaining, count)), limits) for count in shape.data]
+        units.append(_whole(parts, shape.prefix_tokens, limits) if len(parts) > 1 else parts[0])
+    return units
+
+
 def _split_by_gradient(data: list[Datum], limits: UnitLimits) -> tuple[list[Datum], list[Datum]]:
     """Returns the sorted data that are only scored, and those that go through a backward pass.
 
@@ -148,12 +163,19 @@ def _joined(units: list[Unit], limits: UnitLimits) -> list[Unit]:
     joined = []
     for parts in runs:
         if len(parts) > 1 and any(part.learns for part in parts):
-            data = [datum for part in parts for datum in part.data]
-            whole = _unit(list(zip(data, _shared_lengths(data, limits), strict=True)))
-            joined.append(replace(whole, parts=parts, prefix_tokens=_joining_prefix(parts, limits)))
+            joined.append(_whole(parts, _joining_prefix(parts, limits), limits))
         else:
             joined += parts
     return joined
+
+
+def _whole(parts: list[Unit], prefix_tokens: int, limits: UnitLimits) -> Unit:
+    whole = _unit_of([datum for part in parts for datum in part.data], limits)
+    return replace(whole, parts=parts, prefix_tokens=prefix_tokens)
+
+
+def _unit_of(data: list[Datum], limits: UnitLimits) -> Unit:
+    return _unit(list(zip(data, _shared_lengths(data, limits), strict=True)))
 
 
 def _joining_prefix(parts: list[Unit], limits: UnitLimits) -> int:

@@ -99,6 +99,14 @@ class Slot:
             slot.has_gradient = optimizer is None and bool(slot.gradient.any())
         return slot
 
+    @classmethod
+    def holding(cls, model: Model, spec: AdapterSpec, fill: Callable[[Tensor], None]) -> "Slot":
+        """Returns a slot that never takes a step. `fill` writes its weights, in the model's dtype."""
+        slot = cls(model, spec)
+        fill(slot.frozen.values)
+        slot.master.copy_(slot.frozen.values)
+        return slot
+
     @property
     def gradient(self) -> Tensor:
         assert self.learning.gradient is not None
@@ -127,6 +135,16 @@ class Slot:
     def drop_gradient(self) -> None:
         self.learning = self.frozen
         self.has_gradient = False
+
+    def take_gradient(self) -> Tensor | None:
+        """Removes and returns the gradient, so that the next backward pass starts from zero."""
+        gradient = self.gradient if self.has_gradient else None
+        self.drop_gradient()
+        return gradient
+
+    def put_gradient(self, gradient: Tensor) -> None:
+        self.learning = self._model.layout.weights(self.spec, self.frozen.values, gradient)
+        self.has_gradient = True
 
     def apply(self, params: AdamParams | DimuonParams) -> tuple[Tensor, Tensor]:
         """Returns the gradient's norm before clipping and whether the step overflows, without waiting for the device.

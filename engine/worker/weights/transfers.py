@@ -6,8 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-# Copies are made in pieces, because torch rounds pinned memory up to a power of two, and reuses pieces of one size.
-_PIECE_BYTES = 1 << 26
+from engine.worker.device import PIECE_BYTES
 
 
 class HostCopy:
@@ -25,15 +24,29 @@ class HostCopy:
         outward = _stream("to the host")
         outward.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(outward):
-            self._pieces = [piece.to("cpu", non_blocking=True) for piece in flat.split(_PIECE_BYTES // flat.itemsize)]
+            self._pieces = [piece.to("cpu", non_blocking=True) for piece in flat.split(PIECE_BYTES // flat.itemsize)]
         flat.record_stream(outward)
         self._written = outward.record_event()
 
+    @classmethod
+    def empty(cls, elements: int, dtype: torch.dtype, device: torch.device) -> "HostCopy":
+        """Returns host memory for a flat tensor of the device, to be filled through `pieces`."""
+        copy = cls(torch.empty(elements, dtype=dtype))
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # Any thread may call this, and a new one starts on GPU 0.
+            pieces = copy._pieces[0].split(PIECE_BYTES // dtype.itemsize)
+            copy._pieces = [torch.empty(len(piece), dtype=dtype, pin_memory=True) for piece in pieces]
+        return copy
+
     def tensor(self) -> Tensor:
+        return torch.cat(self.pieces())
+
+    def pieces(self) -> list[Tensor]:
+        """Returns its memory, once the copy has reached it."""
         if self._written:
             torch.cuda.set_device(self._written.device)  # Any thread may call this, and a new one starts on GPU 0.
             self._written.synchronize()
-        return torch.cat(self._pieces)
+        return self._pieces
 
     def copy_to(self, flat: Tensor) -> None:
         if self._written:

@@ -5,6 +5,9 @@ client says when it is done with one, so all of a run's versions are written unt
 disk's budget. RL goes on to publish far more than any disk holds, and never returns to most of them. So a later version
 is written only if it is among its run's newest, was sampled when it no longer was, or is pinned by an open rollout. Any
 other is gone, and says so.
+
+Those rules are kept by the replica that published the version. Another replica copies it when it is first sampled
+there, and may drop its copy at any time.
 """
 
 import math
@@ -13,21 +16,23 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 from torch import Tensor
 
-from engine.records.weights import Version
+from engine.records.replicas import SendVersion
+from engine.records.weights import NEWEST_VERSIONS, Peer, Version
 from engine.worker.layout import Weights
 from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
+from engine.worker.request import Answer
 from engine.worker.weights.tiered_cache import TieredCache
+from engine.worker.weights.version_copies import VersionCopies
 from engine.worker.weights.version_disk import VersionDisk
 
-# A run's newest versions, so many of them, are always kept.
-NEWEST = 4
 _SHARE_OF_DISK = 0.25
 _TOUCHED_EVERY_S = 60
 
@@ -68,6 +73,8 @@ class CachedVersion:
     is_early: bool = False
     # Its folder was last marked as used at this time.
     touched_at: float = -math.inf
+    # It is a copy of a version of this other replica.
+    source: Peer | None = None
 
     @property
     def on_device(self) -> Weights | None:
@@ -83,7 +90,7 @@ class CachedVersion:
 
     @property
     def is_old(self) -> bool:
-        return self.publishes.total - self.number >= NEWEST
+        return self.publishes.total - self.number >= NEWEST_VERSIONS
 
     @property
     def may_be_used_again(self) -> bool:
@@ -102,12 +109,17 @@ class CachedVersion:
 class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
     """The versions that this worker's tenants use. One leaves when its last tenant and its last request have."""
 
-    def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget, disk: VersionDisk) -> None:
+    def __init__(
+        self, model: Model, plan: MemoryPlan, budget: MemoryBudget, disk: VersionDisk, copies: VersionCopies
+    ) -> None:
         super().__init__(Cost.VERSIONS, plan.host_bytes)
         self._model = model
         self._plan = plan
         self._budget = budget
         self._disk = disk
+        self._copies = copies
+        # The replicas that ask for a version at about the same time share one copy of it on the host.
+        self._last_sent: tuple[CachedVersion, Future[Tensor]] | None = None
         # Every version in use is here under its id, wherever its weights are.
         self.held: dict[str, CachedVersion] = {}
         # Each tenant's versions are in the order of their last use.
@@ -124,6 +136,7 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
     def publish(self, tenant: str, version: Version, values: Tensor) -> None:
         """Keeps a copy of these flat weights on the device as the version."""
         cached = self._hold(tenant, version)
+        cached.source = None
         cached.publishes = self._publishes[tenant]
         if (previous := cached.publishes.newest_serial) is not None:
             self.superseded.append(previous)
@@ -157,6 +170,16 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
             self._disk.touch_later(version)
         return cached
 
+    def set_source(self, version: Version, source: Peer | None) -> None:
+        """Says which replica an acquired version is copied from if it is not in memory. Without one, it is read."""
+        cached = self.held[version.id]
+        if source and not cached.source:
+            # A replica is seldom asked for an older version than those it has, and a mistake only costs a prefill.
+            run = Path(version.folder).parent
+            others = (each for each in self.held.values() if each is not cached)
+            self.superseded += [each.serial for each in others if Path(each.version.folder).parent == run]
+        cached.source = source
+
     def finish(self, cached: CachedVersion) -> None:
         cached.requests -= 1
         if cached.read and not cached.requests:
@@ -173,7 +196,22 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
             self._drop_if_unused(cached)
 
     def start_reading(self, cached: CachedVersion) -> None:
-        cached.read = self._disk.start_reading(cached.version, cached.written)
+        read_folder = partial(self._disk.start_reading, cached.version, cached.written)
+        if cached.source and self._model.shard.rank == 0:
+            cached.read = self._copies.pull(cached.version, cached.source, read_folder)
+        else:
+            cached.read = read_folder()
+
+    def send(self, command: SendVersion, answer: Answer) -> None:
+        """Starts sending a version to another replica, if it is in memory."""
+        cached = self.held.get(command.version.id)
+        values = cached.on_host if cached else None
+        if cached and cached.on_device:
+            if not self._last_sent or self._last_sent[0] is not cached:
+                self._last_sent = cached, self._copy_to_host(cached.on_device)
+            values = self._last_sent[1]
+        if self._model.shard.rank == 0:
+            self._copies.send(command, answer, values, cached.written if cached else None)
 
     def move_to_device(self, cached: CachedVersion, must: bool) -> bool:
         """Moves a version that is in memory, or has been read, to the device.
@@ -235,7 +273,7 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
     def _spill(self, cached: CachedVersion) -> bool:
         # Ranks must agree on what is dropped, so that cannot depend on whether a write has finished.
         is_kept = cached.requests or cached.is_early or cached.may_be_used_again
-        if cached.version.checksum is None and is_kept:
+        if cached.version.checksum is None and is_kept and not cached.source:
             self.write(cached.version.id)
         elif not cached.requests:
             self._drop(cached)
@@ -279,4 +317,6 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
         for tenant in cached.tenants:
             del self._by_tenant[tenant][cached]
         del self.held[cached.version.id]
+        if self._last_sent and self._last_sent[0] is cached:
+            self._last_sent = None
         self.dropped.append(cached.serial)

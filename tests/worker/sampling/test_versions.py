@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from engine.records.training import AdamParams, Detach, OptimStep
-from engine.records.weights import Version
+from engine.records.weights import NEWEST_VERSIONS, Version
 from engine.records.wire import Cancel, Inspect
 from engine.system.folders import verify
-from engine.worker.weights.versions import NEWEST
 from tests.worker.harness import Rig, sample, train
 
 
@@ -49,10 +48,10 @@ def test_a_version_comes_back_though_making_room_for_it_pushes_it_out_of_host_me
 
 
 def test_past_its_share_of_the_disk_a_run_keeps_its_first_version_and_those_that_it_came_back_to(tiny_model, tmp_path):
-    budgets = {"host_cache_gb": (NEWEST + 2) * 42e3 / 2**30, "version_disk_gb": 7 * 42e3 / 2**30}
+    budgets = {"host_cache_gb": (NEWEST_VERSIONS + 2) * 42e3 / 2**30, "version_disk_gb": 7 * 42e3 / 2**30}
     rig = cramped(tiny_model, tmp_path, **budgets)
-    versions = history(rig, 4 * NEWEST)
-    first, revisited, (abandoned, _), *_ = (next(versions) for _ in range(NEWEST + 2))
+    versions = history(rig, 4 * NEWEST_VERSIONS)
+    first, revisited, (abandoned, _), *_ = (next(versions) for _ in range(NEWEST_VERSIONS + 2))
     logprobs(rig, revisited[0])
     list(versions)
     assert {folder.name for folder in tmp_path.glob("versions/*/*")} == {first[0].id, revisited[0].id}
@@ -67,7 +66,7 @@ def test_within_its_share_of_the_disk_every_version_outlives_a_snapshot_and_its_
     rig, tiny_model, tmp_path, host_cache_gb
 ):
     lost = cramped(tiny_model, tmp_path, host_cache_gb=host_cache_gb)
-    published = list(history(lost, 2 * NEWEST))
+    published = list(history(lost, 2 * NEWEST_VERSIONS))
     [tenant] = lost.worker.trainer.slots.specs
     lost.save(tenant, versions="recent")
     for version, expected in published:

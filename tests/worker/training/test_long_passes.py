@@ -72,11 +72,11 @@ def test_what_does_not_fit_beside_it_waits_and_then_runs(rig, monkeypatch):
 def test_cancelled_in_its_backward_pass_it_leaves_the_gradient_as_it_was(rig):
     own, _ = rig.tenant()
     rig.do(train(own, [9]))
-    gradient = rig.worker.trainer.slots.get(own).gradient
-    before = gradient.clone()
+    before = rig.gradients(own)
     (request_id,), outcomes = start(rig, train(own, [LONG]))
-    while (gradient != before).float().mean() < 0.3:
+    while (rig.worker.trainer.slots.get(own).gradient != 0).float().mean() < 0.3:
         rig.worker.step()
     start(rig, Cancel(request_id))
     assert outcomes[0].message == CANCELLED and not rig.worker.has_work
-    assert torch.equal(gradient, before) and rig.worker.budget.lent_bytes == 0
+    torch.testing.assert_close(rig.gradients(own), before, atol=0, rtol=0)
+    assert rig.worker.budget.lent_bytes == 0

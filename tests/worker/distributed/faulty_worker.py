@@ -1,0 +1,54 @@
+"""A worker that fails where a test tells it to: `faulty_worker.py FILE`.
+
+The file holds a place and a fault, such as `send SIGKILL`, and is removed when the fault happens. Training passes are
+slowed down, or else the home of a tiny model would be done before a helper had begun.
+"""
+
+import os
+import runpy
+import signal
+import sys
+import time
+from pathlib import Path
+
+from engine.records.errors import WorkerLostError
+from engine.worker.distributed.network import Transfer
+from engine.worker.training.passes import PassResult, PassRunner
+
+ORDERS = Path(sys.argv[1])
+PASS_S = 0.03
+
+
+def fault_at(place):
+    """Sends this process the signal that is ordered for the place, and returns whether another fault is."""
+    ordered, fault = ORDERS.read_text().split() if ORDERS.exists() else ("", "")
+    if ordered != place:
+        return False
+    ORDERS.unlink()
+    if fault.startswith("SIG"):
+        os.kill(os.getpid(), signal.Signals[fault])
+        return False
+    return True
+
+
+def run(self, units, *arguments, run=PassRunner.run):
+    time.sleep(PASS_S)
+    if fault_at("pass"):
+        return [PassResult([index], None) for index in range(len(units))]
+    return (yield from run(self, units, *arguments))
+
+
+def faulty(method):
+    def move(self, tensors):
+        if fault_at(method.__name__):
+            self._meet()
+            del self._group
+            raise WorkerLostError("the transfer broke off")
+        method(self, tensors)
+
+    return move
+
+
+PassRunner.run = run
+Transfer.send, Transfer.receive = faulty(Transfer.send), faulty(Transfer.receive)
+runpy.run_module("engine.worker", run_name="__main__")
