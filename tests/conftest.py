@@ -48,7 +48,7 @@ LONGEST = [
     "tests/packaging/test_install.py",
     "tests/bench/test_benchmark.py",
     "tests/sdk/test_cookbook.py",
-    "tests/worker/distributed/test_parallel.py",
+    "tests/worker/distributed/test_shards.py",
     "tests/adapters/serve/test_transfers.py",
     "tests/sdk/test_images.py",
     "tests/sdk/test_models.py",

@@ -69,6 +69,8 @@ def _configure_libraries(launch: Launch) -> None:
     # be pinned, which several threads do twice as fast as one.
     pinning = "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", f"expandable_segments:True,{pinning}")
+    # In a CUDA graph NCCL would register each buffer with its peers, which is unsafe with expandable segments.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
 
 
 def _exit_with_parent() -> NoReturn:

@@ -5,7 +5,7 @@ adapter has those that it trains. Within a section every offset is a multiple of
 of any tenant from a pointer and a rank.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -92,6 +92,8 @@ class Layout:
     def __init__(self, parameters: Mapping[str, nn.Parameter], per_expert_is_format_1: bool = False) -> None:
         self.parameters = dict(parameters)
         self.per_expert_is_format_1 = per_expert_is_format_1
+        # This is the layout of an unsplit adapter, which is the one that checkpoints have.
+        self.whole = self
         self.targets: list[Target] = []
         self._section_sizes = dict.fromkeys(Section, 0)
 
@@ -172,16 +174,22 @@ class Layout:
             view.copy_(tensor.to(flat.device).view(view.shape))
 
     def seed(self, spec: AdapterSpec, flat: Tensor) -> None:
-        """Writes a new run's weights into a buffer of zeros. They depend on `spec` and the base model alone.
+        """Writes a new run's weights into a buffer of zeros. They depend on `spec` and the base model alone."""
+        if spec.rank == 0:
+            for name, view in self.parameter_views(flat):
+                view.copy_(self.parameters[name].detach())
+            return
+        initial_values = self.initial_values(spec, flat.device)
+        for block, values in enumerate(flat.split(1 << _SEED_BITS)):
+            values.copy_(initial_values(torch.arange(len(values), device=flat.device) + (block << _SEED_BITS)))
+
+    def initial_values(self, spec: AdapterSpec, device: torch.device) -> Callable[[Tensor], Tensor]:
+        """Returns the function from indices into a new adapter's buffer to its weights there.
 
         As in PEFT, A is uniform within 1/sqrt(inputs) and B is zero. A journal is replayed from these numbers, so
         they are part of the stored format: elements are counted through attention, then MLPs and experts in the
         model's order, then the output layer.
         """
-        if spec.rank == 0:
-            for name, view in self.parameter_views(flat):
-                view.copy_(self.parameters[name].detach())
-            return
         starts = self._starts(spec)
         counted = 0
         # The buffer is cut into pieces, each an A or the gap after one. A piece is its first index, whether it is an A,
@@ -193,15 +201,17 @@ class Layout:
                 edge = start + expert * target.a.expert_stride * spec.rank
                 pieces += [(edge, 1, counted - start, target.a.width), (edge + target.a.width * spec.rank, 0, 0, 0)]
             counted += target.size * spec.rank
-        edges, _, shifts, widths = torch.tensor(sorted(pieces), device=flat.device).T.contiguous()
+        edges, _, shifts, widths = torch.tensor(sorted(pieces), device=device).T.contiguous()
         bounds = torch.where(widths > 0, widths.double() ** -0.5, 0).float()
-        key = torch.from_numpy(noise.key_of("adapter", spec.seed)).to(flat.device)
-        for block, values in enumerate(flat.split(1 << _SEED_BITS)):
-            places = torch.arange(len(values), device=flat.device) + (block << _SEED_BITS)
+        key = torch.from_numpy(noise.key_of("adapter", spec.seed)).to(device)
+
+        def values_at(places: Tensor) -> Tensor:
             piece = torch.bucketize(places, edges, right=True) - 1
             index = places + shifts[piece]
             draws = noise.uniform(key, index >> _SEED_BITS, index & ((1 << _SEED_BITS) - 1))
-            values.copy_((2 * draws - 1) * bounds[piece])
+            return (2 * draws - 1) * bounds[piece]
+
+        return values_at
 
     def _trained(self, spec: AdapterSpec) -> list[Section]:
         flags = (spec.train_attn, spec.train_mlp, spec.train_unembed)

@@ -45,7 +45,7 @@ def examine_model(
 ) -> Iterator[Finding]:
     """Yields what the server would do on an idle `gpu`, or else on the CPU."""
     worker, ranks = placement.worker, placement.worker.tensor_parallel_size
-    settings = worker.model_copy(update={"random_weights": True, "compile": worker.compile and ranks == 1})
+    settings = worker.model_copy(update={"random_weights": True})
     idle_gpu = GpuRoom(gpu.memory_bytes - _CUDA_CONTEXT_BYTES, gpu.memory_bytes, gpu.capability) if gpu else None
     samples = placement.settings.sampler == "builtin"
     try:

@@ -1,14 +1,9 @@
-"""The processes of one replica. They keep in step by running the same commands in the same order.
-
-Every rank holds whole adapters. A rank's gradient is its part of a sum, which is added up only when it is needed.
-"""
+"""The processes of one replica. They keep in step by running the same commands in the same order."""
 
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from engine.records.launch import Launch
 from engine.worker.device import Device
@@ -36,30 +31,11 @@ class Peers:
         dist.init_process_group(
             "nccl" if device.is_gpu else "gloo", store=store, rank=launch.rank, world_size=self.count, timeout=_PATIENCE
         )
-        self._control = dist.new_group(backend="gloo", timeout=_FOR_EVER)
-        self.shard = Shard(launch.rank, self.count, dist.group.WORLD)
+        control, background = (dist.new_group(backend="gloo", timeout=_FOR_EVER) for _ in range(2))
+        self.shard = Shard(launch.rank, self.count, dist.group.WORLD, control, background)
 
     def from_leader(self, message: T) -> T:
-        """Returns the leader's message on every rank. The other ranks' arguments are ignored."""
-        box = [message]
-        if self.count > 1:
-            dist.broadcast_object_list(box, src=0, group=self._control)
-        return box[0]
+        return self.shard.from_leader(message)
 
     def gather(self, own: T) -> list[T]:
-        """Returns every rank's value, in the order of the ranks."""
-        if self.count == 1:
-            return [own]
-        everyone: list[Any] = [None] * self.count
-        dist.all_gather_object(everyone, own, group=self._control)
-        return everyone
-
-    def sum_to_all(self, gradient: Tensor) -> None:
-        if self.count > 1:
-            dist.all_reduce(gradient)
-
-    def sum_to_leader(self, gradient: Tensor) -> None:
-        """Leaves the sum on the leader and zeros on the other ranks, so that the parts still add up to it."""
-        self.sum_to_all(gradient)
-        if not self.leads:
-            torch.zero_(gradient)
+        return self.shard.gather(own)

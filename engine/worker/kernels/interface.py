@@ -173,6 +173,9 @@ class Kernels(Protocol):
         `slots` is a counted table with each row's page and its place in that page.
         """
 
+    def sum_in_order(self, terms: Tensor) -> Tensor:
+        """Returns the sum over the first dimension of contiguous terms, which are added one by one in float32."""
+
     def top_k_softmax(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Returns the indices of each row's greatest logits, and the softmax of those. A NaN counts as greatest."""
 

@@ -9,7 +9,7 @@ from engine.worker.kernels.interface import PassContext
 from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, Norm, Rotation
 from engine.worker.layers.builder import Builder, LinearShard
 from engine.worker.layers.kv_format import choose_kv_format
-from engine.worker.layers.sharding import scaled, take
+from engine.worker.layers.sharding import Repeated, scaled, take
 
 
 class SelfAttention:
@@ -20,7 +20,7 @@ class SelfAttention:
     ) -> None:
         size = module.head_dim
         heads = builder.shard.of(module.o_proj.in_features // size, "attention heads")
-        kv_heads = builder.shard.of(module.k_proj.out_features // size, "key-value heads")
+        kv_heads, copies = builder.shard.of_or_copy(module.k_proj.out_features // size, "key-value heads")
         # In gated attention, `q_proj` also gives a gate for each head's output.
         gated = module.q_proj.out_features > module.o_proj.in_features
         has_norms = hasattr(module, "q_norm")
@@ -39,10 +39,12 @@ class SelfAttention:
             k_norm=key_norm,
             sinks=take(module.sinks, [heads]) if hasattr(module, "sinks") else None,
         )
+        queries = scaled(heads, 2 * size if gated else size)
         self._qkv = builder.fused(
-            LinearShard(module.q_proj, [scaled(heads, 2 * size if gated else size)]),
+            LinearShard(module.q_proj, [queries]),
             LinearShard(module.k_proj, [scaled(kv_heads, size)]),
             LinearShard(module.v_proj, [scaled(kv_heads, size)]),
+            repeated=Repeated(scaled(range(2 * len(kv_heads)), size, len(queries)), copies),
         )
         self._output = builder.output(module.o_proj, scaled(heads, size))
         self.kept_width = self.working_width = self._qkv.b.width + (2 * len(heads) + 2 * len(kv_heads)) * size

@@ -4,12 +4,15 @@ transformers' parameters remain as views of ours. Where ours are sharded or quan
 can then be rebuilt for a moment, so that the start-up check can still run transformers' own layer.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from engine.worker.kernels.base_weight import BaseWeight
@@ -18,7 +21,8 @@ from engine.worker.kernels.interface import Kernels
 from engine.worker.kernels.lora import ColumnSlice, LoraFactor
 from engine.worker.kernels.specs import Norm
 from engine.worker.layers.linear import FusedLinear
-from engine.worker.layers.sharding import Shard, take
+from engine.worker.layers.sharded_layout import FactorShare, ShardedLayout
+from engine.worker.layers.sharding import Repeated, Shard, take
 from engine.worker.layout import Matrices, Target
 
 
@@ -35,6 +39,8 @@ class Builder:
 
     kernels: Kernels
     shard: Shard
+    # This is None unless the model is split. The builder adds this rank's share of each target to it.
+    sharded: ShardedLayout | None
     dtype: torch.dtype
     quantize: str | None
     norm_offset: float
@@ -50,15 +56,23 @@ class Builder:
         eps = getattr(module, "variance_epsilon", None) or module.eps
         return Norm(module.weight, eps, self.norm_offset if offset is None else offset)
 
-    def fused(self, *parts: LinearShard) -> FusedLinear:
-        """Returns one matmul for linear layers that read the same input."""
-        inputs = range(parts[0].linear.in_features)
-        return self._linear(parts, inputs, has_bias=parts[0].linear.bias is not None)
+    def fused(self, *parts: LinearShard, repeated: Repeated = Repeated()) -> FusedLinear:  # noqa: B008
+        """Returns one matmul for linear layers that read the same input. `repeated` counts among all its outputs."""
+        shares = []
+        start = 0
+        for _, outputs in parts:
+            count = sum(map(len, outputs))
+            shares.append(FactorShare(tuple(outputs), repeated=repeated.within(start, count)))
+            start += count
+        lora = self.input_factors([self.targets[self.names[linear]] for linear, _ in parts], shares)
+        first = parts[0].linear
+        return self._linear(parts, range(first.in_features), first.bias is not None, lora, repeated)
 
     def output(self, linear: nn.Linear, inputs: range) -> FusedLinear:
         """Returns a block's last matmul, over this rank's inputs. Its result is this rank's term of a sum."""
         parts = [LinearShard(linear, [range(linear.out_features)])]
-        return self._linear(parts, inputs, has_bias=linear.bias is not None and self.shard.rank == 0)
+        lora = self.output_factors(self.targets[self.names[linear]], FactorShare((inputs,)))
+        return self._linear(parts, inputs, linear.bias is not None and self.shard.rank == 0, lora, Repeated())
 
     def experts(self, module: Any, name: str, own: range, bias: Tensor | None = None) -> ExpertWeights:
         """Returns this rank's experts, `own`, from the module's stacked parameter of that name."""
@@ -76,7 +90,35 @@ class Builder:
             self._empty(parameter, partial(self._gather, local, shape, (slice(own.start, own.stop),)))
         return weights
 
-    def _linear(self, parts: Sequence[LinearShard], inputs: range, has_bias: bool) -> FusedLinear:
+    def input_factors(self, targets: Sequence[Target], outputs: Sequence[FactorShare]) -> tuple[LoraFactor, LoraFactor]:
+        """Returns A and B of a block's first matmul. This rank's A meets only its own columns of the input."""
+        width = targets[0].a.width
+        own = self.shard.of(width, "hidden features")
+        a, b = self.held_factors(targets, FactorShare((own,)), outputs)
+        return _meeting(a, own, width), b
+
+    def output_factors(self, target: Target, inputs: FactorShare) -> tuple[LoraFactor, LoraFactor]:
+        """Returns A and B of a block's last matmul. This rank's B updates only its own columns of the output."""
+        own = self.shard.of(target.b.width, "hidden features")
+        a, b = self.held_factors([target], inputs, [FactorShare((own,))])
+        return a, _meeting(b, own, target.b.width)
+
+    def held_factors(
+        self, targets: Sequence[Target], a: FactorShare, b: Sequence[FactorShare]
+    ) -> tuple[LoraFactor, LoraFactor]:
+        """Returns this rank's shares of the factors of targets that are fused. `b` has a share for each target."""
+        if self.sharded:
+            targets = [self.sharded.hold(target, a, own) for target, own in zip(targets, b, strict=True)]
+        return factors(targets, first_expert=max(a.experts.start, b[0].experts.start))
+
+    def _linear(
+        self,
+        parts: Sequence[LinearShard],
+        inputs: range,
+        has_bias: bool,
+        lora: tuple[LoraFactor, LoraFactor],
+        repeated: Repeated,
+    ) -> FusedLinear:
         pieces = [take(take(linear.weight, outputs), [inputs], 1).data for linear, outputs in parts]
         values = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         dtype = values.dtype
@@ -93,9 +135,7 @@ class Builder:
             if self.quantize == "fp8" or self.shard.group:
                 self._empty(linear.weight, rebuild)
         bias = torch.cat([take(linear.bias, outputs) for linear, outputs in parts]) if has_bias else None
-        targets = [self.targets[self.names[linear]] for linear, _ in parts]
-        a, b = factors(targets, inputs, [outputs for _, outputs in parts])
-        return FusedLinear([linear for linear, _ in parts], weight, bias, a, b)
+        return FusedLinear([linear for linear, _ in parts], weight, bias, *lora, self.shard, repeated)
 
     def _empty(self, parameter: Tensor, rebuild: Callable[[], Tensor]) -> None:
         parameter.data = parameter.new_empty(0)
@@ -106,30 +146,31 @@ class Builder:
         own = local()
         if own.shape == shape:
             return own
-        whole = own.new_zeros(shape)
+        # A maximum, unlike a sum, is also right for the rows that several ranks hold.
+        whole = own.new_full(shape, -math.inf)
         whole[where] = own
-        return self.shard.total(whole)
+        dist.all_reduce(whole, dist.ReduceOp.MAX, group=self.shard.group)
+        return whole
 
 
-def factors(
-    targets: Sequence[Target], inputs: range | None = None, outputs: Sequence[Sequence[range]] | None = None
-) -> tuple[LoraFactor, LoraFactor]:
+def factors(targets: Sequence[Target], first_expert: int = 0) -> tuple[LoraFactor, LoraFactor]:
     """Returns the LoRA factors A and B of targets that are fused into one matmul.
 
-    `inputs` and `outputs` narrow them to this rank's share.
+    The kernels number the experts as the whole model does, whereas the targets hold those from `first_expert` on.
     """
 
-    def piece(part: int, column: int, own: range, matrices: Matrices) -> ColumnSlice:
+    def piece(part: int, column: int, matrices: Matrices) -> ColumnSlice:
         expert_stride = matrices.expert_stride if matrices.experts > 1 else 0
-        return ColumnSlice(part, column, len(own), matrices.offset, own.start, matrices.width, expert_stride)
+        offset = matrices.offset - first_expert * expert_stride
+        return ColumnSlice(part, column, matrices.width, offset, 0, matrices.width, expert_stride)
 
-    inputs = inputs or range(targets[0].a.width)
     section = targets[0].section
-    b_slices = []
-    column = 0
-    for part, target in enumerate(targets):
-        for own in outputs[part] if outputs else [range(target.b.width)]:
-            b_slices.append(piece(part, column, own, target.b))
-            column += len(own)
-    a_slices = tuple(piece(part, 0, inputs, target.a) for part, target in enumerate(targets))
-    return LoraFactor(section, False, len(inputs), a_slices), LoraFactor(section, True, column, tuple(b_slices))
+    columns = list(accumulate((target.b.width for target in targets), initial=0))
+    a_slices = tuple(piece(part, 0, target.a) for part, target in enumerate(targets))
+    b_slices = tuple(piece(part, columns[part], target.b) for part, target in enumerate(targets))
+    return LoraFactor(section, False, targets[0].a.width, a_slices), LoraFactor(section, True, columns[-1], b_slices)
+
+
+def _meeting(factor: LoraFactor, columns: range, width: int) -> LoraFactor:
+    """Returns the factor for an activation of that width, of which it meets only these columns."""
+    return replace(factor, width=width, slices=tuple(piece._replace(column=columns.start) for piece in factor.slices))

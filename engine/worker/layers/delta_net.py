@@ -8,12 +8,12 @@ from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.kernels.interface import PassContext
 from engine.worker.kernels.specs import DeltaRuleSpec, Rotation
 from engine.worker.layers.builder import Builder, LinearShard
-from engine.worker.layers.sharding import scaled, take
+from engine.worker.layers.sharding import Repeated, scaled, take
 
 
 class GatedDeltaNet:
     def __init__(self, module: Any, index: int, builder: Builder) -> None:
-        key_heads = builder.shard.of(module.num_k_heads, "linear key heads")
+        key_heads, copies = builder.shard.of_or_copy(module.num_k_heads, "linear key heads")
         value_heads = builder.shard.of(module.num_v_heads, "linear value heads")
         qkv = [
             scaled(key_heads, module.head_k_dim),
@@ -37,6 +37,7 @@ class GatedDeltaNet:
             LinearShard(module.in_proj_b, [value_heads]),
             LinearShard(module.in_proj_a, [value_heads]),
             LinearShard(module.in_proj_z, [values]),
+            repeated=Repeated(range(len(qkv[0]) + len(qkv[1])), copies),
         )
         self._output = builder.output(module.out_proj, values)
         self.kept_width = self._inputs.b.width + len(values)

@@ -16,11 +16,13 @@ from engine.worker.batch.packed import adapts
 from engine.worker.kernels.interface import ExpertGroups, PassContext
 from engine.worker.kernels.lora import LoraFactor
 from engine.worker.kernels.specs import Activation
-from engine.worker.layers.builder import Builder, LinearShard, factors
+from engine.worker.layers.builder import Builder, LinearShard
+from engine.worker.layers.linear import add_update
 from engine.worker.layers.mlp import Mlp
 from engine.worker.layers.routers import FrozenLinear, SigmoidRouter, SoftmaxRouter
-from engine.worker.layers.sharding import take
-from engine.worker.layout import Section
+from engine.worker.layers.sharded_layout import FactorShare
+from engine.worker.layers.sharding import Repeated, take
+from engine.worker.layout import Matrices, Section, Target
 
 
 class MixtureOfExperts:
@@ -38,12 +40,17 @@ class MixtureOfExperts:
             self.kept_width += self._shared.kept_width
         if hasattr(module, "shared_expert_gate"):
             self._shared_gate = FrozenLinear(module.shared_expert_gate.weight, builder)
-        # Nemotron 3 Super projects each row to a narrower one for its experts. Every rank has both projections whole.
+        # Nemotron 3 Super projects each row to a narrower one for its experts. Every rank computes all of that row.
         self._latent = None
+        self._shard = builder.shard
         into = getattr(module, "fc1_latent_proj", None)
         if isinstance(into, nn.Linear):
             latent = range(into.out_features)
-            self._latent = builder.fused(LinearShard(into, [latent])), builder.output(module.fc2_latent_proj, latent)
+            self._own_latent = builder.shard.of(len(latent), "latent features")
+            self._latent = (
+                builder.fused(LinearShard(into, [latent]), repeated=Repeated(latent, builder.shard.ranks)),
+                builder.output(module.fc2_latent_proj, self._own_latent),
+            )
             self.kept_width += 2 * len(latent)
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None) -> Tensor:
@@ -52,7 +59,8 @@ class MixtureOfExperts:
         if not self._latent:
             return self._routed(x, chosen, shares, context, add_shared)
         into, out_of = self._latent
-        return out_of(self._routed(into(x, context), chosen, shares, context, lambda: None), context, add_shared())
+        routed = self._shard.exchange(self._routed(into(x, context), chosen, shares, context, lambda: None))
+        return out_of(take(routed, [self._own_latent], 1), context, add_shared())
 
     def _add_shared(self, x: Tensor, context: PassContext, residual: Tensor | None) -> Tensor | None:
         if not self._shared:
@@ -71,6 +79,7 @@ class RoutedExperts:
     def __init__(self, experts: Any, activation: Activation, builder: Builder) -> None:
         self._experts = len(experts.down_proj)
         self._activation = activation
+        self._shard = builder.shard
         self._own = builder.shard.of(self._experts, "experts")
         bias = take(experts.gate_up_proj_bias, [self._own]) if experts.has_bias else None
         self._gate_up = builder.experts(experts, "gate_up_proj" if activation.has_gate else "up_proj", self._own, bias)
@@ -79,12 +88,19 @@ class RoutedExperts:
         if experts.has_bias:
             self._down_bias = FrozenLinear(take(experts.down_proj_bias, [self._own]), builder, is_transposed=True)
 
-        def factors_of(*names: str) -> tuple[LoraFactor, LoraFactor]:
-            return factors([builder.targets[builder.names[experts] + name] for name in names])
+        def target(name: str) -> Target:
+            return builder.targets[builder.names[experts] + name]
 
-        self._gate_up_factors = factors_of(".w1", ".w3") if activation.has_gate else factors_of(".w1")
-        self._down_factors = factors_of(".w2")
-        self._per_expert_factors = [factors_of(".base_layer"), factors_of("")] if activation.has_gate else []
+        def own_experts(matrices: Matrices) -> FactorShare:
+            return FactorShare((range(matrices.width),), self._own)
+
+        gate_up = [target(".w1"), target(".w3")] if activation.has_gate else [target(".w1")]
+        self._gate_up_factors = builder.input_factors(gate_up, [own_experts(each.b) for each in gate_up])
+        self._down_factors = builder.output_factors(target(".w2"), own_experts(target(".w2").a))
+        per_expert = [target(".base_layer"), target("")] if activation.has_gate else []
+        self._per_expert_factors = [
+            builder.held_factors([each], own_experts(each.a), [own_experts(each.b)]) for each in per_expert
+        ]
         # A token keeps this many elements for each of its experts.
         self.kept_width = self._gate_up_factors[1].width + self._down_factors[0].width
 
@@ -107,11 +123,13 @@ class RoutedExperts:
             lambda: context.kernels.group_by_expert(chosen, self._own, lora),
         )
 
-        def small_parts(added: Tensor | None, outer_hidden: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
-            added = self._add_biases(added, chosen, shares, x.dtype, context)
+        unbiased, outer_hidden = ungrouped[0], self._shard.exchange(ungrouped[1])
+
+        def small_parts() -> tuple[Tensor | None, Tensor, Tensor]:
+            added = self._add_biases(unbiased, chosen, shares, x.dtype, context)
             return added, groups.dispatch(outer_hidden), groups.sort(shares)
 
-        gate_up, parts = lora.overlap(lambda: groups.dispatch_matmul(x, self._gate_up), lambda: small_parts(*ungrouped))
+        gate_up, parts = lora.overlap(lambda: groups.dispatch_matmul(x, self._gate_up), small_parts)
         added, lora_hidden, row_scales = parts
         if has_per_expert:
             gate_up = add_per_expert(groups, groups.dispatch(x), gate_up, self._per_expert_factors[0])
@@ -127,7 +145,7 @@ class RoutedExperts:
         if has_per_expert:
             zeros = inner.new_zeros(len(inner), x.shape[1])
             y = y + groups.combine(add_per_expert(groups, inner, zeros, self._per_expert_factors[1]))
-        return lora.add_update(y, combined_hidden, outer_b, added)
+        return add_update(lora, self._shard, y, self._shard.exchange(combined_hidden), outer_b, added)
 
     def _add_biases(
         self, residual: Tensor | None, chosen: Tensor, shares: Tensor, dtype: torch.dtype, context: PassContext

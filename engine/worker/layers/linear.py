@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from engine.worker.kernels.base_weight import BaseWeight
 from engine.worker.kernels.interface import PassContext
-from engine.worker.kernels.lora import LoraFactor
+from engine.worker.kernels.lora import LoraBatch, LoraFactor
+from engine.worker.layers.sharding import Repeated, Shard
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,18 @@ class FusedLinear:
     bias: Tensor | None
     a: LoraFactor
     b: LoraFactor
+    shard: Shard
+    repeated: Repeated
 
     def __call__(
         self, x: Tensor, context: PassContext, residual: Tensor | None = None, lora_hidden: Tensor | None = None
     ) -> Tensor:
         """Returns the adapted output plus `residual`. An earlier kernel may have computed `lora_hidden` already."""
         y, own = self.project(x, context, shrinks=lora_hidden is None)
-        return context.lora.add_update(y, own if lora_hidden is None else lora_hidden, self.b, residual)
+        lora_hidden = own if lora_hidden is None else self.shard.exchange(lora_hidden)
+        y = add_update(context.lora, self.shard, y, lora_hidden, self.b, residual)
+        self.shard.collect_gradient(y, self.repeated)
+        return y
 
     def project(self, x: Tensor, context: PassContext, shrinks: bool = True) -> tuple[Tensor, Tensor]:
         """Returns the base model's output, and `lora_hidden`, which is the input times each adapter's A."""
@@ -33,4 +39,14 @@ class FusedLinear:
             y = torch.cat([module(x) for module in self.modules], 1)
             return y, x.new_zeros(len(x), self.a.parts, 0)
         y, lora_hidden = context.lora.project(x, self.weight, self.a if shrinks else None)
-        return y if self.bias is None else context.kernels.add_bias(y, self.bias), lora_hidden
+        return y if self.bias is None else context.kernels.add_bias(y, self.bias), self.shard.exchange(lora_hidden)
+
+
+def add_update(
+    lora: LoraBatch, shard: Shard, y: Tensor, lora_hidden: Tensor, b: LoraFactor, residual: Tensor | None
+) -> Tensor:
+    """Returns `y` plus LoRA's update and the residual. It overwrites `y`."""
+    if residual is None or shard.ranks == 1:
+        return lora.add_update(y, lora_hidden, b, residual)
+    # The kernel adds a residual only to B's columns, which here are this rank's alone.
+    return lora.add_update(y, lora_hidden, b) + residual

@@ -8,13 +8,14 @@ from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.kernels.interface import PassContext
 from engine.worker.kernels.specs import MambaSpec, Rotation
 from engine.worker.layers.builder import Builder, LinearShard
-from engine.worker.layers.sharding import scaled, take
+from engine.worker.layers.sharding import Repeated, scaled, take
 
 
 class Mamba:
     def __init__(self, module: Any, index: int, builder: Builder) -> None:
-        groups = builder.shard.of(module.n_groups, "Mamba groups")
-        heads = builder.shard.of(module.num_heads, "Mamba heads")
+        # The gated norm spans a group's heads, so ranks that share a group each compute all of it.
+        groups, copies = builder.shard.of_or_copy(module.n_groups, "Mamba groups")
+        heads = scaled(groups, module.num_heads // module.n_groups)
         inner = module.intermediate_size
         size = module.ssm_state_size
         values = scaled(heads, module.head_dim)
@@ -38,8 +39,12 @@ class Mamba:
         )
         # The input projection gives the gate, then the convolution's channels, then each head's time step.
         outputs = [values, *(scaled(each, 1, inner) for each in xbc), scaled(heads, 1, inner + module.conv_dim)]
-        self._inputs = builder.fused(LinearShard(module.in_proj, outputs))
-        self._output = builder.output(module.out_proj, values)
+        repeated = Repeated(range(sum(map(len, outputs))), copies)
+        self._inputs = builder.fused(LinearShard(module.in_proj, outputs), repeated=repeated)
+        own = builder.shard.of(inner, "Mamba features")
+        self._output = builder.output(module.out_proj, own)
+        # Those ranks divide the group's result among them for the output projection.
+        self._own_columns = slice(own.start - values.start, own.stop - values.start) if copies > 1 else None
         self.kept_width = self._inputs.b.width + len(values)
         # A backward pass holds the state at each chunk of tokens, and the gradient of that state.
         chunk_states = 2 * self.spec.matrix_floats // CHUNK_TOKENS
@@ -48,4 +53,6 @@ class Mamba:
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
         assert context.recurrence
         mixed = context.recurrence(self._inputs(x, context), self.spec, self.spec.index < context.kept_scans)
+        if self._own_columns:
+            mixed = mixed[:, self._own_columns].contiguous()
         return self._output(mixed, context, residual)

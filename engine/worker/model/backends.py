@@ -62,8 +62,6 @@ def choose_numerics(settings: WorkerSettings, has_kernels: bool, not_native: str
     obstacle = None
     if not_native:
         obstacle = f"this model takes the transformers backend: {not_native}"
-    elif settings.tensor_parallel_size > 1:
-        obstacle = "--tensor-parallel-size adds up its terms in an order that varies"
     elif not has_kernels:
         obstacle = "it needs the GPU kernels, and so a GPU, bfloat16, Triton and a C compiler"
     if obstacle and settings.numerics == "exact":

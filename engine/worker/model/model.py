@@ -21,6 +21,7 @@ from engine.worker.layers.assembly import build_layer
 from engine.worker.layers.builder import Builder
 from engine.worker.layers.decoder_layer import DecoderLayer
 from engine.worker.layers.head import Head
+from engine.worker.layers.sharded_layout import ShardedLayout
 from engine.worker.layers.sharding import Shard
 from engine.worker.layout import Weights
 from engine.worker.model.backends import choose_numerics, why_no_kernels, why_not_native
@@ -44,12 +45,12 @@ class Model:
 
     `module` is transformers' model, whose parameters share their memory with the native layers. `native` is None on the
     transformers backend, and `graphs` is None where CUDA graphs are not used. `mtp_head` is None unless the checkpoint
-    has one and speculation is on.
+    has one and speculation is on. `layout` is that of this rank's buffers, and is `sharded` if the model is split.
     """
 
     def __init__(self, settings: WorkerSettings, device: Device, shard: Shard) -> None:
         self.name = settings.base_model
-        self.settings, self.device, self.shard = settings, device, shard
+        self.settings, self.device = settings, device
         skeleton, published = load_skeleton(settings, device)
         self.config = skeleton.config.get_text_config()
         self._family = family_of(self.config.model_type)
@@ -60,9 +61,12 @@ class Model:
         self.is_exact = choose_numerics(settings, self.has_kernels, not_native)
         torch_kernels = TorchKernels(device, packs_weights(skeleton, settings, device))
         self.kernels = _triton(settings, device, self.is_exact) if self.has_kernels else torch_kernels
+        self.shard = shard._replace(sum_in_order=self.kernels.sum_in_order)
         self._is_on_transformers = bool(not_native)
         with self.on_trial():
-            self.layout = build_layout(skeleton, published, shares_outer=not not_native)
+            whole = build_layout(skeleton, published, shares_outer=not not_native)
+        self.sharded = ShardedLayout(whole, self.shard) if shard.ranks > 1 else None
+        self.layout = self.sharded or whole
         self.cache_dtype = FP8 if settings.kv_cache_dtype == "fp8" else device.dtype
         # These are the parameters of `module` that were freed, each with a function that rebuilds its values.
         self.emptied: dict[Tensor, Callable[[], Tensor]] = {}
@@ -80,8 +84,10 @@ class Model:
             decoder = self.module.get_decoder()
             norm = self._builder(decoder, "").norm(getattr(decoder, self._family.final_norm))
             self._decoder = self.native = NativeDecoder(decoder, layers, norm, self.kernels, device)
-            if self.has_kernels and settings.compile and device.has_graphs and not shard.group:
+            if self.has_kernels and settings.compile and device.has_graphs:
                 self._decoder = self.graphs = GraphedDecoder(self.native, device, self.config.hidden_size)
+        if self.sharded:
+            self.sharded.finish()
         self.mtp_head = self._load_mtp_head(skeleton, self.native) if self.native else None
         self.tower = load_tower(settings, published, device) if self.native else None
         self.layout.parameters = dict(self.module.named_parameters())
@@ -168,10 +174,12 @@ class Model:
 
     def _builder(self, module: nn.Module, path: str) -> Builder:
         """Returns a builder for the module whose targets have `path` in their names. An empty path gives none."""
-        targets = {each.name.partition(path)[2]: each for each in self.layout.targets if path and path in each.name}
+        inside = (each for each in self.layout.whole.targets if path and path in each.name)
+        targets = {each.name.partition(path)[2]: each for each in inside}
         return Builder(
             kernels=self.kernels,
             shard=self.shard,
+            sharded=self.sharded,
             dtype=self.device.dtype,
             quantize=self.settings.quantize,
             norm_offset=self._family.norm_offset,

@@ -50,7 +50,7 @@ def flags_that_fit(settings: WorkerSettings, device: Device, has_fp8: bool, most
         if _expert_sizes(decoder_layers(skeleton)):
             formats.append("mxfp4")
         # On a CPU, the shards would only divide the same memory.
-        splits = [ranks for ranks in (2, 4, 8) if device.is_gpu and text.num_key_value_heads % ranks == 0]
+        splits = [ranks for ranks in (2, 4, 8) if device.is_gpu and _divides_heads(text, ranks)]
     found: dict[frozenset[str], str] = {}
     for dtype, quantize, ranks in product([None, "bfloat16"], [None, *formats], [None, *splits]):
         given = {"dtype": dtype, "quantize": quantize, "tensor_parallel_size": ranks}
@@ -70,14 +70,42 @@ def _weight_bytes(skeleton: Any, config: Any, settings: WorkerSettings, device: 
     layers = nn.ModuleList([*decoder_layers(skeleton), *(head.layers if head else ())])
     total = sum(parameter.numel() for parameter in nn.ModuleList([skeleton, head] if head else [skeleton]).parameters())
     matrices = sum(parameter.numel() for parameter in layers.parameters() if parameter.dim() > 1)
-    matrix_bytes = matrices * (1 if settings.quantize == "fp8" else size)
+    ranks = settings.tensor_parallel_size
+    held = sum(
+        parameter.numel() / _divisor(name, config.get_text_config(), ranks)
+        for name, parameter in layers.named_parameters()
+        if parameter.dim() > 1
+    )
+    matrix_bytes = held * (1 if settings.quantize == "fp8" else size)
     if settings.quantize == "mxfp4":
         if not (counts := _expert_sizes(layers)):
             raise StartupError("--quantize mxfp4 is for experts, and this model has none: leave it out")
         # A backward pass unpacks one stack at a time, and needs room for that both in a graph and outside one.
-        matrix_bytes += int(sum(counts) * (_MXFP4_BYTES - size)) + 2 * max(counts) * size
+        matrix_bytes += (int(sum(counts) * (_MXFP4_BYTES - size)) + 2 * max(counts) * size) / ranks
     others_bytes = (total - matrices) * size
-    return tower_bytes(settings, config, device) + int(others_bytes + matrix_bytes // settings.tensor_parallel_size)
+    return tower_bytes(settings, config, device) + int(others_bytes + matrix_bytes)
+
+
+def _divisor(name: str, config: Any, ranks: int) -> float:
+    """Returns how many times smaller one rank's share of a layer's matrix is than the whole."""
+    match name.split(".")[-2] if ranks > 1 else None:
+        case "k_proj" | "v_proj":
+            return int(min(ranks, config.num_key_value_heads))
+        case "in_proj":
+            return int(min(ranks, config.n_groups))
+        case "in_proj_qkv":
+            keys = 2 * config.linear_num_key_heads * config.linear_key_head_dim
+            values = config.linear_num_value_heads * config.linear_value_head_dim
+            return float((keys + values) / (keys / min(ranks, config.linear_num_key_heads) + values / ranks))
+        case "gate" | "router" | "shared_expert_gate" | "fc1_latent_proj" | "conv1d":
+            return 1
+    return ranks
+
+
+def _divides_heads(config: Any, ranks: int) -> bool:
+    """Returns whether so many ranks can split the attention heads, and can split or repeat the key-value heads."""
+    kv_heads = config.num_key_value_heads
+    return bool(config.num_attention_heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0))
 
 
 def _expert_sizes(layers: nn.ModuleList) -> list[int]:

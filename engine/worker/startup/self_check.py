@@ -60,6 +60,8 @@ def self_check(model: Model, cache: KvCache) -> None:
     tolerance = 1e-3 if model.device.dtype == torch.float32 else 0.3
     if is_coarse:
         tolerance = 0.8
+    if model.sharded:
+        adapter = model.layout.weights(adapter.spec, model.sharded.share_of(adapter.spec, adapter.values))
     served = _served(model, cache, tokens, adapter)
     for stage, found in served.items():
         error = _distance(found, expected)
@@ -88,11 +90,12 @@ def _distance(first: Tensor, second: Tensor) -> float:
 
 
 def _probe_adapter(model: Model) -> Weights:
-    spec, device = AdapterSpec(2, 0, expert_layout="shared_outer"), model.device
+    """Returns a whole adapter, which is the same on every rank."""
+    spec, device, layout = AdapterSpec(2, 0, expert_layout="shared_outer"), model.device, model.layout.whole
     generator = torch.Generator(device.where).manual_seed(0)
-    values = torch.randn(model.layout.size(spec), generator=generator, device=device.where)
+    values = torch.randn(layout.size(spec), generator=generator, device=device.where)
     size = _ADAPTER_STRENGTH * getattr(model.config, "initializer_range", 0.02)
-    return model.layout.weights(spec, (values * (size * spec.rank**0.5 / LORA_ALPHA) ** 0.5).to(device.dtype))
+    return layout.weights(spec, (values * (size * spec.rank**0.5 / LORA_ALPHA) ** 0.5).to(device.dtype))
 
 
 def _served(model: Model, cache: KvCache, tokens: Tensor, adapter: Weights) -> dict[str, Tensor]:
@@ -135,7 +138,7 @@ def _reference(model: Model, tokens: Tensor, adapter: Weights | None) -> Tensor:
     }
     updates: dict[Tensor, list[tuple[Target, Tensor, Tensor]]] = {}
     if adapter:
-        for target, a, b in model.layout.factors(adapter.spec, adapter.values):
+        for target, a, b in model.layout.whole.factors(adapter.spec, adapter.values):
             updates.setdefault(by_name[_parameter_name(target, by_name)], []).append((target, a, b))
 
     head = model.module.get_output_embeddings()

@@ -34,8 +34,7 @@ class _Reading:
 
     # This becomes None once the copy has been waited for, so that the slot's memory can be freed.
     slot: Slot | None
-    # This is None on the ranks that write nothing.
-    rows: Future[list[Tensor]] | None
+    rows: Future[list[Tensor]]
 
 
 class Saves:
@@ -66,18 +65,19 @@ class Saves:
 
     def start(self, command: Save, slot: Slot, request: Request) -> None:
         """Starts to copy and write the slot. The request is answered once the files are on disk."""
-        if command.contents == "gradients" and slot.has_gradient:
-            self._peers.sum_to_leader(slot.gradient)
         spec = slot.spec
         rows = slot.rows()[: _SAVED_ROWS[command.contents]]
         fetch = self._copy(command.tenant, request.user, slot, rows)
-        if fetch is None:
-            return
+        if sharded := self._model.sharded:
+            wholes = [sharded.gather_later(spec, partial(_row, fetch, index)) for index in range(len(rows))]
+            fetch = partial(_fetch_all, [whole.result for whole in wholes])
         step = self._model.device.download(slot.step.long())
         versions = []
         if command.versions != "none":
             self._versions.pin(command.tenant, command.pinned)
             versions = self._versions.write_unnamed(command.tenant, everything=command.versions == "all")
+        if not self._peers.leads:
+            return
 
         def write() -> Stored:
             weights, *rest = fetch()
@@ -96,9 +96,9 @@ class Saves:
         """Lets the tenants whose slots have been copied go on. A worker that `is_idle` waits a moment for them."""
         if not self._readings:
             return
-        copies = {tenant: reading.rows for tenant, reading in self._readings.items() if reading.rows}
+        copies = {tenant: reading.rows for tenant, reading in self._readings.items()}
         done, _ = wait(copies.values(), _IDLE_WAIT_S if is_idle else 0)
-        for tenant in self._peers.from_leader([tenant for tenant, copy in copies.items() if copy in done]):
+        for tenant in set.intersection(*self._peers.gather({each for each, copy in copies.items() if copy in done})):
             del self._readings[tenant]
 
     @property
@@ -122,21 +122,20 @@ class Saves:
             reading.slot = None
         return True
 
-    def _copy(self, tenant: str, user: str, slot: Slot, rows: list[Tensor]) -> Callable[[], list[Tensor]] | None:
-        """Returns a function that waits for the rows on the host, or None on a rank that writes nothing."""
+    def _copy(self, tenant: str, user: str, slot: Slot, rows: list[Tensor]) -> Callable[[], list[Tensor]]:
+        """Returns a function that waits for this rank's rows on the host."""
         device = self._model.device
-        leads = self._peers.leads
         size_bytes = sum(row.nbytes for row in rows)
-        # Ranks must agree on the free memory, so among several the leader makes no copy on the device.
+        # Ranks must agree on the free memory, so among several none makes a copy on the device.
         if device.is_gpu and self._peers.count == 1 and self._budget.make_room(size_bytes, Cost.IDLE_PREFIXES):
             return self._copy_on_device(user, rows, size_bytes)
-        fetches = [device.fetch_later(row) if row.is_cuda else row.clone for row in rows] if leads else []
+        fetches = [device.fetch_later(row) if row.is_cuda else row.clone for row in rows]
         if size_bytes <= _INLINE_BYTES:
             on_host = _fetch_all(fetches)
-            return (lambda: on_host) if leads else None
-        copy = self._copier.submit(user, partial(_fetch_all, fetches)) if leads else None
+            return lambda: on_host
+        copy = self._copier.submit(user, partial(_fetch_all, fetches))
         self._readings[tenant] = _Reading(slot, copy)
-        return copy.result if copy else None
+        return copy.result
 
     def _copy_on_device(self, user: str, rows: list[Tensor], size_bytes: int) -> Callable[[], list[Tensor]]:
         """Returns a function that waits for the rows on the host. They are cloned on the device, in a millisecond."""
@@ -157,6 +156,10 @@ def _with_versions(snapshot: Future[Stored], versions: list[Future[None]]) -> St
     for version in versions:
         version.result()
     return stored
+
+
+def _row(fetch: Callable[[], list[Tensor]], index: int) -> Tensor:
+    return fetch()[index]
 
 
 def _fetch_all(fetches: list[Callable[[], Tensor]]) -> list[Tensor]:

@@ -321,7 +321,7 @@ class Trainer:
                 values = self.slots.get(tenant).frozen.values
                 self._versions.pin(tenant, command.pinned)
                 self._versions.publish(tenant, command.version, values)
-                if command.write and self._peers.leads:
+                if command.write:
                     return answer_when_done(answer, self._versions.write(command.version.id))
         return answer(Ok())
 
@@ -343,14 +343,11 @@ class Trainer:
     def _load(self, tenant: str, source: Stored, optimizer: bool | None) -> None:
         self.slots.make_room(tenant)
         slot = Slot.load(self._model, self.slots.specs[tenant], Path(source.folder), optimizer)
-        if slot.has_gradient and not self._peers.leads:
-            slot.gradient.zero_()
         self.slots.put(tenant, slot)
 
     def _step(self, command: OptimStep, answer: Answer) -> None:
         device = self._model.device
         slot = self.slots.get(command.tenant, learns=True)
-        self._peers.sum_to_all(slot.gradient)
         norm, overflows, step = device.download(torch.stack([*slot.apply(command.params), slot.step]))
         device.then(lambda: answer(Stepped(int(step), float(norm), bool(overflows))))
 

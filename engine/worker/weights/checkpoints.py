@@ -34,10 +34,13 @@ class Base(Protocol):
 
 
 def write(model: Base, folder: Path, spec: AdapterSpec, weights: Tensor, state: Mapping[str, Tensor] = {}) -> Stored:
-    """Writes a checkpoint, whole or not at all. `state` has the optimizer's flat buffers by name, and its step."""
+    """Writes a checkpoint, whole or not at all. `state` has the optimizer's flat buffers by name, and its step.
+
+    The buffers are those of an unsplit model.
+    """
 
     def fill(partial: Path) -> None:
-        tensors = model.layout.named(spec, weights) | _buffers(model, spec)
+        tensors = model.layout.whole.named(spec, weights) | _buffers(model, spec)
         save_file(tensors, partial / _weights_file(spec), {"format": "pt"})
         if spec.rank:
             (partial / ADAPTER_CONFIG).write_text(json.dumps(_peft_config(model, spec), indent=2), encoding="utf-8")
@@ -48,7 +51,7 @@ def write(model: Base, folder: Path, spec: AdapterSpec, weights: Tensor, state: 
                 f"{kind}/{name}": tensor
                 for kind, flat in state.items()
                 if kind != _STEP
-                for name, tensor in model.layout.named(spec, flat).items()
+                for name, tensor in model.layout.whole.named(spec, flat).items()
             }
             save_file(tensors | {_STEP: state[_STEP]}, partial / OPTIMIZER_STATE)
 
@@ -58,12 +61,13 @@ def write(model: Base, folder: Path, spec: AdapterSpec, weights: Tensor, state: 
         raise ServerError(f"the checkpoint could not be written: {error}") from error
 
 
-def read_weights(model: Base, folder: Path, spec: AdapterSpec, into: Tensor) -> None:
+def read_weights(model: Base, folder: Path, spec: AdapterSpec, into: Tensor, layout: Layout) -> None:
+    """Fills a buffer of that layout, which is the model's own or the unsplit one."""
     if not (folder / _weights_file(spec)).exists():
         raise UserError(f"the checkpoint does not hold {'a LoRA adapter' if spec.rank else 'a whole model'}")
     tensors = _read(folder / _weights_file(spec))
     untrained = _buffers(model, spec)
-    model.layout.fill(spec, into, {name: tensor for name, tensor in tensors.items() if name not in untrained})
+    layout.fill(spec, into, {name: tensor for name, tensor in tensors.items() if name not in untrained})
 
 
 def read_state(model: Base, folder: Path, spec: AdapterSpec, into: Mapping[str, Tensor]) -> int | None:
@@ -97,7 +101,7 @@ def _weights_file(spec: AdapterSpec) -> str:
 
 
 def _peft_config(model: Base, spec: AdapterSpec) -> dict[str, object]:
-    targets = model.layout.targets_of(spec)
+    targets = model.layout.whole.targets_of(spec)
     modules = {target.name for target in targets if not target.parameter}
     leaves = {name.rpartition(".")[2] for name in modules}
     # Short names are what tools expect, but would also match a vision tower's layers.

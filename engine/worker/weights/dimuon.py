@@ -7,12 +7,15 @@ as [rank, width].
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import repeat
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from engine.records.weights import AdapterSpec
+from engine.worker.layers.sharded_layout import ColumnSplit
+from engine.worker.layers.sharding import take
 from engine.worker.model.model import Model
 
 _DAMPING = 1e-4
@@ -45,21 +48,29 @@ def write_directions(
     """
     # Offsets are multiples of the rank, so in this view a factor is `width` whole rows.
     momentum, gradient, into = (flat.view(-1, spec.rank) for flat in (momentum, gradient, into))
-    for rows, width in _batches(model, spec):
+    for rows, width, split in _batches(model, spec):
         previous, own = (each.index_select(0, rows).view(-1, spec.rank, width) for each in (momentum, gradient))
-        direction = _direction(previous, own.div_(shrink).lerp_(previous, beta))
+        own.div_(shrink).lerp_(previous, beta)
+        if model.sharded and split:
+            # A direction depends on a whole factor, so the ranks put this batch together, and each keeps its columns.
+            whole = _direction(*model.sharded.join_columns(torch.stack([previous, own]), split))
+            direction = take(whole, split[model.shard.rank], 2)
+        else:
+            direction = _direction(previous, own)
         into.index_copy_(0, rows, direction.view(-1, spec.rank))
 
 
-def _batches(model: Model, spec: AdapterSpec) -> Iterator[tuple[Tensor, int]]:
-    """Yields the row indices of a batch of factors that have the same width, and that width."""
-    offsets: defaultdict[int, list[int]] = defaultdict(list)
-    for factor in model.layout.matrices(spec):
-        offsets[factor.width] += [factor.offset + expert * factor.expert_stride for expert in range(factor.experts)]
-    for width, own in offsets.items():
+def _batches(model: Model, spec: AdapterSpec) -> Iterator[tuple[Tensor, int, ColumnSplit | None]]:
+    """Yields the row indices of a batch of factors, with the width and the split among ranks that they all have."""
+    offsets: defaultdict[tuple[int, ColumnSplit | None], list[int]] = defaultdict(list)
+    splits = model.sharded.column_splits(spec) if model.sharded else repeat(None)
+    for (offset, width, experts, stride), split in zip(model.layout.matrices(spec), splits, strict=False):
+        offsets[width, split] += [offset + expert * stride for expert in range(experts)]
+    for (width, split), own in offsets.items():
         within = torch.arange(width, device=model.device.where)
-        for firsts in model.device.upload(np.array(own)).split(max(1, _BATCH_ELEMENTS // (spec.rank * width))):
-            yield (firsts[:, None] + within).flatten(), width
+        factor_elements = spec.rank * width * (len(split) if split else 1)
+        for firsts in model.device.upload(np.array(own)).split(max(1, _BATCH_ELEMENTS // factor_elements)):
+            yield (firsts[:, None] + within).flatten(), width, split
 
 
 def _direction(previous: Tensor, momentum: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ class Slot:
         If `optimizer` is None, it takes all that the folder holds, including the gradient.
         """
         slot = cls.pristine(model, spec)
-        checkpoints.read_weights(model, folder, spec, slot.master)
+        checkpoints.read_weights(model, folder, spec, slot.master, model.layout)
         slot._refresh()
         if optimizer is not False:
             wanted = dict(zip(ROWS[1:], slot._moments, strict=False))
@@ -96,7 +96,9 @@ class Slot:
             if step is None and optimizer:
                 raise UserError("the checkpoint holds no optimizer state: load it without the optimizer")
             slot.step.fill_(step or 0)
-            slot.has_gradient = optimizer is None and bool(slot.gradient.any())
+            slot.has_gradient = optimizer is None and any(model.shard.gather(bool(slot.gradient.any())))
+            if model.sharded and slot.has_gradient:
+                model.sharded.drop_repeated(spec, slot.gradient)
         return slot
 
     @classmethod
@@ -155,6 +157,10 @@ class Slot:
         # The norm is taken in two stages, because a CPU sums a long float32 vector too coarsely in one.
         parts = self.gradient.split(1 << (30 if self.gradient.is_cuda else 16))
         norm: Tensor = torch.stack([part.norm() for part in parts]).norm()
+        if sharded := self._model.sharded:
+            # Until it is spread, the gradient of repeated columns is on one rank alone, so the norm counts it once.
+            norm = self._model.shard.stack(norm).norm()
+            sharded.spread_repeated(self.spec, self.gradient)
         shrink = ((norm + 1e-6) / params.grad_clip_norm).clamp(min=1) if params.grad_clip_norm else None
         overflows = torch.zeros_like(norm, dtype=torch.bool)
         if isinstance(params, AdamParams):
@@ -192,7 +198,7 @@ class Slot:
             copy = torch.stack(pieces)
             _apply_adam(copy.unbind(), self.step.clone(), adam, shrink, torch.zeros_like(overflows))
             overflows |= ~copy[:3].to(self.frozen.values.dtype).isfinite().all()
-        return overflows
+        return self._model.shard.stack(overflows.float()).any() if self._model.sharded else overflows
 
     def _refresh(self) -> None:
         """Brings the copy that forward passes read up to date with the float32 weights."""

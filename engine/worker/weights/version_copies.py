@@ -35,7 +35,7 @@ class VersionCopies:
                     reply = connection.call(SendVersion(version, transfer.rendezvous), TIMEOUT_S)
                     if isinstance(reply.outcome, NotInMemory):
                         return read_folder().result()
-                    values = torch.empty(self._model.layout.size(version.spec), dtype=self._model.device.dtype)
+                    values = torch.empty(self._model.layout.whole.size(version.spec), dtype=self._model.device.dtype)
                     connection.while_open("receiving a version", lambda: transfer.receive([values]))
             except WorkerLostError as error:
                 # This has the server send the samples again, once it knows where the version is.

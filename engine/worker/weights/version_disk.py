@@ -1,7 +1,7 @@
 """Reads versions from their folders, and keeps the folders of unnamed versions, which outlive the worker.
 
 Among several ranks, only the leader touches these folders. The others could not know when its writes have ended or what
-it has pruned, so they get each version that is read, or the error, from the leader.
+it has pruned, so they get their share of each version that is read, or the error, from the leader.
 
 A folder's modification time is when it was last used, and that of its files is when it was written. A version that is
 pinned has an empty folder beside its own, so that the next worker does not prune it either.
@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from engine.records.errors import UserError
@@ -52,20 +51,15 @@ class VersionDisk:
         return self._reader.submit(self._read, version, written)
 
     def finish_reading(self, version: Version, read: Future[Tensor | None]) -> Tensor:
-        """Returns the weights on the device, or raises the read's error. All shards of the model call it together."""
-        device, shards = self._model.device, self._model.shard.group
-        if shards:
-            errors = [read.exception() if self._leads else None]
-            dist.broadcast_object_list(errors, group=shards, group_src=0)
-            if errors[0]:
-                raise errors[0]
+        """Returns this rank's weights on the device, or raises the read's error. All ranks call it together."""
+        model = self._model
+        if error := model.shard.from_leader(read.exception() if self._leads else None):
+            raise error
         values = read.result()
-        if values is None:
-            values = torch.empty(self._model.layout.size(version.spec), dtype=device.dtype, device=device.where)
-        values = values.to(device.where)
-        if shards:
-            dist.broadcast(values, group=shards, group_src=0)
-        return values
+        if model.sharded:
+            values = model.sharded.scatter(version.spec, values, model.device.dtype)
+        assert values is not None
+        return values.to(model.device.where)
 
     def write(self, version: Version, values: Future[Tensor] | None) -> Future[None]:
         """Starts writing the version unless its folder exists. Without `values`, it is on disk already or gone."""
@@ -108,8 +102,9 @@ class VersionDisk:
             )
         if version.checksum:
             verify(Path(version.folder), version.checksum)
-        values = torch.zeros(self._model.layout.size(version.spec), dtype=self._model.device.dtype)
-        checkpoints.read_weights(self._model, Path(version.folder), version.spec, values)
+        layout = self._model.layout.whole
+        values = torch.zeros(layout.size(version.spec), dtype=self._model.device.dtype)
+        checkpoints.read_weights(self._model, Path(version.folder), version.spec, values, layout)
         return values
 
     def _write(self, version: Version, values: Future[Tensor] | None) -> None:

@@ -119,7 +119,7 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
         self._disk = disk
         self._copies = copies
         # The replicas that ask for a version at about the same time share one copy of it on the host.
-        self._last_sent: tuple[CachedVersion, Future[Tensor]] | None = None
+        self._last_sent: tuple[CachedVersion, Future[Tensor] | None] | None = None
         # Every version in use is here under its id, wherever its weights are.
         self.held: dict[str, CachedVersion] = {}
         # Each tenant's versions are in the order of their last use.
@@ -205,10 +205,10 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
     def send(self, command: SendVersion, answer: Answer) -> None:
         """Starts sending a version to another replica, if it is in memory."""
         cached = self.held.get(command.version.id)
-        values = cached.on_host if cached else None
-        if cached and cached.on_device:
+        values = None
+        if cached and cached.is_in_memory:
             if not self._last_sent or self._last_sent[0] is not cached:
-                self._last_sent = cached, self._copy_to_host(cached.on_device)
+                self._last_sent = cached, self._whole_on_host(cached)
             values = self._last_sent[1]
         if self._model.shard.rank == 0:
             self._copies.send(command, answer, values, cached.written if cached else None)
@@ -237,18 +237,20 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
         return True
 
     def write(self, version_id: str) -> Future[None]:
-        """Starts writing the version to its folder, unless it is there or on its way."""
+        """Starts writing the version to its folder, unless it is there or on its way. All ranks call it together."""
         cached = self.held[version_id]
-        if cached.written is None or (cached.written.done() and not Path(cached.version.folder).exists()):
-            source = self._copy_to_host(cached.on_device) if cached.on_device else cached.on_host
-            cached.written = self._disk.write(cached.version, source)
+        is_missing = bool(cached.written and cached.written.done() and not Path(cached.version.folder).exists())
+        if cached.written is None or self._model.shard.from_leader(is_missing):
+            cached.written = self._disk.write(cached.version, self._whole_on_host(cached))
         return cached.written
 
     def write_unnamed(self, tenant: str, *, everything: bool) -> list[Future[None]]:
         """Starts writing the tenant's versions that may be used again, or all of them, in the order of publishing."""
         unnamed = [cached for cached in self._by_tenant.get(tenant, {}) if cached.version.checksum is None]
         unnamed.sort(key=lambda cached: cached.number)
-        return [self.write(cached.version.id) for cached in unnamed if everything or cached.must_be_written]
+        # Only the leader knows how its earlier writes ended.
+        due = self._model.shard.from_leader([each.version.id for each in unnamed if everything or each.must_be_written])
+        return list(map(self.write, due))
 
     def wait_for_copies(self) -> None:
         """Waits until the evicted versions have reached the host, and so have freed their device memory."""
@@ -269,6 +271,12 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
 
     def _copy_to_host(self, weights: Weights) -> Future[Tensor]:
         return self._copier.submit(self._model.device.fetch_later(weights.values))
+
+    def _whole_on_host(self, cached: CachedVersion) -> Future[Tensor] | None:
+        """Starts bringing the unsplit weights to the leader's host, if they are in memory. All ranks call it."""
+        own = self._copy_to_host(cached.on_device) if cached.on_device else cached.on_host
+        sharded = self._model.sharded
+        return sharded.gather_later(cached.version.spec, own.result) if sharded and own else own
 
     def _spill(self, cached: CachedVersion) -> bool:
         # Ranks must agree on what is dropped, so that cannot depend on whether a write has finished.

@@ -81,17 +81,16 @@ def test_rounding_is_not_taken_for_a_fault(models, tmp_path, settings):
 
 
 @pytest.mark.parametrize(
-    ("settings", "has_kernels", "not_native", "cause"),
+    ("has_kernels", "not_native", "cause"),
     [
-        ({}, False, None, "needs the GPU kernels"),
-        ({}, True, "its activation is relu", "transformers backend: its activation is relu"),
-        ({"tensor_parallel_size": 2}, True, None, "--tensor-parallel-size"),
+        (False, None, "needs the GPU kernels"),
+        (True, "its activation is relu", "transformers backend: its activation is relu"),
     ],
 )
-def test_exact_is_refused_by_name_where_auto_is_not_exact(settings, has_kernels, not_native, cause):
-    assert not choose_numerics(WorkerSettings(**settings), has_kernels, not_native)
+def test_exact_is_refused_by_name_where_auto_is_not_exact(has_kernels, not_native, cause):
+    assert not choose_numerics(WorkerSettings(), has_kernels, not_native)
     with pytest.raises(StartupError, match=f"--numerics exact cannot be kept here, since .*{cause}"):
-        choose_numerics(WorkerSettings(numerics="exact", **settings), has_kernels, not_native)
+        choose_numerics(WorkerSettings(numerics="exact"), has_kernels, not_native)
 
 
 def test_exact_is_refused_on_a_cpu_and_for_full_fine_tuning(tiny_model, tmp_path, monkeypatch):

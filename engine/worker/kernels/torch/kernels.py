@@ -30,6 +30,7 @@ from engine.worker.kernels.torch.cpu_weight import CpuWeight, suits_onednn
 from engine.worker.kernels.torch.experts import LoopedGroups
 from engine.worker.kernels.torch.lora import LoopedLora
 from engine.worker.kernels.torch.norm import rms_norm
+from engine.worker.kernels.torch.ordered_sum import sum_in_order
 from engine.worker.kernels.torch.recurrence import LoopedRecurrence
 from engine.worker.kernels.torch.stacked_lora import StackedLora
 from engine.worker.kernels.torch.truncation import drop_cut, find_cutoffs
@@ -72,6 +73,9 @@ class TorchKernels:
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, cache: LayerCache, slots: Tensor) -> None:
         store_kv(qkv, spec, rotation, cache, slots)
+
+    def sum_in_order(self, terms: Tensor) -> Tensor:
+        return sum_in_order(terms)
 
     def top_k_softmax(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         greatest, chosen = logits.topk(count)

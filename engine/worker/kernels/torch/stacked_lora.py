@@ -68,6 +68,9 @@ class StackedLora(LoopedLora):
 
     def shrink(self, x: Tensor, factor: LoraFactor) -> Tensor:
         groups = self._adapting(factor)
+        # A tensor-parallel rank's A meets only some of the columns.
+        if (piece := factor.slices[0]).width < factor.width:
+            x = x.narrow(1, piece.column, piece.width)
         results = [
             torch.bmm(group.take(x), group.stack(factor)[0]).view(len(group.rows), factor.parts, -1) for group in groups
         ]

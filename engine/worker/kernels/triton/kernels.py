@@ -33,6 +33,7 @@ from engine.worker.kernels.triton.experts import SortedGroups
 from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
 from engine.worker.kernels.triton.mamba import ChunkedMamba
 from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
+from engine.worker.kernels.triton.ordered_sum import sum_in_order
 from engine.worker.kernels.triton.routing import TopKSoftmax, top_k_softmax
 from engine.worker.kernels.triton.rows import RmsNorm, add_bias, rms_norm
 from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
@@ -107,6 +108,9 @@ class TritonKernels:
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, cache: LayerCache, slots: Tensor) -> None:
         rotate_and_store(qkv, spec, rotation, cache.keys, cache.values, slots)
+
+    def sum_in_order(self, terms: Tensor) -> Tensor:
+        return sum_in_order(terms)
 
     def top_k_softmax(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return TopKSoftmax.apply(logits, count) if torch.is_grad_enabled() else top_k_softmax(logits, count)
