@@ -4,6 +4,7 @@ On a machine without a GPU, `make test-gpu` runs these on the CPU, so that their
 """
 
 import os
+import signal
 from importlib.util import find_spec
 
 import numpy as np
@@ -11,6 +12,7 @@ import psutil
 import pytest
 import torch
 
+from tests.runtime.replicas.script import play, replicas, strike
 from tests.runtime.rig import SMALL_VLLM, family, living, needs_vllm, registered_adapters, vllm_servers
 from tests.runtime.scripts import Learner, greedy
 from tests.server import wait_until
@@ -64,6 +66,22 @@ def test_a_run_on_ray_outlives_its_worker_and_samples_what_it_trains(start_serve
     processes = family(server.process.pid)
     server.stop()
     wait_until(lambda: not living(processes))
+
+
+@pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")
+def test_two_replicas_that_ray_puts_on_one_gpu_give_one_replicas_bits_through_a_kill_of_either(start_server, model):
+    one = start(start_server, model, "--prewarm-inference")
+    on_ray = ["--placement", "ray", "--trainer-replicas", 2, "--ray-gpu-share", 0.5]
+    two = start(start_server, model, *on_ray)
+    before = two.prewarm()
+    assert two.status()["usage"]["exact"] == (DEVICE == "cuda")
+    for worker in map(psutil.Process, before["worker_pids"]):
+        assert any(parent.name() == "raylet" for parent in worker.parents())
+
+    transcript = play(two, [strike(two, index, signal.SIGKILL) for index in (0, 1)])
+    transcript.assert_equals(play(one, [None, None]), exact=DEVICE == "cuda")
+    assert all(each["restarts"] == 1 and each["routed_sequences"] for each in replicas(two))
+    assert all(two.runtime()[key] == before[key] for key in ("epoch", "placement_group", "proxy_url"))
 
 
 @needs_vllm

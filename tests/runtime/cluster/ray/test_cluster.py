@@ -15,6 +15,7 @@ import pytest
 
 from engine.records.errors import StartupError
 from engine.runtime.cluster.ray.connection import QUIET_RAY
+from tests.runtime.replicas.script import play, replicas
 from tests.runtime.rig import command_line, family, living, never_asked, placement_for
 from tests.runtime.scripts import Learner
 from tests.server import Server, is_running, wait_until
@@ -210,3 +211,23 @@ def test_a_run_carries_on_through_every_loss_and_a_killed_server_frees_its_group
         server.stop()
         assert server.process.returncode == 0
         assert_nothing_is_reserved(cluster)
+
+
+def test_a_replica_whose_node_is_lost_stops_nobody_and_returns_on_a_new_node(cluster, server, tiny_model, tmp_path):
+    def take_a_node_away():
+        assert len(workers_on(first)) == len(workers_on(second)) == 1
+        for process in living(family(first.pid)):
+            process.kill()
+
+    with (
+        cluster.node(cpus=1) as first,
+        cluster.node(cpus=1) as second,
+        serving(cluster, tiny_model, tmp_path, "--trainer-replicas", 2) as two,
+    ):
+        group = two.prewarm()["placement_group"]
+        play(two, [take_a_node_away, None]).assert_equals(play(server, [None, None]), exact=False)
+        assert sorted(each["phase"] == "up" for each in replicas(two)) == [False, True]
+        with cluster.node(cpus=1) as third:
+            wait_until(lambda: all(each["phase"] == "up" for each in replicas(two)))
+            assert workers_on(third) and list(live_groups(cluster)) == [group] == [two.runtime()["placement_group"]]
+            two.stop()

@@ -1,0 +1,97 @@
+"""A server with two replicas, through real processes and the SDK."""
+
+import os
+import signal
+
+import pytest
+import tinker
+
+from tests.runtime.replicas.script import GROUP, PARAMS, play, replicas, strike
+from tests.runtime.scripts import PROMPT, Learner, greedy
+from tests.server import Server, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory, tiny_model):
+    with Server(tmp_path_factory.mktemp("pair"), tiny_model, "--trainer-replicas", 2, "--worker-timeout", 3) as server:
+        server.prewarm()
+        yield server
+
+
+def all_up(server):
+    return wait_until(lambda: all(each["phase"] == "up" for each in replicas(server)) and replicas(server))
+
+
+def routed(server):
+    return [each["routed_sequences"] for each in replicas(server)]
+
+
+def test_a_group_and_a_conversation_stay_on_one_replica_and_a_large_group_takes_both(pair):
+    def gained(action):
+        before = routed(pair)
+        action()
+        return sorted(after - earlier for after, earlier in zip(routed(pair), before, strict=True))
+
+    def converse():
+        tokens = list(range(3, 60))
+        for turn in range(4):
+            reply = sampler.sample(tinker.ModelInput.from_ints(tokens), 1, PARAMS).result().sequences[0]
+            tokens += [*reply.tokens, turn]
+
+    all_up(pair)
+    with pair.client() as service:
+        sampler = service.create_sampling_client(base_model=pair.model).result()
+        assert gained(lambda: sampler.sample(PROMPT, 8, PARAMS).result()) == [0, 8]
+        assert gained(converse) == [0, 4]
+        assert gained(lambda: sampler.sample(PROMPT, GROUP, PARAMS).result()) == [8, 8]
+    metrics = pair.http.get("/metrics").text
+    assert 'warmloop_replica_up{replica="1"} 1.0' in metrics and 'warmloop_memory_bytes{replica="1"}' in metrics
+
+
+def test_two_replicas_give_one_replicas_bits_through_a_kill_of_one_and_a_hang_of_the_other(pair, server):
+    before = pair.runtime()
+    faults = [strike(pair, 0, signal.SIGKILL), strike(pair, 1, signal.SIGSTOP)]
+    play(pair, faults).assert_equals(play(server, [None] * len(faults)), exact=False)
+
+    wait_until(lambda: [each["restarts"] for each in replicas(pair)] == [1, 1])
+    assert all(pair.runtime()[key] == before[key] for key in ("epoch", "placement_group", "proxy_url"))
+
+
+def test_a_run_goes_on_in_its_own_process_while_the_other_replica_is_down(pair):
+    all_up(pair)
+    with pair.client() as service:
+        learner = Learner(service, pair.model)
+        learner.step()
+        sampler = learner.publish()
+        expected = greedy(sampler).tokens
+        (home,) = [each for each in replicas(pair) if each["runs"]]
+        replayed = [line for line in pair.http.get("/metrics").text.splitlines() if "warmloop_replayed" in line]
+
+        os.kill(replicas(pair)[1 - home["index"]]["worker_pids"][0], signal.SIGKILL)
+        learner.step()
+        assert greedy(sampler).tokens == expected
+        assert len(sampler.sample(PROMPT, GROUP, PARAMS).result().sequences) == GROUP
+        assert replicas(pair)[home["index"]]["worker_pids"] == home["worker_pids"]
+        assert replayed and set(replayed) <= set(pair.http.get("/metrics").text.splitlines())
+
+
+def test_a_full_fine_tune_samples_on_both_replicas_and_outlives_its_home(pair):
+    def run(each, fault):
+        with each.client() as service:
+            learner = Learner(service, each.model, rank=0)
+            learner.step()
+            group = learner.publish().sample(PROMPT, GROUP, PARAMS).result()
+            fault()
+            learner.step()
+            return learner.losses, [sequence.tokens for sequence in group.sequences], learner.greedy()
+
+    def kill_its_home():
+        assert all(after > earlier for after, earlier in zip(routed(pair), before, strict=True))
+        (home,) = [each for each in replicas(pair) if each["runs"]]
+        os.kill(home["worker_pids"][0], signal.SIGKILL)
+
+    all_up(pair)
+    before = routed(pair)
+    assert run(pair, kill_its_home) == run(pair, lambda: None)
