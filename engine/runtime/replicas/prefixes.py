@@ -34,6 +34,11 @@ def prefix_keys(scope: int, tokens: Array) -> list[int]:
     return keys
 
 
+def whole_key(keys: list[int], tokens: Array) -> int:
+    """Returns a hash of all the tokens, given their `prefix_keys`."""
+    return hash((keys[-1], tokens[(len(keys) - 1) * BLOCK_TOKENS :].tobytes()))
+
+
 class Match(NamedTuple):
     """The longest known prefix of a prompt. Bit `i` of `replicas` is set if replica `i` has it."""
 

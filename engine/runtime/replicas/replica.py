@@ -1,7 +1,9 @@
 """A replica is one copy of the model. Its processes start, fail and stop without those of the other replicas."""
 
 import asyncio
+import math
 import shutil
+import time
 from pathlib import Path
 
 import anyio
@@ -10,6 +12,9 @@ from engine.records.weights import Peer
 from engine.runtime.interface import ReplicaStatus
 from engine.runtime.process_set import ProcessSet, ProcessSpec
 from engine.runtime.processes.link import TcpLink
+
+# A replica's peak load is forgotten with this time constant, which is about as long as an agent's tool call.
+_PEAK_MEMORY_S = 5.0
 
 
 class Replica:
@@ -30,6 +35,7 @@ class Replica:
         self.sequences = 0
         self.load = 0
         self.routed_sequences = 0
+        self._peak_load = self._peaked_at = 0.0
         # This counts the tokens of the batches in flight of the runs that live here.
         self.training_tokens = 0
         self._folder: Path | None = None
@@ -43,6 +49,21 @@ class Replica:
     @property
     def peer(self) -> Peer:
         return Peer(self.index, self.link.url)
+
+    @property
+    def recent_load(self) -> float:
+        """The most sampling work that it has had lately. Agents' turns come in waves, and so this is soon back."""
+        return max(self.load, self._peak_load * math.exp((self._peaked_at - time.monotonic()) / _PEAK_MEMORY_S))
+
+    def begin_sampling(self, sequences: int, work: int) -> None:
+        self.sequences += sequences
+        self.routed_sequences += sequences
+        self.load += work
+
+    def end_sampling(self, sequences: int, work: int) -> None:
+        self._peak_load, self._peaked_at = self.recent_load, time.monotonic()
+        self.sequences -= sequences
+        self.load -= work
 
     def status(self) -> ReplicaStatus:
         return ReplicaStatus(self.processes.pids, self.routed_sequences, self.is_stalled)
@@ -60,6 +81,7 @@ class Replica:
 
     async def stop(self) -> None:
         self._is_connected = False
+        self._peak_load = 0.0
         await self.processes.stop()
         if folder := self._folder:
             with anyio.CancelScope(shield=True):

@@ -1,4 +1,4 @@
-"""Chooses the replica for each sample: the one that has its prefix cached, unless that one is overloaded.
+"""Sends each sample to the replicas that `balance.py` chooses, and elsewhere too if one of them stops answering.
 
 Replicas give the same bits, so the choice decides only how soon a sample is answered.
 """
@@ -18,20 +18,12 @@ from engine.records.training import Detach
 from engine.records.wire import Command, Inspect, Ok, Result
 from engine.runtime.interface import Pending
 from engine.runtime.processes.link import PendingCall
+from engine.runtime.replicas.balance import share_out
 from engine.runtime.replicas.pieces import Piece, RoutedSample
-from engine.runtime.replicas.prefixes import Match, PrefixIndex, prefix_keys
+from engine.runtime.replicas.prefixes import Match, PrefixIndex, prefix_keys, whole_key
 from engine.runtime.replicas.publishes import Publishes
 from engine.runtime.replicas.replica import Replica
 
-# A few sequences decode as fast as one. So no group is cut into smaller pieces than this, and a replica is overloaded
-# only if it has this many sequences more than another.
-PIECE_SEQUENCES = 8
-# It must also have more work than the other, by this share and by as many tokens as the move would have to prefill.
-_LOAD_TOLERANCE = 0.125
-# Work is counted in sampled tokens. This many prefilled tokens cost about as much as one of those.
-_PREFILLED_PER_SAMPLED = 8
-# `max_tokens` is often the whole context, and few sequences get that far.
-_MOST_EXPECTED_TOKENS = 512
 # A replica that has samples is probed this often. It is stalled if it has not answered by the next time.
 PROBE_S = 5.0
 
@@ -84,52 +76,28 @@ class Router:
         match = self._prefixes.match(keys, sum(1 << replica.index for replica in candidates))
         if home and not match.tokens:
             match = Match(0, match.replicas | 1 << home.index)
-        shares = self._share_out(command, match, candidates)
+        # A prompt that has been sent before is one of a group's. A new one with a known prefix may be a next turn.
+        whole = [whole_key(keys, command.prompt)]
+        is_next_turn = match.tokens > 0 and not self._prefixes.match(whole, among=-1).replicas
+        shares = share_out(command, match, candidates, is_next_turn=is_next_turn)
         first_index = 0
-        for _, count, work in shares:
+        for share in shares:
             scoring = None if first_index else command.scoring
-            part = replace(command, num_samples=count, first_index=first_index, scoring=scoring)
-            request.pieces.append(Piece(request, part, work))
-            first_index += count
+            part = replace(command, num_samples=share.sequences, first_index=first_index, scoring=scoring)
+            request.pieces.append(Piece(request, part, share.work))
+            first_index += share.sequences
         for piece, (replica, _, _) in zip(request.pieces, shares, strict=True):
             self._prefixes.add(keys, replica.index)
+            self._prefixes.add(whole, replica.index)
             self._send(piece, replica)
         return request.pending
-
-    def _share_out(self, command: Sample, match: Match, candidates: list[Replica]) -> list[tuple[Replica, int, int]]:
-        """Returns the replicas that take the request's sequences, each with their number and the work in them."""
-        new_tokens = min(command.params.max_tokens, _MOST_EXPECTED_TOKENS)
-        cached = {replica: match.tokens for replica in candidates if match.replicas >> replica.index & 1}
-        loads = {replica: replica.load for replica in candidates}
-        sequences = {replica: replica.sequences for replica in candidates}
-        portions = max(1, min(command.num_samples // PIECE_SEQUENCES, 2 * len(candidates)))
-        chosen = []
-        for portion in range(portions):
-            count = (command.num_samples + portion) // portions
-            idlest = min(candidates, key=loads.__getitem__)
-            replica = min(cached, key=lambda each: (-cached[each], loads[each]), default=idlest)
-            saved_tokens = cached.get(replica, 0) - cached.get(idlest, 0)
-            has_more_work = loads[replica] - loads[idlest] > _LOAD_TOLERANCE * loads[idlest] + saved_tokens
-            if has_more_work and sequences[replica] - sequences[idlest] >= PIECE_SEQUENCES:
-                replica = idlest
-            loads[replica] += count * new_tokens
-            loads[replica] += (len(command.prompt) - cached.get(replica, 0)) // _PREFILLED_PER_SAMPLED
-            sequences[replica] += count
-            cached[replica] = len(command.prompt)
-            chosen.append(replica)
-        return [
-            (replica, sequences[replica] - replica.sequences, loads[replica] - replica.load)
-            for replica in dict.fromkeys(chosen)
-        ]
 
     def _send(self, piece: Piece, replica: Replica) -> None:
         command = piece.command
         publication = self.publishes.find(command.version)
         if publication and publication.home is not replica:
             command = replace(command, source=publication.home.peer)
-        replica.load += piece.work
-        replica.sequences += command.num_samples
-        replica.routed_sequences += command.num_samples
+        replica.begin_sampling(command.num_samples, piece.work)
         self._in_flight[replica].add(piece)
         self._used[command.tenant].add(replica)
         if replica not in self._watched:
@@ -139,8 +107,7 @@ class Router:
 
     def _take(self, piece: Piece, replica: Replica, outcome: Result | WarmloopError) -> None:
         command, request = piece.command, piece.request
-        replica.load -= piece.work
-        replica.sequences -= command.num_samples
+        replica.end_sampling(command.num_samples, piece.work)
         self._in_flight[replica].remove(piece)
         # An agent's next turn begins with one of these replies. A group that stayed together is found by its prompt.
         if isinstance(outcome, Samples) and (command.num_samples == 1 or len(request.pieces) > 1):

@@ -22,8 +22,14 @@ from tests.server import until
 pytestmark = pytest.mark.anyio
 
 
+def reply(replica, place=0):
+    """Returns a sequence's tokens, which say where in its request it was and who drew it."""
+    return [place, replica] * 20
+
+
 class HoldingLink:
     def __init__(self, index):
+        self.index = index
         self.url = f"tcp://replica-{index}"
         self.is_open = True
         self.calls = []
@@ -41,21 +47,19 @@ class HoldingLink:
         return [command for command, _ in self.calls if isinstance(command, Sample)]
 
     def answer(self, error=None):
-        """Answers every call. A sequence's reply repeats its place in its request."""
         calls, self.calls = self.calls, []
         for command, call in calls:
             call.device_s = 1.0
             if not call.is_settled:
-                call.settle(error or (Samples(completions(command)) if isinstance(command, Sample) else Ok()))
+                call.settle(error or (Samples(self.completions(command)) if isinstance(command, Sample) else Ok()))
+
+    def completions(self, command):
+        places = range(command.first_index, command.first_index + command.num_samples)
+        return tuple(Completion(np.array(reply(self.index, place), np.int32), None, "length") for place in places)
 
     def die(self):
         self.is_open = False
         self.answer(WorkerLostError("gone"))
-
-
-def completions(command):
-    places = range(command.first_index, command.first_index + command.num_samples)
-    return tuple(Completion(np.full(40, place, np.int32), np.zeros(40, np.float32), "length") for place in places)
 
 
 class Node:
@@ -96,22 +100,35 @@ def text(seed, length):
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
-async def test_agents_spread_evenly_by_task_and_every_later_turn_stays(shuffled):
+async def test_agents_spread_evenly_by_task_and_later_turns_stay(shuffled):
     node, order = Node(8), random.Random(0)
     episodes = [text(99, 600) + text(task, 400) for task in range(64) for _ in range(8)]
-    first = {}
+    first, moves = {}, 0
     for turn in range(3):
         for index in order.sample(range(512), 512) if shuffled else range(512):
             before = [replica.sequences for replica in node.replicas]
             node.sample(episodes[index])
             (place,) = [each.index for each in node.replicas if each.sequences > before[each.index]]
-            assert first.setdefault(index, place) == place
-            episodes[index] = episodes[index] + [0] * 40 + text(1000 * turn + index + 100, 200)
+            moves += first.setdefault(index, place) != place
+            episodes[index] = episodes[index] + reply(place) + text(1000 * turn + index + 100, 200)
         assert max(replica.sequences for replica in node.replicas) <= 72
         node.answer()
+    assert moves <= 16
     # Few tasks are prefilled on more than one replica.
     assert len({(index // 8, place) for index, place in first.items()}) <= 80
     assert not any(replica.load or replica.sequences for replica in node.replicas)
+
+
+async def test_next_turns_stay_while_another_replicas_agents_only_wait_for_their_tools():
+    node = Node(2)
+    prompts = [text(seed, 200) for seed in range(64)]
+    for prompt in prompts:
+        node.sample(prompt)
+    on_first = [prompt for prompt in prompts if node.places(prompt) == {0: 1}]
+    node.answer()
+    for prompt in on_first:
+        node.sample([*prompt, *reply(0), 7])
+    assert [replica.sequences for replica in node.replicas] == [32, 0]
 
 
 async def test_a_burst_on_one_prompt_uses_every_replica():
@@ -133,7 +150,7 @@ async def test_a_large_group_is_cut_and_joined_in_order_and_each_reply_is_found_
     assert [int(each.tokens[0]) for each in (await pending.result()).completions] == list(range(35))
     assert (streamed, pending.device_s) == ([Progress(last.first_index + 1, None)], 4)
 
-    next_turn = [*prompt, *[last.first_index] * 40, 7]
+    next_turn = [*prompt, *reply(3, last.first_index), 7]
     node.sample(next_turn)
     assert node.places(next_turn) == {3: 1}
 
