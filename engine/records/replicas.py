@@ -12,6 +12,8 @@ class Rendezvous(Record, frozen=True):
 
     host: str
     port: int
+    # This random number keeps a replica that comes late from joining a later transfer that has the same port.
+    token: int
 
 
 class SendVersion(Record, frozen=True):

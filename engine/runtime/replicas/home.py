@@ -41,11 +41,11 @@ class HomeLink:
     def _send_batch(self, command: ForwardBackward, user: str) -> Pending:
         home, tokens = self._home, len(command.batch.tokens)
         home.training_tokens += tokens
-        # A replica with as much training as the home has would only delay its own runs.
+        # Replicas that are about equally busy would only trade sub-batches, which costs memory and copies.
         free = [
             other
             for other in self._others
-            if other.is_running and not other.is_stalled and other.training_tokens < home.training_tokens
+            if other.is_running and not other.is_stalled and 2 * other.training_tokens < home.training_tokens
         ]
         free.sort(key=lambda other: (other.training_tokens, other.load))
         helpers = () if command.is_suspect else tuple(other.peer for other in free)

@@ -5,6 +5,7 @@ members, which takes a few milliseconds to set up. So replicas share no state th
 that hangs holds up only the transfers that it is part of.
 """
 
+import secrets
 import socket
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -100,15 +101,16 @@ class Transfer:
             if rendezvous is None:
                 # The socket is made here, because a store that makes its own listens on every interface.
                 listener = socket.create_server((host, 0))
-                rendezvous = Rendezvous(host, listener.getsockname()[1])
+                rendezvous = Rendezvous(host, listener.getsockname()[1], secrets.randbits(63))
                 options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
-            self._store = tcp_store(rendezvous.host, rendezvous.port, timeout=self._timeout, **options)
+            store = tcp_store(rendezvous.host, rendezvous.port, timeout=self._timeout, **options)
+        self._store = dist.PrefixStore(str(rendezvous.token), store)  # type: ignore[attr-defined]
         self.rendezvous = rendezvous
 
     def send(self, tensors: Iterable[Tensor]) -> None:
         with _as_lost():
             group = self._meet()
-            for piece in _pieces(tensors):
+            for piece in [torch.tensor([self.rendezvous.token]), *_pieces(tensors)]:
                 group.send([piece], 1 - self._rank, 0).wait()
             # gloo resets a connection when it closes it, which would discard what the other side has yet to read.
             with suppress(RuntimeError):
@@ -118,8 +120,11 @@ class Transfer:
         """Fills the tensors, which must have the sizes of those that are sent."""
         with _as_lost():
             group = self._meet()
-            for piece in _pieces(tensors):
+            token = torch.zeros(1, dtype=torch.int64)
+            for piece in [token, *_pieces(tensors)]:
                 group.recv([piece], 1 - self._rank, 0).wait()
+                if token.item() != self.rendezvous.token:
+                    raise WorkerLostError("the tensors that came belong to another transfer")
             group.send([torch.zeros(1)], 1 - self._rank, 0).wait()
 
     def _meet(self) -> Any:

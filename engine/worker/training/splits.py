@@ -47,7 +47,9 @@ class _Split:
     # Each rank holds this many of the tenant's weights.
     elements: int
     # This is the tenant's gradient so far. It is kept out of the slot, where the home's sub-batches start from zero.
-    total: Tensor | HostCopy | None
+    total: Tensor | HostCopy | None = None
+    # It is taken out only when that is needed, or else every tenant with a large request would be paged in at once.
+    is_set_aside: bool = False
     # These sub-batches have not been added to it. They are in order, each with its job's place in the lane.
     remaining: dict[SubBatch, SplitJob] = field(default_factory=dict)
     # Some of them have been computed. Here are their gradients by number, or None for one that has none.
@@ -84,18 +86,15 @@ class Splits:
         self._with_memory = with_memory
         self._splits: dict[str, _Split] = {}
 
-    def __contains__(self, tenant: str) -> bool:
-        return tenant in self._splits
-
     def __bool__(self) -> bool:
         return bool(self._splits)
 
     def advance(self) -> None:
         """Starts the splits that are due, adds what helpers have sent, and queues each run's next own sub-batch."""
         for tenant, user in self._lanes.due_to_split():
-            slot = self._slot(tenant)
-            dealer = Dealer(self._model, self._network, user, slot.spec)
-            self._splits[tenant] = _Split(tenant, dealer, slot.master.numel(), slot.take_gradient())
+            spec = self._slots.specs[tenant]
+            dealer = Dealer(self._model, self._network, user, spec)
+            self._splits[tenant] = _Split(tenant, dealer, self._model.layout.size(spec))
         for split in list(self._splits.values()):
             if split.tenant in self._slots.specs:
                 self._take_arrivals(split)
@@ -103,6 +102,11 @@ class Splits:
                 self._add_up(split)
             else:
                 self._abandon(split)
+
+    def set_gradient_aside(self, tenant: str) -> None:
+        """Empties the slot's gradient for the tenant's sub-batches, if it has a split and that is yet to be done."""
+        if (split := self._splits.get(tenant)) and not split.is_set_aside:
+            split.total, split.is_set_aside = self._slot(tenant).take_gradient(), True
 
     def finish_own(self, tenant: str, gradient: Tensor | None) -> None:
         """Takes the gradient of the sub-batch whose last unit the home has just launched."""
@@ -120,7 +124,7 @@ class Splits:
             return
         if split.own and split.own.job.request is request:
             split.own = None
-            if tenant in self._slots.specs:
+            if split.is_set_aside and tenant in self._slots.specs:
                 self._slot(tenant).drop_gradient()
         for sub_batch in [each for each in split.remaining if each.job.request is request]:
             self._forget(split, sub_batch)
@@ -176,6 +180,7 @@ class Splits:
         while (sub_batch := next(iter(split.remaining), None)) and sub_batch.number in split.computed:
             entry = split.remaining[sub_batch]
             if (gradient := split.computed[sub_batch.number]) is not None:
+                self.set_gradient_aside(split.tenant)
                 total = self._take_total(split)
                 gradient = self._on_device(split, gradient)
                 split.total = gradient if total is None else total.add_(gradient)

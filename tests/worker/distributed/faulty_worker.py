@@ -12,8 +12,11 @@ import time
 from pathlib import Path
 
 from engine.records.errors import WorkerLostError
+from engine.worker.distributed import network
 from engine.worker.distributed.network import Transfer
+from engine.worker.training import sub_batches
 from engine.worker.training.passes import PassResult, PassRunner
+from engine.worker.weights import transfers
 
 ORDERS = Path(sys.argv[1])
 PASS_S = 0.03
@@ -50,5 +53,9 @@ def faulty(method):
 
 
 PassRunner.run = run
+# Even a tiny adapter is to travel in several pieces.
+network.PIECE_BYTES = transfers.PIECE_BYTES = 1 << 13
+# On a GPU, the batches of so small a model would not be worth cutting.
+sub_batches._TOKENS_ON_A_GPU = sub_batches._TOKENS_ON_A_CPU
 Transfer.send, Transfer.receive = faulty(Transfer.send), faulty(Transfer.receive)
 runpy.run_module("engine.worker", run_name="__main__")
