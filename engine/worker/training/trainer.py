@@ -264,6 +264,8 @@ class Trainer:
         tenants = dict.fromkeys(unit.tenant for unit in units)
         learners = {unit.tenant for unit in units if unit.learns}
         with self.slots.pinned(tenants):
+            for tenant in tenants:
+                self.splits.set_gradient_aside(tenant)
             slots = self._with_memory(lambda: {each: self.slots.get(each, learns=each in learners) for each in tenants})
             results = yield from self.passes.run(units, slots, pauses, turn.is_shared)
         launched = [taken[index] for indices, logprobs in results if logprobs is not None for index in indices]

@@ -26,6 +26,8 @@ from engine.worker.model.model import Model
 from engine.worker.weights import checkpoints
 
 _PIN = ".pinned"
+# Another replica may still be writing a partial folder that has changed within this time.
+_WRITING_NS = 3600 * 10**9
 
 
 class _Folder(NamedTuple):
@@ -110,7 +112,9 @@ class VersionDisk:
     def _write(self, version: Version, values: Future[Tensor] | None) -> None:
         if not self._leads or self.touch(version) or values is None:
             return
-        self._bytes += checkpoints.write(self._model, Path(version.folder), version.spec, values.result()).size_bytes
+        stored = checkpoints.write(self._model, Path(version.folder), version.spec, values.result())
+        # All replicas share the budget, and the others may have written as much since the last scan.
+        self._bytes += stored.size_bytes * self._model.settings.trainer_replicas
         with suppress(FileNotFoundError):  # The server removes a deleted run's folders at any time.
             for path in [*Path(version.folder).iterdir(), Path(version.folder)]:
                 _stamp(path)
@@ -159,4 +163,7 @@ def _in_eviction_order(folders: list[_Folder], keep: Path) -> list[_Folder]:
     """Returns the folders, least recently used first. The run's first version, often a reference model, is last."""
     whole = [folder for folder in folders if not folder.path.name.endswith(PARTIAL)]
     first = min(whole, key=lambda folder: folder.written_at_ns, default=None)
-    return sorted((folder for folder in folders if folder.path != keep), key=lambda folder: (folder is first, folder))
+    abandoned_before_ns = time.time_ns() - _WRITING_NS
+    abandoned = [each for each in folders if each.path.name.endswith(PARTIAL) and each.used_at_ns < abandoned_before_ns]
+    spare = (folder for folder in whole + abandoned if folder.path != keep)
+    return sorted(spare, key=lambda folder: (folder is first, folder))

@@ -1,5 +1,6 @@
 """A version gives its own answers wherever it has been, or says that it is gone."""
 
+import os
 import threading
 from pathlib import Path
 
@@ -86,6 +87,17 @@ def test_the_disk_keeps_to_its_budget_at_the_cost_of_the_run_that_holds_most(tin
     modest, busy = rig.tenant(), rig.tenant()
     versions = [rig.publish(*tenant, write=True) for tenant in [modest] + 7 * [busy]]
     assert [index for index, version in enumerate(versions) if Path(version.folder).exists()] == [0, 1, 6, 7]
+
+
+def test_pruning_spares_what_another_replica_is_writing_but_not_what_a_crash_has_left(tiny_model, tmp_path):
+    rig = Rig(tiny_model, tmp_path, version_disk_gb=100e3 / 2**30)
+    being_written, left = (tmp_path / "versions" / "elsewhere" / f"{name}.partial" for name in "ab")
+    for folder in (being_written, left):
+        folder.mkdir(parents=True)
+        (folder / "weights").write_bytes(bytes(200_000))
+    os.utime(left, (0, 0))
+    rig.publish(*rig.tenant(), write=True)
+    assert being_written.exists() and not left.exists()
 
 
 def test_versions_saved_with_a_snapshot_and_named_checkpoints_serve_in_the_next_worker(rig, tiny_model, tmp_path):
