@@ -28,8 +28,8 @@ class SchedulingSettings(BaseModel):
     admission_tokens: int = Field(
         default=131_072,
         ge=1,
-        description="How many training tokens the worker is given at once. It is given four times as many for "
-        "sampling.",
+        description="How many training tokens the workers are given at once, for each replica. They are given four "
+        "times as many for sampling.",
     )
     max_queued_requests: int = Field(
         default=100_000,

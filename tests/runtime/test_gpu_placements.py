@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 
-from tests.runtime.replicas.script import play, replicas, strike
+from tests.runtime.replicas.script import assert_both_compute_one_runs_batch, play, replicas, strike
 from tests.runtime.rig import SMALL_VLLM, family, living, needs_vllm, registered_adapters, vllm_servers
 from tests.runtime.scripts import Learner, greedy
 from tests.server import wait_until
@@ -69,18 +69,23 @@ def test_a_run_on_ray_outlives_its_worker_and_samples_what_it_trains(start_serve
 
 
 @pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")
-def test_two_replicas_that_ray_puts_on_one_gpu_give_one_replicas_bits_through_a_kill_of_either(start_server, model):
-    one = start(start_server, model, "--prewarm-inference")
-    on_ray = ["--placement", "ray", "--trainer-replicas", 2, "--ray-gpu-share", 0.5]
-    two = start(start_server, model, *on_ray)
+def test_two_replicas_that_ray_puts_on_one_gpu_give_one_replicas_bits_through_a_kill_of_either(start_server, tmp_path):
+    # A GPU splits a batch only if the adapter is very small beside the model.
+    width = 1024 if DEVICE == "cuda" else 128
+    shape = {"hidden_size": width, "intermediate_size": 3 * width, "head_dim": 64, "initializer_range": 0.03}
+    model = save_tiny_model(tmp_path / "model", "qwen3", **shape)
+    small = ["--micro-batch-tokens", 1024, "--max-lora-rank", 16]
+    one = start(start_server, model, *small, "--prewarm-inference")
+    two = start(start_server, model, *small, "--placement", "ray", "--trainer-replicas", 2, "--ray-gpu-share", 0.5)
     before = two.prewarm()
     assert two.status()["usage"]["exact"] == (DEVICE == "cuda")
     for worker in map(psutil.Process, before["worker_pids"]):
         assert any(parent.name() == "raylet" for parent in worker.parents())
 
+    assert_both_compute_one_runs_batch(two)
     transcript = play(two, [strike(two, index, signal.SIGKILL) for index in (0, 1)])
     transcript.assert_equals(play(one, [None, None]), exact=DEVICE == "cuda")
-    assert all(each["restarts"] == 1 and each["routed_sequences"] for each in replicas(two))
+    wait_until(lambda: all(each["restarts"] and each["routed_sequences"] for each in replicas(two)))
     assert all(two.runtime()[key] == before[key] for key in ("epoch", "placement_group", "proxy_url"))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import tinker
+from prometheus_client.parser import text_string_to_metric_families as parse_metrics
 
 from tests.runtime.scripts import PROMPT, Learner, datum, greedy
 from tests.server import wait_until
@@ -12,7 +13,7 @@ from tests.server import wait_until
 GROUP = 16
 PARAMS = tinker.SamplingParams(max_tokens=24, seed=5, stop=[])
 # This is enough for a run's home to have other replicas compute parts of it.
-LARGE_BATCH = [datum(row.tolist()) for row in np.random.default_rng(0).integers(3, 250, size=(48, 100))]
+LARGE_BATCH = [datum(row.tolist()) for row in np.random.default_rng(0).integers(3, 250, size=(64, 100))]
 
 
 @dataclass
@@ -32,7 +33,7 @@ def play(server, faults):
     """Runs a round for each fault, which strikes while both runs' groups are in flight, and returns the numbers."""
     transcript = Transcript()
     with server.client() as service:
-        learners = [Learner(service, server.model, seed=seed) for seed in (0, 1)]
+        learners = [Learner(service, server.model, rank=1, seed=seed) for seed in (0, 1)]
         for fault in faults:
             samplers = []
             for learner in learners:
@@ -57,6 +58,21 @@ def play(server, faults):
 
 def replicas(server):
     return server.runtime()["replicas"]
+
+
+def assert_both_compute_one_runs_batch(server):
+    def training_s():
+        samples = [sample for family in parse_metrics(server.http.get("/metrics").text) for sample in family.samples]
+        return {each.labels["replica"]: each.value for each in samples if each.labels.get("work") == "train"}
+
+    def both_have_worked():
+        learner.trainer.forward_backward(LARGE_BATCH, "cross_entropy").result()
+        return sum(seconds > before.get(replica, 0) for replica, seconds in training_s().items()) == 2
+
+    with server.client() as service:
+        learner, before = Learner(service, server.model, rank=1), training_s()
+        # The home may finish a batch alone before its helper has connected.
+        wait_until(both_have_worked, timeout_s=20)
 
 
 def strike(server, index, signal):

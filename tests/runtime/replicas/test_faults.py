@@ -6,7 +6,7 @@ import signal
 import pytest
 import tinker
 
-from tests.runtime.replicas.script import GROUP, PARAMS, play, replicas, strike
+from tests.runtime.replicas.script import GROUP, PARAMS, assert_both_compute_one_runs_batch, play, replicas, strike
 from tests.runtime.scripts import PROMPT, Learner, greedy
 from tests.server import Server, wait_until
 
@@ -52,6 +52,7 @@ def test_a_group_and_a_conversation_stay_on_one_replica_and_a_large_group_takes_
 
 def test_two_replicas_give_one_replicas_bits_through_a_kill_of_one_and_a_hang_of_the_other(pair, server):
     before = pair.runtime()
+    assert_both_compute_one_runs_batch(pair)
     faults = [strike(pair, 0, signal.SIGKILL), strike(pair, 1, signal.SIGSTOP)]
     play(pair, faults).assert_equals(play(server, [None] * len(faults)), exact=False)
 
