@@ -54,7 +54,7 @@ def test_vllm_replicas_serve_the_sdk_behind_one_url_and_end_with_a_killed_server
     """vLLM takes no `lm_head` adapter for Qwen2, so a worker samples those."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL_VLLM.items()]
     model = save_tiny_model(tmp_path / "qwen2", "qwen2", num_attention_heads=2)  # vLLM ignores Qwen2's `head_dim`
-    on_ray = start_server(*ON_RAY, *flags, "--sampler-replicas", 2, model=model)
+    on_ray = start_server(*ON_RAY, *flags, "--sampler-replicas", 2, "--trainer-replicas", 2, model=model)
     prewarmed = wait_until(lambda: (runtime := on_ray.runtime())["proxy_url"] and runtime, timeout_s=500)
     replicas = vllm_servers(prewarmed["worker_pids"])
     assert len(replicas) == 2
@@ -76,6 +76,12 @@ def test_vllm_replicas_serve_the_sdk_behind_one_url_and_end_with_a_killed_server
                 sequence = greedy(samplers[-1])
                 assert sequence.logprobs == pytest.approx(learner.logprobs(sequence.tokens), abs=2e-4)
             assert sum(registered()) == 2
+
+            # vLLM and the other replica stay, while the lost one's runs are rebuilt.
+            os.kill(on_ray.runtime()["replicas"][0]["worker_pids"][0], signal.SIGKILL)
+            for learner, sampler in zip(learners, samplers, strict=True):
+                sequence = greedy(sampler)
+                assert sequence.logprobs == pytest.approx(learner.logprobs(sequence.tokens), abs=2e-4)
         wait_until(lambda: sum(registered()) == 1)
 
         params = tinker.SamplingParams(max_tokens=64, stop=[])
