@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +17,7 @@ from engine.records.errors import StartupError
 from engine.system.toolchain import python_command
 
 API_KEY = "tml-local"
+CLI = "engine.cli"
 
 _POLL_S = 0.02
 _START_TIMEOUT_S = 300
@@ -28,16 +30,22 @@ def interrupt_on_sigterm() -> None:
 
 
 class ChildServer:
-    """A server in a child process. If it is started again, it has the same URL and data."""
+    """A server in a child process. If it is started again, it has the same URL and data.
 
-    def __init__(self, data_dir: Path, log: Path, flags: Sequence[str]) -> None:
+    If `cores` are given, it and its workers run only on those.
+    """
+
+    def __init__(
+        self, data_dir: Path, log: Path, flags: Sequence[str], *, module: str = CLI, cores: Sequence[int] = ()
+    ) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         self.data_dir = data_dir
         self.log = log
         place = ["--host", "127.0.0.1", "--port", str(port), "--data-dir", str(data_dir)]
-        self._command = [*python_command(), "-m", "engine.cli", "serve", *flags, *place]
+        self._command = [*python_command(), "-m", module, "serve", *flags, *place]
+        self._confine = partial(os.sched_setaffinity, 0, cores) if cores else None
 
     def __enter__(self) -> Self:
         self.start()
@@ -52,7 +60,12 @@ class ChildServer:
         environment = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                self._command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                self._command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                preexec_fn=self._confine,
             )
         try:
             self._wait_until_healthy()

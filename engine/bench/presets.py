@@ -92,6 +92,16 @@ class Preset:
     # This is true if a float32 copy fits beside the server, and PEFT has the layout of its adapters.
     oracle_fits: bool = True
     server_flags: tuple[str, ...] = ()
+    # If these are given, the workloads run once with each of these numbers of replicas.
+    replicas: tuple[int, ...] = ()
+    # Each workload is then multiplied by the number of replicas.
+    weak_scaling: bool = False
+    # An RL step's episodes are played by so many client processes.
+    agent_processes: int = 1
+    # The server and its workers are then confined to one core for each replica.
+    has_one_core_each: bool = False
+    # The workers compute nothing, and take an H100's time instead.
+    is_simulated: bool = False
 
     @property
     def ladder(self) -> tuple[DecodingShape, ...]:
@@ -104,7 +114,7 @@ def _deep(*sequences: int, prompt_tokens: int, new_tokens: int) -> tuple[Decodin
 
 
 _CORE = ("latency", "numerics", "tenants", "solo", "decode")
-_STEPS = ("top-p", "ladder", "deep", "tools", "reason", "agent", "tail", "turns")
+_STEPS = ("top-p", "ladder", "deep", "tools", "reason", "agent", "tail", "turns", "rollouts")
 _PEFT = ("peft", "tuned-peft", "generate")
 # These baselines are named after their packages, and run by default only where those are installed.
 PEERS = ("vllm", "unsloth")
@@ -214,6 +224,31 @@ _CPU = Preset(
     lap_s=10,
 )
 
+_CPU_REPLICAS = replace(
+    _CPU,
+    name="cpu-replicas",
+    source=shapes.SMOLLM2_135M,
+    measurements=("decode", "tenants", "reason"),
+    laps=1,
+    lap_s=0,
+    replicas=(1, 2),
+    has_one_core_each=True,
+)
+
+_SIMULATED_NODE = replace(
+    _HYBRID,
+    name="simulated-node",
+    source=shapes.NARROW_QWEN3_5,
+    device="cpu",
+    measurements=("turns", "rollouts"),
+    laps=1,
+    server_flags=("--speculation", "off", "--micro-batch-tokens", "8192"),
+    replicas=(1, 8),
+    weak_scaling=True,
+    agent_processes=4,
+    is_simulated=True,
+)
+
 _NOT_ON_TINY = ("start", "copy", "memory", "routing", "vllm-sampler", *PEERS)
 
 _TINY = replace(
@@ -252,6 +287,8 @@ PRESETS = {
     preset.name: preset
     for preset in (
         _CPU,
+        _CPU_REPLICAS,
+        _SIMULATED_NODE,
         _TINY,
         replace(_TINY_EXPERTS, name="tiny-hybrid", source=shapes.TINY_HYBRID),
         replace(_TINY_EXPERTS, name="tiny-gpt-oss", source=shapes.TINY_GPT_OSS),

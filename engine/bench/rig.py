@@ -1,5 +1,6 @@
 """Runs the server under measurement. One process serves workload after workload, until other flags are needed."""
 
+import os
 import shutil
 import time
 from collections.abc import Callable
@@ -14,8 +15,8 @@ import msgspec
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from engine.bench.child_server import API_KEY, ChildServer
-from engine.bench.children import in_child
+from engine.bench.child_server import API_KEY, CLI, ChildServer
+from engine.bench.children import BenchError, in_child
 from engine.bench.model import BenchModel
 from engine.bench.presets import Plan
 from engine.bench.target import KEYS, TargetServer
@@ -48,6 +49,8 @@ class Rig:
         self.preset = preset = plan.preset
         self.model = model
         self.scratch = scratch
+        # If this is set, the next server has so many replicas.
+        self.replicas: int | None = None
         self.timeout_s = plan.timeout_s
         self.compile_cache = plan.compile_cache or scratch / "compiled"
         self._data_dir = scratch / "data"
@@ -76,11 +79,23 @@ class Rig:
 
     def serve(self, *flags: str) -> None:
         """Starts a server with these further flags, unless the present one has them."""
+        if self.replicas:
+            flags += ("--trainer-replicas", str(self.replicas))
         if self._running is None or self._running[0] != flags:
             self.stop()
-            server = ChildServer(self._data_dir, self._log, [*self._flags, *flags])
+            module = "engine.bench.simulation.server" if self.preset.is_simulated else CLI
+            server = ChildServer(self._data_dir, self._log, [*self._flags, *flags], module=module, cores=self._cores())
             server.start()
             self._running = flags, server
+
+    def _cores(self) -> list[int]:
+        """Returns the cores to which the server is confined, or none if it may use all."""
+        if not (self.replicas and self.preset.has_one_core_each):
+            return []
+        cores = sorted(os.sched_getaffinity(0))
+        if len(cores) < self.replicas:
+            raise BenchError(f"{self.replicas} replicas need a core each, but there are {len(cores)}")
+        return cores[: self.replicas]
 
     def stop(self) -> None:
         """Kills the server. Its data is of no further use, so it is given no time to save it."""

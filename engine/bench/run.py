@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from engine.bench.children import stream_from_child
 from engine.bench.floors import CARDS, Floors
 from engine.bench.model import BenchModel, prepare_model
 from engine.bench.presets import Plan, Preset, TrainingShape
+from engine.bench.replicas import labelled, sized_for
 from engine.bench.report import Figure, Report
 from engine.bench.rig import Rig
 from engine.bench.shapes import text_config
@@ -40,7 +42,7 @@ from engine.bench.workloads import (
 from engine.records.errors import StartupError
 
 # Only these workloads need a tokenizer, which takes seconds to make and to load.
-_CHATTING = frozenset({"tools", "turns"})
+_CHATTING = frozenset({"tools", "rollouts"})
 
 
 def _served(workload: Callable[[Rig], Iterable[Figure]]) -> Callable[[Rig], Iterable[Figure]]:
@@ -98,6 +100,7 @@ MEASUREMENTS: dict[str, Callable[[Rig], Iterable[Figure]]] = {
     "agent": _served(rl_step.agent),
     "tail": _served(rl_step.tail),
     "turns": _served(rl_step.turns),
+    "rollouts": _served(rl_step.rollouts),
     "deepest": _served(deep.deepest),
     "copy": copying.copying,
     "rl": _served(throughput.rl),
@@ -136,8 +139,8 @@ def run(plan: Plan) -> Report:
                 if floor.workload in plan.names:
                     report.add(floor)
         try:
-            for name in plan.names:
-                rig.preset = replace(preset, laps=plan.laps.get(name, preset.laps))
+            for rig.replicas, name in product(preset.replicas or [None], plan.names):
+                rig.preset = replace(sized_for(preset, rig.replicas), laps=plan.laps.get(name, preset.laps))
                 _take(name, rig, report, console)
         finally:
             rig.stop()
@@ -148,7 +151,9 @@ def _take(name: str, rig: Rig, report: Report, console: Console) -> None:
     console.print(f"{time.strftime('%X')} {name}")
     try:
         for figure in MEASUREMENTS[name](rig):
-            if rig.plan.simulated_acceptance:
+            if rig.replicas:
+                figure = labelled(figure, rig.replicas, rig.preset.replicas[0])
+            if rig.plan.simulated_acceptance or rig.preset.is_simulated:
                 figure = replace(figure, unit=f"{figure.unit} (simulated)")
             report.add(figure)
             console.print(f"  {report.line(figure)}")

@@ -118,6 +118,22 @@ QWEN3_6_35B_A3B = _qwen3_5(
     moe_intermediate_size=512,
     shared_expert_intermediate_size=512,
 )
+SMOLLM2_135M: Shape = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "num_hidden_layers": 30,
+    "hidden_size": 576,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "intermediate_size": 1536,
+    "max_position_embeddings": 8192,
+    "rope_theta": 100000,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 GPT_OSS_20B: Shape = {
     "architectures": ["GptOssForCausalLM"],
     "model_type": "gpt_oss",
@@ -156,6 +172,22 @@ TINY_HYBRID = _qwen3_5(
     moe_intermediate_size=32,
     shared_expert_intermediate_size=32,
     **_TINY,
+)
+# This has the vocabulary of Qwen3.5-9B and both of its kinds of layer, so requests and caching are as with that model.
+NARROW_QWEN3_5 = _qwen3_5(
+    layers=2,
+    hidden=16,
+    heads=1,
+    kv_heads=1,
+    tied=True,
+    head_dim=16,
+    intermediate_size=16,
+    layer_types=["linear_attention", "full_attention"],
+    linear_num_key_heads=1,
+    linear_num_value_heads=1,
+    linear_key_head_dim=16,
+    linear_value_head_dim=16,
+    rope_parameters=_three_axis_rope([1, 1, 0]),
 )
 TINY_GPT_OSS = first_layers(GPT_OSS_20B, 2) | {
     "sliding_window": 16,

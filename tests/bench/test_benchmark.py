@@ -172,9 +172,8 @@ def test_the_command_measures_a_real_server_beside_its_baselines(tmp_path, capsy
     assert figures["decode", "built-in sampler"]["ratios"].keys() == decoding
     assert figures["decode", "top-p 0.95"]["ratios"].keys() == {"built-in sampler"}
     assert figures["agent", "step"]["ratios"]["floor"] > 1
-    for workload in ("reason", "tail", "turns"):
+    for workload in ("reason", "tail", "turns", "rollouts"):
         assert figures[workload, "sampler against trainer"]["median"] < 1e-4
-    assert figures["turns", "step through rollouts"]["median"] > 0
     assert 50 < figures["turns", "prompts from the cache"]["median"] < 100
     assert figures["ladder", "4 sequences"]["ratios"].keys() == {"floor, 4 sequences"}
     assert figures["deep", "2 sequences"]["ratios"].keys() == {"floor, 2 sequences"}

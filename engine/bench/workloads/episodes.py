@@ -53,7 +53,7 @@ def logprob_gaps(episodes: list[Episode], trained: tinker.ForwardBackwardOutput)
 
 
 def sample_episodes(
-    sampler: tinker.SamplingClient, shape: RolloutShape, vocab_size: int, random: np.random.Generator
+    shape: RolloutShape, vocab_size: int, sampler: tinker.SamplingClient, random: np.random.Generator
 ) -> list[Episode]:
     prompts = random.integers(vocab_size, size=(shape.prompts, shape.prompt_tokens))
     if shape.turns == 1 and not shape.uneven:

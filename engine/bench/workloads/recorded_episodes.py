@@ -23,13 +23,8 @@ class Agents:
     def __init__(self, target: TargetServer, shape: RolloutShape) -> None:
         self._shape = shape
         self._model = target.model
-        self._http = httpx.Client(
-            base_url=target.url,
-            headers={"X-API-Key": KEYS[target.user]},
-            timeout=None,
-            limits=httpx.Limits(),
-            trust_env=False,
-        )
+        self._url = target.url
+        self._key = KEYS[target.user]
         text = _text(np.random.default_rng(0), shape.prompt_tokens)
         empty = self._count(["a"])
         per_character = (self._count([text]) - empty) / len(text)
@@ -46,19 +41,30 @@ class Agents:
             for _ in range(shape.samples)
         ]
         with ThreadPoolExecutor(len(scripts)) as threads:
-            return list(threads.map(partial(self._play, sampler.get_sampler_handle()), scripts))
+            return list(threads.map(partial(self._play_alone, sampler.get_sampler_handle()), scripts))
 
-    def _play(self, handle: str, observations: Sequence[str]) -> Episode:
+    def _connect(self) -> httpx.Client:
+        # The server speaks plain HTTP, and loading the certificates would take 50 ms for each client.
+        return httpx.Client(
+            base_url=self._url, headers={"X-API-Key": self._key}, timeout=None, verify=False, trust_env=False
+        )
+
+    def _play_alone(self, handle: str, observations: Sequence[str]) -> Episode:
+        """Plays an episode on a connection of its own, since a shared pool is searched whole for each call."""
+        with self._connect() as http:
+            return self._play(http, handle, observations)
+
+    def _play(self, http: httpx.Client, handle: str, observations: Sequence[str]) -> Episode:
         # Reasoning is kept, since the SDK's episodes are one sequence each too.
-        opened = self._post("/api/v1/rollouts", {"model": handle, "keep_reasoning": True})
+        opened = _post(http, "/api/v1/rollouts", {"model": handle, "keep_reasoning": True})
         messages: list[dict[str, Any]] = []
         for observation in observations:
             messages.append({"role": "user", "content": observation})
             body = {"model": "agent", "messages": messages, "max_tokens": self._shape.new_tokens, "ignore_eos": True}
-            messages.append(self._post(f"{opened['base_url']}/v1/chat/completions", body)["choices"][0]["message"])
+            messages.append(_post(http, f"{opened['base_url']}/v1/chat/completions", body)["choices"][0]["message"])
         path = f"/api/v1/rollouts/{opened['id']}"
-        read = self._http.get(path, params={"messages": "new"}).raise_for_status().json()
-        self._http.delete(path).raise_for_status()
+        read = http.get(path, params={"messages": "new"}).raise_for_status().json()
+        http.delete(path).raise_for_status()
         [sequence] = read["sequences"]
         sampled = np.flatnonzero(sequence["mask"]).tolist()
         return Episode(
@@ -72,11 +78,15 @@ class Agents:
     def _count(self, texts: Sequence[str]) -> int:
         """Returns the tokens of a prompt in which the user and the assistant say these texts in turn."""
         messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
-        counted = self._post("/anthropic/api/v1/messages/count_tokens", {"model": self._model, "messages": messages})
+        with self._connect() as http:
+            counted = _post(
+                http, "/anthropic/api/v1/messages/count_tokens", {"model": self._model, "messages": messages}
+            )
         return int(counted["input_tokens"])
 
-    def _post(self, url: str, body: dict[str, Any]) -> Any:
-        return self._http.post(url, json=body).raise_for_status().json()
+
+def _post(http: httpx.Client, url: str, body: dict[str, Any]) -> Any:
+    return http.post(url, json=body).raise_for_status().json()
 
 
 def _text(random: np.random.Generator, length: int) -> str:

@@ -72,7 +72,7 @@ def reinforcing(target: TargetServer, service: tinker.ServiceClient, index: int)
 
     def step() -> int:
         sampler = trainer.save_weights_and_get_sampling_client().result()
-        episodes = sample_episodes(sampler, target.preset.rl, target.vocab_size, random)
+        episodes = sample_episodes(target.preset.rl, target.vocab_size, sampler, random)
         submit_step(trainer, [each.datum(advantage=random.normal()) for each in episodes], "importance_sampling")()
         return sum(len(each.sampled) for each in episodes)
 

@@ -37,6 +37,9 @@ def solo(rig: Rig) -> Iterator[Figure]:
 def _three_ways(rig: Rig, workload: str, shape: TrainingShape) -> Iterator[Figure]:
     queued = train(rig, shape)
     yield queued.figure(workload, "next step queued", (FLOOR, *TRAINING_BASELINES))
+    if rig.replicas:
+        # One figure is enough to compare numbers of replicas.
+        return
     yield Figure(workload, "worker alone", RATE, queued.worker_rates, TRAINING_BASELINES)
     yield train(rig, shape, in_flight=1).figure(workload, "one step at a time", TRAINING_BASELINES)
 

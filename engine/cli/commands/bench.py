@@ -17,6 +17,7 @@ from rich.console import Console
 from engine.bench.child_server import interrupt_on_sigterm
 from engine.bench.children import start_importing
 from engine.bench.presets import MEASUREMENT_NAMES, PEERS, PRESETS, Plan, Preset
+from engine.bench.replicas import SCALED_WORKLOADS
 from engine.bench.shapes import first_layers, text_config
 from engine.bench.simulated_drafts import PUBLISHED_ACCEPTANCE, SIMULATED_WORKLOADS, with_simulated_drafts
 from engine.records.errors import ServerError, UserError
@@ -44,6 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=("float32", "bfloat16"), help="In place of the preset's, for the baselines too.")
     add("--laps", type=_count, metavar="N", help="Timed laps of each workload.")
     add("--lap-seconds", type=float, metavar="NUMBER", help="How long tenants keep starting steps in a lap.")
+    add("--replicas", type=_count, nargs="+", metavar="N", help="Run the workloads with each number of replicas.")
+    add(
+        "--weak-scaling",
+        action=argparse.BooleanOptionalAction,
+        help="Multiply each workload by the number of replicas. Unset, the preset decides.",
+    )
+    add("--agent-processes", type=_count, metavar="N", help="Client processes that play an RL step's episodes.")
     add("--timeout", type=float, default=900, metavar="NUMBER", help="Seconds until a lap is given up. [%(default)s]")
     add("--vllm-executable", default="vllm", metavar="TEXT", help="For `vllm-sampler`. [%(default)s]")
     add("--vllm-python", type=_python, default=sys.executable, metavar="PATH", help="Runs the `vllm` baseline.")
@@ -73,7 +81,9 @@ def run(arguments: argparse.Namespace) -> None:
     names = [name for name, _ in only if name not in arguments.skip]
     if arguments.simulated_acceptance:
         preset = with_simulated_drafts(preset, arguments.simulated_acceptance)
-        names = _simulated_names(names, is_chosen=bool(arguments.only))
+        names = _names_within(SIMULATED_WORKLOADS, "--simulated-acceptance", names, is_chosen=bool(arguments.only))
+    if preset.replicas:
+        names = _names_within(SCALED_WORKLOADS, "a comparison of replicas", names, is_chosen=bool(arguments.only))
     laps = {name: laps for name, laps in only if laps}
     if arguments.plot:
         _check_plot(names)
@@ -123,10 +133,11 @@ def _rate(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0.01 to 0.99")
 
 
-def _simulated_names(names: list[str], is_chosen: bool) -> list[str]:
-    if is_chosen and (others := [name for name in names if name not in SIMULATED_WORKLOADS]):
-        raise UserError(f"--simulated-acceptance is for {', '.join(SIMULATED_WORKLOADS)}, not for {others[0]}")
-    return [name for name in names if name in SIMULATED_WORKLOADS]
+def _names_within(allowed: tuple[str, ...], purpose: str, names: list[str], is_chosen: bool) -> list[str]:
+    """Returns the names that are allowed. Any other is left out, or refused if the user chose it."""
+    if is_chosen and (others := [name for name in names if name not in allowed]):
+        raise UserError(f"{purpose} is for {', '.join(allowed)}, not for {others[0]}")
+    return [name for name in names if name in allowed]
 
 
 def _python(text: str) -> str:
@@ -163,6 +174,9 @@ def _preset(arguments: argparse.Namespace) -> Preset:
         "laps": arguments.laps,
         "lap_s": arguments.lap_seconds,
         "long_sequences": arguments.long_sequences,
+        "replicas": arguments.replicas and tuple(arguments.replicas),
+        "agent_processes": arguments.agent_processes,
+        "weak_scaling": arguments.weak_scaling,
     }
     preset = replace(PRESETS[arguments.preset], **{name: value for name, value in given.items() if value is not None})
     if rank := arguments.rank:
