@@ -62,6 +62,9 @@ def _configure_libraries(launch: Launch) -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if launch.logs.format == "json" or not sys.stderr.isatty():
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    # torch would print a C++ stack trace for each transfer between replicas that is called off, which is no fault.
+    if launch.settings.trainer_replicas > 1:
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # Threads that spin between operations need no waking, but crawl on busy cores.
     # `Cores` keeps a lone rank on a CPU off those. Several ranks cannot use it, so they spin less.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000" if launch.rendezvous else "30000")
