@@ -28,9 +28,10 @@ THROUGH_TRANSFORMERS = {
 }
 
 
-def save_family(folder, model_type):
+def save_family(folder, model_type, **overrides):
     """Recurrent heads remember for hundreds of tokens, so that a wrong state shows. transformers' forget at once."""
-    file = save_tiny_model(folder, model_type, **(NATIVE | THROUGH_TRANSFORMERS)[model_type]) / "model.safetensors"
+    config = (NATIVE | THROUGH_TRANSFORMERS)[model_type] | overrides
+    file = save_tiny_model(folder, model_type, **config) / "model.safetensors"
     tensors = load(file.read_bytes())
     slow = {name: torch.linspace(-6, 0, len(tensor)) for name, tensor in tensors.items() if name.endswith("A_log")}
     save_file(tensors | slow, file, {"format": "pt"})

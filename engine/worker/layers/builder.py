@@ -90,6 +90,18 @@ class Builder:
             self._empty(parameter, partial(self._gather, local, shape, (slice(own.start, own.stop),)))
         return weights
 
+    def head_weight(self, linear: nn.Linear, own: range, is_tied: bool) -> BaseWeight:
+        """Returns this rank's rows of the output layer. If it is tied, they are a view of the whole embeddings."""
+        parameter, rows = linear.weight, slice(own.start, own.stop)
+        if len(own) == len(parameter):
+            return self.kernels.base_weight(parameter, fp8=False)
+        values, shape = parameter.data[rows], parameter.shape
+        if not is_tied:
+            parameter.data = values = values.clone()
+            if self.shard.group:
+                self._empty(parameter, partial(self._gather, lambda: values, shape, (rows,)))
+        return self.kernels.base_weight(values, fp8=False)
+
     def input_factors(self, targets: Sequence[Target], outputs: Sequence[FactorShare]) -> tuple[LoraFactor, LoraFactor]:
         """Returns A and B of a block's first matmul. This rank's A meets only its own columns of the input."""
         width = targets[0].a.width

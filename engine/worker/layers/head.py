@@ -1,5 +1,6 @@
 """The output layer, which computes logits for a chunk of rows at a time. Its backward pass is written by hand."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -7,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from engine.worker.batch.packed import Segment, adapts
-from engine.worker.kernels.interface import Kernels, Targets
+from engine.worker.kernels.interface import Targets
 from engine.worker.kernels.lora import LoraBatch
-from engine.worker.layers.builder import factors
+from engine.worker.layers.builder import Builder
+from engine.worker.layers.sharded_layout import FactorShare
+from engine.worker.layers.sharding import Repeated, scaled, take
 from engine.worker.layout import Section, Target
 
 
@@ -33,15 +36,25 @@ class Logits(NamedTuple):
 
 
 class Head:
-    """The base model's output layer, with each tenant's adapter on it."""
+    """The base model's output layer, with each tenant's adapter on it.
 
-    def __init__(self, linear: nn.Linear, target: Target, softcap: float, kernels: Kernels) -> None:
-        self._linear, self._softcap, self._kernels = linear, softcap, kernels
-        self._weight = kernels.base_weight(linear.weight, fp8=False)
-        self._a, self._b = factors([target])
+    Tensor-parallel ranks each compute a piece of the vocabulary, and all of them get the whole logits.
+    """
+
+    def __init__(self, linear: nn.Linear, target: Target, softcap: float, is_tied: bool, builder: Builder) -> None:
+        self._linear, self._softcap, self._kernels, self._shard = linear, softcap, builder.kernels, builder.shard
         self.vocabulary = linear.out_features
+        self._pieces = vocabulary_pieces(self.vocabulary, builder.shard.ranks)
+        piece, self._copies = builder.shard.of_or_copy(self._pieces, "pieces of the vocabulary")
+        self._own = scaled(piece, self.vocabulary // self._pieces)
         chunk_logits = 1 << 29 if linear.weight.is_cuda else 1 << 25
+        if self._pieces > 1:
+            # All ranks' pieces are in memory while they are joined.
+            chunk_logits //= 1 + self._copies
         self.chunk_rows = max(16, chunk_logits // self.vocabulary // 128 * 128)
+        self._weight = builder.head_weight(linear, self._own, is_tied)
+        share = FactorShare((self._own,), repeated=Repeated(range(len(self._own)), self._copies))
+        self._a, self._b = builder.input_factors([target], [share])
 
     def chunks(self, segments: Sequence[Segment]) -> Iterator[tuple[int, int]]:
         """Yields the start and end of each chunk of rows whose logits are computed together.
@@ -71,8 +84,10 @@ class Head:
         values = self._weight.matmul(hidden)
         lora_hidden = None
         if lora:
-            lora_hidden = lora.shrink(hidden, self._a)
+            lora_hidden = self._shard.exchange(lora.shrink(hidden, self._a))
             lora.expand(values, lora_hidden, self._b)
+        if self._pieces > 1:
+            values = self._shard.stack(values)[:: self._copies].transpose(0, 1).flatten(1)
         if self._linear.bias is not None:
             values += self._linear.bias
         if self._softcap:
@@ -91,11 +106,20 @@ class Head:
             weight.backward(d_values.T @ hidden)
         if bias is not None and bias.requires_grad:
             bias.backward(d_values.sum(0))
+        d_values = take(d_values, [self._own], 1)
+        if self._shard.rank % self._copies:
+            # Of the ranks that have the same piece, only the first counts its gradient.
+            d_values.zero_()
         d_hidden = self._weight.transposed_matmul(d_values)
         if lora is None or logits.lora_hidden is None:
-            return d_hidden
-        d_lora_hidden = lora.shrink(d_values, self._b)
+            return self._shard.leave(d_hidden)
+        d_lora_hidden = self._shard.exchange(lora.shrink(d_values, self._b))
         # The logits may have been computed together with further rows, whose adapters have a larger rank.
         lora.accumulate(logits.lora_hidden[:, :, : d_lora_hidden.shape[2]].contiguous(), d_values, self._b)
         lora.accumulate(d_lora_hidden, hidden, self._a)
-        return lora.expand(d_hidden, d_lora_hidden, self._a)
+        return self._shard.leave(lora.expand(d_hidden, d_lora_hidden, self._a))
+
+
+def vocabulary_pieces(vocabulary: int, ranks: int) -> int:
+    """Returns into how many equal pieces the output layer is cut. If they are fewer than the ranks, they repeat."""
+    return math.gcd(vocabulary, ranks)

@@ -60,10 +60,7 @@ class ShardedLayout(Layout):
         return self._by_name[target.name]
 
     def finish(self) -> None:
-        """Adds the output layer, which every rank holds whole as it does the base model's, and learns of all shares."""
-        head = self.whole.targets[-1]
-        columns = range(head.a.width), range(head.b.width)
-        self.hold(head, *(FactorShare((own,), repeated=Repeated(own, self._shard.ranks)) for own in columns))
+        """Learns the other ranks' shares, once this one holds its share of every target."""
         assert len(self.targets) == len(self.whole.targets)
         self._by_rank = self._shard.gather(self._shares)
 

@@ -31,7 +31,7 @@ from engine.worker.model.loading import load_model, load_skeleton
 from engine.worker.model.mtp_head import MtpHead
 from engine.worker.model.mtp_weights import DamagedHeadError, head_skeleton, randomize_head, read_head
 from engine.worker.model.refusals import refusing_on_failure
-from engine.worker.model.sizes import packs_weights
+from engine.worker.model.sizes import is_tied, packs_weights
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
 from engine.worker.model.targets import build_layout
 from engine.worker.model.transformers_backend.decoder import TransformersDecoder
@@ -86,13 +86,14 @@ class Model:
             self._decoder = self.native = NativeDecoder(decoder, layers, norm, self.kernels, device)
             if self.has_kernels and settings.compile and device.has_graphs:
                 self._decoder = self.graphs = GraphedDecoder(self.native, device, self.config.hidden_size)
-        if self.sharded:
-            self.sharded.finish()
         self.mtp_head = self._load_mtp_head(skeleton, self.native) if self.native else None
         self.tower = load_tower(settings, published, device) if self.native else None
         self.layout.parameters = dict(self.module.named_parameters())
         softcap = getattr(self.config, "final_logit_softcapping", None) or 0.0
-        self.head = Head(self.module.get_output_embeddings(), self.layout.targets[-1], softcap, self.kernels)
+        output = self.module.get_output_embeddings()
+        self.head = Head(output, whole.targets[-1], softcap, is_tied(self.module), self._builder(output, ""))
+        if self.sharded:
+            self.sharded.finish()
 
     @property
     def is_recurrent(self) -> bool:

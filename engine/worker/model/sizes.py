@@ -11,6 +11,7 @@ from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.system.host import memory_bytes
 from engine.worker.device import Device
+from engine.worker.layers.head import vocabulary_pieces
 from engine.worker.model.backends import why_not_native
 from engine.worker.model.layer_stream import decoder_layers
 from engine.worker.model.loading import load_skeleton
@@ -36,6 +37,11 @@ def packs_weights(skeleton: Any, settings: WorkerSettings, device: Device) -> bo
     is_plain_float32 = not device.is_gpu and device.dtype == torch.float32 and not settings.quantize
     most_bytes = memory_bytes() * (settings.memory_fraction or 0.5) * _PACKED_SHARE / settings.trainer_replicas
     return is_plain_float32 and _LEAST_PACKED_BYTES < size_bytes < most_bytes
+
+
+def is_tied(model: Any) -> bool:
+    """Returns whether the model's output layer is its embeddings."""
+    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
 def flags_that_fit(settings: WorkerSettings, device: Device, has_fp8: bool, most_bytes: float) -> list[str]:
@@ -83,6 +89,9 @@ def _weight_bytes(skeleton: Any, config: Any, settings: WorkerSettings, device: 
         # A backward pass unpacks one stack at a time, and needs room for that both in a graph and outside one.
         matrix_bytes += (int(sum(counts) * (_MXFP4_BYTES - size)) + 2 * max(counts) * size) / ranks
     others_bytes = (total - matrices) * size
+    if not is_tied(skeleton):
+        output = skeleton.get_output_embeddings().weight
+        others_bytes -= (output.numel() - output.numel() // vocabulary_pieces(len(output), ranks)) * size
     return tower_bytes(settings, config, device) + int(others_bytes + matrix_bytes)
 
 

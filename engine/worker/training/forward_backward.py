@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from engine.records.base import Array
-from engine.worker.batch.packed import NO_PARENT, Mode, PackedBatch, Segment, clip, segments_of
+from engine.worker.batch.packed import NO_PARENT, Mode, PackedBatch, clip, segments_of
 from engine.worker.memory.budget import Cost
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.model.model import Model
@@ -111,8 +111,6 @@ def forward_backward(
     """
     head = model.head
     pauses = stepwise is not None
-    # Every rank computes the whole head, but its gradient must be counted only once.
-    segments = batch.segments if model.shard.rank == 0 else [_without_gradient(each) for each in batch.segments]
     with model.use_full_weights(batch.full_weights):
         backward: Callable[[Tensor], Any]
         if stepwise:
@@ -122,7 +120,7 @@ def forward_backward(
         if batch.mode is Mode.SCORE:
             model.device.then(near_end)
         upload = model.device.upload
-        targets = SortedTargets(units, segments, upload)
+        targets = SortedTargets(units, batch.segments, upload)
         objectives = _objectives(units, targets, upload)
         d_hidden = torch.zeros_like(hidden)
         logprobs, d_logprobs = torch.zeros(2, len(targets.order), device=model.device.where)
@@ -203,7 +201,3 @@ def _objectives(units: Sequence[Unit], targets: SortedTargets, upload: Callable[
         first_unit += len(run)
         first_target += edges[-1]
     return objectives
-
-
-def _without_gradient(segment: Segment) -> Segment:
-    return segment._replace(weights=segment.weights and replace(segment.weights, gradient=None))

@@ -93,11 +93,12 @@ def least_tokens(model: Model, spec: AdapterSpec, micro_batch_tokens: int) -> fl
     chosen_experts = getattr(model.config, "num_experts_per_tok", 1)
     weights_read = sum(
         target.a.width * target.b.width * (chosen_experts if target.section is Section.PER_EXPERT else 1)
-        for target in model.layout.targets
+        for target in model.layout.whole.targets
         if target.section is not Section.SHARED_OUTER
     )
-    tokens = _TOKENS_ON_A_GPU if model.device.is_gpu else _TOKENS_ON_A_CPU
-    return max(tokens * model.layout.size(spec) / weights_read, micro_batch_tokens * _LEAST_SHARE)
+    # A split model computes on all its ranks at once, but its whole gradient moves through one of them.
+    tokens = (_TOKENS_ON_A_GPU if model.device.is_gpu else _TOKENS_ON_A_CPU) * model.shard.ranks
+    return max(tokens * model.layout.whole.size(spec) / weights_read, micro_batch_tokens * _LEAST_SHARE)
 
 
 def cut(units: Sequence[Unit], least: float, micro_batch_tokens: int) -> list[list[Unit]]:

@@ -11,35 +11,53 @@ from engine.worker.layers.sharding import Shard
 from engine.worker.model.model import Model
 from engine.worker.weights.transfers import HostCopy
 
+# The ranks' buffers cross the leader's device so many elements at a time, since it has no room for all of them.
+_PIECE_ELEMENTS = 1 << 22
+
 
 class Parcel:
     """A copy of each rank's flat buffer on the leader, and nothing on the other ranks."""
 
-    def __init__(self, by_rank: list[HostCopy]) -> None:
-        self._by_rank = by_rank
+    def __init__(self, copies: list[HostCopy]) -> None:
+        # These are each rank's first piece, then each rank's second piece, and so on.
+        self._copies = copies
 
     @classmethod
     def of(cls, flat: Tensor, shard: Shard) -> "Parcel":
         """Starts copying a buffer of the device, without waiting for it. All ranks call this together."""
-        by_rank = [flat]
-        if shard.group:
-            by_rank = [torch.empty_like(flat) for _ in range(0 if shard.rank else shard.ranks)]
-            dist.gather(flat, by_rank or None, group=shard.group, group_dst=0)
-        return cls(list(map(HostCopy, by_rank)))
+        if shard.ranks == 1:
+            return cls([HostCopy(flat)])
+        copies: list[HostCopy] = []
+        for piece in flat.split(_PIECE_ELEMENTS):
+            by_rank = _room_on_leader(piece, shard)
+            dist.gather(piece, by_rank or None, group=shard.group, group_dst=0)
+            copies += map(HostCopy, by_rank)
+        return cls(copies)
 
     @classmethod
     def empty(cls, model: Model, elements: int, dtype: torch.dtype) -> "Parcel":
         """Returns a parcel to receive into. Any thread of the leader may call this."""
-        return cls([HostCopy.empty(elements, dtype, model.device.where) for _ in range(model.shard.ranks)])
+        ranks = model.shard.ranks
+        most = elements if ranks == 1 else _PIECE_ELEMENTS
+        sizes = (min(most, elements - start) for start in range(0, elements, most) for _ in range(ranks))
+        return cls([HostCopy.empty(size, dtype, model.device.where) for size in sizes])
 
     def tensors(self) -> list[Tensor]:
         """Returns its memory, after waiting for the copy from the device."""
-        return [piece for copy in self._by_rank for piece in copy.pieces()]
+        return [piece for copy in self._copies for piece in copy.pieces()]
 
     def copy_to(self, flat: Tensor, shard: Shard) -> None:
         """Starts copying each rank's values into its buffer. All ranks call this together."""
-        by_rank = [torch.empty_like(flat) for _ in self._by_rank] if shard.group else [flat]
-        for copy, place in zip(self._by_rank, by_rank, strict=True):
-            copy.copy_to(place)
-        if shard.group:
-            dist.scatter(flat, by_rank or None, group=shard.group, group_src=0)
+        copies = iter(self._copies)
+        if shard.ranks == 1:
+            next(copies).copy_to(flat)
+            return
+        for piece in flat.split(_PIECE_ELEMENTS):
+            by_rank = _room_on_leader(piece, shard)
+            for place in by_rank:
+                next(copies).copy_to(place)
+            dist.scatter(piece, by_rank or None, group=shard.group, group_src=0)
+
+
+def _room_on_leader(piece: Tensor, shard: Shard) -> list[Tensor]:
+    return [torch.empty_like(piece) for _ in range(0 if shard.rank else shard.ranks)]

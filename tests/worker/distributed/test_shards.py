@@ -61,10 +61,20 @@ def life(rig):
     return scored.logprobs, np.array(norms), sampled, [rig.state(name) for name in [*names, second]]
 
 
-# Four ranks are twice as many as these models' key-value heads, linear key heads and Mamba groups.
-@pytest.mark.parametrize(("family", "count"), [("gpt_oss", 2), ("qwen3_5_moe_text", 4), ("nemotron_h", 4)])
-def test_a_split_model_matches_an_unsplit_one_and_peft(tmp_path, family, count):
-    model = save_family(tmp_path / "model", family)
+# Four ranks are twice as many as these models' key-value heads, linear key heads and Mamba groups. They can only halve
+# a vocabulary of 274, and cannot cut one of 273 at all.
+@pytest.mark.parametrize(
+    ("family", "count", "config"),
+    [
+        ("gpt_oss", 2, {"vocab_size": 273}),
+        ("qwen3_5_moe_text", 4, {"tie_word_embeddings": True}),
+        ("nemotron_h", 4, {"vocab_size": 274}),
+    ],
+    ids=["gpt_oss", "qwen3_5_moe_text", "nemotron_h"],
+)
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+def test_a_split_model_matches_an_unsplit_one_and_peft(tmp_path, family, count, config):
+    model = save_family(tmp_path / "model", family, **config)
     unsplit, spec = Rig(model, tmp_path, micro_batch_tokens=48), AdapterSpec(5, 7, expert_layout="shared_outer")
     with ranks(model, tmp_path, count, as_if_large, micro_batch_tokens=48) as split:
         torch.testing.assert_close(life(split), life(unsplit), atol=2e-4, rtol=1e-3)
@@ -176,7 +186,7 @@ def planned_model(folder, family, count, **overrides):
 def test_a_rank_holds_about_its_share_of_an_adapter_and_what_the_plan_counts_of_the_model(tmp_path, family):
     model = planned_model(tmp_path, family, 8)
     for expert_layout in ("shared_outer", "per_expert"):
-        spec = AdapterSpec(32, 0, train_unembed=False, expert_layout=expert_layout)
+        spec = AdapterSpec(32, 0, expert_layout=expert_layout)
         assert 1 <= 8 * model.layout.size(spec) / model.layout.whole.size(spec) < 1.1
 
     # The parameters that are split stay as views of this rank's matmuls, except for the stacks of experts.
