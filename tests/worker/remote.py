@@ -21,28 +21,32 @@ class Remote(Rig):
         self._launch, self._stack = launch_for(model, folder, **settings), ExitStack()
         self._ids, self._replies, self.processes = itertools.count(), {}, []
         shards = self._launch.settings.tensor_parallel_size
-        # With one thread, a result's bits do not depend on how busy the machine is.
-        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         for rank in range(shards):
-            process = subprocess.Popen(
-                [sys.executable, *program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env
-            )
-            self.processes.append(self._stack.enter_context(process))
-            self._stack.callback(process.kill)
             own = {
                 "replica": replica,
                 "rank": rank,
                 "rendezvous": folder / f"rendezvous-{replica}" if shards > 1 else None,
                 "scratch_dir": folder / f"scratch-{replica}-{rank}",
             }
-            process.stdin.write(self._launch.model_copy(update=own).model_dump_json().encode() + b"\n")
-            process.stdin.flush()
+            self.processes.append(self._start(program, self._launch.model_copy(update=own)))
+            self._stack.callback(self.processes[-1].kill)
 
-    def __enter__(self):
+    def _start(self, program, launch):
+        # With one thread, a result's bits do not depend on how busy the machine is.
+        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        process = subprocess.Popen([sys.executable, *program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
+        self._stack.enter_context(process).stdin.write(launch.model_dump_json().encode() + b"\n")
+        process.stdin.flush()
+        return process
+
+    def _wait_for_url(self):
         launched = next(json.loads(line) for line in self.processes[0].stdout if line.startswith(b"{"))
         assert launched["error"] is None
-        self.peer = Peer(self.replica, launched["url"])
-        address = "127.0.0.1", launched["url"].rpartition(":")[2]
+        return launched["url"]
+
+    def __enter__(self):
+        self.peer = Peer(self.replica, self._wait_for_url())
+        address = "127.0.0.1", self.peer.url.rpartition(":")[2]
         connection = self._stack.enter_context(socket.create_connection(address, timeout=120))
         self._stream = self._stack.enter_context(connection.makefile("rwb"))
         self._stream.write(frame(self._launch.secret.encode()))

@@ -16,7 +16,7 @@ from engine.worker.distributed import network
 from engine.worker.distributed.network import Transfer
 from engine.worker.training import sub_batches
 from engine.worker.training.passes import PassResult, PassRunner
-from engine.worker.weights import transfers
+from engine.worker.weights import parcel, transfers
 
 ORDERS = Path(sys.argv[1])
 PASS_S = 0.03
@@ -52,6 +52,8 @@ def faulty(method):
     return move
 
 
+# Even a tiny adapter then moves between a replica's ranks in several pieces.
+parcel._PIECE_ELEMENTS = 1000
 PassRunner.run = run
 # Even a tiny adapter is to travel in several pieces.
 network.PIECE_BYTES = transfers.PIECE_BYTES = 1 << 13

@@ -10,7 +10,7 @@ from engine.worker.distributed.peers import Peers
 from engine.worker.layers import sharding
 from engine.worker.process import serving
 from tests.tiny import save_tiny_model
-from tests.worker.distributed.ranks import check_bits_and_gradient, only_in_graphs, ranks
+from tests.worker.distributed.ranks import Ranks, check_bits_and_gradient, only_in_graphs
 from tests.worker.harness import needs_gpu
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu, needs_gpu]
@@ -31,7 +31,7 @@ def over_gloo():
 
 
 def test_two_ranks_that_share_the_gpu_have_the_same_bits_in_sampling_and_training(model, tmp_path):
-    with ranks(model, tmp_path, 2, over_gloo, compile=False, **SETTINGS) as split:
+    with Ranks(model, tmp_path, 2, over_gloo, compile=False, **SETTINGS) as split:
         check_bits_and_gradient(split, prompt=150, max_tokens=20, tolerance=0.1)
 
 
@@ -50,5 +50,5 @@ def under_nccl():
 
 
 def test_the_graphs_capture_nccls_collectives_forward_and_backward(model, tmp_path):
-    with ranks(model, tmp_path, 1, under_nccl, **SETTINGS) as alone:
+    with Ranks(model, tmp_path, 1, under_nccl, **SETTINGS) as alone:
         check_bits_and_gradient(alone, prompt=150, max_tokens=20, tolerance=0.1)

@@ -25,7 +25,7 @@ from engine.worker.training import saves
 from engine.worker.weights import checkpoints
 from tests.tiny import add_mtp_head, save_qwen3_5, save_tiny_model
 from tests.worker import mtp
-from tests.worker.distributed.ranks import check_bits_and_gradient, only_in_graphs, ranks
+from tests.worker.distributed.ranks import Ranks, check_bits_and_gradient, only_in_graphs
 from tests.worker.families import NATIVE, save_family
 from tests.worker.harness import Rig, backpropagate, branching, gradient_error, sample, tokens_of, train, with_tokens
 from tests.worker.widths import WIDTHS
@@ -76,7 +76,7 @@ def life(rig):
 def test_a_split_model_matches_an_unsplit_one_and_peft(tmp_path, family, count, config):
     model = save_family(tmp_path / "model", family, **config)
     unsplit, spec = Rig(model, tmp_path, micro_batch_tokens=48), AdapterSpec(5, 7, expert_layout="shared_outer")
-    with ranks(model, tmp_path, count, as_if_large, micro_batch_tokens=48) as split:
+    with Ranks(model, tmp_path, count, as_if_large, micro_batch_tokens=48) as split:
         torch.testing.assert_close(life(split), life(unsplit), atol=2e-4, rtol=1e-3)
 
         for rig in (split, unsplit):
@@ -104,7 +104,7 @@ def with_a_free_mtp_head():
 def test_a_split_model_drafts_with_its_mtp_head(tmp_path):
     model = add_mtp_head(save_qwen3_5(tmp_path / "model", tie_word_embeddings=False))
     expected = mtp.conversation(Rig(model, tmp_path, speculation="off"))
-    with ranks(model, tmp_path, 2, with_a_free_mtp_head) as split:
+    with Ranks(model, tmp_path, 2, with_a_free_mtp_head) as split:
         assert list(map(tokens_of, mtp.conversation(split))) == list(map(tokens_of, expected))
         assert sum(split.do(Inspect()).accepted_tokens.values()) > 0
 
@@ -116,7 +116,7 @@ def writing_slowly():
 
 
 def test_shards_agree_on_a_version_that_is_still_being_written_and_on_one_that_is_gone(tmp_path, tiny_model):
-    with ranks(tiny_model, tmp_path, 2, writing_slowly, host_cache_gb=0) as split:
+    with Ranks(tiny_model, tmp_path, 2, writing_slowly, host_cache_gb=0) as split:
         name, spec = split.tenant()
         evicted = split.publish(name, spec)
         request = sample(evicted, 20)
@@ -157,7 +157,7 @@ on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu_shards.p
 @on_cpu
 def test_sampler_and_trainer_have_the_same_bits_in_the_kernels(tmp_path):
     model = save_tiny_model(tmp_path / "model", "qwen3_5_moe_text", **NATIVE["qwen3_5_moe_text"])
-    with ranks(model, tmp_path, 4, interpreting, **EXACT) as split:
+    with Ranks(model, tmp_path, 4, interpreting, **EXACT) as split:
         check_bits_and_gradient(split, prompt=9, max_tokens=3, tolerance=1e-3)
 
 
@@ -165,7 +165,7 @@ def test_sampler_and_trainer_have_the_same_bits_in_the_kernels(tmp_path):
 def test_that_check_fails_with_an_all_reduce(tmp_path):
     model = save_tiny_model(tmp_path / "model", "qwen3", num_hidden_layers=1)
     with (
-        ranks(model, tmp_path, 4, with_an_all_reduce, **EXACT) as split,
+        Ranks(model, tmp_path, 4, with_an_all_reduce, **EXACT) as split,
         pytest.raises(AssertionError, match="not equal"),
     ):
         check_bits_and_gradient(split, prompt=5, max_tokens=5, tolerance=1e-3)
@@ -190,8 +190,8 @@ def test_a_rank_holds_about_its_share_of_an_adapter_and_what_the_plan_counts_of_
         assert 1 <= 8 * model.layout.size(spec) / model.layout.whole.size(spec) < 1.1
 
     # The parameters that are split stay as views of this rank's matmuls, except for the stacks of experts.
-    held = sum(each.nbytes // (8 if ".experts." in name else 1) for name, each in model.module.named_parameters())
-    assert weight_bytes(model.settings, model.device) == pytest.approx(held, rel=1e-3)
+    held = sum(2 * each.numel() // (8 if ".experts." in name else 1) for name, each in model.module.named_parameters())
+    assert weight_bytes(model.settings, model.device) == held
 
 
 @pytest.mark.parametrize(
