@@ -131,6 +131,15 @@ def test_advice_names_only_what_would_make_the_model_fit(doctor, gpu, flags, adv
         assert text.partition("; ")[2] == ", or ".join(filter(None, [advice, "choose a smaller model"]))
 
 
+@needs_kernels
+def test_more_shards_than_key_value_heads_hold_more_tenants_with_graphs_and_exact_numerics(doctor):
+    one, eight = (
+        doctor("--tensor-parallel-size", count, gpus=[H100] * count, shape=shapes.QWEN3_5_9B)[0] for count in (1, 8)
+    )
+    assert eight["backend"] == ("ok", "native, with GPU kernels and CUDA graphs; numerics are exact")
+    assert 8 < first_number(eight["tenants"]) / first_number(one["tenants"]) < 12
+
+
 @pytest.mark.parametrize("family", PUBLISHED)
 def test_published_layouts_have_the_weights_that_their_configs_describe(doctor, tmp_path, family):
     findings, refusal = doctor("--base-model", PUBLISHED[family](tmp_path / "model"))
