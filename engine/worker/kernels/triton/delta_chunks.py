@@ -25,7 +25,14 @@ from engine.worker.kernels.triton.chunk_tables import (
     span_source,
     span_target,
 )
-from engine.worker.kernels.triton.convolution import CHUNK, input_rows, open_chunk
+from engine.worker.kernels.triton.convolution import (
+    CHUNK,
+    chunk_and_head,
+    input_fields,
+    input_rows,
+    sigmoid,
+    sums_of_squares,
+)
 from engine.worker.kernels.triton.launch import await_inputs, launch_next, launched_early
 from engine.worker.kernels.triton.recurrence import chunk_decays, softplus
 from engine.worker.kernels.triton.rows import zeros
@@ -51,6 +58,34 @@ def _gates(gates: tl.tensor, own: tl.tensor) -> tuple:
     return tl.load(row + tokens), tl.load(row + CHUNK - 1), tl.load(row + CHUNK + tokens)
 
 
+@triton.jit
+def gates_from(b: tl.tensor, a: tl.tensor, real: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor) -> tuple:
+    """Returns g and beta from a chunk's inputs b and a, and its head's two parameters."""
+    dt = softplus(a.to(tl.float32) + dt_bias.to(tl.float32))
+    g = tl.cumsum(tl.where(real, -tl.exp(a_log.to(tl.float32)) * dt, 0.0), 0)
+    return g, tl.where(real, sigmoid(b.to(tl.float32)), 0.0)
+
+
+@triton.jit
+def squares_from(q: tl.tensor, k: tl.tensor, g: tl.tensor, beta: tl.tensor, length: tl.tensor) -> tuple:
+    """Returns T and P for a chunk of this length."""
+    i = tl.arange(0, k.shape[0])[:, None]
+    j = tl.arange(0, k.shape[0])[None, :]
+    decays = chunk_decays(g)
+    scores = (tl.dot(q, tl.trans(k)) * decays).to(k.dtype)
+    below = tl.where(i > j, tl.dot(k, tl.trans(k)) * decays * beta[:, None], 0.0)
+    # No element of T exceeds 1, so float16 has the range for it, and is as precise as TF32 at half the work.
+    narrow: tl.constexpr = tl.float16 if k.dtype == tl.bfloat16 else k.dtype
+    # This inverts the blocks on the diagonal, and doubles their size each time. A short chunk needs fewer levels.
+    inverse = tl.where(i == j, 1.0, tl.where(i >> 1 == j >> 1, -below, 0.0))
+    for level in tl.static_range(1, tl.constexpr(k.shape[0].value.bit_length() - 1)):
+        if length > 1 << level:
+            corners = tl.where((i ^ j) >> level == 1, -below, 0.0).to(narrow)
+            blocks = inverse.to(narrow)
+            inverse = tl.dot(tl.dot(blocks, corners).to(narrow), blocks, inverse)
+    return inverse.to(k.dtype), scores
+
+
 @launched_early
 @triton.jit(do_not_specialize=["ring_offset"])
 def prepare(
@@ -64,39 +99,24 @@ def prepare(
     ring_offset: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    """Writes g and beta to `gates`, and T and P to `squares`. The grid is (chunks, value heads)."""
+    """Writes g and beta to `gates`, and T and P to `squares`. The grid is (chunks * value heads,)."""
     await_inputs()
-    index = tl.program_id(0)
-    head = tl.program_id(1)
+    index, head = chunk_and_head(SHAPE.value_heads)
     if index < tl.load(chunks):
         chunk = chunks + 1 + index * CHUNK_FIELDS
-        rows, real = input_rows(projected, chunk, tl.arange(0, CHUNK), ring_offset, SHAPE)
-        beta = tl.where(real, tl.sigmoid(tl.load(rows + SHAPE.conv_width + head, real, 0.0).to(tl.float32)), 0.0)
-        a = tl.load(rows + SHAPE.conv_width + SHAPE.value_heads + head, real, 0.0).to(tl.float32)
-        a += tl.load(dt_bias + head).to(tl.float32)
-        dt = softplus(a)
-        g = tl.cumsum(tl.where(real, -tl.exp(tl.load(a_log + head).to(tl.float32)) * dt, 0.0), 0)
-        own = index.to(tl.int64) * SHAPE.value_heads + head
         tokens = tl.arange(0, CHUNK)
+        rows, real = input_rows(projected, input_fields(chunk), tokens, ring_offset, SHAPE)
+        b = tl.load(rows + SHAPE.conv_width + head, real, 0.0)
+        a = tl.load(rows + SHAPE.conv_width + SHAPE.value_heads + head, real, 0.0)
+        q, k = _queries_and_keys(_rows_of(mixed, index, SHAPE), head, real, SHAPE)
+        g, beta = gates_from(b, a, real, tl.load(a_log + head), tl.load(dt_bias + head))
+        own = index.to(tl.int64) * SHAPE.value_heads + head
         tl.store(gates + own * 2 * CHUNK + tokens, g)
         tl.store(gates + (own * 2 + 1) * CHUNK + tokens, beta)
-        if mixed is None:
-            q, k = _queries_and_keys(open_chunk(chunk, ring_offset, squares.dtype.element_ty, SHAPE), head, real, SHAPE)
-        else:
-            q, k = _queries_and_keys(_rows_of(mixed, index, SHAPE), head, real, SHAPE)
-        i = tokens[:, None]
-        j = tokens[None, :]
-        decays = chunk_decays(g)
-        pointers = squares + own * 2 * CHUNK * CHUNK + i * CHUNK + j
-        tl.store(pointers + CHUNK * CHUNK, tl.dot(q, tl.trans(k)) * decays)
-        below = tl.where(i > j, tl.dot(k, tl.trans(k)) * decays * beta[:, None], 0.0)
-        # This inverts the blocks on the diagonal, and doubles their size each time. A short chunk needs fewer levels.
-        inverse = tl.where(i == j, 1.0, tl.where(i >> 1 == j >> 1, -below, 0.0))
-        for level in tl.static_range(1, 5):
-            if chunk_length(chunk) > 1 << level:
-                corners = tl.where((i ^ j) >> level == 1, below, 0.0)
-                inverse -= tl.dot(tl.dot(inverse, corners), inverse)
+        inverse, scores = squares_from(q, k, g, beta, chunk_length(chunk))
+        pointers = squares + own * 2 * CHUNK * CHUNK + tokens[:, None] * CHUNK + tokens[None, :]
         tl.store(pointers, inverse)
+        tl.store(pointers + CHUNK * CHUNK, scores)
 
 
 @triton.jit
@@ -109,27 +129,27 @@ def _gradient_pointers(address: tl.tensor, values: tl.tensor, SHAPE: tl.constexp
 
 
 @triton.jit
-def _state_halves(address: tl.tensor, values: tl.tensor, SHAPE: tl.constexpr) -> tuple:
-    """Returns pointers to the high and the low 16 bits of a stored S.
+def state_halves(address: tl.tensor, offsets: tl.tensor, SHAPE: tl.constexpr) -> tuple:
+    """Returns pointers to the high and the low 16 bits of these elements of a stored S.
 
     The high halves lie together, and are S rounded to bfloat16. That is all that a decoding step needs until it fills
     a chunk, so it reads half as many bytes. The low halves are signed, and make up the exact float32.
     """
     first = tl.multiple_of(address.to(tl.pointer_type(tl.int16)), 16)
-    high = first + values * SHAPE.size + tl.arange(0, SHAPE.size)[None, :]
+    high = first + offsets
     return high, high + SHAPE.value_heads * SHAPE.size * SHAPE.size
 
 
 @triton.jit
-def _load_state(address: tl.tensor, values: tl.tensor, exists: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    high, low = _state_halves(address, values, SHAPE)
+def load_state(address: tl.tensor, offsets: tl.tensor, exists: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    high, low = state_halves(address, offsets, SHAPE)
     bits = (tl.load(high, exists, 0).to(tl.int32) << 16) + tl.load(low, exists, 0).to(tl.int32)
     return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _store_state(address: tl.tensor, values: tl.tensor, state: tl.tensor, SHAPE: tl.constexpr) -> None:
-    high, low = _state_halves(address, values, SHAPE)
+def store_state(address: tl.tensor, offsets: tl.tensor, state: tl.tensor, SHAPE: tl.constexpr) -> None:
+    high, low = state_halves(address, offsets, SHAPE)
     # The minimum keeps a NaN from carrying into the sign bit, which would turn it into zero.
     bits = tl.minimum(state.to(tl.int32, bitcast=True), 0x7FFF7FFF)
     tl.store(high, ((bits + 0x8000) >> 16).to(tl.int16))
@@ -145,42 +165,21 @@ def _rounded(state: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _chunk_outputs(
-    own_mixed: tl.tensor,
-    gates: tl.tensor,
-    squares: tl.tensor,
-    out: tl.tensor,
-    chunks: tl.tensor,
-    index: tl.tensor,
+def updates_and_outputs(
     state: tl.tensor,
-    SHAPE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    g: tl.tensor,
+    beta: tl.tensor,
+    inverse: tl.tensor,
+    scores: tl.tensor,
 ) -> tuple:
-    """Writes O, given the rounded S. Returns U, and for the next S the decayed U, k, and the decay of S."""
-    values = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
-    head = tl.program_id(0) * BLOCK // SHAPE.size
-    tokens = tl.arange(0, CHUNK)
-    width = SHAPE.value_heads * SHAPE.size
-    chunk = chunks + 1 + index * CHUNK_FIELDS
-    own = index * SHAPE.value_heads + head
-    length = chunk_length(chunk)
-    real = tokens < length
-    q, k = _queries_and_keys(own_mixed, head, real, SHAPE)
-    v = tl.load(own_mixed + (tokens[None, :] + 1) * SHAPE.conv_width - width + values, real[None, :], 0.0)
-    g, last, beta = _gates(gates, own)
-    flipped = squares + own * 2 * CHUNK * CHUNK + tokens[:, None] + tokens[None, :] * CHUNK
-    inverse = tl.load(flipped)
-    scores = tl.load(flipped + CHUNK * CHUNK)
+    """Returns the transposes of U and O, given the rounded S and the transposes of v, T and P."""
     decay = tl.exp(g)[None, :]
     errors = tl.fma(tl.dot(state, tl.trans(k)), -decay, v.to(tl.float32)) * beta[None, :]
     u = tl.dot(errors.to(state.dtype), inverse)
-    result = tl.dot(u.to(state.dtype), scores, tl.dot(state, tl.trans(q)) * decay)
-    is_new = real & (tokens >= chunk_first_new(chunk))
-    tl.store(out + (chunk_row(chunk) + tokens)[None, :] * width + values, result, is_new[None, :])
-    # An open chunk leaves the state as it is.
-    is_whole = length == CHUNK
-    kept = tl.where(is_whole, u * tl.exp(last - g)[None, :], 0.0)
-    return u, kept.to(state.dtype), k, tl.where(is_whole, tl.exp(last), 1.0)
+    return u, tl.dot(u.to(state.dtype), scores, tl.dot(state, tl.trans(q)) * decay)
 
 
 @triton.jit(do_not_specialize=["state_offset"])
@@ -202,57 +201,41 @@ def scan(
     The grid is (all heads' values / BLOCK, any number).
     """
     values = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    head = tl.program_id(0) * BLOCK // SHAPE.size
+    tokens = tl.arange(0, CHUNK)
     width = SHAPE.value_heads * SHAPE.size
+    offsets = values * SHAPE.size + tl.arange(0, SHAPE.size)[None, :]
     for which in range(tl.program_id(1), tl.load(spans).to(tl.int32), tl.num_programs(1)):
         span = spans + 1 + which * SPAN_FIELDS
         source = span_source(span)
         target = span_target(span)
-        state = _load_state(source + state_offset, values, source != 0, SHAPE)
+        state = load_state(source + state_offset, offsets, source != 0, SHAPE)
         first = span_first_chunk(span)
         for ahead in range(span_chunks_end(span) - first):
             index = first + ahead
-            rounded = _rounded(state, mixed.dtype.element_ty)
+            chunk = chunks + 1 + index * CHUNK_FIELDS
+            own = index * SHAPE.value_heads + head
             own_mixed = _rows_of(mixed, index, SHAPE)
-            u, kept, k, decay = _chunk_outputs(own_mixed, gates, squares, out, chunks, index, rounded, SHAPE, BLOCK)
+            length = chunk_length(chunk)
+            real = tokens < length
+            q, k = _queries_and_keys(own_mixed, head, real, SHAPE)
+            v = tl.load(own_mixed + (tokens[None, :] + 1) * SHAPE.conv_width - width + values, real[None, :], 0.0)
+            g, last, beta = _gates(gates, own)
+            flipped = squares + own * 2 * CHUNK * CHUNK + tokens[:, None] + tokens[None, :] * CHUNK
+            rounded = _rounded(state, k.dtype)
+            inverse, scores = tl.load(flipped), tl.load(flipped + CHUNK * CHUNK)
+            u, result = updates_and_outputs(rounded, q, k, v, g, beta, inverse, scores)
+            is_new = real & (tokens >= chunk_first_new(chunk))
+            tl.store(out + (chunk_row(chunk) + tokens)[None, :] * width + values, result, is_new[None, :])
             if states is not None:
-                tl.store(states + (index * width + values) * SHAPE.size + tl.arange(0, SHAPE.size)[None, :], rounded)
-                tl.store(updates + (index * CHUNK + tl.arange(0, CHUNK))[None, :] * width + values, u)
-            state = tl.dot(kept, k, state * decay)
+                tl.store(states + index * width * SHAPE.size + offsets, rounded)
+                tl.store(updates + (index * CHUNK + tokens)[None, :] * width + values, u)
+            # An open chunk leaves the state as it is.
+            is_whole = length == CHUNK
+            kept = tl.where(is_whole, u * tl.exp(last - g)[None, :], 0.0)
+            state = tl.dot(kept.to(k.dtype), k, state * tl.where(is_whole, tl.exp(last), 1.0))
         if target != 0:
-            _store_state(target + state_offset, values, state, SHAPE)
-
-
-@launched_early
-@triton.jit(do_not_specialize=["state_offset"])
-def step(
-    gates: tl.tensor,
-    squares: tl.tensor,
-    out: tl.tensor,
-    chunks: tl.tensor,
-    spans: tl.tensor,
-    state_offset: tl.tensor,
-    SHAPE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Does `scan` for decoding, where a span is one chunk. It holds no float32 state, so more programs run at once."""
-    await_inputs()
-    values = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
-    index = tl.program_id(1).to(tl.int64)
-    if index < tl.load(spans):
-        # These are the span's `span_source` and `span_target`.
-        source = tl.load(spans + 3 + index * SPAN_FIELDS)
-        target = tl.load(spans + 4 + index * SPAN_FIELDS)
-        if out.dtype.element_ty == tl.bfloat16:
-            high, _low = _state_halves(source + state_offset, values, SHAPE)
-            rounded = tl.load(high, source != 0, 0).to(tl.bfloat16, bitcast=True)
-        else:
-            rounded = _load_state(source + state_offset, values, source != 0, SHAPE)
-        ring_offset = state_offset + SHAPE.value_heads * SHAPE.size * SHAPE.size * 4
-        own_mixed = open_chunk(chunks + 1 + index * CHUNK_FIELDS, ring_offset, out.dtype.element_ty, SHAPE)
-        _u, kept, k, decay = _chunk_outputs(own_mixed, gates, squares, out, chunks, index, rounded, SHAPE, BLOCK)
-        if target != 0:
-            state = tl.dot(kept, k, _load_state(target + state_offset, values, source != 0, SHAPE) * decay)
-            _store_state(target + state_offset, values, state, SHAPE)
+            store_state(target + state_offset, offsets, state, SHAPE)
 
 
 @triton.jit
@@ -327,11 +310,11 @@ def chunk_backward(
 ) -> None:
     """Writes the gradients of q, k, b and a, and overwrites v in `mixed` with its gradient.
 
-    The grid is (chunks, value heads).
+    The grid is (chunks * value heads,).
     """
     dtype: tl.constexpr = mixed.dtype.element_ty
-    index = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1)
+    index, head = chunk_and_head(SHAPE.value_heads)
+    index = index.to(tl.int64)
     if index < tl.load(chunks):
         chunk = chunks + 1 + index * CHUNK_FIELDS
         tokens = tl.arange(0, CHUNK)
@@ -340,53 +323,54 @@ def chunk_backward(
         rows = chunk_row(chunk) + tokens
         padded = (index * CHUNK + tokens)[:, None]
         g, last, beta = _gates(gates, index * SHAPE.value_heads + head)
-        keys = tl.arange(0, SHAPE.size)[None, :]
-        by_result = zeros(CHUNK, SHAPE.size)
-        by_error = zeros(CHUNK, SHAPE.size)
-        by_next = zeros(CHUNK, SHAPE.size)
-        d_beta = tl.zeros((CHUNK,), tl.float32)
-        d_p = tl.zeros((CHUNK, CHUNK), tl.float32)
-        d_below = tl.zeros((CHUNK, CHUNK), tl.float32)
-        d_last = 0.0
+        within = tl.arange(0, SHAPE.size)
+        values = head * SHAPE.size + within[None, :]
+        own_mixed = _rows_of(mixed, index, SHAPE)
+        d_result = tl.load(d_out + rows[:, None] * width + values, real[:, None], 0.0)
+        u = tl.load(updates + padded * width + values)
+        d_error = tl.load(d_errors + padded * width + values)
+        v_pointers = own_mixed + (tokens[:, None] + 1) * SHAPE.conv_width - width + values
+        v = tl.load(v_pointers, real[:, None], 0.0)
+        d_beta = tl.sum(d_error.to(tl.float32) * v.to(tl.float32), 1)
+        decays = chunk_decays(g)
+        d_scores = (tl.dot(d_result, tl.trans(u)) * decays).to(dtype)
+        d_below = tl.where(tokens[:, None] > tokens[None, :], -tl.dot(d_error, tl.trans(u)) * decays, 0.0)
+        d_kk = (d_below * beta[:, None]).to(dtype)
+        d_below = d_below.to(dtype)
+        tl.debug_barrier()
+        tl.store(v_pointers, d_error * beta[:, None])
+
+        # The rest is on transposes, BLOCK keys at a time, which are tall enough for a Hopper's faster matmuls. A key
+        # reads earlier updates and writes its own, and the two parts of its gradient reach g with opposite signs.
+        decay = tl.exp(g)[None, :]
+        by_reading = zeros(BLOCK, CHUNK)
+        by_decay = zeros(BLOCK, CHUNK)
+        by_last = tl.zeros((BLOCK,), tl.float32)
+        by_state = 0.0
         for first in range(0, SHAPE.size, BLOCK):
-            values = head * SHAPE.size + first + tl.arange(0, BLOCK)
-            d_result = tl.load(d_out + rows[:, None] * width + values[None, :], real[:, None], 0.0)
-            u = tl.load(updates + padded * width + values[None, :])
-            d_error = tl.load(d_errors + padded * width + values[None, :])
-            state_offsets = (index * width + values[:, None]) * SHAPE.size + keys
+            keys = first + tl.arange(0, BLOCK)[:, None]
+            state_offsets = (index * width + values) * SHAPE.size + keys
             state = tl.load(states + state_offsets)
             d_state = tl.load(d_states + state_offsets)
-            by_result = tl.dot(d_result, state, by_result)
-            by_error = tl.dot(d_error, state, by_error)
-            by_next = tl.dot(u, d_state, by_next)
-            d_p = tl.dot(d_result, tl.trans(u), d_p)
-            d_below = tl.dot(d_error, tl.trans(u), d_below)
-            d_last += tl.sum(state.to(tl.float32) * d_state.to(tl.float32))
-            v_pointers = mixed + (padded + 1) * SHAPE.conv_width - width + values[None, :]
-            d_beta += tl.sum(d_error.to(tl.float32) * tl.load(v_pointers, real[:, None], 0.0).to(tl.float32), 1)
-            tl.debug_barrier()
-            tl.store(v_pointers, d_error * beta[:, None])
-        q, k = _queries_and_keys(_rows_of(mixed, index, SHAPE), head, real, SHAPE)
-        decays = chunk_decays(g)
-        decay = tl.exp(g)[:, None]
-        by_result = by_result * decay
-        by_error = -by_error * decay
-        by_next = by_next * tl.exp(last - g)[:, None]
-        d_p = d_p * decays
-        d_below = tl.where(tokens[:, None] > tokens[None, :], -d_below * decays, 0.0)
-        below_terms = d_below * tl.dot(k, tl.trans(k))
-        error_terms = tl.sum(by_error * k, 1)
-        d_beta += error_terms + tl.sum(below_terms, 1)
-        terms = d_p * tl.dot(q, tl.trans(k)) + below_terms * beta[:, None]
-        next_terms = tl.sum(by_next * k, 1)
-        d_g = tl.sum(terms, 1) - tl.sum(terms, 0) + tl.sum(by_result * q, 1) + error_terms * beta - next_terms
-        d_log_decay = tl.cumsum(d_g, 0, reverse=True) + tl.sum(next_terms) + d_last * tl.exp(last)
-
-        d_below = d_below * beta[:, None]
-        own = d_qk + (padded * 2 * SHAPE.value_heads + head) * SHAPE.size + keys
-        tl.store(own, tl.dot(d_p.to(dtype), k, by_result))
-        d_k = tl.dot(tl.trans(d_p.to(dtype)), q, by_error * beta[:, None] + by_next)
-        tl.store(own + width, tl.dot((d_below + tl.trans(d_below)).to(dtype), k, d_k))
+            pointers = own_mixed + tokens[None, :] * SHAPE.conv_width + head // SHAPE.group * SHAPE.size + keys
+            q = tl.load(pointers, real[None, :], 0.0)
+            k = tl.load(pointers + SHAPE.key_heads * SHAPE.size, real[None, :], 0.0)
+            by_state += tl.sum(state.to(tl.float32) * d_state.to(tl.float32))
+            d_q = tl.dot(k, tl.trans(d_scores), tl.dot(state, tl.trans(d_result)) * decay)
+            own = d_qk + ((index * CHUNK + tokens)[None, :] * 2 * SHAPE.value_heads + head) * SHAPE.size + keys
+            tl.store(own, d_q)
+            by_decay += d_q * q
+            d_reading = tl.dot(k, tl.trans(d_below), tl.dot(state, tl.trans(d_error)) * -decay)
+            d_writing = tl.dot(d_state, tl.trans(u)) * tl.exp(last - g)[None, :]
+            by_last += tl.sum(d_writing * k, 1)
+            d_writing = tl.dot(k, d_kk, tl.dot(q, d_scores, d_writing))
+            tl.store(own + width, d_reading * beta[None, :] + d_writing)
+            by_reading += d_reading * k
+            by_decay -= d_writing * k
+        reading_terms = tl.sum(by_reading, 0)
+        d_beta += reading_terms
+        d_g = tl.sum(by_decay, 0) + reading_terms * beta
+        d_log_decay = tl.cumsum(d_g, 0, reverse=True) + tl.sum(by_last) + by_state * tl.exp(last)
         b_offsets = rows * SHAPE.width + SHAPE.conv_width + head
         a = tl.load(projected + b_offsets + SHAPE.value_heads, real, 0.0).to(tl.float32) + tl.load(dt_bias + head).to(
             tl.float32
@@ -394,6 +378,12 @@ def chunk_backward(
         rate = tl.exp(tl.load(a_log + head).to(tl.float32))
         tl.store(d_projected + b_offsets, d_beta * beta * (1 - beta), real)
         tl.store(d_projected + b_offsets + SHAPE.value_heads, -d_log_decay * rate * tl.sigmoid(a), real)
+
+
+@triton.jit
+def gated_norm_of(x: tl.tensor, z: tl.tensor, scales: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """Returns the gated norm of each row. All three arguments are float32."""
+    return x * tl.rsqrt(sums_of_squares(x) / SHAPE.size + SHAPE.norm_eps) * scales * z * sigmoid(z)
 
 
 @launched_early
@@ -418,14 +408,14 @@ def gated_norm(
     z_offsets = row * SHAPE.width + SHAPE.ring_width + heads * SHAPE.size + within
     values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
     z = tl.load(projected + z_offsets, inside, 0.0).to(tl.float32)
-    inverse = tl.rsqrt(tl.sum(values * values, 1) / SHAPE.size + SHAPE.norm_eps)[:, None]
-    sigmoid = tl.sigmoid(z)
-    unit = values * inverse
     scales = tl.load(weight + within).to(tl.float32)
     if dy is None:
-        tl.store(out + offsets, unit * scales * z * sigmoid, inside)
+        tl.store(out + offsets, gated_norm_of(values, z, scales, SHAPE), inside)
     else:
+        inverse = tl.rsqrt(tl.sum(values * values, 1) / SHAPE.size + SHAPE.norm_eps)[:, None]
+        gate = sigmoid(z)
+        unit = values * inverse
         scaled = tl.load(dy + offsets, inside, 0.0).to(tl.float32) * scales
-        tl.store(d_projected + z_offsets, scaled * unit * sigmoid * (1 + z * (1 - sigmoid)), inside)
-        d_unit = scaled * z * sigmoid
+        tl.store(d_projected + z_offsets, scaled * unit * gate * (1 + z * (1 - gate)), inside)
+        d_unit = scaled * z * gate
         tl.store(out + offsets, (d_unit - unit * (tl.sum(d_unit * unit, 1) / SHAPE.size)[:, None]) * inverse, inside)

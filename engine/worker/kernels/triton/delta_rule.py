@@ -9,8 +9,13 @@ from torch import Tensor
 
 from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.kernels.specs import DeltaRuleSpec
-from engine.worker.kernels.triton import delta_chunks
+from engine.worker.kernels.triton import delta_chunks, delta_step
 from engine.worker.kernels.triton.recurrence import VALUE_BLOCK, ChunkedRecurrence, SpanGroup
+
+# `chunk_backward` takes this many of a head's keys at a time.
+_KEY_BLOCK = 64
+# With at most this many registers for each thread, four of the step's programs share a multiprocessor.
+_STEP_REGISTERS = 128
 
 
 class DeltaRuleShape(NamedTuple):
@@ -34,10 +39,15 @@ class DeltaRuleShape(NamedTuple):
 class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
     def forward(self, projected: Tensor, spec: DeltaRuleSpec) -> Tensor:
         out = projected.new_empty(len(projected), spec.value_width)
-        for group in self._groups:
-            self._scan(projected, out, group, spec)
-        self._remember(projected, spec, _shape(spec))
-        return self.gated_norm(out, out, projected, spec)
+        first, last = self._groups[0], self._groups[-1]
+        if not first.is_decoding:
+            self._scan(projected, out, first, spec)
+            self._remember(projected, spec, _shape(spec))
+            self.gated_norm(out, out, projected, spec)
+        # This comes last, because the norm above also passes over the rows that decode.
+        if last.is_decoding:
+            self._step(projected, out, last, spec)
+        return out
 
     def scan_for_backward(self, projected: Tensor, spec: DeltaRuleSpec) -> tuple[Any, ...]:
         out = projected.new_empty(len(projected), spec.value_width)
@@ -55,6 +65,7 @@ class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
             None,
             _shape(spec),
             num_warps=8,
+            enable_fp_fusion=False,
         )
         return out
 
@@ -91,7 +102,7 @@ class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
                 num_stages=2,
             )
         d_qk = projected.new_empty(tokens, 2, width)
-        delta_chunks.chunk_backward[self._chunk_capacity, spec.value_heads](
+        delta_chunks.chunk_backward[(self._chunk_capacity * spec.value_heads,)](
             projected,
             mixed,
             spec.a_log,
@@ -106,8 +117,7 @@ class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
             d_projected,
             self._chunks,
             shape,
-            shape.size,
-            num_warps=8,
+            min(_KEY_BLOCK, shape.size),
             num_stages=1,
         )
         self._convolve_backward(projected, mixed, d_qk, d_projected, spec, shape)
@@ -129,7 +139,7 @@ class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
         mixed = self._convolve(projected, group, spec, shape)
         gates = projected.new_empty(count, spec.value_heads, 2, CHUNK_TOKENS, dtype=torch.float32)
         squares = projected.new_empty(*gates.shape, CHUNK_TOKENS)
-        delta_chunks.prepare[count, spec.value_heads](
+        delta_chunks.prepare[(count * spec.value_heads,)](
             projected,
             mixed,
             spec.a_log,
@@ -143,39 +153,40 @@ class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
             enable_fp_fusion=False,
         )
         block = min(VALUE_BLOCK, shape.size)
-        state_offset = self._state_offset(spec)
         for spans, programs in group.levels:
-            grid = width // block, programs
-            if group.is_decoding:
-                delta_chunks.step[grid](
-                    gates,
-                    squares,
-                    out,
-                    group.chunks,
-                    spans,
-                    state_offset,
-                    shape,
-                    block,
-                    maxnreg=128,
-                    enable_fp_fusion=False,
-                )
-            else:
-                delta_chunks.scan[grid](
-                    mixed,
-                    gates,
-                    squares,
-                    out,
-                    states,
-                    updates,
-                    group.chunks,
-                    spans,
-                    state_offset,
-                    shape,
-                    block,
-                    num_stages=2,
-                    enable_fp_fusion=False,
-                )
+            delta_chunks.scan[width // block, programs](
+                mixed,
+                gates,
+                squares,
+                out,
+                states,
+                updates,
+                group.chunks,
+                spans,
+                self._state_offset(spec),
+                shape,
+                block,
+                num_stages=2,
+                enable_fp_fusion=False,
+            )
         return mixed, gates, squares
+
+    def _step(self, projected: Tensor, out: Tensor, group: SpanGroup, spec: DeltaRuleSpec) -> None:
+        """Writes the decoding group's rows of `out`, with their gated norm, and updates its sequences' states."""
+        delta_step.step[spec.value_heads, group.chunk_capacity](
+            projected,
+            spec.conv_weight,
+            spec.a_log,
+            spec.dt_bias,
+            spec.norm.weight,
+            out,
+            group.chunks,
+            self._state_offset(spec),
+            _shape(spec),
+            maxnreg=_STEP_REGISTERS,
+            num_stages=1,
+            enable_fp_fusion=False,
+        )
 
 
 @lru_cache(maxsize=1 << 10)

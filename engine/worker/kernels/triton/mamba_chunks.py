@@ -25,7 +25,7 @@ from engine.worker.kernels.triton.chunk_tables import (
     span_source,
     span_target,
 )
-from engine.worker.kernels.triton.convolution import CHUNK, input_rows
+from engine.worker.kernels.triton.convolution import CHUNK, input_fields, input_rows
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.recurrence import chunk_decays, softplus
 from engine.worker.kernels.triton.rows import zeros
@@ -101,7 +101,7 @@ def prepare(
     group = tl.program_id(1)
     tokens = tl.arange(0, CHUNK)
     if index < tl.load(chunks):
-        rows, real = input_rows(inputs, chunks + 1 + index * CHUNK_FIELDS, tokens, ring_offset, SHAPE)
+        rows, real = input_rows(inputs, input_fields(chunks + 1 + index * CHUNK_FIELDS), tokens, ring_offset, SHAPE)
         members = tl.arange(0, triton.next_power_of_2(SHAPE.group))
         heads = group * SHAPE.group + members
         inside = members < SHAPE.group

@@ -5,6 +5,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from math import gcd
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,7 +21,6 @@ from engine.worker.kernels.interface import DoesNotFitGraphError, Tables
 from engine.worker.kernels.specs import RecurrentSpec
 from engine.worker.kernels.tables import counted, cut
 from engine.worker.kernels.triton import convolution
-from engine.worker.kernels.triton.convolution import CHUNK
 from engine.worker.kernels.triton.sizes import MOST_PROGRAMS, cdiv
 
 Spec = TypeVar("Spec", bound=RecurrentSpec)
@@ -28,10 +28,12 @@ Spec = TypeVar("Spec", bound=RecurrentSpec)
 # One program of a scan takes this many of a head's values.
 VALUE_BLOCK = 64
 _RING_BLOCK = 1024
-# With at most this many registers for each thread, more of the convolution's programs run at once.
-_CONVOLVE_REGISTERS = 128
-# A prefill's graph has programs for this many one-token spans.
+# A program of the convolution takes at most this many heads, forward and backward, and loads this many tokens at once.
+_CONVOLVE_HEADS, _CONVOLVE_BACKWARD_HEADS = 8, 4
+_CONVOLVE_TOKENS = 4
+# A prefill's graph has programs for this many spans that decode, each with at most this many rows.
 _MOST_DECODING_SPANS = 512
+_MOST_DECODING_ROWS = 16
 
 
 @triton.jit
@@ -43,7 +45,7 @@ def softplus(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def chunk_decays(g: tl.tensor) -> tl.tensor:
     """Returns the decay from token j to token i, or 0 if j is later. `g` is the chunk's running sum of log decays."""
-    tokens = tl.arange(0, CHUNK)
+    tokens = tl.arange(0, g.shape[0])
     return tl.exp(tl.where(tokens[:, None] >= tokens[None, :], g[:, None] - g[None, :], float("-inf")))
 
 
@@ -78,14 +80,13 @@ class SpanGroup(NamedTuple):
     chunks: Tensor
     chunk_capacity: int
     levels: list[_Level]
-    # The convolution reads this table. In decoding it has each new token, as a chunk that ends with that token.
-    convolved: Tensor
 
 
 class ChunkedRecurrence(ABC, Generic[Spec]):
     """A `Recurrence` that scans each span in chunks. A subclass launches the kernels of its kind of layer.
 
-    A prefill's one-token spans form a group of their own, and every other batch is one group.
+    A prefill's short spans, such as a token with its draft, form a decoding group of their own, and
+    every other batch is one group.
     """
 
     def __init__(self, batch: PackedBatch, rows: int, spec: Spec, tables: Tables) -> None:
@@ -116,19 +117,19 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
 
         depths = np.array([len(path) - 1 for path in batch.ancestry]) if has_parent.any() else np.zeros_like(lengths)
         spans = _Spans(batch.starts, lengths, firsts, parents, depths, earlier, sources, targets)
-        is_single = lengths == 1
-        self.is_mixed = bool(batch.mode is Mode.PREFILL and is_single.any() and not is_single.all())
+        is_short = (lengths <= _MOST_DECODING_ROWS) & (firsts % CHUNK_TOKENS + lengths <= CHUNK_TOKENS)
+        self.is_mixed = bool(batch.mode is Mode.PREFILL and len(lengths) > 1 and is_short.any())
         if batch.mode is Mode.DECODE:
             self._groups = [_decoding_group(spans, rows, tables)]
         elif self.is_mixed:
             self._groups = [
-                self._scanned_group(spans.take(~is_single), batch.mode, rows, tables),
-                _decoding_group(spans.take(is_single), min(rows, _MOST_DECODING_SPANS), tables),
+                self._scanned_group(spans.take(~is_short), batch.mode, rows, tables),
+                _decoding_group(spans.take(is_short), min(rows, _MOST_DECODING_SPANS), tables),
             ]
         else:
             self._groups = [self._scanned_group(spans, batch.mode, rows, tables)]
         # A batch with a backward pass has only this group.
-        _, self._chunks, self._chunk_capacity, self._levels, _ = self._groups[0]
+        _, self._chunks, self._chunk_capacity, self._levels = self._groups[0]
 
     def _scanned_group(self, spans: _Spans, mode: Mode, rows: int, tables: Tables) -> SpanGroup:
         starts, lengths, firsts, parents, depths, earlier, sources, targets = spans
@@ -160,10 +161,9 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
         columns = np.stack([chunk_edges[:-1], chunk_edges[1:], sources, targets, first_children, children_ends])
         levels = [
             _Level(tables.put("spans", counted(*columns[:, depths == depth])), min(most_spans, MOST_PROGRAMS))
-            for depth in range(depths.max() + 1)
+            for depth in range(depths.max(initial=0) + 1)
         ]
-        table = tables.put("chunks", chunks)
-        return SpanGroup(False, table, capacity, levels, table)
+        return SpanGroup(False, tables.put("chunks", chunks), capacity, levels)
 
     def __call__(self, projected: Tensor, spec: Any, keeps_scan: bool) -> Tensor:
         if torch.is_grad_enabled():
@@ -193,17 +193,17 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
         """
         count = group.chunk_capacity
         mixed = None if group.is_decoding else inputs.new_empty(count * CHUNK_TOKENS, spec.conv_width)
-        convolution.convolve[cdiv(count, CHUNK_TOKENS) if group.is_decoding else count, spec.conv_width // shape.size](
+        heads, blocks = _head_blocks(shape, _CONVOLVE_HEADS)
+        convolution.convolve[(count * blocks,)](
             inputs,
             spec.conv_weight,
             spec.conv_bias,
             mixed,
-            None,
-            group.convolved,
+            group.chunks,
             self._ring_offset(spec),
             shape,
-            BACKWARD=False,
-            maxnreg=None if group.is_decoding else _CONVOLVE_REGISTERS,
+            HEADS=heads,
+            TOKENS=1 if group.is_decoding else _CONVOLVE_TOKENS,
             enable_fp_fusion=False,
         )
         return mixed
@@ -211,27 +211,19 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
     def _convolve_backward(
         self, inputs: Tensor, d_mixed: Tensor | None, d_qk: Tensor | None, d_inputs: Tensor, spec: Spec, shape: Any
     ) -> None:
-        grid = (self._chunk_capacity, spec.conv_width // shape.size)
-        weight = spec.conv_weight
-        convolution.convolve[grid](
+        heads, blocks = _head_blocks(shape, _CONVOLVE_BACKWARD_HEADS)
+        convolution.convolve_backward[(self._chunk_capacity * blocks,)](
             inputs,
-            weight,
+            spec.conv_weight,
             spec.conv_bias,
             d_mixed,
             d_qk,
-            self._chunks,
-            -1,
-            shape,
-            BACKWARD=True,
-            maxnreg=_CONVOLVE_REGISTERS,
-        )
-        convolution.convolve_backward[grid](
-            d_mixed,
-            weight,
             d_inputs,
             self._chunks,
             self._successors,
             shape,
+            HEADS=heads,
+            TOKENS=_CONVOLVE_TOKENS,
         )
 
     def _remember(self, inputs: Tensor, spec: Spec, shape: Any) -> None:
@@ -272,29 +264,25 @@ class _Recur(Function):
 
 def _decoding_group(spans: _Spans, graph_rows: int, tables: Tables) -> SpanGroup:
     """Returns the group for spans that decode. Each is one chunk, which no other continues."""
-    count, rows = len(spans.starts), int(spans.lengths.sum())
-    capacity = graph_rows if tables.is_static else rows
-    if rows > capacity:
+    count = len(spans.starts)
+    capacity = graph_rows if tables.is_static else count
+    if count > capacity:
         raise DoesNotFitGraphError
     first_new, indices, none = spans.firsts % CHUNK_TOKENS, np.arange(count), np.zeros(count, np.int64)
-
-    def chunks(owners: Array, new_tokens: Array) -> Array:
-        first = first_new[owners]
-        row, position = spans.starts[owners] - first, spans.firsts[owners] - first
-        return counted(row, first, first + new_tokens, position, spans.earlier[owners], none[owners], none[owners])
-
-    by_span = by_token = chunks(indices, spans.lengths)
-    if rows > count:
-        owners, within = cut(spans.lengths, 1)
-        by_token = chunks(owners, within + 1)
+    rows, positions = spans.starts - first_new, spans.firsts - first_new
+    chunks = counted(rows, first_new, first_new + spans.lengths, positions, spans.earlier, none, none)
     table = tables.put("decoding spans", counted(indices, indices + 1, spans.sources, spans.targets, none, none))
-    return SpanGroup(
-        is_decoding=True,
-        chunks=tables.put("decoding chunks", by_span),
-        chunk_capacity=capacity,
-        levels=[_Level(table, capacity)],
-        convolved=tables.put("decoding tokens", by_token),
-    )
+    return SpanGroup(True, tables.put("decoding chunks", chunks), capacity, [_Level(table, capacity)])
+
+
+def _head_blocks(shape: Any, most_heads: int) -> tuple[int, int]:
+    """Returns how many heads a program of the convolution takes, and how many programs a chunk has.
+
+    A program's heads are either all normalized or none are.
+    """
+    total = shape.conv_width // shape.size
+    heads = gcd(most_heads, total, 2 * shape.key_heads)
+    return heads, total // heads
 
 
 def _grouped(parents: Array) -> tuple[Array, Array, Array]:
