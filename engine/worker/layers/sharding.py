@@ -106,18 +106,8 @@ class Shard(NamedTuple):
 
     def collect_gradient(self, y: Tensor, repeated: Repeated) -> None:
         """Has the backward pass add up the copies' gradients of `y`'s repeated columns on the rank that owns them."""
-
-        def collect(dy: Tensor) -> Tensor:
-            terms = self.stack(repeated.of(dy))
-            dy = dy.clone()
-            if self.rank % repeated.copies:
-                repeated.of(dy).zero_()
-            else:
-                repeated.of(dy).copy_(self.sum_in_order(terms[self.rank : self.rank + repeated.copies]))
-            return dy
-
         if self.group and repeated and y.requires_grad:
-            y.register_hook(collect)
+            y.register_hook(lambda dy: self._collected(dy, repeated))
 
     def stack(self, own: Tensor) -> Tensor:
         """Returns every rank's tensor, stacked in the order of the ranks."""
@@ -134,6 +124,15 @@ class Shard(NamedTuple):
         total = partial.new_empty(partial.shape)
         _all_gather(total.view(-1), self.sum_in_order(terms), group=self.group)
         return total
+
+    def _collected(self, dy: Tensor, repeated: Repeated) -> Tensor:
+        terms = self.stack(repeated.of(dy))
+        dy = dy.clone()
+        if self.rank % repeated.copies:
+            repeated.of(dy).zero_()
+        else:
+            repeated.of(dy).copy_(self.sum_in_order(terms[self.rank : self.rank + repeated.copies]))
+        return dy
 
 
 def scaled(heads: range, size: int, offset: int = 0) -> range:

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 
 import torch
+import transformers
 
 from engine.records.training import Attach
 from engine.worker import worker
@@ -44,6 +45,8 @@ class Ranks(Remote):
 def _serve(launch, prepare, urls):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    # A progress bar takes a semaphore, which a killed process would leave behind.
+    transformers.logging.disable_progress_bar()
     if prepare:
         prepare()
     serving.serve(launch, urls.send)
