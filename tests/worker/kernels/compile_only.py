@@ -27,6 +27,7 @@ SHARED_MEMORY_BYTES = {"Ada": 99 << 10, "Hopper": 227 << 10}
 
 def main(card, model_type, quantize=None):
     sizes.SHARED_MEMORY_BYTES, launch._IS_HOPPER = SHARED_MEMORY_BYTES[card], tl.constexpr(card == "Hopper")
+    sizes.IS_HOPPER = card == "Hopper"
     target, kernels, run = GPUTarget("cuda", CAPABILITIES[card], 32), {}, JITFunction.run
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)

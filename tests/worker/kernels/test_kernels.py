@@ -11,7 +11,7 @@ from engine.worker.kernels.base_weight import quantize_rows
 from engine.worker.kernels.interface import VOCABULARY_BLOCK, Cutoffs, Noise, SamplingLimits
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.kernels.torch.truncation import drop_cut
-from engine.worker.kernels.triton import key_tiles, matmul, rows
+from engine.worker.kernels.triton import attention, key_tiles, matmul, rows
 from engine.worker.kernels.triton.kernels import TritonKernels
 from engine.worker.sampling.processors import Processing, upload_processors
 from tests.tiny import save_tiny_model
@@ -100,13 +100,15 @@ def test_a_full_fine_tune_trains_and_samples_on_its_own_weights(model_type, tmp_
 @pytest.mark.parametrize("rows_a_piece", [4, 1000], ids=["in a graph", "too many for a graph"])
 def test_a_prompt_s_keys_get_the_right_gradient_in_pieces(rows_a_piece, tmp_path, monkeypatch):
     monkeypatch.setattr(key_tiles, "_PIECE_ROWS", 32)
-    monkeypatch.setattr(key_tiles, "ROWS_PER_PIECE", rows_a_piece)
+    if rows_a_piece == 4:  # This tiling gives the keys and the values a program each.
+        monkeypatch.setattr(attention, "_tiling", lambda _: attention._HOPPER_LARGE_HEADS)
+    monkeypatch.setattr(key_tiles, "most_pieces", lambda rows, _: rows // rows_a_piece)
     model = save_tiny_model(tmp_path / "model", "qwen3", num_hidden_layers=1)
     plain, rig = Rig(model, tmp_path / "plain"), kernel_rig(model, tmp_path, micro_batch_tokens=256)
     name, spec = plain.tenant()
     tree, cut, found = branching(np.random.default_rng(0), prefix=96), key_tiles.key_tiles, []
     batch = with_tokens(train(name, list(map(len, tree))), tree)
-    monkeypatch.setattr(key_tiles, "key_tiles", lambda batch: found.append(cut(batch)) or found[-1])
+    monkeypatch.setattr(key_tiles, "key_tiles", lambda *arguments: found.append(cut(*arguments)) or found[-1])
     asked, answers = rig.worker.model.runs_as_graph, []
     monkeypatch.setattr(rig.worker.model, "runs_as_graph", lambda batch: answers.append(asked(batch)) or answers[-1])
 
@@ -115,7 +117,7 @@ def test_a_prompt_s_keys_get_the_right_gradient_in_pieces(rows_a_piece, tmp_path
     assert answers == [rows_a_piece == 4]  # The trainer sets memory aside for a batch that gets no graph.
     backpropagate(oracle := rig.oracle(name, spec), batch)
     assert gradient_error(rig.gradients(name), oracle) < GRADIENT_ERROR
-    assert [split.end_pieces[-1] > 8 for _, split in found] == [True] * (1 if rows_a_piece == 4 else 2)
+    assert [split.end_pieces[-1] > 4 for _, split in found] == [True] * (1 if rows_a_piece == 4 else 2)
 
 
 def test_the_kernels_pass_the_start_up_check_with_fp8_weights_and_cache(tmp_path):

@@ -14,11 +14,11 @@ from engine.worker.kernels.interface import DoesNotFitGraphError, Tables
 from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, Rotation
 from engine.worker.kernels.tables import counted
 from engine.worker.kernels.triton import flash, flash_backward, key_tiles, query_tiles, rotary
-from engine.worker.kernels.triton.key_tiles import TILE_KEYS, KeyTiles
+from engine.worker.kernels.triton.key_tiles import KeyTiles
 from engine.worker.kernels.triton.query_tiles import STEP_TOKENS, QueryTiles
-from engine.worker.kernels.triton.sizes import MOST_PROGRAMS, SHARED_MEMORY_BYTES, cdiv, next_power_of_2
+from engine.worker.kernels.triton.sizes import IS_HOPPER, MOST_PROGRAMS, SHARED_MEMORY_BYTES, cdiv, next_power_of_2
 
-# A tile has this many pairs of a token and a head. Both sizes give the same bits, unless the keys are in FP8.
+# A tile has this many pairs of a token and a head. All sizes give the same bits, but FP8 keys need 64 or more.
 _WIDE_TILE = 64
 _DECODING_TILE = 16
 # About this many programs keep a large GPU busy.
@@ -29,13 +29,53 @@ _MOST_PARTIALS_PER_ROW = 256
 _MERGING_PROGRAMS = 64
 # With so few registers, three programs share a multiprocessor.
 _DECODING = {"num_warps": 4, "num_stages": 3, "maxnreg": 168}
+_PROMPTS: dict[str, int] = {}
 _MERGING = {"UNROLL": 16, "num_warps": 2}
 
-# Each pair has the options of the queries' kernel and then those of the keys' kernel.
-_SMALL_HEADS_BACKWARD = ({"STEP": 64, "num_warps": 4, "num_stages": 2},) * 2
-_LARGE_HEADS_BACKWARD = {"STEP": 64, "num_warps": 8, "num_stages": 2}, {"STEP": 32, "num_warps": 8, "num_stages": 3}
-if SHARED_MEMORY_BYTES < 160 << 10:
-    _LARGE_HEADS_BACKWARD = ({"STEP": 16, "num_warps": 8, "num_stages": 2},) * 2
+
+class _Tiling(NamedTuple):
+    """The tiles and the launch options of the kernels that training and prefill use."""
+
+    query_tile: int
+    forward: dict[str, int]
+    by_queries: dict[str, int]
+    key_tile: int
+    by_keys: dict[str, int]
+
+
+# On a Hopper, each group of four warps needs 64 rows of its own, or the groups repeat each other's matmuls. A page's
+# address is loaded before its keys, so it takes five stages to fetch the keys two steps ahead.
+_HOPPER_SMALL_HEADS = _Tiling(
+    query_tile=128,
+    forward={"num_warps": 8, "num_stages": 5},
+    by_queries={"STEP": 64, "num_warps": 8, "num_stages": 5},
+    key_tile=64,
+    by_keys={"STEP": 64, "STAGES": 2, "VALUES_APART": False, "num_warps": 4},
+)
+_HOPPER_LARGE_HEADS = _HOPPER_SMALL_HEADS._replace(
+    by_queries={"STEP": 32, "num_warps": 8, "num_stages": 5},
+    key_tile=128,
+    by_keys={"STEP": 32, "STAGES": 3, "VALUES_APART": True, "num_warps": 8},
+)
+
+
+def _tiling(spec: AttentionSpec) -> _Tiling:
+    is_small = spec.head_size <= 128
+    if IS_HOPPER and spec.head_size <= 256:
+        return _HOPPER_SMALL_HEADS if is_small else _HOPPER_LARGE_HEADS
+    if is_small:
+        query_step, key_step, key_stages, warps = 64, 64, 2, 4
+    elif SHARED_MEMORY_BYTES >= 160 << 10:
+        query_step, key_step, key_stages, warps = 64, 32, 3, 8
+    else:
+        query_step, key_step, key_stages, warps = 16, 16, 2, 8
+    return _Tiling(
+        query_tile=_WIDE_TILE,
+        forward={},
+        by_queries={"STEP": query_step, "num_warps": warps, "num_stages": 2},
+        key_tile=_WIDE_TILE,
+        by_keys={"STEP": key_step, "STAGES": key_stages, "VALUES_APART": False, "num_warps": warps},
+    )
 
 
 class AttentionShape(NamedTuple):
@@ -86,7 +126,11 @@ class TiledAttention:
             self._kv_slots[group] = self._put(f"kv slots of group {group}", counted(*kv_slots))
 
         query_heads = spec.heads // spec.kv_heads
-        tile_tokens = _WIDE_TILE // query_heads
+        self._tiling = _tiling(spec)
+        if batch.mode is Mode.DECODE:
+            # Here a wide tile has only the few rows that share a prompt.
+            self._tiling = self._tiling._replace(query_tile=_WIDE_TILE, forward=_PROMPTS)
+        tile_tokens = self._tiling.query_tile // query_heads
         # A draft is cut into decoding tiles, because a decoding step's graph may launch no others.
         own_tokens = _decoding_tile(query_heads) // query_heads if batch.mode is Mode.DECODE else tile_tokens
         tiles = query_tiles.whole_tiles(batch, table_starts, own_tokens, spec.window)
@@ -126,9 +170,10 @@ class TiledAttention:
         partials = None
         if self._cache:
             partials = logsumexp.new_empty(self._partial_count, spec.heads, spec.head_size + flash.PARTIAL_EXTRAS.value)
-        for launch, is_decoding in ((self._wide, False), (self._decoding, True)):
-            # Triton orders the terms of a small tile's matmul differently when it widens them from FP8.
-            is_small = is_decoding and dtype == qkv.dtype
+        wide = self._tiling.forward | {"TILE": self._tiling.query_tile}
+        # Triton orders the terms of a small tile's matmul differently when it widens them from FP8.
+        decoding = _DECODING | {"TILE": _decoding_tile(shape.group)} if dtype == qkv.dtype else {"TILE": _WIDE_TILE}
+        for launch, is_decoding, options in ((self._wide, False, wide), (self._decoding, True, decoding)):
             if launch:
                 flash.forward[spec.kv_heads, launch.programs](
                     q,
@@ -146,12 +191,11 @@ class TiledAttention:
                     spec.window,
                     value_scale,
                     SHAPE=shape,
-                    TILE=_decoding_tile(shape.group) if is_small else _WIDE_TILE,
                     STEP=STEP_TOKENS if shape.padded_size <= 128 else STEP_TOKENS // 2,
                     SPLIT=query_tiles.SPLIT_TOKENS,
                     IS_DECODING=is_decoding,
                     enable_fp_fusion=False,
-                    **_DECODING if is_small else {},
+                    **options,
                 )
         if self._merging:
             flash.merge[spec.heads, self._merging.programs](
@@ -176,30 +220,38 @@ class TiledAttention:
         d_qkv, d_q, delta = map(torch.empty_like, (qkv, q, logsumexp))
         d_k = torch.empty_like(keys, dtype=q.dtype)
         d_ungated = torch.empty_like(q) if spec.gated else d_out
-        by_queries, by_keys = _SMALL_HEADS_BACKWARD if shape.padded_size <= 128 else _LARGE_HEADS_BACKWARD
-        flash_backward.backward_queries[spec.kv_heads, self._wide.programs](
-            q,
-            keys,
-            values,
+        tiling = self._tiling
+        flash_backward.backward_outputs[(len(qkv),)](
             qkv,
             out,
             d_out,
             d_ungated,
+            delta,
+            d_qkv,
+            value_scale,
+            SHAPE=shape,
+            PADDED_HEADS=next_power_of_2(spec.heads),
+            num_warps=8,
+        )
+        flash_backward.backward_queries[spec.kv_heads, self._wide.programs](
+            q,
+            keys,
+            values,
+            d_ungated,
             logsumexp,
             delta,
             d_q,
-            d_qkv,
             self._wide.table,
             self._pages[0],
             keys.stride(0),
             spec.window,
-            value_scale,
             SHAPE=shape,
-            TILE=_WIDE_TILE,
-            **by_queries,
+            TILE=tiling.query_tile,
+            **tiling.by_queries,
         )
-        pieces = logsumexp.new_empty(self._piece_count, TILE_KEYS, 2, shape.kv_width)
-        flash_backward.backward_keys[spec.kv_heads, self._key_tiles.programs](
+        pieces = logsumexp.new_empty(self._piece_count, tiling.key_tile, 2, shape.kv_width)
+        programs = self._key_tiles.programs * (2 if tiling.by_keys["VALUES_APART"] else 1)
+        flash_backward.backward_keys[spec.kv_heads, min(programs, MOST_PROGRAMS)](
             q,
             keys,
             values,
@@ -213,11 +265,17 @@ class TiledAttention:
             self._positions,
             spec.window,
             SHAPE=shape,
-            TILE=TILE_KEYS,
-            **by_keys,
+            TILE=tiling.key_tile,
+            **tiling.by_keys,
         )
         flash_backward.sum_pieces[spec.kv_heads, cdiv(self._piece_count, 2)](
-            pieces=pieces, d_k=d_k, d_qkv=d_qkv, tiles=self._split_key_tiles, SHAPE=shape, TILE=TILE_KEYS, num_warps=8
+            pieces=pieces,
+            d_k=d_k,
+            d_qkv=d_qkv,
+            tiles=self._split_key_tiles,
+            SHAPE=shape,
+            TILE=tiling.key_tile,
+            num_warps=8,
         )
         rotary.backward[(len(qkv),)](
             qkv,
@@ -260,12 +318,13 @@ class TiledAttention:
             self._merging = _Launch(self._partial_table, min(self._rows, _MERGING_PROGRAMS))
 
     def _prepare_backward(self, batch: PackedBatch) -> None:
-        tiles, split = key_tiles.key_tiles(batch)
-        self._key_tiles = self._launch("key tiles", tiles, _most_tiles(self._rows, TILE_KEYS))
+        tile_keys = self._tiling.key_tile
+        tiles, split = key_tiles.key_tiles(batch, tile_keys)
+        self._key_tiles = self._launch("key tiles", tiles, _most_tiles(self._rows, tile_keys))
         self._split_key_tiles = self._put("split key tiles", counted(*split))
         self._positions = self._put("key positions", batch.positions)
         needed = int(split.end_pieces.max(initial=0))
-        self._piece_count = max(1, self._rows // key_tiles.ROWS_PER_PIECE if self._tables.is_static else needed)
+        self._piece_count = max(1, key_tiles.most_pieces(self._rows, tile_keys) if self._tables.is_static else needed)
         if needed > self._piece_count:
             raise DoesNotFitGraphError
 

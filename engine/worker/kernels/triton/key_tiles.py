@@ -12,12 +12,9 @@ from engine.records.base import Array
 from engine.worker.batch.packed import PackedBatch
 from engine.worker.kernels.tables import cut
 
-TILE_KEYS = 64
-# A short prompt has few tiles of keys, and a whole group's rows can see them. Each is therefore cut into pieces.
-_LONGEST_SPLIT_SPAN = 512
+# A prompt of up to this length has few tiles of keys, and a whole group's rows see them. Each is cut into pieces.
+_LONGEST_SPLIT_SPAN = 2048
 _PIECE_ROWS = 2048
-# A graph has room for one piece in so many rows. Only prompts within prompts can need more.
-ROWS_PER_PIECE = _PIECE_ROWS * TILE_KEYS // _LONGEST_SPLIT_SPAN
 
 
 class KeyTiles(NamedTuple):
@@ -42,10 +39,15 @@ class SplitKeyTiles(NamedTuple):
     end_pieces: Array
 
 
-def key_tiles(batch: PackedBatch) -> tuple[KeyTiles, SplitKeyTiles]:
-    spans, within = cut(batch.lengths, TILE_KEYS)
+def most_pieces(rows: int, tile_keys: int) -> int:
+    """Returns how many pieces a graph of so many rows has room for. Only prompts within prompts can need more."""
+    return rows // _PIECE_ROWS * (_LONGEST_SPLIT_SPAN // tile_keys)
+
+
+def key_tiles(batch: PackedBatch, tile_keys: int) -> tuple[KeyTiles, SplitKeyTiles]:
+    spans, within = cut(batch.lengths, tile_keys)
     first_rows = batch.starts[spans] + within
-    key_counts = np.minimum(batch.lengths[spans] - within, TILE_KEYS)
+    key_counts = np.minimum(batch.lengths[spans] - within, tile_keys)
     seen_by = batch.subtree_ends[spans] - first_rows
     has_children = (batch.subtree_ends > batch.ends)[spans]
     is_short_prompt = has_children & (batch.lengths[spans] <= _LONGEST_SPLIT_SPAN)

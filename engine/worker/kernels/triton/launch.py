@@ -13,8 +13,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from engine.worker.kernels.triton.sizes import IS_HOPPER
+
 _IS_SUPPORTED = tl.constexpr(torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0))
-_IS_HOPPER = tl.constexpr(torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9)
+_IS_HOPPER = tl.constexpr(IS_HOPPER)
 _LINE_BYTES = tl.constexpr(128)
 _THREADS = tl.constexpr(128)
 _PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }")

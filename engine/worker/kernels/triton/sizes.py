@@ -1,4 +1,4 @@
-"""The limit and the arithmetic that size a launch. Triton's own two functions take microseconds a call on the host."""
+"""The limits and the arithmetic that size a launch. Triton's own two functions take microseconds a call on the host."""
 
 import torch
 
@@ -6,6 +6,7 @@ import torch
 SHARED_MEMORY_BYTES = 227 << 10
 if torch.cuda.is_available():
     SHARED_MEMORY_BYTES = torch.cuda.get_device_properties().shared_memory_per_block_optin  # type: ignore[attr-defined]
+IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
 
 # CUDA allows so many programs along a grid's second and third axes.
 MOST_PROGRAMS = 65535
