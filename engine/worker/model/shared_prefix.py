@@ -17,7 +17,7 @@ from torch import Tensor
 from engine.worker.batch.packed import PackedBatch, clip
 from engine.worker.kernels.interface import PassContext
 from engine.worker.model.decoder import NativeDecoder
-from engine.worker.model.stepwise import KEEP_ALL, Backward, Pausing, Recompute
+from engine.worker.model.stepwise import KEEP_ALL, Backward, Pausing, Recompute, pausing_every
 
 Mixer = Callable[..., Tensor]
 
@@ -35,7 +35,10 @@ class SharedPrefix:
         """Runs the prefix of one of the batches, which must be one that trains."""
         inputs = self._decoder.eager_inputs(_as_one_span(batch, 0, self._length))
         inputs = inputs._replace(context=_around_mixers(inputs.context, partial(_record, self._mixer_inputs)))
-        self._hidden, self._backward = yield from self._decoder.run_stepwise(inputs, batch.mode, KEEP_ALL)
+        # So many of the prefix's layers are as much work as one of the batch's.
+        self._stride = len(batch.tokens) // self._length
+        layers = self._decoder.run_stepwise(inputs, batch.mode, KEEP_ALL)
+        self._hidden, self._backward = yield from pausing_every(self._stride, layers)
         self._d_hidden = torch.zeros_like(self._hidden)
 
     def stepwise(self, batch: PackedBatch, recompute: Recompute) -> Pausing[tuple[Tensor, Backward]]:
@@ -55,7 +58,7 @@ class SharedPrefix:
 
     def backward(self) -> Pausing[None]:
         """Adds the gradient that all the batches have left for the prefix."""
-        yield from self._backward(self._d_hidden)
+        yield from pausing_every(self._stride, self._backward(self._d_hidden))
 
     def _after_prefix(self, mixer: Mixer, projected: Tensor, spec: Hashable, *arguments: Any) -> Tensor:
         return mixer(torch.cat([self._mixer_inputs[spec], projected]), spec, *arguments)[self._length :]

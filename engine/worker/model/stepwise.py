@@ -52,6 +52,19 @@ def without_pausing(work: Pausing[T]) -> T:
         return end.value  # type: ignore[no-any-return]
 
 
+def pausing_every(stride: int, work: Pausing[T]) -> Pausing[T]:
+    """Runs the work, but takes only one in `stride` of its pauses."""
+    try:
+        while True:
+            for _ in range(stride):
+                next(work)
+            yield
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    finally:
+        work.close()
+
+
 def infer(layers: Sequence[Layer], x: Tensor) -> Pausing[Tensor]:
     """Runs the layers without keeping anything for a backward pass."""
     for layer in layers:

@@ -88,8 +88,8 @@ def forward_backward_by_parts(
     yield from prefix.forward(next(batch for batch in batches if batch.mode is Mode.TRAIN))
     results = []
     for batch, part in zip(batches, unit.parts, strict=True):
-        results.append((yield from forward_backward(model, batch, [part], recompute, lambda: None, prefix.stepwise)))
-    model.device.then(near_end)
+        own_end = near_end if part is unit.parts[-1] else lambda: None
+        results.append((yield from forward_backward(model, batch, [part], recompute, own_end, prefix.stepwise)))
     yield from prefix.backward()
     return torch.cat(results, 1)
 

@@ -187,7 +187,7 @@ class Trainer:
                 tokens[Account(work.request.user, unit.tenant)] += len(unit.tokens)
         if self._is_long(taken, turn):
             ((work, unit),) = taken
-            self.long_pass = LongPass(work, unit.tenant, self._launch(taken, turn, pauses=True))
+            self.long_pass = LongPass(work, unit, self._launch(taken, turn, pauses=True))
             self.lanes.hold(unit.tenant, work)
             return self.continue_long_pass(turn)
         with self._schedule.charging("train", turn, tokens):

@@ -43,6 +43,23 @@ def test_others_train_and_sample_in_its_pauses_and_it_still_matches_peft(rig):
     assert rig.worker.budget.lent_bytes == 0
 
 
+@pytest.mark.parametrize(("has_company", "lead"), [(False, 3), (True, 0)])
+def test_the_host_runs_ahead_of_the_device_only_while_nobody_else_would_wait(rig, has_company, lead, monkeypatch):
+    monkeypatch.setattr(long_pass, "_LEAD_TOKENS", 3 * LONG)
+    monkeypatch.setattr(rig.worker.schedule, "_note_seen", lambda _: None)
+    own, _ = rig.tenant()
+    monkeypatch.setattr(rig.worker.schedule, "_user_seen_at_s", dict.fromkeys(["ada", "bob"][: 1 + has_company], 0))
+    running, leads = [], []
+    monkeypatch.setattr(rig.worker.device, "mark", lambda: running.append(None) or running.pop)
+
+    _, outcomes = start(rig, train(own, [LONG]))
+    while not outcomes:
+        leads.append(len(running))
+        rig.worker.step()
+
+    assert max(leads) == lead
+
+
 def test_its_own_step_and_another_long_sequence_wait_for_it(rig):
     (own, _), (other, _) = rig.tenant(), rig.tenant()
     _, first = start(rig, train(own, [LONG]), OptimStep(own, AdamParams()))
