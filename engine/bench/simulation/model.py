@@ -3,9 +3,8 @@
 import json
 import tempfile
 from collections.abc import Iterable
+from copy import copy
 from pathlib import Path
-from types import SimpleNamespace
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -49,5 +48,7 @@ class SimulatedModel(Model):
 
     def least_tokens(self, spec: AdapterSpec, micro_batch_tokens: int) -> float:
         """Returns the size of sub-batch that the real model would have on a GPU."""
-        real = SimpleNamespace(config=self.config, layout=self._real_layout, device=SimpleNamespace(is_gpu=True))
-        return least_tokens(cast(Model, real), spec, micro_batch_tokens)
+        real = copy(self)
+        real.layout, real.device = self._real_layout, copy(self.device)
+        real.device.is_gpu = True
+        return least_tokens(real, spec, micro_batch_tokens)

@@ -121,8 +121,15 @@ class Dealer:
             self._changed.notify_all()
 
     def _first(self, is_wanted: Callable[[SubBatch, _Place | _Loan], bool]) -> SubBatch | None:
-        within_reach = islice(self._places.items(), _AHEAD_PER_REPLICA * (1 + len(self._invited)))
-        return next((sub_batch for sub_batch, place in within_reach if is_wanted(sub_batch, place)), None)
+        """Returns the wanted sub-batch that is next to be computed.
+
+        They are dealt in order until all are within reach. Then the largest go first, so that replicas end together.
+        """
+        reach = _AHEAD_PER_REPLICA * (1 + len(self._invited))
+        wanted = (sub_batch for sub_batch, place in islice(self._places.items(), reach) if is_wanted(sub_batch, place))
+        if self._invited and len(self._places) <= reach:
+            return max(wanted, key=lambda sub_batch: sub_batch.cost, default=None)
+        return next(wanted, None)
 
     def _late(self) -> SubBatch | None:
         def is_late(sub_batch: SubBatch, place: _Place | _Loan) -> bool:

@@ -104,7 +104,8 @@ def least_tokens(model: Model, spec: AdapterSpec, micro_batch_tokens: int) -> fl
 def cut(units: Sequence[Unit], least: float, micro_batch_tokens: int) -> list[list[Unit]]:
     """Returns the units of each sub-batch, in the order given.
 
-    A sub-batch ends only where a micro-batch would, so a replica that is alone runs no more passes for the cut.
+    A sub-batch ends only where a micro-batch would, so a replica that is alone runs no more passes for the cut. The
+    last one stays as small as it is, since small ones let the replicas end together.
     """
     sub_batches: list[list[Unit]] = [[]]
     tokens = in_micro_batch = 0
@@ -118,9 +119,6 @@ def cut(units: Sequence[Unit], least: float, micro_batch_tokens: int) -> list[li
         sub_batches[-1].append(unit)
         tokens += size
         in_micro_batch += size
-    if len(sub_batches) > 1 and tokens < least / 2:
-        rest = sub_batches.pop()
-        sub_batches[-1] += rest
     return sub_batches
 
 

@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from engine.records.training import Attach
-from engine.records.weights import AdapterSpec
+from engine.records.weights import AdapterSpec, Peer
 from engine.records.wire import Cancel
 from engine.worker.batch.packed import Mode
 from engine.worker.request import Request
 from engine.worker.training import lanes
+from engine.worker.training.dealer import Dealer
 from engine.worker.training.job import TrainingJob
 from engine.worker.training.sub_batches import SubBatch, cut
 from engine.worker.training.units import UnitLimits, plan_units, units_of
@@ -96,6 +98,25 @@ def test_groups_of_long_episodes_stay_whole_and_reach_a_helper_as_the_same_units
         sent = SubBatch(0, own).command_for("guest", None)
         rebuilt = units_of(job_of(sent).data, sent.sub_batch.units, limits)
         assert list(map(layout_of, rebuilt)) == list(map(layout_of, own))
+
+
+def test_near_the_end_the_largest_sub_batch_is_dealt_first_but_only_among_several_replicas():
+    def dealt(lengths, helpers):
+        job = job_of(replace(train("run", lengths), helpers=helpers))
+        limits = UnitLimits(None, 64, kept_tokens=0, longest_sequence=1024)
+        sub_batches = [SubBatch(number, plan_units([datum], limits)) for number, datum in enumerate(job.data)]
+        dealer = Dealer(model=None, network=None, user="", spec=None)
+        dealer.deal(sub_batches, home_is_free=False)
+        dealer._invited.update(helpers)
+        order = []
+        while own := dealer.deal([], home_is_free=True):
+            dealer.remove(own)
+            order.append(lengths[own.number])
+        return order
+
+    lengths = [5, 6, 10, 30, 20, 60, 40, 50]
+    assert dealt(lengths, helpers=()) == lengths
+    assert dealt(lengths, helpers=(Peer(1, "tcp://127.0.0.1:0"),)) == [5, 6, 60, 50, 40, 30, 20, 10]
 
 
 def layout_of(unit):
