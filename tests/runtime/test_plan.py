@@ -52,6 +52,8 @@ def test_a_shared_gpu_is_split_explicitly(settings, shares):
         ({"sampler": "vllm", "quantize": "fp8"}, "--quantize needs --sampler builtin"),
         ({"sampler": "vllm", "kv_cache_dtype": "fp8"}, "--kv-cache-dtype needs --sampler builtin"),
         ({"ray_address": "127.0.0.1:6379"}, "needs --placement ray"),
+        ({"ray_gpu_share": 0.5}, "--ray-gpu-share needs --placement ray"),
+        ({"placement": "ray", "ray_gpu_share": 0.5, "memory_fraction": 0.6}, "0.6 is more than --ray-gpu-share 0.5"),
         ({"sampler_replicas": 2}, "needs --sampler vllm"),
         ({"sampler_gpus": "separate"}, "needs --sampler vllm"),
     ],
@@ -59,6 +61,10 @@ def test_a_shared_gpu_is_split_explicitly(settings, shares):
 def test_settings_that_clash_are_refused_by_name(settings, message):
     with pytest.raises(StartupError, match=message):
         plan_for(**settings)
+
+
+def test_replicas_that_share_a_gpu_divide_its_memory():
+    assert plan_for(placement="ray", ray_gpu_share=0.5).worker.memory_fraction == 0.45
 
 
 def test_a_worker_beside_vllm_claims_no_exact_numerics():

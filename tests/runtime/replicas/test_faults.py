@@ -1,5 +1,6 @@
 """A server with two replicas, through real processes and the SDK."""
 
+import json
 import os
 import signal
 
@@ -96,3 +97,24 @@ def test_a_full_fine_tune_samples_on_both_replicas_and_outlives_its_home(pair):
     all_up(pair)
     before = routed(pair)
     assert run(pair, kill_its_home) == run(pair, lambda: None)
+
+
+def test_a_stream_goes_on_from_the_other_replica(pair):
+    """This comes last, because its tenant has no client to close, and would keep a full fine-tune out."""
+
+    def streamed(kills):
+        body = {"model": pair.model, "prompt": [5, 6, 7], "max_tokens": 600, "temperature": 0, "ignore_eos": True}
+        before, tokens = routed(pair), []
+        with pair.http.stream(
+            "POST", "/oai/api/v1/completions", json=body | {"stream": True, "return_token_ids": True}
+        ) as reply:
+            for line in filter(lambda line: line.startswith("data: {"), reply.iter_lines()):
+                if kills and not tokens:
+                    (busy,) = [each for each in replicas(pair) if each["routed_sequences"] > before[each["index"]]]
+                    os.kill(busy["worker_pids"][0], signal.SIGKILL)
+                tokens += json.loads(line.removeprefix("data: "))["choices"][0]["token_ids"]
+        return tokens, [after - earlier for after, earlier in zip(routed(pair), before, strict=True)]
+
+    all_up(pair)
+    expected, _ = streamed(kills=False)
+    assert len(expected) == 600 and streamed(kills=True) == (expected, [1, 1])
