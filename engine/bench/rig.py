@@ -40,6 +40,18 @@ class Reading:
     def busy_since(self, earlier: "Reading") -> dict[str, float]:
         return {kind: spent_s - earlier.usage.busy_s.get(kind, 0) for kind, spent_s in self.usage.busy_s.items()}
 
+    def drafts_since(self, earlier: "Reading") -> dict[str, dict[str, int]]:
+        """Returns the counts of each drafter that has made drafts."""
+        names = ("drafts", "drafted_tokens", "accepted_tokens")
+        return {
+            drafter: {
+                name: getattr(self.usage, name)[drafter] - getattr(earlier.usage, name).get(drafter, 0)
+                for name in names
+            }
+            for drafter, drafts in self.usage.drafts.items()
+            if drafts > earlier.usage.drafts.get(drafter, 0)
+        }
+
 
 class Rig:
     """What a workload works with: the server, the preset, and client processes."""

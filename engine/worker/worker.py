@@ -35,11 +35,11 @@ from engine.worker.sampling.cache_manager import CacheManager
 from engine.worker.sampling.drafter import Drafter
 from engine.worker.sampling.lookup_drafter import LookupDrafter
 from engine.worker.sampling.masks import TokenMasks
-from engine.worker.sampling.mtp_drafter import MtpDrafter
+from engine.worker.sampling.mtp_drafter import MtpDrafter, draft_output
 from engine.worker.sampling.sampler import Sampler
 from engine.worker.sampling.stops import StopChecker
 from engine.worker.schedule import Schedule, Turn, WorkKind
-from engine.worker.startup.capture import capture_sampling, capture_training
+from engine.worker.startup.capture import capture_sampling, capture_training, time_decoding
 from engine.worker.startup.self_check import self_check
 from engine.worker.training.trainer import Trainer
 from engine.worker.weights.slots import SlotCache
@@ -67,6 +67,8 @@ class Worker:
         base_bytes = weight_bytes(settings, self.device)
         limit_bytes = min(peers.gather(memory_limit(settings, self.device, base_bytes)))
         self.model = model = Model(settings, self.device, peers.shard)
+        output, copy_bytes = draft_output(model, limit_bytes - base_bytes)
+        base_bytes += copy_bytes
         self.plan = plan = peers.from_leader(make_plan(settings, model, limit_bytes, base_bytes, launch.samples))
         log.info("memory plan", device=str(self.device.where), exact=model.is_exact, **asdict(plan))
 
@@ -90,7 +92,7 @@ class Worker:
         if settings.speculation == "auto" and model.native:
             drafters.append(LookupDrafter(self.device))
         if model.mtp_head:
-            drafters.append(MtpDrafter(model, model.mtp_head, cache_manager, plan.max_sequences))
+            drafters.append(MtpDrafter(model, model.mtp_head, output, cache_manager, plan.max_sequences))
         self.sampler = Sampler(
             model,
             plan,
@@ -110,6 +112,8 @@ class Worker:
         loaded = time.perf_counter()
         capture_sampling(model, plan, self.cache)
         self.sampler.runner.capture(plan.max_sequences)
+        if drafters:
+            self.sampler.speculator.calibrate(peers.from_leader(time_decoding(model, self.cache)))
         capture_training(model, plan)
         captured = time.perf_counter()
         with model.on_trial():

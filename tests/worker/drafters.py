@@ -14,7 +14,8 @@ class ScriptedDrafter:
 
     cost = 0.0
 
-    def __init__(self, rig, commands, outcomes, quality, name="scripted"):
+    def __init__(self, rig, commands, outcomes, quality, name="scripted", drafts_ahead=True):
+        self.drafts_ahead = drafts_ahead
         self.name, self._quality, self._rng = name, quality, np.random.default_rng(0)
         self._upload = rig.worker.device.upload
         self._replies = {id(command): samples.completions for command, samples in zip(commands, outcomes, strict=True)}
@@ -25,12 +26,19 @@ class ScriptedDrafter:
     def offer(self, sequence):
         return Offer(MOST_DRAFT_TOKENS, self._rng.uniform(0.8, 0.9))
 
+    def prepare(self, draws, depth):
+        assert draws.starts[-1] + draws.lengths[-1] <= len(draws.drawn) == len(draws.inputs)
+
     def propose(self, sequences, depths):
         drafts = []
         for sequence, depth in zip(sequences, depths, strict=True):
-            reply = np.pad(self._replies[id(sequence.group.command)][sequence.index].tokens, (0, depth))
+            reply = np.pad(
+                self._replies[id(sequence.group.command)][sequence.index].tokens, (0, 2 * MOST_DRAFT_TOKENS + 1)
+            )
             is_right = np.arange(len(reply)) * 0.618 % 1 < self._quality
-            drafts.append(np.where(is_right, reply, (reply + 1) % 256)[len(sequence.tokens) :][:depth])
+            drafts.append(
+                np.where(is_right, reply, (reply + 1) % 256)[len(sequence.tokens + sequence.read_tokens) :][:depth]
+            )
         return self._upload(np.concatenate(drafts, dtype=np.int64))
 
     def forget(self, sequence):

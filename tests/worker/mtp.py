@@ -53,13 +53,14 @@ def record_drafts(monkeypatch):
     The heads of models that load from now on count as free, since beside so few layers they would never be used.
     """
     drafted, propose = [], MtpDrafter.propose
+    monkeypatch.setattr(MtpDrafter, "prepare", _refusing_to_wait()(MtpDrafter.prepare))
     monkeypatch.setattr(mtp_weights, "_weights_read", lambda module, _: 0 if hasattr(module, "fc") else 1e12)
 
     def recording(drafter, sequences, depths):
         with _refusing_to_wait():
             drafts = propose(drafter, sequences, depths)
         for sequence, draft in zip(sequences, drafts.split(depths), strict=True):
-            drafted.append((sequence, sequence.all_tokens(), draft.tolist()))
+            drafted.append((sequence, [*sequence.all_tokens(), *sequence.read_tokens], draft.tolist()))
         return drafts
 
     monkeypatch.setattr(MtpDrafter, "propose", recording)

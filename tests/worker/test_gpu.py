@@ -270,7 +270,7 @@ def test_the_mtp_head_drafts_in_graphs_without_waiting_and_changes_no_bit(case, 
     add_mtp_head(folder)
     drafted, results = mtp.record_drafts(monkeypatch), []
     # Beside so small a model, the wait for each verification would rule drafts out too.
-    monkeypatch.setattr(PassCosts, "of", lambda *_: PassCosts(*[0.0] * len(PassCosts._fields)))
+    monkeypatch.setattr(PassCosts, "measured", lambda *_: PassCosts((1,), (1.0,)))
     # The cap would count the other workers and the oracle in this process too.
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda _: None)
     for speculation in ("off", "auto"):

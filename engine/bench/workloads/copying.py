@@ -1,4 +1,7 @@
-"""Measures speculative decoding on real weights, with replies that copy a passage, edit one, or write freely."""
+"""Measures speculative decoding on real weights, with replies that copy a passage, edit one, or write freely.
+
+All are greedy but `sample`, which writes freely at temperature 1.
+"""
 
 import time
 from collections.abc import Iterator
@@ -24,9 +27,10 @@ _REQUESTS = {
     "copy": f"Repeat this passage word for word.\n\n{_PASSAGE}",
     "edit": f"Repeat this passage, but replace the name Maria with Helen.\n\n{_PASSAGE}",
     "write": "Explain at length how a lighthouse works.",
+    "sample": "Explain at length how a volcano works.",
 }
 # A small model follows the request only if its reply has been started for it.
-_OPENINGS = {"copy": _PASSAGE[:40], "edit": _PASSAGE[: _PASSAGE.index("Maria")] + "Helen", "write": ""}
+_OPENINGS = {"copy": _PASSAGE[:40], "edit": _PASSAGE[: _PASSAGE.index("Maria")] + "Helen"}
 
 
 class _Replies(NamedTuple):
@@ -35,6 +39,7 @@ class _Replies(NamedTuple):
     tokens: list[int]
     rates: list[float]
     cpu_rates: list[float]
+    drafts: dict[str, dict[str, int]]
 
 
 def copying(rig: Rig) -> Iterator[Figure]:
@@ -46,7 +51,7 @@ def copying(rig: Rig) -> Iterator[Figure]:
         chat = tokenizer.apply_chat_template(
             [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
         )
-        prompts[task] = model_input(tokenizer.encode(chat + _OPENINGS[task].rstrip(), return_tensors="np")[0])
+        prompts[task] = model_input(tokenizer.encode(chat + _OPENINGS.get(task, "").rstrip(), return_tensors="np")[0])
 
     rig.serve("--speculation", "off")
     plain = _sample(rig, prompts)
@@ -59,21 +64,24 @@ def copying(rig: Rig) -> Iterator[Figure]:
         for name, (without, with_drafts) in measures.items():
             yield Figure("copy", f"{name}, without drafts", RATE, without)
             yield Figure("copy", name, RATE, with_drafts, against=(f"{name}, without drafts",), details=same)
+        for drafter, counts in drafted.drafts.items():
+            accepted = 100 * counts["accepted_tokens"] / counts["drafted_tokens"]
+            yield Figure("copy", f"{task}, accepted from {drafter}", "% of tokens", [accepted], details=counts)
 
 
 def _sample(rig: Rig, prompts: dict[str, tinker.ModelInput]) -> dict[str, _Replies]:
-    params = tinker.SamplingParams(max_tokens=_NEW_TOKENS, temperature=0)
     target, replies = rig.target, {}
     with target.connect() as service:
         sampler = target.create(service).save_weights_and_get_sampling_client().result()
         for task, prompt in prompts.items():
             # This loads the adapter and caches the prompt, so that the laps hardly prefill.
             sampler.sample(prompt, 1, tinker.SamplingParams(max_tokens=1)).result()
-            rates, cpu_rates = [], []
+            params = tinker.SamplingParams(max_tokens=_NEW_TOKENS, temperature=float(task == "sample"), seed=0)
+            rates, cpu_rates, before = [], [], rig.read()
             for _ in range(rig.preset.laps):
                 started_s, started_cpu_s = time.perf_counter(), rig.cpu_s()
                 tokens = list(sampler.sample(prompt, 1, params).result().sequences[0].tokens)
                 rates.append(len(tokens) / (time.perf_counter() - started_s))
                 cpu_rates.append(len(tokens) / max(rig.cpu_s() - started_cpu_s, 1e-9))
-            replies[task] = _Replies(tokens, rates, cpu_rates)
+            replies[task] = _Replies(tokens, rates, cpu_rates, rig.read().drafts_since(before))
     return replies

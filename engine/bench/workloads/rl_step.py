@@ -83,15 +83,9 @@ def _figures(rig: Rig, workload: str, shape: RolloutShape, *, through_rollouts: 
         server_s = (after.server_cpu_s - before.server_cpu_s) / len(steps)
         yield Figure(workload, "server's CPU time", "s a step", [server_s])
         yield Figure(workload, "training client's CPU time", "s a step", [step.client_cpu_s for step in steps])
-    earlier, later = before.usage, after.usage
-    for drafter, count in later.drafts.items():
-        if drafts := count - earlier.drafts.get(drafter, 0):
-            drafted = later.drafted_tokens[drafter] - earlier.drafted_tokens.get(drafter, 0)
-            accepted = later.accepted_tokens[drafter] - earlier.accepted_tokens.get(drafter, 0)
-            details = {"drafts": drafts, "drafted_tokens": drafted}
-            yield Figure(
-                workload, f"a pass with a draft by {drafter}", "tokens", [1 + accepted / drafts], details=details
-            )
+    for drafter, counts in after.drafts_since(before).items():
+        tokens = 1 + counts["accepted_tokens"] / counts["drafts"]
+        yield Figure(workload, f"a pass with a draft by {drafter}", "tokens", [tokens], details=counts)
     yield Figure(workload, "prompts from the cache", "% of tokens", [100 * step.cached for step in steps])
     if rig.preset.is_simulated:
         # The logprobs are made up.

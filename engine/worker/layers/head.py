@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import NamedTuple
 
 import torch
@@ -55,6 +56,17 @@ class Head:
         self._weight = builder.head_weight(linear, self._own, is_tied)
         share = FactorShare((self._own,), repeated=Repeated(range(len(self._own)), self._copies))
         self._a, self._b = builder.input_factors([target], [share])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of this rank's piece of the weight."""
+        return len(self._own), self._linear.in_features
+
+    def in_fp8(self) -> "Head":
+        """Returns the same layer on a copy of its weight in FP8, which is quicker and less exact."""
+        head = copy(self)
+        head._weight = self._kernels.base_weight(self._weight.dequantized(), fp8=True)
+        return head
 
     def chunks(self, segments: Sequence[Segment]) -> Iterator[tuple[int, int]]:
         """Yields the start and end of each chunk of rows whose logits are computed together.

@@ -6,7 +6,7 @@ pass, so a sequence that needs it waits for the next prefill.
 
 A finished reply's pages and state stay cached for the conversation's next turn. Decoding runs a few steps past a stop
 before the host learns of it. That harms no full page, but a state that has filled a chunk cannot go back, so the state
-is copied first whenever a stop could precede the chunk's end.
+is copied first whenever a stop could precede the chunk's end. So are its matrices before a draft that fills a chunk.
 """
 
 from itertools import takewhile
@@ -112,7 +112,7 @@ class CacheManager:
         stops_at_branch = self.is_recurrent and sequence.branch_position > start
         end = min(sequence.branch_position if stops_at_branch else prefill_end, start + token_budget)
         # A window can take as many pages as it has released, unless another sequence still uses those.
-        if self._has_windows and not self._reserve(sequence, end + 1):
+        if self._has_windows and not self.reserve(sequence, end + 1):
             end = max(start, min(end, len(sequence.pages) * PAGE_TOKENS - 1))
         return end
 
@@ -148,27 +148,39 @@ class CacheManager:
         """Prepares for so many decode steps after those in flight, and returns whether there are pages for them."""
         start = sequence.computed_tokens + sequence.in_flight_tokens
         end = start + steps
-        if not self._reserve(sequence, end):
+        if not self.reserve(sequence, end):
             return False
-        if sequence.state is None:
-            return True
-        if sequence.possible_stop and sequence.computed_tokens >= sequence.state_position:
-            self.states.rule_out_stop(sequence.possible_stop)
-            sequence.possible_stop = None
-        if (chunk_end := end - end % CHUNK_TOKENS) > start:
-            sequence.state_position = chunk_end
-            if CHUNK_TOKENS <= start - start % CHUNK_TOKENS <= sequence.computed_tokens and _may_stop(
-                sequence, chunk_end
-            ):
-                sequence.possible_stop = _state_key(sequence, start)
-                self.states.remember(sequence.possible_stop, sequence.state, Origin.POSSIBLE_STOP)
+        # With a backup, a draft in flight may be filling the chunk, and `start` is not yet known.
+        if sequence.state is not None and sequence.state_backup is None:
+            self._before_advancing(sequence, start, end)
         return True
 
-    def draft_room(self, sequence: Sequence, most_tokens: int) -> int:
-        """Returns how many draft tokens may follow the sequence's last token. A draft never fills a chunk."""
-        if not self.is_recurrent:
-            return most_tokens
-        return min(most_tokens, CHUNK_TOKENS - 2 - sequence.computed_tokens % CHUNK_TOKENS)
+    def fit_to_chunk(self, sequence: Sequence, depth: int) -> int:
+        """Returns how much of a draft can follow the sequence's last token, which must have been read.
+
+        A span stays within its chunk. If it fills the chunk, `settle_draft` must follow once it has been read.
+        """
+        start = sequence.computed_tokens + sequence.in_flight_tokens
+        room = CHUNK_TOKENS - 1 - start % CHUNK_TOKENS
+        if sequence.state is None or depth < room:
+            return depth
+        if room:
+            sequence.state_backup = self.states.back_up(sequence.state)
+            if sequence.state_backup is None:
+                return room - 1
+        self._before_advancing(sequence, start, start + 1 + room)
+        return room
+
+    def settle_draft(self, sequence: Sequence, is_accepted: bool) -> None:
+        """Takes back the chunk that a draft has filled, unless the whole draft `is_accepted`."""
+        backup, sequence.state_backup = sequence.state_backup, None
+        if backup is None:
+            return
+        if not is_accepted:
+            assert sequence.state is not None
+            self.states.restore(sequence.state, backup)
+            sequence.state_position -= CHUNK_TOKENS
+        self.states.release(backup)
 
     def view(self, sequences: list[Sequence]) -> CacheView:
         """Returns where these sequences keep their past, for a forward pass in which each has one span."""
@@ -191,6 +203,7 @@ class CacheManager:
         is_reply = sequence.stop_reason is not None
         position = sequence.computed_tokens
         if sequence.state is not None:
+            self.settle_draft(sequence, is_accepted=False)
             has_overrun = position < sequence.state_position
             if sequence.possible_stop and is_reply and has_overrun:
                 self.states.touch(sequence.possible_stop, Origin.REPLY)
@@ -203,6 +216,7 @@ class CacheManager:
         sequence.pages.release()
         sequence.computed_tokens = sequence.in_flight_tokens = sequence.state_position = 0
         sequence.state = sequence.possible_stop = None
+        sequence.read_tokens = []
         sequence.backend_cache = {}
 
     def supersede(self, serial: int) -> None:
@@ -214,6 +228,19 @@ class CacheManager:
         """Empties the prefix cache of the version with this serial, or of all versions."""
         self.cache.pages.forget(serial)
         self.states.forget(serial)
+
+    def _before_advancing(self, sequence: Sequence, start: int, end: int) -> None:
+        """Notes whether these positions fill a chunk, and first copies the state if a stop could precede that."""
+        assert sequence.state is not None
+        if sequence.possible_stop and sequence.computed_tokens >= sequence.state_position:
+            self.states.rule_out_stop(sequence.possible_stop)
+            sequence.possible_stop = None
+        if (chunk_end := end - end % CHUNK_TOKENS) > start:
+            sequence.state_position = chunk_end
+            is_known = CHUNK_TOKENS <= start - start % CHUNK_TOKENS <= sequence.computed_tokens
+            if is_known and _may_stop(sequence, chunk_end):
+                sequence.possible_stop = _state_key(sequence, start)
+                self.states.remember(sequence.possible_stop, sequence.state, Origin.POSSIBLE_STOP)
 
     def _match(self, sequence: Sequence) -> int:
         """Returns how many of the prompt's pages need no prefill, and notes where it branches off from the cache."""
@@ -250,7 +277,7 @@ class CacheManager:
             sequence.branch_position = (matched if NO_WINDOW in self.cache.windows else usable) * PAGE_TOKENS
         return usable
 
-    def _reserve(self, sequence: Sequence, tokens: int) -> bool:
+    def reserve(self, sequence: Sequence, tokens: int) -> bool:
         """Gives the sequence pages for so many tokens, and returns whether it could."""
         if tokens <= len(sequence.pages) * PAGE_TOKENS:
             return True

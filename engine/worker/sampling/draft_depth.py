@@ -1,8 +1,9 @@
 """Chooses how many tokens each sequence drafts, so that a batch is expected to yield the most tokens a second.
 
-The costs are estimated from the model and the device, and never timed, so every shard makes the same choice.
+The costs are fixed when the worker starts, so that every shard makes the same choice. With CUDA graphs they are timed.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,16 +14,14 @@ from engine.worker.layers.experts import MixtureOfExperts
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 
-# A forward pass with so many rows takes twice as long as one with a single row. Each row brings experts of its own.
+# Without timings, a pass with so many rows is taken to last twice as long as one with a single row. Each row brings
+# experts of its own.
 _DOUBLING_ROWS_ON_GPU = 128
 _DOUBLING_ROWS_ON_CPU = 20
 _DOUBLING_ROWS_WITH_EXPERTS = 10
-# A GPU's decode step takes this long to run its kernels, and reads the weights at this rate.
-_KERNELS_S = 0.0015
-_BYTES_PER_S = 3e12
-# The device idles for this long after a verification, while the host prepares the next.
-_HOST_S = 0.0008
-_HOST_S_PER_SEQUENCE = 0.00003
+# After a verification, the host takes this long to launch the next.
+_HOST_S = 0.0016
+_HOST_S_PER_SEQUENCE = 0.00002
 # Drafts must promise to be this many times as fast as plain decoding.
 _LEAST_GAIN = 1.05
 
@@ -30,7 +29,7 @@ _HIGHEST_ACCEPTANCE = 0.97
 # Measurements keep this much of their weight after each further draft, and after each generated token. The latter
 # gives another try to a sequence that has stopped drafting.
 _KEPT_PER_DRAFT = 0.9
-_KEPT_PER_TOKEN = 0.995
+_KEPT_PER_TOKEN = 0.998
 
 
 @dataclass
@@ -56,22 +55,35 @@ class AcceptanceRecord:
 
 
 class PassCosts(NamedTuple):
-    """What adds to the time of a forward pass, each as a share of a decode step for one sequence."""
+    """The time of a forward pass and of what surrounds it, each as a share of a decode step for one sequence."""
 
-    per_row: float
-    # Plain decoding hides the host's work behind the device's, and verifying does not.
-    host: float
-    host_per_sequence: float
+    # A pass with each of these numbers of rows takes so long, and those between them are interpolated.
+    rows: tuple[int, ...]
+    times: tuple[float, ...]
+    # Each sequence adds this, however many rows it has.
+    per_sequence: float = 0.0
+    # Plain decoding hides the host's work behind the device's. Verifying hides only as much as drafting takes.
+    host: float = 0.0
+    host_per_sequence: float = 0.0
 
     @classmethod
-    def of(cls, model: Model, plan: MemoryPlan) -> "PassCosts":
+    def estimated(cls, model: Model, plan: MemoryPlan) -> "PassCosts":
         rows = _DOUBLING_ROWS_ON_GPU if model.device.is_gpu else _DOUBLING_ROWS_ON_CPU
         if model.native and any(isinstance(layer.feed_forward, MixtureOfExperts) for layer in model.native.layers):
             rows = _DOUBLING_ROWS_WITH_EXPERTS
-        if not plan.async_decode:
-            return cls(1 / rows, 0.0, 0.0)
-        step_s = _KERNELS_S + plan.base_bytes / _BYTES_PER_S
-        return cls(1 / rows, _HOST_S / step_s, _HOST_S_PER_SEQUENCE / step_s)
+        return cls((1, 1 + plan.max_sequences), (1, 1 + plan.max_sequences / rows))
+
+    @classmethod
+    def measured(cls, durations_s: Mapping[int, float], state_share: float) -> "PassCosts":
+        """Returns the costs, given the seconds of passes by their rows, and a recurrent state's share of the weights.
+
+        The timed sequences all had one state, so reading it cost them nothing.
+        """
+        # More rows never take less time, so a longer time before a shorter one was disturbed.
+        least_s = np.minimum.accumulate(list(durations_s.values())[::-1])[::-1]
+        step_s = float(least_s[0])
+        times = tuple((least_s / step_s).tolist())
+        return cls(tuple(durations_s), times, state_share, _HOST_S / step_s, _HOST_S_PER_SEQUENCE / step_s)
 
 
 def best_depths(
@@ -87,9 +99,11 @@ def best_depths(
     order = np.argsort(-chances, kind="stable")[:spare_rows]
     owners, columns, chances = owners[order], columns[order], chances[order]
 
-    plain_time = 1 + (sequences - 1) * costs.per_row
-    drafting = np.maximum.accumulate(drafter_costs[owners] * depths[columns])
-    verifying = np.arange(1, len(order) + 1) * costs.per_row + costs.host + sequences * costs.host_per_sequence
-    gains = (1 + chances.cumsum() / sequences) * plain_time / (plain_time + drafting + verifying)
+    by_rows = np.interp(sequences + np.arange(len(order) + 1), costs.rows, costs.times)
+    times = by_rows + sequences * costs.per_sequence
+    drafting = np.maximum.accumulate(drafter_costs[owners] * depths[columns]) * by_rows[0]
+    # The host lays out the pass while the device drafts.
+    waiting = np.maximum(drafting, costs.host + sequences * costs.host_per_sequence)
+    gains = (1 + chances.cumsum() / sequences) * times[0] / (times[1:] + waiting)
     taken = gains.argmax() + 1 if gains.max(initial=0) >= _LEAST_GAIN else 0
     return np.bincount(owners[:taken], minlength=len(acceptances))

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from engine.records.base import Array
 from engine.worker.batch.packed import PackedBatch
 from engine.worker.sampling.sequences import Sequence
 
@@ -22,11 +23,29 @@ class Offer(NamedTuple):
     acceptance: float
 
 
+class UnreadDraws(NamedTuple):
+    """The tokens that a forward pass draws, which the host has yet to read. Each sequence has consecutive rows."""
+
+    sequences: list[Sequence]
+    # Each sequence has so many rows from this one on: one for its last token, and one for each token of its draft.
+    starts: Array
+    lengths: Array
+    # Each row has the first of these as its input, and draws the second.
+    inputs: Tensor  # int64 [rows]
+    drawn: Tensor  # int64 [rows]
+
+    def take(self, chosen: list[int]) -> "UnreadDraws":
+        sequences = [self.sequences[index] for index in chosen]
+        return self._replace(sequences=sequences, starts=self.starts[chosen], lengths=self.lengths[chosen])
+
+
 class Drafter(Protocol):
     """A source of drafts. Its choices may not depend on timing, because all shards must make the same ones."""
 
     # This labels its counts in the metrics.
     name: str
+    # This says whether it makes a draft on the device, in `prepare`, before the host has read the tokens before it.
+    drafts_ahead: bool
     # Each token of depth takes this share of the time of the model's own decode step.
     cost: float
 
@@ -41,10 +60,16 @@ class Drafter(Protocol):
     def offer(self, sequence: Sequence) -> Offer | None:
         """Returns what it could propose for a sequence that decodes, and that may have tokens in flight."""
 
+    def prepare(self, draws: UnreadDraws, depth: int) -> None:
+        """Launches the drafts that follow the pass that it has just observed, if it `drafts_ahead`.
+
+        The sequences have pages for so many tokens after that pass.
+        """
+
     def propose(self, sequences: list[Sequence], depths: list[int]) -> Tensor:
         """Returns so many tokens to follow each sequence's last token, end to end, as int64 on the device.
 
-        Each sequence has just had an offer, and has no tokens in flight. It has pages for its last token and its draft.
+        Any tokens in flight are in their `read_tokens`. Each draft has been prepared, or else has just been offered.
         """
 
     def forget(self, sequence: Sequence) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from engine.worker.batch.packed import PackedBatch
 from engine.worker.device import Device
-from engine.worker.sampling.drafter import MOST_DRAFT_TOKENS, Offer
+from engine.worker.sampling.drafter import MOST_DRAFT_TOKENS, Offer, UnreadDraws
 from engine.worker.sampling.sequences import Sequence, SequenceGroup
 
 _SHORTEST_MATCH = 3
@@ -51,6 +51,7 @@ class LookupDrafter:
     """A `Drafter` that proposes the continuation of the longest match, which pays where text is copied or edited."""
 
     name = "lookup"
+    drafts_ahead = False
     cost = 0.0
 
     def __init__(self, device: Device) -> None:
@@ -61,6 +62,9 @@ class LookupDrafter:
     def observe(self, sequences: list[Sequence], batch: PackedBatch, hidden: Tensor) -> None:
         """Does nothing, because the tokens are all that it needs."""
 
+    def prepare(self, draws: UnreadDraws, depth: int) -> None:
+        """Does nothing, because it can search only for tokens that the host has read."""
+
     def offer(self, sequence: Sequence) -> Offer | None:
         group = sequence.group
         if (texts := self._texts.get(group)) is None:
@@ -69,7 +73,8 @@ class LookupDrafter:
         siblings = (
             texts.reply(each) for each in group.sequences[first : first + _MOST_SIBLINGS] if each is not sequence
         )
-        if (match := _longest_match(texts.reply(sequence), chain([texts.prompt], siblings))) is None:
+        own = texts.reply(sequence) + "".join(map(chr, sequence.read_tokens))
+        if (match := _longest_match(own, chain([texts.prompt], siblings))) is None:
             return None
         self._offered[sequence] = match.continuation
         return Offer(len(match.continuation), match.length / (match.length + _EVEN_ODDS_MATCH))

@@ -1,7 +1,8 @@
 """Runs the sampler's forward passes. It turns spans into packed batches, and hidden states into tokens."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
@@ -12,16 +13,31 @@ from torch import Tensor
 from engine.records.base import Array
 from engine.worker.batch.packed import Mode, PackedBatch, Segment, segments_of
 from engine.worker.kernels.interface import LogitProcessors
+from engine.worker.kernels.tables import cut
 from engine.worker.memory.budget import Cost
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.model.model import Model
 from engine.worker.sampling.cache_manager import CacheManager
+from engine.worker.sampling.drafter import UnreadDraws
 from engine.worker.sampling.head_runner import EagerHead, GraphedHead
 from engine.worker.sampling.passes import ForwardPass, Span
 from engine.worker.sampling.sequences import Sequence
 
 
-class LaunchedPass(NamedTuple):
+class RowInputs(NamedTuple):
+    """The input tokens of a verification's rows, which reach the host before the forward pass starts."""
+
+    on_device: Tensor
+    downloaded: Tensor
+    wait: Callable[[], None]
+
+    def read(self) -> Array:
+        self.wait()
+        return self.downloaded.numpy()
+
+
+@dataclass(frozen=True)
+class LaunchedPass:
     """A forward pass that has been launched, and the rows of it from which tokens are still to be drawn."""
 
     scheduled: ForwardPass
@@ -31,6 +47,30 @@ class LaunchedPass(NamedTuple):
     hidden: Tensor
     positions: Array
     segments: list[Segment]
+    # These are the rows' input tokens. They are given only with drafts.
+    inputs: RowInputs | None = None
+
+    @cached_property
+    def row_counts(self) -> Array:
+        """The number of rows of each sequence that draws, in order."""
+        return np.array([1 + span.draft_tokens for span in self.scheduled.spans for _ in span.sampled])
+
+    @cached_property
+    def drawing(self) -> list[Sequence]:
+        """The sequences that draw, each only once."""
+        return [sequence for span in self.scheduled.spans for sequence in span.sampled]
+
+    def read_drafts(self) -> dict[Sequence, list[int]]:
+        """Returns the sequences' drafts. It waits for their drafters, but not for the forward pass."""
+        if self.inputs is None:
+            return {}
+        by_sequence = np.split(self.inputs.read(), self.row_counts.cumsum()[:-1])
+        return {sequence: own[1:].tolist() for sequence, own in zip(self.drawing, by_sequence, strict=True)}
+
+    def unread(self, drawn: Tensor) -> UnreadDraws:
+        counts = self.row_counts
+        inputs = self.inputs.on_device if self.inputs else drawn
+        return UnreadDraws(self.drawing, counts.cumsum() - counts, counts, inputs, drawn)
 
 
 class MultiStepDecode(NamedTuple):
@@ -43,14 +83,14 @@ class MultiStepDecode(NamedTuple):
     # These two are on the host once `wait` returns. Each step has the chosen token, and then the likeliest k.
     tokens: Tensor  # [sequences, steps, 1 + k]
     logprobs: Tensor  # [sequences, steps, 1 + k]
-    # This says whether a mask changed each row's token. It is None without masks, and with them there is one step.
-    overridden: Tensor | None  # bool [sequences]
+    # This says whether a mask changed each row's token. It is None without masks.
+    overridden: Tensor | None  # bool [sequences, steps]
     # After a verification, this is the number of each sequence's steps that count: its accepted drafts and one more.
     token_counts: list[int] | None = None
 
 
 class ModelRunner:
-    """Launches a pass in two halves: `forward` runs the decoder, and `sample` or `verify` draws the tokens."""
+    """Launches a pass in two halves: `forward` runs the decoder, and `sample` draws the tokens."""
 
     def __init__(
         self,
@@ -78,26 +118,27 @@ class ModelRunner:
         sequences = [span.sequence for span in spans]
         tokens = self._tokens_with_drafts(scheduled) if scheduled.drafts else self._input_tokens(spans, in_flight)
         batch = self._pack(scheduled, tokens)
+        rows = _drawing_rows(spans, batch) if scheduled.has_prefill else None
+        inputs = None
+        if scheduled.drafts:
+            own = tokens if rows is None else tokens.index_select(0, self._upload(rows))
+            inputs = RowInputs(own, self._model.device.download(own), self._model.device.mark())
         with self._model.use_full_weights(batch.full_weights):
             hidden = self._hidden_states(sequences, batch)
-        if not scheduled.has_prefill:
+        by_row = [sequence for span in spans for sequence in span.sampled * (1 + span.draft_tokens)]
+        if rows is None:
             # A CUDA graph's next replay overwrites the hidden states.
             kept = hidden if is_alone else hidden.clone()
-            if scheduled.drafts:
-                by_row = [sequence for sequence, start, end, _ in spans for _ in range(start, end)]
-                return LaunchedPass(scheduled, batch, by_row, kept, batch.positions, list(batch.segments))
-            return LaunchedPass(scheduled, batch, sequences, kept, batch.firsts, list(batch.segments))
+            return LaunchedPass(scheduled, batch, by_row, kept, batch.positions, list(batch.segments), inputs)
 
-        for (sequence, start, end, _), row in zip(spans, batch.starts.tolist(), strict=True):
-            group = sequence.group
-            first, last = group.first_unscored, min(end, len(group.command.prompt) - 1)
+        for span, row in zip(spans, batch.starts.tolist(), strict=True):
+            group = span.sequence.group
+            first, last = group.first_unscored, min(span.end, len(group.command.prompt) - 1)
             if first < last:
-                group.unscored_hidden.append(hidden[row + first - start : row + last - start].clone())
-        sequences = [sequence for span in spans for sequence in span.sampled]
-        rows = np.repeat(batch.ends - 1, [len(span.sampled) for span in spans])
-        segments = segments_of((sequence.group.weights, 1) for sequence in sequences)
-        kept = hidden.index_select(0, self._upload(rows)) if sequences else hidden[:0]
-        return LaunchedPass(scheduled, batch, sequences, kept, batch.positions[rows], segments)
+                group.unscored_hidden.append(hidden[row + first - span.start : row + last - span.start].clone())
+        segments = segments_of((sequence.group.weights, 1) for sequence in by_row)
+        kept = hidden.index_select(0, self._upload(rows)) if by_row else hidden[:0]
+        return LaunchedPass(scheduled, batch, by_row, kept, batch.positions[rows], segments, inputs)
 
     def sample(self, launched: LaunchedPass, processors: LogitProcessors | None) -> MultiStepDecode:
         """Draws the pass's tokens, and launches its further steps.
@@ -105,15 +146,20 @@ class ModelRunner:
         Each step's tokens feed the next on the device, so the host never waits.
         """
         model = self._model
-        scheduled, batch, sequences, hidden, positions, segments = launched
+        scheduled, batch, sequences, segments = (
+            launched.scheduled,
+            launched.batch,
+            launched.sequences,
+            launched.segments,
+        )
         head: GraphedHead | EagerHead
         if self._graphed_head and self._graphed_head.accepts(sequences):
             head = self._graphed_head.start(sequences, segments)
         else:
             head = EagerHead(model, sequences, segments, processors)
         with model.use_full_weights(batch.full_weights):
-            head.move_to(positions)
-            drawn = [head.draw(hidden)]
+            head.move_to(launched.positions)
+            drawn = [head.draw(launched.hidden)]
             for _ in range(1, scheduled.steps):
                 batch = replace(batch, tokens=drawn[-1].tokens[:, 0].contiguous(), firsts=batch.firsts + 1)
                 if batch.embeddings:
@@ -125,33 +171,9 @@ class ModelRunner:
         download, last = model.device.download, drawn[-1]
         tokens = download(torch.stack([each.tokens for each in drawn], 1))
         logprobs = download(torch.stack([each.logprobs for each in drawn], 1))
-        overridden = None if last.overridden is None else download(last.overridden)
+        overridden = None if last.overridden is None else download(last.overridden[:, None])
         last_tokens = last.tokens[:, 0].contiguous()
         return MultiStepDecode(sequences, last_tokens, model.device.mark(), tokens, logprobs, overridden)
-
-    def verify(self, launched: LaunchedPass, processors: LogitProcessors | None) -> MultiStepDecode:
-        """Draws a token from every row of a pass with drafts, waits for them, and returns each span's as its steps."""
-        batch = launched.batch
-        downloaded = self._model.device.download(batch.tokens)
-        by_row = self.sample(launched, processors)
-        by_row.wait()
-        inputs, drawn = downloaded.numpy(), by_row.tokens.numpy()[:, 0]
-        # A span's last valid row is the first whose draw differs from the next row's input.
-        is_last = np.append(drawn[:-1, 0] != inputs[1:], True)
-        is_last[batch.ends - 1] = True
-        candidates = np.flatnonzero(is_last)
-        lasts = candidates[candidates.searchsorted(batch.starts)]
-        counts = lasts + 1 - batch.starts
-        rows = np.minimum(batch.starts[:, None] + np.arange(counts.max()), lasts[:, None])
-        return MultiStepDecode(
-            sequences=[span.sequence for span in launched.scheduled.spans],
-            last_tokens=torch.from_numpy(drawn[lasts, 0]),
-            wait=by_row.wait,
-            tokens=torch.from_numpy(drawn[rows]),
-            logprobs=torch.from_numpy(by_row.logprobs.numpy()[rows, 0]),
-            overridden=None if by_row.overridden is None else by_row.overridden[batch.starts],
-            token_counts=counts.tolist(),
-        )
 
     def _hidden_states(self, sequences: list[Sequence], batch: PackedBatch) -> Tensor:
         hidden = self._model.forward(batch).hidden
@@ -159,21 +181,20 @@ class ModelRunner:
         return hidden
 
     def _tokens_with_drafts(self, scheduled: ForwardPass) -> Tensor:
-        """Returns each sequence's last token followed by its draft, which the host has not seen."""
+        """Returns the spans' tokens on the device, with their drafts, which the host has not seen."""
+        known: list[int] = []
         rows: dict[Sequence, range] = {}
-        end = 0
         for span in scheduled.spans:
-            rows[span.sequence] = range(end, end + span.end - span.start)
-            end = rows[span.sequence].stop
-        known = np.zeros(end, np.int64)
-        known[[own.start for own in rows.values()]] = [sequence.last_token for sequence in rows]
-        drafted = [row for sequences, _ in scheduled.drafts for sequence in sequences for row in rows[sequence][1:]]
-        tokens, places = self._upload(np.concatenate([known, drafted])).tensor_split([end])
+            known.extend(_known_tokens(span))
+            rows[span.sequence] = range(len(known), len(known) + span.draft_tokens)
+            known += [0] * span.draft_tokens
+        drafted = [row for sequences, _ in scheduled.drafts for sequence in sequences for row in rows[sequence]]
+        tokens, places = self._upload(np.array(known + drafted, np.int64)).tensor_split([len(known)])
         return tokens.index_copy(0, places, torch.cat([draft for _, draft in scheduled.drafts]))
 
     def _input_tokens(self, spans: list[Span], in_flight: list[MultiStepDecode]) -> Tensor:
         """Returns the spans' tokens on the device. A token that the host has yet to read comes from `in_flight`."""
-        awaited = [span.sequence for span in spans if span.sequence.in_flight_tokens]
+        awaited = [span.sequence for span in spans if span.sequence.in_flight_tokens and not span.sequence.read_tokens]
         if len(in_flight) == 1 and len(awaited) == len(spans) and awaited == in_flight[0].sequences:
             return in_flight[0].last_tokens
         known = np.concatenate([_known_tokens(span) for span in spans], dtype=np.int64)
@@ -198,13 +219,53 @@ class ModelRunner:
         view.shared[1:] = np.minimum(view.shared[1:], np.minimum(firsts[1:], firsts[:-1]))
         weights = (sequence.group.weights for sequence in sequences)
         segments = segments_of(zip(weights, lengths.tolist(), strict=True))
-        mode = Mode.DECODE if scheduled.drafts or len(tokens) == len(spans) else Mode.PREFILL
+        mode = Mode.PREFILL if scheduled.has_prefill and len(tokens) > len(spans) else Mode.DECODE
         return PackedBatch(mode, tokens, lengths, firsts, segments, view, **image_inputs._asdict())
 
 
+def accepted_steps(
+    launched: LaunchedPass, by_row: MultiStepDecode, most_rows: Mapping[Sequence, int]
+) -> MultiStepDecode:
+    """Waits for the draws of a pass that may have drafts, and returns the rows that count as each sequence's steps.
+
+    A sequence in `most_rows` has had its logit processors prepared for only so many of its rows.
+    """
+    lengths = launched.row_counts
+    starts = lengths.cumsum() - lengths
+    by_row.wait()
+    drawn = by_row.tokens.numpy()[:, 0]
+    # A sequence's last valid row is the first whose draw differs from the next row's input.
+    is_last = np.ones(len(drawn), np.bool_)
+    if launched.inputs:
+        is_last[:-1] = drawn[:-1, 0] != launched.inputs.read()[1:]
+    usable = list(map(most_rows.get, launched.drawing, lengths.tolist())) if most_rows else lengths
+    is_last[starts + usable - 1] = True
+    candidates = np.flatnonzero(is_last)
+    lasts = candidates[candidates.searchsorted(starts)]
+    counts = lasts + 1 - starts
+    rows = np.minimum(starts[:, None] + np.arange(counts.max()), lasts[:, None])
+    return MultiStepDecode(
+        sequences=launched.drawing,
+        last_tokens=torch.from_numpy(drawn[lasts, 0]),
+        wait=by_row.wait,
+        tokens=torch.from_numpy(drawn[rows]),
+        logprobs=torch.from_numpy(by_row.logprobs.numpy()[rows, 0]),
+        overridden=None if by_row.overridden is None else torch.from_numpy(by_row.overridden.numpy()[rows, 0]),
+        token_counts=counts.tolist(),
+    )
+
+
+def _drawing_rows(spans: list[Span], batch: PackedBatch) -> Array:
+    """Returns the row of the batch that each draw comes from. Forks draw from the same row as their parent."""
+    depths = np.array([span.draft_tokens for span in spans])
+    owners, within = cut(np.array([len(span.sampled) for span in spans]) + depths, 1)
+    rows: Array = (batch.ends - 1 - depths)[owners] + np.minimum(within, depths[owners])
+    return rows
+
+
 def _known_tokens(span: Span) -> Array | list[int]:
-    """Returns the span's tokens, with -1 for one that is in flight."""
-    sequence, start, end, _ = span
+    """Returns the span's tokens, with -1 for one that the host has yet to read."""
+    sequence, start, end, *_ = span
     if sequence.in_flight_tokens:
-        return [-1]
+        return sequence.read_tokens[-1:] or [-1]
     return [sequence.last_token] if start == len(sequence) - 1 else sequence.all_tokens()[start:end]

@@ -2,49 +2,76 @@
 
 The head's KV slot at a position depends on the token after it, which a span's last row does not know yet. That slot is
 written with the row's own token, so that a cached page never holds leftovers, and the sequence's next span rewrites it.
+
+A draft is launched right behind the pass that it follows, before the host knows how many tokens that pass accepted.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from engine.system.toolchain import ADA
 from engine.worker.batch.packed import PackedBatch, segments_of
 from engine.worker.kernels.tables import cut
+from engine.worker.layers.head import Head
 from engine.worker.model.model import Model
 from engine.worker.model.mtp_head import MtpHead
 from engine.worker.sampling.cache_manager import CacheManager
-from engine.worker.sampling.drafter import MOST_DRAFT_TOKENS, Offer
-from engine.worker.sampling.mtp_runner import Drafting, MtpCacheWrites, MtpRunner
+from engine.worker.sampling.drafter import Offer, UnreadDraws
+from engine.worker.sampling.mtp_runner import KEPT_STATES, Drafting, MtpCacheWrites, MtpRunner
 from engine.worker.sampling.sequences import Sequence
 
 # Rates have been published for Qwen3.5's head up to this depth, and they are a little higher than this estimate.
 _OFFER = Offer(most_tokens=3, acceptance=0.8)
-# A sequence may go on from any row of a verification, whichever drafter it was for.
-_KEPT_STATES = MOST_DRAFT_TOKENS + 1
+# A copy of the output layer may take this share of the memory that the weights leave.
+_MOST_COPY_SHARE = 0.05
+
+
+def draft_output(model: Model, spare_bytes: int) -> tuple[Head, int]:
+    """Returns the output layer that the MTP head draws its drafts from, and the further memory that this takes.
+
+    Reading that layer is most of a draft's time, so a GPU that has the room and the instructions gets a copy in FP8.
+    """
+    shape = model.head.shape
+    has_fp8 = model.has_kernels and model.device.is_gpu and torch.cuda.get_device_capability() >= ADA
+    is_aligned = not any(size % 16 for size in shape)
+    if model.mtp_head and has_fp8 and is_aligned and math.prod(shape) <= spare_bytes * _MOST_COPY_SHARE:
+        return model.head.in_fp8(), math.prod(shape)
+    return model.head, 0
 
 
 class _Kept(NamedTuple):
-    """The final hidden states of a sequence's positions from `first` up to `end`, which lie from `start` on."""
+    """A sequence's slot, with the final hidden states of its positions from `first` up to `end`."""
 
-    start: int
+    slot: int
     first: int
     end: int
+
+    def state_index(self, position: int) -> int:
+        return self.slot * KEPT_STATES + position - self.first
 
 
 class MtpDrafter:
     """Implements `Drafter`. It has no drafts for a fully fine-tuned model, which the head was not made for."""
 
     name = "mtp"
+    drafts_ahead = True
 
-    def __init__(self, model: Model, head: MtpHead, cache_manager: CacheManager, max_sequences: int) -> None:
+    def __init__(
+        self, model: Model, head: MtpHead, output: Head, cache_manager: CacheManager, max_sequences: int
+    ) -> None:
         self.cost = head.cost
         self._cache_manager = cache_manager
         self._upload = model.device.upload
-        self._runner = MtpRunner(model, head, cache_manager.cache, max_sequences * _KEPT_STATES)
-        self._runner.capture(max_sequences)
+        self._runner = MtpRunner(model, head, output, cache_manager.cache, max_sequences, _OFFER.most_tokens)
+        self._runner.capture()
         self._kept: dict[Sequence, _Kept] = {}
-        self._free = list(range(0, max_sequences * _KEPT_STATES, _KEPT_STATES))
+        self._free = list(range(max_sequences))
+        # A sequence's prepared draft lies in the row of its slot.
+        self._drafts = torch.zeros(max_sequences, _OFFER.most_tokens, dtype=torch.int64, device=model.device.where)
 
     def observe(self, sequences: list[Sequence], batch: PackedBatch, hidden: Tensor) -> None:
         if batch.full_weights:
@@ -59,7 +86,7 @@ class MtpDrafter:
         token_rows = np.concatenate([np.arange(len(hidden)) + 1, batch.starts[continuing]])
         token_rows[batch.ends - 1] -= 1
 
-        counts, ends = np.minimum(lengths, _KEPT_STATES), firsts + lengths
+        counts, ends = np.minimum(lengths, KEPT_STATES), firsts + lengths
         indices = np.array(list(map(self._keep, sequences, (ends - counts).tolist(), ends.tolist())))
         owners, within = cut(counts, 1)
         stored = MtpCacheWrites(
@@ -74,39 +101,43 @@ class MtpDrafter:
         self._runner.store(hidden, batch.tokens, stored)
 
     def offer(self, sequence: Sequence) -> Offer | None:
-        position = len(sequence) - 1 + sequence.in_flight_tokens
-        return _OFFER if self._state_before(sequence, position) >= 0 else None
+        return _OFFER if sequence in self._kept else None
 
-    def propose(self, sequences: list[Sequence], depths: list[int]) -> Tensor:
-        lasts = [len(sequence) - 1 for sequence in sequences]
+    def prepare(self, draws: UnreadDraws, depth: int) -> None:
+        sequences = draws.sequences
+        kept = [self._kept[sequence] for sequence in sequences]
+        firsts = np.array([each.end for each in kept]) - draws.lengths
         drafting = Drafting(
-            # A fork's parent may have been preempted since the offer. Any state then gives a valid, if poor, draft.
-            states=np.maximum(list(map(self._state_before, sequences, lasts)), 0),
-            tokens=np.array([sequence.last_token for sequence in sequences]),
-            # A sequence that has its whole draft stays at the next position, for which it still has a page.
-            positions=np.array(lasts) - 1 + np.minimum(np.arange(max(depths))[:, None], depths),
+            draws=draws,
+            depth=depth,
+            firsts=firsts,
+            first_states=np.array(list(map(_Kept.state_index, kept, firsts.tolist()))),
             cache=self._cache_manager.view(sequences),
             segments=segments_of((sequence.group.weights, 1) for sequence in sequences),
             params=[sequence.group.command.params for sequence in sequences],
             noise_keys=np.array([sequence.noise_key for sequence in sequences]),
         )
-        drafts = self._runner.draft(drafting)
-        columns, steps = cut(np.array(depths), 1)
-        return drafts.take(self._upload(steps * len(sequences) + columns))
+        slots = self._upload(np.array([each.slot for each in kept]))
+        self._drafts[:, :depth].index_copy_(0, slots, self._runner.draft(drafting))
+
+    def propose(self, sequences: list[Sequence], depths: list[int]) -> Tensor:
+        slots = np.array([self._kept[sequence].slot for sequence in sequences])
+        owners, steps = cut(np.array(depths), 1)
+        return self._drafts.take(self._upload(slots[owners] * _OFFER.most_tokens + steps))
 
     def forget(self, sequence: Sequence) -> None:
         if kept := self._kept.pop(sequence, None):
-            self._free.append(kept.start)
+            self._free.append(kept.slot)
 
     def _state_before(self, sequence: Sequence, position: int) -> int:
         """Returns the index of the kept state before this position, or -1. A new fork can use its parent's."""
         kept, group = self._kept.get(sequence), sequence.group
         if kept is None and group.fork_parent is not None and position <= len(group.command.prompt):
             kept = self._kept.get(group.fork_parent)
-        return kept.start + position - 1 - kept.first if kept and kept.first < position <= kept.end else -1
+        return kept.state_index(position - 1) if kept and kept.first < position <= kept.end else -1
 
     def _keep(self, sequence: Sequence, first: int, end: int) -> int:
         """Notes that these positions' states replace those that the sequence had, and returns where they lie."""
-        index = self._kept[sequence].start if sequence in self._kept else self._free.pop()
-        self._kept[sequence] = _Kept(index, first, end)
-        return index
+        slot = self._kept[sequence].slot if sequence in self._kept else self._free.pop()
+        self._kept[sequence] = _Kept(slot, first, end)
+        return slot * KEPT_STATES

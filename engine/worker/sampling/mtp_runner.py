@@ -1,13 +1,16 @@
 """Launches the MTP head's two kinds of work, from CUDA graphs if the model uses them. It never waits for the device.
 
 After every forward pass, `store` writes the head's keys and values and keeps the last hidden states. `draft` starts
-from one of those states for each sequence, and feeds each step's token and hidden state to the next.
+from the last of those states that a sequence accepted, and feeds each step's token and hidden state to the next.
+
+Only the device knows which state that is, but the attention tables are written by the host. So every step of a draft
+runs the head's layer over all positions at which it could be, with the same tables, and a cursor on the device picks
+out the row that counts. The other rows cost little, because reading the weights takes most of the time.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -20,17 +23,19 @@ from engine.records.sampling import SamplingParams
 from engine.worker.batch.packed import CacheView, Mode, PackedBatch, Segment
 from engine.worker.kernels.interface import DoesNotFitGraphError, Noise, PassContext, Tables
 from engine.worker.kernels.lora import LoraBatch
-from engine.worker.kernels.tables import FreshTables, PrefixedTables, StaticTables, counted
+from engine.worker.kernels.tables import FreshTables, PrefixedTables, StaticTables, counted, cut
+from engine.worker.layers.head import Head
 from engine.worker.memory.kv_cache import KvCache
 from engine.worker.model.graphs import bucket_sizes, record_in_one_pool
 from engine.worker.model.model import Model
 from engine.worker.model.mtp_head import MtpHead
+from engine.worker.sampling.drafter import MOST_DRAFT_TOKENS, UnreadDraws
 from engine.worker.sampling.token_sampler import TokenSampler
 
 # Larger forward passes take long enough to hide the launches.
 _MOST_STORED_ROWS = 2048
-# The graphs keep their logits for good.
-_MOST_DRAFTED_ROWS = 256
+# A sequence may go on from any row of a verification, whichever drafter it was for.
+KEPT_STATES = MOST_DRAFT_TOKENS + 1
 
 
 class MtpCacheWrites(NamedTuple):
@@ -52,12 +57,13 @@ class MtpCacheWrites(NamedTuple):
 
 
 class Drafting(NamedTuple):
-    """The sequences to draft for. Each starts from a kept state and the token that follows it."""
+    """The sequences to draft for, and the draws that their drafts follow."""
 
-    states: Array
-    tokens: Array
-    # Each step has the KV slot of this position, and the noise of the next.
-    positions: Array  # [steps, sequences]
+    draws: UnreadDraws
+    depth: int
+    # Each sequence's first row of the draws has this position, and its hidden state is kept under this index.
+    firsts: Array
+    first_states: Array
     cache: CacheView
     # Their adapters count only in the output layer.
     segments: list[Segment]
@@ -65,78 +71,112 @@ class Drafting(NamedTuple):
     noise_keys: Array
 
 
-class _Draw(NamedTuple):
-    """What stays the same for all steps of one draft."""
-
-    lora: LoraBatch | None
-    token_sampler: TokenSampler
-    keys: Tensor
-
-
 class _Graphs(NamedTuple):
-    """One kind of work in buckets of sizes, with the tables and the inputs that its graphs read."""
+    """One kind of work in buckets of sizes. Without CUDA graphs it has no sizes."""
 
-    tables: StaticTables
-    hidden: Tensor
-    tokens: Tensor
     sizes: list[int]
     replays: dict[int, Callable[[], Tensor]]
 
     def bucket(self, rows: int) -> int | None:
-        return self.sizes[bisect_left(self.sizes, rows)] if rows <= self.sizes[-1] else None
+        index = bisect_left(self.sizes, rows)
+        return self.sizes[index] if index < len(self.sizes) else None
 
 
 class MtpRunner:
-    def __init__(self, model: Model, head: MtpHead, cache: KvCache, state_count: int) -> None:
-        self._model, self._head, self._cache = model, head, cache
-        self._fresh = FreshTables(model.device)
+    """Owns the head's graphs, and the buffers that pass rows from one of them to the next."""
+
+    def __init__(
+        self, model: Model, head: MtpHead, output: Head, cache: KvCache, max_sequences: int, most_depth: int
+    ) -> None:
+        self._model, self._head, self._cache, self._max_sequences = model, head, cache, max_sequences
+        self._fresh, self._static = FreshTables(model.device), StaticTables(model.device)
+        self._output = output
         self.layer_cache = cache.layers[head.spec.index]
         # Padding rows are kept in the last row, which nothing reads.
-        self._states = self._new_hidden(state_count + 1)
-        self._storing: _Graphs | None = None
-        self._drafting: _Graphs | None = None
+        self._states = self._new_hidden(max_sequences * KEPT_STATES + 1)
+        # The cursors of padding sequences move through the rows from this one on.
+        self._padding_row = max(max_sequences * (1 + most_depth), _MOST_STORED_ROWS)
+        self._inputs = self._new_hidden(self._padding_row + most_depth + 1)
+        self._outputs = torch.zeros_like(self._inputs)
+        self._tokens, self._positions = self._inputs.new_zeros(2, len(self._inputs), dtype=torch.int64)
+        self._cursors = self._tokens.new_zeros(max_sequences)
+        self._storing = self._layers = self._draws = _Graphs([], {})
 
-    def capture(self, max_sequences: int) -> None:
+    def capture(self) -> None:
         """Captures the CUDA graphs, if the model uses graphs."""
         if self._model.graphs:
+            most = self._max_sequences
             self._storing = self._capture(bucket_sizes(Mode.PREFILL, _MOST_STORED_ROWS), self._store_example)
-            sizes = bucket_sizes(Mode.DECODE, min(max_sequences, _MOST_DRAFTED_ROWS))
-            self._drafting = self._capture(sizes, self._step_example)
+            self._layers = self._capture(bucket_sizes(Mode.DECODE, 2 * most), self._layer_example)
+            # A sequence that drafts takes at least two of a pass's rows.
+            self._draws = self._capture(bucket_sizes(Mode.DECODE, most // 2), self._draw_example)
             self._cache.clear_blank_page()
 
     def store(self, hidden: Tensor, tokens: Tensor, stored: MtpCacheWrites) -> None:
         """Writes the keys and values for a forward pass that had these tokens, and keeps some of its states."""
-        graphs, slots = self._storing, len(stored.positions)
-        if graphs and (size := graphs.bucket(slots)):
-            self._store_tables(stored, size, size, graphs.tables)
-            graphs.tables.flush()
-            graphs.hidden[: len(hidden)] = hidden
-            graphs.tokens[: len(tokens)] = tokens
-            graphs.replays[size]()
+        slots = len(stored.positions)
+        if size := self._storing.bucket(slots):
+            self._store_tables(stored, size, size, self._static)
+            self._static.flush()
+            self._inputs[: len(hidden)] = hidden
+            self._tokens[: len(tokens)] = tokens
+            self._storing.replays[size]()
         else:
             self._store(hidden, tokens, *self._store_tables(stored, slots, len(hidden), self._fresh))
 
     def draft(self, drafting: Drafting) -> Tensor:
-        """Returns the draft tokens, as [steps, sequences]."""
-        graphs, count = self._drafting, len(drafting.states)
-        states, tokens = self._model.device.upload(np.stack([drafting.states, drafting.tokens]))
-        hidden = self._states.index_select(0, states)
-        drafts: Tensor = tokens.new_empty(drafting.positions.shape)
-        batch = _decode_batch(tokens, drafting.positions[0], drafting.cache)
-        if graphs and (size := graphs.bucket(count)):
-            with suppress(DoesNotFitGraphError):
-                self._draw_tables(drafting, size, graphs.tables)
-                graphs.hidden[:count], graphs.tokens[:count] = hidden, tokens
-                for step, positions in enumerate(drafting.positions):
-                    self._step_tables(replace(batch, firsts=positions), size, graphs.tables)
-                    graphs.tables.flush()
-                    drafts[step] = graphs.replays[size]()[:count]
-                return drafts
-        draw = self._draw_tables(drafting, count, self._fresh)
-        for step, positions in enumerate(drafting.positions):
-            tables = self._step_tables(replace(batch, firsts=positions), count, self._fresh)
-            drafts[step] = self._step(hidden, tokens, draw, *tables)
+        """Returns the draft tokens, as [sequences, depth]."""
+        draws, count = drafting.draws, len(drafting.firsts)
+        lengths = draws.lengths + drafting.depth - 1
+        batch = _decode_batch(self._tokens[: lengths.sum()], lengths, drafting.firsts, drafting.cache)
+        run_layer = self._launcher(self._layers, len(batch.tokens), partial(self._prepare_layer, batch))
+        prepare_draw = partial(self._prepare_draw, drafting.segments, drafting.params, drafting.noise_keys)
+        draw = self._launcher(self._draws, count, prepare_draw)
+        self._static.flush()
+        self._fill_inputs(drafting, batch)
+        drafts: Tensor = self._tokens.new_empty(count, drafting.depth)
+        for step in range(drafting.depth):
+            run_layer()
+            drafts[:, step] = draw()[:count]
         return drafts
+
+    def _launcher(
+        self, graphs: _Graphs, rows: int, prepare: Callable[[int, Tables], Callable[[], Tensor]]
+    ) -> Callable[[], Tensor]:
+        """Writes the tables for so many rows, and returns what launches the work, as a graph if it fits."""
+        if size := graphs.bucket(rows):
+            with suppress(DoesNotFitGraphError):
+                prepare(size, self._static)
+                return graphs.replays[size]
+        return prepare(rows, self._fresh)
+
+    def _fill_inputs(self, drafting: Drafting, batch: PackedBatch) -> None:
+        """Gives each row its state and its next token, and puts each cursor on its sequence's last accepted row."""
+        draws, rows, count = drafting.draws, len(batch.tokens), len(drafting.firsts)
+        # The rows beyond the draws repeat the last one, until the draft reaches them.
+        owners, within = cut(batch.lengths, 1)
+        within = np.minimum(within, draws.lengths[owners] - 1)
+        depths = np.arange(draws.lengths.max())
+        drafted = draws.starts[:, None] + np.minimum(depths, draws.lengths[:, None] - 1)
+        cursors = np.full(len(self._cursors), self._padding_row)
+        cursors[:count] = batch.starts
+        columns = (
+            drafting.first_states[owners] + within,
+            draws.starts[owners] + within,
+            batch.positions,
+            cursors,
+            drafted.ravel(),
+        )
+        uploaded = self._model.device.upload(np.concatenate(columns))
+        states, sources, positions, first_rows, checked = uploaded.split_with_sizes([len(each) for each in columns])
+        torch.index_select(self._states, 0, states, out=self._inputs[:rows])
+        torch.index_select(draws.drawn, 0, sources, out=self._tokens[:rows])
+        self._positions[:rows] = positions
+        self._cursors.copy_(first_rows)
+        if len(depths) > 1:
+            earlier, later = checked.view(count, -1)[:, :-1], checked.view(count, -1)[:, 1:]
+            is_accepted = (draws.drawn.take(earlier) == draws.inputs.take(later)) & (later > earlier)
+            self._cursors[:count] += is_accepted.cumprod(1).sum(1)
 
     def _store_tables(
         self, stored: MtpCacheWrites, size: int, hidden_rows: int, tables: Tables
@@ -166,59 +206,67 @@ class MtpRunner:
         self._head.store_kv(states, tokens.index_select(0, token_rows), positions, self.layer_cache, slots)
         return self._states.index_copy_(0, kept_states, hidden.index_select(0, kept_rows))
 
-    def _draw_tables(self, drafting: Drafting, rows: int, tables: Tables) -> _Draw:
+    def _prepare_layer(self, batch: PackedBatch, rows: int, tables: Tables) -> Callable[[], Tensor]:
+        return partial(self._run_layer, rows, self._head.context(batch, rows, tables))
+
+    def _run_layer(self, rows: int, context: PassContext) -> Tensor:
+        outputs = self._head.forward(self._inputs[:rows], self._tokens[:rows], self._positions[:rows], context)
+        return self._outputs[:rows].copy_(outputs)
+
+    def _prepare_draw(
+        self, segments: list[Segment], params: list[SamplingParams], noise_keys: Array, rows: int, tables: Tables
+    ) -> Callable[[], Tensor]:
         model, own = self._model, PrefixedTables(tables, "draw's ")
-        segments = drafting.segments
         lora = model.kernels.graphed_lora(segments, rows, own) if tables.is_static else model.head.adapters(segments)
-        params = drafting.params + drafting.params[-1:] * (rows - len(drafting.params))
-        keys = own.put("noise keys", drafting.noise_keys)[: 2 * rows].view(rows, 2)
-        return _Draw(lora, TokenSampler(model.kernels, params, own), keys)
+        params = params + params[-1:] * (rows - len(params))
+        keys = own.put("noise keys", noise_keys)[: 2 * rows].view(rows, 2)
+        return partial(self._draw, lora, TokenSampler(model.kernels, params, own), keys)
 
-    def _step_tables(self, batch: PackedBatch, rows: int, tables: Tables) -> tuple[PassContext, Tensor]:
-        return self._head.context(batch, rows, tables), tables.put("positions", batch.firsts)[:rows]
+    def _draw(self, lora: LoraBatch | None, token_sampler: TokenSampler, keys: Tensor) -> Tensor:
+        """Drafts a token at each cursor, and moves the cursor on to the next row, whose inputs it writes.
 
-    def _step(self, hidden: Tensor, tokens: Tensor, draw: _Draw, context: PassContext, positions: Tensor) -> Tensor:
-        """Drafts one token for each row, and overwrites `hidden` and `tokens` with the next step's inputs."""
-        hidden.copy_(self._head.forward(hidden, tokens, positions, context))
-        logits, _ = self._model.head.raw_logits(hidden, draw.lora)
+        After a draft's last step that row may be the next sequence's, which is then no longer read.
+        """
+        cursors = self._cursors[: len(keys)]
+        hidden = self._outputs.index_select(0, cursors)
+        logits, _ = self._output.raw_logits(hidden, lora)
         # With the noise that the model will use for this token, the two draws agree far more often than by chance.
-        return tokens.copy_(draw.token_sampler.choose(logits, Noise(draw.keys, positions + 1)))
+        tokens = token_sampler.choose(logits, Noise(keys, self._positions.take(cursors) + 1))
+        cursors += 1
+        self._inputs.index_copy_(0, cursors, hidden)
+        self._tokens.index_copy_(0, cursors, tokens)
+        return tokens
 
-    def _capture(self, sizes: list[int], example: Callable[[_Graphs, int], Callable[[], Tensor]]) -> _Graphs:
-        hidden = self._new_hidden(sizes[-1])
-        tokens = hidden.new_zeros(sizes[-1], dtype=torch.int64)
-        graphs = _Graphs(StaticTables(self._model.device), hidden, tokens, sizes, {})
-        runs = (example(graphs, size) for size in reversed(sizes))
-        graphs.replays.update(zip(reversed(sizes), record_in_one_pool(runs), strict=True))
-        return graphs
+    def _capture(self, sizes: list[int], example: Callable[[int], Callable[[], Tensor]]) -> _Graphs:
+        def flushed(size: int) -> Callable[[], Tensor]:
+            run = example(size)
+            self._static.flush()
+            return run
 
-    def _store_example(self, graphs: _Graphs, size: int) -> Callable[[], Tensor]:
+        return _Graphs(sizes, dict(zip(sizes[::-1], record_in_one_pool(map(flushed, sizes[::-1])), strict=True)))
+
+    def _store_example(self, size: int) -> Callable[[], Tensor]:
         nothing = MtpCacheWrites(*np.zeros((len(MtpCacheWrites._fields), 0), np.int64))
-        tables = self._store_tables(nothing, size, size, graphs.tables)
-        graphs.tables.flush()
-        return partial(self._store, graphs.hidden[:size], graphs.tokens[:size], *tables)
+        tables = self._store_tables(nothing, size, size, self._static)
+        return partial(self._store, self._inputs[:size], self._tokens[:size], *tables)
 
-    def _step_example(self, graphs: _Graphs, rows: int) -> Callable[[], Tensor]:
+    def _layer_example(self, rows: int) -> Callable[[], Tensor]:
         """Writes the tables for sequences at position 0 of the blank page, and returns the function to capture."""
         cache, zeros = self._cache, np.zeros(rows, np.int64)
         pages = cache.addresses(np.full((len(cache.windows), 1), cache.blank_page))
         view = CacheView(cache.layers, pages, zeros, zeros, [], [])
-        params = [SamplingParams(max_tokens=1, seed=0)]
-        drafting = Drafting(zeros, zeros, zeros[None], view, [Segment(0, rows, None)], params, np.zeros(2 * rows))
-        hidden, tokens = graphs.hidden[:rows], graphs.tokens[:rows]
-        draw = self._draw_tables(drafting, rows, graphs.tables)
-        tables = self._step_tables(_decode_batch(tokens, zeros, view), rows, graphs.tables)
-        graphs.tables.flush()
-        return partial(self._step, hidden, tokens, draw, *tables)
+        return self._prepare_layer(_decode_batch(self._tokens[:rows], zeros + 1, zeros, view), rows, self._static)
+
+    def _draw_example(self, rows: int) -> Callable[[], Tensor]:
+        params, keys = [SamplingParams(max_tokens=1, seed=0)], np.zeros(2 * rows)
+        return self._prepare_draw([Segment(0, rows, None)], params, keys, rows, self._static)
 
     def _new_hidden(self, rows: int) -> Tensor:
         device = self._model.device
         return torch.zeros(rows, self._model.config.hidden_size, dtype=device.dtype, device=device.where)
 
 
-def _decode_batch(tokens: Tensor, positions: Array, cache: CacheView) -> PackedBatch:
+def _decode_batch(tokens: Tensor, lengths: Array, firsts: Array, cache: CacheView) -> PackedBatch:
     """Returns a batch without adapters. Its sequences each read their own prompt, so one graph serves each size."""
-    unshared = cache._replace(shared=np.zeros_like(positions))
-    return PackedBatch(
-        Mode.DECODE, tokens, np.ones_like(positions), positions, [Segment(0, len(tokens), None)], unshared
-    )
+    unshared = cache._replace(shared=np.zeros_like(firsts))
+    return PackedBatch(Mode.DECODE, tokens, lengths, firsts, [Segment(0, len(tokens), None)], unshared)

@@ -23,6 +23,8 @@ class Span(NamedTuple):
     # These sequences draw their next token from the span's last row. They are its own sequence and any forks of it,
     # or none if the span only prefills.
     sampled: list[Sequence]
+    # So many of its last rows are a draft. Its sequence then draws from those rows and from the one before them.
+    draft_tokens: int = 0
 
 
 class ForwardPass(NamedTuple):
@@ -38,8 +40,8 @@ class ForwardPass(NamedTuple):
     @property
     def tokens(self) -> Counter[Account]:
         tokens = Counter[Account]()
-        for sequence, start, end, _ in self.spans:
-            tokens[sequence.group.account] += end - start
+        for span in self.spans:
+            tokens[span.sequence.group.account] += span.end - span.start
         return tokens
 
 

@@ -39,15 +39,23 @@ def next_adjustments(sequence: Sequence) -> Array:
     return table
 
 
+def processing_by_row(
+    sequences: list[Sequence], processing: Mapping[Sequence, list[Processing]]
+) -> list[Processing | None]:
+    """Returns what is done to each row, given its sequence. A sequence with a draft has several rows."""
+    remaining = {sequence: iter(rows) for sequence, rows in processing.items()}
+    return [next(remaining[sequence], None) if sequence in remaining else None for sequence in sequences]
+
+
 def upload_processors(
-    sequences: list[Sequence], processing: Mapping[Sequence, Processing], words: int, upload: Callable[[Array], Tensor]
+    by_row: list[Processing | None], words: int, upload: Callable[[Array], Tensor]
 ) -> LogitProcessors | None:
     """Returns the batch's processors on the device, after one upload, or None if it has none. A mask has `words`."""
     # The first mask serves every processed row that has none of its own.
     rows, adjustments, masks = [], [], [np.full(words, -1, np.int32)]
     end = 0
-    for sequence in sequences:
-        if (own := processing.get(sequence)) is None:
+    for own in by_row:
+        if own is None:
             rows.append((-1, 0, 0, 0))
             continue
         rows.append((0 if own.mask is None else len(masks), end, end + len(own.adjustments), 0))
@@ -59,5 +67,5 @@ def upload_processors(
         return None
     # A spare adjustment keeps the table from being empty, which would leave it without an address.
     uploaded = upload(np.concatenate([np.array(rows, np.int32).ravel(), *adjustments, np.zeros(4, np.int32), *masks]))
-    by_row, adjusted, masked = uploaded.split_with_sizes([4 * len(rows), 4 * (end + 1), words * len(masks)])
-    return LogitProcessors(by_row.view(-1, 4), adjusted.view(torch.float32).view(-1, 4), masked.view(-1, words))
+    table, adjusted, masked = uploaded.split_with_sizes([4 * len(rows), 4 * (end + 1), words * len(masks)])
+    return LogitProcessors(table.view(-1, 4), adjusted.view(torch.float32).view(-1, 4), masked.view(-1, words))

@@ -5,14 +5,17 @@ prompts. The scheduler picks the spans, the cache manager gives them pages, and 
 passes. `_append_tokens` takes the results, and `_finish` answers the request when its last sequence has stopped.
 
 On a GPU, a multi-step decode is read back only after the next one is launched, so the device never waits for this
-bookkeeping. If a sequence turns out to have stopped, or is preempted, its tokens in flight are dropped. A pass that
-verifies drafts is read back at once.
+bookkeeping. If a sequence turns out to have stopped, or is preempted, its tokens in flight are dropped.
+
+With drafts, a pass's positions depend on the result of the one before. It is scheduled ahead all the same, and only
+laying it out waits for that result. The device makes the pass's drafts meanwhile.
 """
 
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 
 import numpy as np
 import structlog
@@ -29,11 +32,12 @@ from engine.worker.model.model import Model
 from engine.worker.request import Account, Request
 from engine.worker.sampling import scoring
 from engine.worker.sampling.cache_manager import CacheManager, Fork
-from engine.worker.sampling.drafter import Drafter
+from engine.worker.sampling.draft_processors import extend_along_drafts
+from engine.worker.sampling.drafter import MOST_DRAFT_TOKENS, Drafter
 from engine.worker.sampling.masks import TokenMasks
-from engine.worker.sampling.model_runner import ModelRunner, MultiStepDecode
+from engine.worker.sampling.model_runner import LaunchedPass, ModelRunner, MultiStepDecode, accepted_steps
 from engine.worker.sampling.passes import BASE_SERIAL, ForwardPass, forward_passes
-from engine.worker.sampling.processors import Processing, next_adjustments, upload_processors
+from engine.worker.sampling.processors import Processing, next_adjustments, processing_by_row, upload_processors
 from engine.worker.sampling.scheduler import BatchScheduler
 from engine.worker.sampling.sequences import DIVERGED, Sequence, SequenceGroup
 from engine.worker.sampling.speculation import Speculator
@@ -81,10 +85,11 @@ class Sampler:
         self.groups: dict[int, SequenceGroup] = {}
         self.sampled_tokens = 0
         self._in_flight: list[MultiStepDecode] = []
+        # Each of these waits for a pass that may have drafts, and returns the tokens that count.
+        self._verifications: list[Callable[[], MultiStepDecode]] = []
         # These two describe the previous turn.
         self._ran_out_of_memory = False
         self._was_idle = False
-        self._was_prefilling = False
 
     def submit(self, request: Request, command: Sample) -> None:
         stop_tokens = self._stops.tokens_for(command.params)
@@ -130,6 +135,7 @@ class Sampler:
 
     def collect_tokens(self) -> None:
         """Waits for the decodes in flight, and appends their tokens to their sequences."""
+        self._read_verifications()
         in_flight, self._in_flight = self._in_flight, []
         for decode in in_flight:
             decode.wait()
@@ -149,12 +155,9 @@ class Sampler:
             with self._schedule.charging("scheduling", turn, tokens):
                 step = self.scheduler.schedule(token_budget, users, only, 1 if speculates else self._plan.decode_steps)
                 passes = forward_passes(step.chunks, step.decoding, step.steps, self.mixes_passes)
-                for sequence, start, end, _ in step.chunks:
-                    tokens[sequence.group.account] += end - start
-            self._was_prefilling = bool(step.chunks or step.forks)
-            if speculates and not self._was_prefilling:
-                passes = [self._with_drafts(turn, scheduled) for scheduled in passes]
-            self._run(turn, passes, step.forks)
+                for span in step.chunks:
+                    tokens[span.sequence.group.account] += span.end - span.start
+            self._run(turn, passes, step.forks, speculates)
             has_run |= bool(passes or step.forks)
             token_budget = step.budget_left
         scored = Counter[Account]()
@@ -164,16 +167,27 @@ class Sampler:
         self._was_idle = not (has_run or scored)
 
     def _prepare_to_speculate(self) -> bool:
-        """Returns whether the next step is to draft, in which case it has read the tokens in flight."""
-        prefills_again = self._was_prefilling and self.scheduler.has_prefill
-        if prefills_again or not self.speculator.is_promising(self.scheduler.decoding):
-            return False
-        self.collect_tokens()
-        return True
+        """Returns whether the next step is to draft. It appends the tokens in flight if the step needs that."""
+        decoding = self.scheduler.decoding
+        speculates = self.speculator.is_promising(decoding)
+        # If all the sequences may be finishing, another pass would likely be wasted.
+        may_end = speculates and all(each.remaining_tokens <= 1 + MOST_DRAFT_TOKENS for each in decoding)
+        if may_end or speculates != bool(self._verifications):
+            self.collect_tokens()
+        return speculates
 
-    def _with_drafts(self, turn: Turn, scheduled: ForwardPass) -> ForwardPass:
-        with self._charging("decode", turn, scheduled):
-            return self.speculator.with_drafts(scheduled)
+    def _read_verifications(self) -> None:
+        """Waits for the passes that may have drafts, and tells each sequence only which tokens it has got."""
+        verifications, self._verifications = self._verifications, []
+        for read in verifications:
+            decode = read()
+            assert decode.token_counts
+            drawn = decode.tokens[..., 0].tolist()
+            for sequence, tokens, count in zip(decode.sequences, drawn, decode.token_counts, strict=True):
+                if sequence.in_flight_tokens:
+                    sequence.in_flight_tokens, sequence.read_tokens = count, tokens[:count]
+            self.speculator.record(decode.sequences, decode.token_counts)
+            self._in_flight.append(decode)
 
     def _running_alone(self, turn: Turn, users: tuple[str, ...]) -> tuple[str, ...] | None:
         """Returns the only users whose sequences decode in this turn, or None for all users.
@@ -187,35 +201,41 @@ class Sampler:
         running = sum(count for account, count in self.scheduler.shares.running.items() if account.user in users)
         return users if running <= _FEW_SEQUENCES else None
 
-    def _run(self, turn: Turn, passes: list[ForwardPass], forks: list[Fork]) -> None:
+    def _run(self, turn: Turn, passes: list[ForwardPass], forks: list[Fork], speculates: bool) -> None:
         """Launches the passes, and reads the previous ones' tokens while the device runs these."""
         launched = []
         for scheduled in passes:
             with self._charging("prefill" if scheduled.has_prefill else "decode", turn, scheduled):
-                launched.append(self.runner.forward(scheduled, self._in_flight, is_alone=len(passes) == 1))
+                self._read_verifications()
+                drafted = self.speculator.with_drafts(scheduled) if speculates else scheduled
+                launched.append(self.runner.forward(drafted, self._in_flight, is_alone=len(passes) == 1))
             if scheduled.has_prefill:
                 groups = (span.sequence.group for span in scheduled.spans)
                 self._scorer.groups |= {group: None for group in groups if group.unscored_hidden}
         self._cache_manager.finish_prefill(forks)
 
-        processed = [sequence for each in launched for sequence in each.sequences if sequence.group.is_processed]
-        processing = self._prepare_processors(turn, processed) if processed else {}
+        drawing = [each for each in launched if each.sequences]
+        processing = self._prepare_processors(turn, drawing)
         decodes = []
-        for each in launched:
-            if each.sequences:
-                with self._charging("decode", turn, each.scheduled):
-                    processors = upload_processors(each.sequences, processing, self._masks.words, self._upload)
-                    draw = self.runner.verify if each.scheduled.drafts else self.runner.sample
-                    decodes.append(draw(each, processors))
+        for each in drawing:
+            with self._charging("decode", turn, each.scheduled):
+                by_row = processing_by_row(each.sequences, processing)
+                decodes.append(self.runner.sample(each, upload_processors(by_row, self._masks.words, self._upload)))
         self.collect_tokens()
-        self._in_flight = decodes
         for decode in decodes:
             steps = decode.tokens.shape[1]
             for sequence in decode.sequences:
                 sequence.in_flight_tokens = steps if sequence in self.scheduler.admitted else 0
-            if decode.token_counts:
-                self.speculator.record(decode.sequences, decode.token_counts)
-        if not self._plan.async_decode or any(scheduled.drafts for scheduled in passes):
+        if speculates:
+            most_rows = {sequence: len(rows) for sequence, rows in processing.items()}
+            pairs = list(zip(drawing, decodes, strict=True))
+            self._verifications = [partial(accepted_steps, each, decode, most_rows) for each, decode in pairs]
+            for each, decode in pairs:
+                with self._charging("decode", turn, each.scheduled):
+                    self.speculator.plan(each.unread(decode.last_tokens))
+        else:
+            self._in_flight = decodes
+        if not self._plan.async_decode:
             self.collect_tokens()
 
     def _charging(self, kind: str, turn: Turn, scheduled: ForwardPass) -> AbstractContextManager[None]:
@@ -223,27 +243,34 @@ class Sampler:
         is_free = not (scheduled.has_prefill or scheduled.spans[0].sequence.group.has_costly_reports)
         return self._schedule.charging(kind, turn, scheduled.tokens, owner_pays=is_free)
 
-    def _prepare_processors(self, turn: Turn, sequences: list[Sequence]) -> dict[Sequence, Processing]:
-        """Returns what is to be done to the next logits of the sequences that still run.
+    def _prepare_processors(self, turn: Turn, launched: list[LaunchedPass]) -> dict[Sequence, list[Processing]]:
+        """Returns what is to be done to each row of logits, for the sequences that have processors and still run.
 
         The device runs the forward pass meanwhile. If it then has to wait, that time is charged to these sequences'
         users by how long each one's work took, so a user with slow grammars takes part in fewer turns.
         """
+        sequences = dict.fromkeys(each for own in launched for each in own.sequences if each.group.is_processed)
+        if not sequences:
+            return {}
         self.collect_tokens()
+        drafts = {sequence: draft for each in launched for sequence, draft in each.read_drafts().items()}
         by_user = defaultdict[str, list[Sequence]](list)
         for sequence in sequences:
             if sequence in self.scheduler.admitted:
                 by_user[sequence.group.account.user].append(sequence)
-        processing = {}
+        processing: dict[Sequence, list[Processing]] = {}
         spent_s = defaultdict[Account, float](float)
         with self._schedule.charging("decode", turn, spent_s):
             for own in by_user.values():
                 started = time.perf_counter()
+                prepared = {}
                 for sequence, mask in self._masks.next_masks(own).items():
                     if not isinstance(mask, UserError):
-                        processing[sequence] = Processing(next_adjustments(sequence), mask)
+                        prepared[sequence] = [Processing(next_adjustments(sequence), mask)]
                     elif sequence.group.unfinished:
                         self._fail(sequence.group, mask)
+                extend_along_drafts(prepared, drafts, self._masks)
+                processing |= prepared
                 each_s = (time.perf_counter() - started) / len(own)
                 for sequence in own:
                     spent_s[sequence.group.account] += each_s
@@ -253,7 +280,7 @@ class Sampler:
         """Appends the decoded tokens to each sequence up to its stop, streams them, and finishes those that stopped."""
         all_tokens, all_logprobs = decode.tokens.numpy(), decode.logprobs.numpy()
         tokens, logprobs = all_tokens[..., 0].tolist(), all_logprobs[..., 0].tolist()
-        overridden = [False] * len(tokens) if decode.overridden is None else decode.overridden.tolist()
+        overridden = None if decode.overridden is None else decode.overridden.tolist()
         if decode.token_counts:
             tokens = [own[:count] for own, count in zip(tokens, decode.token_counts, strict=True)]
         longest = self._plan.longest_prompt + 1
@@ -274,12 +301,12 @@ class Sampler:
             sequence.tokens += new[:kept]
             sequence.logprobs += logprobs[row][:kept]
             if group.is_masked:
-                sequence.overridden.append(overridden[row])
+                sequence.overridden += overridden[row][:kept] if overridden else [False] * kept
             if top:
                 wanted = row, slice(kept), slice(1, top + 1)
                 sequence.top.append((all_tokens[wanted].astype(np.int32), all_logprobs[wanted].copy()))
             sequence.computed_tokens += kept
-            sequence.in_flight_tokens = 0
+            sequence.in_flight_tokens, sequence.read_tokens = 0, []
             self.sampled_tokens += kept
             if stop or not sequence.remaining_tokens or len(sequence) == longest:
                 sequence.stop_reason = "stop" if stop else "length"

@@ -4,6 +4,7 @@ A sequence's last token never counts as computed, because it is the input of the
 """
 
 from collections import Counter, deque
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -139,7 +140,7 @@ class SequenceGroup:
 
     @cached_property
     def needs_host_step(self) -> bool:
-        """Whether each of its tokens gives the host so much work that it decodes only one in a turn."""
+        """Whether each of its tokens gives the host so much work that it takes only one pass in a turn."""
         return self.is_processed or self.has_costly_reports
 
     @property
@@ -178,6 +179,9 @@ class Sequence:
         self.computed_tokens = 0
         # So many further tokens are being decoded by the device, and have not been read back yet.
         self.in_flight_tokens = 0
+        # Drafts make that number a lower bound, until their pass is read. This then has the tokens, for the next pass
+        # to be launched before they are appended.
+        self.read_tokens: list[int] = []
         # Another prompt branches off at this position, so what is needed to start there is cached. Zero means nowhere.
         self.branch_position = 0
         self.state: Tensor | None = None
@@ -186,6 +190,8 @@ class Sequence:
         # Decoding may have advanced the state to this chunk's end. In case it stopped earlier, a copy has this key.
         self.state_position = 0
         self.possible_stop: StateKey | None = None
+        # While a draft that fills a chunk is verified, this has the state's matrices from before it.
+        self.state_backup: Tensor | None = None
         # The transformers backend keeps its own cache for the sequence here.
         self.backend_cache: dict[str, Any] = {}
 
@@ -209,6 +215,13 @@ class Sequence:
 
     def all_tokens(self) -> Array:
         return np.concatenate([self.group.command.prompt, np.array(self.tokens, np.int64)])
+
+    def lookahead(self) -> "Sequence":
+        """Returns a copy whose tokens, penalties and grammar can go on without changing this sequence's."""
+        ahead = copy(self)
+        ahead.tokens, ahead.token_counts = self.tokens.copy(), self.token_counts.copy()
+        ahead.matcher = self.matcher and self.matcher.deep_copy()
+        return ahead
 
     def completion(self, start: int = 0) -> Completion:
         """Returns the result from token `start` on, which is 0 or where the latest multi-step decode began."""

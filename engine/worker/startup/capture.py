@@ -1,13 +1,15 @@
-"""Captures a model's CUDA graphs on example batches.
+"""Captures a model's CUDA graphs on example batches, and times those that decode.
 
 The examples have no adapter, and their keys and values go to a page of the cache that no sequence owns.
 """
 
+import time
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from engine.worker.batch.packed import PAGE_TOKENS, CacheView, Mode, PackedBatch, Segment
 from engine.worker.memory.kv_cache import KvCache
@@ -17,6 +19,10 @@ from engine.worker.model.model import Model
 # A larger prefill gains nothing from a graph, because its kernels take longer than launching them.
 _MOST_PREFILL_ROWS = 2048
 _SHARED_TOKENS = 1024
+_TIMED_ROWS = (8, 64, 128, 256, 512)
+# A timed span is a token and a typical draft.
+_TIMED_SPAN = 4
+_TIMED_REPEATS = 3
 
 
 def capture_sampling(model: Model, plan: MemoryPlan, cache: KvCache) -> None:
@@ -33,6 +39,27 @@ def capture_training(model: Model, plan: MemoryPlan) -> None:
         model.graphs.capture(Mode.TRAIN, plan.graph_tokens, partial(_examples, model, None, Mode.TRAIN))
 
 
+def time_decoding(model: Model, cache: KvCache) -> dict[int, float]:
+    """Returns the seconds that a forward pass with its logits takes, by its rows. It is empty without CUDA graphs."""
+    if not (model.graphs and model.device.is_gpu):
+        return {}
+    # Random tokens spread over the experts, as real ones do.
+    tokens = model.device.upload(np.random.default_rng(0).integers(model.head.vocabulary, size=max(_TIMED_ROWS)))
+    durations_s = {}
+    for rows in _TIMED_ROWS:
+        if rows <= model.graphs.most_rows(Mode.DECODE):
+            batch = _example(model, cache, Mode.DECODE, tokens[:rows], [_TIMED_SPAN] * (rows // _TIMED_SPAN), first=0)
+            # The first round is a warm-up.
+            for repeats in (1, _TIMED_REPEATS):
+                started_s = time.perf_counter()
+                for _ in range(repeats):
+                    model.head.logits(model.forward(batch).hidden, None)
+                model.device.wait()
+                durations_s[rows] = (time.perf_counter() - started_s) / repeats
+    cache.clear_blank_page()
+    return durations_s
+
+
 def _examples(model: Model, cache: KvCache | None, mode: Mode, rows: int) -> Iterator[PackedBatch]:
     """Yields a batch of `rows` tokens for each variant.
 
@@ -43,14 +70,21 @@ def _examples(model: Model, cache: KvCache | None, mode: Mode, rows: int) -> Ite
     if mode is Mode.PREFILL and model.is_recurrent:
         variants.append(([rows - 1, 1], 0))
     for spans, first in variants:
-        view = None
-        lengths = np.array(spans)
-        firsts = np.full_like(lengths, first)
-        if cache:
-            pages = cache.addresses(np.full((len(cache.windows), (first + rows) // PAGE_TOKENS + 1), cache.blank_page))
-            states = [torch.zeros(state_shape(model), device=tokens.device)] * len(lengths)
-            # Each sequence but the first shares its earlier tokens with the one before it.
-            shared = firsts.copy()
-            shared[0] = 0
-            view = CacheView(cache.layers, pages, np.zeros_like(lengths), shared, states, [])
-        yield PackedBatch(mode, tokens, lengths, firsts, [Segment(0, rows, None)], view)
+        yield _example(model, cache, mode, tokens, spans, first)
+
+
+def _example(
+    model: Model, cache: KvCache | None, mode: Mode, tokens: Tensor, spans: list[int], first: int
+) -> PackedBatch:
+    """Returns a batch with spans of these lengths, which all start at the position `first`."""
+    view, rows = None, len(tokens)
+    lengths = np.array(spans)
+    firsts = np.full_like(lengths, first)
+    if cache:
+        pages = cache.addresses(np.full((len(cache.windows), (first + rows) // PAGE_TOKENS + 1), cache.blank_page))
+        states = [torch.zeros(state_shape(model), device=tokens.device)] * len(lengths)
+        # Each sequence but the first shares its earlier tokens with the one before it.
+        shared = firsts.copy()
+        shared[0] = 0
+        view = CacheView(cache.layers, pages, np.zeros_like(lengths), shared, states, [])
+    return PackedBatch(mode, tokens, lengths, firsts, [Segment(0, rows, None)], view)

@@ -6,22 +6,26 @@ import torch
 from engine.records.errors import StartupError
 from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
+from engine.worker.batch.packed import Mode
 from engine.worker.kernels.triton import query_tiles
 from engine.worker.memory.activations import Activations
 from engine.worker.training import forward_backward
 from tests.tiny import save_tiny_model
 from tests.worker import bits
 from tests.worker.families import NATIVE
-from tests.worker.harness import Rig, backpropagate, gradient_error, sample, train
+from tests.worker.harness import Rig, backpropagate, gradient_error, record_passes, sample, train
 from tests.worker.kernels.interpreter import ON_GPU, kernel_rig
 from tests.worker.kernels.test_kernels import SHAPES
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
-def exact_rig(folder, model_type, **shape):
+def exact_rig(folder, model_type, micro_batch_tokens=128, **shape):
     model = save_tiny_model(folder / "model", model_type, **NATIVE[model_type] | shape)
-    plain, rig = Rig(model, folder / "plain"), kernel_rig(model, folder, numerics="exact", micro_batch_tokens=128)
+    plain, rig = (
+        Rig(model, folder / "plain"),
+        kernel_rig(model, folder, numerics="exact", micro_batch_tokens=micro_batch_tokens),
+    )
     rig.tenants = [plain.tenant(rank, expert_layout="shared_outer") for rank in (5, 33)]
     rig.do(*(Attach(name, spec, plain.save(name)) for name, spec in rig.tenants))
     return rig
@@ -73,6 +77,17 @@ def test_drafts_are_verified_in_the_decoding_graphs_with_the_same_bits(model_typ
     speculator = rig.worker.sampler.speculator
     assert 0 < speculator.accepted_tokens.total() < speculator.drafted_tokens.total()
     assert all(map(rig.worker.model.runs_as_graph, verified))
+
+
+def test_a_rejected_draft_that_filled_its_chunk_beside_a_prefill_leaves_the_same_bits(tmp_path):
+    rig = exact_rig(tmp_path, "qwen3_5_text", micro_batch_tokens=16, **SHAPES["qwen3_5_moe_text"])
+    commands = [sample(None, 27, max_tokens=7), sample(None, 90, max_tokens=1)]
+    batches = record_passes(rig)
+    bits.check_speculation_changes_nothing(rig, commands, quality=0.4)
+    spans = [
+        span for each in batches if each.mode is Mode.PREFILL for span in zip(each.firsts, each.lengths, strict=True)
+    ]
+    assert sum(first + length == 32 and 1 < length < 6 for first, length in spans) > 1
 
 
 def test_reading_a_shared_prompt_once_keeps_the_kernels_bits(dense, monkeypatch):

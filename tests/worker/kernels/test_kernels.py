@@ -211,7 +211,7 @@ def test_the_processing_kernel_gives_the_bits_that_torch_gives(device, monkeypat
         4: (lowered, None),
     }
     processing = {row: Processing(*each) for row, each in own.items()}
-    processors = upload_processors(list(range(5)), processing, words, device.upload)
+    processors = upload_processors(list(map(processing.get, range(5))), words, device.upload)
 
     found = TritonKernels(device, 32, exact=False).process_logits(logits, processors)
 

@@ -20,6 +20,7 @@ OPTIONS = [
     {"params": {"temperature": 0.7, "top_p": 0.8}, "is_tempered": True, "top_logprobs": 3},
     {"params": {"stop_tokens": tuple(range(8))}, "num_samples": 3},
     {"params": {"frequency_penalty": 0.5, "allowed_tokens": tuple(range(100))}},
+    {"params": {"repetition_penalty": 1.3, "min_tokens": 20, "stop_tokens": tuple(range(30)), "logit_bias": ((9, 2),)}},
     {"params": {"top_k": 5}, "num_samples": 2, "stream": True},
 ]
 
@@ -51,6 +52,7 @@ def run_with_preemptions(rig, commands, rng, user):
 def test_drafts_of_any_quality_change_no_reply_and_no_later_turn(family, tmp_path):
     plan = LIKE_A_GPU if family.startswith("qwen") else None
     rig = Rig(save_family(tmp_path / "model", family), tmp_path, plan, micro_batch_tokens=48)
+    rig.worker.sampler.mixes_passes = plan is not None
     rng, versions = np.random.default_rng(0), [None, rig.publish(*rig.tenant())]
     commands = [
         sample(versions[index % 2], int(rng.integers(1, 70)), max_tokens=int(rng.integers(30, 45)), **options)
@@ -71,7 +73,8 @@ def test_drafts_of_any_quality_change_no_reply_and_no_later_turn(family, tmp_pat
     speculator = rig.worker.sampler.speculator
     for qualities in ([0.0], [1.0], [0.5, 0.9]):
         user = str(qualities)
-        with drafting(rig, *(ScriptedDrafter(rig, commands, expected, each, str(each)) for each in qualities)):
+        drafters = [ScriptedDrafter(rig, commands, expected, each, str(each), each != 0.9) for each in qualities]
+        with drafting(rig, *drafters):
             check_alike(run_with_preemptions(rig, commands, rng, user), expected)
         with drafting(rig):
             continued = rig.run(*later, user=user)
@@ -81,25 +84,42 @@ def test_drafts_of_any_quality_change_no_reply_and_no_later_turn(family, tmp_pat
         speculator.accepted_tokens[name] / speculator.drafted_tokens[name] for name in ("0.0", "0.5", "0.9", "1.0")
     ]
     assert rates == sorted(set(rates))
-    assert rig.holds_no_pages and not speculator._records
+    assert rig.holds_no_pages and not speculator._records and not rig.worker.cache.states.running
+
+
+@pytest.mark.parametrize("quality", [0.0, 0.7, 1.0])
+def test_drafts_beside_prefills_keep_to_a_grammar(tiny_model, tmp_path, quality):
+    rig = Rig(tiny_model, tmp_path, LIKE_A_GPU, micro_batch_tokens=32)
+    rig.worker.sampler.mixes_passes = True
+    strict = {"grammar": 'start: /[0-9]{12}/ "!" /[a-z]{9}/', "stop_at_eos": True, "presence_penalty": 1.0}
+    commands = [sample(None, 5, max_tokens=30, params=strict, num_samples=2), sample(None, 200, num_samples=2)]
+    with drafting(rig):
+        expected = rig.run(*commands)
+    batches, speculator = record_passes(rig), rig.worker.sampler.speculator
+    with drafting(rig, ScriptedDrafter(rig, commands, expected, quality), least_depth=3):
+        check_alike(rig.run(*commands, user="without a cache"), expected)
+    assert any(batch.mode is Mode.PREFILL and {4, 32} <= set(batch.lengths) for batch in batches)
+    assert (speculator.accepted_tokens["scripted"] > 20) == (quality > 0)
 
 
 @pytest.mark.parametrize(("quality", "most_verifications", "most_passes"), [(0.0, 8, 200), (1.0, 16, 20)])
 def test_depth_follows_the_measured_acceptance(tiny_model, tmp_path, quality, most_verifications, most_passes):
     rig, command = Rig(tiny_model, tmp_path, LIKE_A_GPU, speculation="off"), sample(None, 5, max_tokens=200)
     expected, batches = rig.run(command), record_passes(rig)
-    rig.worker.sampler.speculator.drafters = [ScriptedDrafter(rig, [command], expected, quality)]
+    rig.worker.sampler.speculator.calibrate({8: 0.004, 128: 0.008})
+    rig.worker.sampler.speculator.drafters = [ScriptedDrafter(rig, [command], expected, quality, "own", False)]
     check_alike(rig.run(command), expected)
     verified = [batch for batch in batches if batch.mode is Mode.DECODE and batch.lengths.max() > 1]
     assert 0 < len(verified) <= most_verifications and len(batches) <= most_passes
 
 
 def test_depth_falls_to_none_as_the_batch_grows():
+    costs = PassCosts.measured({8: 0.007, 64: 0.05, 128: 0.01, 512: 0.04}, state_share=0.0)
+    assert costs.times[1] == costs.times[2], "a disturbed timing is left out"
+
     def depth(sequences):
         ones = np.ones(sequences, np.int64)
-        return best_depths(0.7 * ones, 15 * ones, 0.05 * ones, sequences, 512 - sequences, PassCosts(1 / 128, 0.1, 0))[
-            0
-        ]
+        return best_depths(0.7 * ones, 15 * ones, 0.05 * ones, sequences, 512 - sequences, costs)[0]
 
     assert depth(1) > depth(64) > depth(400) == 0
 
