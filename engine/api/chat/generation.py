@@ -1,8 +1,8 @@
 """Runs a request's samples inside its HTTP response, so that they live exactly as long as its connection."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import anyio
 import msgspec
@@ -15,6 +15,17 @@ from engine.records.errors import WarmloopError
 from engine.records.sampling import Progress, Sample, Samples
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+# Replies of up to this many tokens in all are read in less time than it takes to hand them to a thread.
+_SHORT_REPLIES = 256
+
+_Result = TypeVar("_Result")
+
+
+async def read_replies(read: Callable[[], _Result], result: Samples) -> _Result:
+    """Runs work that decodes and parses the result's replies, in a thread if it would hold up other requests."""
+    if sum(len(completion.tokens) for completion in result.completions) <= _SHORT_REPLIES and result.scores is None:
+        return read()
+    return await anyio.to_thread.run_sync(read)
 
 
 def event_bytes(data: object, name: str | None = None) -> bytes:

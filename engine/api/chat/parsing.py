@@ -1,9 +1,9 @@
 """Splits a chat reply into reasoning, content and tool calls.
 
-A whole reply and a stream are fed the same pieces one by one, so they agree.
+A whole reply and a stream agree, because their pieces are fed one by one wherever the cuts between them could matter.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,6 +14,9 @@ from engine.api.chat.parts import Collector, Ending, Parts
 from engine.api.chat.tag_reader import TagReader
 from engine.api.chat.text import Piece
 from engine.records.errors import UserError
+
+# So many pieces in a row are read at once if they have no marker.
+_RUN_PIECES = 32
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class ReplyPlan:
 
 
 class _Reader(Protocol):
+    def is_plain(self, text: str) -> bool: ...
+
     def feed(self, text: str) -> None: ...
 
     def finish(self, ending: Ending) -> None: ...
@@ -51,16 +56,27 @@ class ReplyParser:
     def call_count(self) -> int:
         return self._collector.call_count
 
-    def add(self, pieces: Iterable[Piece], ending: Ending | None) -> Parts:
+    def add(self, pieces: Sequence[Piece], ending: Ending | None) -> Parts:
         """Returns what the reply has gained. `ending` comes with its last pieces."""
-        for text, is_special in pieces:
-            if is_special and self._skip_special_tokens:
-                self._collector.hidden.add(text)
-            self._reader.feed(text)
+        for start in range(0, len(pieces), _RUN_PIECES):
+            self._feed(pieces[start : start + _RUN_PIECES])
         if ending is not None:
             self._reader.finish(ending)
             self._collector.finish(ending)
         return self._collector.take()
+
+    def _feed(self, run: Sequence[Piece]) -> None:
+        texts, are_special = zip(*run, strict=True)
+        whole = "".join(texts)
+        # Plain tokens may spell a hidden one between them, and are shown all the same.
+        could_hide = any(are_special) or any(special in whole for special in self._collector.hidden)
+        if len(run) > 1 and not could_hide and self._reader.is_plain(whole):
+            self._reader.feed(whole)
+            return
+        for text, is_special in run:
+            if is_special and self._skip_special_tokens:
+                self._collector.hidden.add(text)
+            self._reader.feed(text)
 
     def _new_reader(self, plan: ReplyPlan) -> _Reader:
         form, expected = plan.format, plan.expected

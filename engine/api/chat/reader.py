@@ -63,6 +63,13 @@ class Reader(ABC):
         if self._follows_marker(reply_start):
             collector.add_marker()
 
+    def is_plain(self, text: str) -> bool:
+        """Returns whether the text would be passed on as it is, however it were cut into pieces."""
+        if self._call or self._buffer or self._expected.json_schema is not None:
+            return False
+        found = (_compiled(each.pattern).search(text, partial=True, concurrent=False) for each in self._markers())
+        return not any(each and each[0] for each in found)
+
     def feed(self, text: str) -> None:
         self._buffer += text
         if self._call is None or (">" in text and self._attempts < _MOST_ATTEMPTS and self._may_end(self._call, text)):

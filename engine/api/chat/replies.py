@@ -3,12 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import anyio
-
 from engine.api.chat.callers import PreparedCall
-from engine.api.chat.generation import Generation
+from engine.api.chat.generation import Generation, read_replies
 from engine.api.chat.parsing import ReplyParser
 from engine.api.chat.parts import Ending, Parts
 from engine.api.chat.text import TextStream
@@ -112,7 +111,7 @@ class ReplyWriter(ABC):
         return b"".join([*opening, *self.gained_events(self._decoder.add(progress.gained))])
 
     async def whole(self, results: Sequence[Samples]) -> dict[str, Any]:
-        await anyio.to_thread.run_sync(self._decoder.add, results[0].completions[0])
+        await read_replies(partial(self._decoder.add, results[0].completions[0]), results[0])
         return self.body(await self._finish(results[0]))
 
     async def closing(self, results: Sequence[Samples]) -> bytes:

@@ -37,6 +37,10 @@ class TemplateReader:
         if events and events[-1]["type"] != "region_chunk" and events[-1]["field"] != "content":
             collector.add_marker()
 
+    def is_plain(self, text: str) -> bool:
+        """Only transformers' parser knows the markers, so no text is taken to be free of them."""
+        return False
+
     def feed(self, text: str) -> None:
         if self._is_verbatim:
             self._out.add_text("content", text)

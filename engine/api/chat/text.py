@@ -16,6 +16,9 @@ class Piece(NamedTuple):
     is_special: bool = False
 
 
+_NOTHING = Piece("")
+
+
 def joined(pieces: Iterable[Piece], *, skip_special_tokens: bool) -> str:
     return "".join(piece.text for piece in pieces if not (skip_special_tokens and piece.is_special))
 
@@ -28,18 +31,25 @@ class Detokenizer:
         self._skip_special_tokens = skip_special_tokens
         self._decoder = _Decoder("replace")
         self._decoder.decode(b"".join(map(tokenizer.bytes_of, prompt[-_LONGEST_CHARACTER:])))
+        self._is_within_character = bool(self._decoder.getstate()[0])
         self._length = 0
         # Each token has the offset of the character that it starts in.
         self.offsets: list[int] = []
 
     def add(self, token: int) -> tuple[Piece, Piece]:
         """Returns the replacement for any character that the token shows to be broken, and the token's own text."""
-        data = self._tokenizer.bytes_of(token)
         is_special = token in self._tokenizer.special_ids
+        if not self._is_within_character and (text := self._tokenizer.text_of(token)):
+            # Nearly all tokens are whole characters, and need no decoder.
+            self.offsets.append(self._length)
+            return _NOTHING, self._counted(text, is_special)
+        data = self._tokenizer.bytes_of(token)
         continues_character = not data or data[0] >> 6 == 0b10
-        broken = Piece("") if continues_character else self.flush()
+        broken = _NOTHING if continues_character else self.flush()
         self.offsets.append(self._length)
-        return broken, self._counted(self._decoder.decode(data), is_special)
+        own = self._counted(self._decoder.decode(data), is_special)
+        self._is_within_character = bool(self._decoder.getstate()[0])
+        return broken, own
 
     def flush(self) -> Piece:
         return self._counted(self._decoder.decode(b"", final=True), False)
@@ -133,7 +143,8 @@ class TextStream:
         pieces = []
         for count, token in enumerate(tokens, 1):
             broken, own = self._detokenizer.add(token)
-            pieces += self._cut.add(broken)
+            if broken.text:
+                pieces += self._cut.add(broken)
             # A last token that completes no stop string is a stop token.
             is_stop_token = stop_reason == "stop" and count == len(tokens) and not self._cut.is_completed_by(own)
             if self._include_stop or not is_stop_token:

@@ -50,7 +50,7 @@ class Truncation(NamedTuple):
 
 class Prompt(NamedTuple):
     ids: Sequence[int]
-    # This is the text as the client wrote it, if the ids cover all of it.
+    # This is the text as the client wrote it, if offsets were asked for and the ids cover all of it.
     text: str | None = None
     # These are the tokens' offsets in `text`.
     offsets: list[int] | None = None
@@ -68,19 +68,29 @@ class Tokenizer:
         self.special_ids = frozenset(token for token, described in added.items() if described.special)
         decode = partial(self.decode, skip_special_tokens=False)
         self.bytes_of = cache(partial(token_bytes, decode, self._tokenizer.id_to_token))
+        self.text_of = cache(self._text_of)
 
     def prompt(
-        self, given: str | list[int], context_length: int, truncation: Truncation | None, *, add_special_tokens: bool
+        self,
+        given: str | list[int],
+        context_length: int,
+        truncation: Truncation | None,
+        *,
+        add_special_tokens: bool,
+        with_offsets: bool = False,
     ) -> Prompt:
         if not isinstance(given, str):
             return Prompt(given[truncation.keeps()] if truncation else given)
         text = given[truncation.keeps(_MAX_CHARACTERS_PER_TOKEN)] if truncation else given
         if len(text) > _MAX_CHARACTERS_PER_TOKEN * context_length:
             raise ContextLengthError(f"the prompt has {len(text):,} characters, which is too many", context_length)
-        # Unlike `encode`, the batch form lets other threads run.
-        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        # Unlike `encode`, the batch forms let other threads run.
+        encode = self._tokenizer.encode_batch if with_offsets else self._tokenizer.encode_batch_fast
+        [encoding] = encode([text], add_special_tokens=add_special_tokens)
         if truncation and (len(encoding.ids) > truncation.length or text != given):
             return Prompt(encoding.ids[truncation.keeps()])
+        if not with_offsets:
+            return Prompt(encoding.ids)
         offsets = []
         reached = 0
         for start, end in encoding.offsets:
@@ -96,3 +106,10 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         text: str = self._tokenizer.decode(list(ids), skip_special_tokens)
         return text
+
+    def _text_of(self, token: int) -> str:
+        """Returns the token's text if it consists of whole characters, and otherwise an empty string."""
+        try:
+            return self.bytes_of(token).decode()
+        except UnicodeDecodeError:
+            return ""

@@ -2,16 +2,19 @@
 
 import json
 import uuid
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from engine.api.chat.callers import PreparedCall
 from engine.api.chat.conversation import ToolCall
+from engine.api.chat.generation import read_replies
 from engine.api.chat.parsing import ReplyParser
 from engine.api.chat.replies import ending_of
 from engine.api.chat.text import Piece
 from engine.api.openai.chat_request import ChatRequest
 from engine.api.openai.replies import Choice, Replies, scored
-from engine.records.sampling import Completion, PromptScores
+from engine.records.sampling import Completion, PromptScores, Samples
 
 
 class ChatReplies(Replies[ChatRequest]):
@@ -23,6 +26,12 @@ class ChatReplies(Replies[ChatRequest]):
         super().__init__(request, [prepared.prompt], [prepared.sample], prepared.tokenizer)
         self._prepared = prepared
         self._parsers: dict[int, ReplyParser] = {}
+
+    async def whole(self, results: Sequence[Samples]) -> dict[str, Any]:
+        if self._request.top or self._request.return_prompt_text:
+            # These make even a short reply large.
+            return await super().whole(results)
+        return await read_replies(partial(self._whole, results), results[0])
 
     def _opening(self, scores: PromptScores | None) -> dict[str, Any]:
         text = {"prompt_text": self._prepared.prompt_text()} if self._request.return_prompt_text else {}

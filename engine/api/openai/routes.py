@@ -1,6 +1,7 @@
 """The routes for completions and chat. A model is a base model's name or a checkpoint's tinker:// path."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import anyio
 from fastapi import APIRouter, Request, Response
@@ -33,9 +34,8 @@ async def complete(request: Request, caller: Calling) -> Response:
     def prepare() -> tuple[CompletionReplies, Iterator[Grammar]]:
         tokenizer = chat_format_of(model).tokenizer
         truncation, adds_special = sampling.truncation(model), body.add_special_tokens is not False
-        prompts = [
-            tokenizer.prompt(one, model.context_length, truncation, add_special_tokens=adds_special) for one in given
-        ]
+        tokenize = partial(tokenizer.prompt, add_special_tokens=adds_special, with_offsets=bool(body.echo))
+        prompts = [tokenize(one, model.context_length, truncation) for one in given]
         grammars = json_grammars(body.json_schema or {}, "response_format")
         return CompletionReplies(body, prompts, sampling.samples(prompts, model), tokenizer), grammars
 

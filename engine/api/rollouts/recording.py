@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-import anyio
 import msgspec
 import numpy as np
 import xxhash
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from engine.api.chat.callers import PreparedCall
 from engine.api.chat.conversation import Message
+from engine.api.chat.generation import read_replies
 from engine.api.chat.jinja import template_message
 from engine.api.chat.parts import Ending
 from engine.api.chat.replies import ReplyDecoder
@@ -24,9 +25,6 @@ from engine.records.sampling import Completion, Progress, Sample, Samples
 from engine.scheduling.sampling.rollouts import no_such_rollout
 from engine.store.rollouts import Rollout, StoredCall
 from engine.store.sessions import direct_session
-
-# A reply of up to this many tokens is parsed in less time than it takes to hand it to a thread.
-_SHORT_REPLY = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,10 +73,7 @@ class Recorder:
             params = replace(sample.params, seed=_seed_of_attempt(sample.params.seed, attempt))
             sample = replace(sample, params=params, is_recorded=self._rollout.record_stability_info)
             result = await self._prepared.run(sample, hold_back_last if on_progress else None)
-            if sum(len(completion.tokens) for completion in result.completions) <= _SHORT_REPLY:
-                replies = self._replies(result)
-            else:
-                replies = await anyio.to_thread.run_sync(self._replies, result)
+            replies = await read_replies(partial(self._replies, result), result)
             self._record(result, replies, attempt)
         await self._store.database.durable()
         for progress in last:

@@ -1,4 +1,5 @@
 import json
+import random
 import re
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from engine.api.chat.expected import Expected
 from engine.api.chat.formats import ReplyFormat
 from engine.api.chat.parsing import ReplyParser, ReplyPlan
+from engine.api.chat.parts import Parts
 from engine.api.chat.text import Piece
 from engine.records.errors import UserError
 from tests.api.chat.replies import QUESTION, parse, plan_for, render, tool
@@ -264,6 +266,24 @@ def test_a_stream_gives_out_text_and_calls_as_soon_as_they_are_whole():
     parts = [parser.add([Piece(text)], None) for text in texts]
     assert [part.reasoning + part.content for part in parts] == [texts[0], "", "Wait.", "", ""]
     assert len(parts[-1].tool_calls) == 1
+
+
+@pytest.mark.parametrize(("name", "call"), [("qwen3", CALL), ("qwen3_8", XML_CALL), ("gptoss", HARMONY_CALL)])
+def test_a_long_reply_that_is_read_in_runs_of_pieces_agrees_with_its_stream(name, call):
+    plan, dice = plan_for(name, TOOLS), random.Random(0)
+    inserts = ["<think>", "</think>", "<|im_end|>", "`", "<", " to=", ANALYSIS, call, call[:20]]
+    for _ in range(30):
+        text = "".join("".join(dice.choices("ab \n", k=dice.randrange(80))) + dice.choice(inserts) for _ in range(6))
+        # A special token is either one piece, or is spelled by plain characters.
+        texts = re.findall(dice.choice([r"<\|\w+\|>|.", "."]), text + "<|im_end|> end", re.DOTALL)
+        pieces = [Piece("<|im_end|>", True), *(Piece(each, len(each) > 1) for each in texts)]
+        whole, stream = (ReplyParser(plan, skip_special_tokens=True) for _ in range(2))
+        parts = [*(stream.add([piece], None) for piece in pieces), stream.add([], "stop_token")]
+        assert whole.add(pieces, "stop_token") == Parts(
+            "".join(part.content for part in parts),
+            "".join(part.reasoning for part in parts),
+            [call for part in parts for call in part.tool_calls],
+        )
 
 
 def test_the_request_says_what_is_parsed():

@@ -40,7 +40,7 @@ def tokenizer(request):
 
 
 def encoded(tokenizer, text):
-    return tokenizer.prompt(text, 1000, None, add_special_tokens=True)
+    return tokenizer.prompt(text, 1000, None, add_special_tokens=True, with_offsets=True)
 
 
 def continuation(tokenizer, text):
