@@ -33,9 +33,12 @@ from engine.worker.kernels.triton.convolution import (
     sigmoid,
     sums_of_squares,
 )
-from engine.worker.kernels.triton.launch import await_inputs, launch_next, launched_early
+from engine.worker.kernels.triton.launch import await_inputs, launch_next, launched_early, prefetch_run, prefetch_tile
 from engine.worker.kernels.triton.recurrence import chunk_decays, softplus
 from engine.worker.kernels.triton.rows import zeros
+
+# A scan's chunks follow one another, so it fetches their inputs into the L2 cache this many chunks early.
+_CHUNKS_AHEAD = tl.constexpr(2)
 
 
 @triton.jit
@@ -51,6 +54,19 @@ def _queries_and_keys(own_mixed: tl.tensor, head: tl.tensor, real: tl.tensor, SH
 
 
 @triton.jit
+def _prefetch_chunk(
+    mixed: tl.tensor, gates: tl.tensor, squares: tl.tensor, index: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr
+) -> None:
+    """Fetches what both scans read of a chunk into the L2 cache: one head's q, k, gates, T and P."""
+    queries = _rows_of(mixed, index, SHAPE) + head // SHAPE.group * SHAPE.size
+    prefetch_tile(queries, SHAPE.conv_width, CHUNK, CHUNK, SHAPE.size)
+    prefetch_tile(queries + SHAPE.key_heads * SHAPE.size, SHAPE.conv_width, CHUNK, CHUNK, SHAPE.size)
+    own = index * SHAPE.value_heads + head
+    prefetch_run(squares + own * 2 * CHUNK * CHUNK, 2 * CHUNK * CHUNK)
+    prefetch_run(gates + own * 2 * CHUNK, 2 * CHUNK)
+
+
+@triton.jit
 def _gates(gates: tl.tensor, own: tl.tensor) -> tuple:
     """Returns a chunk's g, the last value of g, and beta."""
     row = gates + own * 2 * CHUNK
@@ -59,11 +75,18 @@ def _gates(gates: tl.tensor, own: tl.tensor) -> tuple:
 
 
 @triton.jit
+def _add_and_keep(total: tl.tensor, _earlier: tl.tensor, value: tl.tensor, own: tl.tensor) -> tuple:
+    return total + value, own
+
+
+@triton.jit
 def gates_from(b: tl.tensor, a: tl.tensor, real: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor) -> tuple:
     """Returns g and beta from a chunk's inputs b and a, and its head's two parameters."""
     dt = softplus(a.to(tl.float32) + dt_bias.to(tl.float32))
-    g = tl.cumsum(tl.where(real, -tl.exp(a_log.to(tl.float32)) * dt, 0.0), 0)
-    return g, tl.where(real, sigmoid(b.to(tl.float32)), 0.0)
+    log_decays = tl.where(real, -tl.exp(a_log.to(tl.float32)) * dt, 0.0)
+    beta = tl.where(real, sigmoid(b.to(tl.float32)), 0.0)
+    # The scan leaves beta as it is. Without it, Triton would load b and compute beta again for each of its uses.
+    return tl.associative_scan((log_decays, beta), 0, _add_and_keep)
 
 
 @triton.jit
@@ -211,8 +234,13 @@ def scan(
         target = span_target(span)
         state = load_state(source + state_offset, offsets, source != 0, SHAPE)
         first = span_first_chunk(span)
-        for ahead in range(span_chunks_end(span) - first):
+        end = span_chunks_end(span)
+        for ahead in range(end - first):
             index = first + ahead
+            later = tl.minimum(index + _CHUNKS_AHEAD, end - 1)
+            _prefetch_chunk(mixed, gates, squares, later, head, SHAPE)
+            later_v = _rows_of(mixed, later, SHAPE) + (2 * SHAPE.key_heads + head) * SHAPE.size
+            prefetch_tile(later_v, SHAPE.conv_width, CHUNK, CHUNK, SHAPE.size)
             chunk = chunks + 1 + index * CHUNK_FIELDS
             own = index * SHAPE.value_heads + head
             own_mixed = _rows_of(mixed, index, SHAPE)
@@ -267,8 +295,14 @@ def scan_backward(
         for child in range(span_first_child(span), span_children_end(span)):
             d_state += tl.load(_gradient_pointers(tl.load(children + child), values, SHAPE))
         end = span_chunks_end(span)
-        for behind in range(end - span_first_chunk(span)):
+        first = span_first_chunk(span)
+        for behind in range(end - first):
             index = end - 1 - behind
+            earlier = tl.maximum(index - _CHUNKS_AHEAD, first)
+            _prefetch_chunk(mixed, gates, squares, earlier, head, SHAPE)
+            earlier_row = chunk_row(chunks + 1 + first * CHUNK_FIELDS) + (earlier - first) * CHUNK
+            earlier_d_out = d_out + earlier_row * width + tl.program_id(0) * BLOCK
+            prefetch_tile(earlier_d_out, width, tl.where(index > first, CHUNK, 0), CHUNK, BLOCK)
             chunk = chunks + 1 + index * CHUNK_FIELDS
             own = index * SHAPE.value_heads + head
             real = tokens < chunk_length(chunk)
@@ -316,6 +350,9 @@ def chunk_backward(
     index, head = chunk_and_head(SHAPE.value_heads)
     index = index.to(tl.int64)
     if index < tl.load(chunks):
+        matrix = (index * SHAPE.value_heads + head) * SHAPE.size * SHAPE.size
+        prefetch_run(states + matrix, SHAPE.size * SHAPE.size)
+        prefetch_run(d_states + matrix, SHAPE.size * SHAPE.size)
         chunk = chunks + 1 + index * CHUNK_FIELDS
         tokens = tl.arange(0, CHUNK)
         width = SHAPE.value_heads * SHAPE.size

@@ -41,7 +41,7 @@ from engine.worker.kernels.triton.launch import await_inputs, launched_early
 # The convolution and the norm work on this many rows at once, which is one for each warp.
 _ROWS = tl.constexpr(4)
 # The next state is computed for this many keys at a time, so that it fits in the registers.
-_KEY_BLOCK = tl.constexpr(32)
+_KEY_BLOCK = tl.constexpr(64)
 
 
 @launched_early
@@ -82,8 +82,7 @@ def _convolve(
 ) -> None:
     """Adds this head's new q, k and v to the open chunk, and their inputs to the ring buffer.
 
-    The value heads that share a key head all store the same q and k, so none has to wait for another. The
-    ring buffer's older rows come from an earlier forward pass, so they are read before the previous kernel has ended.
+    The value heads that share a key head all store the same q and k, so none has to wait for another.
     """
     dtype: tl.constexpr = projected.dtype.element_ty
     parts = tl.arange(0, _ROWS)[:, None]
@@ -95,20 +94,21 @@ def _convolve(
     own_mixed = open_chunk(chunk, ring_offset, dtype, SHAPE)
     fields = input_fields(chunk)
     row, first_new, length, _position, _earlier = fields
-    filters = load_filters(weight, None, columns, SHAPE)
     window = load_inputs(projected, fields, first_new + 1 - SHAPE.taps, columns, ring_offset, SHAPE, SHAPE.taps - 1)
+    filters = load_filters(weight, None, columns, SHAPE)
     await_inputs()
     for token in range(first_new, length):
         new = projected + (row + token) * SHAPE.width
         ring = ring_rows(fields, token, ring_offset, dtype, SHAPE)
         inputs = window
         inputs += (tl.load(new + columns),)
-        tl.store(ring + b_and_a, tl.load(new + b_and_a))
+        scalars = tl.load(new + b_and_a)
         total = sum_over_taps(inputs, filters, 0, SHAPE)
         values = total * sigmoid(total)
         values = tl.where(parts < 2, normalized(values, heads, SHAPE), values)
         tl.store(ring + columns, inputs[SHAPE.taps - 1], parts < 3)
         tl.store(own_mixed + token * SHAPE.conv_width + columns, values, parts < 3)
+        tl.store(ring + b_and_a, scalars)
         window = inputs[1:]
 
 
@@ -145,13 +145,14 @@ def _recur(
     keys = queries + SHAPE.key_heads * SHAPE.size
     q = tl.load(queries + within[None, :], is_new[:, None], 0.0)
     k = tl.load(keys + within[None, :], real[:, None], 0.0)
-    v = tl.load(own_mixed + (tokens[None, :] + 1) * SHAPE.conv_width - width + values, real[None, :], 0.0)
     g, beta = gates_from(b, a, real, a_log, dt_bias)
     inverse, scores = squares_from(q, k, g, beta, length)
 
+    # Loaded any earlier, v would push other values out of the registers.
+    v = tl.load(own_mixed + (tokens[None, :] + 1) * SHAPE.conv_width - width + values, real[None, :], 0.0)
     if dtype == tl.bfloat16:
         high, _low = state_halves(address, values * SHAPE.size + within[None, :], SHAPE)
-        rounded = tl.load(high.to(tl.pointer_type(tl.bfloat16)), has_state, 0.0)
+        rounded = tl.load(high.to(tl.pointer_type(tl.bfloat16)), has_state, 0.0, cache_modifier=".cg")
     else:
         rounded = load_state(address, values * SHAPE.size + within[None, :], has_state, SHAPE)
     u, result = updates_and_outputs(rounded, q, k, v, g, beta, tl.trans(inverse), tl.trans(scores))

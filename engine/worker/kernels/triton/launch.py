@@ -1,8 +1,9 @@
 """Programmatic dependent launch: from Hopper on, a kernel starts while those before it still run.
 
 A decoding step is hundreds of kernels of a few microseconds each, so the gaps between them count. Until it has called
-`await_inputs`, a kernel writes nothing and reads only weights and tables. Those are safe to read, because their last
-change is always followed by a copy or by one of torch's kernels, and these wait for everything before them.
+`await_inputs`, a kernel writes nothing and reads only weights, tables and what earlier forward passes have left. Those
+are safe to read, because their last change is always followed by a copy or by one of torch's kernels, and these wait
+for everything before them.
 `shrink_overlapped` is the one exception, and its docstring says why it is safe.
 """
 
@@ -20,6 +21,13 @@ _IS_HOPPER = tl.constexpr(IS_HOPPER)
 _LINE_BYTES = tl.constexpr(128)
 _THREADS = tl.constexpr(128)
 _PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }")
+_PREFETCH_RUN = tl.constexpr("""{
+    .reg .pred p;
+    mov.u32 $0, %tid.x;
+    setp.eq.u32 p, $0, 0;
+    setp.ne.and.u32 p, $2, 0, p;
+    @p cp.async.bulk.prefetch.L2.global [$1], $2;
+}""")
 _AWAIT_MATMULS = tl.constexpr("wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;")
 
 
@@ -62,6 +70,26 @@ def prefetch(first: tl.tensor, stride: tl.tensor, rows: tl.tensor, width: tl.ten
         for at in range(0, rows * per_row, _THREADS):
             lines = at + tl.arange(0, _THREADS)
             prefetch_lines(first + lines // per_row * stride + lines % per_row * line, lines < rows * per_row)
+
+
+@triton.jit
+def prefetch_run(first: tl.tensor, count: tl.tensor) -> None:
+    """Fetches consecutive elements into the L2 cache. They must start and end on multiples of 16 bytes."""
+    if _IS_SUPPORTED:
+        size = tl.cast(count * (first.dtype.element_ty.primitive_bitwidth // 8), tl.int32)
+        tl.inline_asm_elementwise(_PREFETCH_RUN, "=r,l,r", [first.to(tl.int64), size], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_tile(
+    first: tl.tensor, stride: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    """Does `prefetch` for `rows` of a tile of 16-bit values. It has no loop, so a loop around it is still pipelined."""
+    if _IS_SUPPORTED:
+        piece: tl.constexpr = _LINE_BYTES // 4
+        per_row: tl.constexpr = (WIDTH + piece - 1) // piece
+        pieces = tl.arange(0, ROWS * per_row)
+        prefetch_lines(first + pieces // per_row * stride + pieces % per_row * piece, pieces < rows * per_row)
 
 
 @triton.jit
