@@ -14,12 +14,12 @@ from engine.worker.kernels.interface import DoesNotFitGraphError, Tables
 from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, Rotation
 from engine.worker.kernels.tables import counted
 from engine.worker.kernels.triton import flash, flash_backward, key_tiles, query_tiles, rotary
+from engine.worker.kernels.triton.attention_tiling import WIDE_TILE, tiling_for
 from engine.worker.kernels.triton.key_tiles import KeyTiles
 from engine.worker.kernels.triton.query_tiles import STEP_TOKENS, QueryTiles
-from engine.worker.kernels.triton.sizes import IS_HOPPER, MOST_PROGRAMS, SHARED_MEMORY_BYTES, cdiv, next_power_of_2
+from engine.worker.kernels.triton.sizes import MOST_PROGRAMS, cdiv, next_power_of_2
 
-# A tile has this many pairs of a token and a head. All sizes give the same bits, but FP8 keys need 64 or more.
-_WIDE_TILE = 64
+# A decoding tile has this many pairs of a token and a head.
 _DECODING_TILE = 16
 # About this many programs keep a large GPU busy.
 _BUSY_PROGRAMS = 792
@@ -27,55 +27,7 @@ _BUSY_PROGRAMS = 792
 _MOST_PARTIALS = 4096
 _MOST_PARTIALS_PER_ROW = 256
 _MERGING_PROGRAMS = 64
-# With so few registers, three programs share a multiprocessor.
-_DECODING = {"num_warps": 4, "num_stages": 3, "maxnreg": 168}
-_PROMPTS: dict[str, int] = {}
-_MERGING = {"UNROLL": 16, "num_warps": 2}
-
-
-class _Tiling(NamedTuple):
-    """The tiles and the launch options of the kernels that training and prefill use."""
-
-    query_tile: int
-    forward: dict[str, int]
-    by_queries: dict[str, int]
-    key_tile: int
-    by_keys: dict[str, int]
-
-
-# On a Hopper, each group of four warps needs 64 rows of its own, or the groups repeat each other's matmuls. A page's
-# address is loaded before its keys, so it takes five stages to fetch the keys two steps ahead.
-_HOPPER_SMALL_HEADS = _Tiling(
-    query_tile=128,
-    forward={"num_warps": 8, "num_stages": 5},
-    by_queries={"STEP": 64, "num_warps": 8, "num_stages": 5},
-    key_tile=64,
-    by_keys={"STEP": 64, "STAGES": 2, "VALUES_APART": False, "num_warps": 4},
-)
-_HOPPER_LARGE_HEADS = _HOPPER_SMALL_HEADS._replace(
-    by_queries={"STEP": 32, "num_warps": 8, "num_stages": 5},
-    key_tile=128,
-    by_keys={"STEP": 32, "STAGES": 3, "VALUES_APART": True, "num_warps": 8},
-)
-
-
-def _tiling(spec: AttentionSpec) -> _Tiling:
-    is_small = spec.head_size <= 128
-    if IS_HOPPER and spec.head_size <= 256:
-        return _HOPPER_SMALL_HEADS if is_small else _HOPPER_LARGE_HEADS
-    if is_small:
-        query_step, key_step, key_stages, warps = 64, 64, 2, 4
-    elif SHARED_MEMORY_BYTES >= 160 << 10:
-        query_step, key_step, key_stages, warps = 64, 32, 3, 8
-    else:
-        query_step, key_step, key_stages, warps = 16, 16, 2, 8
-    return _Tiling(
-        query_tile=_WIDE_TILE,
-        forward={},
-        by_queries={"STEP": query_step, "num_warps": warps, "num_stages": 2},
-        key_tile=_WIDE_TILE,
-        by_keys={"STEP": key_step, "STAGES": key_stages, "VALUES_APART": False, "num_warps": warps},
-    )
+_MERGED_AT_ONCE = 16
 
 
 class AttentionShape(NamedTuple):
@@ -126,10 +78,10 @@ class TiledAttention:
             self._kv_slots[group] = self._put(f"kv slots of group {group}", counted(*kv_slots))
 
         query_heads = spec.heads // spec.kv_heads
-        self._tiling = _tiling(spec)
+        self._tiling = tiling_for(spec.head_size)
         if batch.mode is Mode.DECODE:
             # Here a wide tile has only the few rows that share a prompt.
-            self._tiling = self._tiling._replace(query_tile=_WIDE_TILE, forward=_PROMPTS)
+            self._tiling = self._tiling._replace(query_tile=WIDE_TILE, forward=self._tiling.prompts)
         tile_tokens = self._tiling.query_tile // query_heads
         # A draft is cut into decoding tiles, because a decoding step's graph may launch no others.
         own_tokens = _decoding_tile(query_heads) // query_heads if batch.mode is Mode.DECODE else tile_tokens
@@ -172,7 +124,9 @@ class TiledAttention:
             partials = logsumexp.new_empty(self._partial_count, spec.heads, spec.head_size + flash.PARTIAL_EXTRAS.value)
         wide = self._tiling.forward | {"TILE": self._tiling.query_tile}
         # Triton orders the terms of a small tile's matmul differently when it widens them from FP8.
-        decoding = _DECODING | {"TILE": _decoding_tile(shape.group)} if dtype == qkv.dtype else {"TILE": _WIDE_TILE}
+        decoding = {"TILE": WIDE_TILE}
+        if dtype == qkv.dtype:
+            decoding = self._tiling.decoding | {"TILE": _decoding_tile(shape.group)}
         for launch, is_decoding, options in ((self._wide, False, wide), (self._decoding, True, decoding)):
             if launch:
                 flash.forward[spec.kv_heads, launch.programs](
@@ -194,6 +148,7 @@ class TiledAttention:
                     STEP=STEP_TOKENS if shape.padded_size <= 128 else STEP_TOKENS // 2,
                     SPLIT=query_tiles.SPLIT_TOKENS,
                     IS_DECODING=is_decoding,
+                    FOLLOWS_WIDE=is_decoding and self._wide is not None,
                     enable_fp_fusion=False,
                     **options,
                 )
@@ -206,8 +161,9 @@ class TiledAttention:
                 self._merging.table,
                 value_scale,
                 SHAPE=shape,
+                UNROLL=_MERGED_AT_ONCE,
+                num_warps=2 if shape.padded_size <= 128 else 4,
                 enable_fp_fusion=False,
-                **_MERGING,
             )
         return out, q, keys, values, logsumexp
 
@@ -308,7 +264,11 @@ class TiledAttention:
         is_decoding = work.tiles.row_counts * group <= _decoding_tile(group)
         wide = QueryTiles(*map(np.concatenate, zip(work.prompts, work.tiles.take(~is_decoding), strict=True)))
         if len(wide.ends) or (is_graph and batch.mode is not Mode.DECODE):
-            self._wide = self._launch("query tiles", wide, _most_tiles(self._rows, tile_tokens) + programs)
+            most_tiles = _most_tiles(self._rows, tile_tokens) + programs
+            # In a decoding step, all these programs must have started before the decoding tiles can.
+            self._wide = self._launch(
+                "query tiles", wide, cdiv(programs, 3) if batch.mode is Mode.DECODE else most_tiles
+            )
         if is_graph or is_decoding.any():
             most_spans = self._rows if batch.mode is Mode.DECODE else 0
             self._decoding = self._launch("decoding tiles", work.tiles.take(is_decoding), most_spans + 2 * programs)
@@ -329,10 +289,11 @@ class TiledAttention:
             raise DoesNotFitGraphError
 
     def _launch(self, name: str, tiles: QueryTiles | KeyTiles, graph_programs: int) -> _Launch:
-        # The longest tiles go first, so that none of them is left to run alone at the end. Lengths are compared only
-        # by their power of two. A sequence's tiles thus stay together, and find its keys in the L2 cache.
-        _, magnitudes = np.frexp(tiles.ends - tiles.begins)
-        order = np.argsort(magnitudes, kind="stable")[::-1]
+        # The longest tiles go first, so that none of them is left to run alone at the end. The lengths of query tiles
+        # are compared only by their power of two. A sequence's tiles thus stay together, and find its keys in the L2
+        # cache.
+        lengths = tiles.ends - tiles.begins
+        order = np.argsort(lengths if isinstance(tiles, KeyTiles) else np.frexp(lengths)[1], kind="stable")[::-1]
         table = self._put(name, counted(*(column[order] for column in tiles)))
         return _Launch(table, min(graph_programs if self._tables.is_static else len(order), MOST_PROGRAMS))
 

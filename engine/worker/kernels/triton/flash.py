@@ -23,6 +23,7 @@ TILE_FIELDS = tl.constexpr(len(QueryTiles._fields))
 # A partial result has the weighted values, the greatest score, the sum of the weights, and padding for vector loads.
 PARTIAL_EXTRAS = tl.constexpr(4)
 _ENTRY_FIELDS = tl.constexpr(len(PartialResults._fields))
+_FEW_PARTIALS = tl.constexpr(8)
 # The running maximum starts here because, unlike -inf, this can be subtracted from itself.
 _LOWEST = tl.constexpr(-1e30)
 
@@ -179,12 +180,17 @@ def forward(
     STEP: tl.constexpr,
     SPLIT: tl.constexpr,
     IS_DECODING: tl.constexpr,
+    FOLLOWS_WIDE: tl.constexpr,
 ) -> None:
     """Attends for each tile, and either finishes its rows or leaves a partial result. The grid is (KV heads, any).
 
     A decoding tile may start where an earlier launch stopped, after a prompt that several sequences share.
+
+    A launch that `FOLLOWS_WIDE` runs beside the launch of wide tiles, and waits only for that one's partial results.
+    This is safe because wide tiles let the next kernel start only once their own inputs, which it shares, are there.
     """
-    launch_next()
+    if IS_DECODING:
+        launch_next()
     SCALE: tl.constexpr = SHAPE.scale * LOG2_E
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
         tile = tiles + 1 + index * TILE_FIELDS
@@ -195,7 +201,8 @@ def forward(
             first_partials = tl.load(partial_table + 2 + (entry + tokens) * _ENTRY_FIELDS, real & (entry >= 0), 0)
         if IS_DECODING:
             _prefetch_two_steps(keys, values, pages + table_start, page_stride, begin, end, SHAPE, STEP)
-        await_inputs()
+        if not FOLLOWS_WIDE or (finishes & (ordinal > 0)) | ((begin % SPLIT > 0) & (window == NO_WINDOW)):
+            await_inputs()
         queries = load_heads(q, (rows * SHAPE.heads + heads) * SHAPE.size, real, SHAPE)
         done_max, done_sum, done_total = _no_keys(TILE, SHAPE)
         if IS_DECODING:
@@ -231,7 +238,25 @@ def forward(
             store_heads(partials, own, done_total, real, SHAPE)
             tl.store(partials + own + SHAPE.size, done_max, real)
             tl.store(partials + own + SHAPE.size + 1, done_sum, real)
-    await_inputs()
+    if not IS_DECODING or tl.program_id(0) + tl.program_id(1) == 0:
+        await_inputs()
+
+
+@triton.jit
+def _merged_partials(
+    partials: tl.tensor, first: tl.tensor, count: tl.tensor, heads: tl.tensor, SHAPE: tl.constexpr, UNROLL: tl.constexpr
+) -> tuple:
+    row_max, row_sum, total = _no_keys(1, SHAPE)
+    for at in range(0, count, UNROLL):
+        loaded = ()
+        for ahead in tl.static_range(UNROLL):
+            exists = at + ahead + tl.arange(0, 1) < count
+            loaded += (_load_partial(partials, first + at + ahead, heads, exists, SHAPE),)  # type: ignore[assignment]
+        # The barrier makes the loads overlap. Without it, the compiler moves each one down to where it is used.
+        tl.debug_barrier()
+        for ahead in tl.static_range(UNROLL):
+            row_max, row_sum, total = _merged((row_max, row_sum, total), loaded[ahead])
+    return row_max, row_sum, total
 
 
 @launched_early
@@ -254,13 +279,10 @@ def merge(
         row, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2).to(tl.int32)
         if count > 0:
             await_inputs()
-            row_max, row_sum, total = _no_keys(1, SHAPE)
-            # The loop is unrolled so that its loads overlap.
-            for at in range(0, count, UNROLL):
-                for ahead in tl.static_range(UNROLL):
-                    exists = at + ahead + tl.arange(0, 1) < count
-                    later = _load_partial(partials, first + at + ahead, heads, exists, SHAPE)
-                    row_max, row_sum, total = _merged((row_max, row_sum, total), later)
-            _finish((row_max, row_sum, total), row, heads, heads >= 0, qkv, sinks, out, value_scale, SHAPE)
+            if count > _FEW_PARTIALS:
+                result = _merged_partials(partials, first, count, heads, SHAPE, UNROLL)
+            else:
+                result = _merged_partials(partials, first, count, heads, SHAPE, _FEW_PARTIALS)
+            _finish(result, row, heads, heads >= 0, qkv, sinks, out, value_scale, SHAPE)
     if tl.program_id(0) + tl.program_id(1) == 0:
         await_inputs()
