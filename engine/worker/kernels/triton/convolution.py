@@ -29,13 +29,13 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def chunk_and_head(HEADS: tl.constexpr) -> tuple:
+def chunk_and_head(HEADS: tl.constexpr) -> tl.tuple:
     """Returns a program's place in a flat grid. A chunk's heads run together, so that whole rows are read at once."""
     return tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
 
 
 @triton.jit
-def input_fields(chunk: tl.tensor) -> tuple:
+def input_fields(chunk: tl.tensor) -> tl.tuple:
     """Returns the fields of a chunk that `input_rows` needs, so that a loop can read them once."""
     return (
         chunk_row(chunk),
@@ -62,7 +62,7 @@ def ring_rows(
 @triton.jit
 def input_rows(
     projected: tl.tensor, fields: tl.tuple, index: tl.tensor, ring_offset: tl.tensor, SHAPE: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """Returns pointers to the inputs at these indices of a chunk, or just before it, and which of them exist.
 
     `ring_offset` is -1 if there is no ring buffer.
@@ -114,9 +114,9 @@ def normalized(values: tl.tensor, heads: tl.tensor, SHAPE: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def load_filters(weight: tl.tensor, bias: tl.tensor, columns: tl.tensor, SHAPE: tl.constexpr) -> tuple:
+def load_filters(weight: tl.tensor, bias: tl.tensor, columns: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     """Returns these columns' weights for each tap, followed by their bias."""
-    filters = ()
+    filters: tl.tuple = ()
     for tap in tl.static_range(tl.constexpr(SHAPE.taps)):
         filters += (tl.load(weight + columns * SHAPE.taps + tap).to(tl.float32),)
     filters += (tl.zeros_like(filters[0]) if bias is None else tl.load(bias + columns).to(tl.float32),)
@@ -132,9 +132,9 @@ def load_inputs(
     ring_offset: tl.tensor,
     SHAPE: tl.constexpr,
     COUNT: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """Returns these columns' inputs at each of COUNT indices of a chunk, or zeros where there are none."""
-    inputs = ()
+    inputs: tl.tuple = ()
     for ahead in tl.static_range(COUNT):
         row, exists = input_rows(projected, fields, first + ahead, ring_offset, SHAPE)
         inputs += (tl.load(row + columns, exists, 0.0),)
@@ -151,7 +151,7 @@ def sum_over_taps(inputs: tl.tuple, filters: tl.tuple, FIRST: tl.constexpr, SHAP
 
 
 @triton.jit
-def _own_columns(SHAPE: tl.constexpr, HEADS: tl.constexpr) -> tuple:
+def _own_columns(SHAPE: tl.constexpr, HEADS: tl.constexpr) -> tl.tuple:
     """Returns a program's chunk, whether its heads are normalized, those heads, and their columns [HEADS, size]."""
     index, block = chunk_and_head(SHAPE.conv_width // SHAPE.size // HEADS)
     heads = block * HEADS + tl.arange(0, HEADS)[:, None]
@@ -213,13 +213,13 @@ def _sum_gradients(
     heads: tl.tensor,
     SHAPE: tl.constexpr,
     COUNT: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """Returns the gradients of the sums over taps in COUNT rows of `mixed` from `first`, of which `remaining` exist.
 
     `d_qk` is None unless these heads are normalized.
     """
     within = tl.arange(0, SHAPE.size)[None, :]
-    d_sums = ()
+    d_sums: tl.tuple = ()
     for ahead in tl.static_range(COUNT):
         if d_qk is None:
             own = d_mixed + (first + ahead) * SHAPE.conv_width + heads * SHAPE.size + within
@@ -285,7 +285,7 @@ def _walk_backward(
     rows = d_projected + row * SHAPE.width
     filters = load_filters(weight, bias, columns, SHAPE)
     window = load_inputs(projected, fields, -REACH, columns, -1, SHAPE, REACH)
-    zeros = ()
+    zeros: tl.tuple = ()
     for _ in tl.static_range(REACH):
         zeros += (tl.zeros_like(filters[0]),)
     d_window = zeros
@@ -305,7 +305,7 @@ def _walk_backward(
         d_theirs = _sum_gradients(
             joined, filters, d_mixed, d_qk, successor * CHUNK, chunk_length(theirs), heads, SHAPE, REACH
         )
-        added = ()
+        added: tl.tuple = ()
         for ahead in tl.static_range(REACH):
             added += (d_later[ahead] + d_theirs[ahead],)
         d_later = added

@@ -86,7 +86,8 @@ def gates_from(b: tl.tensor, a: tl.tensor, real: tl.tensor, a_log: tl.tensor, dt
     log_decays = tl.where(real, -tl.exp(a_log.to(tl.float32)) * dt, 0.0)
     beta = tl.where(real, sigmoid(b.to(tl.float32)), 0.0)
     # The scan leaves beta as it is. Without it, Triton would load b and compute beta again for each of its uses.
-    return tl.associative_scan((log_decays, beta), 0, _add_and_keep)
+    g, beta = tl.associative_scan((log_decays, beta), 0, _add_and_keep)
+    return g, beta
 
 
 @triton.jit
