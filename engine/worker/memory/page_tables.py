@@ -40,6 +40,9 @@ class PageTables:
             self.groups.append(PageTable(window, array("q", [cache.blank_page]) * first + array("q", shared), first))
         # So many leading entries have been offered to the prefix cache.
         self.registered = shared_pages
+        # Pages are shared only at admission, so the answer of `shared_tokens` holds for as long as the neighbour stays.
+        self._neighbour: PageTables | None = None
+        self._shared_tokens = 0
 
     def __len__(self) -> int:
         """Returns the number of entries that all the tables have. The last group's window is the narrowest."""
@@ -47,11 +50,13 @@ class PageTables:
 
     def shared_tokens(self, other: "PageTables") -> int:
         """Returns how many leading tokens lie in pages that both use, in all the groups that have no window."""
-        shared = min(len(self), len(other)) if self.groups[0].window == NO_WINDOW else 0
-        for own, theirs in zip(self.groups, other.groups, strict=True):
-            if own.window == NO_WINDOW:
-                shared = _common_length(own.pages, theirs.pages, shared)
-        return shared * PAGE_TOKENS
+        if other is not self._neighbour:
+            shared = min(len(self), len(other)) if self.groups[0].window == NO_WINDOW else 0
+            for own, theirs in zip(self.groups, other.groups, strict=True):
+                if own.window == NO_WINDOW:
+                    shared = _common_length(own.pages, theirs.pages, shared)
+            self._neighbour, self._shared_tokens = other, shared * PAGE_TOKENS
+        return self._shared_tokens
 
     def missing(self, tokens: int, windowed_tokens: int) -> list[int]:
         """Returns how many more pages each group needs for so many tokens, or `windowed_tokens` if it has a window."""
@@ -104,6 +109,7 @@ class PageTables:
             pages = held[np.argsort(positions, kind="stable")].tolist()
         self._cache.pages.release(pages)
         self.groups = []
+        self._neighbour = None
 
 
 def _common_length(first: "array[int]", second: "array[int]", most: int) -> int:

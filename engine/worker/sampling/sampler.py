@@ -139,6 +139,8 @@ class Sampler:
         in_flight, self._in_flight = self._in_flight, []
         for decode in in_flight:
             decode.wait()
+            if decode.token_counts:
+                self.speculator.record(decode.sequences, decode.token_counts)
             self._append_tokens(decode)
 
     def _turn(self, turn: Turn) -> None:
@@ -186,8 +188,9 @@ class Sampler:
             for sequence, tokens, count in zip(decode.sequences, drawn, decode.token_counts, strict=True):
                 if sequence.in_flight_tokens:
                     sequence.in_flight_tokens, sequence.read_tokens = count, tokens[:count]
-            self.speculator.record(decode.sequences, decode.token_counts)
             self._in_flight.append(decode)
+        if verifications:
+            self.speculator.settle()
 
     def _running_alone(self, turn: Turn, users: tuple[str, ...]) -> tuple[str, ...] | None:
         """Returns the only users whose sequences decode in this turn, or None for all users.

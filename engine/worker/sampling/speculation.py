@@ -5,7 +5,7 @@ if every draft token up to it equals what the row before drew. The other rows le
 beyond the sequence's computed tokens, which later passes overwrite and the prefix cache never sees.
 
 The host must read a verification before it can lay out the next. So it plans each pass's drafts while the pass before
-still runs, and launches their work behind that pass, which keeps the device busy meanwhile. `record` and `with_drafts`
+still runs, and launches their work behind that pass, which keeps the device busy meanwhile. `settle` and `with_drafts`
 are what the device may wait for, so they do little for each sequence. While drafts are not expected to pay, the sampler
 stays with its multi-step decodes.
 """
@@ -54,8 +54,10 @@ class Speculator:
         self._cache_manager = cache_manager
         self._costs = PassCosts.estimated(model, plan)
         self._records = defaultdict[Sequence, dict[str, AcceptanceRecord]](lambda: defaultdict(AcceptanceRecord))
-        self._unverified: dict[Sequence, _Draft] = {}
+        # A draft is planned, then launched, and then verified until it is recorded. A sequence can have one of each.
         self._planned: dict[Sequence, _Draft] = {}
+        self._unverified: dict[Sequence, _Draft] = {}
+        self._verified: dict[Sequence, _Draft] = {}
         # The latest plan is followed again for so many passes, unless there are sequences that it does not know.
         self._latest_plan: dict[Sequence, _Draft | None] = {}
         self._repeats = 0
@@ -83,7 +85,9 @@ class Speculator:
             return False
         if self._choose(decoding):
             return True
-        self._quiet_steps = min(len(decoding) // _SEQUENCES_PER_QUIET_STEP, _MOST_QUIET_STEPS)
+        # New forks have been in no pass, so the drafters know nothing of them yet.
+        known = sum(bool(sequence.tokens) for sequence in decoding)
+        self._quiet_steps = min(known // _SEQUENCES_PER_QUIET_STEP, _MOST_QUIET_STEPS)
         return False
 
     def with_drafts(self, scheduled: ForwardPass) -> ForwardPass:
@@ -137,11 +141,18 @@ class Speculator:
         for drafter in self.drafters:
             drafter.observe(sequences, batch, hidden)
 
+    def settle(self) -> None:
+        """Undoes what rejected drafts have done to recurrent states, once the verifications have been read."""
+        for sequence, draft in self._unverified.items():
+            if sequence.state_backup is not None:
+                self._cache_manager.settle_draft(sequence, is_accepted=sequence.in_flight_tokens > draft.depth)
+        self._verified |= self._unverified
+        self._unverified.clear()
+
     def record(self, sequences: list[Sequence], token_counts: list[int]) -> None:
         """Takes in how many tokens a verification gave each sequence, which is one more than it accepted."""
         for sequence, count in zip(sequences, token_counts, strict=True):
-            if draft := self._unverified.pop(sequence, None):
-                self._cache_manager.settle_draft(sequence, is_accepted=count > draft.depth)
+            if draft := self._verified.pop(sequence, None):
                 name = draft.drafter.name
                 record = self._records[sequence][name]
                 record.add(draft.estimate, draft.depth, count - 1, len(sequence.tokens))
@@ -151,9 +162,8 @@ class Speculator:
 
     def forget(self, sequence: Sequence) -> None:
         self._records.pop(sequence, None)
-        self._unverified.pop(sequence, None)
-        self._planned.pop(sequence, None)
-        self._latest_plan.pop(sequence, None)
+        for drafts in (self._planned, self._unverified, self._verified, self._latest_plan):
+            drafts.pop(sequence, None)
         for drafter in self.drafters:
             drafter.forget(sequence)
 

@@ -48,6 +48,13 @@ def test_drafts_are_those_of_the_head_in_transformers_layers(
     assert share_of_expected_drafts(drafted, rig) == 1
 
 
+def test_the_forks_of_a_large_group_draft_from_their_first_tokens_on(dense, tmp_path, monkeypatch):
+    drafted, rig = record_drafts(monkeypatch), Rig(dense, tmp_path, {"async_decode": True, "decode_steps": 2})
+    rig.worker.sampler.speculator.calibrate({8: 0.01, 128: 0.012})
+    rig.do(sample(None, 4, max_tokens=12, params=WARM, num_samples=32))
+    assert len({sequence for sequence, known, _ in drafted if len(known) < 12}) == 32
+
+
 @pytest.mark.slow
 def test_the_heads_graphs_draft_the_same(dense, tmp_path, monkeypatch):
     drafted, rig = record_drafts(monkeypatch), kernel_rig(dense, tmp_path)
