@@ -46,10 +46,10 @@ class WorkerSettings(BaseModel):
         description="The dtype of the base weights. `auto` chooses bfloat16 on a GPU. Trained weights have a float32 "
         "master copy.",
     )
-    quantize: Literal["fp8", "mxfp4"] | None = Field(
+    quantize: Literal["fp8", "nvfp4", "mxfp4"] | None = Field(
         default=None,
         description="Quantizes frozen weights, for training and sampling alike. `fp8` keeps the layers' weights in 8 "
-        "bits, and `mxfp4` keeps only the experts' in 4.",
+        "bits, `nvfp4` keeps them in 4, and `mxfp4` keeps only the experts' in 4.",
     )
     kv_cache_dtype: Literal["auto", "fp8"] = Field(
         default="auto",

@@ -1,9 +1,11 @@
-"""A frozen weight with its forward and backward matmuls, in the model's dtype or in FP8."""
+"""A frozen weight with its forward and backward matmuls, in the model's dtype or quantized."""
 
 from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+
+from engine.worker.kernels.quantized import Quantized
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -59,6 +61,22 @@ class NarrowWeight(DenseWeight):
 
     def transposed_matmul(self, dy: Tensor) -> Tensor:
         return dy.to(self._values.dtype) @ self._values
+
+
+class QuantizedWeight:
+    """A weight that is dequantized for each matmul, whose inputs stay in the model's dtype. It works on any device."""
+
+    def __init__(self, values: Quantized) -> None:
+        self._values = values
+
+    def matmul(self, x: Tensor) -> Tensor:
+        return x @ self._values.dequantized(x.dtype).T
+
+    def transposed_matmul(self, dy: Tensor) -> Tensor:
+        return dy @ self._values.dequantized(dy.dtype)
+
+    def dequantized(self) -> Tensor:
+        return self._values.dequantized()
 
 
 class Fp8Weight:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.worker.kernels.base_weight import quantize_rows
+from engine.worker.kernels.quantized import Quantized
 
 # This many inputs share one power of two as their scale.
 MXFP4_GROUP = 32
@@ -102,4 +103,18 @@ class Mxfp4Experts:
         return groups.transpose(0, 1).flatten(1)[:, : self.shape[2]].to(self._dtype)
 
 
-ExpertWeights: TypeAlias = StackedExperts | Mxfp4Experts
+class QuantizedExperts:
+    """The matrices of all experts, quantized in groups. Each is dequantized when it is needed."""
+
+    def __init__(self, values: Quantized, bias: Tensor | None) -> None:
+        self._values = values
+        self.bias = bias
+
+    def dequantized(self) -> Tensor:
+        return self._values.dequantized()
+
+    def by_expert(self) -> Callable[[int], Tensor]:
+        return lambda at: self._values[at].dequantized()
+
+
+ExpertWeights: TypeAlias = StackedExperts | Mxfp4Experts | QuantizedExperts

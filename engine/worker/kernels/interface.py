@@ -11,6 +11,7 @@ from engine.worker.batch.packed import LayerCache, PackedBatch, Segment
 from engine.worker.kernels.base_weight import BaseWeight
 from engine.worker.kernels.expert_weights import ExpertWeights
 from engine.worker.kernels.lora import LoraBatch
+from engine.worker.kernels.quantized import Quantized
 from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec, Rotation
 
 VOCABULARY_BLOCK = 512
@@ -156,7 +157,13 @@ class Kernels(Protocol):
     def graphed_lora(self, segments: Sequence[Segment], rows: int, tables: Tables) -> LoraBatch:
         """Returns what `lora` returns, for a CUDA graph of so many `rows` that reads these tables."""
 
-    def base_weight(self, values: Tensor, fp8: bool) -> BaseWeight: ...
+    def base_weight(self, *parts: Tensor | Quantized) -> BaseWeight:
+        """Returns the weight whose outputs are those of `parts`. There are several only if their formats differ."""
+
+    def fp8_weight(self, values: Tensor) -> BaseWeight:
+        """Returns a weight that is rounded to FP8, and whose matmuls round their inputs to FP8 too."""
+
+    def quantized_experts(self, values: Quantized, bias: Tensor | None) -> ExpertWeights: ...
 
     def narrow_weight(self, values: Tensor) -> BaseWeight:
         """Returns a router's weight. Its matmul gives float32, in which fewer experts tie."""

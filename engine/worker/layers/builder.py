@@ -19,6 +19,8 @@ from engine.worker.kernels.base_weight import BaseWeight
 from engine.worker.kernels.expert_weights import ExpertWeights, Mxfp4Experts, StackedExperts
 from engine.worker.kernels.interface import Kernels
 from engine.worker.kernels.lora import ColumnSlice, LoraFactor
+from engine.worker.kernels.quantized import Quantized, fuse
+from engine.worker.kernels.rounding import to_nvfp4
 from engine.worker.kernels.specs import Norm
 from engine.worker.layers.linear import FusedLinear
 from engine.worker.layers.sharded_layout import FactorShare, ShardedLayout
@@ -51,6 +53,9 @@ class Builder:
     emptied: dict[Tensor, Callable[[], Tensor]] = field(default_factory=dict)
     # It adds the weight of each fused linear layer here.
     weights: list[BaseWeight] = field(default_factory=list)
+    # These are the weights that the checkpoint holds quantized, by their parameters' names within the layer. The values
+    # of those parameters are never read.
+    stored: Mapping[str, Quantized] = field(default_factory=dict)
 
     def norm(self, module: Any, offset: float | None = None) -> Norm:
         eps = getattr(module, "variance_epsilon", None) or module.eps
@@ -77,16 +82,23 @@ class Builder:
     def experts(self, module: Any, name: str, own: range, bias: Tensor | None = None) -> ExpertWeights:
         """Returns this rank's experts, `own`, from the module's stacked parameter of that name."""
         parameter, is_transposed = getattr(module, name), module.is_transposed
-        shape, dtype = parameter.shape, parameter.dtype
-        stacked = StackedExperts(take(parameter, [own]), is_transposed, bias, self.quantize == "fp8")
-        weights: ExpertWeights = stacked
-        if self.quantize == "mxfp4":
-            weights = Mxfp4Experts(stacked.values, bias)
+        whole = self._source(module, name, self.quantize)
+        shape = torch.Size(whole.shape[axis] for axis in ((0, 2, 1) if is_transposed else (0, 1, 2)))
+        weights: ExpertWeights
+        if isinstance(whole, Quantized):
+            weights = self.kernels.quantized_experts(whole.take([own]), bias)
+        elif self.quantize == "mxfp4":
+            weights = Mxfp4Experts(take(whole, [own]), bias)
+        elif self.quantize == "fp8":
+            weights = StackedExperts(take(whole, [own]), False, bias, fp8=True)
+        else:
+            weights = StackedExperts(take(parameter, [own]), is_transposed, bias, fp8=False)
+        dtype = self.dtype
 
         def local() -> Tensor:
             return (weights.dequantized().mT if is_transposed else weights.dequantized()).to(dtype)
 
-        if self.quantize or self.shard.group:
+        if self.quantize or self.shard.group or isinstance(whole, Quantized):
             self._empty(parameter, partial(self._gather, local, shape, (slice(own.start, own.stop),)))
         return weights
 
@@ -94,13 +106,13 @@ class Builder:
         """Returns this rank's rows of the output layer. If it is tied, they are a view of the whole embeddings."""
         parameter, rows = linear.weight, slice(own.start, own.stop)
         if len(own) == len(parameter):
-            return self.kernels.base_weight(parameter, fp8=False)
+            return self.kernels.base_weight(parameter)
         values, shape = parameter.data[rows], parameter.shape
         if not is_tied:
             parameter.data = values = values.clone()
             if self.shard.group:
                 self._empty(parameter, partial(self._gather, lambda: values, shape, (rows,)))
-        return self.kernels.base_weight(values, fp8=False)
+        return self.kernels.base_weight(values)
 
     def input_factors(self, targets: Sequence[Target], outputs: Sequence[FactorShare]) -> tuple[LoraFactor, LoraFactor]:
         """Returns A and B of a block's first matmul. This rank's A meets only its own columns of the input."""
@@ -131,23 +143,42 @@ class Builder:
         lora: tuple[LoraFactor, LoraFactor],
         repeated: Repeated,
     ) -> FusedLinear:
-        pieces = [take(take(linear.weight, outputs), [inputs], 1).data for linear, outputs in parts]
-        values = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-        dtype = values.dtype
-        weight = self.kernels.base_weight(values, self.quantize == "fp8")
+        target = None if self.quantize == "mxfp4" else self.quantize
+        pieces = [_share(self._source(linear, "weight", target), outputs, inputs) for linear, outputs in parts]
+        runs = _fused_runs(pieces)
+        plain = runs[0] if len(runs) == 1 and isinstance(runs[0], Tensor) else None
+        is_fp8 = plain is not None and target == "fp8"
+        weight = self.kernels.fp8_weight(plain) if plain is not None and is_fp8 else self.kernels.base_weight(*runs)
         self.weights.append(weight)
+        dtype = self.dtype
         start = 0
-        for (linear, outputs), count in zip(parts, map(len, pieces), strict=True):
-            own = slice(start, start + count)
+        for (linear, outputs), piece in zip(parts, pieces, strict=True):
+            own = slice(start, start + piece.shape[0])
             where = [row for each in outputs for row in each], slice(inputs.start, inputs.stop)
             local = partial(lambda own: weight.dequantized()[own].to(dtype), own)
-            rebuild = partial(self._gather, local, linear.weight.shape, where)
-            linear.weight.data = values[own]
-            start += count
-            if self.quantize == "fp8" or self.shard.group:
+            rebuild = partial(self._gather, local, torch.Size([linear.out_features, linear.in_features]), where)
+            start = own.stop
+            if plain is not None:
+                linear.weight.data = plain[own]
+            if plain is None or is_fp8 or self.shard.group:
                 self._empty(linear.weight, rebuild)
         bias = torch.cat([take(linear.bias, outputs) for linear, outputs in parts]) if has_bias else None
         return FusedLinear([linear for linear, _ in parts], weight, bias, *lora, self.shard, repeated)
+
+    def _source(self, module: nn.Module, name: str, target: str | None) -> Tensor | Quantized:
+        """Returns a whole weight, as [..., outputs, inputs]. It is a tensor if it is yet to be rounded to `target`."""
+        stored = self.stored.get(f"{self.names[module]}.{name}")
+        values: Tensor
+        if stored is None:
+            values = getattr(module, name)
+            values = values.mT if getattr(module, "is_transposed", False) else values
+        # Weights in 4 bits are never rounded again, and those in FP8 only if the settings ask for it.
+        elif stored.number != "e4m3" or target is None:
+            return stored
+        else:
+            values = stored.dequantized(self.dtype)
+        # This comes before any sharding, so that the global scale does not depend on the number of ranks.
+        return to_nvfp4(values) if target == "nvfp4" else values
 
     def _empty(self, parameter: Tensor, rebuild: Callable[[], Tensor]) -> None:
         parameter.data = parameter.new_empty(0)
@@ -163,6 +194,28 @@ class Builder:
         whole[where] = own
         dist.all_reduce(whole, dist.ReduceOp.MAX, group=self.shard.group)
         return whole
+
+
+def _share(whole: Tensor | Quantized, outputs: Sequence[range], inputs: range) -> Tensor | Quantized:
+    if isinstance(whole, Quantized):
+        return whole.take(outputs).take_inputs(inputs)
+    return take(take(whole, outputs), [inputs], 1).data
+
+
+def _fused_runs(pieces: Sequence[Tensor | Quantized]) -> list[Tensor | Quantized]:
+    """Returns the pieces, with each run of neighbours that have one format joined together."""
+
+    def are_alike(left: Tensor | Quantized, right: Tensor | Quantized) -> bool:
+        if isinstance(left, Quantized) and isinstance(right, Quantized):
+            return left.is_like(right)
+        return isinstance(left, Tensor) and isinstance(right, Tensor)
+
+    runs: list[list[Any]] = []
+    for piece in pieces:
+        if not runs or not are_alike(runs[-1][0], piece):
+            runs.append([])
+        runs[-1].append(piece)
+    return [run[0] if len(run) == 1 else torch.cat(run) if isinstance(run[0], Tensor) else fuse(run) for run in runs]
 
 
 def factors(targets: Sequence[Target], first_expert: int = 0) -> tuple[LoraFactor, LoraFactor]:

@@ -65,7 +65,7 @@ class Head:
     def in_fp8(self) -> "Head":
         """Returns the same layer on a copy of its weight in FP8, which is quicker and less exact."""
         head = copy(self)
-        head._weight = self._kernels.base_weight(self._weight.dequantized(), fp8=True)
+        head._weight = self._kernels.fp8_weight(self._weight.dequantized())
         return head
 
     def chunks(self, segments: Sequence[Segment]) -> Iterator[tuple[int, int]]:

@@ -40,7 +40,7 @@ def test_only_the_shape_that_differs_at_some_number_of_rows_is_left_to_triton(tm
 
     values = [torch.randn(outputs, 32, device=device.where, dtype=device.dtype) for outputs in (32, 64, 64)]
 
-    assert [kernels.base_weight(each, fp8=False).most_rows for each in values] == [128, math.inf, math.inf]
+    assert [kernels.base_weight(each).most_rows for each in values] == [128, math.inf, math.inf]
 
 
 @pytest.mark.gpu

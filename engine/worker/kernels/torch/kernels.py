@@ -8,7 +8,9 @@ from torch import Tensor
 
 from engine.worker.batch.packed import LayerCache, Mode, PackedBatch, Segment
 from engine.worker.device import Device
-from engine.worker.kernels.base_weight import BaseWeight, DenseWeight, Fp8Weight, NarrowWeight
+from engine.worker.kernels.base_weight import BaseWeight, DenseWeight, Fp8Weight, NarrowWeight, QuantizedWeight
+from engine.worker.kernels.composed_weights import JoinedWeight
+from engine.worker.kernels.expert_weights import ExpertWeights, QuantizedExperts
 from engine.worker.kernels.interface import (
     MASKED_LOGIT,
     MIN_TEMPERATURE,
@@ -24,6 +26,7 @@ from engine.worker.kernels.interface import (
     Targets,
 )
 from engine.worker.kernels.lora import LoraBatch
+from engine.worker.kernels.quantized import Quantized
 from engine.worker.kernels.specs import AttentionSpec, Norm, Rotation
 from engine.worker.kernels.torch.attention import attention_for, store_kv
 from engine.worker.kernels.torch.cpu_weight import CpuWeight, suits_onednn
@@ -57,9 +60,18 @@ class TorchKernels:
     def graphed_lora(self, segments: Sequence[Segment], rows: int, tables: Tables) -> LoraBatch:
         raise NotImplementedError("CUDA graphs need the Triton kernels")
 
-    def base_weight(self, values: Tensor, fp8: bool) -> BaseWeight:
-        if fp8:
-            return Fp8Weight(values)
+    def fp8_weight(self, values: Tensor) -> BaseWeight:
+        return Fp8Weight(values)
+
+    def quantized_experts(self, values: Quantized, bias: Tensor | None) -> ExpertWeights:
+        return QuantizedExperts(values, bias)
+
+    def base_weight(self, *parts: Tensor | Quantized) -> BaseWeight:
+        if len(parts) > 1:
+            return JoinedWeight(list(map(self.base_weight, parts)), [part.shape[0] for part in parts])
+        (values,) = parts
+        if isinstance(values, Quantized):
+            return QuantizedWeight(values)
         return CpuWeight(values, self._packs_weights) if suits_onednn(values) else DenseWeight(values)
 
     def narrow_weight(self, values: Tensor) -> BaseWeight:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.worker.kernels.autograd import Linear
-from engine.worker.kernels.expert_weights import ExpertWeights, Mxfp4Experts
+from engine.worker.kernels.expert_weights import ExpertWeights, Mxfp4Experts, QuantizedExperts
 from engine.worker.kernels.triton import mxfp4
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
@@ -203,11 +203,17 @@ class SortedGroups:
     def _matmul(self, x: Tensor, sources: Tensor | None, weights: ExpertWeights) -> Tensor:
         if isinstance(weights, Mxfp4Experts):
             return mxfp4.grouped_matmul(x, sources, weights, self._tiles, self._tile_rows)
+        if isinstance(weights, QuantizedExperts):
+            values = weights.dequantized().to(x.dtype)
+            return grouped_matmul(x, sources, values, (None, weights.bias), self._tiles, self._tile_rows)
         return grouped_matmul(x, sources, weights.values, (weights.scales, weights.bias), self._tiles, self._tile_rows)
 
     def _transposed_matmul(self, dy: Tensor, sources: Tensor | None, weights: ExpertWeights) -> Tensor:
         if isinstance(weights, Mxfp4Experts):
             values = mxfp4.unpacked(weights, dy.dtype)
+            scales = None
+        elif isinstance(weights, QuantizedExperts):
+            values = weights.dequantized().to(dy.dtype)
             scales = None
         else:
             values = weights.values

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from engine.worker.batch.packed import LayerCache, Mode, PackedBatch, Segment
 from engine.worker.device import Device
-from engine.worker.kernels.base_weight import BaseWeight, Fp8Weight
+from engine.worker.kernels.base_weight import BaseWeight, Fp8Weight, QuantizedWeight
+from engine.worker.kernels.composed_weights import JoinedWeight
+from engine.worker.kernels.expert_weights import ExpertWeights, QuantizedExperts
 from engine.worker.kernels.interface import (
     VOCABULARY_BLOCK,
     Cutoffs,
@@ -23,6 +25,7 @@ from engine.worker.kernels.interface import (
     Targets,
 )
 from engine.worker.kernels.lora import LoraBatch
+from engine.worker.kernels.quantized import Quantized
 from engine.worker.kernels.specs import AttentionSpec, DeltaRuleSpec, MambaSpec, Norm, Rotation
 from engine.worker.kernels.tables import FreshTables
 from engine.worker.kernels.triton import logits as logit_kernels
@@ -84,9 +87,23 @@ class TritonKernels:
     def graphed_lora(self, segments: Sequence[Segment], rows: int, tables: Tables) -> LoraBatch:
         return TiledLora.over(segments, rows, FEW_ROWS, tables, self._max_rank, self._arrivals)
 
-    def base_weight(self, values: Tensor, fp8: bool) -> BaseWeight:
-        if fp8 and (not values.is_cuda or any(size % 16 for size in values.shape)):
+    def quantized_experts(self, values: Quantized, bias: Tensor | None) -> ExpertWeights:
+        return QuantizedExperts(values, bias)
+
+    def base_weight(self, *parts: Tensor | Quantized) -> BaseWeight:
+        if len(parts) > 1:
+            return JoinedWeight(list(map(self.base_weight, parts)), [part.shape[0] for part in parts])
+        (values,) = parts
+        if isinstance(values, Quantized):
+            return QuantizedWeight(values)
+        return self._checked_weight(values, fp8=False)
+
+    def fp8_weight(self, values: Tensor) -> BaseWeight:
+        if not values.is_cuda or any(size % 16 for size in values.shape):
             return Fp8Weight(values)
+        return self._checked_weight(values, fp8=True)
+
+    def _checked_weight(self, values: Tensor, fp8: bool) -> BaseWeight:
         weight = (ScaledWeight if fp8 else UnsplitWeight)(values, self._most_unsplit_rows)
         if self._checks_cublas and (values.shape, fp8) not in self.cublas_agrees:
             agrees = agrees_with_triton(weight, values)

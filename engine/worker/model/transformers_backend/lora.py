@@ -28,7 +28,7 @@ class TransformersLora:
         }
         modules = {text_only_name(name): module for name, module in model.named_modules()}
         self.linears = {
-            module: (kernels.base_weight(module.weight, fp8=False), pairs[name])
+            module: (kernels.base_weight(module.weight), pairs[name])
             for name, module in modules.items()
             if name in pairs and not holds_experts(module)
         }
