@@ -9,6 +9,7 @@ the tenants' gradients as a side effect, through the `LoraBatch` that its forwar
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -81,6 +82,14 @@ class LoraBatch(ABC):
     @abstractmethod
     def accumulate(self, lora_hidden: Tensor, x: Tensor, factor: LoraFactor) -> None:
         """Adds `lora_hidden.T @ x` to the factor's gradient, for each segment that has one."""
+
+    def backward_b(self, dy: Tensor, lora_hidden: Tensor, b: LoraFactor) -> Tensor:
+        """Adds to B's gradient, and returns the gradient of `lora_hidden`."""
+        return self.overlap(lambda: self.shrink(dy, b), lambda: self.accumulate(lora_hidden, dy, b))[0]
+
+    def backward_a(self, base_term: Callable[[], Tensor], d_hidden: Tensor, x: Tensor, a: LoraFactor) -> Tensor:
+        """Adds to A's gradient, and returns the gradient of `x`, which is `base_term()` plus the adapters' term."""
+        return self.overlap(lambda: self.expand(base_term(), d_hidden, a), lambda: self.accumulate(d_hidden, x, a))[0]
 
     def overlap(self, main: Callable[[], T], side: Callable[[], U]) -> tuple[T, U]:
         """Runs two operations that do not depend on each other, and returns both results."""
@@ -162,13 +171,8 @@ class _LoraProjection(Function):
         if not ctx.needs_input_grad[0]:
             lora.accumulate(d_hidden, x, a)
             return None, None, None, None, None
-        dx, _ = lora.overlap(
-            lambda: lora.expand(
-                weight.transposed_matmul(dy.contiguous()) if weight else torch.zeros_like(x), d_hidden, a
-            ),
-            lambda: lora.accumulate(d_hidden, x, a),
-        )
-        return dx, None, None, None, None
+        base_term = partial(weight.transposed_matmul, dy.contiguous()) if weight else partial(torch.zeros_like, x)
+        return lora.backward_a(base_term, d_hidden, x, a), None, None, None, None
 
 
 class _AddUpdate(Function):
@@ -189,5 +193,4 @@ class _AddUpdate(Function):
         b = ctx.b
         (lora_hidden,) = ctx.saved_tensors
         dy = dy.contiguous()
-        d_hidden, _ = lora.overlap(lambda: lora.shrink(dy, b), lambda: lora.accumulate(lora_hidden, dy, b))
-        return dy, d_hidden, dy if ctx.has_residual else None, None, None
+        return dy, lora.backward_b(dy, lora_hidden, b), dy if ctx.has_residual else None, None, None

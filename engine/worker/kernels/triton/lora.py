@@ -18,7 +18,7 @@ from engine.worker.kernels.specs import Activation
 from engine.worker.kernels.tables import counted_rows
 from engine.worker.kernels.triton import gated, lora_matmuls, lora_tiles, rows
 from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
-from engine.worker.kernels.triton.sizes import MOST_PROGRAMS, cdiv, next_power_of_2
+from engine.worker.kernels.triton.sizes import MOST_PROGRAMS, SHARED_MEMORY_BYTES, cdiv, next_power_of_2
 from engine.worker.layout import ALIGNMENT, Weights
 
 T = TypeVar("T")
@@ -28,12 +28,17 @@ U = TypeVar("U")
 MANY_ROWS, FEW_ROWS = 64, 16
 _RANK_BLOCK = lora_tiles.RANK_BLOCK.value
 _SHRINK = {MANY_ROWS: {"STEP": 128, "num_stages": 3}, FEW_ROWS: {"STEP": 256, "num_stages": 4}}
+_SUM = {MANY_ROWS: {"AT_ONCE": 12, "num_warps": 16}, FEW_ROWS: {"AT_ONCE": 4}}
 _EXPAND = {MANY_ROWS: {"COLUMNS": 64, "STAGES": 3}, FEW_ROWS: {"COLUMNS": 128, "STAGES": 1}}
 _GATED = {"COLUMNS": 64, "STAGES": 3}
-_GATED_BACKWARD = {"COLUMNS": 32, "STAGES": 3}
+# A backward pass takes these where the wider blocks would not fit in the registers or in shared memory.
+_NARROW_GATED = {"COLUMNS": 32, "STAGES": 3}
+_GATED_BACKWARD_BYTES = 104 << 10
 _ACCUMULATE_COLUMNS = 64
 # This many programs keep a large GPU evenly busy.
 _ENOUGH_PROGRAMS = 1024
+# With fewer rows a base matmul leaves room for `accumulate`, so a side stream hides more of it than the next kernel does.
+_BUSY_ROWS = 512
 # A graph has this many extra programs, for the short tile that ends each segment.
 _SPARE_TILES = 8
 
@@ -129,13 +134,21 @@ class TiledLora(LoraBatch):
         count = len(_cut_slices(factor, None, x.device).table)
         return x.new_empty(len(x), count, self.width, dtype=torch.float32 if count > factor.parts else x.dtype)
 
-    def finish_shrink(self, x: Tensor, factor: LoraFactor, partials: Tensor, first_rank: int = _RANK_BLOCK) -> Tensor:
-        """Fills `partials` from `first_rank` on, and returns `lora_hidden`, which is their sum over each part."""
+    def finish_shrink(
+        self, x: Tensor, factor: LoraFactor, partials: Tensor, first_rank: int = _RANK_BLOCK, overlaps: bool = False
+    ) -> Tensor:
+        """Fills `partials` from `first_rank` on, and returns `lora_hidden`, which is their sum over each part.
+
+        `overlaps` says that the last kernel was `accumulate`, which this one need not wait for.
+        """
         slices = _cut_slices(factor, None, x.device)
         rows = self.tiling.tile_rows
         field = lora_tiles.values_field(factor.section)
         if first_rank < self.width:
-            lora_matmuls.shrink[len(slices.table), self._programs](
+            # Every part's A meets the same columns, so one program can read them for all the parts.
+            together = 1 if factor.is_b or rows == FEW_ROWS else factor.parts
+            blocks = _SHRINK[rows] | ({"STEP": 64} if together > 2 else {})
+            lora_matmuls.shrink[len(slices.table) // together, self._programs](
                 x,
                 x.stride(0),
                 partials,
@@ -143,12 +156,14 @@ class TiledLora(LoraBatch):
                 self.tiling.tiles,
                 self.tiling.adapters,
                 field,
-                slices.table,
+                _cut_slices(factor, None, x.device, by_column=together > 1).table,
                 factor.is_b,
                 slices.align,
                 first_rank,
+                overlaps,
+                together,
                 rows,
-                **_SHRINK[rows],
+                **blocks,
             )
         if len(slices.table) == factor.parts:
             return partials
@@ -162,10 +177,13 @@ class TiledLora(LoraBatch):
             field,
             slices.edges,
             rows,
+            **_SUM[rows],
         )
         return out
 
-    def expand(self, y: Tensor, lora_hidden: Tensor, factor: LoraFactor, residual: Tensor | None = None) -> Tensor:
+    def expand(
+        self, y: Tensor, lora_hidden: Tensor, factor: LoraFactor, residual: Tensor | None = None, overlaps: bool = False
+    ) -> Tensor:
         slices = _cut_slices(factor, None, y.device, by_column=not factor.is_b)
         rows = self.tiling.tile_rows
         summed = 1 if factor.is_b else factor.parts
@@ -184,6 +202,7 @@ class TiledLora(LoraBatch):
             slices.table,
             factor.is_b,
             slices.align,
+            overlaps,
             summed,
             rows,
             **_EXPAND[rows],
@@ -193,6 +212,7 @@ class TiledLora(LoraBatch):
     def accumulate(self, lora_hidden: Tensor, x: Tensor, factor: LoraFactor) -> None:
         slices = _cut_slices(factor, _ACCUMULATE_COLUMNS, x.device, by_column=not factor.is_b)
         tiling = self.tiling
+        is_wide = len(slices.table) > _ENOUGH_PROGRAMS // 8
         is_crowded = len(slices.table) * tiling.range_programs > _ENOUGH_PROGRAMS // 4
         lora_matmuls.accumulate[len(slices.table), len(tiling.edges), tiling.range_programs](
             x,
@@ -211,14 +231,29 @@ class TiledLora(LoraBatch):
             slices.align,
             _ACCUMULATE_COLUMNS,
             STEP=64 if factor.has_experts or is_crowded else 128,
-            num_stages=2 if factor.has_experts else 3 if is_crowded else 4,
+            num_stages=2 if factor.has_experts else 3 if is_crowded or is_wide else 4,
             enable_fp_fusion=False,
         )
+
+    def backward_b(self, dy: Tensor, lora_hidden: Tensor, b: LoraFactor) -> Tensor:
+        if len(dy) < _BUSY_ROWS:
+            return super().backward_b(dy, lora_hidden, b)
+        self.accumulate(lora_hidden, dy, b)
+        return self.finish_shrink(dy, b, self.new_partials(dy, b), first_rank=0, overlaps=True)
+
+    def backward_a(self, base_term: Callable[[], Tensor], d_hidden: Tensor, x: Tensor, a: LoraFactor) -> Tensor:
+        if len(x) < _BUSY_ROWS:
+            return super().backward_a(base_term, d_hidden, x, a)
+        dx = base_term()
+        self.accumulate(d_hidden, x, a)
+        return self.expand(dx, d_hidden, a, overlaps=True)
 
     def overlap(self, main: Callable[[], T], side: Callable[[], U]) -> tuple[T, U]:
         # Outside a graph, switching streams costs the host more than it saves the device.
         if torch.is_grad_enabled() or not (self.tiling.tiles.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return main(), side()
+            # The side's input is still in the L2 cache before `main`, as is `main`'s result for the next kernel.
+            second = side()
+            return main(), second
         current = torch.cuda.current_stream()
         other = _side_stream()
         other.wait_stream(current)
@@ -263,7 +298,8 @@ class TiledLora(LoraBatch):
         width = factors[1].width
         rows = self.tiling.tile_rows
         slices = _whole_slices(factors, self.tiling.tiles.device)
-        blocks = _GATED if d_gate_up is None else _GATED_BACKWARD
+        has_room = row_scales is None and SHARED_MEMORY_BYTES >= _GATED_BACKWARD_BYTES
+        blocks = _GATED if d_gate_up is None or has_room else _NARROW_GATED
         program_width = _shrink_columns(width)
         if rows == FEW_ROWS:
             program_width //= self._splits(cdiv(width, program_width), program_width // blocks["COLUMNS"])
@@ -342,9 +378,8 @@ class _Activate(Function):
             d_gate_up=d_gate_up,
             d_row_scales=terms,
         )
-        d_hidden, _ = lora.overlap(
-            lambda: lora.finish_shrink(d_gate_up, b, partials), lambda: lora.accumulate(lora_hidden, d_gate_up, b)
-        )
+        lora.accumulate(lora_hidden, d_gate_up, b)
+        d_hidden = lora.finish_shrink(d_gate_up, b, partials, overlaps=True)
         if ctx.activation.interleaved:
             d_gate_up = rows.interleave(d_gate_up)
         return d_gate_up, d_hidden, None if terms is None else rows.row_sums(terms), None, None, None

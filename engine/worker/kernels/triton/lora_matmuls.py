@@ -15,9 +15,21 @@ from engine.worker.kernels.triton.lora_tiles import (
     read_term,
     read_tile,
     scale_of,
+    side_by_side,
     slice_at,
     update,
 )
+
+
+@triton.jit
+def _await_in_last_program() -> None:
+    """Keeps this kernel from ending before the previous one, even if no program has needed that one's results.
+
+    Only one program waits. The others end, and so make room for those that have yet to start.
+    """
+    programs = tl.num_programs(0) + tl.num_programs(1) + tl.num_programs(2)
+    if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == programs - 3:
+        await_inputs()
 
 
 @triton.jit
@@ -30,24 +42,31 @@ def _shrink_tile(
     matrix: tl.tensor,
     stride: tl.tensor,
     width: tl.tensor,
+    part: tl.tensor,
+    own_ranks: tl.tensor,
     IS_B: tl.constexpr,
     FIRST_RANK: tl.constexpr,
+    PARTS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Multiplies a tile's rows by one slice of a matrix. `x` and `matrix` point to the start of that slice."""
+    """Multiplies a tile's rows by one slice of each of PARTS matrices, which `side_by_side` has laid out.
+
+    `x` and `matrix` point to the start of those slices.
+    """
     rows, real, rank, _address, _expert = tile
     for first in range(FIRST_RANK, rank, RANK_BLOCK):
-        ranks = (first + tl.arange(0, RANK_BLOCK))[None, :]
-        total = tl.zeros((rows.shape[0], RANK_BLOCK), tl.float32)
+        ranks = first + own_ranks
+        is_ranked = ((ranks < rank) & (part < PARTS))[:, None]
+        total = tl.zeros((rows.shape[0], ranks.shape[0]), tl.float32)
         for at in range(0, width, STEP):
             columns = at + tl.arange(0, STEP)
             inside = columns < width
             # This load bypasses the L1 cache, which may be stale in a kernel that has not awaited its inputs.
             inputs = tl.load(x + rows * x_stride + columns[None, :], real & inside[None, :], 0.0, cache_modifier=".cg")
-            factor = tl.load(matrix + ranks * stride + columns[:, None], (ranks < rank) & inside[:, None], 0.0)
-            total = tl.dot(inputs, factor, total)
-        own = out + (rows * tl.num_programs(0) + tl.program_id(0)) * ranks_stride
-        tl.store(own + ranks, total * scale_of(rank, IS_B), real)
+            factor = tl.load(matrix + ranks[:, None] * stride + columns[None, :], is_ranked & inside[None, :], 0.0)
+            total = tl.dot(inputs, tl.trans(factor), total)
+        own = out + ((rows * PARTS + part[None, :]) * tl.num_programs(0) + tl.program_id(0)) * ranks_stride
+        tl.store(own + ranks[None, :], total * scale_of(rank, IS_B), real & (part < PARTS)[None, :])
 
 
 @triton.jit
@@ -59,6 +78,7 @@ def _sum_tile(
     part: tl.tensor,
     parts: tl.tensor,
     edges: tl.tuple,
+    AT_ONCE: tl.constexpr,
 ) -> None:
     """Sums a part's slices, from [rows, slices, ranks] to [rows, parts, ranks].
 
@@ -69,11 +89,11 @@ def _sum_tile(
     for first in range(0, rank, RANK_BLOCK):
         ranks = (first + tl.arange(0, RANK_BLOCK))[None, :]
         total = tl.zeros((rows.shape[0], RANK_BLOCK), tl.float32)
-        # Four slices are taken at a time, so that their loads overlap.
-        for four in range(begin.to(tl.int32), end.to(tl.int32), 4):
-            for one in tl.static_range(4):
-                own = partials + (rows * slices + four + one) * ranks_stride
-                total += tl.load(own + ranks, real & (four + one < end), 0.0)
+        # Several slices are taken at once, so that their loads overlap.
+        for group in range(begin.to(tl.int32), end.to(tl.int32), AT_ONCE):
+            for one in tl.static_range(AT_ONCE):
+                own = partials + (rows * slices + group + one) * ranks_stride
+                total += tl.load(own + ranks, real & (group + one < end), 0.0)
         tl.store(out + (rows * parts + part) * ranks_stride + ranks, total, real)
 
 
@@ -91,20 +111,43 @@ def shrink(
     IS_B: tl.constexpr,
     ALIGN: tl.constexpr,
     FIRST_RANK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+    PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Writes each slice's term of `lora_hidden` to `out`, [rows, slices, ranks]. The grid is (slices, any number)."""
+    """Writes each slice's term of `lora_hidden` to `out`, [rows, slices, ranks].
+
+    The grid is (slices / PARTS, any number). A program takes PARTS slices that meet the same columns of `x`. With
+    OVERLAPS it runs beside the `accumulate` before it.
+    """
     launch_next()
-    piece = slice_at(slices, tl.program_id(0))
-    column, width = read_columns(piece, ALIGN)
+    pieces = slice_at(slices, tl.program_id(0) * PARTS)
+    column, width = read_columns(pieces, ALIGN)
+    part, ranks, piece = side_by_side(pieces, PARTS)
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
         tile = read_tile(tiles, index, adapters, field, ROWS)
         _rows, _real, rank, address, expert = tile
         matrix, stride = find_matrix(piece, address, rank, expert, x.dtype.element_ty, ALIGN)
-        await_inputs()
-        _shrink_tile(x + column, x_stride, out, ranks_stride, tile, matrix, stride, width, IS_B, FIRST_RANK, STEP)
-    await_inputs()
+        if not OVERLAPS:
+            await_inputs()
+        _shrink_tile(
+            x + column,
+            x_stride,
+            out,
+            ranks_stride,
+            tile,
+            matrix,
+            stride,
+            width,
+            part,
+            ranks,
+            IS_B,
+            FIRST_RANK,
+            PARTS,
+            STEP,
+        )
+    _await_in_last_program()
 
 
 @launched_early
@@ -135,22 +178,36 @@ def shrink_overlapped(
     piece = slice_at(slices, tl.program_id(0))
     column, width = read_columns(piece, ALIGN)
     part = read_part(piece)
+    first_part, ranks, _piece = side_by_side(piece, 1)
     begin = tl.load(part_edges + part)
     end = tl.load(part_edges + part + 1)
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
         tile = read_tile(tiles, index, adapters, field, ROWS)
         _rows, _real, rank, address, expert = tile
         matrix, stride = find_matrix(piece, address, rank, expert, x.dtype.element_ty, ALIGN)
-        _shrink_tile(x + column, x_stride, partials, ranks_stride, tile, matrix, stride, width, False, 0, STEP)
+        _shrink_tile(
+            x + column,
+            x_stride,
+            partials,
+            ranks_stride,
+            tile,
+            matrix,
+            stride,
+            width,
+            first_part,
+            ranks,
+            False,
+            0,
+            1,
+            STEP,
+        )
         if out is not None:
             # Every thread's stores must come before the count.
             tl.debug_barrier()
             if tl.atomic_add(arrivals + index * parts + part, 1) == end - begin - 1:
                 tl.store(arrivals + index * parts + part, 0)
-                _sum_tile(partials, out, ranks_stride, tile, part, parts, (begin, end, tl.num_programs(0)))
-    # Only one program waits. The others end, and so make room for those that have yet to start.
-    if tl.program_id(0) + tl.program_id(1) == 0:
-        await_inputs()
+                _sum_tile(partials, out, ranks_stride, tile, part, parts, (begin, end, tl.num_programs(0)), 4)
+    _await_in_last_program()
 
 
 @launched_early
@@ -164,6 +221,7 @@ def sum_slices(
     field: tl.tensor,
     part_edges: tl.tensor,
     ROWS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ) -> None:
     """Adds up the terms that `shrink` wrote for each part. The grid is (parts, any number)."""
     launch_next()
@@ -173,7 +231,7 @@ def sum_slices(
     for index in range(tl.program_id(1), tl.load(tiles).to(tl.int32), tl.num_programs(1)):
         tile = read_tile(tiles, index, adapters, field, ROWS)
         await_inputs()
-        _sum_tile(partials, out, ranks_stride, tile, part, parts, edges)
+        _sum_tile(partials, out, ranks_stride, tile, part, parts, edges, AT_ONCE)
     await_inputs()
 
 
@@ -217,6 +275,7 @@ def expand(
     slices: tl.tensor,
     IS_B: tl.constexpr,
     ALIGN: tl.constexpr,
+    OVERLAPS: tl.constexpr,
     SUMMED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -225,6 +284,7 @@ def expand(
     """Adds `hidden` times the factor, and any `residual`, to `y`.
 
     The grid is (any number, ranges of columns, any number). A range has one slice of B, or one slice of each part's A.
+    With OVERLAPS it runs beside the `accumulate` before it.
     """
     launch_next()
     pieces = slice_at(slices, tl.program_id(1) * SUMMED)
@@ -238,7 +298,8 @@ def expand(
         found = find_term(own_hidden, ranks_stride, pieces, tile, ALIGN, SUMMED)
         if STAGES == 1:
             prefetch_columns(pieces, tile, tl.program_id(0) * COLUMNS, COLUMNS, hidden.dtype.element_ty, ALIGN)
-        await_inputs()
+        if not OVERLAPS:
+            await_inputs()
         term = read_term(found)
         starts = rows * y_stride + column
         scale = scale_of(rank, IS_B)
@@ -246,7 +307,7 @@ def expand(
             _expand_tile(y, residual, starts, changed, width, term, scale, True, COLUMNS, 1)
         else:
             _expand_tile(y, residual, starts, changed, width, term, scale, False, COLUMNS, STAGES)
-    await_inputs()
+    _await_in_last_program()
 
 
 @triton.jit(do_not_specialize=["field", "parts", "edges_stride"])
@@ -271,7 +332,11 @@ def accumulate(
     """Adds `hidden.T @ x` to each adapter's gradient. The grid is (slices, experts, any number).
 
     One program owns each block of a gradient and adds the segments' sums to it in order, so no atomics are needed.
+
+    A narrow factor has too few blocks to fill the GPU. So this kernel starts only once all before it have ended, and
+    lets the next one start at once. That one need not wait for anything, unless it writes these inputs.
     """
+    launch_next()
     piece = slice_at(slices, tl.program_id(0))
     edges = edges + tl.program_id(1) * edges_stride
     column, width = read_columns(piece, ALIGN)

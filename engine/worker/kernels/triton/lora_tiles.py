@@ -102,6 +102,17 @@ def scale_of(rank: tl.tensor, IS_B: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def side_by_side(pieces: tl.tensor, PARTS: tl.constexpr) -> tuple:
+    """Lays a block of ranks of each of PARTS consecutive slices side by side.
+
+    Returns the part and the rank at each place, and a column of their slices. The padding has parts from PARTS on.
+    """
+    places = tl.arange(0, triton.next_power_of_2(PARTS) * RANK_BLOCK)
+    part = places // RANK_BLOCK
+    return part, places % RANK_BLOCK, pieces if PARTS == 1 else slice_at(pieces, tl.minimum(part, PARTS - 1)[:, None])
+
+
+@triton.jit
 def find_term(
     hidden: tl.tensor,
     ranks_stride: tl.tensor,
@@ -115,10 +126,7 @@ def find_term(
     It lays the ranks of the slices of PARTS parts side by side. `hidden` has a pointer for each row.
     """
     _rows, real, rank, address, expert = tile
-    inner = tl.arange(0, triton.next_power_of_2(PARTS) * RANK_BLOCK)
-    part = inner // RANK_BLOCK
-    ranks = inner % RANK_BLOCK
-    piece = pieces if PARTS == 1 else slice_at(pieces, tl.minimum(part, PARTS - 1)[:, None])
+    part, ranks, piece = side_by_side(pieces, PARTS)
     matrix, stride = find_matrix(piece, address, rank, expert, hidden.dtype.element_ty, ALIGN)
     hidden = hidden + (part * ranks_stride + ranks)[None, :]
     real = real & (rank > 0) & (part < PARTS)[None, :]

@@ -267,6 +267,8 @@ class ScaledWeight(Fp8Weight):
         super().__init__(values)
         self.most_rows = most_rows
         self.kept_transpose: Tensor | None = None
+        # The backward matmul's scales lie along its sum, so they go into `dy`, and its outputs have none.
+        self._ones = self._scales.new_ones(1, values.shape[1])
 
     @property
     def transpose_bytes(self) -> int:
@@ -287,9 +289,7 @@ class ScaledWeight(Fp8Weight):
         # A CUDA graph cannot count on the kept copy, which may be freed at any time.
         if flipped is None or torch.cuda.is_current_stream_capturing():
             flipped = self.transpose()
-        return torch._scaled_mm(
-            rows, flipped.T, scales, scales.new_ones(1, len(flipped)), out_dtype=dy.dtype, use_fast_accum=True
-        )
+        return torch._scaled_mm(rows, flipped.T, scales, self._ones, out_dtype=dy.dtype, use_fast_accum=True)
 
 
 def transposed(values: Tensor) -> Tensor:
