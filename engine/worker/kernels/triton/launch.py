@@ -4,7 +4,8 @@ A decoding step is hundreds of kernels of a few microseconds each, so the gaps b
 `await_inputs`, a kernel writes nothing and reads only weights, tables and what earlier forward passes have left. Those
 are safe to read, because their last change is always followed by a copy or by one of torch's kernels, and these wait
 for everything before them.
-`shrink_overlapped` is the one exception, and its docstring says why it is safe.
+The exceptions are `shrink_overlapped` and the kernels that run beside `accumulate`. The docstrings of those two say why
+that is safe.
 """
 
 from typing import Any
@@ -37,6 +38,15 @@ def launched_early(kernel: Any) -> Any:
     At least one of its programs must call `await_inputs`, because the next kernel waits for this one alone.
     """
     return triton.heuristics({"launch_pdl": lambda _: _IS_SUPPORTED.value})(kernel)
+
+
+def launched_early_without(argument: str) -> Any:
+    """Returns a decorator that does what `launched_early` does, but only for launches in which that argument is None.
+
+    In a backward pass, a kernel that streams rows through the L1 cache is slower if it starts beside LoRA's kernels,
+    which have most of that cache set aside as shared memory.
+    """
+    return triton.heuristics({"launch_pdl": lambda given: _IS_SUPPORTED.value and given[argument] is None})
 
 
 @triton.jit

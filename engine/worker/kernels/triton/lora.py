@@ -37,7 +37,7 @@ _GATED_BACKWARD_BYTES = 104 << 10
 _ACCUMULATE_COLUMNS = 64
 # This many programs keep a large GPU evenly busy.
 _ENOUGH_PROGRAMS = 1024
-# With fewer rows a base matmul leaves room for `accumulate`, so a side stream hides more of it than the next kernel does.
+# With fewer rows the GPU has room for `accumulate` beside the base matmul, so a side stream hides more of it.
 _BUSY_ROWS = 512
 # A graph has this many extra programs, for the short tile that ends each segment.
 _SPARE_TILES = 8

@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.worker.kernels import base_weight
 from engine.worker.kernels.autograd import Function
 from engine.worker.kernels.specs import Norm
-from engine.worker.kernels.triton.launch import await_inputs, launch_next, launched_early
+from engine.worker.kernels.triton.launch import await_inputs, launch_next, launched_early, launched_early_without
 from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 FP8_MAX = tl.constexpr(base_weight.FP8_MAX)
@@ -25,7 +25,7 @@ def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     return tl.zeros((ROWS, COLUMNS), tl.float32)
 
 
-@launched_early
+@launched_early_without("dy")
 @triton.jit
 def _rms_norm(
     x: tl.tensor,
@@ -177,7 +177,7 @@ class SquaredRelu(Function):
         return dx, d_row_scales
 
 
-@launched_early
+@launched_early_without("factors")
 @triton.jit
 def _quantize(
     x: tl.tensor, factors: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
