@@ -4,8 +4,8 @@ A decoding step is hundreds of kernels of a few microseconds each, so the gaps b
 `await_inputs`, a kernel writes nothing and reads only weights, tables and what earlier forward passes have left. Those
 are safe to read, because their last change is always followed by a copy or by one of torch's kernels, and these wait
 for everything before them.
-The exceptions are `shrink_overlapped` and the kernels that run beside `accumulate`. The docstrings of those two say why
-that is safe.
+The exceptions are `shrink_overlapped`, `flash.forward` and the kernels that run beside `accumulate`. The docstrings of
+those three say why that is safe.
 """
 
 from typing import Any
