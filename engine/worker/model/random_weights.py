@@ -20,12 +20,21 @@ def randomize(model: Any, where: torch.device, stream: LayerStream) -> None:
         for module in layer.modules():
             if hasattr(module, "A_log") and hasattr(module, "dt_bias"):
                 _randomize_recurrent(module)
+        _round_as_published(layer)
         stream.take_next(layers)
     model.to_empty(device=where).init_weights()
     embeddings = model.get_input_embeddings().weight
     if has_experts and embeddings is not model.get_output_embeddings().weight:
         # Random layers soon drown small embeddings in what all tokens share, and every token picks the same experts.
         embeddings.normal_(std=2 * math.sqrt(len(layers)))
+    _round_as_published(model)
+
+
+def _round_as_published(module: nn.Module) -> None:
+    """Rounds a CPU's float32 matrices to bfloat16, in which models are published. Such weights decode faster there."""
+    for weight in module.parameters():
+        if weight.is_cpu and weight.dtype == torch.float32 and weight.dim() > 1:
+            weight.copy_(weight.bfloat16())
 
 
 def _randomize_recurrent(module: Any) -> None:
