@@ -14,13 +14,10 @@ from typing import Any, NamedTuple
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from engine.records.errors import StartupError
-
 CONFIG_FILE = "config.json"
 # Under this key, a config may name another weight file than the usual ones.
 CHOSEN_WEIGHTS = "transformers_weights"
 
-_QUANTIZATIONS = ("fp8", "mxfp4")
 # transformers looks for these files in this order. Each may be split into shards, which an index lists.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -49,14 +46,13 @@ class _Tensor(NamedTuple):
     end: int
 
 
-def check_quantization(model: str, quantization_config: dict[str, Any]) -> None:
-    # Early checkpoints from bitsandbytes name no method.
-    method = quantization_config.get("quant_method", "bitsandbytes")
-    if method not in _QUANTIZATIONS:
-        raise StartupError(
-            f"{model} is quantized with {method}, which is not supported: "
-            f"give --base-model the unquantized model, or one in {' or '.join(_QUANTIZATIONS)}"
-        )
+def read_side_file(source: str, revision: str | None, name: str) -> dict[str, Any]:
+    """Returns one of a model's JSON files, from a folder or the Hub. It is empty if there is no such file."""
+    try:
+        file = Path(source, name) if Path(source).is_dir() else _fetch(source, revision, name)
+        return dict(json.loads(file.read_bytes())) if file else {}
+    except FileNotFoundError:
+        return {}
 
 
 def fingerprint(folder: Path, *, whole: bool = False) -> str | None:
@@ -111,6 +107,20 @@ def read_header(file: Path) -> list[StoredTensor]:
     sizes = [math.prod(shape) * _bits(dtype) // 8 for _, dtype, shape in entries]
     starts = accumulate(sizes, initial=file.stat().st_size - sum(sizes))
     return [StoredTensor(*entry, at, at + size) for entry, size, at in zip(entries, sizes, starts, strict=False)]
+
+
+def _fetch(repository: str, revision: str | None, name: str) -> Path | None:
+    # The import is here because it is slow, and a folder does not need it.
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    if (cached := try_to_load_from_cache(repository, name, revision=revision)) is not None:
+        # The cache also remembers which files do not exist.
+        return Path(cached) if isinstance(cached, str) else None
+    try:
+        return Path(hf_hub_download(repository, name, revision=revision))
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError):
+        # Without the Hub, a cached model is still served.
+        return None
 
 
 def _bits(dtype: str) -> int:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from engine.base_model.families import family_of
-from engine.base_model.files import CONFIG_FILE, check_quantization
+from engine.base_model.files import CONFIG_FILE
+from engine.base_model.quantization import read_quantization
 from engine.base_model.settings import ModelSettings
 from engine.base_model.vision import read_vision
 from engine.records.errors import StartupError
@@ -37,10 +38,10 @@ def read_model_info(settings: ModelSettings, pinned_revision: str | None = None)
     file = folder / CONFIG_FILE if folder.is_dir() else _fetch(source, settings.revision or pinned_revision)
     described = _read(file)
     text = described.get("text_config") or described
-    quantization = described.get("quantization_config") or text.get("quantization_config")
-    if quantization and not settings.random_weights:
-        check_quantization(settings.base_model, quantization)
+    # The Hub's cache names a snapshot's folder after its commit.
+    revision = None if folder.is_dir() else file.parent.name
     if not settings.random_weights:
+        read_quantization(source, revision, described)
         _check_is_whole_language_model(file, described)
     if not all(key in text for key in _NEEDED):
         text = text | _ask_transformers(file)
@@ -49,8 +50,6 @@ def read_model_info(settings: ModelSettings, pinned_revision: str | None = None)
     name = settings.served_name
     lengths = [length for length in (_context_length(text), settings.given_sequence_length) if length]
     shares_outer = family_of(described["model_type"]).shares_outer_factors
-    # The Hub's cache names a snapshot's folder after its commit.
-    revision = None if folder.is_dir() else file.parent.name
     return ModelInfo(
         name=name,
         source=source,

@@ -1,12 +1,11 @@
 """Reads how a model takes images from its files, without torch."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 import structlog
 
 from engine.base_model.families import family_of
+from engine.base_model.files import read_side_file
 from engine.records.images import VisionInfo
 
 log = structlog.get_logger()
@@ -29,8 +28,8 @@ def read_vision(source: str, revision: str | None, config: dict[str, Any]) -> Vi
         return None
     try:
         # transformers 5 saves a processor's parts in one file. The published models have the older one.
-        saved = _read(source, revision, "processor_config.json").get("image_processor")
-        saved = saved or _read(source, revision, "preprocessor_config.json")
+        saved = read_side_file(source, revision, "processor_config.json").get("image_processor")
+        saved = saved or read_side_file(source, revision, "preprocessor_config.json")
         if not saved:
             return None
         processor, tower = _DEFAULTS | saved, config["vision_config"]
@@ -44,26 +43,4 @@ def read_vision(source: str, revision: str | None, config: dict[str, Any]) -> Vi
         )
     except (ValueError, KeyError, TypeError) as error:
         log.warning("serving without images: the image processor's settings cannot be read", why=repr(error))
-        return None
-
-
-def _read(source: str, revision: str | None, name: str) -> dict[str, Any]:
-    try:
-        file = Path(source, name) if Path(source).is_dir() else _fetch(source, revision, name)
-        return dict(json.loads(file.read_bytes())) if file else {}
-    except FileNotFoundError:
-        return {}
-
-
-def _fetch(repository: str, revision: str | None, name: str) -> Path | None:
-    # The import is here because it is slow, and a folder does not need it.
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    if (cached := try_to_load_from_cache(repository, name, revision=revision)) is not None:
-        # The cache also remembers which files do not exist.
-        return Path(cached) if isinstance(cached, str) else None
-    try:
-        return Path(hf_hub_download(repository, name, revision=revision))
-    except (errors.EntryNotFoundError, errors.HfHubHTTPError):
-        # Without the Hub, a cached model still serves text.
         return None

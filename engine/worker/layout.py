@@ -91,6 +91,8 @@ class Layout:
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], per_expert_is_format_1: bool = False) -> None:
         self.parameters = dict(parameters)
+        # Those of them that are held in another form each have a function here that rebuilds their values.
+        self.emptied: Mapping[Tensor, Callable[[], Tensor]] = {}
         self.per_expert_is_format_1 = per_expert_is_format_1
         # This is the layout of an unsplit adapter, which is the one that checkpoints have.
         self.whole = self
@@ -177,7 +179,8 @@ class Layout:
         """Writes a new run's weights into a buffer of zeros. They depend on `spec` and the base model alone."""
         if spec.rank == 0:
             for name, view in self.parameter_views(flat):
-                view.copy_(self.parameters[name].detach())
+                parameter = self.parameters[name]
+                view.copy_(self.emptied.get(parameter, parameter.detach)())
             return
         initial_values = self.initial_values(spec, flat.device)
         for block, values in enumerate(flat.split(1 << _SEED_BITS)):

@@ -50,12 +50,6 @@ def test_the_context_is_the_model_s_own_with_its_position_scaling(tmp_path, keys
     assert info_of(tmp_path, described, max_sequence_length=32768).context_length == min(length, 32768)
 
 
-@pytest.mark.parametrize("method", ["gptq", "compressed-tensors"])
-def test_an_unknown_quantization_is_refused_without_a_worker(tmp_path, method):
-    with pytest.raises(StartupError, match=f"quantized with {method}"):
-        info_of(tmp_path, {"model_type": "any", **SHAPE, "quantization_config": {"quant_method": method}})
-
-
 @pytest.mark.parametrize("task", ["SequenceClassification", "TokenClassification", "QuestionAnswering", "RewardModel"])
 def test_a_model_with_another_head_is_refused_before_a_worker_starts(tmp_path, task):
     with pytest.raises(StartupError, match=f"config.json describes a Qwen2For{task}, whose head would be ignored"):

@@ -13,10 +13,11 @@ from huggingface_hub import errors, hf_hub_download, snapshot_download
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from engine.base_model.files import CONFIG_FILE, weight_files
+from engine.base_model.quantization import QUANTIZATION_FILES, Quantization, read_quantization
 from engine.records.errors import ServerError
+from engine.worker.model.stored import StoredTensors
 
 # These are copies of the weights for other runtimes, which a merge would leave stale.
 _OTHER_WEIGHTS = ["*.onnx", "*.onnx_data", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.pt", "*.pth"]
@@ -25,9 +26,6 @@ _OTHER_WEIGHTS += ["consolidated*", "original/*", "metal/*"]
 _COMPANIONS = ["*_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"]
 _COMPANIONS += ["*.model", "*.tiktoken", "chat_template.*", "*.jinja", "*.py", "LICENSE*", "NOTICE*"]
 _ANY_WEIGHTS = re.compile(r".*\.(safetensors|bin)(\.index\.json)?")
-# These replace `weight` in the names of an FP8 weight's scales, and of its inputs' scales.
-_WEIGHT_SCALES = ("weight_scale_inv", "scale", "qscale_weight")
-_INPUT_SCALES = ("activation_scale", "input_scale", "qscale_act")
 
 
 class BaseFiles:
@@ -61,7 +59,10 @@ class BaseFiles:
         return files
 
     def other_files(self) -> list[Path]:
-        """Returns all but weights and hidden files, relative to `folder`. Without the Hub, the cached ones must do."""
+        """Returns all but hidden files, the weights and those on their quantization, relative to `folder`.
+
+        Without the Hub, the cached ones must do.
+        """
         if self._is_on_hub:
             try:
                 snapshot_download(
@@ -75,51 +76,40 @@ class BaseFiles:
             for path in paths
             if not any(part.startswith(".") for part in path.parts)
             and not _ANY_WEIGHTS.fullmatch(path.name)
-            and not any(map(path.match, _OTHER_WEIGHTS))
+            and not any(map(path.match, [*_OTHER_WEIGHTS, *QUANTIZATION_FILES]))
         ]
 
     def names_in(self, shard: Path) -> list[str]:
         """Returns the names of a shard's weights, as they are called once dequantized."""
-        return [name.removesuffix("_blocks") for name in _map(shard) if name not in self._all_scales]
+        if self._quantized:
+            return [name for name, file in self._quantized.files.items() if file == shard]
+        return list(_map(shard))
 
     def read(self, name: str) -> Tensor:
-        """Returns a weight. One that is stored in FP8 or MXFP4 is dequantized to float32."""
-        stored = self._mapped
-        if f"{name}_blocks" in stored:
-            weight: Tensor = convert_moe_packed_tensors(
-                stored[f"{name}_blocks"], stored[f"{name}_scales"], dtype=torch.float32
-            )
-            return weight
-        if not self.is_quantized(name):
-            return stored[name]
-        scales = next((stored[each] for each in _scale_names(name, _WEIGHT_SCALES) if each in stored), None)
-        if scales is None:
-            raise ServerError(f"{self.folder} holds {name} in FP8, but {name}_scale_inv is missing")
-        weight, scales = stored[name].float(), scales.float()
-        for axis in (-2, -1) if scales.ndim > 1 else ():
-            # As in transformers, the number of scales tells a block's size. Only the config tells a partial one's.
-            size = weight.shape[axis]
-            count = scales.shape[axis]
-            block = self.quantization()["weight_block_size"][axis] if size % count else size // count
-            scales = scales.repeat_interleave(block, axis).narrow(axis, 0, size)
-        return weight * scales
+        """Returns a weight. One that is stored quantized is dequantized to float32."""
+        return self._quantized.read(name) if self._quantized else self._mapped[name]
 
     def is_quantized(self, name: str) -> bool:
-        return f"{name}_blocks" in self._mapped or self._mapped[name].dtype == torch.float8_e4m3fn
+        return self._quantized is not None and name in self._quantized.matrices
 
-    def quantization(self) -> dict[str, list[int]]:
-        config = json.loads((self.folder / CONFIG_FILE).read_bytes())
-        return config.get("quantization_config") or config.get("text_config", {}).get("quantization_config") or {}
+    def is_filler_bias(self, name: str) -> bool:
+        return self._quantized is not None and self._quantized.is_filler_bias(name)
 
     @cached_property
-    def _all_scales(self) -> set[str]:
-        """The names of the tensors that have no use once the weights are dequantized."""
-        weights = filter(self.is_quantized, (name.removesuffix("_blocks") for name in self._mapped))
-        return {scales for name in weights for scales in _scale_names(name, _WEIGHT_SCALES + _INPUT_SCALES)}
+    def quantization(self) -> Quantization | None:
+        revision = self.folder.name if self._is_on_hub else None
+        return read_quantization(self.source, revision, json.loads((self.folder / CONFIG_FILE).read_bytes()))
+
+    @cached_property
+    def _quantized(self) -> StoredTensors | None:
+        if not self.quantization:
+            return None
+        stored = StoredTensors(self.shards, self.quantization)
+        stored.check_codes(lambda name: True)
+        return stored
 
     @cached_property
     def _mapped(self) -> dict[str, Tensor]:
-        """The memory-mapped tensors of all shards, since a weight and its scales may lie in different ones."""
         return {name: tensor for shard in self.shards for name, tensor in _map(shard).items()}
 
     def _has(self, file: Path) -> bool:
@@ -137,13 +127,6 @@ class BaseFiles:
             return None
         except errors.HfHubHTTPError as error:
             raise ServerError(f"{name} of {self.source} could not be fetched: {error}") from error
-
-
-def _scale_names(weight: str, leaves: tuple[str, ...]) -> list[str]:
-    """Returns the names that a weight's scales may have. Those of stacked experts only add a suffix."""
-    if weight.endswith(".weight"):
-        return [weight.removesuffix("weight") + leaf for leaf in leaves]
-    return [weight + suffix for suffix in ("_scale_inv", "_scales", "_activation_scale")]
 
 
 def _map(shard: Path) -> dict[str, Tensor]:

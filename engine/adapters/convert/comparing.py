@@ -87,11 +87,11 @@ def compare(folder: Path, spec: AdapterSpec, base: ModelInfo, written: Path, rea
 def _unquantized(base: ModelInfo, spec: AdapterSpec, scratch: Path) -> Path:
     """Returns a folder with the base model's weights, which is `scratch` if they had to be dequantized.
 
-    transformers would fetch kernels for MXFP4, and it drops the scales of stacked experts in FP8.
+    transformers would need each format's own library or kernels to read them.
     """
     files = BaseFiles(base.source, base.revision)
     # Listing the shards fetches any that are missing.
-    if files.shards and not files.quantization():
+    if files.shards and not files.quantization:
         return files.folder
     write_model(None, spec, base.source, base.revision, "float32", scratch)
     return scratch

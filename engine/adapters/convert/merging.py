@@ -24,6 +24,7 @@ from engine.adapters.serve.family import CONFIG_FILE, Family
 from engine.adapters.serve.forms import stored_pairs
 from engine.adapters.serve.pairs import DOWN, GATE, PROJECTIONS, UP, gate_and_up_rows
 from engine.base_model.files import CHOSEN_WEIGHTS
+from engine.base_model.quantization import QUANTIZATION_KEYS
 from engine.records.errors import ServerError
 from engine.records.weights import FULL_WEIGHTS, LORA_ALPHA, AdapterSpec
 
@@ -125,7 +126,10 @@ def write_model(
         changed = trained.change(current, weight.mT).mT if is_transposed else trained.change(current, weight)
         return round_stochastically(changed, wanted, seed=current)
 
-    shards = [{name: name for name in base.names_in(shard)} for shard in base.shards]
+    def is_written(name: str) -> bool:
+        return not base.is_filler_bias(name) or names.current(name) in shapes
+
+    shards = [{name: name for name in base.names_in(shard) if is_written(name)} for shard in base.shards]
     is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     untie = is_tied and _place_tied_weights(base, shards, names, head_is_adapted=bool(spec.rank and spec.train_unembed))
     _write_shards(base, shards, merged, into, report)
@@ -205,8 +209,8 @@ def _amend_config(path: Path, dtype: str, untie: bool) -> None:
     """Changes only what is no longer true of the weights. Saving through transformers would rewrite the rest too."""
     config = json.loads(path.read_bytes())
     for part in filter(None, (config, config.get("text_config"))):
-        part.pop("quantization_config", None)
-        part.pop(CHOSEN_WEIGHTS, None)
+        for key in (*QUANTIZATION_KEYS, CHOSEN_WEIGHTS):
+            part.pop(key, None)
         if untie:
             part["tie_word_embeddings"] = False
         if dtype != "auto":

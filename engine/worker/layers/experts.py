@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from engine.worker.batch.packed import adapts
+from engine.worker.kernels.expert_weights import StackedExperts
 from engine.worker.kernels.interface import ExpertGroups, PassContext
 from engine.worker.kernels.lora import LoraFactor
 from engine.worker.kernels.specs import Activation
@@ -82,8 +83,14 @@ class RoutedExperts:
         self._shard = builder.shard
         self._own = builder.shard.of(self._experts, "experts")
         bias = take(experts.gate_up_proj_bias, [self._own]) if experts.has_bias else None
-        self._gate_up = builder.experts(experts, "gate_up_proj" if activation.has_gate else "up_proj", self._own, bias)
+        first = "gate_up_proj" if activation.has_gate else "up_proj"
+        self._gate_up = builder.experts(experts, first, self._own, bias)
         self._down = builder.experts(experts, "down_proj", self._own)
+        # transformers' parameters hold a fully fine-tuned model's weights while its batches run.
+        self._full = [
+            StackedExperts(getattr(experts, name), experts.is_transposed, own_bias, fp8=False)
+            for name, own_bias in ((first, bias), ("down_proj", None))
+        ]
         self._down_bias = None
         if experts.has_bias:
             self._down_bias = FrozenLinear(take(experts.down_proj_bias, [self._own]), builder, is_transposed=True)
@@ -116,6 +123,7 @@ class RoutedExperts:
         outer_a, inner_b = self._gate_up_factors
         inner_a, outer_b = self._down_factors
         lora = context.lora
+        gate_up_weights, down_weights = self._full if context.uses_full_weights else (self._gate_up, self._down)
         has_per_expert = adapts(lora.segments, Section.PER_EXPERT)
 
         ungrouped, groups = lora.overlap(
@@ -129,7 +137,7 @@ class RoutedExperts:
             added = self._add_biases(unbiased, chosen, shares, x.dtype, context)
             return added, groups.dispatch(outer_hidden), groups.sort(shares)
 
-        gate_up, parts = lora.overlap(lambda: groups.dispatch_matmul(x, self._gate_up), small_parts)
+        gate_up, parts = lora.overlap(lambda: groups.dispatch_matmul(x, gate_up_weights), small_parts)
         added, lora_hidden, row_scales = parts
         if has_per_expert:
             gate_up = add_per_expert(groups, groups.dispatch(x), gate_up, self._per_expert_factors[0])
@@ -137,7 +145,7 @@ class RoutedExperts:
             gate_up, lora_hidden, (inner_b, inner_a), self._activation, row_scales
         )
         y, combined_hidden = lora.overlap(
-            lambda: groups.combine_matmul(inner, self._down),
+            lambda: groups.combine_matmul(inner, down_weights),
             lambda: groups.combine(
                 groups.lora.project(inner, None, inner_a)[1] if down_hidden is None else down_hidden
             ),

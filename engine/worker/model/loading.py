@@ -1,43 +1,71 @@
 """Reads the base model with transformers, and puts it on the device.
 
-Whatever the checkpoint's quantization, the model has ordinary weights. Each tensor goes from its memory-mapped file to
-the device, and is dequantized or stacked there.
+Each tensor goes from its memory-mapped file to the device. transformers never learns that a checkpoint is quantized: it
+is given the tensors of an unquantized one, with placeholders for the parameters that the native layers keep quantized.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    GenerationConfig,
 )
 
 from engine.base_model.families import family_of
-from engine.base_model.files import CONFIG_FILE, check_quantization, fingerprint
+from engine.base_model.files import CONFIG_FILE, fingerprint
+from engine.base_model.quantization import QUANTIZATION_KEYS
 from engine.base_model.tokenizer import read_tokenizer
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
+from engine.worker.model.backends import why_not_native
 from engine.worker.model.layer_stream import LayerStream
+from engine.worker.model.quantized_parameters import QuantizedParameter, placeholder, quantized_parameters, renaming
 from engine.worker.model.random_weights import randomize
-from engine.worker.model.refusals import check_loading_report, check_text_config, refusing_on_failure
-from engine.worker.model.stored import HIDE_STACKED_SCALES, StoredTensors, local_weight_files
+from engine.worker.model.refusals import check_loading_report, check_text_config, is_needless, refusing_on_failure
+from engine.worker.model.stored import StoredTensors, fetch_quantized_weights, local_weight_files
+
+
+@dataclass(frozen=True)
+class DeferredTensor:
+    """A stored tensor that is read, and dequantized if need be, when transformers indexes it as it would a slice."""
+
+    stored: StoredTensors
+    name: str
+    where: torch.device
+    dtype: torch.dtype
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.stored.read(self.name, self.where, self.dtype)[index]
 
 
 def load_skeleton(settings: WorkerSettings, device: Device) -> tuple[Any, Any]:
     """Returns the model with its shapes but no weights, and its config as published."""
+    # `doctor`, which builds its model on the meta device, downloads no weights.
+    if device.where.type != "meta":
+        fetch_quantized_weights(settings)
     config = _read_config(settings)
     return text_model(config, dtype=device.dtype), config
+
+
+def kept_quantized(skeleton: Any, settings: WorkerSettings) -> dict[str, QuantizedParameter]:
+    """Returns the parameters that the model holds as its checkpoint has quantized them. Only native layers can."""
+    if why_not_native(skeleton.config.get_text_config()):
+        return {}
+    return quantized_parameters(skeleton, StoredTensors.of(settings))
 
 
 def text_model(config: Any, **options: Any) -> Any:
@@ -50,20 +78,19 @@ def load_model(
     settings: WorkerSettings,
     device: Device,
     convert_layer: Callable[[int, nn.Module], None] | None = None,
+    kept: Mapping[str, QuantizedParameter] = {},
 ) -> Any:
     """Returns transformers' model, with frozen weights on the device.
 
     `convert_layer(index, layer)` may change each decoder layer in place once it is on the device. It is called in
     order, and before the next layer is read, so the unconverted model never has to fit.
+
+    The parameters in `kept` are left as placeholders, and any other quantized weight is dequantized.
     """
+    fetch_quantized_weights(settings)
     config = _read_config(settings)
-    # The files are opened late, because those of a Hub model only arrive while transformers loads it.
-    stored = cache(lambda: StoredTensors(settings))
 
     def finish(index: int, layer: nn.Module) -> None:
-        _cast_dequantized(layer, config, device.dtype)
-        if _is_fp8(config) and not settings.random_weights:
-            stored().scale_stacked_experts(index, layer)
         if convert_layer:
             convert_layer(index, layer.requires_grad_(False))
 
@@ -72,11 +99,10 @@ def load_model(
         model = text_model(config, dtype=device.dtype)
         randomize(model, device.where, stream)
     elif convert_layer:
-        with stream.watching(), _reserving_only_what_fits(settings):
-            model = _read_weights(settings, config, device.dtype, device.where)
+        with stream.watching(), _reserving_only_what_fits(settings, bool(kept)):
+            model = _read_weights(settings, config, device.dtype, device.where, kept)
     else:
         model = _read_weights(settings, config, device.dtype, device.where)
-    _cast_dequantized(model, config, device.dtype)
     stream.close(model)
     # This gives back the room that transformers reserves for the whole unconverted model.
     torch.cuda.empty_cache()
@@ -86,7 +112,8 @@ def load_model(
 def check_weights(settings: WorkerSettings, dtype: torch.dtype) -> None:
     """Refuses the files that `load_model` would refuse, by loading them to the meta device, which reads no values."""
     with without_warnings():
-        _read_weights(settings, _read_config(settings), dtype, torch.device("meta"))
+        config = _read_config(settings)
+        _read_weights(settings, config, dtype, torch.device("meta"), kept_quantized(text_model(config), settings))
 
 
 def random_model(config: Any, where: torch.device, **options: Any) -> Any:
@@ -126,27 +153,17 @@ def _read_config(settings: WorkerSettings) -> Any:
         config = AutoConfig.from_pretrained(settings.base_model, revision=settings.revision, trust_remote_code=False)
         text_config = config.get_text_config()
     check_text_config(text_config)
-    if not settings.random_weights and StoredTensors(settings).has_own_head():
+    if StoredTensors.of(settings).has_own_head():
         # transformers does not tie them either when the stored weights differ.
         config.tie_word_embeddings = text_config.tie_word_embeddings = False
-    quantization = getattr(config, "quantization_config", None) or getattr(text_config, "quantization_config", None)
-    if quantization and not settings.random_weights:
-        check_quantization(settings.base_model, quantization)
-        # Otherwise transformers would keep it quantized on a GPU, in layers of its own that cannot be adapted.
-        config.quantization_config = text_config.quantization_config = quantization | {"dequantize": True}
+    # transformers would build quantized layers of its own, which need other libraries and cannot be adapted.
+    for key in QUANTIZATION_KEYS:
+        vars(config).pop(key, None)
+        vars(text_config).pop(key, None)
     if getattr(text_config, "attn_logit_softcapping", None):
         # transformers 5.17 would choose SDPA, which leaves the soft cap out.
         config._attn_implementation = "eager"
     return config
-
-
-def _is_fp8(config: Any) -> bool:
-    return bool(_quantization(config).get("quant_method") == "fp8")
-
-
-def _quantization(config: Any) -> dict[str, Any]:
-    """Returns the config's quantization settings, which transformers may have turned into an object."""
-    return dict(getattr(config, "quantization_config", None) or {})
 
 
 def _auto_class(config: Any) -> Any:
@@ -171,21 +188,37 @@ def _without_tower(model: Any) -> Any:
     return model
 
 
-def _read_weights(settings: WorkerSettings, config: Any, dtype: torch.dtype, where: torch.device) -> Any:
+def _read_weights(
+    settings: WorkerSettings,
+    config: Any,
+    dtype: torch.dtype,
+    where: torch.device,
+    kept: Mapping[str, QuantizedParameter] = {},
+) -> Any:
     folder = Path(settings.base_model)
     if settings.fingerprint and fingerprint(folder) not in (None, settings.fingerprint):
         raise StartupError(f"the weights in {folder} have changed since the server started: put the old ones back")
     if folder.is_dir() and not local_weight_files(settings):
         raise StartupError(f"{folder} holds no weights: it has neither model.safetensors nor an index of shards")
-    is_fp8 = _is_fp8(config)
+    stored = StoredTensors.of(settings)
     with refusing_on_failure(f"the checkpoint in {settings.base_model}", "as transformers reads its weights"):
-        model, report = _auto_class(config).from_pretrained(
-            settings.base_model,
-            revision=settings.revision,
-            config=config,
+        if stored.quantization:
+            stored.check_codes(lambda name: not is_needless(name, config.get_text_config()))
+            skeleton = text_model(config)
+            read = partial(
+                type(skeleton).from_pretrained,
+                None,
+                config=skeleton.config,
+                state_dict=_state_dict(skeleton, stored, where, dtype, kept),
+                generation_config=_generation_config(settings, config),
+            )
+        else:
+            read = partial(
+                _auto_class(config).from_pretrained, settings.base_model, revision=settings.revision, config=config
+            )
+        model, report = read(
             dtype=dtype,
             device_map={"": where},
-            key_mapping=HIDE_STACKED_SCALES if is_fp8 else None,
             use_kernels=False,
             trust_remote_code=False,
             # `check_loading_report` refuses these, and names them.
@@ -193,26 +226,39 @@ def _read_weights(settings: WorkerSettings, config: Any, dtype: torch.dtype, whe
             output_loading_info=True,
         )
     check_loading_report(settings.base_model, config.get_text_config(), report)
-    if is_fp8:
-        StoredTensors(settings).check_fp8(_quantization(config).get("weight_block_size"))
     return _without_tower(model)
 
 
-def _reserving_only_what_fits(settings: WorkerSettings) -> AbstractContextManager[object]:
+def _state_dict(
+    skeleton: Any,
+    stored: StoredTensors,
+    where: torch.device,
+    dtype: torch.dtype,
+    kept: Mapping[str, QuantizedParameter],
+) -> dict[str, Any]:
+    """Returns what transformers is to read in place of a quantized checkpoint's files."""
+    rename, known = renaming(skeleton), skeleton.state_dict()
+    replaced = {matrix.name for parameter in kept.values() for row in parameter.matrices for matrix in row}
+    tensors: dict[str, Any] = {
+        name: DeferredTensor(stored, name, where, dtype)
+        for name in stored.files
+        if name not in replaced and not (stored.is_filler_bias(name) and rename(name) not in known)
+    }
+    return tensors | {parameter.stored_name: placeholder(parameter.shape, where, dtype) for parameter in kept.values()}
+
+
+def _generation_config(settings: WorkerSettings, config: Any) -> Any:
+    """Returns what transformers would read beside the weights, if it read those itself. It lists the end tokens."""
+    with suppress(OSError):
+        return GenerationConfig.from_pretrained(settings.base_model, revision=settings.revision)
+    return GenerationConfig.from_model_config(config)
+
+
+def _reserving_only_what_fits(settings: WorkerSettings, stays_quantized: bool) -> AbstractContextManager[object]:
     """Keeps transformers from reserving the whole unconverted model on the GPU, if the converted one is smaller.
 
     That reservation speeds loading up, but may be over the allocator's cap, and transformers has no switch for it.
     """
-    if settings.quantize or settings.tensor_parallel_size > 1:
+    if stays_quantized or settings.quantize or settings.tensor_parallel_size > 1:
         return patch("transformers.modeling_utils.caching_allocator_warmup", lambda *_, **__: None)
     return nullcontext()
-
-
-def _cast_dequantized(module: nn.Module, config: Any, dtype: torch.dtype) -> None:
-    """Casts a quantized checkpoint's weights to `dtype`.
-
-    transformers 5.17 leaves some of them in their stored type, and dequantizes MXFP4 to bfloat16.
-    """
-    if getattr(config, "quantization_config", None):
-        for parameter in module.parameters():
-            parameter.data = parameter.data.to(dtype)

@@ -1,6 +1,6 @@
 """The base model as the trainer and the sampler see it. Its own weights are never written to."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -27,9 +27,16 @@ from engine.worker.layout import Weights
 from engine.worker.model.backends import choose_numerics, why_no_kernels, why_not_native
 from engine.worker.model.decoder import Decoder, Forward, NativeDecoder
 from engine.worker.model.graphs import GraphedDecoder
-from engine.worker.model.loading import load_model, load_skeleton
+from engine.worker.model.loading import kept_quantized, load_model, load_skeleton
 from engine.worker.model.mtp_head import MtpHead
-from engine.worker.model.mtp_weights import DamagedHeadError, head_skeleton, randomize_head, read_head
+from engine.worker.model.mtp_weights import (
+    DamagedHeadError,
+    head_skeleton,
+    quantized_in_head,
+    randomize_head,
+    read_head,
+)
+from engine.worker.model.quantized_parameters import QuantizedParameter, parameters_under, placeholder
 from engine.worker.model.refusals import refusing_on_failure
 from engine.worker.model.sizes import is_tied, packs_weights
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
@@ -80,7 +87,10 @@ class Model:
                 self._decoder: Decoder = TransformersDecoder(self.module, self.layout, torch_kernels, device)
         else:
             layers: list[DecoderLayer] = []
-            self.module = load_model(settings, device, lambda index, layer: layers.append(self._build(index, layer)))
+            kept = kept_quantized(skeleton, settings)
+            self.module = load_model(
+                settings, device, lambda at, layer: layers.append(self._build(at, layer, kept)), kept
+            )
             decoder = self.module.get_decoder()
             norm = self._builder(decoder, "").norm(getattr(decoder, self._family.final_norm))
             self._decoder = self.native = NativeDecoder(decoder, layers, norm, self.kernels, device)
@@ -89,6 +99,7 @@ class Model:
         self.mtp_head = self._load_mtp_head(skeleton, self.native) if self.native else None
         self.tower = load_tower(settings, published, device) if self.native else None
         self.layout.parameters = dict(self.module.named_parameters())
+        self.layout.emptied = self.emptied
         softcap = getattr(self.config, "final_logit_softcapping", None) or 0.0
         output = self.module.get_output_embeddings()
         self.head = Head(output, whole.targets[-1], softcap, is_tied(self.module), self._builder(output, ""))
@@ -157,21 +168,39 @@ class Model:
         """Returns the checkpoint's MTP head, or None. No result depends on it, so a damaged one is only left out."""
         if not (module := head_skeleton(skeleton, self.settings)):
             return None
+        kept = quantized_in_head(module, self.settings)
         if self.settings.random_weights:
             randomize_head(module, skeleton, self.device.where)
         else:
             try:
-                read_head(module, self.settings, self.device)
+                read_head(module, self.settings, self.device, kept)
             except DamagedHeadError as error:
                 log.warning("sampling without the checkpoint's MTP head, which is damaged", why=str(error))
                 return None
         # The layer borrows the targets of one with the same shapes, though it never runs with an adapter.
-        builder = self._builder(module.requires_grad_(False).layers[0], f".layers.{module.template}.")
-        return MtpHead(module, decoder, self.config, self.cache_dtype, replace(builder, emptied={}, weights=[]))
+        layer = module.requires_grad_(False).layers[0]
+        with self._building(layer, module.template, parameters_under(kept, 0)) as builder:
+            return MtpHead(module, decoder, self.config, self.cache_dtype, replace(builder, emptied={}, weights=[]))
 
-    def _build(self, index: int, module: nn.Module) -> DecoderLayer:
-        builder = self._builder(module, f".layers.{index}.")
-        return build_layer(module, index, self.config, self.cache_dtype, builder)
+    def _build(self, index: int, module: nn.Module, kept: Mapping[str, QuantizedParameter]) -> DecoderLayer:
+        with self._building(module, index, parameters_under(kept, index)) as builder:
+            return build_layer(module, index, self.config, self.cache_dtype, builder)
+
+    @contextmanager
+    def _building(self, layer: nn.Module, index: int, kept: Mapping[str, QuantizedParameter]) -> Iterator[Builder]:
+        """Returns a context with a layer's builder. It reads `kept`, the parameters that stay quantized."""
+        where, dtype = self.device.where, self.device.dtype
+        stored = {name: parameter.read(where) for name, parameter in kept.items()}
+        for name, weights in stored.items():
+            # The scales of an FP8 cache are worked out from the values of these.
+            if self.cache_dtype == FP8 and name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
+                layer.get_parameter(name).data = weights.dequantized(dtype)
+        shapes = {parameter: parameter.shape for parameter in layer.parameters()} if kept else {}
+        yield replace(self._builder(layer, f".layers.{index}."), stored=stored)
+        # A full fine-tune needs the shapes of the parameters that the builder has emptied.
+        for parameter, shape in shapes.items():
+            if not parameter.numel():
+                parameter.data = placeholder(shape, where, dtype)
 
     def _builder(self, module: nn.Module, path: str) -> Builder:
         """Returns a builder for the module whose targets have `path` in their names. An empty path gives none."""

@@ -4,17 +4,19 @@ Qwen3.5 and later store it under `mtp.`. Its layer has the shapes of the model's
 built from a copy of one of those.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
 from engine.worker.model.backends import why_not_native
 from engine.worker.model.layer_stream import decoder_layers
+from engine.worker.model.quantized_parameters import QuantizedParameter, placeholder, quantized_parameters
 from engine.worker.model.stored import StoredTensors
 
 PREFIX = "mtp."
@@ -55,7 +57,7 @@ def head_skeleton(skeleton: Any, settings: WorkerSettings) -> MtpModule | None:
     config = skeleton.config.get_text_config()
     if settings.speculation == "off" or why_not_native(config):
         return None
-    names = [] if settings.random_weights else StoredTensors(settings).names
+    names = StoredTensors.of(settings).files
     # Only the config can tell of random weights, and of a Hub model that has yet to be downloaded.
     has_head = any(name.startswith(PREFIX) for name in names) if names else getattr(config, "mtp_num_hidden_layers", 0)
     return shaped_head(skeleton) if has_head else None
@@ -68,13 +70,27 @@ def randomize_head(head: MtpModule, model: Any, where: torch.device) -> MtpModul
     return head.to_empty(device=where).apply(model.get_decoder()._init_weights)
 
 
+def quantized_in_head(head: MtpModule, settings: WorkerSettings) -> dict[str, QuantizedParameter]:
+    """Returns the head's parameters that stay quantized, by their names within it. A damaged head has none."""
+    try:
+        return quantized_parameters(head, StoredTensors.of(settings), lambda name: name.removeprefix(PREFIX))
+    except StartupError:
+        return {}
+
+
 @torch.no_grad()
-def read_head(head: MtpModule, settings: WorkerSettings, device: Device) -> MtpModule:
-    """Fills a skeleton from the checkpoint's files, or raises `DamagedHeadError`."""
-    stored = StoredTensors(settings)
-    for name, parameter in head.to_empty(device=device.where).named_parameters(PREFIX.rstrip(".")):
-        for stored_name, part in _stored_parts(name, parameter.data, stored):
-            _read_into(part, stored_name, stored)
+def read_head(
+    head: MtpModule, settings: WorkerSettings, device: Device, kept: Mapping[str, QuantizedParameter] = {}
+) -> MtpModule:
+    """Fills a skeleton from the checkpoint's files, or raises `DamagedHeadError`. Those in `kept` get placeholders."""
+    stored = StoredTensors.of(settings)
+    tensors = {name: placeholder(parameter.shape, device.where, device.dtype) for name, parameter in kept.items()}
+    for name, parameter in head.named_parameters():
+        if name not in kept:
+            tensors[name] = torch.empty_like(parameter, device=device.where)
+            for stored_name, part in _stored_parts(PREFIX + name, tensors[name], stored):
+                _read_into(part, stored_name, stored)
+    head.load_state_dict(tensors, assign=True)
     return head
 
 
@@ -87,7 +103,7 @@ def _weights_read(module: nn.Module, top_k: int) -> int:
 def _stored_parts(name: str, values: Tensor, stored: StoredTensors) -> Iterator[tuple[str, Tensor]]:
     """Yields the stored tensors that make up a parameter. Experts are stored either stacked or one by one."""
     module, _, own = name.rpartition(".")
-    if name in stored or values.dim() < 3:
+    if name in stored.files or values.dim() < 3:
         yield name, values
         return
     matrices = ("gate_proj", "up_proj") if own == "gate_up_proj" else (own,)
@@ -97,15 +113,16 @@ def _stored_parts(name: str, values: Tensor, stored: StoredTensors) -> Iterator[
 
 
 def _read_into(values: Tensor, name: str, stored: StoredTensors) -> None:
-    if name not in stored:
+    if name not in stored.files:
         raise DamagedHeadError(f"{name} is missing")
-    codes = stored.read(name)
-    if codes.shape != values.shape or not codes.is_floating_point():
-        raise DamagedHeadError(f"{name} is {codes.dtype} {list(codes.shape)}, but should be {list(values.shape)}")
-    values.copy_(codes.to(values.device))
-    if codes.itemsize == 1:
-        scales = f"{name}_scale_inv"
-        if scales not in stored or not stored.scale_blocks(values, scales):
-            raise DamagedHeadError(f"{name} is in FP8, but {scales} is missing or does not fit it")
+    try:
+        found = stored.read(name, values.device, values.dtype)
+    except StartupError as error:
+        raise DamagedHeadError(str(error)) from None
+    if found.shape != values.shape or not found.is_floating_point():
+        raise DamagedHeadError(f"{name} is {found.dtype} {list(found.shape)}, but should be {list(values.shape)}")
+    if found.itemsize == 1:
+        raise DamagedHeadError(f"{name} is in FP8, but its scales are missing")
+    values.copy_(found.to(values.device))
     if not torch.stack(values.aminmax()).isfinite().all():
         raise DamagedHeadError(f"{name} has values that are not finite")

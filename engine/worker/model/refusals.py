@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from engine.records.errors import StartupError
-from engine.worker.model.stored import STACKED_SCALES
 
 # These are the parts of a model for images and sound, which text never passes through.
 _TOWER = re.compile(
@@ -29,6 +28,10 @@ def check_text_config(config: Any) -> None:
 
 def check_loading_report(source: str, config: Any, report: dict[str, Any]) -> None:
     """Refuses a checkpoint whose weights transformers has made up or left out. `config` is the text model's."""
+    ignored = sorted(name for name in report["unexpected_keys"] if not is_needless(name, config))
+    # Weights that were read without their scales would be nonsense.
+    if scales := [name for name in ignored if name.endswith(("_scale", "_scale_inv", "scales"))]:
+        raise StartupError(f"{source} has scales that its config does not explain, such as {scales[0]}")
     if missing := sorted(name for name in report["missing_keys"] if not _TOWER.search(name)):
         raise StartupError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}")
     if mismatched := sorted(report["mismatched_keys"]):
@@ -36,10 +39,6 @@ def check_loading_report(source: str, config: Any, report: dict[str, Any]) -> No
         raise StartupError(
             f"{source} holds {name} with the shape {list(stored)}, but its config.json describes {list(expected)}"
         )
-    ignored = sorted(name for name in report["unexpected_keys"] if not _is_needless(name, config))
-    # Weights that were read without their scales would be nonsense.
-    if scales := [name for name in ignored if name.endswith(("_scale", "_scale_inv"))]:
-        raise StartupError(f"{source} has scales that its config does not explain, such as {scales[0]}")
     if ignored:
         raise StartupError(
             f"{source} holds {len(ignored)} weights that the language model in its config.json would ignore, such as "
@@ -61,9 +60,9 @@ def refusing_on_failure(model_type: str, stage: str) -> Iterator[None]:
         ) from error
 
 
-def _is_needless(name: str, config: Any) -> bool:
+def is_needless(name: str, config: Any) -> bool:
     """Returns whether a stored tensor may be ignored without changing the model's logprobs for text."""
     layer = _LAYER.search(name)
     mtp_layers = getattr(config, "num_nextn_predict_layers", None) or 0
     is_mtp_layer = layer and mtp_layers and 0 <= int(layer[1]) - config.num_hidden_layers < mtp_layers
-    return bool(_TOWER.search(name) or _MTP.search(name) or is_mtp_layer or name.endswith(STACKED_SCALES))
+    return bool(_TOWER.search(name) or _MTP.search(name) or is_mtp_layer)

@@ -5,7 +5,7 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
@@ -14,8 +14,10 @@ from engine.worker.device import Device
 from engine.worker.layers.head import vocabulary_pieces
 from engine.worker.model.backends import why_not_native
 from engine.worker.model.layer_stream import decoder_layers
-from engine.worker.model.loading import load_skeleton
-from engine.worker.model.mtp_weights import head_skeleton
+from engine.worker.model.loading import kept_quantized, load_skeleton
+from engine.worker.model.mtp_weights import MtpModule, head_skeleton, quantized_in_head
+from engine.worker.model.quantized_parameters import estimated_bits
+from engine.worker.model.stored import local_weight_files, quantization_of
 from engine.worker.model.vision import tower_bytes
 
 _LEAST_PACKED_BYTES = 1 << 24
@@ -53,7 +55,7 @@ def flags_that_fit(settings: WorkerSettings, device: Device, has_fp8: bool, most
     if not why_not_native(text):
         if has_fp8:
             formats.append("fp8")
-        if _expert_sizes(decoder_layers(skeleton)):
+        if _experts(decoder_layers(skeleton)):
             formats.append("mxfp4")
         # On a CPU, the shards would only divide the same memory.
         splits = [ranks for ranks in (2, 4, 8) if device.is_gpu and _divides_heads(text, ranks)]
@@ -70,6 +72,33 @@ def flags_that_fit(settings: WorkerSettings, device: Device, has_fp8: bool, most
     return [flags for keys, flags in found.items() if not any(other < keys for other in found)]
 
 
+def stored_bytes(skeleton: Any, head: MtpModule | None, settings: WorkerSettings) -> dict[Tensor, int]:
+    """Returns the size of each parameter of the skeleton, and of its MTP head, that stays as its checkpoint has it.
+
+    The files' headers tell that exactly. Without the files, it is estimated from the config.
+    """
+    quantization = quantization_of(settings)
+    if not quantization or why_not_native(skeleton.config.get_text_config()):
+        return {}
+    sizes: dict[Tensor, int] = {}
+    if local_weight_files(settings):
+        sizes = {
+            skeleton.get_parameter(name): own.like.nbytes for name, own in kept_quantized(skeleton, settings).items()
+        }
+        if head:
+            sizes |= {
+                head.get_parameter(name): own.like.nbytes for name, own in quantized_in_head(head, settings).items()
+            }
+    else:
+        for name, parameter in skeleton.named_parameters():
+            if bits := estimated_bits(name, quantization):
+                sizes[parameter] = int(parameter.numel() * bits / 8)
+    # `--quantize` rounds again what is stored in 8 bits, but never what is stored in 4.
+    rounded = set(_experts(skeleton) + _experts(head or nn.Module())) if settings.quantize == "mxfp4" else sizes
+    in_8_bits = {each for each in sizes if sizes[each] >= each.numel()} if settings.quantize else set()
+    return {each: size for each, size in sizes.items() if not (each in rounded and each in in_8_bits)}
+
+
 def _weight_bytes(skeleton: Any, config: Any, settings: WorkerSettings, device: Device) -> int:
     size = device.dtype.itemsize * (2 if packs_weights(skeleton, settings, device) else 1)
     head = head_skeleton(skeleton, settings)
@@ -77,15 +106,22 @@ def _weight_bytes(skeleton: Any, config: Any, settings: WorkerSettings, device: 
     total = sum(parameter.numel() for parameter in nn.ModuleList([skeleton, head] if head else [skeleton]).parameters())
     matrices = sum(parameter.numel() for parameter in layers.parameters() if parameter.dim() > 1)
     ranks = settings.tensor_parallel_size
+    stored = stored_bytes(skeleton, head, settings)
     held = sum(
         parameter.numel() / _divisor(name, config.get_text_config(), ranks)
         for name, parameter in layers.named_parameters()
-        if parameter.dim() > 1
+        if parameter.dim() > 1 and parameter not in stored
     )
     matrix_bytes = held * (1 if settings.quantize == "fp8" else size)
+    matrix_bytes += sum(
+        stored[parameter] / _divisor(name, config.get_text_config(), ranks)
+        for name, parameter in layers.named_parameters()
+        if parameter in stored
+    )
     if settings.quantize == "mxfp4":
-        if not (counts := _expert_sizes(layers)):
+        if not _experts(layers):
             raise StartupError("--quantize mxfp4 is for experts, and this model has none: leave it out")
+        counts = [each.numel() for each in _experts(layers) if each not in stored] or [0]
         # A backward pass unpacks one stack at a time, and needs room for that both in a graph and outside one.
         matrix_bytes += (int(sum(counts) * (_MXFP4_BYTES - size)) + 2 * max(counts) * size) / ranks
     others_bytes = (total - matrices) * size
@@ -117,7 +153,6 @@ def _divides_heads(config: Any, ranks: int) -> bool:
     return bool(config.num_attention_heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0))
 
 
-def _expert_sizes(layers: nn.ModuleList) -> list[int]:
-    """Returns the number of weights in each stack of experts' matrices."""
-    parameters = layers.named_parameters()
-    return [parameter.numel() for name, parameter in parameters if ".experts." in name and parameter.dim() == 3]
+def _experts(layers: nn.Module) -> list[Tensor]:
+    """Returns the stacks of experts' matrices."""
+    return [parameter for name, parameter in layers.named_parameters() if ".experts." in name and parameter.dim() == 3]

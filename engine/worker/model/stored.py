@@ -1,28 +1,31 @@
-"""The tensors in a base model's files, for the few things that transformers does not read or does not check."""
+"""The tensors in a base model's files, for what transformers does not read or does not check."""
 
-import math
 import re
-from operator import mod
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
-from engine.base_model.files import CONFIG_FILE, weight_files
+from engine.base_model.files import CONFIG_FILE, read_side_file, weight_files
+from engine.base_model.quantization import Quantization, read_quantization
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
+from engine.worker.model.formats import PLAIN_DTYPES, StoredMatrix, stored_matrices
 
-# transformers has no rule for the scales of FP8 experts that are stored stacked. It skips them under this name.
-STACKED_SCALES = "_stacked_scales"
-HIDE_STACKED_SCALES = {r"(\.experts\.\w+_proj)_scale_inv$": rf"\1{STACKED_SCALES}"}
-
-_STACKED_SCALE = re.compile(r"model\.(?:language_model\.)?layers\.(\d+)\.(.*experts\.\w+_proj)_scale_inv")
+# These were calibrated for rounding activations and the KV cache, neither of which a checkpoint decides here.
+_CALIBRATION = re.compile(
+    r".*[._]((input|output|activation|[qkv]|kv|prob)(_global)?_(scale|zero_point)|qscale_act|[kv]_proj\.[kv]_bias)"
+)
 _HEAD = re.compile(r"(language_model\.)?lm_head\.weight")
 _EMBEDDINGS = re.compile(r"(model\.|language_model\.|backbone\.)*(embed_tokens|embeddings?)\.weight")
 _COMPARED_ROW_STEP = 101
+_CPU = torch.device("cpu")
 
 
 def local_weight_files(settings: WorkerSettings) -> set[Path]:
@@ -41,13 +44,43 @@ def local_weight_files(settings: WorkerSettings) -> set[Path]:
     return set() if is_on_hub and not all(file.exists() for file in files) else files
 
 
-class StoredTensors:
-    """The tensors of the safetensors files that are on this machine. They are mapped, and read only on demand."""
+def quantization_of(settings: WorkerSettings) -> Quantization | None:
+    """Returns how the base model is quantized. Random weights never are."""
+    if settings.random_weights:
+        return None
+    config = read_side_file(settings.base_model, settings.revision, CONFIG_FILE)
+    return read_quantization(settings.base_model, settings.revision, config) if config else None
 
-    def __init__(self, settings: WorkerSettings) -> None:
+
+def fetch_quantized_weights(settings: WorkerSettings) -> None:
+    """Downloads a Hub model's weights if it is quantized, because only the files tell how much memory it takes."""
+    if Path(settings.base_model).is_dir() or local_weight_files(settings) or not quantization_of(settings):
+        return
+    folder = Path(hf_hub_download(settings.base_model, CONFIG_FILE, revision=settings.revision)).parent
+
+    def fetch(file: Path) -> bool:
+        try:
+            # A snapshot's folder is named after its commit.
+            return bool(hf_hub_download(settings.base_model, str(file.relative_to(folder)), revision=folder.name))
+        except EntryNotFoundError:
+            return False
+
+    if not (files := weight_files(folder, fetch)) or not all(map(fetch, sorted(files))):
+        raise StartupError(f"the weights of {settings.base_model} are not cached, and could not be downloaded")
+
+
+class StoredTensors:
+    """The tensors of some safetensors files. They are mapped, and read only on demand."""
+
+    def __init__(self, files: Iterable[Path], quantization: Quantization | None) -> None:
+        self.quantization = quantization
         self._slices: dict[str, Any] = {}
         self._files: dict[str, Path] = {}
-        for file in sorted(file for file in local_weight_files(settings) if file.suffix == ".safetensors"):
+        for file in sorted(files):
+            if file.suffix != ".safetensors":
+                if quantization:
+                    raise StartupError(f"{file} is quantized, which is supported only in safetensors files")
+                continue
             try:
                 opened = safe_open(file, "pt")
             except (SafetensorError, OSError) as error:
@@ -55,68 +88,57 @@ class StoredTensors:
             names = opened.keys()
             self._slices |= {name: opened.get_slice(name) for name in names}
             self._files |= dict.fromkeys(names, file)
-        self._stacked_scales = list(filter(None, map(_STACKED_SCALE.fullmatch, self._slices)))
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._slices
+    @classmethod
+    def of(cls, settings: WorkerSettings) -> "StoredTensors":
+        """Returns the tensors of the base model's files that are on this machine. Random weights have none."""
+        return cls(() if settings.random_weights else local_weight_files(settings), quantization_of(settings))
 
-    @property
-    def names(self) -> list[str]:
-        return list(self._slices)
+    @cached_property
+    def matrices(self) -> dict[str, StoredMatrix]:
+        """The quantized matrices, by the names that they would have unquantized."""
+        found = stored_matrices(self._slices, self.quantization) if self.quantization else ()
+        return {matrix.name: matrix for matrix in found}
 
-    def read(self, name: str) -> Tensor:
+    @cached_property
+    def files(self) -> dict[str, Path]:
+        """The file of each tensor that the checkpoint would have unquantized."""
+        if not self.quantization:
+            return self._files
+        parts = {name for matrix in self.matrices.values() for name in matrix.parts.values()}
+        plain = {
+            name: file for name, file in self._files.items() if not (name in parts or _CALIBRATION.fullmatch(name))
+        }
+        return plain | {name: self._files[matrix.parts["codes"]] for name, matrix in self.matrices.items()}
+
+    def read(self, name: str, where: torch.device = _CPU, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Returns one of the tensors of `files`. A quantized one is dequantized on that device, to that dtype."""
+        if name in self.matrices:
+            return self.matrices[name].dequantized(where, dtype)
         values: Tensor = self._slices[name][...]
         return values
+
+    def check_codes(self, is_needed: Callable[[str], bool]) -> None:
+        """Refuses a needed matrix of codes that no format explains, which would otherwise be read as other numbers."""
+        for name in filter(is_needed, self.files.keys() - self.matrices.keys()):
+            dtype = self._slices[name].get_dtype()
+            if dtype not in PLAIN_DTYPES and name.endswith((".weight", "_proj", ".qweight", "_packed", "_blocks")):
+                raise StartupError(f"{self.files[name]} holds {name} in {dtype}, without scales in a supported format")
+
+    def is_filler_bias(self, name: str) -> bool:
+        """Returns whether a tensor may be one of the biases of zeros that AutoGPTQ gives to layers that have none."""
+        is_bias = name.endswith(".bias") and f"{name.removesuffix('bias')}qweight" in self._slices
+        return is_bias and not self.read(name).any()
 
     def has_own_head(self) -> bool:
         """Returns whether some rows of a stored output layer differ from the embeddings.
 
         transformers compares all rows as it loads. This lets the memory plan know before that, at little cost.
         """
-        head, embeddings = (next(filter(each.fullmatch, self._slices), None) for each in (_HEAD, _EMBEDDINGS))
+        head, embeddings = (next(filter(each.fullmatch, self.files), None) for each in (_HEAD, _EMBEDDINGS))
         if not (head and embeddings):
             return False
+        if head in self.matrices or embeddings in self.matrices:
+            return True
         first, second = (self._slices[name][:][::_COMPARED_ROW_STEP].float() for name in (head, embeddings))
         return not torch.equal(first, second)
-
-    def check_fp8(self, block: list[int] | None) -> None:
-        """Refuses the FP8 weights that transformers would silently read as other numbers."""
-        for name, codes in self._slices.items():
-            shape = codes.get_shape()[-2:]
-            if codes.get_dtype() != "F8_E4M3" or len(shape) < 2:
-                continue
-            module = name.removesuffix(".weight")
-            spellings = (f"{name}_scale_inv", f"{module}.scale", f"{module}.qscale_weight")
-            scales = next((self._slices[each] for each in spellings if each in self._slices), None)
-            if scales is None:
-                raise StartupError(f"{self._files[name]} holds {name} in FP8, but {name}_scale_inv is missing")
-            # transformers infers a block's size from the number of scales, which is wrong if the last one is partial.
-            for size, side, count in zip(shape, block or (), scales.get_shape()[-2:], strict=False):
-                if size % side and 1 < count == math.ceil(size / side):
-                    raise StartupError(
-                        f"{self._files[name]} holds {name} with the shape {shape}, which its FP8 blocks of {block} "
-                        "do not divide: give --base-model the unquantized model"
-                    )
-
-    def scale_stacked_experts(self, index: int, layer: nn.Module) -> None:
-        """Multiplies in the scales of a layer's stacked experts. Every dtype holds their FP8 codes exactly."""
-        for match in (each for each in self._stacked_scales if int(each[1]) == index):
-            name, weights = match[0], layer.get_parameter(match[2]).data
-            if self._slices[name.removesuffix("_scale_inv")].get_shape() != list(weights.shape):
-                # transformers has transposed these weights while reading them.
-                weights = weights.mT
-            if not self.scale_blocks(weights, name):
-                raise StartupError(f"{self._files[name]} holds {name}, whose shape does not fit its experts")
-
-    def scale_blocks(self, weights: Tensor, name: str) -> bool:
-        """Multiplies the blocks of a matrix, or of a stack, by the scales of this name. Returns whether they fit."""
-        scales = self.read(name).to(weights.device, torch.float32)
-        if scales.numel() == 1:
-            scales = scales.view([1] * weights.dim())
-        if scales.dim() != weights.dim() or not scales.numel() or any(map(mod, weights.shape, scales.shape)):
-            return False
-        stack = weights if weights.dim() == 3 else weights[None]
-        for matrix, grid in zip(stack, scales.expand(len(stack), -1, -1), strict=True):
-            blocks = matrix.unflatten(1, (grid.shape[1], -1)).unflatten(0, (len(grid), -1))
-            blocks.copy_(blocks.float() * grid[:, None, :, None])
-        return True

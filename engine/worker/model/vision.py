@@ -19,7 +19,8 @@ from engine.records.images import Image, VisionInfo
 from engine.records.launch import WorkerSettings
 from engine.system.heartbeat import heartbeat
 from engine.worker.device import Device
-from engine.worker.model.loading import without_warnings
+from engine.worker.model.loading import DeferredTensor, without_warnings
+from engine.worker.model.stored import StoredTensors
 
 log = structlog.get_logger()
 
@@ -89,10 +90,13 @@ def load_tower(settings: WorkerSettings, config: Any, device: Device) -> VisionT
         torch.manual_seed(0)
         with device.where:
             return VisionTower(tower_class._from_config(config.vision_config, dtype=device.dtype), info, device)
+    stored = StoredTensors.of(settings)
+    tensors = {name: DeferredTensor(stored, name, device.where, device.dtype) for name in stored.files}
     # transformers would warn that all of the language model's weights are unexpected.
     with without_warnings():
         module, report = tower_class.from_pretrained(
-            settings.base_model,
+            None if stored.quantization else settings.base_model,
+            state_dict=tensors if stored.quantization else None,
             revision=settings.revision,
             config=config.vision_config,
             dtype=device.dtype,
@@ -102,7 +106,7 @@ def load_tower(settings: WorkerSettings, config: Any, device: Device) -> VisionT
         )
     scales = [name for name in report["unexpected_keys"] if name.startswith("blocks.") and "_scale" in name]
     if faults := sorted([*report["missing_keys"], *scales]):
-        log.warning("serving without images: the vision tower's weights are missing or quantized", such_as=faults[0])
+        log.warning("serving without images: the vision tower's weights are missing or unreadable", such_as=faults[0])
         return None
     return VisionTower(module, info, device)
 

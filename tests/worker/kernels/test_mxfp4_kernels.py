@@ -76,7 +76,8 @@ def test_a_published_gpt_oss_trains_and_samples_as_peft_does_on_its_plain_weight
     assert np.abs(scored.logprobs - backpropagate(oracle, batch).numpy()).mean() < LOGPROB_ERROR
     assert gradient_error(rig.gradients(name), oracle) < GRADIENT_ERROR
     assert np.abs(completion.logprobs - completion_logprobs(oracle, request.prompt, completion)).mean() < LOGPROB_ERROR
-    assert all(each.dim() < 3 for each in rig.worker.model.module.parameters())  # no second copy of the experts
+    stacks = [each for each in rig.worker.model.module.parameters() if each.dim() == 3]
+    assert all(each.untyped_storage().nbytes() <= 4 for each in stacks)  # no second copy of the experts
 
 
 def test_a_model_without_experts_is_refused_by_name(tiny_model, tmp_path):

@@ -173,14 +173,16 @@ def test_a_missing_expert_is_refused(tmp_path, parts):
 def test_an_fp8_weight_without_its_scales_is_refused(tmp_path):
     name = "model.layers.1.mlp.up_proj.weight_scale_inv"
     tiny._rewrite(tiny.save_qwen3_fp8(tmp_path), lambda tensors: tensors.pop(name))
-    assert_refused(tmp_path, f"model.safetensors holds .* but {name} is missing")
+    assert_refused(tmp_path, "model.safetensors holds .*1.mlp.up_proj.weight in F8_E4M3, without scales")
 
 
-def test_partial_fp8_blocks_are_refused(tmp_path):
+def test_a_partial_fp8_block_has_the_size_that_the_config_gives(tmp_path):
     """With blocks of 40, 96 rows have three scales, which transformers would spread over 32 rows each."""
     described = json.loads((tiny.save_qwen3_fp8(tmp_path) / "config.json").read_text())["quantization_config"]
     edit_config(tmp_path, quantization_config=described | {"weight_block_size": [40, 40]})
-    assert_refused(tmp_path, r"FP8 blocks of \[40, 40\] do not divide")
+    name, stored = "model.layers.0.mlp.up_proj.weight", load_file(tmp_path / "model.safetensors")
+    scales = stored[f"{name}_scale_inv"][torch.arange(96) // 40][:, torch.arange(64) // 40]
+    assert torch.equal(load(tmp_path).get_parameter(name), stored[name].float() * scales)
 
 
 def test_a_damaged_or_missing_file_is_named(tmp_path):

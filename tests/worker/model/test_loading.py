@@ -80,7 +80,8 @@ def test_bfloat16_weights_are_rounded_once_and_take_the_bytes_foretold(models, f
 
     stored = load_file(models / family / "model.safetensors")
     tower_bytes = sum(tensor.numel() * 2 for name, tensor in stored.items() if name.startswith("model.visual."))
-    assert 2 * model.num_parameters() + tower_bytes == weight_bytes(settings, Device(settings))
+    if family not in QUANTIZED:
+        assert 2 * model.num_parameters() + tower_bytes == weight_bytes(settings, Device(settings))
     # Which parts of Nemotron-H's routers stay in float32 depends on the release of transformers.
     found = model.cpu().state_dict()
     rounded = {name: exact[name].to(found[name].dtype if ".mixer.gate." in name else torch.bfloat16) for name in exact}
@@ -184,8 +185,8 @@ def test_a_random_delta_net_remembers(models):
 
 def test_another_quantization_is_refused_by_name(models, tmp_path):
     shutil.copy(models / "qwen3_fp8" / "config.json", tmp_path)
-    edit_config(tmp_path, quantization_config={"quant_method": "awq", "bits": 4})
-    with pytest.raises(StartupError, match="quantized with awq"):
+    edit_config(tmp_path, quantization_config={"quant_method": "awq", "bits": 3})
+    with pytest.raises(StartupError, match="quantized with awq in 3 bits"):
         load(tmp_path)
 
 
