@@ -247,7 +247,7 @@ def test_a_graph_leaves_nothing_behind_that_another_reads(rig):
 
 def test_cublas_agrees_with_triton_on_every_shape_so_that_no_product_is_slowed(rig):
     agrees = rig.worker.model.kernels.cublas_agrees
-    assert (rig.worker.model.module.get_output_embeddings().weight.shape, False) in agrees
+    assert (rig.worker.model.module.get_output_embeddings().weight.shape, "plain") in agrees
     assert [shape for shape, is_equal in agrees.items() if not is_equal] == []
 
 

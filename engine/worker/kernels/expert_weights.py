@@ -1,7 +1,7 @@
 """The frozen matrices of a layer's experts. They may be quantized, but their inputs never are."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -24,6 +24,17 @@ _SIZE_BIT, _SIGN_BIT = 6, 15
 # A code's low three bits index these magnitudes, and its fourth bit is the sign.
 _MXFP4_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _EXPONENT_BIAS = 127
+
+
+class ExpertWeights(Protocol):
+    """A matrix of shape [outputs, inputs] for each expert, and perhaps a bias."""
+
+    bias: Tensor | None
+
+    def dequantized(self) -> Tensor: ...
+
+    def by_expert(self) -> Callable[[int], Tensor]:
+        """Returns a function that gives one expert's matrix, dequantized."""
 
 
 class StackedExperts:
@@ -49,7 +60,6 @@ class StackedExperts:
         return self.values if self.scales is None else self.values.float().mul_(self.scales[..., None])
 
     def by_expert(self) -> Callable[[int], Tensor]:
-        """Returns a function that gives one expert's matrix, dequantized."""
         matrices = self.values.unbind()
         scales = self.scales
         return matrices.__getitem__ if scales is None else lambda at: matrices[at].float() * scales[at, :, None]
@@ -115,6 +125,3 @@ class QuantizedExperts:
 
     def by_expert(self) -> Callable[[int], Tensor]:
         return lambda at: self._values[at].dequantized()
-
-
-ExpertWeights: TypeAlias = StackedExperts | Mxfp4Experts | QuantizedExperts

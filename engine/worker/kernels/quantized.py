@@ -11,8 +11,9 @@ Every published format is a case of it, and is held with the codes and scales th
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Literal, TypeAlias
 
 import torch
@@ -31,6 +32,7 @@ STEP = 128
 LEAST_GROUP = 16
 # Work on a large matrix is done in pieces of about so many weights, so that its temporaries stay small.
 _PIECE = 1 << 24
+_MOST_UNPACKED_EXPERT_WEIGHTS = 1 << 28
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,19 +85,19 @@ class Quantized:
     def dequantized(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns the weights, with their inputs in the model's order."""
         out = self.codes.new_empty(self.shape, dtype=dtype)
-        rows = out.view(-1, self.shape[-1])
-        for where, piece in self.pieces():
-            rows[where, slice(None) if self.order is None else self.order] = piece._values().to(dtype)
+        for where in self.piece_places():
+            out[where][..., slice(None) if self.order is None else self.order] = self[where]._values().to(dtype)
         return out
 
-    def pieces(self) -> Iterator[tuple[slice, "Quantized"]]:
-        """Yields small matrices, each with its place among the rows of all experts."""
-        matrix = self.map(lambda each: each.flatten(0, len(self.shape) - 2))
-        for where in row_pieces(matrix.shape):
-            yield where, matrix[where]
+    def piece_places(self) -> list[tuple[slice, ...]]:
+        """Returns the indices of pieces that are small enough to work on in float32."""
+        if len(self.shape) == 2:
+            return [(rows,) for rows in row_pieces(self.shape)]
+        experts, outputs, inputs = self.shape
+        return list(product(row_pieces((experts, outputs * inputs)), row_pieces((outputs, inputs))))
 
-    def __getitem__(self, index: int | slice) -> "Quantized":
-        """Returns a view of some experts of a stack, or of some outputs of a matrix."""
+    def __getitem__(self, index: int | slice | tuple[slice, ...]) -> "Quantized":
+        """Returns a view of some experts or outputs."""
         return self.map(lambda each: each[index])
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
@@ -142,7 +144,7 @@ class Quantized:
 
     def _values(self) -> Tensor:
         def by_input(by_group: Tensor) -> Tensor:
-            return by_group.repeat_interleave(self.group, 1)[:, : self.shape[1]]
+            return by_group.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
 
         codes = self.unpacked_codes()
         if self.number == "e4m3":
@@ -156,7 +158,7 @@ class Quantized:
         if self.scales.dtype == torch.uint8:
             scales = (scales - EXPONENT_BIAS).exp2()
         if self.output_scales is not None:
-            scales = scales * self.output_scales[:, None]
+            scales = scales * self.output_scales[..., None]
         return numbers * by_input(scales)
 
 
@@ -173,6 +175,14 @@ def fuse(parts: Sequence[Quantized]) -> Quantized:
 def stack(experts: Sequence[Quantized]) -> Quantized:
     """Stacks matrices that are alike."""
     return _combined(experts, torch.stack)
+
+
+def scratch_shape(shape: torch.Size) -> torch.Size:
+    """Returns how much of a weight a GPU unpacks at a time: a whole matrix, or an even share of a stack's experts."""
+    if len(shape) == 2:
+        return shape
+    turns = math.ceil(shape[0] / max(1, _MOST_UNPACKED_EXPERT_WEIGHTS // shape[1:].numel()))
+    return torch.Size([math.ceil(shape[0] / turns), *shape[1:]])
 
 
 def row_pieces(shape: Sequence[int]) -> list[slice]:

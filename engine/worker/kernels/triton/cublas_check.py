@@ -5,11 +5,16 @@ chooses its order by the GPU, its release and the matmul's shape.
 """
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from engine.worker.device import Device
 from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
+from engine.worker.kernels.triton.quantized_weights import TiledWeight
+
+CheckedWeight: TypeAlias = UnsplitWeight | ScaledWeight | TiledWeight
 
 _ROW_COUNTS = (200, 512, 2048, 8192)
 # An input or an output has at most this many elements, so that the check fits beside the weights.
@@ -17,20 +22,20 @@ _MOST_ELEMENTS = 1 << 27
 
 
 @torch.no_grad()
-def agrees_with_triton(weight: UnsplitWeight | ScaledWeight, values: Tensor) -> bool:
-    """Returns whether many rows at once get the bits that they get a few at a time. `values` made the `weight`."""
-    outputs, inputs = values.shape
+def agrees_with_triton(weight: CheckedWeight, shape: torch.Size, device: Device) -> bool:
+    """Returns whether many rows at once get the bits that they get a few at a time."""
+    outputs, inputs = shape
     few_rows = int(weight.most_rows)
-    generator = torch.Generator(values.device).manual_seed(0)
+    generator = torch.Generator(device.where).manual_seed(0)
 
     def agrees(matmul: Callable[[Tensor], Tensor], rows: int, width: int) -> bool:
-        x = torch.randn(rows, width, generator=generator, device=values.device, dtype=values.dtype)
+        x = torch.randn(rows, width, generator=generator, device=device.where, dtype=device.dtype)
         pieces = zip(x.split(few_rows), matmul(x).split(few_rows), strict=True)
         return all(torch.equal(matmul(piece), expected) for piece, expected in pieces)
 
     matmuls: list[tuple[Callable[[Tensor], Tensor], int]] = [(weight.matmul, inputs)]
     # In FP8, cuBLAS computes the backward matmul for any number of rows.
-    if isinstance(weight, UnsplitWeight):
+    if not isinstance(weight, ScaledWeight):
         matmuls.append((weight.transposed_matmul, outputs))
     most_rows = max(2, _MOST_ELEMENTS // max(outputs, inputs) // few_rows) * few_rows
     row_counts = sorted({min(rows, most_rows) for rows in _ROW_COUNTS})

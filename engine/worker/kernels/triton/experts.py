@@ -6,12 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.worker.kernels.autograd import Linear
-from engine.worker.kernels.expert_weights import ExpertWeights, Mxfp4Experts, QuantizedExperts
-from engine.worker.kernels.triton import mxfp4
+from engine.worker.kernels.expert_weights import ExpertWeights, Mxfp4Experts, StackedExperts
+from engine.worker.kernels.triton import mxfp4, quantized_matmul
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
 from engine.worker.kernels.triton.lora_tiles import TILE_FIELDS
 from engine.worker.kernels.triton.matmul import EXPERT_TILE_FIELDS, grouped_matmul
+from engine.worker.kernels.triton.quantized_weights import TiledExperts
 from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 _SORT = {MANY_ROWS: {"TOKENS": 256, "num_warps": 4}, FEW_ROWS: {"TOKENS": 32, "num_warps": 1}}
@@ -203,19 +204,24 @@ class SortedGroups:
     def _matmul(self, x: Tensor, sources: Tensor | None, weights: ExpertWeights) -> Tensor:
         if isinstance(weights, Mxfp4Experts):
             return mxfp4.grouped_matmul(x, sources, weights, self._tiles, self._tile_rows)
-        if isinstance(weights, QuantizedExperts):
-            values = weights.dequantized().to(x.dtype)
-            return grouped_matmul(x, sources, values, (None, weights.bias), self._tiles, self._tile_rows)
+        if isinstance(weights, TiledExperts):
+            return quantized_matmul.grouped_matmul(
+                x, sources, weights.tiled, weights.bias, self._tiles, self._tile_rows
+            )
+        assert isinstance(weights, StackedExperts)
         return grouped_matmul(x, sources, weights.values, (weights.scales, weights.bias), self._tiles, self._tile_rows)
 
     def _transposed_matmul(self, dy: Tensor, sources: Tensor | None, weights: ExpertWeights) -> Tensor:
+        if isinstance(weights, TiledExperts):
+            dx = dy.new_empty(len(self._order), weights.tiled.inputs)
+            for values, tiles in weights.unpacked_in_turn(self._tiles):
+                grouped_matmul(dy, sources, values.mT, (None, None), tiles, self._tile_rows, dx)
+            return dx
         if isinstance(weights, Mxfp4Experts):
             values = mxfp4.unpacked(weights, dy.dtype)
             scales = None
-        elif isinstance(weights, QuantizedExperts):
-            values = weights.dequantized().to(dy.dtype)
-            scales = None
         else:
+            assert isinstance(weights, StackedExperts)
             values = weights.values
             scales = weights.scales
         return grouped_matmul(dy, sources, values.mT, (scales, None), self._tiles, self._tile_rows)

@@ -1,7 +1,8 @@
 """The implementation of `Kernels` in Triton."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import structlog
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from engine.worker.batch.packed import LayerCache, Mode, PackedBatch, Segment
 from engine.worker.device import Device
-from engine.worker.kernels.base_weight import BaseWeight, Fp8Weight, QuantizedWeight
-from engine.worker.kernels.composed_weights import JoinedWeight
-from engine.worker.kernels.expert_weights import ExpertWeights, QuantizedExperts
+from engine.worker.kernels.base_weight import BaseWeight, Fp8Weight
+from engine.worker.kernels.composed_weights import JoinedWeight, ReorderedWeight
+from engine.worker.kernels.expert_weights import ExpertWeights
 from engine.worker.kernels.interface import (
     VOCABULARY_BLOCK,
     Cutoffs,
@@ -30,13 +31,14 @@ from engine.worker.kernels.specs import AttentionSpec, DeltaRuleSpec, MambaSpec,
 from engine.worker.kernels.tables import FreshTables
 from engine.worker.kernels.triton import logits as logit_kernels
 from engine.worker.kernels.triton.attention import TiledAttention, rotate_and_store
-from engine.worker.kernels.triton.cublas_check import agrees_with_triton
+from engine.worker.kernels.triton.cublas_check import CheckedWeight, agrees_with_triton
 from engine.worker.kernels.triton.delta_rule import ChunkedDeltaRule
 from engine.worker.kernels.triton.experts import SortedGroups
 from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
 from engine.worker.kernels.triton.mamba import ChunkedMamba
 from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
 from engine.worker.kernels.triton.ordered_sum import sum_in_order
+from engine.worker.kernels.triton.quantized_weights import Scratch, TiledExperts, TiledWeight
 from engine.worker.kernels.triton.routing import TopKSoftmax, top_k_softmax
 from engine.worker.kernels.triton.rows import RmsNorm, add_bias, rms_norm
 from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
@@ -45,6 +47,7 @@ log = structlog.get_logger()
 
 _ROW_BLOCK = 4096
 _MOST_UNSPLIT_ROWS = 128
+_MOST_TAIL_OUTPUTS = 256
 
 
 class TritonKernels:
@@ -56,8 +59,9 @@ class TritonKernels:
         # Under Triton's interpreter the larger matmuls would be a CPU's, whose sums depend on the batch.
         self._most_unsplit_rows = _MOST_UNSPLIT_ROWS if device.is_gpu else math.inf
         self._checks_cublas = device.is_gpu and exact
-        # The key is a weight's shape, and whether it is in FP8.
-        self.cublas_agrees: dict[tuple[torch.Size, bool], bool] = {}
+        # The key is a weight's shape, and its format.
+        self.cublas_agrees: dict[tuple[torch.Size, Hashable], bool] = {}
+        self._scratch = Scratch(device.dtype, device.where)
         if self._checks_cublas:
             torch.backends.cuda.preferred_blas_library("cublaslt")
             # The second value forbids split sums.
@@ -87,30 +91,37 @@ class TritonKernels:
     def graphed_lora(self, segments: Sequence[Segment], rows: int, tables: Tables) -> LoraBatch:
         return TiledLora.over(segments, rows, FEW_ROWS, tables, self._max_rank, self._arrivals)
 
-    def quantized_experts(self, values: Quantized, bias: Tensor | None) -> ExpertWeights:
-        return QuantizedExperts(values, bias)
-
     def base_weight(self, *parts: Tensor | Quantized) -> BaseWeight:
-        if len(parts) > 1:
-            return JoinedWeight(list(map(self.base_weight, parts)), [part.shape[0] for part in parts])
-        (values,) = parts
-        if isinstance(values, Quantized):
-            return QuantizedWeight(values)
-        return self._checked_weight(values, fp8=False)
+        match parts:
+            case [Tensor() as values]:
+                return self._checked(UnsplitWeight(values, self._most_unsplit_rows), values.shape, "plain")
+            case [Quantized(order=Tensor() as order) as quantized]:
+                return ReorderedWeight(self._tiled(replace(quantized, order=None), None), order)
+            case [Quantized() as quantized]:
+                return self._tiled(quantized, None)
+            case [Quantized(order=None) as quantized, Tensor() as tail] if len(tail) <= _MOST_TAIL_OUTPUTS:
+                return self._tiled(quantized, tail)
+        return JoinedWeight(list(map(self.base_weight, parts)), [part.shape[0] for part in parts])
 
     def fp8_weight(self, values: Tensor) -> BaseWeight:
         if not values.is_cuda or any(size % 16 for size in values.shape):
             return Fp8Weight(values)
-        return self._checked_weight(values, fp8=True)
+        return self._checked(ScaledWeight(values, self._most_unsplit_rows), values.shape, "fp8")
 
-    def _checked_weight(self, values: Tensor, fp8: bool) -> BaseWeight:
-        weight = (ScaledWeight if fp8 else UnsplitWeight)(values, self._most_unsplit_rows)
-        if self._checks_cublas and (values.shape, fp8) not in self.cublas_agrees:
-            agrees = agrees_with_triton(weight, values)
-            self.cublas_agrees[values.shape, fp8] = agrees
-            if not agrees:
-                log.warning("cuBLAS rounds this matmul differently, so Triton computes it", shape=list(values.shape))
-        if not self.cublas_agrees.get((values.shape, fp8), True):
+    def quantized_experts(self, values: Quantized, bias: Tensor | None) -> ExpertWeights:
+        return TiledExperts(values, bias, self._scratch)
+
+    def _tiled(self, values: Quantized, tail: Tensor | None) -> BaseWeight:
+        weight = TiledWeight(values, tail, self._most_unsplit_rows, self._scratch)
+        return self._checked(weight, weight.shape, weight.tiled.format)
+
+    def _checked(self, weight: CheckedWeight, shape: torch.Size, kind: Hashable) -> BaseWeight:
+        """Returns the weight, which is kept from using cuBLAS if that would change its bits."""
+        if self._checks_cublas and (shape, kind) not in self.cublas_agrees:
+            self.cublas_agrees[shape, kind] = agrees_with_triton(weight, shape, self._device)
+            if not self.cublas_agrees[shape, kind]:
+                log.warning("cuBLAS rounds this matmul differently, so Triton computes it", shape=list(shape))
+        if not self.cublas_agrees.get((shape, kind), True):
             weight.most_rows = math.inf
         return weight
 

@@ -184,9 +184,14 @@ def grouped_matmul(
     epilogue: tuple[Tensor | None, Tensor | None],
     tiles: Tensor,
     tile_rows: int,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """Returns each tile's rows times `weights[expert].T`. `epilogue` is the FP8 scales and the bias."""
-    out = x.new_empty(len(x if sources is None else sources), weights.shape[1])
+    """Returns each tile's rows times `weights[expert].T`. `epilogue` is the FP8 scales and the bias.
+
+    Given `out`, it writes the tiles' rows there and leaves the others as they are.
+    """
+    if out is None:
+        out = x.new_empty(len(x if sources is None else sources), weights.shape[1])
     blocks = Blocks(128, 256, 64, 8, 4) if tile_rows == 128 else Blocks(64, 64, 128, 4, 3)
     if tile_rows == 64 and weights.stride(-1) > 1:
         blocks = Blocks(64, 128, 64, 4, 4)

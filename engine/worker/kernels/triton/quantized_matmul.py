@@ -1,0 +1,259 @@
+"""Matmuls that read quantized weights themselves, of one matrix or of one for each expert.
+
+No sum is split, and the weights are those that `unpack_into` writes. So a row has the bits that it has in a matmul with
+the unpacked matrix.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.worker.kernels.triton.launch import await_inputs, await_matmuls, launched_early, prefetch
+from engine.worker.kernels.triton.matmul import EXPERT_TILE_FIELDS
+from engine.worker.kernels.triton.sizes import SHARED_MEMORY_BYTES, cdiv
+from engine.worker.kernels.triton.tiled import Tiled
+from engine.worker.kernels.triton.unpacking import CHUNK, STEP, headroom, load_step, locate, unpack
+
+# Any more would leave the L2 cache before it is read.
+_MOST_PREFETCHED_BYTES = 1 << 24
+_TAIL_COLUMNS = tl.constexpr(16)
+# Each of these tile heights is used if it is at least twice an expert's even share of the rows.
+_FEW_ROWS = (16, 32)
+
+
+class Tiling(NamedTuple):
+    """The size of one program's work, and its launch options."""
+
+    rows: int
+    columns: int
+    # One turn of the loop takes so many steps.
+    steps: int
+    warps: int
+    stages: int
+    # Only the left operand can go from registers to a Hopper's larger tensor core instructions.
+    weights_left: bool = True
+
+
+# The key is the number of rows in a tile.
+_EXPERT_TILINGS = {
+    16: Tiling(16, 128, 1, 4, 4),
+    32: Tiling(32, 128, 1, 4, 4),
+    64: Tiling(64, 128, 1, 8, 3),
+    128: Tiling(128, 256, 1, 16, 3),
+}
+
+
+@triton.jit
+def _load_inputs(
+    first: tl.tensor, real: tl.tensor, at: tl.tensor, INPUTS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Returns `WIDTH` inputs from `at` on, of the rows that start at `first`."""
+    inputs = at + tl.arange(0, WIDTH)[None, :]
+    wanted = real[:, None] & (inputs < INPUTS) if tl.constexpr(INPUTS) % STEP else real[:, None]
+    return tl.load(first[:, None] + inputs, wanted, 0.0)
+
+
+@triton.jit
+def _quantized_sums(
+    first: tl.tensor,
+    real: tl.tensor,
+    located: tl.tuple,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    STEPS: tl.constexpr,
+    WEIGHTS_LEFT: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> tl.tensor:
+    """Returns the rows that start at `first` times the located outputs' weights, as [rows, outputs]."""
+    dtype: tl.constexpr = first.dtype.element_ty
+    ROWS: tl.constexpr = first.shape[0]
+    COLUMNS: tl.constexpr = located[0].shape[0]
+    total = tl.zeros((COLUMNS, ROWS) if WEIGHTS_LEFT else (ROWS, COLUMNS), tl.float32)
+    for before in range(0, (INPUTS + STEP - 1) // STEP, STEPS):
+        for own in tl.static_range(STEPS):
+            step = load_step(located, before + own, OUTPUTS, FORMAT)
+            for chunk in tl.static_range(STEP // CHUNK):
+                weights = unpack(step, chunk, FORMAT, dtype)
+                inputs = _load_inputs(first, real, before * STEP + (own * STEP + chunk * CHUNK), INPUTS, CHUNK)
+                total = tl.dot(weights, inputs.T, total) if WEIGHTS_LEFT else tl.dot(inputs, weights.T, total)
+        if WEIGHTS_LEFT:
+            await_matmuls()
+    return (total.T if WEIGHTS_LEFT else total) * headroom(FORMAT, dtype)
+
+
+@launched_early
+@triton.jit(do_not_specialize=["count", "prefetched"])
+def _dense(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    output_scales: tl.tensor,
+    tail: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    prefetched: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    TAIL: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEPS: tl.constexpr,
+    WEIGHTS_LEFT: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> None:
+    """Multiplies one tile of rows by one block of columns. The grid is (tiles, blocks).
+
+    The first blocks are those of `tail`, which has TAIL more outputs that are not quantized. The first `prefetched`
+    steps are fetched while the small kernels before this one leave the memory idle.
+    """
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    real = rows < count
+    first = x + rows * INPUTS
+    out += rows[:, None] * (OUTPUTS + TAIL)
+    block = tl.program_id(1) - (TAIL + _TAIL_COLUMNS - 1) // _TAIL_COLUMNS
+    if TAIL == 0 or block >= 0:
+        if tl.program_id(0) == 0:
+            width = tl.minimum(COLUMNS, OUTPUTS - block * COLUMNS)
+            own_codes = codes + block * COLUMNS * CHUNK
+            prefetch(own_codes, OUTPUTS * CHUNK, prefetched * FORMAT.planes, width * CHUNK)
+            own_scales = scales + block * COLUMNS * FORMAT.halves
+            prefetch(own_scales, OUTPUTS * FORMAT.halves, prefetched * FORMAT.scale_words, width * FORMAT.halves)
+        columns = block * COLUMNS + tl.arange(0, COLUMNS)
+        located = locate((codes, scales, output_scales), 0, columns, INPUTS, OUTPUTS, FORMAT)
+        # This must come before the next kernel is launched, because `shrink_overlapped` counts on it.
+        await_inputs()
+        total = _quantized_sums(first, real, located, INPUTS, OUTPUTS, STEPS, WEIGHTS_LEFT, FORMAT)
+        tl.store(out + columns[None, :], total, real[:, None] & (columns < OUTPUTS)[None, :])
+    else:
+        await_inputs()
+        own = tl.program_id(1) * _TAIL_COLUMNS + tl.arange(0, _TAIL_COLUMNS)
+        sums = tl.zeros((ROWS, _TAIL_COLUMNS), tl.float32)
+        for at in range(0, INPUTS, STEP):
+            weights = _load_inputs(tail + own * INPUTS, own < TAIL, at, INPUTS, STEP)
+            sums = tl.dot(_load_inputs(first, real, at, INPUTS, STEP), weights.T, sums)
+        tl.store(out + OUTPUTS + own[None, :], sums, real[:, None] & (own < TAIL)[None, :])
+
+
+def matmul(x: Tensor, weights: Tiled, tail: Tensor | None = None) -> Tensor:
+    """Returns `x @ weights.T`. `tail` has more outputs, which are not quantized."""
+    _, outputs, inputs = weights.shape
+    steps = weights.codes.shape[1]
+    tail_outputs = 0 if tail is None else len(tail)
+    tiling = _fitted(_dense_tiling(len(x), outputs, inputs), weights, x)
+    out = x.new_empty(len(x), outputs + tail_outputs)
+    _dense[cdiv(len(x), tiling.rows), cdiv(outputs, tiling.columns) + cdiv(tail_outputs, _TAIL_COLUMNS.value)](
+        x,
+        weights.codes,
+        weights.scales,
+        weights.output_scales,
+        tail,
+        out,
+        len(x),
+        min(steps, _MOST_PREFETCHED_BYTES * steps // weights.codes.nbytes),
+        inputs,
+        outputs,
+        tail_outputs,
+        tiling.rows,
+        tiling.columns,
+        tiling.steps,
+        tiling.weights_left,
+        weights.format,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        enable_fp_fusion=False,
+    )
+    return out
+
+
+def _dense_tiling(count: int, outputs: int, inputs: int) -> Tiling:
+    if count <= 16:
+        return Tiling(16, 32, 2, 4, 6, weights_left=False) if outputs < 8192 else Tiling(16, 64, 1, 4, 4)
+    return Tiling(64, 64, 1, 4, 4)
+
+
+@launched_early
+@triton.jit
+def _grouped(
+    x: tl.tensor,
+    sources: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    output_scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tiles: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEPS: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> None:
+    """Multiplies ROWS rows of a tile, which has PARTS of them, by one block of its expert's columns.
+
+    The grid is (tiles * PARTS * outputs / COLUMNS,). `tiles` is a counted table of (start, end, expert), and `sources`
+    has the row of `x` for each row of `out`.
+    """
+    await_inputs()
+    blocks: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    piece = tl.program_id(0) // blocks
+    tile = tiles + 1 + 3 * (piece // PARTS)
+    start = tl.load(tile) + piece % PARTS * ROWS
+    end = tl.load(tile + 1)
+    expert = tl.load(tile + 2)
+    if (piece // PARTS < tl.load(tiles)) & (start < end):
+        rows = start + tl.arange(0, ROWS)
+        real = rows < end
+        first = x + (rows if sources is None else tl.load(sources + rows, real, 0)) * INPUTS
+        columns = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
+        inside = columns < OUTPUTS
+        located = locate((codes, scales, output_scales), expert, columns, INPUTS, OUTPUTS, FORMAT)
+        total = _quantized_sums(first, real, located, INPUTS, OUTPUTS, STEPS, True, FORMAT)
+        if bias is not None:
+            total += tl.load(bias + expert * OUTPUTS + columns, inside, 0.0).to(tl.float32)[None, :]
+        tl.store(out + rows[:, None] * OUTPUTS + columns[None, :], total, real[:, None] & inside[None, :])
+
+
+def grouped_matmul(
+    x: Tensor, sources: Tensor | None, weights: Tiled, bias: Tensor | None, tiles: Tensor, tile_rows: int
+) -> Tensor:
+    """Returns each tile's rows times `weights[expert].T`, plus that expert's bias."""
+    experts, outputs, inputs = weights.shape
+    out = x.new_empty(len(x if sources is None else sources), outputs)
+    rows = next((few for few in _FEW_ROWS if 2 * len(out) <= few * experts), tile_rows)
+    tiling = _fitted(_EXPERT_TILINGS[rows], weights, x)
+    parts = tile_rows // tiling.rows
+    _grouped[(len(tiles) // EXPERT_TILE_FIELDS * parts * cdiv(outputs, tiling.columns),)](
+        x,
+        sources,
+        weights.codes,
+        weights.scales,
+        weights.output_scales,
+        bias,
+        out,
+        tiles,
+        inputs,
+        outputs,
+        parts,
+        tiling.rows,
+        tiling.columns,
+        tiling.steps,
+        weights.format,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        enable_fp_fusion=False,
+    )
+    return out
+
+
+def _fitted(tiling: Tiling, weights: Tiled, x: Tensor) -> Tiling:
+    """Returns the tiling with steps that divide the weights', and with no more stages than shared memory holds."""
+    form = weights.format
+    steps = math.gcd(tiling.steps, weights.codes.shape[1])
+    column_bytes = 2 * form.planes * CHUNK.value + 4 * form.scale_words * form.halves
+    stage_bytes = steps * (tiling.rows * STEP.value * x.itemsize + tiling.columns * column_bytes)
+    return tiling._replace(steps=steps, stages=max(2, min(tiling.stages, SHARED_MEMORY_BYTES // stage_bytes)))
