@@ -17,7 +17,7 @@ from engine.worker.kernels.lora import ColumnSlice, LoraBatch, LoraFactor
 from engine.worker.kernels.specs import Activation
 from engine.worker.kernels.tables import counted_rows
 from engine.worker.kernels.triton import gated, lora_matmuls, lora_tiles, rows
-from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
+from engine.worker.kernels.triton.cublas_check import CheckedWeight
 from engine.worker.kernels.triton.sizes import MOST_PROGRAMS, SHARED_MEMORY_BYTES, cdiv, next_power_of_2
 from engine.worker.layout import ALIGNMENT, Weights
 
@@ -98,7 +98,7 @@ class TiledLora(LoraBatch):
         return cls(segments, tiling, max(cdiv(rank, _RANK_BLOCK), 1) * _RANK_BLOCK)
 
     def project(self, x: Tensor, weight: BaseWeight | None, a: LoraFactor | None) -> tuple[Tensor, Tensor]:
-        is_unsplit = isinstance(weight, UnsplitWeight | ScaledWeight) and len(x) <= weight.most_rows
+        is_unsplit = isinstance(weight, CheckedWeight) and len(x) <= weight.most_rows
         if not (weight and a and is_unsplit and self.tiling.tile_rows == FEW_ROWS) or torch.is_grad_enabled():
             return super().project(x, weight, a)
         # These are allocated before the base matmul. They are written while it runs, so they must not reuse memory that

@@ -58,6 +58,7 @@ class Tiled:
         stack = values if len(values.shape) == 3 else values.map(lambda each: each[None])
         experts, outputs, inputs = stack.shape
         steps = cdiv(inputs, STEP)
+        assert (stack.output_scales is None) == (stack.scales.dtype != FP8)
         halves = cdiv(CHUNK, stack.step_group)
         form = Format(
             number=stack.number,
