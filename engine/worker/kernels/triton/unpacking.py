@@ -181,11 +181,11 @@ def load_step(located: tl.tuple, step: tl.tensor, OUTPUTS: tl.constexpr, FORMAT:
     """Returns the planes of codes, the words of scales and the outputs' scales, for `unpack`."""
     codes, scales, output_scales = located
     COLUMNS: tl.constexpr = codes.shape[0]
-    planes: tuple = ()
+    planes: tl.tuple = ()
     for plane in tl.static_range(tl.constexpr(FORMAT.planes)):
         by_thread = tl.load(codes + (step * FORMAT.planes + plane) * (OUTPUTS * CHUNK))
         planes += (by_thread.reshape(COLUMNS, 4, 4, 2).permute(0, 2, 1, 3).reshape(COLUMNS, CHUNK),)
-    words: tuple = ()
+    words: tl.tuple = ()
     for word in tl.static_range(tl.constexpr(FORMAT.scale_words)):
         words += (tl.load(scales + (step * FORMAT.scale_words + word) * (OUTPUTS * FORMAT.halves)),)
     return planes, words, output_scales
