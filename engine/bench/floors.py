@@ -23,7 +23,8 @@ FLOOR = "floor"
 
 _BFLOAT16_BYTES = 2
 _FLOAT32_BYTES = 4
-_EXPERT_BYTES = {"fp8": 1, "mxfp4": 17 / 32}
+_EXPERT_BYTES = {"fp8": 1, "mxfp4": 17 / 32, "nvfp4": 9 / 16}
+_LAYER_BYTES = {"fp8": 1, "nvfp4": 9 / 16}
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class Floors:
         # Weights count as the bfloat16 weights that would cost as much. The input embedding is only looked up.
         layer_weights = _weights(model.get_decoder().layers) - self._expert_weights
         self._dense_weights = self._layer_share * layer_weights + _weights(model.lm_head)
+        self._dense_bytes = _LAYER_BYTES.get(settings.quantize, _BFLOAT16_BYTES) * layer_weights
+        self._dense_bytes += _BFLOAT16_BYTES * _weights(model.lm_head)
         self._adapter_weights_a_rank = sum(
             linear.in_features + linear.out_features for linear in adapted_linears(model).values()
         ) + sum(_expert_adapter_weights_a_rank(each, config.hidden_size) for each in experts)
@@ -96,7 +99,7 @@ class Floors:
         """Returns the time of a decoding step halfway through the answers, with tokens routed evenly among experts."""
         sequences = shape.prompts * shape.samples
         experts_read = 1 - (1 - self._routed_share) ** sequences
-        moved = _BFLOAT16_BYTES * (self._dense_weights + total_rank * self._adapter_weights_a_rank)
+        moved = self._dense_bytes + _BFLOAT16_BYTES * total_rank * self._adapter_weights_a_rank
         moved += self._expert_bytes * experts_read * self._expert_weights
         moved += sum(self._cache_bytes(kind, shape) for kind in self._layer_types)
         return max(moved / self._card.bytes_a_second, self._training_s(sequences) / 2)

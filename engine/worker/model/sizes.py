@@ -11,6 +11,7 @@ from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.system.host import memory_bytes
 from engine.worker.device import Device
+from engine.worker.kernels.quantized import scratch_shape
 from engine.worker.layers.head import vocabulary_pieces
 from engine.worker.model.backends import why_not_native
 from engine.worker.model.layer_stream import decoder_layers
@@ -23,8 +24,11 @@ from engine.worker.model.vision import tower_bytes
 _LEAST_PACKED_BYTES = 1 << 24
 # A CPU keeps a second copy of the weights only if they take less than this share of the worker's memory.
 _PACKED_SHARE = 0.2
-# One weight takes this many bytes in MXFP4, with its share of the scales and the padding.
+# One weight takes this many bytes, with its share of the scales and the padding.
+_NVFP4_BYTES = 0.567
 _MXFP4_BYTES = 0.55
+# A block's other linear layers read the same input, and are fused.
+_LAST_LINEARS = ("o_proj", "out_proj", "down_proj")
 
 
 def weight_bytes(settings: WorkerSettings, device: Device) -> int:
@@ -57,6 +61,7 @@ def flags_that_fit(settings: WorkerSettings, device: Device, has_fp8: bool, most
             formats.append("fp8")
         if _experts(decoder_layers(skeleton)):
             formats.append("mxfp4")
+        formats.append("nvfp4")
         # On a CPU, the shards would only divide the same memory.
         splits = [ranks for ranks in (2, 4, 8) if device.is_gpu and _divides_heads(text, ranks)]
     found: dict[frozenset[str], str] = {}
@@ -112,7 +117,7 @@ def _weight_bytes(skeleton: Any, config: Any, settings: WorkerSettings, device: 
         for name, parameter in layers.named_parameters()
         if parameter.dim() > 1 and parameter not in stored
     )
-    matrix_bytes = held * (1 if settings.quantize == "fp8" else size)
+    matrix_bytes = held * {"fp8": 1, "nvfp4": _NVFP4_BYTES}.get(settings.quantize or "", size)
     matrix_bytes += sum(
         stored[parameter] / _divisor(name, config.get_text_config(), ranks)
         for name, parameter in layers.named_parameters()
@@ -121,14 +126,30 @@ def _weight_bytes(skeleton: Any, config: Any, settings: WorkerSettings, device: 
     if settings.quantize == "mxfp4":
         if not _experts(layers):
             raise StartupError("--quantize mxfp4 is for experts, and this model has none: leave it out")
-        counts = [each.numel() for each in _experts(layers) if each not in stored] or [0]
-        # A backward pass unpacks one stack at a time, and needs room for that both in a graph and outside one.
-        matrix_bytes += (int(sum(counts) * (_MXFP4_BYTES - size)) + 2 * max(counts) * size) / ranks
+        matrix_bytes += (
+            sum(each.numel() for each in _experts(layers) if each not in stored) * (_MXFP4_BYTES - size) / ranks
+        )
+    if device.has_kernels:
+        rounded = {"nvfp4": layers.parameters(), "mxfp4": _experts(layers)}.get(settings.quantize or "", ())
+        matrix_bytes += size * _scratch_weights(layers, {*stored, *rounded}, ranks)
     others_bytes = (total - matrices) * size
     if not is_tied(skeleton):
         output = skeleton.get_output_embeddings().weight
         others_bytes -= (output.numel() - output.numel() // vocabulary_pieces(len(output), ranks)) * size
     return tower_bytes(settings, config, device) + int(others_bytes + matrix_bytes)
+
+
+def _scratch_weights(layers: nn.Module, quantized: set[Tensor], ranks: int) -> int:
+    """Returns how many weights the kernels unpack at once: the largest fused matrix, or some of a stack's experts."""
+    sizes = [0]
+    for module in layers.modules():
+        linears = {name: child.weight for name, child in module.named_children() if isinstance(child, nn.Linear)}
+        if not quantized.isdisjoint(linears.values()):
+            fused = [weight.numel() for name, weight in linears.items() if name not in _LAST_LINEARS]
+            sizes += [sum(fused) // ranks, max(weight.numel() for weight in linears.values()) // ranks]
+    for stack in quantized.intersection(_experts(layers)):
+        sizes.append(scratch_shape(stack[: max(1, len(stack) // ranks)].shape).numel())
+    return max(sizes)
 
 
 def _divisor(name: str, config: Any, ranks: int) -> float:

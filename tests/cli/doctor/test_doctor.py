@@ -93,6 +93,13 @@ def test_a_plain_model_with_experts_is_planned(doctor, tmp_path):
     assert doctor("--base-model", model)[1] is None
 
 
+@needs_kernels
+def test_a_27b_model_in_nvfp4_is_planned_at_its_codes_its_scales_and_one_unpacked_matrix(doctor):
+    findings, refusal = doctor("--quantize", "nvfp4", gpus=[H100], shape=shapes.QWEN3_8_27B)
+    # The layers have 24.4 billion weights, the embeddings and the output layer 2.5, and the largest matrix 0.18.
+    assert refusal is None and "takes 17.9 GiB in NVFP4" in findings["model"][1]
+
+
 def test_mxfp4_is_planned_from_a_config(doctor):
     findings, refusal = doctor("--gpu-gib", 24, "--quantize", "mxfp4", shape=shapes.GPT_OSS_20B)
     assert refusal is None and "in MXFP4" in findings["model"][1] and findings["weights"][0] == "warn"
