@@ -149,10 +149,10 @@ class EffectRunner:
                 await self._release(effect)
             case fx.ReleaseReplica():
                 await self._until_cancelled_effects_end()
-                await self._tenants.evict(effect.runs)
+                await self._tenants.evict(effect.replica.index, effect.runs)
                 await self._allocations[effect.epoch].runtime.release_replica(effect.replica.index)
             case fx.StartReplica():
-                await self._allocations[effect.epoch].runtime.start_replica(effect.replica.index)
+                await self._start_replica(effect.epoch, effect.replica.index)
             case fx.IdleTimer() | fx.Backoff() | fx.ReplicaBackoff() | fx.BalanceTimer():
                 await anyio.sleep(effect.delay_s)
         return None
@@ -163,6 +163,14 @@ class EffectRunner:
         runtime = await self._placement.start(epoch, partial(self._need_fallback, epoch))
         self._allocations[epoch] = _Allocation(runtime)
         return RuntimeInfo(epoch, runtime.placement_group, runtime.proxy_url)
+
+    async def _start_replica(self, epoch: int, replica: int) -> None:
+        try:
+            await self._allocations[epoch].runtime.start_replica(replica)
+        except Exception:
+            self._tenants.note_restart(replica, is_up=False)
+            raise
+        self._tenants.note_restart(replica, is_up=True)
 
     async def _need_fallback(self, epoch: int) -> None:
         try:

@@ -80,6 +80,9 @@ class Sample(Record, frozen=True):
     source: Peer | None = None
     # If the router has cut a request into pieces, this is the place of this piece's first sample in the request.
     first_index: int = 0
+    # The sample may have crashed a replica, so the router gives it to only one, and to this one if it is named.
+    is_suspect: bool = False
+    isolated_on: int | None = None
 
 
 class Candidates(Record, frozen=True):

@@ -35,9 +35,12 @@ class Tenants:
     def __init__(self, context: LaneContext) -> None:
         self._context = context
         self._store = context.store
+        self._quarantine = context.admission.quarantine
         self._tenants: dict[str, Tenant] = {}
         # The key is the tenant's id. A closed tenant keeps its slot until it is detached.
         self._slots: dict[str, _Slot] = {}
+        # These parked runs have isolated jobs, and ask for no slot until the replica for those has been started again.
+        self._isolated: list[Tenant] = []
         self._requests, self.lifecycle_requests = anyio.create_memory_object_stream[LifecycleRequest](math.inf)
 
     def __iter__(self) -> Iterator[Tenant]:
@@ -115,23 +118,35 @@ class Tenants:
 
         Without `save`, the runtime is taken to have crashed. This never fails, and may be cancelled.
         """
-        quarantine = self._context.admission.quarantine
-        culprit = None if save else quarantine.crashed(quarantine.in_flight)
+        culprit = None if save else self._quarantine.crashed()
         self._slots.clear()
+        self._quarantine.isolation.resume(None)
+        self._wake_isolated()
         await self._park(list(self), save=save)
         if culprit:
             self._fail_if_struck_out(culprit)
 
-    async def evict(self, run_ids: Collection[str]) -> None:
-        """Parks the runs of a replica that has been lost. The samples that it had are sent again by their own lanes."""
-        lanes = [lane for tenant in self for lane in tenant.lanes]
-        lost = {job for lane in lanes for job, attempt in lane.in_flight.items() if attempt.call.is_lost}
-        culprit = self._context.admission.quarantine.crashed(lost)
+    async def evict(self, replica: int, run_ids: Collection[str]) -> None:
+        """Parks the runs of a replica that has been lost, and has its samples sent again."""
+        runs = [tenant for run_id in run_ids if (tenant := self.find(run_id))]
+        lost = {job for tenant in self for job in tenant.sampling.resend_lost()}
+        lost.update(job for run in runs if run.training for job in run.training.in_flight)
+        culprit = self._quarantine.replica_crashed(replica, lost)
         for run_id in run_ids:
             self._slots.pop(run_id, None)
-        await self._park([tenant for run_id in run_ids if (tenant := self.find(run_id))], save=False)
+        await self._park(runs, save=False)
         if culprit:
             self._fail_if_struck_out(culprit)
+
+    def note_restart(self, replica: int, *, is_up: bool) -> None:
+        """Sends the isolated jobs that wait for this replica's start: to it, or to any other if it has failed.
+
+        Their runs get their homes as usual. A replica that has just started has no runs, so no other has fewer.
+        """
+        if replica == self._quarantine.isolation.replica:
+            self._quarantine.isolation.resume(replica if is_up else None)
+            self._wake_isolated()
+            self._context.admission.offer_isolated()
 
     def refuse(self, tenant_id: str, error: WarmloopError, rival_id: str | None = None) -> None:
         """Fails the requests that waited for a slot which the tenant will not get. Its stored state stays."""
@@ -202,8 +217,20 @@ class Tenants:
                 if self.find(tenant.id) is tenant:
                     for lane in tenant.lanes:
                         lane.recall()
-                    if tenant.is_needed:
+                    if self._awaits_replica(tenant):
+                        self._isolated.append(tenant)
+                    elif tenant.is_needed:
                         tenant.wake()
+
+    def _awaits_replica(self, tenant: Tenant) -> bool:
+        isolation = self._quarantine.isolation
+        return isolation.awaits_replica and any(job.lane is tenant.training for job in isolation.jobs)
+
+    def _wake_isolated(self) -> None:
+        isolated, self._isolated = self._isolated, []
+        for tenant in isolated:
+            if self.find(tenant.id) is tenant and tenant.is_needed:
+                tenant.wake()
 
     def _clients_of(self, tenant: Tenant) -> list[Client]:
         clients = self._context.presence.clients

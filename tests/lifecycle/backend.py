@@ -91,10 +91,13 @@ class Backend:
         await self.step(WorkerLostError("the worker died"))
         self.slots.pop(tenant, None)
 
-    async def evict(self, runs):
+    async def evict(self, replica, runs):
         await self.step()
         for run in runs:
             self.slots.pop(run, None)
+
+    def note_restart(self, replica, *, is_up):
+        pass
 
     async def close_all(self, *, save):
         await self.step()

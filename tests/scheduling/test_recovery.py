@@ -1,13 +1,12 @@
 import random
 import shutil
 
-import anyio
 import pytest
 
 from engine.records.errors import Failure
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint
 from engine.records.training import ForwardBackward
-from tests.scheduling.rig import MODEL, SPEC, STEP, Rig, batch, history, sample, step
+from tests.scheduling.rig import MODEL, SPEC, STEP, Rig, batch, history, step
 
 pytestmark = pytest.mark.anyio
 
@@ -199,27 +198,6 @@ async def test_a_request_that_kills_the_worker_fails_alone(tmp_path):
         for _ in range(3):
             await rig.submit(runs[0], step(runs[0]))
         assert len(rig.worker.calls) == 3, "the quarantine is over"
-
-
-async def test_a_sample_that_kills_one_replica_after_another_fails_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.scheduling.sampling.lane._RESEND_DELAY_S", 0.05)
-    poison, crashes = 666, 0
-    async with Rig(tmp_path) as rig:
-        sampler = await rig.lanes.sampling.create(await rig.new_session(), 0, None)
-        requests = [await rig.ask(sampler, sample(mark)) for mark in [*range(10), poison, 10]]
-        await rig.grant()
-        (lane,) = [tenant.sampling for tenant in rig.tenants]
-        while lane.pending:
-            if any(call.command.prompt[0] == poison for call in rig.worker.calls):
-                crashes += 1
-                lost = rig.worker
-                rig.start_worker()
-                lost.die()
-                await rig.tenants.evict([])
-            elif not await rig.work():
-                await anyio.sleep(0.01)
-        [failure] = [one for request in requests if isinstance(one := await rig.outcome(request), Failure)]
-        assert "stopped the worker 2 times while it ran alone" in failure.message and crashes <= 5
 
 
 async def test_a_request_that_was_only_there_for_three_crashes_is_not_failed(tmp_path):

@@ -37,6 +37,8 @@ def share_out(command: Sample, match: Match, candidates: list[Replica], *, is_ne
     loads = {replica: replica.load for replica in candidates}
     sequences = {replica: replica.sequences for replica in candidates}
     portions = max(1, min(command.num_samples // _PIECE_SEQUENCES, 2 * len(candidates)))
+    if command.is_suspect:
+        portions = 1
     for portion in range(portions):
         stays_longer = is_next_turn and not portion
         others: Mapping[Replica, float] = {each: each.recent_load for each in candidates} if stays_longer else loads

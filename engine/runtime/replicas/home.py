@@ -32,10 +32,6 @@ class HomeLink:
                     self._publishes.add(command.tenant, command.version, self._home)
                 case Detach():
                     self._publishes.forget_run(command.tenant)
-                    # The others may hold its weights from a batch. Nobody waits for them, since one might hang.
-                    for other in self._others:
-                        if other.is_running:
-                            other.link.send(command, user=user)
         return self._home.link.send(command, on_progress, user=user)
 
     def _send_batch(self, command: ForwardBackward, user: str) -> Pending:
@@ -43,9 +39,7 @@ class HomeLink:
         home.training_tokens += tokens
         # Replicas that are about equally busy would only trade sub-batches, which costs memory and copies.
         free = [
-            other
-            for other in self._others
-            if other.is_running and not other.is_stalled and 2 * other.training_tokens < home.training_tokens
+            other for other in self._others if other.takes_work and 2 * other.training_tokens < home.training_tokens
         ]
         free.sort(key=lambda other: (other.training_tokens, other.load))
         helpers = () if command.is_suspect else tuple(other.peer for other in free)

@@ -35,6 +35,8 @@ class Replica:
         self.sequences = 0
         self.load = 0
         self.routed_sequences = 0
+        # This counts its samples that are isolated, because they may well crash it.
+        self.isolated_samples = 0
         self._peak_load = self._peaked_at = 0.0
         # This counts the tokens of the batches in flight of the runs that live here.
         self.training_tokens = 0
@@ -45,6 +47,11 @@ class Replica:
     @property
     def is_running(self) -> bool:
         return self._is_connected and self.link.is_open
+
+    @property
+    def takes_work(self) -> bool:
+        """Whether it may be given samples and sub-batches that could as well go elsewhere."""
+        return self.is_running and not self.is_stalled and not self.isolated_samples
 
     @property
     def peer(self) -> Peer:

@@ -21,7 +21,7 @@ from engine.runtime.processes.link import PendingCall
 from engine.runtime.replicas.balance import share_out
 from engine.runtime.replicas.pieces import Piece, RoutedSample
 from engine.runtime.replicas.prefixes import Match, PrefixIndex, prefix_keys, whole_key
-from engine.runtime.replicas.publishes import Publishes
+from engine.runtime.replicas.publishes import Publication, Publishes
 from engine.runtime.replicas.replica import Replica
 
 # A replica that has samples is probed this often. It is stalled if it has not answered by the next time.
@@ -63,11 +63,7 @@ class Router:
     def _route(self, command: Sample, request: RoutedSample) -> Pending:
         publication = self.publishes.find(command.version)
         home = publication.home if publication else None
-        running = [replica for replica in self._replicas if replica.is_running]
-        candidates = [replica for replica in running if not replica.is_stalled] or running
-        if publication and (not publication.home.is_running or publication.must_go_home()):
-            # A lost home fails the sample, and its lane holds it back until the version has been published again.
-            candidates = [publication.home]
+        candidates = self._candidates(command, publication)
         if not candidates:
             request.pending.settle(WorkerLostError("no replica is running"))
             return request.pending
@@ -92,12 +88,25 @@ class Router:
             self._send(piece, replica)
         return request.pending
 
+    def _candidates(self, command: Sample, publication: Publication | None) -> list[Replica]:
+        """Returns the replicas that may take the sample."""
+        if publication and not publication.home.is_running:
+            # A lost home fails the sample, and its lane holds it back until the version has been published again.
+            return [publication.home]
+        if command.isolated_on is not None:
+            return [self._replicas[command.isolated_on]]
+        if publication and publication.must_go_home():
+            return [publication.home]
+        healthy = [replica for replica in self._replicas if replica.takes_work]
+        return healthy or [replica for replica in self._replicas if replica.is_running]
+
     def _send(self, piece: Piece, replica: Replica) -> None:
         command = piece.command
         publication = self.publishes.find(command.version)
         if publication and publication.home is not replica:
             command = replace(command, source=publication.home.peer)
         replica.begin_sampling(command.num_samples, piece.work)
+        replica.isolated_samples += command.isolated_on is not None
         self._in_flight[replica].add(piece)
         self._used[command.tenant].add(replica)
         if replica not in self._watched:
@@ -108,6 +117,7 @@ class Router:
     def _take(self, piece: Piece, replica: Replica, outcome: Result | WarmloopError) -> None:
         command, request = piece.command, piece.request
         replica.end_sampling(command.num_samples, piece.work)
+        replica.isolated_samples -= command.isolated_on is not None
         self._in_flight[replica].remove(piece)
         # An agent's next turn begins with one of these replies. A group that stayed together is found by its prompt.
         if isinstance(outcome, Samples) and (command.num_samples == 1 or len(request.pieces) > 1):
@@ -136,9 +146,11 @@ class Router:
 
     def _send_elsewhere(self, stalled: Replica) -> None:
         """Has other replicas draw a stalled one's samples too. It may only be slow, so the first answer counts."""
-        others = [replica for replica in self._replicas if replica.is_running and not replica.is_stalled]
+        others = [replica for replica in self._replicas if replica.takes_work]
         for piece in list(self._in_flight[stalled]) if others else ():
-            if len(piece.calls) == 1 and piece.winner is None and not piece.request.is_cancelled:
+            is_open = len(piece.calls) == 1 and piece.winner is None and not piece.request.is_cancelled
+            # A suspect may be what makes its replica hang.
+            if is_open and not piece.command.is_suspect:
                 self._send(piece, min(others, key=lambda replica: replica.load))
 
     def _detach(self, command: Detach, user: str) -> Pending:

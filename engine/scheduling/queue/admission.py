@@ -197,3 +197,9 @@ class Admission:
         other.fill()
         queue.offer(lane)
         other.fill()
+        self.offer_isolated()
+
+    def offer_isolated(self) -> None:
+        """Offers the lanes whose jobs may have been waiting for their turn in isolation."""
+        for lane in {job.lane for job in self.quarantine.isolation.jobs}:
+            lane.offer()

@@ -37,6 +37,8 @@ class JobLane(Protocol):
 
     def retry(self, job: "Job") -> None: ...
 
+    def offer(self) -> None: ...
+
 
 @dataclass(eq=False, slots=True)
 class Job:
@@ -51,7 +53,8 @@ class Job:
     accepted_at: float = field(default_factory=time.monotonic)
     # This is replayed in place of the journal's request, which a full disk kept from being replaced.
     replacement: Request | None = None
-    # This counts the workers that died while they ran this job alone.
+    # These count the workers that have died while they had this job, and those among them that had no other suspect.
+    crashes: int = 0
     strikes: int = 0
     # This is the path of the checkpoint that the job samples.
     path: str | None = None

@@ -64,6 +64,7 @@ class Lane(ABC):
         self._wake = wake
         self._context = context
         self._fair = fair
+        self._isolation = context.admission.quarantine.isolation
 
     @property
     def weight(self) -> float:
@@ -141,6 +142,8 @@ class Lane(ABC):
     def explain(self, job: Job) -> Waiting:
         if job in self.in_flight:
             return Waiting("active")
+        if not self._isolation.admits(job):
+            return Waiting("paused_capacity", "two replicas were lost with this request, so it waits to be tried apart")
         if not self.is_open:
             return Waiting("paused_capacity", self._context.admission.obstacle or "the model is being loaded")
         if self._context.admission.quarantine.is_shut:

@@ -2,12 +2,12 @@
 
 Most crashes are nobody's fault, so after the first, everything is sent again as usual. The jobs that were in flight
 become suspects. Each further crash with a suspect in flight cuts concurrency 8x, until one job runs alone. Only a job
-that crashes the worker alone gets a strike.
+that crashes the worker alone gets a strike. That is for the loss of a whole runtime. `isolation.py` deals with the loss
+of one replica among several.
 """
 
+from engine.scheduling.queue.isolation import NARROWING, Isolation
 from engine.scheduling.queue.job import Job
-
-_NARROWING = 8
 
 
 class Quarantine:
@@ -15,6 +15,7 @@ class Quarantine:
 
     def __init__(self) -> None:
         self.in_flight: set[Job] = set()
+        self.isolation = Isolation(self.in_flight)
         # `Admission.shut` sets this, and then no job is admitted, whatever the limit.
         self.is_shut = False
         self._suspects: set[Job] = set()
@@ -24,23 +25,31 @@ class Quarantine:
     def is_full(self) -> bool:
         return self.is_shut or (self._limit is not None and len(self.in_flight) >= self._limit)
 
-    def crashed(self, jobs: set[Job]) -> Job | None:
-        """Notes that a worker has crashed with these jobs, and returns the one that got a strike for it, if any."""
-        culprit = None
+    def crashed(self) -> Job | None:
+        """Notes that the runtime has crashed, and returns the job that got a strike for it, if any."""
+        jobs, culprit = self.in_flight, None
+        for job in jobs:
+            job.crashes += 1
         if not self._suspects.isdisjoint(jobs):
             if self._limit == 1 and len(jobs) == 1:
                 [culprit] = jobs
                 culprit.strikes += 1
-            self._limit = max(1, len(jobs) // _NARROWING)
+            self._limit = max(1, len(jobs) // NARROWING)
             self._suspects.clear()
         self._suspects |= jobs
         return culprit
 
-    def suspects(self, job: Job) -> bool:
-        return job in self._suspects
+    def replica_crashed(self, replica: int, jobs: set[Job]) -> Job | None:
+        """Notes that one replica has crashed with these jobs, and returns the one that got a strike for it, if any."""
+        culprit = self.isolation.crashed(replica, jobs)
+        if self.isolation.awaits_replica:
+            # The isolated jobs will wait for a while, and a limit that lasted until they end would hold up all others.
+            self._limit = None
+        return culprit
 
     def clear(self, job: Job) -> None:
         """Clears a job of suspicion, because it has finished or will never run."""
+        self.isolation.clear(job)
         self._suspects.discard(job)
         if not self._suspects:
             self._limit = None

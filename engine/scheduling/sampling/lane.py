@@ -5,7 +5,7 @@ from collections.abc import Callable
 import anyio
 from msgspec.structs import replace
 
-from engine.records.errors import CANCELLED, ServerError, UserError, WarmloopError, WorkerLostError
+from engine.records.errors import CANCELLED, ServerError, StaleEpochError, UserError, WarmloopError, WorkerLostError
 from engine.records.sampling import Progress, Sample, Samples
 from engine.scheduling.queue.commands import with_path
 from engine.scheduling.queue.job import Attempt, Job
@@ -13,7 +13,10 @@ from engine.scheduling.queue.lane import Lane, LaneContext
 from engine.scheduling.queue.stream import Stream
 from engine.scheduling.sampling.recording import top_to_ask_for, with_records
 
-_RESEND_DELAY_S = 0.5
+# A lost sample is sent again once the loss has been dealt with, or else after this long. One that was only refused as
+# stale may have no loss to wait for.
+_LOST_DELAY_S = 5.0
+_STALE_DELAY_S = 0.5
 
 
 class SamplingLane(Lane):
@@ -27,6 +30,8 @@ class SamplingLane(Lane):
     ) -> None:
         super().__init__(tenant, owner, wake, context, context.admission.sampling)
         self._is_held_back = is_held_back
+        # These jobs wait for room in isolation, outside the queue so that the others can pass them.
+        self._isolated: list[Job] = []
         self._is_open = False
 
     @property
@@ -48,6 +53,13 @@ class SamplingLane(Lane):
             attempt.call.cancel()
             self._queue.appendleft(job)
 
+    def resend_lost(self) -> list[Job]:
+        """Has the jobs that were lost with a replica queued again, once the caller yields, and returns them."""
+        lost = [job for job, attempt in self.in_flight.items() if attempt.call.is_lost and not attempt.ended.is_set()]
+        for job in lost:
+            self.in_flight[job].ended.set()
+        return lost
+
     def cancel(self, job: Job, error: WarmloopError | None = None) -> None:
         if attempt := self.in_flight.get(job):
             attempt.call.cancel()
@@ -57,10 +69,15 @@ class SamplingLane(Lane):
             self._refill()
 
     def head(self) -> Job | None:
+        if self._isolated and self._isolation.has_room:
+            self._queue.extendleft(reversed(self._isolated))
+            self._isolated.clear()
         while self.is_open and self._context.route.link and self._queue:
             job = self._queue[0]
             if job.pending and not self._is_held_back(job):
-                return job
+                if self._isolation.admits(job):
+                    return job
+                self._isolated.append(job)
             self._queue.popleft()
         return None
 
@@ -75,6 +92,8 @@ class SamplingLane(Lane):
             top_logprobs=top_to_ask_for(job.request),
             # Tempering changes nothing at temperature 1, and at 0 it would make every logprob 0 or minus infinity.
             is_tempered=self._context.tempers_logprobs and job.request.params.temperature not in (0, 1),
+            is_suspect=job.crashes > 0,
+            isolated_on=self._isolation.replica if job in self._isolation.jobs else None,
         )
         return Attempt(route.link.send(command, self._listen(job) if job.on_progress else None, user=self.owner))
 
@@ -82,7 +101,7 @@ class SamplingLane(Lane):
         answer = await self._answer_to(job, attempt)
         if isinstance(answer, WorkerLostError):
             # Meanwhile the loss is dealt with: the job is recalled, or the run whose version it needs is parked.
-            with anyio.move_on_after(_RESEND_DELAY_S):
+            with anyio.move_on_after(_STALE_DELAY_S if isinstance(answer, StaleEpochError) else _LOST_DELAY_S):
                 await attempt.ended.wait()
         if self.in_flight.get(job) is not attempt:
             return

@@ -174,7 +174,7 @@ class TrainingLane(Lane):
             return None
         if self._saves_in_flight >= _SAVES_AT_ONCE and isinstance(job.request, SaveCheckpoint):
             return None
-        return job
+        return job if self._isolation.admits(job) else None
 
     def holds_back(self, sample: Job) -> bool:
         """Takes a sample over if its version has to be published again first, and returns whether it did."""
@@ -235,7 +235,7 @@ class TrainingLane(Lane):
             self.journal.mark_dirty()
         command = to_command(request, job.entry, self.run, store)
         if isinstance(command, ForwardBackward):
-            is_suspect = self._context.admission.quarantine.suspects(job)
+            is_suspect = job.crashes > 0
             command = replace(command, user_weight=self.weight, position=job.entry.position, is_suspect=is_suspect)
         elif isinstance(command, OptimStep):
             # The step is sent without waiting for its batches, so only the worker can hold it back if one fails.

@@ -5,6 +5,7 @@ members, which takes a few milliseconds to set up. So replicas share no state th
 that hangs holds up only the transfers that it is part of.
 """
 
+import hmac
 import secrets
 import socket
 from collections.abc import Callable, Iterable, Iterator
@@ -89,10 +90,12 @@ class Transfer:
     """One movement of flat host tensors between two replicas. Each side calls `send` or `receive`, once.
 
     The caller makes its side without a `rendezvous`, and names its own in a call. Both raise `WorkerLostError`.
+    torch.distributed admits anybody, so no tensor moves until the other side has shown that it knows the secret.
     """
 
-    def __init__(self, host: str, rendezvous: Rendezvous | None) -> None:
+    def __init__(self, host: str, secret: str, rendezvous: Rendezvous | None) -> None:
         self._host = host
+        self._secret = secret
         self._rank = _CALLED if rendezvous else _CALLER
         self._timeout = timedelta(seconds=TIMEOUT_S)
         tcp_store = dist.TCPStore  # type: ignore[attr-defined]
@@ -110,7 +113,7 @@ class Transfer:
     def send(self, tensors: Iterable[Tensor]) -> None:
         with _as_lost():
             group = self._meet()
-            for piece in [torch.tensor([self.rendezvous.token]), *_pieces(tensors)]:
+            for piece in _pieces(tensors):
                 group.send([piece], 1 - self._rank, 0).wait()
             # gloo resets a connection when it closes it, which would discard what the other side has yet to read.
             with suppress(RuntimeError):
@@ -120,14 +123,12 @@ class Transfer:
         """Fills the tensors, which must have the sizes of those that are sent."""
         with _as_lost():
             group = self._meet()
-            token = torch.zeros(1, dtype=torch.int64)
-            for piece in [token, *_pieces(tensors)]:
+            for piece in _pieces(tensors):
                 group.recv([piece], 1 - self._rank, 0).wait()
-                if token.item() != self.rendezvous.token:
-                    raise WorkerLostError("the tensors that came belong to another transfer")
             group.send([torch.zeros(1)], 1 - self._rank, 0).wait()
 
     def _meet(self) -> Any:
+        """Returns the group, once its other member has proved to be the other side of this very transfer."""
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=self._host)]
@@ -135,7 +136,18 @@ class Transfer:
         options._threads = 1
         # The group lives as long as the transfer, because closing it takes 20 ms that nobody should wait for.
         self._group = gloo(self._store, self._rank, 2, options)
+        other = 1 - self._rank
+        own, expected = self._proof(self._rank), self._proof(other)
+        found = torch.zeros_like(expected)
+        for work in [self._group.send([own], other, 0), self._group.recv([found], other, 0)]:
+            work.wait()
+        if not hmac.compare_digest(found.numpy().tobytes(), expected.numpy().tobytes()):
+            raise WorkerLostError("the other side of a transfer does not have this runtime's secret")
         return self._group
+
+    def _proof(self, rank: int) -> Tensor:
+        digest = hmac.digest(self._secret.encode(), f"{self.rendezvous.token}:{rank}".encode(), "sha256")
+        return torch.tensor(list(digest), dtype=torch.uint8)
 
 
 class Network:
@@ -149,7 +161,7 @@ class Network:
         return Connection(peer, self._secret, user)
 
     def transfer(self, rendezvous: Rendezvous | None = None) -> Transfer:
-        return Transfer(self._host, rendezvous)
+        return Transfer(self._host, self._secret, rendezvous)
 
 
 def in_background(what: str, task: Callable[[], T]) -> Future[T]:

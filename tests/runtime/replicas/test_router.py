@@ -215,3 +215,19 @@ async def test_a_replica_that_stops_answering_holds_up_no_sample_and_helps_no_ba
     node.links[0].answer()
     node.homes[1].send(batch("run", 0))
     assert node.links[1].calls[-1][0].helpers == (node.replicas[0].peer,)
+
+
+async def test_a_suspect_goes_to_one_replica_and_an_isolated_one_has_its_replica_to_itself(monkeypatch):
+    monkeypatch.setattr(routing, "PROBE_S", 0.01)
+    node = Node(3)
+    node.sample(text(0, 30), 48, is_suspect=True)
+    await until(lambda: node.replicas[0].is_stalled)
+    assert node.places(text(0, 30)) == {0: 48}
+    node.answer()
+
+    node.sample(text(0, 30), 48, is_suspect=True, isolated_on=2)
+    node.sample(text(1, 30), 480)
+    assert node.places(text(0, 30)) == {2: 48} and set(node.places(text(1, 30))) == {0, 1}
+    node.answer()
+    node.sample(text(2, 30), 48)
+    assert len(node.places(text(2, 30))) == 3
