@@ -66,6 +66,9 @@ def check_episodes_in_parts(rig, tenant, company, prompt, tail):
     command = with_tokens(train("twin", [prompt + tail] * 4), episodes)
     command.batch.inputs["weights"].reshape(4, -1)[:, prompt // 2 : -tail // 2] = 0
     command.batch.inputs["weights"].reshape(4, -1)[1] = 0
+    # The later parts find the first few rows scored already.
+    command.batch.inputs["weights"].reshape(4, -1)[:, :5] = 0
+    command.batch.targets.reshape(4, -1)[:, :5] = shared[1:6]
     job = TrainingJob(Request(0, "", command, print), command)
     assert [unit.prefix_tokens for unit in plan_units(job.data, rig.worker.trainer.lanes._limits)] == [0, prompt]
     for others in ([], company):
