@@ -46,6 +46,14 @@ class _Tensor(NamedTuple):
     end: int
 
 
+def cached_snapshot(repository: str, commit: str | None) -> Path | None:
+    """Returns the folder in the Hub's cache that holds this commit's downloaded files, if there is one."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(repository, CONFIG_FILE, revision=commit)
+    return Path(cached).parent if isinstance(cached, str) else None
+
+
 def read_side_file(source: str, revision: str | None, name: str) -> dict[str, Any]:
     """Returns one of a model's JSON files, from a folder or the Hub. It is empty if there is no such file."""
     try:

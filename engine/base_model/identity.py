@@ -11,8 +11,8 @@ import anyio
 import structlog
 from msgspec.structs import replace
 
-from engine.base_model.files import file_stats, fingerprint
-from engine.base_model.info import cached_snapshot, download_weights, read_model_info
+from engine.base_model.files import cached_snapshot, file_stats, fingerprint
+from engine.base_model.info import download_weights, read_model_info
 from engine.base_model.settings import ModelSettings
 from engine.records.errors import StartupError
 from engine.records.launch import ModelInfo

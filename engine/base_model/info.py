@@ -63,14 +63,6 @@ def read_model_info(settings: ModelSettings, pinned_revision: str | None = None)
     )
 
 
-def cached_snapshot(repository: str, commit: str) -> Path | None:
-    """Returns the folder in the Hub's cache that holds this commit's downloaded files, if there is one."""
-    from huggingface_hub import try_to_load_from_cache
-
-    cached = try_to_load_from_cache(repository, CONFIG_FILE, revision=commit)
-    return Path(cached).parent if isinstance(cached, str) else None
-
-
 def download_weights(repository: str, commit: str) -> None:
     """Downloads a commit's weights into the cache, if the Hub is in reach and still has them."""
     from huggingface_hub import snapshot_download

@@ -7,10 +7,12 @@ so the rules here on which matrices are quantized serve only to estimate the siz
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine.base_model.files import read_side_file
+from engine.base_model.files import cached_snapshot, read_side_file
 from engine.records.errors import StartupError
 
 # ModelOpt's earlier releases describe the quantization in this file alone.
@@ -53,7 +55,10 @@ class Quantization:
         """Returns the format of a linear layer that has one of these names, or None if it is not quantized."""
 
         def matches(pattern: str) -> bool:
-            return any(re.fullmatch(pattern, name) for name in spellings)
+            # GPTQModel's rules are written for PCRE, and an estimate can do without one that Python cannot read.
+            with suppress(re.error):
+                return any(re.fullmatch(pattern, name) for name in spellings)
+            return False
 
         if any(map(matches, self.ignored)):
             return None
@@ -72,7 +77,7 @@ def read_quantization(source: str, revision: str | None, config: dict[str, Any])
     described = next((part[key] for part in parts for key in QUANTIZATION_KEYS if part.get(key)), None)
     try:
         if not described:
-            if not (side_file := read_side_file(source, revision, MODELOPT_FILE)):
+            if not (side_file := _modelopt_file(source, revision)):
                 return None
             described = side_file | {"quant_method": "modelopt"}
         # Early checkpoints from bitsandbytes name no method, and nor do some from ModelOpt.
@@ -80,7 +85,7 @@ def read_quantization(source: str, revision: str | None, config: dict[str, Any])
         method = str(described.get("quant_method", unnamed)).lower()
         if method not in _READERS:
             raise _UnsupportedError(method)
-        quantization = _READERS[method](described)
+        return _READERS[method](described)
     except _UnsupportedError as error:
         raise StartupError(
             f"{source} is quantized with {error}, which is not supported: "
@@ -88,7 +93,13 @@ def read_quantization(source: str, revision: str | None, config: dict[str, Any])
         ) from None
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         raise StartupError(f"the quantization config of {source} is damaged ({error!r}): copy it again") from None
-    return quantization
+
+
+def _modelopt_file(source: str, revision: str | None) -> dict[str, Any]:
+    # The file is fetched before the weights. Asking for it after them would delay each start without a network.
+    snapshot = None if Path(source).is_dir() else cached_snapshot(source, revision)
+    has_weights = snapshot and any(snapshot.glob("*.safetensors"))
+    return read_side_file(str(snapshot) if has_weights else source, revision, MODELOPT_FILE)
 
 
 def _fp8(described: dict[str, Any]) -> Quantization:

@@ -89,8 +89,10 @@ class BaseFiles:
         """Returns a weight. One that is stored quantized is dequantized to float32."""
         return self._quantized.read(name) if self._quantized else self._mapped[name]
 
-    def is_quantized(self, name: str) -> bool:
-        return self._quantized is not None and name in self._quantized.matrices
+    def quantized_weights(self, name: str) -> int:
+        """Returns the number of weights in a tensor that is stored quantized, and 0 for any other."""
+        matrix = self._quantized.matrices.get(name) if self._quantized else None
+        return matrix.shape.numel() if matrix else 0
 
     def is_filler_bias(self, name: str) -> bool:
         return self._quantized is not None and self._quantized.is_filler_bias(name)

@@ -1,7 +1,7 @@
 """Writes a checkpoint as a whole model: the base model's files, with other values in its tensors.
 
 Tensors keep their names, layout and shards, so whatever read the base model reads the result. One shard is in memory
-at a time.
+at a time, and a quantized one, which grows several times over, is written in parts.
 """
 
 import json
@@ -29,6 +29,7 @@ from engine.records.errors import ServerError
 from engine.records.weights import FULL_WEIGHTS, LORA_ALPHA, AdapterSpec
 
 _PARTS = "|".join([*PROJECTIONS, *PROJECTIONS.values()])
+_PART_WEIGHTS = 1 << 31
 _ONE_EXPERT = re.compile(rf"(?P<holder>.+\.experts)\.(?P<expert>\d+)\.(?P<part>{_PARTS})\.weight")
 
 
@@ -115,7 +116,7 @@ def write_model(
         weight = base.read(origin)
         if not weight.is_floating_point():
             return weight
-        own = torch.bfloat16 if base.is_quantized(origin) else weight.dtype
+        own = torch.bfloat16 if base.quantized_weights(origin) else weight.dtype
         wanted = own if dtype == "auto" or any(part in name for part in in_float32) else getattr(torch, dtype)
         # The base is rounded as a loader would round it, so that only the update is left to chance.
         weight, current = weight.to(wanted), names.current(name)
@@ -180,21 +181,39 @@ def _write_shards(
     total_size = done = 0
     to_read = sum(path.stat().st_size for path in base.shards)
     for path, sources in zip(base.shards, shards, strict=True):
-        file = path.with_suffix(".safetensors").name.removeprefix("pytorch_")
-        tensors, shard_bytes = {}, path.stat().st_size
-        for name, source in sources.items():
-            tensors[name] = merged(name, source)
-            report(done + shard_bytes * len(tensors) // len(sources), to_read)
+        shard_bytes, written = path.stat().st_size, 0
+        for file, names in _parts(base, path, sources).items():
+            tensors = {}
+            for name in names:
+                tensors[name] = merged(name, sources[name])
+                written += 1
+                report(done + shard_bytes * written // len(sources), to_read)
+            try:
+                _save(tensors, into / file)
+            except SafetensorError as error:
+                raise ServerError(f"the model could not be written: {error}") from error
+            weight_map |= dict.fromkeys(tensors, file)
+            total_size += sum(tensor.nbytes for tensor in tensors.values())
         done += shard_bytes
-        try:
-            _save(tensors, into / file)
-        except SafetensorError as error:
-            raise ServerError(f"the model could not be written: {error}") from error
-        weight_map |= dict.fromkeys(tensors, file)
-        total_size += sum(tensor.nbytes for tensor in tensors.values())
     if set(weight_map.values()) != {FULL_WEIGHTS}:
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         (into / f"{FULL_WEIGHTS}.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _parts(base: BaseFiles, shard: Path, sources: dict[str, str]) -> dict[str, list[str]]:
+    """Returns the files that a shard is written to, each with the names of its tensors."""
+    parts: list[list[str]] = [[]]
+    weights = 0
+    for name, source in sources.items():
+        if weights >= _PART_WEIGHTS:
+            parts.append([])
+            weights = 0
+        parts[-1].append(name)
+        weights += base.quantized_weights(source)
+    stem = shard.stem.removeprefix("pytorch_")
+    if len(parts) == 1:
+        return {f"{stem}.safetensors": parts[0]}
+    return {f"{stem}-part-{number}.safetensors": names for number, names in enumerate(parts, 1)}
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:

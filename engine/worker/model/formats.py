@@ -90,7 +90,9 @@ class StoredMatrix:
     def layout(self) -> tuple[object, ...]:
         """A key that is equal for matrices of one format and shape."""
         parts = tuple((role, self._dtype(role), *self._shape(role)) for role in self.parts)
-        return self._is_blocks, self._is_reordered, *parts
+        groups = self._groups
+        group_sizes = None if groups is None else groups.sort().values.numpy().tobytes()
+        return self._is_blocks, self._is_reordered, hash(group_sizes), *parts
 
     def read(self, where: torch.device, has_inputs_first: bool = False) -> Quantized:
         """Returns it as [..., outputs, inputs]. `has_inputs_first` counts only if the tensors do not tell."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import structlog
 import torch
 import transformers
 from torch import Tensor, nn
@@ -37,6 +38,8 @@ from engine.worker.model.quantized_parameters import QuantizedParameter, placeho
 from engine.worker.model.random_weights import randomize
 from engine.worker.model.refusals import check_loading_report, check_text_config, is_needless, refusing_on_failure
 from engine.worker.model.stored import StoredTensors, fetch_quantized_weights, local_weight_files
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,10 @@ def kept_quantized(skeleton: Any, settings: WorkerSettings) -> dict[str, Quantiz
     """Returns the parameters that the model holds as its checkpoint has quantized them. Only native layers can."""
     if why_not_native(skeleton.config.get_text_config()):
         return {}
-    return quantized_parameters(skeleton, StoredTensors.of(settings))
+    kept = quantized_parameters(skeleton, StoredTensors.of(settings))
+    if settings.tensor_parallel_size > 1 and any(parameter.like.order is not None for parameter in kept.values()):
+        raise StartupError("--tensor-parallel-size cannot split a checkpoint in act-order (desc_act): leave it out")
+    return kept
 
 
 def text_model(config: Any, **options: Any) -> Any:
@@ -239,6 +245,10 @@ def _state_dict(
     """Returns what transformers is to read in place of a quantized checkpoint's files."""
     rename, known = renaming(skeleton), skeleton.state_dict()
     replaced = {matrix.name for parameter in kept.values() for row in parameter.matrices for matrix in row}
+    text_config = skeleton.config.get_text_config()
+    others = sorted(name for name in stored.matrices.keys() - replaced if not is_needless(name, text_config))
+    if others and where.type != "meta":
+        log.info("dequantizing the weights that cannot be used as stored", count=len(others), such_as=others[0])
     tensors: dict[str, Any] = {
         name: DeferredTensor(stored, name, where, dtype)
         for name in stored.files
