@@ -13,11 +13,13 @@ Every published format is a case of it, and is held with the codes and scales th
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import product
 from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from engine.records.errors import StartupError
 
@@ -84,6 +86,8 @@ class Quantized:
 
     def dequantized(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns the weights, with their inputs in the model's order."""
+        if self.order is None and self.shape.numel() <= _PIECE:
+            return self._values().to(dtype).contiguous()
         out = self.codes.new_empty(self.shape, dtype=dtype)
         for where in self.piece_places():
             out[where][..., slice(None) if self.order is None else self.order] = self[where]._values().to(dtype)
@@ -143,23 +147,20 @@ class Quantized:
         return self.number, self.group, self.scales.dtype, absent
 
     def _values(self) -> Tensor:
-        def by_input(by_group: Tensor) -> Tensor:
-            return by_group.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
-
-        codes = self.unpacked_codes()
-        if self.number == "e4m3":
-            numbers = codes.view(torch.float8_e4m3fn).float()
-        elif self.number == "int4":
-            numbers = codes.float() - (SYMMETRIC_ZERO if self.zeros is None else by_input(self.zeros))
-        else:
-            magnitudes = torch.tensor(E2M1_MAGNITUDES, device=codes.device)
-            numbers = torch.cat([magnitudes, -magnitudes])[codes.int()]
+        numbers = _numbers_of_bytes(self.number, self.zeros is None, self.codes.device)
+        values = numbers.index_select(0, self.codes.flatten().int()).view(torch.float32).view(self.shape)
         scales = self.scales.float()
         if self.scales.dtype == torch.uint8:
             scales = (scales - EXPONENT_BIAS).exp2()
         if self.output_scales is not None:
             scales = scales * self.output_scales[..., None]
-        return numbers * by_input(scales)
+        if short := -self.shape[-1] % self.group:
+            values = functional.pad(values, (0, short))
+        by_group = values.view(*scales.shape, self.group)
+        if self.zeros is not None:
+            by_group -= self.zeros[..., None].float()
+        by_group *= scales[..., None]
+        return values[..., : self.shape[-1]]
 
 
 def packed_codes(codes: Tensor) -> Tensor:
@@ -189,6 +190,17 @@ def row_pieces(shape: Sequence[int]) -> list[slice]:
     """Cuts the rows of a matrix into pieces that are small enough to work on in float32."""
     rows = max(1, _PIECE // shape[1])
     return [slice(start, start + rows) for start in range(0, shape[0], rows)]
+
+
+@cache
+def _numbers_of_bytes(number: Number, is_symmetric: bool, where: torch.device) -> Tensor:
+    """Returns the number of each byte in float32. Two numbers come as one int64, so that one look-up finds both."""
+    codes = torch.arange(256, device=where)
+    if number == "e4m3":
+        return codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
+    magnitudes = torch.tensor(E2M1_MAGNITUDES, device=where)
+    numbers = torch.cat([magnitudes, -magnitudes]) if number == "e2m1" else codes[:16] - SYMMETRIC_ZERO * is_symmetric
+    return torch.stack([numbers[codes & 15], numbers[codes >> 4]], 1).float().view(torch.int64).flatten()
 
 
 def _combined(parts: Sequence[Quantized], combine: Callable[[list[Tensor]], Tensor]) -> Quantized:
