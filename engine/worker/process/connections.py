@@ -52,6 +52,8 @@ class Listener:
         connection = _Connection(peer, number, self._unanswered, self._take_device_s)
         with peer, peer.makefile("rb") as stream, suppress(OSError):
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # A replica whose machine is lost never closes its connection, and its guest would stay for ever.
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             if not hmac.compare_digest(stream.read(len(self._greeting)), self._greeting):
                 return
             while call := read_record(stream, Call):

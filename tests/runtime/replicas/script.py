@@ -28,6 +28,14 @@ class Transcript:
         assert self.group_tokens == other.group_tokens
         np.testing.assert_allclose(self.group_logprobs, other.group_logprobs, rtol=0, atol=0 if exact else 1e-4)
 
+    def assert_close(self, other):
+        """Runs that are replayed side by side share micro-batches, which rounds in another way on a CPU."""
+        assert self.group_tokens == other.group_tokens
+        for found, expected in zip(
+            [*self.alone, self.group_logprobs], [*other.alone, other.group_logprobs], strict=True
+        ):
+            np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+
 
 def play(server, faults):
     """Runs a round for each fault, which strikes while both runs' groups are in flight, and returns the numbers."""

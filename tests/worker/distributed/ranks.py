@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import threading
 
 import torch
 import transformers
@@ -21,9 +22,9 @@ multiprocessing.set_forkserver_preload([__name__, "transformers.modeling_utils"]
 class Ranks(Remote):
     """A replica of so many ranks, each of which calls `prepare` before it starts its worker."""
 
-    def __init__(self, model, folder, count, prepare=None, **settings):
+    def __init__(self, model, folder, count, prepare=None, replica=0, **settings):
         self._urls = []
-        super().__init__(model, folder, prepare, tensor_parallel_size=count, **settings)
+        super().__init__(model, folder, prepare, replica, tensor_parallel_size=count, **settings)
 
     def _start(self, prepare, launch):
         receiver, sender = _CONTEXT.Pipe(duplex=False)
@@ -45,6 +46,8 @@ class Ranks(Remote):
 def _serve(launch, prepare, urls):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    # As in a real worker, an error on any thread ends the process.
+    threading.excepthook = lambda crash: threading.__excepthook__(crash) or os._exit(1)
     # A progress bar takes a semaphore, which a killed process would leave behind.
     transformers.logging.disable_progress_bar()
     if prepare:

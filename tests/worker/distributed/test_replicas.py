@@ -1,8 +1,11 @@
 """Replicas, as real processes, share a large batch and copy versions, and give one replica's bits whatever fails."""
 
 import itertools
+import os
 import signal
-from contextlib import ExitStack, contextmanager
+import socket
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,20 +14,22 @@ import torch
 from msgspec.structs import replace
 
 from engine.records.errors import CANCELLED, Failure
+from engine.records.replicas import OpenGuest, SubBatchOrder, UnitShape
 from engine.records.training import LOSSES, AdamParams, Attach, Detach, OptimStep
 from engine.records.weights import AdapterSpec, Version
-from engine.records.wire import Cancel, Inspect
+from engine.records.wire import Call, Cancel, Inspect, frame
+from engine.worker.distributed.network import Network
 from tests import tiny
 from tests.photos import photo
 from tests.server import wait_until
+from tests.worker.distributed import faulty_worker
+from tests.worker.distributed.ranks import Ranks
 from tests.worker.families import save_family
-from tests.worker.harness import sample, train, with_tokens
+from tests.worker.harness import Rig, sample, train, with_tokens
 from tests.worker.images import training
-from tests.worker.remote import Remote
 
 pytestmark = pytest.mark.slow
 
-FAULTY_WORKER = str(Path(__file__).with_name("faulty_worker.py"))
 SPEC = AdapterSpec(rank=2, seed=0)
 STEP = AdamParams(1e-2, eps=1e-6)
 LENGTHS = [70, 61, 90, 33, 85, 50, 77, 96, 64, 12, 88, 71]
@@ -32,11 +37,15 @@ LENGTHS = [70, 61, 90, 33, 85, 50, 77, 96, 64, 12, 88, 71]
 _names = (f"run-{number}" for number in itertools.count())
 
 
+def forked(model, folder, orders, index, ranks=1, **settings):
+    return Ranks(model, folder, ranks, partial(faulty_worker.prepare, orders), index, **settings)
+
+
 @contextmanager
-def replicas(model, folder, count, **settings):
+def replicas(model, folder, count, start=forked, **settings):
     with ExitStack() as stack:
         started = [
-            Remote(model, folder, (FAULTY_WORKER, folder / f"fault-{index}"), index, micro_batch_tokens=96, **settings)
+            start(model, folder, folder / f"fault-{index}", index, micro_batch_tokens=96, **settings)
             for index in range(count)
         ]
         yield [stack.enter_context(each) for each in started]
@@ -59,7 +68,8 @@ def fault(replica, order):
         assert not file.exists(), "the fault never happened"
     finally:
         file.unlink(missing_ok=True)
-        replica.processes[0].send_signal(signal.SIGCONT)
+        with suppress(ProcessLookupError):
+            os.kill(replica.processes[0].pid, signal.SIGCONT)
 
 
 def helped(command, tenant, helpers):
@@ -157,6 +167,25 @@ def guests_of(replica):
     return replica.do(Inspect()).guests
 
 
+def test_a_home_that_stops_reading_does_not_hold_up_its_helper(node, monkeypatch):
+    """The test plays the home, and asks for more scores than the sockets' buffers hold."""
+    monkeypatch.setattr("engine.worker.distributed.network.PIECE_BYTES", faulty_worker.PIECE_BYTES)
+    _, helper, _ = node
+    name, spec = helper.tenant(rank=2, steps=0)
+    weights = torch.zeros(Rig(helper.base, helper.folder / "unsplit").worker.model.layout.size(spec))
+    network = Network("127.0.0.1", helper._launch.secret)
+    with closing(network.connect(helper.peer, "")) as connection:
+        lending = network.transfer()
+        connection.call(OpenGuest("guest", spec, len(weights), lending.rendezvous), 60)
+        lending.send([weights])
+        order = SubBatchOrder((UnitShape((1,), 0),), None)
+        command = replace(train("guest", [90], width=25_000, forward_only=True), sub_batch=order)
+        connection._socket.sendall(frame(Call(1, command, "")))
+        connection._socket.recv(1, socket.MSG_PEEK)
+
+        assert helper.do(train(name, [5])).loss
+
+
 def test_a_cancelled_request_stops_its_helpers_and_leaves_the_others_whole(node):
     home, *helpers = node
     name, _ = home.tenant(rank=2, steps=0)
@@ -236,7 +265,7 @@ def test_a_source_that_dies_has_its_samples_sent_again(node):
     version = source.publish(*source.tenant())
     with fault(source, "send SIGKILL"):
         [call] = home.send(sample(version, 20, source=source.peer))
-        source.processes[0].wait()
+        source.processes[0].join()
 
     assert home.reply_to(call).outcome.kind == "stale"
     assert logprobs_of(home, version, source.peer).kind == "stale"
@@ -252,7 +281,7 @@ def test_a_helper_that_dies_or_is_dead_changes_no_bit(node):
 
 
 def test_replicas_of_two_shards_share_a_batch_and_a_version(tmp_path):
-    with replicas(save_family(tmp_path / "model", "llama"), tmp_path, 2, tensor_parallel_size=2) as (home, helper):
+    with replicas(save_family(tmp_path / "model", "llama"), tmp_path, 2, ranks=2) as (home, helper):
         requests = [train("", LENGTHS), train("", LENGTHS, 1)]
         assert_same_bits(life(home, requests, [helper]), life(home, requests))
         assert trained_tokens(helper)
