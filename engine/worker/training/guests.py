@@ -9,7 +9,7 @@ from functools import partial
 from torch import Tensor
 
 from engine.records.errors import ServerError
-from engine.records.replicas import OpenGuest, Rendezvous, SubBatchScores
+from engine.records.replicas import OpenGuest, SubBatchScores
 from engine.records.weights import AdapterSpec
 from engine.worker.distributed.network import Network, in_background
 from engine.worker.distributed.peers import Peers
@@ -74,13 +74,11 @@ class Guests:
         assert order
         parcel = None if gradient is None else Parcel.of(gradient, self._model.shard)
 
-        def send(rendezvous: Rendezvous, parcel: Parcel) -> None:
-            self._network.transfer(rendezvous).send(parcel.tensors())
-
-        def answer() -> None:
+        def send() -> None:
             job.request.answer(SubBatchScores(job.logprobs, job.centering_losses))
             if order.rendezvous and parcel:
-                in_background("sending a gradient", partial(send, order.rendezvous, parcel))
+                self._network.transfer(order.rendezvous).send(parcel.tensors())
 
         if self._peers.leads:
-            self._model.device.then(answer)
+            # A large answer blocks until it is read, so a home that hangs would otherwise hang this replica too.
+            self._model.device.then(partial(in_background, "sending a sub-batch's results", send))
