@@ -1,10 +1,12 @@
 """What the kernels ask of a GPU, seen by compiling them without one."""
 
+import ast
 import json
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,32 +14,47 @@ import torch
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker import device
-from tests.worker.kernels.compile_only import SHARED_MEMORY_BYTES
+from engine.worker.kernels.triton import sizes
+from tests.worker.kernels.compile_only import LEAST_FP8_CAPABILITY, SHARED_MEMORY_BYTES, TENSOR_MEMORY_COLUMNS
 
 pytestmark = pytest.mark.slow
 
 PIPELINED_FROM_REGISTERS = re.compile(r"warp_group_dot .*: tensor<.*\n.*warp_group_dot_wait .*pendings = [1-9]")
 
 
-def compiled(cache, *arguments):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache), "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "tests.worker.kernels.compile_only", *arguments]
-    printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return json.loads(printed.splitlines()[-1])
+def compiled(capability, folder):
+    """Returns what each variant of each kernel needs."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "tests.worker.kernels.compile_only", str(capability), folder / "kernels.json"]
+    subprocess.run(command, env=environment, check=True)
+    return json.loads((folder / "kernels.json").read_text())
 
 
-def test_every_kernel_fits_the_shared_memory_of_an_ada_card(tmp_path):
-    """The family with the widest heads, a recurrent layer and experts."""
-    kernels = compiled(tmp_path, "Ada", "qwen3_5_moe_text")
-    assert len({name for name, _, _ in kernels}) > 25
-    assert {name: size for name, size, _ in kernels if size > SHARED_MEMORY_BYTES["Ada"]} == {}
+def kernel_names():
+    """Returns the names of the jitted functions that no other one calls."""
+    files = Path(sizes.__file__).parent.glob("*.py")
+    functions = [(file.stem, each) for file in files for each in ast.parse(file.read_text()).body]
+    jitted = [(module, each) for module, each in functions if "@triton.jit" in ast.unparse(each)]
+    used = {getattr(node, "id", None) or getattr(node, "attr", None) for _, each in jitted for node in ast.walk(each)}
+    return {f"{module}.{each.name}" for module, each in jitted if each.name not in used}
 
 
-@pytest.mark.parametrize(("model_type", "quantize"), [("qwen3_5_moe_text", "fp8"), ("gpt_oss", "mxfp4")])
-def test_no_loop_goes_on_while_a_hopper_may_still_read_an_operand_in_registers(model_type, quantize, tmp_path):
+@pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
+def test_every_kernel_compiles_and_fits_the_memory_of_each_generation(capability, tmp_path):
+    kernels = compiled(capability, tmp_path)
+
+    left_out = kernel_names() - {each["name"] for each in kernels.values()}
+    assert left_out == ({"rows._quantize"} if capability < LEAST_FP8_CAPABILITY else set())
+    most_bytes = SHARED_MEMORY_BYTES[capability]
+    assert {variant: each["shared"] for variant, each in kernels.items() if each["shared"] > most_bytes} == {}
+    assert [variant for variant, each in kernels.items() if each["tensor_memory"] > TENSOR_MEMORY_COLUMNS] == []
+
+
+def test_no_loop_goes_on_while_a_hopper_may_still_read_an_operand_in_registers(tmp_path):
     """The race is too rare for a test on a GPU to show it every time."""
     awaited, unawaited = set(), set()
-    for name, _, code in compiled(tmp_path, "Hopper", model_type, quantize):
+    for kernel in compiled(90, tmp_path).values():
+        name, code = kernel["name"], kernel["code"]
         for found in PIPELINED_FROM_REGISTERS.finditer(code):
             rest_of_loop = code[found.end() :].partition("scf.yield")[0]
             (awaited if "wgmma.wait_group.sync.aligned 0" in rest_of_loop else unawaited).add(name)
