@@ -13,7 +13,7 @@ from transformers import AutoConfig
 from engine.records.training import AdamParams, Attach, OptimStep
 from engine.records.weights import AdapterSpec
 from engine.worker.batch.packed import Mode, PackedBatch, Segment
-from engine.worker.kernels.expert_weights import Mxfp4Experts
+from engine.worker.kernels.rounding import to_mxfp4, to_nvfp4
 from engine.worker.layers.experts import MixtureOfExperts
 from engine.worker.memory.budget import Cost
 from engine.worker.model.loading import random_model
@@ -41,6 +41,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.gpu, needs_gpu]
 FP8 = {"quantize": "fp8", "kv_cache_dtype": "fp8"}
 CASES = {name: (name, {}) for name in WIDTHS} | {f"{name}-fp8": (name, FP8) for name in ("qwen3", "qwen3_5_moe_text")}
 CASES["gpt_oss-mxfp4"] = "gpt_oss", {"quantize": "mxfp4"}
+CASES["qwen3_5_moe_text-nvfp4"] = "qwen3_5_moe_text", {"quantize": "nvfp4"}
 NEAR_TIE = 0.15  # of the spread of a token's routing scores
 
 
@@ -53,7 +54,10 @@ def rig(request, tmp_path_factory):
         model.get_input_embeddings().weight.data.normal_(std=0.5)
     if settings.get("quantize") == "mxfp4":  # as published, so that the oracle has the same weights
         for stack in (parameter for parameter in model.parameters() if parameter.dim() == 3):
-            stack.data.copy_(Mxfp4Experts(stack.data.mT, None).dequantized().mT)
+            stack.data.copy_(to_mxfp4(stack.data.mT).dequantized().mT)
+    if settings.get("quantize") == "nvfp4":  # so that rounding them again changes next to nothing
+        for matrix in (each for name, each in model.named_parameters() if "_proj" in name and each.dim() > 1):
+            matrix.data.copy_(to_nvfp4(matrix.data).dequantized())
     model.save_pretrained(folder / "model")
     del model
     settings = settings | {"numerics": "exact", "micro_batch_tokens": 2048, "memory_fraction": 0.15}

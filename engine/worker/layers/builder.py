@@ -16,11 +16,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from engine.worker.kernels.base_weight import BaseWeight
-from engine.worker.kernels.expert_weights import ExpertWeights, Mxfp4Experts, StackedExperts
+from engine.worker.kernels.expert_weights import ExpertWeights, StackedExperts
 from engine.worker.kernels.interface import Kernels
 from engine.worker.kernels.lora import ColumnSlice, LoraFactor
 from engine.worker.kernels.quantized import Quantized, fuse
-from engine.worker.kernels.rounding import to_nvfp4
+from engine.worker.kernels.rounding import to_mxfp4, to_nvfp4
 from engine.worker.kernels.specs import Norm
 from engine.worker.layers.linear import FusedLinear
 from engine.worker.layers.sharded_layout import FactorShare, ShardedLayout
@@ -88,7 +88,7 @@ class Builder:
         if isinstance(whole, Quantized):
             weights = self.kernels.quantized_experts(whole.take([own]), bias)
         elif self.quantize == "mxfp4":
-            weights = Mxfp4Experts(take(whole, [own]), bias)
+            weights = self.kernels.quantized_experts(to_mxfp4(take(whole, [own])), bias)
         elif self.quantize == "fp8":
             weights = StackedExperts(take(whole, [own]), False, bias, fp8=True)
         else:

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.worker.kernels.autograd import Linear
-from engine.worker.kernels.expert_weights import ExpertWeights, Mxfp4Experts, StackedExperts
-from engine.worker.kernels.triton import mxfp4, quantized_matmul
+from engine.worker.kernels.expert_weights import ExpertWeights, StackedExperts
+from engine.worker.kernels.triton import quantized_matmul
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
 from engine.worker.kernels.triton.lora_tiles import TILE_FIELDS
@@ -202,8 +202,6 @@ class SortedGroups:
         )
 
     def _matmul(self, x: Tensor, sources: Tensor | None, weights: ExpertWeights) -> Tensor:
-        if isinstance(weights, Mxfp4Experts):
-            return mxfp4.grouped_matmul(x, sources, weights, self._tiles, self._tile_rows)
         if isinstance(weights, TiledExperts):
             return quantized_matmul.grouped_matmul(
                 x, sources, weights.tiled, weights.bias, self._tiles, self._tile_rows
@@ -217,14 +215,8 @@ class SortedGroups:
             for values, tiles in weights.unpacked_in_turn(self._tiles):
                 grouped_matmul(dy, sources, values.mT, (None, None), tiles, self._tile_rows, dx)
             return dx
-        if isinstance(weights, Mxfp4Experts):
-            values = mxfp4.unpacked(weights, dy.dtype)
-            scales = None
-        else:
-            assert isinstance(weights, StackedExperts)
-            values = weights.values
-            scales = weights.scales
-        return grouped_matmul(dy, sources, values.mT, (scales, None), self._tiles, self._tile_rows)
+        assert isinstance(weights, StackedExperts)
+        return grouped_matmul(dy, sources, weights.values.mT, (weights.scales, None), self._tiles, self._tile_rows)
 
     def _dispatch(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._sources)
