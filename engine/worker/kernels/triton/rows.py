@@ -25,6 +25,16 @@ def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     return tl.zeros((ROWS, COLUMNS), tl.float32)
 
 
+@triton.jit
+def _row_from_end() -> tl.tensor:
+    """Returns a program's row, counting backward.
+
+    The kernels on either side go forward. So this one starts with the rows that the last left in the L2 cache, and ends
+    with those that the next reads first.
+    """
+    return (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
+
+
 @launched_early_without("dy")
 @triton.jit
 def _rms_norm(
@@ -41,7 +51,7 @@ def _rms_norm(
     """Normalizes one row. Given `dy`, it writes the gradient of `x` instead."""
     launch_next()
     columns = tl.arange(0, BLOCK)
-    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    offsets = _row_from_end() * WIDTH + columns
     inside = columns < WIDTH
     scales = tl.load(weight + columns, inside, 0.0).to(tl.float32) + OFFSET
     await_inputs()
@@ -184,7 +194,7 @@ def _quantize(
 ) -> None:
     launch_next()
     await_inputs()
-    row = tl.program_id(0).to(tl.int64)
+    row = _row_from_end()
     columns = tl.arange(0, BLOCK)
     values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     if factors is not None:
