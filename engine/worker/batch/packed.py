@@ -106,6 +106,8 @@ class PackedBatch:
     rotary_positions: Array | None = None
     # These are [spans], and are given instead if they differ by a constant within each span.
     rotary_offsets: Array | None = None
+    # The first span's recurrent state passes through the caller, in `Recurrence.hand_over`, and not to its children.
+    hands_over: bool = False
 
     @cached_property
     def starts(self) -> Array:

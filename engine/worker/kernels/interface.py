@@ -52,6 +52,14 @@ class Recurrence(Protocol):
         With `keeps_scan`, it takes more memory so that the backward pass need not scan again. No result changes.
         """
 
+    def hand_over(
+        self, projected: Tensor, state: Tensor | None, spec: RecurrentSpec, keeps_scan: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the same for a batch that `hands_over`, and also the last state of its first span.
+
+        That span's children, if it has any, start from `state`, which an earlier call returned. Both have gradients.
+        """
+
 
 class ExpertGroups(Protocol):
     """The pairs of a token and one of its experts, sorted by expert and then by token."""

@@ -75,20 +75,27 @@ def infer(layers: Sequence[Layer], x: Tensor) -> Pausing[Tensor]:
 
 
 def differentiable(layers: Sequence[Layer], recompute: Recompute) -> Stage:
-    """Returns one stage for all the layers, which keeps or recomputes their activations as `recompute` says."""
-    stages: list[Stage] = [partial(_kept, layer) for layer in layers]
+    """Returns one stage for all the layers, which keeps or recomputes their activations as `recompute` says.
+
+    If its input requires no gradient, the first layer computes none, and the backward function's result is empty.
+    """
+    return lambda x: _chain(_stages(layers, recompute, x.requires_grad), x)
+
+
+def _stages(layers: Sequence[Layer], recompute: Recompute, input_has_gradient: bool) -> list[Stage]:
+    stages: list[Stage] = [partial(_kept, layer, at > 0 or input_has_gradient) for at, layer in enumerate(layers)]
     for at in range(recompute.layers):
         stages[at] = partial(_recomputed, [layers[at]], stages[at])
     if recompute.nested:
         size = nest_size(recompute.layers)
         nests = [slice(at, min(at + size, recompute.layers)) for at in range(0, recompute.layers, size)]
         stages[: recompute.layers] = [partial(_recomputed, layers[own], partial(_chain, stages[own])) for own in nests]
-    return partial(_chain, stages)
+    return stages
 
 
-def _kept(layer: Layer, x: Tensor) -> Pausing[tuple[Tensor, Backward]]:
+def _kept(layer: Layer, input_has_gradient: bool, x: Tensor) -> Pausing[tuple[Tensor, Backward]]:
     """The stage of a layer that keeps its activations."""
-    leaf = x.detach().requires_grad_()
+    leaf = x.detach().requires_grad_(input_has_gradient)
     with torch.enable_grad():
         y = layer(leaf)
     yield
@@ -96,8 +103,7 @@ def _kept(layer: Layer, x: Tensor) -> Pausing[tuple[Tensor, Backward]]:
     def backward(dy: Tensor) -> Pausing[Tensor]:
         y.backward(dy)
         yield
-        assert leaf.grad is not None
-        return leaf.grad
+        return dy.new_empty(0) if leaf.grad is None else leaf.grad
 
     return y.detach(), backward
 

@@ -86,10 +86,11 @@ def forward_backward_by_parts(
     assert model.native
     prefix = SharedPrefix(model.native, unit.prefix_tokens)
     yield from prefix.forward(next(batch for batch in batches if batch.mode is Mode.TRAIN))
-    results = []
+    results: list[Tensor] = []
     for batch, part in zip(batches, unit.parts, strict=True):
         own_end = near_end if part is unit.parts[-1] else lambda: None
-        results.append((yield from forward_backward(model, batch, [part], recompute, own_end, prefix.stepwise)))
+        known = results[0][0] if results else None
+        results.append((yield from forward_backward(model, batch, [part], recompute, own_end, prefix.stepwise, known)))
     yield from prefix.backward()
     return torch.cat(results, 1)
 
@@ -101,13 +102,14 @@ def forward_backward(
     recompute: Recompute,
     near_end: Callable[[], object],
     stepwise: Callable[[PackedBatch, Recompute], Pausing[tuple[Tensor, Backward]]] | None,
+    known: Tensor | None = None,
 ) -> Pausing[Tensor]:
     """Returns the targets' logprobs, and adds to the slots' gradients.
 
     The result has a column for each target of each datum. Its first row is the logprobs. If any datum is centred, a
     second row has the loss that centering adds. `near_end` is called once the device has only the backward pass left,
     or the output layer if there is no backward pass. If `stepwise` is given, it runs the layers, and the generator
-    yields after each layer and each chunk of logits.
+    yields after each layer and each chunk of logits. A unit's later parts are given its first's logprobs as `known`.
     """
     head = model.head
     pauses = stepwise is not None
@@ -124,6 +126,8 @@ def forward_backward(
         objectives = _objectives(units, targets, upload)
         d_hidden = torch.zeros_like(hidden)
         logprobs, d_logprobs = torch.zeros(2, len(targets.order), device=model.device.where)
+        if known is not None:
+            targets.write_known(logprobs, known)
         is_centred = any(datum.job.command.batch.sampler_top for unit in units for datum in unit.data)
         centering = Centering(units, targets.row_places, upload) if is_centred else None
 

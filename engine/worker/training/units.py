@@ -46,6 +46,9 @@ class Unit:
     parts: Sequence["Unit"] = ()
     # All parts begin with this many rows, which go through the layers only once.
     prefix_tokens: int = 0
+    # In a part, this many leading rows have no gradient and the targets of the first part's first datum. Their logprobs
+    # are therefore known.
+    known_rows: int = 0
 
     @cached_property
     def learns(self) -> bool:
@@ -171,7 +174,18 @@ def _joined(units: list[Unit], limits: UnitLimits) -> list[Unit]:
 
 def _whole(parts: list[Unit], prefix_tokens: int, limits: UnitLimits) -> Unit:
     whole = _unit_of([datum for part in parts for datum in part.data], limits)
-    return replace(whole, parts=parts, prefix_tokens=prefix_tokens)
+    scored = parts[0].data[0].targets[:prefix_tokens]
+    later = [replace(part, known_rows=_known_rows(part, scored)) for part in parts[1:]]
+    return replace(whole, parts=[parts[0], *later], prefix_tokens=prefix_tokens)
+
+
+def _known_rows(part: Unit, scored: Array) -> int:
+    """Returns how many of the part's leading rows need no logits, given the targets that the prefix was scored on."""
+    count = len(scored)
+    is_known = ~part.has_gradient[:count]
+    for datum, source in zip(part.data, part.sources, strict=True):
+        is_known &= (datum.targets[:count] == scored).all(1) & (source[:count] == np.arange(count))
+    return count if is_known.all() else int(is_known.argmin())
 
 
 def _unit_of(data: list[Datum], limits: UnitLimits) -> Unit:

@@ -1,11 +1,13 @@
 """A prefix that data share is computed once, and each datum still gets its own outputs and gradient."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
 
-from engine.records.training import LOSSES, AdamParams, OptimStep
+from engine.records.training import LOSSES, AdamParams, ForwardBackward, OptimStep
 from engine.worker.batch.packed import Mode
 from engine.worker.memory.activations import Activations
 from engine.worker.model.stepwise import Recompute
@@ -13,7 +15,16 @@ from engine.worker.request import Request
 from engine.worker.training.job import TrainingJob
 from engine.worker.training.units import UnitLimits, plan_units
 from tests.worker.families import save_family
-from tests.worker.harness import Rig, backpropagate, gradient_error, record_passes, rows_of, train, with_tokens
+from tests.worker.harness import (
+    Rig,
+    backpropagate,
+    gradient_error,
+    record_passes,
+    rows_of,
+    train,
+    with_sampler_top,
+    with_tokens,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -96,10 +107,36 @@ def test_a_prompt_goes_through_the_layers_once_for_episodes_that_take_several_pa
     monkeypatch.setattr(rig.worker.model.native, "embed", lambda tokens: rows.append(len(tokens)) or embed(tokens))
     monkeypatch.setattr(Activations, "choices", [recompute])
     result, _ = rig.run(command, train(neighbour[0], [9]))
-    assert len(rows) == 5 and sum(rows) == 128 + sum(tails) + 2 * len(tails) + 9
+    placeholders = 3 * 4 if rig.worker.model.is_recurrent else 0
+    assert len(rows) == 5 and sum(rows) == 128 + sum(tails) + 2 * len(tails) + 9 + placeholders
     oracle = rig.oracle(*tenant)
     np.testing.assert_allclose(result.logprobs, backpropagate(oracle, command), atol=1e-4)
     assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-4
+
+
+@pytest.mark.parametrize("rig", ["qwen3_5_moe_text"], indirect=True)
+@pytest.mark.parametrize(("loss", "width"), [("cross_entropy", 2), ("gspo", 1), ("stable_reinforce", 1)])
+def test_only_the_first_part_scores_the_rows_of_a_prompt_that_have_no_gradient(rig, monkeypatch, loss, width):
+    rng, head, outcomes = np.random.default_rng(0), rig.worker.model.head, []
+    episodes = [np.concatenate([PROMPT[:128], [index], rng.integers(0, 256, 299)]) for index in range(4)]
+    command = with_tokens(train("run", [428] * 4, loss="gspo" if width == 1 else loss, width=width), episodes)
+    targets, inputs = command.batch.targets.reshape(4, 428, width), command.batch.inputs
+    targets[:, :100] = targets[0, :100]
+    inputs["advantages" if width == 1 else "weights"].reshape(4, 428, width)[:, :120] = 0
+    if loss == "stable_reinforce":
+        batch = replace(command.batch, inputs={name: inputs[name] for name in ("logprobs", "advantages")})
+        config = LOSSES[loss].defaults | {"kl_coeff": 0.0}
+        command = ForwardBackward("run", with_sampler_top(batch, rng, 256), loss, config, False)
+    for _ in range(2):
+        name, _ = rig.tenant()
+        with patch.object(head, "logits", wraps=head.logits) as logits:
+            logprobs = rig.do(replace(command, tenant=name)).logprobs
+        outcomes.append((logprobs, rig.gradients(name), sum(len(call.args[0]) for call in logits.call_args_list)))
+        monkeypatch.setattr("engine.worker.training.units._known_rows", lambda *_: 0)
+    (*found, rows), (*expected, all_rows) = outcomes
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    # A loss by sequence makes some chunks' logits twice.
+    assert all_rows - rows in ((100, 200) if loss == "gspo" else (100,))
 
 
 @pytest.mark.parametrize("rig", ["qwen3_5_moe_text"], indirect=True)

@@ -26,17 +26,29 @@ class LoopedRecurrence:
 
     def __call__(self, projected: Tensor, spec: RecurrentSpec, keeps_scan: bool) -> Tensor:
         """Implements `Recurrence`. Here autograd keeps what the scan made, whatever `keeps_scan` says."""
+        return self.hand_over(projected, None, spec, keeps_scan)[0]
+
+    def hand_over(
+        self, projected: Tensor, state: Tensor | None, spec: RecurrentSpec, keeps_scan: bool
+    ) -> tuple[Tensor, Tensor]:
         if isinstance(spec, MambaSpec):
             z, inputs = projected.split([spec.value_width, spec.ring_shape[1]], 1)
-            return mamba.gated_norm(self._mix(inputs, spec, partial(mamba.scan, spec)), z, spec)
+            out, last = self._mix(inputs, state, spec, partial(mamba.scan, spec))
+            return mamba.gated_norm(out, z, spec), last
         inputs, z = projected.split([spec.ring_shape[1], spec.value_width], 1)
-        return delta_rule.gated_norm(self._mix(inputs, spec, partial(delta_rule.scan, spec)), z, spec)
+        out, last = self._mix(inputs, state, spec, partial(delta_rule.scan, spec))
+        return delta_rule.gated_norm(out, z, spec), last
 
-    def _mix(self, inputs: Tensor, spec: RecurrentSpec, scan: Scan) -> Tensor:
+    def _mix(self, inputs: Tensor, given: Tensor | None, spec: RecurrentSpec, scan: Scan) -> tuple[Tensor, Tensor]:
+        """Returns the scan's outputs, and the first span's last state, which is empty if the sampler keeps it."""
         spans = inputs.split(self._batch.lengths.tolist())
-        return torch.cat((self._continue if self._batch.cache else self._from_parents)(spans, spec, scan))
+        if self._batch.cache:
+            return torch.cat(self._continue(spans, spec, scan)), inputs.new_empty(0)
+        return self._from_parents(spans, given, spec, scan)
 
-    def _from_parents(self, spans: tuple[Tensor, ...], spec: RecurrentSpec, scan: Scan) -> list[Tensor]:
+    def _from_parents(
+        self, spans: tuple[Tensor, ...], given: Tensor | None, spec: RecurrentSpec, scan: Scan
+    ) -> tuple[Tensor, Tensor]:
         outputs: list[Tensor] = []
         states: list[Tensor] = []
         for span, path in zip(spans, self._batch.ancestry, strict=True):
@@ -45,11 +57,11 @@ class LoopedRecurrence:
             if len(path) > 1:
                 parent = path[-2]
                 before = spans[parent][1 - spec.taps :]
-                first = states[parent]
+                first = given if parent == 0 and self._batch.hands_over else states[parent]
             out, state = _run(torch.cat([before, span]), len(span), first, spec, scan)
             outputs.append(out)
             states.append(state)
-        return outputs
+        return torch.cat(outputs), states[0]
 
     def _continue(self, spans: tuple[Tensor, ...], spec: RecurrentSpec, scan: Scan) -> list[Tensor]:
         """Returns each span's outputs, and advances the state that the sampler keeps for it."""

@@ -93,6 +93,7 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
         lengths = batch.lengths
         firsts = batch.firsts
         self._is_cached = batch.cache is not None
+        self._hands_over = batch.hands_over
         parents = np.full(len(lengths), NO_PARENT) if batch.parents is None else batch.parents
         has_parent = parents != NO_PARENT
         if tables.is_static and has_parent.any():
@@ -109,11 +110,18 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
         else:
             # A span in a tree has a state for its children to start from, which later holds a gradient for its parent.
             is_related = has_parent | np.isin(np.arange(len(lengths)), parents)
-            self._handed_on = batch.tokens.new_empty(is_related.sum(), spec.matrix_floats, dtype=torch.float32)
-            places = self._handed_on.data_ptr() + (is_related.cumsum() - 1) * spec.matrix_floats * 4
+            is_related[0] |= batch.hands_over
+            # One further state, the last, is the caller's. It stands between the first span and its children.
+            count = is_related.sum() + batch.hands_over
+            self._handed_on = batch.tokens.new_empty(count, spec.matrix_floats, dtype=torch.float32)
+            indices = is_related.cumsum() - 1
+            places = self._handed_on.data_ptr() + indices * spec.matrix_floats * 4
             earlier = batch.ends[parents]
             targets = np.where(is_related, places, 0)
             sources = np.where(has_parent, targets[parents], 0)
+            if batch.hands_over:
+                sources[parents == 0] = self._handed_on[-1].data_ptr()
+                self._heirs: list[int] = indices[parents == 0].tolist()
 
         depths = np.array([len(path) - 1 for path in batch.ancestry]) if has_parent.any() else np.zeros_like(lengths)
         spans = _Spans(batch.starts, lengths, firsts, parents, depths, earlier, sources, targets)
@@ -157,7 +165,11 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
         )
         if mode is Mode.TRAIN:
             self._successors = tables.put("successors", successors)
-            self._children = tables.put("children", targets[children])
+            child_targets = targets[children]
+            if self._hands_over:
+                first_children[0], children_ends[0] = len(children), len(children) + 1
+                child_targets = np.append(child_targets, self._handed_on[-1].data_ptr())
+            self._children = tables.put("children", child_targets)
         columns = np.stack([chunk_edges[:-1], chunk_edges[1:], sources, targets, first_children, children_ends])
         levels = [
             _Level(tables.put("spans", counted(*columns[:, depths == depth])), min(most_spans, MOST_PROGRAMS))
@@ -167,8 +179,25 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
 
     def __call__(self, projected: Tensor, spec: Any, keeps_scan: bool) -> Tensor:
         if torch.is_grad_enabled():
-            return _Recur.apply(projected, self, spec, keeps_scan)  # type: ignore[no-any-return]
+            return _Recur.apply(projected, None, self, spec, keeps_scan)[0]  # type: ignore[no-any-return]
         return self.forward(projected, spec)
+
+    def hand_over(self, projected: Tensor, state: Tensor | None, spec: Any, keeps_scan: bool) -> tuple[Tensor, Tensor]:
+        return _Recur.apply(projected, state, self, spec, keeps_scan and torch.is_grad_enabled())  # type: ignore[no-any-return]
+
+    def receive(self, given: Tensor | None) -> None:
+        """Takes the caller's state before a scan, or the gradient of `last_state` before a backward scan."""
+        if given is not None:
+            self._handed_on[-1].copy_(given)
+
+    def last_state(self) -> Tensor | None:
+        """Returns the first span's last state after a scan, if the batch hands it over."""
+        return self._handed_on[0].clone() if self._hands_over else None
+
+    def state_gradient(self) -> Tensor:
+        """Returns the gradient of the caller's state after a backward scan."""
+        first, *others = (self._handed_on[index] for index in self._heirs)
+        return sum(others, first) if others else first.clone()
 
     @abstractmethod
     def forward(self, projected: Tensor, spec: Spec) -> Tensor:
@@ -245,21 +274,32 @@ class _Recur(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, projected: Tensor, recurrence: ChunkedRecurrence[Spec], spec: Spec, keeps_scan: bool
-    ) -> Tensor:
+        ctx: Any,
+        projected: Tensor,
+        state: Tensor | None,
+        recurrence: ChunkedRecurrence[Spec],
+        spec: Spec,
+        keeps_scan: bool,
+    ) -> tuple[Tensor, Tensor | None]:
         ctx.recurrence, ctx.spec = recurrence, spec
+        recurrence.receive(state)
         if not keeps_scan:
-            ctx.save_for_backward(projected)
-            return recurrence.forward(projected, spec)
+            ctx.save_for_backward(projected, state)
+            return recurrence.forward(projected, spec), recurrence.last_state()
         scanned = recurrence.scan_for_backward(projected, spec)
-        ctx.save_for_backward(projected, *scanned)
-        return recurrence.gated_norm(scanned[0], torch.empty_like(scanned[0]), projected, spec)
+        ctx.save_for_backward(projected, state, *scanned)
+        return recurrence.gated_norm(scanned[0], torch.empty_like(scanned[0]), projected, spec), recurrence.last_state()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        projected, *scanned = ctx.saved_tensors
-        scanned = scanned or ctx.recurrence.scan_for_backward(projected, ctx.spec)
-        return ctx.recurrence.backward(dy.contiguous(), projected, scanned, ctx.spec), None, None, None
+    def backward(ctx: Any, dy: Tensor, d_last_state: Tensor | None) -> tuple[Tensor | None, ...]:
+        recurrence = ctx.recurrence
+        projected, state, *scanned = ctx.saved_tensors
+        if not scanned:
+            recurrence.receive(state)
+            scanned = recurrence.scan_for_backward(projected, ctx.spec)
+        recurrence.receive(d_last_state)
+        d_projected = recurrence.backward(dy.contiguous(), projected, scanned, ctx.spec)
+        return d_projected, None if state is None else recurrence.state_gradient(), None, None, None
 
 
 def _decoding_group(spans: _Spans, graph_rows: int, tables: Tables) -> SpanGroup:
@@ -289,4 +329,4 @@ def _grouped(parents: Array) -> tuple[Array, Array, Array]:
     """Returns the indices sorted by parent, and the start and end of each index's children among them."""
     order = np.argsort(parents, kind="stable")
     edges = np.searchsorted(parents[order], np.arange(len(parents) + 1))
-    return order, edges[:-1], edges[1:]
+    return order, edges[:-1], edges[1:].copy()
