@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import structlog
 import torch
@@ -17,7 +18,7 @@ from engine.records.base import Array
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.system.heartbeat import heartbeat
-from engine.system.toolchain import check_fp8, why_no_kernels
+from engine.system.toolchain import ADA, check_fp8, why_no_kernels
 
 log = structlog.get_logger()
 
@@ -47,6 +48,8 @@ class Device:
         self.has_kernels = self.is_gpu and is_bfloat16 and _can_run_kernels(index)
         if self.has_kernels and "fp8" in (settings.quantize, settings.kv_cache_dtype):
             check_fp8(torch.cuda.get_device_capability(index))
+        # Plain torch computes FP8 on any device.
+        self.has_fp8 = not self.has_kernels or torch.cuda.get_device_capability(index) >= ADA
         self.has_graphs = self.is_gpu
         self.busy_s: defaultdict[str, float] = defaultdict(float)
         self._last_done = 0.0
@@ -64,6 +67,14 @@ class Device:
         # A copy from pageable memory would wait for all earlier work.
         host = torch.from_numpy(array)
         return host.pin_memory().to(self.where, non_blocking=True) if self.is_gpu else host
+
+    def move_to_host(self, parameter: Tensor) -> None:
+        """Moves a parameter to pinned host memory, where the GPU's kernels then read it over the bus."""
+        host = torch.empty_like(parameter, device="cpu", pin_memory=True).copy_(parameter)
+        # With unified addressing, a pointer to pinned memory is valid on the GPU too. The view keeps `host` alive.
+        interface = {"shape": (host.nbytes,), "typestr": "|u1", "data": (host.data_ptr(), False), "version": 2}
+        mapped = torch.as_tensor(SimpleNamespace(host=host, __cuda_array_interface__=interface), device=self.where)
+        parameter.data = mapped.view(host.dtype).view(host.shape)
 
     def download(self, tensor: Tensor) -> Tensor:
         """Starts a copy to the host, which may be read in a callback of `then`, or after `wait` or a later `mark`."""

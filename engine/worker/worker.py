@@ -19,11 +19,10 @@ from engine.records.launch import Launch
 from engine.records.replicas import CloseGuest, OpenGuest, SendVersion
 from engine.records.sampling import Sample
 from engine.records.wire import Cancel, CloseTrainer, Inspect, Ok, OpenTrainer, Usage
-from engine.worker.batch.packed import Mode
 from engine.worker.device import Device
 from engine.worker.distributed.network import Network
 from engine.worker.distributed.peers import Peers
-from engine.worker.memory.budget import Cost, MemoryBudget
+from engine.worker.memory.budget import MemoryBudget
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.kv_cache import KvCache
 from engine.worker.memory.plan import GIB, make_plan, memory_limit
@@ -35,11 +34,11 @@ from engine.worker.sampling.cache_manager import CacheManager
 from engine.worker.sampling.drafter import Drafter
 from engine.worker.sampling.lookup_drafter import LookupDrafter
 from engine.worker.sampling.masks import TokenMasks
-from engine.worker.sampling.mtp_drafter import MtpDrafter, draft_output
+from engine.worker.sampling.mtp_drafter import MtpDrafter
 from engine.worker.sampling.sampler import Sampler
 from engine.worker.sampling.stops import StopChecker
 from engine.worker.schedule import Schedule, Turn, WorkKind
-from engine.worker.startup.capture import capture_sampling, capture_training, time_decoding
+from engine.worker.startup.capture import capture_sampling, time_decoding
 from engine.worker.startup.self_check import self_check
 from engine.worker.training.trainer import Trainer
 from engine.worker.weights.slots import SlotCache
@@ -67,10 +66,12 @@ class Worker:
         base_bytes = weight_bytes(settings, self.device)
         limit_bytes = min(peers.gather(memory_limit(settings, self.device, base_bytes)))
         self.model = model = Model(settings, self.device, peers.shard)
-        output, copy_bytes = draft_output(model, limit_bytes - base_bytes)
-        base_bytes += copy_bytes
         self.plan = plan = peers.from_leader(make_plan(settings, model, limit_bytes, base_bytes, launch.samples))
         log.info("memory plan", device=str(self.device.where), exact=model.is_exact, **asdict(plan))
+        if model.native and plan.embeddings_on_host:
+            self.device.move_to_host(model.native.embed.weight)
+        if model.tower and plan.tower_on_host:
+            model.tower.move_to_host()
 
         shutil.rmtree(launch.scratch_dir, ignore_errors=True)
         launch.scratch_dir.mkdir(parents=True)
@@ -92,6 +93,7 @@ class Worker:
         if settings.speculation == "auto" and model.native:
             drafters.append(LookupDrafter(self.device))
         if model.mtp_head:
+            output = model.head.in_fp8() if plan.drafts_in_fp8 else model.head
             drafters.append(MtpDrafter(model, model.mtp_head, output, cache_manager, plan.max_sequences))
         self.sampler = Sampler(
             model,
@@ -114,7 +116,7 @@ class Worker:
         self.sampler.runner.capture(plan.max_sequences)
         if drafters:
             self.sampler.speculator.calibrate(peers.from_leader(time_decoding(model, self.cache)))
-        capture_training(model, plan)
+        self.trainer.passes.graphs.capture_small_sizes()
         captured = time.perf_counter()
         with model.on_trial():
             self_check(model, self.cache)
@@ -159,16 +161,12 @@ class Worker:
             case CloseGuest():
                 self.trainer.close_guest(command.tenant)
             case OpenTrainer():
-                self.budget.capacity_bytes = self.plan.shared_bytes
-                self.budget.make_room(0, Cost.RUNNING_SEQUENCES)
-                capture_training(self.model, self.plan)
+                self.trainer.passes.graphs.capture_small_sizes()
                 request.answer(Ok())
             case CloseTrainer():
                 for tenant in list(self.trainer.slots.specs):
                     self.trainer.slots.drop(tenant)
-                if self.model.graphs:
-                    self.model.graphs.release(Mode.TRAIN)
-                self.budget.capacity_bytes = self.plan.shared_bytes + self.plan.graph_bytes
+                self.trainer.passes.graphs.release()
                 torch.cuda.empty_cache()
                 request.answer(Ok())
             case _:
@@ -186,6 +184,7 @@ class Worker:
         if turn is None or turn.kind is WorkKind.CONTROL:
             return
         has_samples = self.sampler.scheduler.has_work
+        self.trainer.passes.graphs.note_turn(is_training=turn.kind is WorkKind.TRAINING)
         if turn.kind is WorkKind.TRAINING:
             # Samples that have finished are answered first, or they would wait behind the micro-batch.
             self.sampler.collect_tokens()

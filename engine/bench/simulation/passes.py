@@ -1,6 +1,6 @@
 """Stands in for the worker's forward and backward passes. Each takes an H100's time, and makes its results up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from engine.worker.batch.packed import Mode, PackedBatch
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import Pausing, Recompute
 from engine.worker.sampling.head_runner import Drawn
+from engine.worker.training.forward_backward import PassHooks
 from engine.worker.training.units import Unit
 
 _LOGPROB = -1.0
@@ -36,14 +37,14 @@ def forward_backward(
     batch: PackedBatch,
     units: Sequence[Unit],
     recompute: Recompute,
-    near_end: Callable[[], object],
+    hooks: PassHooks,
     stepwise: object,
 ) -> Pausing[Tensor]:
     """Takes the time of a training pass, and pauses after each layer where the real one would."""
     layer_s = times.training_s(sum(len(unit.tokens) for unit in units), batch.mode) / (2 * times.LAYERS)
     for layer in range(2 * times.LAYERS):
         if layer == times.LAYERS:
-            model.device.then(near_end)
+            model.device.then(hooks.near_end)
         model.device.launch(layer_s)
         if stepwise:
             yield
@@ -55,8 +56,8 @@ def forward_backward_by_parts(
     batches: Sequence[PackedBatch],
     unit: Unit,
     recompute: Recompute,
-    near_end: Callable[[], object],
+    hooks: PassHooks,
 ) -> Pausing[Tensor]:
     """Takes the time of a unit's parts, whose shared prefix is computed once."""
     learning = next(batch for batch in batches if batch.mode is Mode.TRAIN)
-    return forward_backward(model, learning, [unit], recompute, near_end, stepwise=True)
+    return forward_backward(model, learning, [unit], recompute, hooks, stepwise=True)

@@ -36,6 +36,7 @@ class _PlannedDevice(Device):
         self.where = torch.device("meta")
         self.is_gpu = self.has_graphs = gpu is not None
         self.has_kernels = gpu is not None and halved and not toolchain.why_no_kernels(gpu.capability)
+        self.has_fp8 = not (gpu and self.has_kernels) or gpu.capability >= toolchain.ADA
         if gpu and self.has_kernels and "fp8" in (settings.quantize, settings.kv_cache_dtype):
             toolchain.check_fp8(gpu.capability)
 
@@ -46,7 +47,7 @@ def examine_model(
     """Yields what the server would do on an idle `gpu`, or else on the CPU."""
     worker, ranks = placement.worker, placement.worker.tensor_parallel_size
     settings = worker.model_copy(update={"random_weights": True})
-    idle_gpu = GpuRoom(gpu.memory_bytes - _CUDA_CONTEXT_BYTES, gpu.memory_bytes, gpu.capability) if gpu else None
+    idle_gpu = GpuRoom(gpu.memory_bytes - _CUDA_CONTEXT_BYTES, gpu.memory_bytes) if gpu else None
     samples = placement.settings.sampler == "builtin"
     try:
         device = _PlannedDevice(settings, gpu)

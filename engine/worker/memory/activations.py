@@ -10,6 +10,8 @@ from engine.worker.model.stepwise import Recompute, nest_size
 
 # One layer's LoRA down-projections keep about so many values for each token, at the usual ranks.
 _LORA_HIDDEN_WIDTH = 1024
+# The forward pass takes about this share of a training pass, since the base weights need no gradient.
+_FORWARD_SHARE = 0.42
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Activations:
     # This many recurrent layers can keep their scan's results, each in so many more bytes.
     scans: int
     scan_bytes: int
+    # A forward pass that keeps nothing needs this much.
+    forward_bytes: int
 
     @classmethod
     def of(cls, model: Model) -> "Activations":
@@ -60,6 +64,7 @@ class Activations:
             working_bytes=working_bytes,
             scans=len(recurrent),
             scan_bytes=_scan_width(recurrent[0]) * size if recurrent else 0,
+            forward_bytes=layer_bytes + routed_bytes,
         )
 
     @property
@@ -72,6 +77,10 @@ class Activations:
         inputs = min(2 * nest_size(self.layers), self.layers) if recompute.nested else recompute.layers
         kept = max(self.layers - recompute.layers, 1)
         return kept * self.layer_bytes + inputs * self.input_bytes + self.working_bytes
+
+    def relative_time(self, recompute: Recompute) -> float:
+        """Returns how long a pass takes with this choice, where one that keeps all activations takes 1."""
+        return 1 + _FORWARD_SHARE * (recompute.layers / self.layers + recompute.nested)
 
     def scans_within(self, tokens: int, spare_bytes: float) -> int:
         """Returns how many layers can keep their scans of so many tokens in the spare memory."""

@@ -15,7 +15,10 @@ class Cost(IntEnum):
     NOTHING = auto()
     IDLE_PREFIXES = auto()
     VERSIONS = auto()
+    TRAINING_GRAPHS = auto()
     IDLE_SLOTS = auto()
+    # A tenant that is training keeps its float32 weights and its moments on the host, which slows its steps down.
+    OPTIMIZER_STATE = auto()
     RUNNING_SEQUENCES = auto()
 
 

@@ -110,6 +110,7 @@ class ImageFeatures:
         assert self._tower
         if (features := self._features.pop((sent.user, image), None)) is None:
             size_bytes = image.tokens * self._tower.working_bytes + other_bytes
+            size_bytes += self._tower.weight_bytes if self._plan.tower_on_host else 0
             self._budget.make_room(size_bytes - self._plan.training_floor_bytes, up_to)
             features = self._tower.encode(image, sent.files[image.sha256])
             self.device_bytes += features.nbytes

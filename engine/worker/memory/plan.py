@@ -1,5 +1,9 @@
-"""The memory plan says what is set aside on a device for good, and which limits follow from that."""
+"""The memory plan says what is set aside on a device for good, and which limits follow from that.
 
+The worker and `warmloop doctor` both get it from `make_plan`.
+"""
+
+import math
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,24 +14,26 @@ import torch
 
 from engine.records.errors import StartupError
 from engine.records.launch import DEFAULT_GPU_SHARE, DEFAULT_HOST_CACHE_SHARE, DEFAULT_RAM_SHARE, WorkerSettings
+from engine.records.weights import AdapterSpec
 from engine.system.host import memory_bytes
-from engine.system.toolchain import ADA
 from engine.worker.batch.packed import PAGE_TOKENS
 from engine.worker.device import Device
 from engine.worker.kernels.specs import NO_WINDOW
+from engine.worker.layout import Section
 from engine.worker.memory.activations import Activations
 from engine.worker.memory.kv_layout import KvLayout
 from engine.worker.memory.pages import first_kept_page, pages_for
 from engine.worker.model.model import Model
-from engine.worker.model.sizes import flags_that_fit
+from engine.worker.model.sizes import flags_that_fit, is_tied
 from engine.worker.model.stepwise import KEEP_ALL
 
 GIB = 1 << 30
 
 # The following are shares of the memory that the base weights leave.
-# The workspace takes at most this share, for logits, the sampler's forward passes, and copies on their way to the host.
+# The workspace is for logits, the sampler's forward passes, and copies on their way to the host. It takes this share,
+# or with the GPU kernels, whose needs are known, half of it or else what they need.
 WORKSPACE_SHARE = 0.2
-# CUDA graphs take at most this share, since they hold a training micro-batch's activations for good.
+# The training graphs that are captured at the start take at most this share.
 GRAPH_SHARE = 0.17
 # Without the Triton kernels the KV cache cannot grow, so it gets this share from the start.
 FIXED_CACHE_SHARE = 0.25
@@ -35,13 +41,28 @@ FIXED_CACHE_SHARE = 0.25
 VERSION_SHARE = 0.1
 # Beyond this share, the features of past images are dropped.
 IMAGE_SHARE = 0.05
+# The copy of the output layer that drafts are drawn from may take this share.
+_DRAFT_OUTPUT_SHARE = 0.05
+# The embeddings and the vision tower each stay in host memory if they would take more than this share.
+_HOST_WEIGHTS_SHARE = 0.06
+# A micro-batch is by default the largest whose prefill takes at most this share.
+_PREFILL_SHARE = 0.12
 
 MOST_SEQUENCES = 512
+# A larger prefill gains nothing from a graph, because its kernels take longer than launching them.
+MOST_PREFILL_GRAPH_ROWS = 2048
+# The context leaves room for a run of this rank, which is the SDK's default.
+USUAL_RANK = 32
 
 # A model is refused unless so many times its weights fit.
 _HEADROOM = 1.1
 _WORKSPACE_BYTES = 5 * GIB
+# The kernels' tables, cuBLAS's workspaces and the allocator's rounding take about this much.
+_SUNDRIES_BYTES = 1 << 28
 _SLAB_BYTES = 1 << 29
+_MICRO_BATCH_TOKENS = (8192, 4096, 2048)
+# A dense layer runs longer than its kernels take to launch once its weights times its tokens are this many.
+_LAUNCH_BOUND_PRODUCT = 1 << 39
 # Paging out this much takes a few tenths of a second, while the host's memory has yet to be pinned.
 _PAGING_BYTES = GIB
 # One multi-step decode reads about this much of weights, which takes 12 ms at an H100's bandwidth.
@@ -53,14 +74,20 @@ class MemoryPlan:
     """The sizes and limits that a worker fixes at its start. All ranks use the leader's."""
 
     limit_bytes: int
+    # This counts only the weights that stay on the device.
     base_bytes: int
-    graph_bytes: int
-    # This is the capacity of the memory budget, which the caches, the tenants and activations share.
+    embeddings_on_host: bool
+    tower_on_host: bool
+    # The MTP head draws its drafts from a copy of the output layer in FP8.
+    drafts_in_fp8: bool
+    # This is the capacity of the memory budget, which the caches, the tenants, activations and training graphs share.
     shared_bytes: int
     # A training micro-batch can always count on this much of the workspace.
     training_floor_bytes: int
     # The tenants of one micro-batch may take this much together.
     slot_bytes: int
+    # A tenant whose pass needs the room keeps its optimizer's state on the host.
+    offloads_optimizer: bool
     version_bytes: int
     image_cache_bytes: int
     # The vision tower has room to encode an image of so many tokens.
@@ -76,10 +103,18 @@ class MemoryPlan:
     # Each group of layers has this window, and takes one page for every 16 tokens that it keeps.
     windows: tuple[int, ...]
     micro_batch_tokens: int
-    # A training micro-batch with more tokens than this runs without a CUDA graph.
+    # Training graphs of up to so many tokens are captured at the start, and take so much of the memory budget.
     graph_tokens: int
-    # A training sequence of so many tokens fits, with as much recomputation as there can be.
-    longest_sequence: int
+    graph_bytes: int
+    # Larger ones, up to this size, are captured when they are needed.
+    most_graph_tokens: int
+    # A tenant's slot and its pass can have this much together. With as much recomputation as there can be, each token
+    # needs so much.
+    training_bytes: int
+    least_token_bytes: int
+    # The context leaves room for the slot of a run with this rank, which then takes so much.
+    context_rank: int
+    context_slot_bytes: int
     max_sequences: int
     # A multi-step decode has at most so many steps.
     decode_steps: int
@@ -112,6 +147,15 @@ class MemoryPlan:
         pages = bisect_right(lengths, self.slab_pages * self.max_slabs - 1, key=most_held)
         return pages * PAGE_TOKENS - 2 * self.decode_steps
 
+    def longest_beside(self, slot_bytes: int) -> int:
+        """Returns the tokens of the longest sequence that can be trained on beside a slot of this size."""
+        return max(self.training_bytes - slot_bytes, 0) // self.least_token_bytes
+
+    @property
+    def longest_sequence(self) -> int:
+        """The tokens of the longest sequence that any run up to the `context_rank` can train on."""
+        return self.longest_beside(self.context_slot_bytes)
+
     @property
     def longest_context(self) -> int:
         """The tokens of the longest sequence that can be both trained on and sampled from."""
@@ -119,11 +163,10 @@ class MemoryPlan:
 
 
 class GpuRoom(NamedTuple):
-    """The memory and compute capability of a GPU."""
+    """The memory of a GPU."""
 
     free_bytes: int
     total_bytes: int
-    capability: tuple[int, int]
 
 
 def memory_limit(settings: WorkerSettings, device: Device, base_bytes: int, planned: GpuRoom | None = None) -> int:
@@ -132,8 +175,9 @@ def memory_limit(settings: WorkerSettings, device: Device, base_bytes: int, plan
     On a GPU the limit is made binding, unless that GPU is only `planned` for.
     """
     if device.is_gpu:
-        free, total, capability = planned or GpuRoom(*torch.cuda.mem_get_info(), torch.cuda.get_device_capability())
-        most = free - 2 * GIB
+        free, total = planned or GpuRoom(*torch.cuda.mem_get_info())
+        # Kernels and the graphs' own records take memory that torch's allocator does not count.
+        most = free - min(2 * GIB, GIB + total // 80)
         limit = min(int(total * (settings.memory_fraction or DEFAULT_GPU_SHARE)), most)
         if not planned:
             torch.cuda.set_per_process_memory_fraction(max(limit, 0) / total)
@@ -141,8 +185,7 @@ def memory_limit(settings: WorkerSettings, device: Device, base_bytes: int, plan
         most = _each_rank(settings, memory_bytes())
         limit = _each_rank(settings, memory_bytes() * (settings.memory_fraction or DEFAULT_RAM_SHARE))
     if base_bytes * _HEADROOM > limit:
-        has_fp8 = not device.has_kernels or capability >= ADA
-        ways = _ways_to_fit(partial(flags_that_fit, settings, device, has_fp8), base_bytes, limit, most)
+        ways = _ways_to_fit(partial(flags_that_fit, settings, device, device.has_fp8), base_bytes, limit, most)
         raise StartupError(
             f"{settings.base_model} is too large: its weights take {base_bytes / GIB:.2f} GiB of the "
             f"{limit / GIB:.2f} GiB it may use on the {'GPU' if device.is_gpu else 'CPU'}; {ways}"
@@ -162,54 +205,150 @@ def _ways_to_fit(flags_within: Callable[[float], list[str]], base_bytes: int, li
 
 def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_bytes: int, samples: bool) -> MemoryPlan:
     """Returns the plan for a loaded model. `samples` says whether this worker is the one that serves sampling."""
-    spare = limit_bytes - base_bytes
     on_gpu = model.device.is_gpu
     with model.on_trial():
         activations = Activations.of(model)
         page_bytes, groups = KvLayout.of(model)
-    micro_batch = settings.micro_batch_tokens or (8192 if on_gpu else 1024)
-    workspace = int(min(_WORKSPACE_BYTES, spare * WORKSPACE_SHARE))
+    weights = _place_weights(model, limit_bytes - base_bytes)
+    base_bytes += weights.draft_output_bytes - weights.host_embeddings_bytes - weights.host_tower_bytes
+    spare = limit_bytes - base_bytes
+
+    fitting = (each for each in _MICRO_BATCH_TOKENS if each * activations.forward_bytes <= spare * _PREFILL_SHARE)
+    usual_tokens = next(fitting, _MICRO_BATCH_TOKENS[-1]) if on_gpu else 1024
+    micro_batch = settings.micro_batch_tokens or usual_tokens
+    max_sequences = min(model.head.chunk_rows, MOST_SEQUENCES, usual_tokens // 16) if on_gpu else 128
+    workspace = _workspace(model, activations, spare, micro_batch, max_sequences)
+    shared = spare - workspace.size_bytes
     token_bytes = activations.token_bytes(KEEP_ALL)
-    # A model that leaves little room is one whose forward passes are too slow to need graphs.
-    graph_room = spare * GRAPH_SHARE * min(1, spare / base_bytes)
+    # Where the weights leave little room, the first tenant would take the graphs' memory anyway.
+    graph_room = min(spare * GRAPH_SHARE * min(1, spare / base_bytes), shared / 2)
     graph_tokens = min(micro_batch, int(graph_room / token_bytes)) // 128 * 128 if model.graphs else 0
-    shared = spare - workspace - graph_tokens * token_bytes
 
     if model.has_kernels:
         slab_pages = max(4 * len(groups), min(_SLAB_BYTES, shared // 16) // page_bytes)
         slab_pages = min(slab_pages, len(groups) << 12)
-        max_slabs = max(1, min(int(shared * 0.9) // (slab_pages * page_bytes), 256))
     else:
         useful_pages = settings.max_sequence_length * ((64 if on_gpu else 4) if samples else 1) // PAGE_TOKENS
         slab_pages = min(int(spare * FIXED_CACHE_SHARE / page_bytes), useful_pages * len(groups)) + 3 * len(groups)
-        max_slabs = 1
-    beside_cache = shared - slab_pages * page_bytes
+    # Where there can be several slabs, each has a page to spare, with which it is aligned to the first.
+    slab_bytes = (slab_pages + model.has_kernels) * page_bytes
+    beside_cache = shared - slab_bytes
+
+    offloads_optimizer = on_gpu and model.device.dtype != torch.float32
+    rank_elements = model.layout.size(AdapterSpec(1, 0, expert_layout="shared_outer" if model.native else "per_expert"))
+    rank_bytes = rank_elements * training_element_bytes(model, offloads_optimizer)
+    rank = max(1, min(USUAL_RANK, settings.max_lora_rank, beside_cache // 2 // max(rank_bytes, 1)))
+    # One sequence needs its version and its recurrent state beside the cache.
+    sequence_bytes = rank * rank_elements * model.device.dtype.itemsize + 4 * state_shape(model).numel()
+    most_cache_bytes = int(min(shared * 0.9, shared - sequence_bytes)) if model.has_kernels else 0
+    image_room = max(beside_cache * 0.5, 0) - weights.host_tower_bytes // 2
     host_gb = settings.host_cache_gb
     return MemoryPlan(
         limit_bytes=limit_bytes,
         base_bytes=base_bytes,
-        graph_bytes=graph_tokens * token_bytes,
+        embeddings_on_host=weights.host_embeddings_bytes > 0,
+        tower_on_host=weights.host_tower_bytes > 0,
+        drafts_in_fp8=weights.draft_output_bytes > 0,
         shared_bytes=shared,
-        training_floor_bytes=workspace // 4,
+        training_floor_bytes=workspace.training_floor_bytes,
         slot_bytes=int(beside_cache * 0.5),
+        offloads_optimizer=offloads_optimizer,
         version_bytes=int(spare * VERSION_SHARE),
         image_cache_bytes=int(spare * IMAGE_SHARE),
-        largest_image=int(beside_cache * 0.5 / model.tower.working_bytes) if model.tower else 0,
+        largest_image=max(int(image_room / model.tower.working_bytes), 0) if model.tower else 0,
         host_bytes=_each_rank(
             settings, memory_bytes() * DEFAULT_HOST_CACHE_SHARE if host_gb is None else host_gb * GIB
         ),
         paging_bytes=_PAGING_BYTES,
         slab_pages=slab_pages,
-        slab_bytes=slab_pages * page_bytes,
-        max_slabs=max_slabs,
+        slab_bytes=slab_bytes,
+        max_slabs=max(1, min(most_cache_bytes // slab_bytes, 256)),
         windows=tuple(group.window for group in groups),
         micro_batch_tokens=micro_batch,
         graph_tokens=graph_tokens,
-        longest_sequence=int(beside_cache * 0.95 / activations.token_bytes(activations.choices[-1])),
-        max_sequences=min(model.head.chunk_rows, MOST_SEQUENCES) if on_gpu else 128,
+        graph_bytes=graph_tokens * token_bytes,
+        most_graph_tokens=max(graph_tokens, min(micro_batch, _launch_bound_tokens(model)) // 128 * 128),
+        training_bytes=beside_cache + workspace.long_pass_bytes,
+        least_token_bytes=math.ceil(activations.token_bytes(activations.choices[-1]) / 0.95),
+        context_rank=rank,
+        context_slot_bytes=rank * rank_bytes,
+        max_sequences=max_sequences,
         decode_steps=max(2, min(4, _DECODE_READ_BYTES // base_bytes)) if model.graphs else 1,
         async_decode=model.graphs is not None,
     )
+
+
+def training_element_bytes(model: Model, offloads_optimizer: bool) -> int:
+    """Returns what a slot must keep on the device for each of its weights, during a pass."""
+    working = 0 if model.device.dtype == torch.float32 else model.device.dtype.itemsize
+    # The gradient is float32, and so are the weights' master copy and the two moments.
+    return working + 4 * (1 if offloads_optimizer else 4)
+
+
+class _Placement(NamedTuple):
+    """The weights that leave the device, and the copy that is added to it. A size is 0 if that does not happen."""
+
+    host_embeddings_bytes: int = 0
+    host_tower_bytes: int = 0
+    draft_output_bytes: int = 0
+
+
+def _place_weights(model: Model, spare_bytes: int) -> _Placement:
+    """Returns which weights are worth their room on the device.
+
+    A pass reads only one row of the embeddings for each token, and the tower only runs for a new image. Reading the
+    output layer, on the other hand, is most of a draft's time.
+    """
+    if not (model.native and model.has_kernels and model.device.is_gpu):
+        return _Placement()
+    embeddings_bytes = 0 if is_tied(model.module) else model.native.embed.weight.nbytes
+    sizes = embeddings_bytes, model.tower.weight_bytes if model.tower else 0
+    embeddings_bytes, tower_bytes = (size if size > spare_bytes * _HOST_WEIGHTS_SHARE else 0 for size in sizes)
+    copy_bytes = math.prod(model.head.shape)
+    can_copy = model.mtp_head and model.device.has_fp8 and not any(size % 16 for size in model.head.shape)
+    is_copied = can_copy and copy_bytes <= spare_bytes * _DRAFT_OUTPUT_SHARE
+    return _Placement(embeddings_bytes, tower_bytes, copy_bytes if is_copied else 0)
+
+
+class _Workspace(NamedTuple):
+    """The memory that is kept out of the budget."""
+
+    size_bytes: int
+    # Any training pass can count on this part of it.
+    training_floor_bytes: int
+    # A long pass can count on this part, because its logits fit in the memory that one layer's backward pass needs.
+    long_pass_bytes: int
+
+
+def _workspace(model: Model, activations: Activations, spare: int, micro_batch: int, max_sequences: int) -> _Workspace:
+    size_bytes = int(min(_WORKSPACE_BYTES, spare * WORKSPACE_SHARE))
+    if not (model.has_kernels and model.device.is_gpu):
+        return _Workspace(size_bytes, size_bytes // 4, 0)
+    logit_bytes = model.head.vocabulary * model.device.dtype.itemsize
+    held_bytes = _SUNDRIES_BYTES
+    if model.graphs:
+        rows = min(micro_batch, MOST_PREFILL_GRAPH_ROWS) + 2 * max_sequences
+        held_bytes += rows * activations.forward_bytes + 2 * max_sequences * logit_bytes
+    # The sampler's passes and a training pass's logits take turns in the rest.
+    passing_bytes = max(model.head.chunk_rows * logit_bytes, micro_batch * activations.forward_bytes)
+    size_bytes = max(int(min(_WORKSPACE_BYTES, spare * WORKSPACE_SHARE / 2)), held_bytes + passing_bytes)
+    # Under a small --memory-fraction, nobody sends passes that would need all of that.
+    size_bytes = min(size_bytes, spare // 2)
+    long_pass_bytes = max(min(size_bytes - held_bytes, passing_bytes), 0)
+    uncovered_bytes = model.head.chunk_rows * max(logit_bytes - activations.working_bytes, 0)
+    return _Workspace(size_bytes, max(long_pass_bytes - uncovered_bytes, 0), long_pass_bytes)
+
+
+def _launch_bound_tokens(model: Model) -> int:
+    """Returns the size up to which a training pass would wait for the host, were its kernels launched one by one."""
+    if not model.graphs:
+        return 0
+    targets = [each for each in model.layout.whole.targets if each.section is not Section.UNEMBED]
+    if any(each.section is Section.SHARED_OUTER for each in targets):
+        # A layer of experts has twice as many kernels, and a token reads few of its weights.
+        return _MICRO_BATCH_TOKENS[0]
+    layer_weights = sum(each.a.width * each.b.width for each in targets) // model.config.num_hidden_layers
+    return max(_LAUNCH_BOUND_PRODUCT * model.shard.ranks // layer_weights, _MICRO_BATCH_TOKENS[-1])
 
 
 def _each_rank(settings: WorkerSettings, host_bytes: float) -> int:

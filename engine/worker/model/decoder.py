@@ -79,10 +79,15 @@ class NativeDecoder:
         return self._rotaries[self._kinds[layer]]
 
     def forward(self, batch: PackedBatch, recompute: Recompute = KEEP_ALL) -> Forward:
+        return self.run_with_backward(self.eager_inputs(batch), batch.mode, recompute)
+
+    def run_with_backward(self, inputs: Inputs, mode: Mode, recompute: Recompute) -> Forward:
+        """Does what `forward` does for a prepared batch."""
+        inputs = inputs._replace(context=replace(inputs.context, kept_scans=recompute.kept_scans))
         if recompute.layers:
-            hidden, backward = without_pausing(self.stepwise(batch, recompute))
+            hidden, backward = without_pausing(self.run_stepwise(inputs, mode, recompute))
             return Forward(hidden, lambda d_hidden: without_pausing(backward(d_hidden)))
-        hidden = self.run(self.eager_inputs(batch, recompute), batch.mode)
+        hidden = self.run(inputs, mode)
         return Forward(hidden.detach(), hidden.backward)
 
     def stepwise(self, batch: PackedBatch, recompute: Recompute) -> Pausing[tuple[Tensor, Backward]]:
@@ -123,7 +128,7 @@ class NativeDecoder:
         return Inputs(batch.tokens, tables.put("positions", positions)[:rows], context, batch.embeddings)
 
     def run(self, inputs: Inputs, mode: Mode) -> Tensor:
-        """Launches the kernels of a prepared batch. This is the part that a CUDA graph captures."""
+        """Launches the kernels of a prepared batch, and returns its final hidden states."""
         with torch.set_grad_enabled(mode is Mode.TRAIN):
             x, layers = self._embed_and_layers(inputs)
             for layer in layers:

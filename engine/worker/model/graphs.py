@@ -6,25 +6,26 @@ rewrites. Its padding rows hold leftovers, which are in no table and which no re
 """
 
 import gc
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from engine.worker.batch.packed import Mode, PackedBatch, adapts
+from engine.worker.batch.packed import Mode, PackedBatch, Segment, adapts
 from engine.worker.device import Device
 from engine.worker.kernels.interface import DoesNotFitGraphError
 from engine.worker.kernels.tables import StaticTables
 from engine.worker.layout import Section
-from engine.worker.model.decoder import Forward, NativeDecoder
+from engine.worker.model.decoder import Forward, Inputs, NativeDecoder
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
 
 T = TypeVar("T")
+Launch: TypeAlias = Callable[[], object]
 
 # Each mode has a smallest bucket, and a number of buckets for each doubling of the size.
 _SPACING = {Mode.TRAIN: (128, 8), Mode.PREFILL: (64, 2), Mode.DECODE: (8, 4)}
@@ -35,7 +36,7 @@ class Recorded(NamedTuple):
     """The functions that replay one bucket's forward graph and its backward graph."""
 
     forward: Callable[[], Tensor]
-    backward: Callable[[], object]
+    backward: Launch
 
 
 class GraphedDecoder:
@@ -45,18 +46,23 @@ class GraphedDecoder:
         self._eager = eager
         self.tables = StaticTables(device)
         self._tokens = torch.zeros(_MOST_ROWS, dtype=torch.int64, device=device.where)
-        self._d_hidden = torch.zeros(0, hidden_size, dtype=device.dtype, device=device.where)
-        self._sizes: dict[Mode, list[int]] = {}
+        # All training graphs write their result here, and read its gradient from here. Nothing then stays allocated in
+        # their pool, so they can be captured in any order without fragmenting it.
+        self._hidden = self._d_hidden = torch.zeros(0, hidden_size, dtype=device.dtype, device=device.where)
         self._recorded: defaultdict[Mode, dict[tuple[int, Hashable], Recorded]] = defaultdict(dict)
+        self._most_rows: dict[Mode, int] = {}
+        self._training_pool: Any = None
+        # The kernels and libraries have been set up for training passes of up to so many rows.
+        self._warmed_rows = 0
         # This is the answer of `accepts` for the batch that the tables were last written for, until `forward` runs it.
         self._prepared: tuple[PackedBatch, Recorded | None] | None = None
 
     def most_rows(self, mode: Mode) -> int:
         """Returns the size of the mode's largest graph, or 0 if it has none."""
-        return max(self._sizes.get(mode, [0]))
+        return self._most_rows.get(mode, 0)
 
     def accepts(self, batch: PackedBatch) -> bool:
-        """Returns whether the batch runs as a graph, provided that its caller recomputes no layers.
+        """Returns whether the batch runs as a graph, provided that its caller asks to recompute no layers.
 
         Only writing the kernels' tables shows whether they fit. A `forward` of the same batch reuses them.
         """
@@ -68,50 +74,93 @@ class GraphedDecoder:
         return self._replay(batch, recorded) if recorded else self._eager.forward(batch, recompute)
 
     def capture(self, mode: Mode, most_rows: int, examples: Callable[[int], Iterable[PackedBatch]]) -> None:
-        """Captures the mode's graphs. `examples(rows)` gives one batch for each variant of the kernels."""
-        if mode in self._sizes or most_rows < _SPACING[mode][0]:
-            return
-        self._prepared = None
-        sizes = bucket_sizes(mode, most_rows)
+        """Captures a sampling mode's graphs. `examples(rows)` gives one batch for each variant of the kernels."""
         pool = new_pool()
-        warmed = set()
-        if mode is Mode.TRAIN:
-            self._d_hidden = self._d_hidden.new_zeros(sizes[-1], self._d_hidden.shape[1])
+        warmed: set[Hashable] = set()
         # The largest graph is captured first, so that the others fit in the memory that it leaves.
-        for rows in reversed(sizes):
+        for rows in reversed(bucket_sizes(mode, most_rows)):
             for batch in examples(rows):
-                inputs = self._eager.prepare(batch, rows, self.tables)._replace(tokens=self._tokens[:rows])
-                self.tables.flush()
-                variant = inputs.context.variant
-                d_hidden = self._d_hidden[:rows] if mode is Mode.TRAIN else None
+                inputs = self._example_inputs(batch)
                 run = partial(self._eager.run, inputs, mode)
-                with _without_collecting():
-                    self._recorded[mode][rows, variant] = record(run, d_hidden, pool, warms=variant not in warmed)
-                warmed.add(variant)
-        self._sizes[mode] = sizes
+                self._add(mode, inputs, run, None, pool, None if inputs.context.variant in warmed else run)
+                warmed.add(inputs.context.variant)
 
-    def release(self, mode: Mode) -> None:
+    def reserve_for_training(self, most_rows: int) -> None:
+        """Allocates the buffers of the training graphs, which can then have up to so many rows."""
+        self._hidden, self._d_hidden = self._hidden.new_zeros(2, most_rows, self._hidden.shape[1])
+
+    def training_rows(self, batch: PackedBatch) -> int | None:
+        """Returns the size of the training graph that would run the batch, or None if no graph could."""
+        rows = bucket_of(Mode.TRAIN, len(batch.tokens))
+        return rows if rows <= len(self._hidden) and self._write_tables(batch, rows) else None
+
+    def capture_training(self, rows: int, recompute: Recompute) -> None:
+        """Captures the forward and backward pass of so many rows, in place of any earlier graphs of that size."""
+        self._training_pool = self._training_pool or new_pool(is_for_training=True)
+        spans = np.array([rows]), np.array([0]), [Segment(0, rows, None)]
+        inputs = self._example_inputs(PackedBatch(Mode.TRAIN, self._tokens[:rows], *spans))
+
+        started: list[Forward] = []
+
+        def run() -> Tensor:
+            started[:] = [self._eager.run_with_backward(inputs, Mode.TRAIN, recompute)]
+            return self._hidden[:rows].copy_(started[0].hidden)
+
+        def backward() -> None:
+            started.pop().backward(self._d_hidden[:rows])
+
+        def warm_up() -> None:
+            # This launches the same kernels in the least memory, since it cannot use the pool's.
+            everything = Recompute(len(self._eager.layers))
+            self._eager.run_with_backward(inputs, Mode.TRAIN, everything).backward(self._d_hidden[:rows])
+
+        self._add(Mode.TRAIN, inputs, run, backward, self._training_pool, warm_up if rows > self._warmed_rows else None)
+        self._warmed_rows = max(self._warmed_rows, rows)
+
+    def release_training(self) -> None:
+        """Drops the training graphs. The device must have finished replaying them, since their memory is freed."""
+        self._prepared = self._training_pool = None
+        self._most_rows.pop(Mode.TRAIN, None)
+        self._recorded.pop(Mode.TRAIN, None)
+
+    def _example_inputs(self, batch: PackedBatch) -> Inputs:
         self._prepared = None
-        self._sizes.pop(mode, None)
-        self._recorded.pop(mode, None)
+        rows = len(batch.tokens)
+        inputs = self._eager.prepare(batch, rows, self.tables)._replace(tokens=self._tokens[:rows])
+        self.tables.flush()
+        return inputs
+
+    def _add(
+        self,
+        mode: Mode,
+        inputs: Inputs,
+        run: Callable[[], Tensor],
+        backward: Launch | None,
+        pool: Any,
+        warm_up: Launch | None,
+    ) -> None:
+        rows = len(inputs.tokens)
+        with _without_collecting():
+            self._recorded[mode][rows, inputs.context.variant] = record(run, backward, pool, warm_up)
+        self._most_rows[mode] = max(self.most_rows(mode), rows)
 
     def _graph_for(self, batch: PackedBatch) -> Recorded | None:
         if self._prepared and self._prepared[0] is batch:
             return self._prepared[1]
-        self._prepared = None
         mode = Mode.TRAIN if batch.mode is Mode.SCORE else batch.mode
-        if len(batch.tokens) > self.most_rows(mode) or self._needs_other_kernels(batch):
-            return None
-        sizes = self._sizes[mode]
-        rows = sizes[bisect_left(sizes, len(batch.tokens))]
-        try:
-            variant = self._eager.prepare(batch, rows, self.tables).context.variant
-        except DoesNotFitGraphError:
-            recorded = None
-        else:
-            recorded = self._recorded[mode][rows, variant]
+        rows = bucket_of(mode, len(batch.tokens))
+        inputs = self._write_tables(batch, rows) if rows <= self.most_rows(mode) else None
+        recorded = self._recorded[mode].get((rows, inputs.context.variant)) if inputs else None
         self._prepared = batch, recorded
         return recorded
+
+    def _write_tables(self, batch: PackedBatch, rows: int) -> Inputs | None:
+        """Returns the batch's inputs to a graph of so many rows, or None if it does not suit one."""
+        self._prepared = None
+        try:
+            return None if self._needs_other_kernels(batch) else self._eager.prepare(batch, rows, self.tables)
+        except DoesNotFitGraphError:
+            return None
 
     def _needs_other_kernels(self, batch: PackedBatch) -> bool:
         """Returns whether the batch launches other kernels than those that the graphs were captured with."""
@@ -132,15 +181,18 @@ class GraphedDecoder:
         return Forward(recorded.forward()[:count], backward)
 
 
-def bucket_sizes(mode: Mode, most_rows: int) -> list[int]:
+def bucket_of(mode: Mode, rows: int) -> int:
+    """Returns the smallest bucket that has room for so many rows."""
     smallest, per_doubling = _SPACING[mode]
-    sizes = [smallest]
-    while True:
-        power_of_two = 1 << (sizes[-1].bit_length() - 1)
-        size = sizes[-1] + max(smallest, power_of_two // per_doubling)
-        if size > min(most_rows, _MOST_ROWS):
-            return sizes
+    step = max(smallest, (1 << (rows.bit_length() - 1)) // per_doubling)
+    return -(-rows // step) * step
+
+
+def bucket_sizes(mode: Mode, most_rows: int) -> list[int]:
+    sizes: list[int] = []
+    while (size := bucket_of(mode, sizes[-1] + 1 if sizes else 1)) <= min(most_rows, _MOST_ROWS):
         sizes.append(size)
+    return sizes
 
 
 def record_in_one_pool(runs: Iterable[Callable[[], Tensor]]) -> list[Callable[[], Tensor]]:
@@ -150,7 +202,7 @@ def record_in_one_pool(runs: Iterable[Callable[[], Tensor]]) -> list[Callable[[]
     """
     pool = new_pool()
     with _without_collecting():
-        return [record(run, None, pool, warms=index == 0).forward for index, run in enumerate(runs)]
+        return [record(run, None, pool, None if index else run).forward for index, run in enumerate(runs)]
 
 
 @contextmanager
@@ -163,15 +215,22 @@ def _without_collecting() -> Iterator[None]:
         gc.enable()
 
 
-def new_pool() -> Any:
+def new_pool(is_for_training: bool = False) -> Any:
     """Returns a memory pool for graphs to share, and the stream that they are captured on."""
-    return torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    return torch.cuda.graph_pool_handle(), _training_stream() if is_for_training else torch.cuda.Stream()
 
 
-def record(run: Callable[..., Tensor], d_hidden: Tensor | None, pool: Any, warms: bool) -> Recorded:
-    """Captures `run` as a graph, and also its backward pass if `d_hidden` is given.
+@cache
+def _training_stream() -> torch.cuda.Stream:
+    """Returns the stream of all training pools, since torch has only 32 and then hands out those in use again."""
+    return torch.cuda.Stream()
 
-    With `warms` it first runs without a graph, so that libraries can set up what they need on first use.
+
+def record(run: Callable[[], Tensor], backward: Launch | None, pool: Any, warm_up: Launch | None) -> Recorded:
+    """Captures `run` as a graph, and the `backward` pass that follows it, if there is one, as another.
+
+    `warm_up` runs first and without a graph, so that libraries can set up what they need on first use. It is on another
+    stream, so cuBLAS's workspace for the capture's stream lies in the pool, and lasts as long as any graph there.
     """
     handle, stream = pool
 
@@ -179,22 +238,22 @@ def record(run: Callable[..., Tensor], d_hidden: Tensor | None, pool: Any, warms
         graph = torch.cuda.CUDAGraph()
         # Other threads may copy tensors and wait for the device during the capture.
         graph.capture_begin(handle, capture_error_mode="thread_local")
-        result = launch()
-        graph.capture_end()
-        return graph, result
+        try:
+            return graph, launch()
+        finally:
+            graph.capture_end()
 
+    if warm_up:
+        warm_up()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        if warms:
-            run() if d_hidden is None else run().backward(d_hidden)
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
         forward, output = graph_of(run)
-        backward = forward if d_hidden is None else graph_of(lambda: output.backward(d_hidden))[0]
-    hidden = output.detach()
+        replay_backward = graph_of(backward)[0].replay if backward else forward.replay
 
     def replay() -> Tensor:
         forward.replay()
-        return hidden
+        return output
 
-    return Recorded(replay, backward.replay)
+    return Recorded(replay, replay_backward)

@@ -3,7 +3,6 @@
 It encodes one image at a time, so an image's features have the same bits whatever else is being encoded.
 """
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,9 +36,8 @@ class VisionTower:
         # The convolution sees each patch once, so a matmul can replace it, and a matmul needs no plan from cuDNN.
         config = module.config
         patches = module.patch_embed
-        patches.forward = partial(
-            torch.nn.functional.linear, weight=patches.proj.weight.flatten(1), bias=patches.proj.bias
-        )
+        patches.forward = lambda x: torch.nn.functional.linear(x, patches.proj.weight.flatten(1), patches.proj.bias)
+        self.weight_bytes: int = sum(parameter.nbytes for parameter in module.parameters())
         self.levels = 1 + len(getattr(module, "deepstack_merger_list", ()))
         self.width = config.out_hidden_size
         size = device.dtype.itemsize
@@ -48,6 +46,11 @@ class VisionTower:
         # Both sizes are for one token of an image.
         self.feature_bytes = self.levels * self.width * size
         self.working_bytes: int = patch_bytes * config.spatial_merge_size**2 + 2 * self.feature_bytes
+
+    def move_to_host(self) -> None:
+        """Keeps the weights in host memory. They are then copied to the device for each image, and dropped after it."""
+        for parameter in self._module.parameters():
+            parameter.data = torch.empty_like(parameter, device="cpu", pin_memory=True).copy_(parameter)
 
     @torch.no_grad()
     def encode(self, image: Image, content: bytes) -> Tensor:
@@ -66,8 +69,10 @@ class VisionTower:
         patches = values.view(image.rows, merge, patch, image.columns, merge, patch, 3).permute(0, 3, 1, 4, 6, 2, 5)
         clip = patches.reshape(-1, 3, 1, patch**2).expand(-1, -1, config.temporal_patch_size, -1).flatten(1)
         grid = upload(np.array([[1, image.rows * merge, image.columns * merge]]))
+        where = self._device.where
+        weights = {name: each.to(where, non_blocking=True) for name, each in self._module.named_parameters()}
         with sdpa_kernel(_ATTENTION):
-            output = self._module(clip, grid_thw=grid, return_dict=True)
+            output = torch.func.functional_call(self._module, weights, clip, {"grid_thw": grid, "return_dict": True})
         return torch.stack([output.pooler_output, *(output.get("deepstack_features") or ())])
 
 

@@ -20,7 +20,10 @@ _TENANT = "warm-up"
 
 def warm_up(worker: Worker) -> None:
     started = time.perf_counter()
+    graphs = worker.trainer.passes.graphs
+    graphs.captures_on_demand = False
     _rehearse(worker)
+    graphs.captures_on_demand = True
     worker.device.wait()
     worker.trainer.trained_tokens = worker.sampler.sampled_tokens = 0
     worker.device.then(worker.device.busy_s.clear)

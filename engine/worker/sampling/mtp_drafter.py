@@ -6,14 +6,12 @@ written with the row's own token, so that a cached page never holds leftovers, a
 A draft is launched right behind the pass that it follows, before the host knows how many tokens that pass accepted.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from engine.system.toolchain import ADA
 from engine.worker.batch.packed import PackedBatch, segments_of
 from engine.worker.kernels.tables import cut
 from engine.worker.layers.head import Head
@@ -26,21 +24,6 @@ from engine.worker.sampling.sequences import Sequence
 
 # Rates have been published for Qwen3.5's head up to this depth, and they are a little higher than this estimate.
 _OFFER = Offer(most_tokens=3, acceptance=0.8)
-# A copy of the output layer may take this share of the memory that the weights leave.
-_MOST_COPY_SHARE = 0.05
-
-
-def draft_output(model: Model, spare_bytes: int) -> tuple[Head, int]:
-    """Returns the output layer that the MTP head draws its drafts from, and the further memory that this takes.
-
-    Reading that layer is most of a draft's time, so a GPU that has the room and the instructions gets a copy in FP8.
-    """
-    shape = model.head.shape
-    has_fp8 = model.has_kernels and model.device.is_gpu and torch.cuda.get_device_capability() >= ADA
-    is_aligned = not any(size % 16 for size in shape)
-    if model.mtp_head and has_fp8 and is_aligned and math.prod(shape) <= spare_bytes * _MOST_COPY_SHARE:
-        return model.head.in_fp8(), math.prod(shape)
-    return model.head, 0
 
 
 class _Kept(NamedTuple):

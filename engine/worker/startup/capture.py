@@ -1,4 +1,4 @@
-"""Captures a model's CUDA graphs on example batches, and times those that decode.
+"""Captures the sampler's CUDA graphs on example batches, and times those that decode.
 
 The examples have no adapter, and their keys and values go to a page of the cache that no sequence owns.
 """
@@ -13,11 +13,9 @@ from torch import Tensor
 
 from engine.worker.batch.packed import PAGE_TOKENS, CacheView, Mode, PackedBatch, Segment
 from engine.worker.memory.kv_cache import KvCache
-from engine.worker.memory.plan import MemoryPlan, state_shape
+from engine.worker.memory.plan import MOST_PREFILL_GRAPH_ROWS, MemoryPlan, state_shape
 from engine.worker.model.model import Model
 
-# A larger prefill gains nothing from a graph, because its kernels take longer than launching them.
-_MOST_PREFILL_ROWS = 2048
 _SHARED_TOKENS = 1024
 _TIMED_ROWS = (8, 64, 128, 256, 512)
 # A timed span is a token and a typical draft.
@@ -28,15 +26,10 @@ _TIMED_REPEATS = 3
 def capture_sampling(model: Model, plan: MemoryPlan, cache: KvCache) -> None:
     if model.graphs:
         # Each sequence can add a row to a prefill: the token that it decodes.
-        prefill_rows = min(plan.micro_batch_tokens + plan.max_sequences, _MOST_PREFILL_ROWS)
+        prefill_rows = min(plan.micro_batch_tokens + plan.max_sequences, MOST_PREFILL_GRAPH_ROWS)
         for mode, rows in ((Mode.DECODE, plan.max_sequences), (Mode.PREFILL, prefill_rows)):
             model.graphs.capture(mode, rows, partial(_examples, model, cache, mode))
         cache.clear_blank_page()
-
-
-def capture_training(model: Model, plan: MemoryPlan) -> None:
-    if model.graphs:
-        model.graphs.capture(Mode.TRAIN, plan.graph_tokens, partial(_examples, model, None, Mode.TRAIN))
 
 
 def time_decoding(model: Model, cache: KvCache) -> dict[int, float]:
@@ -60,7 +53,7 @@ def time_decoding(model: Model, cache: KvCache) -> dict[int, float]:
     return durations_s
 
 
-def _examples(model: Model, cache: KvCache | None, mode: Mode, rows: int) -> Iterator[PackedBatch]:
+def _examples(model: Model, cache: KvCache, mode: Mode, rows: int) -> Iterator[PackedBatch]:
     """Yields a batch of `rows` tokens for each variant.
 
     Decoding has a second one, whose sequences share a prompt. So has a hybrid's prefill, in which a sequence decodes.
@@ -73,18 +66,15 @@ def _examples(model: Model, cache: KvCache | None, mode: Mode, rows: int) -> Ite
         yield _example(model, cache, mode, tokens, spans, first)
 
 
-def _example(
-    model: Model, cache: KvCache | None, mode: Mode, tokens: Tensor, spans: list[int], first: int
-) -> PackedBatch:
+def _example(model: Model, cache: KvCache, mode: Mode, tokens: Tensor, spans: list[int], first: int) -> PackedBatch:
     """Returns a batch with spans of these lengths, which all start at the position `first`."""
-    view, rows = None, len(tokens)
+    rows = len(tokens)
     lengths = np.array(spans)
     firsts = np.full_like(lengths, first)
-    if cache:
-        pages = cache.addresses(np.full((len(cache.windows), (first + rows) // PAGE_TOKENS + 1), cache.blank_page))
-        states = [torch.zeros(state_shape(model), device=tokens.device)] * len(lengths)
-        # Each sequence but the first shares its earlier tokens with the one before it.
-        shared = firsts.copy()
-        shared[0] = 0
-        view = CacheView(cache.layers, pages, np.zeros_like(lengths), shared, states, [])
+    pages = cache.addresses(np.full((len(cache.windows), (first + rows) // PAGE_TOKENS + 1), cache.blank_page))
+    states = [torch.zeros(state_shape(model), device=tokens.device)] * len(lengths)
+    # Each sequence but the first shares its earlier tokens with the one before it.
+    shared = firsts.copy()
+    shared[0] = 0
+    view = CacheView(cache.layers, pages, np.zeros_like(lengths), shared, states, [])
     return PackedBatch(mode, tokens, lengths, firsts, [Segment(0, rows, None)], view)

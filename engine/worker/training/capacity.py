@@ -6,18 +6,19 @@ from engine.records.errors import UserError
 from engine.records.weights import AdapterSpec
 from engine.worker.memory.plan import GIB, MemoryPlan
 from engine.worker.model.model import Model
+from engine.worker.model.sizes import flags_that_fit
 from engine.worker.weights.slot import slot_bytes
+
+_FREED_TIMES = 2
 
 
 def check_fits(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> None:
     """Raises a `UserError` that says what to change, if a run with this spec cannot train here."""
     if not model.layout.size(spec):
         raise UserError("this model has none of the layers that the run would train: set train_attn")
-    room = _room_bytes(plan)
     if spec.rank == 0:
-        room += plan.graph_bytes
         _check_full_is_supported(model)
-    needed = _needed_bytes(model, spec)
+    needed, room = _needed_bytes(model, plan, spec), _room_bytes(plan)
     if needed <= room:
         return
     sizes = f"needs {needed / GIB:.2f} GiB, but the server has {room / GIB:.2f} GiB for it"
@@ -25,16 +26,43 @@ def check_fits(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> None:
         raise UserError(f"full fine-tuning of this model {sizes}: use a LoRA rank")
     largest = largest_rank(model, plan, spec)
     way_out = f"the largest rank that fits is {largest}" if largest else "no rank fits with these modules"
+    if flags := flags_for(model, plan, spec):
+        way_out += f", unless the server is started with {' or '.join(flags)}"
     raise UserError(f"rank {spec.rank} on this model {sizes}: {way_out}")
+
+
+def check_dimuon_fits(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> None:
+    """Raises a `UserError` if the run's whole slot does not fit on the device, as a step of Dimuon needs it to."""
+    if (needed := slot_bytes(model, spec)) > (room := _room_bytes(plan)):
+        raise UserError(
+            f"a step of Dimuon at rank {spec.rank} needs {needed / GIB:.2f} GiB, but the server has "
+            f"{room / GIB:.2f} GiB for it: use Adam, or a rank of at most {room * spec.rank // needed}"
+        )
+
+
+def flags_for(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> list[str]:
+    """Returns the sets of flags that each shrink the base weights enough for such a run to fit."""
+    settings, device = model.settings, model.device
+    # The plan gives some of what is freed to the workspace and the KV cache.
+    missing_bytes = (_needed_bytes(model, plan, spec) - _room_bytes(plan)) * _FREED_TIMES
+    return flags_that_fit(settings, device, device.has_fp8, plan.base_bytes - missing_bytes)
 
 
 def largest_rank(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> int:
     """Returns the largest LoRA rank that fits when the modules of `spec` are trained."""
-    return max(0, _room_bytes(plan) // _needed_bytes(model, replace(spec, rank=1)))
+    return max(0, _room_bytes(plan) // _needed_bytes(model, plan, replace(spec, rank=1)))
+
+
+def longest_sequence(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> int:
+    """Returns the tokens of the longest sequence that such a run can train on."""
+    return plan.longest_beside(_least_slot_bytes(model, plan, spec))
 
 
 def resident_tenants(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> int:
-    """Returns how many such tenants stay on the device, each with its gradient, while nothing else needs the room."""
+    """Returns how many such tenants stay on the device, each with its gradient, while nothing else needs the room.
+
+    It is 0 for a run that always keeps its optimizer's state on the host.
+    """
     fitting = _room_bytes(plan) // slot_bytes(model, spec)
     return min(fitting, model.settings.max_resident_adapters or fitting)
 
@@ -43,9 +71,13 @@ def _room_bytes(plan: MemoryPlan) -> int:
     return plan.shared_bytes - plan.slab_bytes
 
 
-def _needed_bytes(model: Model, spec: AdapterSpec) -> int:
-    """Returns the size of a run's slot, the copy of its gradient that a pass makes, and one published version."""
-    return slot_bytes(model, spec) + model.layout.size(spec) * (4 + model.device.dtype.itemsize)
+def _least_slot_bytes(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> int:
+    return slot_bytes(model, spec, is_offloaded=plan.offloads_optimizer and spec.rank > 0)
+
+
+def _needed_bytes(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> int:
+    """Returns the size of a run's slot, the second gradient that a large request makes, and one published version."""
+    return _least_slot_bytes(model, plan, spec) + model.layout.size(spec) * (4 + model.device.dtype.itemsize)
 
 
 def _check_full_is_supported(model: Model) -> None:

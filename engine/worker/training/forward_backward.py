@@ -6,7 +6,7 @@ Logits exist for one chunk of rows at a time, and each chunk is differentiated b
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,15 @@ from engine.worker.training.losses import BY_SEQUENCE, FUNCTIONS
 from engine.worker.training.targets import SortedTargets
 from engine.worker.training.units import Unit
 from engine.worker.weights.slot import Slot
+
+
+class PassHooks(NamedTuple):
+    """Functions that a pass calls on its way."""
+
+    # This is called before any work is launched that adds to a gradient.
+    before_gradients: Callable[[], object]
+    # This is called once the device has only the backward pass left, or the output layer if there is no backward pass.
+    near_end: Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,7 @@ def pack(model: Model, units: Sequence[Unit], slots: Mapping[str, Slot], images:
 
 
 def forward_backward_by_parts(
-    model: Model, batches: Sequence[PackedBatch], unit: Unit, recompute: Recompute, near_end: Callable[[], object]
+    model: Model, batches: Sequence[PackedBatch], unit: Unit, recompute: Recompute, hooks: PassHooks
 ) -> Pausing[Tensor]:
     """Does what `forward_backward` does for a unit with parts, given a batch for each part."""
     assert model.native
@@ -88,9 +97,10 @@ def forward_backward_by_parts(
     yield from prefix.forward(next(batch for batch in batches if batch.mode is Mode.TRAIN))
     results: list[Tensor] = []
     for batch, part in zip(batches, unit.parts, strict=True):
-        own_end = near_end if part is unit.parts[-1] else lambda: None
+        own_hooks = hooks if part is unit.parts[-1] else hooks._replace(near_end=lambda: None)
         known = results[0][0] if results else None
-        results.append((yield from forward_backward(model, batch, [part], recompute, own_end, prefix.stepwise, known)))
+        work = forward_backward(model, batch, [part], recompute, own_hooks, prefix.stepwise, known)
+        results.append((yield from work))
     yield from prefix.backward()
     return torch.cat(results, 1)
 
@@ -100,16 +110,15 @@ def forward_backward(
     batch: PackedBatch,
     units: Sequence[Unit],
     recompute: Recompute,
-    near_end: Callable[[], object],
+    hooks: PassHooks,
     stepwise: Callable[[PackedBatch, Recompute], Pausing[tuple[Tensor, Backward]]] | None,
     known: Tensor | None = None,
 ) -> Pausing[Tensor]:
     """Returns the targets' logprobs, and adds to the slots' gradients.
 
     The result has a column for each target of each datum. Its first row is the logprobs. If any datum is centred, a
-    second row has the loss that centering adds. `near_end` is called once the device has only the backward pass left,
-    or the output layer if there is no backward pass. If `stepwise` is given, it runs the layers, and the generator
-    yields after each layer and each chunk of logits. A unit's later parts are given its first's logprobs as `known`.
+    second row has the loss that centering adds. If `stepwise` is given, it runs the layers, and the generator yields
+    after each layer and each chunk of logits. A unit's later parts are given its first's logprobs as `known`.
     """
     head = model.head
     pauses = stepwise is not None
@@ -120,7 +129,8 @@ def forward_backward(
         else:
             hidden, backward = model.forward(batch, recompute)
         if batch.mode is Mode.SCORE:
-            model.device.then(near_end)
+            model.device.then(hooks.near_end)
+        hooks.before_gradients()
         upload = model.device.upload
         targets = SortedTargets(units, batch.segments, upload)
         objectives = _objectives(units, targets, upload)
@@ -169,7 +179,7 @@ def forward_backward(
             if pauses:
                 yield
         if batch.mode is Mode.TRAIN:
-            model.device.then(near_end)
+            model.device.then(hooks.near_end)
             layers: Any = backward(d_hidden)
             yield from layers if pauses else ()
     return torch.stack([logprobs[targets.places], centering.losses]) if centering else logprobs[None, targets.places]

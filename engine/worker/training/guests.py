@@ -61,10 +61,10 @@ class Guests:
             future = self.arriving.pop(tenant)
             self._arrived[tenant] = (future.result() if future else Parcel([])) if is_whole else None
 
-    def slot_of(self, tenant: str, spec: AdapterSpec) -> Slot:
+    def slot_of(self, tenant: str, spec: AdapterSpec, is_offloaded: bool) -> Slot:
         if (weights := self._arrived[tenant]) is None:
             raise ServerError("the run's weights did not arrive")
-        slot = Slot.holding(self._model, spec, partial(weights.copy_to, shard=self._model.shard))
+        slot = Slot.holding(self._model, spec, partial(weights.copy_to, shard=self._model.shard), is_offloaded)
         del self._arrived[tenant]
         return slot
 

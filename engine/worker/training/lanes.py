@@ -19,6 +19,7 @@ from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import KEEP_ALL
 from engine.worker.request import Request
+from engine.worker.training.capacity import longest_sequence
 from engine.worker.training.job import TrainingJob
 from engine.worker.training.sub_batches import cut, least_tokens
 from engine.worker.training.units import Unit, UnitLimits, plan_units, units_of
@@ -111,6 +112,7 @@ class CommandQueues:
         self._must_wait = must_wait
         self._limits = _unit_limits(model, plan)
         self._plan = plan
+        self._longest_sequence = partial(longest_sequence, model, plan)
         self._specs = specs
         self._least_tokens = lru_cache(1024)(partial(least_tokens, model, micro_batch_tokens=plan.micro_batch_tokens))
         self._weights = weights
@@ -267,8 +269,10 @@ class CommandQueues:
 
     def _plan_units(self, job: TrainingJob) -> list[Unit]:
         # A unit with parts must be able to pause, and its prefix knows nothing of images.
-        may_have_parts = self._specs[job.command.tenant].rank > 0 and not job.command.images
-        return plan_units(job.data, self._limits if may_have_parts else self._limits._replace(kept_tokens=0))
+        spec = self._specs[job.command.tenant]
+        limits = self._limits._replace(longest_sequence=self._longest_sequence(spec))
+        may_have_parts = spec.rank > 0 and not job.command.images
+        return plan_units(job.data, limits if may_have_parts else limits._replace(kept_tokens=0))
 
     def _is_large(self, entry: QueuedCommand) -> bool:
         """Returns whether the entry is a job that has yet to be cut into sub-batches."""
@@ -302,7 +306,8 @@ def _is_sub_batch(entry: QueuedCommand) -> bool:
 
 
 def _unit_limits(model: Model, plan: MemoryPlan) -> UnitLimits:
-    fitting = int(plan.shared_bytes * _UNIT_SHARE) // Activations.of(model).token_bytes(KEEP_ALL)
+    room_bytes = int((plan.shared_bytes - plan.graph_bytes) * _UNIT_SHARE)
+    fitting = room_bytes // Activations.of(model).token_bytes(KEEP_ALL)
     # It is rounded so that a few bytes more or less after a restart do not change the units, and with them the bits.
     step = max(plan.micro_batch_tokens // 16, 1)
     return UnitLimits(

@@ -5,7 +5,8 @@ However often a unit is attempted, its gradient is added exactly once or not at 
 
 import gc
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import structlog
@@ -17,12 +18,16 @@ from engine.worker.memory.activations import Activations
 from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.plan import MemoryPlan
+from engine.worker.memory.training_graphs import TrainingGraphs
 from engine.worker.memory.transposes import KeptTransposes
+from engine.worker.model.graphs import bucket_sizes
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import KEEP_ALL, Pausing, Recompute
-from engine.worker.training.forward_backward import forward_backward, forward_backward_by_parts, pack
+from engine.worker.training.forward_backward import PassHooks, forward_backward, forward_backward_by_parts, pack
 from engine.worker.training.units import Unit
 from engine.worker.weights.slot import Slot
+from engine.worker.weights.slots import SlotCache
+from engine.worker.weights.transfers import HostCopy
 
 log = structlog.get_logger()
 
@@ -34,6 +39,14 @@ _SHARED_PAUSING_SHARE = 0.5
 _SPARE_SHARE = 0.85
 # A further pass takes about as long as the backward pass of this share of a micro-batch.
 _OWN_PASS = 1 / 16
+# Whatever its size, a pass of a dense model takes about as long as this share of a full micro-batch. For a mixture of
+# experts it is the second share, times the number of experts for each one that a token chooses.
+_PASS_OVERHEAD = 1 / 40
+_EXPERTS_PASS_OVERHEAD = 1 / 128
+# Whole units leave about this share of a full micro-batch unused.
+_UNUSED_SHARE = 1 / 16
+# The copies that undo a failed pass go to the host if they would take more than this share of its memory.
+_COPIES_SHARE = 1 / 8
 
 
 class PassResult(NamedTuple):
@@ -52,51 +65,67 @@ class PassRunner:
         model: Model,
         plan: MemoryPlan,
         budget: MemoryBudget,
+        slots: SlotCache,
         images: ImageFeatures,
         free_memory: Callable[[], None],
     ) -> None:
         self._model = model
         self._plan = plan
         self._budget = budget
+        self._slots = slots
         self._images = images
         self._free_memory = free_memory
         self._activations = Activations.of(model)
         self._transposes = KeptTransposes(model.linear_weights)
-        budget.consumers.append(self._transposes)
+        self.graphs = TrainingGraphs(model, plan, budget)
+        budget.consumers += [self._transposes, self.graphs]
+        experts = max(target.a.experts for target in model.layout.whole.targets)
+        sparsity = experts / (getattr(model.config, "num_experts_per_tok", None) or experts)
+        self._pass_overhead = max(_PASS_OVERHEAD, _EXPERTS_PASS_OVERHEAD * sparsity)
         self._scored = threading.Event()
         self._scored.set()
 
-    def token_budget(self, other_bytes: int) -> int:
-        """Returns how many tokens a micro-batch should have, if `other_bytes` are needed beside its activations.
+    def token_budget(self) -> int:
+        """Returns the size of micro-batch that trains fastest in the memory that needs no paging.
 
-        That is what fits without recomputing or paging, but never so little that launching kernels would dominate.
+        A smaller one recomputes less, and a larger one reads the weights less often. Without a graph it is never so
+        small that launching kernels would dominate.
         """
-        most = self._plan.micro_batch_tokens
-        graphed = self._model.training_graph_tokens
-        fitting = (self._room(Cost.VERSIONS) - other_bytes) // self._activations.token_bytes(KEEP_ALL)
-        if graphed < most // 8:
-            tokens = max(fitting, most // 2)
-        elif fitting < 2 * graphed:
-            # Launching a mixture of experts' kernels one by one takes about as long as running two CUDA graphs.
-            tokens = graphed
-        else:
-            tokens = fitting
-        return min(most, self._plan.longest_sequence, tokens)
+        activations, most = self._activations, self._plan.micro_batch_tokens
+        reserve_bytes = self._slots.gradient_reserve_bytes
+        eager_room = self._room(Cost.TRAINING_GRAPHS) - reserve_bytes
+        graph_room = self.graphs.room_bytes(reserve_bytes)
+        graph_sizes = range(most // 8, self._plan.most_graph_tokens + 1)
+        token_bytes = activations.token_bytes(KEEP_ALL)
+        fitting_graph = max(bucket_sizes(Mode.TRAIN, graph_room // token_bytes), default=0)
+        sizes = most, eager_room // token_bytes, most // 2, fitting_graph, most // 4
+
+        def time_for_a_token(tokens: int) -> float:
+            room = graph_room if tokens in graph_sizes else eager_room
+            recompute = activations.fastest_within(tokens, room)
+            if tokens * activations.token_bytes(recompute) > room:
+                # This ranks behind all that fit, and the smallest comes first.
+                return tokens
+            overhead = self._pass_overhead * most / (tokens - _UNUSED_SHARE * most)
+            return activations.relative_time(recompute) * (1 + overhead)
+
+        allowed = [tokens for tokens in sizes if tokens in graph_sizes or most // 2 <= tokens <= most]
+        return min(min(allowed, key=time_for_a_token), max(self._plan.longest_sequence, 1))
 
     def tokens_beside(self, other_bytes: int) -> int:
         """Returns the most tokens that fit in the memory that a paused pass leaves, if running samples give way."""
         activations = self._activations
         room = self._budget.available_bytes(Cost.RUNNING_SEQUENCES) - other_bytes
         fitting = room // activations.token_bytes(activations.choices[-1])
-        return 0 if room < 0 else max(fitting, self._model.training_graph_tokens)
+        return max(fitting, 0)
 
     def can_pause(self, tokens: int, slot_rank: int) -> bool:
         """Returns whether a pass of this size can pause between layers, which only the native backend can do.
 
-        A CUDA graph cannot pause. Nor can a full fine-tune, whose weights replace the base model's during its pass.
+        A small pass is quicker as a CUDA graph, which cannot pause. Nor can a full fine-tune, whose weights replace the
+        base model's during its pass.
         """
-        graphed = self._model.training_graph_tokens
-        return bool(self._model.native) and tokens > graphed and slot_rank > 0
+        return bool(self._model.native) and tokens > self._plan.graph_tokens and slot_rank > 0
 
     def wait_until_scored(self) -> None:
         """Waits until the last pass has only its backward half left, or only its output layer if it is not to learn.
@@ -157,7 +186,7 @@ class PassRunner:
         """Runs one pass and returns its logprobs. If memory runs out, it restores the gradients and returns None."""
         learners = {slots[unit.tenant] for unit in units if unit.learns}
         model = self._model
-        before = {}
+        before: dict[Slot, Tensor | HostCopy] = {}
         scored = threading.Event()
         lent_bytes = 0
         try:
@@ -165,32 +194,41 @@ class PassRunner:
             in_turn: list[Sequence[Unit]] = [[part] for part in parts] if parts else [units]
             batches = [pack(model, each, slots, self._images) for each in in_turn]
             copies_bytes = sum(slot.gradient.nbytes for slot in learners if slot.has_gradient)
-            copies_bytes += sum(batch.embeddings.values.nbytes for batch in batches if batch.embeddings)
-            recompute, size_bytes = self._choose_memory(batches, units[0].prefix_tokens, copies_bytes, share, pauses)
-            if not pauses:
+            copies_on_host = self._plan.offloads_optimizer and not self._has_room_for_copies(copies_bytes)
+            other_bytes = 0 if copies_on_host else copies_bytes
+            other_bytes += sum(batch.embeddings.values.nbytes for batch in batches if batch.embeddings)
+            reserve_bytes = other_bytes + self._slots.gradient_reserve_bytes
+            if is_graphed := bool(share and not (pauses or parts) and self.graphs.prepare(batches[0], reserve_bytes)):
+                # The graph has its own memory, which making room for anything else could take away.
+                recompute, size_bytes = KEEP_ALL, 0
+            else:
+                recompute, size_bytes = self._choose_memory(batches, units[0].prefix_tokens, other_bytes, share, pauses)
+            if not (pauses or is_graphed):
                 self._budget.make_room(size_bytes - self._plan.training_floor_bytes, Cost.RUNNING_SEQUENCES)
             # A pass that pauses takes its memory a piece in each turn, because making room may page tenants out.
             while pauses and lent_bytes < size_bytes:
                 if lent_bytes:
                     yield
                 lent_bytes += self._borrow(min(size_bytes - lent_bytes, self._plan.paging_bytes))
-            # A graph, which needs no memory beyond the copies, cannot use kept transposes.
-            if learners and not recompute.layers and size_bytes > copies_bytes:
+            # A graph cannot use kept transposes.
+            if learners and not (recompute.layers or is_graphed):
                 self._transposes.grow(_SPARE_SHARE * (self._budget.free_bytes + lent_bytes) - size_bytes)
-            for slot in learners:
-                # A gradient that is still zero, as it is after a step, needs no copy to be restored from.
-                before[slot] = slot.gradient.clone() if slot.has_gradient else slot.gradient.new_zeros(())
+            before = {slot: _copy_of_gradient(slot, copies_on_host) for slot in learners}
+            hooks = PassHooks(partial(_await_copies, before.values()), scored.set)
             if parts:
-                logprobs = yield from forward_backward_by_parts(model, batches, units[0], recompute, scored.set)
+                logprobs = yield from forward_backward_by_parts(model, batches, units[0], recompute, hooks)
             else:
                 stepwise = model.native.stepwise if pauses and model.native else None
-                logprobs = yield from forward_backward(model, batches[0], units, recompute, scored.set, stepwise)
+                logprobs = yield from forward_backward(model, batches[0], units, recompute, hooks, stepwise)
         except (torch.OutOfMemoryError, GeneratorExit) as error:
             is_aborted = isinstance(error, GeneratorExit)
             if self._model.shard.group and not is_aborted:
                 raise  # The other shards are waiting in a collective.
             for slot, gradient in before.items():
-                slot.gradient.copy_(gradient)
+                if isinstance(gradient, HostCopy):
+                    gradient.copy_to(slot.gradient)
+                else:
+                    slot.gradient.copy_(gradient)
             if is_aborted:
                 raise
         else:
@@ -215,15 +253,17 @@ class PassRunner:
         # mixers keep anything for its rows.
         other_bytes += prefix_tokens * 3 // 2 * activations.token_bytes(KEEP_ALL)
         tokens = max(len(batch.tokens) for batch in batches) - prefix_tokens // 2
-        if share and not prefix_tokens and self._model.runs_as_graph(batches[0]):
-            recompute, size_bytes = KEEP_ALL, 0
-        elif all(batch.mode is Mode.SCORE for batch in batches):
+        if all(batch.mode is Mode.SCORE for batch in batches):
             recompute, size_bytes = KEEP_ALL, tokens * activations.working_bytes
         else:
             room = self._room(Cost.IDLE_SLOTS)
             if not pauses:
-                room = min(room, self._room(Cost.VERSIONS) + self._plan.paging_bytes)
+                room = min(room, self._room(Cost.TRAINING_GRAPHS) + self._plan.paging_bytes)
             recompute = activations.fastest_within(tokens, share * room - other_bytes)
+            if recompute.nested:
+                # Offloading the tenants' optimizer states costs less than a third forward pass.
+                room += self._room(Cost.OPTIMIZER_STATE) - self._room(Cost.IDLE_SLOTS)
+                recompute = activations.fastest_within(tokens, share * room - other_bytes)
             size_bytes = tokens * activations.token_bytes(recompute)
             if not recompute.layers:
                 # A scan's results fill whole chunks, and cover the rows of a shared prefix too.
@@ -233,6 +273,11 @@ class PassRunner:
                 size_bytes += scanned * recompute.kept_scans * activations.scan_bytes
         return recompute, size_bytes + other_bytes
 
+    def _has_room_for_copies(self, size_bytes: int) -> bool:
+        """Returns whether copies of gradients would take little from a pass, and makes room for them if so."""
+        is_small = size_bytes <= _COPIES_SHARE * self._room(Cost.IDLE_SLOTS)
+        return not size_bytes or (is_small and self._budget.make_room(size_bytes, Cost.VERSIONS))
+
     def _borrow(self, size_bytes: int) -> int:
         self._budget.make_room(size_bytes, Cost.RUNNING_SEQUENCES)
         self._budget.lent_bytes += size_bytes
@@ -240,3 +285,19 @@ class PassRunner:
 
     def _room(self, up_to: Cost) -> int:
         return self._budget.available_bytes(up_to) + self._plan.training_floor_bytes
+
+
+def _copy_of_gradient(slot: Slot, is_on_host: bool) -> Tensor | HostCopy:
+    """Returns what the slot's gradient can be restored from. A copy to the host runs beside the forward pass."""
+    if not slot.has_gradient:
+        # It is still zero, as it is after a step.
+        return slot.gradient.new_zeros(())
+    if is_on_host and slot.gradient.is_cuda:
+        return HostCopy(slot.gradient)
+    return slot.gradient.clone()
+
+
+def _await_copies(copies: Iterable[Tensor | HostCopy]) -> None:
+    for copy in copies:
+        if isinstance(copy, HostCopy):
+            copy.await_copy()

@@ -18,6 +18,7 @@ from engine.worker.training.fair_thread import FairThread
 from engine.worker.weights import checkpoints
 from engine.worker.weights.slot import ROWS, Slot
 from engine.worker.weights.slots import SlotCache
+from engine.worker.weights.transfers import HostCopy
 from engine.worker.weights.versions import VersionCache
 
 # Each kind of save holds this many of a slot's rows, from the first.
@@ -122,20 +123,25 @@ class Saves:
             reading.slot = None
         return True
 
-    def _copy(self, tenant: str, user: str, slot: Slot, rows: list[Tensor]) -> Callable[[], list[Tensor]]:
+    def _copy(self, tenant: str, user: str, slot: Slot, rows: list[Tensor | HostCopy]) -> Callable[[], list[Tensor]]:
         """Returns a function that waits for this rank's rows on the host."""
-        device = self._model.device
-        size_bytes = sum(row.nbytes for row in rows)
+        size_bytes = len(rows) * slot.row_bytes
         # Ranks must agree on the free memory, so among several none makes a copy on the device.
-        if device.is_gpu and self._peers.count == 1 and self._budget.make_room(size_bytes, Cost.IDLE_PREFIXES):
-            return self._copy_on_device(user, rows, size_bytes)
-        fetches = [device.fetch_later(row) if row.is_cuda else row.clone for row in rows]
+        may_clone = self._model.device.is_gpu and self._peers.count == 1 and not slot.is_offloaded
+        if may_clone and self._budget.make_room(size_bytes, Cost.IDLE_PREFIXES):
+            return self._copy_on_device(user, [row for row in rows if isinstance(row, Tensor)], size_bytes)
+        fetches = list(map(self._fetch_later, rows))
         if size_bytes <= _INLINE_BYTES:
             on_host = _fetch_all(fetches)
             return lambda: on_host
         copy = self._copier.submit(user, partial(_fetch_all, fetches))
         self._readings[tenant] = _Reading(slot, copy)
         return copy.result
+
+    def _fetch_later(self, row: Tensor | HostCopy) -> Callable[[], Tensor]:
+        if isinstance(row, HostCopy):
+            return row.tensor
+        return self._model.device.fetch_later(row) if row.is_cuda else row.clone
 
     def _copy_on_device(self, user: str, rows: list[Tensor], size_bytes: int) -> Callable[[], list[Tensor]]:
         """Returns a function that waits for the rows on the host. They are cloned on the device, in a millisecond."""

@@ -19,6 +19,7 @@ from engine.records.replicas import OpenGuest
 from engine.records.training import (
     Attach,
     Detach,
+    DimuonParams,
     DropGradient,
     ForwardBackward,
     Load,
@@ -30,7 +31,6 @@ from engine.records.training import (
 from engine.records.weights import Stored
 from engine.records.wire import Ok
 from engine.system.folders import verifying
-from engine.worker.batch.packed import Mode
 from engine.worker.distributed.network import Network
 from engine.worker.distributed.peers import Peers
 from engine.worker.memory.budget import Cost, MemoryBudget
@@ -40,7 +40,7 @@ from engine.worker.model.model import Model
 from engine.worker.model.stepwise import Pausing, without_pausing
 from engine.worker.request import Account, Answer, Request, answer_when_done
 from engine.worker.schedule import Schedule, Turn
-from engine.worker.training.capacity import check_fits
+from engine.worker.training.capacity import check_dimuon_fits, check_fits, longest_sequence
 from engine.worker.training.guests import Guests
 from engine.worker.training.job import TrainingJob
 from engine.worker.training.lanes import CommandQueues, Control, ControlCommand, PreparedJob, QueuedCommand, SplitJob
@@ -87,7 +87,7 @@ class Trainer:
         self._images = images
         self.slots = slots
         self.lanes = CommandQueues(model, plan, schedule.weights, slots.specs, self._must_wait)
-        self.passes = PassRunner(model, plan, budget, images, self.free_memory)
+        self.passes = PassRunner(model, plan, budget, slots, images, self.free_memory)
         self.saves = Saves(model, peers, budget, slots, versions)
         self.splits = Splits(model, peers, network, budget, schedule, slots, self.lanes, self._with_memory)
         self.guests = Guests(model, peers, network)
@@ -102,9 +102,8 @@ class Trainer:
 
     @property
     def token_budget(self) -> int:
-        """The most tokens that the next micro-batch should have, once each queued tenant has room for a gradient."""
-        queued = (slot for tenant, slot in self.slots.resident.items() if tenant in self.lanes.training)
-        return self.passes.token_budget(sum(slot.master.nbytes for slot in queued))
+        """The most tokens that the next micro-batch should have."""
+        return self.passes.token_budget()
 
     def submit(self, request: Request, command: ControlCommand | ForwardBackward) -> None:
         """Queues a command in its tenant's lane. A batch that is empty or cannot fit is answered at once."""
@@ -117,9 +116,7 @@ class Trainer:
         self._failed_batches[command.tenant].discard(command.position)
         if not len(command.batch.lengths):
             TrainingJob(request, command).finish()
-        elif (longest := int(command.batch.lengths.max())) > self._plan.longest_sequence:
-            self._fail(request, _too_long(longest))
-        elif refusal := self._images.refusal(command.images):
+        elif (refusal := self._length_refusal(command)) or (refusal := self._images.refusal(command.images)):
             self._fail(request, refusal)
         else:
             self.lanes.add(TrainingJob(request, command))
@@ -228,6 +225,18 @@ class Trainer:
             self._failed_batches[command.tenant].add(command.position)
         request.answer(Failure.of(error))
 
+    def _length_refusal(self, command: ForwardBackward) -> UserError | None:
+        """Returns the error for a sequence that cannot fit beside the tenant's slot, if the batch has one."""
+        length, spec = int(command.batch.lengths.max()), self.slots.specs.get(command.tenant)
+        # A tenant whose `Attach` is still queued has no spec yet.
+        most = longest_sequence(self._model, self._plan, spec) if spec else self._plan.longest_beside(0)
+        if length <= most:
+            return None
+        advice = (
+            f", or use a rank of at most {self._plan.context_rank}" if length <= self._plan.longest_sequence else ""
+        )
+        return _too_long(length, f" to {most} tokens{advice}")
+
     def _is_long(self, taken: Sequence[tuple[PreparedJob, Unit]], turn: Turn) -> bool:
         """Returns whether the micro-batch is one unit that is too long for a turn, and can be spread over several."""
         if self.long_pass or len(taken) != 1:
@@ -330,26 +339,23 @@ class Trainer:
     def _attach(self, command: Attach) -> None:
         tenant, spec = command.tenant, command.spec
         check_fits(self._model, self._plan, spec)
-        if spec.rank == 0 and self._model.graphs:
-            # A full fine-tune cannot use the training graphs, and needs their memory.
-            self._model.graphs.release(Mode.TRAIN)
-            self._budget.capacity_bytes = self._plan.shared_bytes + self._plan.graph_bytes
         self.slots.drop(tenant)
         self.slots.specs[tenant] = spec
         if command.source:
             self._load(tenant, command.source, None)
         elif tenant in self.guests:
-            self.slots.make_room(tenant)
-            self.slots.put(tenant, self.guests.slot_of(tenant, spec))
+            self.slots.put(tenant, self.guests.slot_of(tenant, spec, is_offloaded=self.slots.make_room(tenant)))
 
     def _load(self, tenant: str, source: Stored, optimizer: bool | None) -> None:
-        self.slots.make_room(tenant)
-        slot = Slot.load(self._model, self.slots.specs[tenant], Path(source.folder), optimizer)
+        is_offloaded = self.slots.make_room(tenant)
+        slot = Slot.load(self._model, self.slots.specs[tenant], Path(source.folder), optimizer, is_offloaded)
         self.slots.put(tenant, slot)
 
     def _step(self, command: OptimStep, answer: Answer) -> None:
         device = self._model.device
-        slot = self.slots.get(command.tenant, learns=True)
+        if is_dimuon := isinstance(command.params, DimuonParams):
+            check_dimuon_fits(self._model, self._plan, self.slots.specs[command.tenant])
+        slot = self.slots.get_for_step(command.tenant, needs_state=is_dimuon)
         norm, overflows, step = device.download(torch.stack([*slot.apply(command.params), slot.step]))
         device.then(lambda: answer(Stepped(int(step), float(norm), bool(overflows))))
 
@@ -365,5 +371,6 @@ def _deliver(units: Sequence[Unit], results: Sequence[PassResult], finished: Seq
         job.finish()
 
 
-def _too_long(length: int) -> UserError:
-    return UserError(f"a sequence of {length} tokens does not fit in the server's memory for training: shorten it")
+def _too_long(length: int, advice: str = "") -> UserError:
+    fault = f"a sequence of {length} tokens does not fit in the server's memory for training"
+    return UserError(f"{fault}: shorten it{advice}")

@@ -6,7 +6,7 @@ A tenant's state is in exactly one of those three places, or nowhere if it has n
 from collections import Counter
 from collections.abc import Collection, Iterator, Reversible
 from contextlib import contextmanager
-from itertools import chain, count
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,9 @@ from engine.worker.weights.tiered_cache import TieredCache
 from engine.worker.weights.transfers import HostCopy
 
 log = structlog.get_logger()
+
+# A micro-batch that fills the device seldom has more tenants than this.
+_TENANTS_IN_A_PASS = 4
 
 
 class _OnHost(NamedTuple):
@@ -83,20 +86,37 @@ class SlotCache(TieredCache[str, Slot, _OnHost]):
     def get(self, tenant: str, learns: bool = False) -> Slot:
         """Returns a pinned tenant's slot, paging it in if need be, with room for a gradient if it `learns`."""
         if tenant not in self.resident:
-            self.make_room(tenant)
-            self.put(tenant, self._page_in(tenant))
+            self.put(tenant, self._page_in(tenant, is_offloaded=self.make_room(tenant)))
         slot = self._use(tenant)
         if learns and not slot.is_open:
-            self._budget.make_room(slot.master.nbytes, Cost.RUNNING_SEQUENCES)
+            self._budget.make_room(slot.row_bytes, Cost.RUNNING_SEQUENCES)
             slot.open_gradient()
         return slot
 
-    def make_room(self, tenant: str) -> None:
-        """Frees enough device memory for a new slot of this tenant."""
+    def get_for_step(self, tenant: str, needs_state: bool) -> Slot:
+        """Returns a pinned tenant's slot, whose state is on the device if it `needs_state` or there is ample room."""
+        slot = self.get(tenant, learns=True)
+        # With less room, the next pass would offload it again.
+        if slot.is_offloaded and (needs_state or self._budget.available_bytes(Cost.NOTHING) >= 2 * slot.state_bytes):
+            self._budget.make_room(slot.state_bytes, Cost.RUNNING_SEQUENCES)
+            slot.restore()
+        return slot
+
+    @property
+    def gradient_reserve_bytes(self) -> int:
+        """The memory that the most recent tenants need for the gradients which they do not hold at present."""
+        recent = islice(reversed(self.resident.values()), _TENANTS_IN_A_PASS)
+        return sum(slot.row_bytes for slot in recent if not slot.is_open)
+
+    def make_room(self, tenant: str) -> bool:
+        """Frees enough device memory for a new slot of this tenant, and returns whether that must be offloaded."""
         if tenant not in self.resident and self._max_resident:
             for _ in range(len(self.resident) + 1 - self._max_resident):
                 self.reclaim(Cost.IDLE_SLOTS)
-        self._budget.make_room(self.size_of(tenant), Cost.RUNNING_SEQUENCES)
+        spec = self.specs[tenant]
+        is_offloaded = self._may_offload(spec) and self.size_of(tenant) > self._budget.available_bytes(Cost.IDLE_SLOTS)
+        self._budget.make_room(slot_bytes(self._model, spec, is_offloaded), Cost.RUNNING_SEQUENCES)
+        return is_offloaded
 
     def put(self, tenant: str, slot: Slot) -> None:
         """Makes this the tenant's slot, in place of whatever state it had."""
@@ -111,6 +131,23 @@ class SlotCache(TieredCache[str, Slot, _OnHost]):
     @property
     def device_bytes(self) -> int:
         return sum(slot.size_bytes for slot in self.resident.values())
+
+    def reclaimable_bytes(self, up_to: Cost) -> int:
+        offloadable = self._offloadable() if up_to >= Cost.OPTIMIZER_STATE else []
+        return super().reclaimable_bytes(up_to) + sum(slot.state_bytes for slot in offloadable)
+
+    def reclaim(self, cost: Cost) -> bool:
+        if cost is Cost.OPTIMIZER_STATE and (slots := self._offloadable()):
+            slots[0].offload()
+            return True
+        return super().reclaim(cost)
+
+    def _may_offload(self, spec: AdapterSpec) -> bool:
+        return self._plan.offloads_optimizer and spec.rank > 0
+
+    def _offloadable(self) -> list[Slot]:
+        pinned = (self.resident[tenant] for tenant in self._pinned if tenant in self.resident)
+        return [slot for slot in pinned if self._may_offload(slot.spec) and not slot.is_offloaded]
 
     def _evictable(self) -> Iterator[str]:
         return (tenant for tenant in self.resident if tenant not in self._pinned)
@@ -129,16 +166,17 @@ class SlotCache(TieredCache[str, Slot, _OnHost]):
         return sum(row.size_bytes for row in self.on_host[tenant].rows)
 
     def _copy_to_host(self, slot: Slot) -> _OnHost:
-        return _OnHost(list(map(HostCopy, slot.rows())), slot.step)
+        return _OnHost([HostCopy(row) if isinstance(row, Tensor) else row for row in slot.rows()], slot.step)
 
-    def _page_in(self, tenant: str) -> Slot:
+    def _page_in(self, tenant: str, is_offloaded: bool) -> Slot:
         spec = self.specs[tenant]
         if host := self.on_host.get(tenant):
-            return Slot.paged_in(self._model, spec, host.rows, host.step)
+            return Slot.paged_in(self._model, spec, host.rows, host.step, is_offloaded)
         if disk := self._on_disk.get(tenant):
             rows = load_file(disk.path)
-            return Slot.paged_in(self._model, spec, [HostCopy(rows[name]) for name in ROWS if name in rows], disk.step)
-        return Slot.pristine(self._model, spec)
+            copies = [HostCopy(rows[name]) for name in ROWS if name in rows]
+            return Slot.paged_in(self._model, spec, copies, disk.step, is_offloaded)
+        return Slot.pristine(self._model, spec, is_offloaded)
 
     def _vacate(self, tenant: str) -> None:
         self._leave_device(tenant)

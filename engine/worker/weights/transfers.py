@@ -1,6 +1,6 @@
 """Copies large device tensors to host memory and back, while the device goes on computing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
@@ -8,11 +8,16 @@ from torch import Tensor
 
 from engine.worker.device import PIECE_BYTES
 
+# An update on the device passes through this many buffers of this many elements for each copy. While one is computed
+# on, the next is filled and the last is emptied.
+_STAGES = 3
+_STAGE_ELEMENTS = 1 << 22
+
 
 class HostCopy:
     """A copy in host memory of a flat tensor, as it is once the work launched so far is done.
 
-    The original may be freed at once, but must not be changed.
+    The original may be freed at once, but must not be changed before `await_copy`.
     """
 
     def __init__(self, flat: Tensor) -> None:
@@ -38,6 +43,21 @@ class HostCopy:
             copy._pieces = [torch.empty(len(piece), dtype=dtype, pin_memory=True) for piece in pieces]
         return copy
 
+    def pinned(self, device: torch.device) -> "HostCopy":
+        """Returns the same values in memory that the device can copy without the host's help."""
+        if device.type != "cuda" or self._pieces[0].is_pinned():
+            return self
+        (flat,) = self._pieces
+        copy = self.empty(len(flat), flat.dtype, device)
+        for place, piece in zip(copy._pieces, flat.split(len(copy._pieces[0])), strict=True):
+            place.copy_(piece)
+        return copy
+
+    def await_copy(self) -> None:
+        """Makes the work that is launched from now on wait until the copy is complete."""
+        if self._written:
+            self._written.wait()
+
     def tensor(self) -> Tensor:
         return torch.cat(self.pieces())
 
@@ -49,8 +69,7 @@ class HostCopy:
         return self._pieces
 
     def copy_to(self, flat: Tensor) -> None:
-        if self._written:
-            self._written.wait()
+        self.await_copy()
         for piece, place in zip(self._pieces, flat.split([len(piece) for piece in self._pieces]), strict=True):
             place.copy_(piece, non_blocking=True)
 
@@ -66,6 +85,45 @@ class HostCopy:
         flat.record_stream(inward)
         wait: Callable[[], None] = inward.record_event().wait
         return wait
+
+
+def update_on_device(
+    copies: Sequence[HostCopy], device: torch.device, update: Callable[[slice, list[Tensor]], object]
+) -> None:
+    """Changes float32 copies of one length in place, without ever having more than a little of them on the device.
+
+    `update` gets a range of indices, and each copy's values there. Both directions of the bus are busy at once.
+    """
+    rows = [[part for piece in copy._pieces for part in piece.split(_STAGE_ELEMENTS)] for copy in copies]
+    parts = zip(*rows, strict=True)
+    start = 0
+    if device.type != "cuda":
+        for on_host in parts:
+            update(slice(start, start := start + len(on_host[0])), list(on_host))
+        return
+    main, inward, outward = torch.cuda.current_stream(), _stream("to the device"), _stream("to the host")
+    stages = torch.empty(_STAGES, len(copies), _STAGE_ELEMENTS, device=device)
+    # The other streams have finished with a stage once its event has passed.
+    emptied = [main.record_event()] * _STAGES
+    inward.wait_stream(outward)
+    for index, on_host in enumerate(parts):
+        on_device = list(stages[index % _STAGES, :, : len(on_host[0])])
+        inward.wait_event(emptied[index % _STAGES])
+        _copy_all(inward, on_host, on_device)
+        main.wait_stream(inward)
+        update(slice(start, start := start + len(on_host[0])), on_device)
+        outward.wait_stream(main)
+        _copy_all(outward, on_device, on_host)
+        emptied[index % _STAGES] = outward.record_event()
+    stages.record_stream(outward)
+    for copy in copies:
+        copy._written = outward.record_event()
+
+
+def _copy_all(stream: torch.cuda.Stream, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    with torch.cuda.stream(stream):
+        for source, target in zip(sources, targets, strict=True):
+            target.copy_(source, non_blocking=True)
 
 
 @cache

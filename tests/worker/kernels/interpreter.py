@@ -101,14 +101,13 @@ class _Interpreted(device.Device):
         self.has_kernels = self.has_graphs = True
 
 
-def _record(run, d_hidden, pool, warms):
-    outputs = []
+def _record(run, backward, pool, warm_up):
+    return graphs.Recorded(run, backward)
 
-    def forward():
-        outputs[:] = [run()]
-        return outputs[0].detach()
 
-    return graphs.Recorded(forward, lambda: outputs.pop().backward(d_hidden))
+if not ON_GPU:
+    # Training graphs are also captured long after the start.
+    graphs.record, graphs.new_pool = _record, lambda **_: None
 
 
 def kernel_rig(model, folder, checks=False, record=_record, **settings):
@@ -120,7 +119,6 @@ def kernel_rig(model, folder, checks=False, record=_record, **settings):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(worker, "Device", _Interpreted)
         patch.setattr(graphs, "record", record)
-        patch.setattr(graphs, "new_pool", lambda: None)
         if not checks:
             patch.setattr(worker, "self_check", lambda *_: None)
         return Rig(model, folder, memory_fraction=0.002, **settings)

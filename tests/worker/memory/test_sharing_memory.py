@@ -145,13 +145,17 @@ def test_a_pass_is_cut_to_what_fits_beside_its_gradients_and_recomputes_nothing(
 
 
 @pytest.mark.parametrize(
-    ("graphed", "fitting", "budget"), [(16, 5, 16), (16, 31, 16), (16, 32, 32), (16, 99, 48), (4, 5, 24), (4, 31, 31)]
+    ("graphed", "overhead", "fitting", "budget"),
+    [(0, 0.02, 99, 48), (0, 0.02, 31, 31), (0, 0.02, 13, 24), (16, 0.02, 14, 12), (48, 0.5, 31, 48)],
+    ids=["ample", "what fits", "not tiny without a graph", "tiny with one", "experts recompute instead"],
 )
-def test_a_pass_leaves_its_graph_only_to_be_much_larger(cramped, monkeypatch, graphed, fitting, budget):
+def test_a_micro_batch_has_the_size_that_trains_fastest(cramped, graphed, overhead, fitting, budget):
     worker = cramped.worker
-    token_bytes = Activations.of(worker.model).token_bytes(KEEP_ALL)
-    worker.budget.capacity_bytes += fitting * token_bytes - worker.budget.free_bytes
-    monkeypatch.setattr(worker.model, "graphs", SimpleNamespace(most_rows=lambda _: graphed))
+    # With this many layers, recomputing all of them saves most of the memory, as it does in a real model.
+    worker.trainer.passes._activations = activations = Activations(32, 1000, 50, 1000, 0, 0, 1000)
+    worker.trainer.passes._pass_overhead = overhead
+    worker.budget.capacity_bytes += fitting * activations.token_bytes(KEEP_ALL) - worker.budget.free_bytes
+    vars(worker.plan).update(most_graph_tokens=graphed)
 
     assert worker.trainer.token_budget == budget
 

@@ -12,6 +12,7 @@ from engine.records.errors import Failure
 from engine.records.training import AdamParams, Attach, OptimStep
 from engine.records.weights import AdapterSpec
 from engine.worker.kernels.torch import attention
+from engine.worker.training.capacity import longest_sequence
 from tests.worker.families import save_family
 from tests.worker.harness import (
     Rig,
@@ -58,7 +59,8 @@ def test_a_rank_that_cannot_fit_is_refused_with_the_largest_that_can(small, fami
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text"])
 def test_sizes_up_to_the_limits_are_served_and_larger_ones_are_refused_alone(small, family):
     rig = small(family)
-    (name, spec), longest = rig.tenant(), rig.worker.plan.longest_sequence
+    name, spec = rig.tenant()
+    longest = longest_sequence(rig.worker.model, rig.worker.plan, spec)
     version, batches = rig.publish(name, spec), record_passes(rig)
     (refused,) = rig.run(sample(version, 30_000))
     capacity = int(re.search(r"the sampler's memory holds (\d+)", refused.message)[1])

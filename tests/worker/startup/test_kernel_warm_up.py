@@ -55,18 +55,18 @@ def variants(monkeypatch):
     return found
 
 
-def record_once(run, d_hidden, pool, warms):
+def record_once(run, backward, pool, warm_up):
     """As with a real graph, kernels are launched at the capture and never again."""
     output = run()
-    if d_hidden is not None:
-        output.backward(d_hidden)
+    if backward:
+        backward()
     return graphs.Recorded(output.detach, lambda: None)
 
 
 @pytest.mark.parametrize(("model_type", "quantize"), [*((each, None) for each in FAMILIES), ("gpt_oss", "mxfp4")])
 def test_no_tenant_or_size_needs_a_kernel_that_the_start_did_not_compile(model_type, quantize, variants, tmp_path):
     model = save_family(tmp_path / "model", model_type)
-    plan = {"graph_tokens": GRAPH_TOKENS, "longest_sequence": 4096}
+    plan = {"graph_tokens": GRAPH_TOKENS, "most_graph_tokens": 2 * GRAPH_TOKENS, "least_token_bytes": 1}
     rig = kernel_rig(model, tmp_path, record=record_once, plan=plan, micro_batch_tokens=4096, quantize=quantize)
     warm_up(rig.worker)
     at_start = set(variants)
@@ -112,11 +112,11 @@ def test_nothing_that_is_made_in_a_capture_outlives_it(model_type, variants, tmp
     """Graphs share their memory, so the replay of an earlier one would overwrite it."""
     captures = []
 
-    def record(run, d_hidden, pool, warms):
+    def record(*arguments):
         with Made() as made:
-            run() if d_hidden is None else run().backward(d_hidden)
+            record_once(*arguments)
         captures.append(made.storages)
-        return record_once(run, d_hidden, pool, warms)
+        return record_once(*arguments)
 
     kernel_rig(save_family(tmp_path / "model", model_type), tmp_path, record=record, micro_batch_tokens=128)
 

@@ -52,7 +52,7 @@ def test_a_step_without_eps_is_taken_and_moves_each_weight_by_the_rate(rig):
 
 def test_a_step_behind_a_batch_that_fails_in_the_worker_only_drops_the_gradient(rig):
     name, _ = rig.tenant()
-    before, too_long = rig.state(name), train(name, [rig.worker.plan.longest_sequence + 1])
+    before, too_long = rig.state(name), train(name, [rig.worker.plan.longest_beside(0) + 1])
     good, bad = replace(train(name, [9]), position=1), replace(too_long, position=2)
     _, failure, dropped = rig.run(good, bad, OptimStep(name, AdamParams(), needs=(1, 2)))
     assert isinstance(failure, Failure) and dropped == Ok()

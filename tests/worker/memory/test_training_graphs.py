@@ -1,0 +1,34 @@
+"""Training graphs come and go with the memory that is spare. The kernels run in Triton's interpreter."""
+
+import pytest
+
+from engine.worker.memory import training_graphs
+from engine.worker.memory.budget import Cost
+from tests.tiny import save_tiny_model
+from tests.worker.families import NATIVE
+from tests.worker.kernels.interpreter import kernel_rig
+from tests.worker.memory.checks import check_graphs_on_demand_change_nothing
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+
+@pytest.fixture(scope="module")
+def graphed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("graphed")
+    model = save_tiny_model(folder / "model", "qwen3", **NATIVE["qwen3"] | {"num_key_value_heads": 1})
+    return kernel_rig(model, folder, numerics="exact", micro_batch_tokens=128)
+
+
+def test_a_pass_has_the_same_bits_without_a_graph_and_in_graphs_that_recompute_or_not(graphed, monkeypatch):
+    check_graphs_on_demand_change_nothing(graphed, graphed.tenant(), 128, monkeypatch)
+
+
+@pytest.mark.parametrize("has_grown", [False, True])
+def test_only_a_pool_that_has_grown_gives_way_to_idle_prefixes_once_training_pauses(graphed, monkeypatch, has_grown):
+    graphs = graphed.worker.trainer.passes.graphs
+    monkeypatch.setitem(vars(graphed.worker.plan), "graph_bytes", graphs.device_bytes - has_grown)
+    graphs.note_turn(is_training=True)
+    assert graphs.reclaimable_bytes(Cost.VERSIONS) == 0 < graphs.reclaimable_bytes(Cost.TRAINING_GRAPHS)
+    for _ in range(training_graphs._STALE_TURNS + 1):
+        graphs.note_turn(is_training=False)
+    assert graphs.reclaimable_bytes(Cost.NOTHING) == graphs.device_bytes * has_grown
