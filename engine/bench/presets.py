@@ -197,6 +197,17 @@ _EXPERTS = replace(
     measurements=("start", "numerics", "tenants", "solo", "decode", *_STEPS, "routing", *_PEFT, *PEERS),
 )
 
+# On one H100 its weights leave room for one small adapter at a time, and for no baseline.
+_LARGEST_EXPERTS = replace(
+    _EXPERTS,
+    name="gpt-oss-120b",
+    source=shapes.GPT_OSS_120B,
+    rank=8,
+    decode=replace(_EXPERTS.decode, adapters=1),
+    measurements=("start", "numerics", "solo", "decode"),
+    server_flags=(*_EXPERTS.server_flags, "--quantize", "mxfp4"),
+)
+
 _CPU = Preset(
     name="cpu",
     source=WorkerSettings().base_model,
@@ -300,6 +311,7 @@ PRESETS = {
         _EXPERTS,
         replace(_EXPERTS, name="qwen3.6-35b-a3b", source=shapes.QWEN3_6_35B_A3B),
         replace(_EXPERTS, name="gpt-oss-20b", source=shapes.GPT_OSS_20B),
+        _LARGEST_EXPERTS,
     )
 }
 

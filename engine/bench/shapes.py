@@ -73,6 +73,19 @@ def _three_axis_rope(sections: list[int]) -> dict[str, Any]:
     }
 
 
+def published_files(shape: Shape) -> dict[str, Shape]:
+    """Returns the JSON files of the model as it is published, by name. They tell of all that it has to hold in memory.
+
+    Qwen3.5 and later have a whole vision tower and an MTP head there, which the workloads do without.
+    """
+    if "vision_config" not in shape:
+        return {"config.json": shape}
+    tower = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16, "spatial_merge_size": 2}
+    config = with_text_config(shape, mtp_num_hidden_layers=1)
+    config |= {"vision_config": shape["vision_config"] | tower, "image_token_id": 248056}
+    return {"config.json": config, "preprocessor_config.json": {"patch_size": 16}}
+
+
 def text_config(shape: Shape) -> Shape:
     text: Shape = shape.get("text_config", shape)
     return text
@@ -151,6 +164,11 @@ GPT_OSS_20B: Shape = {
     "max_position_embeddings": 131072,
     "tie_word_embeddings": False,
     "eos_token_id": 200002,
+}
+GPT_OSS_120B = GPT_OSS_20B | {
+    "num_hidden_layers": 36,
+    "layer_types": _layer_types(("sliding_attention", "full_attention"), 36),
+    "num_local_experts": 128,
 }
 
 _TINY: Shape = {"vocab_size": 512, "head_dim": 16, "bos_token_id": 0, "eos_token_id": 1}

@@ -20,8 +20,12 @@ _MOST_SCORE_ERROR = 0.1  # Keys without a bias give attention scores an error of
 @torch.no_grad()
 def choose_kv_format(module: Any, input_norm: Norm, key_norm: Norm | None, dtype: torch.dtype) -> KvFormat:
     """Returns scales that fit the layer into FP8's range, or the model's dtype if FP8 is too coarse for the layer."""
-    if dtype != FP8 or module.k_proj.weight.is_meta:
+    if dtype != FP8:
         return KvFormat(dtype)
+    if module.k_proj.weight.is_meta:
+        # A plan that is made without the weights must hold whatever their biases are.
+        may_be_too_coarse = key_norm is None and module.k_proj.bias is not None
+        return KvFormat(module.k_proj.weight.dtype if may_be_too_coarse else FP8)
     if key_norm is None and _score_error_from_key_bias(module, input_norm) > _MOST_SCORE_ERROR:
         return KvFormat(module.k_proj.weight.dtype)
     if key_norm is None:

@@ -54,8 +54,9 @@ MOST_PREFILL_GRAPH_ROWS = 2048
 # The context leaves room for a run of this rank, which is the SDK's default.
 USUAL_RANK = 32
 
-# A model is refused unless so many times its weights fit.
+# A model is refused unless so many times its weights fit, or its weights and so many more bytes.
 _HEADROOM = 1.1
+_HEADROOM_BYTES = 3 * GIB // 2
 _WORKSPACE_BYTES = 5 * GIB
 # The kernels' tables, cuBLAS's workspaces and the allocator's rounding take about this much.
 _SUNDRIES_BYTES = 1 << 28
@@ -184,7 +185,7 @@ def memory_limit(settings: WorkerSettings, device: Device, base_bytes: int, plan
     else:
         most = _each_rank(settings, memory_bytes())
         limit = _each_rank(settings, memory_bytes() * (settings.memory_fraction or DEFAULT_RAM_SHARE))
-    if base_bytes * _HEADROOM > limit:
+    if base_bytes > _most_weight_bytes(limit):
         ways = _ways_to_fit(partial(flags_that_fit, settings, device, device.has_fp8), base_bytes, limit, most)
         raise StartupError(
             f"{settings.base_model} is too large: its weights take {base_bytes / GIB:.2f} GiB of the "
@@ -193,13 +194,17 @@ def memory_limit(settings: WorkerSettings, device: Device, base_bytes: int, plan
     return limit
 
 
+def _most_weight_bytes(limit_bytes: int) -> float:
+    return max(limit_bytes / _HEADROOM, limit_bytes - _HEADROOM_BYTES)
+
+
 def _ways_to_fit(flags_within: Callable[[float], list[str]], base_bytes: int, limit_bytes: int, most_bytes: int) -> str:
     """Returns advice that names only what would work. `most_bytes` is the limit at a --memory-fraction of 1."""
-    ways = [f"use {flags}" for flags in flags_within(limit_bytes / _HEADROOM)]
-    if base_bytes * _HEADROOM <= most_bytes:
+    ways = [f"use {flags}" for flags in flags_within(_most_weight_bytes(limit_bytes))]
+    if base_bytes <= _most_weight_bytes(most_bytes):
         ways.insert(0, "raise --memory-fraction")
     elif not ways:
-        ways = [f"raise --memory-fraction and use {flags}" for flags in flags_within(most_bytes / _HEADROOM)]
+        ways = [f"raise --memory-fraction and use {flags}" for flags in flags_within(_most_weight_bytes(most_bytes))]
     return ", or ".join([*ways, "choose a smaller model"])
 
 

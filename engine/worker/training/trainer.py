@@ -232,10 +232,10 @@ class Trainer:
         most = longest_sequence(self._model, self._plan, spec) if spec else self._plan.longest_beside(0)
         if length <= most:
             return None
-        advice = (
-            f", or use a rank of at most {self._plan.context_rank}" if length <= self._plan.longest_sequence else ""
-        )
-        return _too_long(length, f" to {most} tokens{advice}")
+        advice = f" to {most} tokens"
+        if length <= self._plan.longest_sequence:
+            advice += f", or use a rank of at most {self._plan.context_rank}"
+        return _too_long(length, advice)
 
     def _is_long(self, taken: Sequence[tuple[PreparedJob, Unit]], turn: Turn) -> bool:
         """Returns whether the micro-batch is one unit that is too long for a turn, and can be spread over several."""

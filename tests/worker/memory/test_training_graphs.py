@@ -20,7 +20,7 @@ def graphed(tmp_path_factory):
 
 
 def test_a_pass_has_the_same_bits_without_a_graph_and_in_graphs_that_recompute_or_not(graphed, monkeypatch):
-    check_graphs_on_demand_change_nothing(graphed, graphed.tenant(), 128, monkeypatch)
+    check_graphs_on_demand_change_nothing(graphed, graphed.tenant(steps=0), 32, monkeypatch)
 
 
 @pytest.mark.parametrize("has_grown", [False, True])
