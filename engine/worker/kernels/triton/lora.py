@@ -257,11 +257,13 @@ class TiledLora(LoraBatch):
         current = torch.cuda.current_stream()
         other = _side_stream()
         other.wait_stream(current)
-        with torch.cuda.stream(other):
-            second = side()
-        first = main()
-        current.wait_stream(other)
-        return first, second
+        try:
+            with torch.cuda.stream(other):
+                second = side()
+            return main(), second
+        finally:
+            # A capture that has run out of memory can end cleanly only if its streams have been joined.
+            current.wait_stream(other)
 
     def activate(
         self,
