@@ -7,9 +7,10 @@ from engine.cli.flags import flag, placeholder, shown_default
 from engine.config import GROUPS
 from statemachine.table import ANY, NOT_DRAINING, REPORTS, REQUESTS, SETTLING, UP, edges
 from statemachine.terms import State
+from tests import what_fits
 
 REFERENCE = Path(__file__).parents[1] / "docs" / "reference"
-PAGES = [REFERENCE / "lifecycle.md", REFERENCE / "configuration.md"]
+PAGES = [REFERENCE / "lifecycle.md", REFERENCE / "configuration.md", REFERENCE.parent / "guides" / "what-fits.md"]
 
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -68,6 +69,7 @@ BLOCKS = {
     "reports": lambda: rows_table(REPORTS),
     "settling": lambda: rows_table(SETTLING),
     "settings": settings,
+    "fits": lambda: markdown_table(what_fits.HEADER, what_fits.rows()),
 }
 
 

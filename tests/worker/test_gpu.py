@@ -34,6 +34,7 @@ from tests.worker.harness import (
     train,
     with_tokens,
 )
+from tests.worker.memory import checks
 from tests.worker.widths import WIDTHS
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu, needs_gpu]
@@ -190,6 +191,14 @@ def test_what_is_kept_in_spare_memory_changes_no_bit(rig, monkeypatch):
         assert bool(worker.trainer.passes._transposes.device_bytes) == (share > 0 and is_fp8)
     for found, expected in zip(*outcomes, strict=True):
         bits.same_bits(found, expected)
+
+
+def test_graphs_that_are_captured_on_demand_change_no_bit(rig, monkeypatch):
+    checks.check_graphs_on_demand_change_nothing(rig, rig.tenants[0], 512, monkeypatch)
+
+
+def test_an_offloaded_optimizer_state_changes_no_bit(rig, monkeypatch):
+    checks.check_offloading_changes_nothing(rig, rig.tenants[1], monkeypatch)
 
 
 @pytest.mark.parametrize("is_processed", [False, True])
