@@ -1,4 +1,4 @@
-"""Whole models at their published sizes take a step of reinforcement learning, through the SDK, on cards that they fill.
+"""Whole models at their published sizes take steps of RL through the SDK, on cards that they fill.
 
 Each test needs an idle GPU of 80 GB to itself, and up to 20 GB of disk, so they run only with `TEST_WHOLE_GPU=1`.
 """
@@ -16,7 +16,7 @@ import torch
 from engine.bench import shapes
 from engine.bench.data import datum, model_input
 from engine.worker.memory.plan import GIB
-from tests.quantized import save_random_nvfp4
+from tests.quantized import save_random_mxfp4, save_random_nvfp4
 from tests.worker.harness import needs_gpu
 
 pytestmark = [
@@ -90,6 +90,12 @@ def test_qwen3_8_27b_in_4_bits_fits_24_gb(start_server, folder):
     write_files(folder, files)
     torch.cuda.empty_cache()
     assert take_rl_steps(start_server(*capped(), model=folder), rank=16, tokens=4096) <= CAP_BYTES
+
+
+def test_gpt_oss_20b_fits_24_gb(start_server, folder):
+    save_random_mxfp4(folder, shapes.GPT_OSS_20B, "cuda")
+    torch.cuda.empty_cache()
+    assert take_rl_steps(start_server(*capped(), model=folder), rank=32, tokens=8192) <= CAP_BYTES
 
 
 def test_gpt_oss_120b_in_mxfp4_fits_80_gb(start_server, folder):

@@ -56,10 +56,13 @@ def _cell(worker, gpu_gib, context):
     except StartupError:
         return ""
     tokens = min(plan.longest_context, context)
-    rank = min(plan.context_rank, largest_rank(worker.model, plan, AdapterSpec(1, 0, expert_layout="shared_outer")))
-    if tokens < _LEAST_TOKENS or not rank:
+    rank = plan.context_rank
+    if (
+        tokens < _LEAST_TOKENS
+        or largest_rank(worker.model, plan, AdapterSpec(1, 0, expert_layout="shared_outer")) < rank
+    ):
         return ""
-    return f"{_rounded_down(tokens) // 1024}k" + (f" at rank {_rounded_down(rank)}" if rank < USUAL_RANK else "")
+    return f"{_rounded_down(tokens) // 1024}k" + (f" at rank {rank}" if rank < USUAL_RANK else "")
 
 
 def _rounded_down(number):

@@ -13,7 +13,13 @@ from typing import NamedTuple
 import torch
 
 from engine.records.errors import StartupError
-from engine.records.launch import DEFAULT_GPU_SHARE, DEFAULT_HOST_CACHE_SHARE, DEFAULT_RAM_SHARE, WorkerSettings
+from engine.records.launch import (
+    DEFAULT_GPU_SHARE,
+    DEFAULT_HOST_CACHE_SHARE,
+    DEFAULT_RAM_SHARE,
+    TOO_LARGE,
+    WorkerSettings,
+)
 from engine.records.weights import AdapterSpec
 from engine.system.host import memory_bytes
 from engine.worker.batch.packed import PAGE_TOKENS
@@ -51,12 +57,12 @@ _PREFILL_SHARE = 0.12
 MOST_SEQUENCES = 512
 # A larger prefill gains nothing from a graph, because its kernels take longer than launching them.
 MOST_PREFILL_GRAPH_ROWS = 2048
-# The context leaves room for a run of this rank, which is the SDK's default.
+# The context leaves room for a run of this rank, which is the SDK's default, unless it would then be shorter than this.
 USUAL_RANK = 32
+_USUAL_TOKENS = 4096
 
-# A model is refused unless so many times its weights fit, or its weights and so many more bytes.
+# A model is refused unless so many times its weights fit, or its weights and a margin.
 _HEADROOM = 1.1
-_HEADROOM_BYTES = 3 * GIB // 2
 _WORKSPACE_BYTES = 5 * GIB
 # The kernels' tables, cuBLAS's workspaces and the allocator's rounding take about this much.
 _SUNDRIES_BYTES = 1 << 28
@@ -178,7 +184,7 @@ def memory_limit(settings: WorkerSettings, device: Device, base_bytes: int, plan
     if device.is_gpu:
         free, total = planned or GpuRoom(*torch.cuda.mem_get_info())
         # Kernels and the graphs' own records take memory that torch's allocator does not count.
-        most = free - min(2 * GIB, GIB + total // 80)
+        most = free - _margin_bytes(total)
         limit = min(int(total * (settings.memory_fraction or DEFAULT_GPU_SHARE)), most)
         if not planned:
             torch.cuda.set_per_process_memory_fraction(max(limit, 0) / total)
@@ -195,7 +201,12 @@ def memory_limit(settings: WorkerSettings, device: Device, base_bytes: int, plan
 
 
 def _most_weight_bytes(limit_bytes: int) -> float:
-    return max(limit_bytes / _HEADROOM, limit_bytes - _HEADROOM_BYTES)
+    return max(limit_bytes / _HEADROOM, limit_bytes - _margin_bytes(limit_bytes))
+
+
+def _margin_bytes(size_bytes: int) -> int:
+    """Returns how much of so much memory is left for what cannot be counted in advance."""
+    return min(2 * GIB, GIB + size_bytes // 80)
 
 
 def _ways_to_fit(flags_within: Callable[[float], list[str]], base_bytes: int, limit_bytes: int, most_bytes: int) -> str:
@@ -242,7 +253,16 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
     offloads_optimizer = on_gpu and model.device.dtype != torch.float32
     rank_elements = model.layout.size(AdapterSpec(1, 0, expert_layout="shared_outer" if model.native else "per_expert"))
     rank_bytes = rank_elements * training_element_bytes(model, offloads_optimizer)
-    rank = max(1, min(USUAL_RANK, settings.max_lora_rank, beside_cache // 2 // max(rank_bytes, 1)))
+    training_bytes = beside_cache + workspace.long_pass_bytes
+    least_token_bytes = math.ceil(activations.token_bytes(activations.choices[-1]) / 0.95)
+    for_slot = min(beside_cache // 2, max(training_bytes - _USUAL_TOKENS * least_token_bytes, training_bytes // 5))
+    ranks = (USUAL_RANK >> halvings for halvings in range(USUAL_RANK.bit_length()))
+    rank = min(next((each for each in ranks if each * rank_bytes <= for_slot), 1), settings.max_lora_rank)
+    if on_gpu and (needed := _self_check_bytes(model)) > training_bytes:
+        raise StartupError(
+            f"{settings.base_model} {TOO_LARGE}: checking one layer at the start takes {needed / GIB:.2f} GiB, and its "
+            f"weights leave {max(training_bytes, 0) / GIB:.2f} GiB for that; give it more memory, or choose a smaller one"
+        )
     # One sequence needs its version and its recurrent state beside the cache.
     sequence_bytes = rank * rank_elements * model.device.dtype.itemsize + 4 * state_shape(model).numel()
     most_cache_bytes = int(min(shared * 0.9, shared - sequence_bytes)) if model.has_kernels else 0
@@ -273,8 +293,8 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
         graph_tokens=graph_tokens,
         graph_bytes=graph_tokens * token_bytes,
         most_graph_tokens=max(graph_tokens, min(micro_batch, _launch_bound_tokens(model)) // 128 * 128),
-        training_bytes=beside_cache + workspace.long_pass_bytes,
-        least_token_bytes=math.ceil(activations.token_bytes(activations.choices[-1]) / 0.95),
+        training_bytes=training_bytes,
+        least_token_bytes=least_token_bytes,
         context_rank=rank,
         context_slot_bytes=rank * rank_bytes,
         max_sequences=max_sequences,
@@ -344,16 +364,26 @@ def _workspace(model: Model, activations: Activations, spare: int, micro_batch: 
     return _Workspace(size_bytes, max(long_pass_bytes - uncovered_bytes, 0), long_pass_bytes)
 
 
+def _layer_weights(model: Model) -> int:
+    """Returns about how many weights a whole decoder layer has."""
+    sections = Section.UNEMBED, Section.SHARED_OUTER
+    targets = (each for each in model.layout.whole.targets if each.section not in sections)
+    return int(sum(each.a.width * each.b.width * each.a.experts for each in targets) // model.config.num_hidden_layers)
+
+
+def _self_check_bytes(model: Model) -> int:
+    """Returns the peak of the check at the start, which copies a layer's gate and up, after unpacking them if need be."""
+    return _layer_weights(model) * model.device.dtype.itemsize * (4 if model.emptied else 2) // 3
+
+
 def _launch_bound_tokens(model: Model) -> int:
     """Returns the size up to which a training pass would wait for the host, were its kernels launched one by one."""
     if not model.graphs:
         return 0
-    targets = [each for each in model.layout.whole.targets if each.section is not Section.UNEMBED]
-    if any(each.section is Section.SHARED_OUTER for each in targets):
+    if any(each.section is Section.SHARED_OUTER for each in model.layout.whole.targets):
         # A layer of experts has twice as many kernels, and a token reads few of its weights.
         return _MICRO_BATCH_TOKENS[0]
-    layer_weights = sum(each.a.width * each.b.width for each in targets) // model.config.num_hidden_layers
-    return max(_LAUNCH_BOUND_PRODUCT * model.shard.ranks // layer_weights, _MICRO_BATCH_TOKENS[-1])
+    return max(_LAUNCH_BOUND_PRODUCT * model.shard.ranks // _layer_weights(model), _MICRO_BATCH_TOKENS[-1])
 
 
 def _each_rank(settings: WorkerSettings, host_bytes: float) -> int:

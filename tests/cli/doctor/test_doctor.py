@@ -106,6 +106,27 @@ def test_mxfp4_is_planned_from_a_config(doctor):
 
 
 @needs_kernels
+def test_a_rank_that_does_not_fit_comes_with_flags_under_which_it_does(doctor):
+    def ranks(*flags):
+        return doctor("--gpu-gib", 72, *flags, shape=shapes.QWEN3_6_35B_A3B, gpus=[H100] * 2)[0]["ranks"]
+
+    advice = ranks()[1].partition("; rank 32 fits with ")[2].split(" or ")
+    assert first_number(ranks()) < 32 and "--quantize fp8" in advice
+    assert all(first_number(ranks(*flags.split())) >= 32 for flags in advice)
+
+
+@needs_kernels
+def test_an_fp8_cache_is_promised_only_where_no_key_bias_can_rule_it_out(doctor):
+    def gain(shape):
+        plain, fp8 = (doctor("--gpu-gib", 24, "--kv-cache-dtype", each, shape=shape)[0] for each in ("auto", "fp8"))
+        plain, fp8 = (int(each["sampling"][1].split()[-1].replace(",", "")) for each in (plain, fp8))
+        return fp8 / plain
+
+    qwen2 = shapes.QWEN3_0_6B | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
+    assert gain(qwen2) == 1 and gain(shapes.QWEN3_0_6B) > 1.9
+
+
+@needs_kernels
 def test_sampling_is_promised_no_longer_than_the_context_that_the_server_lowers_to(doctor):
     findings, _ = doctor("--gpu-gib", 24, shape=shapes.QWEN3_5_9B)
     assert first_number(findings["sampling"]) == first_number(findings["training"]) < 10_000
@@ -180,7 +201,7 @@ async def test_its_largest_rank_and_sequence_are_the_real_workers(doctor, tiny_m
         with pytest.raises(UserError, match=f"the largest rank that fits is {rank}$"):
             await trainer.send(Attach("a", AdapterSpec(rank + 1, 0))).result()
         assert await runtime.longest_sequence() == tokens == first_number(findings["sampling"])
-        await trainer.send(Attach("a", AdapterSpec(1, 0))).result()
+        await trainer.send(Attach("a", AdapterSpec(int(findings["training"][1].split()[-1]), 0))).result()
         await trainer.send(train("a", [tokens])).result()
         with pytest.raises(UserError, match="does not fit"):
             await trainer.send(train("a", [tokens + 1])).result()
