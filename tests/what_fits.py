@@ -56,11 +56,8 @@ def _cell(worker, gpu_gib, context):
     except StartupError:
         return ""
     tokens = min(plan.longest_context, context)
-    rank = plan.context_rank
-    if (
-        tokens < _LEAST_TOKENS
-        or largest_rank(worker.model, plan, AdapterSpec(1, 0, expert_layout="shared_outer")) < rank
-    ):
+    rank, spec = plan.context_rank, AdapterSpec(1, 0, expert_layout="shared_outer")
+    if tokens < _LEAST_TOKENS or largest_rank(worker.model, plan, spec) < rank:
         return ""
     return f"{_rounded_down(tokens) // 1024}k" + (f" at rank {rank}" if rank < USUAL_RANK else "")
 

@@ -30,10 +30,12 @@ class StackedExperts:
         self.bias = bias
         self.scales: Tensor | None = None  # [experts, outputs]
         if fp8:
-            values, scales = zip(*map(quantize_rows, self.values), strict=True)
-            self._parameter = torch.stack(values)
+            # Rounding one expert at a time keeps the temporaries small, but would be slow on the meta device.
+            pieces = [self.values.flatten(0, 1)] if parameter.is_meta else self.values
+            values, scales = zip(*map(quantize_rows, pieces), strict=True)
+            self._parameter = torch.cat(values).view(self.values.shape)
             self._is_transposed = False
-            self.scales = torch.stack(scales)[..., 0]
+            self.scales = torch.cat(scales).view(self._parameter.shape[:2])
 
     @property
     def values(self) -> Tensor:

@@ -36,7 +36,7 @@ def to_nvfp4(values: Tensor) -> Quantized:
         codes = _nearest_codes(groups, (scales.float() * global_scale).clamp(min=TINY), rows.shape[1])
         return Quantized("e2m1", codes, scales, _NVFP4_GROUP, output_scales=global_scale.repeat(len(rows)))
 
-    return fuse([rounded(values[where]) for where in row_pieces(values.shape)])
+    return rounded(values) if values.is_meta else fuse([rounded(values[where]) for where in row_pieces(values.shape)])
 
 
 def to_mxfp4(values: Tensor) -> Quantized:

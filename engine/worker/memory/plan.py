@@ -260,8 +260,8 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
     rank = min(next((each for each in ranks if each * rank_bytes <= for_slot), 1), settings.max_lora_rank)
     if on_gpu and (needed := _self_check_bytes(model)) > training_bytes:
         raise StartupError(
-            f"{settings.base_model} {TOO_LARGE}: checking one layer at the start takes {needed / GIB:.2f} GiB, and its "
-            f"weights leave {max(training_bytes, 0) / GIB:.2f} GiB for that; give it more memory, or choose a smaller one"
+            f"{settings.base_model} {TOO_LARGE} leave {max(training_bytes, 0) / GIB:.2f} GiB, but checking one layer "
+            f"at the start takes {needed / GIB:.2f} GiB; give it more memory, or choose a smaller model"
         )
     # One sequence needs its version and its recurrent state beside the cache.
     sequence_bytes = rank * rank_elements * model.device.dtype.itemsize + 4 * state_shape(model).numel()
@@ -372,7 +372,7 @@ def _layer_weights(model: Model) -> int:
 
 
 def _self_check_bytes(model: Model) -> int:
-    """Returns the peak of the check at the start, which copies a layer's gate and up, after unpacking them if need be."""
+    """Returns the peak of the check at the start, which copies a layer's gate and up after any unpacking."""
     return _layer_weights(model) * model.device.dtype.itemsize * (4 if model.emptied else 2) // 3
 
 

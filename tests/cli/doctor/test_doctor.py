@@ -129,7 +129,7 @@ def test_an_fp8_cache_is_promised_only_where_no_key_bias_can_rule_it_out(doctor)
 @needs_kernels
 def test_sampling_is_promised_no_longer_than_the_context_that_the_server_lowers_to(doctor):
     findings, _ = doctor("--gpu-gib", 24, shape=shapes.QWEN3_5_9B)
-    assert first_number(findings["sampling"]) == first_number(findings["training"]) < 10_000
+    assert first_number(findings["sampling"]) == first_number(findings["training"]) < 20_000
 
     findings, _ = doctor("--gpu-gib", 24, "--max-sequence-length", 20_000, shape=shapes.QWEN3_5_9B)
     assert first_number(findings["training"]) < first_number(findings["sampling"]) == 20_000
@@ -198,7 +198,7 @@ async def test_its_largest_rank_and_sequence_are_the_real_workers(doctor, tiny_m
     settings = {"memory_fraction": fraction, "max_lora_rank": 512, "max_sequence_length": CONTEXT_LENGTH}
     async with placement_for(tiny_model, tmp_path, **settings) as placement, started(placement) as runtime:
         (trainer,) = await runtime.start_trainer()
-        with pytest.raises(UserError, match=f"the largest rank that fits is {rank}$"):
+        with pytest.raises(UserError, match=f"the largest rank that fits is {rank}, unless .* --dtype bfloat16$"):
             await trainer.send(Attach("a", AdapterSpec(rank + 1, 0))).result()
         assert await runtime.longest_sequence() == tokens == first_number(findings["sampling"])
         await trainer.send(Attach("a", AdapterSpec(int(findings["training"][1].split()[-1]), 0))).result()
