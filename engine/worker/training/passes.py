@@ -42,7 +42,7 @@ _OWN_PASS = 1 / 16
 # Whatever its size, a pass of a dense model takes about as long as this share of a full micro-batch. For a mixture of
 # experts it is the second share, times the number of experts for each one that a token chooses.
 _PASS_OVERHEAD = 1 / 40
-_EXPERTS_PASS_OVERHEAD = 1 / 128
+_EXPERTS_PASS_OVERHEAD = 1 / 80
 # Whole units leave about this share of a full micro-batch unused.
 _UNUSED_SHARE = 1 / 16
 # The copies that undo a failed pass go to the host if they would take more than this share of its memory.
