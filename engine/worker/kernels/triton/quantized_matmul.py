@@ -11,14 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.worker.kernels.triton.launch import await_inputs, await_matmuls, launched_early, prefetch
+from engine.worker.kernels.triton.launch import await_inputs, await_matmuls, launched_early
 from engine.worker.kernels.triton.matmul import EXPERT_TILE_FIELDS
 from engine.worker.kernels.triton.sizes import SHARED_MEMORY_BYTES, cdiv
 from engine.worker.kernels.triton.tiled import Tiled
 from engine.worker.kernels.triton.unpacking import CHUNK, STEP, headroom, load_step, locate, unpack
 
-# Any more would leave the L2 cache before it is read.
-_MOST_PREFETCHED_BYTES = 1 << 24
+# With the few registers that `ptxas` would choose, each instruction waits for the one before it.
+_REGISTERS = 128
 _TAIL_COLUMNS = tl.constexpr(16)
 # Each of these tile heights is used if it is at least twice an expert's even share of the rows.
 _FEW_ROWS = (16, 32)
@@ -85,7 +85,7 @@ def _quantized_sums(
 
 
 @launched_early
-@triton.jit(do_not_specialize=["count", "prefetched"])
+@triton.jit(do_not_specialize=["count"])
 def _dense(
     x: tl.tensor,
     codes: tl.tensor,
@@ -94,7 +94,6 @@ def _dense(
     tail: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
-    prefetched: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TAIL: tl.constexpr,
@@ -106,8 +105,7 @@ def _dense(
 ) -> None:
     """Multiplies one tile of rows by one block of columns. The grid is (tiles, blocks).
 
-    The first blocks are those of `tail`, which has TAIL more outputs that are not quantized. The first `prefetched`
-    steps are fetched while the small kernels before this one leave the memory idle.
+    The first blocks are those of `tail`, which has TAIL more outputs that are not quantized.
     """
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     real = rows < count
@@ -115,12 +113,6 @@ def _dense(
     out += rows[:, None] * (OUTPUTS + TAIL)
     block = tl.program_id(1) - (TAIL + _TAIL_COLUMNS - 1) // _TAIL_COLUMNS
     if TAIL == 0 or block >= 0:
-        if tl.program_id(0) == 0:
-            width = tl.minimum(COLUMNS, OUTPUTS - block * COLUMNS)
-            own_codes = codes + block * COLUMNS * CHUNK
-            prefetch(own_codes, OUTPUTS * CHUNK, prefetched * FORMAT.planes, width * CHUNK)
-            own_scales = scales + block * COLUMNS * FORMAT.halves
-            prefetch(own_scales, OUTPUTS * FORMAT.halves, prefetched * FORMAT.scale_words, width * FORMAT.halves)
         columns = block * COLUMNS + tl.arange(0, COLUMNS)
         located = locate((codes, scales, output_scales), 0, columns, INPUTS, OUTPUTS, FORMAT)
         # This must come before the next kernel is launched, because `shrink_overlapped` counts on it.
@@ -140,9 +132,8 @@ def _dense(
 def matmul(x: Tensor, weights: Tiled, tail: Tensor | None = None) -> Tensor:
     """Returns `x @ weights.T`. `tail` has more outputs, which are not quantized."""
     _, outputs, inputs = weights.shape
-    steps = weights.codes.shape[1]
     tail_outputs = 0 if tail is None else len(tail)
-    tiling = _fitted(_dense_tiling(len(x), outputs, inputs), weights, x)
+    tiling = _fitted(_dense_tiling(len(x), outputs), weights, x)
     out = x.new_empty(len(x), outputs + tail_outputs)
     _dense[cdiv(len(x), tiling.rows), cdiv(outputs, tiling.columns) + cdiv(tail_outputs, _TAIL_COLUMNS.value)](
         x,
@@ -152,7 +143,6 @@ def matmul(x: Tensor, weights: Tiled, tail: Tensor | None = None) -> Tensor:
         tail,
         out,
         len(x),
-        min(steps, _MOST_PREFETCHED_BYTES * steps // weights.codes.nbytes),
         inputs,
         outputs,
         tail_outputs,
@@ -163,15 +153,28 @@ def matmul(x: Tensor, weights: Tiled, tail: Tensor | None = None) -> Tensor:
         weights.format,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        maxnreg=_REGISTERS if tiling.rows <= 32 else None,
         enable_fp_fusion=False,
     )
     return out
 
 
-def _dense_tiling(count: int, outputs: int, inputs: int) -> Tiling:
+def _dense_tiling(count: int, outputs: int) -> Tiling:
+    """Returns the tiling that was fastest on an H100.
+
+    A narrow matrix has fewer warps than the GPU has schedulers, so its time is that of one warp's walk over the inputs.
+    As the right operand, a warp has 8 outputs to unpack instead of 16.
+    """
+    is_narrow = outputs <= 8192
+    if count <= 16 and outputs <= 4096:
+        return Tiling(16, 32, 4, 4, 4, weights_left=False)
     if count <= 16:
-        return Tiling(16, 32, 2, 4, 6, weights_left=False) if outputs < 8192 else Tiling(16, 64, 1, 4, 4)
-    return Tiling(64, 64, 1, 4, 4)
+        return Tiling(8 if count <= 8 else 16, 32, 2, 2, 6 if is_narrow else 4)
+    if count <= 32:
+        return Tiling(16, 64, 2, 4, 4) if is_narrow else Tiling(32, 64, 1, 4, 4)
+    if count <= 64:
+        return Tiling(32, 64, 2, 4, 4) if is_narrow else Tiling(64, 128, 1, 8, 4)
+    return Tiling(64, 64, 1, 4, 4) if is_narrow else Tiling(128, 128, 1, 8, 4)
 
 
 @launched_early

@@ -37,8 +37,9 @@ class TiledWeight:
     `tail` has further outputs that are not quantized, as checkpoints leave a gated delta net's gates.
     """
 
-    def __init__(self, values: Quantized, tail: Tensor | None, most_rows: float, scratch: Scratch) -> None:
-        self.most_rows = most_rows
+    def __init__(self, values: Quantized, tail: Tensor | None, most_plain_rows: float, scratch: Scratch) -> None:
+        # Unpacking a matrix takes as long as multiplying some hundreds of rows by it, so cuBLAS pays only later.
+        self.most_rows = 2 * most_plain_rows
         self.tiled = Tiled.of(values)
         self._tail = None if tail is None else tail.contiguous()
         self.shape = torch.Size([values.shape[0] + (0 if tail is None else len(tail)), values.shape[1]])
