@@ -46,6 +46,9 @@ def life(rig):
     second, _ = rig.tenant(rank=6, seed=1, train_unembed=False)
     sequences = branching(np.random.default_rng(0))[:3]
     rig.do(with_tokens(train(first, list(map(len, sequences))), sequences))
+    # These two are too long for one pass, so they run as parts around their prompt.
+    episodes = [np.concatenate([np.arange(32), np.arange(first, first + 33)]) for first in (50, 100)]
+    rig.do(with_tokens(train(first, [65, 65]), episodes))
     dimuon = DimuonParams(1e-3, grad_clip_norm=0.5)
     scored, _, stepped = rig.run(train(first, [3, 60]), train(second, [25], loss="ppo"), OptimStep(second, dimuon))
     rig.do(Attach("restored", spec, rig.save(first)))
