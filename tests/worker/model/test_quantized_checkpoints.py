@@ -32,8 +32,10 @@ from tests.quantized import save_random_nvfp4
 from tests.quantizers import FORMATS, quantize
 from tests.sdk import steps
 from tests.sdk.clients import needs_sdks
+from tests.worker import bits
 from tests.worker.distributed.ranks import Ranks
-from tests.worker.harness import Rig, gradient_error, train
+from tests.worker.harness import Rig, gradient_error, needs_gpu, sample, train
+from tests.worker.kernels.interpreter import kernel_rig
 from tests.worker.model.test_checkpoint_files import assert_matches_the_oracle, assert_refused, edit_config
 
 pytestmark = pytest.mark.slow
@@ -224,6 +226,26 @@ def test_an_fp8_cache_has_the_scales_that_the_unquantized_copy_gives(tmp_path):
     tiny._rewrite(folders[0], lambda tensors: tensors.update({"model.layers.0.self_attn.k_scale": torch.tensor(9.0)}))
     found, expected = (Rig(each, tmp_path, kv_cache_dtype="fp8").worker.model.native.attention for each in folders)
     assert [each.kv_format for each in found] == [each.kv_format for each in expected]
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("number", ["fp8", "nvfp4"])
+def test_the_kernels_serve_a_checkpoint_that_mixes_plain_and_quantized_matrices_with_equal_bits(number, tmp_path):
+    folder = SOURCES["qwen3_5_moe"](tmp_path / "source")
+    if number == "fp8":
+        tiny.quantize_to_fp8(folder)
+    else:
+        folder = save_random_nvfp4(tmp_path / "model", json.loads((folder / "config.json").read_text()))
+    on_cpu, rig = Rig(folder, tmp_path / "cpu"), kernel_rig(folder, tmp_path, micro_batch_tokens=128)
+    name, spec = on_cpu.tenant(expert_layout="shared_outer")
+    rig.do(Attach(name, spec, on_cpu.save(name)))
+    request = sample(rig.publish(name, spec), 9, max_tokens=4)
+    samples = rig.do(request)
+    command, _ = bits.learning_from(name, request, samples)
+    found = rig.do(command).logprobs
+    bits.same_bits(found[-4:, 0], samples.completions[0].logprobs)
+    assert np.abs(found - on_cpu.do(command).logprobs).mean() < 0.1
 
 
 class LargestFloats(TorchDispatchMode):
