@@ -63,7 +63,9 @@ def record_once(run, backward, pool, warm_up):
     return graphs.Recorded(output.detach, lambda: None)
 
 
-@pytest.mark.parametrize(("model_type", "quantize"), [*((each, None) for each in FAMILIES), ("gpt_oss", "mxfp4")])
+@pytest.mark.parametrize(
+    ("model_type", "quantize"), [*((each, None) for each in FAMILIES), ("gpt_oss", "mxfp4"), ("qwen3", "nvfp4")]
+)
 def test_no_tenant_or_size_needs_a_kernel_that_the_start_did_not_compile(model_type, quantize, variants, tmp_path):
     model = save_family(tmp_path / "model", model_type)
     plan = {"graph_tokens": GRAPH_TOKENS, "most_graph_tokens": 2 * GRAPH_TOKENS, "least_token_bytes": 1}
