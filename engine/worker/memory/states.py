@@ -1,7 +1,7 @@
 """The states of recurrent layers: one for each running sequence, and cached ones that later sequences start from.
 
 A state cannot be rolled back past the start of its open chunk, so a cached state has the key of the page that ends
-there.
+there. The state also holds that chunk's inputs, so a sequence whose next page is the same can start after that page.
 """
 
 from collections.abc import Callable
@@ -36,6 +36,8 @@ class _CachedState:
     values: Tensor
     origin: Origin
     rank: EvictionRank
+    # This is the hash of the open chunk's first page, if the state has taken all of that page in.
+    open_page: bytes | None
 
 
 class StatePool:
@@ -62,6 +64,9 @@ class StatePool:
     def origin(self, key: StateKey) -> Origin | None:
         return self._cached[key].origin if key in self._cached else None
 
+    def open_page(self, key: StateKey) -> bytes | None:
+        return self._cached[key].open_page if key in self._cached else None
+
     def take(self, key: StateKey | None = None) -> Tensor | None:
         """Returns a state for one sequence until `release`, or None if there is no room.
 
@@ -78,7 +83,7 @@ class StatePool:
             state = cached.values
             if self._budget.make_room(2 * self.size_bytes, Cost.NOTHING if is_reply else Cost.IDLE_SLOTS):
                 rank = self._rank_now(Priority.PASSED if is_reply else Priority.RECENT)
-                self._cached[key] = _CachedState(state.clone(), Origin.PROMPT, rank)
+                self._cached[key] = _CachedState(state.clone(), Origin.PROMPT, rank, cached.open_page)
         if state is not None:
             self.running += 1
         return state
@@ -95,16 +100,16 @@ class StatePool:
         """Reopens the chunk that the state has filled since `back_up`. That chunk's inputs stay in its ring buffers."""
         state[:, : self._matrix_floats] = backup
 
-    def release(self, state: Tensor, key: StateKey | None = None) -> None:
+    def release(self, state: Tensor, key: StateKey | None = None, open_page: bytes | None = None) -> None:
         """Takes a sequence's state back. With a key it stays cached as the end of a reply, which needs no copy."""
         self.running -= 1
         if key is not None and not self.touch(key, Origin.REPLY):
-            self._cached[key] = _CachedState(state, Origin.REPLY, self._rank_now(Priority.RECENT))
+            self._cached[key] = _CachedState(state, Origin.REPLY, self._rank_now(Priority.RECENT), open_page)
 
-    def remember(self, key: StateKey, state: Tensor, origin: Origin) -> None:
+    def remember(self, key: StateKey, state: Tensor, origin: Origin, open_page: bytes | None) -> None:
         """Caches a copy of the state, if room can be made at no greater cost than other idle prefixes."""
         if not self.touch(key, origin) and self._budget.make_room(self.size_bytes, Cost.IDLE_PREFIXES):
-            self._cached[key] = _CachedState(state.clone(), origin, self._rank_now(Priority.RECENT))
+            self._cached[key] = _CachedState(state.clone(), origin, self._rank_now(Priority.RECENT), open_page)
 
     def touch(self, key: StateKey, origin: Origin) -> bool:
         """Marks a cached state as just used for this reason, and returns whether there is one."""

@@ -83,6 +83,7 @@ class CacheManager:
                 if state_key not in self.states:
                     self.awaits_state = True
                     return False
+                shared += self._matches_open_page(sequence, state_key, shared)
             sequence.pages = PageTables(
                 self.cache,
                 shared,
@@ -139,7 +140,7 @@ class CacheManager:
         self.cache.copy(copies)
         for key, sequence in self._states_to_cache.items():
             if sequence.state is not None:
-                self.states.remember(key, sequence.state, Origin.PROMPT)
+                self.states.remember(key, sequence.state, Origin.PROMPT, _open_page(sequence))
         for sequence in self._prefilled:
             self._slide(sequence)
         self._states_to_cache, self._prefilled = {}, []
@@ -209,8 +210,10 @@ class CacheManager:
                 self.states.touch(sequence.possible_stop, Origin.REPLY)
             elif sequence.possible_stop:
                 self.states.rule_out_stop(sequence.possible_stop)
-            is_reusable = is_reply and not has_overrun and position >= CHUNK_TOKENS
-            self.states.release(sequence.state, _state_key(sequence, position) if is_reusable else None)
+            if is_reply and not has_overrun and position >= CHUNK_TOKENS:
+                self.states.release(sequence.state, _state_key(sequence, position), _open_page(sequence))
+            else:
+                self.states.release(sequence.state)
         if is_reply:
             self._register(sequence, position)
         sequence.pages.release()
@@ -240,7 +243,7 @@ class CacheManager:
             is_known = CHUNK_TOKENS <= start - start % CHUNK_TOKENS <= sequence.computed_tokens
             if is_known and _may_stop(sequence, chunk_end):
                 sequence.possible_stop = _state_key(sequence, start)
-                self.states.remember(sequence.possible_stop, sequence.state, Origin.POSSIBLE_STOP)
+                self.states.remember(sequence.possible_stop, sequence.state, Origin.POSSIBLE_STOP, _open_page(sequence))
 
     def _match(self, sequence: Sequence) -> int:
         """Returns how many of the prompt's pages need no prefill, and notes where it branches off from the cache."""
@@ -276,6 +279,13 @@ class CacheManager:
         if not self.is_recurrent or (matched - usable) * PAGE_TOKENS >= _MIN_BRANCH_TOKENS:
             sequence.branch_position = (matched if NO_WINDOW in self.cache.windows else usable) * PAGE_TOKENS
         return usable
+
+    def _matches_open_page(self, sequence: Sequence, key: StateKey, page: int) -> bool:
+        """Returns whether this page of the prompt, which follows the state with this key, needs no prefill either."""
+        scope, hashes, _ = sequence.group.page_keys
+        if page >= sequence.group.first_unscored // PAGE_TOKENS or hashes[page] != self.states.open_page(key):
+            return False
+        return all(hashes[page] in self.cache.pages.index(scope, group) for group in range(len(self.cache.windows)))
 
     def reserve(self, sequence: Sequence, tokens: int) -> bool:
         """Gives the sequence pages for so many tokens, and returns whether it could."""
@@ -314,6 +324,12 @@ def _state_key(sequence: Sequence, position: int) -> StateKey:
     """Returns the key of the sequence's state after so many tokens, which must be at least one chunk."""
     pages = position // CHUNK_TOKENS * _PAGES_PER_CHUNK
     return sequence.group.page_keys.scope, _hashes(sequence, pages - 1, pages)[0]
+
+
+def _open_page(sequence: Sequence) -> bytes | None:
+    """Returns the hash of the first page of the sequence's open chunk, or None if that page is not yet full."""
+    pages = sequence.computed_tokens // PAGE_TOKENS
+    return _hashes(sequence, pages - 1, pages)[0] if pages % _PAGES_PER_CHUNK else None
 
 
 def _may_stop(sequence: Sequence, position: int) -> bool:

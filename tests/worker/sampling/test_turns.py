@@ -26,8 +26,8 @@ def model(request, tmp_path_factory):
 
 def reusable(rig, tokens):
     """How many of a finished sequence's tokens can be reused. Its last token was never computed."""
-    unit = CHUNK_TOKENS if rig.worker.model.is_recurrent else PAGE_TOKENS
-    return (tokens - 1) // unit * unit
+    has_no_state = rig.worker.model.is_recurrent and tokens <= CHUNK_TOKENS
+    return 0 if has_no_state else (tokens - 1) // PAGE_TOKENS * PAGE_TOKENS
 
 
 @pytest.mark.parametrize(
@@ -68,6 +68,25 @@ def test_a_reply_is_reused_wherever_it_stops_and_however_far_decoding_ran_past_i
             completion.logprobs, completion_logprobs(oracle, request.prompt, completion), atol=1e-4
         )
     assert rig.holds_no_pages and not rig.worker.cache.states.running
+
+
+@pytest.mark.parametrize("model", ["qwen3_5_text", "nemotron_h"], indirect=True)
+def test_a_state_is_reused_within_its_chunk_only_after_the_tokens_that_it_took_in(model, tmp_path):
+    """The samples share the state at 32 and then part, so each has a cached page that the state may not have seen."""
+    rig = Rig(model, tmp_path, AHEAD)
+    tenant = rig.tenant()
+    version, oracle = rig.publish(*tenant), rig.oracle(*tenant)
+    for prompt, tokens, expected in ((TEXT[:32], 20, [32, 48]), (TEXT[100:150], 2, [48, 48])):
+        found = []
+        for reply in tokens_of(rig.do(sample(version, prompt, max_tokens=tokens, num_samples=2))):
+            request = sample(version, [*prompt, *reply, *TEXT[-20:]], max_tokens=2)
+            samples = rig.do(request)
+            [completion] = samples.completions
+            np.testing.assert_allclose(
+                completion.logprobs, completion_logprobs(oracle, request.prompt, completion), atol=1e-4
+            )
+            found.append(samples.cached_tokens)
+        assert sorted(found) == expected
 
 
 def test_a_turn_copies_one_state_and_a_reply_can_be_continued_twice(tmp_path, monkeypatch):
