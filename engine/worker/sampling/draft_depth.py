@@ -4,7 +4,6 @@ The costs are fixed when the worker starts, so that every shard makes the same c
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,41 +16,13 @@ from engine.worker.model.model import Model
 # Without timings, a pass with so many rows is taken to last twice as long as one with a single row. Each row brings
 # experts of its own.
 _DOUBLING_ROWS_ON_GPU = 128
-_DOUBLING_ROWS_ON_CPU = 20
+_DOUBLING_ROWS_ON_CPU = 14
 _DOUBLING_ROWS_WITH_EXPERTS = 10
 # After a verification, the host takes this long to launch the next.
 _HOST_S = 0.0016
 _HOST_S_PER_SEQUENCE = 0.00002
 # Drafts must promise to be this many times as fast as plain decoding.
 _LEAST_GAIN = 1.05
-
-_HIGHEST_ACCEPTANCE = 0.97
-# Measurements keep this much of their weight after each further draft, and after each generated token. The latter
-# gives another try to a sequence that has stopped drafting.
-_KEPT_PER_DRAFT = 0.9
-_KEPT_PER_TOKEN = 0.998
-
-
-@dataclass
-class AcceptanceRecord:
-    """How many of one drafter's recent tokens a sequence has accepted, and how many the drafter had expected."""
-
-    accepted: float = 0.0
-    expected: float = 0.0
-    # The sequence had generated so many tokens when these were last updated.
-    tokens: int = 0
-
-    def corrected(self, acceptance: float, tokens: int) -> float:
-        """Returns the drafter's estimate, scaled by how its earlier ones turned out."""
-        weight = _KEPT_PER_TOKEN ** (tokens - self.tokens)
-        return min(acceptance * (1 + weight * self.accepted) / (1 + weight * self.expected), _HIGHEST_ACCEPTANCE)
-
-    def add(self, acceptance: float, depth: int, accepted: int, tokens: int) -> None:
-        """Takes in one draft. The tokens after its first rejected one were never put to the test."""
-        weight = _KEPT_PER_DRAFT * _KEPT_PER_TOKEN ** (tokens - self.tokens)
-        self.accepted = weight * self.accepted + accepted
-        self.expected = weight * self.expected + acceptance * min(accepted + 1, depth)
-        self.tokens = tokens
 
 
 class PassCosts(NamedTuple):

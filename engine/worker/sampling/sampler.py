@@ -33,7 +33,7 @@ from engine.worker.request import Account, Request
 from engine.worker.sampling import scoring
 from engine.worker.sampling.cache_manager import CacheManager, Fork
 from engine.worker.sampling.draft_processors import extend_along_drafts
-from engine.worker.sampling.drafter import MOST_DRAFT_TOKENS, Drafter
+from engine.worker.sampling.drafter import Drafter
 from engine.worker.sampling.masks import TokenMasks
 from engine.worker.sampling.model_runner import LaunchedPass, ModelRunner, MultiStepDecode, accepted_steps
 from engine.worker.sampling.passes import BASE_SERIAL, ForwardPass, forward_passes
@@ -173,7 +173,7 @@ class Sampler:
         decoding = self.scheduler.decoding
         speculates = self.speculator.is_promising(decoding)
         # If all the sequences may be finishing, another pass would likely be wasted.
-        may_end = speculates and all(each.remaining_tokens <= 1 + MOST_DRAFT_TOKENS for each in decoding)
+        may_end = speculates and all(map(self.speculator.may_finish, decoding))
         if may_end or speculates != bool(self._verifications):
             self.collect_tokens()
         return speculates
@@ -228,7 +228,11 @@ class Sampler:
         for decode in decodes:
             steps = decode.tokens.shape[1]
             for sequence in decode.sequences:
-                sequence.in_flight_tokens = steps if sequence in self.scheduler.admitted else 0
+                if sequence in self.scheduler.admitted:
+                    sequence.in_flight_tokens = steps
+                else:
+                    # It may have ended between two steps of this pass, and the drafters have seen the later ones.
+                    self.speculator.forget(sequence)
         if speculates:
             most_rows = {sequence: len(rows) for sequence, rows in processing.items()}
             pairs = list(zip(drawing, decodes, strict=True))

@@ -20,8 +20,9 @@ from torch import Tensor
 from engine.worker.batch.packed import PackedBatch
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
+from engine.worker.sampling.acceptance import AcceptanceEstimator
 from engine.worker.sampling.cache_manager import CacheManager
-from engine.worker.sampling.draft_depth import AcceptanceRecord, PassCosts, best_depths
+from engine.worker.sampling.draft_depth import PassCosts, best_depths
 from engine.worker.sampling.drafter import MOST_DRAFT_TOKENS, Drafter, UnreadDraws
 from engine.worker.sampling.passes import ForwardPass, Span
 from engine.worker.sampling.sequences import Sequence
@@ -53,7 +54,7 @@ class Speculator:
         self._plan = plan
         self._cache_manager = cache_manager
         self._costs = PassCosts.estimated(model, plan)
-        self._records = defaultdict[Sequence, dict[str, AcceptanceRecord]](lambda: defaultdict(AcceptanceRecord))
+        self._acceptance = AcceptanceEstimator()
         # A draft is planned, then launched, and then verified until it is recorded. A sequence can have one of each.
         self._planned: dict[Sequence, _Draft] = {}
         self._unverified: dict[Sequence, _Draft] = {}
@@ -75,6 +76,7 @@ class Speculator:
 
     def is_promising(self, decoding: Collection[Sequence]) -> bool:
         """Returns whether the next step should draft, as far as can be told without the tokens that are in flight."""
+        self._acceptance.step += 1
         if not (self.drafters and decoding):
             self._quiet_steps = 0
             return False
@@ -89,6 +91,11 @@ class Speculator:
         known = sum(bool(sequence.tokens) for sequence in decoding)
         self._quiet_steps = min(known // _SEQUENCES_PER_QUIET_STEP, _MOST_QUIET_STEPS)
         return False
+
+    def may_finish(self, sequence: Sequence) -> bool:
+        """Returns whether the pass in flight takes the sequence to its length, if all of its draft is accepted."""
+        draft = self._unverified.get(sequence)
+        return sequence.remaining_tokens <= sequence.in_flight_tokens + (draft.depth if draft else 0)
 
     def with_drafts(self, scheduled: ForwardPass) -> ForwardPass:
         """Returns the pass with its drafts, once the tokens in flight have been read.
@@ -154,14 +161,13 @@ class Speculator:
         for sequence, count in zip(sequences, token_counts, strict=True):
             if draft := self._verified.pop(sequence, None):
                 name = draft.drafter.name
-                record = self._records[sequence][name]
-                record.add(draft.estimate, draft.depth, count - 1, len(sequence.tokens))
+                self._acceptance.record(sequence, name, draft.estimate, draft.depth, accepted=count - 1)
                 self.drafts[name] += 1
                 self.drafted_tokens[name] += draft.depth
                 self.accepted_tokens[name] += count - 1
 
     def forget(self, sequence: Sequence) -> None:
-        self._records.pop(sequence, None)
+        self._acceptance.forget(sequence)
         for drafts in (self._planned, self._unverified, self._verified, self._latest_plan):
             drafts.pop(sequence, None)
         for drafter in self.drafters:
@@ -216,8 +222,7 @@ class Speculator:
             most_tokens = self._most_tokens(sequence)
             for drafter in drafters if most_tokens > 0 else ():
                 if offer := drafter.offer(sequence):
-                    record = self._records[sequence][drafter.name]
-                    acceptance = record.corrected(offer.acceptance, len(sequence.tokens))
+                    acceptance = self._acceptance.corrected(sequence, drafter.name, offer.acceptance)
                     if sequence not in best or acceptance > best[sequence].acceptance:
                         depth = min(offer.most_tokens, most_tokens)
                         best[sequence] = _Draft(drafter, depth, offer.acceptance, acceptance)

@@ -84,7 +84,7 @@ def test_drafts_of_any_quality_change_no_reply_and_no_later_turn(family, tmp_pat
         speculator.accepted_tokens[name] / speculator.drafted_tokens[name] for name in ("0.0", "0.5", "0.9", "1.0")
     ]
     assert rates == sorted(set(rates))
-    assert rig.holds_no_pages and not speculator._records and not rig.worker.cache.states.running
+    assert rig.holds_no_pages and not speculator._acceptance._by_sequence and not rig.worker.cache.states.running
 
 
 @pytest.mark.parametrize("quality", [0.0, 0.7, 1.0])
@@ -111,6 +111,18 @@ def test_depth_follows_the_measured_acceptance(tiny_model, tmp_path, quality, mo
     check_alike(rig.run(command), expected)
     verified = [batch for batch in batches if batch.mode is Mode.DECODE and batch.lengths.max() > 1]
     assert 0 < len(verified) <= most_verifications and len(batches) <= most_passes
+
+
+def test_a_tenants_later_sequences_do_not_try_a_useless_drafter_again(tiny_model, tmp_path):
+    rig = Rig(tiny_model, tmp_path, LIKE_A_GPU, speculation="off")
+    command, speculator = sample(None, 5, max_tokens=24, num_samples=8), rig.worker.sampler.speculator
+    speculator.calibrate({8: 0.004, 128: 0.008})
+    speculator.drafters = [ScriptedDrafter(rig, [command], rig.run(command), quality=0.0)]
+    drafts = []
+    for user in ("ada", "ada", "bob"):
+        rig.run(command, user=user)
+        drafts.append(speculator.drafts.pop("scripted", 0))
+    assert drafts[0] == drafts[2] > drafts[1] == 0
 
 
 def test_depth_falls_to_none_as_the_batch_grows():
