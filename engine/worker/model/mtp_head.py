@@ -31,7 +31,8 @@ class MtpHead:
         self._rotary = decoder.rotary_of(module.template)
         self._embedding_norm = builder.norm(module.pre_fc_norm_embedding)
         self._hidden_norm = builder.norm(module.pre_fc_norm_hidden)
-        self._fc = self._kernels.base_weight(module.fc.weight)
+        fc_weight = self._kernels.fp8_weight if builder.quantize == "fp8" else self._kernels.base_weight
+        self._fc = fc_weight(module.fc.weight)
         self._layer = two_blocks(module.layers[0], len(decoder.attention), config, cache_dtype, builder)
         self._norm = builder.norm(module.norm)
         assert isinstance(self._layer.mixer, SelfAttention)
