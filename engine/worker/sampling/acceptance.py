@@ -63,7 +63,7 @@ class AcceptanceEstimator:
         expected = estimate * min(accepted + 1, depth)
         self._by_sequence[sequence][drafter].add(self.step, accepted, expected, _KEPT_PER_OWN_DRAFT)
         key = _tenant_key(sequence, drafter, estimate)
-        shared = self._by_tenant[key] = self._by_tenant.pop(key, None) or _Record()
+        shared = self._by_tenant[key] = self._by_tenant.pop(key, _Record())
         shared.add(self.step, accepted, expected, _KEPT_PER_TENANT_DRAFT)
         if len(self._by_tenant) > _MOST_TENANT_RECORDS:
             del self._by_tenant[next(iter(self._by_tenant))]
