@@ -77,7 +77,7 @@ async def test_a_waiting_request_says_why(tmp_path):
 
 
 async def test_a_sample_with_a_stale_epoch_is_sent_again(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.scheduling.sampling.lane._RESEND_DELAY_S", 0)
+    monkeypatch.setattr("engine.scheduling.sampling.lane._STALE_DELAY_S", 0)
     async with Rig(tmp_path) as rig:
         request = await rig.ask(await rig.lanes.sampling.create(await rig.new_session(), 0, None))
         rig.worker.epoch += 1
