@@ -266,12 +266,21 @@ class PassRunner:
                 recompute = activations.fastest_within(tokens, share * room - other_bytes)
             size_bytes = tokens * activations.token_bytes(recompute)
             if not recompute.layers:
-                # A scan's results fill whole chunks, and cover the rows of a shared prefix too.
+                # A scan's results fill whole chunks.
                 scanned = max(int((-batch.lengths % CHUNK_TOKENS + batch.lengths).sum()) for batch in batches)
-                spare_bytes = min(share, _SPARE_SHARE) * self._room(Cost.NOTHING) - size_bytes - other_bytes
+                spare_bytes = min(share, _SPARE_SHARE) * self._room_for_scans(share) - size_bytes - other_bytes
                 recompute = Recompute(kept_scans=activations.scans_within(scanned, spare_bytes))
                 size_bytes += scanned * recompute.kept_scans * activations.scan_bytes
         return recompute, size_bytes + other_bytes
+
+    def _room_for_scans(self, share: float) -> int:
+        """Returns the memory within which a pass may keep its scans.
+
+        A long pass that has the device to itself counts idle prefixes in. In a step of reinforcement learning, those
+        of the version that it is about to supersede would otherwise leave no room.
+        """
+        is_sampling = self._room(Cost.RUNNING_SEQUENCES) > self._room(Cost.OPTIMIZER_STATE)
+        return self._room(Cost.IDLE_PREFIXES if share == _PAUSING_SHARE and not is_sampling else Cost.NOTHING)
 
     def _has_room_for_copies(self, size_bytes: int) -> bool:
         """Returns whether copies of gradients would take little from a pass, and makes room for them if so."""

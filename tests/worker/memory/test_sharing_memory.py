@@ -124,6 +124,28 @@ def test_a_small_step_beside_a_paused_pass_takes_its_room_from_samples(cramped, 
     assert [type(each).__name__ for each in (*long, *sampled)] == ["Logprobs", *["Samples"] * 12]
 
 
+@pytest.mark.parametrize("is_sampling", [False, True])
+def test_a_long_pass_counts_idle_prefixes_as_room_for_its_scans_unless_samples_run(cramped, monkeypatch, is_sampling):
+    (name, _), room, spare = cramped.tenant(rank=1), cramped.worker.budget.available_bytes, []
+    monkeypatch.setattr(Activations, "fastest_within", lambda *_: KEEP_ALL)
+
+    def noting(_, tokens, spare_bytes):
+        spare.append((spare_bytes, room(Cost.NOTHING), room(Cost.IDLE_PREFIXES)))
+        return 0
+
+    monkeypatch.setattr(Activations, "scans_within", noting)
+    cramped.do(train(name, [49]), OptimStep(name, AdamParams()))
+    cramped.do(*(sample(None, 200 + at, max_tokens=1) for at in range(4)))
+    if is_sampling:
+        cramped.submit((sample(None, 300, max_tokens=50), lambda _: None))
+        turn_until(cramped, lambda: room(Cost.RUNNING_SEQUENCES) > room(Cost.IDLE_SLOTS))
+    cramped.do(train(name, [49]))
+
+    (before, _, all_room), (after, free, with_idle) = spare
+    assert free < with_idle
+    assert before - after == pytest.approx(0.85 * (all_room - (free if is_sampling else with_idle)))
+
+
 def test_a_pass_is_cut_to_what_fits_beside_its_gradients_and_recomputes_nothing(cramped, monkeypatch):
     worker, recomputed = cramped.worker, []
     names = [cramped.tenant(rank=8)[0] for _ in range(2)]
