@@ -60,7 +60,8 @@ def take_rl_steps(server, rank, tokens):
             sampler = trainer.save_weights_and_get_sampling_client().result()
             samples = sampler.sample(model_input(prompt), 2, params).result().sequences
             data = [learning_from(prompt, each, advantage) for each, advantage in zip(samples, (1, -1), strict=True)]
-            trained, stepped = trainer.forward_backward(data, "ppo"), trainer.optim_step(tinker.AdamParams(1e-4))
+            trained = trainer.forward_backward(data, "ppo")
+            stepped = trainer.optim_step(tinker.AdamParams(learning_rate=1e-4))
             for sample, outputs in zip(samples, trained.result().loss_fn_outputs, strict=True):
                 assert outputs["logprobs"].to_numpy()[-NEW_TOKENS:].tolist() == list(sample.logprobs)
             stepped.result()

@@ -108,8 +108,8 @@ class Worker:
             self.trainer.free_memory,
         )
         budget.consumers += [self.cache, self.cache.states, images, self.versions, slots, self.sampler.scheduler]
-        # A gradient that is being added up leaves the device only after the idle slots have.
-        budget.consumers.append(self.trainer.splits)
+        # A gradient that is being added up, and then the training graphs, leave only after the idle slots have.
+        budget.consumers += [self.trainer.splits, self.trainer.passes.graphs]
 
         loaded = time.perf_counter()
         capture_sampling(model, plan, self.cache)

@@ -15,6 +15,7 @@ class Cost(IntEnum):
     NOTHING = auto()
     IDLE_PREFIXES = auto()
     VERSIONS = auto()
+    # This is for graphs that have outgrown the plan's share. Those within it go right after the idle slots.
     TRAINING_GRAPHS = auto()
     IDLE_SLOTS = auto()
     # A tenant that is training keeps its float32 weights and its moments on the host, which slows its steps down.

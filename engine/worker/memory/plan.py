@@ -37,7 +37,7 @@ GIB = 1 << 30
 
 # The following are shares of the memory that the base weights leave.
 # The workspace is for logits, the sampler's forward passes, and copies on their way to the host. It takes this share,
-# or with the GPU kernels, whose needs are known, half of it or else what they need.
+# or with the GPU kernels, whose needs are known, up to half of it or else what they need.
 WORKSPACE_SHARE = 0.2
 # The training graphs that are captured at the start take at most this share.
 GRAPH_SHARE = 0.17
@@ -66,6 +66,7 @@ _HEADROOM = 1.1
 _WORKSPACE_BYTES = 5 * GIB
 # The kernels' tables, cuBLAS's workspaces and the allocator's rounding take about this much.
 _SUNDRIES_BYTES = 1 << 28
+_AMPLE_TIMES = 3
 _SLAB_BYTES = 1 << 29
 _MICRO_BATCH_TOKENS = (8192, 4096, 2048)
 # A dense layer runs longer than its kernels take to launch once its weights times its tokens are this many.
@@ -233,7 +234,7 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
     usual_tokens = next(fitting, _MICRO_BATCH_TOKENS[-1]) if on_gpu else 1024
     micro_batch = settings.micro_batch_tokens or usual_tokens
     max_sequences = min(model.head.chunk_rows, MOST_SEQUENCES, usual_tokens // 16) if on_gpu else 128
-    workspace = _workspace(model, activations, spare, micro_batch, max_sequences)
+    workspace = _workspace(model, activations, base_bytes, spare, micro_batch, max_sequences)
     shared = spare - workspace.size_bytes
     token_bytes = activations.token_bytes(KEEP_ALL)
     # Where the weights leave little room, the first tenant would take the graphs' memory anyway.
@@ -345,7 +346,9 @@ class _Workspace(NamedTuple):
     long_pass_bytes: int
 
 
-def _workspace(model: Model, activations: Activations, spare: int, micro_batch: int, max_sequences: int) -> _Workspace:
+def _workspace(
+    model: Model, activations: Activations, base_bytes: int, spare: int, micro_batch: int, max_sequences: int
+) -> _Workspace:
     size_bytes = int(min(_WORKSPACE_BYTES, spare * WORKSPACE_SHARE))
     if not (model.has_kernels and model.device.is_gpu):
         return _Workspace(size_bytes, size_bytes // 4, 0)
@@ -356,7 +359,9 @@ def _workspace(model: Model, activations: Activations, spare: int, micro_batch: 
         held_bytes += rows * activations.forward_bytes + 2 * max_sequences * logit_bytes
     # The sampler's passes and a training pass's logits take turns in the rest.
     passing_bytes = max(model.head.chunk_rows * logit_bytes, micro_batch * activations.forward_bytes)
-    size_bytes = max(int(min(_WORKSPACE_BYTES, spare * WORKSPACE_SHARE / 2)), held_bytes + passing_bytes)
+    # Only a model that leaves several times its own size can afford to set more aside than it needs.
+    ample_bytes = spare * WORKSPACE_SHARE / 2 * min(1, spare / base_bytes / _AMPLE_TIMES)
+    size_bytes = max(int(min(_WORKSPACE_BYTES, ample_bytes)), held_bytes + passing_bytes)
     # Under a small --memory-fraction, nobody sends passes that would need all of that.
     size_bytes = min(size_bytes, spare // 2)
     long_pass_bytes = max(min(size_bytes - held_bytes, passing_bytes), 0)

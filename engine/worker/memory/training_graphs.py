@@ -16,7 +16,7 @@ from engine.worker.model.model import Model
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
 
 # The pool takes at most this share of the spare memory, so that a small request for memory does not cost the graphs.
-_POOL_SHARE = 0.92
+_POOL_SHARE = 0.95
 # A capture takes as long as a pass without a graph. So after the pool has been taken back, or after a pass that no
 # graph can run, it grows only once so many passes in a row could have used it.
 _PATIENCE = 2
@@ -53,7 +53,10 @@ class TrainingGraphs:
     def room_bytes(self, other_bytes: int) -> int:
         """Returns how large the pool could be, if `other_bytes` are needed beside it."""
         spare_bytes = self._budget.available_bytes(Cost.VERSIONS, self) + self.device_bytes - other_bytes
-        return max(int(spare_bytes * _POOL_SHARE), self.device_bytes)
+        # However many idle tenants there are, the graphs get the share that the plan gives them.
+        beside_tenants = self._budget.available_bytes(Cost.IDLE_SLOTS, self) + self.device_bytes
+        planned_bytes = self._plan.graph_bytes if 2 * self._plan.graph_bytes <= beside_tenants else 0
+        return max(int(spare_bytes * _POOL_SHARE), planned_bytes, self.device_bytes)
 
     def prepare(self, batch: PackedBatch, other_bytes: int) -> bool:
         """Returns whether the batch runs as a graph, after capturing one for it if that is worth it."""
@@ -87,8 +90,9 @@ class TrainingGraphs:
 
     @property
     def _cost(self) -> Cost:
-        is_stale = self._idle_turns > _STALE_TURNS and self.device_bytes > self._plan.graph_bytes
-        return Cost.NOTHING if is_stale else Cost.TRAINING_GRAPHS
+        if self.device_bytes <= self._plan.graph_bytes:
+            return Cost.IDLE_SLOTS
+        return Cost.NOTHING if self._idle_turns > _STALE_TURNS else Cost.TRAINING_GRAPHS
 
     def _improve(self, rows: int, other_bytes: int) -> None:
         """Captures a graph of this size if there is none, or if there is room for a much faster one."""
@@ -106,7 +110,7 @@ class TrainingGraphs:
         if (growth_bytes := self._size_bytes(rows, recompute) - self.device_bytes) > 0:
             if self._suitable_passes <= _PATIENCE:
                 return
-            self._budget.make_room(growth_bytes + other_bytes, Cost.VERSIONS, self)
+            self._budget.make_room(growth_bytes, Cost.IDLE_SLOTS, self)
         # The allocator cannot give back its cache to make room in the middle of a capture.
         torch.cuda.empty_cache()
         self._capture(rows, recompute)

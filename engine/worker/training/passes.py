@@ -47,6 +47,8 @@ _EXPERTS_PASS_OVERHEAD = 1 / 80
 _UNUSED_SHARE = 1 / 16
 # The copies that undo a failed pass go to the host if they would take more than this share of its memory.
 _COPIES_SHARE = 1 / 8
+# On a GPU, a pass without a graph loses about this share of its room to gaps between its tensors.
+_FRAGMENTED_SHARE = 0.05
 
 
 class PassResult(NamedTuple):
@@ -78,7 +80,8 @@ class PassRunner:
         self._activations = Activations.of(model)
         self._transposes = KeptTransposes(model.linear_weights)
         self.graphs = TrainingGraphs(model, plan, budget)
-        budget.consumers += [self._transposes, self.graphs]
+        budget.consumers.append(self._transposes)
+        self._fragmented_share = _FRAGMENTED_SHARE if model.device.is_gpu else 0
         experts = max(target.a.experts for target in model.layout.whole.targets)
         sparsity = experts / (getattr(model.config, "num_experts_per_tok", None) or experts)
         self._pass_overhead = max(_PASS_OVERHEAD, _EXPERTS_PASS_OVERHEAD * sparsity)
@@ -93,7 +96,7 @@ class PassRunner:
         """
         activations, most = self._activations, self._plan.micro_batch_tokens
         reserve_bytes = self._slots.gradient_reserve_bytes
-        eager_room = self._room(Cost.TRAINING_GRAPHS) - reserve_bytes
+        eager_room = self._room_without_paging() - reserve_bytes
         graph_room = self.graphs.room_bytes(reserve_bytes)
         graph_sizes = range(most // 8, self._plan.most_graph_tokens + 1)
         token_bytes = activations.token_bytes(KEEP_ALL)
@@ -197,14 +200,15 @@ class PassRunner:
             copies_on_host = self._plan.offloads_optimizer and not self._has_room_for_copies(copies_bytes)
             other_bytes = 0 if copies_on_host else copies_bytes
             other_bytes += sum(batch.embeddings.values.nbytes for batch in batches if batch.embeddings)
-            reserve_bytes = other_bytes + self._slots.gradient_reserve_bytes
+            self._slots.note_pass()
+            reserve_bytes = other_bytes + self._slots.gradient_reserve_bytes + self._slots.awaited_bytes
             if is_graphed := bool(share and not (pauses or parts) and self.graphs.prepare(batches[0], reserve_bytes)):
                 # The graph has its own memory, which making room for anything else could take away.
                 recompute, size_bytes = KEEP_ALL, 0
             else:
                 recompute, size_bytes = self._choose_memory(batches, units[0].prefix_tokens, other_bytes, share, pauses)
             if not (pauses or is_graphed):
-                self._budget.make_room(size_bytes - self._plan.training_floor_bytes, Cost.RUNNING_SEQUENCES)
+                self._make_room(size_bytes)
             # A pass that pauses takes its memory a piece in each turn, because making room may page tenants out.
             while pauses and lent_bytes < size_bytes:
                 if lent_bytes:
@@ -258,7 +262,7 @@ class PassRunner:
         else:
             room = self._room(Cost.IDLE_SLOTS)
             if not pauses:
-                room = min(room, self._room(Cost.TRAINING_GRAPHS) + self._plan.paging_bytes)
+                room = min(room, self._room_without_paging() + min(self._plan.paging_bytes, self._slots.idle_bytes))
             recompute = activations.fastest_within(tokens, share * room - other_bytes)
             if recompute.nested:
                 # Offloading the tenants' optimizer states costs less than a third forward pass.
@@ -286,6 +290,21 @@ class PassRunner:
         """Returns whether copies of gradients would take little from a pass, and makes room for them if so."""
         is_small = size_bytes <= _COPIES_SHARE * self._room(Cost.IDLE_SLOTS)
         return not size_bytes or (is_small and self._budget.make_room(size_bytes, Cost.VERSIONS))
+
+    def _make_room(self, size_bytes: int) -> None:
+        """Makes room for a pass that does not pause. It counted on the graphs' memory rather than on the tenants'."""
+        with_gaps = size_bytes / (1 - self._fragmented_share)
+        if not self._budget.make_room(with_gaps - self._plan.training_floor_bytes, Cost.TRAINING_GRAPHS):
+            self.graphs.release()
+        self._budget.make_room(size_bytes - self._plan.training_floor_bytes, Cost.RUNNING_SEQUENCES)
+
+    def _room_without_paging(self) -> int:
+        """Returns what a pass without a graph can have while all tenants stay on the device."""
+        graphs = self.graphs
+        room_bytes = (
+            self._room(Cost.TRAINING_GRAPHS) - graphs.reclaimable_bytes(Cost.TRAINING_GRAPHS) + graphs.device_bytes
+        )
+        return int(room_bytes * (1 - self._fragmented_share))
 
     def _borrow(self, size_bytes: int) -> int:
         self._budget.make_room(size_bytes, Cost.RUNNING_SEQUENCES)

@@ -3,7 +3,7 @@
 A tenant's state is in exactly one of those three places, or nowhere if it has never been used.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterator, Reversible
 from contextlib import contextmanager
 from itertools import chain, count, islice
@@ -26,8 +26,9 @@ from engine.worker.weights.transfers import HostCopy
 
 log = structlog.get_logger()
 
-# A micro-batch that fills the device seldom has more tenants than this.
-_TENANTS_IN_A_PASS = 4
+# Room is kept for as many gradients as there were at any of so many recent passes, and for at least so many tenants'.
+_RECENT_PASSES = 32
+_LEAST_GRADIENTS = 2
 
 
 class _OnHost(NamedTuple):
@@ -58,6 +59,7 @@ class SlotCache(TieredCache[str, Slot, _OnHost]):
         self._pinned = Counter[str]()
         self._on_disk: dict[str, _OnDisk] = {}
         self._file_numbers = count()
+        self._recent_gradient_bytes = deque([0], _RECENT_PASSES)
 
     @property
     def paged_out(self) -> int:
@@ -102,11 +104,33 @@ class SlotCache(TieredCache[str, Slot, _OnHost]):
             slot.restore()
         return slot
 
+    def note_pass(self) -> None:
+        """Notes how much memory the gradients take, now that a pass has opened those that it needs."""
+        self._recent_gradient_bytes.append(self._gradient_bytes)
+
     @property
     def gradient_reserve_bytes(self) -> int:
-        """The memory that the most recent tenants need for the gradients which they do not hold at present."""
-        recent = islice(reversed(self.resident.values()), _TENANTS_IN_A_PASS)
-        return sum(slot.row_bytes for slot in recent if not slot.is_open)
+        """The memory that the next passes are likely to need for gradients, beyond what those take at present."""
+        least_bytes = sum(slot.row_bytes for slot in islice(reversed(self.resident.values()), _LEAST_GRADIENTS))
+        all_bytes = sum(slot.row_bytes for slot in self.resident.values())
+        return max(min(max(least_bytes, *self._recent_gradient_bytes), all_bytes) - self._gradient_bytes, 0)
+
+    @property
+    def awaited_bytes(self) -> int:
+        """The size of the slots that are not on the device, though their tenants wait for a micro-batch."""
+        return sum(
+            self.size_of(tenant) for tenant in self.queued if tenant in self.specs and tenant not in self.resident
+        )
+
+    @property
+    def idle_bytes(self) -> int:
+        """The size of the slots that are on the device, though their tenants wait for no micro-batch."""
+        queued = set(self.queued)
+        return sum(self._resident_bytes(tenant) for tenant in self._evictable() if tenant not in queued)
+
+    @property
+    def _gradient_bytes(self) -> int:
+        return sum(slot.row_bytes for slot in self.resident.values() if slot.is_open)
 
     def make_room(self, tenant: str) -> bool:
         """Frees enough device memory for a new slot of this tenant, and returns whether that must be offloaded."""

@@ -69,5 +69,5 @@ def check_graphs_on_demand_change_nothing(rig, tenant, tokens, monkeypatch):
         for found, expected in zip(outcome, outcomes[0], strict=True):
             same_bits(found, expected)
     rig.do(Detach("twin"))
-    budget.make_room(float("inf"), Cost.TRAINING_GRAPHS)
+    graphs.release()
     graphs.capture_small_sizes()

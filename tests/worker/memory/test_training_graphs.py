@@ -2,6 +2,7 @@
 
 import pytest
 
+from engine.records.training import AdamParams, OptimStep
 from engine.worker.memory import training_graphs
 from engine.worker.memory.budget import Cost
 from tests.tiny import save_tiny_model
@@ -28,7 +29,16 @@ def test_only_a_pool_that_has_grown_gives_way_to_idle_prefixes_once_training_pau
     graphs = graphed.worker.trainer.passes.graphs
     monkeypatch.setitem(vars(graphed.worker.plan), "graph_bytes", graphs.device_bytes - has_grown)
     graphs.note_turn(is_training=True)
-    assert graphs.reclaimable_bytes(Cost.VERSIONS) == 0 < graphs.reclaimable_bytes(Cost.TRAINING_GRAPHS)
+    assert graphs.reclaimable_bytes(Cost.VERSIONS) == 0 < graphs.reclaimable_bytes(Cost.IDLE_SLOTS)
+    assert graphs.reclaimable_bytes(Cost.TRAINING_GRAPHS) == graphs.device_bytes * has_grown
     for _ in range(training_graphs._STALE_TURNS + 1):
         graphs.note_turn(is_training=False)
     assert graphs.reclaimable_bytes(Cost.NOTHING) == graphs.device_bytes * has_grown
+
+
+def test_the_planned_graphs_outlast_idle_tenants(graphed):
+    worker, graphs = graphed.worker, graphed.worker.trainer.passes.graphs
+    graphed.do(OptimStep(graphed.tenant(steps=0)[0], AdamParams()))
+    beside_tenants = worker.budget.available_bytes(Cost.IDLE_SLOTS, graphs)
+    assert worker.trainer.slots.resident and worker.budget.make_room(beside_tenants, Cost.IDLE_SLOTS)
+    assert graphs.device_bytes and not worker.trainer.slots.resident
