@@ -291,5 +291,5 @@ def test_the_mtp_head_drafts_in_graphs_without_waiting_and_changes_no_bit(case, 
         completions = [each for samples in mtp.conversation(rig) for each in samples.completions]
         results.append([(each.tokens.tolist(), each.logprobs.tolist()) for each in completions])
     assert results[0] == results[1]
-    # Rounding changes some draws.
-    assert mtp.share_of_expected_drafts(drafted, rig) > (0.75 if settings else 0.9)
+    # The head is in FP8, whose rounding changes some draws.
+    assert mtp.share_of_expected_drafts(drafted, rig) > 0.75

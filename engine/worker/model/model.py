@@ -180,7 +180,11 @@ class Model:
         # The layer borrows the targets of one with the same shapes, though it never runs with an adapter.
         layer = module.requires_grad_(False).layers[0]
         with self._building(layer, module.template, parameters_under(kept, 0)) as builder:
-            return MtpHead(module, decoder, self.config, self.cache_dtype, replace(builder, emptied={}, weights=[]))
+            # A draft reads these weights once for each of its tokens, and need not be exact.
+            has_fast_fp8 = self.device.is_gpu and self.has_kernels and self.device.has_fp8
+            quantize = builder.quantize or ("fp8" if has_fast_fp8 and not kept else None)
+            own = replace(builder, quantize=quantize, emptied={}, weights=[])
+            return MtpHead(module, decoder, self.config, self.cache_dtype, own)
 
     def _build(self, index: int, module: nn.Module, kept: Mapping[str, QuantizedParameter]) -> DecoderLayer:
         with self._building(module, index, parameters_under(kept, index)) as builder:
