@@ -47,7 +47,7 @@ class Blocks(NamedTuple):
 
 
 @triton.jit
-def _widen(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def widen(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Converts FP8 values to `dtype`. Triton's own way to bfloat16 takes a slow instruction for each value."""
     if dtype == tl.bfloat16:
         wide = tl.inline_asm_elementwise(_WIDEN_TWO, "=r,h", [values], tl.bfloat16, True, 2)
@@ -128,7 +128,7 @@ def _matmul(
                 by_input = tl.load(scales + expert * INPUTS + at + steps, steps < INPUTS - at, 0.0)
                 left = (left * by_input[None, :]).to(left.dtype)
             if FLIPPED:
-                total = tl.dot(_widen(right.T, left.dtype), left.T, total)
+                total = tl.dot(widen(right.T, left.dtype), left.T, total)
                 await_matmuls()
             else:
                 total = tl.dot(left, right.to(left.dtype), total)
