@@ -1,6 +1,7 @@
 """Helpers for operations whose backward pass is written by hand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,3 +31,18 @@ class Linear(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.transpose(dy.contiguous()), None, None
+
+
+@contextmanager
+def remaking(tensor: Tensor, remake: Callable[[], Tensor]) -> Iterator[None]:
+    """Returns a context whose operations do not keep `tensor` for their backward pass, which calls `remake` instead.
+
+    Of nested contexts, only the innermost has any effect.
+    """
+    # The hooks live as long as the saved tensors do, so they must not refer to this one.
+    identity = id(tensor)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: None if id(saved) == identity else saved.detach(),
+        lambda packed: remake() if packed is None else packed,
+    ):
+        yield

@@ -39,8 +39,11 @@ class DoesNotFitGraphError(Exception):
 class Attention(Protocol):
     """Attention over the spans of one batch."""
 
-    def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
-        """Returns the input of the output projection, given the result of the fused input projection."""
+    def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool) -> Tensor:
+        """Returns the input of the output projection, given the result of the fused input projection.
+
+        With `keeps_little`, the backward pass may compute the rotated queries and keys again. No result changes.
+        """
 
 
 class Recurrence(Protocol):
@@ -80,8 +83,11 @@ class ExpertGroups(Protocol):
     def dispatch_matmul(self, x: Tensor, weights: ExpertWeights) -> Tensor:
         """Dispatches `x`, multiplies each pair by its expert's matrix, and adds that expert's bias."""
 
-    def combine_matmul(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
-        """Multiplies each pair by its expert's matrix, and combines the results."""
+    def combine_matmul(self, pairs: Tensor, weights: ExpertWeights, stand_in: Tensor | None = None) -> Tensor:
+        """Multiplies each pair by its expert's matrix, and combines the results.
+
+        A caller that needs only the backward pass gives a `stand_in` of the result's shape, which may be returned.
+        """
 
 
 class Mixers(NamedTuple):
@@ -107,6 +113,10 @@ class PassContext:
     uses_full_weights: bool
     # Forward passes of the same size and variant launch the same kernels, so they can share a CUDA graph.
     variant: Hashable = None
+    # With this, layers drop the activations that one cheap kernel can make again in the backward pass.
+    keeps_little: bool = False
+    # This is false when a layer runs again only for its backward pass. It then skips its last matmul.
+    needs_output: bool = True
     # The first so many recurrent layers keep their scan's results for the backward pass.
     kept_scans: int = 0
 

@@ -9,7 +9,6 @@ the tenants' gradients as a side effect, through the `LoraBatch` that its forwar
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -98,13 +97,16 @@ class LoraBatch(ABC):
     # The methods below are differentiable.
 
     def project(self, x: Tensor, weight: BaseWeight | None, a: LoraFactor | None) -> tuple[Tensor, Tensor]:
-        """Returns the base matmul's result and `lora_hidden`. Each is empty if its weight is None."""
+        """Returns the base matmul's result and `lora_hidden`. The second is empty if `a` is None.
+
+        If `weight` is None, the first is `x` itself. Whoever goes on from that saves adding up two gradients of `x`.
+        """
         if torch.is_grad_enabled():
             # A's gradient is a side effect, so the backward pass has to come here even if `x` needs no gradient.
             anchor = None if x.requires_grad or a is None else x.new_empty(0, requires_grad=True)
             return _LoraProjection.apply(x.contiguous(), anchor, self, weight, a)  # type: ignore[no-any-return]
         if weight is None or a is None:
-            return weight.matmul(x) if weight else x.new_empty(0), self.shrink(x, a) if a else x.new_empty(0)
+            return weight.matmul(x) if weight else x, self.shrink(x, a) if a else x.new_empty(0)
         return self.overlap(lambda: weight.matmul(x), lambda: self.shrink(x, a))
 
     def add_update(self, y: Tensor, lora_hidden: Tensor, b: LoraFactor, residual: Tensor | None = None) -> Tensor:
@@ -120,11 +122,13 @@ class LoraBatch(ABC):
         factors: tuple[LoraFactor, LoraFactor],
         activation: Activation,
         row_scales: Tensor | None = None,
+        keeps_little: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """Computes the inside of an MLP: adds LoRA's update to gate and up, activates them, and scales each row.
 
         `factors` are the B of gate and up, and the A of the down projection. The second result is `lora_hidden` for
-        that A if the backend gets it for free, and None otherwise.
+        that A if the backend gets it for free, and None otherwise. With `keeps_little`, the backward pass may compute
+        the first result again.
         """
         if activation.interleaved:
             gate_up = torch.cat([gate_up[:, ::2], gate_up[:, 1::2]], 1)
@@ -171,7 +175,12 @@ class _LoraProjection(Function):
         if not ctx.needs_input_grad[0]:
             lora.accumulate(d_hidden, x, a)
             return None, None, None, None, None
-        base_term = partial(weight.transposed_matmul, dy.contiguous()) if weight else partial(torch.zeros_like, x)
+
+        def base_term() -> Tensor:
+            if weight:
+                return weight.transposed_matmul(dy.contiguous())  # type: ignore[no-any-return]
+            return torch.zeros_like(x) if dy is None else dy.contiguous()
+
         return lora.backward_a(base_term, d_hidden, x, a), None, None, None, None
 
 

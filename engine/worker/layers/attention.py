@@ -47,11 +47,13 @@ class SelfAttention:
             repeated=Repeated(scaled(range(2 * len(kv_heads)), size, len(queries)), copies),
         )
         self._output = builder.output(module.o_proj, scaled(heads, size))
-        self.kept_width = self.working_width = self._qkv.b.width + (2 * len(heads) + 2 * len(kv_heads)) * size
+        self.remade_width = (len(heads) + 2 * len(kv_heads)) * size
+        self.kept_width = self.working_width = self._qkv.b.width + len(heads) * size + self.remade_width
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
         assert context.attention
-        return self._output(context.attention(self._qkv(x, context), self.spec, rotation), context, residual)
+        mixed = context.attention(self._qkv(x, context), self.spec, rotation, context.keeps_little)
+        return self._output(mixed, context, residual)
 
     def unadapted_qkv(self, x: Tensor) -> Tensor:
         """Returns the fused input projection without any adapter. It needs no `PassContext`."""

@@ -1,13 +1,15 @@
 """A decoder layer: a token mixer, a feed-forward block or both, each after a norm and around a residual connection."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from engine.system.heartbeat import heartbeat
+from engine.worker.kernels.autograd import remaking
 from engine.worker.kernels.interface import PassContext
 from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec, Rotation
 from engine.worker.layers.sharding import Shard
@@ -18,6 +20,8 @@ class Mixer(Protocol):
 
     # A forward pass saves this many elements of each token for the backward pass.
     kept_width: int
+    # With `PassContext.keeps_little`, it leaves out this many of those.
+    remade_width: int
     # The backward pass makes this many more for each token while it runs.
     working_width: int
 
@@ -29,9 +33,10 @@ class Mixer(Protocol):
 
 
 class FeedForward(Protocol):
-    """An MLP or a mixture of experts. `kept_width` means the same as in `Mixer`."""
+    """An MLP or a mixture of experts. Its widths mean the same as in `Mixer`."""
 
     kept_width: int
+    remade_width: int
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None) -> Tensor: ...
 
@@ -64,6 +69,12 @@ class DecoderLayer:
         return hidden_copies + sum(block.kept_width for block in (self.mixer, self.feed_forward) if block)
 
     @property
+    def remade_width(self) -> int:
+        """The number of those elements that it leaves out with `PassContext.keeps_little`."""
+        normed = sum(len(norms.before.weight) for norms in self.norms)
+        return normed + sum(block.remade_width for block in (self.mixer, self.feed_forward) if block)
+
+    @property
     def working_width(self) -> int:
         """The most elements that the backward pass needs for each token beyond `kept_width`.
 
@@ -74,8 +85,13 @@ class DecoderLayer:
 
     def _block(self, block: Callable[..., Tensor], norms: Norms, x: Tensor, context: PassContext) -> Tensor:
         normed, x = context.kernels.rms_norm(x, norms.before)
-        if not norms.after and not self.shard.group:
-            # The block's last kernel adds the residual, which saves a kernel.
-            return block(normed, context, x)
-        y = self.shard.leave(block(self.shard.enter(normed), context, None))
-        return x + (context.kernels.rms_norm(y, norms.after)[0] if norms.after else y)
+        if norms.after and not context.needs_output:
+            # That norm's backward pass reads the block's output.
+            context = replace(context, needs_output=True)
+        kernels = context.kernels
+        with remaking(normed, lambda: kernels.rms_norm(x, norms.before)[0]) if context.keeps_little else nullcontext():
+            if not norms.after and not self.shard.group:
+                # The block's last kernel adds the residual, which saves a kernel.
+                return block(normed, context, x)
+            y = self.shard.leave(block(self.shard.enter(normed), context, None))
+        return x + (kernels.rms_norm(y, norms.after)[0] if norms.after else y)

@@ -41,6 +41,7 @@ class GatedDeltaNet:
         )
         self._output = builder.output(module.out_proj, values)
         self.kept_width = self._inputs.b.width + len(values)
+        self.remade_width = 0
         # A backward pass holds the state at each chunk of tokens, and the gradient of that state.
         chunk_states = 2 * self.spec.matrix_floats // CHUNK_TOKENS
         self.working_width = self.kept_width + self.spec.conv_width + 6 * len(values) + chunk_states

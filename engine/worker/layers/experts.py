@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from engine.worker.batch.packed import adapts
+from engine.worker.kernels.autograd import remaking
 from engine.worker.kernels.expert_weights import StackedExperts
 from engine.worker.kernels.interface import ExpertGroups, PassContext
 from engine.worker.kernels.lora import LoraFactor
@@ -34,11 +35,13 @@ class MixtureOfExperts:
         self._router = (SigmoidRouter if hasattr(router, "e_score_correction_bias") else SoftmaxRouter)(router, builder)
         self._routed = RoutedExperts(module.experts, activation, builder)
         self.kept_width = router.top_k * self._routed.kept_width
+        self.remade_width = router.top_k * self._routed.remade_width
         shared = getattr(module, "shared_expert", None) or getattr(module, "shared_experts", None)
         self._shared = Mlp(shared, activation, builder) if shared else None
         self._shared_gate = None
         if self._shared:
             self.kept_width += self._shared.kept_width
+            self.remade_width += self._shared.remade_width
         if hasattr(module, "shared_expert_gate"):
             self._shared_gate = FrozenLinear(module.shared_expert_gate.weight, builder)
         # Nemotron 3 Super projects each row to a narrower one for its experts. Every rank computes all of that row.
@@ -58,9 +61,11 @@ class MixtureOfExperts:
         chosen, shares = self._route(x, context)
         add_shared = partial(self._add_shared, x, context, residual)
         if not self._latent:
-            return self._routed(x, chosen, shares, context, add_shared)
+            return self._routed(x, chosen, shares, context, add_shared, context.needs_output)
         into, out_of = self._latent
-        routed = self._shard.exchange(self._routed(into(x, context), chosen, shares, context, lambda: None))
+        routed = self._shard.exchange(
+            self._routed(into(x, context), chosen, shares, context, lambda: None, is_read=True)
+        )
         return out_of(take(routed, [self._own_latent], 1), context, add_shared())
 
     def _add_shared(self, x: Tensor, context: PassContext, residual: Tensor | None) -> Tensor | None:
@@ -110,14 +115,21 @@ class RoutedExperts:
         ]
         # A token keeps this many elements for each of its experts.
         self.kept_width = self._gate_up_factors[1].width + self._down_factors[0].width
+        self.remade_width = self._down_factors[0].width if activation.has_gate else 0
 
     def __call__(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, context: PassContext, residual: Callable[[], Tensor | None]
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        shares: Tensor,
+        context: PassContext,
+        residual: Callable[[], Tensor | None],
+        is_read: bool,
     ) -> Tensor:
         """Returns the sum of the chosen experts' outputs and `residual()`.
 
         The residual comes as a function, so that it is computed while the tokens are being grouped by expert, which by
-        itself leaves most of a GPU idle.
+        itself leaves most of a GPU idle. Without `is_read`, the result is good only for its backward pass.
         """
         # The outer factors are shared among the experts, and each expert has inner ones of its own.
         outer_a, inner_b = self._gate_up_factors
@@ -127,25 +139,28 @@ class RoutedExperts:
         has_per_expert = adapts(lora.segments, Section.PER_EXPERT)
 
         ungrouped, groups = lora.overlap(
-            lambda: (residual(), lora.project(x, None, outer_a)[1]),
+            lambda: (residual(), lora.project(x, None, outer_a)),
             lambda: context.kernels.group_by_expert(chosen, self._own, lora),
         )
 
-        unbiased, outer_hidden = ungrouped[0], self._shard.exchange(ungrouped[1])
+        unbiased, (inputs, own_hidden) = ungrouped
+        outer_hidden = self._shard.exchange(own_hidden)
 
         def small_parts() -> tuple[Tensor | None, Tensor, Tensor]:
             added = self._add_biases(unbiased, chosen, shares, x.dtype, context)
             return added, groups.dispatch(outer_hidden), groups.sort(shares)
 
-        gate_up, parts = lora.overlap(lambda: groups.dispatch_matmul(x, gate_up_weights), small_parts)
+        gate_up, parts = lora.overlap(lambda: groups.dispatch_matmul(inputs, gate_up_weights), small_parts)
         added, lora_hidden, row_scales = parts
         if has_per_expert:
             gate_up = add_per_expert(groups, groups.dispatch(x), gate_up, self._per_expert_factors[0])
-        inner, down_hidden = groups.lora.activate(
-            gate_up, lora_hidden, (inner_b, inner_a), self._activation, row_scales
-        )
+        # The copies for a token's experts take several times the room of the token's own row.
+        with remaking(lora_hidden, partial(groups.dispatch, outer_hidden)):
+            inner, down_hidden = groups.lora.activate(
+                gate_up, lora_hidden, (inner_b, inner_a), self._activation, row_scales, context.keeps_little
+            )
         y, combined_hidden = lora.overlap(
-            lambda: groups.combine_matmul(inner, down_weights),
+            lambda: groups.combine_matmul(inner, down_weights, None if is_read else torch.empty_like(x)),
             lambda: groups.combine(
                 groups.lora.project(inner, None, inner_a)[1] if down_hidden is None else down_hidden
             ),

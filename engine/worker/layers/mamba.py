@@ -46,6 +46,7 @@ class Mamba:
         # Those ranks divide the group's result among them for the output projection.
         self._own_columns = slice(own.start - values.start, own.stop - values.start) if copies > 1 else None
         self.kept_width = self._inputs.b.width + len(values)
+        self.remade_width = 0
         # A backward pass holds the state at each chunk of tokens, and the gradient of that state.
         chunk_states = 2 * self.spec.matrix_floats // CHUNK_TOKENS
         self.working_width = self.kept_width + 2 * self.spec.conv_width + len(values) + chunk_states

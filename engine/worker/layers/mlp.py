@@ -17,6 +17,7 @@ class Mlp:
         self._down = builder.output(module.down_proj, inner)
         self._activation = activation
         self.kept_width = self._gate_up.b.width + len(inner)
+        self.remade_width = len(inner) if activation.has_gate else 0
 
     def __call__(
         self, x: Tensor, context: PassContext, residual: Tensor | None, row_scales: Tensor | None = None
@@ -24,5 +25,7 @@ class Mlp:
         """Returns the MLP's output plus `residual`. `row_scales` weights each row, as a shared expert's gate does."""
         gate_up, lora_hidden = self._gate_up.project(x, context)
         factors = self._gate_up.b, self._down.a
-        inner, down_hidden = context.lora.activate(gate_up, lora_hidden, factors, self._activation, row_scales)
-        return self._down(inner, context, residual, down_hidden)
+        inner, down_hidden = context.lora.activate(
+            gate_up, lora_hidden, factors, self._activation, row_scales, context.keeps_little
+        )
+        return self._down(inner, context, residual, down_hidden, context.needs_output)

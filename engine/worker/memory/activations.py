@@ -10,8 +10,8 @@ from engine.worker.model.stepwise import Recompute, nest_size
 
 # One layer's LoRA down-projections keep about so many values for each token, at the usual ranks.
 _LORA_HIDDEN_WIDTH = 1024
-# The forward pass takes about this share of a training pass, since the base weights need no gradient.
-_FORWARD_SHARE = 0.42
+# Recomputing takes about this share of a training pass. It is a forward pass without each layer's last matmul.
+_FORWARD_SHARE = 0.34
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Activations:
     scan_bytes: int
     # A forward pass that keeps nothing needs this much.
     forward_bytes: int
+    # If any layer is recomputed, each of the others keeps this much less.
+    remade_bytes: int = 0
 
     @classmethod
     def of(cls, model: Model) -> "Activations":
@@ -57,9 +59,11 @@ class Activations:
             largest_bytes = layer_bytes * 3 // 2 if model.is_recurrent else layer_bytes
         working_bytes = largest_bytes + routed_bytes + 5 * config.hidden_size * size
         recurrent = model.native.recurrent if model.native and model.has_kernels else []
+        remade = [layer.remade_width for layer in model.native.layers] if model.native and model.has_kernels else [0]
         return cls(
             layers=config.num_hidden_layers,
             layer_bytes=layer_bytes,
+            remade_bytes=sum(remade) // len(remade) * size,
             input_bytes=config.hidden_size * size,
             working_bytes=working_bytes,
             scans=len(recurrent),
@@ -76,7 +80,9 @@ class Activations:
         """Returns the memory that each token needs, apart from any scans that are kept."""
         inputs = min(2 * nest_size(self.layers), self.layers) if recompute.nested else recompute.layers
         kept = max(self.layers - recompute.layers, 1)
-        return kept * self.layer_bytes + inputs * self.input_bytes + self.working_bytes
+        # The layer whose backward pass is running has made its activations again.
+        dropped_bytes = (kept - 1) * self.remade_bytes if recompute.layers else 0
+        return kept * self.layer_bytes - dropped_bytes + inputs * self.input_bytes + self.working_bytes
 
     def relative_time(self, recompute: Recompute) -> float:
         """Returns how long a pass takes with this choice, where one that keeps all activations takes 1."""

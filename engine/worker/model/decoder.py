@@ -96,7 +96,8 @@ class NativeDecoder:
 
     def run_stepwise(self, inputs: Inputs, mode: Mode, recompute: Recompute) -> Pausing[tuple[Tensor, Backward]]:
         with torch.set_grad_enabled(mode is Mode.TRAIN):
-            x, layers = self._embed_and_layers(inputs)
+            x, layers_with = self._embed_and_layers(inputs)
+        layers = layers_with(replace(inputs.context, keeps_little=recompute.layers > 0))
 
         def backward(d_hidden: Tensor) -> Pausing[Tensor]:
             dx = yield from through_layers(d_hidden)
@@ -107,7 +108,8 @@ class NativeDecoder:
 
         if mode is not Mode.TRAIN:
             return (yield from infer(layers, x)), backward
-        hidden, through_layers = yield from differentiable(layers, recompute)(x)
+        repeats = layers_with(replace(inputs.context, needs_output=False))
+        hidden, through_layers = yield from differentiable(layers, repeats, recompute)(x)
         return hidden, backward
 
     def eager_inputs(self, batch: PackedBatch, recompute: Recompute = KEEP_ALL) -> Inputs:
@@ -130,25 +132,30 @@ class NativeDecoder:
     def run(self, inputs: Inputs, mode: Mode) -> Tensor:
         """Launches the kernels of a prepared batch, and returns its final hidden states."""
         with torch.set_grad_enabled(mode is Mode.TRAIN):
-            x, layers = self._embed_and_layers(inputs)
-            for layer in layers:
+            x, layers_with = self._embed_and_layers(inputs)
+            for layer in layers_with(inputs.context):
                 x = layer(x)
             return x
 
-    def _embed_and_layers(self, inputs: Inputs) -> tuple[Tensor, list[Layer]]:
-        """Returns the embeddings, and the functions to apply to them in order. The last one is the final norm."""
+    def _embed_and_layers(self, inputs: Inputs) -> tuple[Tensor, Callable[[PassContext], list[Layer]]]:
+        """Returns the embeddings, and a function from a context to the layers to apply. The last is the final norm."""
         x = self.embed(inputs.tokens)
         rotations = {kind: rotary(inputs.positions) for kind, rotary in self._rotaries.items()}
-        layers: list[Layer] = [
-            partial(layer, context=inputs.context, rotation=rotations[kind])
-            for layer, kind in zip(self.layers, self._kinds, strict=True)
-        ]
         if inputs.embeddings:
-            rows, values = inputs.embeddings
-            x = x.index_copy(0, rows, values[0])
-            # Qwen3-VL also adds features of its images to the outputs of its first layers (DeepStack).
-            layers[: len(values) - 1] = map(partial(_then_add, rows), layers, values[1:])
-        return x, [*layers, lambda x: inputs.context.kernels.rms_norm(x, self._norm)[0]]
+            x = x.index_copy(0, inputs.embeddings.rows, inputs.embeddings.values[0])
+
+        def layers_with(context: PassContext) -> list[Layer]:
+            layers: list[Layer] = [
+                partial(layer, context=context, rotation=rotations[kind])
+                for layer, kind in zip(self.layers, self._kinds, strict=True)
+            ]
+            if inputs.embeddings:
+                rows, values = inputs.embeddings
+                # Qwen3-VL also adds features of its images to the outputs of its first layers (DeepStack).
+                layers[: len(values) - 1] = map(partial(_then_add, rows), layers, values[1:])
+            return [*layers, lambda x: context.kernels.rms_norm(x, self._norm)[0]]
+
+        return x, layers_with
 
 
 def _then_add(rows: Tensor, layer: Layer, values: Tensor) -> Layer:

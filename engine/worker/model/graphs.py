@@ -110,9 +110,10 @@ class GraphedDecoder:
             started.pop().backward(self._d_hidden[:rows])
 
         def warm_up() -> None:
-            # This launches the same kernels in the least memory, since it cannot use the pool's.
-            everything = Recompute(len(self._eager.layers))
-            self._eager.run_with_backward(inputs, Mode.TRAIN, everything).backward(self._d_hidden[:rows])
+            # This launches the same kernels in the least memory, since it cannot use the pool's. The last layer
+            # launches those of a layer that keeps little.
+            all_but_one = Recompute(len(self._eager.layers) - 1)
+            self._eager.run_with_backward(inputs, Mode.TRAIN, all_but_one).backward(self._d_hidden[:rows])
 
         self._add(Mode.TRAIN, inputs, run, backward, self._training_pool, warm_up if rows > self._warmed_rows else None)
         self._warmed_rows = max(self._warmed_rows, rows)

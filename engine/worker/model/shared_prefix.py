@@ -92,9 +92,11 @@ class SharedPrefix:
         lengths[0] = self._placeholders
         return PackedBatch(batch.mode, tokens, lengths, firsts, segments, parents=parents, hands_over=True)
 
-    def _attend_in_prefix(self, context: PassContext, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
+    def _attend_in_prefix(
+        self, context: PassContext, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool
+    ) -> Tensor:
         assert context.attention
-        return self._lend(spec, context.attention(qkv, spec, rotation), [qkv])
+        return self._lend(spec, context.attention(qkv, spec, rotation, keeps_little), [qkv])
 
     def _recur_in_prefix(
         self, context: PassContext, projected: Tensor, spec: RecurrentSpec, keeps_scan: bool
@@ -111,10 +113,12 @@ class SharedPrefix:
             leaf.grad = torch.zeros_like(leaf)
         return _AddGradients.apply(out, [leaf.grad for leaf in leaves], *lent)  # type: ignore[no-any-return]
 
-    def _attend_after(self, context: PassContext, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
+    def _attend_after(
+        self, context: PassContext, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool
+    ) -> Tensor:
         assert context.attention
         (prefix,) = self._lent[spec]
-        out = context.attention(_Joined.apply(prefix, qkv, self._placeholders), spec, rotation)
+        out = context.attention(_Joined.apply(prefix, qkv, self._placeholders), spec, rotation, keeps_little)
         return out[self._length - self._placeholders :]
 
     def _recur_after(self, context: PassContext, projected: Tensor, spec: RecurrentSpec, keeps_scan: bool) -> Tensor:

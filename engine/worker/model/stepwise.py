@@ -28,6 +28,8 @@ class Recompute(NamedTuple):
     The first `layers` layers keep only their input. With `nested` they form groups, and each group keeps only its
     input, which saves more memory and costs one more forward pass. A recurrent layer's backward pass scans its tokens
     again even if the layer is not recomputed, except in the first `kept_scans` of those layers.
+
+    If any layer is recomputed, the others drop what one cheap kernel can make again, so that fewer need to be.
     """
 
     layers: int = 0
@@ -74,16 +76,20 @@ def infer(layers: Sequence[Layer], x: Tensor) -> Pausing[Tensor]:
     return x
 
 
-def differentiable(layers: Sequence[Layer], recompute: Recompute) -> Stage:
+def differentiable(layers: Sequence[Layer], repeats: Sequence[Layer], recompute: Recompute) -> Stage:
     """Returns one stage for all the layers, which keeps or recomputes their activations as `recompute` says.
 
-    If its input requires no gradient, the first layer computes none, and the backward function's result is empty.
+    `repeats` are the same layers for when they are recomputed, and nothing reads their outputs. If the stage's input
+    requires no gradient, the first layer computes none, and the backward function's result is empty.
     """
-    return lambda x: _chain(_stages(layers, recompute, x.requires_grad), x)
+    return lambda x: _chain(_stages(layers, repeats, recompute, x.requires_grad), x)
 
 
-def _stages(layers: Sequence[Layer], recompute: Recompute, input_has_gradient: bool) -> list[Stage]:
-    stages: list[Stage] = [partial(_kept, layer, at > 0 or input_has_gradient) for at, layer in enumerate(layers)]
+def _stages(
+    layers: Sequence[Layer], repeats: Sequence[Layer], recompute: Recompute, input_has_gradient: bool
+) -> list[Stage]:
+    differentiated = [*repeats[: recompute.layers], *layers[recompute.layers :]]
+    stages: list[Stage] = [partial(_kept, each, at > 0 or input_has_gradient) for at, each in enumerate(differentiated)]
     for at in range(recompute.layers):
         stages[at] = partial(_recomputed, [layers[at]], stages[at])
     if recompute.nested:

@@ -66,7 +66,7 @@ class _TorchAttention(ABC):
         self._lengths = batch.lengths.tolist()
         self._widened: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
-    def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
+    def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool) -> Tensor:
         # The cosines and sines are widened once for all layers.
         if rotation.cos not in self._widened:
             self._widened[rotation.cos] = _widen(rotation, qkv.dtype)

@@ -45,7 +45,7 @@ class LoopedGroups:
     def dispatch_matmul(self, x: Tensor, weights: ExpertWeights) -> Tensor:
         return self.matmul(self.dispatch(x), weights)
 
-    def combine_matmul(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
+    def combine_matmul(self, pairs: Tensor, weights: ExpertWeights, stand_in: Tensor | None = None) -> Tensor:
         return self.combine(self.matmul(pairs, weights))
 
     def matmul(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:

@@ -101,9 +101,9 @@ class TiledAttention:
         """Whether that launch is made. A decoding step makes it only for prompts that its sequences share."""
         return self._wide is not None
 
-    def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
+    def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool) -> Tensor:
         if torch.is_grad_enabled():
-            return _Attend.apply(qkv, self, spec, rotation)  # type: ignore[no-any-return]
+            return _Attend.apply(qkv, self, spec, rotation, keeps_little)  # type: ignore[no-any-return]
         return self.forward(qkv, spec, rotation)[0]
 
     def forward(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> tuple[Tensor, ...]:
@@ -111,12 +111,7 @@ class TiledAttention:
         rows = len(qkv)
         shape = _shape(spec, rotation.cos.shape[1])
         dtype, _, value_scale = spec.kv_format
-        if self._cache:
-            keys, values, group, _ = self._cache.layers[spec.index]
-        else:
-            group = 0
-            keys, values = qkv.new_empty(2, rows, shape.kv_width, dtype=dtype).unbind()
-        q = rotate_and_store(qkv, spec, rotation, keys, values, self._kv_slots[group])
+        q, keys, values, group = self._rotate(qkv, spec, rotation)
         out = torch.empty_like(q)
         logsumexp = qkv.new_empty(rows, spec.heads, dtype=torch.float32)
         partials = None
@@ -165,12 +160,22 @@ class TiledAttention:
                 num_warps=2 if shape.padded_size <= 128 else 4,
                 enable_fp_fusion=False,
             )
-        return out, q, keys, values, logsumexp
+        return out, logsumexp, q, keys, values
+
+    def _rotate(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor, int]:
+        """Returns the rotated queries, the buffers to which it has written the keys and values, and their group."""
+        if self._cache:
+            keys, values, group, _ = self._cache.layers[spec.index]
+        else:
+            group = 0
+            keys, values = qkv.new_empty(2, len(qkv), spec.kv_heads * spec.head_size, dtype=spec.kv_format.dtype)
+        return rotate_and_store(qkv, spec, rotation, keys, values, self._kv_slots[group]), keys, values, group
 
     def backward(self, d_out: Tensor, saved: tuple[Tensor, ...], spec: AttentionSpec, rotation: Rotation) -> Tensor:
         """Returns the gradient of the fused projection."""
         assert self._wide
-        qkv, out, q, keys, values, logsumexp = saved
+        qkv, out, logsumexp, *rotated = saved
+        q, keys, values = rotated or self._rotate(qkv, spec, rotation)[:3]
         shape = _shape(spec, rotation.cos.shape[1])
         _, key_scale, value_scale = spec.kv_format
         d_qkv, d_q, delta = map(torch.empty_like, (qkv, q, logsumexp))
@@ -328,15 +333,18 @@ def rotate_and_store(
 
 class _Attend(Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, attention: TiledAttention, spec: AttentionSpec, rotation: Rotation) -> Tensor:
-        results = attention.forward(qkv, spec, rotation)
+    def forward(
+        ctx: Any, qkv: Tensor, attention: TiledAttention, spec: AttentionSpec, rotation: Rotation, keeps_little: bool
+    ) -> Tensor:
+        out, logsumexp, *rotated = attention.forward(qkv, spec, rotation)
         ctx.attention, ctx.spec, ctx.rotation = attention, spec, rotation
-        ctx.save_for_backward(qkv, *results)
-        return results[0]
+        ctx.save_for_backward(qkv, out, logsumexp, *([] if keeps_little else rotated))
+        return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.attention.backward(d_out.contiguous(), ctx.saved_tensors, ctx.spec, ctx.rotation), None, None, None
+        d_qkv = ctx.attention.backward(d_out.contiguous(), ctx.saved_tensors, ctx.spec, ctx.rotation)
+        return d_qkv, None, None, None, None
 
 
 def _pages_in_batch(batch: PackedBatch) -> tuple[Array, Array]:

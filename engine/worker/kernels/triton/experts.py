@@ -7,16 +7,17 @@ from torch import Tensor
 
 from engine.worker.kernels.autograd import Linear
 from engine.worker.kernels.expert_weights import ExpertWeights, StackedExperts
-from engine.worker.kernels.triton import quantized_matmul
+from engine.worker.kernels.triton import fp8_experts, quantized_matmul
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
 from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
 from engine.worker.kernels.triton.lora_tiles import TILE_FIELDS
 from engine.worker.kernels.triton.matmul import EXPERT_TILE_FIELDS, grouped_matmul
 from engine.worker.kernels.triton.quantized_weights import TiledExperts
-from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
+from engine.worker.kernels.triton.sizes import IS_HOPPER, cdiv, next_power_of_2
 
 _SORT = {MANY_ROWS: {"TOKENS": 256, "num_warps": 4}, FEW_ROWS: {"TOKENS": 32, "num_warps": 1}}
 _MOST_TILE_PROGRAMS = 2048
+_DISPATCH_ROWS, _DISPATCH_COLUMNS = 32, 128
 
 
 @triton.jit
@@ -112,6 +113,24 @@ def _sort(
             tl.store(places + offsets, -1, offsets < pairs)
 
 
+@triton.jit(do_not_specialize=["count"])
+def _dispatch(
+    x: tl.tensor,
+    sources: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Copies each pair's row. `index_select` launches a program for every row, which is slow for LoRA's short ones."""
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (rows < count) & (columns < width)
+    own = tl.load(sources + rows, rows < count, 0)
+    tl.store(out + rows * width + columns, tl.load(x + own * width + columns, inside), inside)
+
+
 @launched_early
 @triton.jit
 def _combine(
@@ -172,7 +191,10 @@ class SortedGroups:
         # torch computes this, and its kernel waits for the sort, so later kernels may read the tiles early.
         self._sources = self._order // self._choices
         programs = min(most_lora_tiles, pairs // tiling.tile_rows + count * tiling.range_programs, _MOST_TILE_PROGRAMS)
-        over_pairs = tiling._replace(tiles=lora_tiles, tile_programs=programs, edges=edges, first_expert=experts.start)
+        # The experts alone give `accumulate` enough programs, and a graph's spare ones would only be in their way.
+        over_pairs = tiling._replace(
+            range_programs=1, tiles=lora_tiles, tile_programs=programs, edges=edges, first_expert=experts.start
+        )
         self.lora = TiledLora(lora.segments, over_pairs, lora.width)
 
     def sort(self, by_choice: Tensor) -> Tensor:
@@ -194,10 +216,10 @@ class SortedGroups:
             lambda dy: self._combine(self._transposed_matmul(dy, None, weights)),
         )
 
-    def combine_matmul(self, pairs: Tensor, weights: ExpertWeights) -> Tensor:
+    def combine_matmul(self, pairs: Tensor, weights: ExpertWeights, stand_in: Tensor | None = None) -> Tensor:
         return Linear.of(
             pairs,
-            lambda pairs: self._combine(self._matmul(pairs, None, weights)),
+            lambda pairs: self._combine(self._matmul(pairs, None, weights)) if stand_in is None else stand_in,
             lambda dy: self._transposed_matmul(dy, self._sources, weights),
         )
 
@@ -207,7 +229,7 @@ class SortedGroups:
                 x, sources, weights.tiled, weights.bias, self._tiles, self._tile_rows
             )
         assert isinstance(weights, StackedExperts)
-        return grouped_matmul(x, sources, weights.values, (weights.scales, weights.bias), self._tiles, self._tile_rows)
+        return self._stacked_matmul(x, sources, weights.values, (weights.scales, weights.bias))
 
     def _transposed_matmul(self, dy: Tensor, sources: Tensor | None, weights: ExpertWeights) -> Tensor:
         if isinstance(weights, TiledExperts):
@@ -216,10 +238,21 @@ class SortedGroups:
                 grouped_matmul(dy, sources, values.mT, (None, None), tiles, self._tile_rows, dx)
             return dx
         assert isinstance(weights, StackedExperts)
-        return grouped_matmul(dy, sources, weights.values.mT, (weights.scales, None), self._tiles, self._tile_rows)
+        return self._stacked_matmul(dy, sources, weights.values.mT, (weights.scales, None))
+
+    def _stacked_matmul(
+        self, x: Tensor, sources: Tensor | None, values: Tensor, epilogue: tuple[Tensor | None, Tensor | None]
+    ) -> Tensor:
+        if IS_HOPPER and fp8_experts.suits(values, self._tile_rows):
+            return fp8_experts.grouped_matmul(x, sources, values, epilogue, self._tiles)
+        return grouped_matmul(x, sources, values, epilogue, self._tiles, self._tile_rows)
 
     def _dispatch(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self._sources)
+        out = x.new_empty(len(self._sources), *x.shape[1:])
+        count, width = len(out), out.stride(0)
+        grid = cdiv(count, _DISPATCH_ROWS), cdiv(width, _DISPATCH_COLUMNS)
+        _dispatch[grid](x, self._sources, out, count, width, _DISPATCH_ROWS, _DISPATCH_COLUMNS)
+        return out
 
     def _combine(self, pairs: Tensor) -> Tensor:
         out = pairs.new_empty(len(pairs) // self._choices, *pairs.shape[1:])

@@ -56,6 +56,7 @@ def _activation(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tup
 def _activate_tile(
     gate_up: tl.tensor,
     inner: tl.tensor,
+    d_inner: tl.tensor,
     d_gate_up: tl.tensor,
     partials: tl.tensor,
     terms: tl.tuple,
@@ -89,25 +90,26 @@ def _activate_tile(
             base_gate = tl.load(gate_up + offsets, real & inside, 0.0)
             base_up = tl.load(gate_up + offsets + width, real & inside, 0.0)
         if d_gate_up is not None:
-            base_d_inner = tl.load(inner + rows * width + columns, real & inside, 0.0)
+            base_d_inner = tl.load(d_inner + rows * width + columns, real & inside, 0.0)
         gate, gate_b = update(terms[0], columns, inside, IS_WIDE)
         up, up_b = update(terms[1], columns, inside, IS_WIDE)
         gate = tl.fma(gate, scale, base_gate.to(tl.float32))
         up = tl.fma(up, scale, base_up.to(tl.float32))
         value, by_gate, by_up = _activation(gate, up, ACTIVATION)
-        if d_gate_up is None:
+        if inner is not None:
             result = (value if row_scale is None else value * row_scale).to(dtype)
             tl.store(inner + rows * width + columns, result, real & inside)
+        if d_gate_up is None:
             if partials is not None:
                 down_a, is_ranked = terms[2]
                 shrunk = tl.dot(result, tl.trans(tl.load(down_a + columns, is_ranked & inside, 0.0)), shrunk)
         else:
-            d_inner = update(terms[2], columns, inside, IS_WIDE)[0] + base_d_inner.to(tl.float32)
+            d_value = update(terms[2], columns, inside, IS_WIDE)[0] + base_d_inner.to(tl.float32)
             if row_scale is not None:
-                d_row_scale = tl.fma(d_inner, value, d_row_scale)
-                d_inner *= row_scale
-            d_gate = (d_inner * by_gate).to(dtype)
-            d_up = (d_inner * by_up).to(dtype)
+                d_row_scale = tl.fma(d_value, value, d_row_scale)
+                d_value *= row_scale
+            d_gate = (d_value * by_gate).to(dtype)
+            d_up = (d_value * by_up).to(dtype)
             tl.store(d_gate_up + offsets, d_gate, real & inside)
             tl.store(d_gate_up + offsets + width, d_up, real & inside)
             shrunk = tl.dot(d_gate, tl.trans(gate_b), shrunk)
@@ -123,6 +125,7 @@ def activate(
     row_scales: tl.tensor,
     inner: tl.tensor,
     partials: tl.tensor,
+    d_inner: tl.tensor,
     d_down_hidden: tl.tensor,
     d_gate_up: tl.tensor,
     d_row_scales: tl.tensor,
@@ -139,7 +142,7 @@ def activate(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Writes the activation to `inner`. Given `d_gate_up`, it runs backward, and `inner` holds the incoming gradient.
+    """Writes the activation to `inner`. Given the gradients, it runs backward, and `inner` may be None.
 
     The grid is (width / program_width, any number). `d_gate_up` has gate and up side by side, and `d_row_scales` has a
     term for each program along the grid's first axis.
@@ -154,19 +157,19 @@ def activate(
         up_found = find_term(hidden + (rows * 2 + 1) * ranks_stride, ranks_stride, slice_at(slices, 1), tile, ALIGN, 1)
         if STAGES == 1:
             prefetch_columns(
-                slices, tile, tl.program_id(0) * program_width, program_width, inner.dtype.element_ty, ALIGN
+                slices, tile, tl.program_id(0) * program_width, program_width, gate_up.dtype.element_ty, ALIGN
             )
             prefetch_columns(
                 slice_at(slices, 1),
                 tile,
                 tl.program_id(0) * program_width,
                 program_width,
-                inner.dtype.element_ty,
+                gate_up.dtype.element_ty,
                 ALIGN,
             )
         await_inputs()
         if d_gate_up is None:
-            matrix, stride = find_matrix(slice_at(slices, 2), address, rank, expert, inner.dtype.element_ty, ALIGN)
+            matrix, stride = find_matrix(slice_at(slices, 2), address, rank, expert, gate_up.dtype.element_ty, ALIGN)
             down_term = matrix + ranks[:, None] * stride, ranks[:, None] < rank
         else:
             own_hidden = d_down_hidden + rows * ranks_stride
@@ -177,6 +180,7 @@ def activate(
             sums = _activate_tile(
                 gate_up,
                 inner,
+                d_inner,
                 d_gate_up,
                 partials,
                 terms,
@@ -194,6 +198,7 @@ def activate(
             sums = _activate_tile(
                 gate_up,
                 inner,
+                d_inner,
                 d_gate_up,
                 partials,
                 terms,

@@ -77,8 +77,8 @@ class TritonKernels:
         elif isinstance(mixers.recurrent, DeltaRuleSpec):
             recurrence = ChunkedDeltaRule(batch, rows, mixers.recurrent, tables)
 
-        def attention(qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> Tensor:
-            return by_window[spec.window](qkv, spec, rotation)
+        def attention(qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool) -> Tensor:
+            return by_window[spec.window](qkv, spec, rotation, keeps_little)
 
         variant = any(each.has_wide_tiles for each in by_window.values()), bool(recurrence and recurrence.is_mixed)
         return PassContext(self, lora, attention, recurrence, batch.full_weights is not None, variant)

@@ -272,11 +272,12 @@ class TiledLora(LoraBatch):
         factors: tuple[LoraFactor, LoraFactor],
         activation: Activation,
         row_scales: Tensor | None = None,
+        keeps_little: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         if not activation.has_gate:
             return rows.SquaredRelu.apply(self.add_update(gate_up, lora_hidden, factors[0]), row_scales), None
         if torch.is_grad_enabled():
-            return _Activate.apply(gate_up, lora_hidden, row_scales, self, factors, activation)  # type: ignore[no-any-return]
+            return _Activate.apply(gate_up, lora_hidden, row_scales, self, factors, activation, keeps_little)  # type: ignore[no-any-return]
         inner = gate_up.new_empty(len(gate_up), factors[1].width)
         # With few rows the columns are split finer than a shrink's, so the shrink runs later, beside the next matmul.
         partials = self.new_partials(inner, factors[1]) if self.tiling.tile_rows == MANY_ROWS else None
@@ -288,10 +289,11 @@ class TiledLora(LoraBatch):
         gate_up: Tensor,
         lora_hidden: Tensor,
         row_scales: Tensor | None,
-        inner: Tensor,
+        inner: Tensor | None,
         partials: Tensor | None,
         factors: tuple[LoraFactor, LoraFactor],
         activation: Activation,
+        d_inner: Tensor | None = None,
         d_down_hidden: Tensor | None = None,
         d_gate_up: Tensor | None = None,
         d_row_scales: Tensor | None = None,
@@ -313,6 +315,7 @@ class TiledLora(LoraBatch):
             row_scales,
             inner,
             partials,
+            d_inner,
             d_down_hidden,
             d_gate_up,
             d_row_scales,
@@ -349,42 +352,50 @@ class _Activate(Function):
         lora: TiledLora,
         factors: tuple[LoraFactor, LoraFactor],
         activation: Activation,
+        keeps_little: bool,
     ) -> tuple[Tensor, Tensor | None]:
         inner, down_hidden = lora.activate(gate_up, lora_hidden, factors, activation, row_scales)
         ctx.lora = lora
         ctx.factors = factors
         ctx.activation = activation
-        ctx.save_for_backward(gate_up, lora_hidden, row_scales, inner)
+        ctx.save_for_backward(gate_up, lora_hidden, row_scales, None if keeps_little else inner)
         return inner, down_hidden
 
     @staticmethod
     def backward(ctx: Any, d_inner: Tensor, d_down_hidden: Tensor) -> tuple[Tensor | None, ...]:
         lora = ctx.lora
         b, a = ctx.factors
-        gate_up, lora_hidden, row_scales, inner = ctx.saved_tensors
+        gate_up, lora_hidden, row_scales, kept_inner = ctx.saved_tensors
         d_gate_up = torch.empty_like(gate_up)
         d_down_hidden = d_down_hidden.contiguous()
         partials = lora.new_partials(d_gate_up, b)
-        terms = None if row_scales is None else row_scales.new_empty(len(inner), partials.shape[1] // 2)
+        terms = None if row_scales is None else row_scales.new_empty(len(gate_up), partials.shape[1] // 2)
         d_inner = d_inner.contiguous()
-        lora.accumulate(d_down_hidden, inner, a)
+        inner = None
+        if kept_inner is None:
+            inner = torch.empty_like(d_inner)
+        else:
+            lora.accumulate(d_down_hidden, kept_inner, a)
         lora.launch_gated(
             gate_up,
             lora_hidden,
             row_scales,
-            d_inner,
+            inner,
             partials,
             ctx.factors,
             ctx.activation,
+            d_inner=d_inner,
             d_down_hidden=d_down_hidden,
             d_gate_up=d_gate_up,
             d_row_scales=terms,
         )
+        if inner is not None:
+            lora.accumulate(d_down_hidden, inner, a)
         lora.accumulate(lora_hidden, d_gate_up, b)
         d_hidden = lora.finish_shrink(d_gate_up, b, partials, overlaps=True)
         if ctx.activation.interleaved:
             d_gate_up = rows.interleave(d_gate_up)
-        return d_gate_up, d_hidden, None if terms is None else rows.row_sums(terms), None, None, None
+        return d_gate_up, d_hidden, None if terms is None else rows.row_sums(terms), None, None, None, None
 
 
 class _Slices(NamedTuple):
