@@ -8,7 +8,7 @@ rewrites. Its padding rows hold leftovers, which are in no table and which no re
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -54,8 +54,8 @@ class GraphedDecoder:
         self._training_pool: Any = None
         # The kernels and libraries have been set up for training passes of up to so many rows.
         self._warmed_rows = 0
-        # This is the answer of `accepts` for the batch that the tables were last written for, until `forward` runs it.
-        self._prepared: tuple[PackedBatch, Recorded | None] | None = None
+        # The tables were last written for this batch, until `forward` runs it. It has no inputs if it suits no graph.
+        self._prepared: tuple[PackedBatch, Inputs | None] | None = None
 
     def most_rows(self, mode: Mode) -> int:
         """Returns the size of the mode's largest graph, or 0 if it has none."""
@@ -146,22 +146,19 @@ class GraphedDecoder:
         self._most_rows[mode] = max(self.most_rows(mode), rows)
 
     def _graph_for(self, batch: PackedBatch) -> Recorded | None:
-        if self._prepared and self._prepared[0] is batch:
-            return self._prepared[1]
         mode = Mode.TRAIN if batch.mode is Mode.SCORE else batch.mode
         rows = bucket_of(mode, len(batch.tokens))
         inputs = self._write_tables(batch, rows) if rows <= self.most_rows(mode) else None
-        recorded = self._recorded[mode].get((rows, inputs.context.variant)) if inputs else None
-        self._prepared = batch, recorded
-        return recorded
+        return self._recorded[mode].get((rows, inputs.context.variant)) if inputs else None
 
     def _write_tables(self, batch: PackedBatch, rows: int) -> Inputs | None:
-        """Returns the batch's inputs to a graph of so many rows, or None if it does not suit one."""
-        self._prepared = None
-        try:
-            return None if self._needs_other_kernels(batch) else self._eager.prepare(batch, rows, self.tables)
-        except DoesNotFitGraphError:
-            return None
+        """Returns the batch's inputs to the graph of its bucket, or None if it does not suit one."""
+        if not (self._prepared and self._prepared[0] is batch):
+            self._prepared = batch, None
+            with suppress(DoesNotFitGraphError):
+                if not self._needs_other_kernels(batch):
+                    self._prepared = batch, self._eager.prepare(batch, rows, self.tables)
+        return self._prepared[1]
 
     def _needs_other_kernels(self, batch: PackedBatch) -> bool:
         """Returns whether the batch launches other kernels than those that the graphs were captured with."""
