@@ -182,7 +182,7 @@ def _modelopt(preset, source, folder, group):
     """Quantizes and exports the whole model, so that the names and the configs are ModelOpt's too."""
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
-    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor, NVFP4QTensor
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, use_kernels=False)
@@ -195,6 +195,11 @@ def _modelopt(preset, source, folder, group):
     def unpacked(name, shape):
         codes, prefix = stored[name], name if name.endswith(".weight") else f"{name}_weight"
         scales = stored[f"{prefix}_scale"]
+        if scales.dtype == torch.uint8:
+            return MXFP8QTensor(shape, torch.float32, codes).dequantize(scale=scales)
+        if "BLOCK" in preset:
+            grid = scales.reshape(-(-shape[0] // 128), -1)
+            return FP8QTensor(shape, torch.float32, codes).dequantize(scale=grid, block_sizes={-1: 128, -2: 128})
         if codes.dtype != torch.uint8:
             return FP8QTensor(shape, torch.float32, codes).dequantize(scale=scales.reshape(-1, 1))
         if codes.dim() == 3:
@@ -233,6 +238,8 @@ FORMATS = {
     "awq": _awq,
     "modelopt-nvfp4": partial(_modelopt, "NVFP4_DEFAULT_CFG"),
     "modelopt-fp8": partial(_modelopt, "FP8_DEFAULT_CFG"),
+    "modelopt-mxfp8": partial(_modelopt, "MXFP8_DEFAULT_CFG"),
+    "modelopt-fp8-block": partial(_modelopt, "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"),
     "modelopt-fp8-channel": partial(_modelopt, "FP8_PER_CHANNEL_PER_TOKEN_CFG"),
 }
 

@@ -15,7 +15,7 @@ from engine.worker.memory.plan import USUAL_RANK, MemoryPlan
 from engine.worker.model.backends import why_not_native
 from engine.worker.model.loading import check_weights
 from engine.worker.model.model import Model
-from engine.worker.model.stored import local_weight_files
+from engine.worker.model.stored import local_weight_files, quantization_of
 from engine.worker.training.capacity import check_fits, flags_for, largest_rank, resident_tenants
 
 _USUAL_RANKS = (8, 32, 128)
@@ -33,8 +33,7 @@ def examine_model(
         yield Finding("fail", "model", " ".join(str(error).split()))
         return
     model, device = worker.model, worker.device
-    dtype = settings.quantize.upper() if settings.quantize else str(device.dtype).removeprefix("torch.")
-    sizes = f"{in_gib(worker.weight_bytes)} in {dtype}, of the {in_gib(plan.limit_bytes)} that it may use"
+    sizes = f"{in_gib(worker.weight_bytes)} in {_formats(model)}, of the {in_gib(plan.limit_bytes)} that it may use"
     yield Finding("ok", "model", f"{info.name} takes {sizes} on {gpu.name if gpu else 'the CPU'}")
     parts = {"the embeddings": plan.embeddings_on_host, "the vision tower": plan.tower_on_host}
     if on_host := [name for name, is_on_host in parts.items() if is_on_host]:
@@ -63,6 +62,15 @@ def _weights(settings: WorkerSettings, device: Device) -> Finding:
     except StartupError as error:
         return Finding("fail", "weights", " ".join(str(error).split()))
     return Finding("ok", "weights", "the files hold what the config describes")
+
+
+def _formats(model: Model) -> str:
+    """Returns what the layers' weights are held in."""
+    rounded = (model.settings.quantize or "").upper()
+    stored = quantization_of(model.settings) if model.native else None
+    if stored and stored.schemes:
+        return f"{stored.name}, under --quantize {model.settings.quantize}" if rounded else stored.name
+    return rounded or str(model.device.dtype).removeprefix("torch.")
 
 
 def _backend(model: Model) -> Finding:

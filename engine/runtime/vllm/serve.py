@@ -24,6 +24,7 @@ from engine.system.logs import configure_logs
 # Releases that have this flag silently ignore `lm_head` adapters without it. Earlier ones apply them, and reject it.
 _LM_HEAD_FLAG = "--enable-lora-embedding-modules"
 _ERROR_LINE = re.compile(r"(\b\w+Error|: error): (?P<cause>.+)")
+_VALIDATION_LINE = re.compile(r"  (?P<cause>\w.+?) \[type=\w+, input_value=")
 _LEVEL = re.compile(r"\b(DEBUG|INFO|WARNING|ERROR)\b")
 _POLL_S = 0.2
 
@@ -74,7 +75,7 @@ def _start(launch: ReplicaLaunch, flags: list[str]) -> tuple[subprocess.Popen[st
                 return process, url
             time.sleep(_POLL_S)
     concurrent.futures.wait([relay], timeout=5)
-    raise StartupError(causes[0] if causes else f"it exited with status {process.returncode}")
+    raise StartupError(": ".join(causes) or f"it exited with status {process.returncode}")
 
 
 def _relay(output: Iterable[str], causes: list[str]) -> None:
@@ -82,6 +83,9 @@ def _relay(output: Iterable[str], causes: list[str]) -> None:
     for line in output:
         if not causes and "WARNING" not in line and (match := _ERROR_LINE.search(line)):
             causes.append(match["cause"])
+        # pydantic's first line only counts the errors. A later one has the cause, such as a format that vLLM lacks.
+        elif len(causes) == 1 and "validation error" in causes[0] and (match := _VALIDATION_LINE.search(line)):
+            causes.append(match["cause"].strip())
         if text := line.rstrip():
             level = _LEVEL.search(text)
             getattr(log, level[0].lower() if level else "info")(text)

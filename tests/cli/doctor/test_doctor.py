@@ -215,3 +215,11 @@ def test_it_says_whether_models_fit_together(doctor, tiny_model, gpu_gib, verdic
     findings, refusal = doctor("--extra-model", tiny_model, "--gpu-gib", gpu_gib, shape=shapes.QWEN3_8B)
     assert refusal is None and findings["model"][1].startswith(str(tiny_model))
     assert findings["sharing"][0] == verdict and text in findings["sharing"][1]
+
+
+def test_a_quantized_checkpoint_is_planned_at_its_own_size_from_its_config_alone(doctor):
+    described = {"quant_method": "gptq", "bits": 4, "group_size": 128, "dynamic": {"-:.*linear_attn.in_proj_[ab]": {}}}
+    shape = shapes.QWEN3_8_27B
+    findings, refusal = doctor("--gpu-gib", 23.6, shape=shape | {"quantization_config": described})
+    assert refusal is None and " GiB in INT4, " in findings["model"][1] and findings["ranks"][0] != "fail"
+    assert doctor("--gpu-gib", 23.6, shape=shape)[0]["model"][0] == "fail"
