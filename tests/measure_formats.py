@@ -2,8 +2,8 @@
 
     TEST_SDKS=FOLDER python -m tests.measure_formats [FORMAT ...]
 
-prints a row of the table in docs/reference/quantization.md for each format of `tests.quantizers`, for `none`, or for a
-flag such as `--quantize=nvfp4`. Everything goes through a real server and the SDK.
+prints the figures of docs/reference/quantization.md for each format of `tests.quantizers`, for `none`, or for a flag
+such as `--quantize=nvfp4`. Everything goes through a real server and the SDK.
 """
 
 import os
