@@ -175,7 +175,7 @@ def _awq(source, folder, group):
         return packed.state_dict(), dequantize_gemm(packed.qweight, packed.qzeros, packed.scales.float(), 4, group).T
 
     described = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "gemm", "zero_point": True}
-    _rewritten(source, folder, encode, described | {"modules_to_not_convert": _LEFT_OUT})
+    _rewritten(source, folder, encode, described | {"modules_to_not_convert": ["in_proj_a", "in_proj_b"]})
 
 
 def _modelopt(preset, source, folder, group):
