@@ -53,6 +53,18 @@ NEMOTRON_H = {
     "routed_scaling_factor": 2.5,
     "rescale_prenorm_residual": False,
 }
+# YaRN, and queries that grow every 16 tokens.
+MINISTRAL_3 = {
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e6,
+        "factor": CONTEXT_LENGTH / 16,
+        "original_max_position_embeddings": 16,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.3,
+    }
+}
 VISION_TOWER = {
     "depth": 1,
     "hidden_size": 16,

@@ -29,6 +29,8 @@ class FamilySpec:
     norm_offset: float = 0.0
     # Attention scores are soft-capped by the config's `attn_logit_softcapping`.
     caps_attention: bool = False
+    # Queries grow with their position, by the `llama_4_scaling_beta` of the config's `rope_parameters`.
+    grows_queries: bool = False
     # MLPs and experts have a gate projection. Without one, new runs on experts have only the `shared_outer` layout.
     has_gates: bool = True
     # The experts use a clamped SwiGLU, with the `alpha` and `limit` of their module.

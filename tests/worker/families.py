@@ -3,11 +3,12 @@
 import torch
 from safetensors.torch import load, save_file
 
-from tests.tiny import EXPERTS, GATED_DELTA_NET, NEMOTRON_H, SLIDING, save_tiny_model
+from tests.tiny import EXPERTS, GATED_DELTA_NET, MINISTRAL_3, NEMOTRON_H, SLIDING, save_tiny_model
 
 NATIVE = {
     "llama": {"tie_word_embeddings": True, "attention_bias": True},
     "mistral": {"sliding_window": 8},
+    "ministral3": MINISTRAL_3,
     "qwen2": {"use_sliding_window": True, **SLIDING},
     "qwen3": {},
     "qwen3_moe": EXPERTS,

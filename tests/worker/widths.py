@@ -1,5 +1,7 @@
 """Two layers of each family at a published model's widths, with a smaller vocabulary, and at most 128 experts."""
 
+from tests.tiny import MINISTRAL_3
+
 
 def _shape(hidden, heads, kv_heads, head_size, inner, **rest):
     return {
@@ -26,6 +28,15 @@ _SLIDING = {"sliding_window": 128, "layer_types": ["sliding_attention", "full_at
 
 WIDTHS = {
     "qwen3": _shape(4096, 32, 8, 128, 12288),
+    # The queries grow every 64 tokens instead of every 16,384, so that short sequences show it.
+    "ministral3": _shape(
+        4096,
+        32,
+        8,
+        128,
+        14336,
+        rope_parameters=MINISTRAL_3["rope_parameters"] | {"factor": 512.0, "original_max_position_embeddings": 64},
+    ),
     "qwen3_5_text": _shape(4096, 16, 4, 256, 12288, **_GATED_DELTA_NET),
     "qwen3_moe": _shape(
         2048, 32, 4, 128, 768, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True

@@ -41,6 +41,8 @@ class Rotation(NamedTuple):
 
     cos: Tensor
     sin: Tensor
+    # Some models multiply each row's queries by a number that depends on its position. These are float32 [rows].
+    query_scales: Tensor | None = None
 
 
 class KvFormat(NamedTuple):

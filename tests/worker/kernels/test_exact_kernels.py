@@ -1,5 +1,6 @@
 """`--numerics exact` in Triton's interpreter, through the stand-in for graphs. `test_gpu.py` does the same on a GPU."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -88,6 +89,16 @@ def test_a_rejected_draft_that_filled_its_chunk_beside_a_prefill_leaves_the_same
         span for each in batches if each.mode is Mode.PREFILL for span in zip(each.firsts, each.lengths, strict=True)
     ]
     assert sum(first + length == 32 and 1 < length < 6 for first, length in spans) > 1
+
+
+def test_queries_that_grow_with_their_position_have_the_same_bits_and_pefts_gradients(tmp_path):
+    rig = exact_rig(tmp_path, "ministral3", num_hidden_layers=1, num_key_value_heads=1)
+    own = rig.tenants[0]
+    command, oracle = train(own[0], [40]), rig.oracle(*own)
+    np.testing.assert_allclose(rig.do(command).logprobs, backpropagate(oracle, command), atol=1e-3)
+    assert gradient_error(rig.gradients(own[0]), oracle) < 1e-3
+    # The queries grow at position 32, between two decoding steps.
+    bits.check_sampled_trained_and_scored_agree(rig, own, 31, 3, 2)
 
 
 def test_reading_a_shared_prompt_once_keeps_the_kernels_bits(dense, monkeypatch):

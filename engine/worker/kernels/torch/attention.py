@@ -71,6 +71,8 @@ class _TorchAttention(ABC):
         if rotation.cos not in self._widened:
             self._widened[rotation.cos] = _widen(rotation, qkv.dtype)
         q, gate, k, v = _prepared_heads(qkv, spec, self._widened[rotation.cos])
+        if rotation.query_scales is not None:
+            q = q * rotation.query_scales[:, None, None].to(q.dtype)
         if spec.kv_format.dtype == FP8:
             _, key_scale, value_scale = spec.kv_format
             out = self._attend(q / key_scale, k, v, spec) / value_scale
@@ -216,7 +218,7 @@ def _round_to_fp8(x: Tensor) -> Tensor:
 
 
 def _widen(rotation: Rotation, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    cos, sin = (each[:, None].to(dtype) for each in rotation)
+    cos, sin = (each[:, None].to(dtype) for each in (rotation.cos, rotation.sin))
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 

@@ -61,6 +61,7 @@ def forward(
     k_weight: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
+    query_scales: tl.tensor,
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -89,6 +90,8 @@ def forward(
             prefetch(k_weight, 0, 1, SHAPE.size)
         await_inputs()
         rotated, heads, within, inside = _rotate(own, SHAPE.q_stride, None, q_weight, cos, sin, SHAPE.heads, SHAPE)
+        if query_scales is not None:
+            rotated *= tl.load(query_scales + row)
         own += SHAPE.heads * SHAPE.q_stride
         key, kv_heads, within, kv_inside = _rotate(own, SHAPE.size, None, k_weight, cos, sin, SHAPE.kv_heads, SHAPE)
         offsets = kv_heads * SHAPE.size + within
@@ -107,6 +110,7 @@ def backward(
     k_weight: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
+    query_scales: tl.tensor,
     d_q: tl.tensor,
     d_k: tl.tensor,
     d_qkv: tl.tensor,
@@ -126,6 +130,8 @@ def backward(
     d_q = d_q + row * SHAPE.heads * SHAPE.size
     d_k = d_k + row * SHAPE.kv_width
     result, heads, within, inside = _rotate(qkv + own, SHAPE.q_stride, d_q, q_weight, cos, sin, SHAPE.heads, SHAPE)
+    if query_scales is not None:
+        result *= tl.load(query_scales + row)
     tl.store(d_qkv + own + heads * SHAPE.q_stride + within, result * (1 / (key_scale * value_scale)), inside)
     own += SHAPE.heads * SHAPE.q_stride
     result, heads, within, inside = _rotate(qkv + own, SHAPE.size, d_k, k_weight, cos, sin, SHAPE.kv_heads, SHAPE)
