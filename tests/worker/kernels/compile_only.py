@@ -81,7 +81,7 @@ def run_matmuls(has_fp8):
     for name in FORMATS:
         # A stage of block FP8 takes the most memory.
         is_largest = name == "fp8-block"
-        for outputs in (64, 8256) if is_largest else (64,):
+        for outputs in (64, 16960) if is_largest else (64,):
             weights = tiled.Tiled.of(example(name, (outputs, 512))[0])
             for count in (8, 16, 32, 64, 128) if is_largest else (8,):
                 quantized_matmul.matmul(empty(count, 512), weights, empty(16, 512) if is_largest else None)

@@ -84,7 +84,6 @@ def _quantized_sums(
     return (total.T if WEIGHTS_LEFT else total) * headroom(FORMAT, dtype)
 
 
-@launched_early
 @triton.jit(do_not_specialize=["count"])
 def _dense(
     x: tl.tensor,
@@ -106,7 +105,11 @@ def _dense(
     """Multiplies one tile of rows by one block of columns. The grid is (tiles, blocks).
 
     The first blocks are those of `tail`, which has TAIL more outputs that are not quantized.
+
+    It is not launched early. Its programs would then crowd onto the multiprocessors that happen to have room, and the
+    busiest one decides its time. It still calls `await_inputs`, which lets the next kernel start.
     """
+    await_inputs()
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     real = rows < count
     first = x + rows * INPUTS
@@ -115,12 +118,9 @@ def _dense(
     if TAIL == 0 or block >= 0:
         columns = block * COLUMNS + tl.arange(0, COLUMNS)
         located = locate((codes, scales, output_scales), 0, columns, INPUTS, OUTPUTS, FORMAT)
-        # This must come before the next kernel is launched, because `shrink_overlapped` counts on it.
-        await_inputs()
         total = _quantized_sums(first, real, located, INPUTS, OUTPUTS, STEPS, WEIGHTS_LEFT, FORMAT)
         tl.store(out + columns[None, :], total, real[:, None] & (columns < OUTPUTS)[None, :])
     else:
-        await_inputs()
         own = tl.program_id(1) * _TAIL_COLUMNS + tl.arange(0, _TAIL_COLUMNS)
         sums = tl.zeros((ROWS, _TAIL_COLUMNS), tl.float32)
         for at in range(0, INPUTS, STEP):
@@ -163,15 +163,20 @@ def _dense_tiling(count: int, outputs: int) -> Tiling:
     """Returns the tiling that was fastest on an H100.
 
     A narrow matrix has fewer warps than the GPU has schedulers, so its time is that of one warp's walk over the inputs.
-    As the right operand, a warp has 8 outputs to unpack instead of 16.
+    As the right operand, a warp has 8 outputs to unpack instead of 16. A wider matrix gets as much shared memory as
+    lets all its programs run at once.
     """
     is_narrow = outputs <= 8192
     if count <= 16 and outputs <= 4096:
-        return Tiling(16, 32, 4, 4, 4, weights_left=False)
+        return Tiling(16, 32, 4, 4, 7, weights_left=False)
+    if count <= 8 and outputs <= 16896:
+        return Tiling(8, 32, 2, 2, 6)
+    if count <= 8:
+        return Tiling(8, 32, 4, 2, 3) if outputs <= 25344 else Tiling(8, 32, 2, 2, 4)
     if count <= 16:
-        return Tiling(8 if count <= 8 else 16, 32, 2, 2, 6 if is_narrow else 4)
+        return Tiling(16, 32, 2, 2, 6 if is_narrow else 4) if outputs <= 16896 else Tiling(16, 64, 1, 4, 4)
     if count <= 32:
-        return Tiling(16, 64, 2, 4, 4) if is_narrow else Tiling(32, 64, 1, 4, 4)
+        return Tiling(16 if outputs <= 4096 else 32, 64, 2, 4, 4) if is_narrow else Tiling(32, 64, 1, 4, 4)
     if count <= 64:
         return Tiling(32, 64, 2, 4, 4) if is_narrow else Tiling(64, 128, 1, 8, 4)
     return Tiling(64, 64, 1, 4, 4) if is_narrow else Tiling(128, 128, 1, 8, 4)
