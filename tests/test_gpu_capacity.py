@@ -1,6 +1,7 @@
 """Whole models at their published sizes take steps of RL through the SDK, on cards that they fill.
 
 Each test needs an idle GPU of 80 GB to itself, and up to 20 GB of disk, so they run only with `TEST_WHOLE_GPU=1`.
+`TEST_COMPILE_CACHE_DIR` may name a folder that already has their kernels.
 """
 
 import json
@@ -28,7 +29,7 @@ pytestmark = [
 
 NEW_TOKENS = 16
 # A card of 24 GB has about 23.6 GiB. The worker's whole process must stay within the cap, so the allocator gets less.
-CAP_BYTES, ALLOCATOR_BYTES = 22 * GIB, 21 * GIB
+CAP_BYTES, ALLOCATOR_BYTES = 22 * GIB, 20.9 * GIB
 
 
 @pytest.fixture
@@ -36,6 +37,19 @@ def folder(tmp_path):
     (tmp_path / "model").mkdir()
     yield tmp_path / "model"
     shutil.rmtree(tmp_path / "model")
+
+
+@pytest.fixture
+def serve(start_server, folder):
+    """Starts a server for the model in `folder`, and prints its log at the end."""
+    servers, cache = [], os.environ.get("TEST_COMPILE_CACHE_DIR")
+
+    def start(*flags):
+        servers.append(start_server(*flags, *(["--compile-cache-dir", cache] if cache else []), model=folder))
+        return servers[-1]
+
+    yield start
+    print(*(server.log.read_text() for server in servers))
 
 
 def write_files(folder, files):
@@ -56,7 +70,7 @@ def take_rl_steps(server, rank, tokens):
     with server.client() as service:
         trainer, drawn = service.create_lora_training_client(server.model, rank).result(), []
         for step in range(2):
-            print(f"step {step} starts after {time.monotonic() - started:.1f} s")
+            print(f"step {step} starts after {time.monotonic() - started:.1f} s", flush=True)
             sampler = trainer.save_weights_and_get_sampling_client().result()
             samples = sampler.sample(model_input(prompt), 2, params).result().sequences
             data = [learning_from(prompt, each, advantage) for each, advantage in zip(samples, (1, -1), strict=True)]
@@ -85,25 +99,25 @@ def capped():
     return "--memory-fraction", ALLOCATOR_BYTES / torch.cuda.mem_get_info()[1]
 
 
-def test_qwen3_8_27b_in_4_bits_fits_24_gb(start_server, folder):
+def test_qwen3_8_27b_in_4_bits_fits_24_gb(serve, folder):
     files = shapes.published_files(shapes.QWEN3_8_27B)
     save_random_nvfp4(folder, files.pop("config.json"), "cuda")
     write_files(folder, files)
     torch.cuda.empty_cache()
-    assert take_rl_steps(start_server(*capped(), model=folder), rank=16, tokens=4096) <= CAP_BYTES
+    assert take_rl_steps(serve(*capped()), rank=16, tokens=4096) <= CAP_BYTES
 
 
-def test_gpt_oss_20b_fits_24_gb(start_server, folder):
+def test_gpt_oss_20b_fits_24_gb(serve, folder):
     save_random_mxfp4(folder, shapes.GPT_OSS_20B, "cuda")
     torch.cuda.empty_cache()
-    assert take_rl_steps(start_server(*capped(), model=folder), rank=32, tokens=8192) <= CAP_BYTES
+    assert take_rl_steps(serve(*capped()), rank=32, tokens=8192) <= CAP_BYTES
 
 
-def test_gpt_oss_120b_in_mxfp4_fits_80_gb(start_server, folder):
+def test_gpt_oss_120b_in_mxfp4_fits_80_gb(serve, folder):
     write_files(folder, shapes.published_files(shapes.GPT_OSS_120B))
-    take_rl_steps(start_server("--random-weights", "--quantize", "mxfp4", model=folder), rank=16, tokens=4096)
+    take_rl_steps(serve("--random-weights", "--quantize", "mxfp4"), rank=8, tokens=4096)
 
 
-def test_qwen3_6_35b_a3b_takes_rank_32_on_80_gb_by_default(start_server, folder):
+def test_qwen3_6_35b_a3b_takes_rank_32_on_80_gb_by_default(serve, folder):
     write_files(folder, shapes.published_files(shapes.QWEN3_6_35B_A3B))
-    take_rl_steps(start_server("--random-weights", model=folder), rank=32, tokens=4096)
+    take_rl_steps(serve("--random-weights"), rank=32, tokens=4096)

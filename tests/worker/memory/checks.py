@@ -54,6 +54,7 @@ def check_graphs_on_demand_change_nothing(rig, tenant, tokens, monkeypatch):
     graphs, budget, saved = worker.trainer.passes.graphs, worker.budget, rig.save(name, "optimizer")
     activations = Activations.of(worker.model)
     recompute = Recompute(activations.layers - 1)
+    graphs.capture_small_sizes()
     budget.make_room(float("inf"), Cost.IDLE_SLOTS)
     assert tokens <= worker.plan.graph_tokens and not worker.model.graphs.most_rows(Mode.TRAIN)
     for attempt in range(4):
@@ -64,7 +65,7 @@ def check_graphs_on_demand_change_nothing(rig, tenant, tokens, monkeypatch):
             logprobs = rig.do(train("twin", [tokens - 3])).logprobs
         outcomes.append((logprobs, worker.trainer.slots.get("twin").gradient.cpu()))
         kinds.append(graphs._captured[tokens].layers if graphs._captured else None)
-    assert kinds == [None, None, recompute.layers, 0]
+    assert kinds == [None, None, recompute.layers, 0], kinds
     for outcome in outcomes[1:]:
         for found, expected in zip(outcome, outcomes[0], strict=True):
             same_bits(found, expected)

@@ -7,6 +7,7 @@ from engine.worker.memory import training_graphs
 from engine.worker.memory.budget import Cost
 from tests.tiny import save_tiny_model
 from tests.worker.families import NATIVE
+from tests.worker.harness import train
 from tests.worker.kernels.interpreter import kernel_rig
 from tests.worker.memory.checks import check_graphs_on_demand_change_nothing
 
@@ -21,7 +22,11 @@ def graphed(tmp_path_factory):
 
 
 def test_a_pass_has_the_same_bits_without_a_graph_and_in_graphs_that_recompute_or_not(graphed, monkeypatch):
-    check_graphs_on_demand_change_nothing(graphed, graphed.tenant(steps=0), 32, monkeypatch)
+    tenant = graphed.tenant(steps=0)
+    # On a GPU, earlier tests leave the rig like this.
+    graphed.worker.trainer.free_memory()
+    graphed.do(train(tenant[0], [3]))
+    check_graphs_on_demand_change_nothing(graphed, tenant, 32, monkeypatch)
 
 
 @pytest.mark.parametrize("has_grown", [False, True])
