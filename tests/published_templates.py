@@ -11,6 +11,8 @@ FAMILIES = {
     "gpt-oss": ["gptoss"],
     "Nemotron": ["nemotron_3_nano", "nemotron_3_super", "nemotron_3_ultra", "nemotron_3_5_lightning"],
     "Llama": ["llama3", "llama3_1", "llama3_2"],
+    "Mistral": ["mistral_medium_3_5", "mistral_medium_3_5_v2"],  # Ministral 3 has their markers.
+    "Inkling": ["inkling"],
     "Gemma": ["gemma", "gemma3", "gemma4", "gemma4_v10"],
 }
 NAMES = [name for names in FAMILIES.values() for name in names]

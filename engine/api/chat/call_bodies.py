@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from engine.api.chat import arguments, schemas
 from engine.api.chat.conversation import ToolCall
 from engine.api.chat.expected import Expected
-from engine.api.chat.formats import GEMMA_QUOTE
+from engine.api.chat.formats import GEMMA_QUOTE, MISTRAL_ARGUMENTS, MISTRAL_CALL_ID
 
 END_OF_PARAMETER = "\n</parameter>\n"
 
@@ -30,6 +30,11 @@ _END_OF_VALUE = re.compile(
     r"|\n?(?=</function>\s*</tool_call>)"
 )
 _EXACT_END_OF_VALUE = re.compile(END_OF_PARAMETER)
+
+# Mistral Small 3.2 writes an id after the name.
+_MISTRAL_NAME = re.compile(
+    rf"\s*([^][\s{{}}]+)\s*(?:{re.escape(MISTRAL_CALL_ID)}\w*)?(?:{re.escape(MISTRAL_ARGUMENTS)}|(?=\{{))"
+)
 
 _GEMMA_NAME = re.compile(r"\s*call:([^\s{}]+)\s*(?=\{)")
 _QUOTE = re.escape(GEMMA_QUOTE)
@@ -90,6 +95,21 @@ def json_arguments(name: str, text: str, expected: Expected) -> CallBody:
     """Reads the arguments of a call whose name stood before them."""
     written, end = _json_at(text, 0)
     return CallBody([checked_call(name, written, expected)], end)
+
+
+def mistral_calls(text: str, expected: Expected) -> CallBody:
+    """Reads a name and its arguments, or else the list that Mistral's earlier models write."""
+    if not (name := _MISTRAL_NAME.match(text)):
+        return json_calls(text, expected)
+    body = json_arguments(name[1], text[name.end() :], expected)
+    return body._replace(end=name.end() + body.end)
+
+
+def inkling_call(text: str, expected: Expected) -> CallBody:
+    written, end = _json_at(text, 0)
+    if isinstance(written, dict) and written.keys() == {"name", "args"}:
+        return CallBody([checked_call(written["name"], written["args"], expected)], end)
+    return CallBody([call_of_object(written, expected)], end)
 
 
 def xml_calls(text: str, expected: Expected) -> CallBody:

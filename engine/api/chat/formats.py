@@ -13,6 +13,8 @@ from engine.api.chat.default_tools import has_tool_format
 # A response template calls its reasoning field by one of these names.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 GEMMA_QUOTE = '<|"|>'
+MISTRAL_CALL_ID, MISTRAL_ARGUMENTS = "[CALL_ID]", "[ARGS]"
+INKLING_MESSAGE, INKLING_REASONING, INKLING_TEXT = "<|message_model|>", "<|content_thinking|>", "<|content_text|>"
 
 
 class Tags(NamedTuple):
@@ -29,6 +31,10 @@ class CallFormat(Enum):
     GEMMA = Tags("<|tool_call>", "<tool_call|>"), "call:f{x:1}"
     LLAMA = Tags("<|python_tag|>", "<|eom_id|>"), '{"name": "f", "parameters": {"x": 1}}'
     HARMONY = Tags("<|message|>", "<|call|>"), '{"x": 1}'
+    INKLING = Tags("<|content_invoke_tool_json|>", "<|end_message|>"), '{"name":"f","args":{"x":1}}'
+    # Mistral's calls have no closing marker. The list is the form up to Mistral Small 3.1.
+    MISTRAL = Tags("[TOOL_CALLS]", ""), 'f[ARGS]{"x": 1}'
+    MISTRAL_LIST = Tags("[TOOL_CALLS]", ""), '[{"name": "f", "arguments": {"x": 1}}]'
 
     @property
     def tags(self) -> Tags:
@@ -45,12 +51,15 @@ _TURN_STARTS = {
     "<SPECIAL_11>": "Assistant\n",
     "<|turn>": "model\n",
     "<tool_response|>": "",
+    "[/INST]": "",
+    "[/TOOL_RESULTS]": "",
+    "[/SYSTEM_PROMPT]": "",
 }
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    # Harmony has no such tags: its reasoning is a message on a channel of its own.
+    # Harmony and Inkling have no such tags: their reasoning is a message of its own.
     reasoning: Tags | None = None
     calls: CallFormat | None = None
     turn_starts: tuple[str, ...] = ()
@@ -78,6 +87,9 @@ class ReplyFormat:
 
     def reply_start(self, prompt: str) -> str:
         """Returns what the prompt has already written of the reply, such as the marker that opens its reasoning."""
+        if self.calls is CallFormat.INKLING:
+            # A reply has several messages, and only the last can be unfinished.
+            return prompt.rpartition(self.calls.tags.close)[2]
         if ends := [prompt.rindex(start) + len(start) for start in self.turn_starts if start in prompt]:
             return prompt[max(ends) :]
         return self.reasoning.open if self.reasoning and prompt.rstrip().endswith(self.reasoning.open) else ""
@@ -91,12 +103,16 @@ def _call_format(chat_template: str) -> CallFormat | None:
         CallFormat.JSON: ("<|im_start|>", "<tool_call>"),
         CallFormat.JSON_LIST: ("<TOOLCALL>",),
         CallFormat.GEMMA: ("<|tool_call>call:",),
+        CallFormat.INKLING: (INKLING_MESSAGE, "<|content_invoke_tool_json|>"),
+        CallFormat.MISTRAL: ("[TOOL_CALLS]", MISTRAL_ARGUMENTS),
+        CallFormat.MISTRAL_LIST: ("[TOOL_CALLS]",),
     }
     return next((form for form, marks in signs.items() if all(mark in chat_template for mark in marks)), None)
 
 
 def _describes(response_template: dict[str, Any], calls: CallFormat | None) -> bool:
-    if calls is None or _reasoning_tags(response_template) not in (None, *_REASONING_TAGS):
+    has_known_reasoning = calls is CallFormat.INKLING or _reasoning_tags(response_template) in (None, *_REASONING_TAGS)
+    if calls is None or not has_known_reasoning:
         return False
     field = response_template.get("fields", {}).get("tool_calls", {})
     sign = "parameters" if calls is CallFormat.LLAMA else calls.tags.open

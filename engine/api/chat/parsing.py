@@ -10,6 +10,7 @@ from typing import Protocol
 from engine.api.chat.expected import Expected
 from engine.api.chat.formats import CallFormat, ReplyFormat
 from engine.api.chat.harmony_reader import HarmonyReader
+from engine.api.chat.inkling_reader import InklingReader
 from engine.api.chat.parts import Collector, Ending, Parts
 from engine.api.chat.tag_reader import TagReader
 from engine.api.chat.text import Piece
@@ -17,6 +18,8 @@ from engine.records.errors import UserError
 
 # So many pieces in a row are read at once if they have no marker.
 _RUN_PIECES = 32
+# In these formats, a reply is a row of messages with headers.
+_MESSAGE_READERS = {CallFormat.HARMONY: HarmonyReader, CallFormat.INKLING: InklingReader}
 
 
 @dataclass(frozen=True)
@@ -81,13 +84,13 @@ class ReplyParser:
     def _new_reader(self, plan: ReplyPlan) -> _Reader:
         form, expected = plan.format, plan.expected
         if not (expected.tools or expected.separate_reasoning):
-            # The client wants the text as it is. Harmony's, without its special tokens, would run together.
-            form = form if form.calls is CallFormat.HARMONY and self._skip_special_tokens else ReplyFormat()
+            # The client wants the text as it is. Messages, without their special tokens, would run together.
+            form = form if form.calls in _MESSAGE_READERS and self._skip_special_tokens else ReplyFormat()
         if form.response_template:
             # It is imported here, since importing transformers takes longer than the server's start.
             from engine.api.chat.template_reader import TemplateReader
 
             return TemplateReader(form.response_template, self._collector, expected, plan.prompt)
-        if form.calls is CallFormat.HARMONY:
-            return HarmonyReader(self._collector, expected, form.reply_start(plan.prompt))
+        if form.calls in _MESSAGE_READERS:
+            return _MESSAGE_READERS[form.calls](self._collector, expected, form.reply_start(plan.prompt))
         return TagReader(form, self._collector, expected, form.reply_start(plan.prompt))

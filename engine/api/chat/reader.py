@@ -72,7 +72,8 @@ class Reader(ABC):
 
     def feed(self, text: str) -> None:
         self._buffer += text
-        if self._call is None or (">" in text and self._attempts < _MOST_ATTEMPTS and self._may_end(self._call, text)):
+        is_worth_trying = (">" in text or "]" in text) and self._attempts < _MOST_ATTEMPTS
+        if self._call is None or (is_worth_trying and self._may_end(self._call, text)):
             self._advance()
 
     def finish(self, ending: Ending) -> None:

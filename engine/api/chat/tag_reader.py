@@ -29,6 +29,8 @@ _SYNTAXES = {
     CallFormat.LLAMA: _Syntax(call_bodies.json_calls, r"[{[]", _NAMED_OBJECT),
     CallFormat.XML: _Syntax(call_bodies.xml_calls, "<function=", "<function="),
     CallFormat.GEMMA: _Syntax(call_bodies.gemma_calls, "call:"),
+    CallFormat.MISTRAL: _Syntax(call_bodies.mistral_calls, r"(?:[\w{]|\[\s*\{)"),
+    CallFormat.MISTRAL_LIST: _Syntax(call_bodies.json_calls, r"\[?\s*\{"),
 }
 
 
@@ -54,11 +56,12 @@ class TagReader(Reader):
             ]
         if self._calls:
             syntax = _SYNTAXES[self._calls]
-            (opening, closing) = map(regex.escape, self._calls.tags)
-            tags += [opening, closing]
+            call_tags = [regex.escape(tag) for tag in self._calls.tags if tag]
+            opening = call_tags[0]
+            tags += call_tags
             markers.append(Marker(rf"((?:{opening}\s*){{1,4}}){syntax.start}", self._open_call))
             if section == "content":
-                markers.append(Marker(f"{opening}|{closing}", self._skip))
+                markers.append(Marker("|".join(call_tags), self._skip))
             # A grammar has not checked a call that lacks its marker. Llama's calls are meant to have none.
             if (
                 section == "content"
@@ -73,7 +76,7 @@ class TagReader(Reader):
     @property
     def _own_closer(self) -> str:
         assert self._calls
-        return str(regex.escape(self._calls.tags.close))
+        return str(regex.escape(self._calls.tags.close)) or "(?!)"
 
     def _enter(self, section: Section, found: Found) -> None:
         if self._expected.separate_reasoning:
@@ -88,7 +91,7 @@ class TagReader(Reader):
 
     def _open_call(self, found: Found) -> None:
         assert self._calls
-        closers = [*self._calls.tags, *(self._reasoning or ())]
+        closers = [*filter(None, self._calls.tags), *(self._reasoning or ())]
         self._open(OpenCall(_SYNTAXES[self._calls].read, found[1], "|".join(map(regex.escape, closers))))
 
     def _whole_body(self, call: OpenCall) -> CallBody:

@@ -19,7 +19,8 @@ from engine.api.rollouts.matching import EarlierReply
 _REPLY, _REASONING, _EARLIER = (f"w{secrets.token_hex(12)}" for _ in range(3))
 _TOOL = Tool("f", _EARLIER, {"type": "object", "properties": {"a": {"type": "string", "description": "Text."}}})
 
-_FIRST_MARKER = re.compile(r"\s*(<[^<>\s]+>)")
+# Inkling ends its last message, and then its turn.
+_FIRST_MARKER = re.compile(r"\s*(?:<\|end_message\|>)?(<[^<>\s]+>)")
 _LAST_MARKER = re.compile(r"(<[^<>\s]+>)\s*\Z")
 # A model may end its turn with one of these where its template writes another token.
 _OTHER_TURN_ENDS = ("<|return|>", "<|call|>", "<|eom_id|>")

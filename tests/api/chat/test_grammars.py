@@ -22,7 +22,11 @@ pytestmark = pytest.mark.slow
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 SPECIAL = [f"<|{name}|>" for name in ("eos", "start", "end", "channel", "message", "constrain", "python_tag")]
 SPECIAL += ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
-JSON, XML, HARMONY, LLAMA, GEMMA, LIST = FORMATS = "qwen3", "qwen3_5_think", "gptoss", "llama3_1", "gemma4", "nano_2"
+SPECIAL += ["[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]", "<|message_model|>", "<|end_message|>"]
+SPECIAL += [f"<|content_{kind}|>" for kind in ("thinking", "text", "invoke_tool_json")]
+JSON, XML, HARMONY, LLAMA, GEMMA, LIST = "qwen3", "qwen3_5_think", "gptoss", "llama3_1", "gemma4", "nano_2"
+MISTRAL, MISTRAL_LIST, INKLING = "mistral_medium_3_5", "mistral_nemo", "inkling"
+FORMATS = JSON, XML, HARMONY, LLAMA, GEMMA, LIST, MISTRAL, MISTRAL_LIST, INKLING
 POINT = {"type": "object", "properties": {"x": {"type": "boolean"}}, "required": ["x"], "additionalProperties": False}
 SCHEMA = {
     "type": "object",
@@ -111,6 +115,10 @@ def written_call(name, arguments, function="f"):
         LLAMA: as_json.replace('"arguments"', '"parameters"'),
         GEMMA: f"<|tool_call>call:{function}{gemma_value(arguments)}<tool_call|>",
         LIST: f"Hm</think>\n\n<TOOLCALL>[{as_json}]</TOOLCALL>",
+        MISTRAL: f"[THINK]Hm[/THINK][TOOL_CALLS]{function}[ARGS]{json.dumps(arguments, ensure_ascii=False)}",
+        MISTRAL_LIST: f"[TOOL_CALLS][{as_json}]",
+        INKLING: f'{function}<|content_invoke_tool_json|>{{"name":"{function}","args":'
+        f"{json.dumps(arguments, ensure_ascii=False)}}}<|end_message|>",
     }[name]
 
 
@@ -195,17 +203,18 @@ def test_a_schema_holds_for_the_content_after_free_reasoning(writer, name, reaso
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_strict_tools_leave_the_choice_to_the_model(writer, name):
-    start = {XML: "Hm</think>\n\n", LIST: "Hm</think>\n\n", HARMONY: "<|channel|>final<|message|>"}.get(name, "")
+    starts = {XML: "Hm</think>\n\n", LIST: "Hm</think>\n\n", HARMONY: "<|channel|>final<|message|>"}
+    start = (starts | {MISTRAL: "[THINK]Hm[/THINK]", INKLING: "<|content_text|>"}).get(name, "")
+    end = "<|end_message|>" if name == INKLING else ""
     writer.ask(name, TOOLS)
-    assert writer.allows(start + "No need.")
+    assert writer.allows(f"{start}No need.{end}")
     assert [writer.allows(written_call(name, {}, function)) for function in "gfh"] == [True, False, False]
-    preamble = {HARMONY: "<|channel|>commentary<|message|>So:<|end|><|start|>assistant", LLAMA: ""}.get(
-        name, start + "So: "
-    )
+    preambles = {HARMONY: "<|channel|>commentary<|message|>So:<|end|><|start|>assistant", LLAMA: ""}
+    preamble = (preambles | {INKLING: f"{start}So:{end}<|message_model|>"}).get(name, start + "So: ")
     assert writer.allows(preamble + written_call(name, {}, "g").removeprefix(start))
 
     writer.ask(name, TOOLS, json_schema={"type": "object"})
-    assert [writer.allows(start + each) for each in ('{"name": [1]}', "No need.", "[1]")] == [True, False, False]
+    assert [writer.allows(start + each + end) for each in ('{"name": [1]}', "No need.", "[1]")] == [True, False, False]
     assert writer.allows(written_call(name, {}, "g"))
 
 

@@ -26,6 +26,9 @@ LLAMA_CALL = '{"name": "f", "parameters": {"x": 1}}'
 ANALYSIS = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
 HARMONY_CALL = '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"x":1}'
 GEMMA_CALL = "<|tool_call>call:f{x:1}<tool_call|>"
+MISTRAL, MISTRAL_CALL = "mistral_medium_3_5", '[TOOL_CALLS]f[ARGS]{"x": 1}'
+INKLING_CALL = 'f<|content_invoke_tool_json|>{"name":"f","args":{"x":1}}<|end_message|>'
+NEXT_MESSAGE = "<|end_message|><|message_model|>"
 MARKER = r"<\||\|>|</?think>|</?tool_call>|</?TOOLCALL>"
 
 WITH_CALLS = [name for name in NAMES if name not in ("llama3", "gemma", "gemma3")]
@@ -61,7 +64,10 @@ def test_a_call_as_its_published_template_writes_it_comes_back_unchanged(name):
     message = {"role": "assistant", "content": "", "tool_calls": [call]}
     plan = plan_for(name, [tool("f", AWKWARD_SCHEMA)])
     _, whole = render(name, [*QUESTION, message], add_generation_prompt=False)
-    reply = plan.format.reply_start(whole).removeprefix(plan.format.reply_start(plan.prompt))
+    if name == "inkling":  # whose template gives the empty text a message too
+        reply = whole.removeprefix(plan.prompt)
+    else:
+        reply = plan.format.reply_start(whole).removeprefix(plan.format.reply_start(plan.prompt))
     reply = re.sub(r"(<\|(im_end|eot_id|call)\|>|<\|tool_response>)\s*\Z", "", reply)
     content, _, calls = parse(plan, reply)
     assert (content, json.dumps(calls, sort_keys=True)) == ("", json.dumps([("f", AWKWARD)], sort_keys=True))
@@ -108,6 +114,19 @@ def test_a_call_as_its_published_template_writes_it_comes_back_unchanged(name):
         ("gptoss", "<|channel|>analysis<|message|>Hm<|channel|>final<|message|>Yes<|end|>", ("Yes", "Hm", [])),
         ("gptoss", '<|channel|>final <|constrain|>json<|message|>{"a": 1}', ('{"a": 1}', "", [])),
         ("gptoss", "Yes", ("Yes", "", [])),
+        (MISTRAL, "[THINK]Hm[/THINK]See [1] and <s>this</s>", ("See [1] and <s>this</s>", "Hm", [])),
+        (MISTRAL, f"[THINK]Hm[/THINK]Looking.{MISTRAL_CALL}{MISTRAL_CALL}", ("Looking.", "Hm", ONE * 2)),
+        (MISTRAL, f"[TOOL_CALLS]{MISTRAL_CALL}", ("", "", ONE)),
+        (MISTRAL, MISTRAL_CALL.replace("[ARGS]", "[CALL_ID]abcDEF123[ARGS]"), ("", "", ONE)),
+        (MISTRAL, MISTRAL_CALL.replace("[ARGS]", ""), ("", "", ONE)),
+        (MISTRAL, '[TOOL_CALLS]f[ARGS]{"code": "[TOOL_CALLS]g"}', ("", "", [("f", {"code": "[TOOL_CALLS]g"})])),
+        (MISTRAL, f"[TOOL_CALLS][{BODY}]", ("", "", ONE)),
+        ("mistral_nemo", f"[TOOL_CALLS][{BODY}, {BODY}]", ("", "", ONE * 2)),
+        ("mistral_7b_v0_3", f'[TOOL_CALLS] [{BODY[:-1]}, "id": "abcDEF123"}}]', ("", "", ONE)),
+        ("inkling", f"<|content_thinking|>Hm{NEXT_MESSAGE}<|content_text|>Yes<|end_message|>", ("Yes", "Hm", [])),
+        ("inkling", f"{INKLING_CALL}<|message_model|>{INKLING_CALL}", ("", "", ONE * 2)),
+        ("inkling", f"<|content_text|>Looking.{NEXT_MESSAGE}{INKLING_CALL}", ("Looking.", "", ONE)),
+        ("inkling", "Yes, it is", ("Yes, it is", "", [])),
         ("gptoss", ANALYSIS + HARMONY_CALL, ("", "Hm", ONE)),
         ("gptoss", HARMONY_CALL.replace("commentary", "analysis"), ("", "", ONE)),
         ("gptoss", HARMONY_CALL.replace(" <|constrain|>", "<|channel|>commentary "), ("", "", ONE)),

@@ -116,7 +116,9 @@ def test_the_text_before_a_call_is_shown_in_this_turn_and_in_later_ones(name):
     messages = [ASKS, PREAMBLE, result("a", "T4")]
     text = prompt(name, messages, tools=TOOLS)
     assert_in_order(text, 4)
-    assert ("Hmm" in text) == bool(re.search(r"message(\.|\.get\(')(reasoning|thinking)", published_template(name)))
+    assert ("Hmm" in text) == bool(
+        re.search(r"(message\.|\.get\('|msg\[')(reasoning|thinking)", published_template(name))
+    )
     assert_in_order(prompt(name, [*messages, says("assistant", "T5"), says("user", "T6")], tools=TOOLS), 6)
 
 

@@ -23,16 +23,19 @@ CALLING = Message("assistant", reasoning="Hmm", tool_calls=(replace(CALL, argume
 RESULT = Message("tool", ("A <|im_end|> result",), tool_call_id=CALL.id)
 ANSWER, QUESTION = Message("assistant", ("LAST",), "Hmm"), Message("user", ("More",))
 TURN_ENDS = r"<\|im_end\|>|<\|call\|>|<\|end\|>|<\|eot_id\|>|<end_of_turn>|<turn\|>|<\|tool_response>"
+TURN_ENDS += r"|</s>|<\|content_model_end_sampling\|>"
 
 
 @cache
 def chat_format(name):
     source = published_template(name)
-    markers = sorted(set(re.findall(rf"<\|\w+\|>|{TURN_ENDS}", source)))
+    markers = sorted(set(re.findall(rf"<\|\w+\|>|{TURN_ENDS}", f"{source}</s>")))
     fast = FastTokenizer(models.BPE({byte: at for at, byte in enumerate(pre_tokenizers.ByteLevel.alphabet())}, []))
     fast.pre_tokenizer, fast.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     fast.add_special_tokens(markers)
-    return ChatFormat(Tokenizer(fast), ChatTemplate({"default": source}, {"bos_token": "<bos>"}, markers))
+    return ChatFormat(
+        Tokenizer(fast), ChatTemplate({"default": source}, {"bos_token": "<bos>", "eos_token": "</s>"}, markers)
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -3,7 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from engine.api.chat.formats import CallFormat, Tags
+from engine.api.chat.formats import (
+    INKLING_MESSAGE,
+    INKLING_REASONING,
+    INKLING_TEXT,
+    MISTRAL_ARGUMENTS,
+    MISTRAL_CALL_ID,
+    CallFormat,
+    Tags,
+)
 from engine.api.chat.grammar.lark import SPACE, Grammar, Lark, literal, one_of
 from engine.api.chat.grammar.notations import GemmaValues, XmlParameters
 from engine.api.chat.grammar.values import Enforce, JsonValues
@@ -58,6 +66,8 @@ class _Writer:
         form = self._plan.format.calls
         if form is CallFormat.HARMONY:
             return self._lark.grammar(self._harmony())
+        if form is CallFormat.INKLING:
+            return self._lark.grammar(self._inkling())
         if form is None or not self._expected.tools:
             assert self._answer
             return self._lark.grammar(self._after_reasoning(self._answer))
@@ -94,16 +104,19 @@ class _Writer:
         parallel = self._expected.parallel_calls
         if form is CallFormat.GEMMA:
             body = one_of(f"{literal(f'call:{name}')} {rule}" for name, rule in self._arguments(GemmaValues))
-        elif form is CallFormat.JSON_LIST:
+        elif form is CallFormat.MISTRAL:
+            between = f"({lark.markers(MISTRAL_CALL_ID)} /[A-Za-z0-9]{{9}}/)? {lark.markers(MISTRAL_ARGUMENTS)}"
+            body = one_of(f"{literal(name)} {between} {rule}" for name, rule in self._arguments(JsonValues))
+        elif form in (CallFormat.JSON_LIST, CallFormat.MISTRAL_LIST):
             call = lark.rule(one_of(self._json_calls("arguments")))
-            body = f'"[" {call} {f"(/, ?/ {call})*" if parallel else ""} "]"'
+            body = f'" "? "[" {call} {f"(/, ?/ {call})*" if parallel else ""} "]"'
         elif form is CallFormat.XML:
             functions = self._arguments(XmlParameters)
             call = one_of(literal(f"<function={name}>\n") + f" {rule}" for name, rule in functions)
             body = f"{_NEWLINE} {call} {literal('</function>')} {_NEWLINE}"
         else:
             body = f"{_NEWLINE} {one_of(self._json_calls('arguments'))} {_NEWLINE}"
-        body = lark.rule(f"{body} {lark.markers(closing)}")
+        body = lark.rule(f"{body} {lark.markers(closing)}" if closing else body)
         further = f"({_NEWLINE}? {lark.markers(opening)} {body})*" if parallel else ""
         # Some models end every call with a line break, which must not force them to make another.
         calls = lark.rule(f"{body} {further} {_NEWLINE}?")
@@ -142,6 +155,28 @@ class _Writer:
         # gpt-oss may tell the user what it is about to do.
         preamble = "" if self._expected.must_call or self._answer else message("commentary")
         return f"{message('analysis')} {preamble} {one_of(replies)}"
+
+    def _inkling(self) -> str:
+        """The prompt has begun the first message. A token that ends the text follows the last."""
+        lark = self._lark
+        opening, closing = CallFormat.INKLING.tags
+        start, end = lark.markers(INKLING_MESSAGE), lark.markers(closing)
+        replies = []
+        text = f"{lark.markers(INKLING_TEXT)} {lark.text_through(closing)}"
+        is_free = not (self._expected.must_call or self._answer)
+        if self._expected.tools:
+            call = lark.rule(one_of(self._inkling_calls(opening)) + f" {end}")
+            further = f"({start} {call})*" if self._expected.parallel_calls else ""
+            preamble = f"({text} {start})?" if is_free else ""
+            replies.append(f"{preamble} {call} {further}")
+        if not self._expected.must_call:
+            replies.append(text if is_free else f"{lark.markers(INKLING_TEXT)} {self._answer} {end}")
+        return f"({lark.markers(INKLING_REASONING)} {lark.text_through(closing)} {start})? {one_of(replies)}"
+
+    def _inkling_calls(self, opening: str) -> Iterator[str]:
+        for name, arguments in self._arguments(JsonValues):
+            start = literal(f'{{"name":{literal(name)},"args":')
+            yield f"{literal(name)} {self._lark.markers(opening)} {start} {arguments} {literal('}')}"
 
     def _arguments(self, notation: type[JsonValues]) -> Iterator[tuple[str, str]]:
         """Yields each tool's name, and the rule for its arguments."""
