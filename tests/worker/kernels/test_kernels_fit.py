@@ -19,6 +19,7 @@ from tests.worker.kernels.compile_only import LEAST_FP8_CAPABILITY, SHARED_MEMOR
 
 pytestmark = pytest.mark.slow
 
+HOPPER_ONLY = {"fp8_experts._fp8_matmul"}
 PIPELINED_FROM_REGISTERS = re.compile(r"warp_group_dot .*: tensor<.*\n.*warp_group_dot_wait .*pendings = [1-9]")
 
 
@@ -35,7 +36,11 @@ def kernel_names():
     files = Path(sizes.__file__).parent.glob("*.py")
     functions = [(file.stem, each) for file in files for each in ast.parse(file.read_text()).body]
     jitted = [(module, each) for module, each in functions if "@triton.jit" in ast.unparse(each)]
-    used = {getattr(node, "id", None) or getattr(node, "attr", None) for _, each in jitted for node in ast.walk(each)}
+    nodes = [node for _, each in jitted for node in ast.walk(each)]
+    used = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
+    used = {name.rpartition(".")[2] for name in used if not name.startswith("tl.")}
+    # A reduction's function is passed, not called.
+    used |= {node.id for node in nodes if isinstance(node, ast.Name) and node.id.startswith("_")}
     return {f"{module}.{each.name}" for module, each in jitted if each.name not in used}
 
 
@@ -44,7 +49,7 @@ def test_every_kernel_compiles_and_fits_the_memory_of_each_generation(capability
     kernels = compiled(capability, tmp_path)
 
     left_out = kernel_names() - {each["name"] for each in kernels.values()}
-    assert left_out == ({"rows._quantize"} if capability < LEAST_FP8_CAPABILITY else set())
+    assert left_out == HOPPER_ONLY | ({"rows._quantize"} if capability < LEAST_FP8_CAPABILITY else set())
     most_bytes = SHARED_MEMORY_BYTES[capability]
     assert {variant: each["shared"] for variant, each in kernels.items() if each["shared"] > most_bytes} == {}
     assert [variant for variant, each in kernels.items() if each["tensor_memory"] > TENSOR_MEMORY_COLUMNS] == []
@@ -53,7 +58,9 @@ def test_every_kernel_compiles_and_fits_the_memory_of_each_generation(capability
 def test_no_loop_goes_on_while_a_hopper_may_still_read_an_operand_in_registers(tmp_path):
     """The race is too rare for a test on a GPU to show it every time."""
     awaited, unawaited = set(), set()
-    for kernel in compiled(90, tmp_path).values():
+    kernels = compiled(90, tmp_path).values()
+    assert {each["name"] for each in kernels} == kernel_names()
+    for kernel in kernels:
         name, code = kernel["name"], kernel["code"]
         for found in PIPELINED_FROM_REGISTERS.finditer(code):
             rest_of_loop = code[found.end() :].partition("scf.yield")[0]

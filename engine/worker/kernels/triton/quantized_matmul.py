@@ -160,7 +160,7 @@ def matmul(x: Tensor, weights: Tiled, tail: Tensor | None = None) -> Tensor:
 
 
 def _dense_tiling(count: int, outputs: int) -> Tiling:
-    """Returns the tiling that was fastest on an H100.
+    """Returns the tiling that was fastest on a Hopper.
 
     A narrow matrix has fewer warps than the GPU has schedulers, so its time is that of one warp's walk over the inputs.
     As the right operand, a warp has 8 outputs to unpack instead of 16. A wider matrix gets as much shared memory as
