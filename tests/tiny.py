@@ -65,6 +65,19 @@ MINISTRAL_3 = {
         "llama_4_scaling_beta": 0.3,
     }
 }
+# The global layers have fewer and larger heads, whose keys are also their values.
+GEMMA_4 = SLIDING | {"global_head_dim": 64, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+GEMMA_4 |= {"final_logit_softcapping": 30.0, "pad_token_id": 0}
+# Each of the first two layers lends its keys and values, and the sliding one to two layers.
+GEMMA_4_E_SERIES = {
+    "num_hidden_layers": 5,
+    "layer_types": [*SLIDING["layer_types"], "sliding_attention", *SLIDING["layer_types"]],
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24}
 VISION_TOWER = {
     "depth": 1,
     "hidden_size": 16,
@@ -97,6 +110,8 @@ def save_tiny_model(folder: Path, model_type="llama", **overrides) -> Path:
     _save(folder, AutoModelForCausalLM, AutoConfig.for_model(model_type, **SHAPE | overrides))
     if model_type == "nemotron_h":
         _rewrite(folder, _draw_nemotron_constants)
+    if model_type.startswith("gemma4"):
+        _rewrite(folder, _draw_gemma_4_constants)
     return folder
 
 
@@ -154,6 +169,38 @@ def save_nemotron_h(folder: Path, **overrides) -> Path:
         json.dumps(config | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}, indent=2)
     )
     return folder
+
+
+def save_gemma4(folder: Path, **overrides) -> Path:
+    """`Gemma4ForConditionalGeneration`, whose config gives the global heads as the published ones do."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text = SHAPE | GEMMA_4 | {"hidden_size_per_layer_input": 0} | overrides
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "position_embedding_size": 16}
+    tower |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
+    config = AutoConfig.for_model("gemma4", text_config=dict(text), vision_config=tower)
+    _save(folder, AutoModelForImageTextToText, config)
+    _rewrite(folder, _draw_gemma_4_constants)
+    described = json.loads((folder / "config.json").read_text())
+    described["text_config"].pop("per_layer_config", None)
+    described["text_config"] |= text
+    (folder / "config.json").write_text(json.dumps(described, indent=2))
+    return folder
+
+
+def save_gemma4_e_series(folder: Path, **overrides) -> Path:
+    """The files hold keys and values for the layers that share another's too, which transformers ignores."""
+
+    def add_unused(tensors):
+        for name in [name for name in tensors if re.search(r"language_model.layers.0.self_attn.[kv]_", name)]:
+            tensors[name.replace(".0.", ".2.")] = tensors[name]
+
+    _rewrite(save_gemma4(folder, **GEMMA_4_E_SERIES | {"attention_k_eq_v": False} | overrides), add_unused)
+    return folder
+
+
+def save_gemma4_experts(folder: Path, **overrides) -> Path:
+    return save_gemma4(folder, **GEMMA_4_EXPERTS | overrides)
 
 
 def save_qwen3_fp8(folder: Path, *, plain: Path | None = None, **overrides) -> Path:
@@ -294,6 +341,13 @@ def _draw_nemotron_constants(tensors):
             tensors[name].normal_(std=0.5)
         elif name.endswith("dt_bias"):
             tensors[name].uniform_(-3, 0)
+
+
+def _draw_gemma_4_constants(tensors):
+    """transformers starts these at one. The norms of queries are small, since nothing else scales the scores."""
+    for name in sorted(tensors):
+        if re.search(r"(norm(_\d)?\.weight|layer_scalar|router\.\w*scale)$", name):
+            tensors[name].uniform_(0.6, 1.4).mul_(0.2 if "q_norm" in name else 1)
 
 
 def _quantize(folder, pattern, encode, described, plain):

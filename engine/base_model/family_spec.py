@@ -21,8 +21,9 @@ class FamilySpec:
     # The native backend builds its layers from the next group of fields.
 
     # With "two_blocks", a layer has a token mixer and then a feed-forward block, under Llama's names. With "one_block",
-    # it has a single block of any kind, called `mixer`. With None, the family runs on the transformers backend.
-    layer: Literal["two_blocks", "one_block"] | None = "two_blocks"
+    # it has a single block of any kind, called `mixer`. "gemma4" is `Gemma4Layer`. With None, the family runs on the
+    # transformers backend.
+    layer: Literal["two_blocks", "one_block", "gemma4"] | None = "two_blocks"
     # This is the decoder's attribute that holds the norm after the last layer.
     final_norm: str = "norm"
     # RMSNorm scales by its weight plus this number.

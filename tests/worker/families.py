@@ -3,7 +3,17 @@
 import torch
 from safetensors.torch import load, save_file
 
-from tests.tiny import EXPERTS, GATED_DELTA_NET, MINISTRAL_3, NEMOTRON_H, SLIDING, save_tiny_model
+from tests.tiny import (
+    EXPERTS,
+    GATED_DELTA_NET,
+    GEMMA_4,
+    GEMMA_4_E_SERIES,
+    GEMMA_4_EXPERTS,
+    MINISTRAL_3,
+    NEMOTRON_H,
+    SLIDING,
+    save_tiny_model,
+)
 
 NATIVE = {
     "llama": {"tie_word_embeddings": True, "attention_bias": True},
@@ -17,6 +27,8 @@ NATIVE = {
     "gemma": {},
     "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **SLIDING},
     "gemma3_text": SLIDING,
+    "gemma4_text": GEMMA_4 | GEMMA_4_E_SERIES | GEMMA_4_EXPERTS,
+    "gemma4_unified_text": GEMMA_4,
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **SLIDING},
     "nemotron_h": NEMOTRON_H
     | {"hybrid_override_pattern": "ME*M-", "use_bias": True, "mlp_bias": True, "moe_latent_size": 32}

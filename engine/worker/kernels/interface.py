@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.records.base import Array
 from engine.worker.batch.packed import LayerCache, PackedBatch, Segment
 from engine.worker.kernels.base_weight import BaseWeight
+from engine.worker.kernels.cross_layer import CrossLayerTensors
 from engine.worker.kernels.expert_weights import ExpertWeights
 from engine.worker.kernels.lora import LoraBatch
 from engine.worker.kernels.quantized import Quantized
@@ -93,7 +94,7 @@ class ExpertGroups(Protocol):
 class Mixers(NamedTuple):
     """The spec of one layer of each kind that mixes tokens. All layers of a kind have the same shape."""
 
-    # Each size of window is a kind of its own.
+    # Each size of window is a kind of its own, and may have its own number and size of heads.
     attention: Sequence[AttentionSpec]
     recurrent: RecurrentSpec | None
 
@@ -119,6 +120,8 @@ class PassContext:
     needs_output: bool = True
     # The first so many recurrent layers keep their scan's results for the backward pass.
     kept_scans: int = 0
+    # Through this, a layer reads what an earlier one has made, such as its keys and values.
+    cross_layer: CrossLayerTensors | None = None
 
 
 class Targets(NamedTuple):
@@ -191,6 +194,9 @@ class Kernels(Protocol):
 
     def rms_norm(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         """Returns the normalized rows, and `x` as the residual so that one kernel can add both gradients."""
+
+    def add_normed(self, residual: Tensor, y: Tensor, norm: Norm, scale: Tensor | None = None) -> Tensor:
+        """Returns the residual plus the normalized rows of `y`, all times any `scale`, which is one frozen number."""
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, cache: LayerCache, slots: Tensor) -> None:
         """Writes the keys and values that `Attention` would write, without attending.

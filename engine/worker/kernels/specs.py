@@ -60,7 +60,7 @@ class AttentionSpec:
     With `gated`, each query head is followed by its gate.
     """
 
-    # The index counts attention layers only.
+    # The index counts attention layers only. Layers that share their keys and values have the same one.
     index: int
     heads: int
     kv_heads: int
@@ -72,6 +72,8 @@ class AttentionSpec:
     gated: bool = False
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    # The values go through an RMSNorm that has the epsilon of `k_norm`, and no weight.
+    normalizes_values: bool = False
     sinks: Tensor | None = None  # [heads]
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

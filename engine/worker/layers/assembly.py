@@ -5,6 +5,7 @@ comes from the family's file. Each family is checked against transformers and PE
 checked again when it starts.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,13 +13,15 @@ import torch
 from engine.base_model.families import family_of
 from engine.base_model.family_spec import FamilySpec
 from engine.worker.kernels.specs import Activation
-from engine.worker.layers.attention import SelfAttention
+from engine.worker.layers.attention import SelfAttention, SharedKvAttention
 from engine.worker.layers.builder import Builder
 from engine.worker.layers.decoder_layer import DecoderLayer, FeedForward, Mixer, Norms
 from engine.worker.layers.delta_net import GatedDeltaNet
 from engine.worker.layers.experts import MixtureOfExperts
+from engine.worker.layers.gemma4_layer import ExpertsBesideMlp, Gemma4Layer
 from engine.worker.layers.mamba import Mamba
 from engine.worker.layers.mlp import Mlp
+from engine.worker.layers.per_layer_embeddings import PerLayerGate
 
 # The keys are the names that configs use.
 _ACTIVATIONS = {
@@ -29,9 +32,16 @@ _ACTIVATIONS = {
 }
 
 
-def build_layer(module: Any, index: int, config: Any, cache_dtype: torch.dtype, builder: Builder) -> DecoderLayer:
-    """Returns the native layer that takes over the weights of `module`. `config` is the language model's."""
-    family = family_of(config.model_type)
+def build_layer(
+    module: Any, earlier: Sequence[DecoderLayer], config: Any, cache_dtype: torch.dtype, builder: Builder
+) -> DecoderLayer:
+    """Returns the native layer that takes over the weights of `module`, and that follows the `earlier` ones.
+
+    `config` is the language model's.
+    """
+    family, index = family_of(config.model_type), len(earlier)
+    if family.layer == "gemma4":
+        return _gemma4(module, earlier, config, cache_dtype, builder)
     if family.layer == "one_block":
         return _one_block(module, index, config, family, cache_dtype, builder)
     kinds = getattr(config, "layer_types", None) or []
@@ -81,6 +91,33 @@ def _one_block(
         attention = SelfAttention(block, alike_before, norms[0].before, 0.0, cache_dtype, builder)
         return DecoderLayer(attention, None, norms, builder.shard)
     return DecoderLayer(None, _feed_forward(block, config, family, builder), norms, builder.shard)
+
+
+def _gemma4(
+    module: Any, earlier: Sequence[DecoderLayer], config: Any, cache_dtype: torch.dtype, builder: Builder
+) -> DecoderLayer:
+    """Builds a layer of Gemma 4, whose last few layers may take the keys and values of an earlier one of their kind."""
+    index, kinds = len(earlier), config.layer_types
+    owners = len(kinds) - config.num_kv_shared_layers
+    source = max(at for at, kind in enumerate(kinds[:owners]) if kind == kinds[index])
+    around_attention = Norms(builder.norm(module.input_layernorm), builder.norm(module.post_attention_layernorm))
+    attention: Mixer
+    if index < owners:
+        lends_kv = index == source and kinds[index] in kinds[owners:]
+        attention = SelfAttention(module.self_attn, index, around_attention.before, 0.0, cache_dtype, builder, lends_kv)
+    else:
+        lender = earlier[source].mixer
+        assert isinstance(lender, SelfAttention)
+        attention = SharedKvAttention(module.self_attn, lender, builder)
+    activation = _ACTIVATIONS[activation_name(config)]
+    mlp = Mlp(module.mlp, activation, builder)
+    experts = ExpertsBesideMlp(module, activation, builder) if hasattr(module, "experts") else None
+    # Whichever block comes last scales the layer's output.
+    scale = module.layer_scalar
+    gate = PerLayerGate(module, index, scale, builder) if hasattr(module, "per_layer_input_gate") else None
+    before, after = builder.norm(module.pre_feedforward_layernorm), builder.norm(module.post_feedforward_layernorm)
+    norms = around_attention, Norms(before, after, None if gate else scale)
+    return Gemma4Layer(attention, mlp, norms, builder.shard, experts, gate)
 
 
 def _feed_forward(module: Any, config: Any, family: FamilySpec, builder: Builder) -> FeedForward:

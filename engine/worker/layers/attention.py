@@ -1,5 +1,6 @@
 """Self-attention. Its state is a key and a value for each token."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,10 +14,20 @@ from engine.worker.layers.sharding import Repeated, scaled, take
 
 
 class SelfAttention:
-    """Grouped-query attention. `index` counts attention layers only, and is the layer's place in the KV cache."""
+    """Grouped-query attention. `index` counts attention layers only, and is the layer's place in the KV cache.
+
+    With `lends_kv`, later layers attend to this one's keys and values through `SharedKvAttention`.
+    """
 
     def __init__(
-        self, module: Any, index: int, input_norm: Norm, softcap: float, cache_dtype: torch.dtype, builder: Builder
+        self,
+        module: Any,
+        index: int,
+        input_norm: Norm,
+        softcap: float,
+        cache_dtype: torch.dtype,
+        builder: Builder,
+        lends_kv: bool = False,
     ) -> None:
         size = module.head_dim
         heads = builder.shard.of(module.o_proj.in_features // size, "attention heads")
@@ -37,25 +48,60 @@ class SelfAttention:
             gated=gated,
             q_norm=builder.norm(module.q_norm) if has_norms else None,
             k_norm=key_norm,
+            normalizes_values=hasattr(module, "v_norm"),
             sinks=take(module.sinks, [heads]) if hasattr(module, "sinks") else None,
         )
         queries = scaled(heads, 2 * size if gated else size)
+        # Without a projection for the values, they are the keys as those were before their norm and rotation.
+        self._keys_are_values = module.v_proj is None
+        self._lends_kv, self._query_width = lends_kv, len(queries)
+        linears = [module.k_proj] if self._keys_are_values else [module.k_proj, module.v_proj]
         self._qkv = builder.fused(
             LinearShard(module.q_proj, [queries]),
-            LinearShard(module.k_proj, [scaled(kv_heads, size)]),
-            LinearShard(module.v_proj, [scaled(kv_heads, size)]),
-            repeated=Repeated(scaled(range(2 * len(kv_heads)), size, len(queries)), copies),
+            *(LinearShard(linear, [scaled(kv_heads, size)]) for linear in linears),
+            repeated=Repeated(scaled(range(len(linears) * len(kv_heads)), size, len(queries)), copies),
         )
         self._output = builder.output(module.o_proj, scaled(heads, size))
         self.remade_width = (len(heads) + 2 * len(kv_heads)) * size
-        self.kept_width = self.working_width = self._qkv.b.width + len(heads) * size + self.remade_width
+        self.kept_width = self.working_width = len(queries) + 2 * self.remade_width
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
         assert context.attention
-        mixed = context.attention(self._qkv(x, context), self.spec, rotation, context.keeps_little)
+        qkv = self._qkv(x, context)
+        if self._keys_are_values:
+            qkv = torch.cat([qkv, qkv[:, self._query_width :]], 1)
+        if self._lends_kv:
+            assert context.cross_layer
+            qkv = context.cross_layer.lend(self.spec, qkv[:, self._query_width :], qkv)
+        mixed = context.attention(qkv, self.spec, rotation, context.keeps_little)
         return self._output(mixed, context, residual)
 
     def unadapted_qkv(self, x: Tensor) -> Tensor:
         """Returns the fused input projection without any adapter. It needs no `PassContext`."""
         qkv = self._qkv.weight.matmul(x)
         return qkv if self._qkv.bias is None else qkv + self._qkv.bias
+
+
+class SharedKvAttention:
+    """Attention that has only queries of its own, and takes its keys and values from the earlier layer `source`.
+
+    It borrows them as they were before their norms and rotation, so the kernels see a layer like any other. It has the
+    source's place in the KV cache, to which it writes the same bits once more.
+    """
+
+    def __init__(self, module: Any, source: SelfAttention, builder: Builder) -> None:
+        self._source = source.spec
+        self.spec = replace(source.spec, q_norm=builder.norm(module.q_norm))
+        queries = scaled(
+            builder.shard.of(module.o_proj.in_features // module.head_dim, "attention heads"), module.head_dim
+        )
+        self._q = builder.fused(LinearShard(module.q_proj, [queries]))
+        self._output = builder.output(module.o_proj, queries)
+        self.kept_width, self.remade_width = source.kept_width, source.remade_width
+        self.working_width = source.working_width
+
+    def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
+        assert context.attention and context.cross_layer
+        kv, q = context.cross_layer.borrow(self._source, self._q(x, context))
+        mixed = context.attention(torch.cat([q, kv], 1), self.spec, rotation, context.keeps_little)
+        return self._output(mixed, context, residual)

@@ -46,6 +46,8 @@ class Norms(NamedTuple):
 
     before: Norm
     after: Norm | None = None
+    # With a norm after it, the sum of a block and its residual may be multiplied by this one number.
+    scale: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -94,4 +96,4 @@ class DecoderLayer:
                 # The block's last kernel adds the residual, which saves a kernel.
                 return block(normed, context, x)
             y = self.shard.leave(block(self.shard.enter(normed), context, None))
-        return x + (kernels.rms_norm(y, norms.after)[0] if norms.after else y)
+        return kernels.add_normed(x, y, norms.after, norms.scale) if norms.after else x + y

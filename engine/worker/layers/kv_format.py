@@ -33,7 +33,9 @@ def choose_kv_format(module: Any, input_norm: Norm, key_norm: Norm | None, dtype
         largest_key = math.sqrt(2) * _largest_output(module.k_proj, input_norm)
     else:
         largest_key = math.sqrt(module.head_dim) * float(_gains(key_norm).abs().max())
-    return KvFormat(FP8, _scale_for(largest_key), _scale_for(_largest_output(module.v_proj, input_norm)))
+    has_value_norm = hasattr(module, "v_norm")
+    largest_value = math.sqrt(module.head_dim) if has_value_norm else _largest_output(module.v_proj, input_norm)
+    return KvFormat(FP8, _scale_for(largest_key), _scale_for(largest_value))
 
 
 def _score_error_from_key_bias(module: Any, input_norm: Norm) -> float:

@@ -37,18 +37,18 @@ class Activations:
     def of(cls, model: Model) -> "Activations":
         size = model.device.dtype.itemsize
         config = model.config
+        choices = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
         if model.native:
             lora_width = _LORA_HIDDEN_WIDTH if model.has_kernels else 0
             widths = [layer.kept_width + lora_width for layer in model.native.layers]
         else:
             inner = (each for each in model.layout.targets if each.section is not Section.UNEMBED)
-            choices = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
-            total = sum((each.a.width + each.b.width) * (choices if each.parameter else 1) for each in inner)
+            total = sum((each.a.width + each.b.width) * ((choices or 1) if each.parameter else 1) for each in inner)
             widths = [total // config.num_hidden_layers]
         # torch's own operations keep more than the kernels do.
         mean_width = sum(widths) // len(widths)
         layer_bytes = mean_width * size * (1 if model.has_kernels else 2)
-        routed_bytes = getattr(config, "num_experts_per_tok", 0) * config.hidden_size * size
+        routed_bytes = choices * config.hidden_size * size
         if model.native and model.has_kernels:
             # The one layer that is recomputed at a time may keep more than the mean.
             layers = zip(model.native.layers, widths, strict=True)
@@ -57,7 +57,8 @@ class Activations:
             )
         else:
             largest_bytes = layer_bytes * 3 // 2 if model.is_recurrent else layer_bytes
-        working_bytes = largest_bytes + routed_bytes + 5 * config.hidden_size * size
+        cross_layer_bytes = model.native.cross_layer_width * size if model.native else 0
+        working_bytes = largest_bytes + routed_bytes + cross_layer_bytes + 5 * config.hidden_size * size
         recurrent = model.native.recurrent if model.native and model.has_kernels else []
         remade = [layer.remade_width for layer in model.native.layers] if model.native and model.has_kernels else [0]
         return cls(
@@ -68,7 +69,7 @@ class Activations:
             working_bytes=working_bytes,
             scans=len(recurrent),
             scan_bytes=_scan_width(recurrent[0]) * size if recurrent else 0,
-            forward_bytes=layer_bytes + routed_bytes,
+            forward_bytes=layer_bytes + routed_bytes + cross_layer_bytes,
         )
 
     @property

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from engine.worker.batch.packed import Embeddings, Mode, PackedBatch
 from engine.worker.device import Device
+from engine.worker.kernels.cross_layer import CrossLayerTensors
 from engine.worker.kernels.interface import Kernels, Mixers, PassContext, Tables
 from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec, Rotation
 from engine.worker.kernels.tables import FreshTables
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.layers.decoder_layer import DecoderLayer
+from engine.worker.layers.per_layer_embeddings import PerLayerEmbeddings
 from engine.worker.layers.rotary import Rotary, no_rotation
 from engine.worker.model.stepwise import (
     KEEP_ALL,
@@ -69,7 +71,16 @@ class NativeDecoder:
             for kind in self._kinds
         }
         specs = [layer.mixer.spec for layer in layers if layer.mixer]
-        self.attention = [spec for spec in specs if isinstance(spec, AttentionSpec)]
+        attention = [spec for spec in specs if isinstance(spec, AttentionSpec)]
+        # Layers that share their keys and values have one index, and count once.
+        self.attention = list({spec.index: spec for spec in attention}.values())
+        self._per_layer = PerLayerEmbeddings(module, kernels) if hasattr(module, "embed_tokens_per_layer") else None
+        # So many elements of each token live through all the layers. A shared key or value keeps its layer's whole
+        # projection, and has a gradient in float32.
+        lenders = {spec.index: spec for at, spec in enumerate(attention) if spec.index < at}.values()
+        self.cross_layer_width = sum((spec.heads + 6 * spec.kv_heads) * spec.head_size for spec in lenders)
+        # The per-layer inputs are made from two more tensors of their size.
+        self.cross_layer_width += 3 * self._per_layer.width if self._per_layer else 0
         self.recurrent = [spec for spec in specs if isinstance(spec, RecurrentSpec)]
         by_window = {spec.window: spec for spec in self.attention}
         self._mixers = Mixers(list(by_window.values()), next(iter(self.recurrent), None))
@@ -143,8 +154,12 @@ class NativeDecoder:
         rotations = {kind: rotary(inputs.positions) for kind, rotary in self._rotaries.items()}
         if inputs.embeddings:
             x = x.index_copy(0, inputs.embeddings.rows, inputs.embeddings.values[0])
+        cross_layer = CrossLayerTensors()
+        if self._per_layer:
+            x = self._per_layer(inputs.tokens, x, replace(inputs.context, cross_layer=cross_layer))
 
         def layers_with(context: PassContext) -> list[Layer]:
+            context = replace(context, cross_layer=cross_layer)
             layers: list[Layer] = [
                 partial(layer, context=context, rotation=rotations[kind])
                 for layer, kind in zip(self.layers, self._kinds, strict=True)

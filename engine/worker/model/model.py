@@ -89,7 +89,7 @@ class Model:
             layers: list[DecoderLayer] = []
             kept = kept_quantized(skeleton, settings)
             self.module = load_model(
-                settings, device, lambda at, layer: layers.append(self._build(at, layer, kept)), kept
+                settings, device, lambda _, layer: layers.append(self._build(layer, layers, kept)), kept
             )
             decoder = self.module.get_decoder()
             norm = self._builder(decoder, "").norm(getattr(decoder, self._family.final_norm))
@@ -186,9 +186,12 @@ class Model:
             own = replace(builder, quantize=quantize, emptied={}, weights=[])
             return MtpHead(module, decoder, self.config, self.cache_dtype, own)
 
-    def _build(self, index: int, module: nn.Module, kept: Mapping[str, QuantizedParameter]) -> DecoderLayer:
+    def _build(
+        self, module: nn.Module, earlier: list[DecoderLayer], kept: Mapping[str, QuantizedParameter]
+    ) -> DecoderLayer:
+        index = len(earlier)
         with self._building(module, index, parameters_under(kept, index)) as builder:
-            return build_layer(module, index, self.config, self.cache_dtype, builder)
+            return build_layer(module, earlier, self.config, self.cache_dtype, builder)
 
     @contextmanager
     def _building(self, layer: nn.Module, index: int, kept: Mapping[str, QuantizedParameter]) -> Iterator[Builder]:

@@ -20,6 +20,9 @@ def randomize(model: Any, where: torch.device, stream: LayerStream) -> None:
         for module in layer.modules():
             if hasattr(module, "A_log") and hasattr(module, "dt_bias"):
                 _randomize_recurrent(module)
+            if hasattr(module, "v_norm"):
+                # Gemma 4 leaves the scaling of its attention scores to this weight.
+                module.k_norm.weight.fill_(module.head_dim**-0.5)
         _round_as_published(layer)
         stream.take_next(layers)
     model.to_empty(device=where).init_weights()

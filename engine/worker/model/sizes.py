@@ -156,7 +156,7 @@ def _divisor(name: str, config: Any, ranks: int) -> float:
     """Returns how many times smaller one rank's share of a layer's matrix is than the whole."""
     match name.split(".")[-2] if ranks > 1 else None:
         case "k_proj" | "v_proj":
-            return int(min(ranks, config.num_key_value_heads))
+            return min(ranks, _kv_heads(config)[min(int(name.partition(".")[0]), config.num_hidden_layers - 1)])
         case "in_proj":
             return int(min(ranks, config.n_groups))
         case "in_proj_qkv":
@@ -170,8 +170,13 @@ def _divisor(name: str, config: Any, ranks: int) -> float:
 
 def _divides_heads(config: Any, ranks: int) -> bool:
     """Returns whether so many ranks can split the attention heads, and can split or repeat the key-value heads."""
-    kv_heads = config.num_key_value_heads
-    return bool(config.num_attention_heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0))
+    takes_kv_heads = all(count % ranks == 0 or ranks % count == 0 for count in _kv_heads(config))
+    return bool(config.num_attention_heads % ranks == 0 and takes_kv_heads)
+
+
+def _kv_heads(config: Any) -> list[int]:
+    """Returns each layer's number of key-value heads. Gemma 4's global layers have fewer than its others."""
+    return [layer.num_key_value_heads for layer in config.per_layer_config]
 
 
 def _experts(layers: nn.Module) -> list[Tensor]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.records.base import Array
-from engine.worker.layers.experts import MixtureOfExperts
+from engine.worker.layout import Section
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 
@@ -40,7 +40,7 @@ class PassCosts(NamedTuple):
     @classmethod
     def estimated(cls, model: Model, plan: MemoryPlan) -> "PassCosts":
         rows = _DOUBLING_ROWS_ON_GPU if model.device.is_gpu else _DOUBLING_ROWS_ON_CPU
-        if model.native and any(isinstance(layer.feed_forward, MixtureOfExperts) for layer in model.native.layers):
+        if any(target.section is Section.SHARED_OUTER for target in model.layout.whole.targets):
             rows = _DOUBLING_ROWS_WITH_EXPERTS
         return cls((1, 1 + plan.max_sequences), (1, 1 + plan.max_sequences / rows))
 

@@ -50,6 +50,8 @@ def _prepared_heads(qkv: Tensor, spec: AttentionSpec, widened: tuple[Tensor, Ten
     if spec.q_norm and spec.k_norm:
         q = rms_norm(q, spec.q_norm)
         k = rms_norm(k, spec.k_norm)
+        if spec.normalizes_values:
+            v = torch.rms_norm(v.float(), v.shape[-1:], eps=spec.k_norm.eps).to(v.dtype)
     q, k = (_rotate(each, *widened) for each in (q, k))
     if spec.kv_format.dtype == FP8:
         _, key_scale, value_scale = spec.kv_format

@@ -83,6 +83,10 @@ class TorchKernels:
     def rms_norm(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         return rms_norm(x, norm), x
 
+    def add_normed(self, residual: Tensor, y: Tensor, norm: Norm, scale: Tensor | None = None) -> Tensor:
+        total = residual + rms_norm(y, norm)
+        return total if scale is None else total * scale.view(())
+
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, cache: LayerCache, slots: Tensor) -> None:
         store_kv(qkv, spec, rotation, cache, slots)
 

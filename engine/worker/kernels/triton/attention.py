@@ -16,7 +16,7 @@ from engine.worker.kernels.tables import counted
 from engine.worker.kernels.triton import flash, flash_backward, key_tiles, query_tiles, rotary
 from engine.worker.kernels.triton.attention_tiling import WIDE_TILE, tiling_for
 from engine.worker.kernels.triton.key_tiles import KeyTiles
-from engine.worker.kernels.triton.query_tiles import STEP_TOKENS, QueryTiles
+from engine.worker.kernels.triton.query_tiles import QueryTiles
 from engine.worker.kernels.triton.sizes import MOST_PROGRAMS, cdiv, next_power_of_2
 
 # A decoding tile has this many pairs of a token and a head.
@@ -49,6 +49,7 @@ class AttentionShape(NamedTuple):
     softcap: float
     norm_eps: float
     norm_offset: float
+    normalizes_values: bool
 
 
 class _Launch(NamedTuple):
@@ -78,10 +79,12 @@ class TiledAttention:
             self._kv_slots[group] = self._put(f"kv slots of group {group}", counted(*kv_slots))
 
         query_heads = spec.heads // spec.kv_heads
-        self._tiling = tiling_for(spec.head_size)
+        tiling = tiling_for(spec.head_size)
+        self._tiling = tiling._replace(query_tile=max(tiling.query_tile, _decoding_tile(query_heads)))
+        self._least_wide_tile = min(self._tiling.query_tile, WIDE_TILE)
         if batch.mode is Mode.DECODE:
             # Here a wide tile has only the few rows that share a prompt.
-            self._tiling = self._tiling._replace(query_tile=WIDE_TILE, forward=self._tiling.prompts)
+            self._tiling = self._tiling._replace(query_tile=self._least_wide_tile, forward=self._tiling.prompts)
         tile_tokens = self._tiling.query_tile // query_heads
         # A draft is cut into decoding tiles, because a decoding step's graph may launch no others.
         own_tokens = _decoding_tile(query_heads) // query_heads if batch.mode is Mode.DECODE else tile_tokens
@@ -119,7 +122,7 @@ class TiledAttention:
             partials = logsumexp.new_empty(self._partial_count, spec.heads, spec.head_size + flash.PARTIAL_EXTRAS.value)
         wide = self._tiling.forward | {"TILE": self._tiling.query_tile}
         # Triton orders the terms of a small tile's matmul differently when it widens them from FP8.
-        decoding = {"TILE": WIDE_TILE}
+        decoding = (self._tiling.prompts if spec.head_size > 256 else {}) | {"TILE": self._least_wide_tile}
         if dtype == qkv.dtype:
             decoding = self._tiling.decoding | {"TILE": _decoding_tile(shape.group)}
         for launch, is_decoding, options in ((self._wide, False, wide), (self._decoding, True, decoding)):
@@ -140,7 +143,7 @@ class TiledAttention:
                     spec.window,
                     value_scale,
                     SHAPE=shape,
-                    STEP=STEP_TOKENS if shape.padded_size <= 128 else STEP_TOKENS // 2,
+                    STEP=self._tiling.step,
                     SPLIT=query_tiles.SPLIT_TOKENS,
                     IS_DECODING=is_decoding,
                     FOLLOWS_WIDE=is_decoding and self._wide is not None,
@@ -251,6 +254,7 @@ class TiledAttention:
             key_scale,
             value_scale,
             shape,
+            num_warps=_rotary_warps(spec, 4),
         )
         return d_qkv
 
@@ -328,7 +332,7 @@ def rotate_and_store(
         key_scale,
         value_scale,
         _shape(spec, rotation.cos.shape[1]),
-        num_warps=8,
+        num_warps=_rotary_warps(spec, 8),
     )
     return q
 
@@ -361,6 +365,11 @@ def _most_tiles(rows: int, tile_tokens: int) -> int:
     return min(rows, cdiv(rows, tile_tokens) * 9 // 8 + 8)
 
 
+def _rotary_warps(spec: AttentionSpec, usual: int) -> int:
+    """Returns how many warps take a row's heads. The widest rows need more, to stay in the registers."""
+    return 16 if spec.head_size > 256 else usual
+
+
 def _decoding_tile(group: int) -> int:
     return max(_DECODING_TILE, next_power_of_2(group))
 
@@ -383,4 +392,5 @@ def _shape(spec: AttentionSpec, half: int) -> AttentionShape:
         softcap=spec.softcap,
         norm_eps=spec.q_norm.eps if spec.q_norm else 0.0,
         norm_offset=spec.q_norm.offset if spec.q_norm else 0.0,
+        normalizes_values=spec.normalizes_values,
     )

@@ -40,7 +40,7 @@ from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
 from engine.worker.kernels.triton.ordered_sum import sum_in_order
 from engine.worker.kernels.triton.quantized_weights import Scratch, TiledExperts, TiledWeight
 from engine.worker.kernels.triton.routing import TopKSoftmax, top_k_softmax
-from engine.worker.kernels.triton.rows import RmsNorm, add_bias, rms_norm
+from engine.worker.kernels.triton.rows import AddNormed, RmsNorm, add_bias, add_normed, rms_norm
 from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 log = structlog.get_logger()
@@ -133,6 +133,9 @@ class TritonKernels:
 
     def rms_norm(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         return RmsNorm.apply(x, norm) if torch.is_grad_enabled() else (rms_norm(x, norm), x)
+
+    def add_normed(self, residual: Tensor, y: Tensor, norm: Norm, scale: Tensor | None = None) -> Tensor:
+        return (AddNormed.apply if torch.is_grad_enabled() else add_normed)(residual, y, norm, scale)
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, cache: LayerCache, slots: Tensor) -> None:
         rotate_and_store(qkv, spec, rotation, cache.keys, cache.values, slots)

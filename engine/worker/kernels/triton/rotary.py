@@ -10,6 +10,18 @@ from engine.worker.kernels.triton.launch import await_inputs, launch_next, launc
 
 
 @triton.jit
+def _inverse_rms(heads: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(heads * heads, 1) / SHAPE.size + SHAPE.norm_eps)[:, None]
+
+
+@triton.jit
+def _through_norm(gradient: tl.tensor, heads: tl.tensor, inverse: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """Returns the gradient of `heads`, given that of their product with `inverse`, which is their `_inverse_rms`."""
+    unit = heads * inverse
+    return (gradient - unit * (tl.sum(gradient * unit, 1) / SHAPE.size)[:, None]) * inverse
+
+
+@triton.jit
 def _rotate(
     x: tl.tensor,
     stride: tl.constexpr,
@@ -34,7 +46,7 @@ def _rotate(
     values = tl.load(x + heads * stride + within[None, :], inside, 0.0).to(tl.float32)
     if weight is not None:
         scales = tl.load(weight + within, within < SIZE, 0.0).to(tl.float32)[None, :] + SHAPE.norm_offset
-        inverse = tl.rsqrt(tl.sum(values * values, 1) / SIZE + SHAPE.norm_eps)[:, None]
+        inverse = _inverse_rms(values, SHAPE)
     if gradient is None:
         others = tl.load(x + heads * stride + partner[None, :], inside, 0.0).to(tl.float32)
         if weight is not None:
@@ -47,9 +59,7 @@ def _rotate(
         result = tl.load(gradient + heads * SIZE + within[None, :], inside, 0.0).to(tl.float32) * cosines
         result -= tl.load(gradient + heads * SIZE + partner[None, :], inside, 0.0).to(tl.float32) * sines
         if weight is not None:
-            result = result * scales
-            unit = values * inverse
-            result = (result - unit * (tl.sum(result * unit, 1) / SIZE)[:, None]) * inverse
+            result = _through_norm(result * scales, values, inverse, SHAPE)
     return result, heads, within[None, :], inside
 
 
@@ -95,7 +105,9 @@ def forward(
         own += SHAPE.heads * SHAPE.q_stride
         key, kv_heads, within, kv_inside = _rotate(own, SHAPE.size, None, k_weight, cos, sin, SHAPE.kv_heads, SHAPE)
         offsets = kv_heads * SHAPE.size + within
-        value = tl.load(own + SHAPE.kv_width + offsets, kv_inside).to(tl.float32)
+        value = tl.load(own + SHAPE.kv_width + offsets, kv_inside, 0.0).to(tl.float32)
+        if SHAPE.normalizes_values:
+            value *= _inverse_rms(value, SHAPE)
         tl.store(values + slot + offsets, value * value_scale, kv_inside)
         tl.store(keys + slot + offsets, key * key_scale, kv_inside)
         tl.store(q + (row * SHAPE.heads + heads) * SHAPE.size + within, rotated * (1 / key_scale), inside)
@@ -118,7 +130,7 @@ def backward(
     value_scale: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    """Writes the gradients of a row's queries and keys to `d_qkv`.
+    """Writes the gradients of a row's queries and keys to `d_qkv`, and takes that of its values through any norm.
 
     `d_q` and `d_k` belong to the scaled queries and keys, and were computed with the scaled values.
     """
@@ -136,3 +148,11 @@ def backward(
     own += SHAPE.heads * SHAPE.q_stride
     result, heads, within, inside = _rotate(qkv + own, SHAPE.size, d_k, k_weight, cos, sin, SHAPE.kv_heads, SHAPE)
     tl.store(d_qkv + own + heads * SHAPE.size + within, result * (key_scale / value_scale), inside)
+    if SHAPE.normalizes_values:
+        offsets = own + SHAPE.kv_width + heads * SHAPE.size + within
+        values = tl.load(qkv + offsets, inside, 0.0).to(tl.float32)
+        d_values = tl.load(d_qkv + offsets, inside, 0.0).to(tl.float32)
+        d_values = _through_norm(d_values, values, _inverse_rms(values, SHAPE), SHAPE)
+        # Several warps may have to read an element that one of them overwrites.
+        tl.debug_barrier()
+        tl.store(d_qkv + offsets, d_values, inside)

@@ -35,6 +35,11 @@ def _row_from_end() -> tl.tensor:
     return (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
 
 
+@triton.jit
+def _inverse_rms(values: tl.tensor, EPS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(values * values) / WIDTH + EPS)
+
+
 @launched_early_without("dy")
 @triton.jit
 def _rms_norm(
@@ -59,7 +64,7 @@ def _rms_norm(
     if dy is not None:
         scales *= tl.load(dy + offsets, inside, 0.0).to(tl.float32)
     added = 0.0 if d_residual is None else tl.load(d_residual + offsets, inside, 0.0).to(tl.float32)
-    inverse = tl.rsqrt(tl.sum(values * values) / WIDTH + EPS)
+    inverse = _inverse_rms(values, EPS, WIDTH)
     unit = values * inverse
     if dy is None:
         tl.store(out + offsets, unit * scales, inside)
@@ -93,6 +98,66 @@ def rms_norm(x: Tensor, norm: Norm, dy: Tensor | None = None, d_residual: Tensor
         norm.eps,
         norm.offset,
         x.shape[1],
+        block,
+        num_warps=_warps(block),
+    )
+    return out
+
+
+@launched_early
+@triton.jit
+def _add_normed(
+    residual: tl.tensor,
+    y: tl.tensor,
+    weight: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Adds one normalized row to its residual. The row is rounded first, as if `_rms_norm` had written it."""
+    launch_next()
+    columns = tl.arange(0, BLOCK)
+    offsets = _row_from_end() * WIDTH + columns
+    inside = columns < WIDTH
+    scales = tl.load(weight + columns, inside, 0.0).to(tl.float32) + OFFSET
+    await_inputs()
+    values = tl.load(y + offsets, inside, 0.0).to(tl.float32)
+    added = tl.load(residual + offsets, inside, 0.0).to(tl.float32)
+    normed = (values * _inverse_rms(values, EPS, WIDTH) * scales).to(out.dtype.element_ty)
+    total = added + normed.to(tl.float32)
+    if scale is not None:
+        total *= tl.load(scale).to(tl.float32)
+    tl.store(out + offsets, total, inside)
+
+
+class AddNormed(Function):
+    @staticmethod
+    def forward(ctx: Any, residual: Tensor, y: Tensor, norm: Norm, scale: Tensor | None) -> Tensor:
+        ctx.norm, ctx.scale = norm, scale
+        ctx.save_for_backward(y)
+        return add_normed(residual, y, norm, scale)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        d_total = d_out if ctx.scale is None else d_out * ctx.scale.view(())
+        return d_total, rms_norm(ctx.saved_tensors[0], ctx.norm, d_total.contiguous()), None, None
+
+
+def add_normed(residual: Tensor, y: Tensor, norm: Norm, scale: Tensor | None) -> Tensor:
+    out = torch.empty_like(y)
+    block = next_power_of_2(y.shape[1])
+    _add_normed[(len(y),)](
+        residual,
+        y,
+        norm.weight,
+        scale,
+        out,
+        norm.eps,
+        norm.offset,
+        y.shape[1],
         block,
         num_warps=_warps(block),
     )

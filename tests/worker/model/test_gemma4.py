@@ -1,0 +1,100 @@
+"""Gemma 4's published layouts, and what its layers lend to later ones, on every path that a pass can take."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from engine.records.errors import StartupError
+from engine.records.training import Attach
+from engine.worker.device import Device
+from engine.worker.kernels.triton import attention, attention_tiling
+from engine.worker.memory.activations import Activations
+from engine.worker.model.sizes import flags_that_fit, weight_bytes
+from engine.worker.model.stepwise import KEEP_ALL, Recompute
+from tests import tiny
+from tests.worker import bits
+from tests.worker.families import save_family
+from tests.worker.harness import Rig, backpropagate, gradient_error, launch_for, sample, train, with_tokens
+from tests.worker.kernels.interpreter import kernel_rig
+from tests.worker.kernels.test_kernels import GRADIENT_ERROR, LOGPROB_ERROR
+from tests.worker.model.test_checkpoint_files import assert_matches_the_oracle
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:::peft")]
+
+
+@pytest.fixture(scope="module")
+def e_series(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("e_series")
+    return Rig(tiny.save_gemma4_e_series(folder / "model"), folder, micro_batch_tokens=64)
+
+
+@pytest.mark.parametrize("save", [tiny.save_gemma4, tiny.save_gemma4_e_series, tiny.save_gemma4_experts])
+def test_each_published_layout_trains_and_samples_on_the_native_backend(save, tmp_path):
+    rig = Rig(save(tmp_path / "model"), tmp_path)
+    tenant = rig.tenant(expert_layout="shared_outer")
+    oracle = assert_matches_the_oracle(rig, tenant)
+    assert rig.worker.model.native
+    assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-4
+
+
+@pytest.mark.parametrize("recompute", [KEEP_ALL, Recompute(1), Recompute(3), Recompute(5, nested=True)])
+@pytest.mark.parametrize("rank", [4, 0], ids=["adapter", "full"])
+def test_lenders_get_their_gradients_however_the_layers_are_recomputed(e_series, rank, recompute, monkeypatch):
+    monkeypatch.setattr(Activations, "choices", [recompute])
+    tenant = e_series.tenant(rank)
+    # These are too long for one pass, so an adapter's run as parts around their prompt.
+    episodes = [np.concatenate([np.arange(32), np.arange(first, first + 33)]) for first in (50, 100)]
+    batch, oracle = with_tokens(train(tenant[0], [65, 65]), episodes), e_series.oracle(*tenant)
+    np.testing.assert_allclose(e_series.do(batch).logprobs, backpropagate(oracle, batch), atol=2e-4)
+    assert gradient_error(e_series.gradients(tenant[0]), oracle) < 1e-4
+
+
+def test_layers_that_share_keys_and_values_take_no_room_in_the_cache(e_series):
+    assert [layer.keys.shape[2:] for layer in e_series.worker.cache.layers] == [(2, 32), (2, 64)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", ["_HUGE_HEADS", "_HOPPER_512"])
+def test_the_kernels_match_peft_and_give_sampler_and_trainer_the_same_bits(tiling, tmp_path, monkeypatch):
+    monkeypatch.setattr(attention, "tiling_for", lambda _: getattr(attention_tiling, tiling))
+    shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2, "num_kv_shared_layers": 1}
+    shape |= {"layer_types": ["full_attention"] * 2}
+    if tiling == "_HUGE_HEADS":
+        shape |= tiny.SLIDING | {"num_kv_shared_layers": 0, "enable_moe_block": False, "hidden_size_per_layer_input": 0}
+    model = save_family(tmp_path / "model", "gemma4_text", **shape)
+    plain, rig = Rig(model, tmp_path / "plain"), kernel_rig(model, tmp_path, numerics="exact", micro_batch_tokens=128)
+    tenant = plain.tenant(expert_layout="shared_outer")
+    rig.do(Attach(*tenant, plain.save(tenant[0])))
+    batch, oracle = train(tenant[0], [35]), rig.oracle(*tenant)
+
+    assert np.abs(rig.do(batch).logprobs - backpropagate(oracle, batch).numpy()).mean() < LOGPROB_ERROR
+    assert gradient_error(rig.gradients(tenant[0]), oracle) < GRADIENT_ERROR
+    bits.check_sampled_trained_and_scored_agree(rig, tenant, 31, 3, 1, [sample(None, 3, max_tokens=2)])
+
+
+@pytest.mark.parametrize(
+    "settings", [{"quantize": "fp8", "kv_cache_dtype": "fp8"}, {"quantize": "nvfp4"}, {"quantize": "mxfp4"}]
+)
+def test_it_takes_every_kind_of_quantization(settings, tmp_path):
+    model = save_family(tmp_path / "model", "gemma4_text", moe_intermediate_size=32)
+    rig = Rig(model, tmp_path, **settings)
+    assert rig.worker.model.emptied
+    tenant = rig.tenant(expert_layout="shared_outer")
+    assert np.isfinite(rig.do(sample(rig.publish(*tenant), 20)).completions[0].logprobs).all()
+
+
+def test_the_plan_knows_that_the_layers_have_different_numbers_of_heads(tmp_path):
+    settings = launch_for(tiny.save_gemma4(tmp_path / "model"), tmp_path).settings
+    size = partial(weight_bytes, device=Device(settings))
+    whole, split = size(settings), size(settings.model_copy(update={"tensor_parallel_size": 2}))
+    # Two ranks halve every matrix but the global layer's keys, which have only one head.
+    halved = 64 * (2 * 3 * 96 + 2 * 4 * (32 + 64) + 2 * 2 * 32)
+    assert whole - split == halved // 2 * torch.float32.itemsize
+    assert "--dtype bfloat16" in flags_that_fit(settings, Device(settings), False, 0.6 * whole)
+
+
+def test_a_table_of_per_layer_embeddings_that_lacks_some_tokens_is_refused(tmp_path):
+    with pytest.raises(StartupError, match="per-layer embeddings for only 100 of its 272 tokens"):
+        Rig(save_family(tmp_path / "model", "gemma4_text", vocab_size_per_layer_input=100), tmp_path)
