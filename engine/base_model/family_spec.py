@@ -48,6 +48,8 @@ class FamilySpec:
     takes_images: bool = False
     # transformers can load the language model of a multimodal checkpoint without its tower.
     has_text_class: bool = True
+    # Even on the transformers backend, the experts stay as the checkpoint has quantized them.
+    keeps_quantized_experts: bool = False
     # `max_position_embeddings` already includes the factor by which the rotary positions are scaled.
     context_includes_rope_scaling: bool = False
 
@@ -57,6 +59,8 @@ class FamilySpec:
     shares_outer_factors: bool = False
     # `train_mlp` covers linear layers with these names, even though no parent of theirs is named like an MLP.
     mlp_linears: frozenset[str] = frozenset()
+    # No adapter changes the linear layers whose whole path matches this regular expression.
+    unadapted_linears: str = ""
     # Stored format 1 counted `mlp_linears` as attention, and runs in the `per_expert` layout still do.
     format_1_counts_mlps_as_attention: bool = False
 

@@ -54,7 +54,8 @@ def read_model_info(settings: ModelSettings, pinned_revision: str | None = None)
         name=name,
         source=source,
         architecture=described["model_type"],
-        vocab_size=text["vocab_size"],
+        # Inkling's embeddings have rows of padding that its output layer lacks.
+        vocab_size=text.get("unpadded_vocab_size") or text["vocab_size"],
         context_length=min(lengths, default=_UNSTATED_CONTEXT_LENGTH),
         expert_layout="shared_outer" if shares_outer else "per_expert",
         vision=read_vision(source, revision, described),

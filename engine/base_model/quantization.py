@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from engine.base_model.files import cached_snapshot, read_side_file
 from engine.records.errors import StartupError
 
-# ModelOpt's earlier releases describe the quantization in this file alone.
+# ModelOpt's earlier releases, and Inkling 2, describe the quantization in this file alone.
 MODELOPT_FILE = "hf_quant_config.json"
 # These files and keys of `config.json` say that a model is quantized.
 QUANTIZATION_FILES = (MODELOPT_FILE, "quantize_config.json", "quant_config.json")
@@ -79,7 +79,8 @@ def read_quantization(source: str, revision: str | None, config: dict[str, Any])
         if not described:
             if not (side_file := _modelopt_file(source, revision)):
                 return None
-            described = side_file | {"quant_method": "modelopt"}
+            is_inkling = side_file.get("quant_method") == "inkling2"
+            described = side_file if is_inkling else side_file | {"quant_method": "modelopt"}
         # Early checkpoints from bitsandbytes name no method, and nor do some from ModelOpt.
         unnamed = "modelopt" if "quant_algo" in described else "bitsandbytes"
         method = str(described.get("quant_method", unnamed)).lower()
@@ -204,6 +205,18 @@ def _modelopt(described: dict[str, Any]) -> Quantization:
     return Quantization("modelopt", schemes, list(map(fnmatch.translate, ignored)))
 
 
+def _inkling(described: dict[str, Any]) -> Quantization:
+    """Reads Inkling 2's groups of tensors. Only its experts are quantized, and each layer's have one format."""
+    schemes = []
+    for group in described["model"]["parameter_groups"]:
+        if scheme := {"nvfp4": _NVFP4, "mxfp8": _MXFP8}.get(group["compute_dtype"]):
+            layers = "|".join(re.findall(r"layers\.(\d+)\.mlp\.experts\.", " ".join(group["tensors"])))
+            schemes.append(scheme._replace(modules=rf".*\.layers\.({layers})\.mlp\.experts\..*"))
+        elif group["compute_dtype"] not in ("bfloat16", "float32"):
+            raise _UnsupportedError(f"inkling2 in {group['compute_dtype']}")
+    return Quantization("inkling2", schemes)
+
+
 def _fp8_scheme(outputs: int, inputs: int) -> Scheme:
     # In memory, each output has a float32 scale for each step of the kernels, or for each block if those are narrower.
     return Scheme("FP8", 8 + 32 / min(inputs or 128, 128), (outputs, inputs))
@@ -246,4 +259,5 @@ _READERS: dict[str, Callable[[dict[str, Any]], Quantization]] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
+    "inkling2": _inkling,
 }

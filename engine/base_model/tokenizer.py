@@ -12,7 +12,8 @@ def read_tokenizer(source: str, revision: str | None) -> Any:
     """Returns the model's tokenizer. Raises `OSError` or `ValueError` if it has none."""
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+    # Where mistral-common is installed, as it is beside vLLM, a tekken.json would get a class with no chat template.
+    tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False, mistral_format=False)
     # Where the files are missing, some classes make up a vocabulary of their special tokens alone.
     ordinary = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
     if not any(token.isalnum() for token in ordinary):

@@ -21,10 +21,10 @@ from engine.worker.model.stored import StoredTensors
 
 # These are copies of the weights for other runtimes, which a merge would leave stale.
 _OTHER_WEIGHTS = ["*.onnx", "*.onnx_data", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.pt", "*.pth"]
-_OTHER_WEIGHTS += ["consolidated*", "original/*", "metal/*"]
+_OTHER_WEIGHTS += ["consolidated*", "params.json", "original/*", "metal/*"]
 # These are the files that loaders read beside the weights, and the licence under which those may be passed on.
 _COMPANIONS = ["*_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"]
-_COMPANIONS += ["*.model", "*.tiktoken", "chat_template.*", "*.jinja", "*.py", "LICENSE*", "NOTICE*"]
+_COMPANIONS += ["*.model", "*.tiktoken", "tekken.json", "chat_template.*", "*.jinja", "*.py", "LICENSE*", "NOTICE*"]
 _ANY_WEIGHTS = re.compile(r".*\.(safetensors|bin)(\.index\.json)?")
 
 

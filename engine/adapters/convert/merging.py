@@ -27,6 +27,7 @@ from engine.base_model.files import CHOSEN_WEIGHTS
 from engine.base_model.quantization import QUANTIZATION_KEYS
 from engine.records.errors import ServerError
 from engine.records.weights import FULL_WEIGHTS, LORA_ALPHA, AdapterSpec
+from engine.worker.model.formats import INKLING_STACKS, gate_then_up
 
 _PARTS = "|".join([*PROJECTIONS, *PROJECTIONS.values()])
 _PART_WEIGHTS = 1 << 31
@@ -122,9 +123,7 @@ def write_model(
         weight, current = weight.to(wanted), names.current(name)
         if not trained:
             return weight.clone()  # Untied weights must not share their memory.
-        # Qwen3-VL is published with its experts' matrices transposed, which transformers tells by their shape.
-        is_transposed = weight.dim() == 3 and shapes.get(current, weight.shape) != weight.shape
-        changed = trained.change(current, weight.mT).mT if is_transposed else trained.change(current, weight)
+        changed = _changed_as_stored(trained.change, current, weight, shapes.get(current, weight.shape))
         return round_stochastically(changed, wanted, seed=current)
 
     def is_written(name: str) -> bool:
@@ -140,6 +139,22 @@ def write_model(
         (into / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(base.folder / path, into / path)
     _amend_config(into / CONFIG_FILE, dtype, untie)
+
+
+def _changed_as_stored(change: Callable[[str, Tensor], Tensor], name: str, weight: Tensor, shape: torch.Size) -> Tensor:
+    """Applies `change` to a weight whose files may lay it out in another way than the model, where it has `shape`."""
+    holder, _, leaf = name.rpartition(".")
+    if stack := INKLING_STACKS.get(leaf):
+        if stack == "down_proj":
+            return change(f"{holder}.{stack}", weight)
+        return torch.stack(change(f"{holder}.{stack}", gate_then_up(weight)).chunk(2, 1), 2).flatten(1, 2)
+    if shape == weight.shape:
+        return change(name, weight)
+    if weight.dim() == 3:
+        # Qwen3-VL is published with its experts' matrices transposed, which transformers tells by their shape.
+        return change(name, weight.mT).mT
+    # Inkling's output layer is published with rows of padding.
+    return torch.cat([change(name, weight[: shape[0]]), weight[shape[0] :]])
 
 
 def _place_tied_weights(base: BaseFiles, shards: list[dict[str, str]], names: Names, head_is_adapted: bool) -> bool:

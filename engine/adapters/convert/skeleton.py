@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from engine.records.weights import AdapterSpec, Stored
-from engine.worker.model.backends import why_not_native
+from engine.worker.model.backends import has_shared_outer_layout
 from engine.worker.model.loading import text_model
 from engine.worker.model.targets import build_layout
 from engine.worker.weights import checkpoints
@@ -21,7 +21,7 @@ class Skeleton:
         self.name = name
         config = AutoConfig.from_pretrained(name, revision=revision)
         self.module = text_model(config)
-        self.layout = build_layout(self.module, config, shares_outer=not why_not_native(config.get_text_config()))
+        self.layout = build_layout(self.module, config, shares_outer=has_shared_outer_layout(config.get_text_config()))
 
     def shapes(self, spec: AdapterSpec) -> dict[str, torch.Size]:
         flat = torch.empty(self.layout.size(spec), device="meta")

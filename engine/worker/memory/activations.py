@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.kernels.specs import RecurrentSpec
 from engine.worker.layout import Section
+from engine.worker.model.backends import runs_per_layer
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import Recompute, nest_size
 
@@ -44,7 +45,7 @@ class Activations:
         else:
             inner = (each for each in model.layout.targets if each.section is not Section.UNEMBED)
             total = sum((each.a.width + each.b.width) * ((choices or 1) if each.parameter else 1) for each in inner)
-            widths = [total // config.num_hidden_layers]
+            widths = [int(total * runs_per_layer(config)) // config.num_hidden_layers]
         # torch's own operations keep more than the kernels do.
         mean_width = sum(widths) // len(widths)
         layer_bytes = mean_width * size * (1 if model.has_kernels else 2)

@@ -7,13 +7,14 @@ share one pool, layers can differ in their heads and dtype, and the cache can mo
 
 from collections.abc import Sequence
 from itertools import accumulate
-from math import lcm, prod
+from math import ceil, lcm, prod
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from engine.worker.batch.packed import PAGE_TOKENS, LayerCache
 from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec
+from engine.worker.model.backends import runs_per_layer
 from engine.worker.model.model import Model
 
 # Each group costs the host a page table in every forward pass, so one more group has to save this share of the memory.
@@ -38,6 +39,7 @@ class KvLayout(NamedTuple):
             layers = [*model.native.attention, *([model.mtp_head.spec] if model.mtp_head else [])]
             return cls.for_layers(layers, model.settings.max_sequence_length)
         width = sum(map(_key_width, model.config.per_layer_config))  # layers may differ, as Gemma 4's do
+        width *= ceil(runs_per_layer(model.config))
         return cls(2 * PAGE_TOKENS * width * model.device.dtype.itemsize, [LayerGroup(NO_WINDOW, [])])
 
     @classmethod

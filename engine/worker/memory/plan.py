@@ -252,7 +252,7 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
     beside_cache = shared - slab_bytes
 
     offloads_optimizer = on_gpu and model.device.dtype != torch.float32
-    rank_elements = model.layout.size(AdapterSpec(1, 0, expert_layout="shared_outer" if model.native else "per_expert"))
+    rank_elements = model.layout.size(AdapterSpec(1, 0, expert_layout="shared_outer"))
     rank_bytes = rank_elements * training_element_bytes(model, offloads_optimizer)
     training_bytes = beside_cache + workspace.long_pass_bytes
     least_token_bytes = math.ceil(activations.token_bytes(activations.choices[-1]) / 0.95)

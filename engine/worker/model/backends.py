@@ -28,6 +28,25 @@ def why_not_native(config: Any) -> str | None:
     return None
 
 
+def keeps_quantized(config: Any) -> bool:
+    """Returns whether a language model's layers can use weights as their checkpoint has quantized them."""
+    return not why_not_native(config) or family_of(config.model_type).keeps_quantized_experts
+
+
+def has_shared_outer_layout(config: Any) -> bool:
+    """Returns whether a language model's experts get the `shared_outer` layout. This is part of the stored format.
+
+    A native family's configs that take the transformers backend have only ever had the `per_expert` layout.
+    """
+    family = family_of(config.model_type)
+    return not why_not_native(config) or (family.layer is None and family.shares_outer_factors)
+
+
+def runs_per_layer(config: Any) -> float:
+    """Returns how often a token passes through a layer on average. Each run of a looped layer has its own cache."""
+    return float(getattr(config, "total_num_hidden_layers", config.num_hidden_layers) / config.num_hidden_layers)
+
+
 def fixed_rope_length(config: Any) -> float:
     """Returns the length beyond which the rotary frequencies depend on the longest sequence in a batch."""
     rope = getattr(config, "rope_parameters", None) or {}

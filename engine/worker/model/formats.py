@@ -6,6 +6,7 @@
 | ModelOpt           | `weight`, as uint8                    | `weight_scale`, and the multiplier `weight_scale_2`    |
 | compressed-tensors | `weight_packed`, as uint8             | `weight_scale`, and the divisor `weight_global_scale`  |
 | compressed-tensors | `weight_packed`, as int32             | `weight_scale`, `weight_zero_point`, `weight_g_idx`    |
+| Inkling 2          | `w13_weight` and `w2_weight`          | `_scale`, `_amax` and `_outer_scale_denominator`       |
 | GPTQ               | `qweight`, packed along the inputs    | `scales`, `qzeros`, `g_idx`                            |
 | AWQ                | `qweight`, packed along the outputs   | `scales`, `qzeros`                                     |
 
@@ -27,6 +28,8 @@ from engine.worker.kernels.quantized import Quantized, packed_codes
 
 # These are the types of unquantized weights, as safetensors spells them.
 PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
+# These are Inkling's names for its stacks of experts, with transformers'. Its rows of gate and up alternate.
+INKLING_STACKS = {"w13_weight": "gate_up_proj", "w2_weight": "down_proj"}
 
 # The names of a matrix's tensors, by their role. `{weight}` is its name in an unquantized checkpoint. `{module}` is
 # that name without `.weight`, which stacked experts do not have.
@@ -41,8 +44,8 @@ _SPELLINGS = {
         "{module}.scale",
         "{module}.qscale_weight",
     ),
-    "multiplier": ("{weight}_scale_2", "{weight}_weight_scale_2"),
-    "divisor": ("{weight}_global_scale",),
+    "multiplier": ("{weight}_scale_2", "{weight}_weight_scale_2", "{weight}_amax"),
+    "divisor": ("{weight}_global_scale", "{weight}_outer_scale_denominator"),
     "zeros": ("{weight}_zero_point", "{module}.qzeros"),
     "groups": ("{weight}_g_idx", "{module}.g_idx"),
     "shape": ("{weight}_shape",),
@@ -138,7 +141,10 @@ class StoredMatrix:
             codes, scales = codes.mT, scales.mT
         if scales.dtype == torch.uint8:
             return Quantized("e2m1", codes, scales, 32)
-        whole = 1 / tensors["divisor"].float() if "divisor" in tensors else tensors["multiplier"].float()
+        if "divisor" in tensors:
+            whole = tensors.get("multiplier", torch.ones(())).float() / tensors["divisor"].float()
+        else:
+            whole = tensors["multiplier"].float()
         # There is one global scale for all, one for each expert, or one for each half of a fused gate and up.
         whole = whole.reshape(len(codes) if codes.dim() == 3 and whole.numel() > 1 else 1, -1)
         if whole.shape[1] > 1 and self.has_inputs_first:
@@ -223,13 +229,18 @@ def stored_matrices(slices: Mapping[str, Any], quantization: Quantization) -> It
             weight = f"{name.removesuffix('qweight')}weight"
         else:
             weight = name.removesuffix("_packed").removesuffix("_blocks")
-        if not weight.endswith((".weight", "_proj")):
+        if not weight.endswith((".weight", "_proj", *INKLING_STACKS)):
             continue
         names = {"weight": weight, "module": weight.removesuffix(".weight")}
         spelt = ((role, each.format_map(names)) for role, spellings in _SPELLINGS.items() for each in spellings)
         parts = {role: name for role, name in spelt if name in slices}
         if "scales" in parts and dtype in ("F8_E4M3", "U8", "I32"):
             yield StoredMatrix(weight, parts, slices, quantization)
+
+
+def gate_then_up(stack: Tensor) -> Tensor:
+    """Returns a stack whose outputs alternate between gate and up, with the gate's outputs first."""
+    return torch.cat([stack[:, 0::2], stack[:, 1::2]], 1)
 
 
 def _as_grid(scales: Tensor, shape: torch.Size) -> Tensor:

@@ -32,7 +32,7 @@ from engine.base_model.tokenizer import read_tokenizer
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
-from engine.worker.model.backends import why_not_native
+from engine.worker.model.backends import keeps_quantized, why_not_native
 from engine.worker.model.layer_stream import LayerStream
 from engine.worker.model.quantized_parameters import QuantizedParameter, placeholder, quantized_parameters, renaming
 from engine.worker.model.random_weights import randomize
@@ -65,10 +65,12 @@ def load_skeleton(settings: WorkerSettings, device: Device) -> tuple[Any, Any]:
 
 
 def kept_quantized(skeleton: Any, settings: WorkerSettings) -> dict[str, QuantizedParameter]:
-    """Returns the parameters that the model holds as its checkpoint has quantized them. Only native layers can."""
-    if why_not_native(skeleton.config.get_text_config()):
+    """Returns the parameters that the model holds as its checkpoint has quantized them."""
+    if not keeps_quantized(skeleton.config.get_text_config()):
         return {}
     kept = quantized_parameters(skeleton, StoredTensors.of(settings))
+    if why_not_native(skeleton.config.get_text_config()):
+        return {name: parameter for name, parameter in kept.items() if len(parameter.shape) == 3}
     if settings.tensor_parallel_size > 1 and any(parameter.like.order is not None for parameter in kept.values()):
         raise StartupError("--tensor-parallel-size cannot split a checkpoint in act-order (desc_act): leave it out")
     return kept
@@ -108,7 +110,8 @@ def load_model(
         with stream.watching(), _reserving_only_what_fits(settings, bool(kept)):
             model = _read_weights(settings, config, device.dtype, device.where, kept)
     else:
-        model = _read_weights(settings, config, device.dtype, device.where)
+        with _reserving_only_what_fits(settings, bool(kept)):
+            model = _read_weights(settings, config, device.dtype, device.where, kept)
     stream.close(model)
     # This gives back the room that transformers reserves for the whole unconverted model.
     torch.cuda.empty_cache()

@@ -24,7 +24,7 @@ from engine.worker.layers.head import Head
 from engine.worker.layers.sharded_layout import ShardedLayout
 from engine.worker.layers.sharding import Shard
 from engine.worker.layout import Weights
-from engine.worker.model.backends import choose_numerics, why_no_kernels, why_not_native
+from engine.worker.model.backends import choose_numerics, has_shared_outer_layout, why_no_kernels, why_not_native
 from engine.worker.model.decoder import Decoder, Forward, NativeDecoder
 from engine.worker.model.graphs import GraphedDecoder
 from engine.worker.model.loading import kept_quantized, load_model, load_skeleton
@@ -71,7 +71,7 @@ class Model:
         self.shard = shard._replace(sum_in_order=self.kernels.sum_in_order)
         self._is_on_transformers = bool(not_native)
         with self.on_trial():
-            whole = build_layout(skeleton, published, shares_outer=not not_native)
+            whole = build_layout(skeleton, published, shares_outer=has_shared_outer_layout(self.config))
         self.sharded = ShardedLayout(whole, self.shard) if shard.ranks > 1 else None
         self.layout = self.sharded or whole
         self.cache_dtype = FP8 if settings.kv_cache_dtype == "fp8" else device.dtype
@@ -81,13 +81,15 @@ class Model:
 
         self.native: NativeDecoder | None = None
         self.graphs: GraphedDecoder | None = None
+        kept = kept_quantized(skeleton, settings)
         if not_native:
-            self.module = load_model(settings, device)
+            self.module = load_model(settings, device, kept=kept)
+            stacks = {self.module.get_parameter(name): each.read(device.where) for name, each in kept.items()}
+            self.emptied |= {each: partial(values.dequantized, device.dtype) for each, values in stacks.items()}
             with self.on_trial():
-                self._decoder: Decoder = TransformersDecoder(self.module, self.layout, torch_kernels, device)
+                self._decoder: Decoder = TransformersDecoder(self.module, self.layout, torch_kernels, device, stacks)
         else:
             layers: list[DecoderLayer] = []
-            kept = kept_quantized(skeleton, settings)
             self.module = load_model(
                 settings, device, lambda _, layer: layers.append(self._build(layer, layers, kept)), kept
             )

@@ -1,7 +1,7 @@
 """Finds the parameters that stay quantized in memory, and the stored matrices that make up each of them.
 
-Those are the projections and the experts of the native backend's layers. Whatever else a checkpoint has quantized, such
-as a router or the output layer, is dequantized as it is read.
+Those are the projections and the experts of the native backend's layers, and Inkling's experts. Whatever else a
+checkpoint has quantized, such as a router or the output layer, is dequantized as it is read.
 """
 
 import re
@@ -16,7 +16,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from engine.base_model.quantization import Quantization
 from engine.worker.kernels.quantized import LEAST_GROUP, Quantized, fuse, stack
-from engine.worker.model.formats import StoredMatrix
+from engine.worker.model.formats import INKLING_STACKS, StoredMatrix, gate_then_up
 from engine.worker.model.stored import StoredTensors
 
 _PROJECTION = re.compile(r"(^|\.)layers\.\d+\..*_proj(_\w+)?(\.weight)?$")
@@ -43,6 +43,8 @@ class QuantizedParameter:
         if where == _META:
             return self.like
         rows = [fuse([matrix.read(where, self.has_inputs_first) for matrix in row]) for row in self.matrices]
+        if self.matrices[0][0].name.endswith(".w13_weight"):
+            return rows[0].map(gate_then_up)
         return rows[0] if len(rows[0].shape) == len(self.shape) else stack(rows)
 
 
@@ -125,8 +127,11 @@ def _by_parameter(
     for name, matrix in matrices.items():
         if match := _ONE_EXPERT.fullmatch(name):
             holders.add(match["holder"])
-        elif parameter_of(name) is not None:
-            yield name, [[matrix]]
+            continue
+        # Under transformers' own name, a placeholder escapes the conversion that would give it memory.
+        holder, dot, leaf = name.rpartition(".")
+        if parameter_of(own := holder + dot + INKLING_STACKS.get(leaf, leaf)) is not None:
+            yield own, [[matrix]]
     stacks = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
     for holder in sorted(holders):
         for leaf, parts in stacks.items():

@@ -13,7 +13,7 @@ from engine.system.host import memory_bytes
 from engine.worker.device import Device
 from engine.worker.kernels.quantized import scratch_shape
 from engine.worker.layers.head import vocabulary_pieces
-from engine.worker.model.backends import why_not_native
+from engine.worker.model.backends import keeps_quantized, why_not_native
 from engine.worker.model.layer_stream import decoder_layers
 from engine.worker.model.loading import kept_quantized, load_skeleton
 from engine.worker.model.mtp_weights import MtpModule, head_skeleton, quantized_in_head
@@ -83,7 +83,7 @@ def stored_bytes(skeleton: Any, head: MtpModule | None, settings: WorkerSettings
     The files' headers tell that exactly. Without the files, it is estimated from the config.
     """
     quantization = quantization_of(settings)
-    if not quantization or why_not_native(skeleton.config.get_text_config()):
+    if not quantization or not keeps_quantized(skeleton.config.get_text_config()):
         return {}
     sizes: dict[Tensor, int] = {}
     if local_weight_files(settings):

@@ -4,6 +4,7 @@ This works for any architecture, from the names and types of transformers' modul
 the stored format.
 """
 
+import re
 from typing import Any
 
 from torch import nn
@@ -26,7 +27,7 @@ def build_layout(model: Any, config: Any, shares_outer: bool) -> Layout:
     """Returns the layout of the model's adapters. The model needs only its shapes, so it may be on the meta device.
 
     `config` is the published one. If it has a vision tower, targets are named as in the class with the tower. With
-    `shares_outer`, experts also get the `shared_outer` layout, which only the native backend can run.
+    `shares_outer`, experts also get the `shared_outer` layout.
     """
     family = family_of(config.model_type)
     layout = Layout({}, per_expert_is_format_1=family.format_1_counts_mlps_as_attention)
@@ -41,6 +42,8 @@ def build_layout(model: Any, config: Any, shares_outer: bool) -> Layout:
         elif shares_outer and hasattr(parent, "is_transposed"):
             _add_experts_without_gate(layout, path, parent)
         for name, child in parent.named_children():
+            if re.fullmatch(family.unadapted_linears, f"{path}.{name}"):
+                continue
             if type(child) is nn.Linear and name not in _ROUTERS and not f"{path}.{name}".endswith(_GEMMA_ROUTER):
                 is_mlp = _MLP_NAMES & {*path.split("."), name} or name in family.mlp_linears
                 section = Section.MLP if is_mlp else Section.ATTN

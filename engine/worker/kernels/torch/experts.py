@@ -1,12 +1,16 @@
 """Groups tokens by expert on the host, and runs one matmul for each expert."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from engine.worker.batch.packed import Segment
-from engine.worker.kernels.expert_weights import ExpertWeights
+from engine.worker.kernels.autograd import Linear
+from engine.worker.kernels.expert_weights import ExpertWeights, QuantizedExperts
 from engine.worker.kernels.torch.lora import LoopedLora
 
 
@@ -53,4 +57,15 @@ class LoopedGroups:
         biases = [None] * len(self._sizes) if weights.bias is None else weights.bias.unbind()
         # The first expert runs even if it has no pairs, so that there is something to concatenate.
         by_expert = ((at, own) for at, own in enumerate(pairs.split(self._sizes)) if len(own) or not at)
+        if isinstance(weights, QuantizedExperts):
+            return torch.cat([_forgetful_linear(own, partial(matrix, at), biases[at]) for at, own in by_expert])
         return torch.cat([functional.linear(own, matrix(at).to(own.dtype), biases[at]) for at, own in by_expert])
+
+
+def _forgetful_linear(x: Tensor, matrix: Callable[[], Tensor], bias: Tensor | None) -> Tensor:
+    """Returns a linear layer's output. Its backward pass dequantizes the matrix again, so that no pass keeps it."""
+    return Linear.of(
+        x,
+        lambda rows: functional.linear(rows, matrix().to(rows.dtype), bias),
+        lambda dy: dy @ matrix().to(dy.dtype),
+    )

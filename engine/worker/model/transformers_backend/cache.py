@@ -11,7 +11,11 @@ from torch.utils._pytree import tree_map
 from transformers import DynamicCache
 
 _ATTENTION_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
-_RECURRENT_LAYERS = {"LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer"}
+_RECURRENT_LAYERS = {
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+}
 
 
 class Past(NamedTuple):

@@ -7,7 +7,7 @@ has shown that the architecture allows it.
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from engine.records.base import Array
 from engine.worker.batch.packed import Mode, PackedBatch, Segment, segments_of
 from engine.worker.device import Device
 from engine.worker.kernels.interface import Kernels
+from engine.worker.kernels.quantized import Quantized
 from engine.worker.kernels.torch.lora import LoopedLora
 from engine.worker.kernels.torch.stacked_lora import StackedLora
 from engine.worker.layout import Layout, Weights
@@ -46,9 +47,12 @@ class _Call(NamedTuple):
 
 
 class TransformersDecoder:
-    def __init__(self, model: Any, layout: Layout, kernels: Kernels, device: Device) -> None:
+    def __init__(
+        self, model: Any, layout: Layout, kernels: Kernels, device: Device, quantized: Mapping[Tensor, Quantized]
+    ) -> None:
+        """`quantized` has the values of the stacks of experts that are only placeholders in `model`."""
         self._decoder = model.get_decoder()
-        self._lora = TransformersLora(model, layout, kernels)
+        self._lora = TransformersLora(model, layout, kernels, quantized)
         self._device = device
         takes = inspect.signature(self._decoder.forward).parameters
         # The argument was renamed between releases of transformers 5.
@@ -166,7 +170,7 @@ class TransformersDecoder:
         """Makes a trial call, and returns the model's cache and whether each adapted layer has one row per token."""
         tokens = torch.arange(7, device=self._device.where).expand(3, -1)
         shapes = {}
-        with ExitStack() as hooks:
+        with replaced(self._lora.forwards(LoopedLora([Segment(0, sys.maxsize, None)]))), ExitStack() as hooks:
             for linear in self._lora.linears:
                 hook = linear.register_forward_pre_hook(lambda module, x: shapes.update({module: x[0].shape[:-1]}))
                 hooks.enter_context(hook)

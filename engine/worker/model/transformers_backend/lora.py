@@ -7,33 +7,33 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from engine.worker.batch.packed import adapts
 from engine.worker.kernels.base_weight import BaseWeight
-from engine.worker.kernels.expert_weights import StackedExperts
+from engine.worker.kernels.expert_weights import ExpertWeights, QuantizedExperts, StackedExperts
 from engine.worker.kernels.interface import Kernels
 from engine.worker.kernels.lora import LoraFactor
+from engine.worker.kernels.quantized import Quantized
 from engine.worker.kernels.torch.experts import LoopedGroups
 from engine.worker.kernels.torch.lora import LoopedLora
 from engine.worker.layers.builder import factors
 from engine.worker.layers.experts import add_per_expert
-from engine.worker.layout import Layout, Section, text_only_name
+from engine.worker.layout import Layout, Section, Target, text_only_name
 from engine.worker.model.targets import EXPERT_PARAMETERS, holds_experts
 
 
 class TransformersLora:
     """The adapted modules of a transformers model, and the `forward` functions that add adapters to them."""
 
-    def __init__(self, model: Any, layout: Layout, kernels: Kernels) -> None:
-        pairs = {
-            text_only_name(each.name): factors([each]) for each in layout.targets if each.section != Section.UNEMBED
-        }
+    def __init__(self, model: Any, layout: Layout, kernels: Kernels, quantized: Mapping[Tensor, Quantized]) -> None:
+        targets = {text_only_name(each.name): each for each in layout.targets if each.section != Section.UNEMBED}
         modules = {text_only_name(name): module for name, module in model.named_modules()}
         self.linears = {
-            module: (kernels.base_weight(module.weight), pairs[name])
+            module: (kernels.base_weight(module.weight), factors([targets[name]]))
             for name, module in modules.items()
-            if name in pairs and not holds_experts(module)
+            if name in targets and not holds_experts(module)
         }
         self._experts = {
-            module: (pairs[f"{name}.base_layer"], pairs[name])
+            module: _AdaptedExperts(module, name, targets, quantized)
             for name, module in modules.items()
             if holds_experts(module)
         }
@@ -41,7 +41,7 @@ class TransformersLora:
     def forwards(self, lora: LoopedLora) -> dict[nn.Module, Callable[..., Tensor]]:
         """Returns a replacement for each adapted module's `forward`, which applies the adapters of one call."""
         return {module: partial(_linear, module, *own, lora) for module, own in self.linears.items()} | {
-            module: partial(_experts, module, pairs, lora) for module, pairs in self._experts.items()
+            module: partial(experts, lora) for module, experts in self._experts.items()
         }
 
 
@@ -63,12 +63,46 @@ def _linear(
     return y.view(*x.shape[:-1], module.out_features)
 
 
-def _experts(module: Any, pairs: Any, lora: LoopedLora, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    groups = LoopedGroups(chosen, range(len(module.down_proj)), lora)
-    rows = groups.dispatch(x)
-    for name, pair in zip(EXPERT_PARAMETERS, pairs, strict=True):
-        bias = getattr(module, f"{name}_bias") if module.has_bias else None
-        y = groups.matmul(rows, StackedExperts(getattr(module, name), module.is_transposed, bias, fp8=False))
-        y = add_per_expert(groups, rows, y, pair)
-        rows = y if name == "down_proj" else module._apply_gate(y)
-    return groups.combine(rows * groups.sort(shares)[:, None]).to(x.dtype)
+class _AdaptedExperts:
+    """Stands in for a module of stacked experts, with adapters in either layout."""
+
+    def __init__(
+        self, module: Any, path: str, targets: Mapping[str, Target], quantized: Mapping[Tensor, Quantized]
+    ) -> None:
+        def weights(name: str) -> ExpertWeights:
+            parameter, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+            if parameter in quantized:
+                return QuantizedExperts(quantized[parameter], bias)
+            return StackedExperts(parameter, module.is_transposed, bias, fp8=False)
+
+        def joined(*names: str) -> tuple[LoraFactor, LoraFactor]:
+            return factors([targets[path + name] for name in names])
+
+        self._module = module
+        self._gate_up, self._down = map(weights, EXPERT_PARAMETERS)
+        self._per_expert = joined(".base_layer"), joined("")
+        self._shared_outer = (joined(".w1", ".w3"), joined(".w2")) if f"{path}.w2" in targets else None
+
+    def __call__(self, lora: LoopedLora, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        groups = LoopedGroups(chosen, range(len(self._module.down_proj)), lora)
+        rows, row_scales = groups.dispatch(x), groups.sort(shares)[:, None]
+        has_per_expert = adapts(lora.segments, Section.PER_EXPERT)
+        shared_outer = self._shared_outer if adapts(lora.segments, Section.SHARED_OUTER) else None
+
+        gate_up = groups.matmul(rows, self._gate_up)
+        if has_per_expert:
+            gate_up = add_per_expert(groups, rows, gate_up, self._per_expert[0])
+        if shared_outer:
+            outer_a, inner_b = shared_outer[0]
+            gate_up = groups.lora.add_update(gate_up, groups.dispatch(lora.project(x, None, outer_a)[1]), inner_b)
+        inner = self._module._apply_gate(gate_up)
+
+        down = groups.matmul(inner, self._down)
+        if has_per_expert:
+            down = add_per_expert(groups, inner, down, self._per_expert[1])
+        y = groups.combine(down * row_scales).to(x.dtype)
+        if shared_outer:
+            inner_a, outer_b = shared_outer[1]
+            lora_hidden = groups.combine(groups.lora.project(inner, None, inner_a)[1] * row_scales[..., None])
+            y = lora.add_update(y, lora_hidden.to(x.dtype), outer_b)
+        return y
