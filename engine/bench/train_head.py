@@ -24,7 +24,7 @@ from engine.worker.device import Device
 from engine.worker.model.mtp_weights import MtpModule, shaped_head
 
 # These are the questions on the last topic.
-_HELD_OUT_PROMPTS = 4
+HELD_OUT_PROMPTS = 4
 _LEARNING_RATE = 2e-3
 _SAMPLED_TOGETHER = 512
 
@@ -122,9 +122,9 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(arguments.base_model)
     prompts = chat_prompts(tokenizer)
     replies = _sample(
-        model.requires_grad_(False), prompts[:-_HELD_OUT_PROMPTS] * arguments.samples, arguments.new_tokens
+        model.requires_grad_(False), prompts[:-HELD_OUT_PROMPTS] * arguments.samples, arguments.new_tokens
     )
-    held_out = _sample(model, prompts[-_HELD_OUT_PROMPTS:] * min(arguments.samples, 16), arguments.new_tokens)
+    held_out = _sample(model, prompts[-HELD_OUT_PROMPTS:] * min(arguments.samples, 16), arguments.new_tokens)
 
     head = _new_head(model)
     steps = _train(head, model, replies, arguments.batch_size, arguments.seconds)

@@ -5,14 +5,13 @@ import json
 import pytest
 import torch
 
-from engine.bench import train_head
+from engine.bench import served_head, train_head
 from engine.bench.coupling import agreement
 from engine.bench.presets import PRESETS
 from engine.bench.simulated_drafts import PUBLISHED_ACCEPTANCE, temperature_for
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
 from tests.bench.test_benchmark import planned
-from tests.worker.harness import Rig
 
 
 @pytest.mark.parametrize("acceptance", [0.5, PUBLISHED_ACCEPTANCE])
@@ -25,13 +24,17 @@ def test_the_temperature_gives_unrelated_logits_the_rate_that_was_asked_for(acce
     assert rates["independent noise"] < 0.001
 
 
-def test_a_trained_head_is_saved_so_that_a_worker_loads_it(tiny_model, tmp_path, monkeypatch, capsys):
+def test_a_trained_head_is_saved_so_that_a_worker_drafts_with_it(tiny_model, tmp_path, monkeypatch, capsys):
     flags = ["--base-model", str(tiny_model), "--samples", "1", "--new-tokens", "4", "--seconds", "0.1"]
     monkeypatch.setattr("sys.argv", ["train_head", str(tmp_path / "model"), *flags])
     train_head.main()
     rates = json.loads(capsys.readouterr().out)
     assert rates["independent noise"] < rates["shared noise, one round"] < rates["bound, 1 - TV"]
-    assert Rig(tmp_path / "model", tmp_path).worker.model.mtp_head
+    monkeypatch.setattr("sys.argv", ["served_head", str(tmp_path / "model"), "--samples", "2", "--new-tokens", "24"])
+    served_head.main()
+    served = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert served["depth 1"]["drafts"] > 50
+    assert served["depth 3"]["accepted"] < served["depth 1"]["accepted"] < 1
 
 
 def test_simulated_acceptance_adds_a_head_and_is_only_for_rl_steps(monkeypatch, tmp_path):
