@@ -53,6 +53,7 @@ class Drafter(Protocol):
         """Takes in a forward pass that has just been launched, in which each of the sequences has one span.
 
         It sees every prefill, decode step and verification, but not what a prefix cache or a fork has saved computing.
+        The steps of a multi-step decode come together, as one pass with a row for each step.
         `hidden` has each row's final hidden state, and is valid only during the call. The rows of rejected drafts are
         among them, and a later pass computes those positions again.
         """

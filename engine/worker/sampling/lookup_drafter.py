@@ -2,10 +2,14 @@
 
 It searches the sequence's own reply, its prompt and the replies of its request's other samples, and never another
 request. Tokens are kept as the characters of a string, because searching one is quick and needs no index.
+
+A reply that edits its prompt loses its match at every change. So where the last few tokens have left a long match with
+the prompt, that match is resumed after the change, instead of waiting for a new one to grow.
 """
 
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, takewhile
+from operator import eq
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -23,6 +27,11 @@ _LONGEST_MATCH = 32
 _EVEN_ODDS_MATCH = 3
 # A request's samples search each other in sets of this size.
 _MOST_SIBLINGS = 16
+# A match is resumed if it had at least this length, and was left at most so many tokens ago.
+_SHORTEST_RESUMED_MATCH = 6
+_LONGEST_DETOUR = 5
+# An edit may have dropped so many more tokens than it has put in.
+_MOST_DROPPED_TOKENS = 3
 
 
 class _Match(NamedTuple):
@@ -74,7 +83,11 @@ class LookupDrafter:
             texts.reply(each) for each in group.sequences[first : first + _MOST_SIBLINGS] if each is not sequence
         )
         own = texts.reply(sequence) + "".join(map(chr, sequence.read_tokens))
-        if (match := _longest_match(own, chain([texts.prompt], siblings))) is None:
+        match = _longest_match(own, chain([texts.prompt], siblings))
+        # A resumed match counts for half of its length, so it cannot beat a long one.
+        if match is None or match.length < _LONGEST_MATCH // 2:
+            match = max(filter(None, (match, _resumed_match(own, texts.prompt))), default=None)
+        if match is None:
             return None
         self._offered[sequence] = match.continuation
         return Offer(len(match.continuation), match.length / (match.length + _EVEN_ODDS_MATCH))
@@ -103,3 +116,29 @@ def _longest_match(own: str, others: Iterable[str]) -> _Match | None:
                 # A text that repeats itself with a short period is expected to go on doing so.
                 continuation = (continuation * MOST_DRAFT_TOKENS)[:MOST_DRAFT_TOKENS]
     return _Match(length, continuation) if continuation else None
+
+
+def _resumed_match(own: str, text: str) -> _Match | None:
+    """Returns the rest of a match that `own` has just left. What matched before the change counts for half."""
+    before, detour = own[:-_LONGEST_DETOUR], own[-_LONGEST_DETOUR:]
+    # The prompt's own end is left out, because every reply starts with that.
+    if len(before) < _SHORTEST_MATCH or (start := text.rfind(before[-_SHORTEST_MATCH:], 0, -_LONGEST_DETOUR - 1)) < 0:
+        return None
+    end = start + _SHORTEST_MATCH
+    shared = _common_length(detour, text[end : end + _LONGEST_DETOUR])
+    length = shared + _common_length(reversed(before), reversed(text[max(0, end - _LONGEST_MATCH) : end]))
+    detour, end = detour[shared:], end + shared
+    if not detour or length < _SHORTEST_RESUMED_MATCH:
+        return None
+    rejoined = text.find(detour[-1], end, end + len(detour) + _MOST_DROPPED_TOKENS + 1)
+    if rejoined < 0 and len(detour) > 1:
+        return None
+    # A single new token is taken to have replaced one.
+    end = max(rejoined, end) + 1
+    continuation = text[end : end + MOST_DRAFT_TOKENS]
+    return _Match(length // 2, continuation) if continuation else None
+
+
+def _common_length(first: Iterable[str], second: Iterable[str]) -> int:
+    """Returns the number of leading tokens that the two have in common."""
+    return sum(takewhile(bool, map(eq, first, second)))

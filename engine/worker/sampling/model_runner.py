@@ -19,7 +19,7 @@ from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.model.model import Model
 from engine.worker.sampling.cache_manager import CacheManager
 from engine.worker.sampling.drafter import UnreadDraws
-from engine.worker.sampling.head_runner import EagerHead, GraphedHead
+from engine.worker.sampling.head_runner import Drawn, EagerHead, GraphedHead
 from engine.worker.sampling.passes import ForwardPass, Span
 from engine.worker.sampling.sequences import Sequence
 
@@ -97,9 +97,9 @@ class ModelRunner:
         model: Model,
         cache_manager: CacheManager,
         images: ImageFeatures,
-        observe: Callable[[list[Sequence], PackedBatch, Tensor], None],
+        observe: Callable[[list[Sequence], PackedBatch, Tensor], None] | None,
     ) -> None:
-        """`observe` is given each forward pass's sequences, batch and hidden states."""
+        """`observe` is given each forward pass's sequences, batch and hidden states, once for all of its steps."""
         self._observe = observe
         self._model = model
         self._cache_manager = cache_manager
@@ -124,7 +124,9 @@ class ModelRunner:
             own = tokens if rows is None else tokens.index_select(0, self._upload(rows))
             inputs = RowInputs(own, self._model.device.download(own), self._model.device.mark())
         with self._model.use_full_weights(batch.full_weights):
-            hidden = self._hidden_states(sequences, batch)
+            hidden = self._model.forward(batch).hidden
+        if self._observe and scheduled.steps == 1:
+            self._observe(sequences, batch, hidden)
         by_row = [sequence for span in spans for sequence in span.sampled * (1 + span.draft_tokens)]
         if rows is None:
             # A CUDA graph's next replay overwrites the hidden states.
@@ -146,28 +148,17 @@ class ModelRunner:
         Each step's tokens feed the next on the device, so the host never waits.
         """
         model = self._model
-        scheduled, batch, sequences, segments = (
-            launched.scheduled,
-            launched.batch,
-            launched.sequences,
-            launched.segments,
-        )
+        sequences, segments = launched.sequences, launched.segments
         head: GraphedHead | EagerHead
         if self._graphed_head and self._graphed_head.accepts(sequences):
             head = self._graphed_head.start(sequences, segments)
         else:
             head = EagerHead(model, sequences, segments, processors)
-        with model.use_full_weights(batch.full_weights):
+        with model.use_full_weights(launched.batch.full_weights):
             head.move_to(launched.positions)
             drawn = [head.draw(launched.hidden)]
-            for _ in range(1, scheduled.steps):
-                batch = replace(batch, tokens=drawn[-1].tokens[:, 0].contiguous(), firsts=batch.firsts + 1)
-                if batch.embeddings:
-                    # A prompt ended in an image, whose last token was the first step's input. Later inputs are text.
-                    offsets = self._images.offsets([each.group.images for each in sequences], batch.firsts)
-                    batch = replace(batch, embeddings=None, rotary_positions=None, rotary_offsets=offsets)
-                head.move_to(batch.firsts)
-                drawn.append(head.draw(self._hidden_states(sequences, batch)))
+            if launched.scheduled.steps > 1:
+                drawn += self._further_steps(launched, head, drawn[0])
         download, last = model.device.download, drawn[-1]
         tokens = download(torch.stack([each.tokens for each in drawn], 1))
         logprobs = download(torch.stack([each.logprobs for each in drawn], 1))
@@ -175,10 +166,30 @@ class ModelRunner:
         last_tokens = last.tokens[:, 0].contiguous()
         return MultiStepDecode(sequences, last_tokens, model.device.mark(), tokens, logprobs, overridden)
 
-    def _hidden_states(self, sequences: list[Sequence], batch: PackedBatch) -> Tensor:
-        hidden = self._model.forward(batch).hidden
-        self._observe(sequences, batch, hidden)
-        return hidden
+    def _further_steps(self, launched: LaunchedPass, head: GraphedHead | EagerHead, first: Drawn) -> list[Drawn]:
+        """Launches the steps of a multi-step decode after its first, and then has all of them observed as one pass."""
+        batch, sequences, steps = launched.batch, launched.sequences, launched.scheduled.steps
+        drawn, inputs = [first], [batch.tokens]
+        # A CUDA graph's next replay overwrites the hidden states, so an observer needs copies.
+        states = [launched.hidden.clone()] if self._observe else []
+        for _ in range(1, steps):
+            batch = replace(batch, tokens=drawn[-1].tokens[:, 0].contiguous(), firsts=batch.firsts + 1)
+            if batch.embeddings:
+                # A prompt ended in an image, whose last token was the first step's input. Later inputs are text.
+                offsets = self._images.offsets([each.group.images for each in sequences], batch.firsts)
+                batch = replace(batch, embeddings=None, rotary_positions=None, rotary_offsets=offsets)
+            head.move_to(batch.firsts)
+            hidden = self._model.forward(batch).hidden
+            drawn.append(head.draw(hidden))
+            if self._observe:
+                inputs.append(batch.tokens)
+                states.append(hidden.clone())
+        if self._observe:
+            tokens, lengths = torch.stack(inputs, 1).flatten(), batch.lengths * steps
+            segments = [Segment(start * steps, end * steps, weights) for start, end, weights in batch.segments]
+            together = PackedBatch(Mode.DECODE, tokens, lengths, launched.batch.firsts, segments, batch.cache)
+            self._observe(sequences, together, torch.stack(states, 1).flatten(0, 1))
+        return drawn[1:]
 
     def _tokens_with_drafts(self, scheduled: ForwardPass) -> Tensor:
         """Returns the spans' tokens on the device, with their drafts, which the host has not seen."""

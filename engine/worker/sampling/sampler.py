@@ -80,7 +80,8 @@ class Sampler:
         self.mixes_passes = model.has_kernels
         self.speculator = speculator = Speculator(model, plan, cache_manager, drafters)
         self.scheduler = BatchScheduler(plan, schedule.weights, cache_manager, versions, self._fail, speculator.forget)
-        self.runner = ModelRunner(model, cache_manager, images, speculator.observe)
+        # Only the MTP head has a use for hidden states.
+        self.runner = ModelRunner(model, cache_manager, images, speculator.observe if model.mtp_head else None)
         self._scorer = scoring.PromptScorer(model, plan.micro_batch_tokens, self._fail)
         self.groups: dict[int, SequenceGroup] = {}
         self.sampled_tokens = 0

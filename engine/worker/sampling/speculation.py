@@ -173,6 +173,11 @@ class Speculator:
         for drafter in self.drafters:
             drafter.forget(sequence)
 
+    @property
+    def _host_drafters(self) -> list[Drafter]:
+        """The drafters that propose from the tokens that the host has read."""
+        return [drafter for drafter in self.drafters if not drafter.drafts_ahead]
+
     def _most_tokens(self, sequence: Sequence) -> int:
         """Returns the longest draft that is of use."""
         group = sequence.group
@@ -204,7 +209,7 @@ class Speculator:
                 asked.append(sequence)
         # The host is waiting in any case, so these drafts need not pay for that.
         costs = self._costs._replace(host=0.0, host_per_sequence=0.0)
-        offers = self._offers(asked, [drafter for drafter in self.drafters if not drafter.drafts_ahead])
+        offers = self._offers(asked, self._host_drafters)
         for sequence, draft in _at_best_depths(offers, sequences, spare_rows, costs).items():
             if self._reserve(sequence, sequence.in_flight_tokens + draft.depth):
                 drafts[sequence] = draft
@@ -213,7 +218,12 @@ class Speculator:
     def _choose(self, sequences: Collection[Sequence]) -> dict[Sequence, _Draft]:
         """Returns the drafts that are expected to pay in a batch of these sequences, after their tokens in flight."""
         offers, count = self._offers(sequences, self.drafters), len(sequences)
-        return _at_best_depths(offers, count, self._plan.max_sequences - count, self._costs)
+        spare_rows = self._plan.max_sequences - count
+        drafts = _at_best_depths(offers, count, spare_rows, self._costs)
+        if drafts or count > _MOST_UNPLANNED or not any(offer.drafter.drafts_ahead for offer in offers.values()):
+            return drafts
+        # On a small model, the head's few tokens may not make up for the host's pause, while a longer draft does.
+        return _at_best_depths(self._offers(sequences, self._host_drafters), count, spare_rows, self._costs)
 
     def _offers(self, sequences: Collection[Sequence], drafters: list[Drafter]) -> dict[Sequence, _Draft]:
         """Returns the likeliest offer for each sequence that has any, at its full depth."""

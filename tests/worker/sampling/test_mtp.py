@@ -20,6 +20,7 @@ from engine.worker.model.loading import load_skeleton
 from engine.worker.model.mtp_weights import head_skeleton, read_head
 from engine.worker.model.sizes import weight_bytes
 from tests import tiny
+from tests.worker.drafters import drafting
 from tests.worker.harness import Rig, sample, tokens_of
 from tests.worker.kernels.interpreter import kernel_rig
 from tests.worker.mtp import WARM, conversation, record_drafts, share_of_expected_drafts, stored_head
@@ -45,6 +46,21 @@ def test_drafts_are_those_of_the_head_in_transformers_layers(
     off = Rig(folder, tmp_path, speculation="off")
     assert list(map(tokens_of, conversation(rig))) == list(map(tokens_of, conversation(off)))
     assert max(len(draft) for _, _, draft in drafted) == 3
+    assert share_of_expected_drafts(drafted, rig) == 1
+
+
+def test_a_multi_step_decode_writes_the_heads_cache_once_for_the_drafts_that_follow(
+    dense, tmp_path, monkeypatch, fresh_memory_is_nan
+):
+    drafted, rig = record_drafts(monkeypatch), Rig(dense, tmp_path, {"async_decode": True, "decode_steps": 4})
+    speculator, observed = rig.worker.sampler.speculator, []
+    head = speculator.drafters[-1]
+    observe = head.observe
+    head.observe = lambda sequences, batch, hidden: observed.append(batch) or observe(sequences, batch, hidden)
+    with drafting(rig, head):
+        speculator.is_promising = lambda decoding: any(len(each.tokens) > 8 for each in decoding)
+        rig.run(sample(None, 25, max_tokens=24, params=WARM, num_samples=2), sample(None, 3, max_tokens=24))
+    assert [batch.lengths.tolist() for batch in observed[1:3]] == [[4, 4, 4]] * 2
     assert share_of_expected_drafts(drafted, rig) == 1
 
 

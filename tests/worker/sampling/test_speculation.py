@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from engine.worker.batch.packed import Mode
 from engine.worker.memory.budget import Cost
 from engine.worker.sampling.draft_depth import PassCosts, best_depths
-from engine.worker.sampling.lookup_drafter import _longest_match
+from engine.worker.sampling.drafter import Offer
+from engine.worker.sampling.lookup_drafter import _longest_match, _resumed_match
 from tests.worker.drafters import ScriptedDrafter, drafting
 from tests.worker.families import save_family
 from tests.worker.harness import Rig, record_passes, sample, tokens_of
@@ -125,6 +126,18 @@ def test_a_tenants_later_sequences_do_not_try_a_useless_drafter_again(tiny_model
     assert drafts[0] == drafts[2] > drafts[1] == 0
 
 
+def test_a_short_draft_that_cannot_pay_does_not_hide_a_long_one_that_can(tiny_model, tmp_path):
+    rig = Rig(tiny_model, tmp_path, LIKE_A_GPU, speculation="off")
+    command, speculator = sample(None, 5, max_tokens=40), rig.worker.sampler.speculator
+    speculator.calibrate({8: 0.0008, 128: 0.001})
+    expected = rig.run(command)
+    short, long = (ScriptedDrafter(rig, [command], expected, 1.0, name, name == "short") for name in ("short", "long"))
+    short.offer, long.offer = lambda _: Offer(3, 0.8), lambda _: Offer(15, 0.75)
+    speculator.drafters = [short, long]
+    check_alike(rig.run(command), expected)
+    assert speculator.accepted_tokens["long"] > 25 and not speculator.drafts["short"]
+
+
 def test_depth_falls_to_none_as_the_batch_grows():
     costs = PassCosts.measured({8: 0.007, 64: 0.05, 128: 0.01, 512: 0.04}, state_share=0.0)
     assert costs.times[1] == costs.times[2], "a disturbed timing is left out"
@@ -158,3 +171,19 @@ def test_a_reply_that_repeats_itself_is_looked_up_unless_speculation_is_off(tiny
 )
 def test_the_longest_match_that_goes_on_is_proposed(own, others, expected):
     assert _longest_match(own, others) == expected
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        pytest.param("abcdefghij?", (5, "lmnopqrst"), id="replaced"),
+        pytest.param("abcdefghij??l", (5, "mnopqrst"), id="replaced by more"),
+        pytest.param("abcdefghij?k", (5, "lmnopqrst"), id="inserted"),
+        pytest.param("abcdefghijm", (5, "nopqrst"), id="dropped"),
+        pytest.param("abcdefghij??", None, id="not back yet"),
+        pytest.param("???defgh?jkl", None, id="too short a match"),
+        pytest.param("abcdefghijk", None, id="never left"),
+    ],
+)
+def test_a_match_is_resumed_after_an_edit(own, expected):
+    assert _resumed_match(own, "abcdefghijklmnopqrst") == expected
