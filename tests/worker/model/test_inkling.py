@@ -17,9 +17,19 @@ from engine.worker.device import Device
 from engine.worker.memory.activations import Activations
 from engine.worker.model.sizes import weight_bytes
 from engine.worker.model.stepwise import Recompute
+from engine.worker.model.transformers_backend import relative_attention
 from tests import tiny
 from tests.adapters.oracle import CLOSE, logprobs_of, peft_logprobs, published, save_adapter
-from tests.worker.harness import Rig, backpropagate, completion_logprobs, gradient_error, launch_for, sample, train
+from tests.worker.harness import (
+    Rig,
+    backpropagate,
+    completion_logprobs,
+    gradient_error,
+    launch_for,
+    needs_gpu,
+    sample,
+    train,
+)
 from tests.worker.oracle import with_adapter
 
 pytestmark = [
@@ -101,6 +111,7 @@ def base(tmp_path_factory):
 @pytest.mark.parametrize("recomputed", [0, 3])
 def test_tenants_train_and_sample_together_with_transformers_logprobs(base, recomputed, tmp_path, monkeypatch):
     monkeypatch.setattr(Activations, "choices", [Recompute(recomputed)])
+    monkeypatch.setattr(relative_attention, "_PIECE_QUERIES", 5)
     rig = Rig(base, tmp_path)
     tenants = [rig.tenant(rank=3, expert_layout="shared_outer"), rig.tenant(rank=2, seed=1)]
     batches = [train(name, lengths) for (name, _), lengths in zip(tenants, ([21, 3], [19, 20]), strict=True)]
@@ -131,6 +142,20 @@ def test_experts_are_never_held_unquantized_in_bfloat16(base, tmp_path):
     settings = launch_for(base, tmp_path, dtype="bfloat16").settings
     others = sum(2 * each.numel() for each in model.module.parameters() if each not in model.emptied)
     assert 0 < weight_bytes(settings, Device(settings)) - others < sum(2 * each.numel() for each in stacks) * 0.7
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
+def test_bfloat16_stays_near_float32(base, device, tmp_path):
+    on_gpu = {"device": device, "memory_fraction": 0.05} if device == "cuda" else {}
+    rig = Rig(base, tmp_path, dtype="bfloat16", **on_gpu)
+    tenant = rig.tenant(expert_layout="shared_outer")
+    batch, request = train(tenant[0], [70, 66]), sample(rig.publish(*tenant), 30, num_samples=4)
+    oracle = rig.oracle(*tenant)
+    scored, sampled = rig.run(batch, request)
+    # A token that bfloat16 sends to another expert is far off, so this compares medians.
+    assert np.median(np.abs(scored.logprobs - np.asarray(backpropagate(oracle, batch)))) < 0.1
+    expected = np.concatenate([completion_logprobs(oracle, request.prompt, each) for each in sampled.completions])
+    assert np.median(np.abs(np.concatenate([each.logprobs for each in sampled.completions]) - expected)) < 0.1
 
 
 def test_the_vocabulary_is_that_of_the_output_layer(base):

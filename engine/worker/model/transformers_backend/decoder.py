@@ -30,6 +30,7 @@ from engine.worker.model.decoder import Forward
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
 from engine.worker.model.transformers_backend.cache import Past, can_join, is_attention_only, join
 from engine.worker.model.transformers_backend.lora import TransformersLora, replaced
+from engine.worker.model.transformers_backend.relative_attention import attend_in_pieces
 
 # A call's padding is at most this share of its real tokens.
 _PADDING_SHARE = 0.25
@@ -53,6 +54,7 @@ class TransformersDecoder:
         """`quantized` has the values of the stacks of experts that are only placeholders in `model`."""
         self._decoder = model.get_decoder()
         self._lora = TransformersLora(model, layout, kernels, quantized)
+        self._attention_forwards = attend_in_pieces(self._decoder)
         self._device = device
         takes = inspect.signature(self._decoder.forward).parameters
         # The argument was renamed between releases of transformers 5.
@@ -87,6 +89,7 @@ class TransformersDecoder:
             recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
             layers = self._decoder.layers[: recompute.layers]
             forwards: dict[Any, Any] = {layer: partial(recomputed, layer.forward) for layer in layers}
+            forwards |= self._attention_forwards
             if not batch.full_weights:
                 forwards |= self._lora.forwards(lora)
             with replaced(forwards), torch.set_grad_enabled(batch.mode is Mode.TRAIN):
