@@ -55,7 +55,8 @@ class Floors:
         self._layer_types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
         experts = list(expert_modules(model).values())
         self._expert_weights = sum(map(_weights, experts))
-        self._routed_share = config.num_experts_per_tok / len(experts[0].down_proj) if experts else 0
+        choices = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
+        self._routed_share = choices / len(experts[0].down_proj) if experts else 0
         self._layer_share = 0.5 if settings.quantize == "fp8" else 1
         # Weights count as the bfloat16 weights that would cost as much. The input embedding is only looked up.
         layer_weights = _weights(model.get_decoder().layers) - self._expert_weights
@@ -101,11 +102,13 @@ class Floors:
         experts_read = 1 - (1 - self._routed_share) ** sequences
         moved = self._dense_bytes + _BFLOAT16_BYTES * total_rank * self._adapter_weights_a_rank
         moved += self._expert_bytes * experts_read * self._expert_weights
-        moved += sum(self._cache_bytes(kind, shape) for kind in self._layer_types)
+        # Gemma 4's last layers may share the cache of earlier ones, which counts only once.
+        owners = len(self._layer_types) - getattr(self._config, "num_kv_shared_layers", 0)
+        moved += sum(self._cache_bytes(layer, shape) for layer in range(owners))
         return max(moved / self._card.bytes_a_second, self._training_s(sequences) / 2)
 
-    def _cache_bytes(self, layer_type: str, shape: RolloutShape) -> float:
-        config = self._config
+    def _cache_bytes(self, layer: int, shape: RolloutShape) -> float:
+        config, layer_type = self._config.per_layer_config[layer], self._layer_types[layer]
         sequences = shape.prompts * shape.samples
         if layer_type == "linear_attention":
             state: int = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim

@@ -19,6 +19,7 @@ from engine.worker.model.loading import random_model
 
 _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj"}
 _MLP = {"gate_proj", "up_proj", "down_proj"}
+_PER_LAYER_GATE = {"per_layer_input_gate", "per_layer_projection"}
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ def expert_modules(model: Any) -> dict[str, Any]:
 def adapted_linears(model: Any) -> dict[str, nn.Linear]:
     """Returns the linear layers that the server adapts, so that baselines adapt the same."""
     linears = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear)}
-    return {path: linear for path, linear in linears.items() if path.rpartition(".")[2] in _ATTENTION | _MLP}
+    names = _ATTENTION | _MLP | _PER_LAYER_GATE
+    return {path: linear for path, linear in linears.items() if path.rpartition(".")[2] in names}
 
 
 def prepare_model(preset: Preset, folder: Path, *, shared_weights: bool, timeout_s: float) -> BenchModel:

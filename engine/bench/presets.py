@@ -303,6 +303,7 @@ PRESETS = {
         _TINY,
         replace(_TINY_EXPERTS, name="tiny-hybrid", source=shapes.TINY_HYBRID),
         replace(_TINY_EXPERTS, name="tiny-gpt-oss", source=shapes.TINY_GPT_OSS),
+        replace(_TINY_EXPERTS, name="tiny-gemma4", source=shapes.TINY_GEMMA4),
         _SMALL,
         _LARGE,
         replace(_HYBRID, name="qwen3.5-4b", source=shapes.QWEN3_5_4B),
@@ -312,6 +313,9 @@ PRESETS = {
         replace(_EXPERTS, name="qwen3.6-35b-a3b", source=shapes.QWEN3_6_35B_A3B),
         replace(_EXPERTS, name="gpt-oss-20b", source=shapes.GPT_OSS_20B),
         _LARGEST_EXPERTS,
+        replace(_HYBRID, name="gemma4-e4b", source=shapes.GEMMA4_E4B),
+        replace(_HYBRID, name="gemma4-31b", source=shapes.GEMMA4_31B, long_sequences=(32768,)),
+        replace(_EXPERTS, name="gemma4-26b-a4b", source=shapes.GEMMA4_26B_A4B),
     )
 }
 

@@ -95,6 +95,10 @@ def first_layers(shape: Shape, layers: int) -> Shape:
     """Returns the shape cut to its first layers, with the same widths and the same pattern of layers."""
     text = text_config(shape)
     pattern = {"layer_types": text["layer_types"][:layers]} if "layer_types" in text else {}
+    if shared := text.get("num_kv_shared_layers"):
+        # The same share of the layers take others' keys and values, but a layer of each kind must come before them.
+        after_each_kind = max(0, layers - 1 - text["layer_types"].index("full_attention"))
+        pattern["num_kv_shared_layers"] = min(layers * shared // text["num_hidden_layers"], after_each_kind)
     return with_text_config(shape, num_hidden_layers=layers, **pattern)
 
 
@@ -171,6 +175,50 @@ GPT_OSS_120B = GPT_OSS_20B | {
     "num_local_experts": 128,
 }
 
+
+def _gemma4(*, layers: int, hidden: int, inner: int, heads: int, kv_heads: int, **others: Any) -> Shape:
+    """Returns the config of the language model alone. The published ones wrap it together with towers."""
+    return {
+        "architectures": ["Gemma4ForCausalLM"],
+        "model_type": "gemma4_text",
+        "vocab_size": 262144,
+        "num_hidden_layers": layers,
+        "layer_types": _layer_types((*["sliding_attention"] * 5, "full_attention"), layers),
+        "sliding_window": 1024,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+        "max_position_embeddings": 262144,
+        "tie_word_embeddings": True,
+        "eos_token_id": 1,
+    } | others
+
+
+# These sizes are as other projects quote the published configs. The rotary settings are transformers' defaults.
+GEMMA4_E4B = _gemma4(layers=42, hidden=2560, inner=10240, heads=8, kv_heads=2) | {
+    "sliding_window": 512,
+    "num_kv_shared_layers": 18,
+    "hidden_size_per_layer_input": 256,
+    "max_position_embeddings": 131072,
+}
+GEMMA4_31B = _gemma4(layers=60, hidden=5376, inner=21504, heads=32, kv_heads=16) | {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 4,
+}
+GEMMA4_26B_A4B = _gemma4(layers=30, hidden=2816, inner=2112, heads=16, kv_heads=8) | {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+
 _TINY: Shape = {"vocab_size": 512, "head_dim": 16, "bos_token_id": 0, "eos_token_id": 1}
 
 TINY = _qwen3(layers=2, hidden=64, heads=4, kv_heads=2, intermediate_size=96, tie_word_embeddings=True) | _TINY
@@ -214,5 +262,18 @@ TINY_GPT_OSS = first_layers(GPT_OSS_20B, 2) | {
     "num_key_value_heads": 2,
     "intermediate_size": 32,
     "num_local_experts": 8,
+    **_TINY,
+}
+TINY_GEMMA4 = _gemma4(layers=4, hidden=64, inner=96, heads=4, kv_heads=2) | {
+    "layer_types": _layer_types(("sliding_attention", "full_attention"), 4),
+    "sliding_window": 16,
+    "global_head_dim": 32,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": _TINY["vocab_size"],
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
     **_TINY,
 }

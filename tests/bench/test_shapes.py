@@ -11,11 +11,12 @@ from engine.bench.baselines.experts import add_expert_adapters
 from engine.bench.floors import CARDS, Floors
 from engine.bench.model import expert_modules, prepare_model
 from engine.bench.presets import PRESETS
+from engine.bench.shapes import GEMMA4_E4B, first_layers
 from engine.bench.workloads.episodes import reply_lengths
 from engine.bench.workloads.routing import routing
 from engine.records.weights import LORA_ALPHA
 
-WITH_EXPERTS = ["tiny-hybrid", "tiny-gpt-oss"]
+WITH_EXPERTS = ["tiny-hybrid", "tiny-gpt-oss", "tiny-gemma4"]
 
 
 def model_of(name, tmp_path):
@@ -33,6 +34,9 @@ def model_of(name, tmp_path):
         ("qwen3.6-35b-a3b", 34.7),
         ("qwen3-30b-a3b", 30.5),
         ("gpt-oss-20b", 20.9),
+        ("gemma4-e4b", 7.46),
+        ("gemma4-31b", 30.7),
+        ("gemma4-26b-a4b", 25.2),
     ],
 )
 def test_the_gpu_presets_have_the_published_sizes(name, billions, tmp_path):
@@ -46,6 +50,7 @@ def test_the_gpu_presets_have_the_published_sizes(name, billions, tmp_path):
     [
         ("qwen3-8b", "", {"tenants": 22700, "decode": 10100, "reason": 24.3, "agent": 1.62}),
         ("qwen3.5-4b", "", {"tenants": 40800, "decode": 16400}),
+        ("gemma4-e4b", "", {"tenants": 37200, "decode": 16900}),
         ("gpt-oss-20b", "", {"tenants": 47500, "decode": 4550}),
         ("gpt-oss-20b", "--quantize=mxfp4", {"tenants": 47500, "decode": 13600}),
         ("qwen3-8b", "--no-fsync --quantize fp8 --kv-cache-dtype fp8", {"tenants": 41900, "decode": 17700}),
@@ -56,6 +61,12 @@ def test_floors_are_those_worked_out_on_paper(name, flags, expected, tmp_path):
     assert {each.workload: each.median for each in floors if each.workload in expected} == pytest.approx(
         expected, rel=0.02
     )
+
+
+@pytest.mark.parametrize(("layers", "shared"), [(4, 0), (8, 2), (12, 5), (42, 18)])
+def test_a_cut_of_the_e_series_has_layers_to_take_its_shared_keys_from(layers, shared):
+    config = AutoConfig.for_model(**first_layers(GEMMA4_E4B, layers))
+    assert config.kv_sharing_modes.count("reuse") == shared
 
 
 def test_the_tail_has_the_lengths_that_the_manual_states():

@@ -11,6 +11,7 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from transformers import AttentionInterface
 
 _VARLEN = "varlen"
+_LARGEST_FLASH_HEAD = 256
 
 
 def pack_attention(longest: int) -> str:
@@ -38,6 +39,8 @@ def _varlen_attention(
     query = query[0].transpose(0, 1)
     key, value = (each[0].transpose(0, 1).repeat_interleave(groups, dim=1) for each in (key, value))
     bounds = options["cu_seq_lens_q"]
+    if query.shape[2] > _LARGEST_FLASH_HEAD:
+        return _efficient_attention(query[None], key[None], value[None], bounds, longest), None
     window = (options.get("sliding_window") or 0) - 1
     mixed, logsumexp = varlen_attn(
         query, key, value, bounds, bounds, longest, longest, window_size=(window, 0), return_aux=AuxRequest(lse=True)
@@ -47,6 +50,25 @@ def _varlen_attention(
         kept = torch.sigmoid(logsumexp.detach().T - sinks)
         mixed = (mixed * kept[..., None]).to(mixed.dtype)
     return mixed[None], None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _efficient_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int) -> Tensor:
+    """Returns causal attention over packed sequences by the memory-efficient kernel, which takes any head size."""
+    mixed: Tensor = torch.ops.aten._efficient_attention_forward(
+        query.contiguous(),
+        key.contiguous(),
+        value.contiguous(),
+        bias=None,
+        cu_seqlens_q=bounds,
+        cu_seqlens_k=bounds,
+        max_seqlen_q=longest,
+        max_seqlen_k=longest,
+        dropout_p=0.0,
+        custom_mask_type=1,
+        compute_log_sumexp=True,
+    )[0]
+    return mixed
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -72,8 +72,9 @@ def life(rig):
         ("gpt_oss", 2, {"vocab_size": 273}),
         ("qwen3_5_moe_text", 4, {"tie_word_embeddings": True}),
         ("nemotron_h", 4, {"vocab_size": 274}),
+        ("gemma4_text", 2, {}),
     ],
-    ids=["gpt_oss", "qwen3_5_moe_text", "nemotron_h"],
+    ids=["gpt_oss", "qwen3_5_moe_text", "nemotron_h", "gemma4_text"],
 )
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
 def test_a_split_model_matches_an_unsplit_one_and_peft(tmp_path, family, count, config):

@@ -9,7 +9,7 @@ from engine.worker.device import Device
 from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, KvFormat, Rotation
 from engine.worker.kernels.tables import FreshTables, StaticTables
 from engine.worker.kernels.torch.attention import attention_for
-from engine.worker.kernels.triton import attention, query_tiles
+from engine.worker.kernels.triton import attention, attention_tiling, query_tiles
 from tests.worker.harness import launch_for
 from tests.worker.kernels.interpreter import ON_GPU
 
@@ -97,6 +97,12 @@ def test_drafts_read_a_shared_prompt_once_and_change_no_bit(layer, programs, mon
     monkeypatch.setattr(query_tiles, "divide", lambda *arguments: runs.append(arguments[1]) or divide(*arguments))
     layer.check([(shared, 3), (2 * SPLIT - 2, 6), (shared + 30, 1), (LENGTH - 9, 9)], Mode.DECODE, shared=shared)
     assert runs[0][:, 1].sum() >= 5 if layer.spec.window == NO_WINDOW else not len(runs[0])
+
+
+def test_a_prompt_is_not_shared_by_more_rows_than_the_smallest_tile_holds(layer, monkeypatch):
+    tiling = attention_tiling._HUGE_HEADS._replace(step=attention_tiling.tiling_for(SIZE).step)
+    monkeypatch.setattr(attention, "tiling_for", lambda _: tiling)
+    layer.check([(SPLIT, 3), (SPLIT + 30, 3), (SPLIT + 9, 1)], Mode.DECODE, shared=SPLIT)
 
 
 def test_one_long_sequence_is_spread_over_the_gpu():

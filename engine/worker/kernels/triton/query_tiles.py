@@ -103,7 +103,9 @@ def shared_prompts(batch: PackedBatch, shared: Array, tiles: QueryTiles, most_ro
     for tile, length in zip(followers.tolist(), lengths.tolist(), strict=True):
         first, count, least = sharing[-1] if sharing else (0, 0, 0)
         if not sharing or first + count < tile:
-            sharing.append((tile - 1, 2, length))
+            # With the largest heads, a wide tile may have no room even for two.
+            if edges[tile + 1] - edges[tile - 1] <= most_rows:
+                sharing.append((tile - 1, 2, length))
         elif edges[tile + 1] - edges[first] <= most_rows and (count + 1) * length > count * least:
             sharing[-1] = first, count + 1, min(least, length)
     pays = sum((count - 1) * length for _, count, length in sharing) >= _FEWEST_SAVED_TOKENS
