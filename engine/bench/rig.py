@@ -68,6 +68,7 @@ class Rig:
         self._data_dir = scratch / "data"
         self._log = plan.output.with_suffix(".log")
         keys = scratch / "keys.toml"
+        keys.touch(mode=0o600)
         keys.write_text("".join(f'[users.{user}]\nkey = "{key}"\nadmin = true\n' for user, key in KEYS.items()))
         self._flags = ["--base-model", model.source, "--device", preset.device, "--dtype", preset.dtype]
         if model.random_weights:
