@@ -50,6 +50,14 @@ class FamilySpec:
     has_text_class: bool = True
     # Even on the transformers backend, the experts stay as the checkpoint has quantized them.
     keeps_quantized_experts: bool = False
+    # Without this, the output layer is never the embeddings, even if a config does not say so.
+    can_tie_output_layer: bool = True
+    # Without this, a run of rank 0 is refused.
+    takes_full_fine_tuning: bool = True
+    # On the transformers backend, a layer keeps so many times its estimate for the backward pass, and so many times its
+    # input if it is recomputed.
+    kept_factor: int = 1
+    input_factor: int = 1
     # `max_position_embeddings` already includes the factor by which the rotary positions are scaled.
     context_includes_rope_scaling: bool = False
 

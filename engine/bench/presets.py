@@ -309,6 +309,8 @@ PRESETS = {
         replace(_HYBRID, name="qwen3.5-4b", source=shapes.QWEN3_5_4B),
         _HYBRID,
         replace(_HYBRID, name="qwen3.8-27b", source=shapes.QWEN3_8_27B, long_sequences=(32768,)),
+        replace(_HYBRID, name="ministral-3-8b", source=shapes.MINISTRAL_3_8B),
+        replace(_HYBRID, name="mistral-small-24b", source=shapes.MISTRAL_SMALL_24B, long_sequences=(32768,)),
         _EXPERTS,
         replace(_EXPERTS, name="qwen3.6-35b-a3b", source=shapes.QWEN3_6_35B_A3B),
         replace(_EXPERTS, name="gpt-oss-20b", source=shapes.GPT_OSS_20B),

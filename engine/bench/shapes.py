@@ -135,6 +135,42 @@ QWEN3_6_35B_A3B = _qwen3_5(
     moe_intermediate_size=512,
     shared_expert_intermediate_size=512,
 )
+# These two shapes are transformers' defaults, without the vision tower that their published checkpoints have.
+MISTRAL_SMALL_24B: Shape = {
+    "architectures": ["MistralForCausalLM"],
+    "model_type": "mistral",
+    "vocab_size": 131072,
+    "num_hidden_layers": 40,
+    "hidden_size": 5120,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "intermediate_size": 32768,
+    "max_position_embeddings": 131072,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e9},
+    "rms_norm_eps": 1e-5,
+    "sliding_window": None,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+MINISTRAL_3_8B = MISTRAL_SMALL_24B | {
+    "architectures": ["Ministral3ForCausalLM"],
+    "model_type": "ministral3",
+    "num_hidden_layers": 34,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e6,
+        "factor": 16.0,
+        "original_max_position_embeddings": 16384,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
 SMOLLM2_135M: Shape = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",

@@ -34,6 +34,8 @@ def model_of(name, tmp_path):
         ("qwen3.6-35b-a3b", 34.7),
         ("qwen3-30b-a3b", 30.5),
         ("gpt-oss-20b", 20.9),
+        ("ministral-3-8b", 8.49),
+        ("mistral-small-24b", 23.57),
         ("gemma4-e4b", 7.46),
         ("gemma4-31b", 30.7),
         ("gemma4-26b-a4b", 25.2),

@@ -41,7 +41,8 @@ class Family:
     def of(cls, source: str, revision: str | None = None) -> "Family":
         config = read_config(source, revision)
         tied = [part.get("tie_word_embeddings") for part in (config, config.get("text_config") or {})]
-        return cls(config["model_type"], "vision_config" in config, True in tied or False not in tied)
+        may_be_tied = family_of(config["model_type"]).can_tie_output_layer and (True in tied or False not in tied)
+        return cls(config["model_type"], "vision_config" in config, may_be_tied)
 
     @classmethod
     def of_adapter(cls, folder: Path) -> "Family | None":

@@ -10,6 +10,12 @@ FAMILY = FamilySpec(
     multimodal_type="inkling2_loop",
     layer=None,
     keeps_quantized_experts=True,
+    can_tie_output_layer=False,
+    # Its routers and convolutions need float32, and a fully fine-tuned model has all its weights in one dtype.
+    takes_full_fine_tuning=False,
+    # These were counted in autograd's saved tensors. Each layer reads all earlier blocks' outputs, in float32.
+    kept_factor=2,
+    input_factor=20,
     shares_outer_factors=True,
     unadapted_linears=r".*\.(sink_proj|weight_proj|\w+_message_gate\.\w+)",
 )

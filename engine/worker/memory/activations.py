@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from engine.base_model.families import family_of
 from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.kernels.specs import RecurrentSpec
 from engine.worker.layout import Section
@@ -38,6 +39,7 @@ class Activations:
     def of(cls, model: Model) -> "Activations":
         size = model.device.dtype.itemsize
         config = model.config
+        family = family_of(config.model_type)
         choices = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
         if model.native:
             lora_width = _LORA_HIDDEN_WIDTH if model.has_kernels else 0
@@ -45,7 +47,7 @@ class Activations:
         else:
             inner = (each for each in model.layout.targets if each.section is not Section.UNEMBED)
             total = sum((each.a.width + each.b.width) * ((choices or 1) if each.parameter else 1) for each in inner)
-            widths = [int(total * runs_per_layer(config)) // config.num_hidden_layers]
+            widths = [int(total * family.kept_factor * runs_per_layer(config)) // config.num_hidden_layers]
         # torch's own operations keep more than the kernels do.
         mean_width = sum(widths) // len(widths)
         layer_bytes = mean_width * size * (1 if model.has_kernels else 2)
@@ -66,7 +68,7 @@ class Activations:
             layers=config.num_hidden_layers,
             layer_bytes=layer_bytes,
             remade_bytes=sum(remade) // len(remade) * size,
-            input_bytes=config.hidden_size * size,
+            input_bytes=family.input_factor * config.hidden_size * size,
             working_bytes=working_bytes,
             scans=len(recurrent),
             scan_bytes=_scan_width(recurrent[0]) * size if recurrent else 0,

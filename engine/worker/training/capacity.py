@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from engine.base_model.families import family_of
 from engine.records.errors import UserError
 from engine.records.weights import AdapterSpec
 from engine.worker.memory.plan import GIB, MemoryPlan
@@ -81,6 +82,8 @@ def _needed_bytes(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> int:
 
 
 def _check_full_is_supported(model: Model) -> None:
+    if not family_of(model.config.model_type).takes_full_fine_tuning:
+        raise UserError(f"full fine-tuning is not supported for {model.config.model_type}: use a LoRA rank")
     settings = model.settings
     obstacles = {
         "--tensor-parallel-size above 1": settings.tensor_parallel_size > 1,

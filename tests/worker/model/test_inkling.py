@@ -9,9 +9,11 @@ import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from engine.adapters.convert.skeleton import Skeleton
+from engine.adapters.serve.family import Family
 from engine.base_model.info import read_model_info
 from engine.cli import main
 from engine.config import Config
+from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
 from engine.worker.device import Device
 from engine.worker.memory.activations import Activations
@@ -158,9 +160,15 @@ def test_bfloat16_stays_near_float32(base, device, tmp_path):
     assert np.median(np.abs(np.concatenate([each.logprobs for each in sampled.completions]) - expected)) < 0.1
 
 
+def test_full_fine_tuning_is_refused_by_name(base, tmp_path):
+    [outcome] = Rig(base, tmp_path).run(Attach("full", AdapterSpec(0, 0)))
+    assert "full fine-tuning is not supported for inkling2_loop_text" in str(outcome)
+
+
 def test_the_vocabulary_is_that_of_the_output_layer(base):
     info = read_model_info(Config(base_model=str(base)))
     assert (info.vocab_size, info.expert_layout, info.vision) == (tiny.VOCAB_SIZE, "shared_outer", None)
+    assert not Family.of(str(base)).may_be_tied
 
 
 def test_adapters_have_the_cookbooks_sizes(tmp_path):
