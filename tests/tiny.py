@@ -39,6 +39,18 @@ GATED_DELTA_NET = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+# With this budget, a token past position 18 attends to only some of the earlier ones. With so many heads, the indexer's
+# scores are hardly ever 0, where transformers would break their ties in any way. The n-grams come second, so
+# that their gradient matters.
+QWEN4 = (
+    GATED_DELTA_NET
+    | EXPERTS
+    | {"shared_expert_intermediate_size": 32, "output_gate_type": "sigmoid", "hc_lowrank": 16}
+    | {"indexer_n_heads": 12, "indexer_head_dim": 32, "indexer_budget": 16}
+    | {"layer_types": ["full_attention", "linear_attention"], "ple_layer_ids": [2]}
+    | {"ple_embed_dim": 32, "heads_per_ngram": 2}
+    | {"ngram_vocab_size_base": 100, "split_ngram_parts": 4}
+)
 NEMOTRON_H = {
     "hybrid_override_pattern": "M-M*",  # Mamba, an MLP, Mamba, attention; E is experts
     "num_hidden_layers": None,
@@ -112,6 +124,8 @@ def save_tiny_model(folder: Path, model_type="llama", **overrides) -> Path:
         _rewrite(folder, _draw_nemotron_constants)
     if model_type.startswith("gemma4"):
         _rewrite(folder, _draw_gemma_4_constants)
+    if model_type == "qwen4_moe_text":
+        _rewrite(folder, _draw_qwen4_constants)
     return folder
 
 
@@ -124,6 +138,14 @@ def save_qwen3_5_moe(folder: Path, **overrides) -> Path:
     """`Qwen3_5MoeForConditionalGeneration`, with each layer's experts stacked in two tensors."""
     text = EXPERTS | {"shared_expert_intermediate_size": 32} | overrides
     _save_with_vision_tower(folder, "qwen3_5_moe", text)
+    _rewrite(folder, stack_experts)
+    return folder
+
+
+def save_qwen4_moe(folder: Path, **overrides) -> Path:
+    """`Qwen4MoeForConditionalGeneration`, with its experts stacked and its n-gram table in shards."""
+    _save_with_vision_tower(folder, "qwen4_moe", QWEN4 | overrides)
+    _rewrite(folder, _draw_qwen4_constants)
     _rewrite(folder, stack_experts)
     return folder
 
@@ -217,14 +239,20 @@ def quantize_to_fp8(folder: Path, *, block=32, plain: Path | None = None) -> Pat
 
 
 def add_mtp_head(folder: Path) -> Path:
-    """Adds a random MTP head under Qwen3.5's names, shaped like the last attention layer."""
+    """Adds a random MTP head under Qwen3.5's or Qwen4's names, shaped like the last attention layer."""
 
     def add(tensors):
         layer = max(name for name in tensors if name.endswith("self_attn.q_proj.weight")).partition("self_attn")[0]
         head = {name.replace(layer, "mtp.layers.0."): tensors[name] for name in tensors if name.startswith(layer)}
-        norm = head["mtp.layers.0.input_layernorm.weight"]
-        head |= {f"mtp.{name}.weight": norm for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
-        head["mtp.fc.weight"] = norm.new_zeros(len(norm), 2 * len(norm))
+        if mixer := {name: tensors[name] for name in tensors if ".hyper_connection_mixer." in name}:
+            head |= {re.sub(r".+(?=\.hyper_connection_mixer)", "mtp", name): each for name, each in mixer.items()}
+            wide = head["mtp.pre_fc_norm_hidden.weight"] = head["mtp.hyper_connection_mixer.hc_norm.weight"]
+            norm = head["mtp.pre_fc_norm_embedding.weight"] = wide[: len(head["mtp.layers.0.self_attn.o_proj.weight"])]
+            head |= {f"mtp.fc_{name}.weight": norm.diag() for name in ("embedding", "hidden")}
+        else:
+            norm = head["mtp.layers.0.input_layernorm.weight"]
+            head |= {f"mtp.{name}.weight": norm for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+            head["mtp.fc.weight"] = norm.new_zeros(len(norm), 2 * len(norm))
         for name, like in sorted(head.items()):
             drawn = like.clone().normal_(std=like.shape[-1] ** -0.5)
             tensors[name] = like + 2 * drawn if like.dim() == 1 else drawn
@@ -236,6 +264,7 @@ def add_mtp_head(folder: Path) -> Path:
 PUBLISHED = {
     "qwen3_5": save_qwen3_5,
     "qwen3_5_moe": save_qwen3_5_moe,
+    "qwen4_moe": save_qwen4_moe,
     "qwen3_moe": save_qwen3_moe,
     "gpt_oss": save_gpt_oss,
     "nemotron_h": save_nemotron_h,
@@ -256,7 +285,7 @@ def _save_with_vision_tower(folder, model_type, overrides, tower=None):
 def config_with_tower(model_type, overrides, tower=None):
     from transformers import AutoConfig
 
-    is_hybrid, tower = model_type.startswith("qwen3_5"), VISION_TOWER | (tower or {})
+    is_hybrid, tower = model_type.startswith(("qwen3_5", "qwen4")), VISION_TOWER | (tower or {})
     text = SHAPE | (GATED_DELTA_NET if is_hybrid else {}) | overrides
     pairs = text["head_dim"] // (8 if is_hybrid else 2)  # that rotate, shared among three axes
     sections = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
@@ -348,6 +377,15 @@ def _draw_gemma_4_constants(tensors):
     for name in sorted(tensors):
         if re.search(r"(norm(_\d)?\.weight|layer_scalar|router\.\w*scale)$", name):
             tensors[name].uniform_(0.6, 1.4).mul_(0.2 if "q_norm" in name else 1)
+
+
+def _draw_qwen4_constants(tensors):
+    """transformers starts the norms and the n-grams' convolution at zero, and the table too small to matter."""
+    for name in sorted(tensors):
+        if re.search(r"(norm|norm_\w+|ple\.conv1d)\.weight$", name) and "visual" not in name:
+            tensors[name] += tensors[name].clone().normal_(std=0.2)
+        elif ".ngram_embedding." in name:
+            tensors[name].normal_(std=0.3)
 
 
 def _quantize(folder, pattern, encode, described, plain):

@@ -21,9 +21,9 @@ class FamilySpec:
     # The native backend builds its layers from the next group of fields.
 
     # With "two_blocks", a layer has a token mixer and then a feed-forward block, under Llama's names. With "one_block",
-    # it has a single block of any kind, called `mixer`. "gemma4" is `Gemma4Layer`. With None, the family runs on the
-    # transformers backend.
-    layer: Literal["two_blocks", "one_block", "gemma4"] | None = "two_blocks"
+    # it has a single block of any kind, called `mixer`. "gemma4" is `Gemma4Layer`, and "gated_streams" `StreamLayer`.
+    # With None, the family runs on the transformers backend.
+    layer: Literal["two_blocks", "one_block", "gemma4", "gated_streams"] | None = "two_blocks"
     # This is the decoder's attribute that holds the norm after the last layer.
     final_norm: str = "norm"
     # RMSNorm scales by its weight plus this number.
@@ -69,6 +69,9 @@ class FamilySpec:
     mlp_linears: frozenset[str] = frozenset()
     # No adapter changes the linear layers whose whole path matches this regular expression.
     unadapted_linears: str = ""
+    # Linear layers in modules of these names are frozen, as in hosted Tinker. Only runs in the `per_expert` layout,
+    # which the transformers backend made, count them as attention.
+    auxiliary_modules: frozenset[str] = frozenset()
     # Stored format 1 counted `mlp_linears` as attention, and runs in the `per_expert` layout still do.
     format_1_counts_mlps_as_attention: bool = False
 

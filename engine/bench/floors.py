@@ -18,6 +18,7 @@ from engine.bench.model import adapted_linears, expert_modules, skeleton
 from engine.bench.presets import DecodingShape, Preset, RolloutShape
 from engine.bench.report import RATE, SECONDS, Figure
 from engine.worker.batch.packed import CHUNK_TOKENS
+from engine.worker.model.ngram_tables import ngram_tables
 
 FLOOR = "floor"
 
@@ -58,8 +59,9 @@ class Floors:
         choices = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
         self._routed_share = choices / len(experts[0].down_proj) if experts else 0
         self._layer_share = 0.5 if settings.quantize == "fp8" else 1
-        # Weights count as the bfloat16 weights that would cost as much. The input embedding is only looked up.
-        layer_weights = _weights(model.get_decoder().layers) - self._expert_weights
+        # Weights count as the bfloat16 weights that would cost as much. Embeddings are only looked up.
+        layers = model.get_decoder().layers
+        layer_weights = _weights(layers) - self._expert_weights - sum(map(_weights, ngram_tables(layers)))
         self._dense_weights = self._layer_share * layer_weights + _weights(model.lm_head)
         self._dense_bytes = _LAYER_BYTES.get(settings.quantize, _BFLOAT16_BYTES) * layer_weights
         self._dense_bytes += _BFLOAT16_BYTES * _weights(model.lm_head)
@@ -118,6 +120,10 @@ class Floors:
         if layer_type == "sliding_attention":
             own = min(own, config.sliding_window)
             shared = min(shared, config.sliding_window - own)
+        if layer_type == "indexed_attention":
+            # A sequence reads only its budget, at best all from the prompt that it shares.
+            shared = min(shared, config.indexer_budget)
+            own = min(own, config.indexer_budget - shared)
         width: int = 2 * config.num_key_value_heads * config.head_dim
         return (shape.prompts * shared + sequences * own) * width * self._key_bytes
 

@@ -313,6 +313,7 @@ PRESETS = {
         replace(_HYBRID, name="mistral-small-24b", source=shapes.MISTRAL_SMALL_24B, long_sequences=(32768,)),
         _EXPERTS,
         replace(_EXPERTS, name="qwen3.6-35b-a3b", source=shapes.QWEN3_6_35B_A3B),
+        replace(_EXPERTS, name="qwen4-35b-a3b", source=shapes.QWEN4_35B_A3B),
         replace(_EXPERTS, name="gpt-oss-20b", source=shapes.GPT_OSS_20B),
         _LARGEST_EXPERTS,
         replace(_HYBRID, name="gemma4-e4b", source=shapes.GEMMA4_E4B),

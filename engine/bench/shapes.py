@@ -171,6 +171,15 @@ MINISTRAL_3_8B = MISTRAL_SMALL_24B | {
         "llama_4_scaling_beta": 0.1,
     },
 }
+# The published config was not at hand. The table's width follows from its published size of 38.15 GiB. The layer that
+# has it and the sigmoid are guesses, and the streams and the indexer have transformers' defaults.
+QWEN4_35B_A3B = with_text_config(
+    QWEN3_6_35B_A3B | {"architectures": ["Qwen4MoeForConditionalGeneration"], "model_type": "qwen4_moe"},
+    model_type="qwen4_moe_text",
+    ple_layer_ids=[2],
+    ple_embed_dim=1024,
+    output_gate_type="sigmoid",
+)
 SMOLLM2_135M: Shape = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",

@@ -1,14 +1,17 @@
 """The device that the worker computes on, and how to feed it and read from it without waiting for it."""
 
 import ctypes
+import mmap
 import platform
 import queue
 import threading
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
+from typing import Any
 
 import structlog
 import torch
@@ -18,6 +21,7 @@ from engine.records.base import Array
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.system.heartbeat import heartbeat
+from engine.system.host import memory_bytes
 from engine.system.toolchain import ADA, check_fp8, why_no_kernels
 
 log = structlog.get_logger()
@@ -71,10 +75,7 @@ class Device:
     def move_to_host(self, parameter: Tensor) -> None:
         """Moves a parameter to pinned host memory, where the GPU's kernels then read it over the bus."""
         host = torch.empty_like(parameter, device="cpu", pin_memory=True).copy_(parameter)
-        # With unified addressing, a pointer to pinned memory is valid on the GPU too. The view keeps `host` alive.
-        interface = {"shape": (host.nbytes,), "typestr": "|u1", "data": (host.data_ptr(), False), "version": 2}
-        mapped = torch.as_tensor(SimpleNamespace(host=host, __cuda_array_interface__=interface), device=self.where)
-        parameter.data = mapped.view(host.dtype).view(host.shape)
+        parameter.data = _seen_from_gpu(host, self.where)
 
     def download(self, tensor: Tensor) -> Tensor:
         """Starts a copy to the host, which may be read in a callback of `then`, or after `wait` or a later `mark`."""
@@ -160,3 +161,30 @@ def _can_run_kernels(index: int) -> bool:
     if why := why_no_kernels(torch.cuda.get_device_capability(index)):
         log.warning("serving without GPU kernels, which is several times slower", why=why)
     return not why
+
+
+def empty_on_host(shape: torch.Size, dtype: torch.dtype, where: torch.device) -> Tensor:
+    """Returns a tensor on that device whose values lie in the host's memory, however large it is."""
+    if where.type != "cuda":
+        return torch.empty(shape, dtype=dtype, device=where)
+    size_bytes = shape.numel() * dtype.itemsize
+    fault = f"this model keeps {size_bytes / 2**30:.1f} GiB of its weights in the host's memory"
+    if size_bytes > memory_bytes():
+        raise StartupError(f"{fault}, of which there is only {memory_bytes() / 2**30:.1f} GiB")
+    # It is pinned in place, because torch's allocator would round its size up to a power of two. As a mapping of its
+    # own, it shares no page with other pinned memory.
+    mapping = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+    host = torch.frombuffer(mapping, dtype=dtype).view(shape)
+    runtime: Any = torch.cuda.cudart()
+    if int(runtime.cudaHostRegister(host.data_ptr(), size_bytes, 0)):
+        raise StartupError(f"{fault}, and the driver could not pin so much")
+    weakref.finalize(host, lambda address, _mapping: runtime.cudaHostUnregister(address), host.data_ptr(), mapping)
+    return _seen_from_gpu(host, where)
+
+
+def _seen_from_gpu(host: Tensor, where: torch.device) -> Tensor:
+    """Returns a view of pinned memory as a tensor on the GPU. The view keeps `host` alive."""
+    # With unified addressing, a pointer to pinned memory is valid on the GPU too.
+    interface = {"shape": (host.nbytes,), "typestr": "|u1", "data": (host.data_ptr(), False), "version": 2}
+    mapped = torch.as_tensor(SimpleNamespace(host=host, __cuda_array_interface__=interface), device=where)
+    return mapped.view(host.dtype).view(host.shape)

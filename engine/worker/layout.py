@@ -34,6 +34,8 @@ class Section(IntEnum):
     # The experts share the factor on the hidden side, as in hosted Tinker.
     SHARED_OUTER = 3
     UNEMBED = 4
+    # These linear layers count as attention in the `per_expert` layout, and are frozen in the other.
+    AUXILIARY = 5
 
 
 class Matrices(NamedTuple):
@@ -219,18 +221,18 @@ class Layout:
     def _trained(self, spec: AdapterSpec) -> list[Section]:
         flags = (spec.train_attn, spec.train_mlp, spec.train_unembed)
         shares = spec.expert_layout == "shared_outer" and self._section_sizes[Section.SHARED_OUTER]
-        unused = Section.PER_EXPERT if shares else Section.SHARED_OUTER
+        unused = (Section.PER_EXPERT, Section.AUXILIARY) if shares else (Section.SHARED_OUTER,)
         return [
             section
             for section, size in self._section_sizes.items()
-            if spec.rank and size and flags[self._flag_of(spec, section)] and section is not unused
+            if spec.rank and size and flags[self._flag_of(spec, section)] and section not in unused
         ]
 
     def _flag_of(self, spec: AdapterSpec, section: Section) -> int:
         """Returns which flag covers the section: 0 for `train_attn`, 1 for `train_mlp` and 2 for `train_unembed`."""
         if section is Section.MLP and self.per_expert_is_format_1 and spec.expert_layout == "per_expert":
             return 0
-        return {Section.ATTN: 0, Section.UNEMBED: 2}.get(section, 1)
+        return {Section.ATTN: 0, Section.AUXILIARY: 0, Section.UNEMBED: 2}.get(section, 1)
 
     def _starts(self, spec: AdapterSpec) -> tuple[int | None, ...]:
         starts: list[int | None] = [None] * len(Section)

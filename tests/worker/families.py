@@ -11,6 +11,7 @@ from tests.tiny import (
     GEMMA_4_EXPERTS,
     MINISTRAL_3,
     NEMOTRON_H,
+    QWEN4,
     SLIDING,
     save_tiny_model,
 )
@@ -24,6 +25,7 @@ NATIVE = {
     "qwen3_moe": EXPERTS,
     "qwen3_5_text": GATED_DELTA_NET,
     "qwen3_5_moe_text": GATED_DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen4_moe_text": QWEN4,
     "gemma": {},
     "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **SLIDING},
     "gemma3_text": SLIDING,

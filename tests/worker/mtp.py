@@ -54,7 +54,7 @@ def record_drafts(monkeypatch):
     """
     drafted, propose = [], MtpDrafter.propose
     monkeypatch.setattr(MtpDrafter, "prepare", _refusing_to_wait()(MtpDrafter.prepare))
-    monkeypatch.setattr(mtp_weights, "_weights_read", lambda module, _: 0 if hasattr(module, "fc") else 1e12)
+    monkeypatch.setattr(mtp_weights, "_weights_read", lambda module, _: 0 if hasattr(module, "template") else 1e12)
 
     def recording(drafter, sequences, depths):
         with _refusing_to_wait():
@@ -67,6 +67,24 @@ def record_drafts(monkeypatch):
     return drafted
 
 
+def _first_states(decoder, tokens):
+    """The final hidden states, or the residual streams from which a model that has those makes them."""
+    streams = []
+    with decoder.layers[-1].register_forward_hook(lambda *call: streams.append(call[-1])):
+        hidden = decoder(tokens, use_cache=False).last_hidden_state
+    return streams[0] if hasattr(decoder, "hyper_connection_mixer") else hidden
+
+
+def _run_on_streams(head, decoder, streams, next_tokens):
+    """Qwen4's head as vLLM has it, but with a budget that lets it attend to every token."""
+    embeddings = head.fc_embedding(head.pre_fc_norm_embedding(decoder.embed_tokens(next_tokens)))
+    projected = head.fc_hidden(head.pre_fc_norm_hidden(streams).unflatten(-1, (-1, embeddings.shape[-1])))
+    x = (projected + embeddings[:, :, None]).flatten(2)
+    counts = torch.arange(x.shape[1] + 1, device=x.device)[None]
+    head.layers[0].self_attn.indexer.token_budget = 1024
+    return head.layers[0](x, decoder.rotary_emb(x, counts[None, :, :-1]), attention_mask=counts)
+
+
 @torch.no_grad()
 def share_of_expected_drafts(drafted, rig):
     """Of the draft tokens, those that the whole sequence gives when it is computed anew, as vLLM feeds the head."""
@@ -77,10 +95,14 @@ def share_of_expected_drafts(drafted, rig):
     for sequence, known, draft in drafted:
         sampler = TokenSampler(TorchKernels(device), [sequence.group.command.params], FreshTables(device))
         tokens = torch.tensor([*known, *draft], device=oracle.device)[None]
-        hidden = decoder(tokens[:, : len(known) - 1], use_cache=False).last_hidden_state
+        hidden = _first_states(decoder, tokens[:, : len(known) - 1])
         for position, token in enumerate(draft, len(known) - 1):
-            last = run_head(head, decoder, hidden, tokens[:, 1 : position + 1])[:, -1:]
-            hidden = torch.cat([hidden, last], 1)
+            if hasattr(head, "fc"):
+                last = state = run_head(head, decoder, hidden, tokens[:, 1 : position + 1])[:, -1:]
+            else:
+                state = _run_on_streams(head, decoder, hidden, tokens[:, 1 : position + 1])[:, -1:]
+                last = head.hyper_connection_mixer(state)
+            hidden = torch.cat([hidden, state], 1)
             noise = Noise(device.upload(sequence.noise_key[None]), device.upload(np.array([position])))
             matches.append(token == sampler.choose(oracle.get_output_embeddings()(last[0]), noise).item())
     assert matches

@@ -40,7 +40,9 @@ from tests.worker.widths import WIDTHS
 pytestmark = [pytest.mark.slow, pytest.mark.gpu, needs_gpu]
 
 FP8 = {"quantize": "fp8", "kv_cache_dtype": "fp8"}
-CASES = {name: (name, {}) for name in WIDTHS} | {f"{name}-fp8": (name, FP8) for name in ("qwen3", "qwen3_5_moe_text")}
+CASES = {name: (name, {}) for name in WIDTHS} | {
+    f"{name}-fp8": (name, FP8) for name in ("qwen3", "qwen3_5_moe_text", "qwen4_moe_text")
+}
 CASES["gpt_oss-mxfp4"] = "gpt_oss", {"quantize": "mxfp4"}
 CASES["qwen3_5_moe_text-nvfp4"] = "qwen3_5_moe_text", {"quantize": "nvfp4"}
 NEAR_TIE = 0.15  # of the spread of a token's routing scores

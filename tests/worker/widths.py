@@ -53,6 +53,12 @@ WIDTHS = {
         moe_intermediate_size=512,
         shared_expert_intermediate_size=512,
     ),
+    # Its n-gram table has a thousandth of its rows.
+    "qwen4_moe_text": _shape(2048, 16, 2, 256, 512, **_GATED_DELTA_NET)
+    | {"num_experts": 64, "num_experts_per_tok": 8, "output_gate_type": "sigmoid", "eos_token_id": 0}
+    | {"layer_types": ["full_attention", "linear_attention"], "ple_layer_ids": [2]}
+    | {"ple_embed_dim": 1024, "ngram_vocab_size_base": 20_000, "split_ngram_parts": 4}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}},
     "gpt_oss": _shape(2880, 64, 8, 64, 2880, **_SLIDING, num_local_experts=32, num_experts_per_tok=4),
     "nemotron_h": _shape(
         *(2688, 32, 2, 128, 1856),

@@ -57,6 +57,8 @@ class LayerCache(NamedTuple):
     # The layer finds its pages in the page tables of this group of layers.
     group: int
     window: int
+    # Sparse attention also keeps its indexer's key of each block, as [pages, blocks in a page, the indexer's size].
+    index_keys: Tensor | None = None
 
 
 class CacheView(NamedTuple):

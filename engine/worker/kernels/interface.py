@@ -1,6 +1,6 @@
 """The operations that layers call. Those that depend on the batch reach a layer through its `PassContext`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -11,9 +11,10 @@ from engine.worker.batch.packed import LayerCache, PackedBatch, Segment
 from engine.worker.kernels.base_weight import BaseWeight
 from engine.worker.kernels.cross_layer import CrossLayerTensors
 from engine.worker.kernels.expert_weights import ExpertWeights
+from engine.worker.kernels.look_back import LookBack
 from engine.worker.kernels.lora import LoraBatch
 from engine.worker.kernels.quantized import Quantized
-from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec, Rotation
+from engine.worker.kernels.specs import AttentionSpec, NgramNorms, Norm, RecurrentSpec, Ring, Rotation, StreamMixerSpec
 
 VOCABULARY_BLOCK = 512
 # This stands in for a temperature of 0 wherever the temperature is a divisor.
@@ -40,10 +41,13 @@ class DoesNotFitGraphError(Exception):
 class Attention(Protocol):
     """Attention over the spans of one batch."""
 
-    def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool) -> Tensor:
+    def __call__(
+        self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool, selection: Tensor | None
+    ) -> Tensor:
         """Returns the input of the output projection, given the result of the fused input projection.
 
         With `keeps_little`, the backward pass may compute the rotated queries and keys again. No result changes.
+        A layer with an indexer gives the `selection` that `LookBack.select_blocks` has returned.
         """
 
 
@@ -63,6 +67,13 @@ class Recurrence(Protocol):
 
         That span's children, if it has any, start from `state`, which an earlier call returned. Both have gradients.
         """
+
+
+class StreamMixer(Protocol):
+    """Makes a block's input from several residual streams, which lie side by side in each row."""
+
+    def __call__(self, streams: Tensor, /) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the gated mean of the normalized streams, their gains in float32, and the streams as the residual."""
 
 
 class ExpertGroups(Protocol):
@@ -97,6 +108,8 @@ class Mixers(NamedTuple):
     # Each size of window is a kind of its own, and may have its own number and size of heads.
     attention: Sequence[AttentionSpec]
     recurrent: RecurrentSpec | None
+    # Each ring buffer of `LookBack` starts at this float32 of a sequence's state.
+    rings: Mapping[Ring, int] = {}
 
 
 @dataclass(frozen=True)
@@ -122,6 +135,9 @@ class PassContext:
     kept_scans: int = 0
     # Through this, a layer reads what an earlier one has made, such as its keys and values.
     cross_layer: CrossLayerTensors | None = None
+    look_back: LookBack | None = None
+    # The decoder gives these to its layers, as int64 [rows].
+    tokens: Tensor | None = None
 
 
 class Targets(NamedTuple):
@@ -197,6 +213,18 @@ class Kernels(Protocol):
 
     def add_normed(self, residual: Tensor, y: Tensor, norm: Norm, scale: Tensor | None = None) -> Tensor:
         """Returns the residual plus the normalized rows of `y`, all times any `scale`, which is one frozen number."""
+
+    def fused_stream_mixer(self, spec: StreamMixerSpec) -> StreamMixer | None:
+        """Returns the mixer in fused kernels, or None if its layer is to put it together from other operations."""
+
+    def add_to_streams(self, streams: Tensor, y: Tensor, gains: Tensor) -> Tensor:
+        """Returns the streams with `y` added to each, times that stream's gain. `gains` is [rows, streams]."""
+
+    def gate_ngrams(self, streams: Tensor, keys: Tensor, value: Tensor, norms: NgramNorms) -> tuple[Tensor, Tensor]:
+        """Gates `value` for each stream by how well that stream matches its key. Both of those are float32.
+
+        It returns the streams with the gated values added, and the gated values normalized.
+        """
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, cache: LayerCache, slots: Tensor) -> None:
         """Writes the keys and values that `Attention` would write, without attending.

@@ -11,6 +11,8 @@ from engine.worker.batch.packed import CHUNK_TOKENS
 NO_WINDOW = 1 << 30
 # The delta rule uses this epsilon to normalize its queries and keys.
 L2_EPS = 1e-6
+# Sparse attention selects keys in blocks of this many tokens.
+INDEX_BLOCK_TOKENS = 4
 
 
 class Norm(NamedTuple):
@@ -53,6 +55,53 @@ class KvFormat(NamedTuple):
     value_scale: float = 1.0
 
 
+class StreamMixerSpec(NamedTuple):
+    """The weights that gate several residual streams. The norm treats each stream by itself."""
+
+    streams: int
+    norm: Norm
+    down: Tensor  # [rank, streams * hidden]
+    up: Tensor  # [streams * hidden, rank]
+    gains: Tensor | None  # [streams, streams * hidden]
+
+
+class NgramNorms(NamedTuple):
+    """The norms around the gate of n-gram embeddings. Each treats each stream by itself."""
+
+    query: Norm
+    key: Norm
+    output: Norm
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    """A ring buffer in a sequence's state, for an operation that reads the `reach` tokens before each token."""
+
+    width: int
+    dtype: torch.dtype
+    reach: int
+
+
+@dataclass(frozen=True, eq=False)
+class IndexerSpec:
+    """The indexer of a sparse attention layer, which scores each complete block of earlier tokens for each token.
+
+    A token attends to its best `budget_blocks`, and to the block that is not yet complete. A block's key is the mean of
+    its tokens' keys, normalized and rotated, and its score is the sum over the heads of the positive dot products.
+    """
+
+    # This is the index of its attention layer.
+    index: int
+    heads: int
+    head_size: int
+    budget_blocks: int
+    q_norm: Norm
+    k_norm: Norm
+    # Queries and keys are rounded to this type.
+    dtype: torch.dtype
+    ring: Ring
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionSpec:
     """An attention layer, whose input is queries, keys and values side by side.
@@ -75,6 +124,7 @@ class AttentionSpec:
     # The values go through an RMSNorm that has the epsilon of `k_norm`, and no weight.
     normalizes_values: bool = False
     sinks: Tensor | None = None  # [heads]
+    indexer: IndexerSpec | None = None
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Returns views of the queries, gates, keys and values, each [rows, heads, head size].
@@ -151,10 +201,14 @@ class RecurrentSpec:
         return matrices.view(self.value_heads, self.value_size, self.key_size), ring.view(self.ring_shape)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class DeltaRuleSpec(RecurrentSpec):
     """A gated delta net. Its input is q, k, v, b, a and z side by side."""
 
     scalars = 2
+
+    # The norm's gate is the sigmoid of z, and not its SiLU.
+    has_sigmoid_gate: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

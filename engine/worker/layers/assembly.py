@@ -12,6 +12,7 @@ import torch
 
 from engine.base_model.families import family_of
 from engine.base_model.family_spec import FamilySpec
+from engine.records.errors import StartupError
 from engine.worker.kernels.specs import Activation
 from engine.worker.layers.attention import SelfAttention, SharedKvAttention
 from engine.worker.layers.builder import Builder
@@ -21,7 +22,9 @@ from engine.worker.layers.experts import MixtureOfExperts
 from engine.worker.layers.gemma4_layer import ExpertsBesideMlp, Gemma4Layer
 from engine.worker.layers.mamba import Mamba
 from engine.worker.layers.mlp import Mlp
+from engine.worker.layers.ngrams import NgramEmbedding
 from engine.worker.layers.per_layer_embeddings import PerLayerGate
+from engine.worker.layers.streams import GatedStreams, StreamLayer
 
 # The keys are the names that configs use.
 _ACTIVATIONS = {
@@ -47,6 +50,8 @@ def build_layer(
     kinds = getattr(config, "layer_types", None) or []
     recurrent_before = kinds[:index].count("linear_attention")
     alike_before = recurrent_before if hasattr(module, "linear_attn") else index - recurrent_before
+    if family.layer == "gated_streams":
+        return gated_streams(module, alike_before, config, cache_dtype, builder)
     return two_blocks(module, alike_before, config, cache_dtype, builder)
 
 
@@ -75,6 +80,28 @@ def two_blocks(module: Any, alike_before: int, config: Any, cache_dtype: torch.d
         third, fourth = builder.norm(module.pre_feedforward_layernorm), builder.norm(module.post_feedforward_layernorm)
         return DecoderLayer(mixer, feed_forward, (Norms(first, second), Norms(third, fourth)), builder.shard)
     return DecoderLayer(mixer, feed_forward, (Norms(first), Norms(second)), builder.shard)
+
+
+def gated_streams(
+    module: Any, alike_before: int, config: Any, cache_dtype: torch.dtype, builder: Builder
+) -> StreamLayer:
+    """Builds a layer whose two blocks read from several residual streams. The arguments are those of `two_blocks`."""
+    if builder.shard.ranks > 1:
+        raise StartupError(f"--tensor-parallel-size does not support {config.model_type}: leave it out")
+    gates = GatedStreams(module.attn_hyper_connection, builder), GatedStreams(module.mlp_hyper_connection, builder)
+    mixer: Mixer
+    if hasattr(module, "linear_attn"):
+        mixer = GatedDeltaNet(module.linear_attn, alike_before, builder)
+    else:
+        mixer = SelfAttention(module.self_attn, alike_before, gates[0].bounding_norm, 0.0, cache_dtype, builder)
+    return StreamLayer(
+        mixer=mixer,
+        feed_forward=_feed_forward(module.mlp, config, family_of(config.model_type), builder),
+        norms=(),
+        shard=builder.shard,
+        gates=gates,
+        ngrams=NgramEmbedding(module.ple, builder) if module.ple else None,
+    )
 
 
 def _one_block(

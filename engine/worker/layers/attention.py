@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from engine.worker.kernels.interface import PassContext
-from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, Norm, Rotation
+from engine.worker.kernels.specs import INDEX_BLOCK_TOKENS, NO_WINDOW, AttentionSpec, IndexerSpec, Norm, Ring, Rotation
+from engine.worker.layers.auxiliary import AuxiliaryLinear
 from engine.worker.layers.builder import Builder, LinearShard
 from engine.worker.layers.kv_format import choose_kv_format
 from engine.worker.layers.sharding import Repeated, scaled, take
@@ -36,6 +37,8 @@ class SelfAttention:
         gated = module.q_proj.out_features > module.o_proj.in_features
         has_norms = hasattr(module, "q_norm")
         key_norm = builder.norm(module.k_norm) if has_norms else None
+        indexer = getattr(module, "indexer", None)
+        self._index_projection = AuxiliaryLinear(indexer.index_qk_proj, builder) if indexer else None
         self.spec = AttentionSpec(
             index=index,
             heads=len(heads),
@@ -50,6 +53,7 @@ class SelfAttention:
             k_norm=key_norm,
             normalizes_values=hasattr(module, "v_norm"),
             sinks=take(module.sinks, [heads]) if hasattr(module, "sinks") else None,
+            indexer=_indexer_spec(module, index, builder) if indexer else None,
         )
         queries = scaled(heads, 2 * size if gated else size)
         # Without a projection for the values, they are the keys as those were before their norm and rotation.
@@ -73,7 +77,13 @@ class SelfAttention:
         if self._lends_kv:
             assert context.cross_layer
             qkv = context.cross_layer.lend(self.spec, qkv[:, self._query_width :], qkv)
-        mixed = context.attention(qkv, self.spec, rotation, context.keeps_little)
+        selection = None
+        if self._index_projection:
+            assert context.look_back and self.spec.indexer
+            with torch.no_grad():
+                projected = self._index_projection(x, context)
+            selection = context.look_back.select_blocks(projected, self.spec.indexer, rotation)
+        mixed = context.attention(qkv, self.spec, rotation, context.keeps_little, selection)
         return self._output(mixed, context, residual)
 
     def unadapted_qkv(self, x: Tensor) -> Tensor:
@@ -103,5 +113,21 @@ class SharedKvAttention:
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
         assert context.attention and context.cross_layer
         kv, q = context.cross_layer.borrow(self._source, self._q(x, context))
-        mixed = context.attention(torch.cat([q, kv], 1), self.spec, rotation, context.keeps_little)
+        mixed = context.attention(torch.cat([q, kv], 1), self.spec, rotation, context.keeps_little, None)
         return self._output(mixed, context, residual)
+
+
+def _indexer_spec(attention: Any, index: int, builder: Builder) -> IndexerSpec:
+    module = attention.indexer
+    rotated = int(attention.head_dim * attention.config.rope_parameters.get("partial_rotary_factor", 1.0))
+    return IndexerSpec(
+        index=index,
+        heads=module.index_n_heads,
+        head_size=module.index_head_dim,
+        budget_blocks=module.token_budget // INDEX_BLOCK_TOKENS,
+        q_norm=builder.norm(module.q_layernorm),
+        k_norm=builder.norm(module.k_layernorm),
+        dtype=builder.dtype,
+        # The ring buffer holds the keys of the open block's tokens, with their cosines and sines.
+        ring=Ring(module.index_head_dim + rotated, torch.float32, INDEX_BLOCK_TOKENS - 1),
+    )

@@ -30,6 +30,7 @@ class GatedDeltaNet:
             a_log=take(module.A_log, [value_heads]),
             dt_bias=take(module.dt_bias, [value_heads]),
             norm=builder.norm(module.norm, offset=0.0),
+            has_sigmoid_gate=getattr(module.norm, "activation", None) == "sigmoid",
         )
         values = scaled(value_heads, module.head_v_dim)
         self._inputs = builder.fused(

@@ -68,7 +68,7 @@ class Activations:
             layers=config.num_hidden_layers,
             layer_bytes=layer_bytes,
             remade_bytes=sum(remade) // len(remade) * size,
-            input_bytes=family.input_factor * config.hidden_size * size,
+            input_bytes=(model.native.streams if model.native else family.input_factor) * config.hidden_size * size,
             working_bytes=working_bytes,
             scans=len(recurrent),
             scan_bytes=_scan_width(recurrent[0]) * size if recurrent else 0,

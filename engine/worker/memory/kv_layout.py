@@ -1,8 +1,9 @@
 """Divides the attention layers into groups, and lays out each group's keys and values within a page of the KV cache.
 
 The layers of a group have the same window, and a sequence has one page table for each group. A page is one run of bytes
-with the keys and then the values of each of the group's layers in turn. All pages are equally large, so the groups
-share one pool, layers can differ in their heads and dtype, and the cache can move a page without knowing what is in it.
+with the keys and then the values of each of the group's layers in turn, followed by any indexer's keys. All pages are
+equally large, so the groups share one pool, layers can differ in their heads and dtype, and the cache can move a page
+without knowing what is in it.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from engine.worker.batch.packed import PAGE_TOKENS, LayerCache
-from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec
+from engine.worker.kernels.specs import INDEX_BLOCK_TOKENS, NO_WINDOW, AttentionSpec
 from engine.worker.model.backends import runs_per_layer
 from engine.worker.model.model import Model
 
@@ -83,9 +84,11 @@ class KvLayout(NamedTuple):
         for number, group in enumerate(self.groups):
             start = 0
             for spec in group.layers:
-                own = slab[:, start : start + _layer_bytes(spec)].view(spec.kv_format.dtype)
-                keys, values = own.unflatten(1, _layer_shape(spec)).unbind(1)
-                caches[spec.index] = LayerCache(keys, values, number, spec.window)
+                own, rest = slab[:, start : start + _layer_bytes(spec)].tensor_split([_kv_bytes(spec)], 1)
+                keys, values = own.view(spec.kv_format.dtype).unflatten(1, _layer_shape(spec)).unbind(1)
+                indexer = spec.indexer
+                index_keys = rest.view(indexer.dtype).unflatten(1, (-1, indexer.head_size)) if indexer else None
+                caches[spec.index] = LayerCache(keys, values, number, spec.window, index_keys)
                 start += _layer_bytes(spec)
         return [caches[index] for index in sorted(caches)]
 
@@ -100,6 +103,11 @@ def _layer_shape(spec: AttentionSpec) -> tuple[int, ...]:
 
 
 def _layer_bytes(spec: AttentionSpec) -> int:
+    index_key_bytes = spec.indexer.head_size * spec.indexer.dtype.itemsize if spec.indexer else 0
+    return _kv_bytes(spec) + PAGE_TOKENS // INDEX_BLOCK_TOKENS * index_key_bytes
+
+
+def _kv_bytes(spec: AttentionSpec) -> int:
     return prod(_layer_shape(spec)) * spec.kv_format.dtype.itemsize
 
 

@@ -398,5 +398,4 @@ def _each_rank(settings: WorkerSettings, host_bytes: float) -> int:
 
 def state_shape(model: Model) -> torch.Size:
     """Returns the shape of one sequence's recurrent state, which is float32."""
-    specs = model.native.recurrent if model.native else []
-    return torch.Size([len(specs), specs[0].state_floats if specs else 0])
+    return model.native.state_shape if model.native else torch.Size([0, 0])

@@ -49,7 +49,8 @@ class StatePool:
         self._where = model.device.where
         self._shape = state_shape(model)
         self.size_bytes = self._shape.numel() * 4
-        self._matrix_floats = model.native.recurrent[0].matrix_floats if model.native and model.is_recurrent else 0
+        specs = model.native.recurrent if model.native else []
+        self._matrices = slice(len(specs)), slice(specs[0].matrix_floats if specs else 0)
         self.running = 0
         self._cached: dict[StateKey, _CachedState] = {}
 
@@ -92,13 +93,13 @@ class StatePool:
         """Returns a copy of the matrices, which filling a chunk overwrites, until `release`, or None without room."""
         if not self._budget.make_room(self.size_bytes, Cost.IDLE_PREFIXES):
             return None
-        backup = state[:, : self._matrix_floats].clone()
+        backup = state[self._matrices].clone()
         self.running += 1
         return backup
 
     def restore(self, state: Tensor, backup: Tensor) -> None:
         """Reopens the chunk that the state has filled since `back_up`. That chunk's inputs stay in its ring buffers."""
-        state[:, : self._matrix_floats] = backup
+        state[self._matrices] = backup
 
     def release(self, state: Tensor, key: StateKey | None = None, open_page: bytes | None = None) -> None:
         """Takes a sequence's state back. With a key it stays cached as the end of a reply, which needs no copy."""

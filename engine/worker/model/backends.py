@@ -23,6 +23,8 @@ def why_not_native(config: Any) -> str | None:
     for key, value in family.requires.items():
         if getattr(config, key) != value:
             return f"its {key} is {getattr(config, key)}"
+    if family.layer == "gated_streams" and "linear_attention" not in config.layer_types:
+        return "it has no recurrent layer, in whose state its other layers would keep their latest inputs"
     if fixed_rope_length(config) < math.inf:
         return "its position encoding depends on the longest sequence in a batch"
     return None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,12 +13,14 @@ from engine.worker.batch.packed import Embeddings, Mode, PackedBatch
 from engine.worker.device import Device
 from engine.worker.kernels.cross_layer import CrossLayerTensors
 from engine.worker.kernels.interface import Kernels, Mixers, PassContext, Tables
+from engine.worker.kernels.look_back import ring_floats
 from engine.worker.kernels.specs import AttentionSpec, Norm, RecurrentSpec, Rotation
 from engine.worker.kernels.tables import FreshTables
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.layers.decoder_layer import DecoderLayer
 from engine.worker.layers.per_layer_embeddings import PerLayerEmbeddings
 from engine.worker.layers.rotary import Rotary, no_rotation
+from engine.worker.layers.streams import GatedStreams, StreamLayer
 from engine.worker.model.stepwise import (
     KEEP_ALL,
     Backward,
@@ -38,6 +41,13 @@ class Forward(NamedTuple):
 
     hidden: Tensor  # [rows, hidden]
     backward: Callable[[Tensor], object]
+    # If the MTP head reads more than `hidden`, this has `hidden` and then the residual streams, side by side.
+    with_streams: Tensor | None = None
+
+    @property
+    def for_drafts(self) -> Tensor:
+        """The states that a drafter reads."""
+        return self.hidden if self.with_streams is None else self.with_streams
 
 
 class Decoder(Protocol):
@@ -59,7 +69,7 @@ class NativeDecoder:
     """Runs the native layers eagerly. `attention` and `recurrent` describe the state that its layers keep."""
 
     def __init__(
-        self, module: Any, layers: Sequence[DecoderLayer], norm: Norm, kernels: Kernels, device: Device
+        self, module: Any, layers: Sequence[DecoderLayer], norm: Norm | GatedStreams, kernels: Kernels, device: Device
     ) -> None:
         self.layers, self.kernels, self._norm, self._device = layers, kernels, norm, device
         self.embed = module.get_input_embeddings()
@@ -83,7 +93,16 @@ class NativeDecoder:
         self.cross_layer_width += 3 * self._per_layer.width if self._per_layer else 0
         self.recurrent = [spec for spec in specs if isinstance(spec, RecurrentSpec)]
         by_window = {spec.window: spec for spec in self.attention}
-        self._mixers = Mixers(list(by_window.values()), next(iter(self.recurrent), None))
+        self.rings = [ring for layer in layers if isinstance(layer, StreamLayer) for ring in layer.rings]
+        # A sequence's state has a row for each recurrent layer, and then further rows that hold those ring buffers.
+        row = self.recurrent[0].state_floats if self.recurrent else 0
+        *starts, end = accumulate(map(ring_floats, self.rings), initial=len(self.recurrent) * row)
+        self.state_shape = torch.Size([-(-end // max(row, 1)), row])
+        rings = dict(zip(self.rings, starts, strict=True))
+        self._mixers = Mixers(list(by_window.values()), next(iter(self.recurrent), None), rings)
+        self.streams = norm.count if isinstance(norm, GatedStreams) else 1
+        # With this, the sampler's passes return the residual streams behind their final hidden states.
+        self.returns_streams = False
 
     def rotary_of(self, layer: int) -> Callable[[Tensor], Rotation]:
         """Returns the function from positions to the rotation that this layer uses."""
@@ -144,9 +163,11 @@ class NativeDecoder:
         """Launches the kernels of a prepared batch, and returns its final hidden states."""
         with torch.set_grad_enabled(mode is Mode.TRAIN):
             x, layers_with = self._embed_and_layers(inputs)
-            for layer in layers_with(inputs.context):
+            *layers, finish = layers_with(inputs.context)
+            for layer in layers:
                 x = layer(x)
-            return x
+            is_sampling = mode in (Mode.PREFILL, Mode.DECODE)
+            return torch.cat([finish(x), x], 1) if self.returns_streams and is_sampling else finish(x)
 
     def _embed_and_layers(self, inputs: Inputs) -> tuple[Tensor, Callable[[PassContext], list[Layer]]]:
         """Returns the embeddings, and a function from a context to the layers to apply. The last is the final norm."""
@@ -157,9 +178,11 @@ class NativeDecoder:
         cross_layer = CrossLayerTensors()
         if self._per_layer:
             x = self._per_layer(inputs.tokens, x, replace(inputs.context, cross_layer=cross_layer))
+        if self.streams > 1:
+            x = x.repeat(1, self.streams)
 
         def layers_with(context: PassContext) -> list[Layer]:
-            context = replace(context, cross_layer=cross_layer)
+            context = replace(context, cross_layer=cross_layer, tokens=inputs.tokens)
             layers: list[Layer] = [
                 partial(layer, context=context, rotation=rotations[kind])
                 for layer, kind in zip(self.layers, self._kinds, strict=True)
@@ -168,9 +191,13 @@ class NativeDecoder:
                 rows, values = inputs.embeddings
                 # Qwen3-VL also adds features of its images to the outputs of its first layers (DeepStack).
                 layers[: len(values) - 1] = map(partial(_then_add, rows), layers, values[1:])
-            return [*layers, lambda x: context.kernels.rms_norm(x, self._norm)[0]]
+            return [*layers, partial(self._finish, context)]
 
         return x, layers_with
+
+    def _finish(self, context: PassContext, x: Tensor) -> Tensor:
+        norm = self._norm
+        return norm(x, context)[0] if isinstance(norm, GatedStreams) else context.kernels.rms_norm(x, norm)[0]
 
 
 def _then_add(rows: Tensor, layer: Layer, values: Tensor) -> Layer:

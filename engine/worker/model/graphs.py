@@ -164,7 +164,7 @@ class GraphedDecoder:
         """Returns whether the batch launches other kernels than those that the graphs were captured with."""
         has_images = batch.embeddings or batch.rotary_positions is not None
         shares_recurrent_states = batch.parents is not None and self._eager.recurrent
-        has_adapter_per_expert = adapts(batch.segments, Section.PER_EXPERT)
+        has_adapter_per_expert = any(adapts(batch.segments, each) for each in (Section.PER_EXPERT, Section.AUXILIARY))
         return bool(batch.full_weights or has_images or shares_recurrent_states or has_adapter_per_expert)
 
     def _replay(self, batch: PackedBatch, recorded: Recorded) -> Forward:

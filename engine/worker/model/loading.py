@@ -33,11 +33,12 @@ from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
 from engine.worker.model.backends import keeps_quantized, why_not_native
-from engine.worker.model.layer_stream import LayerStream
+from engine.worker.model.layer_stream import LayerStream, decoder_layers
+from engine.worker.model.ngram_tables import is_in_table, read_tables, with_placeholders
 from engine.worker.model.quantized_parameters import QuantizedParameter, placeholder, quantized_parameters, renaming
 from engine.worker.model.random_weights import randomize
 from engine.worker.model.refusals import check_loading_report, check_text_config, is_needless, refusing_on_failure
-from engine.worker.model.stored import StoredTensors, fetch_quantized_weights, local_weight_files
+from engine.worker.model.stored import StoredTensors, fetch_quantized_weights, fetch_weights, local_weight_files
 
 log = structlog.get_logger()
 
@@ -97,20 +98,26 @@ def load_model(
     """
     fetch_quantized_weights(settings)
     config = _read_config(settings)
+    if _has_ngram_tables(config) and not settings.random_weights:
+        fetch_weights(settings)
+        stored = StoredTensors.of(settings)
 
     def finish(index: int, layer: nn.Module) -> None:
+        if _has_ngram_tables(config) and not settings.random_weights:
+            read_tables(layer, index, stored)
         if convert_layer:
             convert_layer(index, layer.requires_grad_(False))
 
     stream = LayerStream(finish)
+    takes_less = bool(kept) or _has_ngram_tables(config)
     if settings.random_weights:
         model = text_model(config, dtype=device.dtype)
         randomize(model, device.where, stream)
     elif convert_layer:
-        with stream.watching(), _reserving_only_what_fits(settings, bool(kept)):
+        with stream.watching(), _reserving_only_what_fits(settings, takes_less):
             model = _read_weights(settings, config, device.dtype, device.where, kept)
     else:
-        with _reserving_only_what_fits(settings, bool(kept)):
+        with _reserving_only_what_fits(settings, takes_less):
             model = _read_weights(settings, config, device.dtype, device.where, kept)
     stream.close(model)
     # This gives back the room that transformers reserves for the whole unconverted model.
@@ -190,6 +197,10 @@ def _always_has_tower(config: Any) -> bool:
     return config.model_type == family.multimodal_type and not family.has_text_class
 
 
+def _has_ngram_tables(config: Any) -> bool:
+    return bool(getattr(config.get_text_config(), "ple_layer_ids", None))
+
+
 def _without_tower(model: Any) -> Any:
     """Returns the model without its vision tower. No run trains or stores that, so it is loaded separately."""
     if _always_has_tower(model.config):
@@ -211,8 +222,8 @@ def _read_weights(
         raise StartupError(f"{folder} holds no weights: it has neither model.safetensors nor an index of shards")
     stored = StoredTensors.of(settings)
     with refusing_on_failure(f"the checkpoint in {settings.base_model}", "as transformers reads its weights"):
-        if stored.quantization:
-            stored.check_codes(lambda name: not is_needless(name, config.get_text_config()))
+        if stored.quantization or _has_ngram_tables(config):
+            stored.check_codes(lambda name: not (is_needless(name, config.get_text_config()) or is_in_table(name)))
             skeleton = text_model(config)
             read = partial(
                 type(skeleton).from_pretrained,
@@ -245,7 +256,7 @@ def _state_dict(
     dtype: torch.dtype,
     kept: Mapping[str, QuantizedParameter],
 ) -> dict[str, Any]:
-    """Returns what transformers is to read in place of a quantized checkpoint's files."""
+    """Returns what transformers is to read in place of the files of a quantized checkpoint, or one with tables."""
     rename, known = renaming(skeleton), skeleton.state_dict()
     replaced = {matrix.name for parameter in kept.values() for row in parameter.matrices for matrix in row}
     text_config = skeleton.config.get_text_config()
@@ -257,6 +268,7 @@ def _state_dict(
         for name in stored.files
         if name not in replaced and not (stored.is_filler_bias(name) and rename(name) not in known)
     }
+    tensors = with_placeholders(tensors, decoder_layers(skeleton), where, dtype)
     return tensors | {parameter.stored_name: placeholder(parameter.shape, where, dtype) for parameter in kept.values()}
 
 
@@ -267,11 +279,11 @@ def _generation_config(settings: WorkerSettings, config: Any) -> Any:
     return GenerationConfig.from_model_config(config)
 
 
-def _reserving_only_what_fits(settings: WorkerSettings, stays_quantized: bool) -> AbstractContextManager[object]:
+def _reserving_only_what_fits(settings: WorkerSettings, takes_less: bool) -> AbstractContextManager[object]:
     """Keeps transformers from reserving the whole unconverted model on the GPU, if the converted one is smaller.
 
     That reservation speeds loading up, but may be over the allocator's cap, and transformers has no switch for it.
     """
-    if stays_quantized or settings.quantize or settings.tensor_parallel_size > 1:
+    if takes_less or settings.quantize or settings.tensor_parallel_size > 1:
         return patch("transformers.modeling_utils.caching_allocator_warmup", lambda *_, **__: None)
     return nullcontext()

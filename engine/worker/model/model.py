@@ -23,12 +23,13 @@ from engine.worker.layers.decoder_layer import DecoderLayer
 from engine.worker.layers.head import Head
 from engine.worker.layers.sharded_layout import ShardedLayout
 from engine.worker.layers.sharding import Shard
+from engine.worker.layers.streams import GatedStreams
 from engine.worker.layout import Weights
 from engine.worker.model.backends import choose_numerics, has_shared_outer_layout, why_no_kernels, why_not_native
 from engine.worker.model.decoder import Decoder, Forward, NativeDecoder
 from engine.worker.model.graphs import GraphedDecoder
 from engine.worker.model.loading import kept_quantized, load_model, load_skeleton
-from engine.worker.model.mtp_head import MtpHead
+from engine.worker.model.mtp_head import MtpHead, build_head
 from engine.worker.model.mtp_weights import (
     DamagedHeadError,
     head_skeleton,
@@ -94,7 +95,8 @@ class Model:
                 settings, device, lambda _, layer: layers.append(self._build(layer, layers, kept)), kept
             )
             decoder = self.module.get_decoder()
-            norm = self._builder(decoder, "").norm(getattr(decoder, self._family.final_norm))
+            final, builder = getattr(decoder, self._family.final_norm), self._builder(decoder, "")
+            norm = GatedStreams(final, builder) if self._family.layer == "gated_streams" else builder.norm(final)
             self._decoder = self.native = NativeDecoder(decoder, layers, norm, self.kernels, device)
             if self.has_kernels and settings.compile and device.has_graphs:
                 self._decoder = self.graphs = GraphedDecoder(self.native, device, self.config.hidden_size)
@@ -136,7 +138,10 @@ class Model:
 
         The caller runs this, the head and the backward pass inside `use_full_weights(batch.full_weights)`.
         """
-        return self._decoder.forward(batch, recompute)
+        result = self._decoder.forward(batch, recompute)
+        if self.native and self.native.returns_streams and batch.cache:
+            return Forward(result.hidden[:, : self.config.hidden_size].contiguous(), result.backward, result.hidden)
+        return result
 
     @contextmanager
     def use_full_weights(self, full: Weights | None) -> Iterator[None]:
@@ -186,7 +191,8 @@ class Model:
             has_fast_fp8 = self.device.is_gpu and self.has_kernels and self.device.has_fp8
             quantize = builder.quantize or ("fp8" if has_fast_fp8 and not kept else None)
             own = replace(builder, quantize=quantize, emptied={}, weights=[])
-            return MtpHead(module, decoder, self.config, self.cache_dtype, own)
+            decoder.returns_streams = decoder.streams > 1
+            return build_head(module, decoder, self.config, self.cache_dtype, own)
 
     def _build(
         self, module: nn.Module, earlier: list[DecoderLayer], kept: Mapping[str, QuantizedParameter]

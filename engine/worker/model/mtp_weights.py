@@ -6,6 +6,7 @@ built from a copy of one of those.
 
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
 from engine.worker.model.backends import why_not_native
 from engine.worker.model.layer_stream import decoder_layers
+from engine.worker.model.ngram_tables import is_in_table
 from engine.worker.model.quantized_parameters import QuantizedParameter, placeholder, quantized_parameters
 from engine.worker.model.stored import StoredTensors
 
@@ -32,14 +34,24 @@ class MtpModule(nn.Module):
     def __init__(self, model: Any, template: int) -> None:
         super().__init__()
         layer: Any = decoder_layers(model)[template]
-        like = layer.input_layernorm.weight
-        size = len(like)
+        like = model.get_input_embeddings().weight
+        size = like.shape[1]
+        linear = partial(nn.Linear, bias=False, device=like.device, dtype=like.dtype)
         self.template = template
-        self.pre_fc_norm_embedding = deepcopy(layer.input_layernorm)
-        self.pre_fc_norm_hidden = deepcopy(layer.input_layernorm)
-        self.fc = nn.Linear(2 * size, size, bias=False, device=like.device, dtype=like.dtype)
-        self.layers = nn.ModuleList([deepcopy(layer)])
-        self.norm = deepcopy(layer.input_layernorm)
+        if mixer := getattr(model.get_decoder(), "hyper_connection_mixer", None):
+            # Qwen4's head reads all the residual streams, and normalizes them as one row.
+            norm = partial(mixer.hc_norm.__class__, eps=mixer.hc_norm.eps)
+            self.pre_fc_norm_embedding = norm(size).to(like)
+            self.pre_fc_norm_hidden = norm(mixer.hc_count * size).to(like)
+            self.fc_embedding, self.fc_hidden = linear(size, size), linear(size, size)
+            self.layers = nn.ModuleList([deepcopy(layer)])
+            self.hyper_connection_mixer = deepcopy(mixer)
+        else:
+            self.pre_fc_norm_embedding = deepcopy(layer.input_layernorm)
+            self.pre_fc_norm_hidden = deepcopy(layer.input_layernorm)
+            self.fc = linear(2 * size, size)
+            self.layers = nn.ModuleList([deepcopy(layer)])
+            self.norm = deepcopy(layer.input_layernorm)
         # A draft token takes about this share of a decode step's time, since both are bound by the weights they read.
         output = model.get_output_embeddings().weight.numel()
         top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
@@ -96,7 +108,7 @@ def read_head(
 
 def _weights_read(module: nn.Module, top_k: int) -> int:
     """Returns how many of the module's weights one token reads, if it chooses `top_k` of any experts."""
-    parameters = module.named_parameters()
+    parameters = ((name, each) for name, each in module.named_parameters() if not is_in_table(name))
     return sum((each[:top_k] if ".experts." in name else each).numel() for name, each in parameters)
 
 

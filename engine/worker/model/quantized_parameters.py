@@ -19,7 +19,7 @@ from engine.worker.kernels.quantized import LEAST_GROUP, Quantized, fuse, stack
 from engine.worker.model.formats import INKLING_STACKS, StoredMatrix, gate_then_up
 from engine.worker.model.stored import StoredTensors
 
-_PROJECTION = re.compile(r"(^|\.)layers\.\d+\..*_proj(_\w+)?(\.weight)?$")
+_PROJECTION = re.compile(r"(^|\.)layers\.\d+\.(?!ple\.|self_attn\.indexer\.).*_proj(_\w+)?(\.weight)?$")
 _ONE_EXPERT = re.compile(r"(?P<holder>.+\.experts)\.(?P<expert>\d+)\.(?P<part>(gate|up|down)_proj)\.weight")
 _META = torch.device("meta")
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from engine.worker.model.layer_stream import LayerStream, decoder_layers
+from engine.worker.model.ngram_tables import randomize_tables, set_aside
 
 
 @torch.no_grad()
@@ -16,13 +17,18 @@ def randomize(model: Any, where: torch.device, stream: LayerStream) -> None:
     layers = decoder_layers(model)
     has_experts = any(name.endswith(".experts") for name, _ in layers.named_modules())
     for layer in list(layers):
+        tables = set_aside(layer)
         layer.to_empty(device=where).apply(model.get_decoder()._init_weights)
+        randomize_tables(tables)
         for module in layer.modules():
             if hasattr(module, "A_log") and hasattr(module, "dt_bias"):
                 _randomize_recurrent(module)
             if hasattr(module, "v_norm"):
                 # Gemma 4 leaves the scaling of its attention scores to this weight.
                 module.k_norm.weight.fill_(module.head_dim**-0.5)
+            if hasattr(module, "ple_embedding"):
+                # transformers starts this convolution at zero.
+                nn.init.normal_(module.conv1d.weight, std=0.1)
         _round_as_published(layer)
         stream.take_next(layers)
     model.to_empty(device=where).init_weights()

@@ -3,7 +3,8 @@
 The prefix's forward pass comes first and its backward pass last. Tokens affect each other only in the mixers, so the
 batches in between leave the prefix's rows out of everything else. Each mixer borrows what it needs of the prefix's
 forward pass, and what it borrows collects a gradient for the prefix's backward pass. Attention borrows its whole input.
-A recurrent layer borrows only its last state, and the last few inputs of its convolution.
+A recurrent layer borrows only its last state, and the last few inputs of its convolution. So does the
+convolution of n-gram embeddings, and the indexer of sparse attention borrows its whole input without a gradient.
 
 Those inputs have to lie in one tensor with the batch's own. So that this takes no copy of the whole tensor, a few
 placeholder rows go through the layers in front of the batch's own. Their results are dropped, and their gradient is 0.
@@ -22,7 +23,8 @@ from torch.nn import functional
 from engine.worker.batch.packed import NO_PARENT, PackedBatch, clip
 from engine.worker.kernels.autograd import Function
 from engine.worker.kernels.interface import PassContext
-from engine.worker.kernels.specs import AttentionSpec, RecurrentSpec, Rotation
+from engine.worker.kernels.look_back import ConvolutionSpec, LookBack
+from engine.worker.kernels.specs import AttentionSpec, IndexerSpec, RecurrentSpec, Rotation
 from engine.worker.model.decoder import NativeDecoder
 from engine.worker.model.stepwise import KEEP_ALL, Backward, Pausing, Recompute, pausing_every
 
@@ -36,7 +38,7 @@ class SharedPrefix:
     def __init__(self, decoder: NativeDecoder, length: int) -> None:
         self._decoder = decoder
         self._length = length
-        reach = max((spec.taps - 1 for spec in decoder.recurrent), default=0)
+        reach = max([0, *(spec.taps - 1 for spec in decoder.recurrent), *(ring.reach for ring in decoder.rings)])
         self._placeholders = reach + -reach % _PLACEHOLDER_MULTIPLE
         # These are the leaves that each mixer borrows. The key is its spec.
         self._lent: dict[Hashable, list[Tensor]] = {}
@@ -48,6 +50,9 @@ class SharedPrefix:
         inputs = self._decoder.eager_inputs(prefix)
         attend = partial(self._attend_in_prefix, inputs.context)
         context = _with_mixers(inputs.context, attend, partial(self._recur_in_prefix, inputs.context))
+        if own := context.look_back:
+            lending = partial(self._convolve_in_prefix, own), partial(self._select_in_prefix, own)
+            context = replace(context, look_back=LookBack(own.embed_ngrams, *lending))
         # So many of the prefix's layers are as much work as one of the batch's.
         self._stride = len(batch.tokens) // self._length
         layers = self._decoder.run_stepwise(inputs._replace(context=context), batch.mode, KEEP_ALL)
@@ -61,6 +66,10 @@ class SharedPrefix:
         context = _with_mixers(
             rest.context, partial(self._attend_after, whole.context), partial(self._recur_after, rest.context)
         )
+        if (own := context.look_back) and whole.context.look_back:
+            # The placeholders have the prefix's last tokens, so the n-grams need to borrow nothing.
+            borrowing = partial(self._convolve_after, own), partial(self._select_after, whole.context.look_back)
+            context = replace(context, look_back=LookBack(own.embed_ngrams, *borrowing))
         # The positions cover the whole batch, because only attention reads them.
         inputs = whole._replace(tokens=rest.tokens, context=context)
         hidden, through_layers = yield from self._decoder.run_stepwise(inputs, batch.mode, recompute)
@@ -93,10 +102,10 @@ class SharedPrefix:
         return PackedBatch(batch.mode, tokens, lengths, firsts, segments, parents=parents, hands_over=True)
 
     def _attend_in_prefix(
-        self, context: PassContext, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool
+        self, context: PassContext, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, *options: Any
     ) -> Tensor:
         assert context.attention
-        return self._lend(spec, context.attention(qkv, spec, rotation, keeps_little), [qkv])
+        return self._lend(spec, context.attention(qkv, spec, rotation, *options), [qkv])
 
     def _recur_in_prefix(
         self, context: PassContext, projected: Tensor, spec: RecurrentSpec, keeps_scan: bool
@@ -104,6 +113,22 @@ class SharedPrefix:
         assert context.recurrence
         out, state = context.recurrence.hand_over(projected, None, spec, keeps_scan)
         return self._lend(spec, out, [projected[-self._placeholders :], state])
+
+    def _convolve_in_prefix(self, look_back: LookBack, x: Tensor, spec: ConvolutionSpec) -> Tensor:
+        return self._lend(spec, look_back.convolve(x, spec), [x[-self._placeholders :]])
+
+    def _select_in_prefix(
+        self, look_back: LookBack, projected: Tensor, spec: IndexerSpec, rotation: Rotation
+    ) -> Tensor:
+        self._lent[spec] = [projected]
+        return look_back.select_blocks(projected, spec, rotation)
+
+    def _convolve_after(self, look_back: LookBack, x: Tensor, spec: ConvolutionSpec) -> Tensor:
+        return look_back.convolve(_Overwritten.apply(x, *self._lent[spec]), spec)
+
+    def _select_after(self, look_back: LookBack, projected: Tensor, spec: IndexerSpec, rotation: Rotation) -> Tensor:
+        """Returns the selection of the whole batch, which is what attention runs on."""
+        return look_back.select_blocks(torch.cat([*self._lent[spec], projected[self._placeholders :]]), spec, rotation)
 
     def _lend(self, spec: Hashable, out: Tensor, lent: list[Tensor]) -> Tensor:
         """Makes leaves of `lent`, and returns the mixer's output, whose backward pass brings in their gradients."""
@@ -114,11 +139,11 @@ class SharedPrefix:
         return _AddGradients.apply(out, [leaf.grad for leaf in leaves], *lent)  # type: ignore[no-any-return]
 
     def _attend_after(
-        self, context: PassContext, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool
+        self, context: PassContext, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, *options: Any
     ) -> Tensor:
         assert context.attention
         (prefix,) = self._lent[spec]
-        out = context.attention(_Joined.apply(prefix, qkv, self._placeholders), spec, rotation, keeps_little)
+        out = context.attention(_Joined.apply(prefix, qkv, self._placeholders), spec, rotation, *options)
         return out[self._length - self._placeholders :]
 
     def _recur_after(self, context: PassContext, projected: Tensor, spec: RecurrentSpec, keeps_scan: bool) -> Tensor:

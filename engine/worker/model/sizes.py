@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engine.base_model.families import family_of
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.system.host import memory_bytes
@@ -17,6 +18,7 @@ from engine.worker.model.backends import keeps_quantized, why_not_native
 from engine.worker.model.layer_stream import decoder_layers
 from engine.worker.model.loading import kept_quantized, load_skeleton
 from engine.worker.model.mtp_weights import MtpModule, head_skeleton, quantized_in_head
+from engine.worker.model.ngram_tables import ngram_tables
 from engine.worker.model.quantized_parameters import estimated_bits
 from engine.worker.model.stored import local_weight_files, quantization_of
 from engine.worker.model.vision import tower_bytes
@@ -64,6 +66,8 @@ def flags_that_fit(settings: WorkerSettings, device: Device, has_fp8: bool, most
         formats.append("nvfp4")
         # On a CPU, the shards would only divide the same memory.
         splits = [ranks for ranks in (2, 4, 8) if device.is_gpu and _divides_heads(text, ranks)]
+        if family_of(text.model_type).layer == "gated_streams":
+            splits = []
     found: dict[frozenset[str], str] = {}
     for dtype, quantize, ranks in product([None, "bfloat16"], [None, *formats], [None, *splits]):
         given = {"dtype": dtype, "quantize": quantize, "tensor_parallel_size": ranks}
@@ -109,13 +113,21 @@ def _weight_bytes(skeleton: Any, config: Any, settings: WorkerSettings, device: 
     head = head_skeleton(skeleton, settings)
     layers = nn.ModuleList([*decoder_layers(skeleton), *(head.layers if head else ())])
     total = sum(parameter.numel() for parameter in nn.ModuleList([skeleton, head] if head else [skeleton]).parameters())
-    matrices = sum(parameter.numel() for parameter in layers.parameters() if parameter.dim() > 1)
+    # These are never quantized.
+    auxiliary = family_of(config.model_type).auxiliary_modules
+    plain = {parameter for name, parameter in layers.named_parameters() if auxiliary.intersection(name.split("."))}
+    matrices = sum(each.numel() for each in layers.parameters() if each.dim() > 1 and each not in plain)
+    if device.is_gpu:
+        total -= sum(table.weight.numel() for table in ngram_tables(layers))
+    if device.has_kernels:
+        # The kernels of gated streams keep a second copy of their first matmul.
+        total += sum(each.numel() for name, each in layers.named_parameters() if ".input_mix_weight_down." in name)
     ranks = settings.tensor_parallel_size
     stored = stored_bytes(skeleton, head, settings)
     held = sum(
         parameter.numel() / _divisor(name, config.get_text_config(), ranks)
         for name, parameter in layers.named_parameters()
-        if parameter.dim() > 1 and parameter not in stored
+        if parameter.dim() > 1 and parameter not in stored and parameter not in plain
     )
     matrix_bytes = held * {"fp8": 1, "nvfp4": _NVFP4_BYTES}.get(settings.quantize or "", size)
     matrix_bytes += sum(
@@ -131,7 +143,7 @@ def _weight_bytes(skeleton: Any, config: Any, settings: WorkerSettings, device: 
         )
     if device.has_kernels:
         rounded = {"nvfp4": layers.parameters(), "mxfp4": _experts(layers)}.get(settings.quantize or "", ())
-        matrix_bytes += size * _scratch_weights(layers, {*stored, *rounded}, ranks)
+        matrix_bytes += size * _scratch_weights(layers, {*stored, *rounded} - plain, ranks)
     others_bytes = (total - matrices) * size
     if not is_tied(skeleton):
         output = skeleton.get_output_embeddings().weight

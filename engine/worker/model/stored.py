@@ -54,7 +54,13 @@ def quantization_of(settings: WorkerSettings) -> Quantization | None:
 
 def fetch_quantized_weights(settings: WorkerSettings) -> None:
     """Downloads a Hub model's weights if it is quantized, because only the files tell how much memory it takes."""
-    if Path(settings.base_model).is_dir() or local_weight_files(settings) or not quantization_of(settings):
+    if not (Path(settings.base_model).is_dir() or local_weight_files(settings)) and quantization_of(settings):
+        fetch_weights(settings)
+
+
+def fetch_weights(settings: WorkerSettings) -> None:
+    """Downloads a Hub model's weights, unless they are here already."""
+    if Path(settings.base_model).is_dir() or local_weight_files(settings):
         return
     folder = Path(hf_hub_download(settings.base_model, CONFIG_FILE, revision=settings.revision)).parent
 

@@ -47,6 +47,8 @@ def build_layout(model: Any, config: Any, shares_outer: bool) -> Layout:
             if type(child) is nn.Linear and name not in _ROUTERS and not f"{path}.{name}".endswith(_GEMMA_ROUTER):
                 is_mlp = _MLP_NAMES & {*path.split("."), name} or name in family.mlp_linears
                 section = Section.MLP if is_mlp else Section.ATTN
+                if shares_outer and family.auxiliary_modules.intersection(path.split(".")):
+                    section = Section.AUXILIARY
                 layout.add(f"{path}.{name}", section, (child.in_features, child.out_features))
     if not layout.targets:
         raise StartupError(f"{type(model).__name__} is not supported: it has no plain linear layers to adapt")

@@ -49,6 +49,8 @@ class LaunchedPass:
     segments: list[Segment]
     # These are the rows' input tokens. They are given only with drafts.
     inputs: RowInputs | None = None
+    # If further steps follow and are observed, this is a copy of the first step's states.
+    observed: Tensor | None = None
 
     @cached_property
     def row_counts(self) -> Array:
@@ -124,14 +126,16 @@ class ModelRunner:
             own = tokens if rows is None else tokens.index_select(0, self._upload(rows))
             inputs = RowInputs(own, self._model.device.download(own), self._model.device.mark())
         with self._model.use_full_weights(batch.full_weights):
-            hidden = self._model.forward(batch).hidden
+            result = self._model.forward(batch)
+        hidden = result.hidden
         if self._observe and scheduled.steps == 1:
-            self._observe(sequences, batch, hidden)
+            self._observe(sequences, batch, result.for_drafts)
+        observed = result.for_drafts.clone() if self._observe and scheduled.steps > 1 else None
         by_row = [sequence for span in spans for sequence in span.sampled * (1 + span.draft_tokens)]
         if rows is None:
             # A CUDA graph's next replay overwrites the hidden states.
             kept = hidden if is_alone else hidden.clone()
-            return LaunchedPass(scheduled, batch, by_row, kept, batch.positions, list(batch.segments), inputs)
+            return LaunchedPass(scheduled, batch, by_row, kept, batch.positions, list(batch.segments), inputs, observed)
 
         for span, row in zip(spans, batch.starts.tolist(), strict=True):
             group = span.sequence.group
@@ -140,7 +144,7 @@ class ModelRunner:
                 group.unscored_hidden.append(hidden[row + first - span.start : row + last - span.start].clone())
         segments = segments_of((sequence.group.weights, 1) for sequence in by_row)
         kept = hidden.index_select(0, self._upload(rows)) if by_row else hidden[:0]
-        return LaunchedPass(scheduled, batch, by_row, kept, batch.positions[rows], segments, inputs)
+        return LaunchedPass(scheduled, batch, by_row, kept, batch.positions[rows], segments, inputs, observed)
 
     def sample(self, launched: LaunchedPass, processors: LogitProcessors | None) -> MultiStepDecode:
         """Draws the pass's tokens, and launches its further steps.
@@ -171,7 +175,7 @@ class ModelRunner:
         batch, sequences, steps = launched.batch, launched.sequences, launched.scheduled.steps
         drawn, inputs = [first], [batch.tokens]
         # A CUDA graph's next replay overwrites the hidden states, so an observer needs copies.
-        states = [launched.hidden.clone()] if self._observe else []
+        states = [] if launched.observed is None else [launched.observed]
         for _ in range(1, steps):
             batch = replace(batch, tokens=drawn[-1].tokens[:, 0].contiguous(), firsts=batch.firsts + 1)
             if batch.embeddings:
@@ -179,11 +183,11 @@ class ModelRunner:
                 offsets = self._images.offsets([each.group.images for each in sequences], batch.firsts)
                 batch = replace(batch, embeddings=None, rotary_positions=None, rotary_offsets=offsets)
             head.move_to(batch.firsts)
-            hidden = self._model.forward(batch).hidden
-            drawn.append(head.draw(hidden))
+            result = self._model.forward(batch)
+            drawn.append(head.draw(result.hidden))
             if self._observe:
                 inputs.append(batch.tokens)
-                states.append(hidden.clone())
+                states.append(result.for_drafts.clone())
         if self._observe:
             tokens, lengths = torch.stack(inputs, 1).flatten(), batch.lengths * steps
             segments = [Segment(start * steps, end * steps, weights) for start, end, weights in batch.segments]

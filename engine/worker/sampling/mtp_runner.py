@@ -229,7 +229,7 @@ class MtpRunner:
         """
         cursors = self._cursors[: len(keys)]
         hidden = self._outputs.index_select(0, cursors)
-        logits, _ = self._output.raw_logits(hidden, lora)
+        logits, _ = self._output.raw_logits(hidden[:, : self._model.config.hidden_size].contiguous(), lora)
         # With the noise that the model will use for this token, the two draws agree far more often than by chance.
         tokens = token_sampler.choose(logits, Noise(keys, self._positions.take(cursors) + 1))
         cursors += 1
@@ -263,7 +263,7 @@ class MtpRunner:
 
     def _new_hidden(self, rows: int) -> Tensor:
         device = self._model.device
-        return torch.zeros(rows, self._model.config.hidden_size, dtype=device.dtype, device=device.where)
+        return torch.zeros(rows, self._head.state_width, dtype=device.dtype, device=device.where)
 
 
 def _decode_batch(tokens: Tensor, lengths: Array, firsts: Array, cache: CacheView) -> PackedBatch:

@@ -127,7 +127,7 @@ def forward_backward(
         if stepwise:
             hidden, backward = yield from stepwise(batch, recompute)
         else:
-            hidden, backward = model.forward(batch, recompute)
+            hidden, backward, _ = model.forward(batch, recompute)
         if batch.mode is Mode.SCORE:
             model.device.then(hooks.near_end)
         hooks.before_gradients()

@@ -154,6 +154,7 @@ def main(capability, file, assembles_all):
     has_fp8 = capability >= LEAST_FP8_CAPABILITY
     run_matmuls(has_fp8)
     run_family("qwen3_5_moe_text")
+    run_family("qwen4_moe_text")
     run_family("gpt_oss", quantize="mxfp4")
     run_family("gemma4_unified_text")
     run_family("nemotron_h", **({"quantize": "fp8", "kv_cache_dtype": "fp8"} if has_fp8 else {}))

@@ -80,6 +80,20 @@ def test_drafts_are_verified_in_the_decoding_graphs_with_the_same_bits(model_typ
     assert all(map(rig.worker.model.runs_as_graph, verified))
 
 
+def test_streams_ngrams_and_sparse_attention_keep_their_bits_past_the_budget(tmp_path, monkeypatch):
+    if not ON_GPU:  # where torch's sigmoid rounds the last few elements of a tensor in another way than the rest
+        monkeypatch.setattr(torch.Tensor, "sigmoid", lambda x: torch.sigmoid(x.double()).to(x.dtype))
+    rig = exact_rig(
+        tmp_path,
+        "qwen4_moe_text",
+        **SHAPES["qwen4_moe_text"] | {"indexer_n_heads": 2, "indexer_budget": 16, "hc_count": 2},
+    )
+    own = rig.tenants[0]
+    bits.check_sampled_trained_and_scored_agree(rig, own, 34, 3, 2)
+    verified = bits.check_speculation_changes_nothing(rig, [sample(None, 26, max_tokens=8)], quality=0.7)
+    assert verified and all(map(rig.worker.model.runs_as_graph, verified))
+
+
 def test_a_rejected_draft_that_filled_its_chunk_beside_a_prefill_leaves_the_same_bits(tmp_path):
     rig = exact_rig(tmp_path, "qwen3_5_text", micro_batch_tokens=16, **SHAPES["qwen3_5_moe_text"])
     commands = [sample(None, 27, max_tokens=7), sample(None, 90, max_tokens=1)]

@@ -38,6 +38,9 @@ SHAPES = {
     "gemma2": ONE_WINDOWED_LAYER | {"head_dim": 24, "intermediate_size": 1030, "vocab_size": 601},
     "gpt_oss": ONE_WINDOWED_LAYER | {"num_attention_heads": 6, "intermediate_size": 32},
     "qwen3_5_moe_text": {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_key_value_heads": 1},
+    # In bfloat16, rounding would choose among so few blocks. `test_indexer.py` goes past the budget on a GPU too.
+    "qwen4_moe_text": {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_key_value_heads": 1}
+    | {"hc_count": 3, "hc_lowrank": 24, "num_experts": 2, "indexer_budget": 128 if ON_GPU else 16},
     # A head takes two blocks of values, the second mostly empty.
     "nemotron_h": {
         "hybrid_override_pattern": "ME",
@@ -55,7 +58,7 @@ def test_kernels_match_peft_beside_a_tenant_that_is_nan(model_type, tmp_path):
     broken = "broken", AdapterSpec(4, 0, expert_layout="shared_outer")
     rig.do(Attach(*broken))
     rig.poison(broken[0])
-    trains_attention = model_type == "nemotron_h"  # whose `per_expert` layout counts its MLPs as attention
+    trains_attention = model_type in ("nemotron_h", "qwen4_moe_text")  # whose `per_expert` layout adds to attention
     tenants = [
         plain.tenant(rank=40, expert_layout="shared_outer"),
         plain.tenant(rank=3, seed=1, train_attn=trains_attention, train_unembed=False),

@@ -33,7 +33,7 @@ def test_training_and_sampling_match_peft(model_type, tmp_path):
     rig = Rig(model, tmp_path, micro_batch_tokens=256)
     warm_up(rig.worker)
     assert (rig.worker.model.native is not None) == (model_type in NATIVE)
-    attention = model_type == "nemotron_h"  # whose `per_expert` layout counts its MLPs as attention
+    attention = model_type in ("nemotron_h", "qwen4_moe_text")  # whose `per_expert` layout adds to attention
     tenants = [
         rig.tenant(rank=3, expert_layout="shared_outer"),
         rig.tenant(rank=8, seed=1, train_attn=attention, train_unembed=False),

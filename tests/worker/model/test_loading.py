@@ -80,11 +80,13 @@ def test_bfloat16_weights_are_rounded_once_and_take_the_bytes_foretold(models, f
 
     stored = load_file(models / family / "model.safetensors")
     tower_bytes = sum(tensor.numel() * 2 for name, tensor in stored.items() if name.startswith("model.visual."))
-    if family not in QUANTIZED:
+    # A GPU holds no n-gram table.
+    if family not in QUANTIZED and (family, device) != ("qwen4_moe", "cuda"):
         assert 2 * model.num_parameters() + tower_bytes == weight_bytes(settings, Device(settings))
     # Which parts of Nemotron-H's routers stay in float32 depends on the release of transformers.
     found = model.cpu().state_dict()
     rounded = {name: exact[name].to(found[name].dtype if ".mixer.gate." in name else torch.bfloat16) for name in exact}
+    rounded |= {name: each for name, each in exact.items() if not each.is_floating_point()}
     torch.testing.assert_close(found, rounded, atol=0, rtol=0)
 
 

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_memory_is_nan")]
 TEXT = np.random.default_rng(0).integers(0, 256, 600)
 
 
-@pytest.fixture(scope="module", params=["qwen3_5_text", "nemotron_h"])
+@pytest.fixture(scope="module", params=["qwen3_5_text", "nemotron_h", "qwen4_moe_text"])
 def hybrid(request, tmp_path_factory):
     return save_family(tmp_path_factory.mktemp("hybrid"), request.param)
 

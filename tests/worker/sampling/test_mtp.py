@@ -37,7 +37,12 @@ def experts(tmp_path_factory):
     return tiny.add_mtp_head(tiny.save_qwen3_5_moe(tmp_path_factory.mktemp("experts")))
 
 
-@pytest.mark.parametrize("checkpoint", ["dense", "experts"])
+@pytest.fixture(scope="module")
+def streams(tmp_path_factory):
+    return tiny.add_mtp_head(tiny.save_qwen4_moe(tmp_path_factory.mktemp("streams")))
+
+
+@pytest.mark.parametrize("checkpoint", ["dense", "experts", "streams"])
 def test_drafts_are_those_of_the_head_in_transformers_layers(
     checkpoint, request, tmp_path, monkeypatch, fresh_memory_is_nan
 ):

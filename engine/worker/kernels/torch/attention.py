@@ -20,7 +20,7 @@ from engine.worker.device import Device
 from engine.worker.kernels.autograd import Linear
 from engine.worker.kernels.base_weight import FP8, FP8_MAX
 from engine.worker.kernels.interface import Attention
-from engine.worker.kernels.specs import AttentionSpec, Rotation
+from engine.worker.kernels.specs import INDEX_BLOCK_TOKENS, AttentionSpec, Rotation
 from engine.worker.kernels.torch.norm import rms_norm
 
 _GATHER_TOKENS = 1 << 16
@@ -42,6 +42,11 @@ def store_kv(qkv: Tensor, spec: AttentionSpec, rotation: Rotation, cache: LayerC
     written = slots[1:].view(-1, 2).unbind(1)
     cache.keys[written] = k.to(cache.keys.dtype)
     cache.values[written] = v.to(cache.values.dtype)
+
+
+def rotated(heads: Tensor, rotation: Rotation) -> Tensor:
+    """Returns [rows, heads, head size] after the rotary embedding."""
+    return _rotate(heads, *_widen(rotation, heads.dtype))
 
 
 def _prepared_heads(qkv: Tensor, spec: AttentionSpec, widened: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
@@ -68,7 +73,9 @@ class _TorchAttention(ABC):
         self._lengths = batch.lengths.tolist()
         self._widened: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
-    def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool) -> Tensor:
+    def __call__(
+        self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool, selection: Tensor | None
+    ) -> Tensor:
         # The cosines and sines are widened once for all layers.
         if rotation.cos not in self._widened:
             self._widened[rotation.cos] = _widen(rotation, qkv.dtype)
@@ -77,26 +84,26 @@ class _TorchAttention(ABC):
             q = q * rotation.query_scales[:, None, None].to(q.dtype)
         if spec.kv_format.dtype == FP8:
             _, key_scale, value_scale = spec.kv_format
-            out = self._attend(q / key_scale, k, v, spec) / value_scale
+            out = self._attend(q / key_scale, k, v, spec, selection) / value_scale
         else:
-            out = self._attend(q, k, v, spec)
+            out = self._attend(q, k, v, spec, selection)
         return (out * gate.sigmoid() if spec.gated else out).flatten(1)
 
     @abstractmethod
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor: ...
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, selection: Tensor | None) -> Tensor: ...
 
 
 class _UncachedAttention(_TorchAttention):
     """Attention for training and scoring, in which a span reads its own keys and those of its ancestors."""
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, selection: Tensor | None) -> Tensor:
         queries, keys, values = (each.split(self._lengths) for each in (q, k, v))
 
         def along(path: list[int], by_span: tuple[Tensor, ...]) -> Tensor:
             return torch.cat([by_span[span] for span in path]) if len(path) > 1 else by_span[path[0]]
 
-        paths = self._batch.ancestry
-        return torch.cat([_one_span(queries[path[-1]], along(path, keys), along(path, values), spec) for path in paths])
+        spans = zip(queries, self._batch.ancestry, _split(selection, self._lengths), strict=True)
+        return torch.cat([_one_span(q, along(path, keys), along(path, values), spec, own) for q, path, own in spans])
 
 
 class _CachedAttention(_TorchAttention):
@@ -132,14 +139,15 @@ class _PrefillAttention(_CachedAttention):
             read.append((self._device.upload(pages), end - start))
         return read
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
-        keys, values, group, _ = self._extend(k, v, spec)
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, selection: Tensor | None) -> Tensor:
+        keys, values, group, *_ = self._extend(k, v, spec)
         if (kind := (group, spec.window)) not in self._read:
             self._read[kind] = self._pages_read(*kind)
         outputs = []
-        for own, (pages, end) in zip(q.split(self._lengths), self._read[kind], strict=True):
+        spans = zip(q.split(self._lengths), self._read[kind], _split(selection, self._lengths), strict=True)
+        for own, (pages, end), blocks in spans:
             k, v = (cached.index_select(0, pages).flatten(0, 1)[:end].to(q.dtype) for cached in (keys, values))
-            outputs.append(_one_span(own, k, v, spec))
+            outputs.append(_one_span(own, k, v, spec, blocks))
         return torch.cat(outputs)
 
 
@@ -168,11 +176,13 @@ class _DecodeAttention(_CachedAttention):
         upload = self._device.upload
         return _SlotsRead(upload(pages), upload(within), upload(positions <= last)[:, None, None])
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
-        keys, values, group, _ = self._extend(k, v, spec)
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, selection: Tensor | None) -> Tensor:
+        keys, values, group, *_ = self._extend(k, v, spec)
         if (kind := (group, spec.window)) not in self._read:
             self._read[kind] = self._slots_read(*kind)
         pages, within, mask = self._read[kind]
+        if selection is not None:
+            mask = mask & _selected_keys(selection, mask.shape[-1])[:, None, None]
         # The query heads that share a KV head are folded into the query axis, so that one call serves them all.
         q = q.unflatten(1, (spec.kv_heads, -1))
         sinks = None if spec.sinks is None else spec.sinks.view(spec.kv_heads, -1, 1)
@@ -231,18 +241,30 @@ def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(width // 2, -1), signed_sin)
 
 
-def _one_span(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+def _split(selection: Tensor | None, lengths: list[int]) -> list[Tensor | None]:
+    return [None] * len(lengths) if selection is None else list(selection.split(lengths))
+
+
+def _selected_keys(selection: Tensor, keys: int) -> Tensor:
+    """Returns which of the first so many keys lie in each row's selected blocks. Later blocks are dropped."""
+    blocks = -(-keys // INDEX_BLOCK_TOKENS)
+    is_selected = selection.new_zeros(len(selection), blocks + 1, dtype=torch.bool)
+    return is_selected.scatter_(1, selection.clamp(max=blocks), True).repeat_interleave(INDEX_BLOCK_TOKENS, 1)[:, :keys]
+
+
+def _one_span(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, selection: Tensor | None) -> Tensor:
     """Returns attention for queries at the last of the keys' positions. Blocks of queries keep the memory linear."""
     rows = max(16, _BLOCK_SCORES // (len(k) * (spec.heads if _is_explicit(spec) else 1)))
     if len(q) <= rows or not _needs_mask(q, k, spec):
-        return _one_block(q, k, v, spec)
+        return _one_block(q, k, v, spec, selection)
     attend = partial(checkpoint, _one_block, use_reentrant=False, preserve_rng_state=False)
     blocks = []
     end = len(k) - len(q)
-    for own in q.split(rows):
+    pieces = q.split(rows)
+    for own, selected in zip(pieces, _split(selection, list(map(len, pieces))), strict=True):
         seen = slice(max(0, end + 1 - spec.window), end + len(own))
         end = end + len(own)
-        blocks.append(attend(own, k[seen], v[seen], spec))
+        blocks.append(attend(own, k[seen], v[seen], spec, selected))
     return torch.cat(blocks)
 
 
@@ -252,16 +274,19 @@ def _is_explicit(spec: AttentionSpec) -> bool:
 
 
 def _needs_mask(q: Tensor, k: Tensor, spec: AttentionSpec) -> bool:
-    return len(q) < len(k) or spec.window < len(k) or _is_explicit(spec)
+    is_sparse = spec.indexer is not None and len(k) > spec.indexer.budget_blocks * INDEX_BLOCK_TOKENS
+    return len(q) < len(k) or spec.window < len(k) or _is_explicit(spec) or is_sparse
 
 
-def _one_block(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+def _one_block(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, selection: Tensor | None) -> Tensor:
     mask = None
     is_explicit = _is_explicit(spec)
     if _needs_mask(q, k, spec):
         positions = torch.arange(len(k), device=q.device)
         behind = positions[len(k) - len(q) :, None] - positions
         mask = (behind >= 0) & (behind < spec.window)
+        if selection is not None:
+            mask &= _selected_keys(selection, len(k))
     # Neither of these ways takes grouped heads.
     if q.is_cuda or is_explicit:
         k, v = (shared.repeat_interleave(spec.heads // spec.kv_heads, dim=1) for shared in (k, v))

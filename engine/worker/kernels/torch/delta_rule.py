@@ -5,12 +5,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.worker.batch.packed import CHUNK_TOKENS
-from engine.worker.kernels.specs import L2_EPS, RecurrentSpec
+from engine.worker.kernels.specs import L2_EPS, DeltaRuleSpec, RecurrentSpec
 from engine.worker.kernels.torch.norm import rms_norm
 
 
 def gated_norm(out: Tensor, z: Tensor, spec: RecurrentSpec) -> Tensor:
-    return (rms_norm(out, spec.norm).flatten(1) * functional.silu(z.float())).to(z.dtype)
+    gate = torch.sigmoid if isinstance(spec, DeltaRuleSpec) and spec.has_sigmoid_gate else functional.silu
+    return (rms_norm(out, spec.norm).flatten(1) * gate(z.float())).to(z.dtype)
 
 
 def scan(spec: RecurrentSpec, mixed: Tensor, scalars: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

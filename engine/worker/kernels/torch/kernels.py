@@ -22,20 +22,23 @@ from engine.worker.kernels.interface import (
     Noise,
     PassContext,
     SamplingLimits,
+    StreamMixer,
     Tables,
     Targets,
 )
 from engine.worker.kernels.lora import LoraBatch
 from engine.worker.kernels.quantized import Quantized
-from engine.worker.kernels.specs import AttentionSpec, Norm, Rotation
+from engine.worker.kernels.specs import AttentionSpec, NgramNorms, Norm, Rotation, StreamMixerSpec
 from engine.worker.kernels.torch.attention import attention_for, store_kv
 from engine.worker.kernels.torch.cpu_weight import CpuWeight, suits_onednn
 from engine.worker.kernels.torch.experts import LoopedGroups
+from engine.worker.kernels.torch.look_back import LoopedLookBack
 from engine.worker.kernels.torch.lora import LoopedLora
 from engine.worker.kernels.torch.norm import rms_norm
 from engine.worker.kernels.torch.ordered_sum import sum_in_order
 from engine.worker.kernels.torch.recurrence import LoopedRecurrence
 from engine.worker.kernels.torch.stacked_lora import StackedLora
+from engine.worker.kernels.torch.streams import add_to_streams, gate_ngrams
 from engine.worker.kernels.torch.truncation import drop_cut, find_cutoffs
 from engine.worker.noise import uniform
 
@@ -52,7 +55,9 @@ class TorchKernels:
             self._stacked = StackedLora(batch.segments, self._device, self._stacked)
             lora = self._stacked
         attention = attention_for(batch, self._device)
-        return PassContext(self, lora, attention, LoopedRecurrence(batch), batch.full_weights is not None)
+        look_back = LoopedLookBack(batch, mixers.rings, self._device).operations if mixers.rings else None
+        uses_full_weights = batch.full_weights is not None
+        return PassContext(self, lora, attention, LoopedRecurrence(batch), uses_full_weights, look_back=look_back)
 
     def lora(self, segments: Sequence[Segment]) -> LoraBatch:
         return LoopedLora(segments)
@@ -86,6 +91,15 @@ class TorchKernels:
     def add_normed(self, residual: Tensor, y: Tensor, norm: Norm, scale: Tensor | None = None) -> Tensor:
         total = residual + rms_norm(y, norm)
         return total if scale is None else total * scale.view(())
+
+    def fused_stream_mixer(self, spec: StreamMixerSpec) -> StreamMixer | None:
+        return None
+
+    def add_to_streams(self, streams: Tensor, y: Tensor, gains: Tensor) -> Tensor:
+        return add_to_streams(streams, y, gains)
+
+    def gate_ngrams(self, streams: Tensor, keys: Tensor, value: Tensor, norms: NgramNorms) -> tuple[Tensor, Tensor]:
+        return gate_ngrams(streams, keys, value, norms)
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, cache: LayerCache, slots: Tensor) -> None:
         store_kv(qkv, spec, rotation, cache, slots)

@@ -37,6 +37,8 @@ class AttentionShape(NamedTuple):
     kv_heads: int
     # This many query heads share a KV head.
     group: int
+    # A decoding tile has at most this many tokens.
+    decoding_tokens: int
     size: int
     padded_size: int
     # The rotary embedding turns twice this many of a head's dimensions.
@@ -72,6 +74,8 @@ class TiledAttention:
         else:
             pages, table_starts = _pages_in_batch(batch)
             by_group = {0: (pages, (np.arange(len(batch.tokens)), np.zeros(len(batch.tokens), np.int64)))}
+        # Each span's page table starts here.
+        self.table_starts = table_starts
         self._pages: dict[int, Tensor] = {}
         self._kv_slots: dict[int, Tensor] = {}
         for group, (pages, kv_slots) in by_group.items():
@@ -104,12 +108,20 @@ class TiledAttention:
         """Whether that launch is made. A decoding step makes it only for prompts that its sequences share."""
         return self._wide is not None
 
-    def __call__(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool) -> Tensor:
-        if torch.is_grad_enabled():
-            return _Attend.apply(qkv, self, spec, rotation, keeps_little)  # type: ignore[no-any-return]
-        return self.forward(qkv, spec, rotation)[0]
+    def tables_of(self, group: int) -> tuple[Tensor, Tensor]:
+        """Returns a group's page tables, and the counted table of its rows' KV slots."""
+        return self._pages[group], self._kv_slots[group]
 
-    def forward(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> tuple[Tensor, ...]:
+    def __call__(
+        self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool, selection: Tensor | None
+    ) -> Tensor:
+        if torch.is_grad_enabled():
+            return _Attend.apply(qkv, self, spec, rotation, keeps_little, selection)  # type: ignore[no-any-return]
+        return self.forward(qkv, spec, rotation, selection)[0]
+
+    def forward(
+        self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, selection: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         """Returns the output, followed by the other tensors that `backward` needs."""
         rows = len(qkv)
         shape = _shape(spec, rotation.cos.shape[1])
@@ -142,6 +154,7 @@ class TiledAttention:
                     keys.stride(0),
                     spec.window,
                     value_scale,
+                    **_selection_arguments(selection),
                     SHAPE=shape,
                     STEP=self._tiling.step,
                     SPLIT=query_tiles.SPLIT_TOKENS,
@@ -168,13 +181,20 @@ class TiledAttention:
     def _rotate(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor, int]:
         """Returns the rotated queries, the buffers to which it has written the keys and values, and their group."""
         if self._cache:
-            keys, values, group, _ = self._cache.layers[spec.index]
+            keys, values, group, *_ = self._cache.layers[spec.index]
         else:
             group = 0
             keys, values = qkv.new_empty(2, len(qkv), spec.kv_heads * spec.head_size, dtype=spec.kv_format.dtype)
         return rotate_and_store(qkv, spec, rotation, keys, values, self._kv_slots[group]), keys, values, group
 
-    def backward(self, d_out: Tensor, saved: tuple[Tensor, ...], spec: AttentionSpec, rotation: Rotation) -> Tensor:
+    def backward(
+        self,
+        d_out: Tensor,
+        saved: tuple[Tensor, ...],
+        spec: AttentionSpec,
+        rotation: Rotation,
+        selection: Tensor | None = None,
+    ) -> Tensor:
         """Returns the gradient of the fused projection."""
         assert self._wide
         qkv, out, logsumexp, *rotated = saved
@@ -209,6 +229,7 @@ class TiledAttention:
             self._pages[0],
             keys.stride(0),
             spec.window,
+            **_selection_arguments(selection),
             SHAPE=shape,
             TILE=tiling.query_tile,
             **tiling.by_queries,
@@ -228,6 +249,7 @@ class TiledAttention:
             self._key_tiles.table,
             self._positions,
             spec.window,
+            **_selection_arguments(selection),
             SHAPE=shape,
             TILE=tiling.key_tile,
             **tiling.by_keys,
@@ -340,17 +362,28 @@ def rotate_and_store(
 class _Attend(Function):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, attention: TiledAttention, spec: AttentionSpec, rotation: Rotation, keeps_little: bool
+        ctx: Any,
+        qkv: Tensor,
+        attention: TiledAttention,
+        spec: AttentionSpec,
+        rotation: Rotation,
+        keeps_little: bool,
+        selection: Tensor | None,
     ) -> Tensor:
-        out, logsumexp, *rotated = attention.forward(qkv, spec, rotation)
+        out, logsumexp, *rotated = attention.forward(qkv, spec, rotation, selection)
         ctx.attention, ctx.spec, ctx.rotation = attention, spec, rotation
-        ctx.save_for_backward(qkv, out, logsumexp, *([] if keeps_little else rotated))
+        ctx.save_for_backward(selection, qkv, out, logsumexp, *([] if keeps_little else rotated))
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        d_qkv = ctx.attention.backward(d_out.contiguous(), ctx.saved_tensors, ctx.spec, ctx.rotation)
-        return d_qkv, None, None, None, None
+        selection, *saved = ctx.saved_tensors
+        d_qkv = ctx.attention.backward(d_out.contiguous(), saved, ctx.spec, ctx.rotation, selection)
+        return d_qkv, None, None, None, None, None
+
+
+def _selection_arguments(selection: Tensor | None) -> dict[str, Any]:
+    return {"selection": selection, "words": None if selection is None else selection.shape[1]}
 
 
 def _pages_in_batch(batch: PackedBatch) -> tuple[Array, Array]:
@@ -382,6 +415,7 @@ def _shape(spec: AttentionSpec, half: int) -> AttentionShape:
         heads=spec.heads,
         kv_heads=spec.kv_heads,
         group=spec.heads // spec.kv_heads,
+        decoding_tokens=_decoding_tile(spec.heads // spec.kv_heads) // (spec.heads // spec.kv_heads),
         size=spec.head_size,
         padded_size=max(16, next_power_of_2(spec.head_size)),
         half=half,

@@ -421,7 +421,8 @@ def chunk_backward(
 @triton.jit
 def gated_norm_of(x: tl.tensor, z: tl.tensor, scales: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     """Returns the gated norm of each row. All three arguments are float32."""
-    return x * tl.rsqrt(sums_of_squares(x) / SHAPE.size + SHAPE.norm_eps) * scales * z * sigmoid(z)
+    normed = x * tl.rsqrt(sums_of_squares(x) / SHAPE.size + SHAPE.norm_eps) * scales
+    return (normed if SHAPE.has_sigmoid_gate else normed * z) * sigmoid(z)
 
 
 @launched_early
@@ -454,6 +455,7 @@ def gated_norm(
         gate = sigmoid(z)
         unit = values * inverse
         scaled = tl.load(dy + offsets, inside, 0.0).to(tl.float32) * scales
-        tl.store(d_projected + z_offsets, scaled * unit * gate * (1 + z * (1 - gate)), inside)
-        d_unit = scaled * z * gate
+        slope = 1 - gate if SHAPE.has_sigmoid_gate else 1 + z * (1 - gate)
+        tl.store(d_projected + z_offsets, scaled * unit * gate * slope, inside)
+        d_unit = (scaled if SHAPE.has_sigmoid_gate else scaled * z) * gate
         tl.store(out + offsets, (d_unit - unit * (tl.sum(d_unit * unit, 1) / SHAPE.size)[:, None]) * inverse, inside)

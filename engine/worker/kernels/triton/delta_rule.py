@@ -34,6 +34,7 @@ class DeltaRuleShape(NamedTuple):
     width: int
     norm_eps: float
     ring_bytes: int
+    has_sigmoid_gate: bool
 
 
 class ChunkedDeltaRule(ChunkedRecurrence[DeltaRuleSpec]):
@@ -204,4 +205,5 @@ def _shape(spec: DeltaRuleSpec) -> DeltaRuleShape:
         width=ring_width + spec.value_width,
         norm_eps=spec.norm.eps,
         ring_bytes=spec.ring_floats * 4,
+        has_sigmoid_gate=spec.has_sigmoid_gate,
     )

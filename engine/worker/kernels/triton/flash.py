@@ -5,6 +5,8 @@ same terms in the same order in any forward pass. Nothing outside its own sequen
 
 The rows of a tile are pairs of a token and a head, for the query heads that share one KV head. `query_tiles.py`
 describes the tables of tiles and of partial results.
+
+Sparse attention masks the keys that a row has not selected (see `indexer.py`), and decoding does not load them.
 """
 
 import triton
@@ -18,6 +20,8 @@ from engine.worker.kernels.triton.rows import zeros
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 NO_WINDOW = tl.constexpr(specs.NO_WINDOW)
+# One word of a row's selection covers this many keys, and so all those of a step.
+WORD_TOKENS = tl.constexpr(32 * specs.INDEX_BLOCK_TOKENS)
 LOG2_E = tl.constexpr(1.4426950408889634)
 TILE_FIELDS = tl.constexpr(len(QueryTiles._fields))
 # A partial result has the weighted values, the greatest score, the sum of the weights, and padding for vector loads.
@@ -58,6 +62,33 @@ def capped_scores(left: tl.tensor, right: tl.tensor, SHAPE: tl.constexpr) -> tl.
     if SHAPE.softcap > 0:
         scores = (2 * tl.sigmoid(scores * (2 * SHAPE.scale / SHAPE.softcap)) - 1) * (SHAPE.softcap / SHAPE.scale)
     return scores
+
+
+@triton.jit
+def is_selected(words: tl.tensor, positions: tl.tensor) -> tl.tensor:
+    """Returns whether the keys at these positions are selected, given the words that have their bits."""
+    return (words >> (positions % WORD_TOKENS // (WORD_TOKENS // 32)) & 1) != 0
+
+
+@triton.jit
+def selected_in_step(
+    selection: tl.tensor, words: tl.tensor, rows: tl.tensor, real: tl.tensor, at: tl.tensor, STEP: tl.constexpr
+) -> tl.tensor:
+    """Returns which of a step's keys each row has selected. Each row of `selection` has so many `words`."""
+    own = tl.load(selection + rows * words + at // WORD_TOKENS, real, 0)
+    return is_selected(own[:, None], at + tl.arange(0, STEP)[None, :])
+
+
+@triton.jit
+def _selected_by_tile(
+    selection: tl.tensor, words: tl.tensor, tile: tl.tensor, positions: tl.tensor, end: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """Returns which of these keys any row of a decoding tile has selected."""
+    own = selection + tl.load(tile) * words + positions // WORD_TOKENS
+    union = tl.load(own, positions < end, 0)
+    for token in tl.static_range(1, tl.constexpr(SHAPE.decoding_tokens)):
+        union |= tl.load(own + token * words, (positions < end) & (token < tl.load(tile + 1)), 0)
+    return is_selected(union, positions)
 
 
 @triton.jit
@@ -159,7 +190,7 @@ def _finish(
 
 
 @launched_early
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["window", "words"])
 def forward(
     q: tl.tensor,
     keys: tl.tensor,
@@ -175,6 +206,8 @@ def forward(
     page_stride: tl.tensor,
     window: tl.tensor,
     value_scale: tl.tensor,
+    selection: tl.tensor,
+    words: tl.tensor,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
@@ -217,7 +250,12 @@ def forward(
             for at in range(tl.maximum(split, begin), tl.minimum(split + SPLIT, end), STEP):
                 seen = at + tl.arange(0, STEP)
                 offsets = kv_offsets(pages + table_start, page_stride, seen, end, SHAPE)
-                scores = capped_scores(queries, load_heads(keys, offsets, seen < end, SHAPE).to(queries.dtype), SHAPE)
+                is_read = seen < end
+                if IS_DECODING and selection is not None:
+                    is_read = _selected_by_tile(selection, words, tile, seen, end, SHAPE)
+                scores = capped_scores(queries, load_heads(keys, offsets, is_read, SHAPE).to(queries.dtype), SHAPE)
+                if selection is not None:
+                    scores = tl.where(selected_in_step(selection, words, rows, real, at, STEP), scores, float("-inf"))
                 if (at + STEP > position) | (position + TILE - at > window):
                     behind = (position + tokens)[:, None] - seen[None, :]
                     scores = tl.where((behind >= 0) & (behind < window), scores, float("-inf"))
@@ -226,7 +264,7 @@ def forward(
                 rescale = tl.exp2(row_max - new_max)
                 row_max = new_max
                 row_sum = tl.fma(row_sum, rescale, _sum_in_any_order(weights))
-                seen_values = load_heads(values, offsets, seen < end, SHAPE).to(queries.dtype)
+                seen_values = load_heads(values, offsets, is_read, SHAPE).to(queries.dtype)
                 total = tl.dot(weights.to(queries.dtype), seen_values, total * rescale[:, None])
             done_max, done_sum, done_total = _merged((done_max, done_sum, done_total), (row_max, row_sum, total))
         if finishes:

@@ -10,10 +10,13 @@ from engine.worker.kernels.triton.flash import (
     LOG2_E,
     NO_WINDOW,
     TILE_FIELDS,
+    WORD_TOKENS,
     capped_scores,
+    is_selected,
     kv_offsets,
     load_heads,
     read_query_tile,
+    selected_in_step,
     store_heads,
 )
 from engine.worker.kernels.triton.key_tiles import KeyTiles, SplitKeyTiles
@@ -64,7 +67,7 @@ def backward_outputs(
 
 
 @launched_early
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["window", "words"])
 def backward_queries(
     q: tl.tensor,
     keys: tl.tensor,
@@ -77,6 +80,8 @@ def backward_queries(
     pages: tl.tensor,
     page_stride: tl.tensor,
     window: tl.tensor,
+    selection: tl.tensor,
+    words: tl.tensor,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
@@ -103,6 +108,8 @@ def backward_queries(
             if (at + STEP > position) | (position + TILE - at > window):
                 behind = positions[:, None] - seen[None, :]
                 weights = tl.where((behind >= 0) & (behind < window), weights, 0.0)
+            if selection is not None:
+                weights = tl.where(selected_in_step(selection, words, rows, real, at, STEP), weights, 0.0)
             d_scores = _through_cap(weights * (d_weights - deltas[:, None]), scores, SHAPE)
             total = tl.dot(d_scores.to(queries.dtype), seen_keys, total)
         store_heads(d_q, own * SHAPE.size, total * SHAPE.scale, real, SHAPE)
@@ -136,6 +143,8 @@ def _key_tile_gradients(
     outputs: tl.tuple,
     tile: tl.tensor,
     window: tl.tensor,
+    selection: tl.tensor,
+    words: tl.tensor,
     OF_KEYS: tl.constexpr,
     OF_VALUES: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -174,6 +183,13 @@ def _key_tile_gradients(
         if (at < TILE * SHAPE.group) | (window < NO_WINDOW):
             behind = tl.load(positions + start + pairs // SHAPE.group, asks, -1).to(tl.int32)[None, :] - seen[:, None]
             weights = tl.where((behind >= 0) & (behind < window), weights, 0.0)
+        if selection is not None:
+            # A tile's keys lie within two words.
+            first_word = tl.load(positions + start).to(tl.int32) // WORD_TOKENS
+            own = selection + (start + pairs // SHAPE.group) * words + first_word
+            is_in_first = (seen // WORD_TOKENS == first_word)[:, None]
+            own_words = tl.where(is_in_first, tl.load(own, asks, 0)[None, :], tl.load(own + 1, asks, 0)[None, :])
+            weights = tl.where(is_selected(own_words, seen[:, None]), weights, 0.0)
         if OF_VALUES:
             d_values = tl.dot(weights.to(dtype), d_outs, d_values)
         if OF_KEYS:
@@ -189,7 +205,7 @@ def _key_tile_gradients(
 
 
 @launched_early
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["window", "words"])
 def backward_keys(
     q: tl.tensor,
     keys: tl.tensor,
@@ -203,6 +219,8 @@ def backward_keys(
     tiles: tl.tensor,
     positions: tl.tensor,
     window: tl.tensor,
+    selection: tl.tensor,
+    words: tl.tensor,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
@@ -221,12 +239,14 @@ def backward_keys(
     for index in range(tl.program_id(1), PROGRAMS * tl.load(tiles).to(tl.int32), tl.num_programs(1)):
         tile = tiles + 1 + index // PROGRAMS * _KEY_TILE_FIELDS
         if PROGRAMS == 1:
-            _key_tile_gradients(inputs, outputs, tile, window, True, True, SHAPE, TILE, STEP, STAGES)
+            _key_tile_gradients(inputs, outputs, tile, window, selection, words, True, True, SHAPE, TILE, STEP, STAGES)
         elif index % 2 == 0:
-            _key_tile_gradients(inputs, outputs, tile, window, True, False, SHAPE, TILE, STEP, STAGES)
+            _key_tile_gradients(inputs, outputs, tile, window, selection, words, True, False, SHAPE, TILE, STEP, STAGES)
         else:
             # This program holds no values, which leaves shared memory for one more stage.
-            _key_tile_gradients(inputs, outputs, tile, window, False, True, SHAPE, TILE, STEP, STAGES + 1)
+            _key_tile_gradients(
+                inputs, outputs, tile, window, selection, words, False, True, SHAPE, TILE, STEP, STAGES + 1
+            )
 
 
 @launched_early

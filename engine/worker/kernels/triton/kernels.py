@@ -22,18 +22,31 @@ from engine.worker.kernels.interface import (
     Noise,
     PassContext,
     SamplingLimits,
+    StreamMixer,
     Tables,
     Targets,
 )
+from engine.worker.kernels.look_back import LookBack
 from engine.worker.kernels.lora import LoraBatch
 from engine.worker.kernels.quantized import Quantized
-from engine.worker.kernels.specs import AttentionSpec, DeltaRuleSpec, MambaSpec, Norm, Rotation
+from engine.worker.kernels.specs import (
+    AttentionSpec,
+    DeltaRuleSpec,
+    IndexerSpec,
+    MambaSpec,
+    NgramNorms,
+    Norm,
+    Rotation,
+    StreamMixerSpec,
+)
 from engine.worker.kernels.tables import FreshTables
 from engine.worker.kernels.triton import logits as logit_kernels
 from engine.worker.kernels.triton.attention import TiledAttention, rotate_and_store
 from engine.worker.kernels.triton.cublas_check import CheckedWeight, agrees_with_triton
 from engine.worker.kernels.triton.delta_rule import ChunkedDeltaRule
 from engine.worker.kernels.triton.experts import SortedGroups
+from engine.worker.kernels.triton.indexer import TiledIndexer
+from engine.worker.kernels.triton.look_back import TiledLookBack
 from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
 from engine.worker.kernels.triton.mamba import ChunkedMamba
 from engine.worker.kernels.triton.matmul import ScaledWeight, UnsplitWeight
@@ -42,6 +55,7 @@ from engine.worker.kernels.triton.quantized_weights import Scratch, TiledExperts
 from engine.worker.kernels.triton.routing import TopKSoftmax, top_k_softmax
 from engine.worker.kernels.triton.rows import AddNormed, RmsNorm, add_bias, add_normed, rms_norm
 from engine.worker.kernels.triton.sizes import cdiv, next_power_of_2
+from engine.worker.kernels.triton.streams import AddToStreams, FusedStreamMixer, GateNgrams
 
 log = structlog.get_logger()
 
@@ -77,11 +91,31 @@ class TritonKernels:
         elif isinstance(mixers.recurrent, DeltaRuleSpec):
             recurrence = ChunkedDeltaRule(batch, rows, mixers.recurrent, tables)
 
-        def attention(qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool) -> Tensor:
-            return by_window[spec.window](qkv, spec, rotation, keeps_little)
+        def attention(
+            qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool, selection: Tensor | None
+        ) -> Tensor:
+            return by_window[spec.window](qkv, spec, rotation, keeps_little, selection)
+
+        look_back = None
+        if mixers.rings:
+            tiled = TiledLookBack(batch, mixers.rings, tables)
+            indexers = {
+                spec.indexer.budget_blocks: TiledIndexer(
+                    batch, rows, spec.indexer, by_window[spec.window], tiled, tables
+                )
+                for spec in mixers.attention
+                if spec.indexer
+            }
+
+            def select_blocks(projected: Tensor, spec: IndexerSpec, rotation: Rotation) -> Tensor:
+                return indexers[spec.budget_blocks](projected, spec, rotation)
+
+            look_back = LookBack(tiled.embed_ngrams, tiled.convolve, select_blocks)
 
         variant = any(each.has_wide_tiles for each in by_window.values()), bool(recurrence and recurrence.is_mixed)
-        return PassContext(self, lora, attention, recurrence, batch.full_weights is not None, variant)
+        return PassContext(
+            self, lora, attention, recurrence, batch.full_weights is not None, variant, look_back=look_back
+        )
 
     def lora(self, segments: Sequence[Segment]) -> LoraBatch:
         rows = segments[-1].end
@@ -136,6 +170,15 @@ class TritonKernels:
 
     def add_normed(self, residual: Tensor, y: Tensor, norm: Norm, scale: Tensor | None = None) -> Tensor:
         return (AddNormed.apply if torch.is_grad_enabled() else add_normed)(residual, y, norm, scale)
+
+    def fused_stream_mixer(self, spec: StreamMixerSpec) -> StreamMixer | None:
+        return FusedStreamMixer(spec)
+
+    def add_to_streams(self, streams: Tensor, y: Tensor, gains: Tensor) -> Tensor:
+        return AddToStreams.apply(streams, y, gains)  # type: ignore[no-any-return]
+
+    def gate_ngrams(self, streams: Tensor, keys: Tensor, value: Tensor, norms: NgramNorms) -> tuple[Tensor, Tensor]:
+        return GateNgrams.apply(streams, keys, value, norms)  # type: ignore[no-any-return]
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, cache: LayerCache, slots: Tensor) -> None:
         rotate_and_store(qkv, spec, rotation, cache.keys, cache.values, slots)

@@ -151,8 +151,8 @@ class ChunkedRecurrence(ABC, Generic[Spec]):
 
         predecessors = np.arange(len(owners)) - 1
         predecessors[chunk_edges[:-1]] = np.where(parents != NO_PARENT, chunk_edges[1:][parents] - 1, NO_PARENT)
-        successors, first_successors, successors_ends = _grouped(predecessors)
-        children, first_children, children_ends = _grouped(parents)
+        successors, first_successors, successors_ends = grouped_by_parent(predecessors)
+        children, first_children, children_ends = grouped_by_parent(parents)
         first_new = open_tokens[owners] - within
         chunks = counted(
             starts[owners] - first_new,
@@ -325,7 +325,7 @@ def _head_blocks(shape: Any, most_heads: int) -> tuple[int, int]:
     return heads, total // heads
 
 
-def _grouped(parents: Array) -> tuple[Array, Array, Array]:
+def grouped_by_parent(parents: Array) -> tuple[Array, Array, Array]:
     """Returns the indices sorted by parent, and the start and end of each index's children among them."""
     order = np.argsort(parents, kind="stable")
     edges = np.searchsorted(parents[order], np.arange(len(parents) + 1))

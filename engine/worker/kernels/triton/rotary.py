@@ -22,7 +22,7 @@ def _through_norm(gradient: tl.tensor, heads: tl.tensor, inverse: tl.tensor, SHA
 
 
 @triton.jit
-def _rotate(
+def rotate_heads(
     x: tl.tensor,
     stride: tl.constexpr,
     gradient: tl.tensor,
@@ -99,11 +99,13 @@ def forward(
             prefetch(q_weight, 0, 1, SHAPE.size)
             prefetch(k_weight, 0, 1, SHAPE.size)
         await_inputs()
-        rotated, heads, within, inside = _rotate(own, SHAPE.q_stride, None, q_weight, cos, sin, SHAPE.heads, SHAPE)
+        rotated, heads, within, inside = rotate_heads(own, SHAPE.q_stride, None, q_weight, cos, sin, SHAPE.heads, SHAPE)
         if query_scales is not None:
             rotated *= tl.load(query_scales + row)
         own += SHAPE.heads * SHAPE.q_stride
-        key, kv_heads, within, kv_inside = _rotate(own, SHAPE.size, None, k_weight, cos, sin, SHAPE.kv_heads, SHAPE)
+        key, kv_heads, within, kv_inside = rotate_heads(
+            own, SHAPE.size, None, k_weight, cos, sin, SHAPE.kv_heads, SHAPE
+        )
         offsets = kv_heads * SHAPE.size + within
         value = tl.load(own + SHAPE.kv_width + offsets, kv_inside, 0.0).to(tl.float32)
         if SHAPE.normalizes_values:
@@ -141,12 +143,12 @@ def backward(
     sin = sin + row * SHAPE.half
     d_q = d_q + row * SHAPE.heads * SHAPE.size
     d_k = d_k + row * SHAPE.kv_width
-    result, heads, within, inside = _rotate(qkv + own, SHAPE.q_stride, d_q, q_weight, cos, sin, SHAPE.heads, SHAPE)
+    result, heads, within, inside = rotate_heads(qkv + own, SHAPE.q_stride, d_q, q_weight, cos, sin, SHAPE.heads, SHAPE)
     if query_scales is not None:
         result *= tl.load(query_scales + row)
     tl.store(d_qkv + own + heads * SHAPE.q_stride + within, result * (1 / (key_scale * value_scale)), inside)
     own += SHAPE.heads * SHAPE.q_stride
-    result, heads, within, inside = _rotate(qkv + own, SHAPE.size, d_k, k_weight, cos, sin, SHAPE.kv_heads, SHAPE)
+    result, heads, within, inside = rotate_heads(qkv + own, SHAPE.size, d_k, k_weight, cos, sin, SHAPE.kv_heads, SHAPE)
     tl.store(d_qkv + own + heads * SHAPE.size + within, result * (key_scale / value_scale), inside)
     if SHAPE.normalizes_values:
         offsets = own + SHAPE.kv_width + heads * SHAPE.size + within
