@@ -6,7 +6,17 @@ norms on queries and keys, attention sinks, sliding windows, experts and recurre
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
+
+
+class TiktokenSpec(NamedTuple):
+    """What a tokenizer needs beside tiktoken's ranks."""
+
+    # This regular expression cuts text into the pieces that are then merged.
+    pattern: str
+    # These tokens follow the ranks, unless tokenizer_config.json lists them. Those that start with `<|` are special.
+    added_tokens: tuple[str, ...]
+    end_token: str
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,10 @@ class FamilySpec:
     input_factor: int = 1
     # `max_position_embeddings` already includes the factor by which the rotary positions are scaled.
     context_includes_rope_scaling: bool = False
+    # The family's tokenizer is published as tiktoken's ranks, with a class of its own.
+    tiktoken: TiktokenSpec | None = None
+    # This file beside the family's own has the chat template for checkpoints without one.
+    chat_template: str | None = None
 
     # The next group decides which tensors a run has. It is part of the stored format, so a release must not change it.
 

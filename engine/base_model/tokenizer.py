@@ -5,15 +5,28 @@ The worker imports this module. The server runs it as a program, which prints th
 
 import json
 import sys
+from importlib.resources import files
 from typing import Any
+
+from engine.base_model import families
+from engine.base_model.files import CONFIG_FILE, read_side_file
 
 
 def read_tokenizer(source: str, revision: str | None) -> Any:
     """Returns the model's tokenizer. Raises `OSError` or `ValueError` if it has none."""
     from transformers import AutoTokenizer
 
-    # Where mistral-common is installed, as it is beside vLLM, a tekken.json would get a class with no chat template.
-    tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False, mistral_format=False)
+    from engine.base_model.tiktoken_vocabulary import read_tiktoken
+
+    family = families.family_of(read_side_file(source, revision, CONFIG_FILE).get("model_type", ""))
+    tokenizer = read_tiktoken(source, revision, family.tiktoken) if family.tiktoken else None
+    if tokenizer is None:
+        # Where mistral-common is installed, as it is beside vLLM, a tekken.json would get a class with no template.
+        tokenizer = AutoTokenizer.from_pretrained(
+            source, revision=revision, trust_remote_code=False, mistral_format=False
+        )
+    if family.chat_template and not tokenizer.chat_template:
+        tokenizer.chat_template = files(families).joinpath(family.chat_template).read_text(encoding="utf-8")
     # Where the files are missing, some classes make up a vocabulary of their special tokens alone.
     ordinary = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
     if not any(token.isalnum() for token in ordinary):

@@ -41,6 +41,7 @@ def base_of(tmp_path_factory):
         "llama_own_head": _save_tied_with_its_own_head,
         # Where gate and up together are as wide as the model, the cookbook takes their matrix to be transposed.
         "qwen3_5_moe": partial(PUBLISHED["qwen3_5_moe"], moe_intermediate_size=24),
+        "qwen4_moe": partial(PUBLISHED["qwen4_moe"], moe_intermediate_size=24),
         # Unquantized, so that the oracles need no kernels.
         "gpt_oss": partial(save_tiny_model, model_type="gpt_oss", num_local_experts=4, num_experts_per_tok=2),
     }

@@ -20,6 +20,7 @@ def randomize(model: Any, where: torch.device, stream: LayerStream) -> None:
         tables = set_aside(layer)
         layer.to_empty(device=where).apply(model.get_decoder()._init_weights)
         randomize_tables(tables)
+        module: Any
         for module in layer.modules():
             if hasattr(module, "A_log") and hasattr(module, "dt_bias"):
                 _randomize_recurrent(module)

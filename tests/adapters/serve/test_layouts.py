@@ -23,7 +23,7 @@ from tests.tiny import save_tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::peft")]
 
-WITH_EXPERTS = ["qwen3_moe", "qwen3_5_moe", "gpt_oss", "nemotron_h"]
+WITH_EXPERTS = ["qwen3_moe", "qwen3_5_moe", "qwen4_moe", "gpt_oss", "nemotron_h"]
 
 
 @pytest.fixture

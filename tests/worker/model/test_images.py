@@ -16,7 +16,9 @@ from tests.worker.images import check_bits, errors_against_peft, record_eager_pa
 
 pytestmark = pytest.mark.slow
 
-SAVERS = {name: getattr(tiny, f"save_{name}") for name in ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")}
+SAVERS = {
+    name: getattr(tiny, f"save_{name}") for name in ("qwen3_5", "qwen3_5_moe", "qwen4_moe", "qwen3_vl", "qwen3_vl_moe")
+}
 # 70 tokens each; then one that is scaled up to 6 tokens, and one that is scaled down to 240.
 CAT, DOG, DOT, POSTER = photo(0, 29, 41), photo(1, 29, 41), photo(2, 5, 3), photo(3, 150, 90)
 TEXT = np.random.default_rng(0).integers(0, 256, 64).tolist()

@@ -47,7 +47,7 @@ def test_drafts_are_those_of_the_head_in_transformers_layers(
     checkpoint, request, tmp_path, monkeypatch, fresh_memory_is_nan
 ):
     folder, drafted = request.getfixturevalue(checkpoint), record_drafts(monkeypatch)
-    rig = Rig(folder, tmp_path, {"async_decode": checkpoint == "dense"}, micro_batch_tokens=48)
+    rig = Rig(folder, tmp_path, {"async_decode": checkpoint != "experts"}, micro_batch_tokens=48)
     off = Rig(folder, tmp_path, speculation="off")
     assert list(map(tokens_of, conversation(rig))) == list(map(tokens_of, conversation(off)))
     assert max(len(draft) for _, _, draft in drafted) == 3
