@@ -1,6 +1,7 @@
 """PEFT and transformers, as the judges of what an adapter computes."""
 
 import json
+import re
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -60,6 +61,8 @@ def save_hosted_adapter(base, folder, *, shared=True, split_qkv=True, unembed=Tr
         weight += b @ a * 32 / rank
 
     for name, module in model.named_modules():
+        if split_qkv and re.search(r"_hyper_connection\.|\.(ple|indexer)\.", name):
+            continue  # Hosted Tinker leaves these frozen. Without `split_qkv`, the adapter is another trainer's.
         if name.endswith(".experts") and not module.has_gate:
             adapt(f"{name}.w1", module.up_proj, "A")
             adapt(f"{name}.w2", module.down_proj, "B")

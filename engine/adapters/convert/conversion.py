@@ -14,6 +14,7 @@ from engine.adapters.convert.skeleton import Skeleton
 from engine.adapters.serve.family import Family
 from engine.adapters.serve.pairs import DOWN, GATE, INNER_WRAPPER, UP, Pair, fuse, gate_and_up_rows
 from engine.adapters.serve.peft_config import PeftConfig
+from engine.base_model.families import family_of
 from engine.records.base import Array
 from engine.records.errors import UserError
 from engine.records.weights import LORA_ALPHA, AdapterSpec
@@ -42,7 +43,9 @@ def convert(
 
     shared = replace(spec, rank=1, train_mlp=True, expert_layout="shared_outer")
     has_shared = not family.has_gates or any(f".{GATE}.lora_" in name for name in base.shapes(shared))
-    if has_shared and _outer_factors_are_shared(pairs):
+    # Only the `per_expert` layout has adapters on Qwen4's auxiliary linear layers.
+    auxiliary = family_of(family.model_type).auxiliary_modules
+    if has_shared and _outer_factors_are_shared(pairs) and all(auxiliary.isdisjoint(name.split(".")) for name in pairs):
         spec = replace(spec, expert_layout="shared_outer")
     elif not family.has_gates:
         raise UserError(

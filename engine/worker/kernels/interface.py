@@ -42,7 +42,7 @@ class Attention(Protocol):
     """Attention over the spans of one batch."""
 
     def __call__(
-        self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool, selection: Tensor | None
+        self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool, selection: Tensor | None = None
     ) -> Tensor:
         """Returns the input of the output projection, given the result of the fused input projection.
 

@@ -113,7 +113,7 @@ class SharedKvAttention:
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
         assert context.attention and context.cross_layer
         kv, q = context.cross_layer.borrow(self._source, self._q(x, context))
-        mixed = context.attention(torch.cat([q, kv], 1), self.spec, rotation, context.keeps_little, None)
+        mixed = context.attention(torch.cat([q, kv], 1), self.spec, rotation, context.keeps_little)
         return self._output(mixed, context, residual)
 
 

@@ -55,12 +55,12 @@ class Layer:
         angles = torch.zeros(len(qkv), 8, device=qkv.device)
         if in_torch:
             return attention_for(batch, self.device)(
-                qkv.float(), self.spec, Rotation(angles.cos(), angles), keeps_little=False, selection=None
+                qkv.float(), self.spec, Rotation(angles.cos(), angles), keeps_little=False
             )
         attend = attention.TiledAttention(batch, len(qkv), self.spec, written := tables(self.device))
         if written.is_static:
             written.flush()
-        return attend(qkv, self.spec, Rotation(angles.cos(), angles), keeps_little=False, selection=None)
+        return attend(qkv, self.spec, Rotation(angles.cos(), angles), keeps_little=False)
 
     def check(self, spans, mode, **options):
         expected = torch.cat([self.trained[first : first + length] for first, length in spans])

@@ -74,7 +74,7 @@ class _TorchAttention(ABC):
         self._widened: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
     def __call__(
-        self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool, selection: Tensor | None
+        self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool, selection: Tensor | None = None
     ) -> Tensor:
         # The cosines and sines are widened once for all layers.
         if rotation.cos not in self._widened:

@@ -113,7 +113,7 @@ class TiledAttention:
         return self._pages[group], self._kv_slots[group]
 
     def __call__(
-        self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool, selection: Tensor | None
+        self, qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool, selection: Tensor | None = None
     ) -> Tensor:
         if torch.is_grad_enabled():
             return _Attend.apply(qkv, self, spec, rotation, keeps_little, selection)  # type: ignore[no-any-return]

@@ -92,7 +92,7 @@ class TritonKernels:
             recurrence = ChunkedDeltaRule(batch, rows, mixers.recurrent, tables)
 
         def attention(
-            qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool, selection: Tensor | None
+            qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keeps_little: bool, selection: Tensor | None = None
         ) -> Tensor:
             return by_window[spec.window](qkv, spec, rotation, keeps_little, selection)
 
