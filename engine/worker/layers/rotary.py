@@ -17,7 +17,7 @@ class Rotary:
         rope = getattr(module.config, "rope_parameters", None) or {}
         # Ministral 3's queries grow in steps, with the logarithm of how many original contexts lie before them.
         self._growth = rope.get("llama_4_scaling_beta") if family_of(module.config.model_type).grows_queries else None
-        self._original_length = rope.get("original_max_position_embeddings")
+        self._original_length = rope["original_max_position_embeddings"] if self._growth else 1
         # Where a position has three axes (time, and an image's height and width), the frequencies take them in turn.
         self._axes = torch.zeros_like(self._frequencies, dtype=torch.int64)
         for axis, count in list(enumerate(getattr(module, "mrope_section", ())))[1:]:
