@@ -1,7 +1,8 @@
 """Writes a checkpoint as a whole model: the base model's files, with other values in its tensors.
 
 Tensors keep their names, layout and shards, so whatever read the base model reads the result. One shard is in memory
-at a time, and a quantized one, which grows several times over, is written in parts.
+at a time, and a quantized one, which grows several times over, is written in parts. The one exception is experts
+that a quantizer has taken apart, which are stacked again if transformers reads them in no other way.
 """
 
 import json
@@ -114,6 +115,8 @@ def write_model(
     in_float32 = model._keep_in_fp32_modules_strict or ()
 
     def merged(name: str, origin: str) -> Tensor:
+        if name in stacks:
+            return torch.stack([torch.cat([merged(part, part) for part in expert]) for expert in stacks[name]])
         weight = base.read(origin)
         if not weight.is_floating_point():
             return weight
@@ -130,9 +133,14 @@ def write_model(
         return not base.is_filler_bias(name) or names.current(name) in shapes
 
     shards = [{name: name for name in base.names_in(shard) if is_written(name)} for shard in base.shards]
+    stacks = {} if names.reads_single_experts else _stack_experts(shards, lambda name: shapes.get(names.current(name)))
+
+    def quantized_weights(name: str, origin: str) -> int:
+        return sum(base.quantized_weights(part) for expert in stacks.get(name, [[origin]]) for part in expert)
+
     is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     untie = is_tied and _place_tied_weights(base, shards, names, head_is_adapted=bool(spec.rank and spec.train_unembed))
-    _write_shards(base, shards, merged, into, report)
+    _write_shards(base, shards, merged, quantized_weights, into, report)
     if trained and trained.unused:
         raise ServerError(f"{min(trained.unused)} cannot be merged: the files of {base.source} have no such weight")
     for path in base.other_files():
@@ -155,6 +163,24 @@ def _changed_as_stored(change: Callable[[str, Tensor], Tensor], name: str, weigh
         return change(name, weight.mT).mT
     # Inkling's output layer is published with rows of padding.
     return torch.cat([change(name, weight[: shape[0]]), weight[shape[0] :]])
+
+
+def _stack_experts(
+    shards: list[dict[str, str]], shape_of: Callable[[str], torch.Size | None]
+) -> dict[str, list[list[str]]]:
+    """Replaces single experts in the shards by the model's stacks, and returns each stack's matrices by expert."""
+    stacks = {}
+    for shard in shards:
+        for match in list(filter(None, map(_ONE_EXPERT.fullmatch, shard))):
+            holder, is_down = match["holder"], match["part"] == "down_proj"
+            stack = f"{holder}.{'down_proj' if is_down else 'gate_up_proj'}"
+            if shape := shape_of(stack):
+                del shard[match[0]]
+                if stack not in stacks:
+                    parts = ["down_proj"] if is_down else ["gate_proj", "up_proj"]
+                    stacks[stack] = [[f"{holder}.{at}.{part}.weight" for part in parts] for at in range(shape[0])]
+                    shard[stack] = stack
+    return stacks
 
 
 def _place_tied_weights(base: BaseFiles, shards: list[dict[str, str]], names: Names, head_is_adapted: bool) -> bool:
@@ -189,6 +215,7 @@ def _write_shards(
     base: BaseFiles,
     shards: list[dict[str, str]],
     merged: Callable[[str, str], Tensor],
+    quantized_weights: Callable[[str, str], int],
     into: Path,
     report: Callable[[int, int], None],
 ) -> None:
@@ -197,7 +224,7 @@ def _write_shards(
     to_read = sum(path.stat().st_size for path in base.shards)
     for path, sources in zip(base.shards, shards, strict=True):
         shard_bytes, written = path.stat().st_size, 0
-        for file, names in _parts(base, path, sources).items():
+        for file, names in _parts(path, sources, quantized_weights).items():
             tensors = {}
             for name in names:
                 tensors[name] = merged(name, sources[name])
@@ -215,7 +242,7 @@ def _write_shards(
         (into / f"{FULL_WEIGHTS}.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
-def _parts(base: BaseFiles, shard: Path, sources: dict[str, str]) -> dict[str, list[str]]:
+def _parts(shard: Path, sources: dict[str, str], quantized_weights: Callable[[str, str], int]) -> dict[str, list[str]]:
     """Returns the files that a shard is written to, each with the names of its tensors."""
     parts: list[list[str]] = [[]]
     weights = 0
@@ -224,7 +251,7 @@ def _parts(base: BaseFiles, shard: Path, sources: dict[str, str]) -> dict[str, l
             parts.append([])
             weights = 0
         parts[-1].append(name)
-        weights += base.quantized_weights(source)
+        weights += quantized_weights(name, source)
     stem = shard.stem.removeprefix("pytorch_")
     if len(parts) == 1:
         return {f"{stem}.safetensors": parts[0]}

@@ -24,6 +24,8 @@ class Names:
     def __init__(self, model: Any) -> None:
         conversions = get_model_conversion_mapping(model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        # transformers stacks the experts of most families as it reads them, if the files hold them one by one.
+        self.reads_single_experts = any("experts.*" in name for each in conversions for name in each.source_patterns)
         self._body: str = model.base_model_prefix
         self._stored = set(map(bare, model.state_dict()))
         full_names = {module: name for name, module in model.named_modules()}

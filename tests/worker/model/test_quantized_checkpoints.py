@@ -45,6 +45,7 @@ SOURCES = {
     "qwen3_5_moe": lambda folder: tiny.add_mtp_head(tiny.save_qwen3_5_moe(folder)),
     "gpt_oss": lambda folder: tiny.save_gpt_oss(folder.with_suffix(".mxfp4"), plain=folder),
     "nemotron_h": tiny.save_nemotron_h,
+    "gemma4": partial(tiny.save_gemma4_e_series, **tiny.GEMMA_4_EXPERTS | {"moe_intermediate_size": 32}),
     "qwen2": partial(tiny.save_tiny_model, model_type="qwen2", tie_word_embeddings=True),
     "phi3": partial(tiny.save_tiny_model, model_type="phi3"),
 }
@@ -52,6 +53,8 @@ SOURCES = {
 # biases beside AutoGPTQ's zeros, and the transformers backend.
 OTHER_FAMILIES = ["qwen3_5_moe/compressed-mixed", "gpt_oss/modelopt-nvfp4", "gpt_oss/modelopt-fp8"]
 OTHER_FAMILIES += ["nemotron_h/compressed-nvfp4", "qwen2/gptq-act-order", "phi3/awq"]
+# Gemma 4's routers have parameters that are named like scales, and transformers reads its experts only in stacks.
+OTHER_FAMILIES += ["gemma4/compressed-nvfp4"]
 CASES = [f"qwen3_moe/{name}" for name in FORMATS] + OTHER_FAMILIES
 
 
@@ -62,6 +65,7 @@ def made(tmp_path_factory):
     for family, save in SOURCES.items():
         save(root / family / "source")
     quantize(32, [(Path(case).name, (root / case).with_name("source"), root / case) for case in CASES])
+    tiny._rewrite(plain_of(root / "gemma4/compressed-nvfp4"), tiny.stack_experts)
     return root
 
 
@@ -78,7 +82,7 @@ def bytes_of(folder, **given):
 
 
 def projections_in_memory(model):
-    named = model.module.named_parameters()
+    named = model.module.get_decoder().named_parameters()
     projections = {name: each for name, each in named if name.endswith(("_proj", "_proj.weight"))}
     assert projections
     return [name for name, each in projections.items() if each.untyped_storage().nbytes() > 4]
@@ -90,6 +94,8 @@ def test_a_checkpoint_has_its_library_s_values_and_trains_and_samples_as_peft_do
     folder = made / case
     stored, expected = StoredTensors.of(settings_of(folder)), load_file(plain_of(folder) / "model.safetensors")
     assert len(stored.matrices) >= 8
+    if case.startswith("gemma4"):
+        tiny._unstack_experts(expected)
     # Dividing by a global scale and multiplying by its reciprocal may differ in float32's last bit.
     tolerance = 3e-7 if "compressed-nvfp4" in case or "mixed" in case else 0
     for name in stored.matrices:
