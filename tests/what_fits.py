@@ -23,6 +23,7 @@ MODELS = {
     "Qwen3.8-27B": (shapes.QWEN3_8_27B, [None, "fp8", "nvfp4"]),
     "Qwen3-30B-A3B": (shapes.QWEN3_30B_A3B, [None, "fp8", "nvfp4"]),
     "Qwen3.6-35B-A3B": (shapes.QWEN3_6_35B_A3B, [None, "fp8", "nvfp4"]),
+    "Qwen4-35B-A3B": (shapes.QWEN4_35B_A3B, [None, "fp8", "nvfp4"]),
     "gpt-oss-20b": (shapes.GPT_OSS_20B, ["mxfp4"]),
     "gpt-oss-120b": (shapes.GPT_OSS_120B, ["mxfp4"]),
 }

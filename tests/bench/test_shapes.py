@@ -11,7 +11,7 @@ from engine.bench.baselines.experts import add_expert_adapters
 from engine.bench.floors import CARDS, Floors
 from engine.bench.model import expert_modules, prepare_model
 from engine.bench.presets import PRESETS
-from engine.bench.shapes import GEMMA4_E4B, first_layers
+from engine.bench.shapes import GEMMA4_E4B, QWEN4_35B_A3B, TINY_HYBRID, first_layers, with_text_config
 from engine.bench.workloads.episodes import reply_lengths
 from engine.bench.workloads.routing import routing
 from engine.records.weights import LORA_ALPHA
@@ -32,6 +32,7 @@ def model_of(name, tmp_path):
         ("qwen3.5-9b", 8.95),
         ("qwen3.8-27b", 26.9),
         ("qwen3.6-35b-a3b", 34.7),
+        ("qwen4-35b-a3b", 55.6),  # with 20.5 in its n-gram table, and transformers' default sizes
         ("qwen3-30b-a3b", 30.5),
         ("gpt-oss-20b", 20.9),
         ("ministral-3-8b", 8.49),
@@ -106,6 +107,17 @@ def test_every_baseline_runs_on_hybrids_and_experts(name, tmp_path):
     read, load = routing(preset, model)
     assert 25 <= read.median <= 100
     assert 1 <= load.median < 4
+
+
+def test_the_baselines_run_on_gated_streams(tmp_path):
+    source = TINY_HYBRID | {"architectures": QWEN4_35B_A3B["architectures"], "model_type": "qwen4_moe"}
+    ngrams = {"ple_layer_ids": [1], "ple_embed_dim": 32, "ngram_vocab_size_base": 100}
+    preset = replace(
+        PRESETS["tiny-hybrid"], laps=1, source=with_text_config(source, model_type="qwen4_moe_text", **ngrams)
+    )
+    model = prepare_model(preset, tmp_path / "model", shared_weights=False, timeout_s=60)
+    figures = [*training.tuned(4, {"tenants": preset.tenants}, preset, model), *generate.generate(preset, model)]
+    assert [each.name for each in figures] == ["tuned PEFT", "PEFT generate, one adapter"]
 
 
 def test_a_baseline_that_runs_out_of_memory_recomputes_its_activations(tmp_path, monkeypatch):

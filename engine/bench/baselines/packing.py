@@ -1,6 +1,7 @@
 """Lets transformers' layers take packed sequences on a GPU, through flash attention and fla's kernels."""
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -26,7 +27,9 @@ def pack_delta_net(model: Any) -> None:
     transformers hands the bounds to fla's delta rule, but takes its convolution from another package.
     """
     functions = vars(sys.modules[type(model).__module__])
-    functions["causal_conv1d_fn"] = _fla_convolution
+    functions["causal_conv1d_fn"] = partial(_convolution, functions["causal_conv1d_fn"])
+    # Flash attention cannot take Qwen4's selection. Up to its budget of 2,048 tokens, that has every key anyway.
+    functions["build_attention_mask_from_topk"] = lambda *_, **__: None
     # torch 2.11's compiler would tell it that it is being exported, and it would fall back to plain torch.
     functions["torch_chunk_gated_delta_rule"] = torch.compiler.disable(functions["torch_chunk_gated_delta_rule"])
 
@@ -69,6 +72,11 @@ def _efficient_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tens
         compute_log_sumexp=True,
     )[0]
     return mixed
+
+
+def _convolution(plain: Callable[..., Tensor], *arguments: Any, dilation: int = 1, **options: Any) -> Tensor:
+    """fla has no dilation, so Qwen4's n-grams take transformers' convolution, which ignores the sequences' bounds."""
+    return plain(*arguments, dilation=dilation, **options) if dilation > 1 else _fla_convolution(*arguments, **options)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
+from engine.base_model.families import family_of
 from engine.bench.baselines import PEFT, TUNED_PEFT
 from engine.bench.baselines.common import time_rounds, with_adapters
 from engine.bench.baselines.experts import add_expert_adapters
@@ -74,7 +75,7 @@ def tuned(rank: int, workloads: dict[str, TrainingShape], preset: Preset, model:
         base.enable_input_require_grads()
         # Without this, each float, such as LoRA's scale, becomes a tensor on the CPU with a C++ kernel of its own.
         torch._dynamo.config.specialize_float = True
-        for module in (*decoder.layers, decoder.norm):
+        for module in (*decoder.layers, getattr(decoder, family_of(decoder.config.model_type).final_norm)):
             module.compile(dynamic=True)
     loss = torch.compile(head_loss, dynamic=True, disable=not on_gpu)
 

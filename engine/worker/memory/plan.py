@@ -30,6 +30,7 @@ from engine.worker.memory.activations import Activations
 from engine.worker.memory.kv_layout import KvLayout
 from engine.worker.memory.pages import first_kept_page, pages_for
 from engine.worker.model.model import Model
+from engine.worker.model.ngram_tables import ngram_tables
 from engine.worker.model.sizes import flags_that_fit, is_tied
 from engine.worker.model.stepwise import KEEP_ALL
 
@@ -283,7 +284,7 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
         image_cache_bytes=int(spare * IMAGE_SHARE),
         largest_image=max(int(image_room / model.tower.working_bytes), 0) if model.tower else 0,
         host_bytes=_each_rank(
-            settings, memory_bytes() * DEFAULT_HOST_CACHE_SHARE if host_gb is None else host_gb * GIB
+            settings, _spare_host_bytes(model) * DEFAULT_HOST_CACHE_SHARE if host_gb is None else host_gb * GIB
         ),
         paging_bytes=_PAGING_BYTES,
         slab_pages=slab_pages,
@@ -389,6 +390,12 @@ def _launch_bound_tokens(model: Model) -> int:
         # A layer of experts has twice as many kernels, and a token reads few of its weights.
         return _MICRO_BATCH_TOKENS[0]
     return max(_LAUNCH_BOUND_PRODUCT * model.shard.ranks // _layer_weights(model), _MICRO_BATCH_TOKENS[-1])
+
+
+def _spare_host_bytes(model: Model) -> int:
+    """Returns the host's memory without the n-gram tables that the replicas keep there."""
+    table_bytes = sum(table.weight.nbytes for table in ngram_tables(model.module)) if model.native else 0
+    return max(memory_bytes() - model.settings.trainer_replicas * table_bytes, memory_bytes() // 8)
 
 
 def _each_rank(settings: WorkerSettings, host_bytes: float) -> int:
