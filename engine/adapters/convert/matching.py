@@ -19,7 +19,7 @@ GROUPS = ("train_attn", "train_mlp", "train_unembed")
 
 _PARTS = [*PROJECTIONS, *PROJECTIONS.values()]
 _EXPERT = re.compile(rf"(?P<holder>.+\.experts)(\.(?P<expert>\d{{1,6}}))?\.(?P<part>{'|'.join(_PARTS)})")
-_ROUTER = re.compile(r"\.(gate|router|router\.proj|shared_expert_gate)(\.base_layer)*$")
+_ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.base_layer)*$")
 _OTHER_TOWER = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|embed_(vision|audio)|connector)\.")
 
 

@@ -7,4 +7,5 @@ FAMILY = FamilySpec(
     multimodal_type="gemma4",
     layer="gemma4",
     shares_outer_factors=True,
+    auxiliary_modules=frozenset({"router"}),
 )

@@ -9,11 +9,11 @@ from torch import Tensor
 from engine.system.heartbeat import heartbeat
 from engine.worker.kernels.interface import PassContext
 from engine.worker.kernels.specs import Activation, Norm, Rotation
+from engine.worker.layers.auxiliary import AuxiliaryLinear
 from engine.worker.layers.builder import Builder
 from engine.worker.layers.decoder_layer import DecoderLayer, FeedForward, Norms
 from engine.worker.layers.experts import RoutedExperts
 from engine.worker.layers.per_layer_embeddings import PerLayerGate
-from engine.worker.layers.routers import FrozenLinear
 
 
 class ExpertsBesideMlp:
@@ -23,7 +23,7 @@ class ExpertsBesideMlp:
         self._router, self._shard = layer.router, builder.shard
         self._top_k = layer.config.top_k_experts
         self._router_norm = Norm(layer.router.scale, layer.config.rms_norm_eps)
-        self._router_linear = FrozenLinear(layer.router.proj.weight, builder)
+        self._router_linear = AuxiliaryLinear(layer.router.proj, builder)
         self._routed = RoutedExperts(layer.experts, activation, builder)
         self._before = builder.norm(layer.pre_feedforward_layernorm_2)
         self._after = builder.norm(layer.post_feedforward_layernorm_2)

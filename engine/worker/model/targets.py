@@ -18,7 +18,6 @@ EXPERT_PARAMETERS = ("gate_up_proj", "down_proj")
 
 # No adapter changes a router.
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
-_GEMMA_ROUTER = ".router.proj"
 # `train_mlp` covers a linear layer if it or one of its parents has such a name. `train_attn` covers the others.
 _MLP_NAMES = {"mlp", "feed_forward", "block_sparse_moe", "shared_mlp", "fc1", "fc2"}
 
@@ -44,7 +43,7 @@ def build_layout(model: Any, config: Any, shares_outer: bool) -> Layout:
         for name, child in parent.named_children():
             if re.fullmatch(family.unadapted_linears, f"{path}.{name}"):
                 continue
-            if type(child) is nn.Linear and name not in _ROUTERS and not f"{path}.{name}".endswith(_GEMMA_ROUTER):
+            if type(child) is nn.Linear and name not in _ROUTERS:
                 is_mlp = _MLP_NAMES & {*path.split("."), name} or name in family.mlp_linears
                 section = Section.MLP if is_mlp else Section.ATTN
                 if shares_outer and family.auxiliary_modules.intersection(path.split(".")):

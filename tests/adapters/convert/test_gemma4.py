@@ -20,7 +20,7 @@ def base(tmp_path_factory):
 def test_an_adapter_goes_in_and_comes_out_as_an_adapter_and_as_a_model(warmloop, base, writer, tmp_path):
     data, source = ("--data-dir", tmp_path / "data"), tmp_path / "adapter"
     if writer == "peft":
-        targets = r".*language_model.*\.([qkv]_proj|per_layer_input_gate)"
+        targets = r".*language_model.*\.([qkv]_proj|per_layer_input_gate|router\.proj)"
         experts = ["experts.gate_up_proj", "experts.down_proj"]
         expected = save_peft_adapter(base, source, target_modules=targets, target_parameters=experts)
     else:

@@ -84,7 +84,6 @@ def test_a_text_model_beside_a_tower_trains_and_samples_as_with_peft(name, tmp_p
     tenant = rig.tenant()
     oracle = assert_matches_the_oracle(rig, tenant)
     assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-3
-    assert not [target for target in rig.worker.model.layout.targets if "router" in target.name]
 
 
 @pytest.mark.parametrize("rank", [4, 0])

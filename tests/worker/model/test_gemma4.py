@@ -1,5 +1,6 @@
 """Gemma 4's published layouts, and what its layers lend to later ones, on every path that a pass can take."""
 
+import hashlib
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from engine.records.errors import StartupError
 from engine.records.training import Attach
+from engine.records.weights import AdapterSpec
 from engine.worker.device import Device
 from engine.worker.kernels.triton import attention, attention_tiling
 from engine.worker.memory.activations import Activations
@@ -36,6 +38,7 @@ def test_each_published_layout_trains_and_samples_on_the_native_backend(save, tm
     tenant = rig.tenant(expert_layout="shared_outer")
     oracle = assert_matches_the_oracle(rig, tenant)
     assert rig.worker.model.native
+    assert not [name for name in rig.gradients(tenant[0]) if "router" in name]
     assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-4
 
 
@@ -49,6 +52,18 @@ def test_lenders_get_their_gradients_however_the_layers_are_recomputed(e_series,
     batch, oracle = with_tokens(train(tenant[0], [65, 65]), episodes), e_series.oracle(*tenant)
     np.testing.assert_allclose(e_series.do(batch).logprobs, backpropagate(oracle, batch), atol=2e-4)
     assert gradient_error(e_series.gradients(tenant[0]), oracle) < 1e-4
+
+
+def test_a_run_from_release_0_2_starts_from_the_same_weights_and_keeps_its_routers(tmp_path):
+    """That release served Gemma 4 only if all its heads had one size. It gave the numbers below."""
+    shape = tiny.SLIDING | tiny.GEMMA_4_EXPERTS | {"global_head_dim": 32, "hidden_size_per_layer_input": 0}
+    rig = Rig(tiny.save_tiny_model(tmp_path / "model", "gemma4_text", **shape), tmp_path)
+    layout, spec = rig.worker.model.layout, AdapterSpec(2, 7)
+    layout.seed(spec, flat := torch.zeros(layout.size(spec)))
+    tensors = {name: each for name, each in layout.named(spec, flat).items() if "lora_A" in name}
+    assert "base_model.model.model.layers.1.router.proj.lora_A.weight" in tensors
+    digest = hashlib.sha256(b"".join(name.encode() + tensors[name].numpy().tobytes() for name in sorted(tensors)))
+    assert (len(tensors), digest.hexdigest()[:16]) == (21, "420fcb6e6c446bf0")
 
 
 def test_layers_that_share_keys_and_values_take_no_room_in_the_cache(e_series):
