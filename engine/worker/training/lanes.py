@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import islice
 from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -233,6 +234,8 @@ class CommandQueues:
             if tenant not in taken:
                 if absent_bytes >= _PAGING_TIMES * self._plan.paging_bytes:
                     break
+                if 2 * room < token_budget and slots.would_displace_graphs([*taken, tenant]):
+                    break
                 size_bytes += slots.size_of(tenant)
                 absent_bytes += 0 if tenant in slots.resident else slots.size_of(tenant)
             tenant_count = len(taken) if tenant in taken else len(taken) + 1
@@ -250,7 +253,12 @@ class CommandQueues:
     def _take_portion(
         self, lane: CommandQueue, room: int, token_budget: int
     ) -> tuple[list[tuple[PreparedJob, Unit]], int]:
-        """Removes and returns some units from the head of a lane, and how much of the token budget they use."""
+        """Removes and returns some units from the head of a lane, and how much of the token budget they use.
+
+        A small job is taken whole or not at all. Half done, it would keep its gradient's memory for a whole rotation,
+        and its next pass would need a copy of that.
+        """
+        small_tokens = min(self._plan.micro_batch_tokens // _PORTIONS_PER_MICRO_BATCH, token_budget)
         units, spent = [], 0
         while lane and spent <= token_budget // _PORTIONS_PER_MICRO_BATCH:
             work = lane[0]
@@ -258,10 +266,11 @@ class CommandQueues:
                 break
             if isinstance(work, TrainingJob):
                 lane[0] = work = PreparedJob.of(work, self._plan_units(work), is_sub_batch=False)
-            cost = min(len(work.untaken[0].tokens), token_budget)
+            count = len(work.untaken) if len(work.job.command.batch.tokens) <= small_tokens else 1
+            cost = min(sum(len(unit.tokens) for unit in islice(work.untaken, count)), token_budget)
             if spent + cost > room:
                 break
-            units.append((work, work.untaken.popleft()))
+            units += [(work, work.untaken.popleft()) for _ in range(count)]
             spent += cost
             if not work.untaken:
                 lane.popleft()

@@ -76,6 +76,13 @@ class SlotCache(TieredCache[str, Slot, _OnHost]):
         most = 1 if self._pinned else self._max_resident or tenants
         return tenants <= 1 or (tenants <= most and size_bytes <= self._plan.slot_bytes)
 
+    def would_displace_graphs(self, tenants: Collection[str]) -> bool:
+        """Returns whether opening these tenants' gradients would cost the training graphs their memory."""
+        slots = (self.resident[tenant] for tenant in tenants if tenant in self.resident)
+        needed_bytes = sum(slot.row_bytes for slot in slots if not slot.is_open)
+        available = self._budget.available_bytes
+        return available(Cost.VERSIONS) < needed_bytes <= available(Cost.TRAINING_GRAPHS)
+
     @contextmanager
     def pinned(self, tenants: Collection[str]) -> Iterator[None]:
         """Keeps these tenants from being paged out inside the block."""

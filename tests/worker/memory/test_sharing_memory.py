@@ -182,6 +182,39 @@ def test_a_micro_batch_has_the_size_that_trains_fastest(cramped, graphed, overhe
     assert worker.trainer.token_budget == budget
 
 
+@pytest.mark.parametrize(("budget", "sizes"), [(48, [33]), (30, [22, 11]), (18, [11, 11, 11])])
+def test_a_small_job_is_never_left_half_done(roomy, monkeypatch, budget, sizes):
+    names = [roomy.tenant(steps=0)[0] for _ in range(3)]
+    monkeypatch.setattr(roomy.worker.trainer.passes, "token_budget", lambda: budget)
+    monkeypatch.setattr(roomy.worker.model, "forward", roomy.worker.model.forward)
+    batches = record_passes(roomy)
+
+    roomy.do(*(train(name, [6, 5]) for name in names))
+
+    assert [len(batch.tokens) for batch in batches] == sizes
+
+
+@pytest.mark.parametrize(("tokens", "sizes"), [(13, [26, 13]), (4, [12])], ids=["half full", "nearly empty"])
+def test_a_tenant_waits_for_the_next_micro_batch_if_its_gradient_would_cost_the_graphs(
+    cramped, monkeypatch, tokens, sizes
+):
+    worker, graphs = cramped.worker, cramped.worker.trainer.passes.graphs
+    names = [cramped.tenant(rank=1, steps=0)[0] for _ in range(3)]
+    cramped.do(*(OptimStep(name, AdamParams()) for name in names))
+    gradient_bytes = worker.trainer.slots.get(names[0]).row_bytes
+    # This stands for a pool that has grown until it leaves room for two gradients.
+    graphs.device_bytes = worker.budget.free_bytes - 2 * gradient_bytes
+    monkeypatch.setattr(graphs, "release", lambda: setattr(graphs, "device_bytes", 0))
+    monkeypatch.setattr(worker.trainer.passes, "token_budget", lambda: 48)
+    vars(worker.plan).update(slot_bytes=1 << 30, training_floor_bytes=1 << 30)
+    batches = record_passes(cramped)
+
+    cramped.do(*(each for name in names for each in (train(name, [tokens]), OptimStep(name, AdamParams()))))
+
+    assert [len(batch.tokens) for batch in batches] == sizes
+    assert bool(graphs.device_bytes) == (len(sizes) > 1)
+
+
 CROWDING = {
     "samples": lambda names: [sample(None, 9, max_tokens=2, num_samples=100)],
     "a long sequence": lambda names: [train(names[-1], [40])],
