@@ -19,7 +19,7 @@ _RANKS = ("*.tiktoken", "tiktoken.model")
 _TEMPLATE = "chat_template.jinja"
 
 
-class _Converter(TikTokenConverter):
+class _Converter(TikTokenConverter):  # type: ignore[misc]
     @staticmethod
     def load_tiktoken_bpe(tiktoken_url: str) -> dict[bytes, int]:
         """Returns the ranks. tiktoken's own reader would answer from a cache that knows a file only by its path."""

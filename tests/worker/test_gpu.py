@@ -277,7 +277,7 @@ def test_threads_that_copy_to_the_host_choose_the_workers_gpu_first(rig, monkeyp
     assert chosen == [device.where] * 2
 
 
-@pytest.mark.parametrize("case", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_moe_text-fp8"])
+@pytest.mark.parametrize("case", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_moe_text-fp8", "qwen4_moe_text"])
 def test_the_mtp_head_drafts_in_graphs_without_waiting_and_changes_no_bit(case, tmp_path, monkeypatch):
     (model_type, settings), folder = CASES[case], tmp_path / "model"
     config = AutoConfig.for_model(model_type, **WIDTHS[model_type])
