@@ -52,8 +52,8 @@ class GraphedDecoder:
         self._recorded: defaultdict[Mode, dict[tuple[int, Hashable], Recorded]] = defaultdict(dict)
         self._most_rows: dict[Mode, int] = {}
         self._training_pool: Any = None
-        # The kernels and libraries have been set up for training passes of up to so many rows.
-        self._warmed_rows = 0
+        # Only the first training graph has a warm-up. A later one would need its memory beside the pool.
+        self._is_warm = False
         # The tables were last written for this batch, until `forward` runs it. It has no inputs if it suits no graph.
         self._prepared: tuple[PackedBatch, Inputs | None] | None = None
 
@@ -115,8 +115,8 @@ class GraphedDecoder:
             all_but_one = Recompute(len(self._eager.layers) - 1)
             self._eager.run_with_backward(inputs, Mode.TRAIN, all_but_one).backward(self._d_hidden[:rows])
 
-        self._add(Mode.TRAIN, inputs, run, backward, self._training_pool, warm_up if rows > self._warmed_rows else None)
-        self._warmed_rows = max(self._warmed_rows, rows)
+        self._add(Mode.TRAIN, inputs, run, backward, self._training_pool, None if self._is_warm else warm_up)
+        self._is_warm = True
 
     def release_training(self) -> None:
         """Drops the training graphs. The device must have finished replaying them, since their memory is freed."""

@@ -5,6 +5,8 @@ import pytest
 from engine.records.training import AdamParams, OptimStep
 from engine.worker.memory import training_graphs
 from engine.worker.memory.budget import Cost
+from engine.worker.model.graphs import GraphedDecoder
+from engine.worker.model.stepwise import KEEP_ALL
 from tests.tiny import save_tiny_model
 from tests.worker.families import NATIVE
 from tests.worker.harness import train
@@ -39,6 +41,14 @@ def test_only_a_pool_that_has_grown_gives_way_to_idle_prefixes_once_training_pau
     for _ in range(training_graphs._STALE_TURNS + 1):
         graphs.note_turn(is_training=False)
     assert graphs.reclaimable_bytes(Cost.NOTHING) == graphs.device_bytes * has_grown
+
+
+def test_a_larger_graph_needs_no_pass_outside_the_pool(graphed, monkeypatch):
+    decoder, warm_ups = GraphedDecoder(graphed.worker.model.native, graphed.worker.device, 1), []
+    monkeypatch.setattr("engine.worker.model.graphs.record", lambda run, backward, pool, warm: warm_ups.append(warm))
+    for rows in (128, 256):
+        decoder.capture_training(rows, KEEP_ALL)
+    assert [each is not None for each in warm_ups] == [True, False]
 
 
 def test_the_planned_graphs_outlast_idle_tenants(graphed):
