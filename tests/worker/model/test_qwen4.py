@@ -12,11 +12,14 @@ from transformers import AutoConfig
 from engine.base_model.families import family_of
 from engine.bench import shapes
 from engine.records.errors import StartupError
+from engine.records.launch import WorkerSettings
 from engine.records.training import AdamParams, Attach, OptimStep
 from engine.records.weights import AdapterSpec
-from engine.worker.device import empty_on_host
+from engine.worker.device import Device, empty_on_host
+from engine.worker.layers.sharding import Shard
 from engine.worker.model import backends
 from engine.worker.model.loading import text_model
+from engine.worker.model.model import Model
 from engine.worker.model.targets import build_layout
 from tests import tiny
 from tests.worker.harness import (
@@ -146,6 +149,12 @@ def test_a_quantized_model_passes_the_start_up_check_and_shares_its_cache(publis
     first, again = rig.do(request), rig.do(request)
     assert again.cached_tokens == 64
     np.testing.assert_allclose(again.completions[0].logprobs, first.completions[0].logprobs, atol=0.2)
+
+
+def test_splitting_the_model_is_refused_by_name(published):
+    settings = WorkerSettings(base_model=str(published), device="cpu", tensor_parallel_size=2)
+    with pytest.raises(StartupError, match="--tensor-parallel-size does not support qwen4_moe_text"):
+        Model(settings, Device(settings), Shard(rank=0, ranks=2))
 
 
 @needs_gpu
