@@ -26,6 +26,8 @@ MODELS = {
     "Qwen4-35B-A3B": (shapes.QWEN4_35B_A3B, [None, "fp8", "nvfp4"]),
     "gpt-oss-20b": (shapes.GPT_OSS_20B, ["mxfp4"]),
     "gpt-oss-120b": (shapes.GPT_OSS_120B, ["mxfp4"]),
+    "Gemma 4 E4B": (shapes.GEMMA4_E4B, [None, "nvfp4"]),
+    "Gemma 4 31B": (shapes.GEMMA4_31B, [None, "nvfp4"]),
 }
 HEADER = ["Model", "`--quantize`", *(f"{size} GB" for size in CARDS)]
 _LEAST_TOKENS = 1024

@@ -70,6 +70,8 @@ class Worker:
         log.info("memory plan", device=str(self.device.where), exact=model.is_exact, **asdict(plan))
         if model.native and plan.embeddings_on_host:
             self.device.move_to_host(model.native.embed.weight)
+        if model.native and model.native.per_layer and plan.per_layer_embeddings_on_host:
+            self.device.move_to_host(model.native.per_layer.table.weight)
         if model.tower and plan.tower_on_host:
             model.tower.move_to_host()
 

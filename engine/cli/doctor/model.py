@@ -35,7 +35,11 @@ def examine_model(
     model, device = worker.model, worker.device
     sizes = f"{in_gib(worker.weight_bytes)} in {_formats(model)}, of the {in_gib(plan.limit_bytes)} that it may use"
     yield Finding("ok", "model", f"{info.name} takes {sizes} on {gpu.name if gpu else 'the CPU'}")
-    parts = {"the embeddings": plan.embeddings_on_host, "the vision tower": plan.tower_on_host}
+    parts = {
+        "the embeddings": plan.embeddings_on_host,
+        "the per-layer embeddings": plan.per_layer_embeddings_on_host,
+        "the vision tower": plan.tower_on_host,
+    }
     if on_host := [name for name, is_on_host in parts.items() if is_on_host]:
         yield Finding("ok", "host memory", f"holds {' and '.join(on_host)}, which leaves {in_gib(plan.base_bytes)}")
     if not settings.random_weights:

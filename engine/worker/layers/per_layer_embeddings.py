@@ -15,8 +15,8 @@ class PerLayerEmbeddings:
     """Makes all layers' inputs from a table and from a projection of the main embeddings. No adapter changes them."""
 
     def __init__(self, decoder: Any, kernels: Kernels) -> None:
-        self._table, self._projection = decoder.embed_tokens_per_layer, decoder.per_layer_model_projection
-        if (rows := self._table.num_embeddings) < decoder.config.vocab_size:
+        self.table, self._projection = decoder.embed_tokens_per_layer, decoder.per_layer_model_projection
+        if (rows := self.table.num_embeddings) < decoder.config.vocab_size:
             raise StartupError(
                 f"{decoder.config.model_type} is not supported with per-layer embeddings for only {rows} of its "
                 f"{decoder.config.vocab_size} tokens: choose another --base-model"
@@ -26,14 +26,14 @@ class PerLayerEmbeddings:
         # Scaling a norm's input has the same effect as scaling its epsilon, which takes no kernel.
         eps = decoder.config.rms_norm_eps / decoder.per_layer_model_projection_scale**2
         self._norm = Norm(decoder.per_layer_projection_norm.weight, eps)
-        self._scale = torch.tensor(decoder.per_layer_input_scale, device=self._table.weight.device)
-        self.width: int = self._table.embedding_dim
+        self._scale = torch.tensor(decoder.per_layer_input_scale, device=self.table.weight.device)
+        self.width: int = self.table.embedding_dim
 
     def __call__(self, tokens: Tensor, embeddings: Tensor, context: PassContext) -> Tensor:
         """Lends each layer its input, and returns the stand-in for `embeddings` that the first layer is to read."""
         assert context.cross_layer
         projected = self._projection(embeddings) if context.uses_full_weights else self._weight.matmul(embeddings)
-        looked_up = self._table(tokens).view(-1, self._size)
+        looked_up = self.table(tokens).view(-1, self._size)
         inputs = context.kernels.add_normed(looked_up, projected.view(-1, self._size), self._norm, self._scale)
         for layer, own in enumerate(inputs.view(len(tokens), -1, self._size).unbind(1)):
             if own.requires_grad:

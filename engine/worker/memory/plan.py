@@ -52,6 +52,8 @@ IMAGE_SHARE = 0.05
 _DRAFT_OUTPUT_SHARE = 0.05
 # The embeddings and the vision tower each stay in host memory if they would take more than this share.
 _HOST_WEIGHTS_SHARE = 0.06
+# Per-layer embeddings must take a larger share, because each token would bring several times as much over the bus.
+_HOST_PER_LAYER_SHARE = 0.15
 # A micro-batch is by default the largest whose prefill takes at most this share.
 _PREFILL_SHARE = 0.12
 
@@ -86,6 +88,7 @@ class MemoryPlan:
     # This counts only the weights that stay on the device.
     base_bytes: int
     embeddings_on_host: bool
+    per_layer_embeddings_on_host: bool
     tower_on_host: bool
     # The MTP head draws its drafts from a copy of the output layer in FP8.
     drafts_in_fp8: bool
@@ -229,6 +232,7 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
         page_bytes, groups = KvLayout.of(model)
     weights = _place_weights(model, limit_bytes - base_bytes)
     base_bytes += weights.draft_output_bytes - weights.host_embeddings_bytes - weights.host_tower_bytes
+    base_bytes -= weights.host_per_layer_bytes
     spare = limit_bytes - base_bytes
 
     fitting = (each for each in _MICRO_BATCH_TOKENS if each * activations.forward_bytes <= spare * _PREFILL_SHARE)
@@ -274,6 +278,7 @@ def make_plan(settings: WorkerSettings, model: Model, limit_bytes: int, base_byt
         limit_bytes=limit_bytes,
         base_bytes=base_bytes,
         embeddings_on_host=weights.host_embeddings_bytes > 0,
+        per_layer_embeddings_on_host=weights.host_per_layer_bytes > 0,
         tower_on_host=weights.host_tower_bytes > 0,
         drafts_in_fp8=weights.draft_output_bytes > 0,
         shared_bytes=shared,
@@ -318,6 +323,7 @@ class _Placement(NamedTuple):
     host_embeddings_bytes: int = 0
     host_tower_bytes: int = 0
     draft_output_bytes: int = 0
+    host_per_layer_bytes: int = 0
 
 
 def _place_weights(model: Model, spare_bytes: int) -> _Placement:
@@ -334,7 +340,9 @@ def _place_weights(model: Model, spare_bytes: int) -> _Placement:
     copy_bytes = math.prod(model.head.shape)
     can_copy = model.mtp_head and model.device.has_fp8 and not any(size % 16 for size in model.head.shape)
     is_copied = can_copy and copy_bytes <= spare_bytes * _DRAFT_OUTPUT_SHARE
-    return _Placement(embeddings_bytes, tower_bytes, copy_bytes if is_copied else 0)
+    table_bytes = model.native.per_layer.table.weight.nbytes if model.native.per_layer else 0
+    per_layer_bytes = table_bytes if table_bytes > spare_bytes * _HOST_PER_LAYER_SHARE else 0
+    return _Placement(embeddings_bytes, tower_bytes, copy_bytes if is_copied else 0, per_layer_bytes)
 
 
 class _Workspace(NamedTuple):

@@ -84,13 +84,13 @@ class NativeDecoder:
         attention = [spec for spec in specs if isinstance(spec, AttentionSpec)]
         # Layers that share their keys and values have one index, and count once.
         self.attention = list({spec.index: spec for spec in attention}.values())
-        self._per_layer = PerLayerEmbeddings(module, kernels) if hasattr(module, "embed_tokens_per_layer") else None
+        self.per_layer = PerLayerEmbeddings(module, kernels) if hasattr(module, "embed_tokens_per_layer") else None
         # So many elements of each token live through all the layers. A shared key or value keeps its layer's whole
         # projection, and has a gradient in float32.
         lenders = {spec.index: spec for at, spec in enumerate(attention) if spec.index < at}.values()
         self.cross_layer_width = sum((spec.heads + 6 * spec.kv_heads) * spec.head_size for spec in lenders)
         # The per-layer inputs are made from two more tensors of their size.
-        self.cross_layer_width += 3 * self._per_layer.width if self._per_layer else 0
+        self.cross_layer_width += 3 * self.per_layer.width if self.per_layer else 0
         self.recurrent = [spec for spec in specs if isinstance(spec, RecurrentSpec)]
         by_window = {spec.window: spec for spec in self.attention}
         self.rings = [ring for layer in layers if isinstance(layer, StreamLayer) for ring in layer.rings]
@@ -176,8 +176,8 @@ class NativeDecoder:
         if inputs.embeddings:
             x = x.index_copy(0, inputs.embeddings.rows, inputs.embeddings.values[0])
         cross_layer = CrossLayerTensors()
-        if self._per_layer:
-            x = self._per_layer(inputs.tokens, x, replace(inputs.context, cross_layer=cross_layer))
+        if self.per_layer:
+            x = self.per_layer(inputs.tokens, x, replace(inputs.context, cross_layer=cross_layer))
         if self.streams > 1:
             x = x.repeat(1, self.streams)
 

@@ -12,13 +12,14 @@ from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
 from engine.worker.device import Device
 from engine.worker.kernels.triton import attention, attention_tiling
+from engine.worker.memory import plan
 from engine.worker.memory.activations import Activations
 from engine.worker.model.sizes import flags_that_fit, weight_bytes
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
 from tests import tiny
 from tests.worker import bits
 from tests.worker.families import save_family
-from tests.worker.harness import Rig, backpropagate, gradient_error, launch_for, sample, train, with_tokens
+from tests.worker.harness import Rig, backpropagate, gradient_error, launch_for, needs_gpu, sample, train, with_tokens
 from tests.worker.kernels.interpreter import kernel_rig
 from tests.worker.kernels.test_kernels import GRADIENT_ERROR, LOGPROB_ERROR
 from tests.worker.model.test_checkpoint_files import assert_matches_the_oracle
@@ -87,6 +88,18 @@ def test_the_kernels_match_peft_and_give_sampler_and_trainer_the_same_bits(tilin
     assert np.abs(rig.do(batch).logprobs - backpropagate(oracle, batch).numpy()).mean() < LOGPROB_ERROR
     assert gradient_error(rig.gradients(tenant[0]), oracle) < GRADIENT_ERROR
     bits.check_sampled_trained_and_scored_agree(rig, tenant, 31, 3, 1, [sample(None, 3, max_tokens=2)])
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_per_layer_embeddings_give_the_same_bits_from_the_host(tmp_path, monkeypatch):
+    model, found = tiny.save_gemma4_e_series(tmp_path / "model"), []
+    for share in (1, 0):
+        monkeypatch.setattr(plan, "_HOST_PER_LAYER_SHARE", share)
+        rig = kernel_rig(model, tmp_path / str(share))
+        assert rig.worker.plan.per_layer_embeddings_on_host == (share == 0)
+        found.append(rig.do(sample(None, 40)).completions[0].logprobs)
+    bits.same_bits(*found)
 
 
 @pytest.mark.parametrize(
