@@ -153,6 +153,8 @@ class SlotCache(TieredCache[str, Slot, _OnHost]):
         """Makes this the tenant's slot, in place of whatever state it had."""
         self._vacate(tenant)
         self.resident[tenant] = slot
+        if slot.is_offloaded:
+            self._keep_to_host_budget()
 
     def drop(self, tenant: str) -> None:
         self._vacate(tenant)
@@ -170,8 +172,20 @@ class SlotCache(TieredCache[str, Slot, _OnHost]):
     def reclaim(self, cost: Cost) -> bool:
         if cost is Cost.OPTIMIZER_STATE and (slots := self._offloadable()):
             slots[0].offload()
+            self._keep_to_host_budget()
             return True
         return super().reclaim(cost)
+
+    @property
+    def _resident_host_bytes(self) -> int:
+        return sum(slot.state_bytes for slot in self.resident.values() if slot.is_offloaded)
+
+    def _keep_to_host_budget(self) -> None:
+        """Spills idle tenants to disk until the offloaded states and the paged-out slots fit the host's budget."""
+        self._spill_to_budget()
+        for tenant in [each for each in self._evictable() if self.resident[each].is_offloaded]:
+            if self._resident_host_bytes > self._host_budget_bytes:
+                self._page_out(tenant)
 
     def _may_offload(self, spec: AdapterSpec) -> bool:
         return self._plan.offloads_optimizer and spec.rank > 0

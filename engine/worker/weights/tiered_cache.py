@@ -34,13 +34,24 @@ class TieredCache(ABC, Generic[K, OnDevice, OnHost]):
         key = self._next_to_evict() if cost is self._eviction_cost else None
         if key is None:
             return False
+        self._page_out(key)
+        return True
+
+    def _page_out(self, key: K) -> None:
         self.on_host[key] = self._copy_to_host(self.resident[key])
         self._host_bytes += self._offloaded_bytes(key)
         self._leave_device(key)
-        while self._host_bytes > self._host_budget_bytes:
+        self._spill_to_budget()
+
+    def _spill_to_budget(self) -> None:
+        while self.on_host and self._host_bytes + self._resident_host_bytes > self._host_budget_bytes:
             if not self._spill(next(iter(self.on_host))):
                 break
-        return True
+
+    @property
+    def _resident_host_bytes(self) -> int:
+        """The host memory that the entries on the device take."""
+        return 0
 
     def _use(self, key: K) -> OnDevice:
         """Returns a resident entry, and marks it as the most recently used."""

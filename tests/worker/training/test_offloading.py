@@ -1,8 +1,9 @@
 """A run whose optimizer state does not fit on the device keeps it on the host. Here the CPU plays both."""
 
 import pytest
+import torch
 
-from engine.records.training import AdamParams, Attach, DimuonParams, OptimStep
+from engine.records.training import AdamParams, Attach, Detach, DimuonParams, OptimStep
 from engine.records.weights import AdapterSpec
 from engine.worker.memory.activations import Activations
 from engine.worker.training.capacity import largest_rank, longest_sequence
@@ -35,6 +36,23 @@ def test_a_long_pass_offloads_its_own_tenant_and_a_step_with_room_brings_it_back
         assert slot.is_offloaded
     offloading.do(train(name, [100]), OptimStep(name, AdamParams()))
     assert not slot.is_offloaded
+
+
+def test_offloaded_states_count_against_the_hosts_budget(offloading):
+    worker, slots = offloading.worker, offloading.worker.trainer.slots
+    name, spec = offloading.tenant(rank=256)
+    state_bytes, saved, expected = slots.get(name).state_bytes, offloading.save(name), offloading.state(name)
+    offloading.do(Detach(name))
+    # The device has room for several offloaded slots, but for no whole one.
+    worker.budget.capacity_bytes += state_bytes * 4 // 3 - worker.budget.free_bytes
+    slots._host_budget_bytes = 2 * state_bytes
+
+    for twin in "abcd":
+        offloading.do(Attach(twin, spec, saved))
+        assert slots.resident[twin].is_offloaded
+
+    assert (list(slots.resident), list(slots.on_host), slots.paged_out) == (["c", "d"], [], 2)
+    torch.testing.assert_close(offloading.state("a"), expected, atol=0, rtol=0)
 
 
 def test_what_does_not_fit_beside_a_large_rank_is_refused_with_what_does(offloading):
