@@ -15,6 +15,7 @@ from engine.records.weights import AdapterSpec
 from engine.worker.batch.packed import Mode, PackedBatch, Segment
 from engine.worker.kernels.rounding import to_mxfp4, to_nvfp4
 from engine.worker.layers.experts import MixtureOfExperts
+from engine.worker.layers.gemma4_layer import ExpertsBesideMlp
 from engine.worker.memory.budget import Cost
 from engine.worker.model.loading import random_model
 from engine.worker.process.warm_up import warm_up
@@ -45,6 +46,7 @@ CASES = {name: (name, {}) for name in WIDTHS} | {
 }
 CASES["gpt_oss-mxfp4"] = "gpt_oss", {"quantize": "mxfp4"}
 CASES["qwen3_5_moe_text-nvfp4"] = "qwen3_5_moe_text", {"quantize": "nvfp4"}
+CASES["gemma4_unified_text-fp8"] = "gemma4_unified_text", FP8
 NEAR_TIE = 0.15  # of the spread of a token's routing scores
 
 
@@ -80,9 +82,9 @@ def rig(request, tmp_path_factory):
 @contextmanager
 def routed_like(rig, tenant, oracle):
     """Near a tie, rounding picks the expert, and either is right. The oracle takes ours, and says how near it was."""
-    choices, shortfalls, route, topk = [], [0.0], MixtureOfExperts._route, torch.topk
+    choices, shortfalls, topk = [], [0.0], torch.topk
 
-    def recording(*arguments):
+    def recording(route, *arguments):
         chosen, shares = route(*arguments)
         choices.append(chosen)
         return chosen, shares
@@ -101,7 +103,8 @@ def routed_like(rig, tenant, oracle):
         return scores.gather(1, chosen), chosen
 
     with pytest.MonkeyPatch.context() as patch, parametrize.cached():
-        patch.setattr(MixtureOfExperts, "_route", recording)
+        for block in (MixtureOfExperts, ExpertsBesideMlp):
+            patch.setattr(block, "_route", lambda *arguments, route=block._route: recording(route, *arguments))
         patch.setattr(torch, "topk", ours)
         oracle.register_forward_pre_hook(route_ours, with_kwargs=True)
         yield shortfalls

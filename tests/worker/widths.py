@@ -75,10 +75,11 @@ WIDTHS = {
     ),
     # Tied random embeddings give each token a logit near 30 for itself, where bfloat16 steps by 0.125.
     "gemma2": _shape(2304, 8, 4, 256, 9216, **_SLIDING, tie_word_embeddings=False),
-    # This is E4B, whose last two layers here take the keys and values of the first two.
+    # This is E4B with the experts of 26B-A4B. Its last two layers take the keys and values of the first two.
     "gemma4_text": _shape(2560, 8, 2, 256, 10240, **_SLIDING, tie_word_embeddings=False)
     | {"num_hidden_layers": 4, "layer_types": _SLIDING["layer_types"] * 2, "num_kv_shared_layers": 2}
-    | {"vocab_size_per_layer_input": 16384},
+    | {"vocab_size_per_layer_input": 16384}
+    | {"enable_moe_block": True, "num_experts": 16, "top_k_experts": 8, "moe_intermediate_size": 704},
     # This has 16 global heads of 512 on one KV head, whose keys are also its values.
     "gemma4_unified_text": _shape(3840, 16, 8, 256, 15360, **_SLIDING, tie_word_embeddings=False)
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
