@@ -43,7 +43,10 @@ class StackedExperts:
         return self._parameter.mT if self._is_transposed else self._parameter
 
     def dequantized(self) -> Tensor:
-        return self.values if self.scales is None else self.values.float().mul_(self.scales[..., None])
+        if self.scales is None:
+            return self.values
+        # The scales are powers of two, so bfloat16 is exact. The memory plan leaves no room for a stack in float32.
+        return self.values.bfloat16().mul_(self.scales[..., None].bfloat16())
 
     def by_expert(self) -> Callable[[int], Tensor]:
         matrices = self.values.unbind()

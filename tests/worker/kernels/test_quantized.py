@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from engine.records.errors import StartupError
+from engine.worker.kernels.expert_weights import StackedExperts
 from engine.worker.kernels.quantized import fuse, stack
 from engine.worker.kernels.rounding import to_mxfp4, to_nvfp4
 from tests import tiny
@@ -40,6 +41,13 @@ def test_mxfp4_rounds_as_a_checkpoint_s_weights_were_and_keeps_those():
     rounded = to_mxfp4(values.mT).dequantized()
     assert torch.equal(rounded.mT, tiny._to_mxfp4("", values)[1])
     assert torch.equal(to_mxfp4(rounded).dequantized(), rounded)
+
+
+def test_fp8_experts_are_dequantized_exactly_in_two_bytes_a_weight():
+    values = torch.randn(3, 16, 32, generator=torch.Generator().manual_seed(0)) * torch.logspace(-30, 30, 16)[:, None]
+    experts = StackedExperts(values, is_transposed=False, bias=None, fp8=True)
+    whole = experts.dequantized()
+    assert whole.itemsize == 2 and torch.equal(whole.float(), torch.stack(list(map(experts.by_expert(), range(3)))))
 
 
 def test_the_bytes_are_known_on_the_meta_device():
