@@ -102,7 +102,7 @@ def main() -> None:
     arguments = parser.parse_args()
     device = Device(WorkerSettings(), 0)
     model, drafter = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=device.dtype, device_map={"": device.where})
+        AutoModelForCausalLM.from_pretrained(name, dtype=device.dtype, device_map={"": device.where}, use_kernels=False)
         for name in (arguments.model, arguments.drafter)
     )
     torch.manual_seed(0)

@@ -33,7 +33,7 @@ class BenchModel:
         """Loads the model in transformers. On a GPU that uses fla's delta rule, and grouped matmuls for experts."""
         options = {"dtype": getattr(torch, dtype), "attn_implementation": attention}
         if not self.random_weights:
-            return AutoModelForCausalLM.from_pretrained(self.source, **options).to(device)
+            return AutoModelForCausalLM.from_pretrained(self.source, use_kernels=False, **options).to(device)
         return random_model(AutoConfig.from_pretrained(self.source), torch.device(device), **options)
 
 

@@ -117,7 +117,7 @@ def main() -> None:
     torch.set_float32_matmul_precision("high" if device.is_gpu else "highest")
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(
-        arguments.base_model, dtype=torch.float32, device_map={"": device.where}
+        arguments.base_model, dtype=torch.float32, device_map={"": device.where}, use_kernels=False
     )
     tokenizer = AutoTokenizer.from_pretrained(arguments.base_model)
     prompts = chat_prompts(tokenizer)

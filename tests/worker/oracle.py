@@ -32,7 +32,9 @@ def in_float32(folder, device="cpu"):
     config = AutoConfig.from_pretrained(folder)
     attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None  # SDPA has no cap
     auto_class = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
-    return auto_class.from_pretrained(folder, dtype=torch.float32, device_map=device, attn_implementation=attention)
+    return auto_class.from_pretrained(
+        folder, dtype=torch.float32, device_map=device, attn_implementation=attention, use_kernels=False
+    )
 
 
 @ADAPTING_OUT_PROJ

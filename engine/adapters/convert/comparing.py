@@ -101,7 +101,7 @@ def _load(folder: Path, family: Family) -> Any:
     # A model has reference cycles, which would keep the previous one in memory.
     gc.collect()
     auto_class: Any = AutoModelForImageTextToText if family.has_vision_tower else AutoModelForCausalLM
-    return auto_class.from_pretrained(folder, dtype=torch.float32)
+    return auto_class.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
 
 
 def _with_checkpoint(model: Any, folder: Path, spec: AdapterSpec, family: Family) -> Any:

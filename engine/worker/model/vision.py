@@ -106,6 +106,7 @@ def load_tower(settings: WorkerSettings, config: Any, device: Device) -> VisionT
             config=config.vision_config,
             dtype=device.dtype,
             device_map={"": device.where},
+            use_kernels=False,
             key_mapping={r"^model\.visual\.": ""},
             output_loading_info=True,
         )
