@@ -80,7 +80,8 @@ def test_the_sdk_trains_and_samples_on_images_and_a_wrong_one_harms_nothing(serv
     sequences = [[[1, 2], CAT, [3, 4]], [[9, 8, 7]], [[1], DOG, [2], CAT, [3]]]
     run = service.create_lora_training_client(server.model, rank=4).result()
     sampler = service.create_sampling_client(base_model=server.model).result()
-    params = tinker.SamplingParams(max_tokens=5, stop=[])
+    # Without a seed, the random model now and then draws the image token, which transformers cannot score as text.
+    params = tinker.SamplingParams(max_tokens=5, stop=[], seed=0)
     wrong = {"is a damaged image": (CAT[:-40], 40), "expected_tokens is 39, but this image has 40": (CAT, 39)}
     for cause, (content, count) in wrong.items():
         given = tinker.ModelInput(chunks=[tinker.types.ImageChunk(data=content, format="jpeg", expected_tokens=count)])

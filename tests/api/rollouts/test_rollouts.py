@@ -173,8 +173,8 @@ def test_a_drafted_reply_is_recorded_as_one_that_was_sampled_token_by_token(serv
         return sequence, stable_reinforce(run, sequence).metrics["loss:sum"], accepted() - before
 
     handle = handle_of(run)
-    # A bias of nothing changes no token, but a reply with any bias is never drafted.
-    plain, plain_loss, plain_accepted = recorded(logit_bias={0: 1e-30})
+    # These are too long to occur, and a reply with such costly stop strings is never drafted.
+    plain, plain_loss, plain_accepted = recorded(stop=[letter * 1000 for letter in "abcdefgh"])
     drafted, drafted_loss, drafted_accepted = recorded()
     assert plain_accepted == 0 < drafted_accepted
     assert (drafted["tokens"], drafted["mask"]) == (plain["tokens"], plain["mask"]) and sum(drafted["mask"]) == 120

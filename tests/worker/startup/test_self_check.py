@@ -58,7 +58,7 @@ def test_a_faint_leak_between_sequences_is_refused(models, tmp_path, monkeypatch
 @pytest.mark.parametrize(("mode", "stage"), STAGES)
 def test_an_ignored_window_is_refused(models, tmp_path, monkeypatch, mode, stage, dtype):
     def unwindowed(right, _):
-        return lambda x, spec, rotation: right(x, dataclasses.replace(spec, window=NO_WINDOW), rotation)
+        return lambda x, spec, *rest: right(x, dataclasses.replace(spec, window=NO_WINDOW), *rest)
 
     plant(monkeypatch, mode, "attention", unwindowed)
     with pytest.raises(StartupError, match=f"it ignores the sliding window, in {stage}"):

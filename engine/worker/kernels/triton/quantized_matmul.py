@@ -13,7 +13,7 @@ from torch import Tensor
 
 from engine.worker.kernels.triton.launch import await_inputs, await_matmuls, launched_early
 from engine.worker.kernels.triton.matmul import EXPERT_TILE_FIELDS
-from engine.worker.kernels.triton.sizes import SHARED_MEMORY_BYTES, cdiv
+from engine.worker.kernels.triton.sizes import IS_HOPPER, SHARED_MEMORY_BYTES, cdiv
 from engine.worker.kernels.triton.tiled import Tiled
 from engine.worker.kernels.triton.unpacking import CHUNK, STEP, headroom, load_step, locate, unpack
 
@@ -179,7 +179,8 @@ def _dense_tiling(count: int, outputs: int) -> Tiling:
         return Tiling(16 if outputs <= 4096 else 32, 64, 2, 4, 4) if is_narrow else Tiling(32, 64, 1, 4, 4)
     if count <= 64:
         return Tiling(32, 64, 2, 4, 4) if is_narrow else Tiling(64, 128, 1, 8, 4)
-    return Tiling(64, 64, 1, 4, 4) if is_narrow else Tiling(128, 128, 1, 8, 4)
+    # Beside the unpacked weights, 128 rows of sums do not fit in a Blackwell's tensor memory.
+    return Tiling(64, 64, 1, 4, 4) if is_narrow else Tiling(128 if IS_HOPPER else 64, 128, 1, 8, 4)
 
 
 @launched_early

@@ -155,21 +155,20 @@ def test_a_refused_stream_gets_openais_error(keyed_server, fields, status, said)
     assert said in json.dumps(reply.json()["error"])
 
 
-def test_a_stream_fails_with_its_worker_and_stored_responses_outlive_the_server(start_server):
-    import openai
-
+def test_a_stream_outlives_its_worker_and_stored_responses_outlive_the_server(start_server):
     server = start_server()
     # The schema keeps the model from ending its reply.
     endless = {"format": {"type": "json_schema", "name": "a", "schema": {"type": "array", "minItems": 400}}}
     with client_of(server, server.key) as client:
         kept = client.responses.create(model=server.model, input="One", max_output_tokens=2)
         stream = client.responses.create(model=server.model, input="One", text=endless, stream=True)
-        lost = next(stream).response
+        begun = next(stream).response
         server.kill_worker()
-        with pytest.raises(openai.APIError, match="runtime stopped"):
-            list(stream)
+        events = list(stream)
+        ended = events[-1].response
+        assert ended.id == begun.id and ended.status in ("completed", "incomplete")
+        assert "".join(each.delta for each in events if each.type == "response.output_text.delta") == ended.output_text
 
         server.restart()
         assert client.responses.retrieve(kept.id) == kept
-        with pytest.raises(openai.NotFoundError):
-            client.responses.retrieve(lost.id)
+        assert client.responses.retrieve(ended.id).output_text == ended.output_text
