@@ -36,12 +36,13 @@ def kernel_names():
     files = Path(sizes.__file__).parent.glob("*.py")
     functions = [(file.stem, each) for file in files for each in ast.parse(file.read_text()).body]
     jitted = [(module, each) for module, each in functions if "@triton.jit" in ast.unparse(each)]
-    nodes = [node for _, each in jitted for node in ast.walk(each)]
-    used = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
-    used = {name.rpartition(".")[2] for name in used if not name.startswith("tl.")}
-    # A reduction's function is passed, not called.
-    used |= {node.id for node in nodes if isinstance(node, ast.Name) and node.id.startswith("_")}
-    return {f"{module}.{each.name}" for module, each in jitted if each.name not in used}
+    nodes = [(module, node) for module, each in jitted for node in ast.walk(each)]
+    called = {ast.unparse(node.func) for _, node in nodes if isinstance(node, ast.Call)}
+    called = {name.rpartition(".")[2] for name in called if not name.startswith(("tl.", "_"))}
+    # A private function is used only in its own module, where a reduction may also take it without calling it.
+    private = {(module, node.id) for module, node in nodes if isinstance(node, ast.Name) and node.id.startswith("_")}
+    names = {(module, each.name) for module, each in jitted} - private
+    return {f"{module}.{name}" for module, name in names if name not in called}
 
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
