@@ -155,6 +155,11 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header("X-Error-Code", "RevisionNotFound")
             return self.end_headers()
         files = list(commits[commit].iterdir())
+        if parts[1] != "api" and commits[commit] / parts[5] not in files:
+            self.send_response(404)
+            self.send_header("X-Error-Code", "EntryNotFound")
+            self.send_header("X-Repo-Commit", commit)
+            return self.end_headers()
         if parts[1] != "api":
             body = (commits[commit] / parts[5]).read_bytes()
         elif parts[5] == "tree":
