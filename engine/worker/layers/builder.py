@@ -99,7 +99,7 @@ class Builder:
             return (weights.dequantized().mT if is_transposed else weights.dequantized()).to(dtype)
 
         if self.quantize or self.shard.group or isinstance(whole, Quantized):
-            self._empty(parameter, partial(self._gather, local, shape, (slice(own.start, own.stop),)))
+            self._empty(parameter, partial(_gather, self.shard, local, shape, (slice(own.start, own.stop),)))
         return weights
 
     def head_weight(self, linear: nn.Linear, own: range, is_tied: bool) -> BaseWeight:
@@ -111,7 +111,7 @@ class Builder:
         if not is_tied:
             parameter.data = values = values.clone()
             if self.shard.group:
-                self._empty(parameter, partial(self._gather, lambda: values, shape, (rows,)))
+                self._empty(parameter, partial(_gather, self.shard, lambda: values, shape, (rows,)))
         return self.kernels.base_weight(values)
 
     def input_factors(self, targets: Sequence[Target], outputs: Sequence[FactorShare]) -> tuple[LoraFactor, LoraFactor]:
@@ -156,7 +156,7 @@ class Builder:
             own = slice(start, start + piece.shape[0])
             where = [row for each in outputs for row in each], slice(inputs.start, inputs.stop)
             local = partial(lambda own: weight.dequantized()[own].to(dtype), own)
-            rebuild = partial(self._gather, local, torch.Size([linear.out_features, linear.in_features]), where)
+            rebuild = partial(_gather, self.shard, local, torch.Size([linear.out_features, linear.in_features]), where)
             start = own.stop
             if plain is not None:
                 linear.weight.data = plain[own]
@@ -184,16 +184,20 @@ class Builder:
         parameter.data = parameter.new_empty(0)
         self.emptied[parameter] = rebuild
 
-    def _gather(self, local: Callable[[], Tensor], shape: torch.Size, where: tuple[Any, ...]) -> Tensor:
-        """Returns a whole weight, put together from each rank's `local()` share, which lies at `where` in it."""
-        own = local()
-        if own.shape == shape:
-            return own
-        # A maximum, unlike a sum, is also right for the rows that several ranks hold.
-        whole = own.new_full(shape, -math.inf)
-        whole[where] = own
-        dist.all_reduce(whole, dist.ReduceOp.MAX, group=self.shard.group)
-        return whole
+
+def _gather(shard: Shard, local: Callable[[], Tensor], shape: torch.Size, where: tuple[Any, ...]) -> Tensor:
+    """Returns a whole weight, put together from each rank's `local()` share, which lies at `where` in it.
+
+    It is called long after loading. As a method it would keep its builder alive, and with that the stored weights.
+    """
+    own = local()
+    if own.shape == shape:
+        return own
+    # A maximum, unlike a sum, is also right for the rows that several ranks hold.
+    whole = own.new_full(shape, -math.inf)
+    whole[where] = own
+    dist.all_reduce(whole, dist.ReduceOp.MAX, group=shard.group)
+    return whole
 
 
 def _share(whole: Tensor | Quantized, outputs: Sequence[range], inputs: range) -> Tensor | Quantized:

@@ -139,7 +139,7 @@ def interpreting():
 
     as_if_large()
     only_in_graphs()
-    worker.Device = interpreter._Interpreted
+    worker.Device = interpreter.InterpretedDevice
     graphs.record, graphs.new_pool = interpreter._record, lambda **_: None
     # On a CPU, torch's sigmoid rounds the last few elements of a tensor in another way than the rest.
     torch.Tensor.sigmoid = lambda x: torch.sigmoid(x.double()).to(x.dtype)

@@ -95,7 +95,7 @@ if not ON_GPU:
     interpreter.InterpreterBuilder.create_dot = _dot_like_a_tensor_core
 
 
-class _Interpreted(device.Device):
+class InterpretedDevice(device.Device):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.has_kernels = self.has_graphs = True
@@ -117,7 +117,7 @@ def kernel_rig(model, folder, checks=False, record=_record, **settings):
         torch.cuda.set_per_process_memory_fraction(1.0)  # the oracle shares this process
         return rig
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(worker, "Device", _Interpreted)
+        patch.setattr(worker, "Device", InterpretedDevice)
         patch.setattr(graphs, "record", record)
         if not checks:
             patch.setattr(worker, "self_check", lambda *_: None)

@@ -1,5 +1,6 @@
 """Quantized checkpoints stay quantized in memory, and compute what their own libraries unpack from them."""
 
+import gc
 import hashlib
 import json
 import shutil
@@ -35,7 +36,7 @@ from tests.sdk.clients import needs_sdks
 from tests.worker import bits
 from tests.worker.distributed.ranks import Ranks
 from tests.worker.harness import Rig, gradient_error, needs_gpu, sample, train
-from tests.worker.kernels.interpreter import kernel_rig
+from tests.worker.kernels.interpreter import InterpretedDevice, kernel_rig
 from tests.worker.model.test_checkpoint_files import assert_matches_the_oracle, assert_refused, edit_config
 
 pytestmark = pytest.mark.slow
@@ -271,22 +272,43 @@ class LargestFloats(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("save", [tiny.save_qwen3_5_moe, tiny.save_gpt_oss])
-def test_no_matrix_is_dequantized_while_it_loads_and_its_size_is_foretold_even_without_the_files(save, tmp_path):
+@pytest.fixture(scope="module", params=[tiny.save_qwen3_5_moe, tiny.save_gpt_oss])
+def wide(request, tmp_path_factory):
+    """A checkpoint in NVFP4 whose matrices are so wide that they are most of its size."""
+    save, tmp_path = request.param, tmp_path_factory.mktemp("wide")
     config = json.loads((save(tmp_path / "plain") / "config.json").read_text())
     text = config.get("text_config", config)
     text |= {"hidden_size": 512, "intermediate_size": 512, "moe_intermediate_size": 512, "num_attention_heads": 16}
     text |= {"shared_expert_intermediate_size": 512}
     config.pop("quantization_config", None)
-    folder = save_random_nvfp4(tmp_path / "model", config)
-    settings = settings_of(folder)
+    return save_random_nvfp4(tmp_path / "model", config)
+
+
+def live_storages():
+    tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and not each.is_meta)
+    storages = (each.untyped_storage() for each in tensors if each.layout == torch.strided)
+    return {each.data_ptr(): each for each in storages}
+
+
+@pytest.mark.parametrize("device_type", [Device, InterpretedDevice])
+def test_a_loaded_checkpoint_holds_its_weights_once(wide, device_type):
+    settings = settings_of(wide, dtype="bfloat16", max_lora_rank=1)
+    device, before = device_type(settings), live_storages()
+    model = Model(settings, device, Shard(0, 1))
+    held_bytes = sum(storage.nbytes() for address, storage in live_storages().items() if address not in before)
+    # The kernels' own tables take 0.6 MB.
+    assert 0.9 < (held_bytes - model.has_kernels * 600_000) / weight_bytes(settings, device) < 1.05
+
+
+def test_no_matrix_is_dequantized_while_it_loads_and_its_size_is_foretold_even_without_the_files(wide, tmp_path):
+    settings = settings_of(wide)
     with LargestFloats() as largest:
         model = Model(settings, Device(settings), Shard(0, 1))
     assert largest.weights == tiny.VOCAB_SIZE * 512 and not projections_in_memory(model)
 
-    shutil.copy(folder / "config.json", tmp_path)
+    shutil.copy(wide / "config.json", tmp_path)
     size_of = partial(bytes_of, dtype="bfloat16")
-    assert size_of(tmp_path) == pytest.approx(size_of(folder), rel=0.03)
-    assert size_of(folder, quantize="fp8") == pytest.approx(size_of(folder), rel=0.03)
+    assert size_of(tmp_path) == pytest.approx(size_of(wide), rel=0.03)
+    assert size_of(wide, quantize="fp8") == pytest.approx(size_of(wide), rel=0.03)
     edit_config(tmp_path, quantization_config=None)
-    assert size_of(folder) < size_of(tmp_path) / 2
+    assert size_of(wide) < size_of(tmp_path) / 2
