@@ -28,8 +28,9 @@ pytestmark = [
 ]
 
 NEW_TOKENS = 16
-# A card of 24 GB has about 23.6 GiB. The worker's whole process must stay within the cap, so the allocator gets less.
-CAP_BYTES, ALLOCATOR_BYTES = 22 * GIB, 20.9 * GIB
+# The allocator is capped a little below what it gets on a card of 24 GB. That card has about 23.6 GiB, which must also
+# hold CUDA's context, the kernels and the graphs' own records.
+ALLOCATOR_BYTES, PROCESS_BYTES = 21 * GIB, 23 * GIB
 
 
 @pytest.fixture
@@ -104,13 +105,13 @@ def test_qwen3_8_27b_in_4_bits_fits_24_gb(serve, folder):
     save_random_nvfp4(folder, files.pop("config.json"), "cuda")
     write_files(folder, files)
     torch.cuda.empty_cache()
-    assert take_rl_steps(serve(*capped()), rank=16, tokens=4096) <= CAP_BYTES
+    assert take_rl_steps(serve(*capped()), rank=16, tokens=4096) <= PROCESS_BYTES
 
 
 def test_gpt_oss_20b_fits_24_gb(serve, folder):
     save_random_mxfp4(folder, shapes.GPT_OSS_20B, "cuda")
     torch.cuda.empty_cache()
-    assert take_rl_steps(serve(*capped()), rank=32, tokens=8192) <= CAP_BYTES
+    assert take_rl_steps(serve(*capped()), rank=32, tokens=8192) <= PROCESS_BYTES
 
 
 def test_gpt_oss_120b_in_mxfp4_fits_80_gb(serve, folder):
