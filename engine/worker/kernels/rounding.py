@@ -25,10 +25,14 @@ _MOST_EXPONENT = 32
 
 
 def to_nvfp4(values: Tensor) -> Quantized:
-    """Rounds a matrix, or a stack of them. Each matrix's global scale puts its largest scale at the top of FP8."""
+    """Rounds a matrix, or a stack of them. Each matrix's global scale puts its largest scale near the top of FP8.
+
+    The global scale is a power of two. bfloat16 then holds every weight exactly, and kernels unpack them faster.
+    """
     if values.dim() == 3:
         return _each_expert(values, to_nvfp4)
-    global_scale = values.abs().amax().float().clamp(min=TINY) / (_LARGEST * FP8_MAX)
+    least_scale = values.abs().amax().float().clamp(min=TINY) / (_LARGEST * FP8_MAX)
+    global_scale = least_scale / least_scale.frexp().mantissa
 
     def rounded(rows: Tensor) -> Quantized:
         groups = _groups(rows, _NVFP4_GROUP)

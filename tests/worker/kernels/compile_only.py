@@ -86,6 +86,7 @@ def run_matmuls(has_fp8):
             for count in (8, 16, 32, 64, 128) if is_largest else (8,):
                 quantized_matmul.matmul(empty(count, 512), weights, empty(16, 512) if is_largest else None)
         if is_largest:
+            quantized_matmul.matmul(empty(8, 512), tiled.Tiled.of(example(name, (5120, 512))[0]))
             unpacking.unpacked(weights, torch.bfloat16)
             for pairs, tile_rows in [(8, 64), (16, 64), (64, 64), (128, 128)]:
                 quantized_matmul.grouped_matmul(empty(pairs, 512), None, weights, None, tiles, tile_rows)

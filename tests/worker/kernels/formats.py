@@ -9,6 +9,7 @@ FP8 = torch.float8_e4m3fn
 # Each format has its kind of number, its scales' dtype and its group. A group of 0 is a whole row.
 FORMATS = {
     "nvfp4": ("e2m1", FP8, 16),
+    "nvfp4-power-of-two": ("e2m1", FP8, 16),
     "mxfp4": ("e2m1", torch.uint8, 32),
     "int4": ("int4", torch.bfloat16, 32),
     "int4-zeros-32": ("int4", torch.float16, 32),
@@ -45,6 +46,8 @@ def example(name, shape, seed=0, device="cpu"):
     output_scales = None
     if dtype == FP8:
         scales, output_scales = integers(0, 127, by_group).view(FP8), fractions(shape[:-1]) / 448
+        if "power-of-two" in name:
+            output_scales = 1 / (1 << integers(1, 30, shape[:-1]).int())
         factors = scales.float() * output_scales[..., None]
     elif dtype == torch.uint8:
         scales = integers(107, 139, by_group)

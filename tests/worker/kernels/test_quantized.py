@@ -36,6 +36,12 @@ def test_nvfp4_is_as_close_as_four_bits_allow_at_any_magnitude():
     assert (errors <= 0.1 * values.norm(dim=(1, 2))).all()
 
 
+def test_bfloat16_holds_the_weights_that_were_rounded_to_nvfp4_exactly():
+    values = torch.randn(3, 64, 200, generator=torch.Generator().manual_seed(0))
+    rounded = to_nvfp4(values * torch.tensor([1e-6, 0.7, 1e3])[:, None, None]).dequantized()
+    assert torch.equal(rounded.bfloat16().float(), rounded)
+
+
 def test_mxfp4_rounds_as_a_checkpoint_s_weights_were_and_keeps_those():
     values = torch.randn(2, 64, 24, generator=torch.Generator().manual_seed(0))
     rounded = to_mxfp4(values.mT).dequantized()

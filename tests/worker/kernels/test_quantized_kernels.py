@@ -48,6 +48,7 @@ def test_a_weight_is_rounded_once_and_multiplied_as_its_unpacked_matrix_is(kerne
 
     # A scale's two parts in bfloat16 have 16 bits, so a weight that lies that near a tie may go either way.
     assert ((unpacked - expected).abs() <= (2**-8 + 2**-14) * ON_GPU * expected.abs()).all()
+    assert weight.tiled.format.scales_sums == ("power-of-two" in name)
     same_bits(weight.matmul(x), matmul(x, unpacked))
     assert_close(weight.transposed_matmul(dy), dy.float() @ expected)
     assert sum(each.nbytes for each in vars(weight.tiled).values() if torch.is_tensor(each)) == values.nbytes

@@ -49,6 +49,11 @@ def launched_early_without(argument: str) -> Any:
     return triton.heuristics({"launch_pdl": lambda given: _IS_SUPPORTED.value and given[argument] is None})
 
 
+def launched_early_if(is_wanted: bool) -> dict[str, bool]:
+    """Returns the launch option that does what `launched_early` does, for a kernel whose caller decides each time."""
+    return {"launch_pdl": _IS_SUPPORTED.value and is_wanted}
+
+
 @triton.jit
 def launch_next() -> None:
     """Lets the next kernel start."""

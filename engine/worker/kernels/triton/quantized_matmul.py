@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.worker.kernels.triton.launch import await_inputs, await_matmuls, launched_early
+from engine.worker.kernels.triton.launch import await_inputs, await_matmuls, launched_early, launched_early_if
 from engine.worker.kernels.triton.matmul import EXPERT_TILE_FIELDS
-from engine.worker.kernels.triton.sizes import IS_HOPPER, SHARED_MEMORY_BYTES, cdiv
+from engine.worker.kernels.triton.sizes import IS_HOPPER, MULTIPROCESSORS, SHARED_MEMORY_BYTES, cdiv
 from engine.worker.kernels.triton.tiled import Tiled
-from engine.worker.kernels.triton.unpacking import CHUNK, STEP, headroom, load_step, locate, unpack
+from engine.worker.kernels.triton.unpacking import CHUNK, STEP, load_step, locate, remaining_scale, unpack
 
 # With the few registers that `ptxas` would choose, each instruction waits for the one before it.
 _REGISTERS = 128
@@ -81,7 +81,7 @@ def _quantized_sums(
                 total = tl.dot(weights, inputs.T, total) if WEIGHTS_LEFT else tl.dot(inputs, weights.T, total)
         if WEIGHTS_LEFT:
             await_matmuls()
-    return (total.T if WEIGHTS_LEFT else total) * headroom(FORMAT, dtype)
+    return ((total if WEIGHTS_LEFT else total.T) * remaining_scale(located, FORMAT, dtype)).T
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -105,9 +105,6 @@ def _dense(
     """Multiplies one tile of rows by one block of columns. The grid is (tiles, blocks).
 
     The first blocks are those of `tail`, which has TAIL more outputs that are not quantized.
-
-    It is not launched early. Its programs would then crowd onto the multiprocessors that happen to have room, and the
-    busiest one decides its time. It still calls `await_inputs`, which lets the next kernel start.
     """
     await_inputs()
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -135,7 +132,11 @@ def matmul(x: Tensor, weights: Tiled, tail: Tensor | None = None) -> Tensor:
     tail_outputs = 0 if tail is None else len(tail)
     tiling = _fitted(_dense_tiling(len(x), outputs), weights, x)
     out = x.new_empty(len(x), outputs + tail_outputs)
-    _dense[cdiv(len(x), tiling.rows), cdiv(outputs, tiling.columns) + cdiv(tail_outputs, _TAIL_COLUMNS.value)](
+    blocks = cdiv(outputs, tiling.columns) + cdiv(tail_outputs, _TAIL_COLUMNS.value)
+    # Launched early, programs crowd onto the multiprocessors that happen to have room, and the busiest one decides the
+    # time. That cannot happen if a multiprocessor's shared memory holds no more than its even share of them.
+    most_at_once = SHARED_MEMORY_BYTES // ((tiling.stages - 1) * _stage_bytes(tiling, weights, x))
+    _dense[cdiv(len(x), tiling.rows), blocks](
         x,
         weights.codes,
         weights.scales,
@@ -155,28 +156,30 @@ def matmul(x: Tensor, weights: Tiled, tail: Tensor | None = None) -> Tensor:
         num_stages=tiling.stages,
         maxnreg=_REGISTERS if tiling.rows <= 32 else None,
         enable_fp_fusion=False,
+        **launched_early_if(most_at_once <= cdiv(blocks, MULTIPROCESSORS)),
     )
     return out
 
 
 def _dense_tiling(count: int, outputs: int) -> Tiling:
-    """Returns the tiling that was fastest on a Hopper.
+    """Returns the tiling that was fastest on a Hopper, by the rows and by each multiprocessor's share of the outputs.
 
     A narrow matrix has fewer warps than the GPU has schedulers, so its time is that of one warp's walk over the inputs.
-    As the right operand, a warp has 8 outputs to unpack instead of 16. A wider matrix gets as much shared memory as
-    lets all its programs run at once.
+    Longer turns of the loop shorten that, and so does the right operand, of which a warp unpacks 8 outputs instead of
+    16. A wider matrix is bound by the memory, and gets fewer stages, so that LoRA's shrink has room beside it.
     """
-    is_narrow = outputs <= 8192
-    if count <= 16 and outputs <= 4096:
+    share = cdiv(outputs, MULTIPROCESSORS)
+    is_narrow = share <= 64
+    if count <= 16 and share <= 32:
         return Tiling(16, 32, 4, 4, 7, weights_left=False)
-    if count <= 8 and outputs <= 16896:
-        return Tiling(8, 32, 2, 2, 6)
+    if count <= 8 and share <= 48:
+        return Tiling(8, 32, 4, 2, 7)
     if count <= 8:
-        return Tiling(8, 32, 4, 2, 3) if outputs <= 25344 else Tiling(8, 32, 2, 2, 4)
+        return Tiling(8, 32, 2, 2, 6 if share <= 96 else 4) if share <= 128 else Tiling(8, 32, 4, 2, 3)
     if count <= 16:
-        return Tiling(16, 32, 2, 2, 6 if is_narrow else 4) if outputs <= 16896 else Tiling(16, 64, 1, 4, 4)
+        return Tiling(16, 32, 2, 2, 6 if is_narrow else 4) if share <= 128 else Tiling(16, 64, 1, 4, 4)
     if count <= 32:
-        return Tiling(16 if outputs <= 4096 else 32, 64, 2, 4, 4) if is_narrow else Tiling(32, 64, 1, 4, 4)
+        return Tiling(16 if share <= 32 else 32, 64, 2, 4, 4) if is_narrow else Tiling(32, 64, 1, 4, 4)
     if count <= 64:
         return Tiling(32, 64, 2, 4, 4) if is_narrow else Tiling(64, 128, 1, 8, 4)
     # Beside the unpacked weights, 128 rows of sums do not fit in a Blackwell's tensor memory.
@@ -261,8 +264,13 @@ def grouped_matmul(
 
 def _fitted(tiling: Tiling, weights: Tiled, x: Tensor) -> Tiling:
     """Returns the tiling with steps that divide the weights', and with no more stages than shared memory holds."""
+    tiling = tiling._replace(steps=math.gcd(tiling.steps, weights.codes.shape[1]))
+    return tiling._replace(stages=max(2, min(tiling.stages, SHARED_MEMORY_BYTES // _stage_bytes(tiling, weights, x))))
+
+
+def _stage_bytes(tiling: Tiling, weights: Tiled, x: Tensor) -> int:
+    """Returns the shared memory that holds the inputs and the weights of one turn of the loop."""
     form = weights.format
-    steps = math.gcd(tiling.steps, weights.codes.shape[1])
-    column_bytes = 2 * form.planes * CHUNK.value + 4 * form.scale_words * form.halves
-    stage_bytes = steps * (tiling.rows * STEP.value * x.itemsize + tiling.columns * column_bytes)
-    return tiling._replace(steps=steps, stages=max(2, min(tiling.stages, SHARED_MEMORY_BYTES // stage_bytes)))
+    column_bytes: int = 2 * form.planes * CHUNK.value + 4 * form.scale_words * form.halves
+    row_bytes: int = STEP.value * x.itemsize
+    return tiling.steps * (tiling.rows * row_bytes + tiling.columns * column_bytes)

@@ -4,8 +4,10 @@ import torch
 
 # One program may use 227 KiB on an H100, 163 on an A100, and 99 on the other cards of Ampere and Ada.
 SHARED_MEMORY_BYTES = 227 << 10
+MULTIPROCESSORS = 132
 if torch.cuda.is_available():
     SHARED_MEMORY_BYTES = torch.cuda.get_device_properties().shared_memory_per_block_optin  # type: ignore[attr-defined]
+    MULTIPROCESSORS = torch.cuda.get_device_properties().multi_processor_count
 IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
 
 # CUDA allows so many programs along a grid's second and third axes.

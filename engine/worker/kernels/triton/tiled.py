@@ -17,11 +17,9 @@ from engine.worker.kernels.quantized import STEP, Number, Quantized
 from engine.worker.kernels.triton.sizes import cdiv
 
 CHUNK = 32
-# For each chunk, these say how far left an e2m1 code's magnitude and its sign must move to reach their places in a
-# bfloat16. Where the two are equal, one shift and one mask unpack a code.
-MAGNITUDE_SHIFTS = (0, 3, 6, -3)
-SIGN_SHIFTS = (0, 3, 1, 2)
-_MAGNITUDE_BIT, _SIGN_BIT = 6, 15
+# For each chunk, these are the bits of a word that hold an e2m1 code, from its lowest bit to its sign. The first
+# chunk's are where a bfloat16 needs them, and one shift takes those of the next two there. The last has what is left.
+_E2M1_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (14, 10, 11, 13))
 # An FP8 scale has no use for its sign, so it is held with five bits of exponent and this bias, and is never subnormal.
 FP8_SCALE_BIAS = 10
 _SCALE_NAMES = {FP8: "fp8", torch.uint8: "e8m0", torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -40,6 +38,8 @@ class Format:
     # A chunk has two groups if they are of 16. The scales of each half of the chunks then have words of their own.
     halves: int
     scale_words: int
+    # Output scales that are all powers of two change no rounding, so they can multiply the sums and not each weight.
+    scales_sums: bool
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Tiled:
             planes=2 if stack.number == "e4m3" else 1,
             halves=halves,
             scale_words=stack.scale_words // halves,
+            scales_sums=_are_powers_of_two(stack.output_scales),
         )
         codes = stack.codes.new_empty(experts, steps, form.planes, outputs, CHUNK, dtype=torch.int16)
         scales = codes.new_empty(experts, steps, form.scale_words, outputs, halves, dtype=torch.int32)
@@ -88,6 +89,10 @@ class Tiled:
         return replace(self, codes=self.codes[experts], scales=self.scales[experts], output_scales=output_scales)
 
 
+def _are_powers_of_two(values: Tensor | None) -> bool:
+    return values is not None and not values.is_meta and bool((values.frexp().mantissa == 0.5).all())
+
+
 def _code_words(values: Quantized, form: Format) -> Tensor:
     """Returns int16 [experts, outputs, steps, planes, CHUNK]."""
     codes = values.unpacked_codes()
@@ -103,8 +108,9 @@ def _code_words(values: Quantized, form: Format) -> Tensor:
         planes = [chunks[0] | chunks[1] << 4 | chunks[2] << 8 | chunks[3] << 12]
     else:
         planes = [torch.zeros_like(chunks[0])]
-        for chunk, magnitude_shift, sign_shift in zip(chunks, MAGNITUDE_SHIFTS, SIGN_SHIFTS, strict=True):
-            planes[0] |= (chunk & 7) << _MAGNITUDE_BIT - magnitude_shift | chunk >> 3 << _SIGN_BIT - sign_shift
+        for chunk, places in zip(chunks, _E2M1_BITS, strict=True):
+            words = [sum((code >> bit & 1) << place for bit, place in enumerate(places)) for code in range(16)]
+            planes[0] |= torch.tensor(words, device=codes.device).to(torch.int16)[chunk.int()]
     return torch.stack(planes, 3).flatten(4)
 
 

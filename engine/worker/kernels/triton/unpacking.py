@@ -1,7 +1,8 @@
 """Unpacks `Tiled` weights in registers. All kernels do it with this code, so they multiply by the same values.
 
 In bfloat16 it works on two weights at once, in PTX that needs no instruction newer than Ampere's. A scale that
-bfloat16 cannot hold is split into a high and a low part, so that a weight is rounded only at the end.
+bfloat16 cannot hold is split into a high and a low part, so that a weight is rounded only at the end. NVFP4 needs
+no low part if its output scales are powers of two: a code times an FP8 scale is exact, and the sums are scaled last.
 """
 
 import torch
@@ -39,12 +40,32 @@ _TWO_FP8_SCALES = tl.constexpr("""{
     mov.b32 {$0, $1}, high;
     mov.b32 {$2, $3}, low;
 }""")
+# This PTX takes two scales alone. With the top three bits of its exponent set, a scale is 2^107 too large.
+_TWO_BARE_SCALES = tl.constexpr("""{
+    .reg .b32 scale;
+    lop3.b32 scale, $2, 0x0FF00FF0, 0x70007000, 0xEA;
+    mov.b32 {$0, $1}, scale;
+}""")
+_BARE_SCALE_EXCESS = tl.constexpr(2.0**107)
+# The last chunk's e2m1 code lies in these bits of its word's high byte. Multiplying them by this factor makes three
+# copies that do not overlap, and which between them put each bit where a bfloat16 needs it.
+_SCATTERED_BITS = tl.constexpr(0b1101100)
+_GATHERING_FACTOR = tl.constexpr(1 + 2**5 + 2**10)
 
 
 @triton.constexpr_function
-def headroom(form: Format, dtype: tl.dtype) -> float:
-    """Returns the power of two by which `unpack` leaves its weights too small."""
+def _headroom(form: Format, dtype: tl.dtype) -> float:
     return 2.0**_HEADROOM_BITS if dtype == tl.bfloat16 and form.number != "int4" else 1.0
+
+
+@triton.jit
+def remaining_scale(located: tl.tuple, FORMAT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Returns the power of two by which `unpack` leaves its weights too small, as a number or as [outputs, 1]."""
+    if FORMAT.scales_sums and dtype == tl.bfloat16:
+        scale = located[2] * (_shortfall(FORMAT) / _BARE_SCALE_EXCESS)
+    else:
+        scale = _headroom(FORMAT, dtype)
+    return scale
 
 
 @triton.constexpr_function
@@ -56,7 +77,9 @@ def _shortfall(form: Format) -> float:
 def _shifts(form: Format, chunk: int) -> tuple[int, int, int]:
     """Returns how far left a chunk's magnitudes and signs move into a bfloat16, and which bits they then fill."""
     if form.number == "e2m1":
-        return tiled.MAGNITUDE_SHIFTS[chunk], tiled.SIGN_SHIFTS[chunk], 0x81C0
+        # `_GATHERING_FACTOR` has already moved the last chunk's bits.
+        shift = (0, 3, 6, 0)[chunk]
+        return shift, shift, 0x81C0
     return (-4, 0, 0x87F0) if chunk % 2 else (4, 8, 0x87F0)
 
 
@@ -72,12 +95,18 @@ def _unpack_two(form: Format, chunk: int) -> str:
             fma.rn.bf16x2 number, number, term, $4;"""
     else:
         magnitude_shift, sign_shift, mask = _shifts(form, chunk)
-        numbers = f"""
-            {"shl" if magnitude_shift >= 0 else "shr"}.b32 number, $1, {abs(magnitude_shift)};
-            shl.b32 term, $1, {sign_shift};
-            {"" if magnitude_shift == sign_shift else "lop3.b32 number, number, term, 0x80008000, 0xD8;"}
-            and.b32 number, number, {mask * 0x10001:#x};"""
-    has_low_part = form.scale not in ("bf16", "e8m0")
+        if form.number == "e2m1" and chunk == 3:
+            numbers = f"""
+                shr.b32 number, $1, 8;
+                and.b32 number, number, {_SCATTERED_BITS.value * 0x10001:#x};
+                mul.lo.u32 number, number, {_GATHERING_FACTOR.value};"""
+        else:
+            numbers = f"""
+                {"shl" if magnitude_shift >= 0 else "shr"}.b32 number, $1, {abs(magnitude_shift)};
+                shl.b32 term, $1, {sign_shift};
+                {"" if magnitude_shift == sign_shift else "lop3.b32 number, number, term, 0x80008000, 0xD8;"}"""
+        numbers += f"and.b32 number, number, {mask * 0x10001:#x};"
+    has_low_part = form.scale not in ("bf16", "e8m0") and not form.scales_sums
     return f"""{{
         .reg .b32 number, term;
         {numbers}
@@ -128,14 +157,20 @@ def _split(value: tl.tensor) -> tuple:
 @triton.jit
 def _scale_parts(words: tl.tuple, output_scales: tl.tensor, GROUP: tl.constexpr, FORMAT: tl.constexpr) -> tuple:
     """Returns the high and the low part of the factor that takes a group's codes to its weights."""
-    raised: tl.constexpr = _shortfall(FORMAT) / headroom(FORMAT, tl.bfloat16)
+    raised: tl.constexpr = _shortfall(FORMAT) / _headroom(FORMAT, tl.bfloat16)
     if FORMAT.scale == "fp8":
         word = words[GROUP // 4] >> 4 if GROUP % 2 else words[GROUP // 4] << 4
-        by_high, by_low = _split(output_scales * (raised / 2**11))
-        types: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16)
-        parts = tl.inline_asm_elementwise(_TWO_FP8_SCALES, "=h,=h,=h,=h,r,h,h", [word, by_high, by_low], types, True, 1)
-        high = parts[GROUP // 2 % 2]
-        low = parts[2 + GROUP // 2 % 2]
+        if FORMAT.scales_sums:
+            scales = tl.inline_asm_elementwise(_TWO_BARE_SCALES, "=h,=h,r", [word], (tl.bfloat16, tl.bfloat16), True, 1)
+            high = scales[GROUP // 2 % 2]
+            low = high
+        else:
+            by_high, by_low = _split(output_scales * (raised / 2**11))
+            types: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16)
+            operands = [word, by_high, by_low]
+            parts = tl.inline_asm_elementwise(_TWO_FP8_SCALES, "=h,=h,=h,=h,r,h,h", operands, types, True, 1)
+            high = parts[GROUP // 2 % 2]
+            low = parts[2 + GROUP // 2 % 2]
     elif FORMAT.scale == "bf16" and FORMAT.number == "int4":
         high = _field(words, 2 * GROUP).to(tl.int16).to(tl.bfloat16, bitcast=True)
         low = high
@@ -193,7 +228,7 @@ def load_step(located: tl.tuple, step: tl.tensor, OUTPUTS: tl.constexpr, FORMAT:
 
 @triton.jit
 def unpack(step: tl.tuple, INDEX: tl.constexpr, FORMAT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Returns one chunk of a step's weights, as [outputs, CHUNK] and too small by `headroom`.
+    """Returns one chunk of a step's weights, as [outputs, CHUNK] and too small by `remaining_scale`.
 
     Chunks are best multiplied one by one. After a `tl.join`, Triton deals the inputs to the threads in another order.
     """
@@ -210,6 +245,8 @@ def unpack(step: tl.tuple, INDEX: tl.constexpr, FORMAT: tl.constexpr, dtype: tl.
         if FORMAT.number == "int4":
             numbers = ((wide >> 4 * INDEX & 15) - _by_place(zero)).to(tl.float32)
         else:
+            if FORMAT.number == "e2m1" and INDEX == 3:
+                wide = (wide >> 8 & _SCATTERED_BITS) * _GATHERING_FACTOR
             shifts: tl.constexpr = _shifts(FORMAT, INDEX)
             bits = wide << 16 + shifts[0] & (shifts[2] & 0x7FFF) << 16 | wide >> 15 - shifts[1] << 31
             numbers = bits.to(tl.float32, bitcast=True) * _shortfall(FORMAT)
@@ -236,7 +273,7 @@ def _write_unpacked(
     step = load_step(located, tl.program_id(0), OUTPUTS, FORMAT)
     for chunk in tl.static_range(STEP // CHUNK):
         inputs = (tl.program_id(0) * STEP + chunk * CHUNK + tl.arange(0, CHUNK))[None, :]
-        values = unpack(step, chunk, FORMAT, dtype) * headroom(FORMAT, dtype)
+        values = unpack(step, chunk, FORMAT, dtype) * remaining_scale(located, FORMAT, dtype)
         inside = (columns < OUTPUTS)[:, None] & (inputs < INPUTS)
         tl.store(out + (expert * OUTPUTS + columns[:, None]) * INPUTS + inputs, values, inside)
 
