@@ -99,6 +99,10 @@ def first_layers(shape: Shape, layers: int) -> Shape:
         # The same share of the layers take others' keys and values, but a layer of each kind must come before them.
         after_each_kind = max(0, layers - 1 - text["layer_types"].index("full_attention"))
         pattern["num_kv_shared_layers"] = min(layers * shared // text["num_hidden_layers"], after_each_kind)
+    if "ple_layer_ids" in text:
+        pattern["ple_layer_ids"] = [layer for layer in text["ple_layer_ids"] if layer <= layers]
+        # The n-gram table is cut by the same share. A token reads as many of its rows as before.
+        pattern["ngram_vocab_size_base"] = text["ngram_vocab_size_base"] * layers // text["num_hidden_layers"]
     return with_text_config(shape, num_hidden_layers=layers, **pattern)
 
 
@@ -172,12 +176,13 @@ MINISTRAL_3_8B = MISTRAL_SMALL_24B | {
     },
 }
 # The published config was not at hand. The table's width follows from its published size of 38.15 GiB. The layer that
-# has it and the sigmoid are guesses, and the streams and the indexer have transformers' defaults.
+# has it and the sigmoid are guesses from Qwen3.8-Flash-Next. The streams and the indexer have transformers' defaults.
 QWEN4_35B_A3B = with_text_config(
     QWEN3_6_35B_A3B | {"architectures": ["Qwen4MoeForConditionalGeneration"], "model_type": "qwen4_moe"},
     model_type="qwen4_moe_text",
     ple_layer_ids=[2],
     ple_embed_dim=1024,
+    ngram_vocab_size_base=20_000_000,
     output_gate_type="sigmoid",
 )
 SMOLLM2_135M: Shape = {

@@ -21,6 +21,9 @@ _STORED = re.compile(r"(?P<table>.*layers\.(?P<layer>\d+)\..*\.ngram_embedding)\
 _SUFFIX = ".ngram_embedding"
 # Random values are drawn for so many rows at a time.
 _DRAWN_ROWS = 1 << 22
+# This is transformers' own. With values near 1, the square root in the n-grams' gates would turn bfloat16's rounding
+# into an error of several percent in the earlier layers' gradients.
+_DRAWN_STD = 0.02
 
 
 def ngram_tables(module: nn.Module) -> Iterator[nn.Embedding]:
@@ -87,5 +90,5 @@ def randomize_tables(shapes: dict[nn.Embedding, torch.Size]) -> None:
     for table, shape in shapes.items():
         table.weight.data = empty_on_host(shape, table.weight.dtype, table.weight.device)
         for rows in table.weight.split(_DRAWN_ROWS):
-            rows.normal_()
+            rows.normal_(std=_DRAWN_STD)
             heartbeat.beat()

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from engine.adapters.convert.skeleton import Skeleton
 from engine.base_model.families import family_of
 from engine.bench import shapes
 from engine.records.errors import StartupError
@@ -20,6 +21,7 @@ from engine.worker.layers.sharding import Shard
 from engine.worker.model import backends
 from engine.worker.model.loading import text_model
 from engine.worker.model.model import Model
+from engine.worker.model.ngram_tables import ngram_tables
 from engine.worker.model.targets import build_layout
 from tests import tiny
 from tests.worker.harness import (
@@ -58,6 +60,22 @@ def test_an_adapter_has_the_matrices_of_one_for_qwen3_6_as_in_the_cookbook():
         return layout.targets_of(AdapterSpec(1, 0, expert_layout="shared_outer"))
 
     assert targets(shapes.QWEN4_35B_A3B) == targets(shapes.QWEN3_6_35B_A3B)
+
+
+def test_an_adapter_has_the_cookbooks_sizes_but_for_the_recurrent_layers_projections(tmp_path):
+    AutoConfig.for_model(**shapes.QWEN4_35B_A3B).save_pretrained(tmp_path)
+    skeleton = Skeleton(str(tmp_path))
+    specs = (AdapterSpec(1, 0, *(at == own for at in range(3)), "shared_outer") for own in range(3))
+    counts = [sum(shape.numel() for shape in skeleton.shapes(spec).values()) for spec in specs]
+    # In each of 30 layers, `in_proj_a` and `in_proj_b` are adapted too, and q, k and v have one A instead of three.
+    difference = 30 * (2 * (2048 + 32) - 2 * 2048)
+    assert counts == [1_013_760 + difference, 16_281_600, 250_368]
+
+
+@pytest.mark.parametrize(("layers", "gib"), [(1, 0), (4, 3.81), (40, 38.15)])
+def test_a_cut_of_the_preset_has_its_share_of_the_table(layers, gib):
+    model = text_model(AutoConfig.for_model(**shapes.first_layers(shapes.QWEN4_35B_A3B, layers)))
+    assert sum(2 * table.weight.numel() for table in ngram_tables(model)) / 2**30 == pytest.approx(gib, abs=0.01)
 
 
 def test_ngrams_stop_at_an_end_token_in_training_and_in_decoding(published, tmp_path):
