@@ -56,6 +56,8 @@ class FamilySpec:
 
     # The multimodal checkpoints take images, through a tower that `worker/model/vision.py` can run.
     takes_images: bool = False
+    # These keys of the multimodal config name tokens that are read as padding where they stand for no image or sound.
+    padded_placeholders: tuple[str, ...] = ()
     # transformers can load the language model of a multimodal checkpoint without its tower.
     has_text_class: bool = True
     # Even on the transformers backend, the experts stay as the checkpoint has quantized them.

@@ -6,4 +6,5 @@ FAMILY = FamilySpec(
     model_type="gemma4_unified_text",
     multimodal_type="gemma4_unified",
     layer="gemma4",
+    padded_placeholders=("image_token_id", "video_token_id", "audio_token_id"),
 )

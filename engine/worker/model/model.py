@@ -37,6 +37,7 @@ from engine.worker.model.mtp_weights import (
     randomize_head,
     read_head,
 )
+from engine.worker.model.placeholders import read_placeholders_as_padding
 from engine.worker.model.quantized_parameters import QuantizedParameter, parameters_under, placeholder
 from engine.worker.model.refusals import refusing_on_failure
 from engine.worker.model.sizes import is_tied, packs_weights
@@ -100,6 +101,7 @@ class Model:
             self._decoder = self.native = NativeDecoder(decoder, layers, norm, self.kernels, device)
             if self.has_kernels and settings.compile and device.has_graphs:
                 self._decoder = self.graphs = GraphedDecoder(self.native, device, self.config.hidden_size)
+        read_placeholders_as_padding(self.module)
         self.mtp_head = self._load_mtp_head(skeleton, self.native) if self.native else None
         self.tower = load_tower(settings, published, device) if self.native else None
         self.layout.parameters = dict(self.module.named_parameters())

@@ -1,11 +1,13 @@
 """Gemma 4's published layouts, and what its layers lend to later ones, on every path that a pass can take."""
 
 import hashlib
+import json
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from engine.records.errors import StartupError
 from engine.records.training import Attach
@@ -33,9 +35,21 @@ def e_series(tmp_path_factory):
     return Rig(tiny.save_gemma4_e_series(folder / "model"), folder, micro_batch_tokens=64)
 
 
-@pytest.mark.parametrize("save", [tiny.save_gemma4, tiny.save_gemma4_e_series, tiny.save_gemma4_experts])
+def save_unified(folder):
+    text = tiny.SHAPE | tiny.GEMMA_4 | {"use_bidirectional_attention": "vision"}
+    tiny._save(folder, AutoModelForImageTextToText, AutoConfig.for_model("gemma4_unified", text_config=text))
+    tiny._rewrite(folder, tiny._draw_gemma_4_constants)
+    return folder
+
+
+@pytest.mark.parametrize("save", [tiny.save_gemma4, tiny.save_gemma4_e_series, tiny.save_gemma4_experts, save_unified])
 def test_each_published_layout_trains_and_samples_on_the_native_backend(save, tmp_path):
-    rig = Rig(save(tmp_path / "model"), tmp_path)
+    """As in the published configs, the placeholders are within the vocabulary. transformers reads them as padding."""
+    config = save(tmp_path / "model") / "config.json"
+    tokens = train("", [21, 3, 19]).batch.tokens.tolist()
+    placeholders = {"image_token_id": tokens[1], "video_token_id": tokens[22], "audio_token_id": tokens[30]}
+    config.write_text(json.dumps(json.loads(config.read_text()) | placeholders))
+    rig = Rig(config.parent, tmp_path)
     tenant = rig.tenant(expert_layout="shared_outer")
     oracle = assert_matches_the_oracle(rig, tenant)
     assert rig.worker.model.native
