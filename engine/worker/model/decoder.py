@@ -161,7 +161,9 @@ class NativeDecoder:
 
     def run(self, inputs: Inputs, mode: Mode) -> Tensor:
         """Launches the kernels of a prepared batch, and returns its final hidden states."""
-        with torch.set_grad_enabled(mode is Mode.TRAIN):
+        # A CPU's decoding step is thousands of small operations, and inference mode spares each some bookkeeping.
+        decodes_on_cpu = mode is Mode.DECODE and not self._device.is_gpu
+        with torch.inference_mode() if decodes_on_cpu else torch.set_grad_enabled(mode is Mode.TRAIN):
             x, layers_with = self._embed_and_layers(inputs)
             *layers, finish = layers_with(inputs.context)
             for layer in layers:

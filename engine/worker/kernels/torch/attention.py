@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from engine.worker.batch.packed import PAGE_TOKENS, LayerCache, Mode, PackedBatch
@@ -159,6 +159,16 @@ class _SlotsRead(NamedTuple):
     mask: Tensor
 
 
+class _Pattern(NamedTuple):
+    """The keys that each query reads, as a sparse matrix of shape [rows * heads, `_as_rows` rows]."""
+
+    # Its values are added to the scores: minus infinity for padding, and otherwise zero.
+    matrix: Tensor
+    columns: Tensor
+    # Each query's columns start here.
+    starts: Tensor
+
+
 class _DecodeAttention(_CachedAttention):
     """Attention for a few tokens of each sequence, each by itself and all in one call."""
 
@@ -166,7 +176,7 @@ class _DecodeAttention(_CachedAttention):
         super().__init__(batch, device)
         # Layers with the same group and window read the same KV slots.
         self._read: dict[tuple[int, int], _SlotsRead] = {}
-        self._patterns: dict[tuple[int, ...], Tensor] = {}
+        self._patterns: dict[tuple[int, ...], _Pattern] = {}
 
     def _slots_read(self, group: int, window: int) -> _SlotsRead:
         last = self._batch.positions[:, None]
@@ -188,34 +198,34 @@ class _DecodeAttention(_CachedAttention):
         sinks = None if spec.sinks is None else spec.sinks.view(spec.kv_heads, -1, 1)
         if keys.is_cpu and keys.dtype == torch.float32:
             # Sparse matmuls read the cache where it lies, which saves copying it at every step.
-            pattern = self._pattern(keys, group, spec)
-            keys = _as_rows(keys)
-            values = _as_rows(values)
-            dot_products = torch.sparse.sampled_addmm(pattern, q.flatten(0, 2), keys.T).values()
-            weights = _weights(dot_products.view(*q.shape[:3], -1), mask, sinks, spec).flatten(0, 2)
-            out = embedding_bag(pattern.col_indices().view_as(weights), values, mode="sum", per_sample_weights=weights)
-            return out.view(len(q), spec.heads, -1)
+            pattern, columns, starts = self._pattern(keys, group, spec)
+            is_plain = selection is None and not _is_explicit(spec)
+            scale = spec.scale if is_plain else 1
+            scores = torch.sparse.sampled_addmm(pattern, q.flatten(0, 2), _as_rows(keys).T, alpha=scale).values()
+            scores = scores.view(*q.shape[:3], -1)
+            weights = scores.softmax(-1) if is_plain else _weights(scores, mask, sinks, spec)
+            out, *_ = torch.embedding_bag(_as_rows(values), columns, starts, per_sample_weights=weights.view(-1))
+            return out.view(-1, spec.heads, spec.head_size)
         k, v = (cached[pages, within].to(q.dtype).transpose(1, 2) for cached in (keys, values))
         if _is_explicit(spec):
             return (_weights(q @ k.mT, mask, sinks, spec).to(v.dtype) @ v).flatten(1, 2)
         return scaled_dot_product_attention(q, k, v, mask, scale=spec.scale).flatten(1, 2)
 
-    def _pattern(self, keys: Tensor, group: int, spec: AttentionSpec) -> Tensor:
-        """Returns a sparse matrix with a zero at each key that a query reads: [sequences * heads, `_as_rows` rows]."""
+    def _pattern(self, keys: Tensor, group: int, spec: AttentionSpec) -> _Pattern:
         kind = group, spec.window, spec.heads, spec.kv_heads, spec.head_size
         if kind not in self._patterns:
             kv_head = torch.arange(spec.heads)[:, None] // (spec.heads // spec.kv_heads)
-            pages, within, _ = self._read[group, spec.window]
+            pages, within, mask = self._read[group, spec.window]
             first_rows = pages * (keys.stride(0) // spec.head_size) + within * spec.kv_heads
             columns = (first_rows[:, None] + kv_head).flatten(0, 1)
             starts = torch.arange(len(columns) + 1) * columns.shape[1]
             shape = (len(columns), len(_as_rows(keys)))
+            biases = torch.where(mask, 0.0, -math.inf).expand(-1, -1, spec.heads, -1).ravel()
             # torch warns that this layout is in beta.
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 # The check is off because the columns are in the sequence's order, and its padding repeats one.
-                self._patterns[kind] = torch.sparse_csr_tensor(
-                    starts, columns.ravel(), torch.zeros(columns.numel()), shape, check_invariants=False
-                )
+                matrix = torch.sparse_csr_tensor(starts, columns.ravel(), biases, shape, check_invariants=False)
+            self._patterns[kind] = _Pattern(matrix, columns.ravel(), starts[:-1])
         return self._patterns[kind]
 
 
