@@ -103,6 +103,7 @@ class Tenants:
         if tenant.training and trainer:
             tenant.training.open(trainer)
         tenant.sampling.open()
+        self._context.admission.stop_waiting_for(tenant_id)
 
     async def detach(self, tenant_id: str, *, save: bool) -> None:
         """Frees the tenant's slot, and takes its versions out of the sampler if one is up. Raises `WorkerLostError`."""
@@ -125,6 +126,8 @@ class Tenants:
         await self._park(list(self), save=save)
         if culprit:
             self._fail_if_struck_out(culprit)
+        waiting = (tenant for tenant in self if tenant.training and tenant.is_needed and not tenant.is_dormant)
+        self._quarantine.waiting_runs = {tenant.id for tenant in waiting}
 
     async def evict(self, replica: int, run_ids: Collection[str]) -> None:
         """Parks the runs of a replica that has been lost, and has its samples sent again."""
@@ -155,6 +158,7 @@ class Tenants:
         if tenant := self.find(tenant_id):
             for lane in tenant.lanes:
                 lane.fail_pending(error)
+        self._context.admission.stop_waiting_for(tenant_id)
 
     def forget(self, tenant_id: str) -> None:
         """Drops a deleted tenant's lanes, journal and snapshot. Its checkpoints stay."""
@@ -171,6 +175,7 @@ class Tenants:
         for lane in tenant.lanes:
             lane.recall()
             lane.fail_pending(error)
+        self._context.admission.stop_waiting_for(tenant.id)
         if tenant.training:
             # On a full disk the run stays stored, until its session ends.
             with suppress(ServerError), self._store.database.transaction():
@@ -194,6 +199,7 @@ class Tenants:
         if tenant.is_dormant:
             for client in clients:
                 client.on_return.add(tenant.wake)
+            self._context.admission.stop_waiting_for(tenant.id)
         return tenant.is_dormant
 
     def shut(self) -> None:

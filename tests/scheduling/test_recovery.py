@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
-from engine.records.errors import Failure
+from engine.records.errors import Failure, ServerError
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint
 from engine.records.training import ForwardBackward
-from tests.scheduling.rig import MODEL, SPEC, STEP, Rig, batch, history, step
+from tests.scheduling.rig import MODEL, SPEC, STEP, Rig, batch, history, idle, sample, step
 
 pytestmark = pytest.mark.anyio
 
@@ -198,6 +198,34 @@ async def test_a_request_that_kills_the_worker_fails_alone(tmp_path):
         for _ in range(3):
             await rig.submit(runs[0], step(runs[0]))
         assert len(rig.worker.calls) == 3, "the quarantine is over"
+
+
+@pytest.mark.parametrize("ending", ["attached", "refused", "deleted", "dormant"])
+async def test_after_two_crashes_no_suspect_runs_while_a_run_waits_for_its_slot(tmp_path, ending):
+    async with Rig(tmp_path) as rig:
+        run = await rig.new_run("ada")
+        session = await rig.new_session("bob")
+        sampler = await rig.lanes.sampling.create(session, 0, None)
+        await rig.ask(sampler, sample())
+        await rig.grant()
+        await rig.crash()
+        await rig.grant()
+        await rig.submit(run, batch(run, 1))
+        await rig.crash()
+
+        await rig.tenants.attach(f"{session}:sampling", None)
+        await idle()
+        assert not rig.worker.calls, "a third crash would use up the run's last attempt"
+        match ending:
+            case "attached":
+                await rig.tenants.attach(run, rig.worker)
+            case "refused":
+                rig.tenants.refuse(run, ServerError("its snapshot is damaged"))
+            case "deleted":
+                rig.tenants.forget(run)
+            case "dormant":
+                assert rig.tenants.defer_if_unwanted(rig.tenants.find(run), timeout_s=0)
+        assert len(rig.worker.calls) == 1
 
 
 async def test_a_request_that_was_only_there_for_three_crashes_is_not_failed(tmp_path):

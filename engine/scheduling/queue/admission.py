@@ -188,6 +188,13 @@ class Admission:
             self.training.fill()
             self.sampling.fill()
 
+    def stop_waiting_for(self, run_id: str) -> None:
+        """Sends the jobs that the quarantine has held back for this run, which has got its slot or will get none."""
+        if run_id in self.quarantine.waiting_runs:
+            self.quarantine.waiting_runs.remove(run_id)
+            self.training.fill()
+            self.sampling.fill()
+
     def refill(self, queue: AdmissionWindow, lane: FairLane) -> None:
         """Uses the room that one of the lane's jobs has left.
 

@@ -4,6 +4,9 @@ Most crashes are nobody's fault, so after the first, everything is sent again as
 become suspects. Each further crash with a suspect in flight cuts concurrency 8x, until one job runs alone. Only a job
 that crashes the worker alone gets a strike. That is for the loss of a whole runtime. `isolation.py` deals with the loss
 of one replica among several.
+
+While concurrency is cut, the runs that wait for a slot get it before any job is sent. Each further crash would
+otherwise use up one of their attempts, and their requests would fail before the culprit does.
 """
 
 from engine.scheduling.queue.isolation import NARROWING, Isolation
@@ -18,12 +21,16 @@ class Quarantine:
         self.isolation = Isolation(self.in_flight)
         # `Admission.shut` sets this, and then no job is admitted, whatever the limit.
         self.is_shut = False
+        # These runs have waited for a slot since the latest crash.
+        self.waiting_runs: set[str] = set()
         self._suspects: set[Job] = set()
         self._limit: int | None = None
 
     @property
     def is_full(self) -> bool:
-        return self.is_shut or (self._limit is not None and len(self.in_flight) >= self._limit)
+        if self._limit is None:
+            return self.is_shut
+        return self.is_shut or bool(self.waiting_runs) or len(self.in_flight) >= self._limit
 
     def crashed(self) -> Job | None:
         """Notes that the runtime has crashed, and returns the job that got a strike for it, if any."""
