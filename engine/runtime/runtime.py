@@ -27,6 +27,8 @@ from engine.runtime.replicas.router import Router
 from engine.system.host import usable_cores
 
 WORKER_MODULE = "engine.worker"
+# A replica that takes longer than this to answer is probably only busy.
+_PROBE_TIMEOUT_S = 1.0
 
 
 class GroupRuntime(ABC):
@@ -87,6 +89,12 @@ class GroupRuntime(ABC):
         async with lost.lock:
             await lost.stop()
             lost.forget_loss()
+        # Replicas often die together, of one request or with their node. Unless those losses are known before this
+        # one's runs get new homes, a run would try one dead replica after another, and use up its attempts.
+        with anyio.move_on_after(_PROBE_TIMEOUT_S):
+            async with anyio.create_task_group() as probes:
+                for other in self._replicas:
+                    probes.start_soon(other.probe)
 
     async def start_replica(self, replica: int) -> None:
         released = self._replicas[replica]

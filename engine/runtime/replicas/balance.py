@@ -30,7 +30,8 @@ def share_out(command: Sample, match: Match, candidates: list[Replica], *, is_ne
     """Returns each chosen replica's share. A large group is placed a few sequences at a time.
 
     A next turn leaves its prefix only for a replica that has had less work for a while. One that merely waits for its
-    own agents' tool calls will be as busy again in a moment.
+    own agents' tool calls will be as busy again in a moment. Likewise, a version is not copied to a replica that
+    is merely between two waves of its own runs' samples, unless the group is large.
     """
     new_tokens = min(command.params.max_tokens, _MOST_EXPECTED_TOKENS)
     cached = {replica: match.tokens for replica in candidates if match.replicas >> replica.index & 1}
@@ -39,6 +40,12 @@ def share_out(command: Sample, match: Match, candidates: list[Replica], *, is_ne
     portions = max(1, min(command.num_samples // _PIECE_SEQUENCES, 2 * len(candidates)))
     if command.is_suspect:
         portions = 1
+    if portions == 1 and cached and not match.tokens:
+        for replica in loads.keys() - cached:
+            expected = replica.expected_sequences
+            sequences[replica] += expected
+            loads[replica] += expected * new_tokens
+    shares = {replica: Share(replica, 0, 0) for replica in candidates}
     for portion in range(portions):
         stays_longer = is_next_turn and not portion
         others: Mapping[Replica, float] = {each: each.recent_load for each in candidates} if stays_longer else loads
@@ -49,11 +56,9 @@ def share_out(command: Sample, match: Match, candidates: list[Replica], *, is_ne
         if has_more_work and sequences[replica] - sequences[idlest] >= _PIECE_SEQUENCES:
             replica = idlest
         count = (command.num_samples + portion) // portions
+        work = count * new_tokens + (len(command.prompt) - cached.get(replica, 0)) // _PREFILLED_PER_SAMPLED
+        shares[replica] = Share(replica, shares[replica].sequences + count, shares[replica].work + work)
         sequences[replica] += count
-        loads[replica] += count * new_tokens + (len(command.prompt) - cached.get(replica, 0)) // _PREFILLED_PER_SAMPLED
+        loads[replica] += work
         cached[replica] = len(command.prompt)
-    return [
-        Share(replica, sequences[replica] - replica.sequences, loads[replica] - replica.load)
-        for replica in candidates
-        if sequences[replica] > replica.sequences
-    ]
+    return [share for share in shares.values() if share.sequences]

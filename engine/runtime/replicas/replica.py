@@ -8,13 +8,29 @@ from pathlib import Path
 
 import anyio
 
+from engine.records.errors import WarmloopError
 from engine.records.weights import Peer
+from engine.records.wire import Inspect
 from engine.runtime.interface import ReplicaStatus
 from engine.runtime.process_set import ProcessSet, ProcessSpec
 from engine.runtime.processes.link import TcpLink
 
 # A replica's peak load is forgotten with this time constant, which is about as long as an agent's tool call.
 _PEAK_MEMORY_S = 5.0
+
+
+class _RecentPeak:
+    """The largest value that has been noted lately. It fades with time."""
+
+    def __init__(self) -> None:
+        self._value = self._noted_at = 0.0
+
+    @property
+    def value(self) -> float:
+        return self._value * math.exp((self._noted_at - time.monotonic()) / _PEAK_MEMORY_S)
+
+    def note(self, value: float) -> None:
+        self._value, self._noted_at = max(value, self.value), time.monotonic()
 
 
 class Replica:
@@ -34,10 +50,12 @@ class Replica:
         # These count the sampling in flight: its sequences, and its work in sampled tokens.
         self.sequences = 0
         self.load = 0
+        # This counts those of the sequences whose version was published here.
+        self._own_sequences = 0
         self.routed_sequences = 0
         # This counts its samples that are isolated, because they may well crash it.
         self.isolated_samples = 0
-        self._peak_load = self._peaked_at = 0.0
+        self._peak_load, self._peak_own_sequences = _RecentPeak(), _RecentPeak()
         # This counts the tokens of the batches in flight of the runs that live here.
         self.training_tokens = 0
         self._folder: Path | None = None
@@ -60,16 +78,24 @@ class Replica:
     @property
     def recent_load(self) -> float:
         """The most sampling work that it has had lately. Agents' turns come in waves, and so this is soon back."""
-        return max(self.load, self._peak_load * math.exp((self._peaked_at - time.monotonic()) / _PEAK_MEMORY_S))
+        return max(self.load, self._peak_load.value)
 
-    def begin_sampling(self, sequences: int, work: int) -> None:
+    @property
+    def expected_sequences(self) -> int:
+        """How many more sequences its own runs have had in flight lately than now. They are likely to be back soon."""
+        return max(0, round(self._peak_own_sequences.value) - self._own_sequences)
+
+    def begin_sampling(self, sequences: int, work: int, *, is_home: bool) -> None:
         self.sequences += sequences
+        self._own_sequences += sequences if is_home else 0
         self.routed_sequences += sequences
         self.load += work
 
-    def end_sampling(self, sequences: int, work: int) -> None:
-        self._peak_load, self._peaked_at = self.recent_load, time.monotonic()
+    def end_sampling(self, sequences: int, work: int, *, is_home: bool) -> None:
+        self._peak_load.note(self.load)
+        self._peak_own_sequences.note(self._own_sequences)
         self.sequences -= sequences
+        self._own_sequences -= sequences if is_home else 0
         self.load -= work
 
     def status(self) -> ReplicaStatus:
@@ -88,7 +114,7 @@ class Replica:
 
     async def stop(self) -> None:
         self._is_connected = False
-        self._peak_load = 0.0
+        self._peak_load, self._peak_own_sequences = _RecentPeak(), _RecentPeak()
         await self.processes.stop()
         if folder := self._folder:
             with anyio.CancelScope(shield=True):
@@ -96,6 +122,15 @@ class Replica:
 
     async def lost(self) -> str:
         return await asyncio.shield(self._loss)
+
+    async def probe(self) -> None:
+        """Returns once the replica has answered a call, or else once its loss has been reported."""
+        if self._is_connected:
+            loss = self._loss
+            try:
+                await self.link.send(Inspect()).result()
+            except WarmloopError:
+                await asyncio.shield(loss)
 
     def forget_loss(self) -> None:
         self._loss: asyncio.Future[str] = asyncio.get_running_loop().create_future()

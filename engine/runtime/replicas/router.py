@@ -103,20 +103,21 @@ class Router:
     def _send(self, piece: Piece, replica: Replica) -> None:
         command = piece.command
         publication = self.publishes.find(command.version)
-        if publication and publication.home is not replica:
+        is_home = publication is not None and publication.home is replica
+        if publication and not is_home:
             command = replace(command, source=publication.home.peer)
-        replica.begin_sampling(command.num_samples, piece.work)
+        replica.begin_sampling(command.num_samples, piece.work, is_home=is_home)
         replica.isolated_samples += command.isolated_on is not None
         self._in_flight[replica].add(piece)
         self._used[command.tenant].add(replica)
         if replica not in self._watched:
             self._watched.add(replica)
             asyncio.get_running_loop().call_later(PROBE_S, self._check, replica, None)
-        piece.request.send(piece, replica, command).when_settled(partial(self._take, piece, replica))
+        piece.request.send(piece, replica, command).when_settled(partial(self._take, piece, replica, is_home))
 
-    def _take(self, piece: Piece, replica: Replica, outcome: Result | WarmloopError) -> None:
+    def _take(self, piece: Piece, replica: Replica, is_home: bool, outcome: Result | WarmloopError) -> None:
         command, request = piece.command, piece.request
-        replica.end_sampling(command.num_samples, piece.work)
+        replica.end_sampling(command.num_samples, piece.work, is_home=is_home)
         replica.isolated_samples -= command.isolated_on is not None
         self._in_flight[replica].remove(piece)
         # An agent's next turn begins with one of these replies. A group that stayed together is found by its prompt.

@@ -1,7 +1,9 @@
 """The router's choices, over links that only hold what they are sent until the test answers it."""
 
+import asyncio
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import anyio
 import numpy as np
@@ -16,7 +18,8 @@ from engine.runtime.processes.link import PendingCall
 from engine.runtime.replicas import router as routing
 from engine.runtime.replicas.home import HomeLink
 from engine.runtime.replicas.replica import Replica
-from tests.scheduling.rig import batch
+from engine.runtime.runtime import GroupRuntime
+from tests.scheduling.rig import batch, idle
 from tests.server import until
 
 pytestmark = pytest.mark.anyio
@@ -75,9 +78,9 @@ class Node:
         command = Sample("t", version, np.array(prompt, np.int32), SamplingParams(128, seed=0), count, **options)
         return self.router.send(command, on_progress, user="ada")
 
-    def publish(self, home, name):
+    def publish(self, home, name, run="run"):
         version = Version(name, AdapterSpec(1, 0), name)
-        self.homes[home].send(Publish("run", version))
+        self.homes[home].send(Publish(run, version))
         return version
 
     def places(self, prompt):
@@ -179,12 +182,54 @@ async def test_a_version_is_sampled_at_its_home_until_that_is_overloaded_and_the
     assert not any(each.source for link in node.links for each in link.samples), "it is read from its folder"
 
 
+@pytest.mark.parametrize("seed", range(4))
+async def test_tenants_that_sample_in_waves_stay_at_their_homes_in_whatever_order_they_come(seed):
+    node, order = Node(2), random.Random(seed)
+    for wave in range(3):
+        versions = [node.publish(tenant % 2, f"v{tenant}-{wave}", run=f"run-{tenant}") for tenant in range(4)]
+        # The first wave alternates between the homes. In later ones, each tenant's samples come in a row.
+        arrivals = [version for version in order.sample(versions, 4) for _ in range(12)] if wave else versions * 12
+        for number, version in enumerate(arrivals):
+            node.sample(text(number, 30), version=version)
+        assert [replica.sequences for replica in node.replicas] == [24, 24]
+        assert not any(each.source for link in node.links for each in link.samples)
+        node.answer()
+
+    node.sample(text(99, 30), 16, version=versions[0])
+    assert node.places(text(99, 30)) == {0: 8, 1: 8}, "a large group spreads all the same"
+
+
+async def test_one_tenants_waves_spread_evenly_every_time():
+    node = Node(2)
+    for wave in range(3):
+        version = node.publish(0, f"v{wave}")
+        for seed in range(4):
+            node.sample(text(seed, 30), 8, version=version)
+        assert [replica.sequences for replica in node.replicas] == [16, 16]
+        node.answer()
+
+
 async def test_a_version_whose_home_is_lost_is_not_looked_for_on_the_disk():
     node = Node(2)
     version = node.publish(0, "v")
     node.links[0].die()
     assert node.sample(text(0, 30), version=version).is_lost and not node.links[1].samples
     assert not node.sample(text(0, 30)).is_lost
+
+
+async def test_a_lost_replica_is_released_only_once_those_that_died_with_it_have_been_reported(monkeypatch):
+    monkeypatch.setattr("engine.runtime.runtime._PROBE_TIMEOUT_S", 60)
+    node = Node(3)
+    runtime = SimpleNamespace(_replicas=node.replicas, _router=node.router)
+    node.links[0].die()
+    release = asyncio.create_task(GroupRuntime.release_replica(runtime, 0))
+    await until(lambda: node.links[1].calls and node.links[2].calls)
+    node.links[1].answer()
+    node.links[2].die()
+    await idle()
+    assert not release.done(), "its runs would be placed on the other dead replica"
+    node.replicas[2]._report_loss("it was killed")
+    await asyncio.wait_for(release, 10)
 
 
 async def test_a_home_learns_that_an_old_version_is_still_sampled():
