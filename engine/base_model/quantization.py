@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from engine.base_model.files import cached_snapshot, read_side_file
 from engine.records.errors import StartupError
 
-# ModelOpt's earlier releases, and Inkling 2, describe the quantization in this file alone.
+# ModelOpt's earlier releases, and Inkling 2, describe the quantization in this file.
 MODELOPT_FILE = "hf_quant_config.json"
 # These files and keys of `config.json` say that a model is quantized.
 QUANTIZATION_FILES = (MODELOPT_FILE, "quantize_config.json", "quant_config.json")
@@ -76,6 +76,10 @@ def read_quantization(source: str, revision: str | None, config: dict[str, Any])
     parts = (config, config.get("text_config") or {})
     described = next((part[key] for part in parts for key in QUANTIZATION_KEYS if part.get(key)), None)
     try:
+        # Inkling 2's config says that all its weights are in NVFP4, and only its side file lists their real formats.
+        if described and config.get("model_type") == "inkling2_loop" and described.get("quant_method") == "modelopt":
+            side_file = _modelopt_file(source, revision)
+            described = side_file if side_file.get("quant_method") == "inkling2" else described
         if not described:
             if not (side_file := _modelopt_file(source, revision)):
                 return None

@@ -11,12 +11,14 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from engine.adapters.convert.skeleton import Skeleton
 from engine.adapters.serve.family import Family
 from engine.base_model.info import read_model_info
+from engine.base_model.quantization import read_quantization
 from engine.cli import main
 from engine.config import Config
 from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
 from engine.worker.device import Device
 from engine.worker.memory.activations import Activations
+from engine.worker.model.quantized_parameters import estimated_bits
 from engine.worker.model.sizes import weight_bytes
 from engine.worker.model.stepwise import Recompute
 from engine.worker.model.transformers_backend import relative_attention
@@ -82,6 +84,16 @@ def to_mxfp8(name, weight):
     return {name: codes, f"{name}_scale": (exponents + 127).to(torch.uint8)}
 
 
+def as_published(config):
+    """The published config has other names for some sizes, and claims that all weights are in ModelOpt's NVFP4."""
+    text = config["text_config"]
+    text["model_max_length"] = text.pop("max_position_embeddings")
+    text["intermediate_size"] = text.pop("moe_intermediate_size")
+    text["sconv_kernel_size"] = text.pop("conv_kernel_size")
+    del config["transformers_version"]
+    return config | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+
+
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     """The last layer's experts are in MXFP8, and the others' in NVFP4."""
@@ -107,6 +119,7 @@ def base(tmp_path_factory):
     listed = [{"compute_dtype": kind, "tensors": names} for kind, names in groups.items()]
     described = {"quant_method": "inkling2", "model": {"parameter_groups": listed}}
     (folder / "hf_quant_config.json").write_text(json.dumps(described))
+    (folder / "config.json").write_text(json.dumps(as_published(json.loads((folder / "config.json").read_text()))))
     return folder
 
 
@@ -171,6 +184,12 @@ def test_the_vocabulary_is_that_of_the_output_layer(base):
     assert not Family.of(str(base)).may_be_tied
 
 
+def test_before_a_download_only_the_experts_count_as_quantized_and_each_in_its_own_format(base):
+    quantization = read_quantization(str(base), None, json.loads((base / "config.json").read_text()))
+    names = ("0.self_attn.o_proj.weight", "0.mlp.experts.down_proj", "3.mlp.experts.gate_up_proj")
+    assert [estimated_bits(f"model.layers.{name}", quantization) for name in names] == [None, 4.5, 8.25]
+
+
 def test_adapters_have_the_cookbooks_sizes(tmp_path):
     """The cookbook's count for the output layer includes its 966 rows of padding."""
     AutoConfig.for_model("inkling2_loop").save_pretrained(tmp_path)
@@ -197,3 +216,4 @@ def test_an_adapter_is_imported_exported_and_merged(base, tmp_path, capsys):
     torch.testing.assert_close(peft_logprobs(base, tmp_path / "peft"), expected, **CLOSE)
     torch.testing.assert_close(logprobs_of(published(tmp_path / "merged")), expected, **CLOSE)
     assert not (tmp_path / "merged" / "hf_quant_config.json").exists()
+    assert "quantization_config" not in json.loads((tmp_path / "merged" / "config.json").read_text())
