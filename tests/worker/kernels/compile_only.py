@@ -74,7 +74,7 @@ def run_matmuls(has_fp8):
             x, scales = rows.quantize(empty(8, 512))
             weight = torch.empty(outputs, 512, dtype=x.dtype)
             matmul.matmul(x, weight, torch.bfloat16, (scales, torch.empty(1, outputs)))
-    matmul.transposed(torch.empty(128, 128, dtype=torch.uint8))
+    matmul.transposed(torch.empty(128, 128, dtype=torch.uint8), 128)
     ordered_sum.sum_in_order(empty(2, 512))
     tiles = torch.zeros(4, dtype=torch.int64)
     quantized_weights._select_tiles[(1,)](tiles, tiles, 0, 1, 3, quantized_weights._TILES_AT_ONCE)

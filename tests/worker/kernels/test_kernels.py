@@ -254,8 +254,9 @@ def test_experts_in_fp8_give_every_value_exactly(device, tile_rows):
 
 def test_the_kernels_around_fp8_products_match_torch(device):
     x, factors = torch.randn(3, 200, device=device.where), torch.rand(200, device=device.where)
-    (values, scales), (expected, expected_scales) = rows.quantize(x, factors), quantize_rows(x * factors)
+    (values, scales), (expected, expected_scales) = rows.quantize(x, factors, 208), quantize_rows(x * factors)
     torch.testing.assert_close(scales, expected_scales)
     # The interpreter rounds to FP8 in its own way.
-    assert (values.float() - expected.float()).norm() < 0.15 * expected.float().norm()
-    assert torch.equal(matmul.transposed(expected).float(), expected.float().T)
+    assert (values.float()[:, :200] - expected.float()).norm() < 0.15 * expected.float().norm()
+    assert values.shape == (3, 208) and not values.float()[:, 200:].any()
+    assert torch.equal(matmul.transposed(expected, 16).float(), torch.nn.functional.pad(expected.float().T, (0, 13)))

@@ -21,6 +21,8 @@ _MANY_TILES = 32
 _BAND = tl.constexpr(8)
 # Any more would leave the L2 cache before it is read.
 _MOST_PREFETCHED_BYTES = 1 << 24
+# cuBLAS multiplies FP8 matrices about 15% faster if each row starts on a cache line.
+_LINE_BYTES = 128
 # This PTX moves the bits of two FP8 values to their places in bfloat16, and multiplies by 2^120 to make up for the
 # exponents' bias.
 _WIDEN_TWO = tl.constexpr("""{
@@ -273,14 +275,18 @@ class ScaledWeight(Fp8Weight):
         self.most_rows = most_rows
         self.kept_transpose: Tensor | None = None
         # The backward matmul's scales lie along its sum, so they go into `dy`, and its outputs have none.
+        # They are powers of two, so they are exact in the model's dtype, in which each row reads half as many bytes.
+        self._factors = self._scales.to(values.dtype)
         self._ones = self._scales.new_ones(1, values.shape[1])
+        # Both of its operands are padded with zeros, to sums of this length.
+        self._padded_outputs = cdiv(len(values), _LINE_BYTES) * _LINE_BYTES
 
     @property
     def transpose_bytes(self) -> int:
-        return self._values.nbytes
+        return self._values.shape[1] * self._padded_outputs
 
     def transpose(self) -> Tensor:
-        return transposed(self._values)
+        return transposed(self._values, self._padded_outputs)
 
     def matmul(self, x: Tensor) -> Tensor:
         rows, scales = quantize(x)
@@ -289,7 +295,7 @@ class ScaledWeight(Fp8Weight):
         return torch._scaled_mm(rows, self._values.T, scales, self._scales, out_dtype=x.dtype, use_fast_accum=True)
 
     def transposed_matmul(self, dy: Tensor) -> Tensor:
-        rows, scales = quantize(dy, self._scales)
+        rows, scales = quantize(dy, self._factors, self._padded_outputs)
         flipped = self.kept_transpose
         # A CUDA graph cannot count on the kept copy, which may be freed at any time.
         if flipped is None or torch.cuda.is_current_stream_capturing():
@@ -297,17 +303,19 @@ class ScaledWeight(Fp8Weight):
         return torch._scaled_mm(rows, flipped.T, scales, self._ones, out_dtype=dy.dtype, use_fast_accum=True)
 
 
-def transposed(values: Tensor) -> Tensor:
-    """Returns the contiguous transpose of a matrix in FP8."""
-    out = values.new_empty(values.shape[::-1])
-    grid = [cdiv(size, 128) for size in values.shape]
-    _transpose[tuple(grid)](values.view(torch.uint8), out.view(torch.uint8), *values.shape, 128)
+def transposed(values: Tensor, width: int) -> Tensor:
+    """Returns the contiguous transpose of a matrix in FP8, with zeros up to `width` columns."""
+    out = values.new_empty(values.shape[1], width)
+    grid = cdiv(width, 128), cdiv(len(out), 128)
+    _transpose[grid](values.view(torch.uint8), out.view(torch.uint8), *values.shape, width, 128)
     return out
 
 
 @triton.jit
-def _transpose(x: tl.tensor, out: tl.tensor, height: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _transpose(
+    x: tl.tensor, out: tl.tensor, height: tl.tensor, width: tl.tensor, out_width: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     rows = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
     columns = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
-    inside = (rows < height) & (columns < width)
-    tl.store(out + columns * height + rows, tl.load(x + rows * width + columns, inside), inside)
+    values = tl.load(x + rows * width + columns, (rows < height) & (columns < width), 0)
+    tl.store(out + columns * out_width + rows, values, (rows < out_width) & (columns < width))

@@ -17,6 +17,8 @@ FP8_MAX = tl.constexpr(base_weight.FP8_MAX)
 TINY = tl.constexpr(base_weight.TINY)
 _RELU_BLOCK = 2048
 _BIAS_BLOCK = 1024
+# A wider row needs all the warps that a program can have, to keep the memory busy while it is rounded.
+_WIDE_ROW = 1 << 15
 
 
 @triton.jit
@@ -252,38 +254,60 @@ class SquaredRelu(Function):
         return dx, d_row_scales
 
 
+@triton.jit
+def _load_scaled(x: tl.tensor, factors: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    # The row bypasses the L1 cache, which then keeps the factors.
+    values = tl.load(x + columns, columns < WIDTH, 0.0, cache_modifier=".cg")
+    if factors is not None:
+        values *= tl.load(factors + columns, columns < WIDTH, 0.0)
+    return values
+
+
 @launched_early_without("factors")
 @triton.jit
 def _quantize(
-    x: tl.tensor, factors: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    factors: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    WIDTH: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    LEFT: tl.constexpr,
+    RIGHT: tl.constexpr,
 ) -> None:
+    """Rounds one row. It is held as two blocks, because one could need nearly twice as many registers."""
     launch_next()
     await_inputs()
     row = _row_from_end()
-    columns = tl.arange(0, BLOCK)
-    values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-    if factors is not None:
-        values *= tl.load(factors + columns, columns < WIDTH, 0.0)
-    least = tl.maximum(tl.max(tl.abs(values)), TINY) / FP8_MAX
+    left_columns = tl.arange(0, LEFT)
+    right_columns = LEFT + tl.arange(0, RIGHT)
+    left = _load_scaled(x + row * WIDTH, factors, left_columns, WIDTH)
+    right = _load_scaled(x + row * WIDTH, factors, right_columns, WIDTH)
+    largest = tl.maximum(tl.max(tl.abs(left)), tl.max(tl.abs(right))).to(tl.float32)
+    least = tl.maximum(largest, TINY) / FP8_MAX
     # The scale is rounded up to a power of two.
     scale = ((least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     tl.store(scales + row, scale)
-    tl.store(out + row * WIDTH + columns, values * (1 / scale), columns < WIDTH)
+    tl.store(out + row * OUT_WIDTH + left_columns, left.to(tl.float32) * (1 / scale))
+    tl.store(out + row * OUT_WIDTH + right_columns, right.to(tl.float32) * (1 / scale), right_columns < OUT_WIDTH)
 
 
-def quantize(x: Tensor, factors: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Returns what `quantize_rows` gives for `x` times a factor for each column."""
-    out = torch.empty_like(x, dtype=base_weight.FP8)
+def quantize(x: Tensor, factors: Tensor | None = None, width: int | None = None) -> tuple[Tensor, Tensor]:
+    """Returns what `quantize_rows` gives for `x` times a factor for each column, with zeros up to `width` columns."""
+    width = width or x.shape[1]
+    out = x.new_empty(len(x), width, dtype=base_weight.FP8)
     scales = x.new_empty(len(x), 1, dtype=torch.float32)
-    block = next_power_of_2(x.shape[1])
+    block = next_power_of_2(width)
     _quantize[(len(x),)](
         x,
         factors,
         out,
         scales,
         x.shape[1],
-        block,
-        num_warps=_warps(block),
+        width,
+        block // 2,
+        next_power_of_2(width - block // 2),
+        num_warps=32 if width > _WIDE_ROW else _warps(block),
     )
     return out, scales
 
