@@ -59,7 +59,9 @@ def self_check(model: Model, cache: KvCache) -> None:
     is_coarse = model.settings.quantize == "fp8" or model.cache_dtype != model.device.dtype
     tolerance = 1e-3 if model.device.dtype == torch.float32 else 0.3
     if is_coarse:
-        tolerance = 0.8
+        # FP8's rounding grows with a model's depth and with the spread of its logits. But it leaves the logprobs much
+        # nearer to the right ones than those of another position are, which a fault does not.
+        tolerance = max(0.8, 2 / 3 * _distance(expected, expected.roll(1, 0)))
     if model.sharded:
         adapter = model.layout.weights(adapter.spec, model.sharded.share_of(adapter.spec, adapter.values))
     served = _served(model, cache, tokens, adapter)
@@ -75,7 +77,7 @@ def self_check(model: Model, cache: KvCache) -> None:
             fault = "one sequence's values reach another's"
         if fault:
             raise StartupError(f"{model.config.model_type} is not supported: {fault}, in {stage}")
-        log.debug("checked against transformers", stage=stage, error=round(error, 4))
+        log.debug("checked against transformers", stage=stage, error=round(error, 4), tolerance=round(tolerance, 4))
     # The matmuls whose sums cuBLAS is known to reorder run in Triton, but another GPU or release may reorder others.
     if model.is_exact and not torch.equal(*served.values()):
         cause = "training and sampling give different bits with this GPU and torch"

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from structlog.testing import capture_logs
 
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
@@ -138,3 +139,14 @@ def test_capped_attention_is_checked_with_its_cap_where_transformers_would_take_
     command = train(tenant[0], [30])
 
     np.testing.assert_allclose(rig.do(command).logprobs, backpropagate(rig.oracle(*tenant), command), atol=1e-4)
+
+
+def test_fp8_may_be_further_off_where_logits_spread_widely_but_not_as_far_as_a_fault(tmp_path, monkeypatch):
+    model = save_tiny_model(tmp_path / "model", num_hidden_layers=8, initializer_range=0.4)
+    with capture_logs() as lines:
+        Rig(model, tmp_path, quantize="fp8")
+    assert max(line.get("error", 0) for line in lines) > 0.8, lines
+
+    plant(monkeypatch, Mode.SCORE, "attention", lambda right, _: lambda *arguments: -right(*arguments))
+    with pytest.raises(StartupError, match="in training"):
+        Rig(model, tmp_path, quantize="fp8")
