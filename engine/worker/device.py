@@ -96,6 +96,13 @@ class Device:
         if self.is_gpu:
             torch.cuda.current_stream().synchronize()
 
+    def unreserved_bytes(self) -> int:
+        """Empties the allocator's cache, and returns how much more of the GPU's memory it could then take."""
+        torch.cuda.empty_cache()
+        free_bytes, total_bytes = torch.cuda.mem_get_info()
+        cap_bytes = int(torch.cuda.get_per_process_memory_fraction() * total_bytes)
+        return min(free_bytes, cap_bytes - torch.cuda.memory_reserved())
+
     def fetch_later(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Returns a function with which another thread copies the tensor to the host, beside the device's work."""
         if not tensor.is_cuda:

@@ -51,7 +51,7 @@ IMAGE_SHARE = 0.05
 # The copy of the output layer that drafts are drawn from may take this share.
 _DRAFT_OUTPUT_SHARE = 0.05
 # The embeddings and the vision tower each stay in host memory if they would take more than this share.
-_HOST_WEIGHTS_SHARE = 0.06
+_HOST_WEIGHTS_SHARE = 0.045
 # Per-layer embeddings must take a larger share, because each token would bring several times as much over the bus.
 _HOST_PER_LAYER_SHARE = 0.15
 # A micro-batch is by default the largest whose prefill takes at most this share.

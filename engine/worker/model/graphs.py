@@ -54,8 +54,9 @@ class GraphedDecoder:
         self._training_pool: Any = None
         # Only the first training graph has a warm-up. A later one would need its memory beside the pool.
         self._is_warm = False
-        # The tables were last written for this batch, until `forward` runs it. It has no inputs if it suits no graph.
-        self._prepared: tuple[PackedBatch, Inputs | None] | None = None
+        # The tables were last written for this batch and size, until `forward` runs it. It has no inputs if it suits
+        # no graph.
+        self._prepared: tuple[PackedBatch, int, Inputs | None] | None = None
 
     def most_rows(self, mode: Mode) -> int:
         """Returns the size of the mode's largest graph, or 0 if it has none."""
@@ -90,9 +91,13 @@ class GraphedDecoder:
         self._hidden, self._d_hidden = self._hidden.new_zeros(2, most_rows, self._hidden.shape[1])
 
     def training_rows(self, batch: PackedBatch) -> int | None:
-        """Returns the size of the training graph that would run the batch, or None if no graph could."""
+        """Returns the size of the smallest training graph that could run the batch, or None if no graph could."""
         rows = bucket_of(Mode.TRAIN, len(batch.tokens))
         return rows if rows <= len(self._hidden) and self._write_tables(batch, rows) else None
+
+    def padded_rows(self, rows: int) -> int:
+        """Returns the size of the smallest captured training graph with room for so many rows, or else `rows`."""
+        return min((size for size, _ in self._recorded[Mode.TRAIN] if size >= rows), default=rows)
 
     def capture_training(self, rows: int, recompute: Recompute) -> None:
         """Captures the forward and backward pass of so many rows, in place of any earlier graphs of that size."""
@@ -148,17 +153,19 @@ class GraphedDecoder:
     def _graph_for(self, batch: PackedBatch) -> Recorded | None:
         mode = Mode.TRAIN if batch.mode is Mode.SCORE else batch.mode
         rows = bucket_of(mode, len(batch.tokens))
+        if batch.mode is Mode.TRAIN:
+            rows = self.padded_rows(rows)
         inputs = self._write_tables(batch, rows) if rows <= self.most_rows(mode) else None
         return self._recorded[mode].get((rows, inputs.context.variant)) if inputs else None
 
     def _write_tables(self, batch: PackedBatch, rows: int) -> Inputs | None:
-        """Returns the batch's inputs to the graph of its bucket, or None if it does not suit one."""
-        if not (self._prepared and self._prepared[0] is batch):
-            self._prepared = batch, None
+        """Returns the batch's inputs to a graph of so many rows, or None if it does not suit one."""
+        if not (self._prepared and self._prepared[0] is batch and self._prepared[1] == rows):
+            self._prepared = batch, rows, None
             with suppress(DoesNotFitGraphError):
                 if not self._needs_other_kernels(batch):
-                    self._prepared = batch, self._eager.prepare(batch, rows, self.tables)
-        return self._prepared[1]
+                    self._prepared = batch, rows, self._eager.prepare(batch, rows, self.tables)
+        return self._prepared[2]
 
     def _needs_other_kernels(self, batch: PackedBatch) -> bool:
         """Returns whether the batch launches other kernels than those that the graphs were captured with."""

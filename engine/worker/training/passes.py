@@ -186,12 +186,16 @@ class PassRunner:
     def _attempt(
         self, units: Sequence[Unit], slots: Mapping[str, Slot], pauses: bool, share: float
     ) -> Pausing[Tensor | None]:
-        """Runs one pass and returns its logprobs. If memory runs out, it restores the gradients and returns None."""
+        """Runs one pass and returns its logprobs. If memory runs out, it restores the gradients and returns None.
+
+        A pass that fails in a graph is first tried again in the graphs' memory, so that no tenant is paged out for it.
+        """
         learners = {slots[unit.tenant] for unit in units if unit.learns}
         model = self._model
         before: dict[Slot, Tensor | HostCopy] = {}
         scored = threading.Event()
         lent_bytes = 0
+        is_graphed = False
         try:
             parts = units[0].parts
             in_turn: list[Sequence[Unit]] = [[part] for part in parts] if parts else [units]
@@ -202,7 +206,9 @@ class PassRunner:
             other_bytes += sum(batch.embeddings.values.nbytes for batch in batches if batch.embeddings)
             self._slots.note_pass()
             reserve_bytes = other_bytes + self._slots.gradient_reserve_bytes + self._slots.awaited_bytes
-            if is_graphed := bool(share and not (pauses or parts) and self.graphs.prepare(batches[0], reserve_bytes)):
+            # This is set first, because a capture can run out of memory too.
+            is_graphed = bool(share) and not (pauses or parts)
+            if is_graphed := is_graphed and self.graphs.prepare(batches[0], reserve_bytes):
                 # The graph has its own memory, which making room for anything else could take away.
                 recompute, size_bytes = KEEP_ALL, 0
             else:
@@ -243,6 +249,8 @@ class PassRunner:
         finally:
             self._budget.lent_bytes -= lent_bytes
         gc.collect()  # The traceback's frames hold activations.
+        if is_graphed and self.graphs.back_off():
+            return (yield from self._attempt(units, slots, pauses, share))
         return None
 
     def _choose_memory(
@@ -269,12 +277,11 @@ class PassRunner:
                 room += self._room(Cost.OPTIMIZER_STATE) - self._room(Cost.IDLE_SLOTS)
                 recompute = activations.fastest_within(tokens, share * room - other_bytes)
             size_bytes = tokens * activations.token_bytes(recompute)
-            if not recompute.layers:
-                # A scan's results fill whole chunks.
-                scanned = max(int((-batch.lengths % CHUNK_TOKENS + batch.lengths).sum()) for batch in batches)
-                spare_bytes = min(share, _SPARE_SHARE) * self._room_for_scans(share) - size_bytes - other_bytes
-                recompute = Recompute(kept_scans=activations.scans_within(scanned, spare_bytes))
-                size_bytes += scanned * recompute.kept_scans * activations.scan_bytes
+            # A scan's results fill whole chunks.
+            scanned = max(int((-batch.lengths % CHUNK_TOKENS + batch.lengths).sum()) for batch in batches)
+            spare_bytes = min(share, _SPARE_SHARE) * self._room_for_scans(share) - size_bytes - other_bytes
+            recompute = recompute._replace(kept_scans=activations.scans_within(scanned, spare_bytes))
+            size_bytes += scanned * recompute.kept_scans * activations.scan_bytes
         return recompute, size_bytes + other_bytes
 
     def _room_for_scans(self, share: float) -> int:

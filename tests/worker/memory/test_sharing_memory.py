@@ -203,8 +203,8 @@ def test_a_tenant_waits_for_the_next_micro_batch_if_its_gradient_would_cost_the_
     cramped.do(*(OptimStep(name, AdamParams()) for name in names))
     gradient_bytes = worker.trainer.slots.get(names[0]).row_bytes
     # This stands for a pool that has grown until it leaves room for two gradients.
-    graphs.device_bytes = worker.budget.free_bytes - 2 * gradient_bytes
-    monkeypatch.setattr(graphs, "release", lambda: setattr(graphs, "device_bytes", 0))
+    graphs._pool_bytes = worker.budget.free_bytes - 2 * gradient_bytes
+    monkeypatch.setattr(graphs, "release", lambda: setattr(graphs, "_pool_bytes", 0))
     monkeypatch.setattr(worker.trainer.passes, "token_budget", lambda: 48)
     vars(worker.plan).update(slot_bytes=1 << 30, training_floor_bytes=1 << 30)
     batches = record_passes(cramped)

@@ -1,13 +1,19 @@
 """Training graphs come and go with the memory that is spare. The kernels run in Triton's interpreter."""
 
-import pytest
+from unittest.mock import Mock
 
-from engine.records.training import AdamParams, OptimStep
+import pytest
+import torch
+
+from engine.records.training import AdamParams, Attach, OptimStep
+from engine.records.wire import OpenTrainer
+from engine.worker.batch.packed import Mode
 from engine.worker.memory import training_graphs
 from engine.worker.memory.budget import Cost
-from engine.worker.model.graphs import GraphedDecoder
+from engine.worker.model.graphs import GraphedDecoder, bucket_of
 from engine.worker.model.stepwise import KEEP_ALL
 from tests.tiny import save_tiny_model
+from tests.worker.bits import same_bits
 from tests.worker.families import NATIVE
 from tests.worker.harness import train
 from tests.worker.kernels.interpreter import kernel_rig
@@ -49,6 +55,62 @@ def test_a_larger_graph_needs_no_pass_outside_the_pool(graphed, monkeypatch):
     for rows in (128, 256):
         decoder.capture_training(rows, KEEP_ALL)
     assert [each is not None for each in warm_ups] == [True, False]
+
+
+def twin_outcome(rig, spec, saved, tokens):
+    rig.do(Attach("twin", spec, saved))
+    return rig.do(train("twin", [tokens])).logprobs, rig.worker.trainer.slots.get("twin").gradient.cpu()
+
+
+def test_a_size_runs_in_a_larger_graph_until_the_padding_has_cost_a_capture(graphed, monkeypatch):
+    (name, spec), graphs = graphed.tenant(), graphed.worker.trainer.passes.graphs
+    saved, small = graphed.save(name, "optimizer"), bucket_of(Mode.TRAIN, 5)
+    graphs.release()
+    graphs._capture(4 * small, KEEP_ALL)
+    monkeypatch.setitem(vars(graphed.worker.plan), "most_graph_tokens", 4 * small)
+    monkeypatch.setattr(graphed.worker.model.native, "forward", lambda *_: pytest.fail("a pass ran without a graph"))
+
+    padded = twin_outcome(graphed, spec, saved, 5)
+    assert list(graphs._captured) == [4 * small]
+    own = twin_outcome(graphed, spec, saved, 5)
+    assert list(graphs._captured) == [4 * small, small]
+
+    for found, expected in zip(padded, own, strict=True):
+        same_bits(found, expected)
+    graphs.release()
+    graphs.capture_small_sizes()
+
+
+def test_a_graph_that_runs_out_of_memory_pages_nobody_out_and_later_ones_get_less_room(graphed, monkeypatch):
+    (name, spec), worker, graphs = graphed.tenant(steps=0), graphed.worker, graphed.worker.trainer.passes.graphs
+    saved, backward = graphed.save(name, "optimizer"), worker.model.head.backward
+    before = twin_outcome(graphed, spec, saved, 5)
+    room_bytes = graphs.room_bytes(0)
+
+    def backward_that_fails_beside_graphs(*arguments):
+        result = backward(*arguments)
+        if graphs.device_bytes:
+            raise torch.OutOfMemoryError
+        return result
+
+    monkeypatch.setattr(graphs, "_trusted_share", 1.0)
+    monkeypatch.setattr(worker.model.head, "backward", backward_that_fails_beside_graphs)
+    for found, expected in zip(twin_outcome(graphed, spec, saved, 5), before, strict=True):
+        same_bits(found, expected)
+    assert name in worker.trainer.slots.resident and graphs.room_bytes(0) < 0.9 * room_bytes
+    graphs.capture_small_sizes()
+
+
+def test_the_trainer_opens_without_graphs_if_their_capture_runs_out_of_memory(graphed, monkeypatch):
+    graphs = graphed.worker.trainer.passes.graphs
+    graphs.release()
+    with monkeypatch.context() as patch:
+        patch.setattr(graphs, "_trusted_share", 1.0)
+        patch.setattr("engine.worker.model.graphs.record", Mock(side_effect=torch.OutOfMemoryError))
+        graphed.do(OpenTrainer())
+    assert not graphs.device_bytes
+    graphed.do(OpenTrainer())
+    assert graphs.device_bytes
 
 
 def test_the_planned_graphs_outlast_idle_tenants(graphed):
