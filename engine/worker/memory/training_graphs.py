@@ -63,14 +63,13 @@ class TrainingGraphs:
 
     @property
     def device_bytes(self) -> int:
-        """The size of the pool. The missing memory counts as part of it, so that nobody is promised that meanwhile."""
-        return self._pool_bytes + self._missing_bytes if self._pool_bytes else 0
+        return self._charged_bytes(self._pool_bytes) if self._pool_bytes else 0
 
     def capture_small_sizes(self) -> None:
         """Captures the sizes up to the plan's `graph_tokens`, unless there are graphs already or memory is short."""
         if not self._model.graphs or self._captured:
             return
-        if self._budget.make_room(self._plan.graph_bytes + self._missing_bytes, Cost.VERSIONS):
+        if self._budget.make_room(self._charged_bytes(self._plan.graph_bytes), Cost.VERSIONS):
             try:
                 for rows in reversed(bucket_sizes(Mode.TRAIN, self._plan.graph_tokens)):
                     self._capture(rows, KEEP_ALL)
@@ -153,7 +152,7 @@ class TrainingGraphs:
             return
         size_bytes = self._size_bytes(rows, recompute)
         if size_bytes > self._pool_bytes:
-            self._budget.make_room(size_bytes + self._missing_bytes - self.device_bytes, Cost.IDLE_SLOTS, self)
+            self._budget.make_room(self._charged_bytes(size_bytes) - self.device_bytes, Cost.IDLE_SLOTS, self)
         self._capture(rows, recompute)
 
     def _choose(self, rows: int, other_bytes: int) -> Recompute | None:
@@ -169,7 +168,8 @@ class TrainingGraphs:
         if recompute.nested or self._size_bytes(rows, recompute) > room:
             return None
         # Scans are kept only in memory that nothing has to give up.
-        unused_bytes = self.device_bytes - self._missing_bytes + self._budget.free_bytes * _POOL_SHARE - other_bytes
+        free_bytes = self._budget.free_bytes - (0 if self._pool_bytes else self._missing_bytes)
+        unused_bytes = self._pool_bytes + free_bytes * _POOL_SHARE - other_bytes
         spare_bytes = min(room, unused_bytes) - self._size_bytes(rows, recompute)
         recompute = recompute._replace(kept_scans=activations.scans_within(_scanned_rows(rows), spare_bytes))
         is_growing = self._size_bytes(rows, recompute) > self._pool_bytes
@@ -184,7 +184,7 @@ class TrainingGraphs:
         if model.device.is_gpu:
             rows = min(model.head.chunk_rows, self._plan.most_graph_tokens)
             logits_bytes = rows * model.head.vocabulary * model.device.dtype.itemsize
-            counted_bytes = self._budget.free_bytes + self.device_bytes - self._pool_bytes
+            counted_bytes = self._budget.free_bytes + (self._missing_bytes if self._pool_bytes else 0)
             # All ranks must make the same choices.
             unreserved_bytes = min(model.shard.gather(model.device.unreserved_bytes()))
             self._missing_bytes = max(counted_bytes + logits_bytes - unreserved_bytes, 0)
@@ -199,6 +199,10 @@ class TrainingGraphs:
         self._model.graphs.capture_training(rows, recompute)
         sizes = {"pool_bytes": self._pool_bytes, "missing_bytes": self._missing_bytes}
         log.debug("captured a training graph", rows=rows, **recompute._asdict(), **sizes)
+
+    def _charged_bytes(self, pool_bytes: int) -> int:
+        """Returns what the budget is charged for a pool, so that no cache takes its gaps or the missing memory."""
+        return int(pool_bytes * (1 + _GAPS_SHARE)) + self._missing_bytes
 
     def _size_bytes(self, rows: int, recompute: Recompute) -> int:
         scans_bytes = _scanned_rows(rows) * recompute.kept_scans * self._activations.scan_bytes

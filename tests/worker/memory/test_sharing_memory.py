@@ -9,7 +9,7 @@ import torch
 from engine.records.errors import Failure
 from engine.records.training import AdamParams, OptimStep
 from engine.worker.batch.packed import PAGE_TOKENS, Mode
-from engine.worker.memory import kv_cache
+from engine.worker.memory import kv_cache, training_graphs
 from engine.worker.memory.activations import Activations
 from engine.worker.memory.budget import Cost
 from engine.worker.model.stepwise import KEEP_ALL
@@ -203,6 +203,7 @@ def test_a_tenant_waits_for_the_next_micro_batch_if_its_gradient_would_cost_the_
     cramped.do(*(OptimStep(name, AdamParams()) for name in names))
     gradient_bytes = worker.trainer.slots.get(names[0]).row_bytes
     # This stands for a pool that has grown until it leaves room for two gradients.
+    monkeypatch.setattr(training_graphs, "_GAPS_SHARE", 0)
     graphs._pool_bytes = worker.budget.free_bytes - 2 * gradient_bytes
     monkeypatch.setattr(graphs, "release", lambda: setattr(graphs, "_pool_bytes", 0))
     monkeypatch.setattr(worker.trainer.passes, "token_budget", lambda: 48)

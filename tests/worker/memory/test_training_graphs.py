@@ -40,7 +40,7 @@ def test_a_pass_has_the_same_bits_without_a_graph_and_in_graphs_that_recompute_o
 @pytest.mark.parametrize("has_grown", [False, True])
 def test_only_a_pool_that_has_grown_gives_way_to_idle_prefixes_once_training_pauses(graphed, monkeypatch, has_grown):
     graphs = graphed.worker.trainer.passes.graphs
-    monkeypatch.setitem(vars(graphed.worker.plan), "graph_bytes", graphs.device_bytes - has_grown)
+    monkeypatch.setitem(vars(graphed.worker.plan), "graph_bytes", graphs._pool_bytes - has_grown)
     graphs.note_turn(is_training=True)
     assert graphs.reclaimable_bytes(Cost.VERSIONS) == 0 < graphs.reclaimable_bytes(Cost.IDLE_SLOTS)
     assert graphs.reclaimable_bytes(Cost.TRAINING_GRAPHS) == graphs.device_bytes * has_grown
@@ -111,6 +111,19 @@ def test_the_trainer_opens_without_graphs_if_their_capture_runs_out_of_memory(gr
     assert not graphs.device_bytes
     graphed.do(OpenTrainer())
     assert graphs.device_bytes
+
+
+def test_a_growing_pool_makes_room_for_its_gaps_and_for_memory_that_is_missing(graphed, monkeypatch):
+    (name, _), graphs = graphed.tenant(steps=0), graphed.worker.trainer.passes.graphs
+    graphs.release()
+    monkeypatch.setattr(graphs, "_missing_bytes", 1000)
+    monkeypatch.setattr(graphs, "_suitable_passes", training_graphs._PATIENCE)
+    monkeypatch.setattr(graphed.worker.budget, "make_room", make_room := Mock(wraps=graphed.worker.budget.make_room))
+
+    graphed.do(train(name, [5]))
+
+    asked = [call.args[0] for call in make_room.call_args_list if graphs in call.args]
+    assert asked == [graphs.device_bytes] and asked[0] > graphs._pool_bytes + 1000
 
 
 def test_the_planned_graphs_outlast_idle_tenants(graphed):
