@@ -9,7 +9,8 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,6 +31,7 @@ log = structlog.get_logger()
 PIECE_BYTES = 1 << 26
 
 _STAGING_BYTES = 1 << 24
+_FAULTING_THREADS = 8
 
 
 class Device:
@@ -180,13 +182,26 @@ def empty_on_host(shape: torch.Size, dtype: torch.dtype, where: torch.device) ->
         raise StartupError(f"{fault}, of which there is only {memory_bytes() / 2**30:.1f} GiB")
     # It is pinned in place, because torch's allocator would round its size up to a power of two. As a mapping of its
     # own, it shares no page with other pinned memory.
-    mapping = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+    mapping = _resident_mapping(size_bytes)
     host = torch.frombuffer(mapping, dtype=dtype).view(shape)
     runtime: Any = torch.cuda.cudart()
     if int(runtime.cudaHostRegister(host.data_ptr(), size_bytes, 0)):
         raise StartupError(f"{fault}, and the driver could not pin so much")
     weakref.finalize(host, lambda address, _mapping: runtime.cudaHostUnregister(address), host.data_ptr(), mapping)
     return _seen_from_gpu(host, where)
+
+
+def _resident_mapping(size_bytes: int) -> mmap.mmap:
+    """Returns zeros whose pages all exist. The driver would take their page faults one by one, 4 KiB at a time."""
+    mapping = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+    # A kernel without transparent huge pages refuses this advice.
+    with suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    pieces = torch.frombuffer(mapping, dtype=torch.uint8).split(PIECE_BYTES)
+    with ThreadPoolExecutor(_FAULTING_THREADS) as threads:
+        for _ in threads.map(lambda piece: piece[:: mmap.PAGESIZE].zero_(), pieces):
+            heartbeat.beat()
+    return mapping
 
 
 def _seen_from_gpu(host: Tensor, where: torch.device) -> Tensor:
