@@ -32,6 +32,10 @@ _BACK_OFF = 7 / 8
 # A capture takes as long as a pass without a graph. So after the pool has been taken back, or after a pass that no
 # graph can run, it grows only once so many passes in a row could have used it.
 _PATIENCE = 2
+# A pool that is taken back before it has run so many passes for each capture has not paid. The patience then doubles,
+# up to the second number, so that graphs and other needs cannot keep taking the memory from each other.
+_PASSES_THAT_PAY = 3
+_MOST_PATIENCE = 64
 # A size is captured again if it could then recompute this share of the layers less.
 _WORTH_RECAPTURING = 1 / 6
 # After so many turns of sampling alone, a pool that has grown gives way even to idle prefixes.
@@ -50,7 +54,9 @@ class TrainingGraphs:
         self._captured: dict[int, Recompute] = {}
         # The passes of each size that has no graph of its own have run so many rows of padding in larger ones.
         self._padding_rows = Counter[int]()
-        self._suitable_passes = _PATIENCE
+        self._suitable_passes = self._patience = _PATIENCE
+        # The present pool must run this many more passes to pay for its captures on demand.
+        self._owed_passes = 0
         self._idle_turns = 0
         self._pool_bytes = 0
         # At the last capture, the allocator had this much less than the budget counted as free.
@@ -96,7 +102,9 @@ class TrainingGraphs:
                 self._improve(rows, other_bytes)
             else:
                 self._suitable_passes = 0
-        return self._model.runs_as_graph(batch)
+        is_graphed = self._model.runs_as_graph(batch)
+        self._owed_passes -= is_graphed
+        return is_graphed
 
     def note_turn(self, is_training: bool) -> None:
         self._idle_turns = 0 if is_training else self._idle_turns + 1
@@ -107,7 +115,8 @@ class TrainingGraphs:
             self._model.graphs.release_training()
             self._captured.clear()
             self._padding_rows.clear()
-            self._pool_bytes = self._suitable_passes = 0
+            self._patience = min(2 * self._patience, _MOST_PATIENCE) if self._owed_passes > 0 else _PATIENCE
+            self._pool_bytes = self._suitable_passes = self._owed_passes = 0
 
     def back_off(self) -> bool:
         """Drops the graphs after one has run out of memory, and returns whether there were any.
@@ -153,6 +162,7 @@ class TrainingGraphs:
         size_bytes = self._size_bytes(rows, recompute)
         if size_bytes > self._pool_bytes:
             self._budget.make_room(self._charged_bytes(size_bytes) - self.device_bytes, Cost.IDLE_SLOTS, self)
+        self._owed_passes += _PASSES_THAT_PAY
         self._capture(rows, recompute)
 
     def _choose(self, rows: int, other_bytes: int) -> Recompute | None:
@@ -173,7 +183,7 @@ class TrainingGraphs:
         spare_bytes = min(room, unused_bytes) - self._size_bytes(rows, recompute)
         recompute = recompute._replace(kept_scans=activations.scans_within(_scanned_rows(rows), spare_bytes))
         is_growing = self._size_bytes(rows, recompute) > self._pool_bytes
-        return None if is_growing and self._suitable_passes <= _PATIENCE else recompute
+        return None if is_growing and self._suitable_passes <= self._patience else recompute
 
     def _measure_missing(self) -> None:
         """Finds how much of the budget's free memory the pool cannot have, if a pass's logits are to fit beside it.

@@ -31,6 +31,8 @@ ControlCommand: TypeAlias = Attach | Detach | OptimStep | DropGradient | Publish
 # A tenant fills about a quarter of a micro-batch before the next tenant does. Smaller portions would leave many
 # requests half done and none answered.
 _PORTIONS_PER_MICRO_BATCH = 4
+# While a quarter of a micro-batch is empty, up to so many tenants whose next work does not fit in it are passed over.
+_MOST_PASSED_OVER = 8
 # A micro-batch may page in this many times `paging_bytes` of slots, because one tenant alone often leaves it small.
 _PAGING_TIMES = 2
 # A tenant runs up to this many control commands in a row, so that its slot is paged in once for them all.
@@ -213,16 +215,18 @@ class CommandQueues:
         """Removes and returns the units of the next micro-batch, with each tenant's units side by side.
 
         Users share the token budget by weight, and a user's tenants are served in rotation. A unit that exceeds the
-        budget counts as filling it.
+        budget counts as filling it. A tenant that is passed over keeps its place at the front of the rotation.
         """
         taken: dict[str, list[tuple[PreparedJob, Unit]]] = {}
+        passed_over: set[str] = set()
         room = token_budget
         size_bytes = absent_bytes = 0
         queue = WeightedFairQueue(self._weights)
         for each in users:
             queue.join(each)
         while (user := queue.choose()) is not None:
-            tenant = next((each for each, owner in self._ready(self.training) if owner == user), None)
+            waiting = (each for each, owner in self._ready(self.training) if owner == user)
+            tenant = next((each for each in waiting if each not in passed_over), None)
             if tenant is None:
                 queue.leave(user)
                 continue
@@ -234,16 +238,22 @@ class CommandQueues:
             if tenant not in taken:
                 if absent_bytes >= _PAGING_TIMES * self._plan.paging_bytes:
                     break
+                # Nobody is paged in ahead of their turn.
+                if passed_over and tenant not in slots.resident:
+                    break
                 if 2 * room < token_budget and slots.would_displace_graphs([*taken, tenant]):
                     break
-                size_bytes += slots.size_of(tenant)
-                absent_bytes += 0 if tenant in slots.resident else slots.size_of(tenant)
-            tenant_count = len(taken) if tenant in taken else len(taken) + 1
-            if not slots.holds(tenant_count, size_bytes):
-                break
+                if not slots.holds(len(taken) + 1, size_bytes + slots.size_of(tenant)):
+                    break
             units, spent = self._take_portion(lane, room, token_budget)
             if not units:
-                break
+                passed_over.add(tenant)
+                if room * _PORTIONS_PER_MICRO_BATCH < token_budget or len(passed_over) > _MOST_PASSED_OVER:
+                    break
+                continue
+            if tenant not in taken:
+                size_bytes += slots.size_of(tenant)
+                absent_bytes += 0 if tenant in slots.resident else slots.size_of(tenant)
             taken.setdefault(tenant, []).extend(units)
             room -= spent
             queue.charge(user, spent)

@@ -57,6 +57,7 @@ def check_graphs_on_demand_change_nothing(rig, tenant, tokens, monkeypatch):
     graphs.capture_small_sizes()
     budget.make_room(float("inf"), Cost.IDLE_SLOTS)
     assert tokens <= worker.plan.graph_tokens and not worker.model.graphs.most_rows(Mode.TRAIN)
+    graphs._patience = 2
     for attempt in range(4):
         rig.do(Attach("twin", spec, saved))
         with monkeypatch.context() as patch:

@@ -12,6 +12,7 @@ from engine.bench import shapes
 from engine.records.training import AdamParams, Attach, OptimStep
 from engine.records.weights import AdapterSpec
 from engine.records.wire import OpenTrainer
+from engine.worker.memory.budget import Cost
 from engine.worker.process.warm_up import warm_up
 from tests.worker.harness import Rig, needs_gpu, train
 
@@ -30,10 +31,10 @@ def rig(tmp_path):
     total_bytes = torch.cuda.mem_get_info()[1]
     # Earlier tests of this process may have left something behind.
     fraction, left_share = 11 * GIB / total_bytes, torch.cuda.memory_reserved() / total_bytes
-    settings = {"random_weights": True, "quantize": "fp8", "memory_fraction": fraction, "speculation": "off"}
+    settings = {"random_weights": True, "quantize": "fp8", "speculation": "off", "micro_batch_tokens": 2048}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda _: None)
-        rig = Rig(tmp_path, tmp_path, device="cuda", **settings)
+        rig = Rig(tmp_path, tmp_path, device="cuda", memory_fraction=fraction, **settings)
     torch.cuda.set_per_process_memory_fraction(fraction + left_share)
     warm_up(rig.worker)
     yield rig
@@ -43,12 +44,14 @@ def rig(tmp_path):
 
 def test_uneven_tenants_never_overrun_memory_that_the_budget_does_not_know_of(rig):
     names, rng = [f"run-{index}" for index in range(6)], np.random.default_rng(0)
-    failures = torch.cuda.memory_stats()["num_ooms"]
+    graphs, failures = rig.worker.trainer.passes.graphs, torch.cuda.memory_stats()["num_ooms"]
     rig.do(OpenTrainer(), *(Attach(name, AdapterSpec(32, 0)) for name in names))
     rig.do(*(OptimStep(name, AdamParams()) for name in names))
-    rig.worker.trainer.passes.graphs.release()
+    rig.worker.budget.make_room(float("inf"), Cost.NOTHING)
+    # A pass without a graph relies on the budget alone, so the very first must get one.
+    graphs._suitable_passes = graphs._patience
     # This stands for a workspace that is larger than planned, and for the gaps between the weights.
-    stray = torch.empty(3 * GIB // 2, dtype=torch.uint8, device="cuda")
+    stray = torch.empty(7 * GIB // 4, dtype=torch.uint8, device="cuda")
 
     with capture_logs() as logs:
         for _ in range(8):
@@ -56,7 +59,6 @@ def test_uneven_tenants_never_overrun_memory_that_the_budget_does_not_know_of(ri
             rig.do(*batches, *(OptimStep(name, AdamParams()) for name in names))
 
     captures = [each for each in logs if each["event"] == "captured a training graph"]
-    sizes = [each["rows"] for each in captures]
-    assert sizes and len(set(sizes)) == len(sizes), captures
-    assert captures[-1]["missing_bytes"] > stray.nbytes // 4, captures
-    assert torch.cuda.memory_stats()["num_ooms"] == failures and not rig.worker.trainer.slots.paged_out
+    story = "\n".join(map(str, logs))
+    assert torch.cuda.memory_stats()["num_ooms"] == failures and not rig.worker.trainer.slots.paged_out, story
+    assert 0 < len(captures) <= 8 and 0 < captures[-1]["missing_bytes"] < 2 * stray.nbytes, story

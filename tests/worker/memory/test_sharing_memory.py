@@ -216,6 +216,20 @@ def test_a_tenant_waits_for_the_next_micro_batch_if_its_gradient_would_cost_the_
     assert bool(graphs.device_bytes) == (len(sizes) > 1)
 
 
+def test_a_later_tenant_fills_the_room_that_the_next_one_is_too_large_for(cramped, monkeypatch):
+    worker = cramped.worker
+    names = [cramped.tenant(rank=1, steps=0)[0] for _ in range(4)]
+    cramped.do(*(OptimStep(name, AdamParams()) for name in names))
+    monkeypatch.setattr(worker.trainer.passes, "token_budget", lambda: 24)
+    vars(worker.plan).update(slot_bytes=1 << 30, training_floor_bytes=1 << 30)
+    batches = record_passes(cramped)
+
+    cramped.do(*(train(name, [tokens]) for name, tokens in zip(names, [14, 13, 9, 12], strict=True)))
+
+    # The tenant that was passed over is the first in the next micro-batch.
+    assert [batch.lengths.tolist() for batch in batches] == [[14, 9], [13], [12]]
+
+
 CROWDING = {
     "samples": lambda names: [sample(None, 9, max_tokens=2, num_samples=100)],
     "a long sequence": lambda names: [train(names[-1], [40])],

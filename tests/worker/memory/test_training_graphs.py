@@ -117,13 +117,29 @@ def test_a_growing_pool_makes_room_for_its_gaps_and_for_memory_that_is_missing(g
     (name, _), graphs = graphed.tenant(steps=0), graphed.worker.trainer.passes.graphs
     graphs.release()
     monkeypatch.setattr(graphs, "_missing_bytes", 1000)
-    monkeypatch.setattr(graphs, "_suitable_passes", training_graphs._PATIENCE)
+    monkeypatch.setattr(graphs, "_suitable_passes", graphs._patience)
     monkeypatch.setattr(graphed.worker.budget, "make_room", make_room := Mock(wraps=graphed.worker.budget.make_room))
 
     graphed.do(train(name, [5]))
 
     asked = [call.args[0] for call in make_room.call_args_list if graphs in call.args]
     assert asked == [graphs.device_bytes] and asked[0] > graphs._pool_bytes + 1000
+
+
+def test_graphs_that_are_taken_back_before_they_have_paid_return_later_each_time(graphed):
+    (name, _), graphs, waits = graphed.tenant(steps=0), graphed.worker.trainer.passes.graphs, []
+    graphs.release()
+    graphs._patience = training_graphs._PATIENCE
+    for further_passes in (0, training_graphs._PASSES_THAT_PAY - 1, 0):
+        waits.append(0)
+        while not graphs.device_bytes:
+            graphed.do(train(name, [2]))
+            waits[-1] += 1
+        for _ in range(further_passes):
+            graphed.do(train(name, [2]))
+        graphs.release()
+    graphs.capture_small_sizes()
+    assert waits == [3, 5, 3]
 
 
 def test_the_planned_graphs_outlast_idle_tenants(graphed):
