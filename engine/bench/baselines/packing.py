@@ -43,10 +43,21 @@ def _varlen_attention(
     key, value = (each[0].transpose(0, 1).repeat_interleave(groups, dim=1) for each in (key, value))
     bounds = options["cu_seq_lens_q"]
     if query.shape[2] > _LARGEST_FLASH_HEAD:
+        # torch cannot compile this kernel's backward pass with a scale of our own, so that goes into the queries.
+        query = query * (options["scaling"] * query.shape[2] ** 0.5)
         return _efficient_attention(query[None], key[None], value[None], bounds, longest), None
     window = (options.get("sliding_window") or 0) - 1
     mixed, logsumexp = varlen_attn(
-        query, key, value, bounds, bounds, longest, longest, window_size=(window, 0), return_aux=AuxRequest(lse=True)
+        query,
+        key,
+        value,
+        bounds,
+        bounds,
+        longest,
+        longest,
+        scale=options.get("scaling"),
+        window_size=(window, 0),
+        return_aux=AuxRequest(lse=True),
     )
     if (sinks := options.get("s_aux")) is not None:
         # Flash attention has no gradient for its logsumexp. Leaving that term out only saves the baseline time.
@@ -55,7 +66,6 @@ def _varlen_attention(
     return mixed[None], None
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _efficient_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int) -> Tensor:
     """Returns causal attention over packed sequences by the memory-efficient kernel, which takes any head size."""
     mixed: Tensor = torch.ops.aten._efficient_attention_forward(

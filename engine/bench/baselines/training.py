@@ -71,10 +71,19 @@ def tuned(rank: int, workloads: dict[str, TrainingShape], preset: Preset, model:
     if on_gpu:
         if is_hybrid(base):
             pack_delta_net(base)
+        if hasattr(decoder, "per_layer_model_projection"):
+            # No adapter comes before Gemma 4's per-layer inputs, so the line below must not give them a gradient.
+            decoder.project_per_layer_inputs = torch.no_grad()(decoder.project_per_layer_inputs)
+        if not getattr(decoder.config, "num_kv_shared_layers", True):
+            # Two layers would store keys that no other reads, and each would be compiled by itself.
+            for layer in decoder.layers:
+                layer.self_attn.store_full_length_kv = False
         # The first layer's input then needs a gradient like the others', and all share one compilation.
         base.enable_input_require_grads()
         # Without this, each float, such as LoRA's scale, becomes a tensor on the CPU with a C++ kernel of its own.
         torch._dynamo.config.specialize_float = True
+        # Gemma 4's E series has seven kinds of layer, and any beyond the limit would run uncompiled.
+        torch._dynamo.config.recompile_limit = 32
         for module in (*decoder.layers, getattr(decoder, family_of(decoder.config.model_type).final_norm)):
             module.compile(dynamic=True)
     loss = torch.compile(head_loss, dynamic=True, disable=not on_gpu)
