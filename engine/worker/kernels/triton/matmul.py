@@ -157,12 +157,18 @@ def matmul(
     by_row, by_column = scales or (None, None)
     # The best blocks are the narrowest that all run at once. But each block reads all of `x`, which counts for more in
     # a short sum.
-    widths = (64,) if outputs >= 4096 >= inputs else (16, 32, 64)
+    widths: tuple[int, ...] = (64,) if outputs >= 4096 >= inputs else (16, 32, 64)
+    if 2048 <= outputs < inputs < 4096:
+        # Narrower blocks would leave no room for the `shrink_overlapped` that is to run beside them.
+        widths = (32, 64)
     tiles = cdiv(count, 64) if count <= 128 else _MANY_TILES
     columns = next((wide for wide in widths if tiles * cdiv(outputs, wide) <= _MULTIPROCESSORS), 128)
     blocks = Blocks(64, columns, 256 if scales else 128, 4, {128: 4, 64: 5}.get(columns, 6))
     if columns == 16 and not scales:
         blocks = blocks._replace(step=256, stages=4)
+    if tiles == 1 and inputs < 4096 and _MULTIPROCESSORS < cdiv(outputs, 128) <= 2 * _MULTIPROCESSORS and not scales:
+        # With half the shared memory, two blocks share a multiprocessor, and none is left for a second wave.
+        blocks = blocks._replace(step=64)
     ahead = min(inputs // 3, _MOST_PREFETCHED_BYTES // weight.itemsize // outputs) // 128 * 128
     out = x.new_empty(count, outputs, dtype=dtype or x.dtype)
     _launch(
