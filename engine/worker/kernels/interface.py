@@ -14,7 +14,16 @@ from engine.worker.kernels.expert_weights import ExpertWeights
 from engine.worker.kernels.look_back import LookBack
 from engine.worker.kernels.lora import LoraBatch
 from engine.worker.kernels.quantized import Quantized
-from engine.worker.kernels.specs import AttentionSpec, NgramNorms, Norm, RecurrentSpec, Ring, Rotation, StreamMixerSpec
+from engine.worker.kernels.specs import (
+    Activation,
+    AttentionSpec,
+    NgramNorms,
+    Norm,
+    RecurrentSpec,
+    Ring,
+    Rotation,
+    StreamMixerSpec,
+)
 
 VOCABULARY_BLOCK = 512
 # This stands in for a temperature of 0 wherever the temperature is a divisor.
@@ -138,6 +147,8 @@ class PassContext:
     look_back: LookBack | None = None
     # The decoder gives these to its layers, as int64 [rows].
     tokens: Tensor | None = None
+    # With this, a layer whose keys and values an earlier one has cached may give `attention` its queries alone.
+    takes_queries_alone: bool = False
 
 
 class Targets(NamedTuple):
@@ -214,6 +225,9 @@ class Kernels(Protocol):
     def add_normed(self, residual: Tensor, y: Tensor, norm: Norm, scale: Tensor | None = None) -> Tensor:
         """Returns the residual plus the normalized rows of `y`, all times any `scale`, which is one frozen number."""
 
+    def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        """Returns the activation of `gate` times `up`. Only torch's kernels give `up` a gradient."""
+
     def fused_stream_mixer(self, spec: StreamMixerSpec) -> StreamMixer | None:
         """Returns the mixer in fused kernels, or None if its layer is to put it together from other operations."""
 
@@ -240,6 +254,9 @@ class Kernels(Protocol):
 
     def group_by_expert(self, chosen: Tensor, experts: range, lora: LoraBatch) -> ExpertGroups:
         """Groups tokens by `chosen`, [rows, experts per token]. Choices outside `experts` are left to other ranks."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """Replaces each logit with `cap * tanh(logit / cap)`."""
 
     def logsumexp(self, logits: Tensor) -> Tensor:
         """Returns the logsumexp of each row, as float32 [rows]."""

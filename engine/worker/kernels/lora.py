@@ -132,11 +132,12 @@ class LoraBatch(ABC):
         """
         if activation.interleaved:
             gate_up = torch.cat([gate_up[:, ::2], gate_up[:, 1::2]], 1)
-        inner = _activated(self.add_update(gate_up, lora_hidden, factors[0]), activation)
+        inner = activated(self.add_update(gate_up, lora_hidden, factors[0]), activation)
         return inner if row_scales is None else inner * row_scales[:, None].to(inner.dtype), None
 
 
-def _activated(gate_up: Tensor, activation: Activation) -> Tensor:
+def activated(gate_up: Tensor, activation: Activation) -> Tensor:
+    """Returns the activation of a gate and an up projection that lie side by side."""
     if not activation.has_gate:
         return gate_up.relu().square()
     gate, up = gate_up.chunk(2, 1)

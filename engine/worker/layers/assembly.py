@@ -141,7 +141,8 @@ def _gemma4(
     experts = ExpertsBesideMlp(module, activation, builder) if hasattr(module, "experts") else None
     # Whichever block comes last scales the layer's output.
     scale = module.layer_scalar
-    gate = PerLayerGate(module, index, scale, builder) if hasattr(module, "per_layer_input_gate") else None
+    has_gate = hasattr(module, "per_layer_input_gate")
+    gate = PerLayerGate(module, index, scale, activation, builder) if has_gate else None
     before, after = builder.norm(module.pre_feedforward_layernorm), builder.norm(module.post_feedforward_layernorm)
     norms = around_attention, Norms(before, after, None if gate else scale)
     return Gemma4Layer(attention, mlp, norms, builder.shard, experts, gate)

@@ -95,8 +95,8 @@ class SelfAttention:
 class SharedKvAttention:
     """Attention that has only queries of its own, and takes its keys and values from the earlier layer `source`.
 
-    It borrows them as they were before their norms and rotation, so the kernels see a layer like any other. It has the
-    source's place in the KV cache, to which it writes the same bits once more.
+    It has the source's place in the KV cache. Unless the kernels find them there, it borrows them as they were before
+    their norms and rotation, so that the kernels see a layer like any other.
     """
 
     def __init__(self, module: Any, source: SelfAttention, builder: Builder) -> None:
@@ -112,8 +112,11 @@ class SharedKvAttention:
 
     def __call__(self, x: Tensor, context: PassContext, residual: Tensor | None, rotation: Rotation) -> Tensor:
         assert context.attention and context.cross_layer
-        kv, q = context.cross_layer.borrow(self._source, self._q(x, context))
-        mixed = context.attention(torch.cat([q, kv], 1), self.spec, rotation, context.keeps_little)
+        projected = self._q(x, context)
+        if not context.takes_queries_alone:
+            kv, q = context.cross_layer.borrow(self._source, projected)
+            projected = torch.cat([q, kv], 1)
+        mixed = context.attention(projected, self.spec, rotation, context.keeps_little)
         return self._output(mixed, context, residual)
 
 

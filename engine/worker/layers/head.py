@@ -103,7 +103,7 @@ class Head:
         if self._linear.bias is not None:
             values += self._linear.bias
         if self._softcap:
-            values.div_(self._softcap).tanh_().mul_(self._softcap)
+            self._kernels.soft_cap(values, self._softcap)
         return values, lora_hidden
 
     @torch.no_grad()

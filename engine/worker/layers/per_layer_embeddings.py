@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.records.errors import StartupError
 from engine.worker.kernels.interface import Kernels, PassContext
-from engine.worker.kernels.specs import Norm
+from engine.worker.kernels.specs import Activation, Norm
 from engine.worker.layers.builder import Builder, LinearShard
 
 
@@ -46,12 +46,12 @@ class PerLayerEmbeddings:
 class PerLayerGate:
     """A layer's last block. It is like a gated MLP, with the per-layer input in place of the up projection."""
 
-    def __init__(self, module: Any, index: int, scale: Tensor, builder: Builder) -> None:
+    def __init__(self, module: Any, index: int, scale: Tensor, activation: Activation, builder: Builder) -> None:
         self._key, self._scale, self._shard = _key(index), scale, builder.shard
         self._own = builder.shard.of(module.hidden_size_per_layer_input, "features of per-layer embeddings")
         self._gate = builder.fused(LinearShard(module.per_layer_input_gate, [self._own]))
         self._down = builder.output(module.per_layer_projection, self._own)
-        self._activation = module.act_fn
+        self._activation = activation
         self._norm = builder.norm(module.post_per_layer_input_norm)
         self.kept_width = 2 * len(self._norm.weight) + 3 * len(self._own)
 
@@ -59,9 +59,10 @@ class PerLayerGate:
         """Returns the layer's output, given that of its feed-forward block."""
         assert context.cross_layer
         # The view keeps the residual's gradient out of the sum over the ranks.
-        gate = self._activation(self._gate(self._shard.enter(x.view_as(x)), context))
+        gate = self._gate(self._shard.enter(x.view_as(x)), context)
         inputs, gate = context.cross_layer.borrow(self._key, gate)
-        y = self._shard.leave(self._down(gate * inputs[:, self._own.start : self._own.stop], context))
+        inner = context.kernels.gate(gate, inputs[:, self._own.start : self._own.stop], self._activation)
+        y = self._shard.leave(self._down(inner, context))
         return context.kernels.add_normed(x, y, self._norm, self._scale)
 
 

@@ -92,6 +92,16 @@ def run_matmuls(has_fp8):
                 quantized_matmul.grouped_matmul(empty(pairs, 512), None, weights, None, tiles, tile_rows)
 
 
+def run_gemma_kernels():
+    """Launches the soft cap of the logits, and the gate of Gemma 4's E series."""
+    from engine.worker.kernels.specs import Activation
+    from engine.worker.kernels.triton import gated, logits
+
+    values = torch.zeros(8, 256, dtype=torch.bfloat16)
+    logits.soft_cap[8, 1](values, 30.0, 256, 4096)
+    gated.Gate.apply(values.clone().requires_grad_(), values, Activation("gelu_tanh")).sum().backward()
+
+
 def stop_early_unless(assembles):
     make_llir, make_ptx, make_cubin = CUDABackend.make_llir, CUDABackend.make_ptx, CUDABackend.make_cubin
 
@@ -158,6 +168,7 @@ def main(capability, file, assembles_all):
     run_family("qwen4_moe_text")
     run_family("gpt_oss", quantize="mxfp4")
     run_family("gemma4_unified_text")
+    run_gemma_kernels()
     run_family("nemotron_h", **({"quantize": "fp8", "kv_cache_dtype": "fp8"} if has_fp8 else {}))
     Path(file).write_text(json.dumps(kernels))
 

@@ -90,7 +90,8 @@ def test_layers_that_share_keys_and_values_take_no_room_in_the_cache(e_series):
 def test_the_kernels_match_peft_and_give_sampler_and_trainer_the_same_bits(tiling, tmp_path, monkeypatch):
     monkeypatch.setattr(attention, "tiling_for", lambda _: getattr(attention_tiling, tiling))
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2, "num_kv_shared_layers": 1}
-    shape |= {"layer_types": ["full_attention"] * 2}
+    # Each token takes both experts, since in bfloat16 rounding would choose among more.
+    shape |= {"layer_types": ["full_attention"] * 2, "num_experts": 2}
     if tiling == "_HUGE_HEADS":
         shape |= tiny.SLIDING | {"num_kv_shared_layers": 0, "enable_moe_block": False, "hidden_size_per_layer_input": 0}
     model = save_family(tmp_path / "model", "gemma4_text", **shape)
@@ -102,6 +103,21 @@ def test_the_kernels_match_peft_and_give_sampler_and_trainer_the_same_bits(tilin
     assert np.abs(rig.do(batch).logprobs - backpropagate(oracle, batch).numpy()).mean() < LOGPROB_ERROR
     assert gradient_error(rig.gradients(tenant[0]), oracle) < GRADIENT_ERROR
     bits.check_sampled_trained_and_scored_agree(rig, tenant, 31, 3, 1, [sample(None, 3, max_tokens=2)])
+
+
+@pytest.mark.gpu
+def test_the_kernels_write_shared_keys_and_values_only_once(tmp_path, monkeypatch):
+    shape = {"num_hidden_layers": 2, "num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 2}
+    rig = kernel_rig(save_family(tmp_path / "model", "gemma4_text", **shape), tmp_path, compile=False)
+    has_keys, rotate_and_store = [], attention.rotate_and_store
+
+    def recording(qkv, spec, *rest):
+        has_keys.append(qkv.shape[1] > spec.heads * spec.head_size)
+        return rotate_and_store(qkv, spec, *rest)
+
+    monkeypatch.setattr(attention, "rotate_and_store", recording)
+    rig.do(sample(None, 2, max_tokens=1))
+    assert has_keys == [True, False]
 
 
 @pytest.mark.gpu

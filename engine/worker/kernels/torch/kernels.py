@@ -26,9 +26,9 @@ from engine.worker.kernels.interface import (
     Tables,
     Targets,
 )
-from engine.worker.kernels.lora import LoraBatch
+from engine.worker.kernels.lora import LoraBatch, activated
 from engine.worker.kernels.quantized import Quantized
-from engine.worker.kernels.specs import AttentionSpec, NgramNorms, Norm, Rotation, StreamMixerSpec
+from engine.worker.kernels.specs import Activation, AttentionSpec, NgramNorms, Norm, Rotation, StreamMixerSpec
 from engine.worker.kernels.torch.attention import attention_for, store_kv
 from engine.worker.kernels.torch.cpu_weight import CpuWeight, suits_onednn
 from engine.worker.kernels.torch.experts import LoopedGroups
@@ -92,6 +92,9 @@ class TorchKernels:
         total = residual + rms_norm(y, norm)
         return total if scale is None else total * scale.view(())
 
+    def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        return activated(torch.cat([gate, up], 1), activation)
+
     def fused_stream_mixer(self, spec: StreamMixerSpec) -> StreamMixer | None:
         return None
 
@@ -114,6 +117,9 @@ class TorchKernels:
     def group_by_expert(self, chosen: Tensor, experts: range, lora: LoraBatch) -> ExpertGroups:
         assert isinstance(lora, LoopedLora)
         return LoopedGroups(chosen, experts, lora)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
 
     def logsumexp(self, logits: Tensor) -> Tensor:
         return logits.amax(1) - _largest_probability(logits.float()).log()

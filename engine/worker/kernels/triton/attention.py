@@ -336,7 +336,7 @@ class TiledAttention:
 def rotate_and_store(
     qkv: Tensor, spec: AttentionSpec, rotation: Rotation, keys: Tensor, values: Tensor, kv_slots: Tensor
 ) -> Tensor:
-    """Returns the rotated queries, and writes the keys and values to their KV slots."""
+    """Returns the rotated queries, and writes the keys and values, if `qkv` has any, to their KV slots."""
     _, key_scale, value_scale = spec.kv_format
     q = qkv.new_empty(len(qkv), spec.heads * spec.head_size)
     rotary.forward[(len(qkv),)](
@@ -353,7 +353,7 @@ def rotate_and_store(
         keys.stride(0),
         key_scale,
         value_scale,
-        _shape(spec, rotation.cos.shape[1]),
+        _shape(spec, rotation.cos.shape[1])._replace(width=qkv.shape[1]),
         num_warps=_rotary_warps(spec, 8),
     )
     return q

@@ -3,11 +3,19 @@
 `lora_tiles` describes the tiles and slices. There are three slices: gate's B, up's B and the down projection's A. A
 program takes `program_width` columns. Given `partials`, it also does `shrink`'s work on what it writes, for the first
 block of ranks and with the same bits.
+
+`Gate` is the activation alone, for a block whose `up` comes from no matmul.
 """
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from engine.worker.kernels.autograd import Function
+from engine.worker.kernels.specs import Activation
 from engine.worker.kernels.triton.launch import await_inputs, launch_next, launched_early
 from engine.worker.kernels.triton.lora_tiles import (
     RANK_BLOCK,
@@ -20,6 +28,7 @@ from engine.worker.kernels.triton.lora_tiles import (
     slice_at,
     update,
 )
+from engine.worker.kernels.triton.sizes import next_power_of_2
 
 
 @triton.jit
@@ -221,3 +230,52 @@ def activate(
         elif partials is not None:
             tl.store(partials + (rows * programs + tl.program_id(0)) * ranks_stride + ranks[None, :], sums[0], real)
     await_inputs()
+
+
+@launched_early
+@triton.jit
+def _gate(
+    gate: tl.tensor,
+    up: tl.tensor,
+    up_stride: tl.tensor,
+    dy: tl.tensor,
+    out: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Activates one row. Given `dy`, it writes the gradient of `gate` instead."""
+    launch_next()
+    await_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    offsets = row * WIDTH + columns
+    gates = tl.load(gate + offsets, inside, 0.0).to(tl.float32)
+    ups = tl.load(up + row * up_stride + columns, inside, 0.0).to(tl.float32)
+    result, by_gate, _ = _activation(gates, ups, ACTIVATION)
+    if dy is not None:
+        result = by_gate * tl.load(dy + offsets, inside, 0.0).to(tl.float32)
+    tl.store(out + offsets, result, inside)
+
+
+class Gate(Function):
+    """The activation of `gate` times `up`, which gets no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(gate, up)
+        return _launch_gate(gate, up, activation, None)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        gate, up = ctx.saved_tensors
+        return _launch_gate(gate, up, ctx.activation, dy.contiguous()), None, None
+
+
+def _launch_gate(gate: Tensor, up: Tensor, activation: Activation, dy: Tensor | None) -> Tensor:
+    rows, width = gate.shape
+    out = torch.empty_like(gate)
+    _gate[(rows,)](gate, up, up.stride(0), dy, out, activation, width, next_power_of_2(width))
+    return out

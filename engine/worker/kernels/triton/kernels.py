@@ -30,6 +30,7 @@ from engine.worker.kernels.look_back import LookBack
 from engine.worker.kernels.lora import LoraBatch
 from engine.worker.kernels.quantized import Quantized
 from engine.worker.kernels.specs import (
+    Activation,
     AttentionSpec,
     DeltaRuleSpec,
     IndexerSpec,
@@ -45,6 +46,7 @@ from engine.worker.kernels.triton.attention import TiledAttention, rotate_and_st
 from engine.worker.kernels.triton.cublas_check import CheckedWeight, agrees_with_triton
 from engine.worker.kernels.triton.delta_rule import ChunkedDeltaRule
 from engine.worker.kernels.triton.experts import SortedGroups
+from engine.worker.kernels.triton.gated import Gate
 from engine.worker.kernels.triton.indexer import TiledIndexer
 from engine.worker.kernels.triton.look_back import TiledLookBack
 from engine.worker.kernels.triton.lora import FEW_ROWS, MANY_ROWS, TiledLora
@@ -114,7 +116,14 @@ class TritonKernels:
 
         variant = any(each.has_wide_tiles for each in by_window.values()), bool(recurrence and recurrence.is_mixed)
         return PassContext(
-            self, lora, attention, recurrence, batch.full_weights is not None, variant, look_back=look_back
+            kernels=self,
+            lora=lora,
+            attention=attention,
+            recurrence=recurrence,
+            uses_full_weights=batch.full_weights is not None,
+            variant=variant,
+            look_back=look_back,
+            takes_queries_alone=batch.cache is not None,
         )
 
     def lora(self, segments: Sequence[Segment]) -> LoraBatch:
@@ -171,6 +180,9 @@ class TritonKernels:
     def add_normed(self, residual: Tensor, y: Tensor, norm: Norm, scale: Tensor | None = None) -> Tensor:
         return (AddNormed.apply if torch.is_grad_enabled() else add_normed)(residual, y, norm, scale)
 
+    def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        return Gate.apply(gate, up, activation)  # type: ignore[no-any-return]
+
     def fused_stream_mixer(self, spec: StreamMixerSpec) -> StreamMixer | None:
         return FusedStreamMixer(spec)
 
@@ -192,6 +204,10 @@ class TritonKernels:
     def group_by_expert(self, chosen: Tensor, experts: range, lora: LoraBatch) -> ExpertGroups:
         assert isinstance(lora, TiledLora)
         return SortedGroups(chosen, experts, lora)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        rows, vocabulary = logits.shape
+        logit_kernels.soft_cap[rows, cdiv(vocabulary, _ROW_BLOCK)](logits, cap, vocabulary, _ROW_BLOCK)
 
     def logsumexp(self, logits: Tensor) -> Tensor:
         # A row is summed in blocks however many rows there are, so that even one row keeps many programs busy.

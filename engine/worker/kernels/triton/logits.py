@@ -20,6 +20,17 @@ def _block(row: tl.tensor, at: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.co
 
 @launched_early
 @triton.jit
+def soft_cap(logits: tl.tensor, CAP: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Implements `Kernels.soft_cap` on a grid of (rows, vocabulary / BLOCK)."""
+    await_inputs()
+    tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    pointers = logits + tl.program_id(0).to(tl.int64) * VOCABULARY + tokens
+    values = tl.load(pointers, tokens < VOCABULARY, 0.0).to(tl.float32)
+    tl.store(pointers, (2 * tl.sigmoid(values * (2 / CAP)) - 1) * CAP, tokens < VOCABULARY)
+
+
+@launched_early
+@triton.jit
 def block_sums(logits: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """Writes each block's maximum, and its sum of exponentials relative to that. The grid is (rows, blocks)."""
     await_inputs()

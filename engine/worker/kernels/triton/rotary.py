@@ -81,7 +81,7 @@ def forward(
     value_scale: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    """Writes a row's rotated queries to `q`, and its key and value to their KV slot.
+    """Writes a row's rotated queries to `q`, and its key and value, if it has them, to their KV slot.
 
     `kv_slots` is a counted table with each row's page and its place in that page. The queries are divided by the keys'
     scale, so that the attention scores need not know of it.
@@ -102,16 +102,17 @@ def forward(
         rotated, heads, within, inside = rotate_heads(own, SHAPE.q_stride, None, q_weight, cos, sin, SHAPE.heads, SHAPE)
         if query_scales is not None:
             rotated *= tl.load(query_scales + row)
-        own += SHAPE.heads * SHAPE.q_stride
-        key, kv_heads, within, kv_inside = rotate_heads(
-            own, SHAPE.size, None, k_weight, cos, sin, SHAPE.kv_heads, SHAPE
-        )
-        offsets = kv_heads * SHAPE.size + within
-        value = tl.load(own + SHAPE.kv_width + offsets, kv_inside, 0.0).to(tl.float32)
-        if SHAPE.normalizes_values:
-            value *= _inverse_rms(value, SHAPE)
-        tl.store(values + slot + offsets, value * value_scale, kv_inside)
-        tl.store(keys + slot + offsets, key * key_scale, kv_inside)
+        if SHAPE.width > SHAPE.heads * SHAPE.q_stride:
+            own += SHAPE.heads * SHAPE.q_stride
+            key, kv_heads, within, kv_inside = rotate_heads(
+                own, SHAPE.size, None, k_weight, cos, sin, SHAPE.kv_heads, SHAPE
+            )
+            offsets = kv_heads * SHAPE.size + within
+            value = tl.load(own + SHAPE.kv_width + offsets, kv_inside, 0.0).to(tl.float32)
+            if SHAPE.normalizes_values:
+                value *= _inverse_rms(value, SHAPE)
+            tl.store(values + slot + offsets, value * value_scale, kv_inside)
+            tl.store(keys + slot + offsets, key * key_scale, kv_inside)
         tl.store(q + (row * SHAPE.heads + heads) * SHAPE.size + within, rotated * (1 / key_scale), inside)
     await_inputs()
 
