@@ -4,9 +4,12 @@ import pytest
 import torch
 from torch.nn import functional
 
+from engine.worker.device import Device
 from engine.worker.kernels.specs import NgramNorms, Norm, StreamMixerSpec
 from engine.worker.kernels.torch import streams as plain
 from engine.worker.kernels.triton import streams
+from engine.worker.kernels.triton.kernels import TritonKernels
+from tests.worker.harness import launch_for
 from tests.worker.kernels.interpreter import ON_GPU
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -34,7 +37,7 @@ def assert_near(found, expected):
         assert (ours - theirs).norm() < (0.01 if ON_GPU else 1e-5) * theirs.norm()
 
 
-def test_reading_and_adding_to_the_streams_match_float32_and_keep_their_bits_in_any_batch(monkeypatch):
+def test_reading_and_adding_to_the_streams_match_float32_and_keep_their_bits_in_any_batch(monkeypatch, tmp_path):
     torch.manual_seed(0)
     if not ON_GPU:
         monkeypatch.setattr(streams, "_FEW_ROWS", ROW_COUNTS[2])
@@ -42,11 +45,12 @@ def test_reading_and_adding_to_the_streams_match_float32_and_keep_their_bits_in_
     norm = Norm(drawn(WIDTH, std=0.25), 1e-6, 1.0)
     down, gains = (drawn(outputs, WIDTH, std=STREAMS * WIDTH**-0.5) for outputs in (RANK, STREAMS))
     up = drawn(WIDTH, RANK, std=2 * RANK**-0.5)
-    mixer = streams.FusedStreamMixer(StreamMixerSpec(STREAMS, norm, down, up, gains))
+    kernels = TritonKernels(Device(launch_for("", tmp_path, device="auto").settings), 8, exact=True)
+    mixer = kernels.fused_stream_mixer(StreamMixerSpec(STREAMS, norm, down, up, gains))
 
     def fused(x, y):
         mean, own_gains, x = mixer(x)
-        return mean, streams.AddToStreams.apply(x, y, own_gains)
+        return mean, kernels.add_to_streams(x, y, own_gains)
 
     def in_float32(x, y):
         units = functional.rms_norm(x.view(ROWS, STREAMS, SIZE), (SIZE,), eps=norm.eps)

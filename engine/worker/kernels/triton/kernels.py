@@ -184,7 +184,7 @@ class TritonKernels:
         return Gate.apply(gate, up, activation)  # type: ignore[no-any-return]
 
     def fused_stream_mixer(self, spec: StreamMixerSpec) -> StreamMixer | None:
-        return FusedStreamMixer(spec)
+        return FusedStreamMixer(spec, self.base_weight)
 
     def add_to_streams(self, streams: Tensor, y: Tensor, gains: Tensor) -> Tensor:
         return AddToStreams.apply(streams, y, gains)  # type: ignore[no-any-return]

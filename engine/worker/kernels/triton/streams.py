@@ -5,6 +5,7 @@ its weights are folded into the first matmul, whose sum is split by stream and s
 gates and averages the streams in its epilogue. That split is the same for any number of rows, so no bit depends on it.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,16 +16,18 @@ from torch.nn import functional
 
 from engine.worker.kernels import look_back
 from engine.worker.kernels.autograd import Function
+from engine.worker.kernels.base_weight import BaseWeight
 from engine.worker.kernels.specs import NgramNorms, StreamMixerSpec
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
-from engine.worker.kernels.triton.matmul import Blocks, matmul
+from engine.worker.kernels.triton.matmul import Blocks
 from engine.worker.kernels.triton.sizes import SHARED_MEMORY_BYTES, cdiv, next_power_of_2
 
 _LEAST_PRODUCT = tl.constexpr(look_back.LEAST_GATE_PRODUCT)
 # Up to so many rows, narrow blocks spread the weights over the whole GPU.
 _FEW_ROWS = 128
-_PROJECTION_BLOCKS = Blocks(64, 16, 128, 4, 4), Blocks(64, 64, 128, 4, 4), Blocks(128, 128, 64, 8, 3)
-_MIXING_BLOCKS = Blocks(64, 16, 64, 4, 4), Blocks(64, 32, 64, 4, 3), Blocks(128, 32, 64, 8, 3)
+_PROJECTION_BLOCKS = Blocks(64, 16, 128, 4, 4), Blocks(64, 64, 128, 4, 4), Blocks(128, 128, 64, 8, 4)
+# These are small enough for several to share a multiprocessor, so that one's gating overlaps another's matmul.
+_MIXING_BLOCKS = Blocks(64, 16, 64, 4, 4), Blocks(64, 32, 64, 4, 3), Blocks(64, 32, 64, 4, 2)
 _SOME_ROWS = 1024
 
 
@@ -300,13 +303,14 @@ def _gate_ngrams(
 class FusedStreamMixer:
     """Implements `StreamMixer`. It keeps a copy of the first matmul's weights, with the norm's folded in."""
 
-    def __init__(self, spec: StreamMixerSpec) -> None:
+    def __init__(self, spec: StreamMixerSpec, base_weight: Callable[[Tensor], BaseWeight]) -> None:
         self._spec = spec
         rank, width = spec.down.shape
         joined = spec.down if spec.gains is None else torch.cat([spec.down, spec.gains])
         outputs = cdiv(rank + spec.streams, 16) * 16
         folded = (joined * (spec.norm.weight.float() + spec.norm.offset)).to(joined.dtype)
         self._down = functional.pad(folded, (0, 0, 0, outputs - len(joined)))
+        self._down_weight = base_weight(self._down)
         self._shape = StreamShape(spec.streams, width // spec.streams, rank, outputs, spec.norm.eps, spec.norm.offset)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -330,7 +334,6 @@ class FusedStreamMixer:
             low=low,
             gains=gains,
             SHAPE=shape,
-            num_warps=8,
             enable_fp_fusion=False,
         )
         self._mix(x, inverses, low, mixed, None, None)
@@ -349,7 +352,7 @@ class FusedStreamMixer:
         _norm_backward[(inverses.numel(),)](
             x=x,
             inverses=inverses,
-            through_gates=matmul(d_logits, self._down.T),
+            through_gates=self._down_weight.transposed_matmul(d_logits),
             d_units=d_units,
             d_residual=d_residual,
             SIZE=self._shape.size,
