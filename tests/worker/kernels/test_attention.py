@@ -99,6 +99,15 @@ def test_drafts_read_a_shared_prompt_once_and_change_no_bit(layer, programs, mon
     assert runs[0][:, 1].sum() >= 5 if layer.spec.window == NO_WINDOW else not len(runs[0])
 
 
+def test_the_partial_results_keep_to_their_bytes_however_large_the_heads_are(layer, monkeypatch):
+    allowed, divide = [], query_tiles.divide
+    monkeypatch.setattr(attention, "_MOST_PARTIALS_BYTES", 4 * layer.spec.heads * SIZE * torch.float32.itemsize)
+    monkeypatch.setattr(query_tiles, "divide", lambda *arguments: allowed.append(arguments[3]) or divide(*arguments))
+    layer.check([(LENGTH - 1, 1)], Mode.DECODE)
+    # Each has a few numbers beside its head's, so there is no room for a fourth.
+    assert set(allowed) == {3}
+
+
 def test_a_prompt_is_not_shared_by_more_rows_than_the_smallest_tile_holds(layer, monkeypatch):
     tiling = attention_tiling._HUGE_HEADS._replace(step=attention_tiling.tiling_for(SIZE).step)
     monkeypatch.setattr(attention, "tiling_for", lambda _: tiling)

@@ -25,6 +25,8 @@ _DECODING_TILE = 16
 _BUSY_PROGRAMS = 792
 # At Qwen3.5-9B, so many partial results take 68 MB.
 _MOST_PARTIALS = 4096
+# Each pool of the sampler's graphs holds them for good, so a model with many large heads gets fewer than that.
+_MOST_PARTIALS_BYTES = 100 << 20
 _MOST_PARTIALS_PER_ROW = 256
 _MERGING_PROGRAMS = 64
 _MERGED_AT_ONCE = 16
@@ -286,7 +288,8 @@ class TiledAttention:
         """Spreads the keys in the cache over the GPU. A graph makes each launch that a batch of its kind can need."""
         is_graph = self._tables.is_static
         programs = cdiv(_BUSY_PROGRAMS, spec.kv_heads)
-        most_partials = min(_MOST_PARTIALS, self._rows * _MOST_PARTIALS_PER_ROW)
+        partial_bytes = spec.heads * (spec.head_size + flash.PARTIAL_EXTRAS.value) * torch.float32.itemsize
+        most_partials = min(_MOST_PARTIALS, _MOST_PARTIALS_BYTES // partial_bytes, self._rows * _MOST_PARTIALS_PER_ROW)
         sharing = query_tiles.NO_SHARING
         if spec.window == NO_WINDOW:
             sharing = query_tiles.shared_prompts(batch, shared, tiles, tile_tokens)
