@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import platform
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -99,7 +100,12 @@ class Device:
             torch.cuda.current_stream().synchronize()
 
     def unreserved_bytes(self) -> int:
-        """Empties the allocator's cache, and returns how much more of the GPU's memory it could then take."""
+        """Empties the allocator's cache, and returns how much more of the GPU's memory it could then take.
+
+        On a CPU, the allocator has no limit.
+        """
+        if not self.is_gpu:
+            return sys.maxsize
         torch.cuda.empty_cache()
         free_bytes, total_bytes = torch.cuda.mem_get_info()
         cap_bytes = int(torch.cuda.get_per_process_memory_fraction() * total_bytes)

@@ -159,6 +159,11 @@ class MemoryPlan:
         pages = bisect_right(lengths, self.slab_pages * self.max_slabs - 1, key=most_held)
         return pages * PAGE_TOKENS - 2 * self.decode_steps
 
+    @property
+    def idle_workspace_bytes(self) -> int:
+        """The part of the workspace that should be free between passes."""
+        return max(self.training_bytes - (self.shared_bytes - self.slab_bytes), self.training_floor_bytes)
+
     def longest_beside(self, slot_bytes: int) -> int:
         """Returns the tokens of the longest sequence that can be trained on beside a slot of this size."""
         return max(self.training_bytes - slot_bytes, 0) // self.least_token_bytes

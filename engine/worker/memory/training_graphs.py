@@ -16,6 +16,7 @@ import torch
 from engine.worker.batch.packed import Mode, PackedBatch
 from engine.worker.memory.activations import Activations
 from engine.worker.memory.budget import Cost, MemoryBudget
+from engine.worker.memory.correction import BudgetCorrection
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.graphs import bucket_sizes
 from engine.worker.model.model import Model
@@ -27,8 +28,6 @@ log = structlog.get_logger()
 _POOL_SHARE = 0.95
 # The gaps between its tensors make the pool up to this share larger than they are.
 _GAPS_SHARE = 0.03
-# Each time that a graph runs out of memory, later ones get only this share of the room that they would have had.
-_BACK_OFF = 7 / 8
 # A capture takes as long as a pass without a graph. So after the pool has been taken back, or after a pass that no
 # graph can run, it grows only once so many passes in a row could have used it.
 _PATIENCE = 2
@@ -45,10 +44,11 @@ _STALE_TURNS = 256
 class TrainingGraphs:
     """The consumer of the memory budget that holds the training graphs' activations."""
 
-    def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget) -> None:
+    def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget, correction: BudgetCorrection) -> None:
         self._model = model
         self._plan = plan
         self._budget = budget
+        self._correction = correction
         self._activations = Activations.of(model)
         # The graph of each size recomputes this much.
         self._captured: dict[int, Recompute] = {}
@@ -61,7 +61,6 @@ class TrainingGraphs:
         self._pool_bytes = 0
         # At the last capture, the allocator had this much less than the budget counted as free.
         self._missing_bytes = 0
-        self._trusted_share = 1.0
         # The warm-up turns this off, so that it also compiles the kernels of passes without a graph.
         self.captures_on_demand = True
         if model.graphs:
@@ -70,6 +69,11 @@ class TrainingGraphs:
     @property
     def device_bytes(self) -> int:
         return self._charged_bytes(self._pool_bytes) if self._pool_bytes else 0
+
+    @property
+    def counted_free_bytes(self) -> int:
+        """What the budget would count as free, were the pool not charged for the memory that is missing."""
+        return self._budget.free_bytes + (self._missing_bytes if self._pool_bytes else 0)
 
     def capture_small_sizes(self) -> None:
         """Captures the sizes up to the plan's `graph_tokens`, unless there are graphs already or memory is short."""
@@ -82,7 +86,7 @@ class TrainingGraphs:
             except torch.OutOfMemoryError:
                 if self._model.shard.group:
                     raise  # The other shards would have graphs that this one lacks.
-                self.back_off()
+                self.release_after_failure()
 
     def room_bytes(self, other_bytes: int) -> int:
         """Returns how large the pool could be, if `other_bytes` are needed beside it."""
@@ -91,7 +95,7 @@ class TrainingGraphs:
         # However many idle tenants there are, the graphs get the share that the plan gives them.
         beside_tenants = self._budget.available_bytes(Cost.IDLE_SLOTS, self) + self.device_bytes - self._missing_bytes
         planned_bytes = self._plan.graph_bytes if 2 * self._plan.graph_bytes <= beside_tenants else 0
-        return max(int(max(fitting_bytes, planned_bytes) * self._trusted_share), self._pool_bytes)
+        return max(int(max(fitting_bytes, planned_bytes) * self._correction.trusted_share), self._pool_bytes)
 
     def prepare(self, batch: PackedBatch, other_bytes: int) -> bool:
         """Returns whether the batch runs as a graph, after capturing one for it if that is worth it."""
@@ -118,15 +122,11 @@ class TrainingGraphs:
             self._patience = min(2 * self._patience, _MOST_PATIENCE) if self._owed_passes > 0 else _PATIENCE
             self._pool_bytes = self._suitable_passes = self._owed_passes = 0
 
-    def back_off(self) -> bool:
-        """Drops the graphs after one has run out of memory, and returns whether there were any.
-
-        Later ones are smaller, so the same failure cannot repeat.
-        """
+    def release_after_failure(self) -> bool:
+        """Drops the graphs after one has run out of memory, and returns whether there were any."""
         if not self._captured:
             return False
         log.warning("out of memory in a training graph", pool_bytes=self._pool_bytes)
-        self._trusted_share *= _BACK_OFF
         self.release()
         return True
 
@@ -194,10 +194,9 @@ class TrainingGraphs:
         if model.device.is_gpu:
             rows = min(model.head.chunk_rows, self._plan.most_graph_tokens)
             logits_bytes = rows * model.head.vocabulary * model.device.dtype.itemsize
-            counted_bytes = self._budget.free_bytes + (self._missing_bytes if self._pool_bytes else 0)
             # All ranks must make the same choices.
             unreserved_bytes = min(model.shard.gather(model.device.unreserved_bytes()))
-            self._missing_bytes = max(counted_bytes + logits_bytes - unreserved_bytes, 0)
+            self._missing_bytes = max(self.counted_free_bytes + logits_bytes - unreserved_bytes, 0)
 
     def _capture(self, rows: int, recompute: Recompute) -> None:
         assert self._model.graphs

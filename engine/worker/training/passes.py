@@ -16,6 +16,7 @@ from torch import Tensor
 from engine.worker.batch.packed import CHUNK_TOKENS, Mode, PackedBatch
 from engine.worker.memory.activations import Activations
 from engine.worker.memory.budget import Cost, MemoryBudget
+from engine.worker.memory.correction import BudgetCorrection
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.memory.training_graphs import TrainingGraphs
@@ -79,7 +80,8 @@ class PassRunner:
         self._free_memory = free_memory
         self._activations = Activations.of(model)
         self._transposes = KeptTransposes(model.linear_weights)
-        self.graphs = TrainingGraphs(model, plan, budget)
+        self.correction = BudgetCorrection(model.device, plan)
+        self.graphs = TrainingGraphs(model, plan, budget, self.correction)
         budget.consumers.append(self._transposes)
         self._fragmented_share = _FRAGMENTED_SHARE if model.device.is_gpu else 0
         experts = max(target.a.experts for target in model.layout.whole.targets)
@@ -118,7 +120,7 @@ class PassRunner:
     def tokens_beside(self, other_bytes: int) -> int:
         """Returns the most tokens that fit in the memory that a paused pass leaves, if running samples give way."""
         activations = self._activations
-        room = self._budget.available_bytes(Cost.RUNNING_SEQUENCES) - other_bytes
+        room = self.correction.usable_bytes(self._budget.available_bytes(Cost.RUNNING_SEQUENCES)) - other_bytes
         fitting = room // activations.token_bytes(activations.choices[-1])
         return max(fitting, 0)
 
@@ -141,6 +143,7 @@ class PassRunner:
         self, units: Sequence[Unit], slots: Mapping[str, Slot], pauses: bool, is_shared: bool
     ) -> Pausing[list[PassResult]]:
         """Runs the units, and returns the result of each pass that it took."""
+        self.correction.note_micro_batch(self.graphs.counted_free_bytes)
         share = 1.0
         if pauses:
             share = _SHARED_PAUSING_SHARE if is_shared else _PAUSING_SHARE
@@ -173,7 +176,8 @@ class PassRunner:
         if logprobs is None:
             users = sorted({unit.job.request.user for unit in chosen})
             tokens = sum(len(unit.tokens) for unit in chosen)
-            log.warning("out of memory in a training pass", tokens=tokens, users=users)
+            missing_bytes = self.correction.missing_bytes
+            log.warning("out of memory in a training pass", tokens=tokens, users=users, missing_bytes=missing_bytes)
             self._free_memory()
             if len(indices) > 1:
                 half = len(indices) // 2
@@ -213,6 +217,7 @@ class PassRunner:
                 recompute, size_bytes = KEEP_ALL, 0
             else:
                 recompute, size_bytes = self._choose_memory(batches, units[0].prefix_tokens, other_bytes, share, pauses)
+                size_bytes = self.correction.needed_bytes(size_bytes)
             if not (pauses or is_graphed):
                 self._make_room(size_bytes)
             # A pass that pauses takes its memory a piece in each turn, because making room may page tenants out.
@@ -234,11 +239,7 @@ class PassRunner:
             is_aborted = isinstance(error, GeneratorExit)
             if self._model.shard.group and not is_aborted:
                 raise  # The other shards are waiting in a collective.
-            for slot, gradient in before.items():
-                if isinstance(gradient, HostCopy):
-                    gradient.copy_to(slot.gradient)
-                else:
-                    slot.gradient.copy_(gradient)
+            _restore_gradients(before)
             if is_aborted:
                 raise
         else:
@@ -249,7 +250,9 @@ class PassRunner:
         finally:
             self._budget.lent_bytes -= lent_bytes
         gc.collect()  # The traceback's frames hold activations.
-        if is_graphed and self.graphs.back_off():
+        had_graphs = is_graphed and self.graphs.release_after_failure()
+        self.correction.note_failure(self.graphs.counted_free_bytes)
+        if had_graphs:
             return (yield from self._attempt(units, slots, pauses, share))
         return None
 
@@ -319,7 +322,7 @@ class PassRunner:
         return size_bytes
 
     def _room(self, up_to: Cost) -> int:
-        return self._budget.available_bytes(up_to) + self._plan.training_floor_bytes
+        return self.correction.usable_bytes(self._budget.available_bytes(up_to) + self._plan.training_floor_bytes)
 
 
 def _copy_of_gradient(slot: Slot, is_on_host: bool) -> Tensor | HostCopy:
@@ -330,6 +333,16 @@ def _copy_of_gradient(slot: Slot, is_on_host: bool) -> Tensor | HostCopy:
     if is_on_host and slot.gradient.is_cuda:
         return HostCopy(slot.gradient)
     return slot.gradient.clone()
+
+
+def _restore_gradients(copies: dict[Slot, Tensor | HostCopy]) -> None:
+    """Puts the gradients back and drops the copies, which would otherwise be measured as memory that is missing."""
+    while copies:
+        slot, copy = copies.popitem()
+        if isinstance(copy, HostCopy):
+            copy.copy_to(slot.gradient)
+        else:
+            slot.gradient.copy_(copy)
 
 
 def _await_copies(copies: Iterable[Tensor | HostCopy]) -> None:

@@ -1,7 +1,8 @@
-"""The training graphs' pool fills a GPU's spare memory, under a cap that binds, and must not overrun it."""
+"""Training fills a GPU's spare memory, under a cap that binds, and soon learns how much of it is really there."""
 
 import gc
 import json
+import os
 
 import numpy as np
 import pytest
@@ -22,7 +23,16 @@ GIB = 1 << 30
 
 
 @pytest.fixture
-def rig(tmp_path):
+def expandable_segments():
+    """The allocator works as in a worker's own process. Fixed segments would leave far larger gaps."""
+    torch.cuda.memory._set_allocator_settings("expandable_segments:True")
+    yield
+    if "expandable_segments:True" not in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""):
+        torch.cuda.memory._set_allocator_settings("expandable_segments:False")
+
+
+@pytest.fixture
+def rig(tmp_path, expandable_segments):
     """Eight layers of Qwen3.8-27B in FP8, in 11 GiB."""
     shape = shapes.with_text_config(shapes.first_layers(shapes.QWEN3_8_27B, 8), vocab_size=32768, eos_token_id=0)
     (tmp_path / "config.json").write_text(json.dumps(shape))
@@ -42,23 +52,28 @@ def rig(tmp_path):
     del rig.worker
 
 
-def test_uneven_tenants_never_overrun_memory_that_the_budget_does_not_know_of(rig):
+def test_uneven_tenants_soon_stop_overrunning_memory_that_the_budget_does_not_know_of(rig):
     names, rng = [f"run-{index}" for index in range(6)], np.random.default_rng(0)
-    graphs, failures = rig.worker.trainer.passes.graphs, torch.cuda.memory_stats()["num_ooms"]
     rig.do(OpenTrainer(), *(Attach(name, AdapterSpec(32, 0)) for name in names))
     rig.do(*(OptimStep(name, AdamParams()) for name in names))
     rig.worker.budget.make_room(float("inf"), Cost.NOTHING)
-    # A pass without a graph relies on the budget alone, so the very first must get one.
-    graphs._suitable_passes = graphs._patience
-    # This stands for a workspace that is larger than planned, and for the gaps between the weights.
+    # This stands for a workspace that is larger than planned, or for another process on the card.
     stray = torch.empty(7 * GIB // 4, dtype=torch.uint8, device="cuda")
 
-    with capture_logs() as logs:
-        for _ in range(8):
-            batches = [train(name, rng.integers(64, 385, 4).tolist()) for name in names]
-            rig.do(*batches, *(OptimStep(name, AdamParams()) for name in names))
+    def logs_of(rounds):
+        with capture_logs() as logs:
+            for _ in range(rounds):
+                batches = [train(name, rng.integers(64, 385, 4).tolist()) for name in names]
+                rig.do(*batches, *(OptimStep(name, AdamParams()) for name in names))
+        return logs
 
-    captures = [each for each in logs if each["event"] == "captured a training graph"]
-    story = "\n".join(map(str, logs))
-    assert torch.cuda.memory_stats()["num_ooms"] == failures and not rig.worker.trainer.slots.paged_out, story
-    assert 0 < len(captures) <= 8 and 0 < captures[-1]["missing_bytes"] < 2 * stray.nbytes, story
+    def count(logs, event):
+        return sum(each["event"].startswith(event) for each in logs)
+
+    early, late = logs_of(rounds=10), logs_of(rounds=4)
+
+    story = "\n".join(map(str, [*early, "later:", *late]))
+    assert count(early, "out of memory") <= 4 and count(late, "out of memory") == 0, story
+    # A size that is new may still get a graph, but the pool is not dropped and rebuilt in every round.
+    assert count(late, "captured a training graph") <= 6, story
+    assert 0 < max(each.get("missing_bytes", 0) for each in early) < 2 * stray.nbytes, story

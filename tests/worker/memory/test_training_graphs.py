@@ -93,7 +93,7 @@ def test_a_graph_that_runs_out_of_memory_pages_nobody_out_and_later_ones_get_les
             raise torch.OutOfMemoryError
         return result
 
-    monkeypatch.setattr(graphs, "_trusted_share", 1.0)
+    monkeypatch.setattr(worker.trainer.passes.correction, "trusted_share", 1.0)
     monkeypatch.setattr(worker.model.head, "backward", backward_that_fails_beside_graphs)
     for found, expected in zip(twin_outcome(graphed, spec, saved, 5), before, strict=True):
         same_bits(found, expected)
@@ -105,7 +105,6 @@ def test_the_trainer_opens_without_graphs_if_their_capture_runs_out_of_memory(gr
     graphs = graphed.worker.trainer.passes.graphs
     graphs.release()
     with monkeypatch.context() as patch:
-        patch.setattr(graphs, "_trusted_share", 1.0)
         patch.setattr("engine.worker.model.graphs.record", Mock(side_effect=torch.OutOfMemoryError))
         graphed.do(OpenTrainer())
     assert not graphs.device_bytes
