@@ -1,6 +1,7 @@
 """The benchmark's simulated acceptance, and its scripts for a trained head."""
 
 import json
+from itertools import pairwise
 
 import pytest
 import torch
@@ -35,6 +36,20 @@ def test_a_trained_head_is_saved_so_that_a_worker_drafts_with_it(tiny_model, tmp
     served = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert served["depth 1"]["drafts"] > 50
     assert served["depth 3"]["accepted"] < served["depth 1"]["accepted"] < 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "speculation"),
+    [
+        (["--preset", "gemma4-31b"], ["off"]),
+        (["--preset", "gemma4-31b", "--serve-flags=--speculation auto"], ["off", "auto"]),
+        (["--preset", "qwen3.5-9b", "--simulated-acceptance"], []),
+        (["--preset", "cpu"], []),
+    ],
+)
+def test_random_weights_take_no_drafts_unless_that_is_asked_for(flags, speculation, monkeypatch, tmp_path):
+    given = planned(monkeypatch, tmp_path, *flags).server_flags
+    assert [value for flag, value in pairwise(given) if flag == "--speculation"] == speculation
 
 
 def test_simulated_acceptance_adds_a_head_and_is_only_for_rl_steps(monkeypatch, tmp_path):

@@ -91,6 +91,11 @@ def run(arguments: argparse.Namespace) -> None:
         if not path.parent.is_dir():
             raise UserError(f"{path} cannot be written, since there is no folder {path.parent}")
 
+    server_flags = ["--vllm-executable", arguments.vllm_executable]
+    if not (isinstance(preset.source, str) or arguments.simulated_acceptance):
+        # With tied embeddings, random weights repeat their last token, which lookup drafts would always get right.
+        server_flags += ["--speculation", "off"]
+
     start_importing()
     # This imports torch, which `--help` should not wait for.
     from engine.bench.run import run
@@ -101,7 +106,7 @@ def run(arguments: argparse.Namespace) -> None:
         tuple(names),
         arguments.output,
         arguments.timeout,
-        server_flags=("--vllm-executable", arguments.vllm_executable, *arguments.serve_flags),
+        server_flags=(*server_flags, *arguments.serve_flags),
         compile_cache=arguments.compile_cache_dir,
         laps=laps,
         simulated_acceptance=arguments.simulated_acceptance,
