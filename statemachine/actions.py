@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from statemachine.data import Data, ServicePhase, TrainerPhase
 from statemachine.effects import (
     Answer,
-    Attach,
+    AttachTenant,
     Backoff,
     BalanceTimer,
-    Detach,
+    DetachTenant,
     Discard,
     Exit,
     Forget,
@@ -160,10 +160,10 @@ def attach_full(data: Data, _: Event) -> None:
 
 def _attach(data: Data, tenant: TenantState, home: ReplicaId | None) -> None:
     data.tenants.change(tenant.id, phase=Phase.ATTACHING, home=home.index if home else None, moving=False)
-    data.begin(Attach, tenant=tenant.id, home=home)
+    data.begin(AttachTenant, tenant=tenant.id, home=home)
 
 
-def note_attached(data: Data, done: Done[Attach]) -> None:
+def note_attached(data: Data, done: Done[AttachTenant]) -> None:
     data.end(done.effect)
     data.faults = 0
     if home := done.effect.home:
@@ -172,7 +172,7 @@ def note_attached(data: Data, done: Done[Attach]) -> None:
     _answer_waiters(data, done.effect.tenant, Outcome.OK)
 
 
-def fail_tenant(data: Data, failed: Failed[Attach]) -> None:
+def fail_tenant(data: Data, failed: Failed[AttachTenant]) -> None:
     data.end(failed.effect)
     _park(data, failed.effect.tenant)
     _give_up(data, data.tenants[failed.effect.tenant], failed.cause)
@@ -195,10 +195,10 @@ def detach(data: Data, _: Event) -> None:
 def _detach(data: Data, tenant: TenantState) -> None:
     data.tenants.change(tenant.id, phase=Phase.DETACHING)
     home = None if tenant.home is None else data.replicas[tenant.home].id
-    data.begin(Detach, tenant=tenant.id, home=home, save=tenant.kind is not Kind.SAMPLER and not tenant.deleted)
+    data.begin(DetachTenant, tenant=tenant.id, home=home, save=tenant.kind is not Kind.SAMPLER and not tenant.deleted)
 
 
-def note_detached(data: Data, done: Done[Detach]) -> None:
+def note_detached(data: Data, done: Done[DetachTenant]) -> None:
     data.end(done.effect)
     tenant = data.tenants[done.effect.tenant]
     _park(data, tenant.id, moving=tenant.moving and tenant.present)

@@ -42,7 +42,7 @@ class StopTrainer(SlowEffect):
 
 
 @dataclass(frozen=True)
-class Attach(SlowEffect):
+class AttachTenant(SlowEffect):
     """Give a tenant a slot and open its lane. The slot holds the tenant's stored state, or else new weights."""
 
     tenant: str
@@ -51,7 +51,7 @@ class Attach(SlowEffect):
 
 
 @dataclass(frozen=True)
-class Detach(SlowEffect):
+class DetachTenant(SlowEffect):
     """Close a tenant's lane, drop its slot, and take its adapters out of the sampler."""
 
     tenant: str

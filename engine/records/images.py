@@ -8,8 +8,11 @@ from pydantic import BaseModel
 from engine.records.base import Record
 
 
-class Image(Record, frozen=True):
-    """An image file, with the grid of tokens that it was accepted with. Its tokens run through the grid row by row."""
+class AcceptedImage(Record, frozen=True, tag="Image"):
+    """An image file, with the grid of tokens that it was accepted with. Its tokens run through the grid row by row.
+
+    Journals and rollouts store it under the tag `Image`.
+    """
 
     sha256: str
     rows: int
@@ -24,7 +27,7 @@ class ImageSpan(Record, frozen=True):
     """The place of an image among a request's tokens, which hold the model's image token from `start` to `end`."""
 
     start: int
-    image: Image
+    image: AcceptedImage
 
     @property
     def end(self) -> int:

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine.adapters.serve.family import Family
 from engine.records.errors import ServerError, StaleEpochError, StartupError, UserError, WarmloopError, WorkerLostError
-from engine.records.images import Image, Images, ImageSpan
+from engine.records.images import AcceptedImage, Images, ImageSpan
 from engine.records.sampling import PromptScoring
 from engine.records.training import AdamParams, Attach, Batch, Detach, ForwardBackward, OptimStep, Publish, Save
 from engine.records.weights import ADAPTER_WEIGHTS, AdapterSpec, Version, versions_folder
@@ -387,7 +387,7 @@ class TestVllm:
 
     async def test_images_go_to_a_worker(self, vllm):
         """vLLM would take their stand-in tokens for text. This model has no tower, so only a worker refuses them."""
-        images = Images((ImageSpan(0, Image("hash", 1, 1)),), {"hash": b""})
+        images = Images((ImageSpan(0, AcceptedImage("hash", 1, 1)),), {"hash": b""})
         with pytest.raises(UserError, match="without its vision tower"):
             await vllm.sample(None, images=images)
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from engine.base_model import pictures
 from engine.base_model.info import read_model_info
 from engine.config import Config
-from engine.records.images import Image, Images, ImageSpan
+from engine.records.images import AcceptedImage, Images, ImageSpan
 from tests.photos import Reference
 from tests.worker.harness import gradient_error, sample, train, with_tokens
 
@@ -21,7 +21,7 @@ def _laid_out(rig, sequences):
         for part in parts:
             if isinstance(part, bytes):
                 grid = vision.grid(*pictures.checked_size(pictures.open_file(part)))
-                image = Image(hashlib.sha256(part).hexdigest(), *grid)
+                image = AcceptedImage(hashlib.sha256(part).hexdigest(), *grid)
                 spans.append(ImageSpan(sum(map(len, laid)), image))
                 files[image.sha256], part = part, [vision.token_id] * image.tokens
             laid[-1] += list(part)

@@ -13,7 +13,7 @@ from PIL.Image import DecompressionBombError
 from engine.api.common.checks import check_at_most
 from engine.base_model import pictures
 from engine.records.errors import ContextLengthError, UserError
-from engine.records.images import Image, Images, ImageSpan, VisionInfo
+from engine.records.images import AcceptedImage, Images, ImageSpan, VisionInfo
 from engine.records.launch import ModelInfo
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class ImageReader:
     def __init__(self, model: ModelInfo) -> None:
         self._model = model
         self._spans: list[ImageSpan] = []
-        self._seen: dict[bytes, Image] = {}
+        self._seen: dict[bytes, AcceptedImage] = {}
         self._pixels = 0
         # This is where the present sequence starts among all of the request's tokens.
         self.sequence_start = 0
@@ -78,7 +78,7 @@ class ImageReader:
         if (image := self._seen.get(content)) is None:
             check_at_most(len(self._seen) + 1, MAX_FILES, "the number of different images", "in one request")
             grid = vision.grid(*self._checked_size(content, field))
-            image = self._seen[content] = Image(hashlib.sha256(content).hexdigest(), *grid)
+            image = self._seen[content] = AcceptedImage(hashlib.sha256(content).hexdigest(), *grid)
         if expected_tokens not in (None, image.tokens):
             raise UserError(
                 f"{field}.expected_tokens is {expected_tokens}, but this image has {image.tokens} tokens "

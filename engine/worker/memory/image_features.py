@@ -13,7 +13,7 @@ from torch import Tensor
 
 from engine.records.base import Array
 from engine.records.errors import UserError
-from engine.records.images import Image, Images
+from engine.records.images import AcceptedImage, Images
 from engine.worker.batch.images import SequenceImages
 from engine.worker.batch.packed import Embeddings
 from engine.worker.memory.budget import Cost, MemoryBudget
@@ -36,7 +36,7 @@ class ImageFeatures:
         self._plan = plan
         self._budget = budget
         # The keys are a user and an image, least recently used first.
-        self._features: dict[tuple[str, Image], Tensor] = {}
+        self._features: dict[tuple[str, AcceptedImage], Tensor] = {}
         self.device_bytes = 0
 
     def refusal(self, images: Images | None) -> UserError | None:
@@ -105,7 +105,7 @@ class ImageFeatures:
         self.device_bytes -= self._features.pop(next(iter(self._features))).nbytes
         return True
 
-    def _get(self, image: Image, sent: SequenceImages, other_bytes: int, up_to: Cost) -> Tensor:
+    def _get(self, image: AcceptedImage, sent: SequenceImages, other_bytes: int, up_to: Cost) -> Tensor:
         """Returns the image's features. If it must be encoded, room is made for that and for `other_bytes`."""
         assert self._tower
         if (features := self._features.pop((sent.user, image), None)) is None:

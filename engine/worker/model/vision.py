@@ -14,7 +14,7 @@ from transformers import AutoModelForImageTextToText
 
 from engine.base_model import pictures
 from engine.base_model.vision import read_vision
-from engine.records.images import Image, VisionInfo
+from engine.records.images import AcceptedImage, VisionInfo
 from engine.records.launch import WorkerSettings
 from engine.system.heartbeat import heartbeat
 from engine.worker.device import Device
@@ -53,7 +53,7 @@ class VisionTower:
             parameter.data = torch.empty_like(parameter, device="cpu", pin_memory=True).copy_(parameter)
 
     @torch.no_grad()
-    def encode(self, image: Image, content: bytes) -> Tensor:
+    def encode(self, image: AcceptedImage, content: bytes) -> Tensor:
         """Returns the image's features, as [levels, tokens, hidden].
 
         The first level is the embeddings. Each further one is added after one of the first layers (DeepStack).
