@@ -23,7 +23,7 @@ class Sampling:
 
     stream: bool = False
     count: int = 1
-    # By default, a reply may take all the room that the context has.
+    # By default, a reply may take all the room that the context has, or that its logprobs have.
     max_tokens: int | None = None
     # If this is set, a `max_tokens` beyond that room is lowered instead of refused.
     lowers_max_tokens: bool = False
@@ -57,13 +57,14 @@ class Sampling:
     def samples(self, prompts: Sequence[Prompt], model: ModelInfo) -> list[Sample]:
         """Returns a sample for each prompt, once the settings are known to fit the model."""
         shared = self.params(model)
-        samples = [self._sample(prompt, shared, model) for prompt in prompts]
-        logprobs = sum(
-            self.count * positions * (top + 1)
-            for one in samples
-            for positions, top in ((one.params.max_tokens, self.top_logprobs), (len(one.prompt), self.prompt_logprobs))
-            if top is not None
-        )
+        prompt_logprobs = sum(len(prompt.ids) for prompt in prompts) * self._logprobs_per_position(self.prompt_logprobs)
+        per_token = self._logprobs_per_position(self.top_logprobs)
+        default_length = model.context_length
+        if per_token:
+            # A long context holds more logprobs than a reply may, which must not refuse a request that sets no length.
+            default_length = max((MAX_LOGPROBS - prompt_logprobs) // (per_token * len(prompts)), 1)
+        samples = [self._sample(prompt, shared, default_length, model) for prompt in prompts]
+        logprobs = prompt_logprobs + per_token * sum(one.params.max_tokens for one in samples)
         checks.check_at_most(logprobs, MAX_LOGPROBS, "the number of logprobs asked for", "lower n or max_tokens")
         return samples
 
@@ -88,11 +89,14 @@ class Sampling:
             allowed_tokens=_token_set(self.allowed_token_ids, "allowed_token_ids", model),
         )
 
-    def _sample(self, prompt: Prompt, shared: SamplingParams, model: ModelInfo) -> Sample:
+    def _logprobs_per_position(self, top_k: int | None) -> int:
+        return 0 if top_k is None else self.count * (top_k + 1)
+
+    def _sample(self, prompt: Prompt, shared: SamplingParams, default_length: int, model: ModelInfo) -> Sample:
         scoring = None if self.prompt_logprobs is None else PromptScoring(top_k=self.prompt_logprobs)
         tokens = checks.checked_prompt(prompt.ids, model, only_scored=scoring is not None and self.max_tokens in (0, 1))
-        asked = self.max_tokens
-        if asked and self.lowers_max_tokens:
+        asked = default_length if self.max_tokens is None else self.max_tokens
+        if self.max_tokens is None or self.lowers_max_tokens:
             asked = min(asked, checks.checked_max_tokens(None, tokens, model))
         most = checks.checked_max_tokens(asked, tokens, model)
         checks.check_at_most(self.min_tokens or 0, most, "min_tokens", "max_tokens, or the room in the context")

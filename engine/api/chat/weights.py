@@ -49,7 +49,7 @@ class ServedWeights:
 def parsed_handle(name: str) -> SamplerHandle | None:
     try:
         return msgspec.json.decode(base64.urlsafe_b64decode(name), type=SamplerHandle)
-    except (ValueError, msgspec.DecodeError):
+    except (ValueError, RecursionError, msgspec.DecodeError):
         return None
 
 

@@ -165,4 +165,4 @@ class ChatRequest(GenerationRequest):
 
     def _own(self, variable: str) -> Any:
         """Returns the request's own field for a template's variable, as JSON, or None."""
-        return self.model_dump(include={variable} & _OWN_FIELDS, exclude_none=True).get(variable)
+        return self.model_dump(include={variable}, exclude_none=True).get(variable) if variable in _OWN_FIELDS else None
