@@ -185,6 +185,10 @@ class Engine:
         """Stores a new tenant in a client session of its own, so that its sampling and its results end with it."""
         if not _NAME.fullmatch(name):
             raise UserError(f"{name!r} cannot name a tenant: use 1 to 100 letters, digits, and . _ -")
+        if (stored := self._store.runs.find(name)) and not stored.closed:
+            raise ConflictError(
+                f"{name!r} exists on {stored.base_model!r}, which is not served: choose another name or data_dir"
+            )
         if self._store.checkpoints.page(run_id=name, limit=0).total:
             raise ConflictError(f"a deleted tenant's checkpoints are still named after {name!r}: choose another name")
         session = await self._scheduler.open_session(LOCAL_USER.name)

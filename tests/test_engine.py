@@ -9,6 +9,8 @@ import pytest
 
 from engine import Config, Engine
 from engine.records.errors import ConflictError, NotFoundError, OverloadedError, StartupError, UserError
+from engine.records.weights import AdapterSpec
+from engine.store import Run, Store
 from statemachine import Create, Delete, Expire, Kind, Prewarm, Resume, Shutdown, State
 
 pytestmark = pytest.mark.anyio
@@ -102,3 +104,16 @@ async def test_errors_leave_the_block_as_themselves(config):
     with pytest.raises(StartupError, match="another server is using"):
         async with Engine(config), Engine(config):
             pass
+
+
+@pytest.mark.parametrize("kind", [Kind.LORA, Kind.SAMPLER])
+async def test_a_tenant_of_a_model_that_is_not_served_keeps_its_name_and_its_state(config, kind):
+    with Store.open(config.data_dir) as store:
+        session = store.sessions.add("local", [], None, None, None)
+        run = Run(id="run", session_id=session.id, owner="local", base_model="other", spec=AdapterSpec(32, 0))
+        store.runs.add(run)
+    async with Engine(config) as engine:
+        with pytest.raises(ConflictError, match="'run' exists on 'other', which is not served"):
+            await engine.submit(Create("run", kind))
+    with Store.open(config.data_dir) as store:
+        assert store.runs.get("run") == run
