@@ -52,8 +52,11 @@ class SamplingRecords:
         return {row.sequence_id: decode(row.record, SamplingRecord) for row in rows}
 
     def drop_session(self, session_id: str) -> None:
-        """Deletes one batch of a finished session's records, and leaves the rest to `delete_expired`."""
-        self._may_have_orphans |= self._delete_batch("session_id = ?", session_id)
+        """Deletes one batch of a finished session's records, and leaves the rest to `delete_expired`.
+
+        The records of rollouts stay. They are filed under a direct session, but their owner's others may use them.
+        """
+        self._may_have_orphans |= self._delete_batch("session_id = (SELECT id FROM sessions WHERE id = ?)", session_id)
 
     def delete_expired(self) -> None:
         self._delete_batch("used_at < ?", time.time() - LIFETIME_S)

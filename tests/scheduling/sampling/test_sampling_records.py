@@ -7,9 +7,18 @@ import pytest
 from msgspec.structs import replace
 
 from engine.records.errors import OverloadedError, ServerError
-from engine.records.sampling import RECORDED_TOP, Candidates, Completion, Sample, Samples, SamplingParams
+from engine.records.sampling import (
+    RECORDED_TOP,
+    Candidates,
+    Completion,
+    Sample,
+    Samples,
+    SamplingParams,
+    SamplingRecord,
+)
 from engine.store import Store, sampling_records
 from engine.store.backup import back_up
+from engine.store.sessions import direct_session
 from tests.scheduling.rig import Rig, Worker, sample
 
 pytestmark = pytest.mark.anyio
@@ -113,3 +122,14 @@ async def test_records_that_a_full_disk_refused_are_stored_before_they_are_used(
                 rig.scheduler.futures.write_refused_records(session)
         rig.scheduler.futures.write_refused_records(session)
         assert kept(rig.store) == {sequence}
+
+
+async def test_a_rollouts_records_outlast_their_owners_silence_on_the_chat_routes(tmp_path):
+    async with Rig(tmp_path) as rig:
+        direct, records = direct_session("ada"), rig.store.journal.sampling_records
+        tokens = np.zeros((1, RECORDED_TOP), np.int32)
+        records.add(direct, "call", [SamplingRecord(tokens[:, 0], Candidates(tokens, tokens.astype(np.float32)))])
+        rig.scheduler.presence.add(direct, "ada", heard_at=0)
+        await rig.scheduler.finish_abandoned(timeout_s=0, retention_s=0)
+        assert direct not in rig.scheduler.presence.clients
+        assert records.use(await rig.new_session("ada"), ["call:0"]).keys() == {"call:0"}
