@@ -166,7 +166,9 @@ class Tenants:
             self.close(tenant, UserError(f"{tenant_id} was unloaded"))
 
     async def remove_versions(self, tenant_id: str) -> None:
-        await self._store.folders.remove([self._store.folders.versions_of(tenant_id)])
+        """Removes a deleted run's unnamed versions. If the disk fails, housekeeping tries again."""
+        with suppress(ServerError):
+            await self._store.folders.remove([self._store.folders.versions_of(tenant_id)])
 
     def close(self, tenant: Tenant, error: WarmloopError) -> None:
         """Fails the tenant's pending requests, and takes no more. Its slot stays until it is detached."""

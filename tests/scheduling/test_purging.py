@@ -6,6 +6,7 @@ from itertools import pairwise
 import anyio
 import pytest
 
+from engine.records.errors import ServerError
 from tests.scheduling.rig import SPEC, Rig, batch
 
 pytestmark = pytest.mark.anyio
@@ -71,3 +72,20 @@ async def test_a_restart_deletes_what_a_closed_run_has_left(tmp_path, how):
         await rig.restart()
         assert [entry.run_id for entry in rig.store.journal.entries()] == ([] if how == "finish" else [other] * STEPS)
         assert rig.store.journal.sessions() == ([] if how == "finish" else [session])
+
+
+async def test_versions_that_a_failed_flush_keeps_on_the_disk_are_removed_later(tmp_path, monkeypatch):
+    async def fail():
+        raise ServerError("the disk is full")
+
+    async with Rig(tmp_path) as rig:
+        run = await rig.new_run()
+        versions = rig.store.folders.versions_of(run)
+        versions.mkdir()
+        with monkeypatch.context() as patch:
+            patch.setattr(rig.store.database, "durable", fail)
+            # An error here would end the lifecycle's task group, and the server with it.
+            await rig.delete(run)
+        assert versions.exists()
+        await rig.store.folders.collect()
+        assert not versions.exists()
