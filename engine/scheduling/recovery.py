@@ -43,9 +43,9 @@ def recover(store: Store, models: Sequence[ModelLanes], presence: Presence, futu
         lane = None if entry.is_sample else training_lanes.get(entry.run_id or "")
         sampler = store.samplers.get(sampler_of(entry.request_id)) if entry.is_sample else None
         if lane and entry.pending:
-            lane.add(Job(entry, lane, store.journal.request(entry)))
+            lane.add(Job(entry, lane, lane.owner, store.journal.request(entry)))
         elif lane:
-            lane.add_replay(Job(entry, lane, None, pending=False))
+            lane.add_replay(Job(entry, lane, lane.owner, None, pending=False))
         elif sampler and (lanes := lanes_of.get(sampler.base_model)):
             sample = store.journal.request(entry)
             assert isinstance(sample, Sample)

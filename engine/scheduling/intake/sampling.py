@@ -216,10 +216,10 @@ class SamplingIntake:
         for lane in [tenant.sampling for tenant in self._tenants]:
             withdrawn = []
             for job in lane.pending:
-                if job.path and (client := self._presence.clients.get(job.entry.session_id)):
-                    key = (job.path, client.owner)
+                if job.path and job.entry.session_id in self._presence.clients:
+                    key = (job.path, job.owner)
                     if key not in is_withdrawn:
-                        is_withdrawn[key] = self._is_withdrawn(job.path, job.entry.run_id, client.owner)
+                        is_withdrawn[key] = self._is_withdrawn(job.path, job.entry.run_id, job.owner)
                     if is_withdrawn[key]:
                         withdrawn.append((job, job.path))
             # They are cancelled from the end of the queue, so that none is sent as room frees up.
@@ -254,7 +254,7 @@ class SamplingIntake:
         on_progress: Callable[[Progress], None] | None = None,
     ) -> Future:
         lane = self._tenants.for_samples(client, entry.run_id).sampling
-        return lane.add(Job(entry, lane, sample, path=path, on_progress=on_progress))
+        return lane.add(Job(entry, lane, client.owner, sample, path=path, on_progress=on_progress))
 
     def _version_of(self, entry: JournalEntry) -> Version | None:
         return version_of(entry, self._store.runs.get(entry.run_id), self._store) if entry.run_id else None

@@ -114,7 +114,7 @@ class TrainingIntake:
                 lane = self._tenants.add(run_id, client, run).training
                 assert lane
                 lane.has_heard_client = True
-                lane.add(Job(entry, lane, request))
+                lane.add(Job(entry, lane, run.owner, request))
         await self._store.database.durable()
         return entry.request_id
 
@@ -217,7 +217,7 @@ class TrainingIntake:
                     queued = [(entry, DropGradient(run.id, refusal_of_step(cause)))]
                 state = emptied(state)
             self._store.runs.mark_request(run.id, lane.last_seq, state)
-            jobs = [Job(self._store.journal.append(own, each), lane, each) for own, each in queued]
+            jobs = [Job(self._store.journal.append(own, each), lane, run.owner, each) for own, each in queued]
         lane.accumulation = state
         self._notices.give(lane, request)
         lane.set_spec(run.spec)

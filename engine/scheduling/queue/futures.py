@@ -100,11 +100,11 @@ class Futures:
 
     def open(self, job: Job) -> Future:
         future = self._pending[job.entry.request_id] = Future(job.entry.session_id, job.entry.note, job)
-        self._count_by_owner[job.lane.owner] += 1
-        self._bytes_by_owner[job.lane.owner] += job.entry.size_bytes
+        self._count_by_owner[job.owner] += 1
+        self._bytes_by_owner[job.owner] += job.entry.size_bytes
         if job.entry.position and isinstance(job.request, Sample):
             future.set_aside_bytes = result_bytes(job.request)
-            self._disk_quota.set_aside[job.lane.owner] += future.set_aside_bytes
+            self._disk_quota.set_aside[job.owner] += future.set_aside_bytes
         return future
 
     def find(self, request_id: str) -> Future | None:
@@ -142,7 +142,7 @@ class Futures:
     def cancel(self, request_id: str, user: str | None) -> None:
         """Cancels the request if it is pending and, where a `user` is given, is theirs. Its outcome says if it ran."""
         future = self._pending.get(request_id)
-        if future and future.job and user in (None, future.job.lane.owner):
+        if future and future.job and user in (None, future.job.owner):
             future.job.lane.cancel(future.job)
 
     def end(
@@ -165,7 +165,7 @@ class Futures:
                 with self._store.database.transaction():
                     # The quota is checked again, because the saves that were queued ahead of this one count by now.
                     if isinstance(outcome, CheckpointSaved):
-                        self._disk_quota.check_saving(job.lane.owner, outcome.path)
+                        self._disk_quota.check_saving(job.owner, outcome.path)
                     write_rows()
                     self._write(_Ending(job.entry, outcome, replayable, write_history))
             except WarmloopError as error:
@@ -181,8 +181,8 @@ class Futures:
         if job.entry.request_id not in self._unwritten:
             self._release_set_aside(future)
         self._meter.count(job, outcome)
-        self._count_by_owner[job.lane.owner] -= 1
-        self._bytes_by_owner[job.lane.owner] -= job.entry.size_bytes
+        self._count_by_owner[job.owner] -= 1
+        self._bytes_by_owner[job.owner] -= job.entry.size_bytes
         job.pending = False
         job.request = None
         future.outcome = outcome
@@ -242,7 +242,7 @@ class Futures:
 
     def _release_set_aside(self, future: Future) -> None:
         assert future.job
-        self._disk_quota.set_aside[future.job.lane.owner] -= future.set_aside_bytes
+        self._disk_quota.set_aside[future.job.owner] -= future.set_aside_bytes
 
     def _why_unknown(self, request_id: str, user: str | None) -> str:
         with suppress(NotFoundError):

@@ -46,6 +46,8 @@ class Job:
 
     entry: JournalEntry
     lane: JobLane
+    # This user sent it. That is the lane's owner, unless the job samples another user's running full fine-tune.
+    owner: str
     # This is None once the job has an outcome. A replay reads the request from the journal.
     request: Request | None
     # This is False once the job has an outcome. A job that is sent after that is being replayed.

@@ -29,4 +29,4 @@ class Meter:
         entry = job.entry
         # Requests to the chat routes have no session, and are not journaled.
         session_id = entry.session_id if entry.position else ""
-        self._usage.add(job.lane.owner, job.lane.base_model, session_id, entry.run_id or "", **amounts)
+        self._usage.add(job.owner, job.lane.base_model, session_id, entry.run_id or "", **amounts)

@@ -88,14 +88,14 @@ class SamplingLane(Lane):
             job.request,
             tenant=self.tenant,
             epoch=route.epoch,
-            user_weight=self.weight,
+            user_weight=self._context.allowances.of(job.owner).weight,
             top_logprobs=top_to_ask_for(job.request),
             # Tempering changes nothing at temperature 1, and at 0 it would make every logprob 0 or minus infinity.
             is_tempered=self._context.tempers_logprobs and job.request.params.temperature not in (0, 1),
             is_suspect=job.crashes > 0,
             isolated_on=self._isolation.replica if job in self._isolation.jobs else None,
         )
-        return Attempt(route.link.send(command, self._listen(job) if job.on_progress else None, user=self.owner))
+        return Attempt(route.link.send(command, self._listen(job) if job.on_progress else None, user=job.owner))
 
     async def _follow(self, job: Job, attempt: Attempt) -> None:
         answer = await self._answer_to(job, attempt)

@@ -3,17 +3,19 @@
 import anyio
 import pytest
 
-from engine.records.errors import UserError
+from engine.records.errors import CANCELLED, OverloadedError, UserError
 from engine.records.requests import SaveCheckpoint
-from tests.scheduling.rig import Rig, batch, history, sample
+from engine.records.sampling import Sample
+from engine.records.weights import AdapterSpec
+from tests.scheduling.rig import SPEC, Rig, batch, history, sample
 
 pytestmark = pytest.mark.anyio
 
 WITHDRAWN = "was deleted or has expired, or its owner has unpublished it"
 
 
-async def published(rig):
-    run = await rig.new_run("ada")
+async def published(rig, spec=SPEC):
+    run = await rig.new_run("ada", spec)
     await rig.do(run, batch(run, 7))
     path = (await rig.do(run, SaveCheckpoint("weights", "a"))).path
     await rig.store.checkpoints.set_public(rig.store.checkpoints.get(path), True)
@@ -66,3 +68,23 @@ async def test_a_taken_name_advises_overwriting_only_where_the_sdk_can(tmp_path,
         run = await rig.new_run()
         _, refusal = [await rig.do(run, SaveCheckpoint(kind, "a")) for _ in range(2)]
         assert "already exists" in refusal.message and ("overwrite" in refusal.message) == (kind == "weights")
+
+
+async def test_a_sample_of_another_users_live_full_fine_tune_is_its_senders(tmp_path):
+    async with Rig(tmp_path) as rig:
+        saved = await published(rig, AdapterSpec(rank=0, seed=0))
+        await rig.restart(max_queued_requests=2)
+        sampler = await rig.lanes.sampling.create(await rig.new_session("bob"), 0, saved)
+        answered, cancelled = await rig.ask(sampler), await rig.ask(sampler)
+        with pytest.raises(OverloadedError):
+            await rig.ask(sampler)
+        await rig.submit(saved.run_id, batch(saved.run_id, 8))
+        rig.scheduler.futures.cancel(answered, "ada")
+        rig.scheduler.futures.cancel(cancelled, "bob")
+
+        assert history(await rig.outcome(answered)) == [7]
+        assert (await rig.outcome(cancelled)).message == CANCELLED
+        # The worker keeps cached prefixes apart by this name.
+        assert [user for command, user in rig.worker.sent if isinstance(command, Sample)] == ["bob"]
+        rig.store.usage.write()
+        assert rig.store.database.column("SELECT owner FROM usage WHERE sampled_tokens") == ["bob"]
