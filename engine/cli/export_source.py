@@ -14,14 +14,14 @@ from engine.base_model.identity import check_among
 from engine.cli.remote import ask, streamed
 from engine.config import Config
 from engine.config.models import model_configs
-from engine.records.errors import NotFoundError, UserError
+from engine.records.errors import NotFoundError, ServerError, UserError
 from engine.records.launch import ModelInfo
 from engine.records.weights import AdapterSpec
 from engine.scheduling.intake.compatibility import is_served
 from engine.store import Store
 from engine.store.base_models import KnownModel
 from engine.store.store import check_used
-from engine.system.folders import verify
+from engine.system.folders import checksum, verify
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ class ExportSource:
 
     @classmethod
     def downloaded(cls, arguments: argparse.Namespace, path: str, folder: Path, progress: Progress) -> "ExportSource":
-        """Downloads a checkpoint into `folder`. The server verifies its checksum first."""
+        """Downloads a checkpoint into the empty `folder`, and checks that it has arrived unchanged."""
         parts = path.removeprefix("tinker://").split("/")
         if not path.startswith("tinker://") or len(parts) != 3 or not all(parts):
             raise UserError(f"{path!r} is not a checkpoint's path, which looks like tinker://RUN/KIND/NAME")
@@ -72,6 +72,8 @@ class ExportSource:
             with streamed(arguments, "GET", f"{route}/{file_name}") as reply, (folder / file_name).open("wb") as file:
                 for block in reply.iter_bytes():
                     progress.advance(task, file.write(block))
+        if checksum(folder) != manifest.checksum:
+            raise ServerError(f"{path} was damaged on the way, or overwritten meanwhile: run the export again")
         return cls(
             path=path,
             folder=folder,

@@ -6,7 +6,7 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,9 +24,10 @@ _FLUSH_BYTES = 1 << 24
 _WRITE_AND_WAIT = 7
 
 
-def checksum(folder: Path) -> str:
+def checksum(folder: Path, only: Collection[str] | None = None) -> str:
+    """Returns a folder's checksum, or the one that it would have with only the named files."""
     digest = xxhash.xxh3_128()
-    for block in _blocks(folder):
+    for block in _blocks(folder, only):
         digest.update(block)
     return digest.hexdigest()
 
@@ -50,8 +51,8 @@ def verifying(folder: Path, expected: str) -> Iterator[int]:
         raise ServerError("the checkpoint is damaged: its files no longer match their checksum")
 
 
-def _blocks(folder: Path) -> Iterator[bytes]:
-    for path in sorted(folder.iterdir()):
+def _blocks(folder: Path, only: Collection[str] | None = None) -> Iterator[bytes]:
+    for path in sorted(each for each in folder.iterdir() if only is None or each.name in only):
         yield f"{path.name}\0{path.stat().st_size}\0".encode()
         with path.open("rb") as file:
             while block := file.read(_BLOCK_BYTES):

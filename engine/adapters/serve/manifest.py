@@ -15,7 +15,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     # This is the name that clients know the base model by.
     base_model: str
     spec: AdapterSpec
+    # These are of the files that an export reads, which leave out an optimizer's state.
     size_bytes: int
+    checksum: str
     # This is None for a full fine-tune, and if the base model has left the server.
     family: Family | None
     # This is None for a checkpoint of format 1 whose base model has not been served since.

@@ -89,6 +89,7 @@ async def describe_for_export(run_id: str, kind: str, name: str, access: Accesso
         base_model=checkpoint.base_model,
         spec=spec,
         size_bytes=weight_bytes(folder, spec),
+        checksum=await anyio.to_thread.run_sync(folders.checksum, folder, weight_file_names(spec)),
         family=await anyio.to_thread.run_sync(_family, checkpoint, folder, model) if spec.rank else None,
         known_model=access.services.store.base_models.by_name().get(checkpoint.base_model),
     )

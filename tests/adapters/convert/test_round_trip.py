@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
+import httpx
 import pyrage
 import pytest
 import tinker
@@ -155,6 +156,22 @@ def test_an_export_from_another_machine_has_the_same_files(warmloop, server, tra
         with pytest.raises(SystemExit, match=cause):
             warmloop("export", words[0], tmp_path / "refused", *words[1:], *remote)
     assert not [each for each in tmp_path.iterdir() if each.name.startswith((".", "refused"))]
+
+
+@on_tied_llama
+def test_a_download_with_a_flipped_bit_is_not_exported(warmloop, server, service, tmp_path, monkeypatch):
+    path = service.create_lora_training_client("m", rank=2).result().save_state("flipped").result().path
+    iter_bytes = httpx.Response.iter_bytes
+
+    def with_a_flipped_bit(reply):
+        content = bytearray().join(iter_bytes(reply))
+        content[-2] ^= reply.url.path.endswith(".safetensors")
+        yield bytes(content)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="damaged on the way"):
+        patch.setattr(httpx.Response, "iter_bytes", with_a_flipped_bit)
+        warmloop("export", path, tmp_path / "out", "--url", server.url)
+    assert not any(tmp_path.iterdir())
 
 
 @on_tied_llama
