@@ -1,7 +1,6 @@
 """Runs a real `warmloop serve` process on loopback, for the commands that bring their own server."""
 
 import os
-import signal
 import socket
 import subprocess
 import time
@@ -22,11 +21,6 @@ CLI = "engine.cli"
 _POLL_S = 0.02
 _START_TIMEOUT_S = 300
 _STOP_TIMEOUT_S = 60
-
-
-def interrupt_on_sigterm() -> None:
-    """Makes SIGTERM unwind the stack as Ctrl-C does, so that the child is stopped too."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 class ChildServer:

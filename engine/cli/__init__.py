@@ -4,6 +4,7 @@ Each subcommand is a module in `commands/` with `add_arguments` and `run`. It is
 the others start quickly.
 """
 
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -36,6 +37,7 @@ INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command in `argv`, or else this process's own, which may then also handle the process's signals."""
     words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     parser = Parser(prog="warmloop", description="A self-hosted server for the Tinker API.")
     parser.add_argument("--version", action="version", version=f"warmloop {__version__}")
@@ -43,6 +45,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     name = parser.parse_args(words[:1]).command
+    if argv is None and name != "serve":
+        # SIGTERM unwinds the stack as Ctrl-C does, so that no child server or half-written folder is left behind.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _run(name, words[1:])
     except KeyboardInterrupt:

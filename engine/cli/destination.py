@@ -15,6 +15,9 @@ def staged(destination: Path) -> Iterator[Path]:
     try:
         if destination.exists() and (destination.is_file() or any(destination.iterdir())):
             raise UserError(f"{destination} already exists: name a new or empty folder")
+        # A mount point, such as a container's volume, cannot be replaced, and its parent is on another disk.
+        if destination.is_mount():
+            raise UserError(f"{destination} is a mount point: name a new folder inside it")
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".warmloop-") as scratch:
             folder = Path(scratch, "folder")

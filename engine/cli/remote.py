@@ -49,12 +49,22 @@ def streamed(arguments: argparse.Namespace, method: str, route: str, **content: 
             **content,
         ) as reply:
             if not reply.is_success:
-                body = json.loads(reply.read())
                 way_out = "; pass --api-key" if reply.status_code in (401, 403) else ""
-                raise ServerError(f"{url} answered {reply.status_code}: {body.get('detail', body)}{way_out}")
-            yield reply
+                raise ServerError(f"{url} answered {reply.status_code}: {_refusal(reply)}{way_out}")
+            try:
+                yield reply
+            except httpx.TransportError as error:
+                raise ServerError(f"the reply from {url} broke off ({error}): try again") from None
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         raise ServerError(f"no warmloop answers at {url} ({error}): run `warmloop serve`, or pass --url") from None
+
+
+def _refusal(reply: httpx.Response) -> str:
+    """Returns the reason in an error reply. One from a proxy, as for too large an upload, is not in JSON."""
+    try:
+        return str(json.loads(reply.read())["detail"])
+    except (ValueError, LookupError, TypeError):
+        return f"{reply.reason_phrase}, which is not from warmloop: check --url and any proxy before the server"
 
 
 def given(**values: Any) -> dict[str, Any]:

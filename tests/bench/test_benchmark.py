@@ -4,16 +4,20 @@ import json
 import os
 import sys
 import time
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
 
 from engine.bench import run
+from engine.bench.baselines import training
 from engine.bench.children import BenchError, in_child
 from engine.bench.data import batches, supervised, token_count
 from engine.bench.floors import Card
 from engine.bench.laps import Laps, TimedStep
+from engine.bench.model import skeleton
 from engine.bench.presets import MEASUREMENT_NAMES, PRESETS, Plan
 from engine.bench.report import RATE, Figure, Report
 from engine.bench.rig import Reading
@@ -58,7 +62,6 @@ def test_a_ratio_is_against_the_baseline_of_the_same_workload(tmp_path):
 def planned(monkeypatch, tmp_path, *words):
     plans = []
     monkeypatch.setattr("engine.cli.commands.bench.start_importing", lambda: None)
-    monkeypatch.setattr("engine.cli.commands.bench.interrupt_on_sigterm", lambda: None)
     monkeypatch.setattr(run, "run", lambda plan: plans.append(plan) or Report(plan.output, {}))
     main(["bench", "--output", str(tmp_path / "bench.json"), *words])
     return plans[0]
@@ -119,6 +122,15 @@ def test_a_peer_runs_by_default_only_where_it_is_installed(monkeypatch, tmp_path
     pythons = ["--vllm-python", str(python), "--unsloth-python", str(python)]
     plan = planned(monkeypatch, tmp_path, "--preset", "qwen3-8b", *pythons)
     assert {"vllm", "unsloth"} & set(plan.names) == {"unsloth"}
+
+
+def test_a_peft_baseline_names_the_package_that_a_hybrid_model_needs_on_a_gpu(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "fla", None)
+    preset = replace(PRESETS["tiny-hybrid"], device="cuda")
+    (tmp_path / "config.json").write_text(json.dumps(preset.source))
+    model = SimpleNamespace(load=lambda *_: skeleton(str(tmp_path)))
+    with pytest.raises(BenchError, match="pip install flash-linear-attention"):
+        next(training.plain(2, {"solo": preset.solo}, preset, model))
 
 
 def test_the_command_offers_every_measurement():

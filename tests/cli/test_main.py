@@ -1,6 +1,8 @@
+import socket
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -61,3 +63,21 @@ def test_a_misspelling_is_one_line(words, complaint, capsys):
     [line] = capsys.readouterr().err.splitlines()
     assert ended.value.code == 2
     assert complaint in line
+
+
+def test_a_mount_point_is_refused_as_a_destination_before_any_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "is_mount", lambda path: path == tmp_path)
+    with pytest.raises(SystemExit, match="is a mount point: name a new folder inside it"):
+        main(["backup", str(tmp_path), "--data-dir", str(tmp_path.parent / "absent")])
+
+
+@pytest.mark.slow
+def test_sigterm_leaves_no_half_written_folder(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"127.0.0.1:{silent.getsockname()[1]}"
+        words = ["export", "tinker://run/weights/name", tmp_path / "out", "--url", url]
+        with subprocess.Popen([sys.executable, "-m", "engine.cli", *words]) as export, silent.accept()[0]:
+            assert any(tmp_path.iterdir())
+            export.terminate()
+            export.wait()
+    assert not any(tmp_path.iterdir())

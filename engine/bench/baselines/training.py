@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +18,7 @@ from engine.bench.baselines import PEFT, TUNED_PEFT
 from engine.bench.baselines.common import time_rounds, with_adapters
 from engine.bench.baselines.experts import add_expert_adapters
 from engine.bench.baselines.packing import pack_attention, pack_delta_net
+from engine.bench.children import BenchError
 from engine.bench.data import batches, token_count
 from engine.bench.model import BenchModel, expert_modules, is_hybrid
 from engine.bench.presets import Preset, TrainingShape
@@ -135,6 +137,8 @@ def _time_training(
 ) -> Iterator[Figure]:
     """Yields a figure for each workload. Activations are recomputed only if they do not fit."""
     if preset.device == "cuda" and is_hybrid(base):
+        if not find_spec("fla"):
+            raise BenchError("PEFT needs fla's kernels on a hybrid model: pip install flash-linear-attention")
         # fla refuses a backward pass on Hopper with older Tritons, for fear of wrong gradients. These are only timed.
         vars(import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
 

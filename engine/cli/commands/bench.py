@@ -14,7 +14,6 @@ from typing import Any
 
 from rich.console import Console
 
-from engine.bench.child_server import interrupt_on_sigterm
 from engine.bench.children import start_importing
 from engine.bench.presets import MEASUREMENT_NAMES, PEERS, PRESETS, Plan, Preset
 from engine.bench.replicas import SCALED_WORKLOADS
@@ -100,7 +99,6 @@ def run(arguments: argparse.Namespace) -> None:
     # This imports torch, which `--help` should not wait for.
     from engine.bench.run import run
 
-    interrupt_on_sigterm()
     plan = Plan(
         preset,
         tuple(names),

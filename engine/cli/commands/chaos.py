@@ -77,6 +77,9 @@ def run(arguments: argparse.Namespace) -> None:
             raise ServerError("a tenant differs from its twin")
     except WarmloopError as error:
         raise ServerError(f"{error}; the logs and data folders are kept in {folder}") from error
+    except KeyboardInterrupt:
+        shutil.rmtree(folder)
+        raise
     shutil.rmtree(folder)
     print(f"Every tenant equals its twin{', bit for bit' if report.exact else ''}.")
 

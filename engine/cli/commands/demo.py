@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from engine.bench.child_server import API_KEY, ChildServer, interrupt_on_sigterm
+from engine.bench.child_server import API_KEY, ChildServer
 from engine.cli.flags import add_settings, config_from
 from engine.cli.gc_pause import gc_paused
 from engine.records.errors import ServerError, UserError
@@ -32,7 +32,6 @@ def run(arguments: argparse.Namespace) -> None:
     config = config_from(arguments)
     # For a demo this short, compiling would take longer than it saves.
     flags = ["--base-model", config.base_model, "--device", config.device, "--prewarm-inference", "--no-compile"]
-    interrupt_on_sigterm()
     os.environ["TINKER_TELEMETRY"] = "0"
     console = Console(markup=False, highlight=False)
     with tempfile.TemporaryDirectory(prefix="warmloop-demo-") as scratch:
