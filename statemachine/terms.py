@@ -1,7 +1,10 @@
-"""The enums and small records that events, effects and the machine's data share."""
+"""The enums, small records and rules that events, effects, actions and the machine's data share."""
 
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+
+FIRST_BACKOFF_S = 0.1
+LONGEST_BACKOFF_S = 10.0
 
 
 class State(Enum):
@@ -57,3 +60,8 @@ class Policy:
     idle_timeout_s: float | None = None
     strike_limit: int = 3
     replicas: int = 1
+
+
+def backoff_s(faults: int) -> float:
+    """Returns the pause before a runtime or a replica is started again, after this many earlier faults in a row."""
+    return min(FIRST_BACKOFF_S * 2.0 ** min(faults, 16), LONGEST_BACKOFF_S)

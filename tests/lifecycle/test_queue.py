@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
 from engine.records.errors import ServerError, WarmloopError, WorkerLostError
-from statemachine import Create, Delete, Expire, Kind, Prewarm, Resume, Shutdown, State, Unload, actions
+from statemachine import Create, Delete, Expire, Kind, Prewarm, Resume, Shutdown, State, Unload
 from tests.lifecycle.backend import Backend
 
 pytestmark = pytest.mark.anyio
@@ -31,8 +31,8 @@ scripts = st.lists(st.tuples(pauses, st.sampled_from([False] * 4 + [True])), min
 @pytest.fixture(autouse=True, scope="module")
 def no_backoff():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(actions, "FIRST_BACKOFF_S", 0)
-        patch.setattr(actions, "BALANCE_AFTER_S", 0)
+        patch.setattr("statemachine.terms.FIRST_BACKOFF_S", 0)
+        patch.setattr("statemachine.actions.replicas.BALANCE_AFTER_S", 0)
         yield
 
 

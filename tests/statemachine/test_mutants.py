@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from statemachine import actions, guards
+from statemachine import guards
+from statemachine.actions import replicas, runtime, tenants, trainer
 from statemachine.effects import PublishUrl
 from statemachine.table import TABLE
 from tests.statemachine.moves import MOVES, POLICIES, STORED
@@ -87,14 +88,14 @@ def reuse_the_replicas_id(data, done):
 @pytest.mark.parametrize(
     ("action", "mistake"),
     [
-        (actions.stop_trainer, drop_the_group_with_the_trainer),
-        (actions.note_trainer_up, publish_again_for_the_trainer),
-        (actions.attach_full, share_a_dedicated_runtime),
-        (actions.unpin, leave_the_pin_set),
-        (actions.drain_and_strike, forgive_strikes),
-        (actions.fail_tenant, keep_a_failed_create),
-        (actions.attach_lora, place_on_the_first_replica),
-        (actions.note_replica_up, reuse_the_replicas_id),
+        (trainer.stop_trainer, drop_the_group_with_the_trainer),
+        (trainer.note_trainer_up, publish_again_for_the_trainer),
+        (tenants.attach_full, share_a_dedicated_runtime),
+        (runtime.unpin, leave_the_pin_set),
+        (runtime.drain_and_strike, forgive_strikes),
+        (tenants.fail_tenant, keep_a_failed_create),
+        (tenants.attach_lora, place_on_the_first_replica),
+        (replicas.note_replica_up, reuse_the_replicas_id),
     ],
 )
 def test_a_mistaken_action_is_caught(action, mistake):
