@@ -12,6 +12,7 @@ from engine.runtime.interface import Demand
 # A shorter gap is only a client's pause between two requests.
 IDLE_AFTER_S = 1
 
+# Shares that add up to a whole device may exceed 1 by a rounding error.
 _WHOLE = 1 + 1e-9
 
 

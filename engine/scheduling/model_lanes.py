@@ -26,8 +26,8 @@ class ModelLanes:
         self.admission = context.admission
         self.metrics = context.metrics
         self.tenants = Tenants(context)
-        self.training = TrainingIntake(model, context.presence, self.tenants, context)
-        self.sampling = SamplingIntake(model, context.presence, self.tenants, context)
+        self.training = TrainingIntake(model, self.tenants, context)
+        self.sampling = SamplingIntake(model, self.tenants, context)
         self.metrics.depth.set_function(lambda: sum(len(lane.pending) for each in self.tenants for lane in each.lanes))
 
     def status(self) -> list[TenantStatus]:

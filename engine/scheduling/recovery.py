@@ -14,9 +14,7 @@ from engine.scheduling.intake.sampling import sampler_of
 from engine.scheduling.model_lanes import ModelLanes
 from engine.scheduling.queue.futures import Futures
 from engine.scheduling.queue.job import Job
-from engine.scheduling.training.accumulation import (
-    spoiled,
-)
+from engine.scheduling.training.accumulation import spoiled
 from engine.store import Store
 
 

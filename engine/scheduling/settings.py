@@ -44,8 +44,10 @@ class SchedulingSettings(BaseModel):
     max_disk_gb: float = Field(
         default=1000, gt=0, description="The disk space for everything that one user stores, results included, in GB."
     )
-    max_open_rollouts: int = Field(default=16_384, ge=1, description="Rollouts that one user may have open.")
-    rollout_lifetime: float = Field(default=86_400, gt=0, description="Seconds from a rollout's last call to its end.")
+    max_open_rollouts: int = Field(default=16_384, ge=1, description="The most rollouts that one user may have open.")
+    rollout_lifetime: float = Field(
+        default=86_400, gt=0, description="How many seconds after its last call a rollout is deleted."
+    )
     sampled_logprobs: Literal["raw", "tempered"] = Field(
         default="raw",
         description="Which logprobs sampled tokens come with: the model's own (`raw`), or those at the request's "

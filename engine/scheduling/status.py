@@ -31,8 +31,8 @@ class TenantStatus:
 def tenant_statuses(tenants: Tenants, admission: Admission) -> list[TenantStatus]:
     places = {
         lane: place
-        for queue in (admission.sampling, admission.training)
-        for place, lane in enumerate(queue.waiting(), start=1)
+        for window in (admission.sampling, admission.training)
+        for place, lane in enumerate(window.waiting(), start=1)
     }
     return [
         TenantStatus(

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import anyio
 
 from engine.records.errors import NotFoundError, ServerError, UserError, WarmloopError
-from engine.records.training import Attach, Detach
+from engine.records.training import Detach
 from engine.runtime.interface import Link
 from engine.scheduling.accounts.presence import Client
+from engine.scheduling.queue.commands import attach_command
 from engine.scheduling.queue.job import Job
 from engine.scheduling.queue.lane import LaneContext
 from engine.scheduling.sampling.lane import SamplingLane
@@ -94,9 +95,7 @@ class Tenants:
             raise NotFoundError(f"there is no tenant {tenant_id!r}")
         if tenant.training:
             assert trainer is not None
-            run = self._store.runs.get(tenant_id)
-            snapshot = self._store.folders.get(run.snapshot) if run.snapshot else None
-            await trainer.send(Attach(tenant_id, run.spec, snapshot), user=run.owner).result()
+            await trainer.send(attach_command(tenant_id, self._store), user=tenant.training.owner).result()
         self._slots[tenant_id] = _Slot(tenant.client.owner, trainer if tenant.training else None)
         if self.find(tenant_id) is not tenant:
             return
@@ -179,10 +178,10 @@ class Tenants:
             lane.fail_pending(error)
         self._context.admission.stop_waiting_for(tenant.id)
         if tenant.training:
+            tenant.training.journal.jobs.clear()
             # On a full disk the run stays stored, until its session ends.
-            with suppress(ServerError), self._store.database.transaction():
-                tenant.training.erase()
-                self._store.runs.close(tenant.id)
+            with suppress(ServerError):
+                self._store.close_run(tenant.training.run)
 
     def silent(self, timeout_s: float) -> list[str]:
         """Returns the tenants whose clients have all been silent that long.

@@ -10,7 +10,7 @@ from engine.records.errors import ConflictError, NotFoundError, ServerError, Use
 from engine.records.requests import CheckpointKind, SaveCheckpoint
 from engine.records.training import Optimizer
 from engine.records.weights import AdapterSpec, Stored
-from engine.store.database import Database, Page
+from engine.store.database import Database, Page, as_json
 from engine.store.folders import Folders
 from engine.store.runs import Run, Runs
 
@@ -180,7 +180,7 @@ class Checkpoints:
 
     async def delete(self, *checkpoints: Checkpoint) -> None:
         """Deletes the checkpoints in one transaction, before anything is awaited, and then removes their files."""
-        keys = msgspec.json.encode(list(map(_key, checkpoints))).decode()
+        keys = as_json(list(map(_key, checkpoints)))
         fields = ", ".join(f"json_extract(value, '$[{index}]')" for index in range(3))
         self._delete(f"(run_id, kind, name) IN (SELECT {fields} FROM json_each(?))", keys)
         await self._folders.collect()
@@ -216,7 +216,7 @@ class Checkpoints:
             for path in self._database.column(f"DELETE {doomed} RETURNING {_PATH}", *values):
                 self._database.write("UPDATE samplers SET folder = NULL WHERE folder NOT NULL AND model_path = ?", path)
             if folders:
-                self._database.write(_CHARGE_A_HOLDER, msgspec.json.encode(folders).decode())
+                self._database.write(_CHARGE_A_HOLDER, as_json(folders))
             return bool(folders)
 
         return self._database.freeing(delete)

@@ -51,6 +51,11 @@ _THREADS_CONNECTION = ContextVar[sqlite3.Connection]("connection")
 sqlite3.register_converter("JSON", json.loads)
 
 
+def as_json(value: object) -> str:
+    """Returns a record or a list as JSON text, for a JSON column or for a statement that reads it with `json_each`."""
+    return msgspec.json.encode(value).decode()
+
+
 @dataclass(frozen=True)
 class Page(Generic[Row]):
     """One page of a listing, with the number of rows in the whole listing."""
@@ -209,6 +214,7 @@ class Database:
                 self._flushing = None
 
     async def _flush_logs(self) -> None:
+        """Flushes SQLite's write-ahead log if it has new commits, and the redo log if a group is open."""
         group, commits = self._group, self._group.commits
         unflushed = [self._log] if commits > group.flushed_commits else []
         if (redo_log := group.redo_descriptor) is not None:
@@ -315,7 +321,7 @@ class Database:
     def delete_rows(self, table: str, rowids: list[int]) -> None:
         """Deletes those rows, even on a full disk."""
         delete = f"DELETE FROM {table} WHERE rowid IN (SELECT value FROM json_each(?))"
-        self.freeing(lambda: self.write(delete, json.dumps(rowids)))
+        self.freeing(lambda: self.write(delete, as_json(rowids)))
 
     async def in_thread(self, read: Callable[[], Result]) -> Result:
         """Runs `read`, whose work grows with a table, off the event loop.

@@ -18,7 +18,7 @@ import anyio
 import msgspec
 
 from engine.records.weights import Stored, versions_folder
-from engine.store.database import Database
+from engine.store.database import Database, as_json
 from engine.store.locks import ALONE, lock
 from engine.system.folders import PARTIAL
 
@@ -128,7 +128,7 @@ class Folders:
             abandoned, self._abandoned = self._abandoned, []
             await self.remove(abandoned)
         due = "SELECT name FROM released WHERE name NOT IN (SELECT value FROM json_each(?)) LIMIT ?"
-        while names := self._database.column(due, _as_json(self._serving), _COLLECTED_AT_ONCE):
+        while names := self._database.column(due, as_json(list(self._serving)), _COLLECTED_AT_ONCE):
             unreferenced = self._database.freeing(partial(self._delete_unreferenced, names))
             for name in unreferenced:
                 self._served_at.pop(name, None)
@@ -136,9 +136,9 @@ class Folders:
 
     def _delete_unreferenced(self, names: list[str]) -> list[str]:
         is_named = "name IN (SELECT value FROM json_each(?))"
-        self._database.write(f"DELETE FROM released WHERE {is_named}", _as_json(names))
+        self._database.write(f"DELETE FROM released WHERE {is_named}", as_json(names))
         deletion = f"DELETE FROM folders WHERE {is_named} AND {_IS_UNREFERENCED} RETURNING name"
-        return self._database.column(deletion, _as_json(names))
+        return self._database.column(deletion, as_json(names))
 
     async def remove(self, folders: Iterable[Path]) -> None:
         """Removes the folders from the disk. While a backup is being made, that is left to a later `collect`."""
@@ -168,10 +168,6 @@ class Folders:
         # Only names of our own making go, since a user may have pointed --data-dir at a folder that holds other things.
         found = [*self._weights_dir.iterdir(), *self._versions_dir.iterdir()]
         _remove(folder for folder in found if folder not in kept and _OUR_NAME.fullmatch(folder.name))
-
-
-def _as_json(names: Iterable[str]) -> str:
-    return msgspec.json.encode(list(names)).decode()
 
 
 def _remove(folders: Iterable[Path]) -> None:

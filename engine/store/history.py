@@ -4,7 +4,6 @@ A step is one small row, which is written in the transaction that stores its req
 detaches its history, and `purge` then deletes the rows in batches.
 """
 
-import json
 from collections.abc import Iterator
 
 import anyio
@@ -13,7 +12,7 @@ from msgspec.structs import astuple
 
 from engine.records.base import decode, encode
 from engine.records.history import BatchTotals, Step
-from engine.store.database import Database, Page
+from engine.store.database import Database, Page, as_json
 
 LAST_STEP = 2**62
 # A step's row takes about this much of the database.
@@ -72,7 +71,7 @@ class RunProgress(msgspec.Struct, frozen=True):
         return decode(self.snapshot_totals, BatchTotals) if self.snapshot_totals else BatchTotals()
 
 
-class History:
+class Histories:
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -132,7 +131,7 @@ class History:
         numbers = sorted(chosen)
         listed = f"FROM steps WHERE history = {_ID} AND step IN (SELECT value FROM json_each(?2)) ORDER BY step"
         for start in range(0, len(numbers), _ROWS_AT_ONCE):
-            yield self._steps(listed, run_id, json.dumps(numbers[start : start + _ROWS_AT_ONCE]))
+            yield self._steps(listed, run_id, as_json(numbers[start : start + _ROWS_AT_ONCE]))
 
     def summary(self, run_id: str) -> RunSummary | None:
         return self._database.row(RunSummary, f"{_SUMMARIES} WHERE runs.id = ?", run_id)

@@ -15,7 +15,7 @@ from engine.records.images import Images, files_bytes
 from engine.records.requests import Outcome, Request
 from engine.records.sampling import Sample, Samples
 from engine.records.training import ForwardBackward
-from engine.store.database import Database
+from engine.store.database import Database, as_json
 from engine.store.packing import pack, unpack
 from engine.store.runs import Run
 from engine.store.sampling_records import SamplingRecords
@@ -57,11 +57,6 @@ class _Cut(msgspec.Struct):
     run_id: str
     session_id: str | None
     position: int
-
-
-class _File(msgspec.Struct):
-    sha256: str
-    content: bytes
 
 
 class Journal:
@@ -119,8 +114,8 @@ class Journal:
         request: Request = decode(unpack(encoded), Request)
         if not _images_of(request):
             return request
-        files = self._database.rows(_File, f"SELECT sha256, content {_ITS_IMAGES} = ?", entry.position)
-        return _with_files(request, {file.sha256: file.content for file in files})
+        files = self._database.raw_rows(f"SELECT sha256, content {_ITS_IMAGES} = ?", entry.position)
+        return _with_files(request, {file["sha256"]: file["content"] for file in files})
 
     def replace_request(self, entry: JournalEntry, request: Request) -> None:
         self._database.write("UPDATE journal SET request = ? WHERE position = ?", pack(encode(request)), entry.position)
@@ -192,7 +187,7 @@ class Journal:
     def known(self, request_ids: list[str]) -> list[str]:
         """Returns those of the request ids that have a future."""
         sql = "SELECT request_id FROM futures WHERE request_id IN (SELECT value FROM json_each(?))"
-        return self._database.column(sql, msgspec.json.encode(request_ids).decode())
+        return self._database.column(sql, as_json(request_ids))
 
     def set_outcomes(self, ended: Iterable[tuple[JournalEntry, Outcome]]) -> None:
         """Stores the outcomes of requests. A sample's records are stored apart, since they outlive its result."""

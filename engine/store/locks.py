@@ -14,6 +14,7 @@ GUEST_LOCK = "guest.lock"
 # Backups share this lock, and a server holds it alone to check that it may remove folders.
 BACKUP_LOCK = "backup.lock"
 
+# This mode takes a lock exclusively, and fails at once if anybody else holds it.
 ALONE = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 

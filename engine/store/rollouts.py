@@ -12,7 +12,7 @@ import msgspec
 from engine.records.base import decode
 from engine.records.images import Images
 from engine.records.rollouts import PromptImages
-from engine.store.database import Database
+from engine.store.database import Database, as_json
 from engine.store.samplers import Samplers, StoredSampler
 
 _EXPIRED_AT_ONCE = 256
@@ -57,11 +57,6 @@ class StoredCall(CallLink, frozen=True, kw_only=True):
 class _Segment(msgspec.Struct, frozen=True):
     images: bytes | None
     tokens: bytes
-
-
-class _File(msgspec.Struct, frozen=True):
-    sha256: str
-    content: bytes
 
 
 class Rollouts:
@@ -127,8 +122,8 @@ class Rollouts:
     def files(self, rollout_id: str, hashes: Iterable[str]) -> dict[str, bytes]:
         select = """SELECT sha256, content FROM rollout_images
             WHERE rollout_id = ? AND sha256 IN (SELECT value FROM json_each(?))"""
-        rows = self._database.rows(_File, select, rollout_id, msgspec.json.encode(list(hashes)).decode())
-        return {row.sha256: row.content for row in rows}
+        rows = self._database.raw_rows(select, rollout_id, as_json(list(hashes)))
+        return {row["sha256"]: row["content"] for row in rows}
 
     def calls(self, rollout_id: str) -> list[StoredCall]:
         select = "SELECT * FROM rollout_calls WHERE rollout_id = ? ORDER BY number"
@@ -139,6 +134,7 @@ class Rollouts:
         is_branch = "SELECT 1 FROM rollout_calls WHERE rollout_id = ? AND number > ?2 AND parent = ?2 LIMIT 1"
         with self._database.transaction():
             # A second call on one parent begins another sequence, which repeats all of the parent's tokens.
+            # A token takes four bytes.
             gained = length if self._database.value(is_branch, call.rollout_id, call.parent) else len(call.tokens) // 4
             self._database.insert("rollout_calls", owner=owner, **msgspec.structs.asdict(call))
             for sha256, content in files.items():

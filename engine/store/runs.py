@@ -8,7 +8,7 @@ from engine.records.accumulation import Accumulation
 from engine.records.errors import NotFoundError
 from engine.records.training import Optimizer
 from engine.records.weights import AdapterSpec, Stored
-from engine.store.database import Database, Page
+from engine.store.database import Database, Page, as_json
 from engine.store.folders import Folders
 
 
@@ -74,13 +74,14 @@ class Runs:
         return self._database.rows(Run, "SELECT * FROM runs WHERE NOT closed")
 
     def mark_request(self, run_id: str, seq: int, accumulation: Accumulation) -> None:
+        """Stores the number and the time of a request that the run has accepted, and its gradient's state after it."""
         sql = "UPDATE runs SET last_seq = max(last_seq, ?), last_request_at = ?, accumulation = ? WHERE id = ?"
-        self._database.write(sql, seq, time.time(), msgspec.json.encode(accumulation).decode(), run_id)
+        self._database.write(sql, seq, time.time(), as_json(accumulation), run_id)
 
     def mark_failure(self, run_id: str, seq: int, accumulation: Accumulation) -> None:
         """Stores what `mark_request` does, but not the time: a request that fails does not count as use of the run."""
         sql = "UPDATE runs SET last_seq = max(last_seq, ?), accumulation = ? WHERE id = ?"
-        self._database.write(sql, seq, msgspec.json.encode(accumulation).decode(), run_id)
+        self._database.write(sql, seq, as_json(accumulation), run_id)
 
     def set_snapshot(self, run: Run, snapshot: Stored) -> None:
         with self._database.transaction():
@@ -95,7 +96,7 @@ class Runs:
 
         Nothing may be stored of the run yet, because its checkpoints have no spec but this.
         """
-        self._database.write("UPDATE runs SET spec = ? WHERE id = ?", msgspec.json.encode(spec).decode(), run_id)
+        self._database.write("UPDATE runs SET spec = ? WHERE id = ?", as_json(spec), run_id)
 
     def set_inflight_version(self, run_id: str, version: str) -> None:
         self._database.write("UPDATE runs SET inflight_version = ? WHERE id = ?", version, run_id)

@@ -11,7 +11,7 @@ import msgspec
 
 from engine.records.base import decode, encode
 from engine.records.sampling import SamplingRecord
-from engine.store.database import Database
+from engine.store.database import Database, as_json
 from engine.store.sessions import direct_session
 
 # A record expires this long after its last use.
@@ -46,7 +46,7 @@ class SamplingRecords:
         # The + keeps SQLite from walking through all of the session's records.
         named = "sequence_id IN (SELECT value FROM json_each(?)) AND +session_id IN (?, ?)"
         owner = self._database.value("SELECT owner FROM sessions WHERE id = ?", session_id) or ""
-        keys = msgspec.json.encode(list(sequence_ids)).decode(), session_id, direct_session(owner)
+        keys = as_json(list(sequence_ids)), session_id, direct_session(owner)
         self._database.write(f"UPDATE sampling_records SET used_at = ? WHERE {named}", time.time(), *keys)
         rows = self._database.rows(_Row, f"SELECT sequence_id, record FROM sampling_records WHERE {named}", *keys)
         return {row.sequence_id: decode(row.record, SamplingRecord) for row in rows}

@@ -9,7 +9,7 @@ import anyio
 import msgspec
 
 from engine.records.errors import NotFoundError
-from engine.store.database import Database, Page
+from engine.store.database import Database, Page, as_json
 
 # A session that `warmloop stop` or `prune` finished has this reason, and its detail says who did it.
 STOPPED = "stopped"
@@ -141,7 +141,7 @@ class Sessions:
         has_finished = "(SELECT finish_reason FROM sessions WHERE id = session_id) IS NOT NULL"
         delete = f"DELETE FROM runs WHERE id IN {_LISTED} AND {has_finished} AND {_HOLDS_NO_WEIGHTS} RETURNING id"
         forgotten: set[str] = set()
-        async for ids in self._batches("SELECT value FROM json_each(?)", msgspec.json.encode(run_ids).decode()):
+        async for ids in self._batches("SELECT value FROM json_each(?)", as_json(run_ids)):
             forgotten.update(self._database.freeing(partial(self._database.column, delete, ids)))
         return forgotten
 
@@ -149,5 +149,5 @@ class Sessions:
         """Yields the selected ids as JSON lists, and lets other requests run between two of them."""
         ids = await self._database.in_thread(lambda: self._database.column(select, *values))
         for start in range(0, len(ids), _FORGOTTEN_AT_ONCE):
-            yield msgspec.json.encode(ids[start : start + _FORGOTTEN_AT_ONCE]).decode()
+            yield as_json(ids[start : start + _FORGOTTEN_AT_ONCE])
             await anyio.lowlevel.checkpoint()

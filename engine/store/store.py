@@ -12,7 +12,7 @@ from engine.store.base_models import BaseModels
 from engine.store.checkpoints import Checkpoints
 from engine.store.database import Database
 from engine.store.folders import Folders
-from engine.store.history import History
+from engine.store.history import Histories
 from engine.store.holdings import Holdings
 from engine.store.journal import Journal
 from engine.store.keyless import hand_over
@@ -60,7 +60,7 @@ class Store:
         self.base_models = BaseModels(database)
         self.sessions = Sessions(database)
         self.runs = Runs(database, self.folders)
-        self.history = History(database)
+        self.history = Histories(database)
         self.checkpoints = Checkpoints(database, self.folders, self.runs)
         self.samplers = Samplers(database)
         self.rollouts = Rollouts(database, self.samplers)

@@ -16,11 +16,17 @@ QuotaName: TypeAlias = Literal["max_disk_gb", "max_queued_requests", "max_queued
 class Allowance(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """One user's weight and quotas. A quota that is unset takes the server's setting of that name."""
 
-    weight: float = Field(default=1, ge=0.001, le=1000, description="Share of the device, relative to other users.")
+    weight: float = Field(
+        default=1, ge=0.001, le=1000, description="Their share of the device, relative to other users'."
+    )
     full_fine_tuning: bool = Field(default=True, description="Whether they may start a full fine-tune.")
-    max_disk_gb: float | None = Field(default=None, gt=0, description="Of all that they store.")
-    max_queued_requests: int | None = Field(default=None, ge=1, description="Pending requests, before 429.")
-    max_queued_gb: float | None = Field(default=None, gt=0, description="Size of their pending requests, before 429.")
+    max_disk_gb: float | None = Field(default=None, gt=0, description="The disk space for all that they store, in GB.")
+    max_queued_requests: int | None = Field(
+        default=None, ge=1, description="The most pending requests that they may have."
+    )
+    max_queued_gb: float | None = Field(
+        default=None, gt=0, description="The largest total size of their pending requests, in GB."
+    )
 
 
 AllowanceOf: TypeAlias = Callable[[str], Allowance]

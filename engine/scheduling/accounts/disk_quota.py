@@ -1,6 +1,7 @@
 """This module holds each user to their disk quota.
 
-A refusal that will pass by itself is a 429, and any other says what to delete.
+If room will free up by itself, a request is refused with a 429, on which the SDK waits. Otherwise the error says what
+to delete.
 
 What the server stores of its own accord never takes the room of a checkpoint: unnamed versions have a budget of their
 own, and snapshots count only against new runs, each of which would add another.

@@ -16,7 +16,7 @@ from engine.records.launch import ModelInfo
 from engine.records.sampling import Progress, Sample, Samples
 from engine.records.weights import Version
 from engine.scheduling.accounts.disk_quota import result_bytes
-from engine.scheduling.accounts.presence import Client, Presence
+from engine.scheduling.accounts.presence import Client
 from engine.scheduling.intake.compatibility import check_served
 from engine.scheduling.queue.commands import version_of
 from engine.scheduling.queue.futures import Future
@@ -49,9 +49,9 @@ class _Arrival:
 
 
 class SamplingIntake:
-    def __init__(self, model: ModelInfo, presence: Presence, tenants: Tenants, context: LaneContext) -> None:
+    def __init__(self, model: ModelInfo, tenants: Tenants, context: LaneContext) -> None:
         self._model = model
-        self._presence = presence
+        self._presence = context.presence
         self._tenants = tenants
         self._store = context.store
         self._futures = context.futures

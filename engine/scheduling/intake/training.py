@@ -14,7 +14,6 @@ from engine.records.launch import ModelInfo
 from engine.records.requests import LoadCheckpoint, PublishSampler, SaveCheckpoint, StartRun, TrainingRequest
 from engine.records.training import DropGradient, ForwardBackward, Optimizer, OptimStep
 from engine.records.weights import AdapterSpec
-from engine.scheduling.accounts.presence import Presence
 from engine.scheduling.intake.batch_end import BatchEnd
 from engine.scheduling.intake.compatibility import (
     check_loadable,
@@ -60,9 +59,9 @@ def _lost(last_seq: int, seq: int) -> Failure:
 
 
 class TrainingIntake:
-    def __init__(self, model: ModelInfo, presence: Presence, tenants: Tenants, context: LaneContext) -> None:
+    def __init__(self, model: ModelInfo, tenants: Tenants, context: LaneContext) -> None:
         self._model = model
-        self._presence = presence
+        self._presence = context.presence
         self._tenants = tenants
         self._store = context.store
         self._futures = context.futures
@@ -138,7 +137,7 @@ class TrainingIntake:
         lane = tenant.training
         entry = JournalEntry(request_id=request_id_of(run_id, seq), session_id=tenant.client.session_id, run_id=run_id)
         if self._futures.find(entry.request_id):
-            pass
+            pass  # This is a resend, which gets the future that it has already.
         elif seq <= lane.last_seq:
             late = f"request {seq} is not run, as the run has reached {lane.last_seq}: it came late, or ran long ago"
             self._futures.record(entry, Failure("user", late))

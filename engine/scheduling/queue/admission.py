@@ -195,14 +195,14 @@ class Admission:
             self.training.fill()
             self.sampling.fill()
 
-    def refill(self, queue: AdmissionWindow, lane: FairLane) -> None:
+    def refill(self, window: AdmissionWindow, lane: FairLane) -> None:
         """Uses the room that one of the lane's jobs has left.
 
         The other kind of work goes first. A quarantine's limit covers both kinds, so one could otherwise starve.
         """
-        other = self.sampling if queue is self.training else self.training
+        other = self.sampling if window is self.training else self.training
         other.fill()
-        queue.offer(lane)
+        window.offer(lane)
         other.fill()
         self.offer_isolated()
 

@@ -19,7 +19,17 @@ from engine.records.requests import (
     SamplerReady,
     SaveCheckpoint,
 )
-from engine.records.training import DropGradient, ForwardBackward, Load, Logprobs, OptimStep, Publish, Save, Stepped
+from engine.records.training import (
+    Attach,
+    DropGradient,
+    ForwardBackward,
+    Load,
+    Logprobs,
+    OptimStep,
+    Publish,
+    Save,
+    Stepped,
+)
 from engine.records.weights import Stored, Version
 from engine.records.wire import Command, Result
 from engine.store import Run, Store, StoredSampler
@@ -41,9 +51,14 @@ def adds_gradient(request: object) -> bool:
     return isinstance(request, ForwardBackward) and not request.forward_only
 
 
+def ends_gradient(request: object) -> bool:
+    """Returns whether the request applies or drops the gradient that has accumulated before it."""
+    return isinstance(request, OptimStep | DropGradient | LoadCheckpoint)
+
+
 def changes_run(request: Request) -> bool:
     """Returns whether the request must be replayed to rebuild the run and its versions."""
-    return adds_gradient(request) or isinstance(request, OptimStep | DropGradient | LoadCheckpoint | PublishSampler)
+    return adds_gradient(request) or ends_gradient(request) or isinstance(request, PublishSampler)
 
 
 def checkpoint_of(request: Request, run: Run) -> str | None:
@@ -65,6 +80,12 @@ def version_of(entry: JournalEntry, run: Run, store: Store) -> Version:
         return Version(entry.folder, run.spec, stored.folder, stored.checksum)
     assert entry.version
     return Version(entry.version, run.spec, str(store.folders.versions_of(run.id) / entry.version))
+
+
+def attach_command(run_id: str, store: Store) -> Attach:
+    """Returns the command that gives a run a slot, which holds its snapshot or else fresh weights."""
+    run = store.runs.get(run_id)
+    return Attach(run_id, run.spec, store.folders.get(run.snapshot) if run.snapshot else None)
 
 
 def to_command(request: Request, entry: JournalEntry, run: Run, store: Store) -> Command:

@@ -11,7 +11,7 @@ from engine.records.errors import WarmloopError
 from engine.records.requests import Request
 from engine.records.sampling import Progress
 from engine.runtime.interface import Pending
-from engine.scheduling.queue.stream import Stream
+from engine.scheduling.queue.stream import StreamedTokens
 from engine.store.journal import JournalEntry
 
 
@@ -62,7 +62,7 @@ class Job:
     path: str | None = None
     on_progress: Callable[[Progress], None] | None = None
     # This is what the client has received of the job's stream, over all its attempts.
-    stream: Stream | None = None
+    stream: StreamedTokens | None = None
     # The job was cancelled in flight, and the worker has yet to say whether that came in time.
     is_cancelled: bool = False
 

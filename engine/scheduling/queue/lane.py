@@ -52,7 +52,7 @@ class Lane(ABC):
     """A queue of jobs, with those of them that are at the worker. Admission decides when its head is sent."""
 
     def __init__(
-        self, tenant: str, owner: str, wake: Callable[[], None], context: LaneContext, fair: AdmissionWindow
+        self, tenant: str, owner: str, wake: Callable[[], None], context: LaneContext, window: AdmissionWindow
     ) -> None:
         self.tenant = tenant
         self.owner = owner
@@ -63,7 +63,7 @@ class Lane(ABC):
         self._queue: deque[Job] = deque()
         self._wake = wake
         self._context = context
-        self._fair = fair
+        self._window = window
         self._isolation = context.admission.quarantine.isolation
 
     @property
@@ -114,7 +114,7 @@ class Lane(ABC):
 
     def offer(self) -> None:
         """Tells admission that the lane may have a job to send."""
-        self._fair.offer(self)
+        self._window.offer(self)
 
     def retry(self, job: Job) -> None:
         """Queues a job again that was held elsewhere."""
@@ -148,8 +148,8 @@ class Lane(ABC):
             return Waiting("paused_capacity", self._context.admission.obstacle or "the model is being loaded")
         if self._context.admission.quarantine.is_shut:
             return Waiting("paused_capacity", self._context.admission.obstacle)
-        if self._fair.user_count > 1:
-            others = self._fair.user_count - 1
+        if self._window.user_count > 1:
+            others = self._window.user_count - 1
             return Waiting("paused_rate_limit", f"you have your share of the device, beside {others} other user(s)")
         return Waiting("paused_capacity", "the device is busy with your earlier requests")
 
@@ -165,7 +165,7 @@ class Lane(ABC):
 
     def _end_attempt(self, job: Job) -> None:
         self.in_flight.pop(job).ended.set()
-        self._fair.release(job)
+        self._window.release(job)
 
     def _end_all_attempts(self) -> None:
         for job in list(self.in_flight):
@@ -173,4 +173,4 @@ class Lane(ABC):
         self._refill()
 
     def _refill(self) -> None:
-        self._context.admission.refill(self._fair, self)
+        self._context.admission.refill(self._window, self)

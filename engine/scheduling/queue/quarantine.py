@@ -1,9 +1,9 @@
 """The quarantine finds the request that crashes workers, without blaming those that only ran beside it.
 
 Most crashes are nobody's fault, so after the first, everything is sent again as usual. The jobs that were in flight
-become suspects. Each further crash with a suspect in flight cuts concurrency 8x, until one job runs alone. Only a job
-that crashes the worker alone gets a strike. That is for the loss of a whole runtime. `isolation.py` deals with the loss
-of one replica among several.
+become suspects. Each further crash with a suspect in flight cuts concurrency to an eighth, until one job runs alone.
+Only a job that crashes the worker alone gets a strike. That is for the loss of a whole runtime. `isolation.py` deals
+with the loss of one replica among several.
 
 While concurrency is cut, the runs that wait for a slot get it before any job is sent. Each further crash would
 otherwise use up one of their attempts, and their requests would fail before the culprit does.

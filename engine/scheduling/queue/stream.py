@@ -12,7 +12,7 @@ from engine.records.errors import ServerError
 from engine.records.sampling import Candidates, Progress
 
 
-class Stream:
+class StreamedTokens:
     """The tokens that a client has been given, for each of a request's samples."""
 
     def __init__(self) -> None:

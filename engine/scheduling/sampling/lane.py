@@ -10,7 +10,7 @@ from engine.records.sampling import Progress, Sample, Samples
 from engine.scheduling.queue.commands import with_path
 from engine.scheduling.queue.job import Attempt, Job
 from engine.scheduling.queue.lane import Lane, LaneContext
-from engine.scheduling.queue.stream import Stream
+from engine.scheduling.queue.stream import StreamedTokens
 from engine.scheduling.sampling.recording import top_to_ask_for, with_records
 
 # A lost sample is sent again once the loss has been dealt with, or else after this long. One that was only refused as
@@ -120,7 +120,7 @@ class SamplingLane(Lane):
 
     def _listen(self, job: Job) -> Callable[[Progress], None]:
         """Returns what takes a new attempt's progress, and passes on the part that the client has not had."""
-        job.stream = job.stream or Stream()
+        job.stream = job.stream or StreamedTokens()
         news_in = job.stream.listen()
 
         def on_progress(progress: Progress) -> None:

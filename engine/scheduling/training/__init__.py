@@ -1,1 +1,1 @@
-"""This folder holds one run's lane, with its journal, snapshots and replay."""
+"""This folder holds one run's lane, with its journal, snapshots, replay and history."""

@@ -25,6 +25,7 @@ def with_part(state: Accumulation, seq: int, part: BatchPart) -> Accumulation:
 
 
 def with_accepted_part(state: Accumulation) -> Accumulation:
+    """Returns the state in which the part that has arrived is queued, behind the drop of any failed parts."""
     if state.has_only_failed_parts:
         state = emptied(state)
     return replace(state, has_latest=True, failure=None)
@@ -62,6 +63,7 @@ def emptied(state: Accumulation) -> Accumulation:
 
 
 def may_get_more_failed_parts(state: Accumulation, last_seq: int) -> bool:
+    """Returns whether the run's last request was a full part of a failed batch, so that more parts may follow."""
     return bool(state.failure) and state.cuts.looks_full and state.cuts.last_seq == last_seq
 
 

@@ -15,18 +15,14 @@ import numpy as np
 
 from engine.records.history import BatchTotals, Step
 from engine.records.requests import LoadCheckpoint, Request
-from engine.records.training import DropGradient, ForwardBackward, Logprobs, OptimStep, Stepped
+from engine.records.training import ForwardBackward, Logprobs, OptimStep, Stepped
 from engine.records.wire import Result
-from engine.store.history import History
+from engine.scheduling.queue.commands import ends_gradient
+from engine.store.history import Histories
 
 _RECENT_BATCHES = 200
 # A moderate rise is judged by the median of this many losses, so that one hard batch does not count as divergence.
 _JUDGED_STEPS = 3
-
-
-def ends_gradient(request: object) -> bool:
-    """Returns whether the request applies or drops the gradient that has accumulated before it."""
-    return isinstance(request, OptimStep | DropGradient | LoadCheckpoint)
 
 
 def totals_of(request: ForwardBackward, result: Logprobs) -> BatchTotals:
@@ -46,7 +42,7 @@ def totals_of(request: ForwardBackward, result: Logprobs) -> BatchTotals:
 class HistoryRecorder:
     """Follows one run's results, by their positions in the journal, since answers can overtake each other."""
 
-    def __init__(self, run_id: str, history: History) -> None:
+    def __init__(self, run_id: str, history: Histories) -> None:
         self._run_id = run_id
         self._history = history
         progress = history.progress(run_id)

@@ -14,20 +14,25 @@ from msgspec.structs import replace
 from engine.records.accumulation import Accumulation
 from engine.records.errors import CANCELLED, AbortedError, ServerError, UserError, WarmloopError, WorkerLostError
 from engine.records.requests import LoadCheckpoint, RunReady, SaveCheckpoint, StartRun
-from engine.records.training import Attach, DropGradient, ForwardBackward, Logprobs, OptimStep, Save
+from engine.records.training import DropGradient, ForwardBackward, Logprobs, OptimStep, Save
 from engine.records.weights import AdapterSpec
 from engine.records.wire import Result
 from engine.runtime.interface import Link, Pending
-from engine.scheduling.queue.commands import adds_gradient, changes_run, checkpoint_of, conclude, to_command, with_path
+from engine.scheduling.queue.commands import (
+    adds_gradient,
+    attach_command,
+    changes_run,
+    checkpoint_of,
+    conclude,
+    ends_gradient,
+    to_command,
+    with_path,
+)
 from engine.scheduling.queue.futures import Future
 from engine.scheduling.queue.job import Attempt, Job, Waiting
 from engine.scheduling.queue.lane import Lane, LaneContext
-from engine.scheduling.training.accumulation import (
-    refusal_of_step,
-    spoiled,
-    with_late_failure,
-)
-from engine.scheduling.training.history import HistoryRecorder, ends_gradient
+from engine.scheduling.training.accumulation import refusal_of_step, spoiled, with_late_failure
+from engine.scheduling.training.history import HistoryRecorder
 from engine.scheduling.training.journal import RunJournal
 from engine.scheduling.training.phase import Broken, Closed, Open, Paused, Rebuilding, TrainingPhase
 from engine.scheduling.training.replay import Replay
@@ -212,11 +217,6 @@ class TrainingLane(Lane):
         self._phase = Broken(error)
         self.fail_pending(error)
 
-    def erase(self) -> None:
-        """Forgets the journal of a closed run, and marks its stored rows for deletion."""
-        self.journal.jobs.clear()
-        self._context.store.journal.cut(self.run)
-
     def explain(self, job: Job) -> Waiting:
         if isinstance(self._phase, Rebuilding) and job not in self.in_flight:
             left = self._replay.remaining
@@ -326,10 +326,7 @@ class TrainingLane(Lane):
     def _replace_slot(self) -> None:
         """Attaches the run again from its snapshot, if its slot is stale."""
         if self._slot_is_stale and self.is_open and (link := self.link):
-            store = self._context.store
-            snapshot = store.runs.get(self.tenant).snapshot
-            command = Attach(self.tenant, self.run.spec, store.folders.get(snapshot) if snapshot else None)
-            attach = link.send(command, user=self.owner)
+            attach = link.send(attach_command(self.tenant, self._context.store), user=self.owner)
             self._context.tasks.start_soon(self._follow_attach, attach, link)
 
     async def _follow_attach(self, attach: Pending, link: Link) -> None:
