@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request, Response
 from engine.api.admin.inspection import measure_usage, total_usage
 from engine.api.admin.runtime import describe_runtime
 from engine.api.admin.viewer import Viewer
+from engine.api.common.bodies import json_reply
 from engine.api.common.services import services_of
 from engine.scheduling import TenantStatus
 from statemachine.table import TABLE, edges
@@ -57,8 +58,7 @@ async def status(request: Request, viewer: Viewer, model: str | None = None) -> 
         },
         "usage": usage and msgspec.structs.asdict(usage),
     }
-    # msgspec writes a NaN loss as null, which a browser can parse.
-    return Response(msgspec.json.encode(report), media_type="application/json")
+    return json_reply(report)
 
 
 def _describe(tenant: TenantStatus, tenants: TenantStates) -> dict[str, Any]:

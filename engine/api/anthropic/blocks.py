@@ -1,24 +1,14 @@
 """The content blocks of a request's messages, and what the model is shown of each."""
 
-import base64
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
 
-from engine.api.chat.conversation import ImagePart
+from engine.api.chat.conversation import ImagePart, Part
+from engine.api.chat.encoded_reasoning import decode_reasoning
 from engine.api.common.labels import Labelled
 from engine.records.errors import UserError
-
-Part: TypeAlias = str | ImagePart
-
-# Clients drop a thinking block that has no signature, so each gets one. Thinking that is not displayed follows this.
-_SIGNATURE = "warmloop:"
-
-
-def signature_of(hidden_thinking: str) -> str:
-    """Returns a thinking block's signature, which brings back any thinking that the client asked not to be shown."""
-    return _SIGNATURE + base64.b64encode(hidden_thinking.encode()).decode()
 
 
 class Text(Labelled):
@@ -91,13 +81,17 @@ class ToolReference(Labelled):
     tool_name: str
 
 
-Shown: TypeAlias = Text | ImageBlock | Document | SearchResult | ToolReference
+ResultBlock: TypeAlias = Annotated[
+    Text | ImageBlock | Document | SearchResult | ToolReference, Field(discriminator="type")
+]
 
 
 class ToolResult(Labelled):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Annotated[list[Annotated[Shown, Field(discriminator="type")]], Field(fail_fast=True)] | None = None
+    content: (
+        str | Annotated[list[Annotated[ResultBlock, Field(discriminator="type")]], Field(fail_fast=True)] | None
+    ) = None
     is_error: bool | None = None
     status: Literal["completed", "failed"] | None = None
 
@@ -128,10 +122,9 @@ class Thinking(Labelled):
     signature: str | None = None
 
     def reasoning(self, field: str) -> str:
-        if self.thinking or not (self.signature or "").startswith(_SIGNATURE):
-            return self.thinking
+        """Returns the block's text. If the client asked not to be shown that, it comes back in the signature."""
         try:
-            return base64.b64decode(str(self.signature).removeprefix(_SIGNATURE), validate=True).decode()
+            return self.thinking or decode_reasoning(self.signature)
         except ValueError:
             raise UserError(f"{field}.signature has been changed: send the block back as it came") from None
 
@@ -149,8 +142,8 @@ Block: TypeAlias = Annotated[
 ]
 
 
-def parts_of(content: str | Sequence[Block | Shown], field: str) -> tuple[Part, ...]:
-    """Returns the text and images among some blocks. As in Chat Completions, a line break separates two texts."""
+def parts_of(content: str | Sequence[Block | ResultBlock], field: str) -> tuple[Part, ...]:
+    """Returns the text and images among some blocks. A line break separates two neighbouring texts."""
     if isinstance(content, str):
         return (content,)
     parts: list[Part] = []
@@ -162,7 +155,7 @@ def parts_of(content: str | Sequence[Block | Shown], field: str) -> tuple[Part, 
     return tuple(parts) if any(isinstance(part, ImagePart) for part in parts) else ("".join(map(str, parts)),)
 
 
-def _parts(block: Block | Shown, field: str) -> Iterator[Part]:
+def _parts(block: Block | ResultBlock, field: str) -> Iterator[Part]:
     match block:
         case Text():
             yield block.text

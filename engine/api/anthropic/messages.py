@@ -1,6 +1,5 @@
 """The messages of a request, and the turns of a conversation that each becomes."""
 
-import re
 from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
@@ -9,11 +8,7 @@ from pydantic import Field, model_validator
 from engine.api.anthropic.blocks import Block, Text, Thinking, ToolReference, ToolResult, ToolUse, parts_of
 from engine.api.anthropic.thinking import EffortConfig
 from engine.api.chat.conversation import Message, ToolCall
-from engine.api.common.labels import Labelled
-
-# Claude Code opens its system prompt with this line, which is for Anthropic's billing and changes with each request.
-# If the model saw it, no prompt would extend an earlier one.
-_BILLING_LINE = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")
+from engine.api.common.labels import Labelled, without_billing_line
 
 _BLOCKS_OF_ROLE = {
     "system": ("text",),
@@ -25,7 +20,7 @@ _BLOCKS_OF_ROLE = {
 def system_turns(content: str | list[Text]) -> Iterator[Message]:
     """Yields the system's turn, unless it has nothing to show."""
     texts = [content] if isinstance(content, str) else [block.text for block in content]
-    shown = [text[line.end() :] if (line := _BILLING_LINE.match(text)) else text for text in texts]
+    shown = [without_billing_line(text) for text in texts]
     if any(shown):
         yield Message("system", ("\n".join(filter(None, shown)),))
 

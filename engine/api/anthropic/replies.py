@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
-from engine.api.anthropic.blocks import signature_of
 from engine.api.anthropic.requests import MessageRequest
 from engine.api.chat.callers import PreparedCall
 from engine.api.chat.conversation import ToolCall
+from engine.api.chat.encoded_reasoning import encode_reasoning
 from engine.api.chat.generation import event_bytes
 from engine.api.chat.parts import Parts
 from engine.api.chat.replies import ChatReply, ReplyWriter
@@ -24,10 +24,9 @@ _STEPS_PER_PING = 16
 class MessageWriter(ReplyWriter):
     """Writes thinking, then text, then the calls. A stream holds its calls until the end, to keep that order."""
 
-    def __init__(self, request: MessageRequest, prepared: PreparedCall, context_length: int) -> None:
+    def __init__(self, request: MessageRequest, prepared: PreparedCall) -> None:
         super().__init__(prepared)
         self._model = request.model
-        self._context_length = context_length
         # A request for no tokens only fills the cache. The sampler draws one anyway, which is left out.
         self._is_empty = request.max_tokens == 0
         self._hides_thinking = bool(request.thinking and request.thinking.display == "omitted")
@@ -40,14 +39,14 @@ class MessageWriter(ReplyWriter):
         reply = self._shown(reply)
         content: list[dict[str, Any]] = []
         if reasoning := reply.parts.reasoning:
+            # Clients drop a thinking block that has no signature, so it gets one even if nothing is hidden in it.
             shown, hidden = ("", reasoning) if self._hides_thinking else (reasoning, "")
-            content.append({"type": "thinking", "thinking": shown, "signature": signature_of(hidden)})
+            content.append({"type": "thinking", "thinking": shown, "signature": encode_reasoning(hidden)})
         if reply.parts.content:
             content.append({"type": "text", "text": reply.parts.content})
         content += map(_tool_use, reply.parts.tool_calls)
-        return self._message(
-            content, _usage(reply.prompt_tokens, reply.cached_tokens, reply.sampled_tokens)
-        ) | self._stop(reply)
+        usage = _usage(reply.prompt_tokens, reply.cached_tokens, reply.sampled_tokens)
+        return self._message(content, usage) | self._stop(reply)
 
     def opening_events(self) -> Iterator[bytes]:
         # How much of the prompt was cached is known only at the end, where `message_delta` corrects these counts.
@@ -95,7 +94,7 @@ class MessageWriter(ReplyWriter):
 
     def _end_block(self) -> Iterator[bytes]:
         if self._open_block == "thinking":
-            yield self._delta("signature_delta", signature=signature_of("".join(self._hidden_thinking)))
+            yield self._delta("signature_delta", signature=encode_reasoning("".join(self._hidden_thinking)))
             self._hidden_thinking.clear()
         if self._open_block:
             self._open_block = None
@@ -124,7 +123,7 @@ class MessageWriter(ReplyWriter):
 
     def _stop(self, reply: ChatReply) -> dict[str, str | None]:
         if reply.ending == "length":
-            is_full = reply.prompt_tokens + reply.sampled_tokens >= self._context_length
+            is_full = reply.prompt_tokens + reply.sampled_tokens >= self.prepared.model.context_length
             reason = "model_context_window_exceeded" if is_full else "max_tokens"
         elif reply.parts.tool_calls:
             reason = "tool_use"

@@ -7,13 +7,13 @@ from pydantic import Field, model_validator
 from engine.api.anthropic.blocks import Text
 from engine.api.anthropic.messages import InputMessage, system_turns
 from engine.api.anthropic.thinking import ContextManagement, EffortConfig, ThinkingConfig
-from engine.api.anthropic.tools import CustomTool, ToolChoice
+from engine.api.anthropic.tools import ClientTool, ToolChoice
 from engine.api.chat.callers import ChatCall
 from engine.api.chat.conversation import Conversation, Message, ReasoningEffort
 from engine.api.chat.expected import Expected
 from engine.api.chat.sampling import Sampling
 from engine.api.common import checks
-from engine.api.common.bodies import Body, Count
+from engine.api.common.bodies import Body, Count, Strings
 from engine.api.common.labels import PRIVATE_PREFIXES
 from engine.records.errors import UserError
 
@@ -50,7 +50,7 @@ class CountRequest(Body):
     model: str
     messages: Annotated[list[InputMessage], Field(min_length=1, fail_fast=True)]
     system: str | Annotated[list[Text], Field(fail_fast=True)] | None = None
-    tools: Annotated[list[CustomTool], Field(fail_fast=True)] | None = None
+    tools: Annotated[list[ClientTool], Field(fail_fast=True)] | None = None
     tool_choice: ToolChoice | None = None
     thinking: ThinkingConfig | None = None
     context_management: ContextManagement | None = None
@@ -59,7 +59,7 @@ class CountRequest(Body):
     output_format: OutputFormat | None = None
     max_tokens: Count | None = None
     stream: bool | None = None
-    stop_sequences: Annotated[list[str], Field(fail_fast=True)] | None = None
+    stop_sequences: Strings | None = None
     temperature: checks.Temperature | None = None
     top_p: checks.TopP | None = None
     top_k: checks.TopK | None = None
@@ -83,9 +83,8 @@ class CountRequest(Body):
         has_prefill = turns[-1].role == "assistant" and not turns[-1].tool_calls
         tools = self._loaded_tools()
         expected = self._expected(tools)
-        grammar_field = "tool_choice" if expected.must_call else self._schema_field or "a strict tool"
         if has_prefill and expected.needs_grammar:
-            raise UserError(f"{grammar_field} is not supported with a prefill: the last message must be the user's")
+            raise UserError(f"{expected.grammar_field} is not supported with a prefill: end with a user's message")
         conversation = Conversation(
             messages=tuple(turns),
             tools=tuple(tool.translated() for tool in tools.values()),
@@ -106,13 +105,7 @@ class CountRequest(Body):
             top_k=self.top_k,
             stop=self.stop_sequences or (),
         )
-        return ChatCall(
-            model=self.model,
-            conversation=conversation,
-            expected=expected,
-            sampling=sampling,
-            grammar_field=grammar_field,
-        )
+        return ChatCall(model=self.model, conversation=conversation, expected=expected, sampling=sampling)
 
     def _turns(self) -> list[Message]:
         last_user = max((at for at, message in enumerate(self.messages) if message.role == "user"), default=-1)
@@ -131,7 +124,7 @@ class CountRequest(Body):
             raise UserError("messages has nothing to show to the model")
         return turns
 
-    def _loaded_tools(self) -> dict[str, CustomTool]:
+    def _loaded_tools(self) -> dict[str, ClientTool]:
         """Returns the tools that the model is shown, by the request's field that has their schema."""
         tools = self.tools or []
         loaded = {self._choice.name}
@@ -146,14 +139,14 @@ class CountRequest(Body):
             raise UserError("every tool has defer_loading, so the model could never load one")
         return shown
 
-    def _expected(self, tools: dict[str, CustomTool]) -> Expected:
+    def _expected(self, tools: dict[str, ClientTool]) -> Expected:
         choice = self._choice
         return Expected(
             tools={field: tool.translated() for field, tool in tools.items() if choice.allows(tool)},
             must_call=choice.must_call,
             parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
             json_schema=self._format.schema_ if self._format else None,
-            json_schema_field=f"{self._schema_field}.schema",
+            json_schema_field="output_format" if self.output_format else "output_config.format",
         )
 
     @property
@@ -163,10 +156,6 @@ class CountRequest(Body):
     @property
     def _format(self) -> OutputFormat | None:
         return self.output_format or (self.output_config.format if self.output_config else None)
-
-    @property
-    def _schema_field(self) -> str | None:
-        return "output_format" if self.output_format else "output_config.format" if self._format else None
 
     @property
     def _reasoning_effort(self) -> ReasoningEffort | None:

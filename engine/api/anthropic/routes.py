@@ -13,8 +13,7 @@ router = APIRouter()
 @router.post("/messages")
 async def create_message(request: Request, caller: Calling) -> Response:
     body = await read_json(request, MessageRequest)
-    context_length = caller.weights(body.model).served.info.context_length
-    return MessageWriter(body, await caller.prepare(body.call()), context_length).response()
+    return MessageWriter(body, await caller.prepare(body.call())).response()
 
 
 @router.post("/messages/count_tokens")

@@ -19,7 +19,9 @@ def _refuse_provider_tool(kind: str | None) -> str | None:
     return kind
 
 
-class CustomTool(Labelled):
+class ClientTool(Labelled):
+    """A tool that the client defines and runs. Anthropic calls its type "custom"."""
+
     type: Annotated[str | None, AfterValidator(_refuse_provider_tool)] = None
     name: str
     description: str | None = None
@@ -54,5 +56,5 @@ class ToolChoice(Body):
     def must_call(self) -> bool:
         return self.type in ("any", "tool")
 
-    def allows(self, tool: CustomTool) -> bool:
+    def allows(self, tool: ClientTool) -> bool:
         return self.type != "none" and self.name in (None, tool.name)

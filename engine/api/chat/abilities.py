@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Self, get_args
 
 from engine.api.chat.conversation import Message, ReasoningEffort, Role, Tool, ToolCall
+from engine.api.chat.formats import CallFormat, call_format_of
 from engine.api.chat.jinja import Jinja
 
 EFFORTS: tuple[ReasoningEffort, ...] = get_args(ReasoningEffort)
@@ -26,6 +27,8 @@ _RESULT = Message("tool", ("result",), tool_call_id=_CALL.id)
 
 @dataclass(frozen=True)
 class Abilities:
+    """What one template can show. Unless a comment says otherwise, a flag is true if it can show what is named."""
+
     # Harmony is gpt-oss's format, which has channels.
     is_harmony: bool
     system_message: bool
@@ -55,7 +58,7 @@ class Abilities:
 
     @classmethod
     def of(cls, jinja: Jinja, *, with_tools: bool) -> Self:
-        """Tools change how some templates lay out the first messages."""
+        """Probes a template, with tools or without, since tools change how some lay out the first messages."""
         tools = [_TOOL] if with_tools else []
 
         def prompt(*messages: Message) -> str:
@@ -69,7 +72,7 @@ class Abilities:
             shown = prompt(*earlier, word(role), QUESTION)
             return _WORD in shown and shown != prompt(*earlier, word("user"), QUESTION)
 
-        is_harmony = "<|channel|>" in jinja.source and "<|start|>assistant" in jinja.source
+        is_harmony = call_format_of(jinja.source) is CallFormat.HARMONY
         repeated: dict[Role, str] = {
             "user": prompt(QUESTION, word("user")),
             "assistant": prompt(QUESTION, _ANSWER, word("assistant"), QUESTION),

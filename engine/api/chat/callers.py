@@ -40,8 +40,6 @@ class ChatCall:
     conversation: Conversation
     expected: Expected = field(default_factory=Expected)
     sampling: Sampling = field(default_factory=Sampling)
-    # Errors about the reply's grammar name this field of the request.
-    grammar_field: str = "the reply's format"
     add_special_tokens: bool = False
     skip_special_tokens: bool = True
     include_stop: bool = False
@@ -52,6 +50,7 @@ class PreparedCall:
     """A call that has passed every check, and is ready to be sampled by `run`."""
 
     call: ChatCall
+    model: ModelInfo
     prompt: Prompt
     sample: Sample
     plan: ReplyPlan
@@ -99,11 +98,11 @@ class Caller:
         return [replace(one, params=replace(one.params, grammar=grammar.lark)) for one in samples]
 
     async def _with_grammar(self, prepared: PreparedCall) -> PreparedCall:
-        if not prepared.call.expected.needs_grammar:
+        expected = prepared.call.expected
+        if not expected.needs_grammar:
             return prepared
-        name = prepared.call.grammar_field
-        grammars = await anyio.to_thread.run_sync(reply_grammars, prepared.plan, prepared.tokenizer.added_ids, name)
-        [sample] = await self.constrained([prepared.sample], name, grammars)
+        grammars = reply_grammars(prepared.plan, prepared.tokenizer.added_ids)
+        [sample] = await self.constrained([prepared.sample], expected.grammar_field, grammars)
         return dataclasses.replace(prepared, sample=sample)
 
 
@@ -141,6 +140,7 @@ def prepared_call(call: ChatCall, rendered: Rendered, prompt: Prompt, model: Mod
     [sample] = call.sampling.samples([prompt], model)
     return PreparedCall(
         call=call,
+        model=model,
         prompt=prompt,
         sample=sample,
         plan=plan,

@@ -16,6 +16,9 @@ class ImagePart:
     field: str
 
 
+Part: TypeAlias = str | ImagePart
+
+
 @dataclass(frozen=True)
 class ToolCall:
     name: str
@@ -29,7 +32,7 @@ class Message:
 
     role: Role
     # The parts are shown one after another, with nothing between them.
-    parts: tuple[str | ImagePart, ...] = ()
+    parts: tuple[Part, ...] = ()
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None

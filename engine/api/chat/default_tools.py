@@ -4,12 +4,11 @@ Calls are JSON between <tool_call> tags, which is the form that most open models
 """
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from engine.api.chat.conversation import ImagePart, Message, Tool
+from engine.api.chat.conversation import Message, Part, Tool
 
 _INSTRUCTIONS = """You can call these functions:
 {tools}
@@ -17,10 +16,6 @@ To call one, write:
 <tool_call>
 {{"name": NAME, "arguments": {{...}}}}
 </tool_call>"""
-
-
-def has_tool_format(chat_template: str) -> bool:
-    return re.search(r"\b(tools|tool_calls)\b", chat_template) is not None
 
 
 def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
@@ -51,7 +46,7 @@ def _with_calls_as_text(message: Message) -> Message:
 
 
 def _results(messages: Sequence[Message]) -> Message:
-    parts: list[str | ImagePart] = []
+    parts: list[Part] = []
     for message in messages:
         parts += ["\n", "<tool_response>\n", *message.parts, "\n</tool_response>"]
     return Message("user", tuple(parts[1:]))

@@ -21,5 +21,12 @@ class Expected:
     def needs_grammar(self) -> bool:
         return self.must_call or self.json_schema is not None or any(tool.strict for tool in self.tools.values())
 
+    @property
+    def grammar_field(self) -> str:
+        """The part of the request that makes it need a grammar, as errors name it."""
+        if self.must_call:
+            return "tool_choice"
+        return "a strict tool" if self.json_schema is None else self.json_schema_field
+
     def tool_named(self, name: str) -> Tool | None:
         return next((tool for tool in self.tools.values() if tool.name == name), None)

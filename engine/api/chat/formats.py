@@ -4,13 +4,12 @@ A format is recognised by the markers in a chat template, since models of one ar
 """
 
 import json
+import re
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
-from engine.api.chat.default_tools import has_tool_format
-
-# A response template calls its reasoning field by one of these names.
+# Chat templates and response templates call a message's reasoning by one of these names.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 GEMMA_QUOTE = '<|"|>'
 MISTRAL_CALL_ID, MISTRAL_ARGUMENTS = "[CALL_ID]", "[ARGS]"
@@ -72,7 +71,7 @@ class ReplyFormat:
 
         transformers' parser is strict about markers, so it would lose calls that this package's readers recover.
         """
-        calls = _call_format(chat_template)
+        calls = call_format_of(chat_template)
         if response_template and not _describes(response_template, calls):
             return cls(_reasoning_tags(response_template), response_template=response_template)
         if calls is None and not has_tool_format(chat_template):
@@ -95,7 +94,13 @@ class ReplyFormat:
         return self.reasoning.open if self.reasoning and prompt.rstrip().endswith(self.reasoning.open) else ""
 
 
-def _call_format(chat_template: str) -> CallFormat | None:
+def has_tool_format(chat_template: str) -> bool:
+    """Returns whether the template shows tools or calls at all, in a known format or not."""
+    return re.search(r"\b(tools|tool_calls)\b", chat_template) is not None
+
+
+def call_format_of(chat_template: str) -> CallFormat | None:
+    """Returns the first format whose markers are all in the template."""
     signs = {
         CallFormat.HARMONY: ("<|channel|>", "<|start|>assistant"),
         CallFormat.LLAMA: ("<|start_header_id|>", '"parameters": '),

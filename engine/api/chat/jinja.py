@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.api.chat.conversation import Message, Tool, ToolCall
-
-# Templates read an assistant's reasoning under one of these names.
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+from engine.api.chat.formats import REASONING_FIELDS
 
 
 class TemplateError(Exception):
@@ -42,7 +40,7 @@ class Jinja:
             return ""
 
 
-def template_message(message: Message, reasoning_fields: Sequence[str] = _REASONING_FIELDS) -> dict[str, Any]:
+def template_message(message: Message, reasoning_fields: Sequence[str] = REASONING_FIELDS) -> dict[str, Any]:
     parts = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in message.parts]
     optional = {
         "name": message.name,

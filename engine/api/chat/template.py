@@ -8,8 +8,8 @@ from itertools import groupby
 from typing import Any
 
 from engine.api.chat.abilities import EFFORTS, Abilities
-from engine.api.chat.conversation import Conversation, ImagePart, Message, ReasoningEffort
-from engine.api.chat.default_tools import has_tool_format
+from engine.api.chat.conversation import Conversation, ImagePart, Message, Part, ReasoningEffort
+from engine.api.chat.formats import has_tool_format
 from engine.api.chat.jinja import Jinja, TemplateError
 from engine.api.chat.messages import fit_messages, in_default_tool_format, without_stray_turn_ends
 from engine.api.chat.tokenizer import escape, unescape
@@ -167,7 +167,7 @@ class _Variant:
 
 def _with_whole_texts(message: Message) -> Message:
     """Joins neighbouring texts, which could spell a marker between them."""
-    parts: list[str | ImagePart] = []
+    parts: list[Part] = []
     for is_text, run in groupby(message.parts, lambda part: isinstance(part, str)):
         neighbours = list(run)
         parts += ["".join(map(str, neighbours))] if is_text else neighbours

@@ -13,10 +13,14 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from engine.records.errors import UserError
 
 INT64_MAX = 2**63 - 1
+# JSON has no minus infinity, and OpenAI writes this logprob in its place.
+LOWEST_LOGPROB = -9999.0
 
 Count = Annotated[int, Field(ge=0, le=INT64_MAX)]
+Positive = Annotated[int, Field(ge=1)]
 # Without fail_fast, a long list of wrong values would be answered by building an error for each.
 Integers = Annotated[list[Annotated[int, Field(ge=-INT64_MAX, le=INT64_MAX)]], Field(fail_fast=True)]
+Strings = Annotated[list[str], Field(fail_fast=True)]
 
 # This matches the names that pydantic gives the members of a union in an error's path.
 _UNION_MEMBER = re.compile(r"str|int|constrained-\w+|[\w-]+\[.*\]")

@@ -1,4 +1,4 @@
-"""The checks that Tinker and OpenAI requests share. They run before queueing, as the worker trusts its input."""
+"""The checks that every protocol's requests share. They run before queueing, as the worker trusts its input."""
 
 import secrets
 from collections.abc import Sequence
@@ -23,6 +23,9 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), AfterValidator(lambda seed: 
 Temperature = Annotated[float, Field(ge=0, le=1e6), AfterValidator(lambda value: value if value >= _COLDEST else 0.0)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 TopK = Annotated[int, Field(ge=-1)]
+MinP = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 
 
 def seed_or_random(seed: int | None) -> int:

@@ -1,5 +1,6 @@
 """Lists the labels that clients attach to the objects of a chat request, in any protocol. They change no result."""
 
+import re
 from typing import Any
 
 from engine.api.common.bodies import Body
@@ -22,6 +23,16 @@ _OUTCOME = {"status", "phase", "finish_reason", "usage", "logprobs", "response_m
 _IMAGE_HINTS = {"format", "mime_type", "detail"}
 _LABELS = _COPIES | _CACHE_HINTS | _SIGNATURES | _PROVIDER_OPTIONS | _IDENTITY | _METADATA | _OUTCOME | _IMAGE_HINTS
 PRIVATE_PREFIXES = ("_", "x-", "x_", "litellm_")
+
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+
+
+def without_billing_line(system_text: str) -> str:
+    """Returns a system prompt without the line that Claude Code opens it with, which is for Anthropic's billing.
+
+    The line changes with each request, so with it no prompt would extend an earlier one.
+    """
+    return _BILLING_LINE.sub("", system_text)
 
 
 class Labelled(Body):

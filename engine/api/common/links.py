@@ -9,7 +9,7 @@ import time
 from typing import Self
 
 import msgspec
-from fastapi import HTTPException
+from fastapi import HTTPException, Request
 from pydantic import BaseModel
 
 
@@ -26,6 +26,10 @@ class SignedLink(BaseModel, extra="forbid"):
     def signed(cls, secret: bytes, file: str, user: str, path: str, lifetime_s: float) -> Self:
         expires = math.ceil(time.time() + lifetime_s)
         return cls(user=user, path=path, expires=expires, signature=_signature(secret, file, user, path, expires))
+
+    def url(self, request: Request, route: str, file: str) -> str:
+        """Returns the link to a file of the route with that name, under the host name that the client called."""
+        return str(request.url_for(route, file=file).include_query_params(**self.model_dump()))
 
     def verify(self, secret: bytes, file: str) -> None:
         expected = _signature(secret, file, self.user, self.path, self.expires)

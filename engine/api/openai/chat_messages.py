@@ -1,11 +1,13 @@
 """The messages of a chat request, both as clients write them and as they send earlier replies back."""
 
+import uuid
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
-from engine.api.chat.conversation import ImagePart, Message, ToolCall
+from engine.api.chat.conversation import ImagePart, Message, Part, ToolCall
 from engine.api.common.bodies import brief
 from engine.api.common.labels import Labelled
 
@@ -37,6 +39,18 @@ class ThinkingBlock(Labelled):
     thinking: str | None = None
     # Another provider encrypted this for its own models, so it is ignored.
     data: str | None = None
+
+
+def joined_texts(parts: Sequence[Part]) -> tuple[Part, ...]:
+    """Returns a message's texts as one, with line breaks between them.
+
+    The parts of a message with images stay as they are, which is how transformers' processors are given them.
+    """
+    return tuple(parts) if any(isinstance(part, ImagePart) for part in parts) else ("\n".join(map(str, parts)),)
+
+
+def new_call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
 
 
 def parsed_arguments(given: Any) -> dict[str, Any]:
@@ -95,17 +109,16 @@ class ChatMessage(Labelled):
 
     def translated(self, field: str) -> Message:
         """Returns the message as `api/chat/` knows it. `field` is its place in the request, for errors."""
-        parts: list[str | ImagePart] = [self.content] if self.content and isinstance(self.content, str) else []
+        parts: list[Part] = [self.content] if self.content and isinstance(self.content, str) else []
         for index, part in enumerate(self.parts):
             text = part.text or part.refusal or ""
             parts.append(ImagePart(part.image_url.url, f"{field}.content[{index}]") if part.image_url else text)
         parts += [self.refusal] if self.refusal else []
-        has_images = any(isinstance(part, ImagePart) for part in parts)
         calls = [ToolCall(call.function.name, call.function.arguments, call.id) for call in self.tool_calls or ()]
         return Message(
             # Open models' templates know OpenAI's "developer" by its older name.
             role="system" if self.role == "developer" else self.role,
-            parts=tuple(parts) if has_images else ("\n".join(map(str, parts)),),
+            parts=joined_texts(parts),
             reasoning=self._reasoning,
             tool_calls=tuple(calls),
             tool_call_id=self.tool_call_id,

@@ -1,7 +1,6 @@
 """Writes samples in the format of OpenAI's chat completions."""
 
 import json
-import uuid
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from engine.api.chat.generation import read_replies
 from engine.api.chat.parsing import ReplyParser
 from engine.api.chat.replies import ending_of
 from engine.api.chat.text import Piece
+from engine.api.openai.chat_messages import new_call_id
 from engine.api.openai.chat_request import ChatRequest
 from engine.api.openai.replies import Choice, Replies, scored
 from engine.records.sampling import Completion, PromptScores, Samples
@@ -28,7 +28,7 @@ class ChatReplies(Replies[ChatRequest]):
         self._parsers: dict[int, ReplyParser] = {}
 
     async def whole(self, results: Sequence[Samples]) -> dict[str, Any]:
-        if self._request.top or self._request.return_prompt_text:
+        if self._request.logprobs_top_k or self._request.return_prompt_text:
             # These make even a short reply large.
             return await super().whole(results)
         return await read_replies(partial(self._whole, results), results[0])
@@ -58,10 +58,10 @@ class ChatReplies(Replies[ChatRequest]):
         fields: dict[str, Any] = {"delta" if self._request.stream else "message": message}
         if gained.stop_reason == "stop" and parser.call_count:
             fields["finish_reason"] = "tool_calls"
-        if self._request.top is not None:
+        if (top_k := self._request.logprobs_top_k) is not None:
             entries = [
                 self._entry(token, logprob) | {"top_logprobs": [self._entry(*pair) for pair in top]}
-                for token, logprob, top in scored(gained.tokens, gained.logprobs, gained.top, self._request.top)
+                for token, logprob, top in scored(gained.tokens, gained.logprobs, gained.top, top_k)
             ]
             fields["logprobs"] = {"content": entries}
         return fields
@@ -72,4 +72,4 @@ class ChatReplies(Replies[ChatRequest]):
 
 def _tool_call(index: int, call: ToolCall) -> dict[str, Any]:
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"index": index, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+    return {"index": index, "id": new_call_id(), "type": "function", "function": function}

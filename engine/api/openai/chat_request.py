@@ -28,7 +28,7 @@ class FunctionDefinition(Labelled):
         return Tool(self.name, self.description, self.parameters, bool(self.strict))
 
 
-class FunctionTool(Labelled):
+class ChatTool(Labelled):
     type: Literal["function"] = "function"
     function: FunctionDefinition
 
@@ -48,7 +48,7 @@ class ChatRequest(GenerationRequest):
     max_completion_tokens: NonNegative | None = None
     logprobs: bool | None = None
     top_logprobs: NonNegative | None = None
-    tools: Annotated[list[FunctionTool], Field(fail_fast=True)] | None = None
+    tools: Annotated[list[ChatTool], Field(fail_fast=True)] | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: ReasoningEffort | None = None
@@ -79,7 +79,7 @@ class ChatRequest(GenerationRequest):
         for name, value in self._variables.items():
             if name in _RESERVED_VARIABLES:
                 raise ValueError(f"chat_template_kwargs cannot set {name!r}")
-            if self._own(name) not in (None, [], value):
+            if self._own_field(name) not in (None, [], value):
                 raise ValueError(f"chat_template_kwargs sets {name!r} against another field of the request")
         if self.must_call and not self.callable_functions:
             raise ValueError("tool_choice asks for a call of a function that is not among the tools")
@@ -103,17 +103,15 @@ class ChatRequest(GenerationRequest):
 
     @property
     def grammar_field(self) -> str | None:
-        if self.must_call:
-            return "tool_choice"
-        is_strict = any(function.strict for function in self.callable_functions.values())
-        return super().grammar_field or ("a strict tool" if is_strict else None)
+        expected = self.expected()
+        return expected.grammar_field if expected.needs_grammar else None
 
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     @property
-    def top(self) -> int | None:
+    def logprobs_top_k(self) -> int | None:
         return (self.top_logprobs or 0) if self.logprobs else None
 
     def call(self) -> ChatCall:
@@ -122,7 +120,6 @@ class ChatRequest(GenerationRequest):
             conversation=self.conversation(),
             expected=self.expected(),
             sampling=self.sampling("top_logprobs"),
-            grammar_field=str(self.grammar_field),
             add_special_tokens=bool(self.add_special_tokens),
             skip_special_tokens=self.skip_special_tokens is not False,
             include_stop=bool(self.include_stop_str_in_output),
@@ -146,7 +143,7 @@ class ChatRequest(GenerationRequest):
             reasoning_effort=self.reasoning_effort,
             add_generation_prompt=self._adds_generation_prompt,
             continue_final_message=self._continues,
-            template_variables={name: value for name, value in self._variables.items() if not self._own(name)},
+            template_variables={name: value for name, value in self._variables.items() if not self._own_field(name)},
         )
 
     @property
@@ -163,6 +160,8 @@ class ChatRequest(GenerationRequest):
             return self.add_generation_prompt
         return bool(self._variables.get("add_generation_prompt", not self._continues))
 
-    def _own(self, variable: str) -> Any:
+    def _own_field(self, variable: str) -> Any:
         """Returns the request's own field for a template's variable, as JSON, or None."""
-        return self.model_dump(include={variable}, exclude_none=True).get(variable) if variable in _OWN_FIELDS else None
+        if variable not in _OWN_FIELDS:
+            return None
+        return self.model_dump(include={variable}, exclude_none=True).get(variable)

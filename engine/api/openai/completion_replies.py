@@ -27,8 +27,8 @@ class CompletionReplies(Replies[CompletionRequest]):
         fields: dict[str, Any] = {"text": text}
         if not choice.has_begun:
             fields = {"text": self._echoes[choice.prompt][0] + text} | self._about_prompt(choice.prompt, scores)
-        if self._request.top is not None:
-            fields["logprobs"] = self._logprobs(choice, gained, scores, self._request.top)
+        if self._request.logprobs is not None:
+            fields["logprobs"] = self._logprobs(choice, gained, scores, self._request.logprobs)
         return fields
 
     def _logprobs(self, choice: Choice, gained: Completion, scores: PromptScores | None, width: int) -> dict[str, Any]:

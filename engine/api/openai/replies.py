@@ -13,14 +13,13 @@ import numpy as np
 from engine.api.chat.generation import event_bytes
 from engine.api.chat.text import Piece, TextStream
 from engine.api.chat.tokenizer import Prompt, Tokenizer
+from engine.api.common.bodies import LOWEST_LOGPROB
 from engine.api.common.errors import openai_error, status_of
 from engine.api.openai.requests import GenerationRequest
 from engine.records.base import Array
 from engine.records.errors import WarmloopError
 from engine.records.sampling import Candidates, Completion, Progress, PromptScores, Sample, Samples
 
-# JSON has no minus infinity, and OpenAI writes this in its place.
-_LOWEST_LOGPROB = -9999.0
 _NO_TOKENS = Completion(np.empty(0, np.int32), np.empty(0, np.float32), "length")
 _DONE = b"data: [DONE]\n\n"
 
@@ -37,7 +36,7 @@ class TokenLogprobs(NamedTuple):
 
 def scored(tokens: Array, logprobs: Array, top: Candidates | None, width: int) -> list[TokenLogprobs]:
     def pairs(ids: Array, values: Array) -> list[tuple[int, float]]:
-        return list(zip(ids.tolist(), values.clip(min=_LOWEST_LOGPROB).tolist(), strict=True))
+        return list(zip(ids.tolist(), values.clip(min=LOWEST_LOGPROB).tolist(), strict=True))
 
     return [
         TokenLogprobs(token, logprob, [] if top is None else pairs(top.tokens[row, :width], top.logprobs[row, :width]))

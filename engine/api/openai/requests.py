@@ -6,15 +6,12 @@ from pydantic import Field, model_validator
 
 from engine.api.chat.sampling import MAX_TOP_LOGPROBS, Sampling
 from engine.api.common import checks
-from engine.api.common.bodies import Body, Integers
+from engine.api.common.bodies import Body, Integers, Positive, Strings
 from engine.api.openai.unused_fields import check_unused
 
 NonNegative = Annotated[int, Field(ge=0)]
-Positive = Annotated[int, Field(ge=1)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenKey = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,9})$")]
 LogitBias = Annotated[dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)]
-Strings = Annotated[list[str], Field(fail_fast=True)]
 
 
 class StreamOptions(Body):
@@ -58,10 +55,10 @@ class GenerationRequest(Body):
     temperature: checks.Temperature | None = None
     top_p: checks.TopP | None = None
     top_k: checks.TopK | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    min_p: checks.MinP | None = None
+    presence_penalty: checks.Penalty | None = None
+    frequency_penalty: checks.Penalty | None = None
+    repetition_penalty: checks.RepetitionPenalty | None = None
     logit_bias: LogitBias | None = None
     allowed_token_ids: Annotated[Integers, Field(min_length=1)] | None = None
     min_tokens: NonNegative | None = None
@@ -109,12 +106,12 @@ class GenerationRequest(Body):
         raise NotImplementedError
 
     @property
-    def top(self) -> int | None:
+    def logprobs_top_k(self) -> int | None:
         """The number of likeliest tokens that come with each logprob, or None if no logprobs are asked for."""
         raise NotImplementedError
 
     @property
-    def prompt_top(self) -> int | None:
+    def prompt_logprobs_top_k(self) -> int | None:
         """The number of likeliest tokens that come with each logprob of the prompt, or None."""
         return self.prompt_logprobs
 
@@ -124,7 +121,7 @@ class GenerationRequest(Body):
 
     def sampling(self, top_field: str) -> Sampling:
         """Returns the request's sampling settings. `top_field` is its name for the number of likeliest tokens."""
-        for field, top in ((top_field, self.top), ("prompt_logprobs", self.prompt_logprobs)):
+        for field, top in ((top_field, self.logprobs_top_k), ("prompt_logprobs", self.prompt_logprobs)):
             checks.check_at_most(top or 0, MAX_TOP_LOGPROBS, field, "as at OpenAI")
         return Sampling(
             stream=bool(self.stream),
@@ -144,8 +141,8 @@ class GenerationRequest(Body):
             stop=self.stop or (),
             stop_token_ids=self.stop_token_ids or (),
             ignore_eos=bool(self.ignore_eos),
-            top_logprobs=self.top,
-            prompt_logprobs=self.prompt_top,
+            top_logprobs=self.logprobs_top_k,
+            prompt_logprobs=self.prompt_logprobs_top_k,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             truncation_side=self.truncation_side or "left",
         )
@@ -171,11 +168,11 @@ class CompletionRequest(GenerationRequest):
         return self.max_tokens
 
     @property
-    def top(self) -> int | None:
+    def logprobs_top_k(self) -> int | None:
         return self.logprobs
 
     @property
-    def prompt_top(self) -> int | None:
+    def prompt_logprobs_top_k(self) -> int | None:
         asked = (self.prompt_logprobs, self.logprobs if self.echo else None)
         return max((top for top in asked if top is not None), default=None)
 

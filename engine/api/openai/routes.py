@@ -1,6 +1,5 @@
 """The routes for completions and chat. A model is a base model's name or a checkpoint's tinker:// path."""
 
-from collections.abc import Iterator
 from functools import partial
 
 import anyio
@@ -8,7 +7,6 @@ from fastapi import APIRouter, Request, Response
 
 from engine.api.chat.callers import Calling
 from engine.api.chat.generation import Generation
-from engine.api.chat.grammar.lark import Grammar
 from engine.api.chat.grammar.replies import json_grammars
 from engine.api.chat.loading import chat_format_of
 from engine.api.common.bodies import read_json
@@ -31,18 +29,17 @@ async def complete(request: Request, caller: Calling) -> Response:
     sampling = body.sampling("logprobs")
     caller.check_count(sampling.count * len(given))
 
-    def prepare() -> tuple[CompletionReplies, Iterator[Grammar]]:
+    def prepare() -> CompletionReplies:
         tokenizer = chat_format_of(model).tokenizer
         truncation, adds_special = sampling.truncation(model), body.add_special_tokens is not False
         tokenize = partial(tokenizer.prompt, add_special_tokens=adds_special, with_offsets=bool(body.echo))
         prompts = [tokenize(one, model.context_length, truncation) for one in given]
-        grammars = json_grammars(body.json_schema or {}, "response_format")
-        return CompletionReplies(body, prompts, sampling.samples(prompts, model), tokenizer), grammars
+        return CompletionReplies(body, prompts, sampling.samples(prompts, model), tokenizer)
 
-    replies, grammars = await anyio.to_thread.run_sync(prepare)
+    replies = await anyio.to_thread.run_sync(prepare)
     samples = list(replies.samples)
-    if body.grammar_field:
-        samples = await caller.constrained(samples, body.grammar_field, grammars)
+    if (schema := body.json_schema) is not None:
+        samples = await caller.constrained(samples, "response_format", json_grammars(schema, "response_format"))
     return Generation(weights.run, samples, replies)
 
 

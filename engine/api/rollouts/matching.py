@@ -13,10 +13,9 @@ import msgspec
 import xxhash
 
 from engine.api.chat.conversation import Conversation, Message
+from engine.api.common.labels import without_billing_line
 
 _INLINE_REASONING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
-# Claude Code changes this line of its system prompt from call to call, and a proxy may pass it on in any protocol.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*")
 
 _encode = msgspec.json.Encoder(order="sorted").encode
 
@@ -33,6 +32,8 @@ class EarlierReply(NamedTuple):
 
 
 class ConversationKeys:
+    """The keys of one call's conversation: that of all its messages, and one for each assistant's turn in it."""
+
     def __init__(self, conversation: Conversation) -> None:
         tools = sorted(_encode((tool.name, tool.description, _plain(tool.parameters))) for tool in conversation.tools)
         setting = (tools, conversation.documents, conversation.reasoning_effort, dict(conversation.template_variables))
@@ -84,7 +85,8 @@ def _key_after(key: str, reply: Message) -> str:
 
 def _meaning(message: Message, places: dict[str | None, int]) -> object:
     """Returns what a message that is not the assistant's says. `places` has the order of the last calls, by id."""
-    text = _BILLING_LINE.sub("", message.text) if message.role == "system" else message.text
+    # A proxy may pass Claude Code's billing line on in any protocol.
+    text = without_billing_line(message.text) if message.role == "system" else message.text
     layout = [len(part) if isinstance(part, str) else part.url for part in message.parts] if message.images else []
     speaker = places.get(message.tool_call_id) if message.role == "tool" else message.name
     return message.role, speaker, text.strip(), layout

@@ -1,33 +1,31 @@
 """The body of the request that opens a rollout."""
 
 import dataclasses
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from engine.api.chat.sampling import Sampling
 from engine.api.common import checks
-from engine.api.common.bodies import Body, Integers, brief
+from engine.api.common.bodies import Body, Integers, Positive, Strings, brief
 
 MAX_METADATA_BYTES = 1 << 16
-
-_Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
 class RolloutParams(Body):
     """The fields of the SDK's `SamplingParams`, and the other ways in which agents change what is sampled."""
 
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Positive | None = None
     seed: checks.Seed | None = None
-    stop: str | Annotated[list[str], Field(fail_fast=True)] | Integers | None = None
+    stop: str | Strings | Integers | None = None
     temperature: checks.Temperature | None = None
     top_k: checks.TopK | None = None
     top_p: checks.TopP | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    presence_penalty: _Penalty | None = None
-    frequency_penalty: _Penalty | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    min_p: checks.MinP | None = None
+    presence_penalty: checks.Penalty | None = None
+    frequency_penalty: checks.Penalty | None = None
+    repetition_penalty: checks.RepetitionPenalty | None = None
 
     def fields(self) -> dict[str, Any]:
         """Returns the settings that were given, under their names in `Sampling`."""

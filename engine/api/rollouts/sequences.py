@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from engine.api.common.bodies import LOWEST_LOGPROB
 from engine.api.rollouts.recording import call_id
 from engine.records.base import Array, decode
 from engine.records.errors import UserError
@@ -14,13 +15,11 @@ from engine.records.rollouts import PromptImages, RecordedCall
 from engine.store.rollouts import StoredCall
 from engine.store.sampling_records import sequence_id
 
-# Each call repeats the messages of those before it, so a long episode's would take this much only at many calls.
+# Each call repeats the messages of those before it, so their size grows with the square of an episode's length.
 MAX_MESSAGE_BYTES = 1 << 28
-# JSON has no minus infinity.
-_LOWEST_LOGPROB = -9999.0
 
 
-class _Call(NamedTuple):
+class _TreeNode(NamedTuple):
     number: int
     parent: int | None
     record: RecordedCall
@@ -37,12 +36,12 @@ class CallTree:
     """A rollout's calls. A reply that several sequences share is trained on in the one that went on last."""
 
     def __init__(self, rows: Sequence[StoredCall]) -> None:
-        self._calls: list[_Call] = []
+        self._calls: list[_TreeNode] = []
         for row in rows:
             record = decode(row.record, RecordedCall)
             tokens = np.frombuffer(row.tokens, np.int32)
             end = len(tokens) + (0 if row.parent is None else self._calls[row.parent].end)
-            call = _Call(
+            call = _TreeNode(
                 number=row.number,
                 parent=row.parent,
                 record=record,
@@ -56,7 +55,7 @@ class CallTree:
         parents = {call.parent for call in self._calls}
         self._paths = [self._path_to(call) for call in self._calls if call.number not in parents]
         # For each call's number, this has the sequence in which its reply has a mask of 1.
-        self._home = {call.number: index for index, path in enumerate(self._paths) for call in path}
+        self._trained_in = {call.number: index for index, path in enumerate(self._paths) for call in path}
 
     def sequences(self, read_files: Callable[[Iterable[str]], dict[str, bytes]]) -> list[msgspec.Raw]:
         """Returns each sequence as JSON. They are encoded one by one, since as lists they take ten times the memory."""
@@ -82,7 +81,7 @@ class CallTree:
                     "messages": messages[-1],
                     "reply": msgspec.Raw(record.reply),
                     "follows": record.follows,
-                    "sequence": self._home[call.number],
+                    "sequence": self._trained_in[call.number],
                     "start": call.start,
                     "end": call.end,
                     "stop_reason": "length" if record.ending == "length" else "stop",
@@ -92,7 +91,7 @@ class CallTree:
             )
         return described
 
-    def _path_to(self, call: _Call) -> list[_Call]:
+    def _path_to(self, call: _TreeNode) -> list[_TreeNode]:
         path = [call]
         while (parent := path[-1].parent) is not None:
             path.append(self._calls[parent])
@@ -102,9 +101,9 @@ class CallTree:
         path = self._paths[index]
         logprobs: list[float | None] = [None] * path[-1].end
         mask = np.zeros(path[-1].end, np.int8)
-        own = [call for call in path if self._home[call.number] == index]
+        own = [call for call in path if self._trained_in[call.number] == index]
         for call in path:
-            logprobs[call.start : call.end] = call.record.logprobs.clip(min=_LOWEST_LOGPROB).tolist()
+            logprobs[call.start : call.end] = call.record.logprobs.clip(min=LOWEST_LOGPROB).tolist()
         for call in own:
             mask[call.start : call.end] = 1 if call.record.overridden is None else ~call.record.overridden
         return {
@@ -123,7 +122,7 @@ class CallTree:
         }
 
 
-def _spans(calls: Sequence[_Call], first: int, end: int) -> list[dict[str, Any]]:
+def _spans(calls: Sequence[_TreeNode], first: int, end: int) -> list[dict[str, Any]]:
     """Returns the SDK's provenance spans for the positions from `first` to `end`, of which `calls` sampled some."""
     spans = []
     for previous_end, call in zip([first, *(call.end for call in calls)], calls, strict=False):

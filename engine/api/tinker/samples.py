@@ -3,11 +3,10 @@
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec.structs import replace
 from pydantic import Field, field_validator
 
 from engine.api.common import checks
-from engine.api.common.bodies import Body, Count, Integers, brief
+from engine.api.common.bodies import Body, Count, Integers, Positive, brief
 from engine.api.common.images import ONLY_INLINE, ImageReader, from_base64
 from engine.api.tinker import tensors
 from engine.records.base import Array, Record
@@ -54,7 +53,7 @@ class _Chunk(Body):
         raise UserError(f"{field} needs tokens if it is text, or data if it is an image, and not both")
 
 
-class _Prompt(Body):
+class _ModelInput(Body):
     chunks: Annotated[list[_Chunk], Field(fail_fast=True)]
 
     @property
@@ -70,7 +69,7 @@ class _Prompt(Body):
 
 
 class _Params(Body):
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Positive | None = None
     seed: checks.Seed | None = None
     stop: str | Annotated[list[Any], Field(max_length=checks.MAX_STOPS)] | None = None
     temperature: checks.Temperature = 1.0
@@ -110,11 +109,11 @@ class SampleRequest(Body):
     type: Literal["sample"] = "sample"
     sampling_session_id: str
     seq_id: Count
-    prompt: _Prompt
+    prompt: _ModelInput
     sampling_params: _Params
-    num_samples: Annotated[int, Field(ge=1)] = 1
+    num_samples: Positive = 1
     prompt_logprobs: bool | None = None
-    prompt_logprobs_last_n: Annotated[int, Field(ge=1)] | None = None
+    prompt_logprobs_last_n: Positive | None = None
     topk_prompt_logprobs: Count = 0
     topk_sample_logprobs: Count = 0
     target_prompt_logprobs: _TargetTensor | None = None
@@ -133,8 +132,18 @@ class SampleRequest(Body):
         checks.check_at_most(self.num_samples, max_samples, "num_samples", "--max-samples-per-request")
         checks.check_top(self.topk_sample_logprobs, self.num_samples * params.max_tokens, "topk_sample_logprobs", model)
         scoring, report = self._scoring(len(prompt), model)
-        sample = Sample("", None, prompt, params, self.num_samples, self.topk_sample_logprobs, scoring, images=images)
-        return replace(sample, is_recorded=bool(self.record_stability_info)), report
+        sample = Sample(
+            tenant="",
+            version=None,
+            prompt=prompt,
+            params=params,
+            num_samples=self.num_samples,
+            top_logprobs=self.topk_sample_logprobs,
+            scoring=scoring,
+            images=images,
+            is_recorded=bool(self.record_stability_info),
+        )
+        return sample, report
 
     def _scoring(self, length: int, model: ModelInfo) -> tuple[PromptScoring | None, PromptReport | None]:
         first = 1

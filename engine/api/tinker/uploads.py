@@ -68,7 +68,7 @@ async def start(request: Request, access: Accessor) -> Response:
         link = SignedLink.signed(
             link_secret(request, access.owner), _signed_name(file), access.owner, upload.id, lifetime_s
         )
-        urls[file] = str(request.url_for("put_file", file=file).include_query_params(**link.model_dump()))
+        urls[file] = link.url(request, "put_file", file)
     with_headers = {file: {"url": url, "headers": {}} for file, url in urls.items()}
     return json_reply(
         {"upload_id": upload.id, "urls": urls, "urls_v2": with_headers, "expires": moment(upload.expires_at)}

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from engine.api.anthropic.blocks import signature_of
 from engine.api.anthropic.requests import MessageRequest
+from engine.api.chat.encoded_reasoning import encode_reasoning
 from engine.api.chat.template import ChatTemplate
 from engine.api.common.bodies import parse_json
 from engine.records.errors import UserError
@@ -130,7 +130,7 @@ def test_earlier_thinking_is_cleared_as_asked(keep, kept):
     messages = [ASKS, says("assistant", [thought("A"), text("Hi")]), ASKS]
     for words in "BC":
         messages += [
-            says("assistant", [thought("", signature_of(words)), use(words)]),
+            says("assistant", [thought("", encode_reasoning(words)), use(words)]),
             says("user", [result(words, "")]),
         ]
     edits = {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}

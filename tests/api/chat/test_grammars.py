@@ -58,7 +58,7 @@ class Writer:
 
     def ask(self, name, tools=(), *, checked=False, **expected):
         self.plan = plan_for(name, tools, json_schema_field="response_format", **expected)
-        grammars = reply_grammars(self.plan, self.added, "response_format")
+        grammars = reply_grammars(self.plan, self.added)
         self.grammar = (
             anyio.run(GrammarChecks().first_that_compiles, "ada", "response_format", grammars)
             if checked

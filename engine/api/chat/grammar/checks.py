@@ -21,10 +21,13 @@ class GrammarChecks:
         # Results are kept by user and digest, and a grammar that compiles has None.
         self._faults: dict[bytes, str | None] = {}
         # A user's trials wait only for that user's other trials.
-        self._turns: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
+        self._locks: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
 
     async def first_that_compiles(self, user: str, field: str, grammars: Iterator[Grammar]) -> Grammar:
-        """Returns the first grammar that is safe to give to a worker. If none is, the last one's fault is raised."""
+        """Returns the first grammar that is safe to give to a worker. If none is, the last one's fault is raised.
+
+        `grammars` is advanced in a thread, since writing a large grammar would hold up other requests.
+        """
         fault = None
         while grammar := await anyio.to_thread.run_sync(next, grammars, None):
             if (fault := await self._fault(user, field, grammar)) is None:
@@ -37,7 +40,7 @@ class GrammarChecks:
         digest = hashlib.sha256(msgspec.json.encode(user) + encoded).digest()
         if digest in self._faults:
             return self._faults[digest]
-        async with self._turns[user]:
+        async with self._locks[user]:
             if digest not in self._faults:
                 self._faults[digest] = await _try(field, encoded)
             fault = self._faults[digest]

@@ -27,24 +27,24 @@ def json_grammars(schema: dict[str, Any], field: str) -> Iterator[Grammar]:
     yield lark.grammar(_answer(lark, schema, field))
 
 
-def reply_grammars(plan: ReplyPlan, added_tokens: Mapping[str, int], field: str) -> Iterator[Grammar]:
-    """Yields grammars for a reply, of which the first that compiles is to be used. `field` is what asks for one.
+def reply_grammars(plan: ReplyPlan, added_tokens: Mapping[str, int]) -> Iterator[Grammar]:
+    """Yields grammars for a reply, of which the first that compiles is to be used.
 
     A tool that is not strict must never cause a refusal, so each grammar enforces less of such tools' schemas.
     """
     expected = plan.expected
     if expected.tools and plan.format.calls is None:
         raise UserError(
-            f"{field} is not supported with this model's tools: "
+            f"{expected.grammar_field} is not supported with this model's tools: "
             "the form of its tool calls is not one that sampling can be held to"
         )
     if expected.must_call and not all(tool.strict for tool in expected.tools.values()):
         for enforce in (Enforce.POSSIBLE, Enforce.TYPES):
             try:
-                yield _Writer(plan, Lark(added_tokens), enforce).grammar()
+                yield _ReplyGrammar(plan, Lark(added_tokens), enforce).grammar()
             except UserError:
                 continue  # If the fault is in a strict tool, the last grammar has it too.
-    yield _Writer(plan, Lark(added_tokens), Enforce.NOTHING).grammar()
+    yield _ReplyGrammar(plan, Lark(added_tokens), Enforce.NOTHING).grammar()
 
 
 def _answer(lark: Lark, schema: dict[str, Any], field: str) -> str:
@@ -52,7 +52,7 @@ def _answer(lark: Lark, schema: dict[str, Any], field: str) -> str:
     return JsonValues(lark, schema, field, Enforce.ALL, keep_order=True).whole()
 
 
-class _Writer:
+class _ReplyGrammar:
     def __init__(self, plan: ReplyPlan, lark: Lark, unless_strict: Enforce) -> None:
         self._plan = plan
         self._expected = expected = plan.expected

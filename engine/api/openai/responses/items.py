@@ -1,39 +1,22 @@
 """The items of a Responses request's input, and the messages that they stand for."""
 
-import base64
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from engine.api.chat.conversation import ImagePart, Message, ToolCall
+from engine.api.chat.conversation import ImagePart, Message, Part, ToolCall
+from engine.api.chat.encoded_reasoning import decode_reasoning
 from engine.api.common.labels import Labelled
-from engine.api.openai.chat_messages import parsed_arguments
+from engine.api.openai.chat_messages import joined_texts, parsed_arguments
 from engine.api.openai.responses.tools import CUSTOM_ARGUMENT, Tools, shown_name
 from engine.api.openai.responses.unions import Unsupported, by_type, member
 
-_PACKED_PREFIX = "warmloop:"
 
-
-def packed_reasoning(text: str) -> str:
-    """Returns a reasoning item's `encrypted_content`, which is all that some clients send back.
-
-    It is only encoded, since the item's `content` has the same text.
-    """
-    return _PACKED_PREFIX + base64.b64encode(text.encode()).decode()
-
-
-def _unpacked_reasoning(packed: str | None) -> str:
-    # Any other provider has encrypted its reasoning for its own models.
-    if not (packed and packed.startswith(_PACKED_PREFIX)):
-        return ""
-    return base64.b64decode(packed.removeprefix(_PACKED_PREFIX), validate=True).decode()
-
-
-def _checked_packing(packed: str) -> str:
-    _unpacked_reasoning(packed)
-    return packed
+def _checked_encoding(encoded: str) -> str:
+    decode_reasoning(encoded)
+    return encoded
 
 
 class TextPart(Labelled):
@@ -55,7 +38,7 @@ class InputImage(Labelled):
     image_url: str
 
 
-_Part = Annotated[
+_ContentPart = Annotated[
     Annotated[TextPart, member("text")]
     | Annotated[TextPart, member("input_text")]
     | Annotated[TextPart, member("output_text")]
@@ -64,19 +47,18 @@ _Part = Annotated[
     | Unsupported,
     by_type("text", "input_text", "output_text", "refusal", "input_image"),
 ]
-_Content = str | Annotated[list[_Part], Field(fail_fast=True)]
+_Content = str | Annotated[list[_ContentPart], Field(fail_fast=True)]
 _Texts = Annotated[list[TextPart], Field(fail_fast=True)]
 
 
-def _parts(content: _Content, field: str) -> tuple[str | ImagePart, ...]:
-    """Returns the content as Chat Completions would: texts are joined by line breaks, unless there are images."""
+def _parts(content: _Content, field: str) -> tuple[Part, ...]:
     if isinstance(content, str):
         return (content,)
-    parts: list[str | ImagePart] = []
+    parts: list[Part] = []
     for index, part in enumerate(content):
         assert isinstance(part, TextPart | RefusalPart | InputImage)
         parts.append(ImagePart(part.image_url, f"{field}[{index}]") if isinstance(part, InputImage) else part.text)
-    return tuple(parts) if any(isinstance(part, ImagePart) for part in parts) else ("\n".join(map(str, parts)),)
+    return joined_texts(parts)
 
 
 class _Item(Labelled):
@@ -99,14 +81,14 @@ class ReasoningItem(_Item):
     type: Literal["reasoning"]
     content: _Texts | None = None
     summary: _Texts | None = None
-    encrypted_content: Annotated[str, AfterValidator(_checked_packing)] | None = None
+    encrypted_content: Annotated[str, AfterValidator(_checked_encoding)] | None = None
 
     def translated(self, field: str) -> Message:
         content, summary = ("\n\n".join(part.text for part in parts or ()) for parts in (self.content, self.summary))
-        return Message("assistant", reasoning=content or _unpacked_reasoning(self.encrypted_content) or summary)
+        return Message("assistant", reasoning=content or decode_reasoning(self.encrypted_content) or summary)
 
 
-class _Call(_Item):
+class _CallItem(_Item):
     call_id: str
     name: str
     namespace: str | None = None
@@ -116,7 +98,7 @@ class _Call(_Item):
         return Message("assistant", tool_calls=(call,))
 
 
-class FunctionCallItem(_Call):
+class FunctionCallItem(_CallItem):
     type: Literal["function_call"]
     arguments: str
 
@@ -129,7 +111,7 @@ class FunctionCallItem(_Call):
         return self._message(parsed_arguments(self.arguments))
 
 
-class CustomCallItem(_Call):
+class CustomCallItem(_CallItem):
     type: Literal["custom_tool_call"]
     input: str
 
@@ -188,12 +170,12 @@ Item = Annotated[
     BeforeValidator(_with_type),
 ]
 Items = Annotated[list[Item], Field(fail_fast=True)]
-_SaidItem = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem
+_MessagePiece = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem
 
 
 def messages_of(items: dict[str, Item]) -> Iterator[Message]:
     """Yields the messages for items, each of which stands under its field. References must have been replaced."""
-    singles = (item.translated(field) for field, item in items.items() if isinstance(item, _SaidItem))
+    singles = (item.translated(field) for field, item in items.items() if isinstance(item, _MessagePiece))
     for is_assistant, run in groupby(singles, lambda message: message.role == "assistant"):
         neighbours = list(run)
         yield from map(_merged, _replies(neighbours)) if is_assistant else neighbours

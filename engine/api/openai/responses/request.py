@@ -9,8 +9,8 @@ from engine.api.chat.conversation import Conversation, Message, ReasoningEffort
 from engine.api.chat.expected import Expected
 from engine.api.chat.sampling import Sampling
 from engine.api.common import checks
-from engine.api.common.bodies import Body, brief
-from engine.api.openai.requests import NamedSchema, Penalty, Positive
+from engine.api.common.bodies import Body, Positive, Strings, brief
+from engine.api.openai.requests import NamedSchema
 from engine.api.openai.responses.items import AdditionalTools, Item, Items, MessageItem, messages_of
 from engine.api.openai.responses.tools import OfferedTool, Tools, offered_tools, shown_name
 from engine.api.openai.responses.unions import Unsupported, by_type, member
@@ -89,7 +89,7 @@ class ResponsesRequest(Body):
     previous_response_id: str | None = None
     store: bool | None = None
     stream: bool | None = None
-    include: Annotated[list[str], Field(fail_fast=True)] | None = None
+    include: Strings | None = None
     metadata: Annotated[dict[str, str], Field(fail_fast=True)] | None = None
     tools: Tools | None = None
     tool_choice: Literal["none", "auto", "required"] | _ToolChoice | None = None
@@ -104,8 +104,8 @@ class ResponsesRequest(Body):
     # OpenAI lacks these, but other servers take them.
     seed: checks.Seed | None = None
     top_k: checks.TopK | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
+    presence_penalty: checks.Penalty | None = None
+    frequency_penalty: checks.Penalty | None = None
 
     @classmethod
     def check_unknown(cls, name: str, value: Any) -> None:
@@ -133,7 +133,6 @@ class ResponsesRequest(Body):
         instructions = [Message("system", (self.instructions,))] if self.instructions else []
         if not (messages := (*instructions, *messages_of(items))):
             raise UserError("input has no message")
-        expected = self._expected(offered)
         return ChatCall(
             model=self.model,
             conversation=Conversation(
@@ -142,7 +141,7 @@ class ResponsesRequest(Body):
                 reasoning_effort=self.reasoning.effort if self.reasoning else None,
                 effort_field="reasoning.effort",
             ),
-            expected=expected,
+            expected=self._expected(offered),
             sampling=Sampling(
                 stream=bool(self.stream),
                 max_tokens=self.max_output_tokens,
@@ -154,7 +153,6 @@ class ResponsesRequest(Body):
                 presence_penalty=self.presence_penalty,
                 frequency_penalty=self.frequency_penalty,
             ),
-            grammar_field=_grammar_field(expected),
         )
 
     def _expected(self, offered: dict[str, OfferedTool]) -> Expected:
@@ -176,9 +174,3 @@ class ResponsesRequest(Body):
             json_schema=self.text.format.enforced if self.text and self.text.format else None,
             json_schema_field="text.format",
         )
-
-
-def _grammar_field(expected: Expected) -> str:
-    if expected.must_call:
-        return "tool_choice"
-    return "a strict or custom tool" if expected.json_schema is None else "text.format"

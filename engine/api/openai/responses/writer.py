@@ -7,7 +7,6 @@ the next, as clients expect, so calls wait for the end of the reply, and so does
 import itertools
 import json
 import time
-import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,12 +14,14 @@ import anyio
 
 from engine.api.chat.callers import PreparedCall
 from engine.api.chat.conversation import ToolCall
+from engine.api.chat.encoded_reasoning import encode_reasoning
 from engine.api.chat.generation import event_bytes
 from engine.api.chat.parts import Parts
 from engine.api.chat.replies import ChatReply, ReplyWriter
 from engine.api.common.errors import status_of
+from engine.api.openai.chat_messages import new_call_id
 from engine.api.openai.responses.history import Json, ResponseHistory, item_id, new_response_id
-from engine.api.openai.responses.items import Item, packed_reasoning
+from engine.api.openai.responses.items import Item
 from engine.api.openai.responses.request import ResponsesRequest
 from engine.api.openai.responses.tools import CUSTOM_ARGUMENT, OfferedTool
 from engine.records.errors import WarmloopError
@@ -43,14 +44,14 @@ _ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 _TEXT_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
 
 
-class Output:
+class OutputItems:
     """Builds a response's items. The methods that change them yield the events that say so, already encoded."""
 
-    def __init__(self, response_id: str, offered: dict[str, OfferedTool], *, packs_reasoning: bool) -> None:
+    def __init__(self, response_id: str, offered: dict[str, OfferedTool], *, encodes_reasoning: bool) -> None:
         self.items: list[Json] = []
         self._response_id = response_id
         self._offered = offered
-        self._packs_reasoning = packs_reasoning
+        self._encodes_reasoning = encodes_reasoning
         self._numbers = itertools.count()
         # These are the type of the item whose text is arriving, and that text.
         self._open_type: str | None = None
@@ -98,15 +99,15 @@ class Output:
         yield self._text_event("done", text=text)
         yield self._item_event("content_part.done", content_index=0, part=self._part(text))
         self.items[-1]["content"] = [self._part(text)]
-        if self._open_type == "reasoning" and self._packs_reasoning:
-            self.items[-1]["encrypted_content"] = packed_reasoning(text)
+        if self._open_type == "reasoning" and self._encodes_reasoning:
+            self.items[-1]["encrypted_content"] = encode_reasoning(text)
         yield self._close_item(status)
         self._open_type, self._texts = None, []
 
     def _add_call(self, call: ToolCall) -> Iterator[bytes]:
         # A model may call a tool that it was not offered. The client gets that call, and can answer with an error.
         tool = self._offered.get(call.name)
-        named = {"call_id": f"call_{uuid.uuid4().hex[:24]}", "name": tool.name if tool else call.name}
+        named = {"call_id": new_call_id(), "name": tool.name if tool else call.name}
         if tool and tool.namespace:
             named["namespace"] = tool.namespace
         match call.arguments:
@@ -157,8 +158,8 @@ class ResponseWriter(ReplyWriter):
         self._items = items
         self._history = history
         response_id = new_response_id()
-        packs_reasoning = "reasoning.encrypted_content" in (request.include or ())
-        self._output = Output(response_id, offered, packs_reasoning=packs_reasoning)
+        encodes_reasoning = "reasoning.encrypted_content" in (request.include or ())
+        self._output = OutputItems(response_id, offered, encodes_reasoning=encodes_reasoning)
         self._last_item_events: list[bytes] = []
         given = request.model_dump(include=set(_REPEATED), by_alias=True, exclude_unset=True)
         self._response: Json = {

@@ -12,7 +12,7 @@ from engine.api.chat.replies import ChatReply
 from engine.api.chat.template import ChatTemplate
 from engine.api.common.bodies import parse_json
 from engine.api.openai.responses.request import ResponsesRequest
-from engine.api.openai.responses.writer import Output
+from engine.api.openai.responses.writer import OutputItems
 from engine.records.errors import UserError
 from tests.api.openai.responses import codex
 from tests.published_templates import published_template
@@ -154,7 +154,7 @@ def test_any_reply_is_a_valid_stream_and_comes_back_as_one_message(gains, ending
     whole = Parts("".join(each.content for each in gains), "".join(each.reasoning for each in gains))
     whole.tool_calls = [call for each in gains for call in each.tool_calls]
     reply = ChatReply(parts=whole, ending=ending, stop_string=None, prompt_tokens=1, cached_tokens=0, sampled_tokens=1)
-    output = Output("resp_1", translated(codex.request("Hello"))[1], packs_reasoning=True)
+    output = OutputItems("resp_1", translated(codex.request("Hello"))[1], encodes_reasoning=True)
     stream = b"".join([*(event for each in gains for event in output.add(each)), *output.finish(reply)])
     events = checked_item_events(stream)
     assert [each.item.to_dict() for each in events if isinstance(each, ResponseOutputItemDoneEvent)] == output.items
