@@ -82,16 +82,15 @@ class ToolReference(Labelled):
 
 
 ResultBlock: TypeAlias = Annotated[
-    Text | ImageBlock | Document | SearchResult | ToolReference, Field(discriminator="type")
+    Text | ImageBlock | Document | SearchResult | ToolReference,
+    Field(discriminator="type"),
 ]
 
 
 class ToolResult(Labelled):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: (
-        str | Annotated[list[Annotated[ResultBlock, Field(discriminator="type")]], Field(fail_fast=True)] | None
-    ) = None
+    content: str | Annotated[list[ResultBlock], Field(fail_fast=True)] | None = None
     is_error: bool | None = None
     status: Literal["completed", "failed"] | None = None
 

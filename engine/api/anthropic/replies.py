@@ -11,7 +11,7 @@ from engine.api.chat.callers import PreparedCall
 from engine.api.chat.conversation import ToolCall
 from engine.api.chat.encoded_reasoning import encode_reasoning
 from engine.api.chat.generation import event_bytes
-from engine.api.chat.parts import Parts
+from engine.api.chat.parsing.parts import Parts
 from engine.api.chat.replies import ChatReply, ReplyWriter
 from engine.api.common.errors import anthropic_error, status_of
 from engine.records.errors import WarmloopError

@@ -17,9 +17,9 @@ from engine.api.chat.grammar.lark import Grammar
 from engine.api.chat.grammar.replies import reply_grammars
 from engine.api.chat.images import with_images
 from engine.api.chat.loading import chat_format_of
-from engine.api.chat.parsing import ReplyPlan
+from engine.api.chat.parsing.parser import ReplyPlan
 from engine.api.chat.sampling import Sampling
-from engine.api.chat.template import Rendered
+from engine.api.chat.templates.template import Rendered
 from engine.api.chat.tokenizer import Prompt, Tokenizer
 from engine.api.chat.weights import ServedWeights, weights_named
 from engine.api.common import checks

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer as FastTokenizer
 
-from engine.api.chat.template import ChatTemplate
+from engine.api.chat.templates.template import ChatTemplate
 from engine.api.chat.tokenizer import Tokenizer
 from engine.records.errors import ServerError
 from engine.records.launch import ModelInfo

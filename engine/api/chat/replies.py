@@ -8,8 +8,8 @@ from typing import Any
 
 from engine.api.chat.callers import PreparedCall
 from engine.api.chat.generation import Generation, read_replies
-from engine.api.chat.parsing import ReplyParser
-from engine.api.chat.parts import Ending, Parts
+from engine.api.chat.parsing.parser import ReplyParser
+from engine.api.chat.parsing.parts import Ending, Parts
 from engine.api.chat.text import TextStream
 from engine.records.errors import WarmloopError
 from engine.records.sampling import Completion, Progress, Samples

@@ -8,7 +8,7 @@ from typing import Any
 from engine.api.chat.callers import PreparedCall
 from engine.api.chat.conversation import ToolCall
 from engine.api.chat.generation import read_replies
-from engine.api.chat.parsing import ReplyParser
+from engine.api.chat.parsing.parser import ReplyParser
 from engine.api.chat.replies import ending_of
 from engine.api.chat.text import Piece
 from engine.api.openai.chat_messages import new_call_id

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from engine.api.chat.conversation import Conversation, Message, Tool
 from engine.api.chat.loading import ChatFormat
-from engine.api.chat.template import ChatTemplate, Rendered
+from engine.api.chat.templates.template import ChatTemplate, Rendered
 from engine.api.rollouts.matching import EarlierReply
 
 # These stand for the last reply's words, for its reasoning, and for all that came before. No text has them by chance.

@@ -12,7 +12,7 @@ from engine.api.chat.conversation import Message
 from engine.api.chat.grammar.checks import GrammarChecks
 from engine.api.chat.images import with_images
 from engine.api.chat.loading import chat_format_of
-from engine.api.chat.template import Rendered
+from engine.api.chat.templates.template import Rendered
 from engine.api.chat.tokenizer import Prompt
 from engine.api.chat.weights import ServedWeights
 from engine.api.common.access import Access

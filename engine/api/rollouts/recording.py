@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from engine.api.chat.callers import PreparedCall
 from engine.api.chat.conversation import Message
 from engine.api.chat.generation import read_replies
-from engine.api.chat.jinja import template_message
-from engine.api.chat.parts import Ending
+from engine.api.chat.parsing.parts import Ending
 from engine.api.chat.replies import ReplyDecoder
+from engine.api.chat.templates.jinja import template_message
 from engine.api.common.services import Services
 from engine.api.rollouts.matching import ConversationKeys, reasoning_key
 from engine.records.base import encode

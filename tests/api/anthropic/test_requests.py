@@ -7,7 +7,7 @@ import pytest
 
 from engine.api.anthropic.requests import MessageRequest
 from engine.api.chat.encoded_reasoning import encode_reasoning
-from engine.api.chat.template import ChatTemplate
+from engine.api.chat.templates.template import ChatTemplate
 from engine.api.common.bodies import parse_json
 from engine.records.errors import UserError
 from tests.api.anthropic import claude_code

@@ -5,7 +5,7 @@ import re
 from engine.api.chat.conversation import Tool
 from engine.api.chat.expected import Expected
 from engine.api.chat.formats import ReplyFormat
-from engine.api.chat.parsing import ReplyParser, ReplyPlan
+from engine.api.chat.parsing.parser import ReplyParser, ReplyPlan
 from engine.api.chat.text import Piece
 from tests.published_templates import published_template
 

@@ -5,8 +5,8 @@ import pytest
 from engine.api.chat.conversation import Tool, ToolCall
 from engine.api.chat.expected import Expected
 from engine.api.chat.formats import ReplyFormat
-from engine.api.chat.parsing import ReplyParser, ReplyPlan
-from engine.api.chat.template import ChatTemplate
+from engine.api.chat.parsing.parser import ReplyParser, ReplyPlan
+from engine.api.chat.templates.template import ChatTemplate
 from engine.api.chat.text import Piece
 from engine.records.errors import UserError
 from tests.api.chat.chats import call, conversation, result, says, tool

@@ -6,8 +6,8 @@ import pytest
 
 from engine.api.chat.expected import Expected
 from engine.api.chat.formats import ReplyFormat
-from engine.api.chat.parsing import ReplyParser, ReplyPlan
-from engine.api.chat.parts import Parts
+from engine.api.chat.parsing.parser import ReplyParser, ReplyPlan
+from engine.api.chat.parsing.parts import Parts
 from engine.api.chat.text import Piece
 from engine.records.errors import UserError
 from tests.api.chat.replies import QUESTION, parse, plan_for, render, tool

@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel, Field
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from engine.api.chat.template import ChatTemplate
+from engine.api.chat.templates.template import ChatTemplate
 from engine.records.errors import UserError
 from tests.api.chat.chats import call, conversation, result, says, tool
 from tests.published_templates import NAMES, published_template

@@ -11,7 +11,7 @@ import pytest
 from engine.api.chat.expected import Expected
 from engine.api.chat.formats import ReplyFormat
 from engine.api.chat.loading import load_chat_format
-from engine.api.chat.parsing import ReplyPlan
+from engine.api.chat.parsing.parser import ReplyPlan
 from engine.base_model.tokenizer import read_tokenizer
 from tests.api.chat import replies
 from tests.api.chat.chats import call, conversation, result, says, tool

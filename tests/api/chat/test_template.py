@@ -12,7 +12,7 @@ from tokenizers import Tokenizer as FastTokenizer
 from transformers import AutoTokenizer
 
 from engine.api.chat.loading import load_chat_format
-from engine.api.chat.template import ChatTemplate
+from engine.api.chat.templates.template import ChatTemplate
 from engine.api.chat.tokenizer import Tokenizer, escape
 from engine.records.errors import ServerError, UserError
 from tests.api.chat.chats import call, conversation, says, tool

@@ -10,7 +10,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from engine.api.chat.conversation import Conversation, Message, Tool, ToolCall
 from engine.api.chat.loading import ChatFormat
-from engine.api.chat.template import ChatTemplate
+from engine.api.chat.templates.template import ChatTemplate
 from engine.api.chat.tokenizer import Tokenizer
 from engine.api.rollouts.appending import appended
 from engine.api.rollouts.matching import ConversationKeys

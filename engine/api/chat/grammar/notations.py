@@ -4,11 +4,11 @@ import json
 from typing import Any
 
 from engine.api.chat import schemas
-from engine.api.chat.arguments import PYTHON_CONSTANTS
-from engine.api.chat.call_bodies import END_OF_PARAMETER
 from engine.api.chat.formats import GEMMA_QUOTE
 from engine.api.chat.grammar.lark import literal, one_of
 from engine.api.chat.grammar.values import HANDLED_KEYWORDS, Enforce, JsonValues
+from engine.api.chat.parsing.arguments import PYTHON_CONSTANTS
+from engine.api.chat.parsing.call_bodies import END_OF_PARAMETER
 from engine.api.chat.schemas import Schema
 from engine.records.errors import UserError
 

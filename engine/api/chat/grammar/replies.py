@@ -15,7 +15,7 @@ from engine.api.chat.formats import (
 from engine.api.chat.grammar.lark import SPACE, Grammar, Lark, literal, one_of
 from engine.api.chat.grammar.notations import GemmaValues, XmlParameters
 from engine.api.chat.grammar.values import Enforce, JsonValues
-from engine.api.chat.parsing import ReplyPlan
+from engine.api.chat.parsing.parser import ReplyPlan
 from engine.records.errors import UserError
 
 _NEWLINE = literal("\n")

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.api.chat.conversation import ImagePart, Message, ToolCall
-from engine.api.chat.parts import Parts
+from engine.api.chat.parsing.parts import Parts
 from engine.api.chat.replies import ChatReply
-from engine.api.chat.template import ChatTemplate
+from engine.api.chat.templates.template import ChatTemplate
 from engine.api.common.bodies import parse_json
 from engine.api.openai.responses.request import ResponsesRequest
 from engine.api.openai.responses.writer import OutputItems

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import regex
 
-from engine.api.chat import call_bodies
 from engine.api.chat.formats import INKLING_MESSAGE, INKLING_REASONING, CallFormat
-from engine.api.chat.reader import Found, Marker, OpenCall, Reader
+from engine.api.chat.parsing import call_bodies
+from engine.api.chat.parsing.reader import Found, Marker, OpenCall, Reader
 
 _START = regex.escape(INKLING_MESSAGE)
 _KIND = r"<\|content_(?:thinking|text|invoke_tool_json)\|>"

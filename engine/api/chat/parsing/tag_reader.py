@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import regex
 
-from engine.api.chat import call_bodies
-from engine.api.chat.call_bodies import CallBody
 from engine.api.chat.expected import Expected
 from engine.api.chat.formats import CallFormat, ReplyFormat
-from engine.api.chat.parts import Collector, Section
-from engine.api.chat.reader import Found, Marker, OpenCall, ReadBody, Reader
+from engine.api.chat.parsing import call_bodies
+from engine.api.chat.parsing.call_bodies import CallBody
+from engine.api.chat.parsing.parts import Collector, Section
+from engine.api.chat.parsing.reader import Found, Marker, OpenCall, ReadBody, Reader
 
 
 class _Syntax(NamedTuple):

@@ -11,9 +11,9 @@ from typing import NamedTuple, TypeAlias
 
 import regex
 
-from engine.api.chat.call_bodies import CallBody
 from engine.api.chat.expected import Expected
-from engine.api.chat.parts import Collector, Ending, Section
+from engine.api.chat.parsing.call_bodies import CallBody
+from engine.api.chat.parsing.parts import Collector, Ending, Section
 
 ReadBody: TypeAlias = Callable[[str, Expected], CallBody]
 Found: TypeAlias = "regex.Match[str]"

@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from engine.api.chat.call_bodies import call_of_object
 from engine.api.chat.expected import Expected
 from engine.api.chat.formats import REASONING_FIELDS
-from engine.api.chat.parts import Collector, Ending
+from engine.api.chat.parsing.call_bodies import call_of_object
+from engine.api.chat.parsing.parts import Collector, Ending
 
 _MALFORMED = (ValueError, KeyError, TypeError, RecursionError)
 

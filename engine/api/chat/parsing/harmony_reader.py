@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import regex
 
-from engine.api.chat import call_bodies
-from engine.api.chat.reader import Found, Marker, OpenCall, Reader
+from engine.api.chat.parsing import call_bodies
+from engine.api.chat.parsing.reader import Found, Marker, OpenCall, Reader
 
 _HEADER_TOKEN = r"<\|(?:start|channel|constrain)\|>"
 _RECIPIENT = r" ?to=[^\s<{]{1,200}"

@@ -8,9 +8,9 @@ from itertools import groupby, takewhile, zip_longest
 
 import xxhash
 
-from engine.api.chat.abilities import Abilities
 from engine.api.chat.conversation import Message, Tool
-from engine.api.chat.default_tools import with_tools_as_text
+from engine.api.chat.templates.abilities import Abilities
+from engine.api.chat.templates.default_tools import with_tools_as_text
 from engine.api.chat.tokenizer import escape
 from engine.records.errors import UserError
 

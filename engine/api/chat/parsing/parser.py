@@ -9,10 +9,10 @@ from typing import Protocol
 
 from engine.api.chat.expected import Expected
 from engine.api.chat.formats import CallFormat, ReplyFormat
-from engine.api.chat.harmony_reader import HarmonyReader
-from engine.api.chat.inkling_reader import InklingReader
-from engine.api.chat.parts import Collector, Ending, Parts
-from engine.api.chat.tag_reader import TagReader
+from engine.api.chat.parsing.harmony_reader import HarmonyReader
+from engine.api.chat.parsing.inkling_reader import InklingReader
+from engine.api.chat.parsing.parts import Collector, Ending, Parts
+from engine.api.chat.parsing.tag_reader import TagReader
 from engine.api.chat.text import Piece
 from engine.records.errors import UserError
 
@@ -88,7 +88,7 @@ class ReplyParser:
             form = form if form.calls in _MESSAGE_READERS and self._skip_special_tokens else ReplyFormat()
         if form.response_template:
             # It is imported here, since importing transformers takes longer than the server's start.
-            from engine.api.chat.template_reader import TemplateReader
+            from engine.api.chat.parsing.template_reader import TemplateReader
 
             return TemplateReader(form.response_template, self._collector, expected, plan.prompt)
         if form.calls in _MESSAGE_READERS:

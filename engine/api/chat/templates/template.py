@@ -7,13 +7,13 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from engine.api.chat.abilities import EFFORTS, Abilities
 from engine.api.chat.conversation import Conversation, ImagePart, Message, Part, ReasoningEffort
 from engine.api.chat.formats import has_tool_format
-from engine.api.chat.jinja import Jinja, TemplateError
-from engine.api.chat.messages import fit_messages, in_default_tool_format, without_stray_turn_ends
+from engine.api.chat.templates.abilities import EFFORTS, Abilities
+from engine.api.chat.templates.jinja import Jinja, TemplateError
+from engine.api.chat.templates.messages import fit_messages, in_default_tool_format, without_stray_turn_ends
+from engine.api.chat.templates.tools import fit_tool
 from engine.api.chat.tokenizer import escape, unescape
-from engine.api.chat.tools import fit_tool
 from engine.records.errors import UserError
 
 # Nemotron's templates have a switch for shorter reasoning. Each is on up to this effort.

@@ -8,10 +8,11 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from engine.api.chat import arguments, schemas
+from engine.api.chat import schemas
 from engine.api.chat.conversation import ToolCall
 from engine.api.chat.expected import Expected
 from engine.api.chat.formats import GEMMA_QUOTE, MISTRAL_ARGUMENTS, MISTRAL_CALL_ID
+from engine.api.chat.parsing import arguments
 
 END_OF_PARAMETER = "\n</parameter>\n"
 

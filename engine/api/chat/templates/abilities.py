@@ -10,7 +10,7 @@ from typing import Self, get_args
 
 from engine.api.chat.conversation import Message, ReasoningEffort, Role, Tool, ToolCall
 from engine.api.chat.formats import CallFormat, call_format_of
-from engine.api.chat.jinja import Jinja
+from engine.api.chat.templates.jinja import Jinja
 
 EFFORTS: tuple[ReasoningEffort, ...] = get_args(ReasoningEffort)
 QUESTION = Message("user", ("question",))

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from engine.api.chat.abilities import QUESTION, Abilities
 from engine.api.chat.conversation import Tool
-from engine.api.chat.jinja import Jinja
+from engine.api.chat.templates.abilities import QUESTION, Abilities
+from engine.api.chat.templates.jinja import Jinja
 
 
 def fit_tool(tool: Tool, jinja: Jinja, can: Abilities) -> Tool:
