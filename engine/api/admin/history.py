@@ -22,7 +22,7 @@ from engine.store.sessions import STOPPED
 router = APIRouter(prefix="/api/v1")
 
 
-class _Listing(BaseModel, extra="forbid"):
+class _RunListing(BaseModel, extra="forbid"):
     user: str | None = None
     limit: int = Field(default=2000, ge=1, le=100_000)
 
@@ -34,7 +34,7 @@ class _Range(BaseModel, extra="forbid"):
 
 
 @router.get("/runs/summaries")
-async def list_runs(query: Annotated[_Listing, Query()], request: Request, viewer: Viewer) -> Response:
+async def list_runs(query: Annotated[_RunListing, Query()], request: Request, viewer: Viewer) -> Response:
     services = services_of(request)
     owner = visible_owner(viewer, query.user)
 

@@ -25,7 +25,7 @@ _ALL_TIME_S = 1 << 40
 router = APIRouter(prefix="/api/v1")
 
 
-class _Listing(BaseModel, extra="forbid"):
+class _SessionListing(BaseModel, extra="forbid"):
     user: str | None = None
     finished: bool = False
     limit: int = Field(default=100, ge=1, le=10_000)
@@ -36,7 +36,7 @@ class _Stop(Body):
 
 
 @router.get("/runs")
-async def list_sessions(query: Annotated[_Listing, Query()], request: Request, viewer: Viewer) -> Response:
+async def list_sessions(query: Annotated[_SessionListing, Query()], request: Request, viewer: Viewer) -> Response:
     """Lists up to `limit` of the sessions that were heard from last, ordered by when they began."""
     services = services_of(request)
     owner = visible_owner(viewer, query.user)

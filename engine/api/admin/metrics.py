@@ -73,9 +73,11 @@ def _of_machine(lifecycle: Lifecycle) -> Iterator[Metric]:
         states.add_metric([state.name], state is data.state)
     yield states
 
-    yield GaugeMetricFamily("warmloop_epoch", "Of the latest start", data.epoch)
+    yield GaugeMetricFamily("warmloop_epoch", "The number of the latest runtime", data.epoch)
 
-    transitions = CounterMetricFamily("warmloop_transitions", "Rows fired", labels=["row", "source", "dest"])
+    transitions = CounterMetricFamily(
+        "warmloop_transitions", "Transitions of the state machine", labels=["row", "source", "dest"]
+    )
     for labels, count in lifecycle.history.counts.items():
         transitions.add_metric(labels, count)
     yield transitions
@@ -87,8 +89,10 @@ def _of_machine(lifecycle: Lifecycle) -> Iterator[Metric]:
     yield tenants
 
     up = GaugeMetricFamily("warmloop_replica_up", "1 for a replica that is up", labels=["replica"])
-    runs = GaugeMetricFamily("warmloop_replica_runs", "Runs whose home it is", labels=["replica"])
-    restarts = CounterMetricFamily("warmloop_replica_restarts", "Starts after the epoch's first", labels=["replica"])
+    runs = GaugeMetricFamily("warmloop_replica_runs", "Runs whose home is this replica", labels=["replica"])
+    restarts = CounterMetricFamily(
+        "warmloop_replica_restarts", "Restarts of a replica in this epoch", labels=["replica"]
+    )
     for replica in data.replicas:
         label = [str(replica.id.index)]
         up.add_metric(label, replica.phase is ReplicaPhase.UP)
@@ -100,22 +104,22 @@ def _of_machine(lifecycle: Lifecycle) -> Iterator[Metric]:
 def _of_worker(usage: Usage) -> Iterator[Metric]:
     for name, meaning, value in (
         ("memory_bytes", "Device memory in use", usage.memory_bytes),
-        ("memory_peak_bytes", "The most that this worker has used", usage.peak_memory_bytes),
+        ("memory_peak_bytes", "The most device memory that this worker has used", usage.peak_memory_bytes),
         ("memory_limit_bytes", "Device memory that the worker may use", usage.memory_limit_bytes),
         ("resident_adapters", "Slots on the device", len(usage.resident)),
         ("paged_out_adapters", "Slots in host memory or on disk", usage.paged_out),
-        ("sequences", "Being sampled, or waiting to be", usage.sequences),
+        ("sequences", "Sequences that are being sampled, or wait to be", usage.sequences),
     ):
         yield GaugeMetricFamily(f"warmloop_{name}", meaning, value)
 
-    busy = CounterMetricFamily("warmloop_worker_busy_seconds", "By kind of work", labels=["work"])
+    busy = CounterMetricFamily("warmloop_worker_busy_seconds", "Time spent on each kind of work", labels=["work"])
     for work, seconds in usage.busy_s.items():
         busy.add_metric([work], seconds)
     yield busy
 
     for name, meaning, by_drafter in (
         ("drafts", "Drafts that were verified, each of one sequence in one forward pass", usage.drafts),
-        ("drafted_tokens", "Tokens in those drafts", usage.drafted_tokens),
+        ("drafted_tokens", "Tokens in the drafts that were verified", usage.drafted_tokens),
         ("accepted_tokens", "Draft tokens that the model drew too", usage.accepted_tokens),
     ):
         counter = CounterMetricFamily(f"warmloop_{name}", meaning, labels=["drafter"])

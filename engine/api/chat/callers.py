@@ -81,12 +81,12 @@ class Caller:
         def work() -> PreparedCall:
             return prepared_call(call, *rendered_prompt(call, model), model, weights.run)
 
-        return await self._with_grammar(await in_thread(work, call, model))
+        return await self._with_grammar(await run_prompt_work(work, call, model))
 
     async def count_tokens(self, call: ChatCall) -> int:
         """Returns the length of the call's prompt, without sampling or recording anything."""
         model = self.weights(call.model).served.info
-        return await in_thread(lambda: len(rendered_prompt(call, model)[1].ids), call, model)
+        return await run_prompt_work(lambda: len(rendered_prompt(call, model)[1].ids), call, model)
 
     def check_count(self, count: int) -> None:
         limit = self.access.services.settings.max_samples_per_request
@@ -115,7 +115,7 @@ async def caller_of(request: Request) -> Caller:
 Calling = Annotated[Caller, Depends(caller_of)]
 
 
-async def in_thread(work: Callable[[], _Result], call: ChatCall, model: ModelInfo) -> _Result:
+async def run_prompt_work(work: Callable[[], _Result], call: ChatCall, model: ModelInfo) -> _Result:
     """Runs work that tokenizes a call or reads its images, which would otherwise hold up everyone's requests."""
     if images := call.conversation.images:
         # A text-only model refuses the image here, before its template fails with a less clear error.

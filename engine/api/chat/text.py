@@ -12,6 +12,8 @@ _LONGEST_CHARACTER = 4
 
 
 class Piece(NamedTuple):
+    """The text of one token, or a part of it."""
+
     text: str
     is_special: bool = False
 

@@ -13,11 +13,11 @@ from engine.api.chat.replies import ending_of
 from engine.api.chat.text import Piece
 from engine.api.openai.chat_messages import new_call_id
 from engine.api.openai.chat_request import ChatRequest
-from engine.api.openai.replies import Choice, Replies, scored
+from engine.api.openai.replies import ChoiceState, ChoicesWriter, scored
 from engine.records.sampling import Completion, PromptScores, Samples
 
 
-class ChatReplies(Replies[ChatRequest]):
+class ChatCompletionWriter(ChoicesWriter[ChatRequest]):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -38,7 +38,7 @@ class ChatReplies(Replies[ChatRequest]):
         return self._about_prompt(0, scores) | text
 
     def _content(
-        self, choice: Choice, gained: Completion, pieces: list[Piece], scores: PromptScores | None
+        self, choice: ChoiceState, gained: Completion, pieces: list[Piece], scores: PromptScores | None
     ) -> dict[str, Any]:
         if not choice.has_begun:
             self._parsers[choice.index] = ReplyParser(

@@ -4,12 +4,12 @@ from functools import cached_property
 from typing import Any
 
 from engine.api.chat.text import Piece, echo_of, joined
-from engine.api.openai.replies import Choice, Replies, TokenLogprobs, scored
+from engine.api.openai.replies import ChoiceState, ChoicesWriter, TokenLogprobs, scored
 from engine.api.openai.requests import CompletionRequest
 from engine.records.sampling import Completion, PromptScores
 
 
-class CompletionReplies(Replies[CompletionRequest]):
+class CompletionWriter(ChoicesWriter[CompletionRequest]):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -21,7 +21,7 @@ class CompletionReplies(Replies[CompletionRequest]):
         return [echo_of(one, self._tokenizer, skip_special_tokens=self._skip_special_tokens) for one in self._prompts]
 
     def _content(
-        self, choice: Choice, gained: Completion, pieces: list[Piece], scores: PromptScores | None
+        self, choice: ChoiceState, gained: Completion, pieces: list[Piece], scores: PromptScores | None
     ) -> dict[str, Any]:
         text = joined(pieces, skip_special_tokens=self._skip_special_tokens)
         fields: dict[str, Any] = {"text": text}
@@ -31,7 +31,9 @@ class CompletionReplies(Replies[CompletionRequest]):
             fields["logprobs"] = self._logprobs(choice, gained, scores, self._request.logprobs)
         return fields
 
-    def _logprobs(self, choice: Choice, gained: Completion, scores: PromptScores | None, width: int) -> dict[str, Any]:
+    def _logprobs(
+        self, choice: ChoiceState, gained: Completion, scores: PromptScores | None, width: int
+    ) -> dict[str, Any]:
         echo, echo_offsets = self._echoes[choice.prompt]
         rows = scored(gained.tokens, gained.logprobs, gained.top, width)
         unscored = []

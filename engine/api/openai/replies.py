@@ -45,7 +45,7 @@ def scored(tokens: Array, logprobs: Array, top: Candidates | None, width: int) -
 
 
 @dataclass
-class Choice:
+class ChoiceState:
     """One of a reply's choices, and how much of it the client has been sent."""
 
     index: int
@@ -56,8 +56,8 @@ class Choice:
     tokens: int = 0
 
 
-class Replies(ABC, Generic[R]):
-    """Builds the reply to one request, which has a `Sample` for each of its prompts."""
+class ChoicesWriter(ABC, Generic[R]):
+    """Writes the reply to one request as a list of choices. That request has a `Sample` for each of its prompts."""
 
     id_prefix: str
     whole_object: str
@@ -70,7 +70,7 @@ class Replies(ABC, Generic[R]):
         self._tokenizer = tokenizer
         self._skip_special_tokens = request.skip_special_tokens is not False
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model}
-        self._choices: dict[int, Choice] = {}
+        self._choices: dict[int, ChoiceState] = {}
 
     async def whole(self, results: Sequence[Samples]) -> dict[str, Any]:
         # The reply is built in a thread, as the text of a thousand samples would hold up everyone else's requests.
@@ -107,7 +107,7 @@ class Replies(ABC, Generic[R]):
 
     @abstractmethod
     def _content(
-        self, choice: Choice, gained: Completion, pieces: list[Piece], scores: PromptScores | None
+        self, choice: ChoiceState, gained: Completion, pieces: list[Piece], scores: PromptScores | None
     ) -> dict[str, Any]:
         """Returns the fields of a choice that differ between the formats."""
 
@@ -122,7 +122,7 @@ class Replies(ABC, Generic[R]):
             return completions
         return sorted(completions, key=lambda completion: -completion.logprobs.mean())[:count]
 
-    def _choice(self, prompt: int, index: int) -> Choice:
+    def _choice(self, prompt: int, index: int) -> ChoiceState:
         index += prompt * (self._request.n or 1)
         if index not in self._choices:
             text = TextStream(
@@ -132,10 +132,10 @@ class Replies(ABC, Generic[R]):
                 skip_special_tokens=self._skip_special_tokens,
                 include_stop=bool(self._request.include_stop_str_in_output),
             )
-            self._choices[index] = Choice(index, prompt, text)
+            self._choices[index] = ChoiceState(index, prompt, text)
         return self._choices[index]
 
-    def _advance(self, choice: Choice, gained: Completion, scores: PromptScores | None) -> dict[str, Any]:
+    def _advance(self, choice: ChoiceState, gained: Completion, scores: PromptScores | None) -> dict[str, Any]:
         """Adds newly sampled tokens to a choice, and returns the JSON for them."""
         gained = _NO_TOKENS if self._request.token_limit == 0 else gained
         pieces = choice.text.add(gained.tokens.tolist(), gained.stop_reason)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.api.chat.callers import Caller, ChatCall, PreparedCall, in_thread, prepared_call, rendered_prompt
+from engine.api.chat.callers import Caller, ChatCall, PreparedCall, prepared_call, rendered_prompt, run_prompt_work
 from engine.api.chat.conversation import Message
 from engine.api.chat.grammar.checks import GrammarChecks
 from engine.api.chat.images import with_images
@@ -24,7 +24,7 @@ from engine.records.images import Images
 from engine.records.launch import ModelInfo
 from engine.store.rollouts import CallLink, Rollout
 
-# So much of a message's reasoning is looked for in a prompt, to tell whether the template shows it.
+# This much of a message's reasoning is looked for in a prompt, to tell whether the template shows it.
 _REASONING_SAMPLE = 16
 
 
@@ -68,7 +68,7 @@ class RolloutCaller(Caller):
             rendered, prompt, placement = prompt_of()
             return prepared_call(call, rendered, prompt, model, self._weights.run), placement
 
-        prepared, placement = await in_thread(work, call, model)
+        prepared, placement = await run_prompt_work(work, call, model)
         services = self.access.services
         services.scheduler.rollouts.check_room(self._rollout, call.sampling.count, len(prepared.prompt.ids))
         prepared = await self._with_grammar(prepared)
@@ -83,7 +83,7 @@ class RolloutCaller(Caller):
     async def count_tokens(self, call: ChatCall) -> int:
         call = self._adapted(call)
         prompt_of = self._prompter(call, ConversationKeys(call.conversation))
-        return len((await in_thread(prompt_of, call, self._weights.served.info)).prompt.ids)
+        return len((await run_prompt_work(prompt_of, call, self._weights.served.info)).prompt.ids)
 
     def _adapted(self, call: ChatCall) -> ChatCall:
         # An agent's reasoning effort was meant for another model, so one that cannot follow it does not refuse it.

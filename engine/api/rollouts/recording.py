@@ -47,6 +47,8 @@ def call_id(rollout_id: str, number: int) -> str:
 
 
 class Recorder:
+    """Wraps a prepared call's `run`, so that each of its replies is stored as a call of the rollout."""
+
     def __init__(
         self,
         services: Services,
@@ -67,7 +69,10 @@ class Recorder:
 
         def hold_back_last(progress: Progress) -> None:
             # A client may send its next call as soon as it has seen the end of this reply.
-            (last.append if progress.gained.stop_reason or not on_progress else on_progress)(progress)
+            if on_progress and not progress.gained.stop_reason:
+                on_progress(progress)
+            else:
+                last.append(progress)
 
         with self._open_rollouts.running(self._rollout.id, self._keys.of_messages) as attempt:
             params = replace(sample.params, seed=_seed_of_attempt(sample.params.seed, attempt))

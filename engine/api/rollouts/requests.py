@@ -38,7 +38,7 @@ class RolloutParams(Body):
 class OpenRollout(Body):
     model: str
     sampling_params: RolloutParams | None = None
-    # By default, this is as the sampling client that `model` is the handle of was made.
+    # If `model` is a sampling client's handle, the default is that client's setting.
     record_stability_info: bool | None = None
     keep_reasoning: bool | None = None
     metadata: dict[str, Any] | None = None

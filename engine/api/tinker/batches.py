@@ -191,5 +191,6 @@ def _stacked(parts: list[Array], width: int, dtype: type[np.generic]) -> Array:
 
 
 def _check_finite(values: Array, field: str) -> None:
-    for place in np.argwhere(~np.isfinite(values))[:1]:
+    if not (is_finite := np.isfinite(values)).all():
+        place = np.argwhere(~is_finite)[0]
         raise UserError(f"{field}{place.tolist()} is {values[tuple(place)]}, but must be a finite number")

@@ -46,7 +46,7 @@ router = APIRouter()
 async def link_files(run_id: str, kind: str, name: str, request: Request, access: Accessor) -> Response:
     checkpoint = await _verified(access, checkpoint_path(run_id, kind, name))
     links = {file: _sign(request, access, checkpoint.path, file) for file in await _files(access.services, checkpoint)}
-    urls = {file: _url(request, file, link) for file, link in links.items()}
+    urls = {file: link.url(request, "download", file) for file, link in links.items()}
     return json_reply({"urls": urls, "expires": moment(min(link.expires for link in links.values()))})
 
 
@@ -55,7 +55,7 @@ async def link_archive(run_id: str, kind: str, name: str, request: Request, acce
     checkpoint = await _verified(access, checkpoint_path(run_id, kind, name))
     _check_archivable(checkpoint)
     link = _sign(request, access, checkpoint.path, _ARCHIVE)
-    return json_reply({"url": _url(request, _ARCHIVE, link), "expires": moment(link.expires)})
+    return json_reply({"url": link.url(request, "download", _ARCHIVE), "expires": moment(link.expires)})
 
 
 @router.get("/downloads/{file}")
@@ -151,7 +151,3 @@ async def _files(services: Services, checkpoint: Checkpoint) -> dict[str, Stream
 def _sign(request: Request, access: Access, path: str, file: str) -> SignedLink:
     lifetime_s = access.services.settings.download_link_lifetime
     return SignedLink.signed(link_secret(request, access.owner), file, access.owner, path, lifetime_s)
-
-
-def _url(request: Request, file: str, link: SignedLink) -> str:
-    return str(request.url_for("download", file=file).include_query_params(**link.model_dump()))

@@ -18,11 +18,11 @@ _HOLD_S = 27
 router = APIRouter()
 
 
-class _Cancel(Body):
+class _FutureId(Body):
     request_id: str
 
 
-class _Retrieve(_Cancel):
+class _Retrieve(_FutureId):
     # The client allows a reply without its payload. This server always sends the payload.
     allow_metadata_only: bool = False
 
@@ -53,4 +53,4 @@ async def retrieve(request: Request, access: Accessor) -> Response:
 
 @router.post("/cancel_future", status_code=204)
 async def cancel(request: Request, access: Accessor) -> None:
-    access.services.scheduler.futures.cancel((await read_json(request, _Cancel)).request_id, access.owner)
+    access.services.scheduler.futures.cancel((await read_json(request, _FutureId)).request_id, access.owner)

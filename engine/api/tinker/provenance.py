@@ -35,7 +35,8 @@ def with_sampled_marked(batch: Batch, data: Any) -> Batch:
     has_advantage = batch.inputs["advantages"][:, 0] != 0
     for span in _sampled_spans(data, batch.lengths):
         is_sampled[span.rows] = True
-    for row in np.flatnonzero(has_advantage & ~is_sampled)[:1]:
+    if (is_misplaced := has_advantage & ~is_sampled).any():
+        row = is_misplaced.argmax()
         index = int(np.searchsorted(batch.lengths.cumsum(), row, "right"))
         raise UserError(
             f"data[{index}].advantages[{row - batch.lengths[:index].sum()}] is not zero, but lies under a prompt "

@@ -24,7 +24,7 @@ class _CreateSession(Body):
     display_name: Label | None = None
 
 
-class _Heartbeat(Body):
+class _SessionHeartbeat(Body):
     type: Literal["session_heartbeat"] = "session_heartbeat"
     session_id: str
 
@@ -44,7 +44,7 @@ class _SetProject(Body):
 
 @router.post("/session_heartbeat")
 async def heartbeat(request: Request, access: Accessor) -> Response:
-    session = access.session((await read_json(request, _Heartbeat)).session_id)
+    session = access.session((await read_json(request, _SessionHeartbeat)).session_id)
     if session.finish_reason is not None:
         # A 410 stops the SDK's heartbeats.
         raise HTTPException(410, session.ending)

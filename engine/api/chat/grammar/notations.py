@@ -23,11 +23,8 @@ class _BareStrings(JsonValues):
             )
 
     def _refuse_on_free_text(self, branch: Schema) -> None:
-        self._refuse(
-            sorted(
-                branch.keys() & (schemas.KEYWORDS_BY_TYPE["string"] | schemas.GENERAL_KEYWORDS) - {"type", "nullable"}
-            )
-        )
+        constraints = (schemas.KEYWORDS_BY_TYPE["string"] | schemas.GENERAL_KEYWORDS) - {"type", "nullable"}
+        self._refuse(sorted(branch.keys() & constraints))
 
 
 class XmlParameters(_BareStrings):

@@ -53,6 +53,8 @@ def _answer(lark: Lark, schema: dict[str, Any], field: str) -> str:
 
 
 class _ReplyGrammar:
+    """Writes one grammar. `unless_strict` says how much it enforces of the schemas of tools that are not strict."""
+
     def __init__(self, plan: ReplyPlan, lark: Lark, unless_strict: Enforce) -> None:
         self._plan = plan
         self._expected = expected = plan.expected
@@ -99,6 +101,7 @@ class _ReplyGrammar:
         return rest if prompt.endswith(tags.open.rstrip()) else one_of([f"{lark.markers(tags.open)} {rest}", reply])
 
     def _tagged(self, form: CallFormat) -> str:
+        """Returns the rule for replies in which a marker opens each call."""
         lark = self._lark
         (opening, closing) = form.tags
         parallel = self._expected.parallel_calls
@@ -127,7 +130,7 @@ class _ReplyGrammar:
         return self._after_reasoning(reply, (form.tags, calls))
 
     def _llama(self) -> str:
-        """A reply that starts like a call is one."""
+        """Returns the rule for Llama's replies, of which any that starts like a call must be one."""
         tag = self._lark.markers(CallFormat.LLAMA.tags.open)
         replies = [f"{tag}? {call}" for call in self._json_calls("parameters")]
         if not self._expected.must_call:
@@ -136,7 +139,7 @@ class _ReplyGrammar:
         return one_of(replies)
 
     def _harmony(self) -> str:
-        """The token that ends a call, <|call|>, is one of those that end the text."""
+        """Returns the rule for gpt-oss's replies. It leaves out <|call|>, which is an end-of-text token."""
         lark = self._lark
 
         def message(channel: str) -> str:
@@ -157,7 +160,7 @@ class _ReplyGrammar:
         return f"{message('analysis')} {preamble} {one_of(replies)}"
 
     def _inkling(self) -> str:
-        """The prompt has begun the first message. A token that ends the text follows the last."""
+        """Returns the rule for Inkling's replies, whose first message the prompt has begun."""
         lark = self._lark
         opening, closing = CallFormat.INKLING.tags
         start, end = lark.markers(INKLING_MESSAGE), lark.markers(closing)

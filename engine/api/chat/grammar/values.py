@@ -73,9 +73,7 @@ class JsonValues:
         if listed := schemas.listed_values(branch):
             return {"enum": listed}
         if kind in HANDLED_KEYWORDS:
-            has_siblings = not {"patternProperties", "prefixItems"}.isdisjoint(
-                branch
-            ) or not schemas.COMBINATORS.isdisjoint(branch)
+            has_siblings = bool(branch.keys() & {"patternProperties", "prefixItems", *schemas.COMBINATORS})
             # These two keywords cover whatever their siblings do not, so alone they would allow too little.
             kept = HANDLED_KEYWORDS[kind] - ({"additionalProperties", "items"} if has_siblings else set())
             kept -= {"minItems", "maxItems"} if self._enforce is Enforce.TYPES else set()
@@ -106,10 +104,9 @@ class JsonValues:
         return self._array(branch)
 
     def _unhandled(self, branch: Schema, kind: str) -> list[str]:
-        return sorted(
-            branch.keys()
-            & (schemas.GENERAL_KEYWORDS | schemas.KEYWORDS_BY_TYPE[kind]) - HANDLED_KEYWORDS[kind] - {"nullable"}
-        )
+        """Returns the keywords of an object's or an array's branch that the rules written here cannot enforce."""
+        relevant = schemas.GENERAL_KEYWORDS | schemas.KEYWORDS_BY_TYPE[kind]
+        return sorted(branch.keys() & (relevant - HANDLED_KEYWORDS[kind] - {"nullable"}))
 
     def _members(self, branch: Schema) -> list[Member]:
         others = branch.get("additionalProperties", {})
@@ -130,11 +127,8 @@ class JsonValues:
         if most == 0 or not self._branches(branch.get("items")):
             return '"[" "]"'
         item = self._value(branch.get("items"))
-        further = (
-            ""
-            if most == 1
-            else f"({self._COMMA} {item}){{{max((least or 0) - 1, 0)},{'' if most is None else most - 1}}}"
-        )
+        repeats = f"{max((least or 0) - 1, 0)},{'' if most is None else most - 1}"
+        further = "" if most == 1 else f"({self._COMMA} {item}){{{repeats}}}"
         return f'"[" ({item} {further}){"" if least else "?"} "]"'
 
     def _member(self, key: str, schema: Any) -> str:
@@ -144,7 +138,7 @@ class JsonValues:
         return literal(json.dumps(name, ensure_ascii=False))
 
     def _other_key(self, names: list[str]) -> str:
-        # Of the escapes, only those that have no other spelling, or else a declared name could pass as another.
+        # Only escapes that have no other spelling are allowed, or else a declared name could pass as another.
         return self._lark.excluding(r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/', map(self._key, names))
 
     def _leaf(self, branch: Schema) -> str:

@@ -16,7 +16,7 @@ from engine.api.chat.parsing.tag_reader import TagReader
 from engine.api.chat.text import Piece
 from engine.records.errors import UserError
 
-# So many pieces in a row are read at once if they have no marker.
+# This many pieces in a row are read at once if they have no marker.
 _RUN_PIECES = 32
 # In these formats, a reply is a row of messages with headers.
 _MESSAGE_READERS = {CallFormat.HARMONY: HarmonyReader, CallFormat.INKLING: InklingReader}
@@ -39,7 +39,9 @@ class ReplyPlan:
             )
 
 
-class _Reader(Protocol):
+class _AnyReader(Protocol):
+    """What `Reader` and `TemplateReader` have in common."""
+
     def is_plain(self, text: str) -> bool: ...
 
     def feed(self, text: str) -> None: ...
@@ -81,7 +83,7 @@ class ReplyParser:
                 self._collector.hidden.add(text)
             self._reader.feed(text)
 
-    def _new_reader(self, plan: ReplyPlan) -> _Reader:
+    def _new_reader(self, plan: ReplyPlan) -> _AnyReader:
         form, expected = plan.format, plan.expected
         if not (expected.tools or expected.separate_reasoning):
             # The client wants the text as it is. Messages, without their special tokens, would run together.

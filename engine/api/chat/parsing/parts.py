@@ -12,19 +12,21 @@ Ending: TypeAlias = Literal["stop_token", "stop_string", "length"]
 
 @dataclass
 class Parts:
+    """A reply's content, reasoning and tool calls, or what a stream has just gained of each."""
+
     content: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
 
 
-class _Draft(NamedTuple):
+class _TentativeCalls(NamedTuple):
     """Calls that the model wrote while it was reasoning, and their text."""
 
     calls: list[ToolCall]
     text: str
 
 
-class _Text:
+class _SectionText:
     """One section's text. Whitespace beside a marker belongs to the format, but words on its two sides stay apart."""
 
     def __init__(self) -> None:
@@ -58,17 +60,18 @@ class _Text:
 
 
 class Collector:
-    """Decides what becomes of a call that is written inside reasoning.
+    """Gathers one reply's `Parts`.
 
-    It is made if it is the last thing there, or if the reply would have no answer without it. Otherwise the model
-    was only considering it, and it stays reasoning. Until that is known, the reasoning after it is held back.
+    A call inside reasoning is made if it is the last thing there, or if the reply would have no answer without it.
+    Otherwise the model was only considering it, and it stays reasoning. Until that is known, the reasoning after it is
+    held back.
     """
 
     def __init__(self, expected: Expected) -> None:
         self._expected = expected
-        self._texts: dict[Section, _Text] = {"content": _Text(), "reasoning": _Text()}
+        self._texts: dict[Section, _SectionText] = {"content": _SectionText(), "reasoning": _SectionText()}
         self._parts = Parts()
-        self._held: list[_Draft | str] = []
+        self._held: list[_TentativeCalls | str] = []
         self._made_while_reasoning: list[ToolCall] = []
         # These special tokens are not shown, but a reader has to see them since they may be markers.
         self.hidden: set[str] = set()
@@ -83,7 +86,7 @@ class Collector:
             self._held.append(text)
             return
         if section == "content" and text.strip():
-            self._settle(keep_drafts=True)
+            self._settle(only_last_calls=True)
             self.has_answer = True
         self._show(section, text)
 
@@ -93,9 +96,9 @@ class Collector:
 
     def add_calls(self, calls: list[ToolCall], text: str, section: Section) -> None:
         if section == "reasoning":
-            self._held.append(_Draft(calls, text))
+            self._held.append(_TentativeCalls(calls, text))
             return
-        self._settle(keep_drafts=True)
+        self._settle(only_last_calls=True)
         for call in calls:
             if call in self._made_while_reasoning:
                 # The model has repeated the call in the proper place.
@@ -105,7 +108,7 @@ class Collector:
         self.add_marker()
 
     def finish(self, ending: Ending) -> None:
-        self._settle(keep_drafts=ending == "length" or self.has_answer or self.call_count > 0)
+        self._settle(only_last_calls=ending == "length" or self.has_answer or self.call_count > 0)
         self._parts.content += self._texts["content"].flush()
 
     def take(self) -> Parts:
@@ -113,11 +116,12 @@ class Collector:
         parts, self._parts = self._parts, Parts()
         return parts
 
-    def _settle(self, *, keep_drafts: bool) -> None:
+    def _settle(self, *, only_last_calls: bool) -> None:
+        """Releases what is held back. With `only_last_calls`, a call that more reasoning follows is not made."""
         held, self._held = self._held, []
         last_words = max((at for at, item in enumerate(held) if isinstance(item, str) and item.strip()), default=-1)
         for at, item in enumerate(held):
-            if isinstance(item, str) or (keep_drafts and at < last_words):
+            if isinstance(item, str) or (only_last_calls and at < last_words):
                 self._show("reasoning", item if isinstance(item, str) else item.text)
                 continue
             self.add_marker()

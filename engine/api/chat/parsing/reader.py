@@ -44,6 +44,8 @@ class OpenCall(NamedTuple):
 
 
 class Reader(ABC):
+    """Reads one reply. A subclass lists its format's markers, each with the method that handles it."""
+
     def __init__(self, collector: Collector, expected: Expected, reply_start: str) -> None:
         self._expected = expected
         self._section: Section = "content"

@@ -15,13 +15,14 @@ from engine.api.chat.tokenizer import escape
 from engine.records.errors import UserError
 
 _THINK_TAG = re.compile("</?think>")
-# Ends Harmony's reasoning and starts a preamble, for which its template has no field.
+# This ends Harmony's reasoning and starts a preamble, for which its template has no field.
 _HARMONY_PREAMBLE = "<|end|><|start|>assistant<|channel|>commentary<|message|>"
-# Marks the end of a text whose turn goes on with calls. No text has it by chance.
+# This marks the end of a text whose turn goes on with calls. No text has it by chance.
 _TURN_GOES_ON = f"w{secrets.token_hex(12)}"
 
 
 def fit_messages(messages: Sequence[Message], can: Abilities) -> list[Message]:
+    """Returns the messages in a form of which a template with these abilities shows everything."""
     fitted = list(_place_calls([_with_literal_tags(message, can) for message in messages], can))
     if can.needs_short_call_ids:
         fitted = [_with_short_call_ids(message) for message in fitted]
@@ -42,7 +43,7 @@ def in_default_tool_format(messages: Sequence[Message], tools: Sequence[Tool], c
 
 
 def _with_literal_tags(message: Message, can: Abilities) -> Message:
-    """Templates drop an assistant's text up to </think> as reasoning, also where the text only mentions that tag."""
+    """Escapes a </think> that an assistant's text only mentions. Templates would drop all before it as reasoning."""
     if message.role != "assistant" or "</think>" not in message.text:
         return message
     before = message.text.partition("</think>")[0]
@@ -121,7 +122,7 @@ def _with_short_call_ids(message: Message) -> Message:
 
 
 def _place_preambles(messages: Sequence[Message], can: Abilities) -> Iterator[Message]:
-    """A preamble is the text of a message that also has calls. It is shown before them, in every later turn too."""
+    """Has each preamble, the text of a message that also has calls, shown before those calls in every later turn."""
     answers = [place for place, each in enumerate(messages) if each.role == "assistant" and not each.tool_calls]
     for place, message in enumerate(messages):
         # Harmony's template takes a preamble for reasoning, which it drops once an answer follows.
@@ -144,7 +145,7 @@ def _mark_open_turns(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _place_instructions(messages: Sequence[Message], can: Abilities) -> list[Message]:
-    """The opening system messages become one. A later one keeps its place, so the prompt before it stays cached."""
+    """Joins the opening system messages if need be. A later one keeps its place, so the prompt stays cached."""
     opening = list(takewhile(lambda message: message.role == "system", messages)) if can.system_message else []
     rest = list(messages[len(opening) :])
     if not (can.system_message and can.later_system_messages):

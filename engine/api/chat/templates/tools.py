@@ -13,7 +13,7 @@ from engine.api.chat.templates.jinja import Jinja
 
 
 def fit_tool(tool: Tool, jinja: Jinja, can: Abilities) -> Tool:
-    """If the notation would lose a name, a choice or a description, the tool's description gets the whole schema."""
+    """Returns the tool, with its whole schema in its description if the notation would lose any of its meaning."""
     if tool.description is None and not can.tools_without_description:
         tool = replace(tool, description="")
     if tool.parameters is None and not can.tools_without_parameters:
@@ -54,7 +54,7 @@ def _meaning(schema: Any) -> Iterator[str]:
 
 
 def _without_defaults(parameters: dict[str, Any]) -> dict[str, Any]:
-    """gpt-oss's template fails on a choice whose default is not a string."""
+    """Returns the schema without its properties' defaults. gpt-oss's template fails on some that are not strings."""
     if not isinstance(properties := parameters.get("properties"), dict):
         return parameters
     plain = {
