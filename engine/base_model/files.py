@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +25,8 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SAMPLED_BYTES = 256 << 20
 _WINDOW_BYTES = 16 << 10
 _BLOCK_BYTES = 1 << 20
+
+_HUB_TIMEOUT_S = 5
 
 
 class StoredTensor(NamedTuple):
@@ -52,6 +54,29 @@ def cached_snapshot(repository: str, commit: str | None) -> Path | None:
 
     cached = try_to_load_from_cache(repository, CONFIG_FILE, revision=commit)
     return Path(cached).parent if isinstance(cached, str) else None
+
+
+def downloaded_snapshot(source: str, revision: str | None) -> Path | None:
+    """Returns a Hub model's folder in the cache, if that holds weights."""
+    snapshot = None if Path(source).is_dir() else cached_snapshot(source, revision)
+    return snapshot if snapshot and any(snapshot.glob("*.safetensors")) else None
+
+
+@cache
+def reachable_source(source: str, revision: str | None) -> str:
+    """Returns `source`, or the cached folder of a downloaded Hub model if the Hub fails to answer a single request.
+
+    Given the name, the libraries would retry for half a minute on each file that the model lacks, and some then fail.
+    """
+    if not (snapshot := downloaded_snapshot(source, revision)):
+        return source
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(source, CONFIG_FILE, revision=revision), timeout=_HUB_TIMEOUT_S)
+    except Exception:  # Releases of the Hub's client raise the errors of different HTTP libraries.
+        return str(snapshot)
+    return source
 
 
 def read_side_file(source: str, revision: str | None, name: str) -> dict[str, Any]:
@@ -124,10 +149,11 @@ def _fetch(repository: str, revision: str | None, name: str) -> Path | None:
     if (cached := try_to_load_from_cache(repository, name, revision=revision)) is not None:
         # The cache also remembers which files do not exist.
         return Path(cached) if isinstance(cached, str) else None
+    if reachable_source(repository, revision) != repository:
+        return None
     try:
         return Path(hf_hub_download(repository, name, revision=revision))
     except (errors.EntryNotFoundError, errors.HfHubHTTPError):
-        # Without the Hub, a cached model is still served.
         return None
 
 

@@ -9,10 +9,9 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine.base_model.files import cached_snapshot, read_side_file
+from engine.base_model.files import downloaded_snapshot, read_side_file
 from engine.records.errors import StartupError
 
 # ModelOpt's earlier releases, and Inkling 2, describe the quantization in this file.
@@ -101,10 +100,8 @@ def read_quantization(source: str, revision: str | None, config: dict[str, Any])
 
 
 def _modelopt_file(source: str, revision: str | None) -> dict[str, Any]:
-    # The file is fetched before the weights. Asking for it after them would delay each start without a network.
-    snapshot = None if Path(source).is_dir() else cached_snapshot(source, revision)
-    has_weights = snapshot and any(snapshot.glob("*.safetensors"))
-    return read_side_file(str(snapshot) if has_weights else source, revision, MODELOPT_FILE)
+    # The file is fetched before the weights. Asking for it after them would cost each start a request to the Hub.
+    return read_side_file(str(downloaded_snapshot(source, revision) or source), revision, MODELOPT_FILE)
 
 
 def _fp8(described: dict[str, Any]) -> Quantization:

@@ -9,7 +9,7 @@ from importlib.resources import files
 from typing import Any
 
 from engine.base_model import families
-from engine.base_model.files import CONFIG_FILE, read_side_file
+from engine.base_model.files import CONFIG_FILE, reachable_source, read_side_file
 
 
 def read_tokenizer(source: str, revision: str | None) -> Any:
@@ -18,6 +18,7 @@ def read_tokenizer(source: str, revision: str | None) -> Any:
 
     from engine.base_model.tiktoken_vocabulary import read_tiktoken
 
+    source = reachable_source(source, revision)
     family = families.family_of(read_side_file(source, revision, CONFIG_FILE).get("model_type", ""))
     tokenizer = read_tiktoken(source, revision, family.tiktoken) if family.tiktoken else None
     if tokenizer is None:

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -113,3 +114,29 @@ def test_the_hubs_refusal_is_one_line(hub, tmp_path, name, complaint):
     [line] = served.stderr.splitlines()
     assert served.returncode == 1
     assert name in line and complaint in line
+
+
+@pytest.mark.slow
+def test_a_cached_model_serves_while_the_hub_drops_every_connection(tiny_model, start_server, tmp_path, monkeypatch):
+    repository, commit, asked = tmp_path / "cache/models--lab--model", "1" * 40, []
+    shutil.copytree(tiny_model, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+
+    class DroppingHub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path.rpartition("/")[2])
+
+        do_GET = do_HEAD
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), DroppingHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        hub_settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_CACHE": repository.parent}
+        for key, value in (hub_settings | {"HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}).items():
+            monkeypatch.setenv(key, str(value))
+        body = {"model": "lab/model", "prompt": "Hello", "max_tokens": 2}
+        reply = start_server(model="lab/model").http.post("/oai/api/v1/completions", json=body)
+        hub.shutdown()
+    assert reply.status_code == 200, reply.text
+    # The worker and the process that reads the tokenizer each try once.
+    assert asked == ["config.json"] * 2

@@ -15,7 +15,7 @@ import torch
 import transformers
 from peft import PeftModel
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from engine.adapters.convert.base_files import BaseFiles
 from engine.adapters.convert.importing import prepare
@@ -24,6 +24,7 @@ from engine.adapters.convert.names import bare
 from engine.adapters.convert.skeleton import Skeleton
 from engine.adapters.serve.family import Family
 from engine.adapters.serve.import_job import ImportJob
+from engine.base_model.tokenizer import read_tokenizer
 from engine.records.errors import ServerError
 from engine.records.launch import ModelInfo
 from engine.records.weights import AdapterSpec
@@ -56,10 +57,8 @@ def compare(folder: Path, spec: AdapterSpec, base: ModelInfo, written: Path, rea
     available = min(psutil.virtual_memory().available, memory_bytes())
     if needed > available:
         raise ServerError(f"that needs {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB are free")
-    tokenizer = AutoTokenizer.from_pretrained(base.source, revision=base.revision)
+    tokenizer = read_tokenizer(base.source, base.revision)
     tokens = torch.tensor(tokenizer.encode(_TEXT))
-    if len(tokens) < 2:
-        raise ServerError(f"{base.source} has no tokenizer")
     transformers.logging.disable_progress_bar()
     family = Family.of(base.source, base.revision)
     with tempfile.TemporaryDirectory(dir=written.parent, prefix=".warmloop-") as scratch:

@@ -26,7 +26,7 @@ from transformers import (
 )
 
 from engine.base_model.families import family_of
-from engine.base_model.files import CONFIG_FILE, fingerprint
+from engine.base_model.files import CONFIG_FILE, fingerprint, reachable_source
 from engine.base_model.quantization import QUANTIZATION_KEYS
 from engine.base_model.tokenizer import read_tokenizer
 from engine.records.errors import StartupError
@@ -233,9 +233,8 @@ def _read_weights(
                 generation_config=_generation_config(settings, config),
             )
         else:
-            read = partial(
-                _auto_class(config).from_pretrained, settings.base_model, revision=settings.revision, config=config
-            )
+            source = reachable_source(settings.base_model, settings.revision)
+            read = partial(_auto_class(config).from_pretrained, source, revision=settings.revision, config=config)
         model, report = read(
             dtype=dtype,
             device_map={"": where},
@@ -274,8 +273,9 @@ def _state_dict(
 
 def _generation_config(settings: WorkerSettings, config: Any) -> Any:
     """Returns what transformers would read beside the weights, if it read those itself. It lists the end tokens."""
+    source = reachable_source(settings.base_model, settings.revision)
     with suppress(OSError):
-        return GenerationConfig.from_pretrained(settings.base_model, revision=settings.revision)
+        return GenerationConfig.from_pretrained(source, revision=settings.revision)
     return GenerationConfig.from_model_config(config)
 
 

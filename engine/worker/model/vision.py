@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForImageTextToText
 
 from engine.base_model import pictures
+from engine.base_model.files import reachable_source
 from engine.base_model.vision import read_vision
 from engine.records.images import AcceptedImage, VisionInfo
 from engine.records.launch import WorkerSettings
@@ -100,7 +101,7 @@ def load_tower(settings: WorkerSettings, config: Any, device: Device) -> VisionT
     # transformers would warn that all of the language model's weights are unexpected.
     with without_warnings():
         module, report = tower_class.from_pretrained(
-            None if stored.quantization else settings.base_model,
+            None if stored.quantization else reachable_source(settings.base_model, settings.revision),
             state_dict=tensors if stored.quantization else None,
             revision=settings.revision,
             config=config.vision_config,
