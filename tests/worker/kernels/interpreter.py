@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 
 from engine.worker import device, worker
 from engine.worker.kernels.base_weight import FP8, FP8_MAX
-from engine.worker.kernels.triton import lora, matmul
+from engine.worker.kernels.triton import lora, lora_tables, matmul
 from engine.worker.model import graphs
 from tests.worker.harness import Rig
 
@@ -23,8 +23,8 @@ ON_GPU = torch.cuda.is_available()
 
 def _hurry_the_interpreter():
     """It pays by the program and by the call, so launches are sized for a very small GPU."""
-    matmul._MULTIPROCESSORS, matmul._BAND, lora._ENOUGH_PROGRAMS, lora._SPARE_TILES = 1, tl.constexpr(2), 8, 1
-    lora._BUSY_ROWS = 32
+    matmul._MULTIPROCESSORS, matmul._BAND = 1, tl.constexpr(2)
+    lora._ENOUGH_PROGRAMS, lora._BUSY_ROWS, lora_tables._SPARE_TILES = 8, 32, 1
     graphs._SPACING = dict.fromkeys(graphs._SPACING, (8, 2))  # each padding row costs programs too
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     call, patched = interpreter.InterpretedFunction.__call__, set()

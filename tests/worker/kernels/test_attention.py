@@ -9,7 +9,7 @@ from engine.worker.device import Device
 from engine.worker.kernels.specs import NO_WINDOW, AttentionSpec, KvFormat, Rotation
 from engine.worker.kernels.tables import FreshTables, StaticTables
 from engine.worker.kernels.torch.attention import attention_for
-from engine.worker.kernels.triton import attention, attention_tiling, query_tiles
+from engine.worker.kernels.triton import attention, attention_tables, attention_tiling, query_tiles
 from tests.worker.harness import launch_for
 from tests.worker.kernels.interpreter import ON_GPU
 
@@ -76,7 +76,7 @@ def test_training_matches_torch_and_prefill(layer):
 @pytest.mark.parametrize("programs", [1, 5, 400])
 @pytest.mark.parametrize("tables", [FreshTables, StaticTables])
 def test_decoding_and_short_prefills_have_the_bits_of_training(layer, programs, tables, monkeypatch):
-    monkeypatch.setattr(attention, "_BUSY_PROGRAMS", programs)
+    monkeypatch.setattr(attention_tables, "_BUSY_PROGRAMS", programs)
     layer.check([(LENGTH - 1, 1), (2 * SPLIT, 1), (SPLIT - 1, 1), (0, 1)], Mode.DECODE, tables=tables)
     layer.check([(2 * SPLIT - 3, 7), (LENGTH - 1, 1), (0, 2)], Mode.DECODE, tables=tables)
     layer.check([(3 * SPLIT - 9, 19), (LENGTH - 3, 3), (SPLIT + 5, 1)], Mode.PREFILL, tables=tables)
@@ -85,14 +85,14 @@ def test_decoding_and_short_prefills_have_the_bits_of_training(layer, programs, 
 @pytest.mark.parametrize("shared", [SPLIT, SPLIT + 80, LENGTH - 48])
 @pytest.mark.parametrize(("programs", "most_partials"), [(1, 4096), (400, 4096), (400, 12), (400, 2)])
 def test_reading_a_shared_prompt_once_changes_no_bit(layer, shared, programs, most_partials, monkeypatch):
-    monkeypatch.setattr(attention, "_BUSY_PROGRAMS", programs)
-    monkeypatch.setattr(attention, "_MOST_PARTIALS", most_partials)
+    monkeypatch.setattr(attention_tables, "_BUSY_PROGRAMS", programs)
+    monkeypatch.setattr(attention_tables, "_MOST_PARTIALS", most_partials)
     layer.check([(LENGTH - 1, 1), (shared, 1), (shared + 30, 1), (LENGTH - 7, 1)], Mode.DECODE, shared=shared)
 
 
 @pytest.mark.parametrize("programs", [1, 400])
 def test_drafts_read_a_shared_prompt_once_and_change_no_bit(layer, programs, monkeypatch):
-    monkeypatch.setattr(attention, "_BUSY_PROGRAMS", programs)
+    monkeypatch.setattr(attention_tables, "_BUSY_PROGRAMS", programs)
     shared, runs, divide = SPLIT + 80, [], query_tiles.divide
     monkeypatch.setattr(query_tiles, "divide", lambda *arguments: runs.append(arguments[1]) or divide(*arguments))
     layer.check([(shared, 3), (2 * SPLIT - 2, 6), (shared + 30, 1), (LENGTH - 9, 9)], Mode.DECODE, shared=shared)
@@ -101,7 +101,7 @@ def test_drafts_read_a_shared_prompt_once_and_change_no_bit(layer, programs, mon
 
 def test_the_partial_results_keep_to_their_bytes_however_large_the_heads_are(layer, monkeypatch):
     allowed, divide = [], query_tiles.divide
-    monkeypatch.setattr(attention, "_MOST_PARTIALS_BYTES", 4 * layer.spec.heads * SIZE * torch.float32.itemsize)
+    monkeypatch.setattr(attention_tables, "_MOST_PARTIALS_BYTES", 4 * layer.spec.heads * SIZE * torch.float32.itemsize)
     monkeypatch.setattr(query_tiles, "divide", lambda *arguments: allowed.append(arguments[3]) or divide(*arguments))
     layer.check([(LENGTH - 1, 1)], Mode.DECODE)
     # Each has a few numbers beside its head's, so there is no room for a fourth.
@@ -110,7 +110,7 @@ def test_the_partial_results_keep_to_their_bytes_however_large_the_heads_are(lay
 
 def test_a_prompt_is_not_shared_by_more_rows_than_the_smallest_tile_holds(layer, monkeypatch):
     tiling = attention_tiling._HUGE_HEADS._replace(step=attention_tiling.tiling_for(SIZE).step)
-    monkeypatch.setattr(attention, "tiling_for", lambda _: tiling)
+    monkeypatch.setattr(attention_tables, "tiling_for", lambda _: tiling)
     layer.check([(SPLIT, 3), (SPLIT + 30, 3), (SPLIT + 9, 1)], Mode.DECODE, shared=SPLIT)
 
 

@@ -11,7 +11,7 @@ from engine.worker.kernels.base_weight import quantize_rows
 from engine.worker.kernels.interface import VOCABULARY_BLOCK, Cutoffs, Noise, SamplingLimits
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.kernels.torch.truncation import drop_cut
-from engine.worker.kernels.triton import attention, attention_tiling, key_tiles, matmul, rows
+from engine.worker.kernels.triton import attention_tables, attention_tiling, key_tiles, matmul, rows
 from engine.worker.kernels.triton.kernels import TritonKernels
 from engine.worker.sampling.processors import Processing, upload_processors
 from tests.tiny import save_tiny_model
@@ -104,7 +104,7 @@ def test_a_full_fine_tune_trains_and_samples_on_its_own_weights(model_type, tmp_
 def test_a_prompt_s_keys_get_the_right_gradient_in_pieces(rows_a_piece, tmp_path, monkeypatch):
     monkeypatch.setattr(key_tiles, "_PIECE_ROWS", 32)
     if rows_a_piece == 4:  # This tiling gives the keys and the values a program each.
-        monkeypatch.setattr(attention, "tiling_for", lambda _: attention_tiling._HOPPER_256)
+        monkeypatch.setattr(attention_tables, "tiling_for", lambda _: attention_tiling._HOPPER_256)
     monkeypatch.setattr(key_tiles, "most_pieces", lambda rows, _: rows // rows_a_piece)
     model = save_tiny_model(tmp_path / "model", "qwen3", num_hidden_layers=1)
     plain, rig = Rig(model, tmp_path / "plain"), kernel_rig(model, tmp_path, micro_batch_tokens=256)

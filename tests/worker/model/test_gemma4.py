@@ -13,7 +13,7 @@ from engine.records.errors import StartupError
 from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
 from engine.worker.device import Device
-from engine.worker.kernels.triton import attention, attention_tiling
+from engine.worker.kernels.triton import attention, attention_tables, attention_tiling
 from engine.worker.memory import plan
 from engine.worker.memory.activations import Activations
 from engine.worker.model.sizes import flags_that_fit, weight_bytes
@@ -88,7 +88,7 @@ def test_layers_that_share_keys_and_values_take_no_room_in_the_cache(e_series):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tiling", ["_HUGE_HEADS", "_HOPPER_512"])
 def test_the_kernels_match_peft_and_give_sampler_and_trainer_the_same_bits(tiling, tmp_path, monkeypatch):
-    monkeypatch.setattr(attention, "tiling_for", lambda _: getattr(attention_tiling, tiling))
+    monkeypatch.setattr(attention_tables, "tiling_for", lambda _: getattr(attention_tiling, tiling))
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2, "num_kv_shared_layers": 1}
     # Each token takes both experts, since in bfloat16 rounding would choose among more.
     shape |= {"layer_types": ["full_attention"] * 2, "num_experts": 2}

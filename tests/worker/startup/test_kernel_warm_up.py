@@ -16,7 +16,7 @@ from triton.runtime import interpreter, jit
 from engine.records.sampling import PromptScoring
 from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
-from engine.worker.kernels.triton import lora, matmul
+from engine.worker.kernels.triton import lora, lora_tables, matmul
 from engine.worker.model import graphs
 from engine.worker.process.warm_up import warm_up
 from tests.worker.families import save_family
@@ -51,7 +51,7 @@ def variants(monkeypatch):
     # A tiny model then lies on both sides of each choice, as a large one does on an H100.
     monkeypatch.setattr(matmul, "_MULTIPROCESSORS", 8)
     monkeypatch.setattr(lora, "_ENOUGH_PROGRAMS", 16)
-    monkeypatch.setattr(lora, "_SPARE_TILES", 8)
+    monkeypatch.setattr(lora_tables, "_SPARE_TILES", 8)
     return found
 
 

@@ -7,12 +7,13 @@ FP8 keys must either all have 64 or more, or all have one size.
 from typing import NamedTuple
 
 from engine.worker.kernels.triton.query_tiles import STEP_TOKENS
-from engine.worker.kernels.triton.sizes import IS_HOPPER, SHARED_MEMORY_BYTES
+from engine.worker.kernels.triton.sizes import IS_HOPPER, SHARED_MEMORY_BYTES, next_power_of_2
 
 WIDE_TILE = 64
+_DECODING_TILE = 16
 
 
-class Tiling(NamedTuple):
+class AttentionTiling(NamedTuple):
     """The sizes of the tiles, and each launch's options."""
 
     by_queries: dict[str, int]
@@ -28,17 +29,17 @@ class Tiling(NamedTuple):
     decoding: dict[str, int] = {"num_warps": 4, "num_stages": 3, "maxnreg": 168}  # noqa: RUF012
 
 
-_SMALL_HEADS = Tiling(
+_SMALL_HEADS = AttentionTiling(
     by_queries={"STEP": 64, "num_warps": 4, "num_stages": 2},
     by_keys={"STEP": 64, "STAGES": 2, "VALUES_APART": False, "num_warps": 4},
 )
-_LARGE_HEADS = Tiling(
+_LARGE_HEADS = AttentionTiling(
     by_queries={"STEP": 64, "num_warps": 8, "num_stages": 2},
     by_keys={"STEP": 32, "STAGES": 3, "VALUES_APART": False, "num_warps": 8},
     step=32,
 )
 if SHARED_MEMORY_BYTES < 160 << 10:
-    _LARGE_HEADS = Tiling(
+    _LARGE_HEADS = AttentionTiling(
         by_queries={"STEP": 16, "num_warps": 8, "num_stages": 2},
         by_keys={"STEP": 16, "STAGES": 2, "VALUES_APART": False, "num_warps": 8},
         step=32,
@@ -46,7 +47,7 @@ if SHARED_MEMORY_BYTES < 160 << 10:
 
 # On a Hopper, each group of four warps needs 64 rows of its own, or the groups repeat each other's matmuls. A page's
 # address is loaded before its keys, so it takes five stages to fetch the keys two steps ahead.
-_HOPPER_128 = Tiling(
+_HOPPER_128 = AttentionTiling(
     by_queries={"STEP": 64, "num_warps": 8, "num_stages": 5},
     by_keys=_SMALL_HEADS.by_keys,
     query_tile=128,
@@ -63,7 +64,7 @@ _HOPPER_256 = _HOPPER_128._replace(
 )
 
 # With heads of 512, only the smallest tiles fit the shared memory of every GPU.
-_HUGE_HEADS = Tiling(
+_HUGE_HEADS = AttentionTiling(
     by_queries={"STEP": 16, "num_warps": 8, "num_stages": 1},
     by_keys={"STEP": 16, "STAGES": 1, "VALUES_APART": False, "num_warps": 8},
     query_tile=16,
@@ -83,9 +84,14 @@ _HOPPER_512 = _HUGE_HEADS._replace(
 )
 
 
-def tiling_for(head_size: int) -> Tiling:
+def tiling_for(head_size: int) -> AttentionTiling:
     if head_size > 256:
         return _HOPPER_512 if IS_HOPPER else _HUGE_HEADS
     if IS_HOPPER and 64 < head_size <= 256:
         return _HOPPER_128 if head_size <= 128 else _HOPPER_256
     return _SMALL_HEADS if head_size <= 128 else _LARGE_HEADS
+
+
+def decoding_tile(group: int) -> int:
+    """Returns the size of a decoding tile, which has room for at least one token's `group` of query heads."""
+    return max(_DECODING_TILE, next_power_of_2(group))

@@ -156,13 +156,13 @@ class SortedGroups:
         rows, self._choices = chosen.shape
         pairs = chosen.numel()
         count = len(experts)
-        tiling = lora.tiling
-        segments = min(rows, tiling.edges.shape[1] - 1)
+        tables = lora.tables
+        segments = min(rows, tables.edges.shape[1] - 1)
         self._tile_rows = 128 if pairs > 48 * count else 64
         self._order = chosen.new_empty(pairs)
         self._places = chosen.new_empty(pairs)
         self._tiles = chosen.new_empty(1 + EXPERT_TILE_FIELDS * min(pairs, pairs // self._tile_rows + count))
-        most_lora_tiles = min(pairs, pairs // tiling.tile_rows + count * segments)
+        most_lora_tiles = min(pairs, pairs // tables.tile_rows + count * segments)
         edges = chosen.new_empty(count, segments + 1)
         lora_tiles = chosen.new_empty(1 + TILE_FIELDS * most_lora_tiles)
         totals = chosen.new_empty(count, 2, dtype=torch.int32)
@@ -170,8 +170,8 @@ class SortedGroups:
             _sort[(count,)](
                 chosen,
                 pairs,
-                tiling.adapter_ranges,
-                tiling.edges,
+                tables.adapter_ranges,
+                tables.edges,
                 experts.start,
                 totals,
                 self._order,
@@ -181,18 +181,18 @@ class SortedGroups:
                 lora_tiles,
                 self._tiles,
                 places,
-                tiling.tile_rows,
+                tables.tile_rows,
                 self._tile_rows,
                 next_power_of_2(count),
                 self._choices,
                 next_power_of_2(self._choices),
-                **_SORT[tiling.tile_rows],
+                **_SORT[tables.tile_rows],
             )
         # torch computes this, and its kernel waits for the sort, so later kernels may read the tiles early.
         self._sources = self._order // self._choices
-        programs = min(most_lora_tiles, pairs // tiling.tile_rows + count * tiling.range_programs, _MOST_TILE_PROGRAMS)
+        programs = min(most_lora_tiles, pairs // tables.tile_rows + count * tables.range_programs, _MOST_TILE_PROGRAMS)
         # The experts alone give `accumulate` enough programs, and a graph's spare ones would only be in their way.
-        over_pairs = tiling._replace(
+        over_pairs = tables._replace(
             range_programs=1, tiles=lora_tiles, tile_programs=programs, edges=edges, first_expert=experts.start
         )
         self.lora = TiledLora(lora.segments, over_pairs, lora.width)

@@ -19,7 +19,7 @@ from engine.worker.kernels.interface import DoesNotFitGraphError, Tables
 from engine.worker.kernels.look_back import keys_with_angles
 from engine.worker.kernels.specs import INDEX_BLOCK_TOKENS, IndexerSpec, Rotation
 from engine.worker.kernels.tables import counted, cut
-from engine.worker.kernels.triton.attention import TiledAttention
+from engine.worker.kernels.triton.attention_tables import AttentionTables
 from engine.worker.kernels.triton.flash import WORD_TOKENS, load_heads
 from engine.worker.kernels.triton.look_back import TiledLookBack, earlier_row, position_of, span_of
 from engine.worker.kernels.triton.rotary import rotate_heads
@@ -191,7 +191,7 @@ class TiledIndexer:
         batch: PackedBatch,
         rows: int,
         spec: IndexerSpec,
-        attention: TiledAttention,
+        attention: AttentionTables,
         look_back: TiledLookBack,
         tables: Tables,
     ) -> None:
@@ -232,7 +232,8 @@ class TiledIndexer:
         layer = self._cache.layers[spec.index] if self._cache else None
         keys = layer.index_keys if layer else projected.new_empty(rows, size, dtype=spec.dtype)
         assert keys is not None
-        pages, kv_slots = self._attention.tables_of(layer.group if layer else 0)
+        group = layer.group if layer else 0
+        pages, kv_slots = self._attention.pages[group], self._attention.kv_slots[group]
         unpooled = keys_with_angles(projected, spec, rotation)
         queries = keys.new_empty(rows, spec.heads * size)
         _prepare[(rows,)](

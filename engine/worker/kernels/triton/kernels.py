@@ -103,7 +103,7 @@ class TritonKernels:
             tiled = TiledLookBack(batch, mixers.rings, tables)
             indexers = {
                 spec.indexer.budget_blocks: TiledIndexer(
-                    batch, rows, spec.indexer, by_window[spec.window], tiled, tables
+                    batch, rows, spec.indexer, by_window[spec.window].tables, tiled, tables
                 )
                 for spec in mixers.attention
                 if spec.indexer
@@ -114,7 +114,9 @@ class TritonKernels:
 
             look_back = LookBack(tiled.embed_ngrams, tiled.convolve, select_blocks)
 
-        variant = any(each.has_wide_tiles for each in by_window.values()), bool(recurrence and recurrence.is_mixed)
+        # A decoding step launches wide tiles only for prompts that its sequences share.
+        has_wide_tiles = any(each.tables.wide for each in by_window.values())
+        variant = has_wide_tiles, bool(recurrence and recurrence.is_mixed)
         return PassContext(
             kernels=self,
             lora=lora,

@@ -1,11 +1,9 @@
-"""Builds the tables of the LoRA kernels, and launches them."""
+"""Launches the LoRA kernels, forward and backward."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
-from itertools import groupby
-from typing import Any, NamedTuple, TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,13 +11,12 @@ from engine.worker.batch.packed import Segment
 from engine.worker.kernels.autograd import Function
 from engine.worker.kernels.base_weight import BaseWeight
 from engine.worker.kernels.interface import Tables
-from engine.worker.kernels.lora import ColumnSlice, LoraBatch, LoraFactor
+from engine.worker.kernels.lora import LoraBatch, LoraFactor
 from engine.worker.kernels.specs import Activation
-from engine.worker.kernels.tables import counted_rows
 from engine.worker.kernels.triton import gated, lora_matmuls, lora_tiles, rows
 from engine.worker.kernels.triton.cublas_check import CheckedWeight
+from engine.worker.kernels.triton.lora_tables import LoraTables, cut_slices, shrink_columns, upload_tables, whole_slices
 from engine.worker.kernels.triton.sizes import MOST_PROGRAMS, SHARED_MEMORY_BYTES, cdiv, next_power_of_2
-from engine.worker.layout import ALIGNMENT, Weights
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -39,71 +36,32 @@ _ACCUMULATE_COLUMNS = 64
 _ENOUGH_PROGRAMS = 1024
 # With fewer rows the GPU has room for `accumulate` beside the base matmul, so a side stream hides more of it.
 _BUSY_ROWS = 512
-# A graph has this many extra programs, for the short tile that ends each segment.
-_SPARE_TILES = 8
-
-
-class Tiling(NamedTuple):
-    """The tables that `lora_tiles` reads, and the numbers of programs that share them.
-
-    `adapter_ranges` is a counted table of the ranges of consecutive segments that have the same adapter.
-    """
-
-    adapters: Tensor
-    adapter_ranges: Tensor
-    range_programs: int
-    tiles: Tensor
-    tile_rows: int
-    tile_programs: int
-    # The shape is [experts, at least segments + 1]. A row has the first row of each segment, and then the end.
-    edges: Tensor
-    # These are the counters of `shrink_overlapped`, which are zero between launches.
-    arrivals: Tensor
-    first_expert: int = 0
 
 
 class TiledLora(LoraBatch):
     """A `LoraBatch` that cuts each segment into tiles of rows, so that one launch serves all adapters."""
 
-    def __init__(self, segments: Sequence[Segment], tiling: Tiling, width: int) -> None:
+    def __init__(self, segments: Sequence[Segment], tables: LoraTables, width: int) -> None:
         super().__init__(segments)
-        self.tiling, self.width = tiling, width
+        self.tables, self.width = tables, width
 
     @classmethod
     def over(
         cls, segments: Sequence[Segment], rows: int, tile_rows: int, tables: Tables, max_rank: int, arrivals: Tensor
     ) -> "TiledLora":
-        """Uploads the tables for these segments. `rows` includes any padding."""
-        # Lists are faster than numpy here, because these are short and every decoding step makes them.
-        tiles = [
-            (at, min(at + tile_rows, end), owner, 0)
-            for owner, (start, end, _) in enumerate(segments)
-            for at in range(start, end, tile_rows)
-        ]
-        ranges = [list(indices) for _, indices in groupby(range(len(segments)), lambda index: segments[index].weights)]
-        tiling = Tiling(
-            adapters=tables.put("adapters", np.array([_adapter(segment.weights) for segment in segments])),
-            adapter_ranges=tables.put(
-                "adapter ranges", counted_rows([(indices[0], indices[-1] + 1) for indices in ranges])
-            ),
-            range_programs=_SPARE_TILES if tables.is_static else len(ranges),
-            tiles=tables.put("lora tiles", counted_rows(tiles)),
-            tile_rows=tile_rows,
-            tile_programs=cdiv(rows, tile_rows) + _SPARE_TILES if tables.is_static else len(tiles),
-            edges=tables.put("segment edges", np.array([0, *(segment.end for segment in segments)]))[None],
-            arrivals=arrivals,
-        )
+        """Returns the batch for these segments, whose tables it uploads. `rows` includes any padding."""
         rank = max_rank if tables.is_static else max(weights.spec.rank if weights else 0 for _, _, weights in segments)
         # `activate` writes the first block of ranks even where there is no adapter.
-        return cls(segments, tiling, max(cdiv(rank, _RANK_BLOCK), 1) * _RANK_BLOCK)
+        width = max(cdiv(rank, _RANK_BLOCK), 1) * _RANK_BLOCK
+        return cls(segments, upload_tables(segments, rows, tile_rows, tables, arrivals), width)
 
     def project(self, x: Tensor, weight: BaseWeight | None, a: LoraFactor | None) -> tuple[Tensor, Tensor]:
         is_unsplit = isinstance(weight, CheckedWeight) and len(x) <= weight.most_rows
-        if not (weight and a and is_unsplit and self.tiling.tile_rows == FEW_ROWS) or torch.is_grad_enabled():
+        if not (weight and a and is_unsplit and self.tables.tile_rows == FEW_ROWS) or torch.is_grad_enabled():
             return super().project(x, weight, a)
         # These are allocated before the base matmul. They are written while it runs, so they must not reuse memory that
         # it frees.
-        slices = _cut_slices(a, None, x.device)
+        slices = cut_slices(a, None, x.device)
         partials = self.new_partials(x, a)
         sums = x.new_empty(len(x), a.parts, self.width) if len(slices.table) > a.parts else None
         y = weight.matmul(x)
@@ -112,11 +70,11 @@ class TiledLora(LoraBatch):
             x.stride(0),
             partials,
             sums,
-            self.tiling.arrivals,
+            self.tables.arrivals,
             a.parts,
             self.width,
-            self.tiling.tiles,
-            self.tiling.adapters,
+            self.tables.tiles,
+            self.tables.adapters,
             lora_tiles.values_field(a.section),
             slices.table,
             slices.edges,
@@ -131,7 +89,7 @@ class TiledLora(LoraBatch):
 
     def new_partials(self, x: Tensor, factor: LoraFactor) -> Tensor:
         """Returns a buffer for each slice's sum. If every part has only one slice, that is `lora_hidden` itself."""
-        count = len(_cut_slices(factor, None, x.device).table)
+        count = len(cut_slices(factor, None, x.device).table)
         return x.new_empty(len(x), count, self.width, dtype=torch.float32 if count > factor.parts else x.dtype)
 
     def finish_shrink(
@@ -141,8 +99,8 @@ class TiledLora(LoraBatch):
 
         `overlaps` says that the last kernel was `accumulate`, which this one need not wait for.
         """
-        slices = _cut_slices(factor, None, x.device)
-        rows = self.tiling.tile_rows
+        slices = cut_slices(factor, None, x.device)
+        rows = self.tables.tile_rows
         field = lora_tiles.values_field(factor.section)
         if first_rank < self.width:
             # Every part's A meets the same columns, so one program can read them for all the parts.
@@ -153,10 +111,10 @@ class TiledLora(LoraBatch):
                 x.stride(0),
                 partials,
                 self.width,
-                self.tiling.tiles,
-                self.tiling.adapters,
+                self.tables.tiles,
+                self.tables.adapters,
                 field,
-                _cut_slices(factor, None, x.device, by_column=together > 1).table,
+                cut_slices(factor, None, x.device, by_column=together > 1).table,
                 factor.is_b,
                 slices.align,
                 first_rank,
@@ -172,8 +130,8 @@ class TiledLora(LoraBatch):
             partials,
             out,
             self.width,
-            self.tiling.tiles,
-            self.tiling.adapters,
+            self.tables.tiles,
+            self.tables.adapters,
             field,
             slices.edges,
             rows,
@@ -184,8 +142,8 @@ class TiledLora(LoraBatch):
     def expand(
         self, y: Tensor, lora_hidden: Tensor, factor: LoraFactor, residual: Tensor | None = None, overlaps: bool = False
     ) -> Tensor:
-        slices = _cut_slices(factor, None, y.device, by_column=not factor.is_b)
-        rows = self.tiling.tile_rows
+        slices = cut_slices(factor, None, y.device, by_column=not factor.is_b)
+        rows = self.tables.tile_rows
         summed = 1 if factor.is_b else factor.parts
         ranges = len(slices.table) // summed
         splits = self._splits(ranges, cdiv(slices.widest, _EXPAND[rows]["COLUMNS"]))
@@ -196,8 +154,8 @@ class TiledLora(LoraBatch):
             lora_hidden,
             factor.parts,
             self.width,
-            self.tiling.tiles,
-            self.tiling.adapters,
+            self.tables.tiles,
+            self.tables.adapters,
             lora_tiles.values_field(factor.section),
             slices.table,
             factor.is_b,
@@ -210,21 +168,21 @@ class TiledLora(LoraBatch):
         return y
 
     def accumulate(self, lora_hidden: Tensor, x: Tensor, factor: LoraFactor) -> None:
-        slices = _cut_slices(factor, _ACCUMULATE_COLUMNS, x.device, by_column=not factor.is_b)
-        tiling = self.tiling
+        slices = cut_slices(factor, _ACCUMULATE_COLUMNS, x.device, by_column=not factor.is_b)
+        tables = self.tables
         is_wide = len(slices.table) > _ENOUGH_PROGRAMS // 8
-        is_crowded = len(slices.table) * tiling.range_programs > _ENOUGH_PROGRAMS // 4
-        lora_matmuls.accumulate[len(slices.table), len(tiling.edges), tiling.range_programs](
+        is_crowded = len(slices.table) * tables.range_programs > _ENOUGH_PROGRAMS // 4
+        lora_matmuls.accumulate[len(slices.table), len(tables.edges), tables.range_programs](
             x,
             x.stride(0),
             lora_hidden,
             factor.parts,
             self.width,
-            tiling.adapter_ranges,
-            tiling.edges,
-            tiling.edges.stride(0),
-            tiling.first_expert,
-            tiling.adapters,
+            tables.adapter_ranges,
+            tables.edges,
+            tables.edges.stride(0),
+            tables.first_expert,
+            tables.adapters,
             lora_tiles.gradient_field(factor.section),
             slices.table,
             factor.is_b,
@@ -250,7 +208,7 @@ class TiledLora(LoraBatch):
 
     def overlap(self, main: Callable[[], T], side: Callable[[], U]) -> tuple[T, U]:
         # Outside a graph, switching streams costs the host more than it saves the device.
-        if torch.is_grad_enabled() or not (self.tiling.tiles.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if torch.is_grad_enabled() or not (self.tables.tiles.is_cuda and torch.cuda.is_current_stream_capturing()):
             # The side's input is still in the L2 cache before `main`, as is `main`'s result for the next kernel.
             second = side()
             return main(), second
@@ -280,7 +238,7 @@ class TiledLora(LoraBatch):
             return _Activate.apply(gate_up, lora_hidden, row_scales, self, factors, activation, keeps_little)  # type: ignore[no-any-return]
         inner = gate_up.new_empty(len(gate_up), factors[1].width)
         # With few rows the columns are split finer than a shrink's, so the shrink runs later, beside the next matmul.
-        partials = self.new_partials(inner, factors[1]) if self.tiling.tile_rows == MANY_ROWS else None
+        partials = self.new_partials(inner, factors[1]) if self.tables.tile_rows == MANY_ROWS else None
         self.launch_gated(gate_up, lora_hidden, row_scales, inner, partials, factors, activation)
         return inner, None if partials is None else self.finish_shrink(inner, factors[1], partials)
 
@@ -300,11 +258,11 @@ class TiledLora(LoraBatch):
     ) -> None:
         """Launches `gated.activate`, which runs backward if it is given the gradients."""
         width = factors[1].width
-        rows = self.tiling.tile_rows
-        slices = _whole_slices(factors, self.tiling.tiles.device)
+        rows = self.tables.tile_rows
+        slices = whole_slices(factors, self.tables.tiles.device)
         has_room = row_scales is None and SHARED_MEMORY_BYTES >= _GATED_BACKWARD_BYTES
         blocks = _GATED if d_gate_up is None or has_room else _NARROW_GATED
-        program_width = _shrink_columns(width)
+        program_width = shrink_columns(width)
         if rows == FEW_ROWS:
             program_width //= self._splits(cdiv(width, program_width), program_width // blocks["COLUMNS"])
         if program_width == blocks["COLUMNS"]:
@@ -322,8 +280,8 @@ class TiledLora(LoraBatch):
             width,
             program_width,
             self.width,
-            self.tiling.tiles,
-            self.tiling.adapters,
+            self.tables.tiles,
+            self.tables.adapters,
             lora_tiles.values_field(factors[0].section),
             slices.table,
             activation,
@@ -339,7 +297,7 @@ class TiledLora(LoraBatch):
 
     @property
     def _programs(self) -> int:
-        return min(self.tiling.tile_programs, MOST_PROGRAMS)
+        return min(self.tables.tile_programs, MOST_PROGRAMS)
 
 
 class _Activate(Function):
@@ -396,62 +354,6 @@ class _Activate(Function):
         if ctx.activation.interleaved:
             d_gate_up = rows.interleave(d_gate_up)
         return d_gate_up, d_hidden, None if terms is None else rows.row_sums(terms), None, None, None, None
-
-
-class _Slices(NamedTuple):
-    """A factor's slices on the device, in units of `align`."""
-
-    table: Tensor
-    align: int
-    # These are the index of each part's first slice, and then the end.
-    edges: Tensor
-    widest: int
-
-
-def _shrink_columns(width: int) -> int:
-    """Returns the columns of one program. They follow from the width alone, since they decide how a sum is rounded."""
-    return 1024 if width <= 1 << 16 else 8192
-
-
-@lru_cache(maxsize=1 << 14)
-def _cut_slices(factor: LoraFactor, most: int | None, device: torch.device, by_column: bool = False) -> _Slices:
-    """Returns the factor's slices, cut to at most `most` columns or to those of one program of `shrink`."""
-    most = most or _shrink_columns(factor.slices[0].width)
-    pieces = [
-        piece._replace(column=piece.column + at, width=min(most, piece.width - at), skip=piece.skip + at)
-        for piece in factor.slices
-        for at in range(0, piece.width, most)
-    ]
-    return _upload(sorted(pieces, key=lambda piece: piece.column) if by_column else pieces, device)
-
-
-@lru_cache(maxsize=1 << 14)
-def _whole_slices(factors: tuple[LoraFactor, LoraFactor], device: torch.device) -> _Slices:
-    return _upload([*factors[0].slices, *factors[1].slices], device)
-
-
-def _upload(pieces: list[ColumnSlice], device: torch.device) -> _Slices:
-    table = np.array(pieces, np.int64)
-    align = 1 if (table[:, 1:] % ALIGNMENT).any() else ALIGNMENT
-    table[:, 1:] //= align
-    edges = np.concatenate([[0], np.bincount(table[:, 0]).cumsum()])
-    return _Slices(
-        torch.from_numpy(table).to(device),
-        align,
-        torch.from_numpy(edges).to(device),
-        max(piece.width for piece in pieces),
-    )
-
-
-def _adapter(weights: Weights | None) -> list[int]:
-    """Returns a segment's row of the table of adapters, as `lora_tiles` describes it."""
-    if weights is None or weights.is_full:
-        return [0] * lora_tiles.ADAPTER_FIELDS.value
-    row = [weights.spec.rank]
-    for start in weights.starts:
-        for flat in (weights.values, weights.gradient):
-            row.append(0 if start is None or flat is None else flat.data_ptr() + start * flat.itemsize)
-    return row
 
 
 @cache
