@@ -14,7 +14,7 @@ class Function(torch.autograd.Function):
     apply: Any
 
 
-class Linear(Function):
+class LinearMap(Function):
     """Makes a linear map differentiable, given its transpose."""
 
     @classmethod

@@ -80,7 +80,10 @@ class LoraBatch(ABC):
 
     @abstractmethod
     def accumulate(self, lora_hidden: Tensor, x: Tensor, factor: LoraFactor) -> None:
-        """Adds `lora_hidden.T @ x` to the factor's gradient, for each segment that has one."""
+        """Adds `lora_hidden.T @ x` to the factor's gradient, for each segment that has one.
+
+        The segments that share a gradient must be neighbours. On a GPU, separate runs of them would add to it at once.
+        """
 
     def backward_b(self, dy: Tensor, lora_hidden: Tensor, b: LoraFactor) -> Tensor:
         """Adds to B's gradient, and returns the gradient of `lora_hidden`."""

@@ -15,6 +15,7 @@ from engine.records.base import Array
 from engine.worker.device import Device
 from engine.worker.kernels.interface import DoesNotFitGraphError, Tables
 
+# A static table has room for so many numbers. Page tables get more, because they grow with the context.
 _CAPACITY = 1 << 16
 _PAGES_CAPACITY = 1 << 21
 
@@ -43,7 +44,10 @@ class StaticTables:
         self._changed: dict[str, Array] = {}
 
     def put(self, name: str, values: Array) -> Tensor:
-        """Notes a table's next values, unless they are the same, as most are between decoding steps."""
+        """Notes a table's next values, unless they are the same, as most are between decoding steps.
+
+        It keeps `values` to compare the next ones with, so the caller must not change them afterwards.
+        """
         if name not in self._buffers:
             capacity = _PAGES_CAPACITY if name.startswith("pages") else _CAPACITY
             self._buffers[name] = torch.zeros(capacity, dtype=torch.int64, device=self._device.where)

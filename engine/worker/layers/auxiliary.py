@@ -1,18 +1,35 @@
-"""A linear layer that belongs to no mixer or MLP, and that only runs in the `per_expert` layout adapt."""
+"""The small linear layers outside the mixers and MLPs, such as routers and gates. Their results are in float32."""
 
 from torch import Tensor, nn
 
 from engine.worker.batch.packed import adapts
+from engine.worker.kernels.autograd import LinearMap
 from engine.worker.kernels.interface import PassContext
 from engine.worker.layers.builder import Builder
-from engine.worker.layers.routers import FrozenLinear
 from engine.worker.layers.sharded_layout import FactorShare
 from engine.worker.layers.sharding import Repeated
 from engine.worker.layout import Section
 
 
+class FrozenLinear:
+    """A matmul with a small weight that no adapter changes."""
+
+    def __init__(self, parameter: Tensor, builder: Builder, is_transposed: bool = False) -> None:
+        self._parameter, self._is_transposed = parameter, is_transposed
+        # transformers keeps some routers in float32, but the kernels take weights of the inputs' type.
+        self._weight = builder.kernels.narrow_weight((parameter.T if is_transposed else parameter).to(builder.dtype))
+
+    def __call__(self, x: Tensor, context: PassContext) -> Tensor:
+        if context.uses_full_weights:
+            return x.float() @ (self._parameter if self._is_transposed else self._parameter.T).float()
+        return LinearMap.of(x, self._weight.matmul, self._weight.transposed_matmul)
+
+
 class AuxiliaryLinear:
-    """Its result is in float32. Rows without such an adapter have the same bits whatever shares their batch."""
+    """A small linear layer that is frozen unless an adapter has the `per_expert` layout.
+
+    Rows without such an adapter have the same bits whatever shares their batch.
+    """
 
     def __init__(self, linear: nn.Linear, builder: Builder) -> None:
         self._base = FrozenLinear(linear.weight, builder)

@@ -64,7 +64,7 @@ class MixtureOfExperts:
             return self._routed(x, chosen, shares, context, add_shared, context.needs_output)
         into, out_of = self._latent
         routed = self._shard.exchange(
-            self._routed(into(x, context), chosen, shares, context, lambda: None, is_read=True)
+            self._routed(into(x, context), chosen, shares, context, lambda: None, needs_output=True)
         )
         return out_of(take(routed, [self._own_latent], 1), context, add_shared())
 
@@ -124,12 +124,12 @@ class RoutedExperts:
         shares: Tensor,
         context: PassContext,
         residual: Callable[[], Tensor | None],
-        is_read: bool,
+        needs_output: bool,
     ) -> Tensor:
         """Returns the sum of the chosen experts' outputs and `residual()`.
 
         The residual comes as a function, so that it is computed while the tokens are being grouped by expert, which by
-        itself leaves most of a GPU idle. Without `is_read`, the result is good only for its backward pass.
+        itself leaves most of a GPU idle. Without `needs_output`, the result is good only for its backward pass.
         """
         # The outer factors are shared among the experts, and each expert has inner ones of its own.
         outer_a, inner_b = self._gate_up_factors
@@ -160,7 +160,7 @@ class RoutedExperts:
                 gate_up, lora_hidden, (inner_b, inner_a), self._activation, row_scales, context.keeps_little
             )
         y, combined_hidden = lora.overlap(
-            lambda: groups.combine_matmul(inner, down_weights, None if is_read else torch.empty_like(x)),
+            lambda: groups.combine_matmul(inner, down_weights, None if needs_output else torch.empty_like(x)),
             lambda: groups.combine(
                 groups.lora.project(inner, None, inner_a)[1] if down_hidden is None else down_hidden
             ),

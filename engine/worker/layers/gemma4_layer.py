@@ -42,7 +42,8 @@ class ExpertsBesideMlp:
         for_experts, x = kernels.rms_norm(x, self._before)
         dense = kernels.rms_norm(shard.leave(mlp(shard.enter(for_mlp), context, None)), self._after_mlp)[0]
         chosen, shares = self._route(shard.enter(for_router), context)
-        routed = shard.leave(self._routed(shard.enter(for_experts), chosen, shares, context, lambda: None, True))
+        term = self._routed(shard.enter(for_experts), chosen, shares, context, lambda: None, needs_output=True)
+        routed = shard.leave(term)
         return kernels.add_normed(x, kernels.add_normed(dense, routed, self._after), norms.after, norms.scale)
 
     def _route(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:

@@ -29,26 +29,26 @@ class FusedLinear:
         context: PassContext,
         residual: Tensor | None = None,
         lora_hidden: Tensor | None = None,
-        is_read: bool = True,
+        needs_output: bool = True,
     ) -> Tensor:
         """Returns the adapted output plus `residual`. An earlier kernel may have computed `lora_hidden` already.
 
-        Without `is_read`, the result holds arbitrary values, and is good only for its backward pass.
+        Without `needs_output`, the result holds arbitrary values, and is good only for its backward pass.
         """
-        y, own = self.project(x, context, shrinks=lora_hidden is None, is_read=is_read)
+        y, own = self.project(x, context, shrinks=lora_hidden is None, needs_output=needs_output)
         lora_hidden = own if lora_hidden is None else self.shard.exchange(lora_hidden)
         y = add_update(context.lora, self.shard, y, lora_hidden, self.b, residual)
         self.shard.collect_gradient(y, self.repeated)
         return y
 
     def project(
-        self, x: Tensor, context: PassContext, shrinks: bool = True, is_read: bool = True
+        self, x: Tensor, context: PassContext, shrinks: bool = True, needs_output: bool = True
     ) -> tuple[Tensor, Tensor]:
         """Returns the base model's output, and `lora_hidden`, which is the input times each adapter's A."""
         if context.uses_full_weights:
             y = torch.cat([module(x) for module in self.modules], 1)
             return y, x.new_zeros(len(x), self.a.parts, 0)
-        weight = self.weight if is_read else _BackwardOnly(self.weight, self.b.width)
+        weight = self.weight if needs_output else _BackwardOnly(self.weight, self.b.width)
         y, lora_hidden = context.lora.project(x, weight, self.a if shrinks else None)
         return y if self.bias is None else context.kernels.add_bias(y, self.bias), self.shard.exchange(lora_hidden)
 

@@ -7,23 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.worker.kernels.autograd import Linear
 from engine.worker.kernels.interface import PassContext
+from engine.worker.layers.auxiliary import FrozenLinear
 from engine.worker.layers.builder import Builder
-
-
-class FrozenLinear:
-    """A matmul with a small weight that no adapter changes. Its result is in float32."""
-
-    def __init__(self, parameter: Tensor, builder: Builder, is_transposed: bool = False) -> None:
-        self._parameter, self._is_transposed = parameter, is_transposed
-        # transformers keeps some routers in float32, but the kernels take weights of the inputs' type.
-        self._weight = builder.kernels.narrow_weight((parameter.T if is_transposed else parameter).to(builder.dtype))
-
-    def __call__(self, x: Tensor, context: PassContext) -> Tensor:
-        if context.uses_full_weights:
-            return x.float() @ (self._parameter if self._is_transposed else self._parameter.T).float()
-        return Linear.of(x, self._weight.matmul, self._weight.transposed_matmul)
 
 
 class SoftmaxRouter:

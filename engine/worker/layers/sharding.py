@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from engine.records.errors import StartupError
-from engine.worker.kernels.autograd import Linear
+from engine.worker.kernels.autograd import LinearMap
 from engine.worker.kernels.torch.ordered_sum import sum_in_order
 
 T = TypeVar("T")
@@ -98,11 +98,11 @@ class Shard(NamedTuple):
 
     def leave(self, partial: Tensor) -> Tensor:
         """Returns a block's output, which is the sum of the ranks' partial results."""
-        return Linear.of(partial, self.total, lambda dy: dy) if self.group else partial
+        return LinearMap.of(partial, self.total, lambda dy: dy) if self.group else partial
 
     def exchange(self, partial: Tensor) -> Tensor:
         """Returns a sum over the ranks inside a block. Each rank uses it for its own share, so gradients add up too."""
-        return Linear.of(partial, self.total, self.total) if self.group and partial.numel() else partial
+        return LinearMap.of(partial, self.total, self.total) if self.group and partial.numel() else partial
 
     def collect_gradient(self, y: Tensor, repeated: Repeated) -> None:
         """Has the backward pass add up the copies' gradients of `y`'s repeated columns on the rank that owns them."""

@@ -23,7 +23,7 @@ ON_GPU = torch.cuda.is_available()
 
 def _hurry_the_interpreter():
     """It pays by the program and by the call, so launches are sized for a very small GPU."""
-    matmul._MULTIPROCESSORS, matmul._BAND = 1, tl.constexpr(2)
+    matmul.MULTIPROCESSORS, matmul._BAND = 1, tl.constexpr(2)
     lora._ENOUGH_PROGRAMS, lora._BUSY_ROWS, lora_tables._SPARE_TILES = 8, 32, 1
     graphs._SPACING = dict.fromkeys(graphs._SPACING, (8, 2))  # each padding row costs programs too
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)

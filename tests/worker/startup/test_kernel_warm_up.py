@@ -49,7 +49,7 @@ def variants(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     monkeypatch.setattr(torch, "empty_like", torch.zeros_like)
     # A tiny model then lies on both sides of each choice, as a large one does on an H100.
-    monkeypatch.setattr(matmul, "_MULTIPROCESSORS", 8)
+    monkeypatch.setattr(matmul, "MULTIPROCESSORS", 8)
     monkeypatch.setattr(lora, "_ENOUGH_PROGRAMS", 16)
     monkeypatch.setattr(lora_tables, "_SPARE_TILES", 8)
     return found

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from engine.worker.batch.packed import PAGE_TOKENS, LayerCache, Mode, PackedBatch
 from engine.worker.device import Device
-from engine.worker.kernels.autograd import Linear
+from engine.worker.kernels.autograd import LinearMap
 from engine.worker.kernels.base_weight import FP8, FP8_MAX
 from engine.worker.kernels.interface import Attention
 from engine.worker.kernels.specs import INDEX_BLOCK_TOKENS, AttentionSpec, Rotation
@@ -60,7 +60,7 @@ def _prepared_heads(qkv: Tensor, spec: AttentionSpec, widened: tuple[Tensor, Ten
     q, k = (_rotate(each, *widened) for each in (q, k))
     if spec.kv_format.dtype == FP8:
         _, key_scale, value_scale = spec.kv_format
-        k, v = (Linear.of(each, _round_to_fp8, lambda dy: dy) for each in (k * key_scale, v * value_scale))
+        k, v = (LinearMap.of(each, _round_to_fp8, lambda dy: dy) for each in (k * key_scale, v * value_scale))
     return q, gate, k, v
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.worker.batch.packed import Segment
-from engine.worker.kernels.autograd import Linear
+from engine.worker.kernels.autograd import LinearMap
 from engine.worker.kernels.expert_weights import ExpertWeights, QuantizedExperts
 from engine.worker.kernels.torch.lora import LoopedLora
 
@@ -64,7 +64,7 @@ class LoopedGroups:
 
 def _forgetful_linear(x: Tensor, matrix: Callable[[], Tensor], bias: Tensor | None) -> Tensor:
     """Returns a linear layer's output. Its backward pass dequantizes the matrix again, so that no pass keeps it."""
-    return Linear.of(
+    return LinearMap.of(
         x,
         lambda rows: functional.linear(rows, matrix().to(rows.dtype), bias),
         lambda dy: dy @ matrix().to(dy.dtype),

@@ -27,7 +27,7 @@ _MOST_PARTIALS_PER_ROW = 256
 _MERGING_PROGRAMS = 64
 
 
-class Launch(NamedTuple):
+class _Launch(NamedTuple):
     """A counted table on the device, and the number of programs that share its rows."""
 
     table: Tensor
@@ -71,9 +71,9 @@ class AttentionTables:
         # A draft is cut into decoding tiles, because a decoding step's graph may launch no others.
         own_tokens = decoding_tile(query_heads) // query_heads if batch.mode is Mode.DECODE else tile_tokens
         tiles = query_tiles.whole_tiles(batch, table_starts, own_tokens, spec.window)
-        self.wide: Launch | None = None
-        self.decoding: Launch | None = None
-        self.merging: Launch | None = None
+        self.wide: _Launch | None = None
+        self.decoding: _Launch | None = None
+        self.merging: _Launch | None = None
         if batch.cache:
             self._divide(batch, batch.cache.shared, tiles, tile_tokens, spec)
         else:
@@ -108,7 +108,7 @@ class AttentionTables:
         self.partial_table = self._put("partial results", counted(*work.partials))
         self.partial_count = most_partials if is_graph else max(work.partial_count, 1)
         if is_graph or work.partials.counts.any():
-            self.merging = Launch(self.partial_table, min(self._rows, _MERGING_PROGRAMS))
+            self.merging = _Launch(self.partial_table, min(self._rows, _MERGING_PROGRAMS))
 
     def _prepare_backward(self, batch: PackedBatch) -> None:
         tile_keys = self.tiling.key_tile
@@ -121,7 +121,7 @@ class AttentionTables:
         if needed > self.piece_count:
             raise DoesNotFitGraphError
 
-    def _launch(self, name: str, tiles: QueryTiles | KeyTiles, graph_programs: int) -> Launch:
+    def _launch(self, name: str, tiles: QueryTiles | KeyTiles, graph_programs: int) -> _Launch:
         """Uploads the tiles. A graph has `graph_programs` for them, and any other launch has one for each."""
         # The longest tiles go first, so that none of them is left to run alone at the end. The lengths of query tiles
         # are compared only by their power of two. A sequence's tiles thus stay together, and find its keys in the L2
@@ -129,7 +129,7 @@ class AttentionTables:
         lengths = tiles.ends - tiles.begins
         order = np.argsort(lengths if isinstance(tiles, KeyTiles) else np.frexp(lengths)[1], kind="stable")[::-1]
         table = self._put(name, counted(*(column[order] for column in tiles)))
-        return Launch(table, min(graph_programs if self._tables.is_static else len(order), MOST_PROGRAMS))
+        return _Launch(table, min(graph_programs if self._tables.is_static else len(order), MOST_PROGRAMS))
 
     def _put(self, name: str, values: Array) -> Tensor:
         return self._tables.put(f"{name} in a window of {self._window}", values)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.worker.kernels.autograd import Linear
+from engine.worker.kernels.autograd import LinearMap
 from engine.worker.kernels.expert_weights import ExpertWeights, StackedExperts
 from engine.worker.kernels.triton import fp8_experts, quantized_matmul
 from engine.worker.kernels.triton.launch import await_inputs, launched_early
@@ -201,23 +201,23 @@ class SortedGroups:
         def unsort(by_pair: Tensor) -> Tensor:
             return torch.where(self._places >= 0, by_pair[self._places], 0)
 
-        return Linear.of(by_choice.flatten(), lambda flat: flat[self._order], unsort)
+        return LinearMap.of(by_choice.flatten(), lambda flat: flat[self._order], unsort)
 
     def dispatch(self, x: Tensor) -> Tensor:
-        return Linear.of(x, self._dispatch, self._combine)
+        return LinearMap.of(x, self._dispatch, self._combine)
 
     def combine(self, pairs: Tensor) -> Tensor:
-        return Linear.of(pairs, self._combine, self._dispatch)
+        return LinearMap.of(pairs, self._combine, self._dispatch)
 
     def dispatch_matmul(self, x: Tensor, weights: ExpertWeights) -> Tensor:
-        return Linear.of(
+        return LinearMap.of(
             x,
             lambda x: self._matmul(x, self._sources, weights),
             lambda dy: self._combine(self._transposed_matmul(dy, None, weights)),
         )
 
     def combine_matmul(self, pairs: Tensor, weights: ExpertWeights, stand_in: Tensor | None = None) -> Tensor:
-        return Linear.of(
+        return LinearMap.of(
             pairs,
             lambda pairs: self._combine(self._matmul(pairs, None, weights)) if stand_in is None else stand_in,
             lambda dy: self._transposed_matmul(dy, self._sources, weights),

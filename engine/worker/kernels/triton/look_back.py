@@ -48,7 +48,7 @@ class RingShape(NamedTuple):
     is_cached: bool
 
 
-class History(NamedTuple):
+class EarlierRows(NamedTuple):
     """The arguments with which a kernel finds earlier rows. `offset` is the ring buffer's in a state, in bytes."""
 
     owners: Tensor
@@ -221,9 +221,9 @@ class TiledLookBack:
         if batch.mode is Mode.TRAIN:
             self._children = tables.put("look-back children", children)
 
-    def history(self, ring: Ring) -> History:
+    def history(self, ring: Ring) -> EarlierRows:
         shape = RingShape(ring.width, ring_rows(ring), self._is_cached)
-        return History(self._owners, self._spans, self._rings[ring] * 4, shape)
+        return EarlierRows(self._owners, self._spans, self._rings[ring] * 4, shape)
 
     def remember(self, x: Tensor, ring: Ring) -> None:
         """Updates any ring buffers. It must follow the kernel that reads them, since it overwrites older rows."""

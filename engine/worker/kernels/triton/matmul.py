@@ -10,11 +10,11 @@ from torch import Tensor
 from engine.worker.kernels.base_weight import DenseWeight, Fp8Weight
 from engine.worker.kernels.triton.launch import await_inputs, await_matmuls, launched_early, prefetch
 from engine.worker.kernels.triton.rows import quantize
-from engine.worker.kernels.triton.sizes import SHARED_MEMORY_BYTES, cdiv
+from engine.worker.kernels.triton.sizes import MULTIPROCESSORS, SHARED_MEMORY_BYTES, cdiv
 
 # A row of the experts' table of tiles is (start, end, expert).
 EXPERT_TILE_FIELDS = 3
-_MULTIPROCESSORS = 132
+
 # This stands for any larger number of rows, so that a new length compiles no new kernel.
 _MANY_TILES = 32
 # This many tiles of rows run together, and so share each block of the weights in the L2 cache.
@@ -162,11 +162,11 @@ def matmul(
         # Narrower blocks would leave no room for the `shrink_overlapped` that is to run beside them.
         widths = (32, 64)
     tiles = cdiv(count, 64) if count <= 128 else _MANY_TILES
-    columns = next((wide for wide in widths if tiles * cdiv(outputs, wide) <= _MULTIPROCESSORS), 128)
+    columns = next((wide for wide in widths if tiles * cdiv(outputs, wide) <= MULTIPROCESSORS), 128)
     blocks = Blocks(64, columns, 256 if scales else 128, 4, {128: 4, 64: 5}.get(columns, 6))
     if columns == 16 and not scales:
         blocks = blocks._replace(step=256, stages=4)
-    if tiles == 1 and inputs < 4096 and _MULTIPROCESSORS < cdiv(outputs, 128) <= 2 * _MULTIPROCESSORS and not scales:
+    if tiles == 1 and inputs < 4096 and MULTIPROCESSORS < cdiv(outputs, 128) <= 2 * MULTIPROCESSORS and not scales:
         # With half the shared memory, two blocks share a multiprocessor, and none is left for a second wave.
         blocks = blocks._replace(step=64)
     ahead = min(inputs // 3, _MOST_PREFETCHED_BYTES // weight.itemsize // outputs) // 128 * 128

@@ -24,7 +24,7 @@ _TAIL_COLUMNS = tl.constexpr(16)
 _FEW_ROWS = (16, 32)
 
 
-class Tiling(NamedTuple):
+class MatmulTiling(NamedTuple):
     """The size of one program's work, and its launch options."""
 
     rows: int
@@ -39,10 +39,10 @@ class Tiling(NamedTuple):
 
 # The key is the number of rows in a tile.
 _EXPERT_TILINGS = {
-    16: Tiling(16, 128, 1, 4, 4),
-    32: Tiling(32, 128, 1, 4, 4),
-    64: Tiling(64, 128, 1, 8, 3),
-    128: Tiling(128, 256, 1, 16, 3),
+    16: MatmulTiling(16, 128, 1, 4, 4),
+    32: MatmulTiling(32, 128, 1, 4, 4),
+    64: MatmulTiling(64, 128, 1, 8, 3),
+    128: MatmulTiling(128, 256, 1, 16, 3),
 }
 
 
@@ -161,7 +161,7 @@ def matmul(x: Tensor, weights: Tiled, tail: Tensor | None = None) -> Tensor:
     return out
 
 
-def _dense_tiling(count: int, outputs: int) -> Tiling:
+def _dense_tiling(count: int, outputs: int) -> MatmulTiling:
     """Returns the tiling that was fastest on a Hopper, by the rows and by each multiprocessor's share of the outputs.
 
     A narrow matrix has fewer warps than the GPU has schedulers, so its time is that of one warp's walk over the inputs.
@@ -171,19 +171,19 @@ def _dense_tiling(count: int, outputs: int) -> Tiling:
     share = cdiv(outputs, MULTIPROCESSORS)
     is_narrow = share <= 64
     if count <= 16 and share <= 32:
-        return Tiling(16, 32, 4, 4, 7, weights_left=False)
+        return MatmulTiling(16, 32, 4, 4, 7, weights_left=False)
     if count <= 8 and share <= 48:
-        return Tiling(8, 32, 4, 2, 7)
+        return MatmulTiling(8, 32, 4, 2, 7)
     if count <= 8:
-        return Tiling(8, 32, 2, 2, 6 if share <= 96 else 4) if share <= 128 else Tiling(8, 32, 4, 2, 3)
+        return MatmulTiling(8, 32, 2, 2, 6 if share <= 96 else 4) if share <= 128 else MatmulTiling(8, 32, 4, 2, 3)
     if count <= 16:
-        return Tiling(16, 32, 2, 2, 6 if is_narrow else 4) if share <= 128 else Tiling(16, 64, 1, 4, 4)
+        return MatmulTiling(16, 32, 2, 2, 6 if is_narrow else 4) if share <= 128 else MatmulTiling(16, 64, 1, 4, 4)
     if count <= 32:
-        return Tiling(16 if share <= 32 else 32, 64, 2, 4, 4) if is_narrow else Tiling(32, 64, 1, 4, 4)
+        return MatmulTiling(16 if share <= 32 else 32, 64, 2, 4, 4) if is_narrow else MatmulTiling(32, 64, 1, 4, 4)
     if count <= 64:
-        return Tiling(32, 64, 2, 4, 4) if is_narrow else Tiling(64, 128, 1, 8, 4)
+        return MatmulTiling(32, 64, 2, 4, 4) if is_narrow else MatmulTiling(64, 128, 1, 8, 4)
     # Beside the unpacked weights, 128 rows of sums do not fit in a Blackwell's tensor memory.
-    return Tiling(64, 64, 1, 4, 4) if is_narrow else Tiling(128 if IS_HOPPER else 64, 128, 1, 8, 4)
+    return MatmulTiling(64, 64, 1, 4, 4) if is_narrow else MatmulTiling(128 if IS_HOPPER else 64, 128, 1, 8, 4)
 
 
 @launched_early
@@ -262,13 +262,13 @@ def grouped_matmul(
     return out
 
 
-def _fitted(tiling: Tiling, weights: Tiled, x: Tensor) -> Tiling:
+def _fitted(tiling: MatmulTiling, weights: Tiled, x: Tensor) -> MatmulTiling:
     """Returns the tiling with steps that divide the weights', and with no more stages than shared memory holds."""
     tiling = tiling._replace(steps=math.gcd(tiling.steps, weights.codes.shape[1]))
     return tiling._replace(stages=max(2, min(tiling.stages, SHARED_MEMORY_BYTES // _stage_bytes(tiling, weights, x))))
 
 
-def _stage_bytes(tiling: Tiling, weights: Tiled, x: Tensor) -> int:
+def _stage_bytes(tiling: MatmulTiling, weights: Tiled, x: Tensor) -> int:
     """Returns the shared memory that holds the inputs and the weights of one turn of the loop."""
     form = weights.format
     column_bytes: int = 2 * form.planes * CHUNK.value + 4 * form.scale_words * form.halves
