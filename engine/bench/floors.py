@@ -24,6 +24,8 @@ FLOOR = "floor"
 
 _BFLOAT16_BYTES = 2
 _FLOAT32_BYTES = 4
+# An H100 and an H200 have an L2 cache of this size.
+_L2_BYTES = 50 << 20
 _EXPERT_BYTES = {"fp8": 1, "mxfp4": 17 / 32, "nvfp4": 9 / 16}
 _LAYER_BYTES = {"fp8": 1, "nvfp4": 9 / 16}
 
@@ -62,9 +64,12 @@ class Floors:
         # Weights count as the bfloat16 weights that would cost as much. Embeddings are only looked up.
         layers = model.get_decoder().layers
         layer_weights = _weights(layers) - self._expert_weights - sum(map(_weights, ngram_tables(layers)))
-        self._dense_weights = self._layer_share * layer_weights + _weights(model.lm_head)
+        # These are never quantized. Gemma 4's E series has the second, which makes its per-layer inputs.
+        outer = model.lm_head, getattr(model.get_decoder(), "per_layer_model_projection", None)
+        outer_weights = sum(_weights(module) for module in outer if module is not None)
+        self._dense_weights = self._layer_share * layer_weights + outer_weights
         self._dense_bytes = _LAYER_BYTES.get(settings.quantize, _BFLOAT16_BYTES) * layer_weights
-        self._dense_bytes += _BFLOAT16_BYTES * _weights(model.lm_head)
+        self._dense_bytes += _BFLOAT16_BYTES * outer_weights
         self._adapter_weights_a_rank = sum(
             linear.in_features + linear.out_features for linear in adapted_linears(model).values()
         ) + sum(_expert_adapter_weights_a_rank(each, config.hidden_size) for each in experts)
@@ -104,9 +109,10 @@ class Floors:
         experts_read = 1 - (1 - self._routed_share) ** sequences
         moved = self._dense_bytes + _BFLOAT16_BYTES * total_rank * self._adapter_weights_a_rank
         moved += self._expert_bytes * experts_read * self._expert_weights
-        # Gemma 4's last layers may share the cache of earlier ones, which counts only once.
-        owners = len(self._layer_types) - getattr(self._config, "num_kv_shared_layers", 0)
-        moved += sum(self._cache_bytes(layer, shape) for layer in range(owners))
+        # Gemma 4's last layers may share the cache of earlier ones. Each reads again what does not fit in L2.
+        cache_bytes = [self._cache_bytes(layer, shape) for layer in range(len(self._layer_types))]
+        owners = len(cache_bytes) - getattr(self._config, "num_kv_shared_layers", 0)
+        moved += sum(cache_bytes[:owners]) + sum(max(each - _L2_BYTES, 0) for each in cache_bytes[owners:])
         return max(moved / self._card.bytes_a_second, self._training_s(sequences) / 2)
 
     def _cache_bytes(self, layer: int, shape: RolloutShape) -> float:

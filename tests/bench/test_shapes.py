@@ -53,7 +53,7 @@ def test_the_gpu_presets_have_the_published_sizes(name, billions, tmp_path):
     [
         ("qwen3-8b", "", {"tenants": 22700, "decode": 10100, "reason": 24.3, "agent": 1.62}),
         ("qwen3.5-4b", "", {"tenants": 40800, "decode": 16400}),
-        ("gemma4-e4b", "", {"tenants": 37200, "decode": 16900}),
+        ("gemma4-e4b", "", {"tenants": 36900, "decode": 16700, "reason": 14.9}),
         ("gpt-oss-20b", "", {"tenants": 47500, "decode": 4550}),
         ("gpt-oss-20b", "--quantize=mxfp4", {"tenants": 47500, "decode": 13600}),
         ("qwen3-8b", "--no-fsync --quantize fp8 --kv-cache-dtype fp8", {"tenants": 41900, "decode": 17700}),
