@@ -18,10 +18,11 @@ from engine.worker.kernels.expert_weights import StackedExperts
 from engine.worker.kernels.interface import ExpertGroups, PassContext
 from engine.worker.kernels.lora import LoraFactor
 from engine.worker.kernels.specs import Activation
+from engine.worker.layers.auxiliary import FrozenLinear
 from engine.worker.layers.builder import Builder, LinearShard
 from engine.worker.layers.linear import add_update
 from engine.worker.layers.mlp import Mlp
-from engine.worker.layers.routers import FrozenLinear, SigmoidRouter, SoftmaxRouter
+from engine.worker.layers.routers import SigmoidRouter, SoftmaxRouter
 from engine.worker.layers.sharded_layout import FactorShare
 from engine.worker.layers.sharding import Repeated, take
 from engine.worker.layout import Matrices, Section, Target
