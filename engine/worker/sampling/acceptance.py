@@ -49,7 +49,7 @@ class AcceptanceEstimator:
         # The sampler's steps stand in for a clock, because all shards must make the same estimates.
         self.step = 0
         self._by_sequence = defaultdict[Sequence, dict[str, _Record]](lambda: defaultdict(_Record))
-        self._by_tenant: dict[tuple[Account, str, int], _Record] = {}
+        self._by_tenant: dict[tuple[Account, bool, str, int], _Record] = {}
 
     def corrected(self, sequence: Sequence, drafter: str, estimate: float) -> float:
         """Returns the drafter's estimate, scaled by how its earlier ones turned out."""
@@ -72,6 +72,10 @@ class AcceptanceEstimator:
         self._by_sequence.pop(sequence, None)
 
 
-def _tenant_key(sequence: Sequence, drafter: str, estimate: float) -> tuple[Account, str, int]:
-    """Returns the key of a tenant's record. Short matches that fail say little of long ones, so they are kept apart."""
-    return sequence.group.account, drafter, int(10 * estimate)
+def _tenant_key(sequence: Sequence, drafter: str, estimate: float) -> tuple[Account, bool, str, int]:
+    """Returns the key of a tenant's record.
+
+    Short matches that fail say little of long ones, so they are kept apart. So are sequences with a grammar or another
+    logit processor, which rejects drafts that the model alone would have accepted.
+    """
+    return sequence.group.account, sequence.group.is_processed, drafter, int(10 * estimate)
