@@ -9,7 +9,7 @@ import anyio
 import httpx
 import psutil
 
-from engine.bench.child_server import API_KEY, ChildServer
+from engine.bench.child_server import API_KEY, CLI, ChildServer
 
 
 def wait_until(condition, timeout_s=120):
@@ -36,11 +36,11 @@ def is_running(pid):
 class Server(ChildServer):
     """Has `url`, `data_dir`, `log`, `process`, and `start`, `stop` (SIGTERM) and `kill` (SIGKILL)."""
 
-    def __init__(self, folder, model, *flags, key=API_KEY):
+    def __init__(self, folder, model, *flags, key=API_KEY, module=CLI):
         self.model = str(model)
         folder.mkdir(parents=True, exist_ok=True)
         flags = ["--base-model", self.model, "--log-format", "json", *map(str, flags)]
-        super().__init__(folder / "data", folder / "server.log", flags)
+        super().__init__(folder / "data", folder / "server.log", flags, module=module)
         self.key = key
         self.http = httpx.Client(base_url=self.url, headers={"X-API-Key": key}, timeout=120, trust_env=False)
 

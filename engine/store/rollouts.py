@@ -38,6 +38,7 @@ class CallLink(msgspec.Struct, frozen=True, kw_only=True):
 
     number: int
     has_reasoning: bool
+    is_answered: bool
 
 
 class StoredCall(CallLink, frozen=True, kw_only=True):
@@ -96,13 +97,39 @@ class Rollouts:
 
     def call_with_reply(self, rollout_id: str, reply_key: str, reasoning_key: str) -> CallLink | None:
         """Returns the last call that has this key. One that has the same reasoning too comes before any other."""
-        select = """SELECT number, has_reasoning FROM rollout_calls WHERE rollout_id = ? AND reply_key = ?
+        select = """SELECT number, has_reasoning, is_answered FROM rollout_calls WHERE rollout_id = ? AND reply_key = ?
             ORDER BY reasoning_key = ? DESC, number DESC LIMIT 1"""
         return self._database.row(CallLink, select, rollout_id, reply_key, reasoning_key)
 
     def last_attempt(self, rollout_id: str, messages_key: str) -> int:
         select = "SELECT ifnull(max(attempt), 0) FROM rollout_calls WHERE rollout_id = ? AND messages_key = ?"
         return int(self._database.value(select, rollout_id, messages_key))
+
+    def unanswered_attempts(self, rollout_id: str, messages_key: str) -> set[int]:
+        select = "SELECT attempt FROM rollout_calls WHERE rollout_id = ? AND messages_key = ? AND NOT is_answered"
+        return set(self._database.column(select, rollout_id, messages_key))
+
+    def mark_answered(self, rollout_id: str, numbers: Iterable[int]) -> None:
+        update = "UPDATE rollout_calls SET is_answered = true WHERE rollout_id = ? AND number = ?"
+        self._database.write_many(update, ((rollout_id, number) for number in numbers))
+
+    def make_room(
+        self, rollout: Rollout, messages_key: str, attempt: int, follows: int | None, count: int
+    ) -> list[int]:
+        """Returns the numbers for an attempt's replies, which the caller adds in the same transaction.
+
+        Any unanswered replies of that attempt are deleted, and their numbers come first. A call's number is always
+        higher than that of the call that it follows.
+        """
+        delete = """DELETE FROM rollout_calls WHERE rowid IN (
+                SELECT rowid FROM rollout_calls WHERE rollout_id = ? AND messages_key = ? AND attempt = ?
+                AND NOT is_answered AND +number > ifnull(?, -1) ORDER BY +number LIMIT ?
+            ) RETURNING number, length(tokens) / 4"""
+        lengths = dict(map(tuple, self._database.raw_rows(delete, rollout.id, messages_key, attempt, follows, count)))
+        if lengths:
+            update = "UPDATE rollouts SET calls = calls - ?, tokens = tokens - ? WHERE id = ?"
+            self._database.write(update, len(lengths), sum(lengths.values()), rollout.id)
+        return [*sorted(lengths), *range(rollout.calls, rollout.calls + count - len(lengths))]
 
     def sequence_up_to(self, rollout_id: str, number: int) -> tuple[bytes, Images | None]:
         """Returns the int32 tokens and the images of a call's prompt and reply."""

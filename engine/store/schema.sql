@@ -288,6 +288,8 @@ CREATE TABLE rollout_calls (
     reasoning_key TEXT NOT NULL,
     -- This says whether the prompt or the reply holds any reasoning.
     has_reasoning INTEGER NOT NULL,
+    -- This is set once the reply has been sent. A retry of the call replaces a reply that never was.
+    is_answered INTEGER NOT NULL,
     -- `tokens` are the int32 ids that the call added to its parent's. The other two are in records/rollouts.py.
     images BLOB,
     tokens BLOB NOT NULL,

@@ -3,6 +3,7 @@
 import dataclasses
 from array import array
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -46,10 +47,14 @@ class _Prompted(NamedTuple):
 class RolloutCaller(Caller):
     """An agent that holds a rollout's secret. It samples the rollout's weights, whatever model it names."""
 
-    def __init__(self, access: Access, grammar_checks: GrammarChecks, rollout: Rollout) -> None:
+    def __init__(
+        self, access: Access, grammar_checks: GrammarChecks, rollout: Rollout, until_answered: ExitStack
+    ) -> None:
+        """`until_answered` is closed once the request's reply has been sent."""
         super().__init__(access, grammar_checks)
         self.rollout_id = rollout.id
         self._rollout = rollout
+        self._until_answered = until_answered
         self._store = access.services.store
         sampler = self._store.samplers.get(rollout.id)
         self._weights = ServedWeights(rollout.owner, access.services.models.of(sampler.base_model), sampler)
@@ -74,9 +79,10 @@ class RolloutCaller(Caller):
         prepared = await self._with_grammar(prepared)
         # A call for no tokens only warms the cache. It has no reply to record.
         has_reply = call.sampling.max_tokens != 0
+        recorder = Recorder(services, self._rollout, prepared, keys, placement, self._until_answered)
         return dataclasses.replace(
             prepared,
-            run=Recorder(services, self._rollout, prepared, keys, placement).run if has_reply else prepared.run,
+            run=recorder.run if has_reply else prepared.run,
             prompt_text=lambda: prepared.tokenizer.decode(prepared.prompt.ids, skip_special_tokens=False),
         )
 
@@ -103,6 +109,9 @@ class RolloutCaller(Caller):
         rollouts = self._store.rollouts
         for reply in reversed(keys.earlier_replies):
             if found := rollouts.call_with_reply(self._rollout.id, reply.key, reasoning_key(reply.message)):
+                if not found.is_answered:
+                    # The agent has the reply after all, so no retry may replace it.
+                    rollouts.mark_answered(self._rollout.id, [found.number])
                 tokens, images = rollouts.sequence_up_to(self._rollout.id, found.number)
                 return _Earlier(reply, found, array("i", tokens), images)
         return None

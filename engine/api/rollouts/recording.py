@@ -1,7 +1,12 @@
-"""Samples a rollout's call and records it. A reply is stored whole before its end is sent, or it is not stored."""
+"""Samples a rollout's call and records it. A reply is stored whole before its end is sent, or it is not stored.
+
+The server may be killed, or the client may leave, between storing a reply and sending it. The agent has then never seen
+that reply, so its retry takes the reply's place. To know of that, a call is marked once it has been answered.
+"""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,6 +24,7 @@ from engine.api.chat.templates.jinja import template_message
 from engine.api.common.services import Services
 from engine.api.rollouts.matching import ConversationKeys, reasoning_key
 from engine.records.base import encode
+from engine.records.errors import ServerError
 from engine.records.images import Images
 from engine.records.rollouts import PromptImages, RecordedCall
 from engine.records.sampling import Completion, Progress, Sample, Samples
@@ -56,6 +62,7 @@ class Recorder:
         prepared: PreparedCall,
         keys: ConversationKeys,
         placement: CallPlacement,
+        until_answered: ExitStack,
     ) -> None:
         self._store = services.store
         self._open_rollouts = services.scheduler.rollouts
@@ -63,6 +70,7 @@ class Recorder:
         self._prepared = prepared
         self._keys = keys
         self._placement = placement
+        self._until_answered = until_answered
 
     async def run(self, sample: Sample, on_progress: Callable[[Progress], None] | None) -> Samples:
         last: list[Progress] = []
@@ -74,17 +82,29 @@ class Recorder:
             else:
                 last.append(progress)
 
-        with self._open_rollouts.running(self._rollout.id, self._keys.of_messages) as attempt:
-            params = replace(sample.params, seed=_seed_of_attempt(sample.params.seed, attempt))
+        call = self._until_answered.enter_context(self._open_rollouts.running(self._rollout.id, self._keys.of_messages))
+        with call.scope:
+            params = replace(sample.params, seed=_seed_of_attempt(sample.params.seed, call.attempt))
             sample = replace(sample, params=params, is_recorded=self._rollout.record_stability_info)
             result = await self._prepared.run(sample, hold_back_last if on_progress else None)
             replies = await read_replies(partial(self._replies, result), result)
-            self._record(result, replies, attempt)
+            numbers = self._record(result, replies, call.attempt)
+        if call.scope.cancel_called:
+            raise no_such_rollout()
         await self._store.database.durable()
+        self._until_answered.enter_context(self._answering(numbers))
         for progress in last:
             assert on_progress
             on_progress(progress)
         return result
+
+    @contextmanager
+    def _answering(self, numbers: list[int]) -> Iterator[None]:
+        """Marks the calls as answered, unless the request ends with an error."""
+        yield
+        # The client has its reply by now, so a full disk cannot be reported to it.
+        with suppress(ServerError):
+            self._store.rollouts.mark_answered(self._rollout.id, numbers)
 
     def _replies(self, result: Samples) -> list[tuple[Message, Ending]]:
         replies = []
@@ -96,13 +116,16 @@ class Recorder:
             replies.append((reply, decoder.ending))
         return replies
 
-    def _record(self, result: Samples, replies: list[tuple[Message, Ending]], attempt: int) -> None:
+    def _record(self, result: Samples, replies: list[tuple[Message, Ending]], attempt: int) -> list[int]:
+        """Stores each reply as a call, and returns their numbers."""
         if (rollout := self._store.rollouts.find(self._rollout.id)) is None:
             raise no_such_rollout()
         files = self._placement.new_images.files if self._placement.new_images else {}
+        messages_key, follows = self._keys.of_messages, self._placement.follows
         with self._store.database.transaction():
+            numbers = self._store.rollouts.make_room(rollout, messages_key, attempt, follows, len(replies))
             for index, (completion, (reply, ending)) in enumerate(zip(result.completions, replies, strict=True)):
-                number = rollout.calls + index
+                number = numbers[index]
                 record = self._recorded_call(completion, reply, ending, result.cached_tokens)
                 length = len(self._prepared.sample.prompt) + len(completion.tokens)
                 row = self._row(number, attempt, completion, reply, record)
@@ -111,6 +134,7 @@ class Recorder:
                     # These outlive the rollout, which a trainer may delete before it trains on what it has read.
                     session_id, name = direct_session(rollout.owner), call_id(rollout.id, number)
                     self._store.journal.sampling_records.add(session_id, name, [result.records[index]])
+        return numbers
 
     def _recorded_call(self, completion: Completion, reply: Message, ending: Ending, cached: int) -> RecordedCall:
         return RecordedCall(
@@ -138,6 +162,7 @@ class Recorder:
             reply_key=self._keys.with_reply(reply),
             reasoning_key=reasoning_key(reply),
             has_reasoning=placement.has_reasoning or bool(reply.reasoning),
+            is_answered=False,
             images=encode(PromptImages(placement.new_images.spans)) if placement.new_images else None,
             tokens=tokens.tobytes(),
             record=encode(record),

@@ -6,6 +6,8 @@ The secret is a signature of the rollout's id, so it is stored nowhere. It ends 
 import hmac
 import time
 import uuid
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
@@ -89,14 +91,18 @@ async def delete_rollout(rollout_id: str, access: Accessor) -> Response:
     return json_reply({"id": rollout_id, "deleted": True})
 
 
-async def admit_agent(request: Request) -> None:
+async def admit_agent(request: Request) -> AsyncIterator[None]:
     """Makes the request a call of the rollout whose secret is in its path. Any key that it carries is ignored."""
     services = services_of(request)
     secret: str = request.path_params["secret"]
     rollout = services.store.rollouts.find(secret.partition("-")[0])
     if rollout is None or not hmac.compare_digest(secret.encode(), _secret(request, rollout).encode()):
         raise no_such_rollout()
-    request.state.caller = RolloutCaller(Access(services, rollout.owner), request.app.state.grammar_checks, rollout)
+    access = Access(services, rollout.owner)
+    # FastAPI goes on from the `yield` after it has sent the reply.
+    with ExitStack() as until_answered:
+        request.state.caller = RolloutCaller(access, request.app.state.grammar_checks, rollout, until_answered)
+        yield
 
 
 def _secret(request: Request, rollout: Rollout) -> str:

@@ -20,9 +20,11 @@ MAX_TOKENS = 2**23
 MAX_VERSIONS_PER_RUN = 128
 
 
-class _RunningCall(NamedTuple):
+class RunningCall(NamedTuple):
     messages_key: str
+    # This counts the calls that have had these messages, from 1.
     attempt: int
+    # This is cancelled when the rollout is deleted.
     scope: anyio.CancelScope
 
 
@@ -36,7 +38,7 @@ class OpenRollouts:
         self._store = store
         self._disk_quota = disk_quota
         # The key is the rollout's id. A rollout is here only while it has running calls.
-        self._running: dict[str, list[_RunningCall]] = {}
+        self._running: dict[str, list[RunningCall]] = {}
         self._started_at = time.time()
 
     async def open(self, rollout: Rollout, sampler: StoredSampler) -> None:
@@ -63,24 +65,25 @@ class OpenRollouts:
             )
 
     @contextmanager
-    def running(self, rollout_id: str, messages_key: str) -> Iterator[int]:
-        """Runs a call until its rollout is deleted, and yields which attempt at these messages it is, from 1."""
+    def running(self, rollout_id: str, messages_key: str) -> Iterator[RunningCall]:
+        """Counts a call as running, which it is until it has been answered.
+
+        If an earlier attempt at these messages was stored but never answered, this call is its retry and repeats it.
+        """
         if self._store.rollouts.find(rollout_id) is None:
             raise no_such_rollout()
         running = self._running.setdefault(rollout_id, [])
         earlier = [each.attempt for each in running if each.messages_key == messages_key]
-        attempt = 1 + max([self._store.rollouts.last_attempt(rollout_id, messages_key), *earlier])
-        call = _RunningCall(messages_key, attempt, anyio.CancelScope())
+        last = max([self._store.rollouts.last_attempt(rollout_id, messages_key), *earlier])
+        lost = self._store.rollouts.unanswered_attempts(rollout_id, messages_key).difference(earlier)
+        call = RunningCall(messages_key, min(lost, default=last + 1), anyio.CancelScope())
         running.append(call)
         try:
-            with call.scope:
-                yield attempt
+            yield call
         finally:
             running.remove(call)
             if not running:
                 del self._running[rollout_id]
-        if call.scope.cancel_called:
-            raise no_such_rollout()
 
     async def delete(self, rollout_id: str) -> None:
         self._store.rollouts.delete(rollout_id)

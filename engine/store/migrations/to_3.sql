@@ -86,6 +86,7 @@ CREATE TABLE rollout_calls (
     reply_key TEXT NOT NULL,
     reasoning_key TEXT NOT NULL,
     has_reasoning INTEGER NOT NULL,
+    is_answered INTEGER NOT NULL,
     images BLOB,
     tokens BLOB NOT NULL,
     record BLOB NOT NULL,

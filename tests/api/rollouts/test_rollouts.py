@@ -131,6 +131,15 @@ def test_a_retry_branches_with_its_own_noise_and_a_shared_reply_is_trained_on_on
     assert read["metadata"] == {"a": 1}
 
 
+def test_equal_calls_that_overlap_are_not_taken_for_retries(server):
+    episode = Episode(server, sampling_params={"seed": 3, "temperature": 1})
+    with ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda n: episode.chat(HELLO, max_tokens=4 + n % 3), range(48)))
+    recorded = sorted(sequence["tokens"] for sequence in episode.read()["sequences"])
+    assert recorded == sorted(prompt + sampled for _, prompt, sampled in replies)
+    assert len({tuple(sampled[:4]) for *_, sampled in replies}) == 48
+
+
 def stable_reinforce(run, sequence):
     """Returns the result of a backward pass on the sequence, whose logprobs must be the trainer's."""
     from tinker import PromptProvenanceSpan, SampledProvenanceSpan
