@@ -3,6 +3,7 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -280,21 +281,43 @@ def test_threads_that_copy_to_the_host_choose_the_workers_gpu_first(rig, monkeyp
     assert chosen == [device.where] * 2
 
 
-@pytest.mark.parametrize("case", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_moe_text-fp8", "qwen4_moe_text"])
-def test_the_mtp_head_drafts_in_graphs_without_waiting_and_changes_no_bit(case, tmp_path, monkeypatch):
+def test_a_worker_in_this_process_has_the_expandable_segments_of_a_real_one():
+    address = (_kept := torch.empty(1 << 22, device="cuda")).data_ptr()
+    (segment,) = (each for each in torch.cuda.memory_snapshot() if 0 <= address - each["address"] < each["total_size"])
+    assert segment["is_expandable"]
+
+
+@pytest.fixture
+def start_with_mtp_head(case, tmp_path, monkeypatch):
+    """A function that starts a worker on the case's model, which has a head whose drafts always count as paying."""
     (model_type, settings), folder = CASES[case], tmp_path / "model"
     config = AutoConfig.for_model(model_type, **WIDTHS[model_type])
     random_model(config, torch.device("cuda"), dtype=torch.bfloat16).save_pretrained(folder)
     add_mtp_head(folder)
-    drafted, results = mtp.record_drafts(monkeypatch), []
-    # Beside so small a model, the wait for each verification would rule drafts out too.
+    # Beside so small a model, the wait for each verification would rule drafts out.
     monkeypatch.setattr(PassCosts, "measured", lambda *_: PassCosts((1,), (1.0,)))
     # The cap would count the other workers and the oracle in this process too.
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda _: None)
+    return partial(Rig, folder, tmp_path, device="cuda", memory_fraction=0.15, **settings)
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_text", "qwen3_5_moe_text", "qwen4_moe_text"])
+def test_the_mtp_head_in_bfloat16_drafts_what_transformers_layers_do(start_with_mtp_head, monkeypatch):
+    # On a GPU that is too old for FP8, neither the head nor its output layer is rounded.
+    monkeypatch.setattr("engine.worker.device.ADA", (99, 0))
+    drafted, rig = mtp.record_drafts(monkeypatch), start_with_mtp_head()
+    assert not rig.worker.device.has_fp8
+    mtp.conversation(rig)
+    assert mtp.share_of_expected_drafts(drafted, rig) > 0.9
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_moe_text-fp8", "qwen4_moe_text"])
+def test_the_mtp_head_in_fp8_drafts_in_graphs_without_waiting_and_changes_no_bit(start_with_mtp_head, monkeypatch):
+    drafted, results = mtp.record_drafts(monkeypatch), []
     for speculation in ("off", "auto"):
-        rig = Rig(folder, tmp_path, device="cuda", memory_fraction=0.15, speculation=speculation, **settings)
+        rig = start_with_mtp_head(speculation=speculation)
         completions = [each for samples in mtp.conversation(rig) for each in samples.completions]
         results.append([(each.tokens.tolist(), each.logprobs.tolist()) for each in completions])
     assert results[0] == results[1]
-    # The head is in FP8, whose rounding changes some draws.
+    # The oracle does not round to FP8, which changes some draws. The test above holds the same code to a closer bound.
     assert mtp.share_of_expected_drafts(drafted, rig) > 0.75
