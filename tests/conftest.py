@@ -8,6 +8,7 @@ import httpx._transports.default
 import pytest
 from hypothesis import settings
 
+from engine.worker.process.environment import configure_allocator
 from tests.server import Server
 from tests.tiny import save_tiny_model
 
@@ -21,8 +22,11 @@ os.environ |= {
 # Tiny models gain nothing from threads, and tests run several processes at once.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Only `make test-gpu` sees a GPU: other tests expect float32, and each of their servers would take all of its memory.
-# Without one, kernels run in Triton's interpreter. Triton reads this when torch first imports it.
-if not (os.environ.get("TEST_GPU") and shutil.which("nvidia-smi")):
+if os.environ.get("TEST_GPU") and shutil.which("nvidia-smi"):
+    # A worker that a test builds in its own process must get its memory as a real one does.
+    configure_allocator()
+else:
+    # Kernels then run in Triton's interpreter. Triton reads this when torch first imports it.
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 # Or each of the many processes that the tests start would compile its imports again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

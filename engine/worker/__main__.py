@@ -10,12 +10,12 @@ import threading
 from typing import NoReturn
 
 import structlog
-from platformdirs import user_cache_path
 
 from engine.records.errors import StartupError
 from engine.records.launch import Launch, Launched
 from engine.system.heartbeat import heartbeat
 from engine.system.logs import adopt_loggers, configure_logs
+from engine.worker.process.environment import configure_libraries
 
 log = structlog.get_logger()
 
@@ -35,7 +35,7 @@ def main() -> NoReturn:
     threading.Thread(target=_exit_with_parent, name="parent", daemon=True).start()
     threading.excepthook = lambda crash: _crash(crash.exc_value)
     configure_logs(launch.logs, epoch=launch.epoch, rank=launch.rank)
-    _configure_libraries(launch)
+    configure_libraries(launch)
     # Garbage collection would take a fifth of the time to import, so it is off until `serve` turns it on.
     gc.disable()
     try:
@@ -54,26 +54,6 @@ def main() -> NoReturn:
             reason = f"{launch.settings.base_model} could not be loaded: {type(error).__name__}: {reason}"
         answer(Launched(error=reason))
         os._exit(1)
-
-
-def _configure_libraries(launch: Launch) -> None:
-    cache = launch.settings.compile_cache_dir or user_cache_path("warmloop")
-    os.environ["TRITON_CACHE_DIR"] = str(cache / "triton")
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    if launch.logs.format == "json" or not sys.stderr.isatty():
-        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    # torch would print a C++ stack trace for each transfer between replicas that is called off, which is no fault.
-    if launch.settings.trainer_replicas > 1:
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    # Threads that spin between operations need no waking, but crawl on busy cores.
-    # `Cores` keeps a lone rank on a CPU off those. Several ranks cannot use it, so they spin less.
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000" if launch.rendezvous else "30000")
-    # Tenants' buffers and activations of all sizes would fragment fixed segments. Paging out waits for host memory to
-    # be pinned, which several threads do twice as fast as one.
-    pinning = "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", f"expandable_segments:True,{pinning}")
-    # In a CUDA graph NCCL would register each buffer with its peers, which is unsafe with expandable segments.
-    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
 
 
 def _exit_with_parent() -> NoReturn:

@@ -1,1 +1,1 @@
-"""The worker as a process: its connections, its main loop and its warm-up."""
+"""The worker as a process: its environment, its connections, its main loop and its warm-up."""

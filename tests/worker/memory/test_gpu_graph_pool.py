@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 
 import numpy as np
 import pytest
@@ -23,16 +22,7 @@ GIB = 1 << 30
 
 
 @pytest.fixture
-def expandable_segments():
-    """The allocator works as in a worker's own process. Fixed segments would leave far larger gaps."""
-    torch.cuda.memory._set_allocator_settings("expandable_segments:True")
-    yield
-    if "expandable_segments:True" not in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""):
-        torch.cuda.memory._set_allocator_settings("expandable_segments:False")
-
-
-@pytest.fixture
-def rig(tmp_path, expandable_segments):
+def rig(tmp_path):
     """Eight layers of Qwen3.8-27B in FP8, in 11 GiB."""
     shape = shapes.with_text_config(shapes.first_layers(shapes.QWEN3_8_27B, 8), vocab_size=32768, eos_token_id=0)
     (tmp_path / "config.json").write_text(json.dumps(shape))
