@@ -89,18 +89,15 @@ class CacheManager:
                 shared,
                 lambda group, first: list(map(self.cache.pages.index(scope, group).__getitem__, hashes[first:shared])),
             )
-        sequence.computed_tokens = start = shared * PAGE_TOKENS
-        first_chunk_end = min(len(sequence), start + self._plan.micro_batch_tokens + PAGE_TOKENS)
-        missing = sequence.pages.missing(len(sequence), first_chunk_end)
-        if self.cache.can_allocate(sum(missing) + spare_pages, self.states.size_bytes):
-            continues_reply = state_key is not None and self.states.origin(state_key) is Origin.REPLY
-            sequence.state = self.states.take(state_key) if self.is_recurrent else None
-            if state_key is not None and continues_reply and state_key in self.states:
-                sequence.least_state_position = start + _MIN_TURN_TOKENS
-            if (sequence.state is not None or not self.is_recurrent) and sequence.pages.grow(missing):
-                return True
-        self.release(sequence)
-        return False
+        sequence.computed_tokens = shared * PAGE_TOKENS
+        has_all = False
+        try:
+            has_all = self._allocate_rest(sequence, state_key, spare_pages)
+        finally:
+            # An allocation can also raise, if the device has less memory than the budget counts on.
+            if not has_all:
+                self.release(sequence)
+        return has_all
 
     def chunk_end(self, sequence: Sequence, start: int, token_budget: int) -> int:
         """Returns where the sequence's next prefill chunk ends, and gives it the pages that its windows need.
@@ -155,6 +152,13 @@ class CacheManager:
         if sequence.state is not None and sequence.state_backup is None:
             self._before_advancing(sequence, start, end)
         return True
+
+    def reserve(self, sequence: Sequence, tokens: int) -> bool:
+        """Gives the sequence pages for so many tokens, and returns whether it could."""
+        if tokens <= len(sequence.pages) * PAGE_TOKENS:
+            return True
+        self._slide(sequence)
+        return sequence.pages.grow(sequence.pages.missing(tokens, tokens))
 
     def fit_to_chunk(self, sequence: Sequence, depth: int) -> int:
         """Returns how much of a draft can follow the sequence's last token, which must have been read.
@@ -232,6 +236,19 @@ class CacheManager:
         self.cache.pages.forget(serial)
         self.states.forget(serial)
 
+    def _allocate_rest(self, sequence: Sequence, state_key: StateKey | None, spare_pages: int) -> bool:
+        """Gives the sequence its state and the pages after those that it shares, and returns whether it got all."""
+        start = sequence.computed_tokens
+        first_chunk_end = min(len(sequence), start + self._plan.micro_batch_tokens + PAGE_TOKENS)
+        missing = sequence.pages.missing(len(sequence), first_chunk_end)
+        if not self.cache.can_allocate(sum(missing) + spare_pages, self.states.size_bytes):
+            return False
+        continues_reply = state_key is not None and self.states.origin(state_key) is Origin.REPLY
+        sequence.state = self.states.take(state_key) if self.is_recurrent else None
+        if state_key is not None and continues_reply and state_key in self.states:
+            sequence.least_state_position = start + _MIN_TURN_TOKENS
+        return (sequence.state is not None or not self.is_recurrent) and sequence.pages.grow(missing)
+
     def _before_advancing(self, sequence: Sequence, start: int, end: int) -> None:
         """Notes whether these positions fill a chunk, and first copies the state if a stop could precede that."""
         assert sequence.state is not None
@@ -286,13 +303,6 @@ class CacheManager:
         if page >= sequence.group.first_unscored // PAGE_TOKENS or hashes[page] != self.states.open_page(key):
             return False
         return all(hashes[page] in self.cache.pages.index(scope, group) for group in range(len(self.cache.windows)))
-
-    def reserve(self, sequence: Sequence, tokens: int) -> bool:
-        """Gives the sequence pages for so many tokens, and returns whether it could."""
-        if tokens <= len(sequence.pages) * PAGE_TOKENS:
-            return True
-        self._slide(sequence)
-        return sequence.pages.grow(sequence.pages.missing(tokens, tokens))
 
     def _slide(self, sequence: Sequence) -> None:
         """Releases the pages behind the sequence's windows, which stay in the prefix cache."""

@@ -122,16 +122,14 @@ class Sampler:
             if self._model.shard.group:
                 # A shard cannot recover alone, because the others are waiting for it in a collective.
                 raise
-        admitted = list(self.scheduler.admitted)
-        users = sorted({sequence.group.request.user for sequence in admitted})
-        log.warning("out of memory while sampling", sequences=len(admitted), users=users)
+        involved = self.scheduler.preempt_all()
+        users = sorted({sequence.group.request.user for sequence in involved})
+        log.warning("out of memory while sampling", sequences=len(involved), users=users)
         # The prefix cache is emptied too, because it may list pages that were never written.
-        for sequence in reversed(admitted):
-            self.scheduler.preempt(sequence)
         self._cache_manager.forget()
         self._free_memory()
-        if self._ran_out_of_memory and admitted:
-            self._fail(admitted[-1].group, ServerError("the server ran out of memory for this request"))
+        if self._ran_out_of_memory and involved:
+            self._fail(involved[-1].group, ServerError("the server ran out of memory for this request"))
         self._ran_out_of_memory = True
 
     def collect_tokens(self) -> None:

@@ -8,6 +8,8 @@ waiting, and is later prefilled again.
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
+from torch import OutOfMemoryError
+
 from engine.records.errors import ServerError, WarmloopError
 from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.memory.budget import Cost
@@ -81,14 +83,12 @@ class BatchScheduler:
         self._is_full = False
         # The admitted sequences are expected to take so many more pages, which a newcomer must leave for them.
         self._promised_pages = 0
+        # The device ran out of memory while this sequence was being admitted. It is still at the head of its queue.
+        self._failed_to_admit: Sequence | None = None
 
     @property
     def has_work(self) -> bool:
         return bool(self.admitted or self.shares.waiting)
-
-    @property
-    def has_prefill(self) -> bool:
-        return bool(self._prefilling or self.shares.waiting)
 
     @property
     def decoding(self) -> Collection[Sequence]:
@@ -198,6 +198,18 @@ class BatchScheduler:
         self.retire(sequence)
         self.shares.queue_of(sequence.group.account).appendleft(sequence)
 
+    def preempt_all(self) -> list[Sequence]:
+        """Preempts every sequence after the device has run out of memory, and returns those that were using it.
+
+        They are in the order of their admission, so the last is any that was being admitted at that moment.
+        """
+        involved = [*self.admitted, *([] if self._failed_to_admit is None else [self._failed_to_admit])]
+        for sequence in reversed(list(self.admitted)):
+            self.preempt(sequence)
+        self._in_this_prefill.clear()
+        self._failed_to_admit = None
+        return involved
+
     def retire(self, sequence: Sequence) -> None:
         """Frees all that an admitted sequence holds, because it has stopped, failed or been preempted."""
         group = sequence.group
@@ -269,6 +281,9 @@ class BatchScheduler:
                     continue
             except WarmloopError as error:
                 self._fail(group, error)
+            except OutOfMemoryError:
+                self._failed_to_admit = sequence
+                raise
             shares.dequeue(sequence)
             # The group has no unfinished sequences if it has failed or was cancelled.
             if group.unfinished:
@@ -294,23 +309,34 @@ class BatchScheduler:
         while version and not self._versions.move_to_device(version, must=not (self.admitted or can_wait)):
             if not self._preempt_for(sequence):
                 return False
+        growth = self._growth_pages(sequence)
+        is_allocated = False
         if version:
             # This pins the version to the device before anything else is reclaimed.
             version.running += 1
-        growth = self._growth_pages(sequence)
-        while not self._cache_manager.allocate(
-            sequence, self._parent_for(sequence), self._promised_pages + growth if self.admitted else 0
-        ):
-            if self._cache_manager.awaits_state or not self._preempt_for(sequence):
-                if version:
-                    version.running -= 1
-                if not (self.admitted or can_wait):
-                    raise ServerError("the server has no memory for this request beside what it must keep")
-                return False
+        try:
+            is_allocated = self._allocate(sequence, growth)
+        finally:
+            if version and not is_allocated:
+                version.running -= 1
+        if not is_allocated:
+            if not (self.admitted or can_wait):
+                raise ServerError("the server has no memory for this request beside what it must keep")
+            return False
         if group.cached_tokens is None:
             group.cached_tokens = sequence.computed_tokens
         self._promised_pages += growth
         self.shares.admit(sequence)
+        return True
+
+    def _allocate(self, sequence: Sequence, growth_pages: int) -> bool:
+        """Gives the sequence its pages and state, preempting any that it may, and returns whether it could."""
+        manager = self._cache_manager
+        while not manager.allocate(
+            sequence, self._parent_for(sequence), self._promised_pages + growth_pages if self.admitted else 0
+        ):
+            if manager.awaits_state or not self._preempt_for(sequence):
+                return False
         return True
 
     def _preempt_for(self, sequence: Sequence) -> bool:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from engine.records.errors import Failure
+from engine.records.sampling import Samples
 from engine.records.training import AdamParams, OptimStep
 from engine.worker.batch.packed import PAGE_TOKENS, Mode
 from engine.worker.memory import kv_cache, training_graphs
@@ -85,6 +86,32 @@ def test_the_cache_takes_an_idle_tenants_memory_and_training_takes_it_back(roomy
     pass_bytes = 12 * Activations.of(cramped.worker.model).token_bytes(KEEP_ALL)
     assert slabs_of(cramped) < MAX_SLABS and cramped.worker.budget.free_bytes >= pass_bytes
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("failures", [1, 1000], ids=["once", "for good"])
+def test_a_slab_that_the_device_lacks_leaks_nothing_and_fails_at_most_its_own_request(cramped, monkeypatch, failures):
+    """Another process can take the memory that the budget counts on."""
+    worker, version, outcomes = cramped.worker, cramped.publish(*cramped.tenant()), []
+    prompt = np.arange(2 * SLAB_PAGES * PAGE_TOKENS) % 256
+    # The large request starts from cached pages, and in the hybrid from a cached state.
+    cramped.do(sample(version, prompt[:40], max_tokens=1))
+    errors, grow = [torch.OutOfMemoryError()] * failures, worker.cache._grow
+
+    def grow_unless_taken():
+        if errors:
+            raise errors.pop()
+        grow()
+
+    monkeypatch.setattr(worker.cache, "_grow", grow_unless_taken)
+    cramped.submit(*((sample(version, each, max_tokens=4), outcomes.append) for each in (3, prompt)))
+    cramped.run()
+
+    assert len(errors) >= failures - 2
+    refusals = [each.message for each in outcomes if isinstance(each, Failure)]
+    assert refusals == ["the server ran out of memory for this request"] * (failures > 1)
+    assert sum(isinstance(each, Samples) for each in outcomes) == 2 - len(refusals)
+    assert cramped.holds_no_pages
+    assert (worker.cache.states.running, worker.versions.held[version.id].running) == (0, 0)
 
 
 def test_giving_back_moves_running_sequences_and_recomputes_none(roomy, cramped):
