@@ -137,12 +137,14 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
         """Keeps a copy of these flat weights on the device as the version."""
         cached = self._hold(tenant, version)
         cached.source = None
-        cached.publishes = self._publishes[tenant]
-        if (previous := cached.publishes.newest_serial) is not None:
-            self.superseded.append(previous)
-        cached.publishes.newest_serial = cached.serial
-        cached.publishes.total += 1
-        cached.number = cached.publishes.total
+        publishes = cached.publishes = self._publishes[tenant]
+        # A publish that runs out of memory is tried again, and must not age the run's other versions twice.
+        if publishes.newest_serial != cached.serial:
+            if publishes.newest_serial is not None:
+                self.superseded.append(publishes.newest_serial)
+            publishes.newest_serial = cached.serial
+            publishes.total += 1
+        cached.number = publishes.total
         is_within_share = cached.number * cached.size_bytes <= _SHARE_OF_DISK * self._disk.budget_bytes
         cached.is_early = cached.number == 1 or is_within_share
         if not cached.is_in_memory:

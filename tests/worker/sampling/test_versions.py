@@ -3,9 +3,11 @@
 import os
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 
 from engine.records.training import AdamParams, Detach, OptimStep
 from engine.records.weights import NEWEST_VERSIONS, Version
@@ -80,6 +82,16 @@ def test_a_snapshot_writes_the_first_and_the_newest_of_versions_that_exceed_the_
     versions = [rig.publish(name, spec) for _ in range(15)]
     rig.save(name, versions="recent")
     assert [index for index, version in enumerate(versions) if Path(version.folder).exists()] == [0, 11, 12, 13, 14]
+
+
+def test_a_publish_that_runs_out_of_memory_once_ages_no_version_twice(tiny_model, tmp_path, monkeypatch):
+    rig = Rig(tiny_model, tmp_path, version_disk_gb=7 * 42e3 / 2**30)
+    tenant, cache = rig.tenant(), rig.worker.versions
+    versions = [rig.publish(*tenant) for _ in range(NEWEST_VERSIONS + 1)]
+    monkeypatch.setattr(cache, "_make_room", Mock(side_effect=[torch.OutOfMemoryError, True]))
+    versions.append(rig.publish(*tenant))
+    rig.save(tenant[0], versions="recent")
+    assert all(Path(version.folder).exists() for version in versions[-NEWEST_VERSIONS:])
 
 
 def test_the_disk_keeps_to_its_budget_at_the_cost_of_the_run_that_holds_most(tiny_model, tmp_path):
