@@ -1,10 +1,10 @@
-"""Carries out training commands, in the turns that the schedule gives to them.
+"""Queues training commands, and runs them in the turns that the schedule gives to them.
 
 Work is launched on the device without waiting for it. A callback sends each answer once the device has caught up.
 """
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -19,16 +19,9 @@ from engine.records.replicas import OpenGuest
 from engine.records.training import (
     Attach,
     Detach,
-    DimuonParams,
-    DropGradient,
     ForwardBackward,
     Load,
-    OptimStep,
-    Publish,
-    Save,
-    Stepped,
 )
-from engine.records.weights import Stored
 from engine.records.wire import Ok
 from engine.system.folders import verifying
 from engine.worker.distributed.network import Network
@@ -38,9 +31,10 @@ from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import Pausing, without_pausing
-from engine.worker.request import Account, Answer, Request, answer_when_done
+from engine.worker.request import Account, Request
 from engine.worker.schedule import Schedule, Turn
-from engine.worker.training.capacity import check_dimuon_fits, check_fits, longest_sequence
+from engine.worker.training.capacity import longest_sequence
+from engine.worker.training.control import ControlRunner
 from engine.worker.training.guests import Guests
 from engine.worker.training.job import TrainingJob
 from engine.worker.training.lanes import CommandQueues, Control, ControlCommand, PreparedJob, QueuedCommand, SplitJob
@@ -49,8 +43,8 @@ from engine.worker.training.passes import PassResult, PassRunner
 from engine.worker.training.saves import Saves
 from engine.worker.training.splits import Splits
 from engine.worker.training.units import Unit
-from engine.worker.weights.slot import Slot, slot_bytes
-from engine.worker.weights.slots import SlotCache, not_attached
+from engine.worker.weights.slot import slot_bytes
+from engine.worker.weights.slots import SlotCache
 from engine.worker.weights.versions import VersionCache
 
 T = TypeVar("T")
@@ -91,10 +85,9 @@ class Trainer:
         self.saves = Saves(model, peers, budget, slots, versions)
         self.splits = Splits(model, peers, network, budget, schedule, slots, self.lanes, self._with_memory)
         self.guests = Guests(model, peers, network)
+        self._control = ControlRunner(model, plan, slots, versions, self.saves, self.guests)
         # All units of these sub-batches have been launched in this turn. Each has its gradient, if it has one.
         self._launched_sub_batches: list[tuple[TrainingJob, Tensor | None]] = []
-        # These are the positions of each tenant's failed batches. A step that needs one of them drops the gradient.
-        self._failed_batches: defaultdict[str, set[int]] = defaultdict(set)
         self.trained_tokens = 0
         self.long_pass: LongPass | None = None
         slots.queued = self.lanes.training.keys()
@@ -113,7 +106,7 @@ class Trainer:
             self.lanes.add(Control(request, command, blocks))
             return
         # The server may take a batch back by cancelling it, and send it again at the same position.
-        self._failed_batches[command.tenant].discard(command.position)
+        self._control.failed_batches[command.tenant].discard(command.position)
         if not len(command.batch.lengths):
             TrainingJob(request, command).finish()
         elif (refusal := self._length_refusal(command)) or (refusal := self._images.refusal(command.images)):
@@ -147,7 +140,7 @@ class Trainer:
             self.cancel(request.id)
         self.slots.drop(tenant)
         self.guests.close(tenant)
-        self._failed_batches.pop(tenant, None)
+        self._control.failed_batches.pop(tenant, None)
 
     def run_control(self, turn: Turn) -> None:
         """Runs the control commands that are at the heads of the lanes of the turn's users, for a bounded time."""
@@ -162,7 +155,7 @@ class Trainer:
                         self.lanes.put_back(command.tenant, control)
                         return
                     with self.slots.pinned([command.tenant]):
-                        self._with_memory(partial(self._carry_out, request, command))
+                        self._with_memory(partial(self._control.run, request, command))
                 except WarmloopError as error:
                     if isinstance(command, Attach):
                         self.slots.drop(command.tenant)
@@ -222,7 +215,7 @@ class Trainer:
 
     def _fail(self, request: Request, error: WarmloopError) -> None:
         if isinstance(command := request.command, ForwardBackward):
-            self._failed_batches[command.tenant].add(command.position)
+            self._control.failed_batches[command.tenant].add(command.position)
         request.answer(Failure.of(error))
 
     def _length_refusal(self, command: ForwardBackward) -> UserError | None:
@@ -307,57 +300,6 @@ class Trainer:
                 raise  # Paging out on this rank alone would put it out of step with the others.
         self.free_memory()
         return action()
-
-    def _carry_out(self, request: Request, command: ControlCommand) -> None:
-        tenant, answer = command.tenant, request.answer
-        if not isinstance(command, Attach | Detach) and tenant not in self.slots.specs:
-            raise not_attached(tenant)
-        match command:
-            case Attach():
-                self._attach(command)
-                self.slots.users[tenant] = request.user
-            case Detach():
-                self.slots.drop(tenant)
-                self._versions.release(tenant)
-                self._failed_batches.pop(tenant, None)
-            case Load():
-                self._load(tenant, command.source, command.optimizer)
-            case OptimStep() if self._failed_batches[tenant].isdisjoint(command.needs):
-                return self._step(command, answer)
-            case OptimStep() | DropGradient():
-                self.slots.get(tenant).drop_gradient()
-            case Save():
-                return self.saves.start(command, self.slots.get(tenant), request)
-            case Publish():
-                values = self.slots.get(tenant).frozen.values
-                self._versions.pin(tenant, command.pinned)
-                self._versions.publish(tenant, command.version, values)
-                if command.write:
-                    return answer_when_done(answer, self._versions.write(command.version.id))
-        return answer(Ok())
-
-    def _attach(self, command: Attach) -> None:
-        tenant, spec = command.tenant, command.spec
-        check_fits(self._model, self._plan, spec)
-        self.slots.drop(tenant)
-        self.slots.specs[tenant] = spec
-        if command.source:
-            self._load(tenant, command.source, None)
-        elif tenant in self.guests:
-            self.slots.put(tenant, self.guests.slot_of(tenant, spec, is_offloaded=self.slots.make_room(tenant)))
-
-    def _load(self, tenant: str, source: Stored, optimizer: bool | None) -> None:
-        is_offloaded = self.slots.make_room(tenant)
-        slot = Slot.load(self._model, self.slots.specs[tenant], Path(source.folder), optimizer, is_offloaded)
-        self.slots.put(tenant, slot)
-
-    def _step(self, command: OptimStep, answer: Answer) -> None:
-        device = self._model.device
-        if is_dimuon := isinstance(command.params, DimuonParams):
-            check_dimuon_fits(self._model, self._plan, self.slots.specs[command.tenant])
-        slot = self.slots.get_for_step(command.tenant, needs_state=is_dimuon)
-        norm, overflows, step = device.download(torch.stack([*slot.apply(command.params), slot.step]))
-        device.then(lambda: answer(Stepped(int(step), float(norm), bool(overflows))))
 
 
 def _deliver(units: Sequence[Unit], results: Sequence[PassResult], finished: Sequence[TrainingJob]) -> None:
