@@ -32,12 +32,11 @@ from engine.worker.model.model import Model
 from engine.worker.request import Account, Request
 from engine.worker.sampling import scoring
 from engine.worker.sampling.cache_manager import CacheManager, Fork
-from engine.worker.sampling.draft_processors import extend_along_drafts
 from engine.worker.sampling.drafter import Drafter
 from engine.worker.sampling.masks import TokenMasks
 from engine.worker.sampling.model_runner import LaunchedPass, ModelRunner, MultiStepDecode, accepted_steps
 from engine.worker.sampling.passes import BASE_SERIAL, ForwardPass, forward_passes
-from engine.worker.sampling.processors import Processing, next_adjustments, processing_by_row, upload_processors
+from engine.worker.sampling.processors import Processing, next_processing, processing_by_row, upload_processors
 from engine.worker.sampling.scheduler import BatchScheduler
 from engine.worker.sampling.sequences import DIVERGED, Sequence, SequenceGroup
 from engine.worker.sampling.speculation import Speculator
@@ -47,6 +46,7 @@ from engine.worker.weights.versions import VersionCache
 
 log = structlog.get_logger()
 
+# A user who has just arrived decodes alone for a moment if they run at most so many sequences.
 _FEW_SEQUENCES = 16
 
 
@@ -269,13 +269,9 @@ class Sampler:
         with self._schedule.charging("decode", turn, spent_s):
             for own in by_user.values():
                 started = time.perf_counter()
-                prepared = {}
-                for sequence, mask in self._masks.next_masks(own).items():
-                    if not isinstance(mask, UserError):
-                        prepared[sequence] = [Processing(next_adjustments(sequence), mask)]
-                    elif sequence.group.unfinished:
-                        self._fail(sequence.group, mask)
-                extend_along_drafts(prepared, drafts, self._masks)
+                prepared, errors = next_processing(own, drafts, self._masks)
+                for group, error in errors.items():
+                    self._fail(group, error)
                 processing |= prepared
                 each_s = (time.perf_counter() - started) / len(own)
                 for sequence in own:

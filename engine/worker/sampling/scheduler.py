@@ -16,6 +16,7 @@ from engine.worker.memory.budget import Cost
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.sampling.cache_manager import CacheManager, Fork
 from engine.worker.sampling.cold_versions import ColdVersions
+from engine.worker.sampling.host_budget import within_host_budget
 from engine.worker.sampling.lengths import LengthEstimator
 from engine.worker.sampling.passes import Span
 from engine.worker.sampling.sequences import Sequence, SequenceGroup
@@ -24,11 +25,6 @@ from engine.worker.weights.versions import VersionCache
 
 # So many samples of one prompt are admitted in a row, so that they share its prefill and are neighbours in the batch.
 _FORKS_IN_A_ROW = 16
-# One decode step may give the host this much work: top logprobs, penalties, stop strings and masks. See `_host_cost`.
-_HOST_STEP_BUDGET = 1 << 20
-_PROCESSOR_COST = _HOST_STEP_BUDGET // 1024
-_GRAMMAR_COST = _HOST_STEP_BUDGET // 256
-_ADJUSTMENTS_PER_COST = 4
 
 
 class ScheduledStep(NamedTuple):
@@ -183,7 +179,7 @@ class BatchScheduler:
         ready = self._decoding if only is None else [s for s in self._decoding if s.group.account.user in only]
         steps_left = {each: left for each in ready if (left := each.remaining_tokens - each.in_flight_tokens) > 0}
         with_host = [sequence for sequence in steps_left if sequence.group.needs_host_step]
-        joining = _within_host_budget(with_host, users)
+        joining = within_host_budget(with_host, users)
         for sequence in with_host:
             if sequence not in joining:
                 del steps_left[sequence]
@@ -347,34 +343,3 @@ class BatchScheduler:
         self._promised_pages -= self._growth_pages(victim)
         self.preempt(victim)
         return True
-
-
-def _within_host_budget(sequences: list[Sequence], users: tuple[str, ...]) -> set[Sequence]:
-    """Returns as many of these users' sequences as the host can serve in one step, favouring the shortest."""
-    ready = [each for each in sequences if each.group.account.user in users]
-    chosen: set[Sequence] = set()
-    widest = host_cost = 0
-    compiling = None
-    for sequence in sorted(ready, key=lambda each: (users.index(each.group.account.user), len(each.tokens))):
-        group = sequence.group
-        if group.must_compile:
-            # Compiling may take a whole turn, however short the grammar is.
-            compiling = compiling or group.grammar
-            if group.grammar is not compiling:
-                continue
-        widest = max(widest, group.command.top_logprobs)
-        host_cost += _host_cost(sequence)
-        if chosen and (len(chosen) + 1) * widest + host_cost > _HOST_STEP_BUDGET:
-            break
-        chosen.add(sequence)
-    return chosen
-
-
-def _host_cost(sequence: Sequence) -> int:
-    """Returns the host's work for the sequence's next token, where reporting one top logprob counts as 1."""
-    group = sequence.group
-    cost = group.stop_string_cost
-    if group.is_processed:
-        adjustments = group.first_adjustments if sequence.adjustments is None else sequence.adjustments
-        cost += (_GRAMMAR_COST if group.grammar else _PROCESSOR_COST) + len(adjustments) // _ADJUSTMENTS_PER_COST
-    return cost
