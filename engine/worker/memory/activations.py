@@ -6,7 +6,7 @@ from engine.base_model.families import family_of
 from engine.worker.batch.packed import CHUNK_TOKENS
 from engine.worker.kernels.specs import RecurrentSpec
 from engine.worker.layout import Section
-from engine.worker.model.backends import runs_per_layer
+from engine.worker.model.backends import experts_per_token, runs_per_layer
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import Recompute, nest_size
 
@@ -40,7 +40,7 @@ class Activations:
         size = model.device.dtype.itemsize
         config = model.config
         family = family_of(config.model_type)
-        choices = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
+        choices = experts_per_token(config)
         if model.native:
             lora_width = _LORA_HIDDEN_WIDTH if model.has_kernels else 0
             widths = [layer.kept_width + lora_width for layer in model.native.layers]

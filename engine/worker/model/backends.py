@@ -49,6 +49,11 @@ def runs_per_layer(config: Any) -> float:
     return float(getattr(config, "total_num_hidden_layers", config.num_hidden_layers) / config.num_hidden_layers)
 
 
+def experts_per_token(config: Any) -> int:
+    """Returns how many of a layer's experts each token chooses, or 0 if the config names no such number."""
+    return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
+
+
 def fixed_rope_length(config: Any) -> float:
     """Returns the length beyond which the rotary frequencies depend on the longest sequence in a batch."""
     rope = getattr(config, "rope_parameters", None) or {}

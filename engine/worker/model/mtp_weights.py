@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.worker.device import Device
-from engine.worker.model.backends import why_not_native
+from engine.worker.model.backends import experts_per_token, why_not_native
 from engine.worker.model.layer_stream import decoder_layers
 from engine.worker.model.ngram_tables import is_in_table
 from engine.worker.model.quantized_parameters import QuantizedParameter, placeholder, quantized_parameters
@@ -54,7 +54,7 @@ class MtpModule(nn.Module):
             self.norm = deepcopy(layer.input_layernorm)
         # A draft token takes about this share of a decode step's time, since both are bound by the weights they read.
         output = model.get_output_embeddings().weight.numel()
-        top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
+        top_k = experts_per_token(model.config.get_text_config())
         self.cost = (_weights_read(self, top_k) + output) / (_weights_read(decoder_layers(model), top_k) + output)
 
 

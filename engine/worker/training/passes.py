@@ -21,6 +21,7 @@ from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.memory.training_graphs import TrainingGraphs
 from engine.worker.memory.transposes import KeptTransposes
+from engine.worker.model.backends import experts_per_token
 from engine.worker.model.graphs import bucket_sizes
 from engine.worker.model.model import Model
 from engine.worker.model.stepwise import KEEP_ALL, Pausing, Recompute
@@ -85,7 +86,7 @@ class PassRunner:
         budget.consumers.append(self._transposes)
         self._fragmented_share = _FRAGMENTED_SHARE if model.device.is_gpu else 0
         experts = max(target.a.experts for target in model.layout.whole.targets)
-        sparsity = experts / (getattr(model.config, "num_experts_per_tok", None) or experts)
+        sparsity = experts / (experts_per_token(model.config) or experts)
         self._pass_overhead = max(_PASS_OVERHEAD, _EXPERTS_PASS_OVERHEAD * sparsity)
         self._scored = threading.Event()
         self._scored.set()

@@ -18,6 +18,7 @@ from engine.records.sampling import Candidates
 from engine.records.training import Batch, ForwardBackward
 from engine.records.weights import AdapterSpec
 from engine.worker.layout import Section
+from engine.worker.model.backends import experts_per_token
 from engine.worker.model.model import Model
 from engine.worker.training.job import Datum, TrainingJob
 from engine.worker.training.units import Unit, shape_of
@@ -90,7 +91,7 @@ def least_tokens(model: Model, spec: AdapterSpec, micro_batch_tokens: int) -> fl
     """
     if not spec.rank:
         return float("inf")
-    chosen_experts = getattr(model.config, "num_experts_per_tok", 1)
+    chosen_experts = experts_per_token(model.config) or 1
     weights_read = sum(
         target.a.width * target.b.width * (chosen_experts if target.section is Section.PER_EXPERT else 1)
         for target in model.layout.whole.targets
