@@ -25,9 +25,9 @@ def renderer_for(model_name: str) -> str:
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--renderer", help="the cookbook's name of the one to use instead")
+    parser.add_argument("--renderer", help="the cookbook's name of a renderer to use instead")
     parser.add_argument("recipe", help="a module under tinker_cookbook.recipes, such as sl_loop or math_rl.train")
-    parser.add_argument("settings", nargs=argparse.REMAINDER, help="the recipe's own, as name=value")
+    parser.add_argument("settings", nargs=argparse.REMAINDER, help="the recipe's own settings, as name=value")
     given = parser.parse_args(arguments)
     in_table = model_info.get_model_attributes
 
@@ -39,7 +39,8 @@ def main(arguments: list[str]) -> None:
             return model_info.ModelAttributes("", "", "", renderer != "role_colon", (renderer,))
 
     model_info.get_model_attributes = attributes
-    cost_estimation.load_model_pricing = lambda **_: None  # it would download hosted Tinker's prices
+    # The cookbook would otherwise download hosted Tinker's prices.
+    cost_estimation.load_model_pricing = lambda **_: None
     sys.argv[1:] = given.settings
     runpy.run_module(f"tinker_cookbook.recipes.{given.recipe}", run_name="__main__", alter_sys=True)
 

@@ -49,7 +49,7 @@ def describe(history: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=3, help="of the sweep, and again of the resumed run")
+    parser.add_argument("--steps", type=int, default=3, help="the steps of the sweep, and again of the resumed run")
     given = parser.parse_args()
 
     with tinker.ServiceClient(display_name="cat sweep") as service:

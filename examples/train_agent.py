@@ -82,16 +82,16 @@ def datum(sequence: dict[str, Any], advantage: float) -> tinker.Datum:
 
 async def train(service: tinker.ServiceClient, options: argparse.Namespace) -> None:
     trainer = await service.create_lora_training_client(options.model, rank=8, seed=options.seed)
-    chance = random.Random(options.seed)
+    rng = random.Random(options.seed)
     headers = {"X-API-Key": os.environ["TINKER_API_KEY"]}
     async with httpx.AsyncClient(base_url=os.environ["TINKER_BASE_URL"], headers=headers, timeout=600) as http:
         for step in range(options.steps):
             # The counts change at each step, so only the tool can know them.
-            STOCK.update(zip(get_args(Item), chance.sample(range(10, 100), 4), strict=True))
+            STOCK.update(zip(get_args(Item), rng.sample(range(10, 100), 4), strict=True))
             sampler = await trainer.save_weights_and_get_sampling_client()
             model = sampler.get_sampler_handle()
             items = [item for item in STOCK for _ in range(options.group_size)]
-            episodes = await asyncio.gather(*(episode(http, model, item, chance.getrandbits(31)) for item in items))
+            episodes = await asyncio.gather(*(episode(http, model, item, rng.getrandbits(31)) for item in items))
 
             data = []
             for start in range(0, len(episodes), options.group_size):

@@ -201,22 +201,22 @@ class _FaultInjector:
     server: ChildServer
     http: httpx.Client
     runners: list[_ScriptRunner]
-    dice: random.Random
+    rng: random.Random
     report: ChaosReport
 
     def inflict(self, faults: Counter[str], on_fault: Callable[[], None]) -> None:
         self._wait_for_progress()
         _wait(self._read_numerics, "the worker's numerics")
         left = list(faults.elements())
-        self.dice.shuffle(left)
+        self.rng.shuffle(left)
         while left:
-            time.sleep(self.dice.uniform(0, 1.5))
-            if self.dice.random() < 0.1:
+            time.sleep(self.rng.uniform(0, 1.5))
+            if self.rng.random() < 0.1:
                 self._drain()
-            for _ in range(min(len(left), 2 if self.dice.random() < 0.25 else 1)):
+            for _ in range(min(len(left), 2 if self.rng.random() < 0.25 else 1)):
                 # A second fault comes just after the next worker is up, and so in the middle of the recovery.
                 workers = self._workers()
-                time.sleep(self.dice.uniform(0, 0.1))
+                time.sleep(self.rng.uniform(0, 0.1))
                 struck_at = time.monotonic()
                 self._strike(left.pop(), workers)
                 on_fault()
@@ -224,7 +224,7 @@ class _FaultInjector:
             self.report.recovery_s.append(time.monotonic() - struck_at)
 
     def _strike(self, fault: str, workers: list[int]) -> None:
-        fault = self.dice.choice(["worker", "server"]) if fault == "kill" else fault
+        fault = self.rng.choice(["worker", "server"]) if fault == "kill" else fault
         self.report.faults[fault] += 1
         if fault == "server":
             self.server.kill()
@@ -237,7 +237,7 @@ class _FaultInjector:
             self._wait_for_progress()
         else:
             with suppress(ProcessLookupError):
-                os.kill(self.dice.choice(workers), signal.SIGSTOP if fault == "hang" else signal.SIGKILL)
+                os.kill(self.rng.choice(workers), signal.SIGSTOP if fault == "hang" else signal.SIGKILL)
             _wait(lambda: self._request("GET", "runtime")["worker_pids"] != workers, "the loss of a worker")
 
     def _limit_files(self, size_bytes: int) -> None:

@@ -53,10 +53,10 @@ class Script:
         self._numbers = count()
         # Rollouts are trained on a round later, so that faults come between a sampling record and its use.
         self._rollouts: list[tinker.Datum] = []
-        self._dice = dice = random.Random(self.seed)
+        self._rng = rng = random.Random(self.seed)
         with tinker.ServiceClient(base_url=self.url, api_key=API_KEY) as self._service:
             self._trainer = self._service.create_lora_training_client(
-                MODEL_NAME, rank=dice.choice([2, 4, 8, 16]), seed=dice.randrange(1 << 30)
+                MODEL_NAME, rank=rng.choice([2, 4, 8, 16]), seed=rng.randrange(1 << 30)
             ).result()
             self._samplers = [
                 self._service.create_sampling_client(
@@ -74,16 +74,16 @@ class Script:
 
         A third of the rounds take no optimizer step.
         """
-        dice, trainer, send = self._dice, self._trainer, self._send
+        rng, trainer, send = self._rng, self._trainer, self._send
         backwards = [
             send(partial(trainer.forward_backward, *arguments), partial(trainer.forward_backward, arguments[0], "gspo"))
             for arguments in self._training_calls()
         ]
-        steps = [send(partial(trainer.optim_step, _ADAM))] if dice.random() < 2 / 3 else []
+        steps = [send(partial(trainer.optim_step, _ADAM))] if rng.random() < 2 / 3 else []
         group_size, max_tokens = (4, self.longest // 8) if self.reinforces else (2, 4)
-        params = tinker.SamplingParams(max_tokens=max_tokens, stop=[], seed=dice.randrange(1 << 30))
+        params = tinker.SamplingParams(max_tokens=max_tokens, stop=[], seed=rng.randrange(1 << 30))
         prompt = tinker.ModelInput.from_ints(self._tokens(self.longest // 4))
-        sampler = dice.choice(self._samplers)
+        sampler = rng.choice(self._samplers)
         sampling = send(partial(sampler.sample, prompt, group_size, params, include_prompt_logprobs=True))
         self._sometimes_save(name)
         computed, drawn = [np.zeros(1)], [np.zeros(1)]
@@ -101,12 +101,12 @@ class Script:
     def _training_calls(self) -> list[tuple[Any, ...]]:
         """Returns the arguments of this round's `forward_backward` calls."""
         if not self.reinforces:
-            return [(self._batch(), "cross_entropy") for _ in range(self._dice.randint(1, 2))]
-        config = {"kl_estimator": self._dice.choice(["k1", "k3"])}
+            return [(self._batch(), "cross_entropy") for _ in range(self._rng.randint(1, 2))]
+        config = {"kl_estimator": self._rng.choice(["k1", "k3"])}
         return [(self._rollouts, "stable_reinforce", config)] if self._rollouts else []
 
     def _sometimes_save(self, name: str) -> None:
-        roll = self._dice.random()
+        roll = self._rng.random()
         trainer = self._trainer
         service = self._service
         send = self._send
@@ -146,7 +146,7 @@ class Script:
         return wait
 
     def _batch(self) -> list[tinker.Datum]:
-        sequences = [self._tokens(self._dice.randint(4, self.longest)) for _ in range(self._dice.randint(1, 3))]
+        sequences = [self._tokens(self._rng.randint(4, self.longest)) for _ in range(self._rng.randint(1, 3))]
         return [
             tinker.Datum(
                 tinker.ModelInput.from_ints(tokens[:-1]),
@@ -159,7 +159,7 @@ class Script:
         ]
 
     def _tokens(self, length: int) -> list[int]:
-        return [self._dice.randrange(TOKEN_IDS) for _ in range(length)]
+        return [self._rng.randrange(TOKEN_IDS) for _ in range(length)]
 
 
 def _rollouts(prompt: list[int], sequences: Sequence[tinker.SampledSequence]) -> list[tinker.Datum]:

@@ -16,8 +16,8 @@ def plot_sweep(report: Report, path: Path) -> None:
     axes.plot(tenants, [figure.median for figure in sweep], marker="o", label="warmloop, through the SDK")
     axes.fill_between(tenants, [min(f.values) for f in sweep], [max(f.values) for f in sweep], alpha=0.2)
     baselines = [f for f in report.figures if f.workload == "tenants" and f.name in TRAINING_BASELINES]
-    for figure, style in zip(baselines, [":", "--"], strict=False):
-        # PEFT serves tenants in turn, so their number does not change its rate.
+    for figure, style in zip(baselines, [":", "--", "-."], strict=False):
+        # A baseline serves tenants in turn, so their number does not change its rate.
         axes.axhline(figure.median, color="gray", linestyle=style, label=figure.name)
     axes.set_xscale("log", base=2)
     axes.set_xticks(tenants, [str(count) for count in tenants])

@@ -54,11 +54,11 @@ def write_tokenizer(folder: Path, vocab_size: int, eos_token_id: int) -> None:
 
 def _merges(count: int) -> list[tuple[str, str]]:
     """Returns merges that each add one character to an earlier token, and that all make different tokens."""
-    dice = random.Random(0)
+    rng = random.Random(0)
     stems = list(_FIRST_CHARACTERS)
     merges: dict[tuple[str, str], None] = {}
     while len(merges) < count:
-        merge = dice.choice(stems), dice.choice(_LATER_CHARACTERS)
+        merge = rng.choice(stems), rng.choice(_LATER_CHARACTERS)
         if merge not in merges and len(merge[0]) < _LONGEST_TOKEN:
             merges[merge] = None
             stems.append("".join(merge))

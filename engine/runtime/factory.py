@@ -51,13 +51,13 @@ async def open_placements(
         if models[0].settings.placement == "ray":
             clusters = await stack.enter_async_context(open_ray(alone))
         yield [
-            _Placement(plan, plan_alone, cluster, model.on_longest_sequence)
+            _ClusterPlacement(plan, plan_alone, cluster, model.on_longest_sequence)
             for plan, plan_alone, cluster, model in zip(divide(alone), alone, clusters, models, strict=True)
         ]
 
 
 @dataclass
-class _Placement:
+class _ClusterPlacement:
     plan: PlacementPlan
     plan_alone: PlacementPlan
     cluster: Cluster

@@ -120,7 +120,7 @@ class Matcher:
 
         Hosted Tinker adapts the parts of a recurrent layer's input projection separately.
         """
-        (parent, _, leaf) = name.rpartition(".")
+        parent, _, leaf = name.rpartition(".")
         config = self._text_config
         if leaf in ("in_proj_q", "in_proj_k", "in_proj_v") and (fused := f"{parent}.in_proj_qkv") in self.layers:
             keys = config.linear_num_key_heads * config.linear_key_head_dim
@@ -167,8 +167,9 @@ class Matcher:
 
     def _hosted(self, module: str, a: Array, b: Array, layer: Layer) -> Pair:
         """Returns the pair for experts' matrices in hosted Tinker's three-dimensional layout."""
-        rank, (in_a, in_b) = self._config.rank(module), (1 if x.shape[:1] == (1,) else layer.experts for x in (a, b))
-        _check_shapes(module, a, b, [[in_a, rank, layer.inputs], [in_b, layer.outputs, rank]])
+        rank = self._config.rank(module)
+        a_count, b_count = (1 if side.shape[:1] == (1,) else layer.experts for side in (a, b))
+        _check_shapes(module, a, b, [[a_count, rank, layer.inputs], [b_count, layer.outputs, rank]])
         return Pair(a, self._scaled(module, b))
 
     def _scaled(self, module: str, b: Array) -> Array:

@@ -21,10 +21,10 @@ from engine.adapters.convert.base_files import BaseFiles
 from engine.adapters.convert.names import Names, bare
 from engine.adapters.convert.rounding import round_stochastically
 from engine.adapters.convert.skeleton import Skeleton
-from engine.adapters.serve.family import CONFIG_FILE, Family
+from engine.adapters.serve.family import Family
 from engine.adapters.serve.forms import stored_pairs
 from engine.adapters.serve.pairs import DOWN, GATE, PROJECTIONS, UP, gate_and_up_rows
-from engine.base_model.files import CHOSEN_WEIGHTS
+from engine.base_model.files import CHOSEN_WEIGHTS, CONFIG_FILE
 from engine.base_model.quantization import QUANTIZATION_KEYS
 from engine.records.errors import ServerError
 from engine.records.weights import FULL_WEIGHTS, LORA_ALPHA, AdapterSpec

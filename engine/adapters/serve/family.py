@@ -1,6 +1,7 @@
 """What a base model's family and its own `config.json` say about the names and the layout of its adapters."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,24 +9,18 @@ from typing import Any
 from engine.adapters.serve.pairs import DOWN, GATE, PROJECTIONS
 from engine.base_model.families import family_of
 from engine.base_model.family_spec import FamilySpec
+from engine.base_model.files import CONFIG_FILE, cached_snapshot
 from engine.records.errors import ServerError
 from engine.records.weights import ADAPTER_CONFIG
 
-CONFIG_FILE = "config.json"
 
-
-def read_config(source: str, revision: str | None = None) -> dict[str, Any]:
+def read_model_config(source: str, revision: str | None = None) -> dict[str, Any]:
     """Returns a base model's `config.json`. `source` is a folder, or a Hub name that the server has fetched."""
-    # The import is slow, and the server can start without it.
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        local = Path(source).is_dir()
-        file = Path(source, CONFIG_FILE) if local else try_to_load_from_cache(source, CONFIG_FILE, None, revision)
-        config: dict[str, Any] = json.loads(Path(str(file)).read_bytes())
-    except (OSError, ValueError):
-        raise ServerError(f"the {CONFIG_FILE} of the base model {source} is not on this machine") from None
-    return config
+    with suppress(OSError, ValueError):
+        if folder := Path(source) if Path(source).is_dir() else cached_snapshot(source, revision):
+            config: dict[str, Any] = json.loads((folder / CONFIG_FILE).read_bytes())
+            return config
+    raise ServerError(f"the {CONFIG_FILE} of the base model {source} is not on this machine")
 
 
 @dataclass(frozen=True)
@@ -39,7 +34,7 @@ class Family:
 
     @classmethod
     def of(cls, source: str, revision: str | None = None) -> "Family":
-        config = read_config(source, revision)
+        config = read_model_config(source, revision)
         tied = [part.get("tie_word_embeddings") for part in (config, config.get("text_config") or {})]
         may_be_tied = family_of(config["model_type"]).can_tie_output_layer and (True in tied or False not in tied)
         return cls(config["model_type"], "vision_config" in config, may_be_tied)

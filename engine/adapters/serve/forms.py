@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.adapters.serve.family import Family
+from engine.adapters.serve.lazy_files import LazyFile, LazyTensor, map_tensors, safetensors_file
 from engine.adapters.serve.pairs import (
     DOWN,
     GATE,
@@ -24,7 +25,6 @@ from engine.adapters.serve.pairs import (
     key,
     split_gate_up,
 )
-from engine.adapters.serve.streams import LazyTensor, Stream, map_tensors, safetensors_stream
 from engine.records.base import Array
 from engine.records.errors import UserError
 from engine.records.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -55,20 +55,20 @@ class _StoredAdapter:
     def linear_targets(self) -> list[str]:
         return [name for name in self.config["target_modules"] if name.rpartition(".")[2] not in PROJECTIONS]
 
-    def files(self, config: dict[str, Any], tensors: dict[str, LazyTensor]) -> dict[str, Stream]:
-        files = {name: Stream.of_file(self.folder / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
+    def files(self, config: dict[str, Any], tensors: dict[str, LazyTensor]) -> dict[str, LazyFile]:
+        files = {name: LazyFile.of_file(self.folder / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
         if config != self.config:
-            files[ADAPTER_CONFIG] = Stream.of_bytes(json.dumps(config, indent=2).encode())
+            files[ADAPTER_CONFIG] = LazyFile.of_bytes(json.dumps(config, indent=2).encode())
         # Every conversion renames some tensor, so equal names mean that the stored file will do.
         if tensors.keys() != self.tensors.keys():
-            files[ADAPTER_WEIGHTS] = safetensors_stream(tensors)
+            files[ADAPTER_WEIGHTS] = safetensors_file(tensors)
         return files
 
     def sides(self, module: str) -> tuple[Array, Array]:
         return self.tensors[key(module, "A")], self.tensors[key(module, "B")]
 
 
-def peft_form(folder: Path, family: Family | None) -> dict[str, Stream]:
+def peft_form(folder: Path, family: Family | None) -> dict[str, LazyFile]:
     """Returns the files for PEFT. Without a `family`, that works only for an adapter stored in PEFT's layout."""
     adapter = _StoredAdapter(folder)
     config = dict(adapter.config)
@@ -98,7 +98,7 @@ def peft_form(folder: Path, family: Family | None) -> dict[str, Stream]:
     return adapter.files(config, tensors)
 
 
-def vllm_form(folder: Path, family: Family) -> dict[str, Stream]:
+def vllm_form(folder: Path, family: Family) -> dict[str, LazyFile]:
     """Returns the files for vLLM, which would cut a stacked `up_proj` into gate and up where experts have no gate.
 
     Those experts get a pair each, which PEFT does not read for their family.
@@ -108,7 +108,7 @@ def vllm_form(folder: Path, family: Family) -> dict[str, Stream]:
     return peft_form(folder, family)
 
 
-def tinker_form(folder: Path, family: Family) -> dict[str, Stream]:
+def tinker_form(folder: Path, family: Family) -> dict[str, LazyFile]:
     """Returns the files with hosted Tinker's names and layout.
 
     The output layer stays `lm_head`. The cookbook would take hosted Tinker's `unembed_tokens` for the input embeddings
@@ -143,7 +143,7 @@ def _renamed(tensors: dict[str, LazyTensor], rename: Callable[[str], str]) -> di
     return {rename(name): tensor for name, tensor in tensors.items()}
 
 
-def _files_with_a_pair_for_each_expert(adapter: _StoredAdapter, family: Family) -> dict[str, Stream]:
+def _files_with_a_pair_for_each_expert(adapter: _StoredAdapter, family: Family) -> dict[str, LazyFile]:
     modules = sorted({*adapter.linear_targets(), *family.projections.values()})
     config = adapter.config | {"target_modules": modules, "target_parameters": None}
     return adapter.files(config, adapter.plain | dict(_pairs_for_each_expert(adapter, family)))

@@ -10,13 +10,13 @@ from typing import Literal, NamedTuple
 
 from engine.adapters.serve.family import Family
 from engine.adapters.serve.forms import peft_form, tinker_form, vllm_form
-from engine.adapters.serve.streams import Stream
+from engine.adapters.serve.lazy_files import LazyFile
 from engine.records.errors import UserError
 from engine.records.weights import AdapterSpec
 
 Tool = Literal["peft", "vllm", "tinker", "llama-cpp"]
 
-FORMS: dict[Tool, Callable[[Path, Family], dict[str, Stream]]] = {
+FORMS: dict[Tool, Callable[[Path, Family], dict[str, LazyFile]]] = {
     "peft": peft_form,
     "vllm": vllm_form,
     "tinker": tinker_form,

@@ -15,8 +15,8 @@ from fastapi.responses import FileResponse, StreamingResponse
 from engine.adapters.serve import encryption
 from engine.adapters.serve.family import Family
 from engine.adapters.serve.forms import peft_form, tinker_form
+from engine.adapters.serve.lazy_files import LazyFile, tar_blocks
 from engine.adapters.serve.manifest import Manifest, weight_bytes, weight_file_names
-from engine.adapters.serve.streams import Stream, tar_blocks
 from engine.api.common.access import Access, Accessor
 from engine.api.common.bodies import json_reply
 from engine.api.common.keys import link_secret
@@ -67,17 +67,17 @@ async def download(file: str, link: Annotated[SignedLink, Query()], request: Req
     files = await _files(services, checkpoint)
     if file == _ARCHIVE:
         _check_archivable(checkpoint)
-        members = [*files.items(), (_ARCHIVE_MARK, Stream.of_bytes(b""))]
+        members = [*files.items(), (_ARCHIVE_MARK, LazyFile.of_bytes(b""))]
         return StreamingResponse(tar_blocks(members, checkpoint.created_at), media_type="application/x-tar")
     if file not in files:
         raise NotFoundError(f"{link.path} no longer has the file {file}")
-    stream = files[file]
+    content = files[file]
     headers = {"Content-Disposition": f'attachment; filename="{file}"'}
     if checkpoint.recipients:
-        return StreamingResponse(encryption.encrypted(stream.blocks(), checkpoint.recipients), headers=headers)
-    if stream.path:
-        return FileResponse(stream.path, filename=file)
-    return StreamingResponse(stream.blocks(), headers=headers | {"Content-Length": str(stream.size)})
+        return StreamingResponse(encryption.encrypted(content.blocks(), checkpoint.recipients), headers=headers)
+    if content.path:
+        return FileResponse(content.path, filename=file)
+    return StreamingResponse(content.blocks(), headers=headers | {"Content-Length": str(content.size)})
 
 
 @router.get(f"{CHECKPOINT}/export")
@@ -129,23 +129,23 @@ def _check_archivable(checkpoint: Checkpoint) -> None:
         raise UserError(f"{checkpoint.path} is encrypted, so it has no archive: use get_external_weights_urls")
 
 
-async def _files(services: Services, checkpoint: Checkpoint) -> dict[str, Stream]:
+async def _files(services: Services, checkpoint: Checkpoint) -> dict[str, LazyFile]:
     """Returns a checkpoint's files by the names that they are downloaded under. They are not yet encrypted."""
     folder = Path(services.store.folders.get(checkpoint.folder).folder)
     model = services.models.of(checkpoint.base_model).info
     for_cookbook = _COOKBOOK in (services.store.runs.get(checkpoint.run_id).user_metadata or {}).items()
 
-    def read() -> dict[str, Stream]:
+    def read() -> dict[str, LazyFile]:
         if not checkpoint.spec.rank:
             return {
-                path.name: Stream.of_file(path) for path in sorted(folder.iterdir()) if path.name != OPTIMIZER_STATE
+                path.name: LazyFile.of_file(path) for path in sorted(folder.iterdir()) if path.name != OPTIMIZER_STATE
             }
         family = _family(checkpoint, folder, model)
         return tinker_form(folder, family) if family and for_cookbook else peft_form(folder, family)
 
     suffix = encryption.SUFFIX if checkpoint.recipients else ""
     with services.store.folders.serving(checkpoint.folder):
-        return {name + suffix: stream for name, stream in (await anyio.to_thread.run_sync(read)).items()}
+        return {name + suffix: content for name, content in (await anyio.to_thread.run_sync(read)).items()}
 
 
 def _sign(request: Request, access: Access, path: str, file: str) -> SignedLink:

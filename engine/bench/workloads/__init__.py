@@ -1,1 +1,1 @@
-"""Each workload takes the rig and yields figures. Functions that take a `Target` run in a client process."""
+"""Each workload takes the rig and yields figures. Functions that take a `TargetServer` run in a client process."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import tinker
 from transformers import AutoTokenizer
 
+from engine.bench.children import BenchError
 from engine.bench.data import model_input
 from engine.bench.report import RATE, Figure
 from engine.bench.rig import Rig
@@ -44,7 +45,7 @@ class _Replies(NamedTuple):
 
 def copying(rig: Rig) -> Iterator[Figure]:
     if not isinstance(rig.preset.source, str):
-        raise ValueError("this workload needs a published chat model: name one with --base-model")
+        raise BenchError("this workload needs a published chat model: name one with --base-model")
     tokenizer = AutoTokenizer.from_pretrained(rig.model.source)
     prompts = {}
     for task, text in _REQUESTS.items():

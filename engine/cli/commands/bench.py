@@ -38,10 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip", nargs="+", choices=MEASUREMENT_NAMES, default=[], metavar="NAME", help="Leave these out.")
     add("--base-model", metavar="TEXT", help="Hub name or folder, in place of the preset's model.")
     add("--layers", type=_count, metavar="N", help="Keep only the first layers of the preset's model.")
-    add("--rank", type=_count, metavar="N", help="Of every adapter, in place of the preset's.")
-    add("--decode-tokens", type=_count, nargs=2, metavar=("PROMPT", "NEW"), help="Of each sequence in `decode`.")
+    add("--rank", type=_count, metavar="N", help="The rank of every adapter, in place of the preset's.")
+    add(
+        "--decode-tokens",
+        type=_count,
+        nargs=2,
+        metavar=("PROMPT", "NEW"),
+        help="The tokens of each sequence in `decode`.",
+    )
     add("--long-sequences", type=_count, nargs="+", metavar="TOKENS", help="The lengths that `longest` tries.")
-    add("--dtype", choices=("float32", "bfloat16"), help="In place of the preset's, for the baselines too.")
+    add("--dtype", choices=("float32", "bfloat16"), help="The dtype of the server and the baselines.")
     add("--laps", type=_count, metavar="N", help="Timed laps of each workload.")
     add("--lap-seconds", type=float, metavar="NUMBER", help="How long tenants keep starting steps in a lap.")
     add("--replicas", type=_count, nargs="+", metavar="N", help="Run the workloads with each number of replicas.")
@@ -52,10 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--agent-processes", type=_count, metavar="N", help="Client processes that play an RL step's episodes.")
     add("--timeout", type=float, default=900, metavar="NUMBER", help="Seconds until a lap is given up. [%(default)s]")
-    add("--vllm-executable", default="vllm", metavar="TEXT", help="For `vllm-sampler`. [%(default)s]")
-    add("--vllm-python", type=_python, default=sys.executable, metavar="PATH", help="Runs the `vllm` baseline.")
-    add("--vllm-options", type=_json_object, default={}, metavar="JSON", help="Arguments of that baseline's `LLM`.")
-    add("--unsloth-python", type=_python, default=sys.executable, metavar="PATH", help="Runs the `unsloth` baseline.")
+    add("--vllm-executable", default="vllm", metavar="TEXT", help="vLLM's command, for `vllm-sampler`. [%(default)s]")
+    add("--vllm-python", type=_python, default=sys.executable, metavar="PATH", help="The Python that has vLLM.")
+    add("--vllm-options", type=_json_object, default={}, metavar="JSON", help="Arguments of vLLM's `LLM`.")
+    add("--unsloth-python", type=_python, default=sys.executable, metavar="PATH", help="The Python that has Unsloth.")
     add(
         "--simulated-acceptance",
         type=_rate,
@@ -65,9 +71,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Give the preset's model a random MTP head, whose draft tokens are accepted at about this rate. Without "
         "RATE, it is %(const)s, which gives as many tokens a pass as published for Qwen3.5-9B.",
     )
-    add("--compile-cache-dir", type=Path, metavar="PATH", help="The server's. Unset, it starts from an empty one.")
-    add("--serve-flags", type=shlex.split, default=[], metavar="TEXT", help="As in --serve-flags='--no-compile'.")
-    add("--output", type=Path, default=Path("bench.json"), help="The server's log is put beside it. [%(default)s]")
+    add("--compile-cache-dir", type=Path, metavar="PATH", help="The server's compile cache. Unset, it starts empty.")
+    add(
+        "--serve-flags",
+        type=shlex.split,
+        default=[],
+        metavar="TEXT",
+        help="Further flags for the server, as in --serve-flags='--no-compile'.",
+    )
+    add(
+        "--output",
+        type=Path,
+        default=Path("bench.json"),
+        help="Where to write the figures. The server's log is put beside them. [%(default)s]",
+    )
     add("--plot", type=Path, metavar="PATH", help="Draw the `sweep` workload into this image file.")
 
 

@@ -21,7 +21,7 @@ from engine.records.errors import ServerError, UserError, WarmloopError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--kills", type=int, default=10, metavar="N", help="Of a worker or of the server. [%(default)s]")
+    add("--kills", type=int, default=10, metavar="N", help="Times that a worker or the server is killed. [%(default)s]")
     add("--hangs", type=int, metavar="N", help="Times that a worker is frozen. Unset: one for every five kills.")
     add("--full-disks", type=int, metavar="N", help="Times that no file can be written; Linux only. Unset: as --hangs.")
     add("--tenants", type=int, default=4, metavar="N", help="SDK clients that train and sample. [%(default)s]")
@@ -29,7 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N", help="Decides the scripts, victims and delays. [%(default)s]")
     add("--preset", choices=PRESETS, help="Serve this model of `warmloop bench`. Unset: a tiny one in float32.")
     add("--layers", type=int, metavar="N", help="Keep only the first layers of the preset's model.")
-    add("--serve-flags", type=shlex.split, default=[], metavar="TEXT", help="As in --serve-flags='--placement ray'.")
+    add(
+        "--serve-flags",
+        type=shlex.split,
+        default=[],
+        metavar="TEXT",
+        help="Further flags for the server, as in --serve-flags='--placement ray'.",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

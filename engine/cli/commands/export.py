@@ -114,9 +114,9 @@ def _write(
         write_weights("Writing the model", source.folder, into)
         return "transformers", plan.note
     files = FORMS[tool](source.folder, family) if family else peft_form(source.folder, None)
-    task = progress.add_task("Writing the adapter", total=sum(stream.size for stream in files.values()))
-    for name, stream in files.items():
-        stream.write(into / name, partial(progress.advance, task))
+    task = progress.add_task("Writing the adapter", total=sum(file.size for file in files.values()))
+    for name, file in files.items():
+        file.write(into / name, partial(progress.advance, task))
     if plan and plan.unties_base:
         (into / UNTIED_BASE).mkdir()
         write_weights("Untying the base model", None, into / UNTIED_BASE)

@@ -54,7 +54,7 @@ def _tenant(tenant: dict[str, Any]) -> list[object]:
         *(tenant[key] for key in ("owner", "kind")),
         "away" if tenant["away"] else tenant["phase"],
         *(tenant[key] for key in ("pending", "place", "step")),
-        None if loss is None else f"{loss:.4g}",
+        tables.number(loss),
     ]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from engine.records.sampling import Sample
-from engine.runtime.replicas.prefixes import Match
+from engine.runtime.replicas.prefixes import PrefixMatch
 from engine.runtime.replicas.replica import Replica
 
 # A few sequences decode as fast as one. So no group is cut into smaller pieces than this, and a replica is overloaded
@@ -26,7 +26,7 @@ class Share(NamedTuple):
     work: int
 
 
-def share_out(command: Sample, match: Match, candidates: list[Replica], *, is_next_turn: bool) -> list[Share]:
+def share_out(command: Sample, match: PrefixMatch, candidates: list[Replica], *, is_next_turn: bool) -> list[Share]:
     """Returns each chosen replica's share. A large group is placed a few sequences at a time.
 
     A next turn leaves its prefix only for a replica that has had less work for a while. One that merely waits for its

@@ -17,7 +17,7 @@ from engine.runtime.replicas.replica import Replica
 
 
 @dataclass(eq=False, slots=True)
-class Piece:
+class SamplePiece:
     """Consecutive sequences of a request. They run on one replica, and on a second if the first stalls."""
 
     request: "RoutedSample"
@@ -44,20 +44,20 @@ class RoutedSample:
 
     def __init__(self, on_progress: Callable[[Progress], None] | None, user: str) -> None:
         self.user = user
-        self.pieces: list[Piece] = []
+        self.pieces: list[SamplePiece] = []
         self.pending = PendingCall(on_progress, self._cancel)
         self.is_cancelled = False
         self._error: WarmloopError | None = None
         self._has_ended = False
 
-    def send(self, piece: Piece, replica: Replica, command: Sample) -> PendingCall:
+    def send(self, piece: SamplePiece, replica: Replica, command: Sample) -> PendingCall:
         on_progress = partial(self._pass_on, piece, replica) if self.pending.on_progress else None
         piece.calls[replica] = replica.link.send(command, on_progress, user=self.user)
         if self.is_cancelled:
             piece.calls[replica].cancel()
         return piece.calls[replica]
 
-    def take(self, piece: Piece, replica: Replica, outcome: Result | WarmloopError) -> None:
+    def take(self, piece: SamplePiece, replica: Replica, outcome: Result | WarmloopError) -> None:
         """Takes one replica's answer to a piece, and ends the request if that decides it."""
         is_lost = isinstance(outcome, WorkerLostError)
         if is_lost and piece.winner is None and not all(call.is_lost for call in piece.calls.values()):
@@ -78,7 +78,7 @@ class RoutedSample:
         answers = [piece.outcome for piece in self.pieces if isinstance(piece.outcome, Samples)]
         return replace(answers[0], completions=tuple(each for answer in answers for each in answer.completions))
 
-    def _pass_on(self, piece: Piece, replica: Replica, progress: Progress) -> None:
+    def _pass_on(self, piece: SamplePiece, replica: Replica, progress: Progress) -> None:
         if piece.choose(replica) and not self._has_ended and self.pending.on_progress:
             self.pending.on_progress(Progress(piece.command.first_index + progress.index, progress.gained))
 

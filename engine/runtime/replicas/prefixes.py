@@ -39,7 +39,7 @@ def whole_key(keys: list[int], tokens: Array) -> int:
     return hash((keys[-1], tokens[(len(keys) - 1) * BLOCK_TOKENS :].tobytes()))
 
 
-class Match(NamedTuple):
+class PrefixMatch(NamedTuple):
     """The longest known prefix of a prompt. Bit `i` of `replicas` is set if replica `i` has it."""
 
     tokens: int
@@ -52,13 +52,13 @@ class PrefixIndex:
         self._recent: dict[int, int] = {}
         self._older: dict[int, int] = {}
 
-    def match(self, keys: list[int], among: int) -> Match:
+    def match(self, keys: list[int], among: int) -> PrefixMatch:
         """Returns the longest prefix that one of the replicas whose bits are set in `among` has."""
         recent, older = self._recent, self._older
         for blocks in range(len(keys) - 1, -1, -1):
             if replicas := (recent.get(keys[blocks]) or older.get(keys[blocks], 0)) & among:
-                return Match(blocks * BLOCK_TOKENS, replicas)
-        return Match(0, 0)
+                return PrefixMatch(blocks * BLOCK_TOKENS, replicas)
+        return PrefixMatch(0, 0)
 
     def add(self, keys: list[int], replica: int) -> None:
         if len(self._recent) >= _GENERATION:

@@ -19,8 +19,8 @@ from engine.records.wire import Command, Inspect, Ok, Result
 from engine.runtime.interface import Pending
 from engine.runtime.processes.link import PendingCall
 from engine.runtime.replicas.balance import share_out
-from engine.runtime.replicas.pieces import Piece, RoutedSample
-from engine.runtime.replicas.prefixes import Match, PrefixIndex, prefix_keys, whole_key
+from engine.runtime.replicas.pieces import RoutedSample, SamplePiece
+from engine.runtime.replicas.prefixes import PrefixIndex, PrefixMatch, prefix_keys, whole_key
 from engine.runtime.replicas.publishes import Publication, Publishes
 from engine.runtime.replicas.replica import Replica
 
@@ -37,7 +37,7 @@ class Router:
         self.publishes = Publishes()
         self._replicas = replicas
         self._prefixes = PrefixIndex()
-        self._in_flight: dict[Replica, set[Piece]] = {replica: set() for replica in replicas}
+        self._in_flight: dict[Replica, set[SamplePiece]] = {replica: set() for replica in replicas}
         # A replica is in here while a timer runs that checks whether it has stalled.
         self._watched: set[Replica] = set()
         # Each tenant is mapped to the replicas that may hold versions for it.
@@ -71,7 +71,7 @@ class Router:
         keys = prefix_keys(_scope(command, request.user), command.prompt)
         match = self._prefixes.match(keys, sum(1 << replica.index for replica in candidates))
         if home and not match.tokens:
-            match = Match(0, match.replicas | 1 << home.index)
+            match = PrefixMatch(0, match.replicas | 1 << home.index)
         # A prompt that has been sent before is one of a group's. A new one with a known prefix may be a next turn.
         whole = [whole_key(keys, command.prompt)]
         is_next_turn = match.tokens > 0 and not self._prefixes.match(whole, among=-1).replicas
@@ -80,7 +80,7 @@ class Router:
         for share in shares:
             scoring = None if first_index else command.scoring
             part = replace(command, num_samples=share.sequences, first_index=first_index, scoring=scoring)
-            request.pieces.append(Piece(request, part, share.work))
+            request.pieces.append(SamplePiece(request, part, share.work))
             first_index += share.sequences
         for piece, (replica, _, _) in zip(request.pieces, shares, strict=True):
             self._prefixes.add(keys, replica.index)
@@ -100,7 +100,7 @@ class Router:
         healthy = [replica for replica in self._replicas if replica.takes_work]
         return healthy or [replica for replica in self._replicas if replica.is_running]
 
-    def _send(self, piece: Piece, replica: Replica) -> None:
+    def _send(self, piece: SamplePiece, replica: Replica) -> None:
         command = piece.command
         publication = self.publishes.find(command.version)
         is_home = publication is not None and publication.home is replica
@@ -115,7 +115,7 @@ class Router:
             asyncio.get_running_loop().call_later(PROBE_S, self._check, replica, None)
         piece.request.send(piece, replica, command).when_settled(partial(self._take, piece, replica, is_home))
 
-    def _take(self, piece: Piece, replica: Replica, is_home: bool, outcome: Result | WarmloopError) -> None:
+    def _take(self, piece: SamplePiece, replica: Replica, is_home: bool, outcome: Result | WarmloopError) -> None:
         command, request = piece.command, piece.request
         replica.end_sampling(command.num_samples, piece.work, is_home=is_home)
         replica.isolated_samples -= command.isolated_on is not None

@@ -20,7 +20,7 @@ from engine.runtime.cluster.group import LOOPBACK
 from engine.runtime.processes.hangs import CHECKS_PER_TIMEOUT
 from engine.runtime.processes.parent_watchdog import answer, read_request
 from engine.runtime.vllm.command import ProxyLaunch
-from engine.runtime.vllm.replicas import Replicas
+from engine.runtime.vllm.replicas import VllmReplicas
 from engine.system.heartbeat import heartbeat
 from engine.system.logs import configure_logs
 
@@ -28,7 +28,7 @@ log = structlog.get_logger()
 
 
 class _Connection:
-    def __init__(self, replicas: Replicas, epoch: int, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, replicas: VllmReplicas, epoch: int, writer: asyncio.StreamWriter) -> None:
         self._replicas = replicas
         self._epoch = epoch
         self._writer = writer
@@ -84,7 +84,7 @@ class _Connection:
 
 async def _serve(launch: ProxyLaunch) -> None:
     configure_logs(launch.logs, epoch=launch.epoch)
-    replicas = Replicas(launch)
+    replicas = VllmReplicas(launch)
     try:
         if launch.checks_adapters:
             await replicas.check()

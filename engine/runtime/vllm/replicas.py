@@ -19,7 +19,7 @@ _AFFINITY_SEQUENCES = 16
 
 
 @dataclass
-class _Replica:
+class _VllmReplica:
     client: VllmClient
     registry: Registry
     sequences: int = 0
@@ -29,12 +29,12 @@ class _Replica:
         return self.sequences + (_AFFINITY_SEQUENCES if cold else 0)
 
 
-class Replicas:
+class VllmReplicas:
     def __init__(self, launch: ProxyLaunch) -> None:
         self._folder = launch.folder
         clients = [VllmClient(url, launch.secret) for url in launch.replica_urls]
         self._replicas = [
-            _Replica(client, Registry(client, launch.family, launch.folder, launch.registered_versions))
+            _VllmReplica(client, Registry(client, launch.family, launch.folder, launch.registered_versions))
             for client in clients
         ]
         self._sampled_tokens = 0

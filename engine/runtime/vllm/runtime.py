@@ -5,7 +5,7 @@ from pathlib import Path
 
 import structlog
 
-from engine.adapters.serve.family import Family, read_config
+from engine.adapters.serve.family import Family, read_model_config
 from engine.records.wire import OpenTrainer
 from engine.runtime.cluster.group import PlacementGroup
 from engine.runtime.cluster.local import LocalBundle
@@ -38,7 +38,7 @@ class VllmRuntime(GroupRuntime):
     async def start_sampler(self) -> None:
         plan = self._plan
         source, revision = plan.worker.base_model, plan.worker.revision
-        slots = VllmSlots.of(plan.settings, plan.worker, read_config(source, revision))
+        slots = VllmSlots.of(plan.settings, plan.worker, read_model_config(source, revision))
         blank_adapter = self._new_folder()
         log.info("vLLM's adapter slots", adapters=slots.adapters, rank=slots.rank)
         write_adapter(blank_adapter, value=0)

@@ -1,6 +1,4 @@
-"""Chooses how many adapters vLLM keeps on the device, and of what rank. It allocates every slot in
-full at its start.
-"""
+"""Chooses the number and rank of vLLM's adapter slots, all of which it allocates in full at its start."""
 
 from typing import Any, NamedTuple
 

@@ -9,8 +9,8 @@ import safetensors.numpy
 
 from engine.adapters.serve.family import Family
 from engine.adapters.serve.forms import vllm_form
+from engine.adapters.serve.lazy_files import map_tensors
 from engine.adapters.serve.pairs import key
-from engine.adapters.serve.streams import map_tensors
 from engine.records.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Version
 from engine.runtime.vllm.completions import DeclinedError
 from engine.system.folders import verify
@@ -33,11 +33,11 @@ def stage(version: Version, family: Family, folder: Path) -> bool:
         if not all(_largest(tensor) <= _LARGEST_WEIGHT for tensor in map_tensors(source / ADAPTER_WEIGHTS).values()):
             raise DeclinedError("weights that have diverged")
         folder.mkdir()
-        for name, stream in vllm_form(source, family).items():
-            if stream.path:
-                os.link(stream.path, folder / name)
+        for name, file in vllm_form(source, family).items():
+            if file.path:
+                os.link(file.path, folder / name)
             else:
-                stream.write(folder / name)
+                file.write(folder / name)
         return any(".experts.lora_" in name for name in map_tensors(folder / ADAPTER_WEIGHTS))
     except (OSError, ValueError, KeyError) as error:
         # A worker may still have the version in memory, and otherwise says what is wrong.

@@ -18,7 +18,7 @@ _DTYPES: dict[str, np.dtype] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), 
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-class Stream(NamedTuple):
+class LazyFile(NamedTuple):
     """A file's size, and a function that yields its contents in blocks."""
 
     size: int
@@ -27,11 +27,11 @@ class Stream(NamedTuple):
     path: Path | None = None
 
     @classmethod
-    def of_bytes(cls, content: bytes) -> "Stream":
+    def of_bytes(cls, content: bytes) -> "LazyFile":
         return cls(len(content), lambda: iter([content]))
 
     @classmethod
-    def of_file(cls, path: Path) -> "Stream":
+    def of_file(cls, path: Path) -> "LazyFile":
         def blocks() -> Iterator[bytes]:
             with path.open("rb") as file:
                 while block := file.read(_BLOCK_BYTES):
@@ -68,8 +68,8 @@ def map_tensors(path: Path) -> dict[str, Array]:
     }
 
 
-def safetensors_stream(tensors: Mapping[str, LazyTensor]) -> Stream:
-    """Returns a safetensors file as a stream. The library's own writer needs all tensors in memory at once."""
+def safetensors_file(tensors: Mapping[str, LazyTensor]) -> LazyFile:
+    """Returns a safetensors file that is made as it is read. The library's writer needs all tensors in memory."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, (shape, dtype, _) in tensors.items():
@@ -85,16 +85,16 @@ def safetensors_stream(tensors: Mapping[str, LazyTensor]) -> Stream:
             for start in range(0, len(content), _BLOCK_BYTES):
                 yield content[start : start + _BLOCK_BYTES].tobytes()
 
-    return Stream(8 + len(text) + end, blocks)
+    return LazyFile(8 + len(text) + end, blocks)
 
 
-def tar_blocks(files: Iterable[tuple[str, Stream]], modified_at: float) -> Iterator[bytes]:
+def tar_blocks(files: Iterable[tuple[str, LazyFile]], modified_at: float) -> Iterator[bytes]:
     """Yields a tar archive of the files in blocks. `TarFile` would need somewhere to put all of it first."""
-    for name, stream in files:
+    for name, file in files:
         member = tarfile.TarInfo(name)
-        member.size = stream.size
+        member.size = file.size
         member.mtime = int(modified_at)
         yield member.tobuf()
-        yield from stream.blocks()
-        yield bytes(-stream.size % tarfile.BLOCKSIZE)
+        yield from file.blocks()
+        yield bytes(-file.size % tarfile.BLOCKSIZE)
     yield bytes(2 * tarfile.BLOCKSIZE)
