@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from engine.base_model.files import CONFIG_FILE, weight_files
+from engine.base_model.files import CONFIG_FILE, reachable_source, weight_files
 from engine.base_model.quantization import QUANTIZATION_FILES, Quantization, read_quantization
 from engine.records.errors import ServerError
 from engine.worker.model.stored import StoredTensors
@@ -123,8 +123,9 @@ class BaseFiles:
 
     def _fetch(self, name: str, revision: str | None) -> Path | None:
         """Returns None if the Hub has no such file, or if it is out of reach and the cache has none."""
+        is_offline = reachable_source(self.source, revision) != self.source
         try:
-            return Path(hf_hub_download(self.source, name, revision=revision))
+            return Path(hf_hub_download(self.source, name, revision=revision, local_files_only=is_offline))
         except errors.EntryNotFoundError:
             return None
         except errors.HfHubHTTPError as error:
