@@ -124,6 +124,11 @@ class Layout:
         self.targets.append(target)
         return target
 
+    @property
+    def has_experts(self) -> bool:
+        """Whether there are routed experts that take the `shared_outer` layout, as all native ones do."""
+        return self._section_sizes[Section.SHARED_OUTER] > 0
+
     def size(self, spec: AdapterSpec) -> int:
         """Returns the number of elements in the buffer of such an adapter."""
         if spec.rank == 0:
@@ -220,7 +225,7 @@ class Layout:
 
     def _trained(self, spec: AdapterSpec) -> list[Section]:
         flags = (spec.train_attn, spec.train_mlp, spec.train_unembed)
-        shares = spec.expert_layout == "shared_outer" and self._section_sizes[Section.SHARED_OUTER]
+        shares = spec.expert_layout == "shared_outer" and self.has_experts
         unused = (Section.PER_EXPERT, Section.AUXILIARY) if shares else (Section.SHARED_OUTER,)
         return [
             section

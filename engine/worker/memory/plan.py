@@ -401,7 +401,7 @@ def _launch_bound_tokens(model: Model) -> int:
     """Returns the size up to which a training pass would wait for the host, were its kernels launched one by one."""
     if not model.graphs:
         return 0
-    if any(each.section is Section.SHARED_OUTER for each in model.layout.whole.targets):
+    if model.layout.whole.has_experts:
         # A layer of experts has twice as many kernels, and a token reads few of its weights.
         return _MICRO_BATCH_TOKENS[0]
     return max(_LAUNCH_BOUND_PRODUCT * model.shard.ranks // _layer_weights(model), _MICRO_BATCH_TOKENS[-1])

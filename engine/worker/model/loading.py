@@ -98,26 +98,23 @@ def load_model(
     """
     fetch_quantized_weights(settings)
     config = _read_config(settings)
-    if _has_ngram_tables(config) and not settings.random_weights:
+    if reads_tables := _has_ngram_tables(config) and not settings.random_weights:
         fetch_weights(settings)
         stored = StoredTensors.of(settings)
 
     def finish(index: int, layer: nn.Module) -> None:
-        if _has_ngram_tables(config) and not settings.random_weights:
+        if reads_tables:
             read_tables(layer, index, stored)
         if convert_layer:
             convert_layer(index, layer.requires_grad_(False))
 
     stream = LayerStream(finish)
-    takes_less = bool(kept) or _has_ngram_tables(config)
     if settings.random_weights:
         model = text_model(config, dtype=device.dtype)
         randomize(model, device.where, stream)
-    elif convert_layer:
-        with stream.watching(), _reserving_only_what_fits(settings, takes_less):
-            model = _read_weights(settings, config, device.dtype, device.where, kept)
     else:
-        with _reserving_only_what_fits(settings, takes_less):
+        watching = stream.watching() if convert_layer else nullcontext()
+        with watching, _reserving_only_what_fits(settings, takes_less=bool(kept) or reads_tables):
             model = _read_weights(settings, config, device.dtype, device.where, kept)
     stream.close(model)
     # This gives back the room that transformers reserves for the whole unconverted model.
@@ -145,7 +142,7 @@ def random_model(config: Any, where: torch.device, **options: Any) -> Any:
 
 
 def load_tokenizer(settings: WorkerSettings) -> Any | None:
-    """Returns the tokenizer, or None if there is none. Only stop strings need it, so the model can still serve."""
+    """Returns the tokenizer, or None if there is none. Only stop strings and grammars need it."""
     try:
         return read_tokenizer(settings.base_model, settings.revision)
     except (OSError, ValueError, TypeError, ImportError):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from engine.base_model.families import family_of
 from engine.records.errors import StartupError
-from engine.records.launch import WorkerSettings
+from engine.records.launch import DEFAULT_RAM_SHARE, WorkerSettings
 from engine.system.host import memory_bytes
 from engine.worker.device import Device
 from engine.worker.kernels.quantized import scratch_shape
@@ -23,8 +23,9 @@ from engine.worker.model.quantized_parameters import estimated_bits
 from engine.worker.model.stored import local_weight_files, quantization_of
 from engine.worker.model.vision import tower_bytes
 
+# A CPU keeps a second copy of the weights only if they take more than these bytes, and less than this share of the
+# worker's memory.
 _LEAST_PACKED_BYTES = 1 << 24
-# A CPU keeps a second copy of the weights only if they take less than this share of the worker's memory.
 _PACKED_SHARE = 0.2
 # One weight takes this many bytes, with its share of the scales and the padding.
 _NVFP4_BYTES = 0.567
@@ -43,7 +44,9 @@ def packs_weights(skeleton: Any, settings: WorkerSettings, device: Device) -> bo
     """Returns whether a CPU keeps a second copy of the weights, in the layout that decodes fastest."""
     size_bytes = sum(parameter.nbytes for parameter in skeleton.parameters())
     is_plain_float32 = not device.is_gpu and device.dtype == torch.float32 and not settings.quantize
-    most_bytes = memory_bytes() * (settings.memory_fraction or 0.5) * _PACKED_SHARE / settings.trainer_replicas
+    most_bytes = (
+        memory_bytes() * (settings.memory_fraction or DEFAULT_RAM_SHARE) * _PACKED_SHARE / settings.trainer_replicas
+    )
     return is_plain_float32 and _LEAST_PACKED_BYTES < size_bytes < most_bytes
 
 

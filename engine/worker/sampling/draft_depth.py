@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.records.base import Array
-from engine.worker.layout import Section
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.model.model import Model
 
@@ -40,7 +39,7 @@ class PassCosts(NamedTuple):
     @classmethod
     def estimated(cls, model: Model, plan: MemoryPlan) -> "PassCosts":
         rows = _DOUBLING_ROWS_ON_GPU if model.device.is_gpu else _DOUBLING_ROWS_ON_CPU
-        if any(target.section is Section.SHARED_OUTER for target in model.layout.whole.targets):
+        if model.layout.whole.has_experts:
             rows = _DOUBLING_ROWS_WITH_EXPERTS
         return cls((1, 1 + plan.max_sequences), (1, 1 + plan.max_sequences / rows))
 

@@ -27,6 +27,7 @@ from engine.worker.memory.plan import state_shape
 from engine.worker.model.layer_stream import decoder_layers
 from engine.worker.model.loading import without_warnings
 from engine.worker.model.model import Model
+from engine.worker.model.transformers_backend.lora import replaced
 
 log = structlog.get_logger()
 
@@ -166,9 +167,8 @@ def _reference(model: Model, tokens: Tensor, adapter: Weights | None) -> Tensor:
             # The warnings recommend libraries that would speed up layers which are not going to serve.
             stack.enter_context(without_warnings())
         stack.enter_context(head.register_forward_hook(adapt_head))
-        for module in (*decoder_layers(model.module), head):
-            vars(module)["forward"] = partial(merged, module, module.forward)
-            stack.callback(vars(module).pop, "forward")
+        modules = *decoder_layers(model.module), head
+        stack.enter_context(replaced({module: partial(merged, module, module.forward) for module in modules}))
         logits = model.module(input_ids=tokens[None], use_cache=False, logits_to_keep=_COMPARED).logits
     return torch.log_softmax(logits[0, -_COMPARED:].float(), 1)
 
