@@ -31,7 +31,9 @@ log = structlog.get_logger()
 # Copies are made in pieces, because torch rounds pinned memory up to a power of two, and reuses pieces of one size.
 PIECE_BYTES = 1 << 26
 
+# `fetch_later` copies through a pinned buffer of this size.
 _STAGING_BYTES = 1 << 24
+# So many threads take the page faults of a large new mapping.
 _FAULTING_THREADS = 8
 
 

@@ -23,6 +23,8 @@ class Account(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """A command that has reached the worker, and awaits its answer."""
+
     # The id is unique within this worker, and is what a `Cancel` names.
     id: int
     user: str

@@ -37,6 +37,8 @@ class MemoryConsumer(Protocol):
 
 
 class MemoryBudget:
+    """Shares a capacity among its `consumers`. Of things that cost the same, an earlier consumer's goes first."""
+
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
         # A long training micro-batch keeps this much while it pauses for other work.

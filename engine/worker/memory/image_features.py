@@ -30,6 +30,8 @@ class ImageInputs(NamedTuple):
 
 
 class ImageFeatures:
+    """The cache of encoded images, which is a consumer of the memory budget."""
+
     def __init__(self, model: Model, plan: MemoryPlan, budget: MemoryBudget) -> None:
         self._tower = model.tower
         self._device = model.device

@@ -23,6 +23,8 @@ _GROUP_COST = 0.02
 
 
 class LayerGroup(NamedTuple):
+    """Attention layers that have the same window, and that share their pages."""
+
     window: int
     layers: list[AttentionSpec]
 

@@ -19,6 +19,8 @@ from engine.worker.memory.pages import PrefixScope, Priority, first_kept_page, f
 
 @dataclass
 class PageTable:
+    """One sequence's pages in one group of layers."""
+
     window: int
     # An array joins a batch's tables in one copy, where a list would be walked at every forward pass.
     pages: "array[int]"

@@ -66,11 +66,15 @@ _USUAL_TOKENS = 4096
 
 # A model is refused unless so many times its weights fit, or its weights and a margin.
 _HEADROOM = 1.1
+# The workspace is larger than this only if the passes need it.
 _WORKSPACE_BYTES = 5 * GIB
 # The kernels' tables, cuBLAS's workspaces and the allocator's rounding take about this much.
 _SUNDRIES_BYTES = 1 << 28
+# Memory is ample if the weights leave so many times their own size.
 _AMPLE_TIMES = 3
+# A slab of the KV cache is at most this large.
 _SLAB_BYTES = 1 << 29
+# On a GPU, a micro-batch has one of these sizes by default.
 _MICRO_BATCH_TOKENS = (8192, 4096, 2048)
 # A dense layer runs longer than its kernels take to launch once its weights times its tokens are this many.
 _LAUNCH_BOUND_PRODUCT = 1 << 39
@@ -324,7 +328,7 @@ def training_element_bytes(model: Model, offloads_optimizer: bool) -> int:
     return working + 4 * (1 if offloads_optimizer else 4)
 
 
-class _Placement(NamedTuple):
+class _MovedWeights(NamedTuple):
     """The weights that leave the device, and the copy that is added to it. A size is 0 if that does not happen."""
 
     host_embeddings_bytes: int = 0
@@ -333,14 +337,14 @@ class _Placement(NamedTuple):
     host_per_layer_bytes: int = 0
 
 
-def _place_weights(model: Model, spare_bytes: int) -> _Placement:
+def _place_weights(model: Model, spare_bytes: int) -> _MovedWeights:
     """Returns which weights are worth their room on the device.
 
     A pass reads only one row of the embeddings for each token, and the tower only runs for a new image. Reading the
     output layer, on the other hand, is most of a draft's time.
     """
     if not (model.native and model.has_kernels and model.device.is_gpu):
-        return _Placement()
+        return _MovedWeights()
     embeddings_bytes = 0 if is_tied(model.module) else model.native.embed.weight.nbytes
     sizes = embeddings_bytes, model.tower.weight_bytes if model.tower else 0
     embeddings_bytes, tower_bytes = (size if size > spare_bytes * _HOST_WEIGHTS_SHARE else 0 for size in sizes)
@@ -349,7 +353,7 @@ def _place_weights(model: Model, spare_bytes: int) -> _Placement:
     is_copied = can_copy and copy_bytes <= spare_bytes * _DRAFT_OUTPUT_SHARE
     table_bytes = model.native.per_layer.table.weight.nbytes if model.native.per_layer else 0
     per_layer_bytes = table_bytes if table_bytes > spare_bytes * _HOST_PER_LAYER_SHARE else 0
-    return _Placement(embeddings_bytes, tower_bytes, copy_bytes if is_copied else 0, per_layer_bytes)
+    return _MovedWeights(embeddings_bytes, tower_bytes, copy_bytes if is_copied else 0, per_layer_bytes)
 
 
 class _Workspace(NamedTuple):

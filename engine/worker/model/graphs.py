@@ -25,7 +25,8 @@ from engine.worker.model.decoder import Forward, Inputs, NativeDecoder
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
 
 T = TypeVar("T")
-Launch: TypeAlias = Callable[[], object]
+# A function of this type launches kernels, and its result is of no interest.
+DeviceWork: TypeAlias = Callable[[], object]
 
 # Each mode has a smallest bucket, and a number of buckets for each doubling of the size.
 _SPACING = {Mode.TRAIN: (128, 8), Mode.PREFILL: (64, 2), Mode.DECODE: (8, 4)}
@@ -36,7 +37,7 @@ class Recorded(NamedTuple):
     """The functions that replay one bucket's forward graph and its backward graph."""
 
     forward: Callable[[], Tensor]
-    backward: Launch
+    backward: DeviceWork
 
 
 class GraphedDecoder:
@@ -141,9 +142,9 @@ class GraphedDecoder:
         mode: Mode,
         inputs: Inputs,
         run: Callable[[], Tensor],
-        backward: Launch | None,
+        backward: DeviceWork | None,
         pool: Any,
-        warm_up: Launch | None,
+        warm_up: DeviceWork | None,
     ) -> None:
         rows = len(inputs.tokens)
         with _without_collecting():
@@ -231,7 +232,7 @@ def _training_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def record(run: Callable[[], Tensor], backward: Launch | None, pool: Any, warm_up: Launch | None) -> Recorded:
+def record(run: Callable[[], Tensor], backward: DeviceWork | None, pool: Any, warm_up: DeviceWork | None) -> Recorded:
     """Captures `run` as a graph, and the `backward` pass that follows it, if there is one, as another.
 
     `warm_up` runs first and without a graph, so that libraries can set up what they need on first use. It is on another

@@ -44,9 +44,8 @@ def packs_weights(skeleton: Any, settings: WorkerSettings, device: Device) -> bo
     """Returns whether a CPU keeps a second copy of the weights, in the layout that decodes fastest."""
     size_bytes = sum(parameter.nbytes for parameter in skeleton.parameters())
     is_plain_float32 = not device.is_gpu and device.dtype == torch.float32 and not settings.quantize
-    most_bytes = (
-        memory_bytes() * (settings.memory_fraction or DEFAULT_RAM_SHARE) * _PACKED_SHARE / settings.trainer_replicas
-    )
+    usable_bytes = memory_bytes() * (settings.memory_fraction or DEFAULT_RAM_SHARE)
+    most_bytes = usable_bytes * _PACKED_SHARE / settings.trainer_replicas
     return is_plain_float32 and _LEAST_PACKED_BYTES < size_bytes < most_bytes
 
 

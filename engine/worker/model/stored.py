@@ -24,6 +24,7 @@ _CALIBRATION = re.compile(
 )
 _HEAD = re.compile(r"(language_model\.)?lm_head\.weight")
 _EMBEDDINGS = re.compile(r"(model\.|language_model\.|backbone\.)*(embed_tokens|embeddings?)\.weight")
+# One in so many rows of the output layer is compared with the embeddings.
 _COMPARED_ROW_STEP = 101
 _CPU = torch.device("cpu")
 

@@ -31,6 +31,8 @@ _FLOATS_PER_CHANNEL = 12
 
 
 class VisionTower:
+    """Encodes images, and knows how much memory that takes."""
+
     def __init__(self, module: Any, info: VisionInfo, device: Device) -> None:
         self._module, self._info, self._device = module.eval().requires_grad_(False), info, device
         self._mean, self._std = (torch.tensor(each, device=device.where) for each in (info.mean, info.std))

@@ -49,7 +49,7 @@ class Listener:
             threading.Thread(target=self._serve, args=[peer, number], name="connection", daemon=True).start()
 
     def _serve(self, peer: socket.socket, number: int) -> None:
-        connection = _Connection(peer, number, self._unanswered, self._take_device_s)
+        connection = _Caller(peer, number, self._unanswered, self._take_device_s)
         with peer, peer.makefile("rb") as stream, suppress(OSError):
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # A replica whose machine is lost never closes its connection, and its guest would stay for ever.
@@ -62,7 +62,7 @@ class Listener:
             self._arrivals.put(Request(0, "", CloseGuest(connection.guest), lambda _: None))
 
 
-class _Connection:
+class _Caller:
     """Turns one connection's calls into requests, and sends their answers back from any thread."""
 
     def __init__(

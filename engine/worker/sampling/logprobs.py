@@ -17,6 +17,8 @@ from engine.worker.model.model import Model
 
 # Probabilities are summed in fixed point, because a sum of integers does not depend on its order.
 _FIXED_POINT = 2.0**40
+# The search for the likeliest tokens cuts the vocabulary into blocks of at most this size.
+_LARGEST_BLOCK = 128
 
 
 class TemperedLogprobs:
@@ -44,9 +46,6 @@ class TemperedLogprobs:
         # The sums above can lose a NaN, which the model's own logprobs keep.
         own = logits.logprobs(tokens)
         return torch.where(self._is_tempered & own.isfinite(), tempered, own)
-
-
-_LARGEST_BLOCK = 128
 
 
 def top_tokens(logits: Tensor, count: int) -> Tensor:

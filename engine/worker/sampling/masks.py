@@ -18,10 +18,13 @@ from engine.worker.sampling.sequences import Sequence, SequenceGroup, SharedGram
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
+# So many compiled grammars are kept, of all users together.
 _KEPT_GRAMMARS = 32
 
 
 class TokenMasks:
+    """Makes the masks of one model's vocabulary, and keeps the grammars that have been compiled lately."""
+
     def __init__(self, vocabulary: int, tokenizer: Any | None, ends: set[int]) -> None:
         self._eos_tokens = sorted(ends)
         # A grammar's masks cover all of the tokenizer's tokens, even those that the model lacks.

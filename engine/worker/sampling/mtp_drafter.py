@@ -19,22 +19,22 @@ from engine.worker.model.model import Model
 from engine.worker.model.mtp_head import MtpHead
 from engine.worker.sampling.cache_manager import CacheManager
 from engine.worker.sampling.drafter import Offer, UnreadDraws
-from engine.worker.sampling.mtp_runner import KEPT_STATES, Drafting, MtpCacheWrites, MtpRunner
+from engine.worker.sampling.mtp_runner import KEPT_STATES, DraftBatch, MtpCacheWrites, MtpRunner
 from engine.worker.sampling.sequences import Sequence
 
 # Rates have been published for Qwen3.5's head up to this depth, and they are a little higher than this estimate.
 _OFFER = Offer(most_tokens=3, acceptance=0.8)
 
 
-class _Kept(NamedTuple):
-    """A sequence's slot, with the final hidden states of its positions from `first` up to `end`."""
+class _KeptStates(NamedTuple):
+    """A sequence's place in the head's buffers, which has the final hidden states from `first` up to `end`."""
 
-    slot: int
+    place: int
     first: int
     end: int
 
     def state_index(self, position: int) -> int:
-        return self.slot * KEPT_STATES + position - self.first
+        return self.place * KEPT_STATES + position - self.first
 
 
 class MtpDrafter:
@@ -51,9 +51,9 @@ class MtpDrafter:
         self._upload = model.device.upload
         self._runner = MtpRunner(model, head, output, cache_manager.cache, max_sequences, _OFFER.most_tokens)
         self._runner.capture()
-        self._kept: dict[Sequence, _Kept] = {}
+        self._kept: dict[Sequence, _KeptStates] = {}
         self._free = list(range(max_sequences))
-        # A sequence's prepared draft lies in the row of its slot.
+        # A sequence's prepared draft lies in the row of its place.
         self._drafts = torch.zeros(max_sequences, _OFFER.most_tokens, dtype=torch.int64, device=model.device.where)
 
     def observe(self, sequences: list[Sequence], batch: PackedBatch, hidden: Tensor) -> None:
@@ -90,27 +90,27 @@ class MtpDrafter:
         sequences = draws.sequences
         kept = [self._kept[sequence] for sequence in sequences]
         firsts = np.array([each.end for each in kept]) - draws.lengths
-        drafting = Drafting(
+        drafting = DraftBatch(
             draws=draws,
             depth=depth,
             firsts=firsts,
-            first_states=np.array(list(map(_Kept.state_index, kept, firsts.tolist()))),
+            first_states=np.array(list(map(_KeptStates.state_index, kept, firsts.tolist()))),
             cache=self._cache_manager.view(sequences),
             segments=segments_of((sequence.group.weights, 1) for sequence in sequences),
             params=[sequence.group.command.params for sequence in sequences],
             noise_keys=np.array([sequence.noise_key for sequence in sequences]),
         )
-        slots = self._upload(np.array([each.slot for each in kept]))
-        self._drafts[:, :depth].index_copy_(0, slots, self._runner.draft(drafting))
+        rows = self._upload(np.array([each.place for each in kept]))
+        self._drafts[:, :depth].index_copy_(0, rows, self._runner.draft(drafting))
 
     def propose(self, sequences: list[Sequence], depths: list[int]) -> Tensor:
-        slots = np.array([self._kept[sequence].slot for sequence in sequences])
+        rows = np.array([self._kept[sequence].place for sequence in sequences])
         owners, steps = cut(np.array(depths), 1)
-        return self._drafts.take(self._upload(slots[owners] * _OFFER.most_tokens + steps))
+        return self._drafts.take(self._upload(rows[owners] * _OFFER.most_tokens + steps))
 
     def forget(self, sequence: Sequence) -> None:
         if kept := self._kept.pop(sequence, None):
-            self._free.append(kept.slot)
+            self._free.append(kept.place)
 
     def _state_before(self, sequence: Sequence, position: int) -> int:
         """Returns the index of the kept state before this position, or -1. A new fork can use its parent's."""
@@ -121,6 +121,6 @@ class MtpDrafter:
 
     def _keep(self, sequence: Sequence, first: int, end: int) -> int:
         """Notes that these positions' states replace those that the sequence had, and returns where they lie."""
-        slot = self._kept[sequence].slot if sequence in self._kept else self._free.pop()
-        self._kept[sequence] = _Kept(slot, first, end)
-        return slot * KEPT_STATES
+        place = self._kept[sequence].place if sequence in self._kept else self._free.pop()
+        self._kept[sequence] = _KeptStates(place, first, end)
+        return place * KEPT_STATES

@@ -41,13 +41,13 @@ KEPT_STATES = MOST_DRAFT_TOKENS + 1
 class MtpCacheWrites(NamedTuple):
     """Says which KV slots `store` writes, and which hidden states it keeps.
 
-    There is a slot for each row of the forward pass, and then one for each of `earlier_states`.
+    There is a KV slot for each row of the forward pass, and then one for each of `earlier_states`.
     """
 
     positions: Array
     pages: Array
     places: Array
-    # Each slot takes its token from this row of the forward pass.
+    # Each KV slot takes its token from this row of the forward pass.
     token_rows: Array
     # These are the indices of states that earlier passes have kept.
     earlier_states: Array
@@ -56,7 +56,7 @@ class MtpCacheWrites(NamedTuple):
     kept_states: Array
 
 
-class Drafting(NamedTuple):
+class DraftBatch(NamedTuple):
     """The sequences to draft for, and the draws that their drafts follow."""
 
     draws: UnreadDraws
@@ -124,7 +124,7 @@ class MtpRunner:
         else:
             self._store(hidden, tokens, *self._store_tables(stored, slots, len(hidden), self._fresh))
 
-    def draft(self, drafting: Drafting) -> Tensor:
+    def draft(self, drafting: DraftBatch) -> Tensor:
         """Returns the draft tokens, as [sequences, depth]."""
         draws, count = drafting.draws, len(drafting.firsts)
         lengths = draws.lengths + drafting.depth - 1
@@ -150,7 +150,7 @@ class MtpRunner:
                 return graphs.replays[size]
         return prepare(rows, self._fresh)
 
-    def _fill_inputs(self, drafting: Drafting, batch: PackedBatch) -> None:
+    def _fill_inputs(self, drafting: DraftBatch, batch: PackedBatch) -> None:
         """Gives each row its state and its next token, and puts each cursor on its sequence's last accepted row."""
         draws, rows, count = drafting.draws, len(batch.tokens), len(drafting.firsts)
         # The rows beyond the draws repeat the last one, until the draft reaches them.

@@ -34,6 +34,8 @@ _DRAWS_PER_TURN = 32
 
 
 class PromptScorer:
+    """Turns the hidden states that prefills have left into scores, taking the requests in rotation."""
+
     def __init__(self, model: Model, budget_rows: int, fail: Callable[[SequenceGroup, WarmloopError], None]) -> None:
         self._model = model
         self._budget_rows = budget_rows

@@ -31,6 +31,7 @@ DIVERGED = "these weights give logits that are not finite: the run has diverged"
 
 # Reporting more top logprobs than this costs a row more than its share of the forward pass.
 _MANY_TOP_LOGPROBS = 256
+# So do stop strings whose `stop_string_cost` is over this.
 _HIGH_STOP_STRING_COST = 128
 
 

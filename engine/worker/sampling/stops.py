@@ -11,6 +11,8 @@ from engine.worker.sampling.sequences import Sequence
 
 
 class StopChecker:
+    """Knows one model's end-of-text tokens, and the bytes of each token."""
+
     def __init__(self, model: Model, tokenizer: Any | None) -> None:
         self._has_tokenizer = tokenizer is not None
         if tokenizer is not None:

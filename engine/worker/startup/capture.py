@@ -16,6 +16,7 @@ from engine.worker.memory.kv_cache import KvCache
 from engine.worker.memory.plan import MOST_PREFILL_GRAPH_ROWS, MemoryPlan, state_shape
 from engine.worker.model.model import Model
 
+# In one variant of decoding, the example sequences share a prompt of this length.
 _SHARED_TOKENS = 1024
 _TIMED_ROWS = (8, 64, 128, 256, 512)
 # A timed span is a token and a typical draft.
@@ -24,6 +25,7 @@ _TIMED_REPEATS = 3
 
 
 def capture_sampling(model: Model, plan: MemoryPlan, cache: KvCache) -> None:
+    """Captures the graphs that decode and those that prefill, if the model uses graphs."""
     if model.graphs:
         # Each sequence can add a row to a prefill: the token that it decodes.
         prefill_rows = min(plan.micro_batch_tokens + plan.max_sequences, MOST_PREFILL_GRAPH_ROWS)

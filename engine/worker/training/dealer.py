@@ -41,11 +41,13 @@ class _Place(Enum):
 
 
 class _Loan(NamedTuple):
+    """The helper that has a sub-batch, and since when."""
+
     connection: Connection
     since_s: float
 
 
-class Arrival(NamedTuple):
+class HelperResult(NamedTuple):
     """The results of a sub-batch that a helper has computed."""
 
     sub_batch: SubBatch
@@ -69,7 +71,7 @@ class Dealer:
         self._changed = threading.Condition()
         # These are the sub-batches that have not been added to the run's gradient, in the order in which they will be.
         self._places: dict[SubBatch, _Place | _Loan] = {}
-        self._arrivals: list[Arrival] = []
+        self._arrivals: list[HelperResult] = []
         self._invited: set[Peer] = set()
         self._is_closed = False
         # This is the home's time for each token of a sub-batch's cost, or 0 until it has computed one.
@@ -99,7 +101,7 @@ class Dealer:
                     self._invited.add(peer)
                     in_background("a helper", partial(self._work_with, peer, weights, elements))
 
-    def take_arrivals(self) -> list[Arrival]:
+    def take_arrivals(self) -> list[HelperResult]:
         with self._changed:
             arrivals, self._arrivals = self._arrivals, []
             return [arrival for arrival in arrivals if arrival.sub_batch in self._places]
@@ -181,11 +183,11 @@ class Dealer:
             if transfer:
                 gradient = Parcel.empty(self._model, elements, torch.float32)
                 transfer.receive(gradient.tensors())
-            arrival = Arrival(sub_batch, reply.outcome, gradient, reply.device_s)
+            arrival = HelperResult(sub_batch, reply.outcome, gradient, reply.device_s)
         finally:
             self._end_loan(sub_batch, arrival)
 
-    def _end_loan(self, sub_batch: SubBatch, arrival: Arrival | None) -> None:
+    def _end_loan(self, sub_batch: SubBatch, arrival: HelperResult | None) -> None:
         """Keeps the results, or without any leaves the sub-batch to the home. A recalled one is ignored."""
         with self._changed:
             if isinstance(self._places.get(sub_batch), _Loan):

@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 
 class FairThread:
+    """Runs tasks one at a time, taking one from each user in turn."""
+
     def __init__(self, name: str) -> None:
         self._thread = ThreadPoolExecutor(1, name)
         self._lock = Lock()

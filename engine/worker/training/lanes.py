@@ -138,6 +138,7 @@ class CommandQueues:
         return {user for _, user in self._ready(self.training)}
 
     def add(self, entry: TrainingJob | Control) -> None:
+        """Puts a command last in its tenant's lane. Another replica's sub-batch keeps the units that it came with."""
         tenant = entry.command.tenant
         self._requests[entry.request.id] = entry.request
         queued: QueuedCommand = entry

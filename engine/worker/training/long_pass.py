@@ -10,6 +10,7 @@ from engine.worker.model.stepwise import Pausing
 from engine.worker.training.lanes import PreparedJob
 from engine.worker.training.units import Unit
 
+# A turn ends with the first layer that is launched after this time.
 _TURN_S = 0.1
 # The host may be ahead of the device by this many tokens times layers, which is about one turn at 9B parameters.
 _LEAD_TOKENS = 1 << 17

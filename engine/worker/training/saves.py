@@ -30,7 +30,7 @@ _IDLE_WAIT_S = 0.001
 
 
 @dataclass
-class _Reading:
+class _SlotRead:
     """A copy that is made straight from a slot, which must not change until it is done."""
 
     # This becomes None once the copy has been waited for, so that the slot's memory can be freed.
@@ -54,7 +54,7 @@ class Saves:
         self._slots = slots
         self._versions = versions
         # These tenants' slots are being copied. All ranks agree on which they are.
-        self._readings: dict[str, _Reading] = {}
+        self._readings: dict[str, _SlotRead] = {}
         # One thread writes, so a tenant's saves are answered in order.
         self._writer = FairThread("checkpoints")
         # Snapshots wait for their versions on another thread, so that no save queues behind them.
@@ -135,7 +135,7 @@ class Saves:
             on_host = _fetch_all(fetches)
             return lambda: on_host
         copy = self._copier.submit(user, partial(_fetch_all, fetches))
-        self._readings[tenant] = _Reading(slot, copy)
+        self._readings[tenant] = _SlotRead(slot, copy)
         return copy.result
 
     def _fetch_later(self, row: Tensor | HostCopy) -> Callable[[], Tensor]:

@@ -21,7 +21,9 @@ ROWS = ("weights", "exp_avg", "exp_avg_sq", "gradient")
 
 # Adam divides by `eps` wherever the gradient's square is 0 in float32, which it is for gradients below about this.
 _SMALLEST_EPS = 1e-18
+# The optimizer's state is so many of the `ROWS`, from the first.
 _STATE_ROWS = 3
+# The trial of a step that may overflow copies so many elements of each row at a time.
 _TRIAL_ELEMENTS = 1 << 22
 
 
@@ -69,7 +71,7 @@ class Slot:
         cls, model: Model, spec: AdapterSpec, rows: Sequence[HostCopy], step: Tensor, is_offloaded: bool
     ) -> "Slot":
         """Returns a slot from its rows on the host. Only a step needs the moments, so they arrive in the background."""
-        slot = cls(model, spec, list(rows[:3]) if is_offloaded else _empty_state(model, spec))
+        slot = cls(model, spec, list(rows[:_STATE_ROWS]) if is_offloaded else _empty_state(model, spec))
         if not is_offloaded:
             rows[0].copy_to(slot.master)
         slot._refresh()
@@ -247,7 +249,7 @@ class Slot:
             for pieces in zip(*(row.split(_TRIAL_ELEMENTS) for row in [*state, self.gradient[own]]), strict=True):
                 copy = torch.stack(pieces)
                 _adam(copy.unbind(), self.step.clone(), adam, shrink, torch.zeros_like(overflows))
-                overflows.logical_or_(~copy[:3].to(self.frozen.values.dtype).isfinite().all())
+                overflows.logical_or_(~copy[:_STATE_ROWS].to(self.frozen.values.dtype).isfinite().all())
 
         self._update_state(attempt)
         return self._model.shard.stack(overflows.float()).any() if self._model.sharded else overflows

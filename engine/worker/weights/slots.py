@@ -207,7 +207,7 @@ class SlotCache(TieredCache[str, Slot, _OnHost]):
     def _resident_bytes(self, tenant: str) -> int:
         return self.resident[tenant].size_bytes
 
-    def _offloaded_bytes(self, tenant: str) -> int:
+    def _paged_out_bytes(self, tenant: str) -> int:
         return sum(row.size_bytes for row in self.on_host[tenant].rows)
 
     def _copy_to_host(self, slot: Slot) -> _OnHost:

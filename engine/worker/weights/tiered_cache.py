@@ -39,7 +39,7 @@ class TieredCache(ABC, Generic[K, OnDevice, OnHost]):
 
     def _page_out(self, key: K) -> None:
         self.on_host[key] = self._copy_to_host(self.resident[key])
-        self._host_bytes += self._offloaded_bytes(key)
+        self._host_bytes += self._paged_out_bytes(key)
         self._leave_device(key)
         self._spill_to_budget()
 
@@ -66,7 +66,7 @@ class TieredCache(ABC, Generic[K, OnDevice, OnHost]):
 
     def _leave_host(self, key: K) -> None:
         if key in self.on_host:
-            self._host_bytes -= self._offloaded_bytes(key)
+            self._host_bytes -= self._paged_out_bytes(key)
             del self.on_host[key]
 
     @abstractmethod
@@ -74,10 +74,12 @@ class TieredCache(ABC, Generic[K, OnDevice, OnHost]):
         """Yields the resident entries that nothing has pinned, least recently used first."""
 
     @abstractmethod
-    def _resident_bytes(self, key: K) -> int: ...
+    def _resident_bytes(self, key: K) -> int:
+        """Returns the size of an entry that is on the device."""
 
     @abstractmethod
-    def _offloaded_bytes(self, key: K) -> int: ...
+    def _paged_out_bytes(self, key: K) -> int:
+        """Returns the size of an entry that is in host memory."""
 
     @abstractmethod
     def _copy_to_host(self, value: OnDevice) -> OnHost:

@@ -38,6 +38,8 @@ class _Folder(NamedTuple):
 
 
 class VersionDisk:
+    """Reads on one thread, and on another writes, pins and prunes within the disk's budget."""
+
     def __init__(self, model: Model, root: Path, budget_bytes: int, leads: bool) -> None:
         self._model = model
         self._root = root

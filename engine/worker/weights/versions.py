@@ -33,7 +33,9 @@ from engine.worker.weights.tiered_cache import TieredCache
 from engine.worker.weights.version_copies import VersionCopies
 from engine.worker.weights.version_disk import VersionDisk
 
+# All of a run's versions are written until they take this share of the disk's budget.
 _SHARE_OF_DISK = 0.25
+# The folder of a version that is being sampled is marked as used this often.
 _TOUCHED_EVERY_S = 60
 
 _serials = count()
@@ -268,7 +270,7 @@ class VersionCache(TieredCache[CachedVersion, Weights, Future[Tensor]]):
     def _resident_bytes(self, cached: CachedVersion) -> int:
         return cached.size_bytes
 
-    def _offloaded_bytes(self, cached: CachedVersion) -> int:
+    def _paged_out_bytes(self, cached: CachedVersion) -> int:
         return cached.size_bytes
 
     def _copy_to_host(self, weights: Weights) -> Future[Tensor]:

@@ -39,7 +39,7 @@ _DECODE_PADDING_SHARE = 1.0
 _DECODE_PADDING_TOKENS = 64
 
 
-class _Call(NamedTuple):
+class _ModelCall(NamedTuple):
     """One call of the model: its rows of the packed batch, their hidden states, and the functions that it replaced."""
 
     rows: Tensor
@@ -48,6 +48,8 @@ class _Call(NamedTuple):
 
 
 class TransformersDecoder:
+    """Runs a packed batch as one or more padded calls of transformers' model."""
+
     def __init__(
         self, model: Any, layout: Layout, kernels: Kernels, device: Device, quantized: Mapping[Tensor, Quantized]
     ) -> None:
@@ -93,7 +95,7 @@ class TransformersDecoder:
             if not batch.full_weights:
                 forwards |= self._lora.forwards(lora)
             with replaced(forwards), torch.set_grad_enabled(batch.mode is Mode.TRAIN):
-                calls.append(_Call(*self._run(batch, spans), forwards))
+                calls.append(_ModelCall(*self._run(batch, spans), forwards))
 
         def backward(d_hidden: Tensor) -> None:
             for call in calls:
