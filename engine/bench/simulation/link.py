@@ -16,7 +16,7 @@ from engine.worker.distributed.network import Transfer
 from engine.worker.weights.parcel import Parcel
 
 
-class Link:
+class SimulatedLink:
     """One replica's link to the others. It moves the real number of bytes, or with a speed only takes their time."""
 
     def __init__(self, model: SimulatedModel, bytes_a_second: float | None) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from engine.bench.simulation import LINK_SPEED_VARIABLE, passes
 from engine.bench.simulation.device import SimulatedDevice
-from engine.bench.simulation.link import Link
+from engine.bench.simulation.link import SimulatedLink
 from engine.bench.simulation.model import SimulatedModel
 from engine.records.launch import Launch
 from engine.worker.memory.plan import MOST_SEQUENCES, MemoryPlan, make_plan
@@ -24,7 +24,7 @@ class SimulatedWorker(Worker):
         super().__init__(launch)
         self.sampler.mixes_passes = True
         gb_a_second = os.environ.get(LINK_SPEED_VARIABLE)
-        Link(self.model, 1e9 * float(gb_a_second) if gb_a_second else None).install()
+        SimulatedLink(self.model, 1e9 * float(gb_a_second) if gb_a_second else None).install()
 
 
 def _plan_as_on_an_h100(*arguments: Any) -> MemoryPlan:
