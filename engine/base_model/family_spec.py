@@ -64,8 +64,8 @@ class FamilySpec:
     keeps_quantized_experts: bool = False
     # Without this, the output layer is never the embeddings, even if a config does not say so.
     can_tie_output_layer: bool = True
-    # Without this, a run of rank 0 is refused.
-    takes_full_fine_tuning: bool = True
+    # Some layers need float32. A fully fine-tuned model has all its weights in one dtype, so that must be float32.
+    has_float32_layers: bool = False
     # On the transformers backend, a layer keeps so many times its estimate for the backward pass, and so many times its
     # input if it is recomputed.
     kept_factor: int = 1
@@ -83,10 +83,8 @@ class FamilySpec:
     shares_outer_factors: bool = False
     # `train_mlp` covers linear layers with these names, even though no parent of theirs is named like an MLP.
     mlp_linears: frozenset[str] = frozenset()
-    # No adapter changes the linear layers whose whole path matches this regular expression.
-    unadapted_linears: str = ""
-    # Linear layers in modules of these names are frozen, as in hosted Tinker. Only runs in the `per_expert` layout,
-    # which the transformers backend made, count them as attention.
+    # A linear layer is frozen, as in hosted Tinker, if it or one of its parents has such a name. Only runs in the
+    # `per_expert` layout, which release 0.2 or an import made, adapt it, and they count it as attention.
     auxiliary_modules: frozenset[str] = frozenset()
     # Stored format 1 counted `mlp_linears` as attention, and runs in the `per_expert` layout still do.
     format_1_counts_mlps_as_attention: bool = False

@@ -43,7 +43,7 @@ def convert(
 
     shared = replace(spec, rank=1, train_mlp=True, expert_layout="shared_outer")
     has_shared = not family.has_gates or any(f".{GATE}.lora_" in name for name in base.shapes(shared))
-    # Only the `per_expert` layout has adapters on Qwen4's auxiliary linear layers.
+    # Only the `per_expert` layout has adapters on a family's auxiliary linear layers.
     auxiliary = family_of(family.model_type).auxiliary_modules
     if has_shared and _outer_factors_are_shared(pairs) and all(auxiliary.isdisjoint(name.split(".")) for name in pairs):
         spec = replace(spec, expert_layout="shared_outer")

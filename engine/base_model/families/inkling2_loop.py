@@ -1,6 +1,6 @@
 """Inkling-2-Mini, a mixture of experts whose middle layers run three times, each time with the same adapter.
 
-It runs on the transformers backend, for text alone. Its adapters have the targets that hosted Tinker's have.
+It runs on the transformers backend, for text alone. New runs have the targets that hosted Tinker's have.
 """
 
 from engine.base_model.family_spec import FamilySpec
@@ -11,11 +11,13 @@ FAMILY = FamilySpec(
     layer=None,
     keeps_quantized_experts=True,
     can_tie_output_layer=False,
-    # Its routers and convolutions need float32, and a fully fine-tuned model has all its weights in one dtype.
-    takes_full_fine_tuning=False,
+    # These are its routers, its convolutions and its message gates.
+    has_float32_layers=True,
     # These were counted in autograd's saved tensors. Each layer reads all earlier blocks' outputs, in float32.
     kept_factor=2,
     input_factor=20,
     shares_outer_factors=True,
-    unadapted_linears=r".*\.(sink_proj|weight_proj|\w+_message_gate\.\w+)",
+    auxiliary_modules=frozenset(
+        {"sink_proj", "weight_proj", "q_message_gate", "k_message_gate", "v_message_gate", "mlp_message_gate"}
+    ),
 )

@@ -4,7 +4,6 @@ This works for any architecture, from the names and types of transformers' modul
 the stored format.
 """
 
-import re
 from typing import Any
 
 from torch import nn
@@ -41,12 +40,11 @@ def build_layout(model: Any, config: Any, shares_outer: bool) -> Layout:
         elif shares_outer and hasattr(parent, "is_transposed"):
             _add_experts_without_gate(layout, path, parent)
         for name, child in parent.named_children():
-            if re.fullmatch(family.unadapted_linears, f"{path}.{name}"):
-                continue
             if type(child) is nn.Linear and name not in _ROUTERS:
-                is_mlp = _MLP_NAMES & {*path.split("."), name} or name in family.mlp_linears
+                names = {*path.split("."), name}
+                is_mlp = _MLP_NAMES & names or name in family.mlp_linears
                 section = Section.MLP if is_mlp else Section.ATTN
-                if shares_outer and family.auxiliary_modules.intersection(path.split(".")):
+                if shares_outer and family.auxiliary_modules & names:
                     section = Section.AUXILIARY
                 layout.add(f"{path}.{name}", section, (child.in_features, child.out_features))
     if not layout.targets:

@@ -1,5 +1,6 @@
 """Works out which runs fit in the worker's memory, so that one that could never train is refused at its start."""
 
+import torch
 from msgspec.structs import replace
 
 from engine.base_model.families import family_of
@@ -82,8 +83,9 @@ def _needed_bytes(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> int:
 
 
 def _check_full_is_supported(model: Model) -> None:
-    if not family_of(model.config.model_type).takes_full_fine_tuning:
-        raise UserError(f"full fine-tuning is not supported for {model.config.model_type}: use a LoRA rank")
+    model_type = model.config.model_type
+    if family_of(model_type).has_float32_layers and model.device.dtype != torch.float32:
+        raise UserError(f"full fine-tuning of {model_type} needs a server with --dtype float32: use a LoRA rank")
     settings = model.settings
     obstacles = {
         "--tensor-parallel-size above 1": settings.tensor_parallel_size > 1,

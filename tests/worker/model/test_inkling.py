@@ -1,5 +1,6 @@
 """Inkling-2-Mini in its published layout. transformers is the oracle, and reads that layout with its own code."""
 
+import hashlib
 import json
 
 import numpy as np
@@ -34,7 +35,7 @@ from tests.worker.harness import (
     sample,
     train,
 )
-from tests.worker.oracle import with_adapter
+from tests.worker.oracle import in_float32, trained, with_adapter
 
 pytestmark = [
     pytest.mark.slow,
@@ -123,6 +124,14 @@ def base(tmp_path_factory):
     return folder
 
 
+def oracle_of(rig, tenant):
+    """PEFT skips the adapters on `weight_proj` when it loads, even ones that it saved, so this copies them in."""
+    oracle, state = rig.oracle(*tenant), rig.state(tenant[0])
+    for name, parameter in trained(oracle).items():
+        parameter.data.copy_(state[name])
+    return oracle
+
+
 @pytest.mark.parametrize("recomputed", [0, 3])
 def test_tenants_train_and_sample_together_with_transformers_logprobs(base, recomputed, tmp_path, monkeypatch):
     monkeypatch.setattr(Activations, "choices", [Recompute(recomputed)])
@@ -137,7 +146,7 @@ def test_tenants_train_and_sample_together_with_transformers_logprobs(base, reco
     for tenant, batch, request, scored, sampled in zip(
         tenants, batches, samples, outcomes[:2], outcomes[2:], strict=True
     ):
-        oracle = rig.oracle(*tenant)
+        oracle = oracle_of(rig, tenant)
         np.testing.assert_allclose(scored.logprobs, backpropagate(oracle, batch), atol=2e-4)
         assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-3
         for completion in sampled.completions:
@@ -160,12 +169,13 @@ def test_experts_are_never_held_unquantized_in_bfloat16(base, tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
-def test_bfloat16_stays_near_float32(base, device, tmp_path):
+@pytest.mark.parametrize("layout", ["shared_outer", "per_expert"])
+def test_bfloat16_stays_near_float32(base, device, layout, tmp_path):
     on_gpu = {"device": device, "memory_fraction": 0.05} if device == "cuda" else {}
     rig = Rig(base, tmp_path, dtype="bfloat16", **on_gpu)
-    tenant = rig.tenant(expert_layout="shared_outer")
+    tenant = rig.tenant(expert_layout=layout)
     batch, request = train(tenant[0], [70, 66]), sample(rig.publish(*tenant), 30, num_samples=4)
-    oracle = rig.oracle(*tenant)
+    oracle = oracle_of(rig, tenant)
     scored, sampled = rig.run(batch, request)
     # A token that bfloat16 sends to another expert is far off, so this compares medians.
     assert np.median(np.abs(scored.logprobs - np.asarray(backpropagate(oracle, batch)))) < 0.1
@@ -173,9 +183,24 @@ def test_bfloat16_stays_near_float32(base, device, tmp_path):
     assert np.median(np.abs(np.concatenate([each.logprobs for each in sampled.completions]) - expected)) < 0.1
 
 
-def test_full_fine_tuning_is_refused_by_name(base, tmp_path):
-    [outcome] = Rig(base, tmp_path).run(Attach("full", AdapterSpec(0, 0)))
-    assert "full fine-tuning is not supported for inkling2_loop_text" in str(outcome)
+def test_full_fine_tuning_needs_float32(base, tmp_path):
+    [outcome] = Rig(base, tmp_path, dtype="bfloat16").run(Attach("full", AdapterSpec(0, 0)))
+    assert "full fine-tuning of inkling2_loop_text needs a server with --dtype float32" in str(outcome)
+    rig, batch = Rig(base, tmp_path), train("full", [21])
+    scored, oracle = rig.do(Attach("full", AdapterSpec(0, 0)), batch), in_float32(base)
+    np.testing.assert_allclose(scored.logprobs, backpropagate(oracle, batch), atol=2e-4)
+    name = "layers.1.mlp.experts.down_proj"
+    [gradient] = [each for own, each in rig.gradients("full").items() if own.endswith(name)]
+    torch.testing.assert_close(gradient, oracle.get_decoder().get_parameter(name).grad, atol=1e-4, rtol=1e-3)
+
+
+def test_a_run_from_release_0_2_starts_from_the_same_weights_and_keeps_all_its_linear_layers(tmp_path):
+    """That release served the model if it was saved for text alone. It gave the numbers below."""
+    skeleton = Skeleton(str(tiny.save_tiny_model(tmp_path, "inkling2_loop_text", **TEXT)))
+    tensors = {name: each for name, each in skeleton.initial(AdapterSpec(2, 7)).items() if "lora_A" in name}
+    assert "base_model.model.model.layers.1.self_attn.sink_proj.lora_A.weight" in tensors
+    digest = hashlib.sha256(b"".join(name.encode() + tensors[name].numpy().tobytes() for name in sorted(tensors)))
+    assert (len(tensors), digest.hexdigest()[:16]) == (65, "e92098f7689a0175")
 
 
 def test_the_vocabulary_is_that_of_the_output_layer(base):

@@ -5,7 +5,9 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from engine.worker.batch.packed import adapts
 from engine.worker.kernels.base_weight import BaseWeight
@@ -27,11 +29,15 @@ class TransformersLora:
     def __init__(self, model: Any, layout: Layout, kernels: Kernels, quantized: Mapping[Tensor, Quantized]) -> None:
         targets = {text_only_name(each.name): each for each in layout.targets if each.section != Section.UNEMBED}
         modules = {text_only_name(name): module for name, module in model.named_modules()}
-        self.linears = {
-            module: (kernels.base_weight(module.weight), factors([targets[name]]))
-            for name, module in modules.items()
-            if name in targets and not holds_experts(module)
-        }
+        dtype = model.get_input_embeddings().weight.dtype
+        self.linears: dict[nn.Module, Callable[..., Tensor]] = {}
+        for name, module in modules.items():
+            if name in targets and not holds_experts(module):
+                pair = factors([targets[name]])
+                if targets[name].section is Section.AUXILIARY:
+                    self.linears[module] = partial(_auxiliary_linear, module, dtype, pair)
+                else:
+                    self.linears[module] = partial(_linear, module, kernels.base_weight(module.weight), pair)
         self._experts = {
             module: _AdaptedExperts(module, name, targets, quantized)
             for name, module in modules.items()
@@ -40,9 +46,7 @@ class TransformersLora:
 
     def forwards(self, lora: LoopedLora) -> dict[nn.Module, Callable[..., Tensor]]:
         """Returns a replacement for each adapted module's `forward`, which applies the adapters of one call."""
-        return {module: partial(_linear, module, *own, lora) for module, own in self.linears.items()} | {
-            module: partial(experts, lora) for module, experts in self._experts.items()
-        }
+        return {module: partial(forward, lora) for module, forward in (*self.linears.items(), *self._experts.items())}
 
 
 @contextmanager
@@ -61,6 +65,18 @@ def _linear(
     y, lora_hidden = lora.project(x.reshape(-1, x.shape[-1]), weight, pair[0])
     y = lora.add_update(y if module.bias is None else y.add_(module.bias), lora_hidden, pair[1])
     return y.view(*x.shape[:-1], module.out_features)
+
+
+def _auxiliary_linear(
+    module: nn.Linear, dtype: torch.dtype, pair: tuple[LoraFactor, LoraFactor], lora: LoopedLora, x: Tensor
+) -> Tensor:
+    """Applies a linear layer that most runs leave frozen. It may be in float32 while the adapters are in `dtype`."""
+    y = functional.linear(x, module.weight, module.bias)
+    if not adapts(lora.segments, Section.AUXILIARY):
+        return y
+    rows = x.reshape(-1, x.shape[-1]).to(dtype)
+    lora_hidden = lora.project(rows, None, pair[0])[1]
+    return y + lora.add_update(rows.new_zeros(len(rows), module.out_features), lora_hidden, pair[1]).view(y.shape)
 
 
 class _AdaptedExperts:
