@@ -31,6 +31,7 @@ from engine.scheduling import Tenant
 from engine.scheduling.intake.compatibility import spec_for_new_run
 from engine.service import open_service
 from engine.store import Run
+from engine.system.logs import embedded_logs
 from statemachine import Create, Delete, Expire, Kind, Resume, Shutdown, State, Unload
 from statemachine.data import ServicePhase
 from statemachine.events import RequestEvent
@@ -58,7 +59,10 @@ class Engine:
         self._name_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def __aenter__(self) -> Self:
-        service = await self._exit.enter_async_context(open_service(self._config))
+        async with AsyncExitStack() as opening:
+            opening.enter_context(embedded_logs(self._config.logs))
+            service = await opening.enter_async_context(open_service(self._config))
+            self._exit = opening.pop_all()
         self._store, self._scheduler, self._models = service.store, service.scheduler, service.models
         return self
 

@@ -1,11 +1,15 @@
 """`Engine`, with real workers and no HTTP."""
 
 import asyncio
+import json
+import subprocess
+import sys
 
 import anyio
 import numpy as np
 import psutil
 import pytest
+from structlog.testing import capture_logs
 
 from engine import Config, Engine
 from engine.records.errors import ConflictError, NotFoundError, OverloadedError, StartupError, UserError
@@ -98,6 +102,32 @@ async def test_requests_that_need_no_runtime_start_none(config):
     assert engine.epoch == 0
     with pytest.raises(OverloadedError):
         await engine.submit(Prewarm())
+
+
+def test_logs_follow_the_config_and_stay_off_standard_output(config):
+    program = """
+import asyncio, sys
+from engine import Config, Engine
+
+async def main():
+    for level in "info", "warning":
+        async with Engine(Config(base_model=sys.argv[1], data_dir=sys.argv[2], log_level=level, log_format="json")):
+            print(level)
+
+asyncio.run(main())
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program, config.base_model, config.data_dir], capture_output=True, text=True, check=True
+    )
+    assert done.stdout == "info\nwarning\n"
+    assert [json.loads(line)["event"] for line in done.stderr.splitlines()].count("base model") == 1
+
+
+async def test_a_programs_own_structlog_settings_get_the_logs(config):
+    with capture_logs() as lines:
+        async with Engine(config):
+            pass
+    assert "base model" in [line["event"] for line in lines]
 
 
 async def test_errors_leave_the_block_as_themselves(config):
