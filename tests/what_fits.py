@@ -34,9 +34,7 @@ _LEAST_TOKENS = 1024
 
 
 def rows():
-    # The table is for a machine that has what the GPU kernels need, whether or not this one has.
-    with patch("engine.system.toolchain.why_no_kernels", lambda _: None):
-        return [_row(name, shape, each) for name, (shape, formats) in MODELS.items() for each in formats]
+    return [_row(name, shape, each) for name, (shape, formats) in MODELS.items() for each in formats]
 
 
 def _row(name, shape, quantize):
@@ -47,7 +45,7 @@ def _row(name, shape, quantize):
         settings = WorkerSettings(
             base_model=folder, random_weights=True, quantize=quantize, max_sequence_length=context
         )
-        worker = PlannedWorker(settings, Gpu("", 0, ADA))
+        worker = PlannedWorker(settings, Gpu("", 0, ADA, is_in_this_machine=False))
         return [name, f"`{quantize}`" if quantize else "", *(_cell(worker, size, context) for size in CARDS.values())]
 
 

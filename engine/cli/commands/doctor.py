@@ -70,7 +70,7 @@ def _examine(config: Config, gpu_gib: float | None) -> Iterator[Finding]:
         own = [gpu for index, gpu in enumerate(gpus) if index in each.devices] or gpus
         gpu = min(own, key=lambda one: one.memory_bytes) if own and each.device != "cpu" else None
         if gpu_gib:
-            gpu = Gpu(f"a GPU of {gpu_gib:g} GiB", int(gpu_gib * (1 << 30)), ADA)
+            gpu = Gpu(f"a GPU of {gpu_gib:g} GiB", int(gpu_gib * (1 << 30)), ADA, is_in_this_machine=False)
         is_length_given = "max_sequence_length" in each.model_fields_set
         findings = list(examine_model(info, plan, gpu, is_length_given))
         if TOO_LARGE in findings[0].text and plan.worker.memory_fraction != plan_alone.worker.memory_fraction:

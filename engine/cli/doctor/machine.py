@@ -31,6 +31,8 @@ class Gpu(NamedTuple):
     name: str
     memory_bytes: int
     capability: tuple[int, int]
+    # The machine of a GPU that was only described is taken to have what the kernels need.
+    is_in_this_machine: bool = True
 
 
 def find_gpus() -> list[Gpu]:

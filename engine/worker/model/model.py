@@ -69,7 +69,7 @@ class Model:
         self.has_kernels = device.has_kernels and not not_native and _suits_kernels(self.config)
         self.is_exact = choose_numerics(settings, self.has_kernels, not_native)
         torch_kernels = TorchKernels(device, packs_weights(skeleton, settings, device))
-        self.kernels = _triton(settings, device, self.is_exact) if self.has_kernels else torch_kernels
+        self.kernels = self._gpu_kernels() if self.has_kernels else torch_kernels
         self.shard = shard._replace(sum_in_order=self.kernels.sum_in_order)
         self._is_on_transformers = bool(not_native)
         with self.on_trial():
@@ -219,6 +219,12 @@ class Model:
             if not parameter.numel():
                 parameter.data = placeholder(shape, where, dtype)
 
+    def _gpu_kernels(self) -> Kernels:
+        # A machine without a GPU may not have Triton.
+        from engine.worker.kernels.triton.kernels import TritonKernels
+
+        return TritonKernels(self.device, self.settings.max_lora_rank, self.is_exact)
+
     def _builder(self, module: nn.Module, path: str) -> Builder:
         """Returns a builder for the module whose targets have `path` in their names. An empty path gives none."""
         inside = (each for each in self.layout.whole.targets if path and path in each.name)
@@ -254,13 +260,6 @@ def _suits_kernels(config: Any) -> bool:
     if why := why_no_kernels(config):
         log.warning("serving without GPU kernels, which is several times slower", why=why)
     return not why
-
-
-def _triton(settings: WorkerSettings, device: Device, exact: bool) -> Kernels:
-    # A machine without a GPU may not have Triton.
-    from engine.worker.kernels.triton.kernels import TritonKernels
-
-    return TritonKernels(device, settings.max_lora_rank, exact)
 
 
 def _move_gradient(total: Tensor, parameter: Any) -> None:

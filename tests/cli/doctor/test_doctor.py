@@ -1,16 +1,20 @@
 import json
 import re
+import sys
 
 import pytest
 
 from engine.bench import shapes
 from engine.cli import main
 from engine.cli.doctor.machine import Gpu
+from engine.cli.doctor.planning import PlannedWorker
 from engine.records.errors import UserError
+from engine.records.launch import WorkerSettings
 from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
 from engine.system import toolchain
 from engine.system.host import memory_bytes
+from engine.worker.model.model import Model
 from tests.runtime.rig import placement_for, started
 from tests.tiny import CONTEXT_LENGTH, PUBLISHED, save_tiny_model
 from tests.worker.harness import train
@@ -73,7 +77,18 @@ def test_what_the_kernels_lack_is_named_and_changes_the_path(doctor, monkeypatch
 
 
 @needs_kernels
-def test_a_large_model_is_planned_from_its_config_alone(doctor):
+@pytest.mark.parametrize("shape", [shapes.QWEN3_5_4B, shapes.QWEN4_35B_A3B], ids=["Qwen3.5", "Qwen4"])
+def test_the_plan_is_that_of_a_model_with_the_real_kernels(tmp_path, monkeypatch, shape):
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    settings = WorkerSettings(base_model=str(tmp_path), random_weights=True, max_sequence_length=65536)
+    planned = PlannedWorker(settings, H100).plan(H100.memory_bytes)
+    monkeypatch.setattr("engine.cli.doctor.planning._PlannedModel", Model)
+    assert PlannedWorker(settings, H100).plan(H100.memory_bytes) == planned
+
+
+def test_a_large_model_is_planned_from_its_config_alone_on_a_machine_without_triton(doctor, monkeypatch):
+    monkeypatch.setattr(toolchain, "lacks_triton", lambda: "Triton is not installed")
+    monkeypatch.setitem(sys.modules, "engine.worker.kernels.triton.kernels", None)
     findings, refusal = doctor("--gpu-gib", 79.2, shape=shapes.QWEN3_30B_A3B)
     assert refusal is None and "56.9 GiB in bfloat16" in findings["model"][1]
     assert findings["backend"] == ("ok", "native, with GPU kernels and CUDA graphs; numerics are exact")
