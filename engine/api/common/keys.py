@@ -120,11 +120,11 @@ async def authenticate(request: Request) -> User:
     if user := keys.user(key):
         return user
     problem = "this API key is not known" if key else "no API key was given"
-    raise HTTPException(
-        401,
-        f"{problem}: send a key that starts with {KEY_PREFIX}, as X-API-Key or as a bearer token",
-        headers={"WWW-Authenticate": "Bearer"},
-    )
+    if key.startswith(KEY_PREFIX):
+        way_out = "this server takes only the keys in its keys file, so ask its operator for one"
+    else:
+        way_out = f"send a key that starts with {KEY_PREFIX}, as X-API-Key or as a bearer token"
+    raise HTTPException(401, f"{problem}: {way_out}", headers={"WWW-Authenticate": "Bearer"})
 
 
 Authenticated = Annotated[User, Depends(authenticate)]

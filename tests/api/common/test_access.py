@@ -37,6 +37,8 @@ def test_every_route_is_in_one_of_the_lists_that_these_tests_walk():
 def test_every_route_needs_a_known_key(things, key):
     statuses = {route: things.send(Call(*route), key).status_code for route in route_table() - KEYLESS}
     assert statuses == dict.fromkeys(statuses, 401)
+    advice = "ask its operator" if key else "send a key that starts with tml-"
+    assert advice in things.send(Call("GET", f"{API}/sessions"), key).json()["detail"]
 
 
 @pytest.mark.slow
