@@ -42,7 +42,7 @@ class StopTrainer(SlowEffect):
 
 
 @dataclass(frozen=True)
-class AttachTenant(SlowEffect):
+class Attach(SlowEffect):
     """Give a tenant a slot and open its lane. The slot holds the tenant's stored state, or else new weights."""
 
     tenant: str
@@ -51,7 +51,7 @@ class AttachTenant(SlowEffect):
 
 
 @dataclass(frozen=True)
-class DetachTenant(SlowEffect):
+class Detach(SlowEffect):
     """Close a tenant's lane, drop its slot, and take its adapters out of the sampler."""
 
     tenant: str

@@ -21,7 +21,7 @@ class Row:
     """
 
     id: str
-    # A report's type names its effect too, as `Done[AttachTenant]` does.
+    # A report's type names its effect too, as `Done[Attach]` does.
     on: Sequence[Any]
     at: Sequence[State]
     do: Action
@@ -36,7 +36,7 @@ class Row:
 
 
 def trigger_of(event: Event) -> str:
-    """Returns the name under which an event's rows are registered, such as `Create` or `Done AttachTenant`."""
+    """Returns the name under which an event's rows are registered, such as `Create` or `Done Attach`."""
     effect = getattr(event, "effect", None)
     return _name(type(event), type(effect)) if effect else _name(type(event))
 

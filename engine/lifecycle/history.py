@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import structlog
 
-from statemachine.effects import AttachTenant, DetachTenant, Forget
+from statemachine.effects import Attach, Detach, Forget
 from statemachine.events import Event
 from statemachine.machine import Transition
 from statemachine.row import trigger_of
@@ -65,7 +65,7 @@ class TransitionHistory:
 def _tenant_of(event: Event, transition: Transition) -> str | None:
     """Returns the tenant that a transition is about, which for a `Settle` row may not be the event's tenant."""
     for effect in transition.effects:
-        if isinstance(effect, AttachTenant | DetachTenant | Forget):
+        if isinstance(effect, Attach | Detach | Forget):
             return effect.tenant
     return getattr(getattr(event, "effect", event), "tenant", None)
 

@@ -113,7 +113,7 @@ class EffectRunner:
                 self._queue.post(Done(effect, await self._do(effect)))
                 self._watch_what_started(effect)
         except WorkerLostError as error:
-            if isinstance(effect, fx.AttachTenant | fx.DetachTenant) and effect.home:
+            if isinstance(effect, fx.Attach | fx.Detach) and effect.home:
                 self._queue.post(ReplicaLost(effect.epoch, effect.home, cause=str(error)))
             else:
                 self._queue.post(RuntimeLost(effect.epoch, cause=str(error)))
@@ -140,10 +140,10 @@ class EffectRunner:
                 allocation = self._allocations[effect.epoch]
                 allocation.trainers = ()
                 await allocation.runtime.stop_trainer()
-            case fx.AttachTenant():
+            case fx.Attach():
                 trainers = self._allocations[effect.epoch].trainers
                 await self._tenants.attach(effect.tenant, trainers[effect.home.index] if effect.home else None)
-            case fx.DetachTenant():
+            case fx.Detach():
                 await self._tenants.detach(effect.tenant, save=effect.save)
             case fx.Release():
                 await self._release(effect)

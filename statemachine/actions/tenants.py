@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from statemachine.actions.answers import answer_all, answer_conflict, end_waiters
 from statemachine.data import Data
-from statemachine.effects import AttachTenant, DetachTenant, Forget
+from statemachine.effects import Attach, Detach, Forget
 from statemachine.events import Create, Delete, Event, Expire, Resume
 from statemachine.reports import Done, Failed
 from statemachine.tenants import Phase, TenantState
@@ -49,10 +49,10 @@ def attach_full(data: Data, _: Event) -> None:
 
 def _attach(data: Data, tenant: TenantState, home: ReplicaId | None) -> None:
     data.tenants.change(tenant.id, phase=Phase.ATTACHING, home=home.index if home else None, moving=False)
-    data.begin(AttachTenant, tenant=tenant.id, home=home)
+    data.begin(Attach, tenant=tenant.id, home=home)
 
 
-def note_attached(data: Data, done: Done[AttachTenant]) -> None:
+def note_attached(data: Data, done: Done[Attach]) -> None:
     data.end(done.effect)
     data.faults = 0
     if home := done.effect.home:
@@ -61,7 +61,7 @@ def note_attached(data: Data, done: Done[AttachTenant]) -> None:
     end_waiters(data, done.effect.tenant, Outcome.OK)
 
 
-def fail_tenant(data: Data, failed: Failed[AttachTenant]) -> None:
+def fail_tenant(data: Data, failed: Failed[Attach]) -> None:
     data.end(failed.effect)
     park(data, failed.effect.tenant)
     _give_up(data, data.tenants[failed.effect.tenant], failed.cause)
@@ -84,10 +84,10 @@ def detach(data: Data, _: Event) -> None:
 def begin_detach(data: Data, tenant: TenantState) -> None:
     data.tenants.change(tenant.id, phase=Phase.DETACHING)
     home = None if tenant.home is None else data.replicas[tenant.home].id
-    data.begin(DetachTenant, tenant=tenant.id, home=home, save=tenant.kind is not Kind.SAMPLER and not tenant.deleted)
+    data.begin(Detach, tenant=tenant.id, home=home, save=tenant.kind is not Kind.SAMPLER and not tenant.deleted)
 
 
-def note_detached(data: Data, done: Done[DetachTenant]) -> None:
+def note_detached(data: Data, done: Done[Detach]) -> None:
     data.end(done.effect)
     tenant = data.tenants[done.effect.tenant]
     park(data, tenant.id, moving=tenant.moving and tenant.present)

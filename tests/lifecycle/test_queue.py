@@ -104,7 +104,7 @@ async def test_each_transition_is_one_line_with_its_event_epoch_and_cause():
             "SERVING_N_TENANTS",
             "A sampling tenant is attached at once, because it needs no trainer.",
         ),
-        ("Done AttachTenant", 1, "SERVING_N_TENANTS", "The tenant has been attached, and has its slot."),
+        ("Done Attach", 1, "SERVING_N_TENANTS", "The tenant has been attached, and has its slot."),
         ("RuntimeLost", 1, "DRAINING", "the worker was killed"),
     ]
     assert len(lines) == lifecycle.history.counts.total()

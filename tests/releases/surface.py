@@ -17,6 +17,7 @@ from engine.bench.presets import MEASUREMENT_NAMES
 from engine.cli import COMMANDS
 from engine.cli.parser import Parser
 from engine.records import errors
+from statemachine.table import TABLE
 
 
 def describe_calls(name, function):
@@ -63,6 +64,10 @@ for name in statemachine.__all__:
         print(*(f"value {name} {member}" for member in exported.__members__), sep="\n")
     else:
         describe_calls(name, exported)
+
+# The status and the log name each transition's event.
+for row in TABLE:
+    print(*(f"event {trigger}" for trigger in row.triggers), sep="\n")
 
 for name, error in inspect.getmembers(errors, inspect.isclass):
     for base in error.__mro__ if issubclass(error, Exception) else ():

@@ -45,7 +45,7 @@ def surface_of(tree):
         return set(subprocess.check_output([sys.executable, script], text=True).splitlines())
 
 
-def test_its_routes_flags_settings_arguments_and_errors_are_all_still_there(released):
+def test_its_routes_flags_settings_arguments_events_and_errors_are_all_still_there(released):
     then, now = surface_of(released), surface_of(ROOT)
     assert then - now == set()
     assert now - then, "the release's own code must have been imported"

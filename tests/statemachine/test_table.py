@@ -6,7 +6,7 @@ import pytest
 
 from statemachine.data import Data
 from statemachine.effects import (
-    AttachTenant,
+    Attach,
     Backoff,
     Release,
     ReleaseReplica,
@@ -64,7 +64,7 @@ def test_a_warm_create_is_one_attach():
     world.delete("a")
     world.come_to_rest()
     world.create("b", Kind.LORA)
-    assert effects(world) == [AttachTenant]
+    assert effects(world) == [Attach]
 
 
 def test_the_next_trainer_waits_until_the_last_has_stopped():
@@ -91,7 +91,7 @@ def test_a_run_uses_the_trainer_that_a_declined_sample_started():
     declined = world.need_fallback(1)
     world.create("b", Kind.LORA)
     world.finish(*world.effects)
-    assert (world.outcomes[declined], effects(world)) == (Outcome.OK, [AttachTenant])
+    assert (world.outcomes[declined], effects(world)) == (Outcome.OK, [Attach])
 
 
 def test_an_abandoned_run_neither_blocks_full_fine_tuning_nor_returns_into_it():

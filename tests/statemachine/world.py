@@ -146,10 +146,10 @@ class World:
                 self.trainer = "up"
             case fx.StopTrainer():
                 self.trainer = "off"
-            case fx.AttachTenant():
+            case fx.Attach():
                 self.slots[effect.tenant] = "attached"
                 self.clients[effect.tenant].has_state = True
-            case fx.DetachTenant():
+            case fx.Detach():
                 self._vacate(effect.tenant)
                 client = self.clients[effect.tenant]
                 if self.moving == effect.tenant and (client.away or client.deleted):
@@ -162,13 +162,13 @@ class World:
 
     def fail(self, effect):
         self.effects.remove(effect)
-        if isinstance(effect, fx.AttachTenant):
+        if isinstance(effect, fx.Attach):
             self._vacate(effect.tenant)
         elif isinstance(effect, fx.StartReplica):
             self.replicas[effect.replica] = "released"
         elif isinstance(effect, fx.StartFallback):
             self.trainer = "off"
-        is_contained = isinstance(effect, fx.AttachTenant | fx.StartFallback | fx.StartReplica)
+        is_contained = isinstance(effect, fx.Attach | fx.StartFallback | fx.StartReplica)
         self._report(Failed(effect, cause="it broke"), fault=not is_contained)
 
     def lose(self, epoch):
@@ -249,9 +249,7 @@ class World:
         match effect:
             case fx.CancelEffect(slow):
                 assert slow in self.effects and not isinstance(slow, fx.Release)
-                is_spared = (
-                    isinstance(slow, fx.AttachTenant | fx.DetachTenant) and self.replicas.get(slow.home) != "lost"
-                )
+                is_spared = isinstance(slow, fx.Attach | fx.Detach) and self.replicas.get(slow.home) != "lost"
                 assert not (is_spared and self.url), "work on a healthy replica was cancelled"
                 self.effects.remove(slow)
                 self.cancelled.append(slow)
@@ -316,7 +314,7 @@ class World:
             case fx.StopTrainer():
                 assert self.trainer == "up" and not (self._trains([*self.slots, *self._waiting()]) or self._lingering)
                 self.trainer = "stopping"
-            case fx.AttachTenant(tenant=tenant):
+            case fx.Attach(tenant=tenant):
                 client = self.clients[tenant]
                 assert (tenant in self._waiting() or tenant == self.moving) and tenant not in self.slots
                 assert (effect.home is None) == (client.kind is Kind.SAMPLER)
@@ -331,7 +329,7 @@ class World:
                 assert client.kind is not Kind.FULL or not self.slots, "full fine-tuning shares the runtime"
                 self.slots[tenant] = "attaching"
                 self.dedicated = client.kind is Kind.FULL
-            case fx.DetachTenant(tenant=tenant):
+            case fx.Detach(tenant=tenant):
                 client = self.clients[tenant]
                 assert self.slots[tenant] == "attached" and effect.home == self.homes.get(tenant)
                 if not (client.away or client.deleted):
