@@ -1,5 +1,6 @@
 """Reads what the server needs to know of a base model from its `config.json`, without importing torch."""
 
+import codecs
 import json
 import re
 import subprocess
@@ -20,6 +21,8 @@ from engine.system.toolchain import python_command
 _UNSTATED_CONTEXT_LENGTH = 32768
 _OTHER_TASK = re.compile("For.*(Classification|QuestionAnswering|MultipleChoice|MaskedLM|RewardModel)$")
 _NEEDED = ("vocab_size", "max_position_embeddings")
+_EDITED_BY_HAND = (CONFIG_FILE, "tokenizer_config.json", "chat_template.jinja")
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _ASK_TRANSFORMERS = """
 import json, sys, transformers
 config = transformers.AutoConfig.from_pretrained(sys.argv[1], trust_remote_code=False).get_text_config()
@@ -37,6 +40,8 @@ def read_model_info(settings: ModelSettings, pinned_revision: str | None = None)
     source = str(folder.absolute()) if folder.is_dir() else settings.base_model
     file = folder / CONFIG_FILE if folder.is_dir() else _fetch(source, settings.revision or pinned_revision)
     described = _read(file)
+    if folder.is_dir():
+        _check_encodings(folder)
     text = described.get("text_config") or described
     # The Hub's cache names a snapshot's folder after its commit.
     revision = None if folder.is_dir() else file.parent.name
@@ -70,6 +75,20 @@ def download_weights(repository: str, commit: str) -> None:
 
     with suppress(OSError):
         snapshot_download(repository, revision=commit, allow_patterns=[CONFIG_FILE, "model*.safetensors*"])
+
+
+def _check_encodings(folder: Path) -> None:
+    """Refuses a file that an editor has saved with a byte-order mark.
+
+    transformers reads these files itself, in clients too. It takes such JSON for damaged, and puts a template's mark at
+    the start of every prompt.
+    """
+    for file in (folder / name for name in _EDITED_BY_HAND):
+        with suppress(OSError):
+            if file.read_bytes().startswith(_BYTE_ORDER_MARKS):
+                raise StartupError(
+                    f"{file} starts with a byte-order mark, which transformers misreads: save it as UTF-8 without one"
+                )
 
 
 def _check_is_whole_language_model(file: Path, described: dict[str, Any]) -> None:

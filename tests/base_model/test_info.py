@@ -81,6 +81,18 @@ def test_a_wrong_config_is_named(tmp_path, described, complaint):
         info_of(tmp_path, described)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_file_with_a_byte_order_mark_is_named_and_windows_line_ends_are_taken(tmp_path, name, encoding):
+    text = json.dumps({"model_type": "any", **SHAPE}, indent=2)
+    (tmp_path / "config.json").write_text(text)
+    (tmp_path / name).write_text(text, encoding="utf-8", newline="\r\n")
+    assert read_model_info(Config(base_model=str(tmp_path))).vocab_size == 100
+    (tmp_path / name).write_text(text, encoding=encoding, newline="\r\n")
+    with pytest.raises(StartupError, match=f"{name} starts with a byte-order mark"):
+        read_model_info(Config(base_model=str(tmp_path)))
+
+
 class RefusingHub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.send_response(401)

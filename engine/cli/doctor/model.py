@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import transformers
+
 from engine.cli.doctor.finding import Finding, in_gib
 from engine.cli.doctor.machine import Gpu
 from engine.cli.doctor.planning import PlannedWorker
@@ -29,7 +31,7 @@ def examine_model(
     try:
         worker = PlannedWorker(settings, gpu)
         plan = worker.plan(gpu.memory_bytes if gpu else 0, samples)
-    except StartupError as error:
+    except (StartupError, OSError) as error:
         yield Finding("fail", "model", " ".join(str(error).split()))
         return
     model, device = worker.model, worker.device
@@ -62,8 +64,10 @@ def _weights(settings: WorkerSettings, device: Device) -> Finding:
     try:
         if not local_weight_files(settings):
             return Finding("warn", "weights", "not on this machine, so only the config was checked")
+        # Its bar would say that weights are being loaded, among the findings.
+        transformers.logging.disable_progress_bar()
         check_weights(settings, device.dtype)
-    except StartupError as error:
+    except (StartupError, OSError) as error:
         return Finding("fail", "weights", " ".join(str(error).split()))
     return Finding("ok", "weights", "the files hold what the config describes")
 

@@ -54,7 +54,9 @@ def refusing_on_failure(model_type: str, stage: str) -> Iterator[None]:
     except (StartupError, OSError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        first, second, *_ = *str(error).strip().splitlines(), "", ""
+        # A config's validation error names the field on its first line, and says what is wrong on its second.
+        cause = f"{type(error).__name__}: {first}" + (f" {second.strip()}" if first.endswith(":") else "")
         raise StartupError(
             f"{model_type} is not supported: it fails {stage} ({cause}); choose another --base-model"
         ) from error

@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -195,6 +196,7 @@ def test_published_layouts_have_the_weights_that_their_configs_describe(doctor, 
         ({"architectures": ["LlamaForSequenceClassification"]}, "model", "describes a LlamaForSequenceClassification"),
         ({"num_hidden_layers": 1}, "weights", "would ignore, such as model.layers.1."),
         ({"num_hidden_layers": 3}, "weights", "lacks 9 of its weights"),
+        ({"hidden_size": "64"}, "model", "expected int, got str"),
         ({"model_type": "t5"}, "model", "t5 is not supported: it is not a causal language model"),
     ],
 )
@@ -202,6 +204,11 @@ def test_a_checkpoint_that_the_server_would_refuse_is_a_failure(doctor, tiny_mod
     (tmp_path / "model.safetensors").symlink_to(tiny_model / "model.safetensors")
     findings, refusal = doctor(shape=json.loads((tiny_model / "config.json").read_text()) | keys)
     assert refusal.endswith(f"see {topic}") and complaint in findings[topic][1]
+
+
+def test_a_file_that_transformers_cannot_read_is_a_failure(doctor, monkeypatch):
+    monkeypatch.setattr("transformers.AutoConfig.from_pretrained", Mock(side_effect=OSError("it cannot be read")))
+    assert doctor(shape=shapes.TINY)[0]["model"] == ("fail", "it cannot be read")
 
 
 @pytest.mark.slow
