@@ -129,7 +129,12 @@ class KvCache:
         vacant = [page for page in leaving if self._places[page] < edge]
         occupants = np.setdiff1d(np.flatnonzero(self._places >= edge), leaving).tolist()
         moves = list(zip(occupants, vacant, strict=True))
-        self.copy(move for move in moves if self.pages.holds_keys(move[0]))
+        try:
+            self.copy(move for move in moves if self.pages.holds_keys(move[0]))
+        except torch.OutOfMemoryError:
+            # Only unused pages have been written to, so the cache can go on as it was.
+            self.pages.add(leaving)
+            raise
         self._places[occupants] = self._places[vacant]
         self._addresses[occupants] = self._addresses[vacant]
         self._places[leaving] = 0

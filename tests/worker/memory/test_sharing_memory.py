@@ -1,6 +1,7 @@
 """The cache grows into the memory that training is not using, and gives it back without changing any answer."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -112,6 +113,18 @@ def test_a_slab_that_the_device_lacks_leaks_nothing_and_fails_at_most_its_own_re
     assert sum(isinstance(each, Samples) for each in outcomes) == 2 - len(refusals)
     assert cramped.holds_no_pages
     assert (worker.cache.states.running, worker.versions.held[version.id].running) == (0, 0)
+
+
+def test_no_page_is_lost_if_emptying_a_slab_runs_out_of_memory(cramped, monkeypatch):
+    cache = cramped.worker.cache
+    cache.pages.release(cache.take(2 * SLAB_PAGES))
+    before = cache.pages.available, slabs_of(cramped)
+    monkeypatch.setattr(cache, "copy", Mock(side_effect=[torch.OutOfMemoryError, None]))
+    with pytest.raises(torch.OutOfMemoryError):
+        cache.reclaim(Cost.NOTHING)
+    assert (cache.pages.available, slabs_of(cramped)) == before
+    assert cache.reclaim(Cost.NOTHING)
+    assert (cache.pages.available, slabs_of(cramped)) == (before[0] - SLAB_PAGES, before[1] - 1)
 
 
 def test_giving_back_moves_running_sequences_and_recomputes_none(roomy, cramped):
