@@ -205,7 +205,7 @@ def memory_limit(settings: WorkerSettings, device: Device, base_bytes: int, plan
         most = _each_rank(settings, memory_bytes())
         limit = _each_rank(settings, memory_bytes() * (settings.memory_fraction or DEFAULT_RAM_SHARE))
     if base_bytes > _most_weight_bytes(limit):
-        ways = _ways_to_fit(partial(flags_that_fit, settings, device, device.has_fp8), base_bytes, limit, most)
+        ways = _ways_to_fit(partial(flags_that_fit, settings, device), base_bytes, limit, most)
         raise StartupError(
             f"{settings.base_model} is too large: its weights take {base_bytes / GIB:.2f} GiB of the "
             f"{limit / GIB:.2f} GiB it may use on the {'GPU' if device.is_gpu else 'CPU'}; {ways}"

@@ -54,14 +54,14 @@ def is_tied(model: Any) -> bool:
     return model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
-def flags_that_fit(settings: WorkerSettings, device: Device, has_fp8: bool, most_bytes: float) -> list[str]:
+def flags_that_fit(settings: WorkerSettings, device: Device, most_bytes: float) -> list[str]:
     """Returns each shortest set of flags that the model supports and that brings its weights within `most_bytes`."""
     skeleton, config = load_skeleton(settings, device)
     text = config.get_text_config()
     formats: list[str] = []
     splits: list[int] = []
     if not why_not_native(text):
-        if has_fp8:
+        if device.has_fp8:
             formats.append("fp8")
         if _experts(decoder_layers(skeleton)):
             formats.append("mxfp4")

@@ -11,6 +11,7 @@ from engine.worker.model.model import Model
 from engine.worker.model.sizes import flags_that_fit
 from engine.worker.weights.slot import slot_bytes
 
+# The weights must shrink by so many times what a run lacks, since the workspace and the KV cache take a part of that.
 _FREED_TIMES = 2
 
 
@@ -44,10 +45,8 @@ def check_dimuon_fits(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> None
 
 def flags_for(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> list[str]:
     """Returns the sets of flags that each shrink the base weights enough for such a run to fit."""
-    settings, device = model.settings, model.device
-    # The plan gives some of what is freed to the workspace and the KV cache.
     missing_bytes = (_needed_bytes(model, plan, spec) - _room_bytes(plan)) * _FREED_TIMES
-    return flags_that_fit(settings, device, device.has_fp8, plan.base_bytes - missing_bytes)
+    return flags_that_fit(model.settings, model.device, plan.base_bytes - missing_bytes)
 
 
 def largest_rank(model: Model, plan: MemoryPlan, spec: AdapterSpec) -> int:
