@@ -29,6 +29,7 @@ from engine.worker.model.backends import choose_numerics, has_shared_outer_layou
 from engine.worker.model.decoder import Decoder, Forward, NativeDecoder
 from engine.worker.model.graphs import GraphedDecoder
 from engine.worker.model.loading import kept_quantized, load_model, load_skeleton
+from engine.worker.model.media_tokens import read_media_tokens_as_padding
 from engine.worker.model.mtp_head import MtpHead, build_head
 from engine.worker.model.mtp_weights import (
     DamagedHeadError,
@@ -37,7 +38,6 @@ from engine.worker.model.mtp_weights import (
     randomize_head,
     read_head,
 )
-from engine.worker.model.placeholders import read_placeholders_as_padding
 from engine.worker.model.quantized_parameters import QuantizedParameter, parameters_under, placeholder
 from engine.worker.model.refusals import refusing_on_failure
 from engine.worker.model.sizes import is_tied, packs_weights
@@ -101,7 +101,7 @@ class Model:
             self._decoder = self.native = NativeDecoder(decoder, layers, norm, self.kernels, device)
             if self.has_kernels and settings.compile and device.has_graphs:
                 self._decoder = self.graphs = GraphedDecoder(self.native, device, self.config.hidden_size)
-        read_placeholders_as_padding(self.module)
+        read_media_tokens_as_padding(self.module)
         self.mtp_head = self._load_mtp_head(skeleton, self.native) if self.native else None
         self.tower = load_tower(settings, published, device) if self.native else None
         self.layout.parameters = dict(self.module.named_parameters())

@@ -1,6 +1,6 @@
-"""Makes a model read its placeholders for images and sound as padding, as Gemma 4's multimodal classes do.
+"""Makes a model read the tokens that stand for images and sound as padding, as Gemma 4's multimodal classes do.
 
-The server calls only the language model within such a class, which would give each placeholder its own embedding.
+The server calls only the language model within such a class, which would give each of those tokens its own embedding.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from torch import nn
 from engine.base_model.families import family_of
 
 
-def read_placeholders_as_padding(model: Any) -> None:
+def read_media_tokens_as_padding(model: Any) -> None:
     """Changes the input of each of the language model's tables of embeddings, if its family asks for that."""
     config = model.config
     named = (getattr(config, key, None) for key in family_of(config.model_type).padded_placeholders)
