@@ -12,7 +12,8 @@ from engine.records.errors import StartupError
 from engine.records.launch import WorkerSettings
 from engine.records.weights import AdapterSpec
 from engine.system.toolchain import ADA
-from engine.worker.memory.plan import GIB, USUAL_RANK
+from engine.worker.memory.plan import GIB
+from engine.worker.memory.planner import USUAL_RANK
 from engine.worker.training.capacity import largest_rank
 
 # A card that is sold with so many GB reports about so many GiB.
@@ -52,7 +53,7 @@ def _row(name, shape, quantize):
 def _cell(worker, gpu_gib, context):
     try:
         # Working out the error's advice would take longer than all the rest.
-        with patch("engine.worker.memory.plan.flags_that_fit", lambda *_: []):
+        with patch("engine.worker.memory.limit.flags_that_fit", lambda *_: []):
             plan = worker.plan(int(gpu_gib * GIB))
     except StartupError:
         return ""

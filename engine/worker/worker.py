@@ -25,7 +25,9 @@ from engine.worker.distributed.peers import Peers
 from engine.worker.memory.budget import MemoryBudget
 from engine.worker.memory.image_features import ImageFeatures
 from engine.worker.memory.kv_cache import KvCache
-from engine.worker.memory.plan import GIB, make_plan, memory_limit
+from engine.worker.memory.limit import memory_limit
+from engine.worker.memory.plan import GIB
+from engine.worker.memory.planner import make_plan
 from engine.worker.model.loading import load_tokenizer
 from engine.worker.model.model import Model
 from engine.worker.model.sizes import weight_bytes

@@ -17,7 +17,7 @@ from engine.records.launch import Launch, WorkerSettings
 from engine.records.sampling import RECORDED_TOP, Candidates, Progress, Sample, SamplingParams
 from engine.records.training import LOSSES, AdamParams, Attach, Batch, ForwardBackward, OptimStep, Publish, Save
 from engine.records.weights import OPTIMIZER_STATE, AdapterSpec, Version
-from engine.worker.memory.plan import make_plan
+from engine.worker.memory.planner import make_plan
 from engine.worker.request import Request
 from engine.worker.worker import Worker
 from tests.tiny import VOCAB_SIZE

@@ -13,7 +13,8 @@ from engine.bench.simulation.device import SimulatedDevice
 from engine.bench.simulation.link import SimulatedLink
 from engine.bench.simulation.model import SimulatedModel
 from engine.records.launch import Launch
-from engine.worker.memory.plan import MOST_SEQUENCES, MemoryPlan, make_plan
+from engine.worker.memory.plan import MemoryPlan
+from engine.worker.memory.planner import MOST_SEQUENCES, make_plan
 from engine.worker.worker import Worker
 
 

@@ -13,7 +13,8 @@ from engine.records.weights import AdapterSpec
 from engine.runtime.plan import PlacementPlan
 from engine.worker.device import Device
 from engine.worker.kernels.specs import NO_WINDOW
-from engine.worker.memory.plan import USUAL_RANK, MemoryPlan
+from engine.worker.memory.plan import MemoryPlan
+from engine.worker.memory.planner import USUAL_RANK
 from engine.worker.model.backends import why_not_native
 from engine.worker.model.loading import check_weights
 from engine.worker.model.model import Model

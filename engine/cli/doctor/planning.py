@@ -13,7 +13,9 @@ from engine.worker.kernels.interface import Kernels, StreamMixer
 from engine.worker.kernels.specs import StreamMixerSpec
 from engine.worker.kernels.torch.kernels import TorchKernels
 from engine.worker.layers.sharding import Shard
-from engine.worker.memory.plan import GpuRoom, MemoryPlan, make_plan, memory_limit
+from engine.worker.memory.limit import GpuRoom, memory_limit
+from engine.worker.memory.plan import MemoryPlan
+from engine.worker.memory.planner import make_plan
 from engine.worker.model.model import Model
 from engine.worker.model.sizes import weight_bytes
 

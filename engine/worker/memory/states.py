@@ -14,7 +14,6 @@ from torch import Tensor
 
 from engine.worker.memory.budget import Cost, MemoryBudget
 from engine.worker.memory.pages import LEAST_CURRENT, EvictionRank, PrefixScope, Priority
-from engine.worker.memory.plan import state_shape
 from engine.worker.model.model import Model
 
 StateKey: TypeAlias = tuple[PrefixScope, bytes]
@@ -47,7 +46,7 @@ class StatePool:
         self._budget = budget
         self._rank_now = rank_now
         self._where = model.device.where
-        self._shape = state_shape(model)
+        self._shape = model.state_shape
         self.size_bytes = self._shape.numel() * 4
         specs = model.native.recurrent if model.native else []
         self._matrices = slice(len(specs)), slice(specs[0].matrix_floats if specs else 0)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import structlog
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from engine.base_model.families import family_of
 from engine.records.errors import StartupError
@@ -115,6 +115,11 @@ class Model:
     @property
     def is_recurrent(self) -> bool:
         return bool(self.native and self.native.recurrent)
+
+    @property
+    def state_shape(self) -> Size:
+        """The shape of one sequence's recurrent state, which is float32."""
+        return self.native.state_shape if self.native else Size([0, 0])
 
     @property
     def sharing_tokens(self) -> int:

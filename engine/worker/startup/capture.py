@@ -13,7 +13,8 @@ from torch import Tensor
 
 from engine.worker.batch.packed import PAGE_TOKENS, CacheView, Mode, PackedBatch, Segment
 from engine.worker.memory.kv_cache import KvCache
-from engine.worker.memory.plan import MOST_PREFILL_GRAPH_ROWS, MemoryPlan, state_shape
+from engine.worker.memory.plan import MemoryPlan
+from engine.worker.memory.planner import MOST_PREFILL_GRAPH_ROWS
 from engine.worker.model.model import Model
 
 # In one variant of decoding, the example sequences share a prompt of this length.
@@ -74,7 +75,7 @@ def _example(model: Model, cache: KvCache, mode: Mode, tokens: Tensor, spans: li
     lengths = np.array(spans)
     firsts = np.full_like(lengths, first)
     pages = cache.addresses(np.full((len(cache.windows), (first + rows) // PAGE_TOKENS + 1), cache.blank_page))
-    states = [torch.zeros(state_shape(model), device=tokens.device)] * len(lengths)
+    states = [torch.zeros(model.state_shape, device=tokens.device)] * len(lengths)
     # Each sequence but the first shares its earlier tokens with the one before it.
     shared = firsts.copy()
     shared[0] = 0

@@ -23,7 +23,6 @@ from engine.worker.kernels.specs import NO_WINDOW
 from engine.worker.layout import Section, Target, Weights, text_only_name
 from engine.worker.memory.kv_cache import KvCache
 from engine.worker.memory.pages import pages_for
-from engine.worker.memory.plan import state_shape
 from engine.worker.model.layer_stream import decoder_layers
 from engine.worker.model.loading import without_warnings
 from engine.worker.model.model import Model
@@ -106,7 +105,7 @@ def _served(model: Model, cache: KvCache, tokens: Tensor, adapter: Weights) -> d
     poison = model.layout.weights(adapter.spec, torch.full_like(adapter.values, float("nan")))
     pages = cache.take(len(cache.windows) * (1 + pages_for(len(tokens))))
     assert pages is not None
-    states = list(torch.empty(2, *state_shape(model), device=tokens.device))
+    states = list(torch.empty(2, *model.state_shape, device=tokens.device))
     addresses = cache.addresses(np.reshape(pages, (len(cache.windows), -1)))
     view = CacheView(cache.layers, addresses, np.arange(2), np.zeros(2, int), states, [{}, {}])
 

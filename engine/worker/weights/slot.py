@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 from engine.records.errors import UserError
 from engine.records.training import AdamParams, DimuonParams
 from engine.records.weights import AdapterSpec
-from engine.worker.memory.plan import training_element_bytes
+from engine.worker.memory.planner import training_element_bytes
 from engine.worker.model.model import Model
 from engine.worker.weights import checkpoints, dimuon
 from engine.worker.weights.transfers import HostCopy, update_on_device

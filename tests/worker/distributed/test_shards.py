@@ -17,7 +17,7 @@ from engine.worker import worker
 from engine.worker.device import Device
 from engine.worker.layers import sharding
 from engine.worker.layers.sharding import Shard
-from engine.worker.memory import plan
+from engine.worker.memory import planner
 from engine.worker.model import graphs
 from engine.worker.model.model import Model
 from engine.worker.model.sizes import weight_bytes
@@ -115,7 +115,7 @@ def test_a_split_model_drafts_with_its_mtp_head(tmp_path):
 
 def writing_slowly():
     """The worker keeps one version on its device, and takes far longer to write a version than to look for one."""
-    plan.VERSION_SHARE, write = 0, checkpoints.write
+    planner.VERSION_SHARE, write = 0, checkpoints.write
     checkpoints.write = lambda *arguments: time.sleep(0.5) or write(*arguments)
 
 

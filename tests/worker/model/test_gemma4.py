@@ -14,7 +14,7 @@ from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
 from engine.worker.device import Device
 from engine.worker.kernels.triton import attention, attention_tables, attention_tiling
-from engine.worker.memory import plan
+from engine.worker.memory import planner
 from engine.worker.memory.activations import Activations
 from engine.worker.model.sizes import flags_that_fit, weight_bytes
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
@@ -125,7 +125,7 @@ def test_the_kernels_write_shared_keys_and_values_only_once(tmp_path, monkeypatc
 def test_per_layer_embeddings_give_the_same_bits_from_the_host(tmp_path, monkeypatch):
     model, found = tiny.save_gemma4_e_series(tmp_path / "model"), []
     for share in (1, 0):
-        monkeypatch.setattr(plan, "_HOST_PER_LAYER_SHARE", share)
+        monkeypatch.setattr(planner, "_HOST_PER_LAYER_SHARE", share)
         rig = kernel_rig(model, tmp_path / str(share))
         assert rig.worker.plan.per_layer_embeddings_on_host == (share == 0)
         found.append(rig.do(sample(None, 40)).completions[0].logprobs)
@@ -150,7 +150,7 @@ def test_the_plan_knows_that_the_layers_have_different_numbers_of_heads(tmp_path
     # Two ranks halve every matrix but the global layer's keys, which have only one head.
     halved = 64 * (2 * 3 * 96 + 2 * 4 * (32 + 64) + 2 * 2 * 32)
     assert whole - split == halved // 2 * torch.float32.itemsize
-    assert "--dtype bfloat16" in flags_that_fit(settings, Device(settings), False, 0.6 * whole)
+    assert "--dtype bfloat16" in flags_that_fit(settings, Device(settings), 0.6 * whole)
 
 
 def test_a_table_of_per_layer_embeddings_that_lacks_some_tokens_is_refused(tmp_path):
