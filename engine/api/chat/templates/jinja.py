@@ -2,10 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+from jinja2 import Environment
+from jinja2.utils import Namespace
 
 from engine.api.chat.conversation import Message, Tool, ToolCall
 from engine.api.chat.formats import REASONING_FIELDS
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_PLAIN_TYPES = frozenset({bool, int, str, type(None)})
 
 
 class TemplateError(Exception):
@@ -20,11 +27,13 @@ class Jinja:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
         # This part of transformers needs no torch, but importing it takes longer than the server's start.
-        from transformers.utils.chat_template_utils import render_jinja_template
+        from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
         defaults = {"tools": [_tool(tool) for tool in tools] or None, "add_generation_prompt": True}
         chat = [template_message(message) for message in messages]
         try:
+            sandbox = _compile_jinja_template(self.source).environment
+            sandbox.getattr = partial(_attribute, sandbox)
             [prompt], _ = render_jinja_template(
                 [chat], chat_template=self.source, **{**self.named_tokens, **defaults, **variables}
             )
@@ -38,6 +47,19 @@ class Jinja:
             return self.render(messages, tools, variables)
         except TemplateError:
             return ""
+
+
+def _attribute(sandbox: Environment, holder: Any, name: str) -> Any:
+    """Returns what the sandbox gives for `holder.name`, without its slow checks where they cannot fail.
+
+    For each message, Gemma 4's and Inkling's templates loop over all the others, and little else happens in that loop.
+    """
+    kind = type(holder)
+    if kind is dict and name in holder and name not in _DICT_ATTRIBUTES:
+        return holder[name]
+    if issubclass(kind, Namespace) and name[0] != "_" and type(value := getattr(holder, name, holder)) in _PLAIN_TYPES:
+        return value
+    return type(sandbox).getattr(sandbox, holder, name)
 
 
 def template_message(message: Message, reasoning_fields: Sequence[str] = REASONING_FIELDS) -> dict[str, Any]:
