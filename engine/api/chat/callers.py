@@ -79,14 +79,14 @@ class Caller:
         self.check_count(call.sampling.count)
 
         def work() -> PreparedCall:
-            return prepared_call(call, *rendered_prompt(call, model), model, weights.run)
+            return prepared_call(call, *rendered_prompt(call, model, self.access.owner), model, weights.run)
 
         return await self._with_grammar(await run_prompt_work(work, call, model))
 
     async def count_tokens(self, call: ChatCall) -> int:
         """Returns the length of the call's prompt, without sampling or recording anything."""
         model = self.weights(call.model).served.info
-        return await run_prompt_work(lambda: len(rendered_prompt(call, model)[1].ids), call, model)
+        return await run_prompt_work(lambda: len(rendered_prompt(call, model, self.access.owner)[1].ids), call, model)
 
     def check_count(self, count: int) -> None:
         limit = self.access.services.settings.max_samples_per_request
@@ -123,12 +123,12 @@ async def run_prompt_work(work: Callable[[], _Result], call: ChatCall, model: Mo
     return await anyio.to_thread.run_sync(work, limiter=DECODERS if images else None)
 
 
-def rendered_prompt(call: ChatCall, model: ModelInfo) -> tuple[Rendered, Prompt]:
+def rendered_prompt(call: ChatCall, model: ModelInfo, user: str) -> tuple[Rendered, Prompt]:
     tokenizer, template = chat_format_of(model)
     rendered = template.render(call.conversation)
     truncation = call.sampling.truncation(model)
     prompt = tokenizer.prompt(
-        rendered.escaped, model.context_length, truncation, add_special_tokens=call.add_special_tokens
+        rendered.escaped, model.context_length, truncation, add_special_tokens=call.add_special_tokens, user=user
     )
     return rendered, with_images(prompt, rendered.images, model) if call.conversation.images else prompt
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from tokenizers import Tokenizer as FastTokenizer
 from tokenizers import normalizers, pre_tokenizers
 
+from engine.api.chat.token_cache import TokenCache
 from engine.base_model.token_bytes import token_bytes
 from engine.records.errors import ContextLengthError
 from engine.records.images import Images
@@ -63,6 +64,7 @@ class Tokenizer:
         _drop_escapes(tokenizer)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._token_cache = TokenCache(tokenizer)
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {described.content: token for token, described in added.items()}
         self.special_ids = frozenset(token for token, described in added.items() if described.special)
@@ -78,12 +80,16 @@ class Tokenizer:
         *,
         add_special_tokens: bool,
         with_offsets: bool = False,
+        user: str | None = None,
     ) -> Prompt:
+        """Returns a text or its tokens as a prompt. With a `user`, what they have sent lately is not encoded again."""
         if not isinstance(given, str):
             return Prompt(given[truncation.keeps()] if truncation else given)
         text = given[truncation.keeps(_MAX_CHARACTERS_PER_TOKEN)] if truncation else given
         if len(text) > _MAX_CHARACTERS_PER_TOKEN * context_length:
             raise ContextLengthError(f"the prompt has {len(text):,} characters, which is too many", context_length)
+        if user is not None and not (truncation or add_special_tokens or with_offsets):
+            return Prompt(self._token_cache.encode(user, text))
         # Unlike `encode`, the batch forms let other threads run.
         encode = self._tokenizer.encode_batch if with_offsets else self._tokenizer.encode_batch_fast
         [encoding] = encode([text], add_special_tokens=add_special_tokens)

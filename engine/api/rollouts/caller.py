@@ -103,7 +103,8 @@ class RolloutCaller(Caller):
         """Reads what the call goes on from, and returns the function that makes its prompt in a thread."""
         model = self._weights.served.info
         earlier = None if call.sampling.truncate_prompt_tokens else self._earlier(keys)
-        return lambda: (earlier and self._extended(call, earlier, model)) or _rendered_afresh(call, earlier, model)
+        user = self._rollout.owner
+        return lambda: (earlier and self._extended(call, earlier, model)) or _afresh(call, earlier, model, user)
 
     def _earlier(self, keys: ConversationKeys) -> _Earlier | None:
         rollouts = self._store.rollouts
@@ -142,9 +143,9 @@ class RolloutCaller(Caller):
         return _Prompted(more.rendered, prompt, placement)
 
 
-def _rendered_afresh(call: ChatCall, earlier: _Earlier | None, model: ModelInfo) -> _Prompted:
+def _afresh(call: ChatCall, earlier: _Earlier | None, model: ModelInfo, user: str) -> _Prompted:
     """Returns the prompt of a call that starts a new sequence."""
-    rendered, prompt = rendered_prompt(call, model)
+    rendered, prompt = rendered_prompt(call, model, user)
     messages = call.conversation.messages
     placement = CallPlacement(
         follows=earlier.call.number if earlier else None,
