@@ -56,6 +56,7 @@ LONGEST = [
     "tests/adapters/serve/test_transfers.py",
     "tests/sdk/test_images.py",
     "tests/sdk/test_models.py",
+    "tests/test_features_together.py",
     "tests/adapters/convert/test_round_trip.py",
 ]
 
