@@ -31,12 +31,12 @@ ONLY_INLINE = "send text, or an image's own bytes; the server fetches no URL and
 DECODERS = anyio.CapacityLimiter(4)
 
 
-async def run_check(check: Callable[[], T], *, has_images: bool) -> T:
-    """Returns the result of a request's check, which runs in a thread if the request has images.
+async def run_check(check: Callable[[], T], *, is_slow: bool) -> T:
+    """Returns the result of a request's check, which runs in a thread if it is slow, as one of images is.
 
-    Decoding them would hold up everyone else's requests, whereas text is not worth the trip to a thread.
+    A slow check would hold up everyone else's requests, whereas a quick one is not worth the trip to a thread.
     """
-    return await anyio.to_thread.run_sync(check, limiter=DECODERS) if has_images else check()
+    return await anyio.to_thread.run_sync(check, limiter=DECODERS) if is_slow else check()
 
 
 def from_base64(text: str, field: str) -> bytes:

@@ -31,7 +31,7 @@ async def sample(request: Request, access: Accessor) -> Response:
     sampler = access.cached_sampler(body.sampling_session_id)
     model = services.models.of(sampler.base_model)
     check = partial(body.checked, model.info, services.settings.max_samples_per_request)
-    command, report = await run_check(check, has_images=body.prompt.has_images)
+    command, report = await run_check(check, is_slow=body.prompt.has_images)
     note = None if report is None else encode(report)
     request_id = await model.lanes.sampling.submit(sampler, body.seq_id, command, note)
     sequence_ids = [sequence_id(request_id, index) for index in range(body.num_samples)]

@@ -26,6 +26,9 @@ from engine.records.training import STABLE_REINFORCE, ForwardBackward, Optimizer
 from engine.records.weights import AdapterSpec
 from engine.store import Run
 
+# Checking this many datums takes about 3 ms.
+_MANY_DATUMS = 256
+
 router = APIRouter()
 
 
@@ -81,10 +84,9 @@ async def forward_backward(request: Request, access: Accessor) -> Response:
         return provenance.with_sampler_top(command, run, model, message.data, records)
 
     resolve = with_sampler_top if message.loss_fn == STABLE_REINFORCE else None
+    is_slow = len(message.data) > _MANY_DATUMS or batches.has_images(message)
     part = parts.part_of(message, access.services.settings, started_at)
-    return await _submit(
-        access, message.model_id, message.seq_id, check, resolve, part=part, has_images=batches.has_images(message)
-    )
+    return await _submit(access, message.model_id, message.seq_id, check, resolve, part=part, is_slow=is_slow)
 
 
 @router.post("/optim_step")
@@ -160,7 +162,7 @@ async def _submit(
     resolve: Callable[[ForwardBackward, Run, ModelInfo], ForwardBackward] | None = None,
     *,
     part: BatchPart | None = None,
-    has_images: bool = False,
+    is_slow: bool = False,
 ) -> Response:
     """Checks a numbered request and queues it, or its failure, in the run's lane.
 
@@ -171,7 +173,7 @@ async def _submit(
     model = access.services.models.of(run.base_model)
     checked: TrainingRequest | Failure
     try:
-        checked = await run_check(partial(check, model.info), has_images=has_images)
+        checked = await run_check(partial(check, model.info), is_slow=is_slow)
         if resolve and isinstance(checked, ForwardBackward):
             checked = resolve(checked, run, model.info)
     except (UserError, ServerError) as error:

@@ -32,6 +32,9 @@ def run(arguments: argparse.Namespace) -> None:
     config = config_from(arguments)
     configure_logs(config.logs)
     keys = Keys(config.api_keys_file)
+    # Threads render templates and check large batches. By default, the event loop would wait up to 5 ms for the
+    # interpreter lock after each of its system calls.
+    sys.setswitchinterval(0.0005)
     with listen(config) as listener, ungrouped():
         anyio.run(_serve, config, keys, listener, backend_options={"loop_factory": auto_loop_factory()})
 
