@@ -31,7 +31,8 @@ def _show(status: dict[str, Any]) -> None:
     print(f"Tokens: {status['tokens']['trained']:,} trained, {status['tokens']['sampled']:,} sampled")
     if problem := status.get("keys_problem"):
         print(f"Keys: {problem}")
-    if usage := status["usage"]:
+    # vLLM reports no memory, so its limit is 0.
+    if (usage := status["usage"]) and usage["memory_limit_bytes"]:
         used, limit = usage["memory_bytes"] / _GIB, usage["memory_limit_bytes"] / _GIB
         print(f"Memory: {used:.1f} of {limit:.1f} GiB on {usage['device']}")
     if len(status["replicas"]) > 1:

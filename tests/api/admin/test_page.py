@@ -262,6 +262,18 @@ def test_speculation_shows_its_acceptance_and_its_tokens_for_each_pass(site, pag
     assert page.overflowing() == []
 
 
+def test_a_sampler_that_reports_no_memory_as_vllm_does_shows_none(page):
+    page.open("tml-bob", "server")
+    shown = page.run(
+        """return import("./page/throughput.js").then(({ showThroughput }) => {
+          const usage = { device: "vllm", memory_bytes: 0, memory_limit_bytes: 0 };
+          showThroughput({ model: "any", time: 0, tokens: { trained: 0, sampled: 0 }, usage });
+          return document.getElementById("memory").textContent;
+        })"""
+    )
+    assert shown == "\N{EN DASH}"
+
+
 def test_signing_in_and_out_leaves_nothing_of_the_last_user(page):
     page.open(None)
     page.sign_in("tml-wrong")

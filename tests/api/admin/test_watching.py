@@ -100,6 +100,16 @@ def test_status_in_a_terminal(keyed, capsys, monkeypatch):
     assert json.loads(capsys.readouterr().out)["tokens"] == {"trained": 9, "sampled": 0}
 
 
+def test_status_leaves_out_the_memory_of_a_sampler_that_reports_none_as_vllm_does(keyed, capsys, monkeypatch):
+    status = ask(keyed, "GET", "/api/v1/status", "tml-ann").json()
+    monkeypatch.setattr("engine.cli.remote.ask", lambda *_, **__: status)
+    main(["status"])
+    assert "Memory:" in capsys.readouterr().out
+    status["usage"] |= {"device": "vllm", "memory_bytes": 0, "memory_limit_bytes": 0}
+    main(["status"])
+    assert "Memory:" not in capsys.readouterr().out
+
+
 def test_a_command_that_is_refused_or_unanswered_says_so(keyed):
     with pytest.raises(SystemExit, match=r"403: this route is for admins.*pass --api-key"):
         main(["unload", "--url", keyed.url, "--api-key", "tml-bob"])

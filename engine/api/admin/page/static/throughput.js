@@ -18,9 +18,11 @@ export function showThroughput({ model, time, tokens, usage }) {
   for (const { label, y } of curves) fill(byId(label), count(y.at(-1)));
   chart.show(times.length > 1 ? curves : []);
 
-  fill(byId("memory"), usage ? gibibytes(usage.memory_bytes) : "–");
-  fill(byId("memory-limit"), usage ? `of ${gibibytes(usage.memory_limit_bytes)} on ${usage.device}` : "memory");
-  byId("memory-meter").value = usage ? usage.memory_bytes / usage.memory_limit_bytes : 0;
+  // vLLM reports no memory, so its limit is 0.
+  const limit = usage?.memory_limit_bytes;
+  fill(byId("memory"), limit ? gibibytes(usage.memory_bytes) : "–");
+  fill(byId("memory-limit"), limit ? `of ${gibibytes(limit)} on ${usage.device}` : "memory");
+  byId("memory-meter").value = limit ? usage.memory_bytes / limit : 0;
 }
 
 function rates(kind) {
