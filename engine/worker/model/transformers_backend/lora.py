@@ -38,7 +38,7 @@ class TransformersLora:
                     self.linears[module] = partial(_auxiliary_linear, module, dtype, pair)
                 else:
                     self.linears[module] = partial(_linear, module, kernels.base_weight(module.weight), pair)
-        self._experts = {
+        self._experts: dict[nn.Module, Callable[..., Tensor]] = {
             module: _AdaptedExperts(module, name, targets, quantized)
             for name, module in modules.items()
             if holds_experts(module)
