@@ -123,6 +123,17 @@ def test_a_run_from_the_transformers_backend_carries_on_with_all_its_matrices(pu
     torch.testing.assert_close(rig.state("new"), earlier.state("new"), atol=0, rtol=0)
 
 
+def test_a_run_that_adapts_the_ngram_layer_gets_its_gradient(published, tmp_path):
+    """That layer's input has no gradient of its own, so a backward pass may fail to reach it."""
+    rig = Rig(published, tmp_path)
+    name, spec = rig.tenant()
+    batch, oracle = train(name, [40]), rig.oracle(name, spec)
+    np.testing.assert_allclose(rig.do(batch).logprobs, backpropagate(oracle, batch), atol=1e-4)
+    gradients = rig.gradients(name)
+    assert [bool(each.any()) for own, each in gradients.items() if ".ple." in own] == [True] * 4
+    assert gradient_error(gradients, oracle) < 1e-4
+
+
 def test_a_checkpoint_in_fp8_has_the_values_that_it_stands_for(published, tmp_path):
     quantized = tiny.quantize_to_fp8(shutil.copytree(published, tmp_path / "blocks"), plain=tmp_path / "rounded")
 
