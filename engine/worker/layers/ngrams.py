@@ -39,5 +39,9 @@ class NgramEmbedding:
         assert context.look_back and context.tokens is not None
         embeddings = context.look_back.embed_ngrams(context.tokens, self._ngrams)
         keys, value = self._keys(embeddings, context), self._value(embeddings, context)
+        if not context.uses_full_weights:
+            # Only stored and imported adapters change this layer. A run's journal replays to the steps that its client
+            # saw only if their matrices get no gradient, as in release 0.2.
+            keys, value = keys.detach(), value.detach()
         streams, normed = context.kernels.gate_ngrams(streams, keys, value, self._norms)
         return streams + context.look_back.convolve(normed, self._convolution)
