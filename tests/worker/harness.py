@@ -204,8 +204,11 @@ def backpropagate(oracle, command):
 
 
 def gradient_error(found, oracle):
-    """Relative, over all matrices."""
-    expected = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained(oracle).items()}
+    """Relative, over all matrices. Unlike in PEFT, an adapter on Qwen4's n-gram layer must have no gradient."""
+    expected = {
+        name: torch.zeros_like(p) if p.grad is None or (".ple." in name and "lora_" in name) else p.grad
+        for name, p in trained(oracle).items()
+    }
     assert found.keys() == expected.keys()
     error = sum((found[name] - expected[name].cpu()).double().square().sum() for name in found)
     return float((error / sum(gradient.double().square().sum().cpu() for gradient in expected.values())).sqrt())

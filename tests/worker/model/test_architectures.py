@@ -52,9 +52,6 @@ def test_training_and_sampling_match_peft(model_type, tmp_path):
     ):
         oracle = rig.oracle(*tenant)
         np.testing.assert_allclose(scored.logprobs, backpropagate(oracle, batch), atol=1e-4)
-        for name, parameter in oracle.named_parameters():
-            if ".ple." in name:  # Qwen4's n-gram layer is not trained, which test_qwen4.py checks.
-                parameter.grad = None
         assert gradient_error(rig.gradients(tenant[0]), oracle) < 1e-4
         for completion in sampled.completions:
             expected = completion_logprobs(oracle, request.prompt, completion)
