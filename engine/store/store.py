@@ -90,7 +90,7 @@ class Store:
             try:
                 root.mkdir(parents=True, exist_ok=True, mode=PRIVATE_FOLDER)
                 with ExitStack() as opening:
-                    # Processes open the folder one at a time, so that each finds the last one's upgrade finished.
+                    # Processes open the folder one at a time, so that none meets another's upgrade or clearing up.
                     lock(opening, root / OPENING_LOCK, fcntl.LOCK_EX)
                     if server and not lock(stack, root / SERVER_LOCK, ALONE):
                         raise StartupError(f"another server is using {root}: stop it, or pass another --data-dir")
@@ -99,16 +99,16 @@ class Store:
                     database = stack.enter_context(closing(Database(root / DATABASE, flush=flush)))
                     if database.format < FORMAT_VERSION:
                         _upgrade(root, database, server)
-                if not server:
-                    lock(stack, root / GUEST_LOCK, fcntl.LOCK_SH)
-                database.catch_up(server=server)
-                store = cls(root, database)
-                if server:
-                    store._clear_up()
-                    if heir:
-                        hand_over(database, heir)
-                    store.holdings.start_counting()
-                make_private(root)
+                    if not server:
+                        lock(stack, root / GUEST_LOCK, fcntl.LOCK_SH)
+                    database.catch_up(server=server)
+                    store = cls(root, database)
+                    if server:
+                        store._clear_up()
+                        if heir:
+                            hand_over(database, heir)
+                        store.holdings.start_counting()
+                    make_private(root)
             except (OSError, sqlite3.DatabaseError, ServerError) as error:
                 reason = error.strerror if isinstance(error, OSError) else error
                 raise StartupError(f"cannot use the data folder {root} ({reason}): pass another --data-dir") from error

@@ -7,13 +7,14 @@ import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
 from engine.records.errors import StartupError
 from engine.store import Store, migrations
+from engine.store.locks import ALONE, OPENING_LOCK, lock
 from engine.store.migrations import FORMAT_VERSION
 from engine.store.store import DATABASE
 from tests.store.interrupted import REFUSED
@@ -154,3 +155,16 @@ def test_a_server_and_commands_that_start_together_all_open_the_folder(old, name
 
     with ThreadPoolExecutor(6) as threads:
         assert len(set(threads.map(signing_key, [False, False, True, False, False, False]))) == 1
+
+
+def test_no_command_opens_the_folder_while_a_server_clears_it_up(tmp_path, monkeypatch):
+    could_open = []
+
+    def try_to_open(_store):
+        with ExitStack() as stack:
+            could_open.append(lock(stack, tmp_path / OPENING_LOCK, ALONE))
+
+    monkeypatch.setattr(Store, "_clear_up", try_to_open)
+    with Store.open(tmp_path) as store:
+        try_to_open(store)
+    assert could_open == [False, True]
