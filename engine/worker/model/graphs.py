@@ -40,6 +40,15 @@ class Recorded(NamedTuple):
     backward: DeviceWork
 
 
+class _WrittenTables(NamedTuple):
+    """The batch and the size of graph for which the kernels' tables were written."""
+
+    batch: PackedBatch
+    rows: int
+    # This is None if the batch suits no graph of that size.
+    inputs: Inputs | None
+
+
 class GraphedDecoder:
     """Runs a batch as a CUDA graph if `accepts` says so, and otherwise eagerly."""
 
@@ -55,9 +64,8 @@ class GraphedDecoder:
         self._training_pool: Any = None
         # Only the first training graph has a warm-up. A later one would need its memory beside the pool.
         self._is_warm = False
-        # The tables were last written for this batch and size, until `forward` runs it. It has no inputs if it suits
-        # no graph.
-        self._prepared: tuple[PackedBatch, int, Inputs | None] | None = None
+        # The tables hold this batch, until `forward` runs it.
+        self._prepared: _WrittenTables | None = None
 
     def most_rows(self, mode: Mode) -> int:
         """Returns the size of the mode's largest graph, or 0 if it has none."""
@@ -161,12 +169,12 @@ class GraphedDecoder:
 
     def _write_tables(self, batch: PackedBatch, rows: int) -> Inputs | None:
         """Returns the batch's inputs to a graph of so many rows, or None if it does not suit one."""
-        if not (self._prepared and self._prepared[0] is batch and self._prepared[1] == rows):
-            self._prepared = batch, rows, None
+        if not (self._prepared and self._prepared.batch is batch and self._prepared.rows == rows):
+            self._prepared = _WrittenTables(batch, rows, None)
             with suppress(DoesNotFitGraphError):
                 if not self._needs_other_kernels(batch):
-                    self._prepared = batch, rows, self._eager.prepare(batch, rows, self.tables)
-        return self._prepared[2]
+                    self._prepared = _WrittenTables(batch, rows, self._eager.prepare(batch, rows, self.tables))
+        return self._prepared.inputs
 
     def _needs_other_kernels(self, batch: PackedBatch) -> bool:
         """Returns whether the batch launches other kernels than those that the graphs were captured with."""
