@@ -18,6 +18,7 @@ from engine.bench.model import adapted_linears, expert_modules, skeleton
 from engine.bench.presets import DecodingShape, Preset, RolloutShape
 from engine.bench.report import RATE, SECONDS, Figure
 from engine.worker.batch.packed import CHUNK_TOKENS
+from engine.worker.model.backends import experts_per_token
 from engine.worker.model.ngram_tables import ngram_tables
 
 FLOOR = "floor"
@@ -58,7 +59,7 @@ class Floors:
         self._layer_types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
         experts = list(expert_modules(model).values())
         self._expert_weights = sum(map(_weights, experts))
-        choices = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
+        choices = experts_per_token(config)
         self._routed_share = choices / len(experts[0].down_proj) if experts else 0
         self._layer_share = 0.5 if settings.quantize == "fp8" else 1
         # Weights count as the bfloat16 weights that would cost as much. Embeddings are only looked up.
