@@ -110,6 +110,8 @@ class PackedBatch:
     rotary_offsets: Array | None = None
     # The first span's recurrent state passes through the caller, in `Recurrence.hand_over`, and not to its children.
     hands_over: bool = False
+    # Nobody reads this prefill's hidden states, so it may stop after the last layer that writes to the cache.
+    only_fills_cache: bool = False
 
     @cached_property
     def starts(self) -> Array:

@@ -1,6 +1,6 @@
 """The native backend's decoder, which runs a packed batch through our own layers up to the final hidden states."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -63,6 +63,12 @@ class Inputs(NamedTuple):
     positions: Tensor
     context: PassContext
     embeddings: Embeddings | None = None
+    only_fills_cache: bool = False
+
+    @property
+    def variant(self) -> Hashable:
+        """Passes of the same size and variant launch the same kernels."""
+        return self.context.variant, self.only_fills_cache
 
 
 class NativeDecoder:
@@ -84,6 +90,8 @@ class NativeDecoder:
         attention = [spec for spec in specs if isinstance(spec, AttentionSpec)]
         # Layers that share their keys and values have one index, and count once.
         self.attention = list({spec.index: spec for spec in attention}.values())
+        # So many of the last layers do that, and so write nothing to the cache.
+        self.borrowing_layers = len(attention) - len(self.attention)
         self.per_layer = PerLayerEmbeddings(module, kernels) if hasattr(module, "embed_tokens_per_layer") else None
         # So many elements of each token live through all the layers. A shared key or value keeps its layer's whole
         # projection, and has a gradient in float32.
@@ -153,11 +161,11 @@ class NativeDecoder:
         kernels = self._torch_kernels if batch.full_weights and batch.mode is Mode.TRAIN else self.kernels
         context = kernels.context(batch, rows, self._mixers, tables)
         if batch.rotary_positions is not None:
-            return Inputs(batch.tokens, self._device.upload(batch.rotary_positions), context, batch.embeddings)
-        positions = batch.positions
-        if batch.rotary_offsets is not None:
-            positions = positions + batch.rotary_offsets.repeat(batch.lengths)
-        return Inputs(batch.tokens, tables.put("positions", positions)[:rows], context, batch.embeddings)
+            positions = self._device.upload(batch.rotary_positions)
+        else:
+            offsets = 0 if batch.rotary_offsets is None else batch.rotary_offsets.repeat(batch.lengths)
+            positions = tables.put("positions", batch.positions + offsets)[:rows]
+        return Inputs(batch.tokens, positions, context, batch.embeddings, batch.only_fills_cache)
 
     def run(self, inputs: Inputs, mode: Mode) -> Tensor:
         """Launches the kernels of a prepared batch, and returns its final hidden states."""
@@ -166,7 +174,8 @@ class NativeDecoder:
         with torch.inference_mode() if decodes_on_cpu else torch.set_grad_enabled(mode is Mode.TRAIN):
             x, layers_with = self._embed_and_layers(inputs)
             *layers, finish = layers_with(inputs.context)
-            for layer in layers:
+            skipped = self.borrowing_layers if inputs.only_fills_cache else 0
+            for layer in layers[: len(layers) - skipped]:
                 x = layer(x)
             is_sampling = mode in (Mode.PREFILL, Mode.DECODE)
             return torch.cat([finish(x), x], 1) if self.returns_streams and is_sampling else finish(x)

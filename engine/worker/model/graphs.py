@@ -92,8 +92,8 @@ class GraphedDecoder:
             for batch in examples(rows):
                 inputs = self._example_inputs(batch)
                 run = partial(self._eager.run, inputs, mode)
-                self._add(mode, inputs, run, None, pool, None if inputs.context.variant in warmed else run)
-                warmed.add(inputs.context.variant)
+                self._add(mode, inputs, run, None, pool, None if inputs.variant in warmed else run)
+                warmed.add(inputs.variant)
 
     def reserve_for_training(self, most_rows: int) -> None:
         """Allocates the buffers of the training graphs, which can then have up to so many rows."""
@@ -156,7 +156,7 @@ class GraphedDecoder:
     ) -> None:
         rows = len(inputs.tokens)
         with _without_collecting():
-            self._recorded[mode][rows, inputs.context.variant] = record(run, backward, pool, warm_up)
+            self._recorded[mode][rows, inputs.variant] = record(run, backward, pool, warm_up)
         self._most_rows[mode] = max(self.most_rows(mode), rows)
 
     def _graph_for(self, batch: PackedBatch) -> Recorded | None:
@@ -165,7 +165,7 @@ class GraphedDecoder:
         if batch.mode is Mode.TRAIN:
             rows = self.padded_rows(rows)
         inputs = self._write_tables(batch, rows) if rows <= self.most_rows(mode) else None
-        return self._recorded[mode].get((rows, inputs.context.variant)) if inputs else None
+        return self._recorded[mode].get((rows, inputs.variant)) if inputs else None
 
     def _write_tables(self, batch: PackedBatch, rows: int) -> Inputs | None:
         """Returns the batch's inputs to a graph of so many rows, or None if it does not suit one."""

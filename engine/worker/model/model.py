@@ -117,6 +117,11 @@ class Model:
         return bool(self.native and self.native.recurrent)
 
     @property
+    def has_borrowing_layers(self) -> bool:
+        """Whether the last layers attend to earlier layers' keys and values, so that most of a prompt can skip them."""
+        return bool(self.native and self.native.borrowing_layers)
+
+    @property
     def state_shape(self) -> Size:
         """The shape of one sequence's recurrent state, which is float32."""
         return self.native.state_shape if self.native else Size([0, 0])

@@ -235,7 +235,16 @@ class ModelRunner:
         weights = (sequence.group.weights for sequence in sequences)
         segments = segments_of(zip(weights, lengths.tolist(), strict=True))
         mode = Mode.PREFILL if scheduled.has_prefill and len(tokens) > len(spans) else Mode.DECODE
-        return PackedBatch(mode, tokens, lengths, firsts, segments, view, **image_inputs._asdict())
+        return PackedBatch(
+            mode,
+            tokens,
+            lengths,
+            firsts,
+            segments,
+            view,
+            only_fills_cache=scheduled.only_fills_cache,
+            **image_inputs._asdict(),
+        )
 
 
 def accepted_steps(

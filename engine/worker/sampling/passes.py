@@ -12,6 +12,8 @@ from engine.worker.sampling.sequences import Sequence
 
 # This stands for the base model where a version's serial is expected.
 BASE_SERIAL = -1
+# With fewer rows, skipping layers saves less than it costs a second pass to read the other layers' weights again.
+LEAST_FILLING_ROWS = 512
 
 
 class Span(NamedTuple):
@@ -36,6 +38,7 @@ class ForwardPass(NamedTuple):
     steps: int
     # A pass that verifies drafts has an entry for each drafter: its sequences, and their draft tokens concatenated.
     drafts: Collection[tuple[list[Sequence], Tensor]] = ()
+    only_fills_cache: bool = False
 
     @property
     def tokens(self) -> Counter[Account]:
@@ -63,6 +66,22 @@ def forward_passes(chunks: list[Span], decoding: list[Span], steps: int, can_mix
         _, _, is_chunk, spans = zip(*entries, strict=True)
         passes.append(ForwardPass(list(spans), any(is_chunk), 1 if is_costly else steps))
     return passes
+
+
+def fill_cache_first(scheduled: ForwardPass) -> list[ForwardPass]:
+    """Returns the passes that do this one's work on a model whose last layers write nothing to the cache.
+
+    Only a row that draws a token needs those layers. So the others run first, in a pass that skips them.
+    """
+    filling = [span._replace(end=span.end - bool(span.sampled), sampled=[]) for span in scheduled.spans]
+    filling = [span for span in filling if span.start < span.end]
+    # A scored chunk needs every layer, and cannot run later, since another chunk may attend to the pages that it fills.
+    is_scored = any(span.sequence.group.command.scoring for span in filling)
+    if is_scored or sum(span.end - span.start for span in filling) < LEAST_FILLING_ROWS:
+        return [scheduled]
+    first = scheduled._replace(spans=filling, only_fills_cache=True)
+    drawing = [span._replace(start=span.end - 1) for span in scheduled.spans if span.sampled]
+    return [first, scheduled._replace(spans=drawing)] if drawing else [first]
 
 
 def _serial(span: Span) -> int:

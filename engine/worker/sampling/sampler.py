@@ -35,7 +35,7 @@ from engine.worker.sampling.cache_manager import CacheManager, Fork
 from engine.worker.sampling.drafter import Drafter
 from engine.worker.sampling.masks import TokenMasks
 from engine.worker.sampling.model_runner import LaunchedPass, ModelRunner, MultiStepDecode, accepted_steps
-from engine.worker.sampling.passes import BASE_SERIAL, ForwardPass, forward_passes
+from engine.worker.sampling.passes import BASE_SERIAL, ForwardPass, fill_cache_first, forward_passes
 from engine.worker.sampling.processors import Processing, next_processing, processing_by_row, upload_processors
 from engine.worker.sampling.scheduler import BatchScheduler
 from engine.worker.sampling.sequences import DIVERGED, Sequence, SequenceGroup
@@ -156,6 +156,8 @@ class Sampler:
             with self._schedule.charging("scheduling", turn, tokens):
                 step = self.scheduler.schedule(token_budget, users, only, 1 if speculates else self._plan.decode_steps)
                 passes = forward_passes(step.chunks, step.decoding, step.steps, self.mixes_passes)
+                if step.chunks and self._model.has_borrowing_layers:
+                    passes = [each for scheduled in passes for each in fill_cache_first(scheduled)]
                 for span in step.chunks:
                     tokens[span.sequence.group.account] += span.end - span.start
             self._run(turn, passes, step.forks, speculates)

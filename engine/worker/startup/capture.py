@@ -5,6 +5,7 @@ The examples have no adapter, and their keys and values go to a page of the cach
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from engine.worker.memory.kv_cache import KvCache
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.memory.planner import MOST_PREFILL_GRAPH_ROWS
 from engine.worker.model.model import Model
+from engine.worker.sampling.passes import LEAST_FILLING_ROWS
 
 # In one variant of decoding, the example sequences share a prompt of this length.
 _SHARED_TOKENS = 1024
@@ -59,7 +61,8 @@ def time_decoding(model: Model, cache: KvCache) -> dict[int, float]:
 def _examples(model: Model, cache: KvCache, mode: Mode, rows: int) -> Iterator[PackedBatch]:
     """Yields a batch of `rows` tokens for each variant.
 
-    Decoding has a second one, whose sequences share a prompt. So has a hybrid's prefill, in which a sequence decodes.
+    Decoding has a second one, whose sequences share a prompt. So has a hybrid's prefill, in which a sequence decodes,
+    and the prefill of a model with borrowing layers, which skips them.
     """
     tokens = torch.zeros(rows, dtype=torch.int64, device=model.device.where)
     variants = [([1] * rows, 0), ([1] * rows, _SHARED_TOKENS)] if mode is Mode.DECODE else [([rows], 0)]
@@ -67,6 +70,8 @@ def _examples(model: Model, cache: KvCache, mode: Mode, rows: int) -> Iterator[P
         variants.append(([rows - 1, 1], 0))
     for spans, first in variants:
         yield _example(model, cache, mode, tokens, spans, first)
+    if mode is Mode.PREFILL and model.has_borrowing_layers and rows >= LEAST_FILLING_ROWS:
+        yield replace(_example(model, cache, mode, tokens, [rows], 0), only_fills_cache=True)
 
 
 def _example(model: Model, cache: KvCache, mode: Mode, tokens: Tensor, spans: list[int], first: int) -> PackedBatch:

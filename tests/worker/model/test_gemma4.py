@@ -3,6 +3,7 @@
 import hashlib
 import json
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from engine.records.errors import StartupError
+from engine.records.sampling import PromptScoring
 from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
 from engine.worker.device import Device
@@ -18,10 +20,22 @@ from engine.worker.memory import planner
 from engine.worker.memory.activations import Activations
 from engine.worker.model.sizes import flags_that_fit, weight_bytes
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
+from engine.worker.sampling import passes
+from engine.worker.startup import capture
 from tests import tiny
 from tests.worker import bits
 from tests.worker.families import save_family
-from tests.worker.harness import Rig, backpropagate, gradient_error, launch_for, needs_gpu, sample, train, with_tokens
+from tests.worker.harness import (
+    Rig,
+    backpropagate,
+    completion_logprobs,
+    gradient_error,
+    launch_for,
+    needs_gpu,
+    sample,
+    train,
+    with_tokens,
+)
 from tests.worker.kernels.interpreter import kernel_rig
 from tests.worker.kernels.test_kernels import GRADIENT_ERROR, LOGPROB_ERROR
 from tests.worker.model.test_checkpoint_files import assert_matches_the_oracle
@@ -83,6 +97,38 @@ def test_a_run_from_release_0_2_starts_from_the_same_weights_and_keeps_its_route
 
 def test_layers_that_share_keys_and_values_take_no_room_in_the_cache(e_series):
     assert [layer.keys.shape[2:] for layer in e_series.worker.cache.layers] == [(2, 32), (2, 64)]
+
+
+def test_only_the_rows_that_draw_or_are_scored_run_the_layers_that_share(e_series, monkeypatch):
+    monkeypatch.setattr(passes, "LEAST_FILLING_ROWS", 8)
+    tenant, model = e_series.tenant(), e_series.worker.model
+    version, oracle, rows = e_series.publish(*tenant), e_series.oracle(*tenant), []
+    *earlier, last = model.native.layers
+    monkeypatch.setattr(model.native, "layers", [*earlier, lambda x, **rest: rows.append(len(x)) or last(x, **rest)])
+
+    def check(*requests):
+        for request, samples in zip(requests, e_series.run(*requests), strict=True):
+            for each in samples.completions:
+                np.testing.assert_allclose(each.logprobs, completion_logprobs(oracle, request.prompt, each), atol=2e-4)
+
+    check(sample(version, 150, max_tokens=1, num_samples=3), sample(version, 20, max_tokens=1))
+    assert sum(rows) == 2
+    # The second prompt attends to pages that the first fills in the same step.
+    check(sample(version, range(40), scoring=PromptScoring()), sample(version, range(55)))
+    assert max(rows) >= 40
+
+
+@pytest.mark.gpu
+def test_a_prefill_that_skips_those_layers_runs_as_a_graph_and_keeps_its_bits(tmp_path, monkeypatch):
+    for module in (passes, capture):
+        monkeypatch.setattr(module, "LEAST_FILLING_ROWS", 16)
+    shape = {"num_hidden_layers": 2, "num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 2}
+    model = save_family(tmp_path / "model", "gemma4_text", enable_moe_block=False, **shape)
+    rig = kernel_rig(model, tmp_path, numerics="exact", micro_batch_tokens=64)
+    with patch.object(rig.worker.model, "forward", wraps=rig.worker.model.forward) as forward:
+        bits.check_sampled_trained_and_scored_agree(rig, rig.tenant(), 20, 2, 2)
+    [filling] = [batch for (batch, *_), _ in forward.call_args_list if batch.only_fills_cache]
+    assert len(filling.tokens) == 19 and rig.worker.model.runs_as_graph(filling)
 
 
 @pytest.mark.gpu
