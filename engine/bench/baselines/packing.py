@@ -29,9 +29,16 @@ def pack_delta_net(model: Any) -> None:
     functions = vars(sys.modules[type(model).__module__])
     functions["causal_conv1d_fn"] = partial(_convolution, functions["causal_conv1d_fn"])
     # Flash attention cannot take Qwen4's selection. Up to its budget of 2,048 tokens, that has every key anyway.
-    functions["build_attention_mask_from_topk"] = lambda *_, **__: None
+    functions["build_attention_mask_from_topk"] = _nothing
+    for module in model.modules():
+        if hasattr(module, "indexer"):
+            module.indexer.forward = _nothing
     # torch 2.11's compiler would tell it that it is being exported, and it would fall back to plain torch.
     functions["torch_chunk_gated_delta_rule"] = torch.compiler.disable(functions["torch_chunk_gated_delta_rule"])
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    """Stands in for work whose result no packed batch needs."""
 
 
 def _varlen_attention(
