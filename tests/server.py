@@ -66,7 +66,8 @@ class Server(ChildServer):
         return self.http.get("/api/v1/status").raise_for_status().json()
 
     def prewarm(self):
-        return self.http.post("/api/v1/runtime/prewarm").raise_for_status().json()
+        # On a GPU, a first start compiles its kernels for minutes.
+        return self.http.post("/api/v1/runtime/prewarm", timeout=600).raise_for_status().json()
 
     def unload(self):
         return self.http.post("/api/v1/runtime/unload").raise_for_status().json()

@@ -116,10 +116,20 @@ CHAT_TEMPLATE = (
 )
 
 
-def save_tiny_model(folder: Path, model_type="llama", **overrides) -> Path:
-    from transformers import AutoConfig, AutoModelForCausalLM
+def config_for(model_type, **fields):
+    """Skips the test under a release of transformers that is older than the model."""
+    import pytest
+    from transformers import CONFIG_MAPPING, AutoConfig
 
-    _save(folder, AutoModelForCausalLM, AutoConfig.for_model(model_type, **SHAPE | overrides))
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip(f"this release of transformers has no {model_type}")
+    return AutoConfig.for_model(model_type, **fields)
+
+
+def save_tiny_model(folder: Path, model_type="llama", **overrides) -> Path:
+    from transformers import AutoModelForCausalLM
+
+    _save(folder, AutoModelForCausalLM, config_for(model_type, **SHAPE | overrides))
     if model_type == "nemotron_h":
         _rewrite(folder, _draw_nemotron_constants)
     if model_type.startswith("gemma4"):
@@ -283,15 +293,13 @@ def _save_with_vision_tower(folder, model_type, overrides, tower=None):
 
 
 def config_with_tower(model_type, overrides, tower=None):
-    from transformers import AutoConfig
-
     is_hybrid, tower = model_type.startswith(("qwen3_5", "qwen4")), VISION_TOWER | (tower or {})
     text = SHAPE | (GATED_DELTA_NET if is_hybrid else {}) | overrides
     pairs = text["head_dim"] // (8 if is_hybrid else 2)  # that rotate, shared among three axes
     sections = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
     rope = {"rope_type": "default", "rope_theta": 1e7, "mrope_interleaved": True}
     rope |= {"partial_rotary_factor": 0.25} if is_hybrid else {}
-    return AutoConfig.for_model(
+    return config_for(
         model_type,
         text_config={"rope_parameters": rope | {"mrope_section": sections}} | text,
         vision_config=tower | {"out_hidden_size": text["hidden_size"]},

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.utils import parametrize
-from transformers import AutoConfig
 
 from engine.records.training import AdamParams, Attach, OptimStep
 from engine.records.weights import AdapterSpec
@@ -23,7 +22,7 @@ from engine.worker.process.warm_up import warm_up
 from engine.worker.sampling.draft_depth import PassCosts
 from engine.worker.training import passes
 from engine.worker.weights.transfers import HostCopy
-from tests.tiny import add_mtp_head
+from tests.tiny import add_mtp_head, config_for
 from tests.worker import bits, mtp
 from tests.worker.harness import (
     Rig,
@@ -54,7 +53,7 @@ NEAR_TIE = 0.15  # of the spread of a token's routing scores
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in CASES])
 def rig(request, tmp_path_factory):
     (model_type, settings), folder = CASES[request.param], tmp_path_factory.mktemp("gpu")
-    config = AutoConfig.for_model(model_type, **WIDTHS[model_type])
+    config = config_for(model_type, **WIDTHS[model_type])
     model = random_model(config, torch.device("cuda"), dtype=torch.bfloat16)
     if not config.tie_word_embeddings:  # the benchmark's large embeddings would hide what the layers get wrong
         model.get_input_embeddings().weight.data.normal_(std=0.5)
@@ -291,7 +290,7 @@ def test_a_worker_in_this_process_has_the_expandable_segments_of_a_real_one():
 def start_with_mtp_head(case, tmp_path, monkeypatch):
     """A function that starts a worker on the case's model, which has a head whose drafts always count as paying."""
     (model_type, settings), folder = CASES[case], tmp_path / "model"
-    config = AutoConfig.for_model(model_type, **WIDTHS[model_type])
+    config = config_for(model_type, **WIDTHS[model_type])
     random_model(config, torch.device("cuda"), dtype=torch.bfloat16).save_pretrained(folder)
     add_mtp_head(folder)
     # Beside so small a model, the wait for each verification would rule drafts out.

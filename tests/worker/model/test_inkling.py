@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText
 
 from engine.adapters.convert.skeleton import Skeleton
 from engine.adapters.serve.family import Family
@@ -103,7 +103,7 @@ def base(tmp_path_factory):
     tiny._save(
         folder,
         AutoModelForImageTextToText,
-        AutoConfig.for_model("inkling2_loop", text_config=TEXT, vision_config=tower),
+        tiny.config_for("inkling2_loop", text_config=TEXT, vision_config=tower),
     )
     groups = {"nvfp4": [], "mxfp8": []}
 
@@ -217,7 +217,7 @@ def test_before_a_download_only_the_experts_count_as_quantized_and_each_in_its_o
 
 def test_adapters_have_the_cookbooks_sizes(tmp_path):
     """The cookbook's count for the output layer includes its 966 rows of padding."""
-    AutoConfig.for_model("inkling2_loop").save_pretrained(tmp_path)
+    tiny.config_for("inkling2_loop").save_pretrained(tmp_path)
     skeleton = Skeleton(str(tmp_path))
     specs = (AdapterSpec(1, 0, *(at == own for at in range(3)), "shared_outer") for own in range(3))
     counts = [sum(shape.numel() for shape in skeleton.shapes(spec).values()) for spec in specs]

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from engine.base_model.files import fingerprint
 from engine.records.errors import StartupError
@@ -29,7 +29,7 @@ QUANTIZED = {
     "qwen3_moe_fp8": lambda folder, plain: tiny.quantize_to_fp8(tiny.save_qwen3_moe(folder), plain=plain),
     "qwen3_5_moe_fp8": lambda folder, plain: tiny.quantize_to_fp8(tiny.save_qwen3_5_moe(folder), plain=plain),
 }
-FAMILIES = list(tiny.PUBLISHED | QUANTIZED)
+FAMILIES = [each for each in tiny.PUBLISHED | QUANTIZED if each in QUANTIZED or each in CONFIG_MAPPING]
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
 
 pytestmark = pytest.mark.slow
@@ -73,7 +73,7 @@ def test_the_text_model_gives_the_published_class_s_logits(models, family, devic
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16_weights_are_rounded_once_and_take_the_bytes_foretold(models, family, device):
-    exact = AutoModelForCausalLM.from_pretrained(models / f"{family}.plain").state_dict()
+    exact = AutoModelForCausalLM.from_pretrained(models / f"{family}.plain", use_kernels=False).state_dict()
     settings = WorkerSettings(base_model=str(models / family), device=device, dtype="bfloat16")
 
     model = load_model(settings, Device(settings))

@@ -239,7 +239,8 @@ def test_an_fp8_cache_has_the_scales_that_the_unquantized_copy_gives(tmp_path):
 @needs_gpu
 @pytest.mark.parametrize("number", ["fp8", "nvfp4"])
 def test_the_kernels_serve_a_checkpoint_that_mixes_plain_and_quantized_matrices_with_equal_bits(number, tmp_path):
-    folder = SOURCES["qwen3_5_moe"](tmp_path / "source")
+    # Each token takes both experts, since in bfloat16 rounding would choose among more.
+    folder = tiny.add_mtp_head(tiny.save_qwen3_5_moe(tmp_path / "source", num_experts=2))
     if number == "fp8":
         tiny.quantize_to_fp8(folder)
     else:

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
 
 from engine.adapters.convert.skeleton import Skeleton
 from engine.base_model.families import family_of
@@ -55,7 +54,7 @@ def rewritten(folder, target, change):
 
 def test_an_adapter_has_the_matrices_of_one_for_qwen3_6_as_in_the_cookbook():
     def targets(shape):
-        config = AutoConfig.for_model(**shape)
+        config = tiny.config_for(**shape)
         layout = build_layout(text_model(config), config, shares_outer=True)
         return layout.targets_of(AdapterSpec(1, 0, expert_layout="shared_outer"))
 
@@ -63,7 +62,7 @@ def test_an_adapter_has_the_matrices_of_one_for_qwen3_6_as_in_the_cookbook():
 
 
 def test_an_adapter_has_the_cookbooks_sizes_but_for_the_recurrent_layers_projections(tmp_path):
-    AutoConfig.for_model(**shapes.QWEN4_35B_A3B).save_pretrained(tmp_path)
+    tiny.config_for(**shapes.QWEN4_35B_A3B).save_pretrained(tmp_path)
     skeleton = Skeleton(str(tmp_path))
     specs = (AdapterSpec(1, 0, *(at == own for at in range(3)), "shared_outer") for own in range(3))
     counts = [sum(shape.numel() for shape in skeleton.shapes(spec).values()) for spec in specs]
@@ -74,7 +73,7 @@ def test_an_adapter_has_the_cookbooks_sizes_but_for_the_recurrent_layers_project
 
 @pytest.mark.parametrize(("layers", "gib"), [(1, 0), (4, 3.81), (40, 38.15)])
 def test_a_cut_of_the_preset_has_its_share_of_the_table(layers, gib):
-    model = text_model(AutoConfig.for_model(**shapes.first_layers(shapes.QWEN4_35B_A3B, layers)))
+    model = text_model(tiny.config_for(**shapes.first_layers(shapes.QWEN4_35B_A3B, layers)))
     assert sum(2 * table.weight.numel() for table in ngram_tables(model)) / 2**30 == pytest.approx(gib, abs=0.01)
 
 
