@@ -31,6 +31,8 @@ _GATED = {"COLUMNS": 64, "STAGES": 3}
 # A backward pass takes these where the wider blocks would not fit in the registers or in shared memory.
 _NARROW_GATED = {"COLUMNS": 32, "STAGES": 3}
 _GATED_BACKWARD_BYTES = 104 << 10
+# From this width on, a program for each block would run in several waves, and keep the next matmul from starting early.
+_WIDE_MLP = 8192
 _ACCUMULATE_COLUMNS = 64
 # This many programs keep a large GPU evenly busy.
 _ENOUGH_PROGRAMS = 1024
@@ -264,7 +266,8 @@ class TiledLora(LoraBatch):
         blocks = _GATED if d_gate_up is None or has_room else _NARROW_GATED
         program_width = shrink_columns(width)
         if rows == FEW_ROWS:
-            program_width //= self._splits(cdiv(width, program_width), program_width // blocks["COLUMNS"])
+            least_width = blocks["COLUMNS"] * (2 if width >= _WIDE_MLP else 1)
+            program_width //= self._splits(cdiv(width, program_width), program_width // least_width)
         if program_width == blocks["COLUMNS"]:
             blocks = blocks | {"STAGES": 1}
         gated.activate[cdiv(width, program_width), self._programs](
