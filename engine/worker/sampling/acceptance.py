@@ -8,6 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from engine.worker.request import Account
+from engine.worker.sampling.drafter import Offer
 from engine.worker.sampling.sequences import Sequence
 
 _HIGHEST_ACCEPTANCE = 0.97
@@ -51,12 +52,12 @@ class AcceptanceEstimator:
         self._by_sequence = defaultdict[Sequence, dict[str, _Record]](lambda: defaultdict(_Record))
         self._by_tenant: dict[tuple[Account, bool, str, int], _Record] = {}
 
-    def corrected(self, sequence: Sequence, drafter: str, estimate: float) -> float:
+    def corrected(self, sequence: Sequence, drafter: str, offer: Offer) -> float:
         """Returns the drafter's estimate, scaled by how its earlier ones turned out."""
-        shared = self._by_tenant.get(_tenant_key(sequence, drafter, estimate))
-        prior = shared.ratio(self.step, prior=1, prior_weight=1) if shared else 1
+        shared = self._by_tenant.get(_tenant_key(sequence, drafter, offer.acceptance))
+        prior = shared.ratio(self.step, prior=1, prior_weight=offer.weight) if shared else 1
         ratio = self._by_sequence[sequence][drafter].ratio(self.step, prior, _TENANT_WEIGHT)
-        return min(estimate * ratio, _HIGHEST_ACCEPTANCE)
+        return min(offer.acceptance * ratio, _HIGHEST_ACCEPTANCE)
 
     def record(self, sequence: Sequence, drafter: str, estimate: float, depth: int, accepted: int) -> None:
         """Takes in one draft. The tokens after its first rejected one were never put to the test."""

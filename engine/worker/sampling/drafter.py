@@ -21,6 +21,8 @@ class Offer(NamedTuple):
     most_tokens: int
     # This is the drafter's own estimate that a token is accepted if those before it are. Measurements correct it.
     acceptance: float
+    # The estimate counts for as much as so many of a tenant's measured tokens.
+    weight: float = 1
 
 
 class UnreadDraws(NamedTuple):

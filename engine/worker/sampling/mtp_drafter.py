@@ -23,7 +23,9 @@ from engine.worker.sampling.mtp_runner import KEPT_STATES, DraftBatch, MtpCacheW
 from engine.worker.sampling.sequences import Sequence
 
 # Rates have been published for Qwen3.5's head up to this depth, and they are a little higher than this estimate.
-_OFFER = Offer(most_tokens=3, acceptance=0.8)
+# It weighs enough that a tenant's first few rejections, which may be bad luck, do not stop a large batch from drafting.
+# Nothing would be measured after that, so nothing would correct them.
+_OFFER = Offer(most_tokens=3, acceptance=0.8, weight=12)
 
 
 class _KeptStates(NamedTuple):

@@ -232,7 +232,7 @@ class Speculator:
             most_tokens = self._most_tokens(sequence)
             for drafter in drafters if most_tokens > 0 else ():
                 if offer := drafter.offer(sequence):
-                    acceptance = self._acceptance.corrected(sequence, drafter.name, offer.acceptance)
+                    acceptance = self._acceptance.corrected(sequence, drafter.name, offer)
                     if sequence not in best or acceptance > best[sequence].acceptance:
                         depth = min(offer.most_tokens, most_tokens)
                         best[sequence] = _Draft(drafter, depth, offer.acceptance, acceptance)

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from engine.worker.batch.packed import Mode
 from engine.worker.memory.budget import Cost
+from engine.worker.sampling import mtp_drafter
 from engine.worker.sampling.draft_depth import PassCosts, best_depths
 from engine.worker.sampling.drafter import Offer
 from engine.worker.sampling.lookup_drafter import _longest_match, _resumed_match
@@ -124,6 +125,19 @@ def test_a_tenants_later_sequences_do_not_try_a_useless_drafter_again(tiny_model
         rig.run(command, user=user)
         drafts.append(speculator.drafts.pop("scripted", 0))
     assert drafts[0] == drafts[2] > drafts[1] == 0
+
+
+def test_a_tenants_first_few_rejections_do_not_keep_a_large_batch_from_drafting_with_a_head(tiny_model, tmp_path):
+    rig = Rig(tiny_model, tmp_path, LIKE_A_GPU, speculation="off")
+    commands = [sample(None, 5, max_tokens=7), sample(None, 6, max_tokens=24, num_samples=32)]
+    expected, speculator, drafts = rig.run(*commands), rig.worker.sampler.speculator, []
+    speculator.calibrate({8: 0.006, 32: 0.007, 128: 0.012})
+    for command, quality in zip(commands, (0.0, 1.0), strict=True):
+        speculator.drafters = [head := ScriptedDrafter(rig, commands, expected, quality)]
+        head.offer = lambda _: mtp_drafter._OFFER
+        rig.run(command)
+        drafts.append(speculator.drafts.pop("scripted", 0))
+    assert drafts[0] >= 2 and speculator.accepted_tokens["scripted"] > 32 * 12
 
 
 def test_a_short_draft_that_cannot_pay_does_not_hide_a_long_one_that_can(tiny_model, tmp_path):
