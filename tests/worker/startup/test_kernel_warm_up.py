@@ -89,6 +89,12 @@ def test_no_tenant_or_size_needs_a_kernel_that_the_start_did_not_compile(model_t
     for prompt, count in ((1, 1), (300, 17), (20, 70)):
         rig.do(sample(versions[1], prompt, max_tokens=3, num_samples=count, params={"top_k": 5}, top_logprobs=5))
     rig.do(*(sample(version, 90, max_tokens=2, scoring=PromptScoring(top_k=3, draws=2)) for version in versions))
+    # Large passes and samples take the training graphs' memory, and small passes then run without a graph.
+    rig.worker.trainer.passes.graphs.captures_on_demand = False
+    rig.worker.trainer.passes.graphs.release()
+    for length in (1, 32, 70, 300):
+        rig.do(train("rank 32", [length]), train("rank 5", [length], forward_only=True))
+        rig.do(train("rank 64", [length]))
 
     assert len(at_start) > 30
     assert variants - at_start == set()
