@@ -51,6 +51,10 @@ class WeightedFairQueue:
         self.leave(user)
         self._times.pop(user, None)
 
+    def forgive(self) -> None:
+        """Moves the clock up to the user who is furthest ahead, so that nobody returns with a debt."""
+        self._clock = max([self._clock, *self._times.values()])
+
     def charge(self, user: str, cost: float) -> None:
         self._times[user] = self._times.get(user, self._clock) + cost / self._weights[user]
         if user in self._entries:

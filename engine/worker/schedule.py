@@ -90,8 +90,10 @@ class Schedule:
         self._asked_tokens[user] = self._asked_tokens.get(user, 0) + _estimated_tokens(request)
 
     def rest(self) -> None:
-        """Notes that the worker has no work, so that earlier requests do not count towards the size of the next."""
+        """Notes that the worker has no work. Nobody is waiting for their share, so no earlier request counts."""
         self._asked_tokens.clear()
+        with self._lock:
+            self._queue.forgive()
 
     def next_turn(self, control: Collection[str], training: Collection[str], sampling: Collection[str]) -> Turn | None:
         """Returns the next turn, given the users who have each kind of work ready, or None if nobody has any."""

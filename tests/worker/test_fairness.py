@@ -140,6 +140,14 @@ def test_a_small_request_takes_as_many_turns_as_it_would_alone(device, load, hea
     assert device.worker.has_work
 
 
+def test_work_that_a_user_did_on_an_idle_device_does_not_hold_up_their_next_request(device):
+    device.turns_until(device.trains("ada", "ada", sequences=BUDGET // 32)[0])
+    assert not device.worker.has_work
+    for user in ("bob", "cleo", "dan"):
+        device.samples(user, user, count=20, prompt=200, new=50)
+    assert device.turns_until(device.samples("ada", "ada", count=1, prompt=8, new=1)[0]) <= 2
+
+
 @pytest.mark.parametrize("is_cancelled", [False, True])
 def test_others_take_turns_while_a_checkpoint_is_verified(device, monkeypatch, is_cancelled):
     name, _ = device.rig.tenant()
