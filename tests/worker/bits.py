@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from engine.records.sampling import RECORDED_TOP, Candidates, PromptScoring
 from engine.records.training import LOSSES, AdamParams, Attach, Detach, ForwardBackward, OptimStep
 from engine.worker.batch.packed import Mode
+from engine.worker.model.graphs import bucket_sizes
 from engine.worker.request import Request
 from engine.worker.training.job import TrainingJob
 from engine.worker.training.units import plan_units
@@ -97,6 +98,20 @@ def check_sharing_a_pass_changes_nothing(rig, running, arriving):
     [((batch,), _)] = forward.call_args_list
     assert sorted(batch.lengths) == [1] * sum(each.num_samples for each in running) + [len(arriving.prompt)]
     return batch
+
+
+def check_every_size_of_batch_decodes_alike(rig, version):
+    """Each size has a graph of its own, in which cuBLAS may choose other kernels."""
+    sizes = bucket_sizes(Mode.DECODE, rig.worker.plan.max_sequences)
+    commands = [sample(version, [seed % 256], max_tokens=3, seed=seed) for seed in range(sizes[-1])]
+
+    def logprobs(chosen):
+        return [samples.completions[0].logprobs for samples in rig.run(*commands[chosen])]
+
+    with drafting(rig):
+        expected = np.concatenate([logprobs(slice(at, at + sizes[0])) for at in range(0, sizes[-1], sizes[0])])
+        for rows in sizes:
+            same_bits(logprobs(slice(rows)), expected[:rows])
 
 
 def check_speculation_changes_nothing(rig, commands, quality):

@@ -1,6 +1,7 @@
 """An oracle for the MTP head's drafts, in transformers' layers, and a record of what the worker drafted."""
 
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from engine.worker.model import mtp_weights
 from engine.worker.sampling.mtp_drafter import MtpDrafter
 from engine.worker.sampling.token_sampler import TokenSampler
 from tests.tiny import stack_experts
+from tests.worker.drafters import drafting
 from tests.worker.harness import sample, tokens_of
 from tests.worker.oracle import in_float32
 
@@ -107,3 +109,24 @@ def share_of_expected_drafts(drafted, rig):
             matches.append(token == sampler.choose(oracle.get_output_embeddings()(last[0]), noise).item())
     assert matches
     return np.mean(matches)
+
+
+def rejections_where_noise_decides(rig, sequences):
+    """Returns the places of the rejected drafts, by the size of their batch, while a batch shrinks one by one.
+
+    At so high a temperature, the head and the model draw the same tokens from any finite logits.
+    """
+    speculator, rejected, sizes = rig.worker.sampler.speculator, {}, set()
+    record, hot = speculator.record, {"temperature": 1e9}
+
+    def recording(batch, token_counts):
+        sizes.add(len(batch))
+        for place, (sequence, count) in enumerate(zip(batch, token_counts, strict=True)):
+            if (draft := speculator._verified.get(sequence)) and count <= draft.depth:
+                rejected.setdefault(len(batch), []).append(place)
+        record(batch, token_counts)
+
+    with drafting(rig, speculator.drafters[-1], least_depth=3), patch.object(speculator, "record", recording):
+        rig.run(*(sample(None, 5, max_tokens=12 + 4 * seed, seed=seed, params=hot) for seed in range(sequences)))
+    assert len(sizes) > 0.9 * sequences and speculator.accepted_tokens["mtp"] > sequences**2
+    return rejected

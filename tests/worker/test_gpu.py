@@ -263,6 +263,10 @@ def test_a_graph_leaves_nothing_behind_that_another_reads(rig):
         bits.check_sampled_trained_and_scored_agree(rig, rig.tenants[0], 5, 4, 2)
 
 
+def test_decoding_has_the_same_bits_in_every_size_of_graph(rig):
+    bits.check_every_size_of_batch_decodes_alike(rig, rig.publish(*rig.tenants[0]))
+
+
 def test_cublas_agrees_with_triton_on_every_shape_so_that_no_product_is_slowed(rig):
     agrees = rig.worker.model.kernels.cublas_agrees
     assert (rig.worker.model.module.get_output_embeddings().weight.shape, "plain") in agrees
@@ -320,3 +324,8 @@ def test_the_mtp_head_in_fp8_drafts_in_graphs_without_waiting_and_changes_no_bit
     assert results[0] == results[1]
     # The oracle does not round to FP8, which changes some draws. The test above holds the same code to a closer bound.
     assert mtp.share_of_expected_drafts(drafted, rig) > 0.75
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_text"])
+def test_the_mtp_head_in_fp8_drafts_as_well_in_batches_of_every_size(start_with_mtp_head):
+    assert mtp.rejections_where_noise_decides(start_with_mtp_head(plan={"max_sequences": 512}), sequences=128) == {}

@@ -23,7 +23,14 @@ from tests import tiny
 from tests.worker.drafters import drafting
 from tests.worker.harness import Rig, sample, tokens_of
 from tests.worker.kernels.interpreter import kernel_rig
-from tests.worker.mtp import WARM, conversation, record_drafts, share_of_expected_drafts, stored_head
+from tests.worker.mtp import (
+    WARM,
+    conversation,
+    record_drafts,
+    rejections_where_noise_decides,
+    share_of_expected_drafts,
+    stored_head,
+)
 from tests.worker.oracle import in_float32
 
 
@@ -74,6 +81,10 @@ def test_the_forks_of_a_large_group_draft_from_their_first_tokens_on(dense, tmp_
     rig.worker.sampler.speculator.calibrate({8: 0.01, 128: 0.012})
     rig.do(sample(None, 4, max_tokens=12, params=WARM, num_samples=32))
     assert len({sequence for sequence, known, _ in drafted if len(known) < 12}) == 32
+
+
+def test_the_head_draws_with_the_models_noise_in_batches_of_every_size(dense, tmp_path, fresh_memory_is_nan):
+    assert rejections_where_noise_decides(Rig(dense, tmp_path, {"async_decode": True}), sequences=20) == {}
 
 
 @pytest.mark.slow
