@@ -19,6 +19,9 @@ PAGE_TOKENS = 16
 # A recurrent state advances by whole chunks of this many tokens.
 CHUNK_TOKENS = 32
 NO_PARENT = -1
+# A prefill that only fills the cache has at least this many rows. With fewer, skipping layers would save less than it
+# costs a second pass to read the other layers' weights again.
+LEAST_FILLING_ROWS = 512
 
 
 class Mode(Enum):

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from engine.worker.batch.packed import LEAST_FILLING_ROWS
 from engine.worker.request import Account
 from engine.worker.sampling.sequences import Sequence
 
 # This stands for the base model where a version's serial is expected.
 BASE_SERIAL = -1
-# With fewer rows, skipping layers saves less than it costs a second pass to read the other layers' weights again.
-LEAST_FILLING_ROWS = 512
 
 
 class Span(NamedTuple):

@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.worker.batch.packed import PAGE_TOKENS, CacheView, Mode, PackedBatch, Segment
+from engine.worker.batch.packed import LEAST_FILLING_ROWS, PAGE_TOKENS, CacheView, Mode, PackedBatch, Segment
 from engine.worker.memory.kv_cache import KvCache
 from engine.worker.memory.plan import MemoryPlan
 from engine.worker.memory.planner import MOST_PREFILL_GRAPH_ROWS
 from engine.worker.model.model import Model
-from engine.worker.sampling.passes import LEAST_FILLING_ROWS
 
 # In one variant of decoding, the example sequences share a prompt of this length.
 _SHARED_TOKENS = 1024
