@@ -90,8 +90,8 @@ class NativeDecoder:
         attention = [spec for spec in specs if isinstance(spec, AttentionSpec)]
         # Layers that share their keys and values have one index, and count once.
         self.attention = list({spec.index: spec for spec in attention}.values())
-        # So many of the last layers do that, and so write nothing to the cache.
-        self.borrowing_layers = len(attention) - len(self.attention)
+        # This many of the last layers attend to an earlier layer's keys and values, and write nothing to the cache.
+        self.kv_shared_layers = len(attention) - len(self.attention)
         self.per_layer = PerLayerEmbeddings(module, kernels) if hasattr(module, "embed_tokens_per_layer") else None
         # So many elements of each token live through all the layers. A shared key or value keeps its layer's whole
         # projection, and has a gradient in float32.
@@ -174,7 +174,7 @@ class NativeDecoder:
         with torch.inference_mode() if decodes_on_cpu else torch.set_grad_enabled(mode is Mode.TRAIN):
             x, layers_with = self._embed_and_layers(inputs)
             *layers, finish = layers_with(inputs.context)
-            skipped = self.borrowing_layers if inputs.only_fills_cache else 0
+            skipped = self.kv_shared_layers if inputs.only_fills_cache else 0
             for layer in layers[: len(layers) - skipped]:
                 x = layer(x)
             is_sampling = mode in (Mode.PREFILL, Mode.DECODE)

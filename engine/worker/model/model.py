@@ -117,9 +117,9 @@ class Model:
         return bool(self.native and self.native.recurrent)
 
     @property
-    def has_borrowing_layers(self) -> bool:
+    def has_kv_shared_layers(self) -> bool:
         """Whether the last layers attend to earlier layers' keys and values, so that most of a prompt can skip them."""
-        return bool(self.native and self.native.borrowing_layers)
+        return bool(self.native and self.native.kv_shared_layers)
 
     @property
     def state_shape(self) -> Size:

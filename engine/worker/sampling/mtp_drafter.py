@@ -23,8 +23,8 @@ from engine.worker.sampling.mtp_runner import KEPT_STATES, DraftBatch, MtpCacheW
 from engine.worker.sampling.sequences import Sequence
 
 # Rates have been published for Qwen3.5's head up to this depth, and they are a little higher than this estimate.
-# It weighs enough that a tenant's first few rejections, which may be bad luck, do not stop a large batch from drafting.
-# Nothing would be measured after that, so nothing would correct them.
+# The weight keeps a tenant's first few rejections, which may be bad luck, from stopping a large batch's drafts.
+# Without drafts there would be no measurements to correct the estimate.
 _OFFER = Offer(most_tokens=3, acceptance=0.8, weight=12)
 
 

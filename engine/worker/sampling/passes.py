@@ -37,6 +37,7 @@ class ForwardPass(NamedTuple):
     steps: int
     # A pass that verifies drafts has an entry for each drafter: its sequences, and their draft tokens concatenated.
     drafts: Collection[tuple[list[Sequence], Tensor]] = ()
+    # Such a pass draws no token, so it skips the KV-shared layers.
     only_fills_cache: bool = False
 
     @property

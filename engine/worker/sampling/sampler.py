@@ -156,7 +156,7 @@ class Sampler:
             with self._schedule.charging("scheduling", turn, tokens):
                 step = self.scheduler.schedule(token_budget, users, only, 1 if speculates else self._plan.decode_steps)
                 passes = forward_passes(step.chunks, step.decoding, step.steps, self.mixes_passes)
-                if step.chunks and self._model.has_borrowing_layers:
+                if step.chunks and self._model.has_kv_shared_layers:
                     passes = [each for scheduled in passes for each in fill_cache_first(scheduled)]
                 for span in step.chunks:
                     tokens[span.sequence.group.account] += span.end - span.start

@@ -61,7 +61,7 @@ def _examples(model: Model, cache: KvCache, mode: Mode, rows: int) -> Iterator[P
     """Yields a batch of `rows` tokens for each variant.
 
     Decoding has a second one, whose sequences share a prompt. So has a hybrid's prefill, in which a sequence decodes,
-    and the prefill of a model with borrowing layers, which skips them.
+    and the prefill of a model with KV-shared layers, which skips them.
     """
     tokens = torch.zeros(rows, dtype=torch.int64, device=model.device.where)
     variants = [([1] * rows, 0), ([1] * rows, _SHARED_TOKENS)] if mode is Mode.DECODE else [([rows], 0)]
@@ -69,7 +69,7 @@ def _examples(model: Model, cache: KvCache, mode: Mode, rows: int) -> Iterator[P
         variants.append(([rows - 1, 1], 0))
     for spans, first in variants:
         yield _example(model, cache, mode, tokens, spans, first)
-    if mode is Mode.PREFILL and model.has_borrowing_layers and rows >= LEAST_FILLING_ROWS:
+    if mode is Mode.PREFILL and model.has_kv_shared_layers and rows >= LEAST_FILLING_ROWS:
         yield replace(_example(model, cache, mode, tokens, [rows], 0), only_fills_cache=True)
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from functools import partial
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -32,6 +31,7 @@ from tests.worker.harness import (
     gradient_error,
     launch_for,
     needs_gpu,
+    record_passes,
     sample,
     train,
     with_tokens,
@@ -125,9 +125,9 @@ def test_a_prefill_that_skips_those_layers_runs_as_a_graph_and_keeps_its_bits(tm
     shape = {"num_hidden_layers": 2, "num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 2}
     model = save_family(tmp_path / "model", "gemma4_text", enable_moe_block=False, **shape)
     rig = kernel_rig(model, tmp_path, numerics="exact", micro_batch_tokens=64)
-    with patch.object(rig.worker.model, "forward", wraps=rig.worker.model.forward) as forward:
-        bits.check_sampled_trained_and_scored_agree(rig, rig.tenant(), 20, 2, 2)
-    [filling] = [batch for (batch, *_), _ in forward.call_args_list if batch.only_fills_cache]
+    batches = record_passes(rig)
+    bits.check_sampled_trained_and_scored_agree(rig, rig.tenant(), 20, 2, 2)
+    [filling] = [batch for batch in batches if batch.only_fills_cache]
     assert len(filling.tokens) == 19 and rig.worker.model.runs_as_graph(filling)
 
 
