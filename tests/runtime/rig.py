@@ -80,6 +80,15 @@ def listening_beyond_loopback(processes):
     return [each.laddr for each in sockets if each.laddr.ip not in ("127.0.0.1", "::ffff:127.0.0.1", "::1")]
 
 
+def workers_under(pid):
+    """The workers that a process has started.
+
+    A child counts only once it runs the worker's module. Pausing it earlier would also freeze the parent, which waits
+    for its `exec`.
+    """
+    return [process for process in living(family(pid)) if "engine.worker" in command_line(process)]
+
+
 def vllm_servers(pids):
     return [process for process in living(family(*pids)) if "--enable-lora" in command_line(process)]
 

@@ -13,6 +13,7 @@ from engine.records.history import Step
 from engine.records.weights import AdapterSpec
 from engine.store import Run, Store
 from tests.api.admin.browser import WIDTHS, Page, chromium
+from tests.runtime.rig import workers_under
 from tests.server import Server
 
 pytestmark = pytest.mark.slow
@@ -118,8 +119,7 @@ def page(request, tab):
 
 
 @contextmanager
-def paused(pids):
-    processes = [psutil.Process(pid) for pid in pids]
+def paused(processes):
     for process in processes:
         process.suspend()
     try:
@@ -323,7 +323,7 @@ def test_a_paused_server_is_noticed_wherever_the_page_is_scrolled_and_so_is_its_
     page.open("tml-cat")
     page.find("#run-list")
     page.run("scrollTo(0, document.body.scrollHeight)")
-    with paused([site.process.pid]):
+    with paused([psutil.Process(site.process.pid)]):
         # This only shortens the page's own timeouts, and makes it poll at once.
         page.run("window.timeout = AbortSignal.timeout; AbortSignal.timeout = () => timeout.call(AbortSignal, 100)")
         page.run("document.dispatchEvent(new Event('visibilitychange'))")
@@ -338,9 +338,8 @@ def test_the_model_is_unloaded_and_prewarmed_and_a_request_says_why_it_waits(sit
     tab.open("tml-root", "server")
     tab.confirm("#unload")
     tab.until(lambda: tab.text("#diagram .lit") == "COLD")
-    others = set(site.descendants())
     saved = site.live.save_state("later")
-    with paused(tab.until(lambda: set(site.descendants()) - others)):
+    with paused(tab.until(lambda: workers_under(site.process.pid))):
         for width in WIDTHS:
             tab.resize(width)
             tab.click('a[href="#runs"]')

@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import anyio
-import psutil
 import pytest
 
 from engine.records.errors import StartupError, WorkerLostError
@@ -13,13 +12,13 @@ from engine.records.weights import AdapterSpec
 from engine.records.wire import Inspect
 from engine.runtime.processes import child
 from tests.runtime.rig import (
-    command_line,
     family,
     listening_beyond_loopback,
     living,
     never_asked,
     placement_for,
     started,
+    workers_under,
 )
 from tests.server import wait_until
 from tests.tiny import save_tiny_model
@@ -31,7 +30,7 @@ HUGE = 12_000  # tokens
 
 
 def workers():
-    return [process for process in living(psutil.Process().children()) if "engine.worker" in command_line(process)]
+    return workers_under(os.getpid())
 
 
 async def test_a_model_that_cannot_load_gives_the_workers_reason_and_leaves_nothing(tiny_model, tmp_path):

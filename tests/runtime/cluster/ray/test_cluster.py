@@ -16,7 +16,7 @@ import pytest
 from engine.records.errors import StartupError
 from engine.runtime.cluster.ray.connection import QUIET_RAY
 from tests.runtime.replicas.script import play, replicas
-from tests.runtime.rig import command_line, family, living, never_asked, placement_for
+from tests.runtime.rig import family, living, never_asked, placement_for, workers_under
 from tests.runtime.scripts import Learner
 from tests.server import Server, is_running, wait_until
 
@@ -90,10 +90,6 @@ def serving(cluster, model, folder, *flags):
     return Server(folder, model, "--device", "cpu", "--placement", "ray", "--ray-address", cluster.address, *flags)
 
 
-def workers_on(node):
-    return [process for process in living(family(node.pid)) if "engine.worker" in command_line(process)]
-
-
 @pytest.mark.anyio
 @pytest.mark.usefixtures("node")
 class TestReservations:
@@ -117,10 +113,10 @@ class TestReservations:
             if moment == "at once":
                 await anyio.lowlevel.checkpoint()
             else:
-                await anyio.to_thread.run_sync(wait_until, lambda: workers_on(node))
+                await anyio.to_thread.run_sync(wait_until, lambda: workers_under(node.pid))
             tasks.cancel_scope.cancel()
         assert len(cluster.ray.util.placement_group_table()) == groups_before + 1
-        assert not workers_on(node)
+        assert not workers_under(node.pid)
         assert_nothing_is_reserved(cluster)
 
     async def test_groups_that_are_released_while_ray_places_them_keep_nothing(self, cluster):
@@ -177,7 +173,7 @@ def test_a_run_carries_on_through_every_loss_and_a_killed_server_frees_its_group
         psutil.Process(runtime["worker_pids"][0]).parent().kill()
 
     def take_the_node_away(_):
-        home = next(node for node in nodes if workers_on(node))
+        home = next(node for node in nodes if workers_under(node.pid))
         for process in living(family(home.pid)):
             process.kill()
 
@@ -215,7 +211,7 @@ def test_a_run_carries_on_through_every_loss_and_a_killed_server_frees_its_group
 
 def test_a_replica_whose_node_is_lost_stops_nobody_and_returns_on_a_new_node(cluster, server, tiny_model, tmp_path):
     def take_a_node_away():
-        assert len(workers_on(first)) == len(workers_on(second)) == 1
+        assert len(workers_under(first.pid)) == len(workers_under(second.pid)) == 1
         for process in living(family(first.pid)):
             process.kill()
 
@@ -229,5 +225,6 @@ def test_a_replica_whose_node_is_lost_stops_nobody_and_returns_on_a_new_node(clu
         assert sorted(each["phase"] == "up" for each in replicas(two)) == [False, True]
         with cluster.node(cpus=1) as third:
             wait_until(lambda: all(each["phase"] == "up" for each in replicas(two)))
-            assert workers_on(third) and list(live_groups(cluster)) == [group] == [two.runtime()["placement_group"]]
+            assert workers_under(third.pid)
+            assert list(live_groups(cluster)) == [group] == [two.runtime()["placement_group"]]
             two.stop()
