@@ -312,6 +312,10 @@ def test_the_mtp_head_in_bfloat16_drafts_what_transformers_layers_do(start_with_
     assert not rig.worker.device.has_fp8
     mtp.conversation(rig)
     assert mtp.share_of_expected_drafts(drafted, rig) > 0.9
+    # A group with so long a prompt takes the graphs that read shared keys once.
+    drafted.clear()
+    rig.do(sample(None, 600, max_tokens=12, params=mtp.WARM, num_samples=6))
+    assert mtp.share_of_expected_drafts(drafted, rig) > 0.9
 
 
 @pytest.mark.parametrize("case", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_moe_text-fp8", "qwen4_moe_text"])

@@ -9,7 +9,7 @@ out the row that counts. The other rows cost little, because reading the weights
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from engine.worker.kernels.interface import DoesNotFitGraphError, Noise, PassCon
 from engine.worker.kernels.lora import LoraBatch
 from engine.worker.kernels.tables import FreshTables, PrefixedTables, StaticTables, counted, cut
 from engine.worker.layers.head import Head
+from engine.worker.memory.example_batches import example_batches
 from engine.worker.memory.kv_cache import KvCache
 from engine.worker.model.graphs import bucket_sizes, record_in_one_pool
 from engine.worker.model.model import Model
@@ -71,11 +72,19 @@ class DraftBatch(NamedTuple):
     noise_keys: Array
 
 
+class _Work(NamedTuple):
+    """Work whose tables have been written. It may only be replaced by a graph of its own size and variant."""
+
+    launch: Callable[[], Tensor]
+    variant: Hashable = None
+
+
 class _Graphs(NamedTuple):
     """One kind of work in buckets of sizes. Without CUDA graphs it has no sizes."""
 
     sizes: list[int]
-    replays: dict[int, Callable[[], Tensor]]
+    # The key is a size and a variant.
+    replays: dict[tuple[int, Hashable], Callable[[], Tensor]]
 
     def bucket(self, rows: int) -> int | None:
         index = bisect_left(self.sizes, rows)
@@ -106,10 +115,10 @@ class MtpRunner:
         """Captures the CUDA graphs, if the model uses graphs."""
         if self._model.graphs:
             most = self._max_sequences
-            self._storing = self._capture(bucket_sizes(Mode.PREFILL, _MOST_STORED_ROWS), self._store_example)
-            self._layers = self._capture(bucket_sizes(Mode.DECODE, 2 * most), self._layer_example)
+            self._storing = self._capture(bucket_sizes(Mode.PREFILL, _MOST_STORED_ROWS), self._store_examples)
+            self._layers = self._capture(bucket_sizes(Mode.DECODE, 2 * most), self._layer_examples)
             # A sequence that drafts takes at least two of a pass's rows.
-            self._draws = self._capture(bucket_sizes(Mode.DECODE, most // 2), self._draw_example)
+            self._draws = self._capture(bucket_sizes(Mode.DECODE, most // 2), self._draw_examples)
             self._cache.clear_blank_page()
 
     def store(self, hidden: Tensor, tokens: Tensor, stored: MtpCacheWrites) -> None:
@@ -120,7 +129,7 @@ class MtpRunner:
             self._static.flush()
             self._inputs[: len(hidden)] = hidden
             self._tokens[: len(tokens)] = tokens
-            self._storing.replays[size]()
+            self._storing.replays[size, None]()
         else:
             self._store(hidden, tokens, *self._store_tables(stored, slots, len(hidden), self._fresh))
 
@@ -128,8 +137,10 @@ class MtpRunner:
         """Returns the draft tokens, as [sequences, depth]."""
         draws, count = drafting.draws, len(drafting.firsts)
         lengths = draws.lengths + drafting.depth - 1
-        batch = _decode_batch(self._tokens[: lengths.sum()], lengths, drafting.firsts, drafting.cache)
-        run_layer = self._launcher(self._layers, len(batch.tokens), partial(self._prepare_layer, batch))
+        rows = int(lengths.sum())
+        no_adapters = [Segment(0, rows, None)]
+        batch = PackedBatch(Mode.DECODE, self._tokens[:rows], lengths, drafting.firsts, no_adapters, drafting.cache)
+        run_layer = self._launcher(self._layers, rows, partial(self._prepare_layer, batch))
         prepare_draw = partial(self._prepare_draw, drafting.segments, drafting.params, drafting.noise_keys)
         draw = self._launcher(self._draws, count, prepare_draw)
         self._static.flush()
@@ -140,15 +151,13 @@ class MtpRunner:
             drafts[:, step] = draw()[:count]
         return drafts
 
-    def _launcher(
-        self, graphs: _Graphs, rows: int, prepare: Callable[[int, Tables], Callable[[], Tensor]]
-    ) -> Callable[[], Tensor]:
+    def _launcher(self, graphs: _Graphs, rows: int, prepare: Callable[[int, Tables], _Work]) -> Callable[[], Tensor]:
         """Writes the tables for so many rows, and returns what launches the work, as a graph if it fits."""
         if size := graphs.bucket(rows):
             with suppress(DoesNotFitGraphError):
-                prepare(size, self._static)
-                return graphs.replays[size]
-        return prepare(rows, self._fresh)
+                if replay := graphs.replays.get((size, prepare(size, self._static).variant)):
+                    return replay
+        return prepare(rows, self._fresh).launch
 
     def _fill_inputs(self, drafting: DraftBatch, batch: PackedBatch) -> None:
         """Gives each row its state and its next token, and puts each cursor on its sequence's last accepted row."""
@@ -206,8 +215,9 @@ class MtpRunner:
         self._head.store_kv(states, tokens.index_select(0, token_rows), positions, self.layer_cache, slots)
         return self._states.index_copy_(0, kept_states, hidden.index_select(0, kept_rows))
 
-    def _prepare_layer(self, batch: PackedBatch, rows: int, tables: Tables) -> Callable[[], Tensor]:
-        return partial(self._run_layer, rows, self._head.context(batch, rows, tables))
+    def _prepare_layer(self, batch: PackedBatch, rows: int, tables: Tables) -> _Work:
+        context = self._head.context(batch, rows, tables)
+        return _Work(partial(self._run_layer, rows, context), context.variant)
 
     def _run_layer(self, rows: int, context: PassContext) -> Tensor:
         outputs = self._head.forward(self._inputs[:rows], self._tokens[:rows], self._positions[:rows], context)
@@ -215,12 +225,12 @@ class MtpRunner:
 
     def _prepare_draw(
         self, segments: list[Segment], params: list[SamplingParams], noise_keys: Array, rows: int, tables: Tables
-    ) -> Callable[[], Tensor]:
+    ) -> _Work:
         model, own = self._model, PrefixedTables(tables, "draw's ")
         lora = model.kernels.graphed_lora(segments, rows, own) if tables.is_static else model.head.adapters(segments)
         params = params + params[-1:] * (rows - len(params))
         keys = own.put("noise keys", noise_keys)[: 2 * rows].view(rows, 2)
-        return partial(self._draw, lora, TokenSampler(model.kernels, params, own), keys)
+        return _Work(partial(self._draw, lora, TokenSampler(model.kernels, params, own), keys))
 
     def _draw(self, lora: LoraBatch | None, token_sampler: TokenSampler, keys: Tensor) -> Tensor:
         """Drafts a token at each cursor, and moves the cursor on to the next row, whose inputs it writes.
@@ -237,36 +247,33 @@ class MtpRunner:
         self._tokens.index_copy_(0, cursors, tokens)
         return tokens
 
-    def _capture(self, sizes: list[int], example: Callable[[int], Callable[[], Tensor]]) -> _Graphs:
-        def flushed(size: int) -> Callable[[], Tensor]:
-            run = example(size)
-            self._static.flush()
-            return run
+    def _capture(self, sizes: list[int], examples: Callable[[int], Iterable[_Work]]) -> _Graphs:
+        """Captures a graph of each size for each variant that `examples` yields."""
+        keys: list[tuple[int, Hashable]] = []
 
-        return _Graphs(sizes, dict(zip(sizes[::-1], record_in_one_pool(map(flushed, sizes[::-1])), strict=True)))
+        def launches() -> Iterator[Callable[[], Tensor]]:
+            for size in reversed(sizes):
+                for work in examples(size):
+                    self._static.flush()
+                    keys.append((size, work.variant))
+                    yield work.launch
 
-    def _store_example(self, size: int) -> Callable[[], Tensor]:
+        replays = record_in_one_pool(launches())
+        return _Graphs(sizes, dict(zip(keys, replays, strict=True)))
+
+    def _store_examples(self, size: int) -> Iterator[_Work]:
         nothing = MtpCacheWrites(*np.zeros((len(MtpCacheWrites._fields), 0), np.int64))
         tables = self._store_tables(nothing, size, size, self._static)
-        return partial(self._store, self._inputs[:size], self._tokens[:size], *tables)
+        yield _Work(partial(self._store, self._inputs[:size], self._tokens[:size], *tables))
 
-    def _layer_example(self, rows: int) -> Callable[[], Tensor]:
-        """Writes the tables for sequences at position 0 of the blank page, and returns the function to capture."""
-        cache, zeros = self._cache, np.zeros(rows, np.int64)
-        pages = cache.addresses(np.full((len(cache.windows), 1), cache.blank_page))
-        view = CacheView(cache.layers, pages, zeros, zeros, [], [])
-        return self._prepare_layer(_decode_batch(self._tokens[:rows], zeros + 1, zeros, view), rows, self._static)
+    def _layer_examples(self, rows: int) -> Iterator[_Work]:
+        for batch in example_batches(self._model, self._cache, Mode.DECODE, rows):
+            yield self._prepare_layer(batch, rows, self._static)
 
-    def _draw_example(self, rows: int) -> Callable[[], Tensor]:
+    def _draw_examples(self, rows: int) -> Iterator[_Work]:
         params, keys = [SamplingParams(max_tokens=1, seed=0)], np.zeros(2 * rows)
-        return self._prepare_draw([Segment(0, rows, None)], params, keys, rows, self._static)
+        yield self._prepare_draw([Segment(0, rows, None)], params, keys, rows, self._static)
 
     def _new_hidden(self, rows: int) -> Tensor:
         device = self._model.device
         return torch.zeros(rows, self._head.state_width, dtype=device.dtype, device=device.where)
-
-
-def _decode_batch(tokens: Tensor, lengths: Array, firsts: Array, cache: CacheView) -> PackedBatch:
-    """Returns a batch without adapters. Its sequences each read their own prompt, so one graph serves each size."""
-    unshared = cache._replace(shared=np.zeros_like(firsts))
-    return PackedBatch(Mode.DECODE, tokens, lengths, firsts, [Segment(0, len(tokens), None)], unshared)

@@ -16,6 +16,7 @@ from engine.records.wire import Inspect
 from engine.worker.batch.packed import Mode, PackedBatch, Segment
 from engine.worker.device import Device
 from engine.worker.kernels.tables import FreshTables
+from engine.worker.kernels.triton import query_tiles
 from engine.worker.model.loading import load_skeleton
 from engine.worker.model.mtp_weights import head_skeleton, read_head
 from engine.worker.model.sizes import weight_bytes
@@ -94,6 +95,20 @@ def test_the_heads_graphs_draft_the_same(dense, tmp_path, monkeypatch):
     rig.do(sample(None, 13, max_tokens=8, params=WARM, num_samples=2))
     monkeypatch.undo()
     assert share_of_expected_drafts(drafted, rig) > 0.9  # bfloat16 on a GPU may round a near tie the other way
+
+
+@pytest.mark.slow
+def test_the_heads_graphs_read_the_keys_that_several_tiles_share(tmp_path, monkeypatch, fresh_memory_is_nan):
+    """With so many query heads, a draft's rows take two tiles, which share all earlier keys even in a lone sequence."""
+    monkeypatch.setattr(query_tiles, "_FEWEST_SHARED_TOKENS", 64)
+    monkeypatch.setattr(query_tiles, "_FEWEST_SAVED_TOKENS", 64)
+    model = tiny.add_mtp_head(tiny.save_qwen3_5(tmp_path / "model", num_attention_heads=4, num_key_value_heads=1))
+    drafted, rig = record_drafts(monkeypatch), kernel_rig(model, tmp_path)
+    with monkeypatch.context() as patch, drafting(rig, rig.worker.sampler.speculator.drafters[-1], least_depth=3):
+        patch.setattr("engine.worker.kernels.tables.FreshTables.put", None)  # which only eager passes use
+        for samples in (1, 2):
+            rig.do(sample(None, 66, max_tokens=9, params=WARM, num_samples=samples))
+    assert share_of_expected_drafts(drafted, rig) > 0.9
 
 
 def read(folder):
