@@ -62,6 +62,8 @@ class Device:
         self.has_graphs = self.is_gpu
         self.busy_s: defaultdict[str, float] = defaultdict(float)
         self._last_done = 0.0
+        # These are the starts and ends of the `uncharged` blocks within the latest `timing`.
+        self._uncharged: list[tuple[float, float]] = []
         self._callbacks: queue.SimpleQueue[tuple[Callable[[], None], Callable[[], object]]] = queue.SimpleQueue()
         if self.is_gpu:
             torch.cuda.set_device(self.where)
@@ -141,16 +143,30 @@ class Device:
         Time for which the device was still busy with earlier work is not counted.
         """
         started = time.perf_counter()
+        uncharged = self._uncharged = []
         yield
 
         def account() -> None:
             now = time.perf_counter()
-            duration_s = now - max(started, self._last_done)
+            since = max(started, self._last_done)
             self._last_done = now
-            self.busy_s[kind] += duration_s
-            charge(duration_s)
+            self.busy_s[kind] += now - since
+            uncharged_s = sum(max(end - max(start, since), 0) for start, end in uncharged)
+            charge(max(now - since - uncharged_s, 0))
 
+        # Later blocks may end before `account` runs, and must not be taken off this charge.
+        self._uncharged = []
         self.then(account)
+
+    @contextmanager
+    def uncharged(self) -> Iterator[None]:
+        """Returns a context for set-up that serves later requests too, whose host time `timing` charges to nobody.
+
+        Whose request needs it first is chance. One who asked for a few tokens would be in debt for seconds.
+        """
+        started = time.perf_counter()
+        yield
+        self._uncharged.append((started, time.perf_counter()))
 
     def _call_back(self) -> None:
         torch.cuda.set_device(self.where)

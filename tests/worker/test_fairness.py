@@ -21,6 +21,7 @@ from engine.worker.sampling.masks import TokenMasks
 from engine.worker.sampling.token_sampler import TokenSampler
 from engine.worker.training.fair_thread import FairThread
 from engine.worker.weights.slot import Slot
+from engine.worker.weights.transfers import HostCopy
 from tests.tiny import VOCAB_SIZE
 from tests.worker.families import save_family
 from tests.worker.harness import Rig, sample, tokens_of, train
@@ -146,6 +147,18 @@ def test_work_that_a_user_did_on_an_idle_device_does_not_hold_up_their_next_requ
     for user in ("bob", "cleo", "dan"):
         device.samples(user, user, count=20, prompt=200, new=50)
     assert device.turns_until(device.samples("ada", "ada", count=1, prompt=8, new=1)[0]) <= 2
+
+
+def test_a_small_step_that_pages_a_tenant_out_is_not_charged_for_pinning_its_memory(device, monkeypatch):
+    device.turns_until(device.trains("bob", "idle", sequences=1)[0])
+    device._charge(monkeypatch, HostCopy, "__init__", lambda *_: 0.2)
+    monkeypatch.setattr(device.worker.trainer.slots, "_max_resident", 1)
+    for user in ("bob", "cleo", "dan"):
+        device.samples(user, user, count=20, prompt=200, new=50)
+    device.turns_until(device.trains("ada", "ada", sequences=1)[0])
+    assert device.worker.trainer.slots.paged_out == 1
+    assert device.turns_until(device.samples("ada", "sampler", count=1, prompt=8, new=1)[0]) <= 2
+    assert device.worker.schedule.take_device_s("ada") == pytest.approx(0.01 + 0.0015 * 32)
 
 
 @pytest.mark.parametrize("is_cancelled", [False, True])

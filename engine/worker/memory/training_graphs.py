@@ -205,7 +205,8 @@ class TrainingGraphs:
         # This comes first, so that a capture that fails halfway is released like any other.
         self._captured[rows] = recompute
         self._pool_bytes = max(self._pool_bytes, self._size_bytes(rows, recompute))
-        self._model.graphs.capture_training(rows, recompute)
+        with self._model.device.uncharged():
+            self._model.graphs.capture_training(rows, recompute)
         sizes = {"pool_bytes": self._pool_bytes, "missing_bytes": self._missing_bytes}
         log.debug("captured a training graph", rows=rows, **recompute._asdict(), **sizes)
 

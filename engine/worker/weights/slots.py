@@ -211,7 +211,9 @@ class SlotCache(TieredCache[str, Slot, _OnHost]):
         return sum(row.size_bytes for row in self.on_host[tenant].rows)
 
     def _copy_to_host(self, slot: Slot) -> _OnHost:
-        return _OnHost([HostCopy(row) if isinstance(row, Tensor) else row for row in slot.rows()], slot.step)
+        # This only launches the copies. What takes time is pinning new host memory, which torch keeps for later ones.
+        with self._model.device.uncharged():
+            return _OnHost([HostCopy(row) if isinstance(row, Tensor) else row for row in slot.rows()], slot.step)
 
     def _page_in(self, tenant: str, is_offloaded: bool) -> Slot:
         spec = self.specs[tenant]

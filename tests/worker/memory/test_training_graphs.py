@@ -1,5 +1,6 @@
 """Training graphs come and go with the memory that is spare. The kernels run in Triton's interpreter."""
 
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -77,6 +78,22 @@ def test_a_size_runs_in_a_larger_graph_until_the_padding_has_cost_a_capture(grap
 
     for found, expected in zip(padded, own, strict=True):
         same_bits(found, expected)
+    graphs.release()
+    graphs.capture_small_sizes()
+
+
+def test_the_pass_that_first_needs_a_graph_is_not_charged_for_its_capture(graphed, monkeypatch):
+    (name, _), worker, graphs = graphed.tenant(steps=0), graphed.worker, graphed.worker.trainer.passes.graphs
+    capture = Mock(wraps=worker.model.graphs.capture_training)
+    monkeypatch.setattr(worker.model.graphs, "capture_training", capture)
+    # This clock stands still, but for a second in each capture.
+    monkeypatch.setattr("engine.worker.device.time", SimpleNamespace(perf_counter=lambda: capture.call_count))
+    monkeypatch.setattr(worker.device, "_last_done", 0)
+    graphs.release()
+    monkeypatch.setattr(graphs, "_patience", 0)
+    worker.schedule.take_device_s(name)
+    graphed.do(train(name, [5]))
+    assert capture.call_count == 1 and worker.schedule.take_device_s(name) == 0
     graphs.release()
     graphs.capture_small_sizes()
 
