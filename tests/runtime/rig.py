@@ -80,13 +80,16 @@ def listening_beyond_loopback(processes):
     return [each.laddr for each in sockets if each.laddr.ip not in ("127.0.0.1", "::ffff:127.0.0.1", "::1")]
 
 
-def workers_under(pid):
-    """The workers that a process has started.
+def workers_among(processes):
+    """Those that already run the worker's module.
 
-    A child counts only once it runs the worker's module. Pausing it earlier would also freeze the parent, which waits
-    for its `exec`.
+    Pausing a child any earlier would also freeze its parent, which waits for its `exec`.
     """
-    return [process for process in living(family(pid)) if "engine.worker" in command_line(process)]
+    return [process for process in living(processes) if "engine.worker" in command_line(process)]
+
+
+def workers_under(pid):
+    return workers_among(family(pid))
 
 
 def vllm_servers(pids):

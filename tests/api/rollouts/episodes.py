@@ -43,8 +43,11 @@ def user(content):
 
 
 class Episode:
+    """A rollout as an agent meets it. It is seeded, or a rare draw such as an early end would fail a test by chance."""
+
     def __init__(self, server, model=None, **options):
         self.server = server
+        options["sampling_params"] = {"seed": 0} | options.get("sampling_params", {})
         opened = server.http.post("/api/v1/rollouts", json={"model": model or "tiny", **options})
         assert opened.is_success, opened.text
         self.id, self.base_url = opened.json()["id"], opened.json()["base_url"]

@@ -262,7 +262,7 @@ def test_a_dropped_stream_leaves_nothing_and_deleting_ends_a_running_call(server
 
 
 def test_a_call_outlives_a_killed_worker(server):
-    episode = Episode(server)
+    episode = Episode(server, sampling_params={"seed": None})
     episode.chat(HELLO)
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(episode.chat, [user("Long")], max_tokens=200, ignore_eos=True)

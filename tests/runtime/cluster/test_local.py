@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import anyio
+import psutil
 import pytest
 
 from engine.records.errors import StartupError, WorkerLostError
@@ -18,7 +19,7 @@ from tests.runtime.rig import (
     never_asked,
     placement_for,
     started,
-    workers_under,
+    workers_among,
 )
 from tests.server import wait_until
 from tests.tiny import save_tiny_model
@@ -30,7 +31,8 @@ HUGE = 12_000  # tokens
 
 
 def workers():
-    return workers_under(os.getpid())
+    """This process's own workers, without those of the servers that other tests share."""
+    return workers_among(psutil.Process().children())
 
 
 async def test_a_model_that_cannot_load_gives_the_workers_reason_and_leaves_nothing(tiny_model, tmp_path):

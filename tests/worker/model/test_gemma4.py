@@ -15,12 +15,11 @@ from engine.records.training import Attach
 from engine.records.weights import AdapterSpec
 from engine.worker.device import Device
 from engine.worker.kernels.triton import attention, attention_tables, attention_tiling
-from engine.worker.memory import planner
+from engine.worker.memory import example_batches, planner
 from engine.worker.memory.activations import Activations
 from engine.worker.model.sizes import flags_that_fit, weight_bytes
 from engine.worker.model.stepwise import KEEP_ALL, Recompute
 from engine.worker.sampling import passes
-from engine.worker.startup import capture
 from tests import tiny
 from tests.worker import bits
 from tests.worker.families import save_family
@@ -120,7 +119,7 @@ def test_only_the_rows_that_draw_or_are_scored_run_the_layers_that_share(e_serie
 
 @pytest.mark.gpu
 def test_a_prefill_that_skips_those_layers_runs_as_a_graph_and_keeps_its_bits(tmp_path, monkeypatch):
-    for module in (passes, capture):
+    for module in (passes, example_batches):
         monkeypatch.setattr(module, "LEAST_FILLING_ROWS", 16)
     shape = {"num_hidden_layers": 2, "num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 2}
     model = save_family(tmp_path / "model", "gemma4_text", enable_moe_block=False, **shape)
