@@ -140,7 +140,7 @@ class Device:
     def timing(self, kind: str, charge: Callable[[float], None]) -> Iterator[None]:
         """Returns a context that measures the work launched inside it, and calls `charge` with the seconds it took.
 
-        Time for which the device was still busy with earlier work is not counted.
+        Time for which the device was still busy with earlier work is not counted, nor is that in `uncharged` blocks.
         """
         started = time.perf_counter()
         uncharged = self._uncharged = []
@@ -162,7 +162,8 @@ class Device:
     def uncharged(self) -> Iterator[None]:
         """Returns a context for set-up that serves later requests too, whose host time `timing` charges to nobody.
 
-        Whose request needs it first is chance. One who asked for a few tokens would be in debt for seconds.
+        Any request may be the first to need such set-up. If it paid, even a request for a few tokens could use up its
+        user's share, and their next request would wait for seconds.
         """
         started = time.perf_counter()
         yield

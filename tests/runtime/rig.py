@@ -81,7 +81,7 @@ def listening_beyond_loopback(processes):
 
 
 def workers_among(processes):
-    """Those that already run the worker's module.
+    """Returns the processes that already run the worker's module.
 
     Pausing a child any earlier would also freeze its parent, which waits for its `exec`.
     """
